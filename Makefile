@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+READY := .venv/ready
+
+.PHONY: demo test lint format pins bench
+
+demo: $(READY)
+	PATH="$(BIN):$$PATH" VIRTUAL_ENV="$(CURDIR)/.venv" examples/demo.sh
+
+test: $(READY)
+	"$(BIN)/pytest" -n auto $(ARGS)
+
+lint: $(READY)
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+format: $(READY)
+	"$(BIN)/ruff" format -q
+	"$(BIN)/ruff" check --fix -q
+
+pins: $(READY)
+	"$(BIN)/uv" pip compile -q pyproject.toml --group dev --python-version 3.11 --universal \
+		--no-header --no-annotate -o requirements-dev.txt $(ARGS)
+
+$(READY): pyproject.toml requirements-dev.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "testyard needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	"$(BIN)/pip" install -q -r requirements-dev.txt -e .
+	touch $@

@@ -1,0 +1,87 @@
+"""Turns the way a task ended into results and problems."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from . import events as ev
+from .job import Step
+from .output import without_own_frames
+from .processes import describe_status
+from .watch import Account
+
+_USAGE_ERROR = 4
+
+
+def conclude(step: Step, account: Account, exit: ev.Exited) -> Iterator[ev.Event]:
+    if step.suite is None:
+        yield _command_result(step, account, exit)
+    elif account.test:
+        yield _unfinished_test(account.test, account, exit)
+    elif account.file:
+        yield _unfinished_import(step, account, exit)
+    elif not account.reported and (problem := _unexplained_end(account, exit)):
+        yield problem
+    yield from _leaks(account, exit)
+
+
+def _command_result(step: Step, account: Account, exit: ev.Exited) -> ev.Finished:
+    outcome: ev.Ending = "passed"
+    reason = ""
+    if account.timed_out:
+        outcome, reason = "timed_out", f"still running after {step.timeout:g}s"
+    elif exit.status:
+        outcome = "crashed" if exit.status < 0 else "failed"
+        reason = f"the command {describe_status(exit.status)}"
+    return ev.Finished(step.name, outcome, account.seconds, reason)
+
+
+def _unfinished_test(test: ev.Started, account: Account, exit: ev.Exited) -> ev.Finished:
+    outcome: ev.Ending = "crashed"
+    if account.timed_out:
+        outcome, reason = "timed_out", f"still running after {test.timeout:g}s"
+    elif account.session:
+        reason = "the test stopped pytest"
+    else:
+        reason = f"the test's process {describe_status(exit.status)}"
+    details = [account.failing.detail if account.failing else "", _stacks(exit)]
+    return ev.Finished(test.test, outcome, account.seconds, reason, "\n\n".join(details).strip())
+
+
+def _unfinished_import(step: Step, account: Account, exit: ev.Exited) -> ev.Finished:
+    if account.timed_out:
+        reason = f"still importing after {step.import_timeout:g}s (import_timeout)"
+        return ev.Finished(account.file, "timed_out", step.import_timeout, reason, _stacks(exit))
+    reason = f"pytest {describe_status(exit.status)} while it imported this file"
+    return ev.Finished(account.file, "crashed", 0, reason, without_own_frames(exit.last_output))
+
+
+def _unexplained_end(account: Account, exit: ev.Exited) -> ev.Problem | None:
+    """An exit status never makes a pass, but one that no result explains must prevent it."""
+    session, how = account.session, describe_status(exit.status)
+    output = without_own_frames(exit.last_output)
+    if session and session.explained:
+        if account.timed_out:
+            return ev.Problem("note", "Python did not exit after the last test", _stacks(exit))
+        if exit.status == session.status:
+            return None
+    if account.timed_out:
+        when = "between tests" if account.collected else "at start (see import_timeout)"
+        return ev.Problem("failure", f"pytest hung {when}", _stacks(exit))
+    if account.collected:
+        # After a spoilt CUDA context even tearing down may abort.
+        spoilt = account.restart and account.failing
+        return None if spoilt else ev.Problem("failure", f"pytest {how} outside any test", output)
+    if exit.status == _USAGE_ERROR:
+        return ev.Problem("misuse", "pytest could not start", output)
+    return ev.Problem("failure", f"pytest {how} before it had collected the tests", output)
+
+
+def _leaks(account: Account, exit: ev.Exited) -> Iterator[ev.Leaked]:
+    starter = {str(spawned.pid): spawned.test for spawned in account.spawned}
+    for pid, command in exit.survivors.items():
+        yield ev.Leaked(starter.get(pid, account.test.test if account.test else ""), command)
+
+
+def _stacks(exit: ev.Exited) -> str:
+    return without_own_frames(exit.stacks).strip()

@@ -1,0 +1,202 @@
+"""The event format: what an attempt reports, one JSON object a line."""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+MAX_LINE = 64 << 20  # holds the ids of half a million tests
+MAX_TEXT = 64 << 10
+
+Ending = Literal["passed", "failed", "crashed", "timed_out", "skipped", "xfailed", "waived"]
+# failure: the code is at fault. misuse: the command line or the environment is.
+# infrastructure: the machine is, so another attempt may succeed. note: nothing is.
+Blame = Literal["failure", "misuse", "infrastructure", "note"]
+
+
+@dataclass
+class Event:
+    pass
+
+
+@dataclass
+class Began(Event):
+    format: int
+    node: str
+    at: float
+
+
+@dataclass
+class Environment(Event):
+    python: str
+    packages: dict[str, str]
+
+
+@dataclass
+class Collecting(Event):
+    file: str  # empty between files
+
+
+@dataclass
+class Collected(Event):
+    step: str
+    digest: str  # of the whole suite
+    total: int
+    seconds: float
+    tests: list[str]  # this shard's; left out once an equal collection has named them
+    missing: list[str] = field(default_factory=list)
+    fixtures: dict[str, list[str]] = field(default_factory=dict)  # only in a survey
+
+
+@dataclass
+class Started(Event):
+    test: str
+    timeout: float
+
+
+@dataclass
+class Failing(Event):
+    """Sent before teardown, which may never return."""
+
+    reason: str
+    detail: str
+    at: float
+
+
+@dataclass
+class Finished(Event):
+    test: str
+    outcome: Ending
+    seconds: float = 0  # without shared fixtures
+    reason: str = ""
+    detail: str = ""
+    fixtures: list[str] = field(default_factory=list)
+    reruns: int = 0  # by a plugin, inside this try
+    restart: bool = False  # the process must not run another test
+
+
+@dataclass
+class FixtureTimed(Event):
+    key: str
+    seconds: float  # setup and teardown, without those of the fixtures it uses
+
+
+@dataclass
+class Output(Event):
+    test: str
+    log: str
+    offset: int
+    length: int
+
+
+@dataclass
+class Spawned(Event):
+    """A process outlived the test that started it. It is a leak if it outlives pytest too."""
+
+    test: str
+    pid: int
+    kind: str
+
+
+@dataclass
+class Leaked(Event):
+    test: str
+    command: str
+
+
+@dataclass
+class SessionEnded(Event):
+    status: int
+    explained: bool  # by the events before this one
+
+
+@dataclass
+class Exited(Event):
+    """A kept process and all its descendants are gone."""
+
+    status: int  # negative: the signal that ended it
+    stacks: str = ""
+    last_output: str = ""
+    survivors: dict[str, str] = field(default_factory=dict)  # pid to command
+
+
+@dataclass
+class Problem(Event):
+    blame: Blame
+    message: str
+    detail: str = ""
+
+
+@dataclass
+class Ended(Event):
+    """The job ran to its end. A stream without this is never a pass."""
+
+    at: float
+
+
+KINDS: dict[str, type[Event]] = {kind.__name__: kind for kind in Event.__subclasses__()}
+
+
+def clip(text: str, limit: int = MAX_TEXT) -> str:
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} [... {len(text) - limit} characters ...] {text[-limit // 2 :]}"
+
+
+class Writer:
+    def __init__(self, path: Path) -> None:
+        # Bound now, since tests patch `os` and `json`.
+        self._file = open(path, "ab", buffering=0)  # noqa: SIM115 - open for the process's life
+        self._encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+    def write(self, event: Event) -> None:
+        """One system call an event, so that several processes can append to one file."""
+        line = self._encode({"event": type(event).__name__, **vars(event)}) + "\n"
+        data = line.encode(errors="replace")
+        if self._file.write(data) != len(data):
+            raise OSError(f"no space left for {self._file.name}")
+
+
+def open_plain_file(path: Path) -> int:
+    """Open a file that the code under test could have replaced with a link or a pipe."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise OSError(f"{path} is not a plain file")
+    return descriptor
+
+
+class Tail:
+    """Reads the whole lines that were added to a file since the last call."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._offset = 0
+
+    def lines(self) -> Iterator[bytes]:
+        try:
+            # Opened anew each time: only then does NFS promise fresh data.
+            descriptor = open_plain_file(self.path)
+        except FileNotFoundError:
+            return
+        with open(descriptor, "rb") as file:
+            file.seek(self._offset)
+            while True:
+                line = file.readline(MAX_LINE)
+                if len(line) == MAX_LINE:
+                    raise OSError(f"{self.path} has a line of over {MAX_LINE >> 20} MiB")
+                # NFS shows zeros where a write has not arrived yet.
+                if not line.endswith(b"\n") or b"\0" in line:
+                    return
+                self._offset += len(line)
+                yield line
+
+
+def parse(line: bytes) -> Event:
+    fields: dict[str, Any] = json.loads(line)
+    return KINDS[fields.pop("event")](**fields)

@@ -1,0 +1,64 @@
+"""The files of an attempt."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+MARKER_VARIABLE = "TESTYARD_ATTEMPT"  # set for all that an attempt starts
+_PACKAGE = "testyard_worker"
+
+
+class AttemptFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.job = path / "job.json"
+        self.events = path / "events.jsonl"
+        self.cancel = path / "cancel"
+        self.supervisor_log = path / "supervisor.log"
+        self.worker = path / _PACKAGE / "__main__.py"
+        self._claim = path / "claim"
+
+    def create(self, job: bytes) -> None:
+        """Safe to repeat: the job is written last, and a folder that has one is left alone."""
+        if self.job.exists():
+            return
+        here = Path(__file__).parent
+        for source in here.rglob("*.py"):
+            copy = self.path / _PACKAGE / source.relative_to(here)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, copy)
+        write_whole(self.job, job)
+
+    def claim(self, **claimant: Any) -> bool:
+        """True for exactly one caller. A hard link is atomic on NFS too."""
+        draft = self.path / f"claim.{uuid.uuid4().hex}"
+        draft.write_text(json.dumps(claimant))
+        try:
+            os.link(draft, self._claim)
+        except FileExistsError:
+            return draft.stat().st_nlink == 2  # NFS may answer so to its own repeated request
+        finally:
+            draft.unlink()
+        return True
+
+    def claimant(self) -> dict[str, Any] | None:
+        try:
+            return dict(json.loads(self._claim.read_text()))
+        except FileNotFoundError:
+            return None
+
+    def logs(self) -> list[Path]:
+        """The tests' output: one file, or one for each rank in order."""
+        return sorted(self.path.glob("output*.log"), key=lambda log: (len(log.name), log.name))
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Readers see all of the data or none of it."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    draft.write_bytes(data)
+    draft.replace(path)

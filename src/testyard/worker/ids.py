@@ -1,0 +1,82 @@
+"""How test ids nest, and which shard owns each."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+EVERYTHING = "."
+
+
+def file_of(test: str) -> str:
+    return test.partition("::")[0]
+
+
+def nodes_of(test: str) -> Iterator[str]:
+    """The id, then each shorter one down to its file, cut only at `[` and `::`."""
+    yield test
+    file, separator, rest = test.partition("::")
+    if not separator:
+        return
+    names, bracket, _ = rest.partition("[")
+    if bracket:
+        yield f"{file}::{names}"
+    while "::" in names:
+        names = names.rpartition("::")[0]
+        yield f"{file}::{names}"
+    yield file
+
+
+def scopes_of(test: str) -> Iterator[str]:
+    """Everything that holds the test, narrowest first: its nodes, its folders, `EVERYTHING`."""
+    yield from nodes_of(test)
+    path = file_of(test)
+    while "/" in path:
+        path = path.rpartition("/")[0]
+        yield path
+    yield EVERYTHING
+
+
+def is_within(test: str, scope: str) -> bool:
+    return scope in scopes_of(test)
+
+
+def digest_of(tests: Iterable[str]) -> str:
+    """Names a set of tests. Plugins shuffle, so order must not count."""
+    digest = hashlib.sha256()
+    for test in sorted(tests):
+        digest.update(test.encode() + b"\0")
+    return digest.hexdigest()[:24]
+
+
+def assign(tests: Iterable[str], owners: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    """Give each test to one shard: the owner of its narrowest owned scope."""
+    scoped = defaultdict(list)
+    for test in tests:
+        scoped[next(scope for scope in scopes_of(test) if scope in owners)].append(test)
+    shard_of: dict[str, int] = {}
+    for scope, members in scoped.items():
+        shard_of.update(_divide(members, owners[scope]))
+    return shard_of
+
+
+def _divide(tests: list[str], shards: Sequence[int]) -> dict[str, int]:
+    """Share out tests of unknown cost by count, keeping files whole unless one is too large.
+
+    Every shard computes this for itself, so the result depends on the set of tests alone.
+    """
+    if len(shards) == 1:
+        return dict.fromkeys(tests, shards[0])
+    files = defaultdict(list)
+    for test in sorted(tests):
+        files[file_of(test)].append(test)
+    fair = max(1, len(tests) // len(shards))
+    pieces = [ids[at : at + fair] for ids in files.values() for at in range(0, len(ids), fair)]
+    load = dict.fromkeys(shards, 0)
+    shard_of: dict[str, int] = {}
+    for piece in sorted(pieces, key=len, reverse=True):
+        lightest = min(load, key=load.__getitem__)
+        load[lightest] += len(piece)
+        shard_of.update(dict.fromkeys(piece, lightest))
+    return shard_of

@@ -1,0 +1,151 @@
+"""The parent of one pytest or command: it keeps the output and ends every descendant.
+
+It takes its orders through a file, so it works alike in a container and on another node.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+
+from . import processes
+from .events import Exited, Problem, Writer, clip
+from .output import STACKS_HEADING, Log, marker
+from .task import INTERRUPT, KILL, Task
+
+STACKS_SIGNAL = signal.SIGRTMIN + 7  # tests take SIGUSR1 and SIGUSR2 for themselves
+_HELPER_GRACE = 0.5  # helpers such as multiprocessing's notice by themselves that pytest ended
+_TICK = 0.05
+
+
+def main(folder: str) -> int:
+    Keeper(Task.load(folder)).keep()
+    return 0
+
+
+class Keeper:
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._events = Writer(task.stream)
+        self._log = Log(task.log, self._events)
+        self._parent = os.getppid()
+        self._pipe, self._pipe_input = os.pipe()
+        self._pipe_open = True
+        self._status: int | None = None
+        self._terminated = False
+
+    def keep(self) -> None:
+        processes.adopt_orphans()
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, self._on_signal)
+        try:
+            self._child = self._start()
+        except OSError as error:
+            self._events.write(
+                Problem("misuse", f"cannot start {error.filename}: {error.strerror}")
+            )
+            self._events.write(Exited(127))
+            return
+        stacks = self._obey()
+        survivors = self._end_descendants()
+        if stacks:
+            self._log.feed(f"{STACKS_HEADING}\n{stacks}".encode())
+        self._log.close()
+        # After a signal from outside, the tests are not to blame for how they ended.
+        if self._status is not None and not self._terminated:
+            self._events.write(Exited(self._status, stacks, self._log.last_output, survivors))
+
+    def _on_signal(self, *_: object) -> None:
+        self._terminated = True
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        task = self._task
+        if task.step.suite:
+            command = [task.python, str(task.attempt.worker), "pytest", task.folder]
+            cwd = os.path.join(task.tree, task.step.suite.cwd)
+        else:
+            command, cwd = list(task.step.command), task.tree
+            self._log.feed(marker(task.step.name))
+        child = subprocess.Popen(
+            command,
+            cwd=cwd,
+            env={**os.environ, "PWD": os.path.normpath(cwd)},
+            stdin=subprocess.DEVNULL,
+            stdout=self._pipe_input,
+            stderr=self._pipe_input,
+            start_new_session=True,  # a test that signals its own group must not reach us
+            preexec_fn=processes.die_with_parent,
+        )
+        os.close(self._pipe_input)
+        return child
+
+    def _obey(self) -> str:
+        """Wait for the child to end, or end it. Returns its stacks if it had to be killed."""
+        order = self._wait_for_order("")
+        if order == INTERRUPT:
+            # Only pytest itself: a test whose servers died first would report a false failure.
+            pid = self._child.pid
+            processes.send(pid if self._task.step.suite else -pid, signal.SIGINT)
+            self._wait_for_order(INTERRUPT)
+        if self._has_exited():
+            return ""
+        stacks = self._take_stacks()
+        processes.send(self._child.pid, signal.SIGKILL)
+        self._pump_until(self._has_exited, 30)
+        return stacks
+
+    def _wait_for_order(self, obeyed: str) -> str:
+        while not self._pump_until(self._has_exited, _TICK):
+            if self._terminated or os.getppid() != self._parent:
+                self._terminated = True
+                return KILL
+            if (order := self._task.current_order()) != obeyed:
+                return order
+        return obeyed
+
+    def _take_stacks(self) -> str:
+        file = self._task.stacks
+        if self._terminated or not file.exists():
+            return ""
+        processes.send(self._child.pid, STACKS_SIGNAL)
+        self._pump_until(lambda: file.stat().st_size > 0, 2)
+        self._pump_until(lambda: False, 0.1)  # the other threads follow the first
+        return clip(file.read_text(errors="replace"))
+
+    def _end_descendants(self) -> dict[str, str]:
+        def alive() -> list[processes.Process]:
+            self._has_exited()
+            return processes.descendants(os.getpid())
+
+        self._pump_until(lambda: not alive(), _HELPER_GRACE)
+        orphans = [process.pid for process in alive() if process.parent == os.getpid()]
+        survivors = {str(pid): clip(processes.command_of(pid), 200) for pid in orphans}
+        if stuck := processes.end(alive):
+            pids = ", ".join(str(process.pid) for process in stuck)
+            self._events.write(Problem("infrastructure", f"SIGKILL did not end the process {pids}"))
+        self._pump_until(lambda: not self._pipe_open, 1)
+        return survivors
+
+    def _has_exited(self) -> bool:
+        if (status := processes.reap().get(self._child.pid)) is not None:
+            self._status = self._child.returncode = status
+        return self._status is not None
+
+    def _pump_until(self, done: Callable[[], bool], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not done():
+            if time.monotonic() >= deadline:
+                return False
+            if not self._pipe_open:
+                time.sleep(0.005)
+            elif select.select([self._pipe], [], [], _TICK)[0]:
+                chunk = os.read(self._pipe, 1 << 16)
+                self._log.feed(chunk)
+                self._pipe_open = bool(chunk)
+                if len(chunk) < 1024:
+                    time.sleep(0.005)  # lets quick tests share one wake-up
+        return True

@@ -1,0 +1,96 @@
+"""The bounded log. Tests write to a pipe, and markers in that pipe say whose output follows."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from .events import Output, Writer
+
+MAX_LOG = 256 << 20
+STACKS_HEADING = "[testyard is killing this process. Its threads stand here:]"
+_MARKER = b"\0testyard\0"
+_MAX_MARKER = 1 << 20
+_LAST_OUTPUT = 8 << 10
+_OWN_FRAME = re.compile(r'^  File "[^"]*/(_pytest|pluggy|testyard_worker)/.*\n?', re.MULTILINE)
+
+
+def without_own_frames(stacks: str) -> str:
+    """pytest's frames would push the test's out of sight."""
+    return _OWN_FRAME.sub("", stacks)
+
+
+def marker(test: str) -> bytes:
+    """An empty id ends a test's output."""
+    return _MARKER + test.replace("\0", "").encode() + b"\0"
+
+
+class Log:
+    """Keeps the start and the end of each test's output, and says where in the file they are."""
+
+    def __init__(self, path: Path, events: Writer) -> None:
+        self._file = open(path, "ab")  # noqa: SIM115 - closed by close()
+        self._events = events
+        self._unread = b""
+        self._last = b""
+        self._open_section("")
+
+    @property
+    def last_output(self) -> str:
+        return self._last.decode(errors="replace").strip()
+
+    def feed(self, chunk: bytes) -> None:
+        data, at = self._unread + chunk, 0
+        while (start := data.find(_MARKER, at)) >= 0:
+            end = data.find(b"\0", start + len(_MARKER))
+            if end < 0:
+                break
+            self._add(data[at:start])
+            self._close_section()
+            self._open_section(data[start + len(_MARKER) : end].decode(errors="replace"))
+            at = end + 1
+        if start < 0 or len(data) - start > _MAX_MARKER:
+            # The chunk may end with the first bytes of a marker.
+            start = data.find(b"\0", max(at, len(data) - len(_MARKER) + 1))
+            start = len(data) if start < 0 else start
+        self._add(data[at:start])
+        self._unread = data[start:]
+        self._file.flush()
+
+    def close(self) -> None:
+        self._add(self._unread)
+        self._close_section()
+        self._file.close()
+
+    def _open_section(self, test: str) -> None:
+        # A share of what is left: 2 MiB at first, and never so much that the log overflows.
+        self._allowance = max(0, MAX_LOG - self._file.tell()) // 128
+        if test and self._allowance:
+            self._file.write(f"==> {test}\n".encode())
+        self._test = test
+        self._offset = self._file.tell()
+        self._size = 0
+        self._tail = bytearray()
+
+    def _add(self, data: bytes) -> None:
+        room = max(0, self._allowance - self._size)
+        self._file.write(data[:room])
+        self._tail += data[room:]
+        del self._tail[: max(0, len(self._tail) - self._allowance)]
+        self._size += len(data)
+        self._last = (self._last + data[-_LAST_OUTPUT:])[-_LAST_OUTPUT:]
+
+    def _close_section(self) -> None:
+        if not self._size or not self._allowance:
+            return
+        dropped = self._size - 2 * self._allowance
+        if dropped > 0:
+            self._file.write(f"\n[testyard left out {dropped:,} bytes of output]\n".encode())
+        self._file.write(self._tail if self._last.endswith(b"\n") else self._tail + b"\n")
+        if self._test:
+            self._file.flush()
+            name = os.path.basename(self._file.name)
+            self._events.write(
+                Output(self._test, name, self._offset, self._file.tell() - self._offset)
+            )

@@ -1,0 +1,46 @@
+"""Runs pytest in this process, with plugins that keep one shard's tests and report on them.
+
+The plugins are passed as objects, so a pytest that a test starts inherits nothing.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import io
+import os
+import sys
+
+from ..events import Problem, Writer
+from ..keeper import STACKS_SIGNAL
+from ..task import Task
+
+
+def main(folder: str) -> int:
+    task = Task.load(folder)
+    events = Writer(task.stream)
+    faulthandler.register(STACKS_SIGNAL, os.open(task.stacks, os.O_WRONLY | os.O_CREAT, 0o644))
+    for stream in (sys.stdout, sys.stderr):
+        assert isinstance(stream, io.TextIOWrapper)
+        # As under pytest's capture, and so that a crash loses no line.
+        stream.reconfigure(encoding="utf-8", errors="replace", line_buffering=True)
+    if not os.environ.get("PYTHONSAFEPATH"):
+        sys.path.insert(0, os.getcwd())  # as `python -m pytest` does
+    if lack := _lack_of_pytest():
+        fix = f"Install it with `{sys.executable} -m pip install -U pytest`, or pass --python."
+        events.write(Problem("misuse", f"{sys.executable} {lack}", fix))
+        return 4
+    from .session import run
+
+    return run(task, events)
+
+
+def _lack_of_pytest() -> str:
+    try:
+        import pytest
+    except ModuleNotFoundError as error:
+        if error.name != "pytest":
+            raise
+        return "has no pytest"
+    if not hasattr(pytest, "version_tuple"):  # new in pytest 7
+        return f"has pytest {pytest.__version__}, and testyard needs 7 or newer"
+    return ""

@@ -1,0 +1,103 @@
+"""Notices the processes that a test leaves behind.
+
+Killing one here could break later tests: it may belong to a pool or to a cached server. Instead
+pytest ends in order, and the keeper ends whatever outlives it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import resource
+from collections.abc import Iterator
+from time import sleep
+
+from .. import processes
+from ..events import Spawned, Writer
+from ..task import Task
+
+# Libraries start these once, on first use, and they end with the process.
+_HELPERS = re.compile(
+    r"multiprocessing\.(resource_tracker|forkserver)|loky\.backend|_inductor/compile_worker"
+    r"|torch_shm_manager|\b[op]rted\b"
+)
+_PAUSES = (0.01, 0.04, 0.15, 0.3)  # for a process that was told to end and not waited for
+
+
+class LeakWatch:
+    def __init__(self, task: Task, events: Writer) -> None:
+        self._task = task
+        self._events = events
+        self._me, self._keeper = os.getpid(), os.getppid()
+        self._waitid, self._getrusage = os.waitid, resource.getrusage
+        self._usage: object = None
+        self._foreign: set[int] = set()
+        self._any_alive = False
+        self._test = ""
+        self._known: set[int] = set()
+        self._held: dict[str, set[int]] = {}  # by a shared fixture
+
+    def begin(self, test: str) -> None:
+        if not self._test:
+            self._known = self._roots()  # started while importing
+        self._test = test
+
+    def end(self) -> bool:
+        """True if the test left something that later tests should not have to live with."""
+        suspects = self._new_roots()
+        suspects -= {pid for pid in suspects if self._is_harmless(pid)}
+        for pause in _PAUSES:
+            if not suspects:
+                break
+            sleep(pause)
+            suspects &= self._roots()
+        self._announce(self._new_roots())
+        return bool(suspects) and self._task.restart_after_leak
+
+    @contextlib.contextmanager
+    def holding(self, fixture: str) -> Iterator[None]:
+        before = self._roots()
+        yield
+        self._held[fixture] = self._new_roots() - before
+        self._announce(self._held[fixture])
+
+    def release(self, fixture: str) -> None:
+        self._known -= self._held.pop(fixture, set())
+
+    def _new_roots(self) -> set[int]:
+        return self._roots() - self._known
+
+    def _announce(self, pids: set[int]) -> None:
+        self._known |= pids
+        for pid in pids:
+            self._events.write(Spawned(self._test, pid, _kind(pid)))
+
+    def _is_harmless(self, pid: int) -> bool:
+        return _kind(pid) in self._task.harmless or bool(_HELPERS.search(processes.command_of(pid)))
+
+    def _roots(self) -> set[int]:
+        """Our children, and the orphans that the keeper has adopted."""
+        if not self._may_have_descendants():
+            return set()
+        pids = processes.all_pids()
+        family = processes.descendants(self._keeper, pids - self._foreign)
+        self._foreign = pids - {process.pid for process in family}
+        roots = {p.pid for p in family if p.parent in (self._me, self._keeper)} - {self._me}
+        self._any_alive = bool(roots)
+        return roots
+
+    def _may_have_descendants(self) -> bool:
+        """Two system calls spare most tests a walk through /proc."""
+        # An orphan means that some child has ended, and reaping that changed these figures.
+        usage, self._usage = self._usage, self._getrusage(resource.RUSAGE_CHILDREN)
+        try:
+            self._waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return self._any_alive or usage != self._usage
+        return True
+
+
+def _kind(pid: int) -> str:
+    """The command without its ports and other numbers."""
+    return re.sub(r"\d+", "", processes.command_of(pid))[:200]

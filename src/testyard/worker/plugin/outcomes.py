@@ -1,0 +1,65 @@
+"""Reads pytest's reports."""
+
+from __future__ import annotations
+
+import re
+
+import pytest
+
+from ..events import Ending, clip
+
+# After one of these, every CUDA call in the process fails. The texts are those of
+# cudaGetErrorString; the names are the runtime's and the driver's.
+_STICKY_CUDA_ERROR = re.compile(
+    r"an illegal memory access|an illegal instruction was encountered|device-side assert"
+    r"|unspecified launch failure|misaligned address|hardware stack error"
+    r"|invalid program counter|uncorrectable (ECC|NVLink) error"
+    r"|the launch timed out and was terminated"
+    r"|operation not supported on global/shared address space"
+    r"|cuda_?error_?(illegal_?(address|instruction)|assert|launch_?(fail|timeout)|misaligned"
+    r"|hardware_?stack|invalid_?(pc|address_?space)|(ecc|nvlink)_?uncorrectable)",
+    re.IGNORECASE,
+)
+# torch adds this to every CUDA error, sticky or not.
+_TORCH_ADVICE = "to enable device-side assertions"
+
+
+def spoils_cuda_context(error: BaseException | None) -> bool:
+    """Looks at messages alone, since a traceback also quotes source code."""
+    pending, seen = [error], set()
+    while pending:
+        error = pending.pop()
+        if error is None or id(error) in seen:
+            continue
+        seen.add(id(error))
+        texts = [part for part in error.args if isinstance(part, str)] + [getattr(error, "msg", "")]
+        if _STICKY_CUDA_ERROR.search(" ".join(map(str, texts)).replace(_TORCH_ADVICE, "")):
+            return True
+        pending += [error.__cause__, error.__context__]
+        if type(error).__name__.endswith("ExceptionGroup"):
+            pending += getattr(error, "exceptions", ())
+    return False
+
+
+def skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:
+    text = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
+    return clip(text.removeprefix("Skipped: "), 500)
+
+
+def failure_reason(report: pytest.TestReport) -> str:
+    crash = getattr(report.longrepr, "reprcrash", None)
+    lines = (crash.message if crash else report.longreprtext).strip().splitlines() or ["failed"]
+    marked = next((line[1:].strip() for line in lines if line.startswith("E ")), "")
+    reason = lines[0] if crash or not marked else marked
+    return clip(reason if report.when == "call" else f"error in {report.when}: {reason}", 500)
+
+
+def quiet_ending(report: pytest.TestReport) -> tuple[Ending, str] | None:
+    """What a report that is no failure says about the whole test, if anything."""
+    if hasattr(report, "context"):  # a subtest's
+        return None
+    if report.skipped and hasattr(report, "wasxfail"):
+        return "xfailed", clip(report.wasxfail, 500)
+    if report.skipped:
+        return "skipped", skip_reason(report)
+    return ("passed", "") if report.passed and report.when == "call" else None

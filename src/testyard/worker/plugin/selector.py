@@ -1,0 +1,197 @@
+"""Lets pytest collect the whole suite, then keeps the tests that this process is to run."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Generator, Iterable
+from typing import Any
+
+import pytest
+
+from ..events import Collected, Collecting, Finished, Writer, clip
+from ..ids import EVERYTHING, assign, digest_of, file_of, is_within, scopes_of
+from ..job import Mark, Suite
+from ..task import Task
+from .fixtures import declared_fixtures
+from .naming import Namer
+from .outcomes import skip_reason
+
+Wrapper = Generator[None, Any, None]
+_PLUGIN_TIMEOUT_LEAD = 10  # pytest-timeout gets the first chance, since it can spare the process
+
+
+class Selector:
+    def __init__(
+        self, task: Task, suite: Suite, namer: Namer, events: Writer, nothing_to_collect: bool
+    ) -> None:
+        self._task = task
+        self._suite = suite
+        self._namer = namer
+        self._events = events
+        self._nothing_to_collect = nothing_to_collect
+        self._began = time.monotonic()
+        self._done = set(task.done)
+        self._marks = defaultdict(list)
+        for mark in suite.marks:
+            self._marks[mark.scope].append(mark)
+        self._rank = {scope: rank for rank, scope in enumerate(suite.scopes or [EVERYTHING])}
+        self._seen: set[str] = set()  # scopes with a test, before any hook deselected it
+        self._uncollected = list(task.broken_files)  # nodes that failed or skipped as a whole
+        self.ids: dict[pytest.Item, str] = {}
+        self.has_collected = False
+        self.saw_failure = False
+
+    def timeout(self, item: pytest.Item) -> float:
+        for mark in self._marks_of(self.ids[item]):
+            if mark.timeout:
+                return mark.timeout
+        if marker := item.get_closest_marker("timeout"):
+            seconds = marker.args[0] if marker.args else marker.kwargs.get("timeout")
+            if isinstance(seconds, (int, float)) and seconds > 0:
+                has_plugin = item.config.pluginmanager.hasplugin("timeout")
+                return seconds + _PLUGIN_TIMEOUT_LEAD * has_plugin
+        return self._task.step.timeout
+
+    def _marks_of(self, test: str) -> list[Mark]:
+        if not self._marks:
+            return []
+        return [mark for scope in scopes_of(test) for mark in self._marks.get(scope, ())]
+
+    def _waiver(self, test: str) -> str | None:
+        return next((m.waived for m in self._marks_of(test) if m.waived is not None), None)
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.addinivalue_line("markers", "unstable(reason): marked UNSTABLE in a test list")
+        if not config.pluginmanager.hasplugin("timeout"):
+            config.addinivalue_line("markers", "timeout(seconds): this test's time limit")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self) -> bool | None:
+        # Given no path, pytest would collect everything instead.
+        return self._nothing_to_collect or None
+
+    @pytest.hookimpl(tryfirst=True, specname="pytest_make_collect_report")
+    def pytest_pass_over_broken_file(self, collector: pytest.Collector) -> Any:
+        if self._namer.node(collector) in self._task.broken_files:
+            return pytest.CollectReport(collector.nodeid, "passed", None, [])
+        return None
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Wrapper:
+        node = self._namer.node(collector)
+        is_file = isinstance(collector, pytest.File) and node not in self._task.broken_files
+        if is_file:
+            self._events.write(Collecting(node))
+        outcome = yield
+        if outcome.excinfo:
+            return
+        if is_file:
+            self._events.write(Collecting(""))
+        if not (report := outcome.get_result()).passed:
+            self._report_uncollected(node, report)
+
+    def _report_uncollected(self, node: str, report: pytest.CollectReport) -> None:
+        self.saw_failure = self.saw_failure or report.failed
+        self._uncollected.append(node)
+        matters = self._place(node) is not None or any(is_within(one, node) for one in self._rank)
+        if node in self._done or not matters:
+            return
+        self._done.add(node)
+        if (waiver := self._waiver(node)) is not None:
+            self._events.write(Finished(node, "waived", reason=waiver))
+        elif report.skipped:
+            self._events.write(Finished(node, "skipped", reason=skip_reason(report)))
+        else:
+            detail = report.longreprtext
+            error = detail.strip().rpartition("\n")[2].removeprefix("E ").strip()
+            reason = clip(f"collection error: {error}", 500)
+            self._events.write(Finished(node, "failed", 0, reason, clip(detail)))
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        if not self._suite.required and not self._marks:
+            return
+        test = self._namer.node(item)
+        self._seen.update(scopes_of(test))
+        for mark in self._marks_of(test):
+            if mark.xfail is not None:
+                item.add_marker(pytest.mark.xfail(reason=mark.xfail))
+            if mark.unstable is not None:
+                item.add_marker(pytest.mark.unstable(reason=mark.unstable))
+            if mark.timeout:  # or pytest-timeout's default would end the test sooner
+                item.add_marker(pytest.mark.timeout(mark.timeout), append=False)
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Wrapper:
+        """The last moment to choose: each of the user's hooks has seen the whole collection."""
+        items = self._namer.items(session.items)
+        places = {test: place for test in items if (place := self._place(test)) is not None}
+        tests = sorted(places, key=places.__getitem__) if self._suite.ordered else list(places)
+        owner = assign(tests, self._suite.owners)
+        own = [test for test in tests if owner[test] == self._task.index]
+        digest = digest_of(tests)
+        survey = {test: declared_fixtures(items[test]) for test in own if self._task.survey}
+        self._events.write(
+            Collected(
+                step=self._task.step.name,
+                digest=digest,
+                total=len(tests),
+                seconds=time.monotonic() - self._began,
+                tests=[] if digest == self._task.announced else own,
+                missing=self._missing(tests),
+                fixtures=survey,
+            )
+        )
+        self.has_collected = True
+        chosen = [] if self._task.survey else self._next_batch(self._pending(own))
+        self.ids = {items[test]: test for test in chosen}
+        session.items[:] = self.ids
+        session.testscollected = len(chosen)
+        yield
+
+    def _place(self, test: str) -> int | None:
+        """The position of the narrowest entry that holds the test."""
+        return next((self._rank[scope] for scope in scopes_of(test) if scope in self._rank), None)
+
+    def _missing(self, tests: Iterable[str]) -> list[str]:
+        if not self._suite.required:
+            return []
+        kept = {scope for test in tests for scope in scopes_of(test)}
+        kept.update(scope for node in self._uncollected for scope in scopes_of(node))
+
+        def is_missing(entry: str) -> bool:
+            # `-m` may well empty a file or a folder. It may not hide a test that a list names.
+            may_be_deselected = self._suite.narrowed or ("::" not in entry and entry != EVERYTHING)
+            if entry in kept or (may_be_deselected and entry in self._seen):
+                return False
+            return not any(is_within(entry, node) for node in self._uncollected)
+
+        owner = assign(filter(is_missing, self._suite.required), self._suite.owners)
+        missing = [entry for entry in owner if owner[entry] == self._task.index]
+        return [self._task.step.name if entry == EVERYTHING else entry for entry in missing]
+
+    def _pending(self, own: list[str]) -> list[str]:
+        if retry := set(self._task.retry):
+            return [test for test in own if test in retry]
+        pending = []
+        for test in own:
+            if test in self._done:
+                continue
+            if (waiver := self._waiver(test)) is None:
+                pending.append(test)
+            else:
+                self._events.write(Finished(test, "waived", reason=waiver))
+        return pending
+
+    def _next_batch(self, pending: list[str]) -> list[str]:
+        """The tests that may share a process, or else the first of those that must have one."""
+        batches = defaultdict(list)
+        for test in pending:
+            batches[self._isolation(test)].append(test)
+        return batches.get("") or next(iter(batches.values()), [])
+
+    def _isolation(self, test: str) -> str:
+        if self._suite.isolate == "test":
+            return test
+        entry = next((mark.scope for mark in self._marks_of(test) if mark.isolate), "")
+        return f"{entry} {file_of(test)}" if self._suite.isolate == "file" else entry

@@ -1,0 +1,100 @@
+"""Builds pytest's command line, and overrides the options that would lose or double tests."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import sys
+import traceback
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from ..events import Environment, Finished, SessionEnded, Writer, clip
+from ..task import Task
+from .fixtures import FixtureClock
+from .leaks import LeakWatch
+from .naming import Namer
+from .reporter import Reporter
+from .selector import Selector
+
+Wrapper = Generator[None, Any, None]
+
+
+def run(task: Task, events: Writer) -> int:
+    suite = task.step.suite
+    assert suite
+    namer = Namer(task.tree, suite.root)
+    paths = [os.path.join(namer.root, path) for path in suite.paths]
+    present = [os.path.relpath(path) for path in paths if os.path.exists(path)]
+    selector = Selector(task, suite, namer, events, nothing_to_collect=bool(paths) and not present)
+    leaks = LeakWatch(task, events)
+    clock = FixtureClock(namer, events, leaks)
+    reporter = Reporter(task, selector, clock, leaks, events)
+    options = Options(task, namer, events)
+    if not task.announced and not task.survey:
+        events.write(Environment(platform.python_version(), _installed_packages()))
+    # Paths first: an option that takes any number of values would swallow them.
+    args = [*present, *suite.args]
+    sys.argv[:] = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *args]
+    status = int(pytest.main(args, plugins=[options, selector, clock, reporter]))
+    expected = {
+        pytest.ExitCode.OK: selector.has_collected,
+        pytest.ExitCode.NO_TESTS_COLLECTED: selector.has_collected,
+        pytest.ExitCode.TESTS_FAILED: reporter.saw_failure or selector.saw_failure,
+        pytest.ExitCode.INTERRUPTED: reporter.asked_to_stop,
+        pytest.ExitCode.USAGE_ERROR: options.conftest_failed,
+    }
+    events.write(SessionEnded(status, any(status == code for code in expected if expected[code])))
+    return status
+
+
+def _installed_packages() -> dict[str, str]:
+    """From the names of the metadata folders, since reading each takes seconds on NFS."""
+    packages: dict[str, str] = {}
+    for folder in filter(os.path.isdir, sys.path):
+        for name in os.listdir(folder):
+            if found := re.fullmatch(r"([^-]+)-([^-]+)(-py.*)?\.(dist|egg)-info", name):
+                packages.setdefault(re.sub(r"[_.]+", "-", found[1]).lower(), found[2])
+    return packages
+
+
+class Options:
+    def __init__(self, task: Task, namer: Namer, events: Writer) -> None:
+        self._task = task
+        self._namer = namer
+        self._events = events
+        self.conftest_failed = False
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Wrapper:
+        # pytest would hold all output in memory, and lose it in a crash. The keeper bounds it.
+        early_config.known_args_namespace.capture = "no"
+        outcome = yield
+        error = outcome.excinfo[1] if outcome.excinfo else None
+        if error and type(error).__name__ == "ConftestImportFailure":
+            self.conftest_failed = True
+            cause = error.__cause__ or error
+            lines = traceback.format_exception(type(cause), cause, cause.__traceback__)
+            own = [line for line in lines if "/_pytest/" not in line and "<frozen " not in line]
+            reason = clip(f"collection error: {lines[-1].strip()}", 500)
+            file = self._namer.file(error.path)
+            self._events.write(Finished(file, "failed", 0, reason, clip("".join(own))))
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Wrapper:
+        option = config.option
+        option.capture = "no"
+        option.maxfail = 0
+        option.continue_on_collection_errors = True
+        if hasattr(option, "numprocesses"):  # pytest-xdist
+            option.numprocesses, option.dist, option.tx = 0, "no", []
+            option.distload = option.looponfail = False
+        if getattr(option, "randomly_seed", None) == "default":  # pytest-randomly
+            option.randomly_seed = self._task.seed
+        if option.basetemp:  # pytest empties it at start, under the other shards' feet
+            os.makedirs(option.basetemp, exist_ok=True)
+            option.basetemp = os.path.join(option.basetemp, f"shard-{self._task.index + 1}")
+        yield
