@@ -1,0 +1,1 @@
+"""What a repository says about its tests: `testyard.toml`, lists, waivers and durations."""

@@ -1,0 +1,175 @@
+"""Everything that planning may know about a repository. Lists are read when first asked for."""
+
+from functools import cached_property
+from pathlib import Path
+
+from msgspec import structs
+
+from testyard.catalog.conditions import unmet
+from testyard.catalog.durations import read_durations
+from testyard.catalog.files import expand, read_text, shown
+from testyard.catalog.lines import parse_line, parse_lines
+from testyard.catalog.lists import Block, TestList, read_lists
+from testyard.catalog.pools import facts_of, read_pools
+from testyard.catalog.scripts import read_script
+from testyard.catalog.stages import Definition, read_defaults, read_stages
+from testyard.catalog.toml import Document
+from testyard.model.entry import Entry
+from testyard.model.errors import Source, UsageError, suggest
+from testyard.model.stage import Pool, Stage, platform_names
+
+CONFIG = "testyard.toml"
+_DEFAULT_DURATIONS = ".test_durations"
+
+
+class Catalog:
+    def __init__(self, root: Path, site: Path | None = None, start: str = ".") -> None:
+        """`start` is where pytest runs if there is no config: the user's folder, within `root`."""
+        self.root = root
+        self.has_config = (root / CONFIG).exists()
+        self.start = None if self.has_config else start
+        config = Document.read(root / CONFIG, CONFIG) if self.has_config else Document("", CONFIG)
+        config.top.allow_only(["tests", "pool", "template", "stage"], CONFIG)
+        self.pools = read_pools(config, Document.read(site, shown(site, root)) if site else None)
+        self._defaults = read_defaults(config)
+        self._definitions = {
+            one.stage.name: one for one in read_stages(config, self._defaults, self.pools)
+        }
+        self._scripts: dict[Path, Entry] = {}
+        self._waivers: dict[str, list[Entry | UsageError]] = {}
+        self._durations: dict[Path, dict[str, float]] = {}
+        self.stages = [self._with_gpus(one.stage) for one in self._definitions.values()]
+
+    def _with_gpus(self, stage: Stage) -> Stage:
+        """A stage of scripts takes as many GPUs as the greediest asks for, if a node has them."""
+        pool = self.pool(stage)
+        if not stage.scripts or stage.gpus is not None or not pool.has_gpus:
+            return stage
+        asked = [entry.gpus or 1 for block in self.blocks(stage) for entry in block.entries]
+        possible = [gpus for gpus in asked if gpus <= (pool.gpus_per_node or gpus)]
+        return structs.replace(stage, gpus=max(possible, default=1))
+
+    def pool(self, stage: Stage) -> Pool:
+        return self.pools[stage.pool]
+
+    def definition(self, stage: Stage) -> Definition:
+        return self._definitions[stage.name]
+
+    @cached_property
+    def list_files(self) -> dict[str, list[TestList] | UsageError]:
+        """Each file's lists, or what is wrong with the file as a whole."""
+        patterns = self._defaults["lists"].value if "lists" in self._defaults else ()
+        waivers = {self.root / stage.waivers for stage in self.stages if stage.waivers}
+        files: dict[str, list[TestList] | UsageError] = {}
+        for path in expand(self.root, patterns):
+            name = shown(path, self.root)
+            try:
+                files[name] = [] if path in waivers else read_lists(path, name)
+            except UsageError as error:
+                files[name] = error
+        return files
+
+    @cached_property
+    def lists(self) -> dict[str, list[TestList]]:
+        """By name. More than one of a name is an error for the stages that use it."""
+        named: dict[str, list[TestList]] = {}
+        for found in self.list_files.values():
+            for one in () if isinstance(found, UsageError) else found:
+                named.setdefault(one.name, []).append(one)
+        return named
+
+    def blocks(self, stage: Stage) -> tuple[Block, ...]:
+        """All that the stage lists, whether or not the conditions hold for it."""
+        definition = self.definition(stage)
+        if stage.list:
+            found = self._list(stage.list, definition.source_of("list"))
+            if found.errors:
+                raise found.errors[0]
+            return found.blocks
+        if stage.scripts:
+            entries = tuple(map(self._script, expand(self.root, stage.scripts)))
+            return (Block(definition.source_of("scripts"), (), entries),)
+        if stage.tests:
+            setting = definition.settings["tests"]
+            lines = (parse_line(line, setting.source_of(line)) for line in stage.tests)
+            return (Block(setting.source, (), tuple(filter(None, lines))),)
+        return ()
+
+    def _list(self, name: str, source: Source) -> TestList:
+        found = self.lists.get(name, [])
+        if len(found) > 1:
+            message = f"the list {name!r} is defined at {found[0].source} too"
+            raise UsageError(message, "Rename one of them.", found[1].source)
+        if found:
+            return found[0]
+        broken = {path: one for path, one in self.list_files.items() if isinstance(one, UsageError)}
+        if broken:  # the list may well be in one of these
+            raise next((one for path, one in broken.items() if Path(path).stem == name), None) or (
+                next(iter(broken.values()))
+            )
+        fix = suggest(name, self.lists, "Name its file in lists = [...] under [tests].")
+        raise UsageError(f"there is no list {name!r}", fix, source)
+
+    def _script(self, path: Path) -> Entry:
+        if path not in self._scripts:
+            self._scripts[path] = read_script(path, shown(path, self.root))
+        return self._scripts[path]
+
+    def entries(self, stage: Stage) -> list[Entry]:
+        """The entries that hold for the stage, in order. A repeated one's last marker wins."""
+        facts = facts_of(stage, self.pool(stage))
+        entries: dict[str, Entry] = {}
+        for block in self.blocks(stage):
+            for entry in () if unmet(block.constraints, facts) else block.entries:
+                if self.applies(entry, stage) and (entry.id not in entries or _is_marked(entry)):
+                    entries[entry.id] = entry
+        return list(entries.values())
+
+    def applies(self, entry: Entry, stage: Stage) -> bool:
+        """Whether a line's `full:` scope takes in the stage."""
+        if entry.platform is None:
+            return True
+        pool = self.pool(stage)
+        sm = f"sm{pool.compute_capability.replace('.', '')}" if pool.compute_capability else None
+        return entry.platform == sm or entry.platform in platform_names(stage, pool)
+
+    def waiver_lines(self, stage: Stage) -> list[Entry | UsageError]:
+        """Each line of the stage's file of waivers, or what is wrong with it."""
+        if not stage.waivers:
+            return []
+        if stage.waivers not in self._waivers:
+            path = self.root / stage.waivers
+            if not path.exists():
+                source = self.definition(stage).source_of("waivers")
+                raise UsageError(f"there is no file {stage.waivers}", "It may be empty.", source)
+            lines = parse_lines(read_text(path, stage.waivers), stage.waivers)
+            self._waivers[stage.waivers] = list(map(_as_waiver, lines))
+        return self._waivers[stage.waivers]
+
+    def waivers(self, stage: Stage) -> list[Entry]:
+        """Those whose scope takes in the stage, expired or not."""
+        waivers = []
+        for line in self.waiver_lines(stage):
+            if isinstance(line, UsageError):
+                raise line
+            if self.applies(line, stage):
+                waivers.append(line)
+        return waivers
+
+    def durations(self, stage: Stage) -> dict[str, float]:
+        path = self.root / (stage.durations or Path(stage.root, _DEFAULT_DURATIONS))
+        if path not in self._durations:
+            found = read_durations(path, shown(path, self.root)) if path.exists() else {}
+            self._durations[path] = found
+        return self._durations[path]
+
+
+def _is_marked(entry: Entry) -> bool:
+    reasons = (entry.skip, entry.xfail, entry.unstable, entry.timeout)
+    return entry.isolate or any(reason is not None for reason in reasons)
+
+
+def _as_waiver(line: Entry | UsageError) -> Entry | UsageError:
+    if isinstance(line, Entry) and not _is_marked(line):
+        return UsageError("malformed line: it has no marker", "Add SKIP (reason).", line.source)
+    return line

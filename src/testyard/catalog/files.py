@@ -1,0 +1,31 @@
+"""Reading the files that users write."""
+
+from pathlib import Path
+
+from testyard.model.errors import Source, UsageError
+
+MAX_BYTES = 64 << 20
+
+
+def shown(path: Path, root: Path) -> str:
+    """A path as messages give it."""
+    return str(path.relative_to(root) if path.is_relative_to(root) else path)
+
+
+def read_text(path: Path, name: str) -> str:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise UsageError(f"the file is larger than {MAX_BYTES >> 20} MiB", source=Source(name))
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        fix = "Save it with the UTF-8 encoding."
+        raise UsageError("the file is not UTF-8 text", fix, Source(name, line)) from None
+    except OSError as error:
+        raise UsageError(f"cannot read it: {error.strerror}", source=Source(name)) from None
+
+
+def expand(root: Path, patterns: tuple[str, ...]) -> list[Path]:
+    """The files that match, each once: in the patterns' order, then by name."""
+    found = (path for pattern in patterns for path in sorted(root.glob(pattern)))
+    return list(dict.fromkeys(path for path in found if path.is_file()))

@@ -1,0 +1,198 @@
+"""`[tests]`, `[template.*]` and `[[stage]]` tables."""
+
+import graphlib
+import posixpath
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Struct, structs
+
+from testyard.catalog.toml import Document, Setting, Table, key_types
+from testyard.model.errors import Source, UsageError, suggest
+from testyard.model.patterns import matches_name
+from testyard.model.stage import Pool, Stage, Strings
+
+Settings = dict[str, Setting]
+
+_WHAT_TO_RUN = ("tests", "list", "scripts", "command")
+_OWN_KEYS = ("name", "shard_names", "needs", "after", *_WHAT_TO_RUN)
+_STAGE_KEYS: dict[str, Any] = key_types(Stage) | {"pool": str | Strings, "extends": str | Strings}
+_TEMPLATE_KEYS = {
+    key: _STAGE_KEYS[key] for key in _STAGE_KEYS if key not in ("name", "shard_names")
+}
+_TESTS_KEYS = {key: _STAGE_KEYS[key] for key in key_types(Stage) if key not in _OWN_KEYS}
+_TESTS_KEYS["lists"] = Strings
+
+
+class Definition(Struct, frozen=True):
+    """A stage, and where each of its keys was set."""
+
+    stage: Stage
+    source: Source
+    settings: Settings
+
+    def source_of(self, key: str) -> Source:
+        return self.settings[key].source if key in self.settings else self.source
+
+
+def read_defaults(config: Document) -> Settings:
+    settings = config.top.table("tests").settings(_TESTS_KEYS, "[tests]")
+    _check_globs(settings.get("lists"))
+    return settings
+
+
+def read_stages(config: Document, defaults: Settings, pools: dict[str, Pool]) -> list[Definition]:
+    defaults = {key: setting for key, setting in defaults.items() if key != "lists"}
+    templates = {
+        name: table.settings(_TEMPLATE_KEYS, f"[template.{name}]")
+        for name, table in config.top.named_tables("template").items()
+    }
+    tables = config.top.array("stage") or [Table(config, (), {"name": "tests"})]
+    definitions: list[Definition] = []
+    for table in tables:
+        own = table.settings(_STAGE_KEYS, "[[stage]]")
+        settings = _merge([defaults, *_inherited(own, templates, ()), own])
+        definitions += _expand(settings, table.source, pools)
+    _check_names(definitions)
+    definitions = [_resolve_needs(one, definitions) for one in definitions]
+    _check_order(definitions)
+    return definitions
+
+
+def _strings(value: str | Strings) -> Strings:
+    return (value,) if isinstance(value, str) else value
+
+
+def _inherited(own: Settings, templates: dict[str, Settings], chain: Strings) -> Iterator[Settings]:
+    extends = own.get("extends")
+    for name in _strings(extends.value) if extends else ():
+        assert extends
+        if name not in templates:
+            fix = suggest(name, templates, f"Add a [template.{name}] table.")
+            raise UsageError(f"there is no template {name!r}", fix, extends.source)
+        if name in chain:
+            message = f"templates extend each other: {' -> '.join((*chain, name))}"
+            raise UsageError(message, "Remove one of these.", extends.source)
+        yield _merge([*_inherited(templates[name], templates, (*chain, name)), templates[name]])
+
+
+def _merge(layers: list[Settings]) -> Settings:
+    """Later layers win. Tables, such as `env`, are merged key by key."""
+    merged: Settings = {}
+    for layer in layers:
+        for key, setting in layer.items():
+            if key in merged and isinstance(setting.value, dict):
+                setting = structs.replace(setting, value=merged[key].value | setting.value)
+            merged[key] = setting
+    merged.pop("extends", None)
+    return merged
+
+
+def _expand(settings: Settings, source: Source, pools: dict[str, Pool]) -> Iterator[Definition]:
+    if "name" not in settings:
+        raise UsageError("this stage has no name", 'Add name = "...".', source)
+    _check_keys(settings)
+    values = {key: setting.value for key, setting in settings.items()}
+    values["root"] = posixpath.normpath(values.get("root", "."))
+    values["roots"] = {key: posixpath.normpath(to) for key, to in values.get("roots", {}).items()}
+    chosen = values.pop("pool", "local")
+    for pool in _strings(chosen):
+        if pool not in pools:
+            fix = suggest(pool, pools, f"Add a [pool.{pool}] table, here or in the site file.")
+            raise UsageError(f"there is no pool {pool!r}", fix, settings["pool"].source)
+        stage = Stage(**values, pool=pool)
+        if not isinstance(chosen, str):
+            names = tuple(f"{pool}-{name}" for name in stage.shard_names)
+            stage = structs.replace(stage, name=f"{pool}-{stage.name}", shard_names=names)
+        if stage.gpus is None and pools[pool].has_gpus and not stage.scripts:
+            stage = structs.replace(stage, gpus=0 if stage.kind == "build" else stage.nodes)
+        yield Definition(stage, source, settings)
+
+
+def _check_keys(settings: Settings) -> None:
+    kinds = [key for key in _WHAT_TO_RUN if key in settings]
+    if len(kinds) > 1:
+        message = f"a stage cannot have both {kinds[0]} and {kinds[1]}"
+        raise UsageError(message, "Make it two stages.", settings[kinds[1]].source)
+    for key in (*kinds, "pool", "name"):
+        value = settings[key].value if key in settings else "unset"
+        if not (value.strip() if isinstance(value, str) else value):
+            raise UsageError(f"{key} is empty", "Fill it in or remove it.", settings[key].source)
+    _check_globs(settings.get("scripts"))
+    names, shards = settings.get("shard_names"), settings.get("shards")
+    if names and shards and len(names.value) != shards.value:
+        message = f"{len(names.value)} shard_names for {shards.value} shards"
+        raise UsageError(message, "Remove shards: the names give the count.", names.source)
+    for name in settings["env"].value if "env" in settings else ():
+        if not name or "=" in name:
+            raise UsageError(f"{name!r} cannot name a variable", source=settings["env"].source)
+
+
+def _check_globs(setting: Setting | None) -> None:
+    for pattern in setting.value if setting else ():
+        assert setting
+        if (
+            not pattern.strip("./")
+            or pattern.startswith("/")
+            or re.search(r"[^/]\*\*|\*\*[^/]", pattern)
+        ):
+            fix = (
+                'Write it relative to testyard.toml, with ** as a whole folder name: "ci/**/*.yml".'
+            )
+            raise UsageError(f"{pattern!r} is not a usable pattern", fix, setting.source)
+
+
+def _check_names(definitions: list[Definition]) -> None:
+    stages: dict[str, Definition] = {}
+    shards: dict[str, Definition] = {}
+    for one in definitions:
+        stage = one.stage
+        own_shards = stage.names_of_shards(stage.fixed_shards or 1)
+        for name in (stage.name, *own_shards):
+            if not re.fullmatch(r"[^\s,*\\]([^\x00-\x1f,*\\]{0,198}[^\s,*\\])?", name):
+                fix = "Use at most 200 characters, without , * or \\, which selectors need."
+                raise UsageError(f"{name!r} cannot name a stage", fix, one.source_of("name"))
+        for name, taken in ((stage.name, stages), *((shard, shards) for shard in own_shards)):
+            if name in taken:
+                message = f"the name {name!r} is already used at {taken[name].source}"
+                raise UsageError(message, "Rename one of them.", one.source_of("name"))
+            taken[name] = one
+
+
+def _resolve_needs(one: Definition, definitions: list[Definition]) -> Definition:
+    """A need of a stage with a list of pools means the one on the same pool, or else all."""
+    needs: list[str] = []
+    for need in one.stage.needs:
+        found = [d.stage for d in definitions if need in (d.stage.name, d.settings["name"].value)]
+        if not found:
+            fix = suggest(need, (other.stage.name for other in definitions))
+            raise UsageError(f"there is no stage {need!r} to need", fix, one.source_of("needs"))
+        same_pool = [stage for stage in found if stage.pool == one.stage.pool]
+        needs += [stage.name for stage in same_pool or found]
+    return structs.replace(one, stage=structs.replace(one.stage, needs=tuple(needs)))
+
+
+def stages_before(stage: Stage, others: list[Stage]) -> Strings:
+    """The stages that `after` names."""
+    return tuple(
+        other.name
+        for other in (others if stage.after else ())
+        if other.name != stage.name
+        for names in [[other.name, *other.names_of_shards(other.fixed_shards or 1)]]
+        if any(matches_name(pattern, name) for pattern in stage.after for name in names)
+    )
+
+
+def _check_order(definitions: list[Definition]) -> None:
+    stages = [one.stage for one in definitions]
+    graph = {stage.name: (*stage.needs, *stages_before(stage, stages)) for stage in stages}
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        cycle = error.args[1][::-1]
+        first = next(one for one in definitions if one.stage.name == cycle[0])
+        key = "needs" if cycle[1] in first.stage.needs else "after"
+        message = f"stages wait for each other in a cycle: {' -> '.join(cycle)}"
+        fix = f"Remove one of these links, such as {cycle[1]!r} from the {key} of {cycle[0]!r}."
+        raise UsageError(message, fix, first.source_of(key)) from None

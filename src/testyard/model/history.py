@@ -1,0 +1,58 @@
+"""What earlier runs on one kind of hardware have taught."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable
+from statistics import median
+
+from msgspec import Struct, json
+
+from testyard.worker.ids import EVERYTHING, scopes_of
+from testyard.worker.job import Suite
+
+SAMPLES_KEPT = 5
+
+
+class Timing(Struct, frozen=True, gc=False):
+    samples: tuple[float, ...] = ()  # the latest passes
+    hint: float | None = None  # a failure's or a skip's time, for a test that never passed
+    fixtures: tuple[str, ...] = ()
+
+    @property
+    def seconds(self) -> float | None:
+        return median(self.samples) if self.samples else None
+
+    def with_sample(self, seconds: float, fixtures: tuple[str, ...] = ()) -> "Timing":
+        return Timing((*self.samples, seconds)[-SAMPLES_KEPT:], None, fixtures)
+
+
+class History(Struct, frozen=True):
+    tests: dict[str, Timing] = {}
+    fixtures: dict[str, Timing] = {}
+    startups: dict[str, Timing] = {}  # by `startup_key`: the time to start and collect
+    members: dict[str, tuple[str, ...]] = {}  # by `collection_key`: the tests last found there
+
+
+def startup_key(stage: str, step: str) -> str:
+    return f"{stage}: {step}"
+
+
+def collection_key(suite: Suite, scope: str) -> str:
+    """Names all that decides which tests one entry stands for, but not the other entries."""
+    # Without a scope of its own, the command line says what is collected.
+    where = (suite.cwd, suite.paths) if scope == EVERYTHING else None
+    return hashlib.sha256(json.encode((suite.root, suite.args, scope, where))).hexdigest()[:32]
+
+
+def members_by_key(suite: Suite, tests: Iterable[str]) -> dict[str, tuple[str, ...]]:
+    """A whole collection, filed under each broad entry of its suite."""
+    scopes = set(suite.scopes or [EVERYTHING])
+    members = defaultdict(list)
+    for test in tests:
+        for scope in scopes.intersection(scopes_of(test)):
+            members[scope].append(test)
+    return {
+        collection_key(suite, scope): tuple(found)
+        for scope, found in members.items()
+        if found != [scope]
+    }

@@ -1,0 +1,85 @@
+"""The plan: stages, shards and left-out entries. It is stored with its run and can be saved."""
+
+from msgspec import Struct
+
+from testyard.model.request import Request
+from testyard.model.results import Outcome, Remark
+from testyard.model.stage import Pool, Stage, hardware_of
+from testyard.worker.job import Step
+
+
+class Share(Struct, frozen=True, array_like=True, gc=False):
+    """An entry that a shard runs, or one test of an entry that several shards share."""
+
+    id: str
+    seconds: float
+    step: int
+
+
+class Shard(Struct, frozen=True):
+    name: str
+    index: int
+    seconds: float
+    tests: int  # as far as is known before collecting
+    entries: tuple[Share, ...]
+
+    @property
+    def steps(self) -> list[int]:
+        return sorted({share.step for share in self.entries})
+
+
+class LeftOut(Struct, frozen=True):
+    id: str
+    outcome: Outcome
+    reason: str
+
+
+class StagePlan(Struct, frozen=True, kw_only=True):
+    stage: Stage
+    pool: Pool
+    reason: str  # why it was selected
+    steps: tuple[Step, ...] = ()
+    shards: tuple[Shard, ...] = ()
+    whole: bool = True  # False if only some of its shards were selected
+    measured: bool = False  # False if the estimates are guesses
+    left_out: tuple[LeftOut, ...] = ()
+    needs: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+    listed: tuple[str, ...] = ()  # the lines for `{list_file}`
+
+    @property
+    def name(self) -> str:
+        return self.stage.name
+
+    @property
+    def hardware(self) -> str:
+        return hardware_of(self.stage, self.pool)
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    request: Request
+    stages: tuple[StagePlan, ...]
+    remarks: tuple[Remark, ...] = ()
+    targets: dict[str, tuple[str, ...]] = {}  # each target as an id under each root
+
+    @property
+    def partial(self) -> bool:
+        return self.request.is_partial
+
+    @property
+    def simulated(self) -> bool:
+        return any(stage.pool.simulated for stage in self.stages)
+
+    @property
+    def fail_fast(self) -> bool:
+        return not (self.request.selection.disable_fail_fast or self.request.selection.waived)
+
+
+class SavedPlan(Struct, frozen=True, kw_only=True):
+    """A plan whose shards another CI runs."""
+
+    id: str  # random, so that results of any other plan are told apart
+    commit: str | None
+    base: str | None
+    seed: int
+    plan: Plan

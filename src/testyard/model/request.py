@@ -1,0 +1,51 @@
+"""What the user asks of a run."""
+
+from msgspec import Struct
+
+from testyard.model.units import Seconds
+
+
+class Selection(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The flags that `plan`, `run` and the bot share."""
+
+    stage_list: tuple[str, ...] = ()
+    extra_stage: tuple[str, ...] = ()
+    gpu_type: tuple[str, ...] = ()
+    test_backend: tuple[str, ...] = ()
+    tier: tuple[str, ...] = ()
+    post_merge: bool = False
+    skip_test: bool = False
+    add_multi_gpu_test: bool = False
+    only_multi_gpu_test: bool = False
+    disable_multi_gpu_test: bool = False
+    disable_fail_fast: bool = False
+    waived: bool = False
+
+    @property
+    def can_narrow(self) -> bool:
+        return any(
+            (
+                self.stage_list,
+                self.gpu_type,
+                self.test_backend,
+                self.skip_test,
+                self.only_multi_gpu_test,
+                self.disable_multi_gpu_test,
+                self.waived,
+            )
+        )
+
+
+class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    selection: Selection = Selection()
+    targets: tuple[str, ...] = ()  # paths or ids, relative to the project
+    pytest_args: tuple[str, ...] = ()
+    slots: int | None = None
+    timeout: Seconds | None = None
+    retries: int | None = None
+    python: str | None = None
+    site: str | None = None
+
+    @property
+    def is_partial(self) -> bool:
+        return self.selection.can_narrow or bool(self.targets or self.pytest_args)

@@ -1,0 +1,82 @@
+"""What became of a run."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class Outcome(StrEnum):
+    PASSED = "passed"
+    FLAKY = "flaky"
+    REUSED = "reused"
+    FAILED = "failed"
+    CRASHED = "crashed"
+    TIMED_OUT = "timed_out"
+    NOT_RUN = "not_run"
+    SKIPPED = "skipped"
+    XFAILED = "xfailed"
+    WAIVED = "waived"
+    UNFIT = "unfit"
+
+    @property
+    def is_failure(self) -> bool:
+        return self in (Outcome.FAILED, Outcome.CRASHED, Outcome.TIMED_OUT)
+
+
+class Verdict(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    INCOMPLETE = "incomplete"
+    CANCELLED = "cancelled"
+
+
+class Severity(StrEnum):
+    """What a remark does to the verdict."""
+
+    FAILURE = "failure"
+    INCOMPLETE = "incomplete"
+    MISUSE = "misuse"  # incomplete too, and the user's to fix
+    NOTE = "note"
+
+
+class Remark(Struct, frozen=True):
+    """Something to say about a stage or a run that is no test's result."""
+
+    severity: Severity
+    message: str
+    stage: str = ""
+    detail: str = ""
+
+
+class LogSpan(Struct, frozen=True, array_like=True):
+    path: str
+    offset: int
+    length: int
+
+
+class Result(Struct, frozen=True, gc=False):
+    id: str
+    stage: str
+    outcome: Outcome
+    seconds: float = 0
+    attempts: int = 0  # times it ran
+    reason: str = ""
+    detail: str = ""  # the traceback or the stacks
+    shard: str = ""
+    leaked: tuple[str, ...] = ()  # commands that it left running
+    output: tuple[LogSpan, ...] = ()
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    run: int | None = None
+    verdict: Verdict
+    finished: bool = True
+    seconds: float = 0
+    tests: tuple[Result, ...] = ()
+    remarks: tuple[Remark, ...] = ()
+
+    @property
+    def is_misuse(self) -> bool:
+        """Wrong use decides the exit status only if no failure or cancelling does."""
+        misused = any(remark.severity is Severity.MISUSE for remark in self.remarks)
+        return misused and self.verdict is Verdict.INCOMPLETE

@@ -1,0 +1,74 @@
+"""Stored runs and their attempts."""
+
+from enum import StrEnum
+from pathlib import Path
+
+from msgspec import Struct
+
+from testyard.model.plan import Plan
+from testyard.model.results import Verdict
+
+
+class Provenance(Struct, frozen=True, kw_only=True):
+    repository: str
+    commit: str | None = None
+    branch: str | None = None
+    base: str | None = None
+    tree: str | None = None  # digest of the files, uncommitted changes included
+    sources: str | None = None  # the same, without untracked files that tests may write
+    purpose: str = "local"
+    trusted: bool = True
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    id: int
+    plan: Plan
+    provenance: Provenance
+    root: Path
+    python: str  # for the stages that name none
+    seed: int
+    created: float
+    verdict: Verdict | None = None
+
+
+class AttemptState(StrEnum):
+    STORED = "stored"  # perhaps launched too, if the owner died just then
+    LAUNCHED = "launched"
+    FINISHED = "finished"
+    LOST = "lost"
+    CANCELLED = "cancelled"
+
+
+class Attempt(Struct, frozen=True, kw_only=True):
+    run: int
+    stage: str
+    shard: str
+    number: int
+    folder: Path
+    state: AttemptState = AttemptState.STORED
+    handle: str = ""  # the executor's name for it
+    reason: str = ""  # why it was lost or cancelled
+    hardware: str = ""
+    image: str | None = None
+    node: str = ""
+    began: float | None = None
+    ended: float | None = None
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in (AttemptState.STORED, AttemptState.LAUNCHED)
+
+
+class ShardProgress(Struct, frozen=True):
+    name: str
+    state: str  # "waiting", "running" or "done"
+    activity: str  # the running test, or why it waits
+    done: int
+    total: int
+    failed: int
+
+
+class Progress(Struct, frozen=True):
+    shards: tuple[ShardProgress, ...]
+    seconds_left: float | None
+    news: tuple[str, ...]  # since the last time

@@ -1,0 +1,108 @@
+"""Pools and stages. Their fields are the keys of `testyard.toml`."""
+
+import builtins
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from testyard.model.units import Bytes, Seconds
+
+Count = Annotated[int, Meta(ge=0, le=100_000)]
+Positive = Annotated[int, Meta(ge=1, le=10_000)]
+Fact = str | bool | int | float
+Strings = tuple[str, ...]
+
+PRE_MERGE = "pre_merge"
+POST_MERGE = "post_merge"
+
+
+class Pool(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    name: str
+    executor: Literal["local", "slurm"] = "local"
+    gpu: str | None = None
+    gpu_memory: Bytes | None = None
+    compute_capability: str | None = None
+    gpus_per_node: Count | None = None
+    simulated: bool = False
+    facts: dict[str, Fact] = {}
+    aliases: Strings = ()
+
+    @property
+    def has_gpus(self) -> bool:
+        return bool(self.gpu or self.gpu_memory or self.gpus_per_node)
+
+
+class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    name: str
+    kind: Literal["build", "sanity", "test"] = "test"
+
+    # What it runs: one of these, or else whatever pytest collects.
+    tests: Strings = ()
+    list: str | None = None
+    scripts: Strings = ()
+    command: str | None = None
+
+    # Where.
+    pool: str = "local"
+    gpus: Count | None = None
+    nodes: Positive = 1
+    terms: dict[str, Fact] = {}
+
+    # When.
+    tier: str = PRE_MERGE
+    backend: str | None = None
+    on_request: bool = False
+    when_changed: Strings = ()
+    skip_when_only: Strings = ()
+    needs: Strings = ()
+    after: Strings = ()
+
+    # In how many pieces.
+    budget: Seconds | None = None
+    shards: Positive | None = None
+    shard_names: Strings = ()
+
+    # How.
+    root: str = "."
+    roots: dict[str, str] = {}
+    python: str | None = None
+    args: Strings = ()
+    env: dict[str, str] = {}
+    waivers: str | None = None
+    durations: str | None = None
+    timeout: Seconds = Seconds(3600)
+    import_timeout: Seconds | None = None
+    retries: Count = 0
+    retry_under: Seconds = Seconds(600)
+    isolate: Literal["file", "test"] | None = None
+    restart_after_leak: bool = True
+    fail_on_skip: bool = False
+    allow_failure: bool = False
+
+    @property
+    def is_multi_gpu(self) -> bool:
+        return (self.gpus or 0) > 1
+
+    @property
+    def fixed_shards(self) -> int | None:
+        return self.shards or len(self.shard_names) or None
+
+    def names_of_shards(self, count: int) -> builtins.list[str]:
+        numbered = (f"{self.name}-{number + 1}" for number in range(count))
+        return [*self.shard_names[:count]] or [*numbered]
+
+    def root_of(self, entry: str) -> str:
+        prefixes = [prefix for prefix in self.roots if f"{entry}/".startswith(prefix)]
+        return self.roots[max(prefixes, key=len)] if prefixes else self.root
+
+
+def platform_names(stage: Stage, pool: Pool) -> set[str]:
+    """What `full:NAME/` and `--gpu-type` can call a stage."""
+    return {stage.name, stage.name.partition("-")[0], *pool.aliases}
+
+
+def hardware_of(stage: Stage, pool: Pool) -> str:
+    """History is kept apart for each of these."""
+    if not stage.gpus:
+        return "cpu" if pool.name == "local" else f"cpu {pool.name}"
+    return f"{'simulated ' * pool.simulated}{stage.gpus}x {pool.gpu or pool.name}"

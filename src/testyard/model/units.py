@@ -1,0 +1,51 @@
+"""Durations and sizes as people write them."""
+
+import re
+from typing import NewType
+
+Seconds = NewType("Seconds", float)
+Bytes = NewType("Bytes", int)
+
+MIB = 1 << 20
+_NUMBER = r"(\d{1,12}(?:\.\d+)?)"
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_BYTES = {"b": 1} | {
+    f"{prefix}{suffix}": base ** (power + 1)
+    for power, prefix in enumerate("kmgt")
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+
+
+def parse_duration(text: str) -> Seconds:
+    part = rf"\s*{_NUMBER}\s*(ms|[smhd])"
+    if not re.fullmatch(f"(?:{part})+", text.strip().lower()):
+        raise ValueError(f"{text!r} is not a duration; give it a unit, as in 90s, 30m or 1h30m")
+    parts = re.findall(part, text.lower())
+    seconds = sum(float(number) * _SECONDS[unit] for number, unit in parts)
+    if not seconds:
+        raise ValueError("a duration must be above zero")
+    return Seconds(seconds)
+
+
+def parse_size(text: str) -> Bytes:
+    found = re.fullmatch(rf"{_NUMBER}\s*([a-z]+)", text.strip().lower())
+    if not found or found[2] not in _BYTES:
+        raise ValueError(f"{text!r} is not a size; give it a unit, as in 38GiB or 500MB")
+    return Bytes(round(float(found[1]) * _BYTES[found[2]]))
+
+
+def format_duration(seconds: float) -> str:
+    """Rounded for reading, in a form that `parse_duration` takes."""
+    if seconds < 9.95:
+        return f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        hours, minutes = divmod(round(seconds / 60), 60)
+        return f"{hours}h{minutes:02}m" if minutes else f"{hours}h"
+    if minutes:
+        return f"{minutes}m{rest:02}s" if rest else f"{minutes}m"
+    return f"{rest}s"
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

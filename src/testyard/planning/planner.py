@@ -1,0 +1,172 @@
+"""Makes the plan."""
+
+from collections.abc import Callable, Iterator, Sequence
+from datetime import date
+
+from msgspec import structs
+
+from testyard.catalog.catalog import Catalog
+from testyard.catalog.stages import stages_before
+from testyard.model.entry import Entry
+from testyard.model.errors import UsageError
+from testyard.model.history import History
+from testyard.model.plan import Plan, StagePlan
+from testyard.model.request import Request, Selection
+from testyard.model.results import Outcome, Remark, Severity
+from testyard.model.stage import Stage, hardware_of
+from testyard.model.units import count, format_duration
+from testyard.planning.costs import Costs
+from testyard.planning.selection import Choice, Selector
+from testyard.planning.shards import cut
+from testyard.planning.steps import Drafter, as_id, unfit_reason
+
+HistoryOf = Callable[[str], History]  # by hardware
+
+
+class Planner:
+    def __init__(
+        self, catalog: Catalog, request: Request, history_of: HistoryOf, today: date
+    ) -> None:
+        self._catalog = catalog
+        self._request = request
+        self._history_of = history_of
+        self._today = today
+        self._stages = {stage.name: stage for stage in catalog.stages}
+        self._planned: dict[str, StagePlan] = {}
+        self._dropped_by_paths: list[str] = []
+
+    def selected(self, changed: Sequence[str] | None = None) -> dict[str, StagePlan]:
+        """The stages that the flags and the path rules choose, without those that they need."""
+        selector = Selector(self._catalog, self._request.selection, changed, self._shard_names)
+        choices = selector.select()
+        self._dropped_by_paths = [name for name in selector.dropped_by_paths if name not in choices]
+        return {
+            name: self._narrowed(self.plan_stage(self._stages[name]), choice)
+            for name, choice in choices.items()
+        }
+
+    def plan(self, changed: Sequence[str] | None = None) -> Plan:
+        request = self._request
+        chosen = self.selected(changed)
+        if request.targets or request.selection.waived:
+            chosen = {name: one for name, one in chosen.items() if one.shards or one.left_out}
+        stages = self._with_needs(chosen)
+        if not any(stage.shards or stage.left_out for stage in stages):
+            self._check_emptiness(stages)
+        remarks = [remark for stage in stages for remark in self._remarks(stage)]
+        if dropped := [name for name in self._dropped_by_paths if name not in chosen]:
+            what = count(len(dropped), "stage") if stages else "every stage, so nothing is to run"
+            remarks.append(Remark(Severity.NOTE, f"path rules (skip_when_only) left out {what}"))
+        roots = {".", *(r for one in stages for r in (one.stage.root, *one.stage.roots.values()))}
+        targets = {t: tuple(sorted({as_id(t, root) for root in roots})) for t in request.targets}
+        return Plan(request=request, stages=stages, remarks=tuple(remarks), targets=targets)
+
+    def plan_stage(self, stage: Stage) -> StagePlan:
+        if stage.name not in self._planned:
+            self._planned[stage.name] = self._plan_stage(stage, self._request)
+        return self._planned[stage.name]
+
+    def _plan_stage(self, stage: Stage, request: Request) -> StagePlan:
+        pool = self._catalog.pool(stage)
+        stage = _with_overrides(stage, request)
+        drafter = Drafter(self._catalog, stage, request, self._today)
+        history = self._history_of(hardware_of(stage, pool))
+        costs = Costs(stage, drafter.drafts, history, self._catalog.durations(stage))
+        slots = (request.slots or 1) if pool.executor == "local" else 1
+        steps, shards = cut(stage, drafter.drafts, costs, slots)
+        wants_list = any("{list_file}" in arg for arg in stage.args)
+        return StagePlan(
+            stage=stage,
+            pool=pool,
+            reason="",
+            steps=steps,
+            shards=shards,
+            measured=costs.measured,
+            left_out=tuple(drafter.left_out),
+            needs=stage.needs,
+            listed=tuple(entry.id for entry in drafter.entries if wants_list),
+        )
+
+    def _shard_names(self, stage: Stage) -> list[str]:
+        return [shard.name for shard in self.plan_stage(stage).shards]
+
+    def _narrowed(self, stage: StagePlan, choice: Choice) -> StagePlan:
+        shards = tuple(s for s in stage.shards if choice.shards is None or s.name in choice.shards)
+        whole = len(shards) == len(stage.shards)
+        # What is left out belongs to no shard, so it is shown with the first.
+        left_out = stage.left_out if whole or any(not shard.index for shard in shards) else ()
+        return structs.replace(
+            stage, reason=choice.reason, shards=shards, whole=whole, left_out=left_out
+        )
+
+    def _with_needs(self, chosen: dict[str, StagePlan]) -> tuple[StagePlan, ...]:
+        """A needed stage runs whole, whatever narrows the run."""
+        whole = structs.replace(self._request, targets=(), pytest_args=(), selection=Selection())
+        pending, needed = list(chosen.values()), set()
+        for stage in pending:
+            for name in stage.needs if stage.shards else ():
+                if name not in needed:
+                    needed.add(name)
+                    reason = chosen[name].reason if name in chosen else f"{stage.name} needs it"
+                    planned = self._plan_stage(self._stages[name], whole)
+                    chosen[name] = structs.replace(planned, reason=reason)
+                    pending.append(chosen[name])
+        selected = [stage for stage in self._catalog.stages if stage.name in chosen]
+        return tuple(
+            structs.replace(
+                chosen[stage.name],
+                needs=stage.needs if chosen[stage.name].shards else (),
+                after=stages_before(stage, selected),
+            )
+            for stage in selected
+        )
+
+    def _check_emptiness(self, stages: tuple[StagePlan, ...]) -> None:
+        request = self._request
+        if stages:
+            source = self._catalog.definition(stages[0].stage).source
+            fix = f"See why with: testyard which --stage {stages[0].name!r}"
+            raise UsageError(f"the selected shards of {stages[0].name} hold no test", fix, source)
+        if self._dropped_by_paths:
+            return
+        if request.targets:
+            fix = "See where a test runs with `testyard which`, and select that stage."
+            raise UsageError(f"no selected stage lists {', '.join(request.targets)}", fix)
+        if request.selection.waived:
+            raise UsageError("no test of the selected stages is waived")
+        fix = "Name stages with --stage-list, or add a tier with --tier or --post-merge."
+        raise UsageError("the selection holds no stage", fix)
+
+    def _remarks(self, planned: StagePlan) -> Iterator[Remark]:
+        stage = planned.stage
+        if planned.whole and not planned.shards and not planned.left_out:
+            yield Remark(Severity.INCOMPLETE, "it lists no test that matches it", stage.name)
+        for shard in planned.shards:
+            if stage.budget and planned.measured and shard.seconds > stage.budget:
+                longest = max(shard.entries, key=lambda share: share.seconds)
+                message = (
+                    f"{shard.name} should take {format_duration(shard.seconds)}, over its budget "
+                    f"of {format_duration(stage.budget)}; {longest.id} takes "
+                    f"{format_duration(longest.seconds)}"
+                )
+                yield Remark(Severity.NOTE, message, stage.name)
+        unfit = {one.id for one in planned.left_out if one.outcome is Outcome.UNFIT}
+        for entry in self._catalog.entries(stage) if unfit else ():
+            if entry.id in unfit and not self._fits_somewhere(entry):
+                message = f"{entry.id} is unfit on every stage that lists it"
+                yield Remark(Severity.INCOMPLETE, message, stage.name)
+
+    def _fits_somewhere(self, entry: Entry) -> bool:
+        return any(
+            not unfit_reason(entry, stage) and entry in self._catalog.entries(stage)
+            for stage in self._catalog.stages
+            if stage.scripts
+        )
+
+
+def _with_overrides(stage: Stage, request: Request) -> Stage:
+    """A time limit or retries meant for tests should not reach a build."""
+    overrides: dict[str, object] = {"python": request.python}
+    if stage.kind != "build":
+        overrides |= {"timeout": request.timeout, "retries": request.retries}
+    return structs.replace(stage, **{key: to for key, to in overrides.items() if to is not None})

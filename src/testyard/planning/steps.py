@@ -1,0 +1,201 @@
+"""Turns a stage's entries into steps: pytest command lines and commands."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import date
+
+from msgspec import Struct
+
+from testyard.catalog.catalog import Catalog
+from testyard.model.entry import Entry
+from testyard.model.plan import LeftOut
+from testyard.model.request import Request
+from testyard.model.results import Outcome
+from testyard.model.stage import Stage
+from testyard.model.units import count
+from testyard.planning.waivers import Waivers, reason_of
+from testyard.worker.ids import EVERYTHING, file_of, is_within
+from testyard.worker.job import Mark, Step, Suite
+
+_MIN_IMPORT_TIMEOUT = 30
+
+
+class Draft(Struct):
+    """A step whose tests have no owners yet."""
+
+    step: Step
+    entries: dict[str, str]  # each scope to share out, and the text that stands for it
+
+
+def as_id(target: str, root: str) -> str:
+    """A path in the project, as an id under `root`."""
+    file, separator, rest = target.partition("::")
+    if is_within(root, file):
+        return EVERYTHING
+    return posixpath.relpath(f"/{file}", posixpath.normpath(f"/{root}")) + separator + rest
+
+
+def overlap(scope: str, others: Iterable[str]) -> list[str]:
+    """The parts of the scope that lie in any of the others."""
+    others = list(others)
+    if any(is_within(scope, other) for other in others):
+        return [scope]
+    return [other for other in others if is_within(other, scope) and not other.startswith("../")]
+
+
+class Drafter:
+    def __init__(self, catalog: Catalog, stage: Stage, request: Request, today: date) -> None:
+        self._catalog = catalog
+        self._stage = stage
+        self._request = request
+        self._today = today
+        self.entries = catalog.entries(stage)
+        # A list's own SKIP is a waiver too, also for a broad entry that holds the same test.
+        skips = [entry for entry in self.entries if entry.skip is not None]
+        self._waivers = Waivers([*skips, *([] if stage.command else catalog.waivers(stage))], today)
+        self.left_out: list[LeftOut] = []
+        self.drafts = self._draft()
+
+    def _draft(self) -> list[Draft]:
+        stage = self._stage
+        if stage.command:
+            if self._request.targets or self._request.selection.waived:
+                return []
+            command = ("bash", "-e", "-o", "pipefail", "-c", stage.command)
+            return [Draft(Step(stage.name, stage.timeout, 0, command), {stage.name: stage.name})]
+        if not (stage.tests or stage.list or stage.scripts):
+            return self._whatever_pytest_collects()
+        by_root: dict[str, list[tuple[Entry, list[str]]]] = defaultdict(list)
+        drafts = []
+        for entry in self.entries:
+            root = "." if stage.scripts else stage.root_of((entry.paths or (EVERYTHING,))[0])
+            scopes = self._chosen_parts(entry, root)
+            if scopes and stage.scripts:
+                drafts.append(self._script(entry))
+            elif scopes and entry.args:
+                drafts.append(self._command_line(entry, root, scopes))
+            elif scopes:
+                by_root[root].append((entry, scopes))
+        return [self._plain_entries(root, chosen) for root, chosen in by_root.items()] + drafts
+
+    def _chosen_parts(self, entry: Entry, root: str) -> list[str]:
+        """What is left of an entry after targets, waivers and fit."""
+        scopes = list(entry.paths or (EVERYTHING,))
+        if self._request.targets:
+            targets = [as_id(target, root) for target in self._request.targets]
+            scopes = [part for scope in scopes for part in overlap(scope, targets)]
+        if not scopes:
+            return []
+        waiver = next((w for w in self._waivers.covering(entry) if w.skip is not None), None)
+        if self._request.selection.waived:
+            scopes = scopes if waiver else self._waived_parts(scopes)
+        elif waiver:
+            self.left_out.append(LeftOut(entry.id, Outcome.WAIVED, reason_of(waiver)))
+            return []
+        if scopes and (reason := unfit_reason(entry, self._stage)):
+            self.left_out.append(LeftOut(entry.id, Outcome.UNFIT, reason))
+            return []
+        return scopes
+
+    def _waived_parts(self, scopes: list[str]) -> list[str]:
+        parts = []
+        for scope in scopes:
+            if any(line.skip is not None for line in self._waivers.of_test(scope)):
+                parts.append(scope)
+            else:
+                parts += [w.paths[0] for w in self._waivers.inside(scope) if w.skip is not None]
+        return parts
+
+    def _whatever_pytest_collects(self) -> list[Draft]:
+        root = self._stage.root
+        targets = [as_id(target, root) for target in self._request.targets]
+        scopes = targets or [EVERYTHING]
+        if self._request.selection.waived and not (scopes := self._waived_parts(scopes)):
+            return []
+        suite = Suite(
+            root=root,
+            cwd=self._catalog.start or root,
+            args=self._args(),
+            paths=_files(scopes) if targets else (),
+            scopes=tuple(dict.fromkeys(scopes)),
+            marks=self._marks(scopes, []),
+            isolate=self._stage.isolate,
+        )
+        return [Draft(self._step("pytest", suite), {scope: scope for scope in scopes})]
+
+    def _plain_entries(self, root: str, chosen: list[tuple[Entry, list[str]]]) -> Draft:
+        texts = {
+            scope: entry.id if scope in entry.paths else scope
+            for entry, scopes in chosen
+            for scope in scopes
+        }
+        suite = Suite(
+            root=root,
+            cwd=root,
+            args=self._args(),
+            paths=_files(texts),
+            scopes=tuple(texts),
+            required=tuple(s for entry, scopes in chosen for s in scopes if s in entry.paths),
+            narrowed=bool(self._request.pytest_args),
+            ordered=bool(self._stage.list),
+            marks=self._marks(texts, [(entry.paths[0], entry) for entry, _ in chosen]),
+            isolate=self._stage.isolate,
+        )
+        name = "pytest" if root == self._stage.root else f"pytest in {root}"
+        return Draft(self._step(name, suite), texts)
+
+    def _command_line(self, entry: Entry, root: str, scopes: list[str]) -> Draft:
+        """Options such as `-k` hold for a whole pytest process, so the entry gets its own."""
+        is_whole = scopes == list(entry.paths or (EVERYTHING,))
+        own = [entry, *self._waivers.covering(entry)]
+        suite = Suite(
+            root=root,
+            cwd=root,
+            args=(*entry.args, *self._args()),
+            scopes=() if is_whole else tuple(scopes),
+            required=(EVERYTHING,) if is_whole else (),
+            narrowed=bool(self._request.pytest_args),
+            marks=self._marks([EVERYTHING], [(EVERYTHING, line) for line in own]),
+            isolate=self._stage.isolate,
+        )
+        return Draft(self._step(entry.id, suite), {EVERYTHING: entry.id})
+
+    def _script(self, entry: Entry) -> Draft:
+        lines = (*self._waivers.covering(entry), entry)
+        timeout = next((line.timeout for line in lines if line.timeout), self._stage.timeout)
+        runner = {".sh": ["bash"], ".bash": ["bash"], ".py": ["{python}"]}
+        command = (*runner.get(posixpath.splitext(entry.id)[1], []), f"./{entry.id}")
+        return Draft(Step(entry.id, timeout, 0, command), {entry.id: entry.id})
+
+    def _args(self) -> tuple[str, ...]:
+        return (*self._stage.args, *self._request.pytest_args)
+
+    def _step(self, name: str, suite: Suite) -> Step:
+        stage = self._stage
+        import_timeout = stage.import_timeout or max(stage.timeout, _MIN_IMPORT_TIMEOUT)
+        return Step(name, stage.timeout, import_timeout, suite=suite)
+
+    def _marks(self, scopes: Iterable[str], own: list[tuple[str, Entry]]) -> tuple[Mark, ...]:
+        """Waivers come first, since the first of two timeouts for one scope wins."""
+        related = [w for s in scopes for w in self._waivers.inside(s) + self._waivers.of_test(s)]
+        marks = (self._mark(*pair) for pair in (*((w.paths[0], w) for w in related), *own))
+        return tuple(dict.fromkeys(mark for mark in marks if mark != Mark(mark.scope)))
+
+    def _mark(self, scope: str, line: Entry) -> Mark:
+        if line.has_expired(self._today):
+            return Mark(scope, timeout=line.timeout, isolate=line.isolate)
+        is_waived = line.skip is not None and not self._request.selection.waived
+        waived = reason_of(line) if is_waived else None
+        return Mark(scope, waived, line.xfail, line.unstable, line.timeout, line.isolate)
+
+
+def unfit_reason(entry: Entry, stage: Stage) -> str | None:
+    """A stage that does not say how many GPUs it has proves nothing, so the test runs."""
+    if entry.gpus is None or stage.gpus is None or entry.gpus <= stage.gpus:
+        return None
+    return f"its GPU_COUNT asks for {count(entry.gpus, 'GPU')}, and the stage has {stage.gpus}"
+
+
+def _files(scopes: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(file_of, scopes)))

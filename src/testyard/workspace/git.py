@@ -1,0 +1,77 @@
+"""Questions to git."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+from testyard.model.errors import UsageError
+
+
+def git(folder: Path, *args: str) -> str | None:
+    """The output, or None if git fails or is not installed."""
+    # Inside a hook these name the user's repository, which would hide its submodules.
+    env = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_INDEX_FILE")}
+    try:
+        done = subprocess.run(
+            ["git", "--no-optional-locks", *args],
+            cwd=folder,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+        )
+    except FileNotFoundError:
+        return None
+    return None if done.returncode else os.fsdecode(done.stdout).removesuffix("\n")
+
+
+def git_list(folder: Path, command: str, *args: str) -> list[str]:
+    output = git(folder, command, "-z", *args)
+    if output is None:
+        raise UsageError(
+            f"`git {command}` failed in {folder}", "Run `git status` there to see why."
+        )
+    return [item for item in output.split("\0") if item]
+
+
+def top_folder(folder: Path) -> Path | None:
+    top = git(folder, "rev-parse", "--show-toplevel")
+    return Path(top) if top else None
+
+
+def commit_of(folder: Path, revision: str = "HEAD") -> str | None:
+    return git(folder, "rev-parse", "--verify", "-q", "--end-of-options", f"{revision}^{{commit}}")
+
+
+def branch_of(folder: Path) -> str | None:
+    return git(folder, "symbolic-ref", "--short", "-q", "HEAD")
+
+
+def origin_of(folder: Path) -> str | None:
+    """As `host/owner/name`, without scheme or credentials."""
+    url = git(folder, "config", "--get", "remote.origin.url")
+    return url and re.sub(r"^(\w+://)?([^/]*@)?|(\.git)?/*$", "", url).replace(":", "/")
+
+
+def merge_base(folder: Path, revision: str) -> str:
+    commit = commit_of(folder, revision)
+    if not commit:
+        raise UsageError(f"--base {revision!r} is no commit here", "Fetch it first.")
+    base = git(folder, "merge-base", commit, "HEAD")
+    if not base:
+        fix = "If this is a shallow clone, run: git fetch --unshallow"
+        raise UsageError(f"{revision} and HEAD have no commit in common", fix)
+    return base
+
+
+def changed_paths(folder: Path, base: str) -> list[str]:
+    """Committed or not, relative to `folder`. A renamed file counts under both its names."""
+    top = top_folder(folder) or folder
+    paths = git_list(top, "diff", "--name-only", "--no-renames", base, "--")
+    paths += git_list(top, "ls-files", "--others", "--exclude-standard")
+    return sorted({os.path.relpath(top / p, folder) for p in paths if not is_litter(p)})
+
+
+def is_litter(path: str) -> bool:
+    """What running tests leaves behind, in a repository that does not ignore it."""
+    return bool(re.search(r"(^|/)(__pycache__|\.pytest_cache|\.hypothesis|\.testyard)/", path))

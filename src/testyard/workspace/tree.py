@@ -1,0 +1,72 @@
+"""The working tree as a list of files with digests, submodules included."""
+
+import hashlib
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from msgspec import Struct
+
+from testyard.workspace.git import git_list, is_litter
+
+_SUBMODULE = "160000"
+_MAX_HASHED = 64 << 20  # beyond it, size and time stand for the content
+
+
+class TreeFile(Struct, frozen=True, gc=False):
+    path: str
+    identity: str  # git's mode and object id, so that committing a change keeps the digest
+    tracked: bool
+    is_submodule: bool = False
+
+
+def tree_files(top: Path, prefix: str = "") -> Iterator[TreeFile]:
+    """Tracked files, and untracked ones that are neither ignored nor in a virtual environment."""
+    folder = top / prefix
+    modified = set(git_list(folder, "ls-files", "--modified"))
+    staged = {}
+    for line in git_list(folder, "ls-files", "--stage"):
+        fields, _, path = line.partition("\t")
+        staged[path] = fields.split()
+    for path, (mode, object_id, _) in staged.items():
+        if mode == _SUBMODULE:
+            yield TreeFile(prefix + path, object_id, tracked=True, is_submodule=True)
+            if (folder / path / ".git").exists():
+                yield from tree_files(top, f"{prefix}{path}/")
+        elif identity := _identity(folder / path) if path in modified else f"{mode} {object_id}":
+            yield TreeFile(prefix + path, identity, tracked=True)
+    others = git_list(folder, "ls-files", "--others", "--exclude-standard")
+    environments = tuple(p.removesuffix("pyvenv.cfg") for p in others if p.endswith("/pyvenv.cfg"))
+    for path in others:
+        if is_litter(path) or path.startswith(environments):
+            continue
+        if path.endswith("/"):  # another repository
+            yield from tree_files(top, prefix + path)
+        elif identity := _identity(folder / path):
+            yield TreeFile(prefix + path, identity, tracked=False)
+
+
+def _identity(path: Path) -> str | None:
+    try:
+        status = path.lstat()
+        if stat.S_ISLNK(status.st_mode):
+            mode, content = "120000", os.fsencode(path.readlink())
+        elif not stat.S_ISREG(status.st_mode):
+            return None
+        elif status.st_size > _MAX_HASHED or not os.access(path, os.R_OK):
+            return f"{status.st_size} {status.st_mtime_ns}"
+        else:
+            mode = "100755" if status.st_mode & stat.S_IXUSR else "100644"
+            content = path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    blob = hashlib.sha1(b"blob %d\0" % len(content) + content, usedforsecurity=False)
+    return f"{mode} {blob.hexdigest()}"
+
+
+def digest_of(files: Iterable[TreeFile]) -> str:
+    digest = hashlib.sha256()
+    for file in sorted(files, key=lambda file: file.path):
+        digest.update(os.fsencode(f"{file.path}\0{file.identity}\0"))
+    return digest.hexdigest()
