@@ -1,0 +1,59 @@
+"""The command line: parse, call, print."""
+
+import importlib
+import pkgutil
+import sys
+from typing import Any
+
+import click
+
+from testyard import __version__
+from testyard.cli import commands
+
+COMMANDS = {
+    module.name.strip("_").replace("_", "-"): f"{commands.__name__}.{module.name}"
+    for module in pkgutil.iter_modules(commands.__path__)
+}
+EXIT_MISUSE = 2
+EXIT_CANCELLED = 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module = importlib.import_module(COMMANDS[cmd_name])
+        command: click.Command = module.command
+        return command
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if not ctx.resilient_parsing and args[0] not in COMMANDS and not args[0].startswith("-"):
+            from testyard.model.errors import suggest
+
+            ctx.fail(f"No such command {args[0]!r}. {suggest(args[0], COMMANDS)}")
+        return super().resolve_command(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        from testyard.model.errors import UsageError
+        from testyard.report.text import printable
+
+        try:
+            return super().invoke(ctx)
+        except UsageError as error:
+            label = click.style("error:", fg="red", bold=True)
+            click.echo(f"{label} {printable(str(error))}", err=True)
+            sys.exit(EXIT_MISUSE)
+        except KeyboardInterrupt:
+            sys.exit(EXIT_CANCELLED)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="testyard", message="%(prog)s %(version)s")
+def main() -> None:
+    """Continuous integration for repositories whose tests need GPUs.
+
+    Start with `testyard run` in a project that has pytest tests. It needs no configuration.
+    """

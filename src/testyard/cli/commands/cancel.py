@@ -1,0 +1,23 @@
+import click
+
+from testyard.cli import options
+
+
+@click.command("cancel")
+@options.run_id
+@options.json_flag
+def command(run_id: int | None, as_json: bool) -> None:
+    """Cancel a run and wait until nothing of it runs. Finished results are kept."""
+    from testyard.cli.workbench import Workbench
+    from testyard.engine.driver import drive
+    from testyard.report.as_json import document
+
+    bench = Workbench()
+    run = bench.stored_run(run_id)
+    verdict = run.verdict or drive(bench.database, run, lambda _: None, lambda: True).verdict
+    if as_json:
+        click.echo(document(run=run.id, verdict=verdict))
+    elif run.verdict or verdict != "cancelled":
+        click.echo(f"Run {run.id} had already ended: {verdict}.")
+    else:
+        click.echo(f"Run {run.id} is cancelled.")

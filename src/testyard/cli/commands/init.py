@@ -1,0 +1,36 @@
+import click
+
+_TEMPLATE = """\
+# Every key is optional. See the result with `testyard plan`.
+
+[tests]
+timeout = "60m"  # for each test
+retries = 0      # a test that passes when retried is reported as flaky
+
+[[stage]]
+name = "tests"
+# tests = ["tests/unit", "tests/test_api.py::test_health"]  # default: what pytest collects
+# budget = "30m"  # as many shards as it takes to stay below this
+
+# [[stage]]
+# name = "lint"
+# command = "ruff check ."
+"""
+
+
+@click.command("init")
+def command() -> None:
+    """Write a testyard.toml to start from."""
+    from testyard.cli.workbench import Workbench
+    from testyard.model.errors import UsageError
+
+    project = Workbench().project
+    path = project.root / "testyard.toml"
+    try:
+        with path.open("x") as file:
+            file.write(_TEMPLATE)
+    except FileExistsError:
+        raise UsageError(f"{path} exists already", "Edit it, or move it away first.") from None
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    click.echo(f"Wrote {path}. Next: testyard run -j auto")

@@ -1,0 +1,61 @@
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from testyard.model.results import Result
+
+
+@click.command("logs")
+@click.argument("words", metavar="[RUN] [NAME]", nargs=-1)
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the run has ended.")
+def command(words: tuple[str, ...], follow: bool) -> None:
+    """Print what the tests printed.
+
+    NAME is a stage, a shard, or a test's id or part of it. RUN defaults to the latest.
+    """
+    from testyard.cli.workbench import Workbench
+    from testyard.engine.driver import report_of
+    from testyard.model.errors import UsageError, suggest
+    from testyard.report.logs import LogPrinter
+    from testyard.store.runs import Runs
+
+    has_run = bool(words) and words[0].isdecimal() and len(words[0]) < 10
+    if len(words) > 1 + has_run:
+        raise click.UsageError("Give at most one RUN and one NAME, in that order.")
+    name = words[-1] if len(words) > has_run else None
+    bench = Workbench()
+    run = bench.stored_run(int(words[0]) if has_run else None)
+    runs = Runs(bench.database)
+    names = [n for stage in run.plan.stages for n in (stage.name, *(s.name for s in stage.shards))]
+    if name is not None and name not in names:
+        tests = report_of(bench.database, run).tests
+        found = [one for one in tests if one.id == name] or [one for one in tests if name in one.id]
+        if not found:
+            fix = suggest(name, [*names, *(one.id for one in tests[:5000])], "See: testyard show")
+            raise UsageError(f"run {run.id} has no stage, shard or test {name!r}", fix)
+        for result in found:
+            _print_test(result)
+        return
+    printer = LogPrinter(lambda text: click.echo(text, nl=False))
+    while True:
+        is_last = not follow or runs.get(run.id).verdict is not None
+        printer.print(a for a in runs.attempts(run.id) if name in (None, a.stage, a.shard))
+        if is_last:
+            return
+        time.sleep(0.5)
+
+
+def _print_test(result: "Result") -> None:
+    from testyard.report.text import one_line, printable, read_span
+
+    heading = f"==> {one_line(result.id)} ({result.stage}): {result.outcome}"
+    click.secho(heading + (f": {one_line(result.reason)}" if result.reason else ""), bold=True)
+    for span in result.output:
+        if len(result.output) > 1:
+            click.secho(f"--- {Path(span.path).parent.name}/{Path(span.path).name}", dim=True)
+        click.echo(printable(read_span(span)), nl=False)
+    if result.detail:
+        click.echo(printable(result.detail))

@@ -1,0 +1,32 @@
+from pathlib import Path
+
+import click
+
+from testyard.cli import options
+
+
+@click.command("merge")
+@click.argument("plan_file", metavar="PLAN", type=click.Path(path_type=Path))
+@click.argument("folders", metavar="DIR...", nargs=-1, type=click.Path(path_type=Path))
+@options.results
+def command(plan_file: Path, folders: tuple[Path, ...], junit: Path | None, as_json: bool) -> None:
+    """Join the results of run-shard into one verdict, and learn from them.
+
+    Each DIR is searched at any depth. A missing or foreign shard makes the run incomplete.
+    """
+    from testyard.cli.outcome import clear_output, conclude
+    from testyard.cli.workbench import Workbench
+    from testyard.engine.merge import merge
+    from testyard.engine.saved_plan import read_plan
+    from testyard.model.run import Provenance
+    from testyard.store.runs import Runs
+
+    bench, saved = Workbench(), read_plan(plan_file)
+    clear_output(junit)
+    project = bench.project
+    provenance = Provenance(
+        repository=project.repository, commit=saved.commit, base=saved.base, purpose="merge"
+    )
+    python = bench.default_python()
+    run = Runs(bench.database).create(saved.plan, provenance, project.root, python, saved.seed)
+    conclude(run.plan, merge(bench.database, run, saved, folders), project.root, junit, as_json)

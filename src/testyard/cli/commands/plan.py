@@ -1,0 +1,47 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from testyard.cli import options
+
+
+@click.command("plan", cls=options.PytestCommand)
+@options.request
+@click.option("-v", "--verbose", is_flag=True, help="List each entry.")
+@click.option(
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Save the plan, for run-shard and merge.",
+)
+@click.option("--matrix", is_flag=True, help="Print the shards as a CI's matrix.")
+@options.json_flag
+def command(verbose: bool, output: Path | None, matrix: bool, as_json: bool, **chosen: Any) -> None:
+    """Show what `run` would do, without importing any test."""
+    from testyard.cli.workbench import Workbench
+    from testyard.report import as_json as json
+    from testyard.report.plan_text import plan_lines
+
+    bench = Workbench(chosen["site"])
+    base = bench.merge_base(chosen["base"])
+    plan = bench.plan(bench.request(chosen), base)
+    if output:
+        import uuid
+
+        from testyard.cli.outcome import clear_output
+        from testyard.engine.jobs import new_seed
+        from testyard.model.plan import SavedPlan
+        from testyard.workspace.git import commit_of
+
+        commit = commit_of(bench.project.root)
+        saved = SavedPlan(id=uuid.uuid4().hex, commit=commit, base=base, seed=new_seed(), plan=plan)
+        clear_output(output)
+        output.write_text(json.document(**json.plan_fields(plan), saved=saved), encoding="utf-8")
+    if matrix:
+        # A CI takes every key of a matrix for an axis, so only --json adds the format's.
+        rows = json.matrix_rows(plan)
+        click.echo(json.document(include=rows) if as_json else json.text({"include": rows}))
+    elif as_json:
+        click.echo(json.document(**json.plan_fields(plan)))
+    else:
+        click.echo("\n".join(plan_lines(plan, verbose)))

@@ -1,0 +1,48 @@
+import signal
+from pathlib import Path
+
+import click
+
+from testyard.cli import options
+
+
+@click.command("run-shard")
+@click.argument("plan_file", metavar="PLAN", type=click.Path(path_type=Path))
+@click.argument("shard")
+@click.option(
+    "--output",
+    required=True,
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The folder for its results, which merge reads.",
+)
+@options.python
+@options.results
+def command(
+    plan_file: Path, shard: str, output: Path, python: str | None, junit: Path | None, as_json: bool
+) -> None:
+    """Run one shard of a saved plan here, as a job of another CI."""
+    from msgspec import structs
+
+    from testyard.cli.outcome import clear_output, conclude
+    from testyard.cli.workbench import Workbench
+    from testyard.engine.jobs import Setting
+    from testyard.engine.saved_plan import only_shard, read_plan, run_shard
+    from testyard.model.errors import UsageError
+    from testyard.workspace.git import commit_of
+    from testyard.workspace.interpreter import require_python
+
+    bench, saved = Workbench(), read_plan(plan_file)
+    root = bench.project.root
+    plan = only_shard(saved.plan, shard)
+    commit = commit_of(root)
+    if commit and saved.commit and commit != saved.commit:
+        message = f"the plan is for commit {saved.commit[:12]}, but {commit[:12]} is checked out"
+        raise UsageError(message, "Check out the same commit in each job.")
+    if python:
+        (stage,) = plan.stages
+        keys = structs.replace(stage.stage, python=require_python(python, bench.project.start))
+        plan = structs.replace(plan, stages=(structs.replace(stage, stage=keys),))
+    clear_output(junit)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    report = run_shard(saved.id, plan, Setting(root, bench.default_python(), saved.seed), output)
+    conclude(plan, report, root, junit, as_json)

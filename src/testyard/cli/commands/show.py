@@ -1,0 +1,57 @@
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from testyard.cli import options
+
+if TYPE_CHECKING:
+    from testyard.cli.workbench import Workbench
+
+_LISTED = 20
+
+
+@click.command("show")
+@options.run_id
+@click.option("--all", "everything", is_flag=True, help="Every failure, and each test left out.")
+@click.option("--list", "as_list", is_flag=True, help=f"List the last {_LISTED} runs instead.")
+@options.results
+def command(
+    run_id: int | None, everything: bool, as_list: bool, junit: Path | None, as_json: bool
+) -> None:
+    """Show a run, by default the latest. Exits as that run did."""
+    from testyard.cli.outcome import conclude
+    from testyard.cli.workbench import Workbench
+    from testyard.engine.driver import report_of
+
+    bench = Workbench()
+    if as_list:
+        _list_runs(bench, as_json)
+        return
+    run = bench.stored_run(run_id)
+    report = report_of(bench.database, run)
+    if not report.finished:
+        click.echo(f"To follow or finish it: testyard resume {run.id}", err=True)
+    conclude(run.plan, report, run.root, junit, as_json, everything)
+
+
+def _list_runs(bench: "Workbench", as_json: bool) -> None:
+    from datetime import datetime
+
+    from testyard.report.as_json import document
+    from testyard.report.plan_text import summary
+
+    runs = [bench.stored_run(run_id) for run_id in bench.recent_runs(_LISTED)]
+    if as_json:
+        rows = [
+            {"run": r.id, "verdict": r.verdict, "created": r.created, "provenance": r.provenance}
+            for r in runs
+        ]
+        click.echo(document(runs=rows))
+        return
+    for run in runs:
+        when = f"{datetime.fromtimestamp(run.created):%Y-%m-%d %H:%M}"
+        commit = (run.provenance.commit or "-")[:9]
+        click.echo(
+            f"{run.id:>5}  {when}  {commit:9}  {run.verdict or 'open':10}  {summary(run.plan)}"
+        )

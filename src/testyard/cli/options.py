@@ -1,0 +1,134 @@
+"""Options that several commands share."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+from click.shell_completion import CompletionItem
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class PytestCommand(click.Command):
+    """Takes the words after a lone `--` as `pytest_args`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:end])
+        ctx.params["pytest_args"] = tuple(args[end + 1 :])
+        return rest
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- PYTEST_ARG...]"]
+
+
+def _duration(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
+    from testyard.model.units import parse_duration
+
+    try:
+        return None if text is None else parse_duration(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def _slots(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
+    if text == "auto":
+        return len(os.sched_getaffinity(0))
+    if text is not None and not (text.isdecimal() and len(text) < 5 and 1 <= int(text) <= 1024):
+        raise click.BadParameter("give a number from 1 to 1024, or auto")
+    return None if text is None else int(text)
+
+
+def _names(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
+    # People escape stars, since comments are Markdown.
+    names = [name.strip() for text in texts for name in text.replace("\\", "").split(",")]
+    if texts and not any(names):
+        raise click.BadParameter("it names nothing")  # rather than run everything
+    return tuple(filter(None, names))
+
+
+def _complete_stage(_: click.Context, __: click.Parameter, typed: str) -> list[CompletionItem]:
+    from testyard.cli.workbench import Workbench
+    from testyard.model.errors import UsageError
+
+    try:
+        stages = Workbench(os.environ.get("TESTYARD_SITE")).catalog.stages
+    except UsageError:
+        return []
+    return [CompletionItem(stage.name) for stage in stages if stage.name.startswith(typed)]
+
+
+def _group(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(function: F) -> F:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return decorate
+
+
+def _list(flag: str, metavar: str, text: str, **more: Any) -> Callable[[Any], Any]:
+    return click.option(flag, multiple=True, callback=_names, metavar=metavar, help=text, **more)
+
+
+def _flag(flag: str, text: str) -> Callable[[Any], Any]:
+    return click.option(flag, is_flag=True, help=text)
+
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+site = click.option(
+    "--site",
+    envvar="TESTYARD_SITE",
+    metavar="FILE",
+    help="Pools that override the repository's. Default: $TESTYARD_SITE.",
+)
+python = click.option("--python", metavar="PATH", help="The interpreter that runs the tests.")
+run_id = click.argument("run_id", metavar="[RUN]", type=click.IntRange(1, 2**31), required=False)
+results = _group(
+    click.option(
+        "--junit",
+        type=click.Path(dir_okay=False, writable=True, path_type=Path),
+        help="Write JUnit XML to this file.",
+    ),
+    json_flag,
+)
+selection = _group(
+    _list("--stage-list", "NAMES", "Only these stages or shards.", shell_complete=_complete_stage),
+    _list("--extra-stage", "NAMES", "These as well.", shell_complete=_complete_stage),
+    _list("--gpu-type", "TYPES", "Only stages on these GPUs."),
+    _list("--test-backend", "NAMES", "Leave out the stages of other backends."),
+    _list("--tier", "NAME", "Add a tier to pre_merge."),
+    _flag("--post-merge", "Add the post_merge tier and the multi-GPU stages."),
+    _flag("--skip-test", "Only build and sanity stages."),
+    _flag("--add-multi-gpu-test", "Add the multi-GPU stages."),
+    _flag("--only-multi-gpu-test", "Only the multi-GPU stages."),
+    _flag("--disable-multi-gpu-test", "Leave out the pre-merge multi-GPU stages."),
+    _flag("--disable-fail-fast", "Go on with the other stages after one has failed."),
+    _flag("--waived", "Run only the waived tests, to see which pass now."),
+    click.option("--base", metavar="REV", help="Apply path rules to what changed since REV."),
+    site,
+)
+request = _group(
+    click.argument("targets", metavar="[TARGET]...", nargs=-1, type=click.Path()),
+    click.option(
+        "-j",
+        "--jobs",
+        "slots",
+        metavar="N",
+        callback=_slots,
+        help="Shards to run at once on this machine, or auto for one a core.",
+    ),
+    click.option(
+        "--timeout", metavar="DURATION", callback=_duration, help="For each test, as in 90s or 30m."
+    ),
+    click.option(
+        "--retries",
+        metavar="N",
+        type=click.IntRange(0, 100),
+        help="More tries for a failed test, in a fresh process.",
+    ),
+    python,
+    selection,
+)

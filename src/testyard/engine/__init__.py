@@ -1,0 +1,1 @@
+"""Carries out stored runs and judges them."""

@@ -1,0 +1,74 @@
+"""Sees a run through from a command: holds its lease and ticks its reconciler."""
+
+import time
+from collections.abc import Callable
+
+from msgspec import structs
+
+from testyard.engine.ending import conclude
+from testyard.engine.lease import Lease
+from testyard.engine.progress import progress_of
+from testyard.engine.reconciler import Reconciler
+from testyard.engine.state import RunState
+from testyard.executors.local import LocalExecutor
+from testyard.model.results import Remark, Report, Verdict
+from testyard.model.run import Progress, Run
+from testyard.store.database import Database
+from testyard.store.results import load_report
+from testyard.store.runs import Runs
+
+_TICK = 0.05
+_TICKS_UNTIL_SLOW = 200  # a run that has taken this long does not mind a slower answer
+_SLOW_TICK = 0.15
+
+
+def report_of(database: Database, run: Run) -> Report:
+    """The stored report, or else how things stand. Changes nothing."""
+    if stored := load_report(database, run.id):
+        return stored
+    return _so_far(RunState(run, Runs(database).attempts(run.id), cancelled=False))
+
+
+def _so_far(state: RunState) -> Report:
+    seconds = time.time() - state.run.created
+    report = state.report()
+    return structs.replace(report, verdict=Verdict.INCOMPLETE, finished=False, seconds=seconds)
+
+
+def drive(
+    database: Database,
+    run: Run,
+    show: Callable[[Progress], None],
+    is_interrupted: Callable[[], bool],
+    remarks: tuple[Remark, ...] = (),
+) -> Report:
+    """Returns when the run has ended. While another process owns it, this one only follows."""
+    runs = Runs(database)
+    lease = Lease(runs, run.id)
+    reconciler: Reconciler | None = None
+    asked_to_cancel, told_of, ticks = False, "", 0
+    try:
+        while True:
+            if is_interrupted() and not asked_to_cancel:
+                asked_to_cancel = True
+                runs.request_cancel(run.id)
+            is_owner = lease.hold()
+            if not (is_owner and reconciler) and (stored := load_report(database, run.id)):
+                return stored
+            if is_owner:
+                # Made anew after each spell without the lease, since the other owner moved on.
+                reconciler = reconciler or Reconciler(database, run, {"local": LocalExecutor()})
+                is_finished = reconciler.tick()
+                show(progress_of(reconciler.state, reconciler.news))
+                if is_finished:
+                    return conclude(
+                        database, run, reconciler.state.ledgers, reconciler.state.report(remarks)
+                    )
+            else:
+                if told_of != lease.holder:
+                    show(Progress((), None, (f"waiting for {lease.holder}, which owns the run",)))
+                reconciler, told_of = None, lease.holder
+            ticks += 1
+            time.sleep(_TICK if is_owner and ticks < _TICKS_UNTIL_SLOW else _SLOW_TICK)
+    finally:
+        lease.release()

@@ -1,0 +1,62 @@
+"""What a run teaches about costs and collections."""
+
+from collections.abc import Iterator
+
+from testyard.engine.verdict import Ledgers
+from testyard.model.history import History, Timing, members_by_key, startup_key
+from testyard.model.plan import StagePlan
+from testyard.model.results import Remark, Result, Severity
+from testyard.model.units import count
+
+_NEGLIGIBLE = 0.005  # a shared fixture below this is not worth a row
+
+
+def learn(stage: StagePlan, ledgers: Ledgers, known: History) -> History:
+    """The items of the history that change."""
+    changes = History()
+    own = [ledgers[shard.name] for shard in stage.shards]
+    # A fixture made five times in one run would otherwise push out all earlier runs.
+    timed = {event.key: event.seconds for ledger in own for event in ledger.fixtures}
+    for key, seconds in timed.items():
+        if seconds >= _NEGLIGIBLE or key in known.fixtures:
+            changes.fixtures[key] = known.fixtures.get(key, Timing()).with_sample(seconds)
+    for test, tries in (item for ledger in own for item in ledger.tries.items()):
+        last, timing = tries[-1], known.tests.get(test, Timing())
+        costly = tuple(k for k in last.fixtures if k in changes.fixtures or k in known.fixtures)
+        if last.outcome in ("passed", "xfailed") and not last.reruns:
+            changes.tests[test] = timing.with_sample(last.seconds, costly)
+        elif not timing.samples and (
+            last.outcome == "failed" or (last.outcome == "skipped" and timing.hint is None)
+        ):
+            changes.tests[test] = Timing(hint=last.seconds, fixtures=costly)
+    for at, step in enumerate(stage.steps):
+        sharing = [ledgers[shard.name] for shard in stage.shards if at in shard.steps]
+        found = [one.collections[step.name] for one in sharing if step.name in one.collections]
+        if step.suite and found:
+            key = startup_key(stage.name, step.name)
+            changes.startups[key] = known.startups.get(key, Timing()).with_sample(found[0].seconds)
+            tests = [test for collected in found for test in collected.tests]
+            if len(tests) == found[0].total:
+                members = members_by_key(step.suite, tests)
+                changes.members.update(
+                    (key, tests)
+                    for key, tests in members.items()
+                    if known.members.get(key) != tests
+                )
+    return changes
+
+
+def newly_skipped(
+    stage: StagePlan, results: tuple[Result, ...], known: History
+) -> Iterator[Remark]:
+    """A CPU-only torch or a missing model turns passes into skips, and nothing fails."""
+    tests = [
+        result
+        for result in results
+        if result.stage == stage.name and result.outcome == "skipped"
+        if known.tests.get(result.id, Timing()).samples
+    ]
+    if tests:
+        message = f"skipped {count(len(tests), 'test')} that passed before on this hardware"
+        detail = "\n".join(f"{result.id}: {result.reason}" for result in tests[:10])
+        yield Remark(Severity.NOTE, message, stage.name, detail)

@@ -1,0 +1,119 @@
+"""What one shard's attempts have reported."""
+
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import msgspec
+
+from testyard.model.results import LogSpan, Remark, Severity
+from testyard.model.run import Attempt
+from testyard.worker import events as ev
+from testyard.worker.folder import AttemptFolder
+from testyard.worker.job import FAILURES, FORMAT
+
+_SEVERITY = {"failure": Severity.FAILURE, "misuse": Severity.MISUSE, "note": Severity.NOTE}
+
+
+class _Kind(msgspec.Struct):
+    event: str
+
+
+def decode(line: bytes) -> ev.Event:
+    """The code under test can write these files, so each field's type is checked."""
+    kind = ev.KINDS[msgspec.json.decode(line, type=_Kind).event]
+    return msgspec.json.decode(line, type=kind)
+
+
+class Ledger:
+    def __init__(self, stage: str) -> None:
+        self._stage = stage
+        self.collections: dict[str, ev.Collected] = {}  # the first of each step
+        self.digests: dict[str, set[str]] = defaultdict(set)
+        self.tries: dict[str, list[ev.Finished]] = {}
+        self.output: dict[str, list[LogSpan]] = defaultdict(list)
+        self.leaks: dict[str, list[str]] = defaultdict(list)
+        self.fixtures: list[ev.FixtureTimed] = []
+        self.remarks: list[Remark] = []
+        self.failing: set[str] = set()  # tests whose latest try failed
+        self.fresh_failures: list[ev.Finished] = []  # for whoever shows progress to take
+        self._tail: ev.Tail | None = None
+        self._begin()
+
+    def _begin(self) -> None:
+        """Forget what holds for one attempt only."""
+        self.began: ev.Began | None = None
+        self.ended: ev.Ended | None = None
+        self.environment: ev.Environment | None = None
+        self.running = ""
+        self.fault = ""  # of the infrastructure
+
+    def open(self, folder: Path) -> None:
+        """Turn to the shard's next attempt."""
+        self._begin()
+        self._folder = folder
+        self._tail = ev.Tail(AttemptFolder(folder).events)
+
+    def read(self) -> None:
+        try:
+            for line in self._tail.lines() if self._tail else ():
+                self._apply(decode(line))
+        except (OSError, KeyError, ValueError, RecursionError, msgspec.MsgspecError) as error:
+            assert self._tail
+            self._remark(Severity.INCOMPLETE, f"{self._tail.path} is damaged: {error}")
+            self._tail = None
+
+    @property
+    def packages(self) -> dict[str, str] | None:
+        found = self.environment
+        return {"python": found.python, **found.packages} if found else None
+
+    def describe(self, attempt: Attempt) -> Attempt:
+        """The current attempt, with what its events say of it."""
+        return msgspec.structs.replace(
+            attempt,
+            node=self.began.node if self.began else attempt.node,
+            began=self.began.at if self.began else None,
+            ended=self.ended.at if self.ended else time.time(),
+        )
+
+    def _apply(self, event: ev.Event) -> None:
+        match event:
+            case ev.Finished():
+                self._finish(event)
+            case ev.Started():
+                self.running = event.test
+            case ev.Output() if Path(event.log).name == event.log:
+                span = LogSpan(str(self._folder / event.log), event.offset, event.length)
+                self.output[event.test].append(span)
+            case ev.FixtureTimed():
+                self.fixtures.append(event)
+            case ev.Collected():
+                self.collections.setdefault(event.step, event)
+                self.digests[event.step].add(event.digest)
+            case ev.Leaked():
+                self.leaks[event.test].append(event.command)
+            case ev.Problem(blame="infrastructure"):
+                self.fault = event.message
+            case ev.Problem():
+                self._remark(_SEVERITY[event.blame], event.message, event.detail)
+            case ev.Environment():
+                self.environment = event
+            case ev.Began() if event.format > FORMAT:
+                raise ValueError("a newer testyard wrote it")
+            case ev.Began():
+                self.began = event
+            case ev.Ended():
+                self.ended = event
+
+    def _finish(self, event: ev.Finished) -> None:
+        self.running = ""
+        self.tries.setdefault(event.test, []).append(event)
+        if event.outcome in FAILURES:
+            self.failing.add(event.test)
+            self.fresh_failures.append(event)
+        elif event.outcome == "passed":
+            self.failing.discard(event.test)
+
+    def _remark(self, severity: Severity, message: str, detail: str = "") -> None:
+        self.remarks.append(Remark(severity, message, self._stage, detail))

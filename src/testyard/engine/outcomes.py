@@ -1,0 +1,70 @@
+"""One shard's results: its plan and its collection, held against its events."""
+
+from collections.abc import Iterator
+
+from testyard.engine.ledger import Ledger
+from testyard.model.plan import Shard, StagePlan
+from testyard.model.results import Outcome, Result
+from testyard.worker.events import Finished
+from testyard.worker.ids import EVERYTHING, is_within
+from testyard.worker.job import FAILURES
+
+
+def shard_results(stage: StagePlan, shard: Shard, ledger: Ledger, stop: str) -> Iterator[Result]:
+    """`stop` says why the shard did not finish, if it did not."""
+
+    def not_run(test: str, reason: str) -> Result:
+        return Result(test, stage.name, Outcome.NOT_RUN, reason=reason, shard=shard.name)
+
+    owned: dict[str, None] = {}
+    for at in shard.steps:
+        step = stage.steps[at]
+        if step.suite is None:
+            owned[step.name] = None
+        elif collected := ledger.collections.get(step.name):
+            owned |= dict.fromkeys(collected.tests)
+            yield from (not_run(entry, "listed, but not collected") for entry in collected.missing)
+        else:
+            planned = (s.id for s in shard.entries if s.step == at and s.id != EVERYTHING)
+            reason = stop or "pytest did not get to collect it"
+            yield from (not_run(entry, reason) for entry in planned if entry not in ledger.tries)
+    for test, tries in ledger.tries.items():
+        # Beyond its own tests, a shard can speak only of files that it could not collect.
+        if test not in owned and all(one.outcome not in ("passed", "xfailed") for one in tries):
+            yield _result(stage, shard, ledger, tries)
+    for test in owned:
+        if test in ledger.tries:
+            yield _result(stage, shard, ledger, ledger.tries[test])
+        else:
+            yield not_run(test, stop or "collected, but pytest did not run it")
+
+
+def _result(stage: StagePlan, shard: Shard, ledger: Ledger, tries: list[Finished]) -> Result:
+    last = told = tries[-1]
+    failures = [one for one in tries if one.outcome in FAILURES]
+    outcome, reason = Outcome(last.outcome), last.reason
+    if last.outcome == "passed" and (failures or last.reruns):
+        told = failures[0] if failures else last
+        outcome, reason = Outcome.FLAKY, f"passed after: {told.reason or 'a failure'}"
+    elif failures and last is not failures[-1]:  # only a pass lifts a failure
+        last = told = failures[-1]
+        outcome, reason = Outcome(told.outcome), f"{told.reason} (then {outcome} when retried)"
+    elif outcome is Outcome.SKIPPED and stage.stage.fail_on_skip:
+        outcome, reason = Outcome.FAILED, f"skipped, and the stage has fail_on_skip: {reason}"
+    return Result(
+        id=last.test,
+        stage=stage.name,
+        outcome=outcome,
+        seconds=last.seconds,
+        attempts=sum(1 + one.reruns for one in tries if one.outcome != "waived"),
+        reason=reason,
+        detail=told.detail,
+        shard=shard.name,
+        leaked=tuple(ledger.leaks.get(last.test, ())),
+        output=tuple(ledger.output.get(last.test, ())),
+    )
+
+
+def is_related(test: str, scope: str) -> bool:
+    """A result for a whole file speaks for a test within it, too."""
+    return is_within(test, scope) or is_within(scope, test)

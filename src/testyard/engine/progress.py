@@ -1,0 +1,54 @@
+"""How far a run has come, and how long the rest should take."""
+
+import time
+
+from testyard.engine.state import RunState, ShardState
+from testyard.model.run import Progress, ShardProgress
+
+
+def progress_of(state: RunState, news: list[str]) -> Progress:
+    """Takes the news, so that each item is told once."""
+    for one in state.shards.values():
+        news += (f"{e.outcome} {e.test}: {e.reason}" for e in one.ledger.fresh_failures)
+        one.ledger.fresh_failures.clear()
+    told, news[:] = tuple(news), []
+    stops = state.stage_stops()
+    shards = tuple(_shard_progress(one, stops) for one in state.shards.values())
+    left = [
+        _seconds_left(one, shown)
+        for one, shown in zip(state.shards.values(), shards, strict=True)
+        if shown.state != "done"
+    ]
+    known = [seconds for seconds in left if seconds is not None]
+    if not known or len(known) < len(left):
+        return Progress(shards, None, told)
+    at_once = max(1, sum(shard.state == "running" for shard in shards))
+    return Progress(shards, max(*known, sum(known) / at_once), told)
+
+
+def _shard_progress(one: ShardState, stops: dict[str, str]) -> ShardProgress:
+    ledger = one.ledger
+    total = one.shard.tests
+    if ledger.collections:
+        collected = {at for at in one.shard.steps if one.stage.steps[at].name in ledger.collections}
+        total = sum(len(found.tests) for found in ledger.collections.values())
+        total += sum(share.step not in collected for share in one.shard.entries)
+    if one.is_over or (one.stage.name in stops and not one.active):
+        state, activity = "done", ""
+    elif one.is_running:
+        state, activity = "running", ledger.running or ("" if ledger.tries else "starting")
+    else:
+        state, activity = "waiting", one.waiting
+    done = len(ledger.tries)
+    return ShardProgress(
+        one.shard.name, state, activity, done, max(total, done), len(ledger.failing)
+    )
+
+
+def _seconds_left(one: ShardState, shown: ShardProgress) -> float | None:
+    """From history until the shard is overdue, and from its pace so far after that."""
+    began = one.ledger.began
+    elapsed = max(0, time.time() - began.at) if began and one.is_running else 0
+    if one.stage.measured and elapsed < one.shard.seconds:
+        return one.shard.seconds - elapsed
+    return elapsed * (shown.total - shown.done) / shown.done if shown.done and elapsed else None

@@ -1,0 +1,145 @@
+"""The verdict: the plan held against the events. Exit codes and JUnit files play no part."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from msgspec import Struct, structs
+
+from testyard.engine.ledger import Ledger
+from testyard.engine.outcomes import is_related, shard_results
+from testyard.model.plan import Plan, StagePlan
+from testyard.model.results import Outcome, Remark, Report, Result, Severity, Verdict
+
+Ledgers = Mapping[str, Ledger]  # by shard
+Stops = Mapping[str, str]  # by shard: why it did not finish
+
+_LEFT_OUT = (Outcome.WAIVED, Outcome.UNFIT)
+# When two steps or shards report one test, the later of these wins.
+_GRAVITY = ["unfit", "waived", "skipped", "xfailed", "reused", "passed", "flaky", "not_run"]
+
+
+class StageReport(Struct, frozen=True):
+    results: list[Result]
+    remarks: list[Remark]
+
+    @property
+    def verdict(self) -> Verdict:
+        return _verdict(self.results, self.remarks)
+
+
+def judge(plan: Plan, ledgers: Ledgers, stops: Stops, cancelled: bool = False) -> Report:
+    results: list[Result] = []
+    counted: list[Result] = []
+    remarks = [remark for remark in plan.remarks if not remark.stage]
+    for stage in plan.stages:
+        report = judge_stage(plan, stage, ledgers, stops)
+        results += report.results
+        if not stage.stage.allow_failure:
+            counted += report.results
+            remarks += report.remarks
+        else:
+            remarks += (structs.replace(one, severity=Severity.NOTE) for one in report.remarks)
+            if report.verdict is not Verdict.PASSED:
+                remarks.append(Remark(Severity.NOTE, "not a pass, but allow_failure", stage.name))
+    verdict = _verdict(counted, remarks)
+    if verdict is Verdict.PASSED and plan.stages:
+        remarks += _nothing_ran(plan, results)
+        verdict = _verdict(counted, remarks)
+    if cancelled and any(stops.values()):
+        verdict = Verdict.CANCELLED
+    return Report(verdict=verdict, tests=tuple(results), remarks=tuple(remarks))
+
+
+def judge_stage(plan: Plan, stage: StagePlan, ledgers: Ledgers, stops: Stops) -> StageReport:
+    report = account_for(plan, stage, ledgers, stops)
+    if report.verdict is Verdict.PASSED:
+        report.remarks.extend(_empty_pass(plan, stage, report.results))
+    return report
+
+
+def account_for(plan: Plan, stage: StagePlan, ledgers: Ledgers, stops: Stops) -> StageReport:
+    """Without the rule that something must have run, which one shard alone cannot tell."""
+    found = [Result(one.id, stage.name, one.outcome, reason=one.reason) for one in stage.left_out]
+    remarks = [remark for remark in plan.remarks if remark.stage == stage.name]
+    for shard in stage.shards:
+        ledger = ledgers[shard.name]
+        stop = "" if ledger.ended else stops.get(shard.name) or "its events end too soon"
+        found += shard_results(stage, shard, ledger, stop)
+        remarks += ledger.remarks
+        if stop:
+            remarks.append(Remark(Severity.INCOMPLETE, f"not finished: {stop}", stage.name))
+        for command in ledger.leaks.get("", ()):
+            message = f"a process outlived pytest and was ended: {command}"
+            remarks.append(Remark(Severity.NOTE, message, stage.name))
+    results: dict[str, Result] = {}
+    for result in found:
+        if result.id not in results or _gravity(result) > _gravity(results[result.id]):
+            results[result.id] = result
+    remarks += _collection_faults(stage, ledgers)
+    unique = {(remark.severity, remark.message): remark for remark in remarks}
+    return StageReport(list(results.values()), list(unique.values()))
+
+
+def _gravity(result: Result) -> int:
+    return len(_GRAVITY) if result.outcome.is_failure else _GRAVITY.index(result.outcome)
+
+
+def _verdict(results: Sequence[Result], remarks: Iterable[Remark]) -> Verdict:
+    severities = {remark.severity for remark in remarks}
+    outcomes = {result.outcome for result in results}
+    if Severity.FAILURE in severities or any(outcome.is_failure for outcome in outcomes):
+        return Verdict.FAILED
+    if severities - {Severity.NOTE} or Outcome.NOT_RUN in outcomes:
+        return Verdict.INCOMPLETE
+    return Verdict.PASSED
+
+
+def _collection_faults(stage: StagePlan, ledgers: Ledgers) -> Iterator[Remark]:
+    for at, step in enumerate(stage.steps):
+        sharing = [ledgers[shard.name] for shard in stage.shards if at in shard.steps]
+        if step.suite is None or not sharing:
+            continue
+        collections = [
+            one.collections[step.name] for one in sharing if step.name in one.collections
+        ]
+        owned = [test for collected in collections for test in collected.tests]
+        if len({digest for one in sharing for digest in one.digests.get(step.name, ())}) > 1:
+            detail = (
+                "Test ids must be the same in every process. Look for parameters made from random "
+                "values, times or addresses and give them ids, or for files that changed meanwhile."
+            )
+            message = "its processes collected different sets of tests"
+            yield Remark(Severity.INCOMPLETE, message, stage.name, detail)
+        elif len(collections) < len(sharing):
+            explained = (not one.ended or one.remarks or one.failing for one in sharing)
+            if not any(explained):
+                yield Remark(Severity.INCOMPLETE, "a shard reported no collection", stage.name)
+        elif len(set(owned)) != len(owned) or (stage.whole and len(owned) != collections[0].total):
+            message = f"its shards took {len(owned)} of the {collections[0].total} tests collected"
+            yield Remark(Severity.INCOMPLETE, message, stage.name)
+
+
+def _empty_pass(plan: Plan, stage: StagePlan, results: list[Result]) -> Iterator[Remark]:
+    ran = {result.outcome for result in results}.difference(_LEFT_OUT)
+    request = plan.request
+    is_narrowed = request.targets or request.pytest_args or request.selection.waived
+    if ran == {Outcome.SKIPPED}:
+        reason = next(one.reason for one in results if one.outcome is Outcome.SKIPPED)
+        detail = f"The first gave this reason: {reason}"
+        yield Remark(Severity.FAILURE, "all its tests skipped themselves", stage.name, detail)
+    elif not results and stage.whole and not is_narrowed:
+        detail = "pytest looks for test_*.py and *_test.py. Check the folder, and -k or -m options."
+        yield Remark(Severity.MISUSE, "no tests found", stage.name, detail)
+
+
+def _nothing_ran(plan: Plan, results: list[Result]) -> Iterator[Remark]:
+    needed = {name for stage in plan.stages for name in stage.needs}
+    asked_for = [result for result in results if result.stage not in needed]
+    for target, scopes in plan.targets.items():
+        if not any(is_related(result.id, scope) for result in results for scope in scopes):
+            yield Remark(Severity.MISUSE, f"no tests found in {target}")
+            return
+    suites = {stage.name for stage in plan.stages if any(step.suite for step in stage.steps)}
+    if not asked_for or (suites and not any(result.stage in suites for result in results)):
+        yield Remark(Severity.MISUSE, "no tests found")
+    elif all(result.outcome in _LEFT_OUT for result in results):
+        yield Remark(Severity.MISUSE, "every test is left out, so nothing ran")

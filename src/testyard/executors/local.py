@@ -1,0 +1,84 @@
+"""Runs attempts on this machine, each in a session of its own."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+
+from testyard.executors.protocol import Status, Waiting
+from testyard.model.errors import UsageError
+from testyard.model.plan import StagePlan
+from testyard.model.run import Attempt
+from testyard.worker import processes
+from testyard.worker.folder import MARKER_VARIABLE, AttemptFolder
+
+_CANCEL_PATIENCE = 60  # the supervisor needs a few seconds, unless it is stopped or stuck
+
+
+def start_supervisor(folder: AttemptFolder) -> subprocess.Popen[bytes]:
+    with folder.supervisor_log.open("ab") as log:
+        return subprocess.Popen(
+            [sys.executable, "-I", folder.worker, "supervise", folder.path],
+            cwd=folder.path,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+
+
+def run_supervisor(folder: AttemptFolder) -> None:
+    """For a job that belongs to no stored run. Ctrl-C ends it in order."""
+    supervisor = start_supervisor(folder)
+    try:
+        supervisor.wait()
+    finally:
+        supervisor.terminate()
+        supervisor.wait()
+
+
+class LocalExecutor:
+    def __init__(self) -> None:
+        self._children: list[subprocess.Popen[bytes]] = []
+
+    def launch(self, attempt: Attempt, stage: StagePlan) -> str | Waiting:
+        child = start_supervisor(AttemptFolder(attempt.folder))
+        self._children.append(child)
+        process = processes.look_up(child.pid)
+        return f"{socket.gethostname()} {child.pid} {process.born if process else 0}"
+
+    def find(self, attempt: Attempt) -> str | Waiting | None:
+        # One that has not claimed its folder yet can safely be launched again.
+        claim = AttemptFolder(attempt.folder).claimant()
+        return f"{claim['host']} {claim['pid']} {claim['born']}" if claim else None
+
+    def poll(self, attempts: Sequence[Attempt]) -> list[Status]:
+        self._children = [child for child in self._children if child.poll() is None]
+        return [self._status(attempt) for attempt in attempts]
+
+    def cancel(self, attempt: Attempt) -> None:
+        asked = AttemptFolder(attempt.folder).cancel.stat().st_mtime
+        if time.time() - asked > _CANCEL_PATIENCE and (pid := self._supervisor(attempt)):
+            processes.send(pid, signal.SIGKILL)
+
+    def _status(self, attempt: Attempt) -> Status:
+        if self._supervisor(attempt):
+            return Status("running")
+        # Only a supervisor that was killed leaves anything.
+        processes.end(lambda: processes.carrying(MARKER_VARIABLE, os.fspath(attempt.folder)))
+        return Status("gone", "its supervisor ended unexpectedly")
+
+    def _supervisor(self, attempt: Attempt) -> int | None:
+        return self._living(attempt, attempt.handle) or self._living(attempt, self.find(attempt))
+
+    def _living(self, attempt: Attempt, handle: object) -> int | None:
+        if not isinstance(handle, str) or not handle:
+            return None
+        host, pid, born = handle.split()
+        if host != socket.gethostname():
+            message = f"{attempt.shard} of run {attempt.run} was started on {host}"
+            raise UsageError(message, "Resume or cancel the run there.")
+        return int(pid) if processes.is_alive(int(pid), int(born)) else None

@@ -1,0 +1,61 @@
+"""A plan for people."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from click import style
+
+from testyard.model.plan import Plan, Shard, StagePlan
+from testyard.model.units import count, format_duration
+from testyard.report.terminal import remark_lines
+from testyard.report.text import one_line
+from testyard.worker.ids import EVERYTHING
+
+
+def plan_lines(plan: Plan, entries: bool = False) -> Iterator[str]:
+    for stage in plan.stages:
+        yield from stage_lines(stage, entries)
+        yield ""
+    yield from remark_lines(plan.remarks)
+    yield summary(plan)
+
+
+def stage_lines(stage: StagePlan, entries: bool) -> Iterator[str]:
+    keys = stage.stage
+    facts = [f"pool {stage.pool.name}", *[stage.hardware] * bool(keys.gpus), stage.reason]
+    facts += [f"{keys.nodes} nodes"] * (keys.nodes > 1)
+    facts += [f"needs {', '.join(stage.needs)}"] * bool(stage.needs)
+    yield f"{style(stage.name, bold=True)} ({'; '.join(filter(None, facts))})"
+    width = max((len(shard.name) for shard in stage.shards), default=0)
+    for shard in stage.shards:
+        estimate = format_duration(shard.seconds) if stage.measured else "no estimate"
+        yield f"  {shard.name:{width}}  {estimate:>7}  {_content(stage, shard)}"
+        if entries:
+            yield from (f"    {one_line(s.id)}" for s in shard.entries if s.id != EVERYTHING)
+    if entries:
+        for one in stage.left_out:
+            yield f"  {one.outcome}: {one_line(one.id)}: {one_line(one.reason)}"
+    elif stage.left_out:
+        counts = Counter(one.outcome for one in stage.left_out)
+        yield f"  left out: {', '.join(f'{n} {outcome}' for outcome, n in counts.items())}"
+
+
+def _content(stage: StagePlan, shard: Shard) -> str:
+    if stage.stage.command:
+        return one_line(stage.stage.command, 70)
+    if [share.id for share in shard.entries] == [EVERYTHING]:
+        return "what pytest collects" if len(stage.shards) == 1 else "its share of the collection"
+    if shard.tests > len(shard.entries) or not (stage.stage.tests or stage.stage.list):
+        return count(max(shard.tests, len(shard.entries)), "test")
+    return count(len(shard.entries), "entry", "entries")
+
+
+def summary(plan: Plan) -> str:
+    shards = [(stage, shard) for stage in plan.stages for shard in stage.shards]
+    line = f"{count(len(plan.stages), 'stage')}, {count(len(shards), 'shard')}"
+    if shards and all(stage.measured for stage, _ in shards):
+        line += f", the longest about {format_duration(max(shard.seconds for _, shard in shards))}"
+        gpu_hours = sum((stage.stage.gpus or 0) * shard.seconds for stage, shard in shards) / 3600
+        line += f", {gpu_hours:.1f} GPU hours" * (gpu_hours >= 0.05)
+    facts = ["partial"] * plan.partial + ["simulated GPUs"] * plan.simulated
+    return line + (f" ({', '.join(facts)})" if facts else "")

@@ -1,0 +1,30 @@
+"""The command that runs one test again, as the run did."""
+
+import os
+import shlex
+from pathlib import Path
+
+from testyard.model.plan import Plan, StagePlan
+from testyard.model.results import Result
+
+
+def reproduce(plan: Plan, stage: StagePlan, result: Result, root: Path) -> str:
+    """For the current folder. `root` is the project's."""
+    request, keys = plan.request, stage.stage
+    words = ["testyard", "run"]
+    if stage.name != "tests" or len(plan.stages) > 1 or request.selection.stage_list:
+        words += ["--stage-list", stage.name]
+    timeout = request.timeout and f"{request.timeout:g}s"
+    options = {"--site": request.site, "--python": request.python, "--timeout": timeout}
+    words += [word for flag, value in options.items() if value for word in (flag, value)]
+    if request.selection.waived:
+        words.append("--waived")
+    file, separator, rest = result.id.partition("::")
+    if not keys.command and os.path.basename(file) != "conftest.py":
+        path = os.path.relpath(root / ("." if keys.scripts else keys.root_of(file)) / file)
+        words.append(
+            f"./{path}{separator}{rest}" if path.startswith("-") else path + separator + rest
+        )
+    if request.pytest_args:
+        words += ["--", *request.pytest_args]
+    return shlex.join(words)

@@ -1,0 +1,1 @@
+"""The database: runs, attempts, results and history."""

@@ -1,0 +1,36 @@
+"""Estimates and collections, for each repository and kind of hardware."""
+
+import msgspec
+from sqlalchemy import Connection, bindparam, delete, insert, select
+
+from testyard.model.history import History
+from testyard.store.schema import history
+
+
+def load_history(connection: Connection, repository: str, hardware: str) -> History:
+    fields: dict[str, dict[str, object]] = {}
+    query = select(history.c.field, history.c.name, history.c.value).where(
+        history.c.repository == repository, history.c.hardware == hardware
+    )
+    for field, name, value in connection.execute(query):
+        fields.setdefault(field, {})[name] = msgspec.json.decode(value)
+    return msgspec.convert(fields, History)
+
+
+def save_history(connection: Connection, repository: str, hardware: str, changes: History) -> None:
+    """Replaces the items that `changes` holds, and leaves the others."""
+    rows = [
+        {
+            "repository": repository,
+            "hardware": hardware,
+            "field": field,
+            "name": name,
+            "value": msgspec.json.encode(value).decode(),
+        }
+        for field, items in msgspec.structs.asdict(changes).items()
+        for name, value in items.items()
+    ]
+    if rows:
+        same_key = (column == bindparam(column.name) for column in history.primary_key)
+        connection.execute(delete(history).where(*same_key), rows)
+        connection.execute(insert(history), rows)

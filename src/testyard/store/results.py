@@ -1,0 +1,95 @@
+"""The reports of runs that have ended."""
+
+from pathlib import Path
+
+import msgspec
+from sqlalchemy import Connection, delete, insert, select, update
+
+from testyard.model.results import LogSpan, Outcome, Remark, Report, Result, Verdict
+from testyard.model.run import Run
+from testyard.store.database import Database
+from testyard.store.runs import portable
+from testyard.store.schema import results, runs, tests
+
+
+class _Details(msgspec.Struct, omit_defaults=True):
+    reason: str = ""
+    detail: str = ""
+    leaked: tuple[str, ...] = ()
+    output: tuple[LogSpan, ...] = ()
+
+
+def save_report(connection: Connection, home: Path, run: Run, report: Report) -> None:
+    ids = _test_ids(connection, run.provenance.repository, report.tests)
+    rows = [
+        {
+            "run": run.id,
+            "test": ids[result.stage, result.id],
+            "position": position,
+            "outcome": result.outcome.value,
+            "seconds": result.seconds,
+            "attempts": result.attempts,
+            "shard": result.shard,
+            "details": _pack(result, home),
+        }
+        for position, result in enumerate(report.tests)
+    ]
+    connection.execute(delete(results).where(results.c.run == run.id))
+    if rows:
+        connection.execute(insert(results), rows)
+    remarks = msgspec.json.encode(report.remarks).decode()
+    ending = {"verdict": report.verdict.value, "seconds": report.seconds, "remarks": remarks}
+    connection.execute(update(runs).where(runs.c.id == run.id).values(ending))
+
+
+def load_report(database: Database, run_id: int) -> Report | None:
+    """None until the run has ended."""
+    with database.read() as connection:
+        run = connection.execute(select(runs).where(runs.c.id == run_id)).one()
+        if run.verdict is None:
+            return None
+        query = select(results, tests.c.stage, tests.c.name).join(tests)
+        rows = connection.execute(query.where(results.c.run == run_id).order_by(results.c.position))
+        found = tuple(
+            Result(
+                id=row.name,
+                stage=row.stage,
+                outcome=Outcome(row.outcome),
+                seconds=row.seconds,
+                attempts=row.attempts,
+                shard=row.shard,
+                **msgspec.structs.asdict(_unpack(row.details, database.home)),
+            )
+            for row in rows
+        )
+    remarks = msgspec.json.decode(run.remarks, type=tuple[Remark, ...])
+    verdict = Verdict(run.verdict)
+    return Report(run=run_id, verdict=verdict, seconds=run.seconds, tests=found, remarks=remarks)
+
+
+def _test_ids(
+    connection: Connection, repository: str, wanted: tuple[Result, ...]
+) -> dict[tuple[str, str], int]:
+    stages = {result.stage for result in wanted}
+    query = select(tests).where(tests.c.repository == repository, tests.c.stage.in_(stages))
+    known = {(row.stage, row.name) for row in connection.execute(query)}
+    new = [
+        {"repository": repository, "stage": result.stage, "name": result.id}
+        for result in wanted
+        if (result.stage, result.id) not in known
+    ]
+    if new:
+        connection.execute(insert(tests), new)
+    return {(row.stage, row.name): row.id for row in connection.execute(query)}
+
+
+def _pack(result: Result, home: Path) -> str | None:
+    spans = (LogSpan(portable(Path(s.path), home), s.offset, s.length) for s in result.output)
+    details = _Details(result.reason, result.detail, result.leaked, tuple(spans))
+    return None if details == _Details() else msgspec.json.encode(details).decode()
+
+
+def _unpack(text: str | None, home: Path) -> _Details:
+    details = msgspec.json.decode(text, type=_Details) if text else _Details()
+    details.output = tuple(LogSpan(str(home / s.path), s.offset, s.length) for s in details.output)
+    return details

@@ -1,0 +1,112 @@
+"""The tables as they are now. A change needs a migration and a new `REVISION`."""
+
+from sqlalchemy import (
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+)
+
+REVISION = "0001"
+
+metadata = MetaData()
+
+runs = Table(
+    "runs",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("repository", Text, nullable=False, index=True),
+    Column("commit", Text),
+    Column("branch", Text),
+    Column("base", Text),
+    Column("tree", Text),
+    Column("sources", Text),
+    Column("purpose", Text, nullable=False),
+    Column("trusted", Boolean, nullable=False),
+    Column("root", Text, nullable=False),
+    Column("python", Text, nullable=False),
+    Column("seed", Integer, nullable=False),
+    Column("created", Double, nullable=False),
+    Column("owner", Text),
+    Column("lease_until", Double),
+    Column("cancel_requested", Boolean, nullable=False),
+    Column("verdict", Text),
+    Column("seconds", Double),
+    Column("remarks", Text),
+    sqlite_autoincrement=True,  # an id also names a folder, so none may come back
+)
+
+# Apart from `runs`, whose rows are rewritten at each renewal of a lease.
+plans = Table(
+    "plans",
+    metadata,
+    Column("run", Integer, ForeignKey("runs.id"), primary_key=True),
+    Column("plan", LargeBinary, nullable=False),
+)
+
+attempts = Table(
+    "attempts",
+    metadata,
+    Column("run", Integer, ForeignKey("runs.id"), primary_key=True),
+    Column("shard", Text, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("stage", Text, nullable=False),
+    Column("folder", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("handle", Text, nullable=False),
+    Column("reason", Text, nullable=False),
+    Column("hardware", Text, nullable=False),
+    Column("image", Text),
+    Column("environment", Text, ForeignKey("environments.digest")),
+    Column("node", Text, nullable=False),
+    Column("began", Double),
+    Column("ended", Double),
+)
+
+environments = Table(
+    "environments",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("packages", Text, nullable=False),
+)
+
+tests = Table(
+    "tests",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("repository", Text, nullable=False),
+    Column("stage", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    UniqueConstraint("repository", "stage", "name", name="uq_tests"),
+)
+
+results = Table(
+    "results",
+    metadata,
+    Column("run", Integer, ForeignKey("runs.id"), primary_key=True),
+    Column("test", Integer, ForeignKey("tests.id"), primary_key=True),
+    Column("position", Integer, nullable=False),
+    Column("outcome", Text, nullable=False),
+    Column("seconds", Double, nullable=False),
+    Column("attempts", Integer, nullable=False),
+    Column("shard", Text, nullable=False),
+    Column("details", Text),
+    sqlite_with_rowid=False,
+)
+
+# One row for each item of each field of `History`.
+history = Table(
+    "history",
+    metadata,
+    Column("repository", Text, primary_key=True),
+    Column("hardware", Text, primary_key=True),
+    Column("field", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("value", Text, nullable=False),
+)

@@ -1,0 +1,38 @@
+import os
+import signal
+import sys
+
+import pytest
+from harness import Project
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    """Each test is a user whose active environment is this one, with no plugins and no GPU."""
+    for name in list(os.environ):
+        if name.startswith(("TESTYARD_", "PYTEST_", "GIT_", "CUDA_", "CONDA_", "PYTHON")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("VIRTUAL_ENV", sys.prefix)
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    for role in ("AUTHOR", "COMMITTER"):
+        monkeypatch.setenv(f"GIT_{role}_NAME", "test")
+        monkeypatch.setenv(f"GIT_{role}_EMAIL", "test@example.org")
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """An empty folder with a space in its name, which is also the current one."""
+    project = Project(tmp_path / "my project", tmp_path / "trace")
+    monkeypatch.chdir(project.root)
+    monkeypatch.setenv("TRACE", str(project.trace))
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    yield project
+    project.close()
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
