@@ -55,6 +55,14 @@ class Catalog:
     def definition(self, stage: Stage) -> Definition:
         return self._definitions[stage.name]
 
+    def check_root(self, stage: Stage) -> None:
+        """Only where the folder is all that says what to run, and no earlier stage can make it."""
+        is_bare = not (stage.tests or stage.list or stage.scripts or stage.command or stage.needs)
+        if is_bare and not (self.root / stage.root).is_dir():
+            fix = f"Give it relative to {CONFIG}."
+            source = self.definition(stage).source_of("root")
+            raise UsageError(f"there is no folder {stage.root!r}", fix, source)
+
     @cached_property
     def list_files(self) -> dict[str, list[TestList] | UsageError]:
         """Each file's lists, or what is wrong with the file as a whole."""

@@ -13,8 +13,8 @@ from testyard.catalog.lines import parse_line, parse_lines
 from testyard.model.entry import Entry
 from testyard.model.errors import Source, UsageError, suggest
 
-MAX_DEPTH = 32
 MAX_NODES = 2_000_000  # counted with aliases expanded
+_MAX_MERGES = 32
 _VERSION = "0.0.1"
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _MERGE = "tag:yaml.org,2002:merge"
@@ -66,7 +66,6 @@ class _YamlReader:
 
     def _compose(self, text: str) -> yaml.Node | None:
         try:
-            self._check_depth(text)
             node: yaml.Node | None = yaml.compose(text, _Loader)
         except yaml.MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
@@ -81,16 +80,6 @@ class _YamlReader:
             message = f"not valid YAML: {str(error).splitlines()[0]}"
             raise UsageError(message, source=Source(self._name)) from None
         return node
-
-    def _check_depth(self, text: str) -> None:
-        """The C composer recurses, and would overflow the stack."""
-        depth = 0
-        for event in yaml.parse(text, _Loader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
-                source = Source(self._name, event.start_mark.line + 1 if event.start_mark else 0)
-                raise UsageError(f"nested more than {MAX_DEPTH} deep", source=source)
 
     def _block(self, node: yaml.Node) -> Block:
         keys = self._mapping(node, "a block", ("condition", "tests"))
@@ -138,7 +127,7 @@ class _YamlReader:
         merged: dict[str, tuple[Source, yaml.Node]] = {}
         for key_node, value in self._children(node, yaml.MappingNode, f"{what} must hold keys"):
             key, source = self._scalar(key_node, "a key"), self._source(key_node)
-            if key_node.tag == _MERGE and depth < MAX_DEPTH:
+            if key_node.tag == _MERGE and depth < _MAX_MERGES:
                 for one in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     merged = self._mapping(one, what, allowed, depth + 1) | merged
             elif key in own or key_node.tag == _MERGE:

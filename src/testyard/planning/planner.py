@@ -67,6 +67,7 @@ class Planner:
         return self._planned[stage.name]
 
     def _plan_stage(self, stage: Stage, request: Request) -> StagePlan:
+        self._catalog.check_root(stage)
         pool = self._catalog.pool(stage)
         stage = _with_overrides(stage, request)
         drafter = Drafter(self._catalog, stage, request, self._today)

@@ -31,7 +31,7 @@ class Keeper:
     def __init__(self, task: Task) -> None:
         self._task = task
         self._events = Writer(task.stream)
-        self._log = Log(task.log, self._events)
+        self._log = Log(task.log, task.token, self._events)
         self._parent = os.getppid()
         self._pipe, self._pipe_input = os.pipe()
         self._pipe_open = True
@@ -69,7 +69,7 @@ class Keeper:
             cwd = os.path.join(task.tree, task.step.suite.cwd)
         else:
             command, cwd = list(task.step.command), task.tree
-            self._log.feed(marker(task.step.name))
+            self._log.feed(marker(task.token, task.step.name))
         child = subprocess.Popen(
             command,
             cwd=cwd,

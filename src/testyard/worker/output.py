@@ -10,7 +10,6 @@ from .events import Output, Writer
 
 MAX_LOG = 256 << 20
 STACKS_HEADING = "[testyard is killing this process. Its threads stand here:]"
-_MARKER = b"\0testyard\0"
 _MAX_MARKER = 1 << 20
 _LAST_OUTPUT = 8 << 10
 _OWN_FRAME = re.compile(r'^  File "[^"]*/(_pytest|pluggy|testyard_worker)/.*\n?', re.MULTILINE)
@@ -21,16 +20,17 @@ def without_own_frames(stacks: str) -> str:
     return _OWN_FRAME.sub("", stacks)
 
 
-def marker(test: str) -> bytes:
-    """An empty id ends a test's output."""
-    return _MARKER + test.replace("\0", "").encode() + b"\0"
+def marker(token: str, test: str) -> bytes:
+    """`token` is random, so that no output passes for a marker. An empty id ends a test's."""
+    return f"\0{token}{test}\0".encode()
 
 
 class Log:
     """Keeps the start and the end of each test's output, and says where in the file they are."""
 
-    def __init__(self, path: Path, events: Writer) -> None:
+    def __init__(self, path: Path, token: str, events: Writer) -> None:
         self._file = open(path, "ab")  # noqa: SIM115 - closed by close()
+        self._opening = f"\0{token}".encode()
         self._events = events
         self._unread = b""
         self._last = b""
@@ -42,17 +42,17 @@ class Log:
 
     def feed(self, chunk: bytes) -> None:
         data, at = self._unread + chunk, 0
-        while (start := data.find(_MARKER, at)) >= 0:
-            end = data.find(b"\0", start + len(_MARKER))
+        while (start := data.find(self._opening, at)) >= 0:
+            end = data.find(b"\0", start + len(self._opening))
             if end < 0:
                 break
             self._add(data[at:start])
             self._close_section()
-            self._open_section(data[start + len(_MARKER) : end].decode(errors="replace"))
+            self._open_section(data[start + len(self._opening) : end].decode(errors="replace"))
             at = end + 1
         if start < 0 or len(data) - start > _MAX_MARKER:
             # The chunk may end with the first bytes of a marker.
-            start = data.find(b"\0", max(at, len(data) - len(_MARKER) + 1))
+            start = data.find(b"\0", max(at, len(data) - len(self._opening) + 1))
             start = len(data) if start < 0 else start
         self._add(data[at:start])
         self._unread = data[start:]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -20,6 +21,7 @@ class Task:
     step: Step
     tree: str
     python: str
+    token: str = field(default_factory=lambda: os.urandom(8).hex())  # of its log's markers
     index: int = 0
     seed: int = 0
     survey: bool = False

@@ -140,7 +140,7 @@ class Reporter:
         for stream in (sys.__stdout__, sys.__stderr__):
             with contextlib.suppress(ValueError, AttributeError):  # closed or detached by a test
                 stream.flush()  # type: ignore[union-attr]
-        self._pipe.write(marker(test))
+        self._pipe.write(marker(self._task.token, test))
 
     def _now(self) -> float:
         return self._epoch + self._clock.now()

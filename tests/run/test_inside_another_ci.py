@@ -1,0 +1,71 @@
+import json
+import shutil
+
+import pytest
+
+
+@pytest.fixture
+def planned(project):
+    project.config("[tests]\nshards = 2")
+    project.tests(
+        "def test_1(): note('ran', 1)\ndef test_2(): note('ran', 2); assert noted('ran') > 2"
+    )
+    project.write(".gitignore", "out\n*.json")
+    project.commit()
+    matrix = project("plan", "--output", "plan.json", "--matrix").json
+    assert list(matrix) == ["include"]
+    return [row["shard"] for row in matrix["include"]]
+
+
+def test_shards_run_apart_and_merge_into_one_verdict(project, planned):
+    statuses = [
+        project("run-shard", "plan.json", s, "--output", f"out/{s}").status for s in planned
+    ]
+    assert (planned, statuses) == (["tests-1", "tests-2"], [0, 1])
+    merged = project("merge", "plan.json", "out/tests-1", "out/tests-2", "out", "--json")
+    assert (merged.status, merged.outcomes) == (1, {"test_1": "passed", "test_2": "failed"})
+    assert project("show", "--json").json == merged.json
+    assert project.plan().json["stages"][0]["measured"]
+
+    assert project("run-shard", "plan.json", "tests-2", "--output", "out/tests-2").status == 0
+    merged = project("merge", "plan.json", "out", "--json")
+    assert (merged.status, merged.outcomes["test_2"]) == (0, "flaky")
+
+
+def test_a_missing_cut_or_foreign_shard_makes_the_merge_incomplete(project, planned):
+    def merge(*folders):
+        answer = project("merge", "plan.json", *folders, "--json")
+        return answer.status, answer.remarks
+
+    (project.trace / "ran").write_text("\n\n")
+    for shard in planned:
+        project("run-shard", "plan.json", shard, "--output", f"out/{shard}")
+    project("plan", "--output", "other.json")
+    project("run-shard", "other.json", "tests-2", "--output", "out/other")
+    assert merge("out/tests-1", "out/tests-2") == (0, "")
+    for folders, told in [
+        (["out/tests-1", "out/never-uploaded"], "tests-2 are missing"),
+        (["out/tests-1", "out/other"], "not from this plan"),
+        (["out"], "not from this plan"),
+    ]:
+        status, remarks = merge(*folders)
+        assert (status, told in remarks) == (3, True)
+
+    shutil.rmtree("out/other")
+    (events,) = project.root.glob("out/tests-2/*/events.jsonl")
+    events.write_bytes(events.read_bytes()[:-1])
+    assert merge("out")[0] == 3
+
+
+def test_run_shard_refuses_what_the_plan_is_not_for(project, planned):
+    def refusal(*arguments):
+        answer = project("run-shard", *arguments, "--output", "out")
+        assert answer.status == 2
+        return answer.stderr
+
+    assert "Did you mean" in refusal("plan.json", "tests-3")
+    assert "not a saved plan" in refusal("testyard.toml", "tests-1")
+    project.write("new.json", json.dumps({"format": 2}))
+    assert "newer testyard" in refusal("new.json", "tests-1")
+    project.commit()
+    assert "is checked out" in refusal("plan.json", "tests-1")
