@@ -43,6 +43,7 @@ def test_runs_and_attempts_record_where_they_came_from(project):
         "branch": "main",
         "purpose": "local",
         "trusted": True,
+        "change": None,
         "tree": Workbench().project.provenance().tree,
         "sources": run["provenance"]["sources"],
     }

@@ -1,5 +1,7 @@
 """Everything that planning may know about a repository. Lists are read when first asked for."""
 
+import contextlib
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
@@ -13,23 +15,30 @@ from testyard.catalog.lists import Block, TestList, read_lists
 from testyard.catalog.pools import facts_of, read_pools
 from testyard.catalog.scripts import read_script
 from testyard.catalog.stages import Definition, read_defaults, read_stages
-from testyard.catalog.toml import Document
+from testyard.catalog.toml import Document, key_types
 from testyard.model.entry import Entry
 from testyard.model.errors import Source, UsageError, suggest
-from testyard.model.stage import Pool, Stage, platform_names
+from testyard.model.stage import Checkout, FoundGpus, Pool, Stage, platform_names
 
 CONFIG = "testyard.toml"
 _DEFAULT_DURATIONS = ".test_durations"
 
 
 class Catalog:
-    def __init__(self, root: Path, site: Path | None = None, start: str = ".") -> None:
+    def __init__(
+        self,
+        root: Path,
+        site: Path | None = None,
+        start: str = ".",
+        find_gpus: Callable[[], FoundGpus | None] = lambda: None,
+    ) -> None:
         """`start` is where pytest runs if there is no config: the user's folder, within `root`."""
         self.root = root
         self.has_config = (root / CONFIG).exists()
         self.start = None if self.has_config else start
         config = Document.read(root / CONFIG, CONFIG) if self.has_config else Document("", CONFIG)
-        config.top.allow_only(["tests", "pool", "template", "stage"], CONFIG)
+        config.top.allow_only(["tests", "pool", "template", "stage", "checkout"], CONFIG)
+        self.checkout = read_checkout(config)
         self.pools = read_pools(config, Document.read(site, shown(site, root)) if site else None)
         self._defaults = read_defaults(config)
         self._definitions = {
@@ -39,13 +48,20 @@ class Catalog:
         self._waivers: dict[str, list[Entry | UsageError]] = {}
         self._durations: dict[Path, dict[str, float]] = {}
         self.stages = [self._with_gpus(one.stage) for one in self._definitions.values()]
+        bare = [p for p in map(self.pool, self.stages) if p.executor == "local" and not p.has_gpus]
+        if bare := [pool for pool in bare if not pool.simulated]:
+            found = find_gpus()
+            self.pools |= {pool.name: structs.replace(pool, found=found) for pool in bare}
 
     def _with_gpus(self, stage: Stage) -> Stage:
         """A stage of scripts takes as many GPUs as the greediest asks for, if a node has them."""
         pool = self.pool(stage)
         if not stage.scripts or stage.gpus is not None or not pool.has_gpus:
             return stage
-        asked = [entry.gpus or 1 for block in self.blocks(stage) for entry in block.entries]
+        asked = []
+        for path in expand(self.root, stage.scripts):
+            with contextlib.suppress(UsageError):  # it concerns only those who plan this stage
+                asked.append(self._script(path).gpus or 1)
         possible = [gpus for gpus in asked if gpus <= (pool.gpus_per_node or gpus)]
         return structs.replace(stage, gpus=max(possible, default=1))
 
@@ -57,7 +73,9 @@ class Catalog:
 
     def check_root(self, stage: Stage) -> None:
         """Only where the folder is all that says what to run, and no earlier stage can make it."""
-        is_bare = not (stage.tests or stage.list or stage.scripts or stage.command or stage.needs)
+        is_bare = not (
+            stage.tests or stage.list or stage.scripts or stage.is_command or stage.needs
+        )
         if is_bare and not (self.root / stage.root).is_dir():
             fix = f"Give it relative to {CONFIG}."
             source = self.definition(stage).source_of("root")
@@ -99,7 +117,7 @@ class Catalog:
             return (Block(definition.source_of("scripts"), (), entries),)
         if stage.tests:
             setting = definition.settings["tests"]
-            lines = (parse_line(line, setting.source_of(line)) for line in stage.tests)
+            lines = map(parse_line, stage.tests, setting.sources_of(stage.tests))
             return (Block(setting.source, (), tuple(filter(None, lines))),)
         return ()
 
@@ -115,7 +133,9 @@ class Catalog:
             raise next((one for path, one in broken.items() if Path(path).stem == name), None) or (
                 next(iter(broken.values()))
             )
-        fix = suggest(name, self.lists, "Name its file in lists = [...] under [tests].")
+        fix = (
+            f"Its file must match lists = [...] under [tests]. {suggest(name, self.lists)}".strip()
+        )
         raise UsageError(f"there is no list {name!r}", fix, source)
 
     def _script(self, path: Path) -> Entry:
@@ -170,6 +190,11 @@ class Catalog:
             found = read_durations(path, shown(path, self.root)) if path.exists() else {}
             self._durations[path] = found
         return self._durations[path]
+
+
+def read_checkout(config: Document) -> Checkout:
+    settings = config.top.table("checkout").settings(key_types(Checkout), "[checkout]")
+    return Checkout(**{key: setting.value for key, setting in settings.items()})
 
 
 def _is_marked(entry: Entry) -> bool:

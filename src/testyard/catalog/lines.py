@@ -1,5 +1,6 @@
 """The grammar of a list's line: `[full:PLATFORM/]ID [MARKER [(text)]]... [# comment]`."""
 
+import contextlib
 import math
 import posixpath
 import re
@@ -16,6 +17,7 @@ MARKERS = ("SKIP", "XFAIL", "UNSTABLE", "TIMEOUT", "ISOLATION")
 
 _SHAPE = "A line is ID, then any of SKIP (reason), XFAIL, UNSTABLE, TIMEOUT (minutes), ISOLATION."
 _MARKER = re.compile(rf"[\s,]+({'|'.join(MARKERS)})(?![^\s(,#])\s*")
+_LAST_BRACKET = re.compile(rf"\](?=\s*$|\s*#|{_MARKER.pattern})")
 _PLAIN = re.compile(r"""[^\s\[\]()"'#,]+""")
 _FLAGS = re.compile(r"-[vqsx]+|--[^=]+=.*|-[kmpoW].+")  # options that take no further word
 
@@ -76,18 +78,28 @@ def _words(line: str) -> tuple[list[str], int]:
         elif char.isspace():
             words.append(line[start:at])
             start = at = len(line) - len(line[at:].lstrip())
+        elif char == "[" and "::" in line[start:at]:
+            at = _end_of_parameters(line, at) + 1
         elif char in "[(":
             at = _closing(line, at) + 1
         elif char in "\"'" and (at == start or line[start] == "-"):
             if (at := line.find(char, at + 1) + 1) == 0:
                 raise _Malformed(f"a {char} is not closed", f"Add the closing {char}.")
         elif char in ")]":
-            raise _Malformed(
-                f"a {char} closes nothing", "For such an id, list the test without [...]."
-            )
+            raise _Malformed(f"a {char} closes nothing", "Remove it, or add the opening one.")
         else:
             at += 1
     return [word for word in (*words, line[start:at]) if word], at
+
+
+def _end_of_parameters(line: str, start: int) -> int:
+    """Their brackets need not be balanced, as in `test[\\x1b[0m]`. Then what follows decides."""
+    with contextlib.suppress(_Malformed):
+        end = _closing(line, start)
+        if _LAST_BRACKET.match(line, end) or re.match(r"\]\s+(-|\S+\.py)", line[end:]):
+            return end
+    last = _LAST_BRACKET.search(line, start)
+    return last.start() if last else _closing(line, start)
 
 
 def _closing(line: str, start: int) -> int:

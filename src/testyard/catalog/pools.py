@@ -3,12 +3,12 @@
 import re
 
 from testyard.catalog.gpus import find_gpu, gpu_models
-from testyard.catalog.toml import Document, Setting, key_types
+from testyard.catalog.toml import Document, Setting, key_types, merge_settings
 from testyard.model.errors import UsageError, suggest
 from testyard.model.stage import Fact, Pool, Stage
 from testyard.model.units import MIB
 
-_KEYS = {name: kind for name, kind in key_types(Pool).items() if name != "name"}
+_KEYS = {name: kind for name, kind in key_types(Pool).items() if name not in ("name", "found")}
 _KEYS["compute_capability"] = str | float
 _FEATURES = {"supports_int8": 6.1, "supports_tf32": 8.0, "supports_fp8": 8.9}
 
@@ -20,7 +20,8 @@ def read_pools(config: Document, site: Document | None) -> dict[str, Pool]:
         site.top.allow_only(["pool"], "a site file")
     for document in filter(None, (config, site)):
         for name, table in document.top.named_tables("pool").items():
-            settings.setdefault(name, {}).update(table.settings(_KEYS, f"[pool.{name}]"))
+            own = table.settings(_KEYS, f"[pool.{name}]")
+            settings[name] = merge_settings([settings.get(name, {}), own])
     return {name: _pool(name, keys) for name, keys in settings.items()}
 
 

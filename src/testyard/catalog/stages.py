@@ -1,6 +1,7 @@
 """`[tests]`, `[template.*]` and `[[stage]]` tables."""
 
 import graphlib
+import math
 import posixpath
 import re
 from collections.abc import Iterator
@@ -8,14 +9,18 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from testyard.catalog.toml import Document, Setting, Table, key_types
+from testyard.catalog.toml import Document, Setting, Table, key_types, merge_settings
 from testyard.model.errors import Source, UsageError, suggest
 from testyard.model.patterns import matches_name
 from testyard.model.stage import Pool, Stage, Strings
 
 Settings = dict[str, Setting]
 
-_WHAT_TO_RUN = ("tests", "list", "scripts", "command")
+_WHAT_TO_RUN = ("tests", "list", "scripts", "command", "dockerfile")
+_COMPANIONS = {
+    **dict.fromkeys(("ranks", "bind", "launcher_args"), "launcher"),
+    **dict.fromkeys(("target", "build_args"), "dockerfile"),
+}
 _OWN_KEYS = ("name", "shard_names", "needs", "after", *_WHAT_TO_RUN)
 _STAGE_KEYS: dict[str, Any] = key_types(Stage) | {"pool": str | Strings, "extends": str | Strings}
 _TEMPLATE_KEYS = {
@@ -52,7 +57,7 @@ def read_stages(config: Document, defaults: Settings, pools: dict[str, Pool]) ->
     definitions: list[Definition] = []
     for table in tables:
         own = table.settings(_STAGE_KEYS, "[[stage]]")
-        settings = _merge([defaults, *_inherited(own, templates, ()), own])
+        settings = merge_settings([defaults, *_inherited(own, templates, ()), own])
         definitions += _expand(settings, table.source, pools)
     _check_names(definitions)
     definitions = [_resolve_needs(one, definitions) for one in definitions]
@@ -74,26 +79,16 @@ def _inherited(own: Settings, templates: dict[str, Settings], chain: Strings) ->
         if name in chain:
             message = f"templates extend each other: {' -> '.join((*chain, name))}"
             raise UsageError(message, "Remove one of these.", extends.source)
-        yield _merge([*_inherited(templates[name], templates, (*chain, name)), templates[name]])
-
-
-def _merge(layers: list[Settings]) -> Settings:
-    """Later layers win. Tables, such as `env`, are merged key by key."""
-    merged: Settings = {}
-    for layer in layers:
-        for key, setting in layer.items():
-            if key in merged and isinstance(setting.value, dict):
-                setting = structs.replace(setting, value=merged[key].value | setting.value)
-            merged[key] = setting
-    merged.pop("extends", None)
-    return merged
+        yield merge_settings(
+            [*_inherited(templates[name], templates, (*chain, name)), templates[name]]
+        )
 
 
 def _expand(settings: Settings, source: Source, pools: dict[str, Pool]) -> Iterator[Definition]:
     if "name" not in settings:
         raise UsageError("this stage has no name", 'Add name = "...".', source)
     _check_keys(settings)
-    values = {key: setting.value for key, setting in settings.items()}
+    values = {key: setting.value for key, setting in settings.items() if key != "extends"}
     values["root"] = posixpath.normpath(values.get("root", "."))
     values["roots"] = {key: posixpath.normpath(to) for key, to in values.get("roots", {}).items()}
     chosen = values.pop("pool", "local")
@@ -105,9 +100,22 @@ def _expand(settings: Settings, source: Source, pools: dict[str, Pool]) -> Itera
         if not isinstance(chosen, str):
             names = tuple(f"{pool}-{name}" for name in stage.shard_names)
             stage = structs.replace(stage, name=f"{pool}-{stage.name}", shard_names=names)
-        if stage.gpus is None and pools[pool].has_gpus and not stage.scripts:
-            stage = structs.replace(stage, gpus=0 if stage.kind == "build" else stage.nodes)
-        yield Definition(stage, source, settings)
+        yield Definition(_sized(stage, pools[pool], settings), source, settings)
+
+
+def _sized(stage: Stage, pool: Pool, settings: Settings) -> Stage:
+    """Fills in the kind, the GPUs and the nodes where the others imply them."""
+    if stage.dockerfile and "kind" not in settings:
+        stage = structs.replace(stage, kind="build")
+    if stage.gpus is None and pool.has_gpus and not stage.scripts:
+        stage = structs.replace(stage, gpus=0 if stage.kind == "build" else stage.nodes)
+    if "nodes" not in settings and pool.executor == "slurm" and stage.gpus and pool.gpus_per_node:
+        stage = structs.replace(stage, nodes=math.ceil(stage.gpus / pool.gpus_per_node))
+    for key, total in (("gpus", stage.gpus), ("ranks", stage.ranks)):
+        if total and total % stage.nodes:
+            message = f"{total} {key} cannot be spread evenly over {stage.nodes} nodes"
+            raise UsageError(message, f"{key} counts those of all nodes.", settings[key].source)
+    return stage
 
 
 def _check_keys(settings: Settings) -> None:
@@ -120,6 +128,15 @@ def _check_keys(settings: Settings) -> None:
         if not (value.strip() if isinstance(value, str) else value):
             raise UsageError(f"{key} is empty", "Fill it in or remove it.", settings[key].source)
     _check_globs(settings.get("scripts"))
+    _check_globs(settings.get("artifacts"))
+    for pattern in settings["artifacts"].value if "artifacts" in settings else ():
+        if ".." in pattern.split("/"):
+            message = f"the artifact {pattern!r} lies outside the project"
+            raise UsageError(message, "Write it below testyard.toml.", settings["artifacts"].source)
+    for key, needed in _COMPANIONS.items():
+        if key in settings and needed not in settings:
+            fix = f"Add {needed}, or remove {key}."
+            raise UsageError(f"{key} has no effect without {needed}", fix, settings[key].source)
     names, shards = settings.get("shard_names"), settings.get("shards")
     if names and shards and len(names.value) != shards.value:
         message = f"{len(names.value)} shard_names for {shards.value} shards"
@@ -164,13 +181,25 @@ def _resolve_needs(one: Definition, definitions: list[Definition]) -> Definition
     """A need of a stage with a list of pools means the one on the same pool, or else all."""
     needs: list[str] = []
     for need in one.stage.needs:
-        found = [d.stage for d in definitions if need in (d.stage.name, d.settings["name"].value)]
+        found = [d.stage for d in definitions if need in _names_of(d)]
         if not found:
             fix = suggest(need, (other.stage.name for other in definitions))
             raise UsageError(f"there is no stage {need!r} to need", fix, one.source_of("needs"))
         same_pool = [stage for stage in found if stage.pool == one.stage.pool]
         needs += [stage.name for stage in same_pool or found]
-    return structs.replace(one, stage=structs.replace(one.stage, needs=tuple(needs)))
+    stage = structs.replace(one.stage, needs=tuple(needs))
+    builders = [d for d in definitions if d.stage.dockerfile and stage.image in _names_of(d)]
+    if builders and not stage.dockerfile:
+        needed = [d.stage.name for d in builders if d.stage.name in needs]
+        if len(needed) != 1:
+            message = f"the image {stage.image!r} is that of a stage that this one does not need"
+            raise UsageError(message, f'Add needs = ["{stage.image}"].', one.source_of("image"))
+        stage = structs.replace(stage, image=needed[0])
+    return structs.replace(one, stage=stage)
+
+
+def _names_of(one: Definition) -> tuple[str, str]:
+    return one.stage.name, one.settings["name"].value
 
 
 def stages_before(stage: Stage, others: list[Stage]) -> Strings:

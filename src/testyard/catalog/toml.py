@@ -3,7 +3,7 @@
 import re
 import tomllib
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -91,13 +91,29 @@ class Setting(msgspec.Struct, frozen=True):
     source: Source
     document: Document
 
-    def source_of(self, text: str) -> Source:
-        """The line of one element of a list that spans several."""
+    def sources_of(self, texts: Iterable[str]) -> Iterator[Source]:
+        """The line of each element of a list, which may span several."""
         lines = self.document.lines
-        later = range(max(0, self.source.line - 1), len(lines))
-        quoted = (f'"{text}"', f"'{text}'", '"{}"'.format(text.replace('"', '\\"')))
-        line = next((n + 1 for n in later if any(one in lines[n] for one in quoted)), None)
-        return Source(self.source.path, line or self.source.line)
+        at, column = max(0, self.source.line - 1), 0
+        for text in texts:
+            quoted = (f'"{text}"', f"'{text}'", '"{}"'.format(text.replace('"', '\\"')))
+            for number in range(at, len(lines)):
+                start = column if number == at else 0
+                if (found := max(lines[number].find(one, start) for one in quoted)) >= 0:
+                    at, column = number, found + len(text)
+                    break
+            yield Source(self.source.path, at + 1)
+
+
+def merge_settings(layers: list[dict[str, Setting]]) -> dict[str, Setting]:
+    """Later layers win. Tables, such as `env`, are merged key by key."""
+    merged: dict[str, Setting] = {}
+    for layer in layers:
+        for key, setting in layer.items():
+            if key in merged and isinstance(setting.value, dict):
+                setting = msgspec.structs.replace(setting, value=merged[key].value | setting.value)
+            merged[key] = setting
+    return merged
 
 
 class Table:

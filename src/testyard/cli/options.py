@@ -107,6 +107,13 @@ selection = _group(
     _flag("--disable-multi-gpu-test", "Leave out the pre-merge multi-GPU stages."),
     _flag("--disable-fail-fast", "Go on with the other stages after one has failed."),
     _flag("--waived", "Run only the waived tests, to see which pass now."),
+    _flag("--reuse-test", "Take over the passes and builds of runs with equal inputs."),
+    click.option(
+        "--reuse-from", metavar="RUN", type=click.IntRange(1, 2**31), help="The same, of one run."
+    ),
+    _flag("--disable-reuse-test", "Reuse nothing, whatever the other flags say."),
+    _flag("--detailed-log", "Stream all that the tests print."),
+    _flag("--debug", "Keep one shard's allocation after a failure, to attach to it."),
     click.option("--base", metavar="REV", help="Apply path rules to what changed since REV."),
     site,
 )
@@ -130,5 +137,10 @@ request = _group(
         help="More tries for a failed test, in a fresh process.",
     ),
     python,
+    click.option(
+        "--install-mode",
+        type=click.Choice(["source", "wheel"]),
+        help="Override the stages' install key.",
+    ),
     selection,
 )

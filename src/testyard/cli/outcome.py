@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -10,15 +11,17 @@ import click
 from testyard.cli import EXIT_CANCELLED, EXIT_MISUSE
 from testyard.model.errors import UsageError
 from testyard.model.plan import Plan
-from testyard.model.results import Remark, Report, Severity, Verdict
-from testyard.model.run import Run
+from testyard.model.results import Report, Severity, Verdict
+from testyard.model.run import Progress, Run
 from testyard.report.as_json import document, report_fields
 from testyard.report.live import progress_display
+from testyard.report.logs import LogPrinter
 from testyard.report.terminal import remark_lines, report_lines
 
 if TYPE_CHECKING:
     from testyard.store.database import Database
 
+_CANCEL_PATIENCE = 10  # after this, another Ctrl-C gives up waiting
 _EXIT = {
     Verdict.PASSED: 0,
     Verdict.FAILED: 1,
@@ -31,24 +34,33 @@ class Interruption:
     """From now on Ctrl-C and SIGTERM only ask to cancel, so that no step is left half done."""
 
     def __init__(self) -> None:
-        self._happened = False
+        self._since: float | None = None
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._note)
 
     def _note(self, *_: object) -> None:
-        self._happened = True
+        self._since = self._since or time.monotonic()
+        if time.monotonic() - self._since > _CANCEL_PATIENCE:  # Slurm may be out of reach
+            click.echo("Jobs may still be running. End them with: testyard cancel", err=True)
+            raise KeyboardInterrupt
 
     def __call__(self) -> bool:
-        return self._happened
+        return self._since is not None
 
 
-def follow(
-    database: "Database", run: Run, interruption: Interruption, remarks: tuple[Remark, ...] = ()
-) -> Report:
+def follow(database: "Database", run: Run, interruption: Interruption) -> Report:
     from testyard.engine.driver import drive
+    from testyard.store.runs import Runs
 
-    with progress_display() as show:
-        return drive(database, run, show, interruption, remarks)
+    is_detailed = run.plan.request.selection.detailed_log
+    logs = LogPrinter(lambda text: click.echo(text, nl=False, err=True))
+    with progress_display(plain=is_detailed) as show_progress:
+
+        def show(progress: Progress) -> None:
+            logs.print(Runs(database).attempts(run.id) if is_detailed else ())
+            show_progress(progress)
+
+        return drive(database, run, show, interruption)
 
 
 def clear_output(path: Path | None) -> None:

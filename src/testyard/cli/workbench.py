@@ -1,18 +1,28 @@
 """What commands start from: the project, its catalog, its history and a plan."""
 
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import click
+
 from testyard.catalog.catalog import Catalog
+from testyard.executors.devices import found_gpus
 from testyard.model.errors import UsageError
 from testyard.model.history import History
 from testyard.model.plan import Plan
 from testyard.model.request import Request, Selection
 from testyard.model.run import Run
+from testyard.model.stage import FoundGpus
 from testyard.planning.planner import Planner
+from testyard.worker.gpus import ProbeError
 from testyard.workspace import git
+from testyard.workspace.checkout import check_out, complete
 from testyard.workspace.interpreter import default_python, require_python
 from testyard.workspace.project import Project
 
@@ -20,18 +30,44 @@ if TYPE_CHECKING:
     from testyard.store.database import Database
 
 
+def _find_gpus() -> FoundGpus | None:
+    try:
+        return found_gpus(os.environ)
+    except ProbeError as error:
+        click.echo(f"warning: planning as if this machine had no GPU: {error}", err=True)
+        return None
+
+
 class Workbench:
     def __init__(self, site: str | None = None) -> None:
         self.project = Project(Path.cwd())
+        self.source = self.project  # whose files are tested
         self.today = datetime.now(UTC).date()
         self.histories: dict[str, History] = {}
         self._site = site
 
     @cached_property
     def catalog(self) -> Catalog:
-        project = self.project
+        source = self.source
         site = Path(self._site).absolute() if self._site else None
-        return Catalog(project.root, site, str(project.start.relative_to(project.root)))
+        return Catalog(source.root, site, str(source.start.relative_to(source.root)), _find_gpus)
+
+    @contextlib.contextmanager
+    def at_commit(self, revision: str | None) -> Iterator[None]:
+        """Plan from a private checkout of the commit, if one is given."""
+        if revision is None:
+            yield
+            return
+        top = self.project.top
+        if not top or not (commit := git.commit_of(top, revision)):
+            raise UsageError(f"--commit {revision!r} is no commit here", "Fetch it first.")
+        with tempfile.TemporaryDirectory(prefix="testyard-checkout-") as folder:
+            check_out(top, commit, Path(folder))
+            start = Path(folder, self.project.start.relative_to(top))
+            start.mkdir(parents=True, exist_ok=True)
+            self.source = Project(start)
+            complete(Path(folder), self.catalog.checkout)
+            yield
 
     @cached_property
     def database(self) -> "Database":
@@ -61,23 +97,30 @@ class Workbench:
         python = options["python"]
         return Request(
             selection=Selection(**{name: options[name] for name in Selection.__struct_fields__}),
-            targets=tuple(self.project.target(text, list(roots)) for text in options["targets"]),
+            targets=tuple(self.source.target(text, list(roots)) for text in options["targets"]),
             pytest_args=options["pytest_args"],
             slots=options["slots"],
             timeout=options["timeout"],
             retries=options["retries"],
             python=python and require_python(python, self.project.start),
             site=self._site,
+            install_mode=options["install_mode"],
+            commit=git.commit_of(self.source.root) if self.source is not self.project else None,
         )
 
     def merge_base(self, revision: str | None) -> str | None:
-        return None if revision is None else git.merge_base(self.project.root, revision)
+        if revision is None:
+            return None
+        # A private checkout has the commits, but not the names of the user's branches.
+        return git.merge_base(
+            self.source.root, git.commit_of(self.project.root, revision) or revision
+        )
 
     def planner(self, request: Request) -> Planner:
         return Planner(self.catalog, request, self.history, self.today)
 
     def plan(self, request: Request, base: str | None) -> Plan:
-        changed = git.changed_paths(self.project.root, base) if base else None
+        changed = git.changed_paths(self.source.root, base) if base else None
         return self.planner(request).plan(changed)
 
     def default_python(self) -> str:

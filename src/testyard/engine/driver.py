@@ -1,18 +1,24 @@
 """Sees a run through from a command: holds its lease and ticks its reconciler."""
 
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from msgspec import structs
 
-from testyard.engine.ending import conclude
+from testyard.engine.jobs import folder_name
 from testyard.engine.lease import Lease
 from testyard.engine.progress import progress_of
 from testyard.engine.reconciler import Reconciler
 from testyard.engine.state import RunState
 from testyard.executors.local import LocalExecutor
-from testyard.model.results import Remark, Report, Verdict
+from testyard.executors.protocol import Executor
+from testyard.executors.slurm import SlurmExecutor
+from testyard.model.errors import UsageError
+from testyard.model.results import Report, Verdict
 from testyard.model.run import Progress, Run
+from testyard.store.artifacts import Artifacts
 from testyard.store.database import Database
 from testyard.store.results import load_report
 from testyard.store.runs import Runs
@@ -22,11 +28,29 @@ _TICKS_UNTIL_SLOW = 200  # a run that has taken this long does not mind a slower
 _SLOW_TICK = 0.15
 
 
+def executors(env: Mapping[str, str]) -> dict[str, Executor]:
+    """`env` is what their jobs inherit."""
+    return {"local": LocalExecutor(env), "slurm": SlurmExecutor(env)}
+
+
 def report_of(database: Database, run: Run) -> Report:
     """The stored report, or else how things stand. Changes nothing."""
     if stored := load_report(database, run.id):
         return stored
     return _so_far(RunState(run, Runs(database).attempts(run.id), cancelled=False))
+
+
+def export_artifacts(database: Database, run: Run, folder: Path) -> int:
+    store = Artifacts(database.home)
+    ledgers = RunState(run, Runs(database).attempts(run.id), cancelled=False).ledgers
+    found = [(name, one) for name in ledgers for one in ledgers[name].artifacts.values()]
+    kept = [(name, one) for name, one in found if store.has(one.digest)]
+    try:
+        for name, one in kept:
+            store.copy(one.digest, one.executable, folder / folder_name(name) / one.path)
+    except OSError as error:
+        raise UsageError(f"cannot write to {folder}: {error.strerror}") from None
+    return len(kept)
 
 
 def _so_far(state: RunState) -> Report:
@@ -40,7 +64,6 @@ def drive(
     run: Run,
     show: Callable[[Progress], None],
     is_interrupted: Callable[[], bool],
-    remarks: tuple[Remark, ...] = (),
 ) -> Report:
     """Returns when the run has ended. While another process owns it, this one only follows."""
     runs = Runs(database)
@@ -57,13 +80,11 @@ def drive(
                 return stored
             if is_owner:
                 # Made anew after each spell without the lease, since the other owner moved on.
-                reconciler = reconciler or Reconciler(database, run, {"local": LocalExecutor()})
+                reconciler = reconciler or Reconciler(database, run, executors(os.environ))
                 is_finished = reconciler.tick()
                 show(progress_of(reconciler.state, reconciler.news))
                 if is_finished:
-                    return conclude(
-                        database, run, reconciler.state.ledgers, reconciler.state.report(remarks)
-                    )
+                    return reconciler.finish()
             else:
                 if told_of != lease.holder:
                     show(Progress((), None, (f"waiting for {lease.holder}, which owns the run",)))

@@ -3,76 +3,173 @@
 import dataclasses
 import hashlib
 import json
+import os
 import re
 import secrets
 from pathlib import Path
 
-import msgspec
+from msgspec import Struct
 
 from testyard.engine.ledger import Ledger
 from testyard.model.plan import Shard, StagePlan
+from testyard.model.run import Snapshot
+from testyard.model.units import MIB
+from testyard.worker import job as jobs
 from testyard.worker.folder import AttemptFolder
-from testyard.worker.job import Job, Retries, Step
+from testyard.worker.gpus import VISIBLE
 from testyard.workspace.interpreter import locate_python
 
 
-class Setting(msgspec.Struct, frozen=True):
+class Setting(Struct, frozen=True):
     """What the jobs of one run have in common."""
 
     root: Path
     python: str
     seed: int
+    snapshot: Snapshot | None = None
+
+
+class Supplies(Struct, frozen=True):
+    """What a job gets from the rest of its run, and from earlier runs."""
+
+    inputs: tuple[jobs.Input, ...] = ()
+    wheels: tuple[str, ...] = ()
+    image: str | None = None  # that a needed stage built
+    archive: str | None = None
+    image_store: str | None = None  # for a stage that builds one
+    squashfs: bool = False
+    reuse: dict[str, int] = {}
+    hold: float = 0
+    env: dict[str, str] = {}
+
+
+_NOTHING = Supplies()
 
 
 def folder_name(shard: str) -> str:
     """Distinct for distinct names, and safe in a path, a mount option or an sbatch pattern."""
-    plain = re.sub(r"[^A-Za-z0-9_.-]", "_", shard)
+    plain = re.sub(r"[^A-Za-z0-9_.-]|^\.", "_", shard)
     return plain if plain == shard else f"{plain}-{hashlib.sha256(shard.encode()).hexdigest()[:8]}"
 
 
-def new_seed() -> int:
-    return secrets.randbelow(2**31 - 1) + 1
+def new_seed(tree: str | None = None) -> int:
+    """One tree has one seed: an id such as `test[obj0]` must mean the same when it is reused."""
+    return (int(tree[:8], 16) if tree else secrets.randbits(32)) % (2**31 - 1) + 1
+
+
+def python_of(stage: StagePlan, setting: Setting, tree: Path) -> str:
+    name = stage.stage.python
+    if stage.stage.image and not stage.stage.dockerfile:
+        return os.path.join(tree, name) if name and "/" in name else name or "python3"
+    if not name:
+        return setting.python
+    # A snapshot holds no virtual environment, unless a stage makes one there.
+    found = locate_python(name, setting.root)
+    return found if os.path.exists(found) else locate_python(name, tree)
 
 
 def write_job(
-    folder: Path,
+    path: Path,
     setting: Setting,
     stage: StagePlan,
     shard: Shard,
     ledger: Ledger,
+    supplies: Supplies = _NOTHING,
     survey: bool = False,
 ) -> None:
-    keys = stage.stage
-    python = locate_python(keys.python, setting.root) if keys.python else setting.python
-    retries = Retries(keys.retries, keys.retry_under)
-    folder.mkdir(parents=True, exist_ok=True)
-    list_file = folder / "list.txt"
+    folder, keys, snapshot = AttemptFolder(path), stage.stage, setting.snapshot
+    tree = folder.copy / snapshot.prefix if snapshot else setting.root
+    retries = jobs.Retries(keys.retries, keys.retry_under)
+    path.mkdir(parents=True, exist_ok=True)
+    list_file = path / "list.txt"
     if any("{list_file}" in arg for arg in keys.args):
         list_file.write_text("".join(f"{line}\n" for line in stage.listed), encoding="utf-8")
-    job = Job(
+    job = jobs.Job(
         shard=shard.name,
         index=shard.index,
-        tree=str(setting.root),
-        python=python,
-        steps=tuple(_filled_in(stage.steps[at], python, list_file) for at in shard.steps),
-        env={"TESTYARD_STAGE": stage.name, "TESTYARD_SHARD": shard.name, **keys.env},
+        tree=str(tree),
+        python=python_of(stage, setting, tree),
+        steps=tuple(_with_list_file(stage.steps[at], list_file) for at in shard.steps),
+        env={**_own_variables(stage, shard), **supplies.env, **keys.env},
         seed=setting.seed,
         retries=retries,
         restart_after_leak=keys.restart_after_leak,
         survey=survey,
+        hardware=jobs.Hardware() if survey else _hardware(stage),
+        hold=supplies.hold,
+        snapshot=snapshot.archive if snapshot else None,
+        original=snapshot.original if snapshot else None,
+        inputs=supplies.inputs,
+        artifacts=() if survey else keys.artifacts,
         tries={test: len(tries) for test, tries in ledger.tries.items()},
         to_retry=tuple(
             test
             for test, tries in ledger.tries.items()
             if retries.left(len(tries), tries[-1].outcome, tries[-1].seconds)
         ),
+        reuse=supplies.reuse,
     )
-    AttemptFolder(folder).create(json.dumps(dataclasses.asdict(job)).encode())
+    job = _building(job, stage, supplies) if keys.dockerfile else _testing(job, stage, supplies)
+    folder.create(json.dumps(dataclasses.asdict(job)).encode())
 
 
-def _filled_in(step: Step, python: str, list_file: Path) -> Step:
+def _building(job: jobs.Job, stage: StagePlan, supplies: Supplies) -> jobs.Job:
+    """An image is built on the host, whatever `[tests]` says of image and install."""
+    keys = stage.stage
+    build = jobs.ImageBuild(
+        dockerfile=keys.dockerfile or "",
+        runtime=stage.pool.runtime,
+        target=keys.target,
+        args=keys.build_args,
+        store=supplies.image_store,
+        squashfs=supplies.squashfs,
+    )
+    return dataclasses.replace(job, image_build=build)
+
+
+def _testing(job: jobs.Job, stage: StagePlan, supplies: Supplies) -> jobs.Job:
+    keys, pool = stage.stage, stage.pool
+    launcher = container = None
+    if keys.launcher:
+        launcher = jobs.Launcher(keys.launcher, keys.rank_count, keys.launcher_args, keys.bind)
+    if image := supplies.image or keys.image:
+        mounts = tuple(mount if ":" in mount else f"{mount}:{mount}" for mount in pool.mounts)
+        container = jobs.Container(
+            image, pool.runtime, supplies.archive, mounts, pool.container_args
+        )
+    return dataclasses.replace(
+        job,
+        launcher=launcher,
+        container=container,
+        setup=keys.setup,
+        setup_picks_python=not keys.python,
+        install=keys.install,
+        wheels=supplies.wheels,
+    )
+
+
+def _hardware(stage: StagePlan) -> jobs.Hardware:
+    pool = stage.pool
+    return jobs.Hardware(
+        nodes=stage.stage.nodes,
+        gpus=stage.devices,
+        mode="simulated" if pool.simulated else "checked" if stage.stage.gpus else "found",
+        memory_mib=pool.gpu_memory and pool.gpu_memory // MIB,
+        compute_capability=pool.compute_capability,
+    )
+
+
+def _own_variables(stage: StagePlan, shard: Shard) -> dict[str, str]:
+    env = {"TESTYARD_STAGE": stage.name, "TESTYARD_SHARD": shard.name}
+    if stage.pool.simulated:
+        env["TESTYARD_SIMULATED"] = "1"
+    if stage.stage.gpus == 0:
+        env[VISIBLE] = ""
+    return env
+
+
+def _with_list_file(step: jobs.Step, list_file: Path) -> jobs.Step:
     if step.suite is None:
-        command = tuple(python if word == "{python}" else word for word in step.command)
-        return dataclasses.replace(step, command=command)
+        return step
     args = tuple(arg.replace("{list_file}", str(list_file)) for arg in step.suite.args)
     return dataclasses.replace(step, suite=dataclasses.replace(step.suite, args=args))

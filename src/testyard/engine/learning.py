@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from testyard.engine.verdict import Ledgers
-from testyard.model.history import History, Timing, members_by_key, startup_key
+from testyard.model.history import SAMPLES_KEPT, History, Peak, Timing, members_by_key, startup_key
 from testyard.model.plan import StagePlan
 from testyard.model.results import Remark, Result, Severity
 from testyard.model.units import count
@@ -29,12 +29,19 @@ def learn(stage: StagePlan, ledgers: Ledgers, known: History) -> History:
             last.outcome == "failed" or (last.outcome == "skipped" and timing.hint is None)
         ):
             changes.tests[test] = Timing(hint=last.seconds, fixtures=costly)
+    for test, peak in (item for ledger in own for item in ledger.peaks.items()):
+        if changes.tests.get(test, Timing()).samples:  # it passed, so it reached its true peak
+            before = known.peaks[test].samples_mib if test in known.peaks else ()
+            changes.peaks[test] = Peak((*before, peak.mib)[-SAMPLES_KEPT:], peak.total_mib)
     for at, step in enumerate(stage.steps):
         sharing = [ledgers[shard.name] for shard in stage.shards if at in shard.steps]
         found = [one.collections[step.name] for one in sharing if step.name in one.collections]
         if step.suite and found:
             key = startup_key(stage.name, step.name)
-            changes.startups[key] = known.startups.get(key, Timing()).with_sample(found[0].seconds)
+            if found[0].seconds:  # a reused shard never started
+                changes.startups[key] = known.startups.get(key, Timing()).with_sample(
+                    found[0].seconds
+                )
             tests = [test for collected in found for test in collected.tests]
             if len(tests) == found[0].total:
                 members = members_by_key(step.suite, tests)

@@ -1,5 +1,6 @@
 """What one shard's attempts have reported."""
 
+import re
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -13,6 +14,12 @@ from testyard.worker.folder import AttemptFolder
 from testyard.worker.job import FAILURES, FORMAT
 
 _SEVERITY = {"failure": Severity.FAILURE, "misuse": Severity.MISUSE, "note": Severity.NOTE}
+_DIGEST = re.compile("[0-9a-f]{64}")
+_IMAGE_ID = re.compile(f"sha256:{_DIGEST.pattern}")
+
+
+def _is_inside(path: str) -> bool:
+    return "\0" not in path and not {"", ".", "..", ".git"}.intersection(path.split("/"))
 
 
 class _Kind(msgspec.Struct):
@@ -35,6 +42,7 @@ class Ledger:
         self.leaks: dict[str, list[str]] = defaultdict(list)
         self.fixtures: list[ev.FixtureTimed] = []
         self.remarks: list[Remark] = []
+        self.peaks: dict[str, ev.GpuMemory] = {}
         self.failing: set[str] = set()  # tests whose latest try failed
         self.fresh_failures: list[ev.Finished] = []  # for whoever shows progress to take
         self._tail: ev.Tail | None = None
@@ -45,14 +53,18 @@ class Ledger:
         self.began: ev.Began | None = None
         self.ended: ev.Ended | None = None
         self.environment: ev.Environment | None = None
+        self.image: str | None = None
+        self.artifacts: dict[str, ev.Artifact] = {}
+        self.holding: ev.Holding | None = None
         self.running = ""
         self.fault = ""  # of the infrastructure
+        self.faulty_node: str | None = None
 
-    def open(self, folder: Path) -> None:
+    def open(self, folder: Path, end: int | None = None) -> None:
         """Turn to the shard's next attempt."""
         self._begin()
         self._folder = folder
-        self._tail = ev.Tail(AttemptFolder(folder).events)
+        self._tail = ev.Tail(AttemptFolder(folder).events, end)
 
     def read(self) -> None:
         try:
@@ -72,7 +84,10 @@ class Ledger:
         """The current attempt, with what its events say of it."""
         return msgspec.structs.replace(
             attempt,
-            node=self.began.node if self.began else attempt.node,
+            node=attempt.node or (self.began.node if self.began else ""),
+            image=self.image,
+            faulty_node=attempt.faulty_node or self.faulty_node,
+            events_end=self._tail.offset if self._tail else None,
             began=self.began.at if self.began else None,
             ended=self.ended.at if self.ended else time.time(),
         )
@@ -94,7 +109,19 @@ class Ledger:
             case ev.Leaked():
                 self.leaks[event.test].append(event.command)
             case ev.Problem(blame="infrastructure"):
-                self.fault = event.message
+                said = " ".join(event.detail.split())[-300:]
+                self.fault = self.fault or event.message + (f" ({said})" if said else "")
+                self.faulty_node = self.faulty_node or event.node or None
+            case ev.GpuMemory():
+                self.peaks[event.test] = event
+            case ev.Image() if _IMAGE_ID.fullmatch(event.id):
+                self.image = event.id
+            case ev.Artifact():
+                if not _DIGEST.fullmatch(event.digest) or not _is_inside(event.path):
+                    raise ValueError(f"{event.path!r} cannot be an artifact")
+                self.artifacts[event.path] = event
+            case ev.Holding():
+                self.holding = event
             case ev.Problem():
                 self._remark(_SEVERITY[event.blame], event.message, event.detail)
             case ev.Environment():

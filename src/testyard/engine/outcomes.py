@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from testyard.engine.ledger import Ledger
 from testyard.model.plan import Shard, StagePlan
 from testyard.model.results import Outcome, Result
+from testyard.model.units import MIB
 from testyard.worker.events import Finished
 from testyard.worker.ids import EVERYTHING, is_within
 from testyard.worker.job import FAILURES
+
+_CREDIT = ("passed", "xfailed", "reused")
 
 
 def shard_results(stage: StagePlan, shard: Shard, ledger: Ledger, stop: str) -> Iterator[Result]:
@@ -30,13 +33,13 @@ def shard_results(stage: StagePlan, shard: Shard, ledger: Ledger, stop: str) -> 
             yield from (not_run(entry, reason) for entry in planned if entry not in ledger.tries)
     for test, tries in ledger.tries.items():
         # Beyond its own tests, a shard can speak only of files that it could not collect.
-        if test not in owned and all(one.outcome not in ("passed", "xfailed") for one in tries):
+        if test not in owned and all(one.outcome not in _CREDIT for one in tries):
             yield _result(stage, shard, ledger, tries)
     for test in owned:
         if test in ledger.tries:
             yield _result(stage, shard, ledger, ledger.tries[test])
         else:
-            yield not_run(test, stop or "collected, but pytest did not run it")
+            yield not_run(test, stop or "the job ended without running it")
 
 
 def _result(stage: StagePlan, shard: Shard, ledger: Ledger, tries: list[Finished]) -> Result:
@@ -56,12 +59,13 @@ def _result(stage: StagePlan, shard: Shard, ledger: Ledger, tries: list[Finished
         stage=stage.name,
         outcome=outcome,
         seconds=last.seconds,
-        attempts=sum(1 + one.reruns for one in tries if one.outcome != "waived"),
+        attempts=sum(1 + one.reruns for one in tries if one.outcome not in ("waived", "reused")),
         reason=reason,
         detail=told.detail,
         shard=shard.name,
         leaked=tuple(ledger.leaks.get(last.test, ())),
         output=tuple(ledger.output.get(last.test, ())),
+        gpu_memory=ledger.peaks[last.test].mib * MIB if last.test in ledger.peaks else None,
     )
 
 

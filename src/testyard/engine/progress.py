@@ -4,13 +4,20 @@ import time
 
 from testyard.engine.state import RunState, ShardState
 from testyard.model.run import Progress, ShardProgress
+from testyard.model.units import format_duration
 
 
 def progress_of(state: RunState, news: list[str]) -> Progress:
     """Takes the news, so that each item is told once."""
+    failures: list[str] = []
     for one in state.shards.values():
-        news += (f"{e.outcome} {e.test}: {e.reason}" for e in one.ledger.fresh_failures)
+        failures += (f"{e.outcome} {e.test}: {e.reason}" for e in one.ledger.fresh_failures)
         one.ledger.fresh_failures.clear()
+        if (hold := one.ledger.holding) and one.active and not one.has_told_of_hold:
+            one.has_told_of_hold = True
+            kept = format_duration(hold.seconds)
+            news.append(f"{one.shard.name} failed, and is kept for {kept} or until Ctrl-C.")
+            news.append(f"Attach with: {hold.command}")
     told, news[:] = tuple(news), []
     stops = state.stage_stops()
     shards = tuple(_shard_progress(one, stops) for one in state.shards.values())
@@ -21,9 +28,9 @@ def progress_of(state: RunState, news: list[str]) -> Progress:
     ]
     known = [seconds for seconds in left if seconds is not None]
     if not known or len(known) < len(left):
-        return Progress(shards, None, told)
+        return Progress(shards, None, told, tuple(failures))
     at_once = max(1, sum(shard.state == "running" for shard in shards))
-    return Progress(shards, max(*known, sum(known) / at_once), told)
+    return Progress(shards, max(*known, sum(known) / at_once), told, tuple(failures))
 
 
 def _shard_progress(one: ShardState, stops: dict[str, str]) -> ShardProgress:
@@ -35,6 +42,8 @@ def _shard_progress(one: ShardState, stops: dict[str, str]) -> ShardProgress:
         total += sum(share.step not in collected for share in one.shard.entries)
     if one.is_over or (one.stage.name in stops and not one.active):
         state, activity = "done", ""
+    elif ledger.holding:
+        state, activity = "running", "kept for debugging"
     elif one.is_running:
         state, activity = "running", ledger.running or ("" if ledger.tries else "starting")
     else:

@@ -4,17 +4,30 @@ It may be killed at any point. An attempt is stored before it is launched, and a
 folder atomically, so nothing is lost and nothing runs twice.
 """
 
+import re
+import shutil
+import time
 from collections.abc import Mapping
 
 from msgspec import structs
 
-from testyard.engine.jobs import Setting, folder_name, write_job
+from testyard.engine.ending import conclude
+from testyard.engine.jobs import folder_name
+from testyard.engine.nodes import avoided_nodes, nodes_tried
+from testyard.engine.reuse import Reuser
 from testyard.engine.state import RunState, ShardState
-from testyard.executors.protocol import Executor, Status, Waiting
+from testyard.engine.supplies import Supplier
+from testyard.executors.protocol import Executor, Launch, Refused, Status, Waiting
+from testyard.model.results import Remark, Report, Severity, Verdict
 from testyard.model.run import Attempt, AttemptState, Run
 from testyard.store.database import Database
 from testyard.store.runs import Runs
-from testyard.worker.folder import AttemptFolder
+from testyard.worker.events import Event, encode
+from testyard.worker.folder import AttemptFolder, write_whole
+from testyard.workspace.project import Project
+
+_LAUNCHING_TIME = 3  # seconds a tick, so that the lease is renewed and a cancel is heard
+_CANCELLED, _LOST = b"cancelled", b"lost"  # why a folder says to stop
 
 
 class Reconciler:
@@ -25,117 +38,190 @@ class Reconciler:
         self._runs = Runs(database)
         self._run = run
         self._executors = executors
-        self._setting = Setting(run.root, run.python, run.seed)
         self.state = RunState(run, self._runs.attempts(run.id), cancelled=False)
-        self.news: list[str] = []
+        self._supplier = Supplier(database.home, self.state)
+        self._reuser = Reuser(database, self.state, self._supplier)
+        self._avoided: dict[str, str] = {}
+        self.news = self._reuser.news
 
     def tick(self) -> bool:
         """True once nothing runs and nothing is left to launch."""
         state = self.state
         state.cancelled = state.cancelled or self._runs.is_cancel_requested(self._run.id)
-        self._observe()
+        for name in self._executors:
+            self._observe(name)
         stops = state.stage_stops()
-        for shard in state.shards.values():
-            if shard.active and shard.stage.name in stops:
-                self._cancel(shard, shard.active)
+        for name in self._executors:
+            self._cancel(name, stops)
+        self._deadline = time.monotonic() + _LAUNCHING_TIME
         for name, shards in state.by_stage.items():
             if name not in stops:
                 self._advance(shards, stops)
         return state.is_finished(stops)
 
-    def _executor(self, shard: ShardState) -> Executor:
-        return self._executors[shard.stage.pool.executor]
+    def finish(self) -> Report:
+        run = self._run
+        notes = [
+            f"the node {node} is avoided for now: {why}" for node, why in self._avoided.items()
+        ]
+        in_place = run.provenance.sources and not run.snapshot and run.root.is_dir()
+        now = Project(run.root).provenance(None, run.plan.artifact_patterns) if in_place else None
+        has_changed = now is not None and now.sources != run.provenance.sources
+        if has_changed:
+            notes.append("the working tree changed during the run, which tests it in place")
+        report = self.state.report(tuple(Remark(Severity.NOTE, note) for note in notes))
+        records = {} if has_changed else self._reuser.records(report)
+        report = conclude(self._database, run, self.state.ledgers, report, records)
+        if report.verdict is not Verdict.CANCELLED:  # which can be resumed
+            self._supplier.discard_snapshot()
+        return report
 
-    def _observe(self) -> None:
-        for name, executor in self._executors.items():
-            launched = [
-                shard
-                for shard in self.state.shards.values()
-                if shard.stage.pool.executor == name
-                if shard.active and shard.active.state is AttemptState.LAUNCHED
-            ]
-            statuses = executor.poll([shard.attempts[-1] for shard in launched])
-            for shard, status in zip(launched, statuses, strict=True):
-                shard.ledger.read()  # after the poll, so that an ended job's events are all there
-                shard.is_running = status.state == "running"
-                shard.waiting = status.reason if status.state == "queued" else ""
-                if status.state == "gone":
-                    self._close(shard, status)
+    def _on(self, executor: str) -> list[ShardState]:
+        return [one for one in self.state.shards.values() if one.stage.pool.executor == executor]
 
-    def _close(self, shard: ShardState, status: Status) -> None:
-        attempt, ledger = shard.attempts[-1], shard.ledger
-        state, reason = AttemptState.FINISHED, ""
-        if not ledger.ended and AttemptFolder(attempt.folder).cancel.exists():
-            state = AttemptState.CANCELLED
-        elif not ledger.ended:
-            state, reason = AttemptState.LOST, ledger.fault or status.reason
-            if ledger.running:
-                reason += f", during {ledger.running}"
-            self.news.append(f"{shard.shard.name} lost an attempt: {reason}")
-        shard.attempts[-1] = ledger.describe(structs.replace(attempt, state=state, reason=reason))
-        self._runs.update_attempt(shard.attempts[-1], ledger.packages)
+    def _observe(self, executor: str) -> None:
+        launched = [shard for shard in self._on(executor) if shard.is_launched]
+        statuses = self._executors[executor].poll([shard.attempts[-1] for shard in launched])
+        for shard, status in zip(launched, statuses, strict=True):
+            if status.state == "gone":
+                self._fence(shard.attempts[-1], status)
+            shard.ledger.read()  # after the poll, so that an ended job's events are all there
+            shard.is_running = status.state != "queued"
+            shard.waiting = status.reason if status.state == "queued" else ""
+            if status.state == "gone":
+                self._wind_up(shard, status)
 
-    def _cancel(self, shard: ShardState, attempt: Attempt) -> None:
-        folder = AttemptFolder(attempt.folder)
-        if not folder.cancel.exists():
-            folder.path.mkdir(parents=True, exist_ok=True)
-            folder.cancel.touch()  # a job that begins after this ends at once
-        if attempt.state is AttemptState.LAUNCHED:
-            self._executor(shard).cancel(attempt)
-        elif (found := self._executor(shard).find(attempt)) is None:
-            self._close(shard, Status("gone"))
+    def _fence(self, attempt: Attempt, status: Status) -> None:
+        """A job on a node that Slurm has lost may still run, and would double the retry's tests."""
+        if status.node and not AttemptFolder(attempt.folder).cancel.exists():
+            _tell_to_stop(attempt, _LOST)
+
+    def _wind_up(self, shard: ShardState, status: Status) -> None:
+        ledger, folder = shard.ledger, AttemptFolder(shard.attempts[-1].folder)
+        was_cancelled = folder.cancel.is_file() and folder.cancel.stat().st_size == len(_CANCELLED)
+        lacking = self._supplier.take_artifacts(shard) if ledger.ended else []
+        shard.gone_since = shard.gone_since or time.monotonic()
+        has_last_word = (ledger.ended and not lacking) or ledger.fault or was_cancelled
+        if not has_last_word and time.monotonic() - shard.gone_since < status.linger:
+            return
+        attempt = structs.replace(shard.attempts[-1], node=status.node)
+        if ledger.ended and not lacking:
+            self._close(shard, attempt, AttemptState.FINISHED)
+        elif was_cancelled and not ledger.ended:
+            self._close(shard, attempt, AttemptState.CANCELLED)
         else:
-            self._record_launch(shard, found)
+            reason = f"its artifact {lacking[0]} did not arrive" if lacking else ledger.fault
+            reason = (reason or status.reason) + f", during {ledger.running}" * bool(ledger.running)
+            if status.is_nodes_fault and re.fullmatch(r"[^,\[]+", status.node):
+                attempt = structs.replace(attempt, faulty_node=status.node)
+            self.news.append(f"{shard.shard.name} lost an attempt: {reason}")
+            self._close(shard, attempt, AttemptState.LOST, reason)
+            for spent in (folder.copy, folder.inputs):
+                shutil.rmtree(spent, ignore_errors=True)
+
+    def _close(
+        self, shard: ShardState, attempt: Attempt, state: AttemptState, reason: str = ""
+    ) -> None:
+        attempt = shard.ledger.describe(structs.replace(attempt, state=state, reason=reason))
+        self._runs.update_attempt(attempt, shard.ledger.packages)
+        shard.close(attempt)
+
+    def _cancel(self, executor: str, stops: dict[str, str]) -> None:
+        doomed = [
+            shard for shard in self._on(executor) if shard.active and shard.stage.name in stops
+        ]
+        for shard in doomed:
+            attempt = shard.attempts[-1]
+            if not AttemptFolder(attempt.folder).cancel.exists():
+                _tell_to_stop(attempt, _CANCELLED)  # a job that begins after this ends at once
+            if shard.is_launched:
+                continue
+            if (found := self._executors[executor].find(attempt)) is None:
+                self._close(shard, attempt, AttemptState.CANCELLED)
+            else:
+                self._record_launch(shard, found)
+        self._executors[executor].cancel([one.attempts[-1] for one in doomed if one.is_launched])
 
     def _advance(self, shards: list[ShardState], stops: dict[str, str]) -> None:
-        idle = [one for one in shards if not one.is_over and not _is_launched(one)]
+        idle = [one for one in shards if not one.is_over and not one.is_launched]
         awaited = idle and self.state.awaited(idle[0].stage, stops)
         for shard in sorted(idle, key=lambda one: -one.shard.seconds):
             if awaited:
                 shard.waiting = f"for {awaited}"
-            elif shard.active or self._has_room(shard):
+            elif time.monotonic() > self._deadline:
+                return
+            elif not shard.attempts and (stream := self._stream_for(shard)):
+                self._replay(shard, stream)
+            elif shard.active or self.state.has_room(shard):
                 self._launch(shard)
             else:
                 shard.waiting = "for a free slot"
 
-    def _has_room(self, shard: ShardState) -> bool:
-        active = [one for one in self.state.shards.values() if one.active]
-        return len(active) < (self._run.plan.request.slots or 1)
+    def _stream_for(self, shard: ShardState) -> list[Event] | None:
+        return self._reuser.offer(shard.stage).streams.get(shard.shard.name)
+
+    def _replay(self, shard: ShardState, stream: list[Event]) -> None:
+        """A shard with nothing left to run gets an attempt that is never launched."""
+        attempt = self._next_attempt(shard, AttemptState.FINISHED)
+        attempt.folder.mkdir(parents=True, exist_ok=True)
+        write_whole(AttemptFolder(attempt.folder).events, b"".join(map(encode, stream)))
+        self._runs.add_attempt(structs.replace(attempt, reason="reused"))
+        shard.add(attempt)
+        shard.ledger.read()
 
     def _launch(self, shard: ShardState) -> None:
-        executor = self._executor(shard)
-        found = executor.find(shard.active) if shard.active else None
-        attempt = shard.active or self._store_attempt(shard)
-        if found is None:
-            if not AttemptFolder(attempt.folder).job.exists():
-                write_job(attempt.folder, self._setting, shard.stage, shard.shard, shard.ledger)
-            found = executor.launch(attempt, shard.stage)
-        self._record_launch(shard, found)
+        executor = self._executors[shard.stage.pool.executor]
+        found: str | Waiting | Refused | None = None
+        if shard.active:
+            found = executor.find(shard.active)
+        if found is None and (not shard.active or self.state.has_room(shard)):
+            found = self._submit(shard, executor)
+        self._record_launch(shard, found or Waiting("for a free slot"))
 
-    def _store_attempt(self, shard: ShardState) -> Attempt:
+    def _submit(self, shard: ShardState, executor: Executor) -> str | Waiting | Refused:
+        if not shard.active:
+            attempt = self._next_attempt(shard, AttemptState.STORED)
+            self._runs.add_attempt(attempt)
+            shard.add(attempt)
+        attempt, stage = shard.attempts[-1], shard.stage
+        try:
+            if not AttemptFolder(attempt.folder).job.exists():
+                self._supplier.write(shard, attempt, self._reuser.offer(stage).passed)
+        except OSError as error:
+            return Refused(f"cannot write the job to {attempt.folder}: {error.strerror}")
+        avoided = avoided_nodes(self._runs) if stage.pool.executor != "local" else {}
+        self.news += (f"avoiding {n}: {avoided[n]}" for n in avoided.keys() - self._avoided.keys())
+        self._avoided |= avoided
+        avoid = {*avoided, *nodes_tried(shard.attempts)}
+        slots = self._run.plan.request.slots or 1
+        hold = self._supplier.hold(stage)
+        return executor.launch(Launch(attempt, stage, shard.shard, avoid, hold, slots))
+
+    def _next_attempt(self, shard: ShardState, state: AttemptState) -> Attempt:
         number = len(shard.attempts) + 1
-        # With the seed, a folder left by a deleted database is never mistaken for this run's.
-        run_folder = self._database.home / "runs" / f"{self._run.id}-{self._run.seed:x}"
-        attempt = Attempt(
+        name = f"{folder_name(shard.shard.name)}.{number}"
+        return Attempt(
             run=self._run.id,
             stage=shard.stage.name,
             shard=shard.shard.name,
             number=number,
-            folder=run_folder / f"{folder_name(shard.shard.name)}.{number}",
+            folder=self._supplier.run_folder(shard.stage.pool) / name,
+            state=state,
             hardware=shard.stage.hardware,
         )
-        self._runs.add_attempt(attempt)
-        shard.add(attempt)
-        return attempt
 
-    def _record_launch(self, shard: ShardState, handle: str | Waiting) -> None:
-        if isinstance(handle, Waiting):
-            shard.waiting = handle.reason
-            return
-        attempt = structs.replace(shard.attempts[-1], state=AttemptState.LAUNCHED, handle=handle)
-        shard.attempts[-1], shard.waiting = attempt, ""
-        self._runs.update_attempt(attempt)
+    def _record_launch(self, shard: ShardState, answer: str | Waiting | Refused) -> None:
+        attempt = shard.attempts[-1]
+        if isinstance(answer, Waiting):
+            shard.waiting = answer.reason
+        elif isinstance(answer, Refused):
+            self._close(shard, attempt, AttemptState.REFUSED, answer.reason)
+        else:
+            attempt = structs.replace(attempt, state=AttemptState.LAUNCHED, handle=answer)
+            self._runs.update_attempt(attempt)
+            shard.attempts[-1], shard.waiting = attempt, ""
 
 
-def _is_launched(shard: ShardState) -> bool:
-    return shard.active is not None and shard.active.state is AttemptState.LAUNCHED
+def _tell_to_stop(attempt: Attempt, why: bytes) -> None:
+    attempt.folder.mkdir(parents=True, exist_ok=True)
+    write_whole(AttemptFolder(attempt.folder).cancel, why)

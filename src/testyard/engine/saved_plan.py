@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from testyard.catalog.files import read_text
-from testyard.engine.jobs import Setting, folder_name, write_job
+from testyard.engine.jobs import Setting, Supplies, folder_name, write_job
 from testyard.engine.ledger import Ledger
 from testyard.engine.verdict import account_for
 from testyard.executors.local import run_supervisor
@@ -16,6 +16,7 @@ from testyard.model.errors import Source, UsageError, suggest
 from testyard.model.plan import Plan, SavedPlan
 from testyard.model.results import Report, Verdict
 from testyard.worker.folder import AttemptFolder
+from testyard.worker.gpus import VISIBLE
 
 FORMAT = 1
 LABEL = "testyard-shard.json"
@@ -52,13 +53,31 @@ def read_plan(path: Path) -> SavedPlan:
 def only_shard(plan: Plan, name: str) -> Plan:
     for stage in plan.stages:
         if shards := tuple(shard for shard in stage.shards if shard.name == name):
-            stage = structs.replace(stage, shards=shards, whole=False, left_out=())
+            # The other CI has placed the job, so it is a local one with the GPUs that it got.
+            pool = structs.replace(stage.pool, executor="local")
+            stage = structs.replace(stage, pool=pool, shards=shards, whole=False, left_out=())
             return structs.replace(plan, stages=(stage,), remarks=())
     names = (shard.name for stage in plan.stages for shard in stage.shards)
     raise UsageError(f"the plan has no shard {name!r}", suggest(name, names))
 
 
-def run_shard(plan_id: str, plan: Plan, setting: Setting, output: Path) -> Report:
+def supplies_in_place(plan: Plan, name: str) -> Supplies:
+    """The other CI carries artifacts, so wheels are looked for where their stages put them."""
+    stage = next(one for one in plan.stages if any(shard.name == name for shard in one.shards))
+    needed = [one.stage for one in plan.needed_by(stage)]
+    if any(one.dockerfile and one.name == stage.stage.image for one in needed):
+        fix = "Let the other CI build the image and run the job in it, or name a pushed image."
+        raise UsageError(f"{name} runs in the image that {stage.stage.image} builds", fix)
+    numbers = ",".join(map(str, range(stage.devices)))
+    return Supplies(
+        wheels=tuple(pattern for one in needed for pattern in one.artifacts),
+        env={VISIBLE: numbers} if stage.pool.simulated else {},
+    )
+
+
+def run_shard(
+    plan_id: str, plan: Plan, setting: Setting, supplies: Supplies, output: Path
+) -> Report:
     """`plan` holds that shard alone. Its results go into a new folder below `output`."""
     (stage,) = plan.stages
     (shard,) = stage.shards
@@ -67,7 +86,7 @@ def run_shard(plan_id: str, plan: Plan, setting: Setting, output: Path) -> Repor
     label = Label(plan_id, shard.name, uuid.uuid4().hex[:8], began)
     folder = output.absolute() / f"{folder_name(shard.name)}.{label.attempt}"
     try:
-        write_job(folder, setting, stage, shard, ledger)
+        write_job(folder, setting, stage, shard, ledger, supplies)
         (folder / LABEL).write_bytes(msgspec.json.encode(label))
     except OSError as error:
         raise UsageError(f"cannot write to {output}: {error.strerror}") from None

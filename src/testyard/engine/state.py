@@ -23,11 +23,22 @@ class ShardState:
         self.ledger = Ledger(stage.name)
         self.waiting = ""  # why it is not running yet
         self.is_running = False
+        self.has_told_of_hold = False
+        self.gone_since: float | None = None  # while its last events are awaited
         self._has_failed: bool | None = None
 
     def add(self, attempt: Attempt) -> None:
         self.attempts.append(attempt)
-        self.ledger.open(attempt.folder)
+        self.ledger.open(attempt.folder, attempt.events_end)
+
+    def close(self, attempt: Attempt) -> None:
+        self.attempts[-1], self.is_running, self.gone_since = attempt, False, None
+        if attempt.state is AttemptState.LOST:
+            self.ledger.ended = None  # it may have ended, but not all that it made has arrived
+
+    @property
+    def is_launched(self) -> bool:
+        return bool(self.attempts) and self.attempts[-1].state is AttemptState.LAUNCHED
 
     @property
     def active(self) -> Attempt | None:
@@ -40,8 +51,10 @@ class ShardState:
     @property
     def is_over(self) -> bool:
         """It has finished, or has had all its attempts."""
-        finished = bool(self.attempts) and self.attempts[-1].state is AttemptState.FINISHED
-        return finished or len(self.losses) >= MAX_LOSSES
+        last = self.attempts[-1].state if self.attempts else None
+        return (
+            last in (AttemptState.FINISHED, AttemptState.REFUSED) or len(self.losses) >= MAX_LOSSES
+        )
 
     @property
     def has_failed(self) -> bool:
@@ -66,6 +79,7 @@ class RunState:
         for attempt in attempts:
             self.shards[attempt.shard].add(attempt)
             self.ledgers[attempt.shard].read()
+            self.shards[attempt.shard].close(attempt)
         graph = {name: stage.needs for name, stage in stages.items()}
         self._ordered = [stages[name] for name in graphlib.TopologicalSorter(graph).static_order()]
         self._verdicts: dict[str, Verdict] = {}
@@ -108,6 +122,22 @@ class RunState:
                 return name
         return None
 
+    def has_room(self, shard: ShardState) -> bool:
+        """Whether the limits allow one more job. Free GPUs are the executor's business."""
+        pool, slots = shard.stage.pool, self.run.plan.request.slots
+        if pool.executor != "local" and not pool.max_parallel:
+            return True
+        launched = [one.stage for one in self.shards.values() if one.is_launched]
+        if (
+            pool.max_parallel
+            and sum(s.pool.name == pool.name for s in launched) >= pool.max_parallel
+        ):
+            return False
+        local = [stage for stage in launched if stage.pool.executor == "local"]
+        if pool.executor != "local" or slots:
+            return pool.executor != "local" or len(local) < (slots or 1)
+        return bool(shard.stage.stage.gpus) or all(stage.stage.gpus for stage in local)
+
     def is_finished(self, stops: dict[str, str]) -> bool:
         shards = self.shards.values()
         return all(not s.active and (s.is_over or s.stage.name in stops) for s in shards)
@@ -120,9 +150,14 @@ class RunState:
             for lost in losses:
                 message = f"attempt {lost.number} of {name} was lost: {lost.reason}"
                 notes.append(Remark(Severity.NOTE, message, one.stage.name))
-            if len(losses) >= MAX_LOSSES:
-                stops[name] = f"{name} lost all {MAX_LOSSES} attempts"
+            if one.attempts and one.attempts[-1].state is AttemptState.REFUSED:
+                stops[name] = "its job was refused"
+                notes.append(Remark(Severity.MISUSE, one.attempts[-1].reason, one.stage.name))
+            elif len(losses) >= MAX_LOSSES:
+                stops[name] = f"{name} lost all {MAX_LOSSES} attempts to the infrastructure"
             elif not one.ledger.ended:
                 stops[name] = stage_stops.get(one.stage.name, "the run has not ended")
+            if one.ledger.ended and one.ledger.fault:
+                notes.append(Remark(Severity.NOTE, one.ledger.fault, one.stage.name))
         report = judge(self.run.plan, self.ledgers, stops, self.cancelled)
         return structs.replace(report, run=self.run.id, remarks=(*report.remarks, *notes))

@@ -22,7 +22,10 @@ _MAX_FIXTURE_GUESS = 16
 
 def needs_survey(stage: StagePlan, known: History) -> bool:
     """Only a stage that can be collected here and now, before anything else has run."""
+    keys = stage.stage
     if stage.pool.executor != "local" or stage.needs or stage.after or not stage.whole:
+        return False
+    if keys.image or keys.setup or keys.install or keys.launcher:
         return False
     return any(_is_unknown(step, known) for step in stage.steps)
 
@@ -49,7 +52,9 @@ def survey(stage: StagePlan, setting: Setting, known: History) -> History:
         run_supervisor(AttemptFolder(Path(folder)))
         ledger.open(Path(folder))
         ledger.read()
-    history = History(dict(known.tests), dict(known.fixtures), known.startups, dict(known.members))
+    history = structs.replace(
+        known, tests=dict(known.tests), fixtures=dict(known.fixtures), members=dict(known.members)
+    )
     for step in steps:
         if step.suite and (collected := ledger.collections.get(step.name)):
             history.members.update(members_by_key(step.suite, collected.tests))

@@ -1,31 +1,37 @@
 """Runs attempts on this machine, each in a session of its own."""
 
+import contextlib
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from testyard.executors.protocol import Status, Waiting
+from testyard.executors.devices import Devices
+from testyard.executors.protocol import Launch, Refused, Status, Waiting
 from testyard.model.errors import UsageError
-from testyard.model.plan import StagePlan
 from testyard.model.run import Attempt
+from testyard.model.units import count
 from testyard.worker import processes
 from testyard.worker.folder import MARKER_VARIABLE, AttemptFolder
 
 _CANCEL_PATIENCE = 60  # the supervisor needs a few seconds, unless it is stopped or stuck
 
 
-def start_supervisor(folder: AttemptFolder) -> subprocess.Popen[bytes]:
+def start_supervisor(
+    folder: AttemptFolder, env: Mapping[str, str] | None = None, locks: Sequence[int] = ()
+) -> subprocess.Popen[bytes]:
     with folder.supervisor_log.open("ab") as log:
         return subprocess.Popen(
             [sys.executable, "-I", folder.worker, "supervise", folder.path],
             cwd=folder.path,
+            env=env,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
+            pass_fds=locks,
             start_new_session=True,
         )
 
@@ -41,11 +47,19 @@ def run_supervisor(folder: AttemptFolder) -> None:
 
 
 class LocalExecutor:
-    def __init__(self) -> None:
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self._env = env
+        self._devices = Devices(env)
         self._children: list[subprocess.Popen[bytes]] = []
 
-    def launch(self, attempt: Attempt, stage: StagePlan) -> str | Waiting:
-        child = start_supervisor(AttemptFolder(attempt.folder))
+    def launch(self, launch: Launch) -> str | Waiting | Refused:
+        lease = self._devices.lease(launch)
+        if lease is None:
+            return Waiting(f"for {count(launch.stage.devices, 'free GPU')}")
+        with contextlib.closing(lease):  # the supervisor holds it from here on
+            locks = [one.fileno() for one in lease.sockets]
+            folder = AttemptFolder(launch.attempt.folder)
+            child = start_supervisor(folder, {**self._env, **lease.env}, locks)
         self._children.append(child)
         process = processes.look_up(child.pid)
         return f"{socket.gethostname()} {child.pid} {process.born if process else 0}"
@@ -59,10 +73,11 @@ class LocalExecutor:
         self._children = [child for child in self._children if child.poll() is None]
         return [self._status(attempt) for attempt in attempts]
 
-    def cancel(self, attempt: Attempt) -> None:
-        asked = AttemptFolder(attempt.folder).cancel.stat().st_mtime
-        if time.time() - asked > _CANCEL_PATIENCE and (pid := self._supervisor(attempt)):
-            processes.send(pid, signal.SIGKILL)
+    def cancel(self, attempts: Sequence[Attempt]) -> None:
+        for attempt in attempts:
+            asked = AttemptFolder(attempt.folder).cancel.stat().st_mtime
+            if time.time() - asked > _CANCEL_PATIENCE and (pid := self._supervisor(attempt)):
+                processes.send(pid, signal.SIGKILL)
 
     def _status(self, attempt: Attempt) -> Status:
         if self._supervisor(attempt):

@@ -1,16 +1,31 @@
 """What the engine asks of an executor."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal, Protocol
 
 from msgspec import Struct
 
-from testyard.model.plan import StagePlan
+from testyard.model.plan import Shard, StagePlan
 from testyard.model.run import Attempt
+
+
+class Launch(Struct, frozen=True):
+    attempt: Attempt
+    stage: StagePlan
+    shard: Shard
+    avoid: Collection[str] = ()  # nodes, if any other will do
+    extra_seconds: float = 0  # to add to the time limit
+    slots: int = 1
 
 
 class Waiting(Struct, frozen=True):
     """The attempt cannot be launched just now."""
+
+    reason: str  # completes "waiting ..."
+
+
+class Refused(Struct, frozen=True):
+    """It never can be."""
 
     reason: str
 
@@ -18,17 +33,19 @@ class Waiting(Struct, frozen=True):
 class Status(Struct, frozen=True):
     state: Literal["queued", "running", "gone"]
     reason: str = ""
+    node: str = ""  # or several, with commas
+    is_nodes_fault: bool = False
+    linger: float = 0  # how late its last events may arrive
 
 
 class Executor(Protocol):
-    def launch(self, attempt: Attempt, stage: StagePlan) -> str | Waiting:
+    def launch(self, launch: Launch) -> str | Waiting | Refused:
         """Returns a handle. The attempt outlives the calling process."""
 
     def find(self, attempt: Attempt) -> str | Waiting | None:
         """The handle of an attempt whose launch may not have been recorded."""
 
-    def poll(self, attempts: Sequence[Attempt]) -> list[Status]:
-        """An attempt is `gone` only once nothing of it runs."""
+    def poll(self, attempts: Sequence[Attempt]) -> list[Status]: ...
 
-    def cancel(self, attempt: Attempt) -> None:
-        """Called at each tick until the attempt is gone."""
+    def cancel(self, attempts: Sequence[Attempt]) -> None:
+        """Called at each tick until they are gone. Their folders already say to stop."""

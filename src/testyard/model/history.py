@@ -26,11 +26,19 @@ class Timing(Struct, frozen=True, gc=False):
         return Timing((*self.samples, seconds)[-SAMPLES_KEPT:], None, fixtures)
 
 
+class Peak(Struct, frozen=True, gc=False):
+    """The most GPU memory seen on a test's fullest GPU, in its latest runs."""
+
+    samples_mib: tuple[int, ...]
+    total_mib: int
+
+
 class History(Struct, frozen=True):
     tests: dict[str, Timing] = {}
     fixtures: dict[str, Timing] = {}
     startups: dict[str, Timing] = {}  # by `startup_key`: the time to start and collect
     members: dict[str, tuple[str, ...]] = {}  # by `collection_key`: the tests last found there
+    peaks: dict[str, Peak] = {}
 
 
 def startup_key(stage: str, step: str) -> str:

@@ -42,6 +42,7 @@ class StagePlan(Struct, frozen=True, kw_only=True):
     shards: tuple[Shard, ...] = ()
     whole: bool = True  # False if only some of its shards were selected
     measured: bool = False  # False if the estimates are guesses
+    devices: int = 0  # GPUs for each shard, on each node
     left_out: tuple[LeftOut, ...] = ()
     needs: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
@@ -69,6 +70,18 @@ class Plan(Struct, frozen=True, kw_only=True):
     @property
     def simulated(self) -> bool:
         return any(stage.pool.simulated for stage in self.stages)
+
+    @property
+    def artifact_patterns(self) -> list[str]:
+        return [pattern for stage in self.stages for pattern in stage.stage.artifacts]
+
+    def needed_by(self, stage: StagePlan) -> list[StagePlan]:
+        """Directly or through others, in the plan's order."""
+        stages = {one.name: one for one in self.stages}
+        names = list(stage.needs)
+        for name in names:
+            names += [need for need in stages[name].needs if need not in names]
+        return [one for one in self.stages if one.name in names]
 
     @property
     def fail_fast(self) -> bool:

@@ -1,5 +1,7 @@
 """What the user asks of a run."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from testyard.model.units import Seconds
@@ -20,6 +22,11 @@ class Selection(Struct, frozen=True, kw_only=True, omit_defaults=True):
     disable_multi_gpu_test: bool = False
     disable_fail_fast: bool = False
     waived: bool = False
+    reuse_test: bool = False
+    reuse_from: int | None = None
+    disable_reuse_test: bool = False
+    detailed_log: bool = False
+    debug: bool = False
 
     @property
     def can_narrow(self) -> bool:
@@ -32,6 +39,7 @@ class Selection(Struct, frozen=True, kw_only=True, omit_defaults=True):
                 self.only_multi_gpu_test,
                 self.disable_multi_gpu_test,
                 self.waived,
+                self.debug,
             )
         )
 
@@ -45,6 +53,8 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     retries: int | None = None
     python: str | None = None
     site: str | None = None
+    install_mode: Literal["wheel", "source"] | None = None
+    commit: str | None = None  # to test instead of the working tree
 
     @property
     def is_partial(self) -> bool:

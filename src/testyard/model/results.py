@@ -1,5 +1,6 @@
 """What became of a run."""
 
+import re
 from enum import StrEnum
 
 from msgspec import Struct
@@ -65,6 +66,14 @@ class Result(Struct, frozen=True, gc=False):
     shard: str = ""
     leaked: tuple[str, ...] = ()  # commands that it left running
     output: tuple[LogSpan, ...] = ()
+    gpu_memory: int | None = None  # the peak in bytes, if it was sampled
+
+    @property
+    def leading_output(self) -> LogSpan | None:
+        """Of the last try, and of the rank that failed first if there are several."""
+        rank = re.match(r"rank (\d+): ", self.reason)
+        spans = [s for s in self.output if not rank or s.path.endswith(f"output-{rank[1]}.log")]
+        return spans[-1] if spans else None
 
 
 class Report(Struct, frozen=True, kw_only=True):

@@ -18,6 +18,13 @@ class Provenance(Struct, frozen=True, kw_only=True):
     sources: str | None = None  # the same, without untracked files that tests may write
     purpose: str = "local"
     trusted: bool = True
+    change: str | None = None  # the pull request, whose results serve no other
+
+
+class Snapshot(Struct, frozen=True):
+    archive: str
+    prefix: str  # the project's folder within it
+    original: str | None = None  # the working tree that it was made from
 
 
 class Run(Struct, frozen=True, kw_only=True):
@@ -28,6 +35,7 @@ class Run(Struct, frozen=True, kw_only=True):
     python: str  # for the stages that name none
     seed: int
     created: float
+    snapshot: Snapshot | None = None  # None: the working tree is tested in place
     verdict: Verdict | None = None
 
 
@@ -37,6 +45,7 @@ class AttemptState(StrEnum):
     FINISHED = "finished"
     LOST = "lost"
     CANCELLED = "cancelled"
+    REFUSED = "refused"  # by the executor, for good
 
 
 class Attempt(Struct, frozen=True, kw_only=True):
@@ -51,6 +60,8 @@ class Attempt(Struct, frozen=True, kw_only=True):
     hardware: str = ""
     image: str | None = None
     node: str = ""
+    faulty_node: str | None = None
+    events_end: int | None = None  # a lost job may write on, and that must not count
     began: float | None = None
     ended: float | None = None
 
@@ -71,4 +82,5 @@ class ShardProgress(Struct, frozen=True):
 class Progress(Struct, frozen=True):
     shards: tuple[ShardProgress, ...]
     seconds_left: float | None
-    news: tuple[str, ...]  # since the last time
+    news: tuple[str, ...]  # these two: since the last time
+    failures: tuple[str, ...] = ()

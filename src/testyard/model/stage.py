@@ -16,6 +16,11 @@ PRE_MERGE = "pre_merge"
 POST_MERGE = "post_merge"
 
 
+class FoundGpus(Struct, frozen=True):
+    name: str
+    count: int
+
+
 class Pool(Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str
     executor: Literal["local", "slurm"] = "local"
@@ -26,10 +31,31 @@ class Pool(Struct, frozen=True, kw_only=True, omit_defaults=True):
     simulated: bool = False
     facts: dict[str, Fact] = {}
     aliases: Strings = ()
+    max_parallel: Positive | None = None
+
+    # Slurm.
+    partition: str | None = None
+    account: str | None = None
+    gres: str = "gpu"
+    sbatch_args: Strings = ()
+    workdir: str | None = None
+
+    # Containers.
+    runtime: Literal["docker", "podman", "pyxis"] | None = None
+    mounts: Strings = ()
+    container_args: Strings = ()
+
+    # No key: what this machine turned out to have, for a local pool that declares no GPUs.
+    found: FoundGpus | None = None
 
     @property
     def has_gpus(self) -> bool:
         return bool(self.gpu or self.gpu_memory or self.gpus_per_node)
+
+
+class Checkout(Struct, frozen=True):
+    submodules: bool = True
+    lfs: bool = False
 
 
 class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -41,12 +67,23 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     list: str | None = None
     scripts: Strings = ()
     command: str | None = None
+    dockerfile: str | None = None
+    target: str | None = None
+    build_args: dict[str, str] = {}
+    artifacts: Strings = ()
 
     # Where.
     pool: str = "local"
     gpus: Count | None = None
     nodes: Positive = 1
     terms: dict[str, Fact] = {}
+    image: str | None = None
+    setup: str | None = None
+    install: Literal["wheel", "source"] | None = None
+    launcher: Literal["torchrun", "srun", "mpirun"] | None = None
+    launcher_args: Strings = ()
+    ranks: Positive | None = None
+    bind: bool = False
 
     # When.
     tier: str = PRE_MERGE
@@ -78,6 +115,16 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     restart_after_leak: bool = True
     fail_on_skip: bool = False
     allow_failure: bool = False
+    debug_hold: Seconds = Seconds(1800)
+
+    @property
+    def is_command(self) -> bool:
+        """It counts as one test, named after the stage."""
+        return bool(self.command or self.dockerfile)
+
+    @property
+    def rank_count(self) -> int:
+        return self.ranks or self.gpus or self.nodes
 
     @property
     def is_multi_gpu(self) -> bool:
@@ -103,6 +150,9 @@ def platform_names(stage: Stage, pool: Pool) -> set[str]:
 
 def hardware_of(stage: Stage, pool: Pool) -> str:
     """History is kept apart for each of these."""
+    found = pool.found.name if pool.found else None
+    if stage.gpus is None and found and not stage.is_command:
+        return found
     if not stage.gpus:
         return "cpu" if pool.name == "local" else f"cpu {pool.name}"
-    return f"{'simulated ' * pool.simulated}{stage.gpus}x {pool.gpu or pool.name}"
+    return f"{'simulated ' * pool.simulated}{stage.gpus}x {pool.gpu or found or pool.name}"

@@ -77,7 +77,7 @@ class Explainer:
         return failed[0].source, "; ".join(f"needs {one}, has {facts[one.key]}" for one in failed)
 
     def _in_stage(self, query: str, stage: Stage) -> list[Placement]:
-        if stage.command:
+        if stage.is_command:
             return []
         blocks = self._catalog.blocks(stage)
         if not blocks:

@@ -50,7 +50,13 @@ class Planner:
         chosen = self.selected(changed)
         if request.targets or request.selection.waived:
             chosen = {name: one for name, one in chosen.items() if one.shards or one.left_out}
+        if request.selection.debug and sum(len(one.shards) for one in chosen.values()) != 1:
+            fix = "Name one stage with --stage-list, or one shard if it has several."
+            raise UsageError("--debug keeps one allocation, so it takes exactly one shard", fix)
         stages = self._with_needs(chosen)
+        if request.install_mode and not any(one.stage.install for one in stages):
+            fix = f'Add install = "{request.install_mode}" to the stages that should install.'
+            raise UsageError("--install-mode overrides install, which no selected stage sets", fix)
         if not any(stage.shards or stage.left_out for stage in stages):
             self._check_emptiness(stages)
         remarks = [remark for stage in stages for remark in self._remarks(stage)]
@@ -74,6 +80,10 @@ class Planner:
         history = self._history_of(hardware_of(stage, pool))
         costs = Costs(stage, drafter.drafts, history, self._catalog.durations(stage))
         slots = (request.slots or 1) if pool.executor == "local" else 1
+        devices = (stage.gpus or 0) // stage.nodes
+        if stage.gpus is None and pool.found and not stage.is_command:
+            slots = min(slots, pool.found.count)
+            devices = pool.found.count // slots
         steps, shards = cut(stage, drafter.drafts, costs, slots)
         wants_list = any("{list_file}" in arg for arg in stage.args)
         return StagePlan(
@@ -83,6 +93,7 @@ class Planner:
             steps=steps,
             shards=shards,
             measured=costs.measured,
+            devices=devices,
             left_out=tuple(drafter.left_out),
             needs=stage.needs,
             listed=tuple(entry.id for entry in drafter.entries if wants_list),
@@ -136,12 +147,26 @@ class Planner:
         if request.selection.waived:
             raise UsageError("no test of the selected stages is waived")
         fix = "Name stages with --stage-list, or add a tier with --tier or --post-merge."
+        if request.selection.can_narrow:
+            fix = "Together the flags leave none. Drop one, or name stages with --stage-list."
         raise UsageError("the selection holds no stage", fix)
 
     def _remarks(self, planned: StagePlan) -> Iterator[Remark]:
         stage = planned.stage
         if planned.whole and not planned.shards and not planned.left_out:
             yield Remark(Severity.INCOMPLETE, "it lists no test that matches it", stage.name)
+        found = planned.pool.found
+        if (
+            found
+            and stage.gpus is None
+            and (self._request.slots or 1) > found.count
+            and planned.devices
+        ):
+            message = (
+                f"only {count(found.count, 'shard')} can run at once, one on each GPU; "
+                'for tests that need none, set gpus = 0 or CUDA_VISIBLE_DEVICES=""'
+            )
+            yield Remark(Severity.NOTE, message, stage.name)
         for shard in planned.shards:
             if stage.budget and planned.measured and shard.seconds > stage.budget:
                 longest = max(shard.entries, key=lambda share: share.seconds)
@@ -168,6 +193,7 @@ class Planner:
 def _with_overrides(stage: Stage, request: Request) -> Stage:
     """A time limit or retries meant for tests should not reach a build."""
     overrides: dict[str, object] = {"python": request.python}
+    overrides["install"] = stage.install and request.install_mode
     if stage.kind != "build":
         overrides |= {"timeout": request.timeout, "retries": request.retries}
     return structs.replace(stage, **{key: to for key, to in overrides.items() if to is not None})

@@ -53,16 +53,26 @@ class Drafter:
         self.entries = catalog.entries(stage)
         # A list's own SKIP is a waiver too, also for a broad entry that holds the same test.
         skips = [entry for entry in self.entries if entry.skip is not None]
-        self._waivers = Waivers([*skips, *([] if stage.command else catalog.waivers(stage))], today)
+        self._waivers = Waivers(
+            [*skips, *([] if stage.is_command else catalog.waivers(stage))], today
+        )
         self.left_out: list[LeftOut] = []
         self.drafts = self._draft()
 
     def _draft(self) -> list[Draft]:
         stage = self._stage
-        if stage.command:
+        if stage.is_command:
             if self._request.targets or self._request.selection.waived:
                 return []
-            command = ("bash", "-e", "-o", "pipefail", "-c", stage.command)
+            command: tuple[str, ...] = (
+                "{worker_python}",
+                "-I",
+                "{worker}",
+                "build-image",
+                "{task}",
+            )
+            if stage.command:
+                command = ("bash", "-e", "-o", "pipefail", "-c", stage.command)
             return [Draft(Step(stage.name, stage.timeout, 0, command), {stage.name: stage.name})]
         if not (stage.tests or stage.list or stage.scripts):
             return self._whatever_pytest_collects()

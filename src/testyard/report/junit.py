@@ -58,8 +58,8 @@ def _case(result: Result) -> TestCase:
         element = kind(printable(result.reason), result.outcome.value)
         element.text = printable(result.detail)
         case.result = [element]
-    if result.outcome.is_failure and result.output:
-        case.system_out = printable(read_span(result.output[-1], _OUTPUT_KEPT))
+    if result.outcome.is_failure and (span := result.leading_output):
+        case.system_out = printable(read_span(span, _OUTPUT_KEPT))
     return case
 
 

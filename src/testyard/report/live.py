@@ -12,13 +12,13 @@ from testyard.model.units import format_duration
 from testyard.report.text import one_line
 
 _PLAIN_INTERVAL = 15
-_MAX_NEWS = 100  # a thousand failures are better read in the report
+_MAX_FAILURES = 100  # a thousand are better read in the report
 _ROWS = 12
 
 
 @contextlib.contextmanager
-def progress_display() -> Iterator[Callable[[Progress], None]]:
-    if not sys.stderr.isatty():
+def progress_display(plain: bool = False) -> Iterator[Callable[[Progress], None]]:
+    if plain or not sys.stderr.isatty():
         yield _Plain().show
         return
     from rich.console import Console, Group
@@ -36,7 +36,7 @@ def progress_display() -> Iterator[Callable[[Progress], None]]:
     def show(progress: Progress) -> None:
         nonlocal drawn
         for line in news.of(progress):
-            console.print(Text(line, style="yellow"), no_wrap=True, overflow="ellipsis")
+            console.print(Text(line, style="yellow"), soft_wrap=True)
         if time.monotonic() - drawn < 0.2 or not progress.shards:
             return
         drawn = time.monotonic()
@@ -59,9 +59,9 @@ class _News:
         self._told = 0
 
     def of(self, progress: Progress) -> list[str]:
-        lines = [one_line(item, 300) for item in progress.news[: _MAX_NEWS - self._told]]
-        self._told += len(lines)
-        return lines
+        failures = progress.failures[: _MAX_FAILURES - self._told]
+        self._told += len(failures)
+        return [*(one_line(item, 300) for item in failures), *map(one_line, progress.news)]
 
 
 class _Plain:

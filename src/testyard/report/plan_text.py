@@ -41,8 +41,8 @@ def stage_lines(stage: StagePlan, entries: bool) -> Iterator[str]:
 
 
 def _content(stage: StagePlan, shard: Shard) -> str:
-    if stage.stage.command:
-        return one_line(stage.stage.command, 70)
+    if stage.stage.is_command:
+        return one_line(stage.stage.command or f"builds {stage.stage.dockerfile}", 70)
     if [share.id for share in shard.entries] == [EVERYTHING]:
         return "what pytest collects" if len(stage.shards) == 1 else "its share of the collection"
     if shard.tests > len(shard.entries) or not (stage.stage.tests or stage.stage.list):

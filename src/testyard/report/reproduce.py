@@ -16,11 +16,12 @@ def reproduce(plan: Plan, stage: StagePlan, result: Result, root: Path) -> str:
         words += ["--stage-list", stage.name]
     timeout = request.timeout and f"{request.timeout:g}s"
     options = {"--site": request.site, "--python": request.python, "--timeout": timeout}
+    options |= {"--install-mode": request.install_mode, "--commit": request.commit}
     words += [word for flag, value in options.items() if value for word in (flag, value)]
     if request.selection.waived:
         words.append("--waived")
     file, separator, rest = result.id.partition("::")
-    if not keys.command and os.path.basename(file) != "conftest.py":
+    if not keys.is_command and os.path.basename(file) != "conftest.py":
         path = os.path.relpath(root / ("." if keys.scripts else keys.root_of(file)) / file)
         words.append(
             f"./{path}{separator}{rest}" if path.startswith("-") else path + separator + rest

@@ -69,7 +69,7 @@ def _failure(result: Result, name_stage: bool) -> Iterator[str]:
     yield f"  {one_line(result.reason)}\n"
     if result.detail:
         yield _excerpt(result.detail, _DETAIL_LINES) + "\n"
-    output = read_span(result.output[-1], 64 << 10).strip("\n") if result.output else ""
+    output = read_span(span, 64 << 10) if (span := result.leading_output) else ""
     # The log ends with the stacks, which have just been shown.
     if output := without_own_frames(output.partition(STACKS_HEADING)[0]).strip("\n"):
         yield f"  {style('Output:', bold=True)}\n{_excerpt(output, _OUTPUT_LINES)}\n"

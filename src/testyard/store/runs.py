@@ -12,7 +12,7 @@ from sqlalchemy import Connection, RowMapping, insert, or_, select, update
 
 from testyard.model.errors import UsageError
 from testyard.model.plan import Plan
-from testyard.model.run import Attempt, Provenance, Run
+from testyard.model.run import Attempt, Provenance, Run, Snapshot
 from testyard.store.database import Database
 from testyard.store.schema import attempts, environments, plans, runs
 
@@ -23,9 +23,18 @@ class Runs:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def create(self, plan: Plan, provenance: Provenance, root: Path, python: str, seed: int) -> Run:
+    def create(
+        self,
+        plan: Plan,
+        provenance: Provenance,
+        root: Path,
+        python: str,
+        seed: int,
+        snapshot: Snapshot | None = None,
+    ) -> Run:
         values = {"python": python, "seed": seed, "created": time.time(), "root": str(root)}
         values |= msgspec.structs.asdict(provenance)
+        values["snapshot"] = msgspec.json.encode(snapshot).decode() if snapshot else None
         with self._database.write() as connection:
             new = insert(runs).values(**values, cancel_requested=False).returning(runs.c.id)
             run_id = connection.execute(new).scalar_one()
@@ -42,6 +51,7 @@ class Runs:
         fields = _fields(row) | {
             "plan": msgspec.json.decode(zlib.decompress(row["plan"]), type=Plan),
             "provenance": msgspec.convert(_fields(row), Provenance),
+            "snapshot": row["snapshot"] and msgspec.json.decode(row["snapshot"]),
         }
         return msgspec.convert(fields, Run, dec_hook=lambda _, path: Path(path))
 
@@ -87,6 +97,17 @@ class Runs:
             rows = connection.execute(query).mappings().all()
         home = self._database.home
         return [msgspec.convert(_fields(r), Attempt, dec_hook=lambda _, p: home / p) for r in rows]
+
+    def faults_by_node(self, since: float) -> dict[str, list[str]]:
+        """Why attempts were lost through each node's fault, in all runs."""
+        query = select(attempts.c.faulty_node, attempts.c.reason).where(
+            attempts.c.faulty_node.is_not(None), attempts.c.ended > since
+        )
+        faults: dict[str, list[str]] = {}
+        with self._database.read() as connection:
+            for node, reason in connection.execute(query.order_by(attempts.c.ended)):
+                faults.setdefault(node, []).append(reason)
+        return faults
 
     def add_attempt(self, attempt: Attempt, packages: Packages | None = None) -> None:
         with self._database.write() as connection:

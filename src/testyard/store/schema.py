@@ -1,6 +1,7 @@
 """The tables as they are now. A change needs a migration and a new `REVISION`."""
 
 from sqlalchemy import (
+    BigInteger,
     Boolean,
     Column,
     Double,
@@ -29,6 +30,8 @@ runs = Table(
     Column("sources", Text),
     Column("purpose", Text, nullable=False),
     Column("trusted", Boolean, nullable=False),
+    Column("change", Text),
+    Column("snapshot", Text),
     Column("root", Text, nullable=False),
     Column("python", Text, nullable=False),
     Column("seed", Integer, nullable=False),
@@ -65,6 +68,8 @@ attempts = Table(
     Column("image", Text),
     Column("environment", Text, ForeignKey("environments.digest")),
     Column("node", Text, nullable=False),
+    Column("faulty_node", Text, index=True),
+    Column("events_end", BigInteger),
     Column("began", Double),
     Column("ended", Double),
 )
@@ -98,6 +103,16 @@ results = Table(
     Column("shard", Text, nullable=False),
     Column("details", Text),
     sqlite_with_rowid=False,
+)
+
+# What went into each stage of a run, as one digest, and what a later run can take over from it.
+stage_inputs = Table(
+    "stage_inputs",
+    metadata,
+    Column("run", Integer, ForeignKey("runs.id"), primary_key=True),
+    Column("stage", Text, primary_key=True),
+    Column("digest", Text, index=True),
+    Column("record", LargeBinary),
 )
 
 # One row for each item of each field of `History`.

@@ -4,7 +4,15 @@ import importlib
 import os
 import sys
 
-ROLES = {"supervise": "supervisor", "keep": "keeper", "pytest": "plugin"}
+ROLES = {
+    "supervise": "supervisor",
+    "keep": "keeper",
+    "pytest": "plugin",
+    "prepare": "node.prepare",
+    "launch": "node.launcher",
+    "attach": "node.attach",
+    "build-image": "site.image",
+}
 
 if __name__ == "__main__":
     if sys.version_info < (3, 9):  # noqa: UP036 - this is the tests' interpreter, of any age

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from . import events as ev
+from .account import Account
 from .job import Step
 from .output import without_own_frames
 from .processes import describe_status
-from .watch import Account
 
 _USAGE_ERROR = 4
 
@@ -20,7 +20,7 @@ def conclude(step: Step, account: Account, exit: ev.Exited) -> Iterator[ev.Event
         yield _unfinished_test(account.test, account, exit)
     elif account.file:
         yield _unfinished_import(step, account, exit)
-    elif not account.reported and (problem := _unexplained_end(account, exit)):
+    elif not account.has_reported and (problem := _unexplained_end(account, exit)):
         yield problem
     yield from _leaks(account, exit)
 
@@ -44,14 +44,14 @@ def _unfinished_test(test: ev.Started, account: Account, exit: ev.Exited) -> ev.
         reason = "the test stopped pytest"
     else:
         reason = f"the test's process {describe_status(exit.status)}"
-    details = [account.failing.detail if account.failing else "", _stacks(exit)]
+    details = [account.failing.detail if account.failing else "", stacks_of(exit)]
     return ev.Finished(test.test, outcome, account.seconds, reason, "\n\n".join(details).strip())
 
 
 def _unfinished_import(step: Step, account: Account, exit: ev.Exited) -> ev.Finished:
     if account.timed_out:
         reason = f"still importing after {step.import_timeout:g}s (import_timeout)"
-        return ev.Finished(account.file, "timed_out", step.import_timeout, reason, _stacks(exit))
+        return ev.Finished(account.file, "timed_out", step.import_timeout, reason, stacks_of(exit))
     reason = f"pytest {describe_status(exit.status)} while it imported this file"
     return ev.Finished(account.file, "crashed", 0, reason, without_own_frames(exit.last_output))
 
@@ -62,12 +62,12 @@ def _unexplained_end(account: Account, exit: ev.Exited) -> ev.Problem | None:
     output = without_own_frames(exit.last_output)
     if session and session.explained:
         if account.timed_out:
-            return ev.Problem("note", "Python did not exit after the last test", _stacks(exit))
+            return ev.Problem("note", "Python did not exit after the last test", stacks_of(exit))
         if exit.status == session.status:
             return None
     if account.timed_out:
         when = "between tests" if account.collected else "at start (see import_timeout)"
-        return ev.Problem("failure", f"pytest hung {when}", _stacks(exit))
+        return ev.Problem("failure", f"pytest hung {when}", stacks_of(exit))
     if account.collected:
         # After a spoilt CUDA context even tearing down may abort.
         spoilt = account.restart and account.failing
@@ -83,5 +83,5 @@ def _leaks(account: Account, exit: ev.Exited) -> Iterator[ev.Leaked]:
         yield ev.Leaked(starter.get(pid, account.test.test if account.test else ""), command)
 
 
-def _stacks(exit: ev.Exited) -> str:
-    return without_own_frames(exit.stacks).strip()
+def stacks_of(exit: ev.Exited | None) -> str:
+    return without_own_frames(exit.stacks).strip() if exit else ""

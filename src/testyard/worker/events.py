@@ -13,7 +13,9 @@ from typing import Any, Literal
 MAX_LINE = 64 << 20  # holds the ids of half a million tests
 MAX_TEXT = 64 << 10
 
-Ending = Literal["passed", "failed", "crashed", "timed_out", "skipped", "xfailed", "waived"]
+Ending = Literal[
+    "passed", "failed", "crashed", "timed_out", "skipped", "xfailed", "waived", "reused"
+]
 # failure: the code is at fault. misuse: the command line or the environment is.
 # infrastructure: the machine is, so another attempt may succeed. note: nothing is.
 Blame = Literal["failure", "misuse", "infrastructure", "note"]
@@ -35,6 +37,40 @@ class Began(Event):
 class Environment(Event):
     python: str
     packages: dict[str, str]
+
+
+@dataclass
+class Image(Event):
+    """The image that the job runs in, or that it built."""
+
+    id: str
+
+
+@dataclass
+class Artifact(Event):
+    """Its content waits at `artifacts/DIGEST`."""
+
+    path: str
+    digest: str
+    executable: bool
+    fresh: bool  # written during this attempt
+
+
+@dataclass
+class GpuMemory(Event):
+    """A new peak on the test's fullest GPU."""
+
+    test: str
+    mib: int
+    total_mib: int
+
+
+@dataclass
+class Holding(Event):
+    """After `Ended`: the allocation is kept for debugging."""
+
+    seconds: float
+    command: str
 
 
 @dataclass
@@ -120,6 +156,8 @@ class Exited(Event):
     """A kept process and all its descendants are gone."""
 
     status: int  # negative: the signal that ended it
+    at: float = 0
+    killed: bool = False  # by order
     stacks: str = ""
     last_output: str = ""
     survivors: dict[str, str] = field(default_factory=dict)  # pid to command
@@ -130,6 +168,7 @@ class Problem(Event):
     blame: Blame
     message: str
     detail: str = ""
+    node: str = ""  # whose hardware is at fault
 
 
 @dataclass
@@ -142,22 +181,37 @@ class Ended(Event):
 KINDS: dict[str, type[Event]] = {kind.__name__: kind for kind in Event.__subclasses__()}
 
 
+def reused(test: str, run: int) -> Finished:
+    return Finished(test, "reused", reason=f"passed in run {run}")
+
+
+def run_of(reason: str) -> int:
+    """The run that a reused test's reason names."""
+    number = reason.rpartition(" ")[2]
+    return int(number) if number.isdecimal() else 0
+
+
 def clip(text: str, limit: int = MAX_TEXT) -> str:
     if len(text) <= limit:
         return text
     return f"{text[: limit // 2]} [... {len(text) - limit} characters ...] {text[-limit // 2 :]}"
 
 
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+def encode(event: Event) -> bytes:
+    line = _to_json({"event": type(event).__name__, **vars(event)})
+    return line.encode(errors="replace") + b"\n"
+
+
 class Writer:
     def __init__(self, path: Path) -> None:
-        # Bound now, since tests patch `os` and `json`.
         self._file = open(path, "ab", buffering=0)  # noqa: SIM115 - open for the process's life
-        self._encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
     def write(self, event: Event) -> None:
         """One system call an event, so that several processes can append to one file."""
-        line = self._encode({"event": type(event).__name__, **vars(event)}) + "\n"
-        data = line.encode(errors="replace")
+        data = encode(event)
         if self._file.write(data) != len(data):
             raise OSError(f"no space left for {self._file.name}")
 
@@ -174,9 +228,10 @@ def open_plain_file(path: Path) -> int:
 class Tail:
     """Reads the whole lines that were added to a file since the last call."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, end: int | None = None) -> None:
         self.path = path
-        self._offset = 0
+        self.offset = 0
+        self._end = end
 
     def lines(self) -> Iterator[bytes]:
         try:
@@ -185,15 +240,15 @@ class Tail:
         except FileNotFoundError:
             return
         with open(descriptor, "rb") as file:
-            file.seek(self._offset)
-            while True:
+            file.seek(self.offset)
+            while self._end is None or self.offset < self._end:
                 line = file.readline(MAX_LINE)
                 if len(line) == MAX_LINE:
                     raise OSError(f"{self.path} has a line of over {MAX_LINE >> 20} MiB")
                 # NFS shows zeros where a write has not arrived yet.
                 if not line.endswith(b"\n") or b"\0" in line:
                     return
-                self._offset += len(line)
+                self.offset += len(line)
                 yield line
 
 

@@ -9,6 +9,8 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from .job import Job, load_job
+
 MARKER_VARIABLE = "TESTYARD_ATTEMPT"  # set for all that an attempt starts
 _PACKAGE = "testyard_worker"
 
@@ -21,6 +23,9 @@ class AttemptFolder:
         self.cancel = path / "cancel"
         self.supervisor_log = path / "supervisor.log"
         self.worker = path / _PACKAGE / "__main__.py"
+        self.copy = path / "tree"  # of the snapshot
+        self.inputs = path / "inputs"
+        self.artifacts = path / "artifacts"
         self._claim = path / "claim"
 
     def create(self, job: bytes) -> None:
@@ -33,6 +38,9 @@ class AttemptFolder:
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, copy)
         write_whole(self.job, job)
+
+    def load_job(self) -> Job:
+        return load_job(json.loads(self.job.read_bytes()))
 
     def claim(self, **claimant: Any) -> bool:
         """True for exactly one caller. A hard link is atomic on NFS too."""

@@ -62,6 +62,56 @@ class Retries:
 
 
 @dataclass(frozen=True)
+class Hardware:
+    nodes: int = 1
+    gpus: int = 0  # on each node
+    # checked: verified before any test. found: whatever the machine had. simulated: only numbers.
+    mode: str = "simulated"
+    memory_mib: int | None = None
+    compute_capability: str | None = None
+
+    @property
+    def has_real_gpus(self) -> bool:
+        return self.gpus > 0 and self.mode != "simulated"
+
+
+@dataclass(frozen=True)
+class Launcher:
+    name: str
+    ranks: int
+    args: tuple[str, ...] = ()
+    bind: bool = False
+
+
+@dataclass(frozen=True)
+class Container:
+    image: str
+    runtime: str | None = None  # None: Podman or Docker, whichever is there
+    archive: str | None = None  # to load it from, on a node that lacks it
+    mounts: tuple[str, ...] = ()
+    args: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ImageBuild:
+    dockerfile: str
+    runtime: str | None = None
+    target: str | None = None
+    args: dict[str, str] = field(default_factory=dict)
+    store: str | None = None  # a folder through which other nodes get the image
+    squashfs: bool = False  # pyxis needs one
+
+
+@dataclass(frozen=True)
+class Input:
+    """An artifact of an earlier stage. It waits at `inputs/SHARD/PATH`, and goes to `PATH`."""
+
+    shard: str
+    path: str
+    digest: str
+
+
+@dataclass(frozen=True)
 class Job:
     shard: str
     index: int
@@ -73,9 +123,28 @@ class Job:
     retries: Retries = Retries()
     restart_after_leak: bool = True
     survey: bool = False  # collect, report shared fixtures, and run nothing
-    # What earlier attempts of this shard have done.
+
+    # Where and how it runs.
+    hardware: Hardware = Hardware()
+    launcher: Launcher | None = None
+    container: Container | None = None
+    image_build: ImageBuild | None = None
+    hold: float = 0  # seconds to keep the allocation after a failure
+
+    # What it needs first, and what it leaves.
+    snapshot: str | None = None  # an archive to unpack as the private copy that holds `tree`
+    original: str | None = None  # the working tree that the snapshot stands for
+    setup: str | None = None
+    setup_picks_python: bool = False
+    install: str | None = None
+    wheels: tuple[str, ...] = ()  # patterns, relative to the tree
+    inputs: tuple[Input, ...] = ()
+    artifacts: tuple[str, ...] = ()
+
+    # What earlier attempts and runs have done.
     tries: dict[str, int] = field(default_factory=dict)
     to_retry: tuple[str, ...] = ()
+    reuse: dict[str, int] = field(default_factory=dict)  # the run in which each test passed
     format: int = FORMAT
 
 
@@ -87,8 +156,14 @@ def load_step(fields: dict[str, Any]) -> Step:
 
 
 def load_job(fields: dict[str, Any]) -> Job:
-    nested = {
-        "steps": tuple(map(load_step, fields["steps"])),
-        "retries": Retries(**fields["retries"]),
+    parts = {
+        "retries": Retries,
+        "hardware": Hardware,
+        "launcher": Launcher,
+        "container": Container,
+        "image_build": ImageBuild,
     }
+    nested = {name: kind(**fields[name]) for name, kind in parts.items() if fields[name]}
+    nested["steps"] = tuple(map(load_step, fields["steps"]))
+    nested["inputs"] = tuple(Input(**one) for one in fields["inputs"])
     return Job(**{**fields, **nested})

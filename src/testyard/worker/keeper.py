@@ -9,15 +9,16 @@ import os
 import select
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 
 from . import processes
 from .events import Exited, Problem, Writer, clip
+from .node.state import Node
 from .output import STACKS_HEADING, Log, marker
-from .task import INTERRUPT, KILL, Task
+from .task import INTERRUPT, KILL, STACKS_SIGNAL, Task
 
-STACKS_SIGNAL = signal.SIGRTMIN + 7  # tests take SIGUSR1 and SIGUSR2 for themselves
 _HELPER_GRACE = 0.5  # helpers such as multiprocessing's notice by themselves that pytest ended
 _TICK = 0.05
 
@@ -30,8 +31,9 @@ def main(folder: str) -> int:
 class Keeper:
     def __init__(self, task: Task) -> None:
         self._task = task
-        self._events = Writer(task.stream)
-        self._log = Log(task.log, task.token, self._events)
+        self._events = Writer(task.stream(task.rank))
+        self._log = Log(task.log(task.rank), task.token, self._events)
+        self._node = Node(task)
         self._parent = os.getppid()
         self._pipe, self._pipe_input = os.pipe()
         self._pipe_open = True
@@ -48,32 +50,43 @@ class Keeper:
             self._events.write(
                 Problem("misuse", f"cannot start {error.filename}: {error.strerror}")
             )
-            self._events.write(Exited(127))
+            self._events.write(Exited(127, time.time()))
             return
-        stacks = self._obey()
+        order = self._obey()
+        ended, killed = time.time(), not self._has_exited()
+        stacks = self._kill() if killed else ""
         survivors = self._end_descendants()
         if stacks:
             self._log.feed(f"{STACKS_HEADING}\n{stacks}".encode())
         self._log.close()
+        if self._status == -signal.SIGTERM:
+            time.sleep(0.5)  # Slurm signals a job's processes one by one, and we may be next
         # After a signal from outside, the tests are not to blame for how they ended.
-        if self._status is not None and not self._terminated:
-            self._events.write(Exited(self._status, stacks, self._log.last_output, survivors))
+        if self._status is None or self._terminated:
+            return
+        output = self._log.last_output
+        self._events.write(Exited(self._status, ended, killed, stacks, output, survivors))
+        if order != INTERRUPT and (self._status < 0 or survivors):
+            for problem in self._node.wait_for_gpu_memory(lambda: self._terminated):
+                self._events.write(problem)
 
     def _on_signal(self, *_: object) -> None:
         self._terminated = True
 
     def _start(self) -> subprocess.Popen[bytes]:
-        task = self._task
+        task, python = self._task, self._node.python
         if task.step.suite:
-            command = [task.python, str(task.attempt.worker), "pytest", task.folder]
+            command = [python, str(task.attempt.worker), "pytest", task.folder]
             cwd = os.path.join(task.tree, task.step.suite.cwd)
         else:
-            command, cwd = list(task.step.command), task.tree
+            words = {"{python}": python, "{worker_python}": sys.executable, "{task}": task.folder}
+            words["{worker}"] = str(task.attempt.worker)
+            command, cwd = [words.get(word, word) for word in task.step.command], task.tree
             self._log.feed(marker(task.token, task.step.name))
         child = subprocess.Popen(
             command,
             cwd=cwd,
-            env={**os.environ, "PWD": os.path.normpath(cwd)},
+            env={**self._node.environment_of_rank(), "PWD": os.path.normpath(cwd)},
             stdin=subprocess.DEVNULL,
             stdout=self._pipe_input,
             stderr=self._pipe_input,
@@ -84,15 +97,16 @@ class Keeper:
         return child
 
     def _obey(self) -> str:
-        """Wait for the child to end, or end it. Returns its stacks if it had to be killed."""
+        """Wait until the child has ended or must be killed. Returns the first order, if any."""
         order = self._wait_for_order("")
         if order == INTERRUPT:
             # Only pytest itself: a test whose servers died first would report a false failure.
             pid = self._child.pid
             processes.send(pid if self._task.step.suite else -pid, signal.SIGINT)
             self._wait_for_order(INTERRUPT)
-        if self._has_exited():
-            return ""
+        return order
+
+    def _kill(self) -> str:
         stacks = self._take_stacks()
         processes.send(self._child.pid, signal.SIGKILL)
         self._pump_until(self._has_exited, 30)
@@ -103,12 +117,12 @@ class Keeper:
             if self._terminated or os.getppid() != self._parent:
                 self._terminated = True
                 return KILL
-            if (order := self._task.current_order()) != obeyed:
+            if (order := self._task.current_order()) in (INTERRUPT, KILL) and order != obeyed:
                 return order
         return obeyed
 
     def _take_stacks(self) -> str:
-        file = self._task.stacks
+        file = self._task.stacks(self._task.rank)
         if self._terminated or not file.exists():
             return ""
         processes.send(self._child.pid, STACKS_SIGNAL)

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import os
+import shlex
 import shutil
 import signal
 import socket
 import subprocess
-import sys
 import time
 from pathlib import Path
 
 from . import events as ev
 from . import processes
-from .blame import conclude
 from .folder import MARKER_VARIABLE, AttemptFolder
-from .job import FORMAT, Job, Step, load_job
-from .surroundings import surroundings
+from .job import FORMAT, Job, Step
+from .node.health import node_name
+from .progress import Progress
+from .sampler import Sampler
+from .site import Unavailable, files
+from .site.commands import Site
 from .task import Task
-from .watch import Account, Watch
+from .watch import Watch
+
+_PREPARE_TIMEOUT = 4 * 3600  # it may pull an image, and build from source
 
 
 class Stopped(Exception):
@@ -32,12 +35,17 @@ def main(path: str) -> int:
     me = processes.look_up(os.getpid())
     assert me
     if not folder.claim(host=socket.gethostname(), pid=me.pid, born=me.born):
-        return 0  # launched twice, or cancelled before it began
+        return 0  # launched twice
     processes.adopt_orphans()
     os.environ[MARKER_VARIABLE] = path
-    job = load_job(json.loads(folder.job.read_bytes()))
-    with contextlib.suppress(Stopped):
-        Supervisor(folder, job).supervise()
+    try:
+        Supervisor(folder, folder.load_job()).supervise()
+    except Stopped:
+        return 1
+    finally:
+        processes.end(lambda: processes.descendants(os.getpid()))
+        for spent in (folder.copy, folder.inputs):
+            shutil.rmtree(spent, ignore_errors=True)
     return 0
 
 
@@ -47,25 +55,42 @@ class Supervisor:
         self._job = job
         self._events = ev.Writer(folder.events)
         self._tail = ev.Tail(folder.events)
-        self._tries = dict(job.tries)
-        self._to_retry = set(job.to_retry)
-        self._results = 0
-        self._harmless: set[str] = set()
+        self._site = Site(job, folder, self._events)
+        self._progress = Progress(job)
+        self._sampler = Sampler(self._events)
+        self._is_prepared = False
         self._launches = 0
         self._signalled = False
-        # Of the current step.
-        self._collected: ev.Collected | None = None
-        self._broken_files: list[str] = []
-        self._round: set[str] = set()
 
     def supervise(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._on_signal)
-        self._events.write(ev.Began(FORMAT, socket.gethostname(), time.time()))
-        with surroundings(self._job) as self._env:
-            for step in self._job.steps:
+        self._events.write(ev.Began(FORMAT, node_name(), time.time()))
+        try:
+            self._work()
+        except (Unavailable, OSError) as error:
+            self._events.write(ev.Problem("infrastructure", str(error), self._own_log()))
+            raise Stopped from None
+        finally:
+            self._site.close()
+
+    def _work(self) -> None:
+        job, progress = self._job, self._progress
+        self._check_cancelled()
+        files.lay_out(job, self._folder)
+        stamps = files.stamps(job)
+        self._site.open()
+        if self._prepare():
+            if job.hardware.has_real_gpus:
+                self._sampler.calibrate()
+            for step in job.steps:
                 self._run_step(step)
+            is_build = not progress.failing and all(step.suite is None for step in job.steps)
+            for event in files.collect(job, self._folder, stamps, required=is_build):
+                self._emit(event)
         self._events.write(ev.Ended(time.time()))
+        if job.hold and (progress.failing or progress.has_problem):
+            self._hold()
 
     def _on_signal(self, *_: object) -> None:
         self._signalled = True
@@ -73,94 +98,148 @@ class Supervisor:
     def _is_cancelled(self) -> bool:
         return self._signalled or self._folder.cancel.exists()
 
+    def _check_cancelled(self) -> None:
+        if self._is_cancelled():
+            raise Stopped
+
+    def _emit(self, event: ev.Event) -> None:
+        self._events.write(event)
+        for line in self._tail.lines():
+            self._progress.record(ev.parse(line))
+
+    def _prepare(self) -> bool:
+        job = self._job
+        if not (job.setup or job.install or job.hardware.has_real_gpus):
+            return True
+        command = ("{worker_python}", "-I", "{worker}", "prepare", "{task}")
+        task = self._new_task(Step("setup", _PREPARE_TIMEOUT, command=command))
+        task.ranks, task.bind = job.hardware.nodes, False
+        task.launcher = "srun" if task.ranks > 1 else ""
+        watch = self._watch(task)
+        self._stop_after_fault(watch)
+        failed = [one.exit for one in watch.accounts if one.exit and one.exit.status]
+        for exit in sorted(failed, key=lambda exit: exit.at)[:1]:
+            output, _, reason = exit.last_output.rpartition("\n")
+            self._emit(ev.Problem("failure", "setup hung" if exit.killed else reason, output))
+        self._is_prepared = not failed and not self._progress.has_problem
+        return self._is_prepared
+
     def _run_step(self, step: Step) -> None:
-        self._collected, self._broken_files, self._round = None, [], set()
+        progress = self._progress
+        progress.begin_step()
         if step.suite is None:
-            while step.name not in self._tries or step.name in self._to_retry:
-                self._launch(step)
+            if step.name in self._job.reuse and step.name not in progress.tries:
+                self._emit(ev.reused(step.name, self._job.reuse[step.name]))
+            while step.name not in progress.tries or step.name in progress.to_retry:
+                if not self._launch(step):
+                    return
             return
-        while self._launch(step) and self._has_untried_tests():
-            pass
-        while self._collected and not self._job.survey:
-            self._round = self._to_retry.intersection(self._collected.tests)
-            if not self._round:
+        while self._launch(step) and progress.has_untried_tests:
+            if self._job.survey and progress.collected:
                 return
-            while self._round:
+        while progress.collected and not self._job.survey:
+            progress.round = progress.to_retry.intersection(progress.collected.tests)
+            if not progress.round:
+                return
+            while progress.round:
                 if not self._launch(step):
                     return
 
-    def _has_untried_tests(self) -> bool:
-        if self._collected is None:
-            return bool(self._broken_files)
-        untried = any(test not in self._tries for test in self._collected.tests)
-        return untried and not self._job.survey
-
     def _launch(self, step: Step) -> bool:
-        """Run the step in a fresh process. False if that brought it no further."""
-        if self._is_cancelled():
-            raise Stopped
-        before = self._results + len(self._broken_files)
-        task = self._new_task(step)
+        """Run the step in a fresh process. False if another would bring it no further."""
+        progress = self._progress
+        before = progress.mark
         if step.suite is None:
             self._events.write(ev.Started(step.name, step.timeout))
-        account = self._watch(task)
-        if self._is_cancelled():
-            raise Stopped
-        if account.exit is None:
-            self._events.write(ev.Problem("infrastructure", "the tests' keeper process was lost"))
-            raise Stopped
-        if account.file:
-            self._broken_files.append(account.file)
-        for event in conclude(step, account, account.exit):
-            if not (isinstance(event, ev.Finished) and account.file in self._tries):
-                self._events.write(event)
-        for line in self._tail.lines():
-            self._record(ev.parse(line))
-        survivors = account.exit.survivors
-        self._harmless.update(one.kind for one in account.spawned if str(one.pid) not in survivors)
-        gave_up = not (account.collected or account.file)
-        return not gave_up and self._results + len(self._broken_files) > before
+        watch = self._watch(self._new_task(step))
+        importing = {account.file for account in watch.accounts}
+        for event in watch.conclusions():
+            if isinstance(event, ev.Finished) and event.test in importing:
+                progress.broken_files.append(event.test)
+                if event.test in progress.tries:  # an earlier attempt has said so
+                    continue
+            self._emit(event)
+        self._stop_after_fault(watch)
+        for account in watch.accounts:
+            survivors = account.exit.survivors if account.exit else {}
+            progress.harmless.update(s.kind for s in account.spawned if str(s.pid) not in survivors)
+        got_going = step.suite is None or any(a.collected or a.file for a in watch.accounts)
+        return got_going and progress.mark > before
 
     def _new_task(self, step: Step) -> Task:
-        job = self._job
+        job, progress, launcher = self._job, self._progress, self._job.launcher
         self._launches += 1
-        task = Task(
+        return Task(
             folder=str(self._folder.path / f"task-{self._launches}"),
             step=step,
             tree=job.tree,
             python=job.python,
+            scratch=self._site.scratch,
+            env=self._site.env,
+            prepared=self._is_prepared,
+            launcher=launcher.name if launcher else "",
+            ranks=launcher.ranks if launcher else 1,
+            bind=launcher.bind if launcher else False,
             index=job.index,
             seed=job.seed,
             survey=job.survey,
             restart_after_leak=job.restart_after_leak,
-            announced=self._collected.digest if self._collected else "",
-            done=list(self._tries),
-            retry=sorted(self._round),
-            broken_files=self._broken_files,
-            harmless=sorted(self._harmless),
+            expects_cuda=job.hardware.has_real_gpus and job.hardware.mode == "checked",
+            tests_wheel=job.install == "wheel",
+            moved=(job.original, str(self._folder.copy)) if job.original else None,
+            announced=progress.collected.digest if progress.collected else "",
+            done=list(progress.tries),
+            retry=sorted(progress.round),
+            reuse=job.reuse,
+            broken_files=progress.broken_files,
+            harmless=sorted(progress.harmless),
         )
+
+    def _watch(self, task: Task) -> Watch:
+        self._check_cancelled()
         task.save()
-        return task
-
-    def _watch(self, task: Task) -> Account:
-        command = [sys.executable, "-I", str(self._folder.worker), "keep", task.folder]
-        keeper = subprocess.Popen(command, env=self._env, start_new_session=True)
+        watch = Watch(task, self._tail, self._events, self._progress.record)
+        child = subprocess.Popen(
+            self._site.command(task),
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+            preexec_fn=lambda: processes.die_with_parent(signal.SIGTERM),
+        )
         try:
-            watch = Watch(task, self._tail, self._record)
-            return watch.follow(lambda: keeper.poll() is None, self._is_cancelled)
+            with self._sampler.sampling(watch.current_test):
+                watch.follow(lambda: child.poll() is None, self._is_cancelled)
         finally:
-            processes.end(lambda: processes.descendants(os.getpid()))
-            keeper.poll()
-            processes.reap()
+            if not self._site.container:  # whose own processes must stay
+                processes.end(lambda: processes.descendants(os.getpid()))
+                child.poll()
+                processes.reap()
             shutil.rmtree(task.path, ignore_errors=True)
+        self._check_cancelled()
+        problems = [problem for account in watch.accounts for problem in account.problems]
+        if not problems and not all(account.exit for account in watch.accounts):
+            what = f"a rank of {task.launcher}" if task.launcher else "the tests' keeper process"
+            raise Unavailable(f"{what} was lost")
+        return watch
 
-    def _record(self, event: ev.Event) -> None:
-        if isinstance(event, ev.Collected):
-            self._collected = self._collected or event
-        elif isinstance(event, ev.Finished):
-            self._results += 1
-            tries = self._tries[event.test] = self._tries.get(event.test, 0) + 1
-            self._round.discard(event.test)
-            self._to_retry.discard(event.test)
-            if self._job.retries.left(tries, event.outcome, event.seconds):
-                self._to_retry.add(event.test)
+    def _stop_after_fault(self, watch: Watch) -> None:
+        if any(p.blame == "infrastructure" for one in watch.accounts for p in one.problems):
+            raise Stopped
+
+    def _hold(self) -> None:
+        task = self._new_task(self._job.steps[0])
+        task.save()
+        script = self._folder.path / "attach.sh"
+        script.write_text(f"exec {shlex.join(self._site.attach_command(task))}\n")
+        self._events.write(ev.Holding(self._job.hold, shlex.join(["sh", str(script)])))
+        deadline = time.monotonic() + self._job.hold
+        while time.monotonic() < deadline and not self._is_cancelled():
+            time.sleep(0.1)
+
+    def _own_log(self) -> str:
+        """The end of what srun, the launcher or the container runtime printed."""
+        log = self._folder.supervisor_log
+        if not log.exists():
+            return ""
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - 2000))
+            return file.read().decode(errors="replace").strip()

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from .folder import AttemptFolder, write_whole
+from .folder import AttemptFolder
 from .job import Step, load_step
+from .ranks import rank_under
 
 # The supervisor's orders to a running task.
 INTERRUPT = "interrupt"  # as Ctrl-C, so that fixtures are torn down
 KILL = "kill"  # take the threads' stacks, then kill
+# What ranks read between tests, besides the number of tests that all of them have finished.
+STOP = "stop"
+STACKS_SIGNAL = signal.SIGRTMIN + 7  # tests take SIGUSR1 and SIGUSR2 for themselves
 
 
 @dataclass
@@ -21,14 +26,24 @@ class Task:
     step: Step
     tree: str
     python: str
+    scratch: str  # the same path on each node
+    env: dict[str, str]
     token: str = field(default_factory=lambda: os.urandom(8).hex())  # of its log's markers
+    prepared: bool = False  # each node has saved its state
+    launcher: str = ""
+    ranks: int = 1
+    bind: bool = False
     index: int = 0
     seed: int = 0
     survey: bool = False
     restart_after_leak: bool = True
+    expects_cuda: bool = False
+    tests_wheel: bool = False
+    moved: tuple[str, str] | None = None  # a working tree, and the copy that stands for it
     announced: str = ""  # digest of the collection whose tests are already named
     done: list[str] = field(default_factory=list)
     retry: list[str] = field(default_factory=list)
+    reuse: dict[str, int] = field(default_factory=dict)
     broken_files: list[str] = field(default_factory=list)  # importing these kills pytest
     harmless: list[str] = field(default_factory=list)  # kinds of process that end with pytest
 
@@ -41,20 +56,27 @@ class Task:
         return AttemptFolder(self.path.parent)
 
     @property
-    def stream(self) -> Path:
-        return self.attempt.events
+    def rank(self) -> int:
+        """Of the calling process."""
+        return rank_under(self.launcher, os.environ)[0] if self.launcher else 0
 
-    @property
-    def log(self) -> Path:
-        return self.attempt.path / "output.log"
+    def stream(self, rank: int) -> Path:
+        """A lone process writes the attempt's events itself, so that no crash can lose one."""
+        return self.path / f"events-{rank}.jsonl" if self.ranks > 1 else self.attempt.events
 
-    @property
-    def stacks(self) -> Path:
-        return self.path / "stacks"
+    def log(self, rank: int) -> Path:
+        return self.attempt.path / (f"output-{rank}.log" if self.ranks > 1 else "output.log")
+
+    def stacks(self, rank: int) -> Path:
+        return self.path / f"stacks-{rank}"
 
     def save(self) -> None:
         self.path.mkdir()
+        # Each file is there before anyone looks for it, since NFS remembers a miss.
         self.order("")
+        self.give_turn("0")
+        for rank in range(self.ranks):
+            self.stream(rank).touch()
         (self.path / "task.json").write_text(json.dumps({**vars(self), "step": asdict(self.step)}))
 
     @classmethod
@@ -63,10 +85,16 @@ class Task:
         return cls(**{**fields, "step": load_step(fields["step"])})
 
     def order(self, order: str) -> None:
-        write_whole(self.path / "order", order.encode())
+        (self.path / "order").write_text(order)
 
     def current_order(self) -> str:
         try:
             return (self.path / "order").read_text()
         except FileNotFoundError:
             return KILL  # the attempt's folder is gone, so nobody is listening
+
+    def give_turn(self, turn: str) -> None:
+        (self.path / "turn").write_text(turn)
+
+    def current_turn(self) -> str:
+        return (self.path / "turn").read_text()

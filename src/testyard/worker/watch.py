@@ -1,60 +1,76 @@
-"""Follows one task to its end, holds it to its deadlines, and says what became of it."""
+"""Follows one task to its end and holds it to its deadlines."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 
 from . import events as ev
+from .account import Account
+from .blame import conclude
+from .lockstep import Lockstep
 from .task import INTERRUPT, KILL, Task
 
 _EXIT_GRACE = 10  # for threads and children that keep Python alive after pytest has ended
 _CANCEL_GRACE = 3
-_KEEPER_GRACE = 45  # a killed process can take long to give up its GPU memory
-
-
-@dataclass
-class Account:
-    """Where a task stood when it ended."""
-
-    test: ev.Started | None = None
-    seconds: float = 0  # that the unfinished test had run
-    file: str = ""
-    failing: ev.Failing | None = None
-    collected: bool = False
-    restart: bool = False
-    session: ev.SessionEnded | None = None
-    exit: ev.Exited | None = None
-    timed_out: bool = False
-    reported: bool = False  # a problem was reported
-    spawned: list[ev.Spawned] = field(default_factory=list)
+_PEER_GRACE = 3  # for the other ranks to report what they saw
+_KEEPER_GRACE = 150  # to end every process, and to see their GPU memory return
 
 
 class Watch:
-    def __init__(self, task: Task, tail: ev.Tail, record: Callable[[ev.Event], None]) -> None:
+    def __init__(
+        self, task: Task, tail: ev.Tail, events: ev.Writer, record: Callable[[ev.Event], None]
+    ) -> None:
         self._task = task
         self._tail = tail
+        self._events = events
         self._record = record
-        self._account = Account()
+        self._ranks = Lockstep(task) if task.ranks > 1 else None
+        self._overall = Account()
         self._order = ""
-        self._since = time.monotonic()
-        self._allowed = task.step.import_timeout
+        self._broken_at: float | None = None
+        self._is_ending = False
+        self._allow(task.step.import_timeout or task.step.timeout)
 
-    def follow(self, is_running: Callable[[], bool], is_cancelled: Callable[[], bool]) -> Account:
+    @property
+    def accounts(self) -> list[Account]:
+        return self._ranks.accounts if self._ranks else [self._overall]
+
+    def current_test(self) -> str:
+        started = self._overall.test
+        return started.test if started else ""
+
+    def follow(self, is_running: Callable[[], bool], is_cancelled: Callable[[], bool]) -> None:
         while is_running():
             self._read()
             overdue = time.monotonic() - self._since > self._allowed
-            if not self._order and is_cancelled():
+            if self._order == KILL:
+                if overdue:
+                    break
+            elif not self._order and is_cancelled():
                 self._give(INTERRUPT, _CANCEL_GRACE)
-            elif overdue and self._order == KILL:
-                break
+            elif self._peers_have_had_their_time():
+                self._give(KILL, _KEEPER_GRACE)
             elif overdue:
-                self._account.timed_out = not self._order
+                self._overall.timed_out = not self._order
                 self._give(KILL, _KEEPER_GRACE)
             time.sleep(0.02)
         self._read()
-        return self._account
+
+    def conclusions(self) -> Iterator[ev.Event]:
+        overall = self._overall
+        if self._ranks:
+            yield from self._ranks.conclude(overall)
+        elif overall.exit:
+            overall.timed_out = overall.timed_out and overall.exit.killed
+            yield from conclude(self._task.step, overall, overall.exit)
+
+    def _peers_have_had_their_time(self) -> bool:
+        if self._order or not (self._ranks and self._ranks.is_broken):
+            self._broken_at = None
+            return False
+        self._broken_at = self._broken_at or time.monotonic()
+        return time.monotonic() - self._broken_at > _PEER_GRACE
 
     def _give(self, order: str, seconds: float) -> None:
         self._task.order(order)
@@ -65,41 +81,31 @@ class Watch:
         self._since, self._allowed = time.monotonic(), seconds
 
     def _read(self) -> None:
-        if self._account.test and not self._order:
-            self._account.seconds = time.monotonic() - self._since
-        for line in self._tail.lines():
-            event = ev.parse(line)
+        if self._overall.test and not self._overall.exit and not self._order:
+            self._overall.seconds = time.monotonic() - self._since
+        if self._ranks:
+            for event in self._ranks.poll():
+                self._events.write(event)
+            if self._ranks.has_ended and not self._is_ending and not self._order:
+                self._is_ending = True
+                self._allow(_EXIT_GRACE)
+        for event in map(ev.parse, self._tail.lines()):
             self._record(event)
-            seconds = self._note(event)
-            if seconds is not None and not self._order:
+            # After an order, a test that starts is not the one that was late.
+            if not (self._order and isinstance(event, ev.Started)):
+                self._overall.note(event)
+            if not self._order and not self._is_ending and (seconds := self._allowance(event)):
                 self._allow(seconds)
 
-    def _note(self, event: ev.Event) -> float | None:
-        """Returns the time allowed from now on, if the event changes it."""
-        account, step = self._account, self._task.step
+    def _allowance(self, event: ev.Event) -> float | None:
+        """The time allowed from now on, if the event changes it."""
+        step = self._task.step
         if isinstance(event, ev.Started):
-            # After an order, a test that starts is not the one that was late.
-            if not self._order:
-                account.test, account.failing, account.seconds = event, None, 0
             return event.timeout
-        if isinstance(event, ev.Finished):
-            account.test, account.restart = None, event.restart
-            return max(step.timeout, step.import_timeout) if account.collected else None
-        if isinstance(event, ev.Collecting):
-            account.file = event.file
-            return step.import_timeout
-        if isinstance(event, ev.Collected):
-            account.collected = True
+        if isinstance(event, (ev.Finished, ev.Collected)) and not self._overall.test:
+            return max(step.timeout, step.import_timeout)
+        if isinstance(event, ev.Collecting) and not self._overall.test:
             return step.import_timeout
         if isinstance(event, ev.SessionEnded):
-            account.session = event
             return _EXIT_GRACE
-        if isinstance(event, ev.Failing):
-            account.failing = account.failing or event
-        elif isinstance(event, ev.Exited):
-            account.exit = event
-        elif isinstance(event, ev.Spawned):
-            account.spawned.append(event)
-        elif isinstance(event, ev.Problem):
-            account.reported = account.reported or event.blame != "note"
-        return None
+        return _KEEPER_GRACE if isinstance(event, ev.Exited) else None

@@ -3,35 +3,45 @@
 import os
 import re
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
 
 from testyard.model.errors import UsageError
 
 
-def git(folder: Path, *args: str) -> str | None:
-    """The output, or None if git fails or is not installed."""
+class GitError(UsageError):
+    pass
+
+
+def run_git(folder: Path, *args: str, env: Mapping[str, str] | None = None) -> str:
     # Inside a hook these name the user's repository, which would hide its submodules.
-    env = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_INDEX_FILE")}
+    inherited = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_INDEX_FILE")}
     try:
         done = subprocess.run(
             ["git", "--no-optional-locks", *args],
             cwd=folder,
-            env=env,
+            env={**inherited, **(env or {})},
             stdin=subprocess.DEVNULL,
             capture_output=True,
         )
-    except FileNotFoundError:
+    except OSError as error:
+        raise GitError(f"cannot run git in {folder}: {error.strerror}") from None
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").strip()[-1000:]
+        raise GitError(f"`git {' '.join(args)[:200]}` failed", said)
+    return os.fsdecode(done.stdout).removesuffix("\n")
+
+
+def git(folder: Path, *args: str) -> str | None:
+    """The output, or None if git fails or is not installed."""
+    try:
+        return run_git(folder, *args)
+    except GitError:
         return None
-    return None if done.returncode else os.fsdecode(done.stdout).removesuffix("\n")
 
 
 def git_list(folder: Path, command: str, *args: str) -> list[str]:
-    output = git(folder, command, "-z", *args)
-    if output is None:
-        raise UsageError(
-            f"`git {command}` failed in {folder}", "Run `git status` there to see why."
-        )
-    return [item for item in output.split("\0") if item]
+    return [item for item in run_git(folder, command, "-z", *args).split("\0") if item]
 
 
 def top_folder(folder: Path) -> Path | None:

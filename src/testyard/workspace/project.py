@@ -1,13 +1,15 @@
 """Finds the project that the current folder belongs to, and its state."""
 
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
 from testyard.model.errors import UsageError
+from testyard.model.patterns import matches_path
 from testyard.model.run import Provenance
 from testyard.workspace import git
-from testyard.workspace.tree import digest_of, tree_files
+from testyard.workspace.tree import TreeFile, digest_of, folder_files, tree_files
 
 _CONFIG = ("testyard.toml",)
 _PYTEST_ROOTS = ("pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg", "setup.py")
@@ -34,10 +36,11 @@ class Project:
         name = (self.top and git.origin_of(top)) or top.name
         return str(Path(name, self.root.relative_to(top)))
 
-    def provenance(self, base: str | None = None) -> Provenance:
+    def provenance(self, base: str | None = None, generated: Sequence[str] = ()) -> Provenance:
+        """`generated` holds patterns for what builds write, which is no input."""
         if not self.top:
             return Provenance(repository=self.repository)
-        files = list(tree_files(self.top))
+        files = self.files(generated)
         return Provenance(
             repository=self.repository,
             commit=git.commit_of(self.top),
@@ -46,6 +49,17 @@ class Project:
             tree=digest_of(files),
             sources=digest_of(file for file in files if file.tracked or file.path.endswith(".py")),
         )
+
+    def files(self, generated: Sequence[str] = ()) -> list[TreeFile]:
+        """Relative to the repository's top, or to the root outside git."""
+        top = self.top or self.root
+        patterns = [str(self.root.relative_to(top) / pattern) for pattern in generated]
+        patterns += [str(self.home.relative_to(top))] if top in self.home.parents else []
+        return [
+            file
+            for file in (tree_files(top) if self.top else folder_files(top))
+            if file.tracked or not any(matches_path(pattern, file.path) for pattern in patterns)
+        ]
 
     def target(self, text: str, roots: list[str]) -> str:
         """A path or an id as typed, relative to the project. An id as printed works too."""

@@ -47,6 +47,20 @@ def tree_files(top: Path, prefix: str = "") -> Iterator[TreeFile]:
             yield TreeFile(prefix + path, identity, tracked=False)
 
 
+def folder_files(top: Path) -> Iterator[TreeFile]:
+    """Outside git, where nothing says what to ignore."""
+    for folder, folders, files in os.walk(top):
+        links = [name for name in folders if Path(folder, name).is_symlink()]
+        folders[:] = [
+            name
+            for name in folders
+            if not is_litter(f"{name}/") and not Path(folder, name, "pyvenv.cfg").exists()
+        ]
+        for path in (Path(folder, name) for name in (*files, *links)):
+            if identity := _identity(path):
+                yield TreeFile(str(path.relative_to(top)), identity, tracked=False)
+
+
 def _identity(path: Path) -> str | None:
     try:
         status = path.lstat()

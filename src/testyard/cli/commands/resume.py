@@ -13,24 +13,22 @@ def command(run_id: int | None, junit: Path | None, as_json: bool) -> None:
     from testyard.cli import outcome
     from testyard.cli.workbench import Workbench
     from testyard.model.errors import UsageError
-    from testyard.model.results import Remark, Severity, Verdict
+    from testyard.model.results import Verdict
     from testyard.store.runs import Runs
     from testyard.workspace.project import Project
 
     bench = Workbench()
     run = bench.stored_run(run_id)
     outcome.clear_output(junit)
-    remarks: tuple[Remark, ...] = ()
-    if run.verdict in (None, Verdict.CANCELLED):
-        if not run.root.is_dir():
-            raise UsageError(f"run {run.id} tested {run.root}, which is gone", "Start a new run.")
-        if Project(run.root).provenance().sources != run.provenance.sources:
+    if run.verdict in (None, Verdict.CANCELLED) and not run.snapshot and not run.root.is_dir():
+        raise UsageError(f"run {run.id} tested {run.root}, which is gone", "Start a new run.")
+    if run.verdict is Verdict.CANCELLED and not run.snapshot:
+        now = Project(run.root).provenance(None, run.plan.artifact_patterns)
+        if now.sources != run.provenance.sources:
             message = f"the working tree has changed since run {run.id} began"
-            if run.verdict:
-                raise UsageError(message, "Start a new run: the results so far are for other code.")
-            remarks = (Remark(Severity.NOTE, f"{message}, and it tests that tree in place"),)
+            raise UsageError(message, "Start a new run: the results so far are for other code.")
     interruption = outcome.Interruption()
     if run.verdict is Verdict.CANCELLED:
         Runs(bench.database).reopen(run.id)
-    report = outcome.follow(bench.database, run, interruption, remarks)
+    report = outcome.follow(bench.database, run, interruption)
     outcome.conclude(run.plan, report, run.root, junit, as_json)

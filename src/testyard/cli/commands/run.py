@@ -1,48 +1,66 @@
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from testyard.cli import options
 
+if TYPE_CHECKING:
+    from testyard.cli.workbench import Workbench
+    from testyard.model.plan import Plan
+
 
 @click.command("run", cls=options.PytestCommand)
 @options.request
+@click.option("--commit", metavar="REV", help="Test this commit instead of the working tree.")
 @options.results
-def command(junit: Path | None, as_json: bool, **chosen: Any) -> None:
+def command(commit: str | None, junit: Path | None, as_json: bool, **chosen: Any) -> None:
     """Plan, run the tests and give the verdict.
 
     A TARGET is a folder, a file or a test id. Exits with 0 if the run passed, 1 if it failed,
     2 after wrong use, 3 if it is incomplete and 130 if it was cancelled.
     """
+    from msgspec import structs
+
     from testyard.cli import outcome
     from testyard.cli.workbench import Workbench
-    from testyard.engine.jobs import Setting, new_seed
-    from testyard.engine.survey import needs_survey, survey
+    from testyard.engine.submit import check_runnable, submit
     from testyard.report.plan_text import summary
     from testyard.report.terminal import remark_lines
-    from testyard.store.runs import Runs
 
     bench = Workbench(chosen["site"])
-    request = bench.request(chosen)
-    base = bench.merge_base(chosen["base"])
-    plan = bench.plan(request, base)
     outcome.clear_output(junit)
-    root = bench.project.root
-    setting = Setting(root, bench.default_python(), new_seed())
+    with bench.at_commit(commit):
+        base = bench.merge_base(chosen["base"])
+        plan = bench.plan(bench.request(chosen), base)
+        check_runnable(plan)
+        if chosen["reuse_from"]:
+            bench.stored_run(chosen["reuse_from"])
+        if _survey(bench, plan):
+            plan = bench.plan(plan.request, base)
+        database, project, python = bench.database, bench.project, bench.default_python()
+        provenance = bench.source.provenance(base, plan.artifact_patterns)
+        provenance = structs.replace(provenance, repository=project.repository)
+        interruption = outcome.Interruption()
+        home = project if commit else None
+        run = submit(database, plan, provenance, bench.source, bench.catalog.checkout, python, home)
+    click.echo("\n".join([*remark_lines(plan.remarks), f"run {run.id}: {summary(plan)}"]), err=True)
+    outcome.conclude(plan, outcome.follow(database, run, interruption), run.root, junit, as_json)
+
+
+def _survey(bench: "Workbench", plan: "Plan") -> bool:
+    """Collect the stages that are to be shared out and that history does not know."""
+    from testyard.engine.jobs import Setting, new_seed
+    from testyard.engine.survey import needs_survey, survey
+
+    setting = Setting(bench.source.root, bench.default_python(), new_seed())
     unknown = [
         stage
         for stage in plan.stages
-        if max(request.slots or 1, len(stage.shards)) > 1
+        if max(plan.request.slots or 1, len(stage.shards)) > 1
         if needs_survey(stage, bench.history(stage.hardware))
     ]
     for stage in unknown:
         click.echo(f"{stage.name}: collecting, since there is no history to plan from", err=True)
         bench.histories[stage.hardware] = survey(stage, setting, bench.history(stage.hardware))
-    plan = bench.plan(request, base) if unknown else plan
-
-    database, provenance = bench.database, bench.project.provenance(base)
-    interruption = outcome.Interruption()
-    run = Runs(database).create(plan, provenance, root, setting.python, setting.seed)
-    click.echo("\n".join([*remark_lines(plan.remarks), f"run {run.id}: {summary(plan)}"]), err=True)
-    outcome.conclude(plan, outcome.follow(database, run, interruption), root, junit, as_json)
+    return bool(unknown)

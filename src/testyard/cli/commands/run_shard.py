@@ -26,7 +26,8 @@ def command(
     from testyard.cli.outcome import clear_output, conclude
     from testyard.cli.workbench import Workbench
     from testyard.engine.jobs import Setting
-    from testyard.engine.saved_plan import only_shard, read_plan, run_shard
+    from testyard.engine.saved_plan import only_shard, read_plan, run_shard, supplies_in_place
+    from testyard.engine.submit import check_runnable
     from testyard.model.errors import UsageError
     from testyard.workspace.git import commit_of
     from testyard.workspace.interpreter import require_python
@@ -42,7 +43,9 @@ def command(
         (stage,) = plan.stages
         keys = structs.replace(stage.stage, python=require_python(python, bench.project.start))
         plan = structs.replace(plan, stages=(structs.replace(stage, stage=keys),))
+    check_runnable(plan)
     clear_output(junit)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    report = run_shard(saved.id, plan, Setting(root, bench.default_python(), saved.seed), output)
+    setting = Setting(root, bench.default_python(), saved.seed)
+    report = run_shard(saved.id, plan, setting, supplies_in_place(saved.plan, shard), output)
     conclude(plan, report, root, junit, as_json)

@@ -15,14 +15,26 @@ _LISTED = 20
 @options.run_id
 @click.option("--all", "everything", is_flag=True, help="Every failure, and each test left out.")
 @click.option("--list", "as_list", is_flag=True, help=f"List the last {_LISTED} runs instead.")
+@click.option(
+    "--artifacts",
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Copy the run's artifacts to DIR/SHARD/PATH.",
+)
 @options.results
 def command(
-    run_id: int | None, everything: bool, as_list: bool, junit: Path | None, as_json: bool
+    run_id: int | None,
+    everything: bool,
+    as_list: bool,
+    artifacts: Path | None,
+    junit: Path | None,
+    as_json: bool,
 ) -> None:
     """Show a run, by default the latest. Exits as that run did."""
     from testyard.cli.outcome import conclude
     from testyard.cli.workbench import Workbench
     from testyard.engine.driver import report_of
+    from testyard.model.units import count
 
     bench = Workbench()
     if as_list:
@@ -30,6 +42,11 @@ def command(
         return
     run = bench.stored_run(run_id)
     report = report_of(bench.database, run)
+    if artifacts:
+        from testyard.engine.driver import export_artifacts
+
+        copied = export_artifacts(bench.database, run, artifacts)
+        click.echo(f"Copied {count(copied, 'artifact')} to {artifacts}", err=True)
     if not report.finished:
         click.echo(f"To follow or finish it: testyard resume {run.id}", err=True)
     conclude(run.plan, report, run.root, junit, as_json, everything)

@@ -11,20 +11,23 @@ import os
 import sys
 
 from ..events import Problem, Writer
-from ..keeper import STACKS_SIGNAL
-from ..task import Task
+from ..task import STACKS_SIGNAL, Task
 
 
 def main(folder: str) -> int:
     task = Task.load(folder)
-    events = Writer(task.stream)
-    faulthandler.register(STACKS_SIGNAL, os.open(task.stacks, os.O_WRONLY | os.O_CREAT, 0o644))
+    events = Writer(task.stream(task.rank))
+    stacks = os.open(task.stacks(task.rank), os.O_WRONLY | os.O_CREAT, 0o644)
+    faulthandler.register(STACKS_SIGNAL, stacks)
     for stream in (sys.stdout, sys.stderr):
         assert isinstance(stream, io.TextIOWrapper)
         # As under pytest's capture, and so that a crash loses no line.
         stream.reconfigure(encoding="utf-8", errors="replace", line_buffering=True)
-    if not os.environ.get("PYTHONSAFEPATH"):
-        sys.path.insert(0, os.getcwd())  # as `python -m pytest` does
+    if task.moved:
+        sys.path[:] = [_in_copy(entry, *task.moved) for entry in sys.path]
+    # As `python -m pytest` does, unless the source would then hide the wheel under test.
+    if not os.environ.get("PYTHONSAFEPATH") and not task.tests_wheel:
+        sys.path.insert(0, os.getcwd())
     if lack := _lack_of_pytest():
         fix = f"Install it with `{sys.executable} -m pip install -U pytest`, or pass --python."
         events.write(Problem("misuse", f"{sys.executable} {lack}", fix))
@@ -32,6 +35,13 @@ def main(folder: str) -> int:
     from .session import run
 
     return run(task, events)
+
+
+def _in_copy(entry: str, original: str, copy: str) -> str:
+    """An editable install points at the working tree, which the user may be editing."""
+    relative = os.path.relpath(os.path.realpath(entry), original)
+    moved = os.path.normpath(os.path.join(copy, relative))
+    return moved if not relative.startswith("..") and os.path.isdir(moved) else entry
 
 
 def _lack_of_pytest() -> str:

@@ -13,7 +13,7 @@ import pytest
 
 from ..events import MAX_TEXT, Ending, Failing, Finished, Started, Writer, clip
 from ..output import marker
-from ..task import Task
+from ..task import STOP, Task
 from .fixtures import FixtureClock
 from .leaks import LeakWatch
 from .outcomes import failure_reason, quiet_ending, spoils_cuda_context
@@ -47,7 +47,9 @@ class Reporter:
         self._getpid, self._exit, self._pid = os.getpid, os._exit, os.getpid()
         self._epoch = time.time() - clock.now()
         self._try = _Try("")
+        self._sleep = time.sleep
         self._previous = ""
+        self._finished = 0
         self.saw_failure = False
         self.asked_to_stop = False
 
@@ -71,9 +73,18 @@ class Reporter:
             return
         restart = self._leaks.end() or self._try.spoilt
         self._events.write(self._result(seconds, fixtures, restart))
-        if restart and item is not item.session.items[-1]:
+        if item is not item.session.items[-1] and (restart or not self._may_go_on()):
             item.session.shouldstop = "testyard continues in a fresh process"
             self.asked_to_stop = True
+
+    def _may_go_on(self) -> bool:
+        """Ranks move in step, so that a fault on one is always that of one test."""
+        self._finished += 1
+        while self._task.ranks > 1 and (turn := self._task.current_turn()) != str(self._finished):
+            if turn == STOP:
+                return False
+            self._sleep(0.01)
+        return True
 
     def _result(self, seconds: float, fixtures: list[str], restart: bool) -> Finished:
         one = self._try

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from ..events import Collected, Collecting, Finished, Writer, clip
+from ..events import Collected, Collecting, Finished, Writer, clip, reused
 from ..ids import EVERYTHING, assign, digest_of, file_of, is_within, scopes_of
 from ..job import Mark, Suite
 from ..task import Task
@@ -177,10 +177,12 @@ class Selector:
         for test in own:
             if test in self._done:
                 continue
-            if (waiver := self._waiver(test)) is None:
-                pending.append(test)
-            else:
+            if (waiver := self._waiver(test)) is not None:
                 self._events.write(Finished(test, "waived", reason=waiver))
+            elif test in self._task.reuse:
+                self._events.write(reused(test, self._task.reuse[test]))
+            else:
+                pending.append(test)
         return pending
 
     def _next_batch(self, pending: list[str]) -> list[str]:

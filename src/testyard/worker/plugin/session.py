@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import platform
-import re
 import sys
 import traceback
 from collections.abc import Generator
@@ -12,7 +11,8 @@ from typing import Any
 
 import pytest
 
-from ..events import Environment, Finished, SessionEnded, Writer, clip
+from ..events import Environment, Finished, Problem, SessionEnded, Writer, clip
+from ..packages import installed_packages
 from ..task import Task
 from .fixtures import FixtureClock
 from .leaks import LeakWatch
@@ -35,7 +35,7 @@ def run(task: Task, events: Writer) -> int:
     reporter = Reporter(task, selector, clock, leaks, events)
     options = Options(task, namer, events)
     if not task.announced and not task.survey:
-        events.write(Environment(platform.python_version(), _installed_packages()))
+        events.write(Environment(platform.python_version(), installed_packages()))
     # Paths first: an option that takes any number of values would swallow them.
     args = [*present, *suite.args]
     sys.argv[:] = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *args]
@@ -49,16 +49,6 @@ def run(task: Task, events: Writer) -> int:
     }
     events.write(SessionEnded(status, any(status == code for code in expected if expected[code])))
     return status
-
-
-def _installed_packages() -> dict[str, str]:
-    """From the names of the metadata folders, since reading each takes seconds on NFS."""
-    packages: dict[str, str] = {}
-    for folder in filter(os.path.isdir, sys.path):
-        for name in os.listdir(folder):
-            if found := re.fullmatch(r"([^-]+)-([^-]+)(-py.*)?\.(dist|egg)-info", name):
-                packages.setdefault(re.sub(r"[_.]+", "-", found[1]).lower(), found[2])
-    return packages
 
 
 class Options:
@@ -83,6 +73,13 @@ class Options:
             file = self._namer.file(error.path)
             self._events.write(Finished(file, "failed", 0, reason, clip("".join(own))))
 
+    def pytest_collection_finish(self) -> None:
+        """With such a torch each GPU test skips itself, and the rest would make a pass."""
+        build: Any = getattr(sys.modules.get("torch"), "version", None)
+        if self._task.expects_cuda and getattr(build, "cuda", "") is None and not build.hip:
+            message = f"the stage has GPUs, but its torch {build.__version__} is built without CUDA"
+            self._events.write(Problem("failure", message))
+
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Wrapper:
         option = config.option
@@ -95,6 +92,7 @@ class Options:
         if getattr(option, "randomly_seed", None) == "default":  # pytest-randomly
             option.randomly_seed = self._task.seed
         if option.basetemp:  # pytest empties it at start, under the other shards' feet
+            name = f"shard-{self._task.index + 1}-{self._task.rank}"
             os.makedirs(option.basetemp, exist_ok=True)
-            option.basetemp = os.path.join(option.basetemp, f"shard-{self._task.index + 1}")
+            option.basetemp = os.path.join(option.basetemp, name)
         yield

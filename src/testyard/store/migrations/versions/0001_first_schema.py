@@ -34,6 +34,8 @@ def upgrade() -> None:
         sa.Column("sources", sa.Text(), nullable=True),
         sa.Column("purpose", sa.Text(), nullable=False),
         sa.Column("trusted", sa.Boolean(), nullable=False),
+        sa.Column("change", sa.Text(), nullable=True),
+        sa.Column("snapshot", sa.Text(), nullable=True),
         sa.Column("root", sa.Text(), nullable=False),
         sa.Column("python", sa.Text(), nullable=False),
         sa.Column("seed", sa.Integer(), nullable=False),
@@ -71,6 +73,8 @@ def upgrade() -> None:
         sa.Column("image", sa.Text(), nullable=True),
         sa.Column("environment", sa.Text(), nullable=True),
         sa.Column("node", sa.Text(), nullable=False),
+        sa.Column("faulty_node", sa.Text(), nullable=True),
+        sa.Column("events_end", sa.BigInteger(), nullable=True),
         sa.Column("began", sa.Double(), nullable=True),
         sa.Column("ended", sa.Double(), nullable=True),
         sa.ForeignKeyConstraint(
@@ -83,6 +87,7 @@ def upgrade() -> None:
         ),
         sa.PrimaryKeyConstraint("run", "shard", "number"),
     )
+    op.create_index(op.f("ix_attempts_faulty_node"), "attempts", ["faulty_node"], unique=False)
     op.create_table(
         "plans",
         sa.Column("run", sa.Integer(), nullable=False),
@@ -114,3 +119,16 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("run", "test"),
         sqlite_with_rowid=False,
     )
+    op.create_table(
+        "stage_inputs",
+        sa.Column("run", sa.Integer(), nullable=False),
+        sa.Column("stage", sa.Text(), nullable=False),
+        sa.Column("digest", sa.Text(), nullable=True),
+        sa.Column("record", sa.LargeBinary(), nullable=True),
+        sa.ForeignKeyConstraint(
+            ["run"],
+            ["runs.id"],
+        ),
+        sa.PrimaryKeyConstraint("run", "stage"),
+    )
+    op.create_index(op.f("ix_stage_inputs_digest"), "stage_inputs", ["digest"], unique=False)

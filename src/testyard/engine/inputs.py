@@ -1,0 +1,69 @@
+"""One digest for all that goes into a stage. If anything is unknown there is none."""
+
+import hashlib
+import re
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import msgspec
+
+from testyard.engine.jobs import python_of
+from testyard.engine.supplies import Supplier
+from testyard.model.plan import StagePlan
+from testyard.model.run import Run
+from testyard.worker import packages
+from testyard.worker.site import Unavailable
+from testyard.worker.site.container import find_runtime, image_id
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
+
+
+class Inputs:
+    def __init__(self, run: Run, supplier: Supplier) -> None:
+        self._run = run
+        self._supplier = supplier
+        self._packages = cache(_packages)
+
+    def digest(self, stage: StagePlan) -> str | None:
+        """Of tree, resolved stage, arguments, image or packages, artifacts and hardware."""
+        tree = self._run.provenance.tree
+        if not tree or not (software := self._software(stage)):
+            return None
+        artifacts = sorted((one.path, one.digest) for _, one in self._supplier.arriving(stage))
+        args = () if stage.stage.is_command else self._run.plan.request.pytest_args
+        hardware = (stage.pool, stage.devices)
+        where = (
+            self._run.snapshot is None,
+            [step.suite.cwd for step in stage.steps[:1] if step.suite],
+        )
+        return digest_of((tree, stage.stage, args, software, artifacts, hardware, where))
+
+    def _software(self, stage: StagePlan) -> str | None:
+        image = stage.stage.image
+        if stage.stage.dockerfile:
+            return "built from the tree"
+        if not image:
+            setting = self._supplier.setting
+            return self._packages(python_of(stage, setting, setting.root))
+        if built := self._supplier.built_image(stage):
+            return built
+        if re.search(r"@sha256:[0-9a-f]{64}$", image):
+            return image
+        if stage.pool.executor != "local":
+            return None  # a tag may mean anything on the nodes
+        try:
+            return image_id(find_runtime(stage.pool.runtime), image)
+        except Unavailable:
+            return None
+
+
+def _packages(python: str) -> str | None:
+    try:
+        script = Path(packages.__file__).read_bytes()
+        done = subprocess.run([python, "-"], input=script, cwd="/", capture_output=True, timeout=20)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return None if done.returncode else f"{python} {done.stdout.decode(errors='replace')}"

@@ -1,0 +1,66 @@
+"""Stores a plan as a run, once it is clear that its pools can run it."""
+
+import shutil
+from collections.abc import Iterator
+
+from msgspec import structs
+
+from testyard.engine.jobs import new_seed
+from testyard.model.errors import UsageError
+from testyard.model.plan import Plan, StagePlan
+from testyard.model.run import Provenance, Run
+from testyard.model.stage import Checkout
+from testyard.model.units import count
+from testyard.store.database import Database
+from testyard.store.runs import Runs
+from testyard.workspace.project import Project
+from testyard.workspace.snapshot import take_snapshot
+
+
+def check_runnable(plan: Plan) -> None:
+    """Not part of planning, which must work on a machine that can run none of it."""
+    for stage in plan.stages:
+        for message, fix in _obstacles(stage) if stage.shards else ():
+            raise UsageError(f"{stage.name}: {message}", fix)
+
+
+def _obstacles(planned: StagePlan) -> Iterator[tuple[str, str]]:
+    stage, pool = planned.stage, planned.pool
+    use_slurm = f'Set executor = "slurm" under [pool.{pool.name}], here or in the site file.'
+    is_pyxis = bool(stage.image) and pool.runtime == "pyxis"
+    if pool.executor == "local":
+        if stage.nodes > 1:
+            yield f"it takes {stage.nodes} nodes, and its pool is this one machine", use_slurm
+        if stage.launcher == "srun" or is_pyxis:
+            yield f"{'pyxis' if is_pyxis else 'srun'} works only in a Slurm job", use_slurm
+    elif not shutil.which("sbatch"):
+        fix = "Run this on a login node, or point --site at a file with other pools."
+        yield f"the pool {pool.name} uses Slurm, and there is no sbatch here", fix
+    if pool.gpus_per_node is not None and planned.devices > pool.gpus_per_node:
+        asked = count(planned.devices, "GPU")
+        yield f"it takes {asked} a node, and {pool.name} has {pool.gpus_per_node}", "Lower gpus."
+    if stage.image and not is_pyxis and (stage.nodes > 1 or stage.launcher == "srun"):
+        yield "srun cannot start ranks in Docker or Podman", 'Use runtime = "pyxis".'
+    if is_pyxis and stage.nodes > 1 and stage.launcher == "mpirun":
+        yield "mpirun cannot reach containers on other nodes", 'Use launcher = "srun".'
+
+
+def submit(
+    database: Database,
+    plan: Plan,
+    provenance: Provenance,
+    source: Project,
+    checkout: Checkout,
+    python: str,
+    home: Project | None = None,
+) -> Run:
+    """`source` holds the files to test. If it is a checkout made for this run, `home` is the
+    project that it stands for, and it may be deleted afterwards."""
+    snapshot = None
+    if home or any(stage.pool.executor != "local" for stage in plan.stages):
+        folder = database.home / "snapshots"
+        snapshot = take_snapshot(source, checkout, plan.artifact_patterns, folder)
+        if home:
+            snapshot = structs.replace(snapshot, original=str(home.top or home.root))
+    root, seed = (home or source).root, new_seed(provenance.tree)
+    return Runs(database).create(plan, provenance, root, python, seed, snapshot)

@@ -1,0 +1,98 @@
+"""Hands this machine's GPUs to shards, so that no two hold the same one, even of two runs."""
+
+import contextlib
+import hashlib
+import socket
+import time
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from testyard.executors.protocol import Launch
+from testyard.model.stage import FoundGpus
+from testyard.worker import gpus
+from testyard.worker.folder import MARKER_VARIABLE
+
+_PROBE_LIFE = 30
+
+
+class Lease(Struct, frozen=True):
+    """Held until the last copy of its sockets is closed, however their holders end."""
+
+    env: dict[str, str] = {}
+    sockets: list[socket.socket] = []
+
+    def close(self) -> None:
+        for one in self.sockets:
+            one.close()
+
+
+def usable_gpus(env: Mapping[str, str]) -> dict[str, gpus.Gpu]:
+    """Raises `ProbeError`. An empty CUDA_VISIBLE_DEVICES spares the probe."""
+    found = gpus.visible(gpus.probe(), env) if env.get(gpus.VISIBLE) != "" else {}
+    return {token: gpu for token, gpu in found.items() if not gpu.fault}
+
+
+def found_gpus(env: Mapping[str, str]) -> FoundGpus | None:
+    found = list(usable_gpus(env).values())
+    if not found:
+        return None
+    name = f"{found[0].name.removeprefix('NVIDIA ')} {found[0].mig or ''}"
+    return FoundGpus(name.strip(), len(found))
+
+
+class Devices:
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self._env = env
+        self._real: dict[str, str] = {}
+        self._probed = -float("inf")
+
+    def lease(self, launch: Launch) -> Lease | None:
+        """All that a shard needs or none. None while other shards hold too many."""
+        wanted = launch.stage.devices
+        if not wanted:
+            return Lease()
+        is_simulated = launch.stage.pool.simulated
+        names = self._simulated(launch) if is_simulated else self._probe()
+        if len(names) < wanted:
+            self._probed = -float("inf")
+            return Lease()  # the worker's own check says what is wrong, as on any executor
+        held: dict[str, socket.socket] = {}
+        for token, name in names.items():
+            if len(held) < wanted and (lock := self._lock(name)):
+                held[token] = lock
+        env = {gpus.VISIBLE: ",".join(held)}
+        if gpus.VISIBLE not in self._env and not is_simulated:
+            env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # so that CUDA numbers them as nvidia-smi does
+        lease = Lease(env, list(held.values()))
+        if len(held) < wanted:
+            lease.close()
+            return None
+        return lease
+
+    def _probe(self) -> dict[str, str]:
+        if time.monotonic() - self._probed > _PROBE_LIFE:
+            self._real, self._probed = {}, time.monotonic()
+            with contextlib.suppress(gpus.ProbeError):
+                self._real = {token: gpu.uuid for token, gpu in usable_gpus(self._env).items()}
+        return self._real
+
+    def _simulated(self, launch: Launch) -> dict[str, str]:
+        stage = launch.stage
+        count = stage.pool.gpus_per_node or stage.devices * launch.slots
+        own = [token for token in self._env.get(gpus.VISIBLE, "").split(",") if token]
+        tokens = own[:count] if len(own) >= stage.devices else map(str, range(count))
+        all_runs = launch.attempt.folder.parents[1]
+        return {token: f"{all_runs} {stage.pool.name} {token}" for token in tokens}
+
+    def _lock(self, name: str) -> socket.socket | None:
+        """An abstract socket is seen by every user, and leaves no file behind."""
+        # A run inside a test shares out the GPUs that its own shard holds.
+        key = hashlib.sha256(f"{self._env.get(MARKER_VARIABLE)} {name}".encode()).hexdigest()
+        lock = socket.socket(socket.AF_UNIX)
+        try:
+            lock.bind(f"\0testyard-gpu-{key}")
+        except OSError:
+            lock.close()
+            return None
+        return lock

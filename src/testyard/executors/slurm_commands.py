@@ -1,0 +1,95 @@
+"""Slurm's command lines and their output, as text in and values out."""
+
+import math
+import re
+import shlex
+
+from msgspec import Struct
+
+from testyard.executors.protocol import Launch
+from testyard.model.run import Attempt
+from testyard.worker.folder import AttemptFolder
+from testyard.worker.site.commands import ANY_PYTHON
+
+# The reason is last, since it is free text.
+SQUEUE = ["squeue", "--noheader", "--me", "--all", "--states=all", "--format=%i|%T|%N|%j|%r"]
+_MARGIN = 1.25  # over an estimate, which the planner lets come up to the budget
+_PASSING_REFUSAL = re.compile(
+    r"unable to contact|connection (refused|reset|timed out)|socket timed out|zero bytes"
+    r"|temporarily|try again|max\w*submit|backup controller|standby mode",
+    re.IGNORECASE,
+)
+
+
+class Job(Struct, frozen=True):
+    id: str
+    state: str
+    nodes: str
+    name: str
+    reason: str
+
+
+def parse_jobs(text: str) -> list[Job]:
+    rows = (line.strip().split("|", 4) for line in text.splitlines())
+    # Some commands add who did it, as in "CANCELLED by 300025".
+    return [Job(r[0], r[1].partition(" ")[0], *r[2:]) for r in rows if len(r) == 5]
+
+
+def parse_job_id(text: str) -> str | None:
+    """From `sbatch --parsable`, which adds the cluster's name in a federation."""
+    found = re.search(r"^(\d+)(;\S+)?$", text, re.MULTILINE)
+    return found[1] if found else None
+
+
+def is_passing_refusal(message: str) -> bool:
+    return bool(_PASSING_REFUSAL.search(message))
+
+
+def job_name(attempt: Attempt) -> str:
+    """Unique, so that a job can be found without its id."""
+    return f"{attempt.folder.name}-testyard-{attempt.folder.parent.name}"
+
+
+def batch_script(folder: AttemptFolder, python: str) -> str:
+    command = ["sh", "-c", ANY_PYTHON, python, str(folder.worker), "supervise", str(folder.path)]
+    return f"#!/bin/sh\nexec {shlex.join(command)}\n"
+
+
+def sbatch_command(launch: Launch, script: str, exclude: list[str]) -> list[str]:
+    stage, pool = launch.stage.stage, launch.stage.pool
+    folder = AttemptFolder(launch.attempt.folder)
+    options = {
+        "nodes": stage.nodes,
+        "ntasks-per-node": stage.rank_count // stage.nodes if stage.launcher else 1,
+        "gres": launch.stage.devices and pool.gres and f"{pool.gres}:{launch.stage.devices}",
+        "partition": pool.partition,
+        "account": pool.account,
+        "time": _minutes(launch),
+    }
+    # After the user's arguments, since the engine depends on these.
+    own = {
+        "job-name": job_name(launch.attempt),
+        "chdir": folder.path,
+        "output": folder.supervisor_log.name,
+        "open-mode": "append",
+    }
+    theirs = [arg for arg in pool.sbatch_args if not arg.startswith("--exclude=")]
+    exclude = [arg.partition("=")[2] for arg in pool.sbatch_args if arg not in theirs] + exclude
+    return [
+        "sbatch",
+        *(f"--{name}={value}" for name, value in options.items() if value),
+        *theirs,
+        *([f"--exclude={','.join(exclude)}"] if exclude else []),
+        *(f"--{name}={value}" for name, value in own.items()),
+        "--no-requeue",  # a retry is ours to make, with a fresh folder and the unfinished tests
+        "--parsable",
+        script,
+    ]
+
+
+def _minutes(launch: Launch) -> int | None:
+    budget = launch.stage.stage.budget
+    if not budget:
+        return None
+    expected = launch.shard.seconds * _MARGIN if launch.stage.measured else 0
+    return math.ceil((max(budget, expected) + launch.extra_seconds) / 60)

@@ -1,0 +1,44 @@
+"""Artifacts, kept by the digest of their content."""
+
+import hashlib
+import os
+import shutil
+import uuid
+from pathlib import Path
+
+from testyard.worker.events import open_plain_file
+
+
+class Artifacts:
+    def __init__(self, home: Path) -> None:
+        self._folder = home / "artifacts"
+
+    def has(self, digest: str) -> bool:
+        return (self._folder / digest).exists()
+
+    def take(self, source: Path, digest: str) -> bool:
+        """Move a job's file in. False if it is not what the job said. Safe to repeat."""
+        if not self.has(digest):
+            self._folder.mkdir(exist_ok=True)
+            draft = self._folder / f".{uuid.uuid4().hex}"
+            try:
+                with open(open_plain_file(source), "rb") as file, draft.open("wb+") as copy:
+                    shutil.copyfileobj(file, copy)
+                    copy.seek(0)
+                    if hashlib.file_digest(copy, "sha256").hexdigest() != digest:
+                        return False
+                draft.replace(self._folder / digest)
+            except OSError:
+                return False
+            finally:
+                draft.unlink(missing_ok=True)
+        if not source.parent.is_symlink():
+            source.unlink(missing_ok=True)
+        return True
+
+    def copy(self, digest: str, executable: bool, target: Path) -> None:
+        """A copy, since a job could change the store through a link."""
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(self._folder / digest, target)
+        if executable:
+            os.chmod(target, 0o755)

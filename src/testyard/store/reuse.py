@@ -1,0 +1,67 @@
+"""Each stage's inputs, and what it left for later runs with equal ones."""
+
+import zlib
+
+import msgspec
+from sqlalchemy import Connection, insert, or_, select, update
+
+from testyard.model.run import Run
+from testyard.store.schema import runs, stage_inputs
+from testyard.worker.events import Artifact
+
+_RECORDS_READ = 20
+
+
+class Record(msgspec.Struct, frozen=True):
+    passed: dict[str, int]  # the run in which each test really ran
+    not_passed: tuple[str, ...]
+    collections: dict[str, dict[str, str | None]]  # by suite: each test, and its waiver if any
+    artifacts: dict[str, tuple[Artifact, ...]]  # by shard
+    image: str | None
+
+
+def note_inputs(connection: Connection, run: int, stage: str, digest: str | None) -> bool:
+    """False if they differ from those with which the stage began, and so are now unknown."""
+    this = (stage_inputs.c.run == run, stage_inputs.c.stage == stage)
+    before = connection.execute(select(stage_inputs.c.digest).where(*this)).first()
+    if before is None:
+        connection.execute(insert(stage_inputs).values(run=run, stage=stage, digest=digest))
+    elif before.digest != digest:
+        connection.execute(update(stage_inputs).where(*this).values(digest=None))
+    return before is None or before.digest == digest
+
+
+def save_record(connection: Connection, run: int, stage: str, record: Record) -> None:
+    this = (stage_inputs.c.run == run, stage_inputs.c.stage == stage)
+    packed = zlib.compress(msgspec.json.encode(record), 1)
+    known = stage_inputs.c.digest.is_not(None)
+    connection.execute(update(stage_inputs).where(*this, known).values(record=packed))
+
+
+def records(connection: Connection, run: Run, digest: str, only_run: int | None) -> list[Record]:
+    """Latest first. A pull request's results, and untrusted ones, serve only that pull request."""
+    origin = run.provenance
+    may_serve = runs.c.change.is_(None) & runs.c.trusted
+    query = (
+        select(stage_inputs.c.record)
+        .join(runs)
+        .where(stage_inputs.c.digest == digest, stage_inputs.c.record.is_not(None))
+        .where(runs.c.repository == origin.repository, runs.c.id != run.id)
+        .where(or_(may_serve, runs.c.change == origin.change) if origin.change else may_serve)
+        .order_by(runs.c.id.desc())
+        .limit(_RECORDS_READ)
+    )
+    found = connection.scalars(query.where(runs.c.id == only_run) if only_run else query)
+    return [msgspec.json.decode(zlib.decompress(packed), type=Record) for packed in found]
+
+
+def previous_inputs(connection: Connection, run: Run, stage: str) -> str | None:
+    """Those with which the stage last began in the same working tree."""
+    query = (
+        select(stage_inputs.c.digest)
+        .join(runs)
+        .where(stage_inputs.c.stage == stage, runs.c.root == str(run.root), runs.c.id != run.id)
+        .order_by(runs.c.id.desc())
+    )
+    digest: str | None = connection.scalar(query.limit(1))
+    return digest

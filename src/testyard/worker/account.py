@@ -1,0 +1,47 @@
+"""Where one process stands, by its events."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from . import events as ev
+
+
+@dataclass
+class Account:
+    test: ev.Started | None = None
+    file: str = ""
+    failing: ev.Failing | None = None
+    collected: bool = False
+    restart: bool = False
+    session: ev.SessionEnded | None = None
+    exit: ev.Exited | None = None
+    problems: list[ev.Problem] = field(default_factory=list)
+    spawned: list[ev.Spawned] = field(default_factory=list)
+    # What only the supervisor's clock knows.
+    seconds: float = 0  # that the unfinished test had run
+    timed_out: bool = False
+
+    @property
+    def has_reported(self) -> bool:
+        return any(problem.blame != "note" for problem in self.problems)
+
+    def note(self, event: ev.Event) -> None:
+        if isinstance(event, ev.Started):
+            self.test, self.failing, self.seconds = event, None, 0
+        elif isinstance(event, ev.Finished):
+            self.test, self.restart = None, event.restart
+        elif isinstance(event, ev.Collecting):
+            self.file = event.file
+        elif isinstance(event, ev.Collected):
+            self.collected = True
+        elif isinstance(event, ev.Failing):
+            self.failing = self.failing or event
+        elif isinstance(event, ev.SessionEnded):
+            self.session = event
+        elif isinstance(event, ev.Exited):
+            self.exit = event
+        elif isinstance(event, ev.Spawned):
+            self.spawned.append(event)
+        elif isinstance(event, ev.Problem):
+            self.problems.append(event)

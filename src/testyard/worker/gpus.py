@@ -1,0 +1,140 @@
+"""This machine's GPUs, as `nvidia-smi` reports them."""
+
+from __future__ import annotations
+
+import csv
+import re
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+_PATIENCE = 60  # the first call initialises every GPU, unless the driver is kept loaded
+_BASIC = ("index", "uuid", "name", "memory.total", "memory.used", "driver_version")
+_NEWER = ("compute_cap", "mig.mode.current", "ecc.errors.uncorrected.volatile.total")
+_BROKEN = re.compile(r"unknown error|gpu is lost|requires reset|ERR!", re.IGNORECASE)
+
+
+class ProbeError(Exception):
+    """`nvidia-smi` is there, but cannot say what GPUs there are."""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    uuid: str
+    name: str
+    memory_mib: int | None = None  # None wherever the driver says [N/A]
+    used_mib: int | None = None
+    compute_capability: str | None = None
+    driver: str | None = None
+    mig: str | None = None  # the profile, if this is an instance of a divided GPU
+    fault: str | None = None
+
+    @property
+    def token(self) -> str:
+        """Its name in CUDA_VISIBLE_DEVICES, with CUDA_DEVICE_ORDER=PCI_BUS_ID."""
+        return self.uuid if self.mig else str(self.index)
+
+
+def probe() -> list[Gpu]:
+    """Empty if there is no NVIDIA driver or no GPU."""
+    try:
+        try:
+            rows = _query(_BASIC + _NEWER)
+        except ProbeError as error:
+            if "not a valid field" not in str(error):  # drivers before 510 lack compute_cap
+                raise
+            rows = _query(_BASIC)
+    except FileNotFoundError:
+        return []
+    gpus = []
+    for row in rows:
+        gpu = _gpu(row)
+        gpus += _instances(gpu) if row.get("mig.mode.current") == "Enabled" else [gpu]
+    return gpus
+
+
+def visible(gpus: Sequence[Gpu], env: Mapping[str, str]) -> dict[str, Gpu]:
+    """By the name that the environment gives each. As in CUDA, a wrong name ends the list."""
+    if VISIBLE not in env:
+        return {gpu.token: gpu for gpu in gpus}
+    found: dict[str, Gpu] = {}
+    for token in (part.strip() for part in env[VISIBLE].split(",")):
+        is_uuid = token.startswith(("GPU-", "MIG-"))
+        same = [g for g in gpus if (g.uuid.startswith(token) if is_uuid else str(g.index) == token)]
+        if not same or same[0] in found.values():
+            break
+        found[token] = same[0]
+    return found
+
+
+def memory_used() -> dict[str, int]:
+    """MiB by UUID, for the GPUs that tell."""
+    used = {row["uuid"]: _number(row["memory.used"]) for row in _query(("uuid", "memory.used"))}
+    return {uuid: mib for uuid, mib in used.items() if mib is not None}
+
+
+def _run(*args: str) -> str:
+    try:
+        done = subprocess.run(
+            ["nvidia-smi", *args],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PATIENCE,
+        )
+    except subprocess.TimeoutExpired:
+        raise ProbeError(f"nvidia-smi did not answer within {_PATIENCE}s") from None
+    except PermissionError as error:
+        raise ProbeError(f"cannot start nvidia-smi: {error.strerror}") from None
+    if "No devices were found" in done.stdout + done.stderr:
+        return ""
+    if done.returncode:
+        said = " ".join(f"{done.stdout} {done.stderr}".split())[:300]
+        raise ProbeError(f"nvidia-smi exited with status {done.returncode}: {said}")
+    return done.stdout
+
+
+def _query(fields: Sequence[str]) -> list[dict[str, str]]:
+    text = _run(f"--query-gpu={','.join(fields)}", "--format=csv,noheader,nounits")
+    # Warnings, and a line for each GPU that has fallen off the bus, stand among the rows.
+    rows = csv.reader(text.splitlines(), skipinitialspace=True)
+    found = [dict(zip(fields, map(str.strip, row))) for row in rows if len(row) == len(fields)]
+    found = [row for row in found if row.get("index", "0").isdecimal()]
+    if text.strip() and not found:
+        raise ProbeError(f"nvidia-smi answered: {' '.join(text.split())[:300]}")
+    return found
+
+
+def _gpu(row: Mapping[str, str]) -> Gpu:
+    fault = next((f"nvidia-smi reports {v}" for v in row.values() if _BROKEN.search(v)), None)
+    if errors := _number(row.get(_NEWER[2], "")):
+        fault = f"{errors} uncorrected ECC errors since the last reset"
+    capability, driver = row.get("compute_cap", ""), row["driver_version"]
+    return Gpu(
+        index=int(row["index"]),
+        uuid=row["uuid"],
+        name=row["name"],
+        memory_mib=_number(row["memory.total"]),
+        used_mib=_number(row["memory.used"]),
+        compute_capability=capability if capability[:1].isdecimal() else None,
+        driver=driver if driver[:1].isdecimal() else None,
+        fault=fault,
+    )
+
+
+def _instances(gpu: Gpu) -> list[Gpu]:
+    """CUDA cannot use a GPU in MIG mode, only its instances. Just the listing names them."""
+    instances, is_ours = [], False
+    for line in _run("-L").splitlines():
+        if line.startswith("GPU "):
+            is_ours = gpu.uuid in line
+        elif is_ours and (mig := re.match(r"\s+MIG (\S+)\s.*UUID: ([^)]+)\)", line)):
+            instances.append(replace(gpu, uuid=mig[2], mig=mig[1], memory_mib=None, used_mib=None))
+    return instances or [replace(gpu, fault="MIG is enabled, but it has no instance")]
+
+
+def _number(text: str) -> int | None:
+    return int(text) if text.isdecimal() else None

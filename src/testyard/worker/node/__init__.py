@@ -1,0 +1,1 @@
+"""What happens on each node of an attempt, inside its container if it has one."""

@@ -1,0 +1,14 @@
+"""Becomes a shell with the tests' folder and environment, for `--debug`."""
+
+from __future__ import annotations
+
+import os
+
+from ..task import Task
+from .state import Node
+
+
+def main(folder: str) -> int:
+    task = Task.load(folder)
+    os.chdir(os.path.join(task.tree, task.step.suite.cwd if task.step.suite else "."))
+    os.execvpe("bash", ["bash", "--norc"], Node(task).environment())

@@ -1,0 +1,95 @@
+"""Installs the project into an environment that lies over the user's and leaves it unchanged."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+from ..job import Job
+from ..processes import describe_status
+
+_SITE_FOLDERS = """\
+import json, site, sys
+print(json.dumps([p for p in sys.path if p in (*site.getsitepackages(), site.USER_SITE)]))"""
+# pytest brings `packaging`, and pip has a copy.
+_TAGS = """\
+import json
+try: from packaging.tags import sys_tags
+except ImportError: from pip._vendor.packaging.tags import sys_tags
+print(json.dumps([str(tag) for tag in sys_tags()]))"""
+
+
+class Failed(Exception):
+    """A step of the preparation failed, and the message says which."""
+
+
+def install(job: Job, python: str, folder: Path, lock: Path, env: dict[str, str]) -> str:
+    """Returns the new environment's interpreter."""
+    wheel = _the_wheel(job, python, env) if job.install == "wheel" else None
+    layered = _layer(python, folder, env)
+    pip = [layered, "-I", "-m", "pip", "install", "--disable-pip-version-check", "--no-user"]
+    if wheel:
+        # The user's environment may hold the same version, and pip would be content with that.
+        _run([*pip, "--ignore-installed", "--no-deps", wheel], env)
+        _run([*pip, wheel], env)  # for its dependencies
+    else:
+        with open(lock, "w") as file:
+            if job.hardware.nodes > 1:
+                fcntl.lockf(file, fcntl.LOCK_EX)  # the nodes build in one shared tree
+            _run([*pip, "--editable", job.tree], env)
+    return layered
+
+
+def _the_wheel(job: Job, python: str, env: dict[str, str]) -> str:
+    built = sorted({str(path) for pattern in job.wheels for path in Path(job.tree).glob(pattern)})
+    built = [path for path in built if path.endswith(".whl")]
+    supported = set(json.loads(_ask(python, _TAGS, env)))
+    compatible = [path for path in built if supported & _tags_of(path)]
+    if len(compatible) == 1:
+        return compatible[0]
+    names = ", ".join(os.path.relpath(path, job.tree) for path in compatible or built)
+    if compatible:
+        raise Failed(f"install = wheel needs one wheel, but {len(compatible)} would fit: {names}")
+    if built:
+        raise Failed(f"install = wheel found no wheel for this Python and platform among: {names}")
+    raise Failed("install = wheel found no wheel among the artifacts that the needed stages built")
+
+
+def _tags_of(wheel: str) -> set[str]:
+    parts = Path(wheel).stem.lower().split("-")
+    if len(parts) < 5:
+        return set()
+    pythons, abis, platforms = (part.split(".") for part in parts[-3:])
+    return {f"{one}-{abi}-{platform}" for one in pythons for abi in abis for platform in platforms}
+
+
+def _layer(python: str, folder: Path, env: dict[str, str]) -> str:
+    """`--system-site-packages` would skip the user's own virtual environment."""
+    below = json.loads(_ask(python, _SITE_FOLDERS, env))
+    has_pip = any(os.path.isdir(os.path.join(site, "pip")) for site in below)
+    _run([python, "-I", "-m", "venv", *(["--without-pip"] if has_pip else []), str(folder)], env)
+    (site,) = folder.glob("lib/*/site-packages")
+    # Read last, so that an editable install's own path comes before these.
+    lines = (f"import site; site.addsitedir({path!r})\n" for path in below)
+    (site / "zzzz_testyard_below.pth").write_text("".join(lines))
+    return str(folder / "bin" / "python")
+
+
+def _ask(python: str, code: str, env: dict[str, str]) -> str:
+    return _run([python, "-c", code], env, capture=True)
+
+
+def _run(command: list[str], env: dict[str, str], capture: bool = False) -> str:
+    try:
+        output = subprocess.PIPE if capture else None
+        done = subprocess.run(command, env=env, stdout=output, text=True)
+    except OSError as error:
+        raise Failed(f"cannot start {command[0]}: {error.strerror}") from None
+    if done.returncode:
+        what = "asking Python about itself" if capture else shlex.join(command[3:])
+        raise Failed(f"installing failed: {what} {describe_status(done.returncode)}")
+    return done.stdout or ""

@@ -1,0 +1,85 @@
+"""Once a node, before any test: check the GPUs, run `setup`, and install the project."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from .. import gpus
+from ..events import Problem, Writer
+from ..job import Hardware, Job
+from ..processes import describe_status
+from ..task import Task
+from .health import healthy_gpus, node_name
+from .install import Failed, install
+from .state import Node, Prepared, put_on_path
+
+_SHELL_VARIABLES = {"_", "SHLVL", "PWD", "OLDPWD", "LC_CTYPE"}
+_DUMP = "import json, os, sys; json.dump(dict(os.environ), open(sys.argv[1], 'w'))"
+
+
+def main(folder: str) -> int:
+    task = Task.load(folder)
+    job, node = task.attempt.load_job(), Node(task)
+    try:
+        idle = _idle_memory(job.hardware)
+    except gpus.ProbeError as error:
+        problem = Problem("infrastructure", f"{node_name()}: {error}", node=node_name())
+        Writer(task.stream(task.rank)).write(problem)
+        return 1
+    env, python = dict(os.environ), job.python
+    try:
+        if job.setup:
+            env = _after_setup(job.setup, node.folder)
+            python = _python_after_setup(job, env)
+        if job.install:
+            python = install(job, python, node.folder / "env", task.path / "install.lock", env)
+            env["VIRTUAL_ENV"] = str(node.folder / "env")
+            put_on_path(python, env)
+    except Failed as error:
+        print(error, flush=True)  # the supervisor reports the last line
+        return 1
+    names = {*env, *os.environ} - _SHELL_VARIABLES
+    exports = {name: env.get(name) for name in names if env.get(name) != os.environ.get(name)}
+    node.save(Prepared(python, exports, idle, owns_gpus=job.hardware.mode == "checked"))
+    return 0
+
+
+def _idle_memory(hardware: Hardware) -> dict[str, int]:
+    found: list[gpus.Gpu] = []
+    if hardware.has_real_gpus and hardware.mode == "checked":
+        found = healthy_gpus(hardware)
+    elif hardware.has_real_gpus:
+        with contextlib.suppress(gpus.ProbeError):
+            found = list(gpus.visible(gpus.probe(), os.environ).values())
+    return {gpu.uuid: gpu.used_mib for gpu in found if gpu.used_mib is not None}
+
+
+def _after_setup(setup: str, scratch: Path) -> dict[str, str]:
+    """The environment that the shell has when it is through."""
+    dump = scratch / "environment.json"
+    # A function, so that a script that it sources gets none of our arguments.
+    script = f'testyard_setup() {{\n{setup}\n}}\ntestyard_setup\n"$1" -I -c "$2" "$3"'
+    command = ["bash", "-e", "-o", "pipefail", "-c", script, "setup", sys.executable, _DUMP]
+    try:
+        status = subprocess.call([*command, str(dump)])
+    except FileNotFoundError:
+        raise Failed("setup needs bash, which is not installed") from None
+    if status:
+        raise Failed(f"setup {describe_status(status)}")
+    if not dump.exists():
+        raise Failed("setup left its shell with exit or exec, so its exports are lost")
+    return dict(json.loads(dump.read_text()))
+
+
+def _python_after_setup(job: Job, env: dict[str, str]) -> str:
+    """That of an environment that `setup` activated, unless the user has named one."""
+    activated = shutil.which("python", path=env.get("PATH"))
+    if job.setup_picks_python and activated and activated != shutil.which("python"):
+        return os.path.abspath(activated)
+    return job.python

@@ -1,0 +1,72 @@
+"""A node's scratch folder, and the environment that the tests get there."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from ..events import Problem
+from ..gpus import VISIBLE
+from ..ranks import rank_under
+from ..task import Task
+from .health import memory_still_held, node_name
+
+
+@dataclass
+class Prepared:
+    python: str
+    exports: dict[str, str | None] = field(default_factory=dict)  # None: unset
+    idle_mib: dict[str, int] = field(default_factory=dict)  # by UUID, before any test
+    owns_gpus: bool = False
+
+
+class Node:
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        # By node as well, in case the nodes share their temporary folder.
+        self.folder = Path(task.scratch, os.environ.get("SLURMD_NODENAME", "node"))
+        (self.folder / "tmp").mkdir(parents=True, exist_ok=True)
+        self._file = self.folder / "prepared.json"
+        saved = json.loads(self._file.read_text()) if task.prepared else {"python": task.python}
+        self._prepared = Prepared(**saved)
+        self.python = self._prepared.python
+
+    def save(self, prepared: Prepared) -> None:
+        self._file.write_text(json.dumps(asdict(prepared)))
+
+    def environment(self) -> dict[str, str]:
+        task = self._task
+        env = {"PYTHONHASHSEED": str(task.seed), **os.environ, "TMPDIR": str(self.folder / "tmp")}
+        env.pop("PYTEST_CURRENT_TEST", None)
+        env.update(task.env)
+        put_on_path(task.python, env)
+        merged = {**env, **self._prepared.exports}
+        return {name: value for name, value in merged.items() if value is not None}
+
+    def environment_of_rank(self) -> dict[str, str]:
+        """Under any launcher, a rank has the variables that `torch.distributed` reads."""
+        task, env = self._task, self.environment()
+        if task.launcher:
+            rank, local = rank_under(task.launcher, os.environ)
+            env.update(RANK=str(rank), LOCAL_RANK=str(local), WORLD_SIZE=str(task.ranks))
+            if task.bind and (devices := env.get(VISIBLE, "").split(",")) != [""]:
+                env[VISIBLE] = devices[local % len(devices)]
+        return env
+
+    def wait_for_gpu_memory(self, give_up: Callable[[], bool]) -> Iterator[Problem]:
+        """The driver frees a killed process's memory late, and the next test would lack it."""
+        owned = self._prepared.owns_gpus
+        if held := memory_still_held(self._prepared.idle_mib, 60 if owned else 10, give_up):
+            # On a GPU that merely happened to be there, someone else may be at work.
+            yield Problem("infrastructure" if owned else "note", held, node=node_name())
+
+
+def put_on_path(python: str, env: dict[str, str]) -> None:
+    """Commands that say `python` mean the tests' interpreter."""
+    folder, path = os.path.dirname(python), env.get("PATH", os.defpath).split(os.pathsep)
+    is_virtual = os.path.exists(os.path.join(folder, "..", "pyvenv.cfg"))
+    if folder and folder != path[0] and (is_virtual or folder not in path):
+        env["PATH"] = os.pathsep.join([folder, *path])

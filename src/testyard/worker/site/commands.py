@@ -1,0 +1,127 @@
+"""The command lines that start the worker where a task is to run."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+
+from ..events import Writer
+from ..folder import MARKER_VARIABLE, AttemptFolder
+from ..job import Job
+from ..task import Task
+from . import Unavailable
+from .container import LocalContainer, pyxis_flags
+
+_PORTS = range(10_000, 20_000)  # below those that the kernel hands out, and torch's default
+# The worker needs just any Python. The tests' own may not exist until `setup` has run.
+ANY_PYTHON = (
+    'python=$(command -v "$0" || command -v python3 || command -v python) || '
+    '{ echo "testyard needs Python 3.9 or newer here" >&2; exit 127; }; exec "$python" -I "$@"'
+)
+
+
+class Site:
+    """A temporary folder, a port and perhaps a container, which concurrent jobs do not share."""
+
+    def __init__(self, job: Job, folder: AttemptFolder, events: Writer) -> None:
+        self._job = job
+        self._folder = folder
+        self._events = events
+        self._stack = contextlib.ExitStack()
+        self._pyxis: list[str] = []
+        self.container: LocalContainer | None = None
+
+    def open(self) -> None:
+        job, stack = self._job, self._stack
+        # Not in the attempt's folder: the path of a Unix socket must be short, and its disk local.
+        self.scratch = tempfile.mkdtemp(prefix="testyard-")
+        stack.callback(shutil.rmtree, self.scratch, ignore_errors=True)
+        port = str(stack.enter_context(_reserved_port()))
+        self.env = {
+            MARKER_VARIABLE: str(self._folder.path),
+            "TESTYARD_ARTIFACTS": str(self._folder.inputs),
+            "TESTYARD_PORT": port,
+            "MASTER_PORT": port,
+            "MASTER_ADDR": socket.gethostname() if job.hardware.nodes > 1 else "127.0.0.1",
+            **job.env,
+        }
+        if job.hardware.nodes > 1:
+            each = self._srun(job.hardware.nodes, job.hardware.nodes, contained=False)
+            stack.callback(subprocess.call, [*each, "--immediate=5", "rm", "-rf", self.scratch])
+            if subprocess.call([*each, "mkdir", "-p", "-m", "700", self.scratch]):
+                raise Unavailable("srun could not reach the job's nodes")
+        shared = [str(self._folder.path), self.scratch, *([] if job.snapshot else [job.tree])]
+        if job.container and job.container.runtime == "pyxis":
+            self._pyxis = pyxis_flags(job.container, shared, self.scratch, self._events)
+        elif job.container:
+            self.container = LocalContainer(job, job.container, self._events)
+            stack.callback(self.container.stop)
+            self.env.update(self.container.start(shared, self.scratch, self._python()))
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def command(self, task: Task) -> list[str]:
+        nodes = self._job.hardware.nodes
+        if task.launcher == "srun":
+            extra = self._job.launcher.args if self._job.launcher and task.prepared else ()
+            return [*self._srun(nodes, task.ranks), *extra, *self._worker("keep", task)]
+        worker = self._worker("launch" if task.launcher else "keep", task)
+        if task.launcher == "torchrun" and nodes > 1:
+            return [*self._srun(nodes, nodes), *worker]
+        return [*self._on_first_node(), *worker]
+
+    def attach_command(self, task: Task) -> list[str]:
+        """For a user's terminal, on the machine from which the run was started."""
+        job_id = os.environ.get("SLURM_JOB_ID") if self._job.snapshot else None
+        srun = ["srun", f"--jobid={job_id}", "--overlap", "--nodes=1", "--ntasks=1", "--pty"]
+        enter = self.container.exec_command(interactive=True) if self.container else self._pyxis
+        return [*(srun if job_id else []), *enter, *self._worker("attach", task)]
+
+    def _on_first_node(self) -> list[str]:
+        if self.container:
+            return self.container.exec_command()
+        return self._srun(1, 1) if self._pyxis else []
+
+    def _srun(self, nodes: int, tasks: int, contained: bool = True) -> list[str]:
+        return [
+            "srun",
+            f"--nodes={nodes}",
+            f"--ntasks={tasks}",
+            f"--ntasks-per-node={tasks // nodes}",
+            "--overlap",
+            "--export=ALL",
+            "--kill-on-bad-exit=1",  # a keeper exits with 0, whatever becomes of its tests
+            *(self._pyxis if contained else ()),
+        ]
+
+    def _python(self) -> list[str]:
+        if self._job.container:
+            return ["sh", "-c", ANY_PYTHON, self._job.python]
+        return [sys.executable, "-I"]
+
+    def _worker(self, role: str, task: Task) -> list[str]:
+        return [*self._python(), str(self._folder.worker), role, task.folder]
+
+
+@contextlib.contextmanager
+def _reserved_port() -> Iterator[int]:
+    """A free port. Other jobs pass it over while we hold an abstract socket of its name."""
+    for port in random.sample(_PORTS, 200):
+        with socket.socket(socket.AF_UNIX) as reservation:
+            try:
+                reservation.bind(f"\0testyard-port-{port}")
+                with socket.socket() as trial:
+                    trial.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+            yield port
+            return
+    raise Unavailable(f"found no free port from {_PORTS.start} to {_PORTS.stop}")

@@ -1,0 +1,119 @@
+"""Builds a stage's image, unless one has been built from the same inputs."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..events import Image, Writer
+from ..folder import write_whole
+from ..job import ImageBuild
+from ..task import Task
+from . import Unavailable
+from .container import find_runtime
+from .files import digest_of
+
+
+def archive_name(image: str, squashfs: bool) -> str:
+    return image.removeprefix("sha256:") + (".sqsh" if squashfs else ".tar")
+
+
+def main(folder: str) -> int:
+    task = Task.load(folder)
+    build = task.attempt.load_job().image_build
+    assert build
+    try:
+        image = _stored(build, task) if build.store else _build(build, task)
+    except (Unavailable, OSError) as error:
+        print(error, file=sys.stderr)
+        return 1
+    except subprocess.CalledProcessError as error:
+        return error.returncode
+    Writer(task.stream(0)).write(Image(image))
+    return 0
+
+
+def _build(build: ImageBuild, task: Task) -> str:
+    """On one machine, the builder's cache of layers is what avoids building again."""
+    id_file = task.path / "image-id"
+    command = [find_runtime(build.runtime), "build", f"--file={build.dockerfile}"]
+    command += [f"--target={build.target}"] if build.target else []
+    command += [f"--build-arg={name}={value}" for name, value in build.args.items()]
+    subprocess.run([*command, f"--iidfile={id_file}", "."], check=True)
+    image = id_file.read_text().strip().removeprefix("sha256:")
+    # An image without a name would be pruned.
+    subprocess.run([command[0], "tag", image, _tag(image)], check=True)
+    return f"sha256:{image}"
+
+
+def _tag(image: str) -> str:
+    return f"localhost/testyard:{image.removeprefix('sha256:')[:16]}"
+
+
+def _stored(build: ImageBuild, task: Task) -> str:
+    """On a cluster the next build lands on a node with no such cache, so the store is asked."""
+    store = Path(build.store or "")
+    store.mkdir(parents=True, exist_ok=True)
+    index = store / f"{inputs_digest(build, Path(task.tree))}.inputs"
+    kinds = (False, True) if build.squashfs else (False,)
+    image = index.read_text() if index.exists() else ""
+    if image and all((store / archive_name(image, kind)).exists() for kind in kinds):
+        print(f"Its inputs have not changed, so the image is {image} again.")
+        return image
+    image, runtime = _build(build, task), find_runtime(build.runtime)
+    source = f"{'dockerd' if runtime == 'docker' else runtime}://{_tag(image)}"
+    for squashfs in kinds:
+        archive = store / archive_name(image, squashfs)
+        draft = store / f".{task.token}{archive.suffix}"
+        save = ["enroot", "import"] if squashfs else [runtime, "save"]
+        if not archive.exists():
+            what = source if squashfs else _tag(image)
+            subprocess.run([*save, "--output", str(draft), what], check=True)
+            draft.replace(archive)
+    write_whole(index, image.encode())
+    return image
+
+
+def inputs_digest(build: ImageBuild, context: Path) -> str:
+    dockerfile = (context / build.dockerfile).read_text(errors="replace")
+    digest = hashlib.sha256(json.dumps([dockerfile, build.target, build.args]).encode())
+    digest.update(os.uname().machine.encode())
+    ignores = (".dockerignore", ".containerignore", f"{build.dockerfile}.dockerignore")
+    for source in sorted({*_sources(dockerfile), *ignores}):
+        source = os.path.normpath(source.lstrip("/") or ".")
+        for found in [context] if source == "." else sorted(context.glob(source)):
+            for path in (found, *sorted(found.rglob("*") if found.is_dir() else ())):
+                link = os.readlink(path) if path.is_symlink() else ""
+                content = digest_of(path) if path.is_file() else ""
+                entry = [
+                    str(path.relative_to(context)),
+                    path.lstat().st_mode & 0o100,
+                    link,
+                    content,
+                ]
+                digest.update(json.dumps(entry).encode())
+    return digest.hexdigest()
+
+
+def _sources(dockerfile: str) -> Iterator[str]:
+    """What the build can read of its context. In any doubt, that is all of it."""
+    if re.search(r"^\s*#\s*escape\s*=", dockerfile, re.IGNORECASE | re.MULTILINE):
+        yield "."
+    text = re.sub(r"\\[ \t]*\n\s*", " ", re.sub(r"(?m)^\s*#.*\n", "", dockerfile))
+    for line in text.split("\n"):
+        instruction, *words = line.split() or [""]
+        for mount in (word for word in words if word.startswith("--mount=")):
+            if not re.search(r"\bfrom=|type=(cache|tmpfs|secret|ssh)", mount):
+                yield "."
+        if instruction.upper() in ("COPY", "ADD") and not any(
+            w.startswith("--from=") for w in words
+        ):
+            paths = [word for word in words if not word.startswith("--")][:-1]
+            is_plain = not any(re.search(r"""[$"'\[\\]|\*\*|\.\.""", path) for path in paths)
+            yield from paths if is_plain else ["."]

@@ -1,0 +1,32 @@
+"""A private checkout of one commit. The repository's own working tree is not touched."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from testyard.model.stage import Checkout
+from testyard.workspace.git import git, run_git
+
+_NO_LFS = {"GIT_LFS_SKIP_SMUDGE": "1"}
+
+
+def check_out(repository: Path, commit: str, folder: Path) -> None:
+    """The commit's own files, which say what else it needs. `repository` may be bare."""
+    run_git(repository, "clone", "--quiet", "--shared", "--no-checkout", "--", ".", str(folder))
+    run_git(folder, "checkout", "--quiet", "--detach", commit, "--", env=_NO_LFS)
+    # Relative submodule addresses and LFS both start from the true origin.
+    if origin := git(repository, "config", "--get", "remote.origin.url"):
+        run_git(folder, "config", "remote.origin.url", origin)
+    common = repository / run_git(repository, "rev-parse", "--git-common-dir")
+    run_git(folder, "config", "lfs.storage", str(common.resolve() / "lfs"))
+
+
+def complete(folder: Path, checkout: Checkout, env: Mapping[str, str] | None = None) -> None:
+    """Fetch submodules and LFS files. `env` may hold credentials."""
+    env = {"GIT_TERMINAL_PROMPT": "0", **(env or {})}
+    if checkout.submodules:
+        run_git(folder, "submodule", "update", "--init", "--recursive", env={**env, **_NO_LFS})
+    if checkout.lfs:
+        pull = "git lfs install --local --skip-repo && git lfs pull"
+        run_git(folder, "lfs", "install", "--local", "--skip-repo", env=env)
+        run_git(folder, "lfs", "pull", env=env)
+        run_git(folder, "submodule", "foreach", "--recursive", pull, env=env)

@@ -1,0 +1,61 @@
+"""Archives of what a run tests, from which each attempt unpacks a copy of its own."""
+
+import tarfile
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from testyard.model.errors import UsageError
+from testyard.model.run import Snapshot
+from testyard.model.stage import Checkout
+from testyard.workspace.project import Project
+from testyard.workspace.tree import TreeFile
+
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
+_LFS_POINTER_SIZES = range(100, 1024)
+
+
+def take_snapshot(
+    project: Project, checkout: Checkout, generated: Sequence[str], folder: Path
+) -> Snapshot:
+    top = project.top or project.root
+    files = project.files(generated)
+    archive = folder / f"{uuid.uuid4().hex}.tar"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tarfile.open(archive, "w", format=tarfile.GNU_FORMAT) as tar:
+            for file in _wanted(top, files, checkout):
+                tar.add(top / file.path, file.path, recursive=False)
+        # The run's digest must describe what was archived, or reuse would take the wrong results.
+        if _tracked(project.files(generated)) != _tracked(files):
+            raise UsageError("the working tree changed while it was copied", "Try again.")
+    except BaseException as error:
+        archive.unlink(missing_ok=True)
+        if isinstance(error, OSError):
+            raise UsageError(f"cannot copy {error.filename}: {error.strerror}") from None
+        raise
+    return Snapshot(str(archive), str(project.root.relative_to(top)), str(top))
+
+
+def _tracked(files: list[TreeFile]) -> set[TreeFile]:
+    return {file for file in files if file.tracked or file.path.endswith(".py")}
+
+
+def _wanted(top: Path, files: list[TreeFile], checkout: Checkout) -> Iterator[TreeFile]:
+    submodules = tuple(f"{file.path}/" for file in files if file.is_submodule)
+    for file in files:
+        path = top / file.path
+        if file.is_submodule and checkout.submodules and not (path / ".git").exists():
+            fix = "Run `git submodule update --init --recursive`, or set submodules = false."
+            raise UsageError(f"the submodule {file.path} is not checked out", fix)
+        if checkout.lfs and _is_lfs_pointer(path):
+            fix = "Run `git lfs pull`, or set lfs = false under [checkout]."
+            raise UsageError(f"{file.path} is a pointer to an LFS file that is not here", fix)
+        is_there = path.is_symlink() or path.exists()  # a sparse checkout lacks some
+        if is_there and (checkout.submodules or not file.path.startswith(submodules)):
+            yield file
+
+
+def _is_lfs_pointer(path: Path) -> bool:
+    is_small = path.is_file() and path.stat().st_size in _LFS_POINTER_SIZES
+    return is_small and path.read_bytes().startswith(_LFS_POINTER)
