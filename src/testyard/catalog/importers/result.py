@@ -1,0 +1,46 @@
+"""What an importer hands back: a config that is known to load, and what it leaves to the user."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+
+from testyard.catalog.catalog import CONFIG
+from testyard.catalog.importers.writer import Section, render
+from testyard.catalog.pools import read_pools
+from testyard.catalog.stages import read_defaults, read_stages
+from testyard.catalog.toml import Document
+from testyard.model.errors import UsageError
+from testyard.model.stage import Pool, Stage
+
+SITE_NOTE = (
+    "Pools run on this machine until a site file (--site FILE) sets their executor and partition."
+)
+
+
+class Imported(Struct, frozen=True):
+    text: str
+    stages: tuple[Stage, ...]
+    pools: dict[str, Pool]  # those that a stage uses
+    notes: tuple[str, ...] = ()
+
+
+def load(heading: str, sections: Iterable[Section]) -> Imported:
+    """Reads the text back as every other command will, before anything is written."""
+    text = render(heading, sections)
+    fix = "Nothing was written. Correct the name or the value where it comes from."
+    try:
+        text.encode()
+        config = Document(text, CONFIG)
+        pools = read_pools(config, None)
+        stages = tuple(one.stage for one in read_stages(config, read_defaults(config), pools))
+    except UnicodeEncodeError as error:
+        line = text.split("\n")[text.count("\n", 0, error.start)]
+        raise UsageError(f"a name is not UTF-8 text: {line!a}", fix) from None
+    except UsageError as error:
+        raise UsageError(f"the imported config would not load: {error.message}", fix) from None
+    return Imported(text, stages, {stage.pool: pools[stage.pool] for stage in stages})
+
+
+def some_of(names: Sequence[str], limit: int = 5) -> str:
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest

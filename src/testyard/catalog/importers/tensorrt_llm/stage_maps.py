@@ -1,0 +1,103 @@
+"""Reads the stages from the maps in `jenkins/L0_Test.groovy`."""
+
+from collections.abc import Iterator
+
+from testyard.catalog.importers.tensorrt_llm.groovy import Assignment, Item, Script
+from testyard.catalog.importers.tensorrt_llm.rows import ARM, MAX_COUNT, X86, Row
+from testyard.model.errors import Source, UsageError
+
+# Each revision has its own few, such as x86SlurmTestConfigs and multiNodesSBSAConfigs.
+_TEST_MAPS = r"\w+TestConfigs|multiNodes\w*Configs"
+_SANITY_MAPS = r"(?:x86|aarch64)SanityCheckConfigs"
+
+
+def read_maps(text: str, name: str) -> tuple[list[Row], list[Source]]:
+    """The rows, and the places that define stages in a way that only Groovy could follow."""
+    script = Script(text, name)
+    found = [*_test_rows(script)]
+    if not any(isinstance(one, Row) for one in found):
+        fix = 'It should hold maps such as x86TestConfigs = ["NAME": [...]]. Or give --stages FILE.'
+        raise UsageError("no stage map found", fix, Source(name))
+    found += [*_docs_rows(script), *_sanity_rows(script)]
+    rows = [one for one in found if isinstance(one, Row)]
+    return rows, [one for one in found if isinstance(one, Source)]
+
+
+def _cpu(assignment: Assignment) -> str:
+    return ARM if "SBSA" in assignment.name or ARM in assignment.name else X86
+
+
+def _entries(script: Script, assignment: Assignment) -> list[Item]:
+    items = script.items(assignment) if assignment.function == "" else []
+    return [item for item in items if item.parts != [None]]  # [:] is the empty map
+
+
+def _test_rows(script: Script) -> Iterator[Row | Source]:
+    seen = set()
+    for assignment in script.assignments(_TEST_MAPS):
+        if assignment.function == "buildStageConfigs":
+            yield from _generated(assignment, script.items(assignment))
+        elif assignment.function == "":
+            yield from (_entry(assignment, item) for item in _entries(script, assignment))
+        elif assignment.extends or assignment.name not in seen:
+            yield assignment.source  # a later `=` only resizes or filters the map
+        seen.add(assignment.name)
+
+
+def _entry(assignment: Assignment, item: Item) -> Row | Source:
+    values = [one.value for one in item.items]
+    defaults = [1, 2 if assignment.name.startswith("multiNodes") else 1]
+    match [item.key, *values[:6], *defaults[max(0, len(values) - 4) :]]:
+        case [str(name), str(platform), str(tests), int(index), int(count), int(gpus), int(nodes)]:
+            return Row(
+                name=name,
+                source=item.source,
+                platform=platform,
+                list=tests,
+                index=index,
+                count=count,
+                gpus=gpus,
+                nodes=nodes,
+                known_cpu=_cpu(assignment),
+            )
+    return item.source
+
+
+def _generated(assignment: Assignment, arguments: list[Item]) -> Iterator[Row | Source]:
+    match [argument.value for argument in arguments[:6]]:
+        case [str(stem), str(platform), str(tests), int(count), int(gpus), int(nodes)]:
+            for index in range(1, min(count, MAX_COUNT) + 1):
+                yield Row(
+                    name=f"{stem}-{index}",
+                    source=assignment.source,
+                    platform=platform,
+                    list=tests,
+                    index=index,
+                    count=count,
+                    gpus=gpus,
+                    nodes=nodes,
+                    known_cpu=_cpu(assignment),
+                )
+        case _:
+            yield assignment.source
+
+
+def _docs_rows(script: Script) -> Iterator[Row | Source]:
+    for assignment in script.assignments("docBuildConfigs"):
+        for item in _entries(script, assignment):
+            yield Row(name=item.key, source=item.source) if item.key else item.source
+
+
+def _sanity_rows(script: Script) -> Iterator[Row | Source]:
+    for assignment in script.assignments(_SANITY_MAPS):
+        for item in _entries(script, assignment):
+            match [item.key, *(one.value for one in item.items)]:
+                case [str(variant), _, str(gpu_type), *_]:
+                    yield Row(
+                        name=f"{gpu_type}-PackageSanityCheck-{variant}",
+                        source=item.source,
+                        list="l0_sanity_check",
+                        known_cpu=_cpu(assignment),
+                    )
+                case _:
+                    yield item.source
