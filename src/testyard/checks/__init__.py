@@ -1,0 +1,1 @@
+"""Finds faults by reading a repository, without running any of it."""

@@ -1,0 +1,33 @@
+"""The groups of rules, and running them."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from testyard.catalog.catalog import CONFIG, Catalog
+from testyard.catalog.files import shown
+from testyard.checks.lists import check_lists
+from testyard.checks.lists.reading import unreadable
+from testyard.checks.subject import Subject
+from testyard.model.errors import UsageError, suggest
+from testyard.model.finding import Finding
+
+GROUPS: dict[str, Callable[[Subject, Catalog], Iterable[Finding]]] = {"lists": check_lists}
+
+
+def choose_groups(names: Sequence[str]) -> list[str]:
+    for name in names:
+        if name not in GROUPS:
+            raise UsageError(f"there is no group of checks {name!r}", suggest(name, GROUPS))
+    return [name for name in GROUPS if name in names or not names]
+
+
+def run_checks(subject: Subject, groups: Sequence[str]) -> list[Finding]:
+    try:
+        catalog = Catalog(subject.root, subject.site)
+    except UsageError as error:
+        configs = (CONFIG, subject.site and shown(subject.site, subject.root))
+        if not error.source or error.source.path in configs:
+            raise
+        return [unreadable(error)]  # a script's header, which sizes its stage
+    # Stages that share a line find the same fault in it.
+    found = dict.fromkeys(one for name in groups for one in GROUPS[name](subject, catalog))
+    return sorted(found, key=lambda one: (one.source, one.rule))

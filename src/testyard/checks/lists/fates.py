@@ -1,0 +1,137 @@
+"""What the stages, taken together, do with a test. Ids here are relative to the project."""
+
+import os
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from fnmatch import fnmatchcase
+
+from testyard.catalog.files import read_text
+from testyard.checks.lists.listing import Listing, Listings
+from testyard.checks.source.files import ignored_by
+from testyard.checks.source.settings import option_values
+from testyard.checks.source.tree import SourceTree
+from testyard.model.entry import Entry
+from testyard.model.errors import Source, UsageError
+from testyard.planning.steps import as_id, unfit_reason
+from testyard.worker.ids import EVERYTHING, file_of, is_within, scopes_of
+
+
+class State(IntEnum):
+    """The first that holds on any stage counts."""
+
+    RUNS = 0
+    MAY_RUN = 1
+    WAIVED = 2
+    UNFIT = 3
+    UNLISTED = 4
+
+
+@dataclass(frozen=True)
+class Fate:
+    state: State
+    source: Source | None = None  # of the line that decides
+    why: str = ""
+
+
+@dataclass(frozen=True)
+class _Holder:
+    listing: Listing
+    entry: Entry
+    root: str
+
+
+def in_project(test: str, root: str) -> str:
+    file, separator, rest = test.partition("::")
+    return posixpath.normpath(posixpath.join(root, file)) + separator + rest
+
+
+class Fates:
+    def __init__(self, listings: Listings, tree: SourceTree) -> None:
+        self._tree = tree
+        self._holders: dict[str, list[_Holder]] = defaultdict(list)
+        self._mentions: dict[str, Source] = {}
+        self.named: dict[str, set[str]] = defaultdict(set)  # by file: the ids listed or waived
+        for listing in listings.stages:
+            source = listings.catalog.definition(listing.stage).source
+            self._add(listing, source)
+            for text in _commands(listing, tree):
+                self._mentions |= dict.fromkeys(self._run_by(text), source)
+
+    def _add(self, listing: Listing, source: Source) -> None:
+        whole = [Entry(id=EVERYTHING, source=source, paths=())] * listing.holds_everything
+        for entry in (*whole, *listing.entries):
+            root = listing.root_of(entry)
+            scopes = [in_project(path, root) for path in entry.paths]
+            for scope in scopes or self._starts(listing, root):
+                self._holders[scope].append(_Holder(listing, entry, root))
+                self.named[file_of(scope)].add(scope)
+        for line in listing.waiver_lines:
+            if not line.args and line.skip is not None:
+                test = in_project(line.paths[0], listing.root_of(line))
+                self.named[file_of(test)].add(test)
+
+    def _starts(self, listing: Listing, root: str) -> list[str]:
+        args = listing.stage.args
+        values = option_values(args, "--ignore", "--deselect", "-c", "-k", "-m", "--rootdir")
+        given = [in_project(arg, root) for arg in args if arg not in values and arg[:1] != "-"]
+        if paths := [one for one in given if os.path.exists(self._tree.path(file_of(one)))]:
+            return paths
+        return list(map(self._tree.name, self._tree.collector(root, args).files.starts()))
+
+    def _run_by(self, command: str) -> list[str]:
+        """The tests that a shell command may run."""
+        words = {posixpath.normpath(word) for word in re.findall(r"[\w./-]+", command)}
+        paths = [w for w in words if w[0] not in "./" and os.path.exists(self._tree.path(w))]
+        if "pytest" not in words:
+            return [path for path in paths if path.endswith(".py")]
+        return paths or [EVERYTHING]
+
+    def is_listed(self, test: str) -> bool:
+        return test in self._holders
+
+    def of(self, test: str) -> Fate:
+        best = Fate(State.UNLISTED)
+        for scope in scopes_of(test):
+            fates = [Fate(State.MAY_RUN, self._mentions[scope])] if scope in self._mentions else []
+            for fate in (*fates, *(self._on(one, test) for one in self._holders.get(scope, ()))):
+                if fate.state is State.RUNS:
+                    return fate
+                best = fate if fate.state < best.state else best
+        return best
+
+    def _on(self, holder: _Holder, test: str) -> Fate:
+        stage, waivers, entry = holder.listing.stage, holder.listing.waivers, holder.entry
+        args = (*entry.args, *stage.args) if not stage.scripts else ()
+        own = test if holder.root == "." else as_id(test, holder.root)
+        if args and self._is_left_out(own, holder.root, args):
+            return Fate(State.UNLISTED)
+        lines = (*waivers.covering(entry), *waivers.of_test(own))
+        if waiver := next((line for line in lines if line.skip is not None), None):
+            return Fate(State.WAIVED, waiver.source, waiver.skip or "")
+        if why := unfit_reason(entry, stage):
+            return Fate(State.UNFIT, entry.source, why)
+        # A run fails if it deselects a test that its list names.
+        is_narrowed = option_values(args, "-k", "-m") and (entry.args or "::" not in entry.id)
+        return Fate(State.MAY_RUN, entry.source) if is_narrowed else Fate(State.RUNS)
+
+    def _is_left_out(self, test: str, root: str, args: tuple[str, ...]) -> bool:
+        path = self._tree.path(root, file_of(test))
+        return any(is_within(test, one) for one in option_values(args, "--deselect")) or any(
+            fnmatchcase(str(one), pattern)
+            for pattern in ignored_by(args, self._tree.path(root))
+            for one in (path, *path.parents)
+        )
+
+
+def _commands(listing: Listing, tree: SourceTree) -> Iterator[str]:
+    if listing.stage.command:
+        yield listing.stage.command
+    for entry in listing.entries if listing.stage.scripts else ():
+        try:
+            yield read_text(tree.path(entry.id), entry.id)
+        except UsageError:  # reported with the other unreadable files
+            continue

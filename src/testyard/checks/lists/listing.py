@@ -1,0 +1,102 @@
+"""What each stage lists. Unlike the planner, this goes on past a fault."""
+
+from dataclasses import dataclass
+from datetime import date
+
+from testyard.catalog.catalog import Catalog
+from testyard.catalog.conditions import unmet
+from testyard.catalog.files import expand, shown
+from testyard.catalog.lines import parse_line
+from testyard.catalog.lists import Block
+from testyard.catalog.pools import facts_of
+from testyard.catalog.scripts import read_script
+from testyard.model.entry import Entry
+from testyard.model.errors import Source, UsageError
+from testyard.model.stage import Stage
+from testyard.planning.waivers import Waivers
+from testyard.worker.ids import EVERYTHING
+
+
+@dataclass(eq=False)
+class Listing:
+    stage: Stage
+    blocks: list[Block]  # whether or not their conditions hold
+    entries: list[Entry]  # those that hold, with repeats
+    waiver_lines: list[Entry]  # whatever their scope
+    waivers: Waivers  # in force
+    is_whole: bool  # False if its list is missing or has a fault
+
+    @property
+    def holds_everything(self) -> bool:
+        stage = self.stage
+        return not (stage.list or stage.tests or stage.scripts or stage.command)
+
+    def root_of(self, line: Entry) -> str:
+        return "." if self.stage.scripts else self.stage.root_of((*line.paths, EVERYTHING)[0])
+
+
+class Listings:
+    def __init__(self, catalog: Catalog, today: date) -> None:
+        self.catalog = catalog
+        self.today = today
+        files = catalog.list_files
+        self.unreadable = [name for name in files if isinstance(files[name], UsageError)]
+        self.lists = [one for named in catalog.lists.values() for one in named]
+        self.faults = [one for one in files.values() if isinstance(one, UsageError)]
+        self.faults += [error for one in self.lists for error in one.errors]
+        self.waiver_files: dict[str, list[Entry]] = {}
+        self.stages = [self._listing(stage) for stage in catalog.stages]
+
+    def entries(self) -> list[Entry]:
+        """Every line of every list and stage, once."""
+        blocks = {id(block): block for one in self.lists for block in one.blocks}
+        blocks |= {id(block): block for one in self.stages for block in one.blocks}
+        return list(dict.fromkeys(entry for block in blocks.values() for entry in block.entries))
+
+    def _listing(self, stage: Stage) -> Listing:
+        catalog = self.catalog
+        blocks, is_whole = self._blocks(stage)
+        facts = facts_of(stage, catalog.pool(stage))
+        matching = (block for block in blocks if not unmet(block.constraints, facts))
+        entries = [
+            one for block in matching for one in block.entries if catalog.applies(one, stage)
+        ]
+        lines = self._waiver_lines(stage)
+        in_force = [entry for entry in entries if entry.skip is not None]
+        in_force += [line for line in lines if catalog.applies(line, stage)]
+        return Listing(stage, blocks, entries, lines, Waivers(in_force, self.today), is_whole)
+
+    def _blocks(self, stage: Stage) -> tuple[list[Block], bool]:
+        catalog = self.catalog
+        if stage.list:
+            named = catalog.lists.get(stage.list, [])
+            blocks = [block for one in named for block in one.blocks]
+            return blocks, len(named) == 1 and not named[0].errors
+        definition, faults = catalog.definition(stage), len(self.faults)
+        entries: list[Entry | None] = []
+        for text in stage.tests:
+            try:
+                entries.append(parse_line(text, definition.settings["tests"].source_of(text)))
+            except UsageError as error:
+                self.faults.append(error)
+        for path in expand(catalog.root, stage.scripts):
+            name = shown(path, catalog.root)
+            try:
+                entries.append(read_script(path, name))
+            except UsageError as error:
+                self.faults.append(error)
+                entries.append(Entry(id=name, source=Source(name), paths=(name,)))
+        block = Block(definition.source, (), tuple(filter(None, entries)))
+        return [block], len(self.faults) == faults
+
+    def _waiver_lines(self, stage: Stage) -> list[Entry]:
+        if not stage.waivers or stage.command:
+            return []
+        if stage.waivers not in self.waiver_files:
+            try:
+                lines = self.catalog.waiver_lines(stage)
+            except UsageError as error:
+                lines = [error]
+            self.faults += [line for line in lines if isinstance(line, UsageError)]
+            self.waiver_files[stage.waivers] = [line for line in lines if isinstance(line, Entry)]
+        return self.waiver_files[stage.waivers]

@@ -1,0 +1,1 @@
+"""What pytest would collect, as far as the source says."""

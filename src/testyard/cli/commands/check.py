@@ -1,0 +1,53 @@
+import sys
+from pathlib import Path
+
+import click
+
+from testyard.cli import options
+
+
+@click.command("check")
+@click.option(
+    "--only", multiple=True, metavar="GROUPS", help="Only these groups of rules. There is: lists."
+)
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["text", "github"]),
+    default="text",
+    help="github prints annotations for GitHub Actions.",
+)
+@click.option("--base", metavar="REV", help="Make an error a warning if REV has it too.")
+@options.site
+@options.json_flag
+def command(
+    only: tuple[str, ...], form: str, base: str | None, site: str | None, as_json: bool
+) -> None:
+    """Find faults in lists, waivers and stages, without importing any test."""
+    from testyard.checks.baseline import against_base
+    from testyard.checks.groups import choose_groups, run_checks
+    from testyard.checks.subject import Subject
+    from testyard.cli.workbench import Workbench
+    from testyard.model.finding import Level
+    from testyard.report.as_json import document
+    from testyard.report.findings import annotation_lines, finding_fields, finding_lines
+
+    if as_json and form == "github":
+        raise click.UsageError("Give either --json or --format github.")
+    groups = choose_groups([name.strip() for text in only for name in text.split(",")])
+    bench = Workbench(site)
+    commit = bench.merge_base(base)
+    root, top = bench.project.root, bench.project.top or bench.project.root
+    subject = Subject(
+        root, top, Path(site).absolute() if site else None, bench.history, bench.today
+    )
+    findings = run_checks(subject, groups)
+    if commit:
+        findings = against_base(findings, subject, groups, commit)
+    if as_json:
+        click.echo(document(findings=list(map(finding_fields, findings))))
+    elif form == "github":
+        click.echo("\n".join(annotation_lines(findings, root, top)))
+    else:
+        click.echo("\n".join(finding_lines(findings)))
+    sys.exit(1 if any(one.severity is Level.ERROR for one in findings) else 0)
