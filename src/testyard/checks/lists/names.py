@@ -123,8 +123,9 @@ class NameCheck:
                 yield answer
 
     def _from_source(self, line: Entry, root: str, args: Words) -> Answer:
-        # Among options, a bare word may be some option's second value.
-        paths = [path for path in line.paths if not line.args or "/" in path or ".py" in path]
+        # After an option, a bare word may be its second value.
+        sure = next((at for at, arg in enumerate(line.args) if arg[:1] == "-"), len(line.paths))
+        paths = [p for at, p in enumerate(line.paths) if at < sure or "/" in p or ".py" in p]
         if "--pyargs" in args:
             return Unknown(_SELECTS)
         for path in paths:

@@ -40,5 +40,5 @@ def unscopable(listings: Listings) -> Iterator[Finding]:
                 f"this line and {count(len(others), 'other')} do" if others else "this line does"
             )
             message = f"full:{platform}/ matches no stage, alias or SM, so {lines} nothing"
-            message += did_you_mean(platform, alike or names, bool(alike))
+            message += did_you_mean(platform, alike or names, 0 if alike else 0.85)
             yield Finding("unscopable-waiver", Level.WARNING, first.source, message)

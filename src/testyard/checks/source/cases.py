@@ -20,7 +20,7 @@ _MAKES_IDS = re.compile(r"pytest_generate_tests|pytest_make_parametrize_id|pytes
 _OWN_MARKS = ("parametrize", "skip", "skipif", "xfail", "filterwarnings", "usefixtures", "timeout")
 _OWN_FIXTURES = re.compile(
     r"self|cls|request|cache|cap(fd|sys)(binary)?|caplog|capteesys|monkeypatch|pytestconfig"
-    r"|record_property|recwarn|subtests|tmp(_path|dir)(_factory)?"
+    r"|doctest_namespace|record_property|recwarn|subtests|tmp(_path|dir)(_factory)?"
 )
 
 

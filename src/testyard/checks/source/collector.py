@@ -50,6 +50,7 @@ class Collector:
         self._modules = modules
         self._finder = cases
         self._args = args
+        self._listed: dict[Path, list[Test]] = {}
         self._cases: dict[tuple[Function, Scope], Cases | None] = {}
 
     def cases(self, test: Test) -> Cases | None:
@@ -72,7 +73,9 @@ class Collector:
 
     def tests(self, path: Path) -> list[Test]:
         """Those that the source shows. There may be more."""
-        return list(self._tests([self._modules.outline(path)], ""))
+        if path not in self._listed:
+            self._listed[path] = list(self._tests([self._modules.outline(path)], ""))
+        return self._listed[path]
 
     def _tests(self, around: list[Scope], prefix: str) -> Iterator[Test]:
         lineage = self._modules.lineage(around[0])
@@ -140,7 +143,9 @@ class Collector:
         wanted = "::".join((*above, *rest))
         moved = [one for one in tests if one.rpartition("::")[2] == rest[-1]]
         owner = above[-1] if above else around[-1].path.name
-        return Absent(f"{owner} has no {name}{did_you_mean(wanted, moved or known, bool(moved))}")
+        return Absent(
+            f"{owner} has no {name}{did_you_mean(wanted, moved or known, 0 if moved else 0.6)}"
+        )
 
     def _may_expand(self, name: str, scope: Scope) -> bool:
         """Decorators such as `parameterized.expand` put numbered copies beside the original."""
@@ -163,11 +168,11 @@ class Collector:
             return Unknown(COMPUTED_IDS)
         if not cases.ids:
             return Absent(f"{name} is not parametrised")
-        near = did_you_mean(f"[{case}]", [f"[{one}]" for one in cases.ids], at_any_distance=True)
+        near = did_you_mean(f"[{case}]", [f"[{one}]" for one in cases.ids], likeness=0)
         return Absent(f"{name} has no case [{case}]{near}")
 
     def _has_tests(self, module: Scope) -> Answer:
-        if next(self._tests([module], ""), None):
+        if self.tests(module.path):
             return None
         settings = self.files.settings(module.path.parent)
         patterns = (*settings.python_functions, *settings.python_classes)

@@ -62,8 +62,11 @@ class _Axis:
             case ast.List(elts=items) | ast.Tuple(elts=items):
                 if not any(isinstance(item, ast.Starred) for item in items):
                     return items
-            case ast.Call(ast.Name(id="range"), [ast.Constant(value=int(end))]) if end < MAX_CASES:
-                return [ast.Constant(number) for number in range(end)]
+            case ast.Call(ast.Name(id="range"), [_] | [_, _] as args):
+                ends = [arg.value if isinstance(arg, ast.Constant) else None for arg in args]
+                small = [end for end in ends if isinstance(end, int) and end < MAX_CASES]
+                if small == ends:
+                    return [ast.Constant(number) for number in range(*small)]
         raise _Inexact
 
     def _constant(self, expression: ast.expr) -> ast.expr:

@@ -61,7 +61,7 @@ class SourceTree:
             beside = os.listdir(path.parent) if os.access(f"{path.parent}/.", os.R_OK) else []
             known = [os.path.join(os.path.dirname(file), name) for name in beside]
         moved = [one for one in known if one.rpartition("/")[2] == path.name]
-        near = did_you_mean(file, moved or known, bool(moved))
+        near = did_you_mean(file, moved or known, 0 if moved else 0.6)
         return Absent(f"there is no {self.name(path)}{near}")
 
     def is_foreign(self, path: Path) -> bool:
