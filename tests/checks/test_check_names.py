@@ -166,3 +166,17 @@ def test_history_answers_where_source_cannot_but_only_warns(project, listed, che
 
     project.write("test_a.py", "def test_y(): pass")
     assert [severity for severity, _ in check().at("stale-waiver")] == ["error", "error"]
+
+
+def test_code_within_strings_hides_no_test_and_adds_none(project, listed, check):
+    source = "class TestA:\n"
+    for name in ("one", "two"):
+        source += (
+            f'    def test_{name}(self):\n        run("""\ndef test_in():\n    pass\n    """)\n'
+        )
+    source += "def test_last():\n    x = [\n1]\n"
+    (project.root / "test_a.py").write_text(source)
+    listed("test_a.py::TestA::test_two", "test_a.py::test_in")
+    found = check()
+    assert found.at("stale-entry") == [("error", "ci/unit.txt:2")]
+    assert found.at("runs-nowhere") == [("warning", "test_a.py:2"), ("warning", "test_a.py:12")]

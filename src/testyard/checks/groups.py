@@ -1,5 +1,6 @@
 """The groups of rules, and running them."""
 
+import gc
 from collections.abc import Callable, Iterable, Sequence
 
 from testyard.catalog.catalog import CONFIG, Catalog
@@ -28,6 +29,10 @@ def run_checks(subject: Subject, groups: Sequence[str]) -> list[Finding]:
         if not error.source or error.source.path in configs:
             raise
         return [unreadable(error)]  # a script's header, which sizes its stage
-    # Stages that share a line find the same fault in it.
-    found = dict.fromkeys(one for name in groups for one in GROUPS[name](subject, catalog))
-    return sorted(found, key=lambda one: (one.source, one.rule))
+    gc.disable()  # it would walk the kept outlines over and over, and double the time
+    try:
+        # Stages that share a line find the same fault in it.
+        found = dict.fromkeys(one for name in groups for one in GROUPS[name](subject, catalog))
+    finally:
+        gc.enable()
+    return sorted(found, key=lambda one: (one.source.path, one.source.line, one.rule))

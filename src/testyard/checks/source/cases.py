@@ -105,7 +105,9 @@ class CaseFinder:
 
 
 def _is_open(scope: Scope) -> bool:
-    if scope.doubt in (STAR_IMPORT, UNPARSED) or _MAKES_IDS.search(scope.module.text):
+    if scope.doubt in (STAR_IMPORT, UNPARSED):
+        return True
+    if "pytest_generate_tests" in scope.members or _MAKES_IDS.search(scope.text):
         return True
     # What is imported and never used is there for pytest to find.
     return any(

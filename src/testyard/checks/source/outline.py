@@ -3,10 +3,11 @@
 import ast
 import re
 import sys
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from testyard.checks.source.skim import skim
 
 GENERATED = "the file may generate tests on import"
 STAR_IMPORT = "the file has a star import"
@@ -66,9 +67,8 @@ def read_outline(path: Path) -> Scope:
     try:
         data = path.read_bytes()
         module.text = data.decode(errors="replace")
-        with warnings.catch_warnings(action="ignore"):
-            body = ast.parse(data).body
-        _Reader(module).read(body, module)
+        tree, parsed = skim(data)
+        _Reader(module, parsed.decode(errors="replace")).read(tree.body, module)
     except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
         return Scope(path, doubt=UNPARSED)
     return module
@@ -83,10 +83,10 @@ def dotted(expression: ast.expr) -> list[str]:
 
 
 class _Reader:
-    def __init__(self, module: Scope) -> None:
+    def __init__(self, module: Scope, text: str) -> None:
         self._module = module
         # Walking every function's body would take longer than parsing it.
-        self._may_reflect = bool(_REFLECTION.search(module.text))
+        self._may_reflect = bool(_REFLECTION.search(text))
 
     def read(self, body: list[ast.stmt], scope: Scope) -> None:
         for statement in body:
