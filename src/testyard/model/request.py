@@ -20,6 +20,11 @@ class Selection(Struct, frozen=True, kw_only=True, omit_defaults=True):
     disable_multi_gpu_test: bool = False
     disable_fail_fast: bool = False
     waived: bool = False
+    reuse_test: bool = False
+    reuse_from: int | None = None
+    disable_reuse_test: bool = False
+    detailed_log: bool = False
+    debug: bool = False
 
     @property
     def can_narrow(self) -> bool:
