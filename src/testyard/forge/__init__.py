@@ -1,0 +1,1 @@
+"""GitHub and Gitea: one client for both, and their webhooks."""

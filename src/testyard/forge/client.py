@@ -1,0 +1,168 @@
+"""One repository on GitHub or Gitea."""
+
+import base64
+import time
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from urllib.parse import quote
+
+from testyard.forge import wire
+from testyard.forge.address import Address
+from testyard.forge.api import Api
+from testyard.forge.credentials import App, Token
+from testyard.forge.errors import NotFound, Refused, Unavailable
+from testyard.forge.limits import fit_comment, fit_description
+from testyard.forge.readiness import Problem, find_problems
+from testyard.forge.transport import Clock
+from testyard.forge.values import Branch, Comment, Permission, PullRequest, Repository, Status
+
+
+class Forge:
+    """Each call may raise `Unavailable` or `Refused`. None sleeps, and none repeats a write.
+
+    Threads may share it.
+    """
+
+    def __init__(
+        self,
+        address: Address,
+        credentials: Token | App,
+        *,
+        clock: Clock = time.time,
+        timeout: float = 15,
+    ) -> None:
+        self.address = address
+        self._api = Api(address, credentials, clock, timeout)
+        self._repo = self._api.repo
+
+    def close(self) -> None:
+        self._api.close()
+
+    @property
+    def write_interval(self) -> float:
+        """The seconds that the forge asks a client to leave between its writes."""
+        return 1.0 if self.address.kind == "github" else 0.0
+
+    def login(self) -> str:
+        """The author of the bot's own comments."""
+        return self._api.login()
+
+    def problems(self) -> list[Problem]:
+        """What the credentials lack. It changes nothing on the forge."""
+        return list(find_problems(self._api))
+
+    def repository(self) -> Repository:
+        found = self._api.get(self._repo, wire.Repository)
+        return Repository(
+            name=found.full_name,
+            default_branch=found.default_branch,
+            clone_url=self.address.clone_url,
+            is_private=found.private,
+            is_archived=found.archived,
+        )
+
+    def git_environment(self) -> Mapping[str, str]:
+        """Variables that let git 2.31 or newer fetch the clone URL, and no other repository.
+
+        Ask anew for each fetch, since an App's token expires, and give them to git alone.
+        """
+        basic = base64.b64encode(f"x-access-token:{self._api.token()}".encode()).decode()
+        settings = {
+            f"http.{self.address.clone_url}.extraHeader": f"Authorization: Basic {basic}",
+            "http.followRedirects": "false",  # git would take the header along
+            "credential.helper": "",
+        }
+        variables = {"GIT_TERMINAL_PROMPT": "0", "GIT_CONFIG_COUNT": str(len(settings))}
+        for index, (key, value) in enumerate(settings.items()):
+            variables |= {f"GIT_CONFIG_KEY_{index}": key, f"GIT_CONFIG_VALUE_{index}": value}
+        return variables
+
+    def permission(self, login: str) -> Permission:
+        if not login:
+            return Permission.NONE
+        path = f"{self._repo}/collaborators/{quote(login, safe='')}/permission"
+        try:
+            return self._api.get(path, wire.Collaborator).value()
+        except NotFound:
+            return Permission.NONE
+
+    def branches(self) -> list[Branch]:
+        return [one.value() for one in self._api.pages(f"{self._repo}/branches", wire.Branch)]
+
+    def branch_head(self, name: str) -> str | None:
+        try:
+            branch = self._api.get(f"{self._repo}/branches/{quote(name)}", wire.Branch).value()
+        except Refused as error:
+            if isinstance(error, NotFound) or error.status == 301:  # a renamed branch redirects
+                return None
+            raise
+        return branch.sha
+
+    def pull_request(self, number: int) -> PullRequest:
+        return self._api.get(f"{self._repo}/pulls/{number}", wire.PullRequest).value()
+
+    def open_pull_requests(self) -> list[PullRequest]:
+        """By number. Pages shift as they are read, so ask after one that seems to have gone."""
+        found = self._api.pages(f"{self._repo}/pulls", wire.PullRequest, state="open")
+        by_number = {one.number: one.value() for one in found}
+        return [by_number[number] for number in sorted(by_number)]
+
+    def comments(self, pull_request: int) -> list[Comment]:
+        """Oldest first."""
+        found = self._api.pages(f"{self._repo}/issues/{pull_request}/comments", wire.Comment)
+        return _in_order([one.value(pull_request) for one in found])
+
+    def comments_since(self, since: datetime) -> list[Comment]:
+        """Those on any pull request that were written or edited then or later, oldest first."""
+        # The forges do not promise to include the very second that is named.
+        start = datetime.fromtimestamp(max(int(since.timestamp()) - 1, 0), UTC)
+        found = self._api.pages(
+            f"{self._repo}/issues/comments", wire.Comment, since=f"{start:%Y-%m-%dT%H:%M:%SZ}"
+        )
+        comments = [one.value(number) for one in found if (number := one.pull_request())]
+        return _in_order([one for one in comments if one.updated > start])
+
+    def create_comment(self, pull_request: int, body: str) -> Comment:
+        path = f"{self._repo}/issues/{pull_request}/comments"
+        made = self._api.write("POST", path, {"body": fit_comment(body)}, wire.Comment)
+        return made.value(pull_request)
+
+    def edit_comment(self, comment_id: int, body: str) -> None:
+        """Raises `NotFound` if someone has deleted it."""
+        path = f"{self._repo}/issues/comments/{comment_id}"
+        self._api.write("PATCH", path, {"body": fit_comment(body)}, wire.Comment)
+
+    def status(self, sha: str, context: str = "testyard") -> Status | None:
+        """The newest one."""
+        # Gitea's default order is by the second, which is not stable from page to page.
+        order = {"sort": "leastindex"} if self.address.kind == "gitea" else {}
+        found = self._api.pages(f"{self._repo}/commits/{quote(sha)}/statuses", wire.Status, **order)
+        ours = [one for one in found if one.context == context]
+        return max(ours, key=lambda one: one.id).value() if ours else None
+
+    def set_status(self, sha: str, status: Status) -> None:
+        body = {
+            "state": status.state,
+            "context": status.context,
+            "description": fit_description(status.description),
+            "target_url": status.url or None,
+        }
+        try:
+            self._api.write("POST", f"{self._repo}/statuses/{quote(sha)}", body, wire.Status)
+        except Unavailable as error:
+            # Gitea answers 500 for a commit it lacks, which an outbox would retry for ever.
+            if self.address.kind == "gitea" and error.maybe_done and self._lacks(sha):
+                raise Refused(f"{self.address.name} has no commit {sha}", 422) from None
+            raise
+
+    def _lacks(self, sha: str) -> bool:
+        try:
+            self._api.get(f"{self._repo}/git/commits/{quote(sha)}", object)
+        except (Refused, Unavailable) as error:
+            return isinstance(error, NotFound)
+        return False
+
+
+def _in_order(comments: list[Comment]) -> list[Comment]:
+    by_id = {comment.id: comment for comment in comments}  # shifting pages can repeat one
+    return [by_id[key] for key in sorted(by_id)]
