@@ -1,0 +1,1 @@
+"""Turns comments and pushes into runs, and guards the merge."""
