@@ -1,0 +1,1 @@
+from services.forges import *  # noqa: F403

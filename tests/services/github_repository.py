@@ -1,0 +1,281 @@
+"""A repository on the fake GitHub: its state, and what people can do to it."""
+
+import hmac
+import itertools
+import json
+import uuid
+from datetime import UTC, datetime
+from functools import wraps
+
+from services.hosted import (
+    BOT,
+    GATE,
+    OTHER_WRITER,
+    STRANGER,
+    WRITER,
+    GitFailed,
+    Hosted,
+    SeenComment,
+    SeenStatus,
+    git,
+)
+
+NO_COMMIT = "0" * 40
+
+
+def stamp(seconds):
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def account(login):
+    return {"login": login, "type": "Bot" if login.endswith("[bot]") else "User"}
+
+
+def locked(method):
+    @wraps(method)
+    def call(self, *args, **options):
+        with self.site.lock:
+            return method(self, *args, **options)
+
+    return call
+
+
+class GitHubRepository(Hosted):
+    """Pull requests, comments and statuses are kept as the JSON that GitHub would send."""
+
+    kind = "github"
+
+    def __init__(self, site, name, work, files, private):
+        super().__init__(work)
+        self.site, self.url, self.name, self.private = site, site.url, name, private
+        self.token = site.new_token(BOT)
+        self.roles = {WRITER: "write", OTHER_WRITER: "write", BOT: "write"}
+        self.pulls, self.all_comments, self.all_statuses = {}, {}, {}
+        self._hooks, self._groups, self._numbers = [], {}, itertools.count(1)
+        self.bare = site.folder / f"{name}.git"
+        self.bare.mkdir(parents=True)
+        git(self.bare, "init", "-q", "--bare", "-b", "main")
+        # As on GitHub, a fork shares its parent's objects and shows only through refs/pull.
+        git(self.bare, "config", "uploadpack.hideRefs", "refs/forks")
+        self.push("main", files)
+
+    def summary(self):
+        return {"full_name": self.name, "default_branch": "main", "private": self.private}
+
+    def role(self, login):
+        return self.roles.get(login, "none" if self.private else "read")
+
+    def resolve(self, revision):
+        try:
+            return git(self.bare, "rev-parse", "--verify", "-q", f"{revision}^{{commit}}")
+        except GitFailed:
+            return None
+
+    def branches(self):
+        listed = git(
+            self.bare, "for-each-ref", "--format=%(refname:strip=2) %(objectname)", "refs/heads"
+        )
+        return dict(line.split() for line in listed.splitlines())
+
+    def fetch(self, branch):
+        git(self.work, "fetch", "-q", self.bare, branch)
+        return git(self.work, "rev-parse", "FETCH_HEAD")
+
+    def add_webhook(self, url, secret):
+        self._hooks.append((url, secret))
+        self._announce("ping", WRITER, zen="Keep it simple.", hook_id=len(self._hooks))
+
+    def _announce(self, event, sender, **payload):
+        payload |= {"repository": self.summary(), "sender": account(sender)}
+        body = json.dumps(payload).encode()
+        for url, secret in self._hooks:
+            digest = hmac.new(secret.encode(), body, "sha256").hexdigest()
+            headers = {
+                "Content-Type": "application/json",
+                "X-GitHub-Event": event,
+                "X-GitHub-Delivery": str(uuid.uuid4()),
+                "X-Hub-Signature-256": f"sha256={digest}",
+            }
+            self.site.webhooks.send(url, headers, body)
+
+    def _changed(self, number, action, user, **more):
+        pull = self.pulls[number]
+        pull["updated_at"] = stamp(self.site.now())
+        self._announce(
+            "pull_request", user, action=action, number=number, pull_request=pull, **more
+        )
+
+    @locked
+    def _publish(self, branch, sha, user):
+        ref = _ref(branch, user)
+        before = self.resolve(ref) or NO_COMMIT
+        git(self.work, "push", "-q", self.bare, f"+{sha}:{ref}")
+        if user != STRANGER:
+            self._announce("push", user, ref=ref, before=before, after=sha)
+        for number, pull in self.pulls.items():
+            if pull["state"] == "open" and pull["head"]["label"] == self._label_of(branch, user):
+                git(self.bare, "update-ref", f"refs/pull/{number}/head", sha)
+                pull["head"]["sha"] = sha
+                self._changed(number, "synchronize", user, before=before, after=sha)
+
+    def _label_of(self, branch, user):
+        return f"{user if user == STRANGER else self.name.split('/')[0]}:{branch}"
+
+    @locked
+    def open_pull(self, branch, *, user=WRITER, base="main", title="A change"):
+        number, sha = next(self._numbers), self.resolve(_ref(branch, user))
+        git(self.bare, "update-ref", f"refs/pull/{number}/head", sha)
+        label = self._label_of(branch, user)
+        source = {"full_name": f"{label.split(':')[0]}/{self.name.split('/')[1]}"}
+        self.pulls[number] = {
+            "number": number,
+            "title": title,
+            "state": "open",
+            "draft": False,
+            "merged_at": None,
+            "user": account(user),
+            "labels": [],
+            "html_url": f"{self.url}/{self.name}/pull/{number}",
+            "head": {"label": label, "ref": branch, "sha": sha, "repo": source},
+            "base": {"ref": base, "sha": self.resolve(base), "repo": self.summary()},
+        }
+        self._changed(number, "opened", user)
+        return number
+
+    @locked
+    def close_pull(self, number, *, user=WRITER):
+        self.pulls[number]["state"] = "closed"
+        self._changed(number, "closed", user)
+
+    @locked
+    def retarget(self, number, base, *, user=WRITER):
+        old = self.pulls[number]["base"]
+        changes = {"base": {"ref": {"from": old["ref"]}, "sha": {"from": old["sha"]}}}
+        old |= {"ref": base, "sha": self.resolve(base)}
+        self._changed(number, "edited", user, changes=changes)
+
+    def open_issue(self, *, user=WRITER):
+        return next(self._numbers)
+
+    @locked
+    def comment(self, number, body, *, user=WRITER):
+        id, now = next(self.site.ids), stamp(self.site.now())
+        page = f"{self.url}/{self.name}/{'pull' if number in self.pulls else 'issues'}/{number}"
+        self.all_comments[id] = {
+            "id": id,
+            "body": body,
+            "user": account(user),
+            "created_at": now,
+            "updated_at": now,
+            "html_url": f"{page}#issuecomment-{id}",
+            "issue_url": f"{self.url}/api/v3/repos/{self.name}/issues/{number}",
+        }
+        self._commented(self.all_comments[id], "created", user)
+        return id
+
+    @locked
+    def edit_comment(self, id, body, *, user=WRITER):
+        comment = self.all_comments[id]
+        changes = {"body": {"from": comment["body"]}}
+        comment |= {"body": body, "updated_at": stamp(self.site.now())}
+        self._commented(comment, "edited", user, changes=changes)
+
+    @locked
+    def delete_comment(self, id, *, user=WRITER):
+        self._commented(self.all_comments.pop(id), "deleted", user)
+
+    def _commented(self, comment, action, user, **more):
+        issue = {"number": _number_of(comment)}
+        if pull := self.pulls.get(issue["number"]):
+            issue["pull_request"] = {"html_url": pull["html_url"]}
+        self._announce("issue_comment", user, action=action, issue=issue, comment=comment, **more)
+
+    @locked
+    def label(self, number, name, *, user=WRITER):
+        self.pulls[number]["labels"].append({"name": name})
+        self._changed(number, "labeled", user, label={"name": name})
+
+    @locked
+    def unlabel(self, number, name, *, user=WRITER):
+        self.pulls[number]["labels"].remove({"name": name})
+        self._changed(number, "unlabeled", user, label={"name": name})
+
+    @locked
+    def merge(self, number, *, user=WRITER):
+        pull = self.pulls[number]
+        allowed = self.role(user) in ("write", "admin") and pull["state"] == "open"
+        green = pull["base"]["ref"] != "main" or self.gate(pull["head"]["sha"]) == "success"
+        merged = allowed and green and self._merge_commit(pull)
+        if merged:
+            self._land(number, merged, user)
+        return bool(merged)
+
+    def _merge_commit(self, pull):
+        base, head = self.resolve(pull["base"]["ref"]), pull["head"]["sha"]
+        try:
+            tree = git(self.bare, "merge-tree", "--write-tree", base, head)
+        except GitFailed:
+            return None  # a conflict
+        message = f"Merge pull request #{pull['number']}"
+        return git(self.bare, "commit-tree", tree, "-p", base, "-p", head, "-m", message)
+
+    def _land(self, number, sha, user):
+        pull = self.pulls[number]
+        ref = f"refs/heads/{pull['base']['ref']}"
+        before = self.resolve(ref)
+        git(self.bare, "update-ref", ref, sha)
+        pull["merged_at"] = stamp(self.site.now())
+        self.close_pull(number, user=user)
+        self._announce("push", user, ref=ref, before=before, after=sha)
+
+    @locked
+    def enqueue(self, number, *, user=WRITER):
+        """Put a pull request in the merge queue. Returns the commit that waits for the gate."""
+        pull = self.pulls[number]
+        branch, sha = pull["base"]["ref"], self._merge_commit(pull)
+        base = self.resolve(branch)
+        ref = f"refs/heads/gh-readonly-queue/{branch}/pr-{number}-{base}"
+        git(self.bare, "update-ref", ref, sha)
+        group = {"head_sha": sha, "head_ref": ref, "base_sha": base}
+        group["base_ref"] = f"refs/heads/{branch}"
+        self._groups[sha] = number, group, user
+        self._announce("push", user, ref=ref, before=NO_COMMIT, after=sha)
+        self._announce("merge_group", user, action="checks_requested", merge_group=group)
+        return sha
+
+    @locked
+    def add_status(self, sha, status):
+        self.all_statuses.setdefault(sha, []).append(status)
+        if sha in self._groups and status["context"] == GATE and status["state"] != "pending":
+            number, group, user = self._groups.pop(sha)
+            reason = "merged" if status["state"] == "success" else "dequeued"
+            if reason == "merged":
+                self._land(number, sha, user)
+            git(self.bare, "update-ref", "-d", group["head_ref"])
+            self._announce(
+                "merge_group", user, action="destroyed", reason=reason, merge_group=group
+            )
+
+    @locked
+    def statuses(self, sha, context=GATE):
+        return [
+            SeenStatus(one["state"], one["description"] or "", one["target_url"] or "")
+            for one in self.all_statuses.get(sha, [])
+            if one["context"] == context
+        ]
+
+    @locked
+    def comments(self, number):
+        return [
+            SeenComment(one["id"], one["user"]["login"], one["body"])
+            for one in self.all_comments.values()
+            if _number_of(one) == number
+        ]
+
+
+def _ref(branch, user):
+    return f"refs/forks/{user}/{branch}" if user == STRANGER else f"refs/heads/{branch}"
+
+
+def _number_of(comment):
+    return int(comment["issue_url"].rpartition("/")[2])
