@@ -5,6 +5,9 @@ import sys
 import pytest
 from harness import Project
 from hypothesis import settings
+from services.nvidia_smi import Machine
+
+pytest_plugins = ["services.forges", "services.podman", "services.slurm"]
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -23,6 +26,11 @@ def clean_environment(monkeypatch):
     for role in ("AUTHOR", "COMMITTER"):
         monkeypatch.setenv(f"GIT_{role}_NAME", "test")
         monkeypatch.setenv(f"GIT_{role}_EMAIL", "test@example.org")
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    return Machine(tmp_path / "gpus", monkeypatch)
 
 
 @pytest.fixture

@@ -3,10 +3,8 @@
 import gc
 from collections.abc import Callable, Iterable, Sequence
 
-from testyard.catalog.catalog import CONFIG, Catalog
-from testyard.catalog.files import shown
+from testyard.catalog.catalog import Catalog
 from testyard.checks.lists import check_lists
-from testyard.checks.lists.reading import unreadable
 from testyard.checks.subject import Subject
 from testyard.model.errors import UsageError, suggest
 from testyard.model.finding import Finding
@@ -22,13 +20,7 @@ def choose_groups(names: Sequence[str]) -> list[str]:
 
 
 def run_checks(subject: Subject, groups: Sequence[str]) -> list[Finding]:
-    try:
-        catalog = Catalog(subject.root, subject.site)
-    except UsageError as error:
-        configs = (CONFIG, subject.site and shown(subject.site, subject.root))
-        if not error.source or error.source.path in configs:
-            raise
-        return [unreadable(error)]  # a script's header, which sizes its stage
+    catalog = Catalog(subject.root, subject.site)
     gc.disable()  # it would walk the kept outlines over and over, and double the time
     try:
         # Stages that share a line find the same fault in it.

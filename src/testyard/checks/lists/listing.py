@@ -74,9 +74,10 @@ class Listings:
             return blocks, len(named) == 1 and not named[0].errors
         definition, faults = catalog.definition(stage), len(self.faults)
         entries: list[Entry | None] = []
-        for text in stage.tests:
+        sources = definition.settings["tests"].sources_of(stage.tests) if stage.tests else ()
+        for text, source in zip(stage.tests, sources, strict=True):
             try:
-                entries.append(parse_line(text, definition.settings["tests"].source_of(text)))
+                entries.append(parse_line(text, source))
             except UsageError as error:
                 self.faults.append(error)
         for path in expand(catalog.root, stage.scripts):

@@ -117,8 +117,9 @@ def idle_afters(listings: Listings) -> Iterator[Finding]:
     # Stages can share a pattern through a template, and it may serve only some of them.
     matches: dict[tuple[str, Source], bool] = {}
     for stage in catalog.stages:
-        for pattern in stage.after:
-            source = catalog.definition(stage).settings["after"].source_of(pattern)
+        setting = catalog.definition(stage).settings.get("after")
+        sources = setting.sources_of(stage.after) if setting else ()
+        for pattern, source in zip(stage.after, sources, strict=True):
             if not matches.get((pattern, source)):
                 alone = structs.replace(stage, after=(pattern,))
                 matches[pattern, source] = bool(stages_before(alone, catalog.stages))

@@ -1,0 +1,114 @@
+"""Against real Podman."""
+
+import sqlite3
+
+import pytest
+from harness import wait_for
+from services.podman import BASE
+from services.slurm import POOLS
+
+from testyard.worker.job import ImageBuild
+from testyard.worker.site.image import inputs_digest
+
+DOCKERFILE = f"""
+FROM {BASE} AS ci
+ARG FLAVOUR
+COPY docker/stack.txt /opt/stack.txt
+RUN mkdir /opt/python/kernels-$FLAVOUR.dist-info && date +%N > /opt/built
+FROM ci AS other
+RUN false
+"""
+TESTS = """
+    import importlib.util
+    def test_inside():
+        assert importlib.util.find_spec("testyard") is None
+        assert os.path.exists("/opt/from-setup")
+        note("seen", " ".join(open(f"/opt/{name}").read().strip() for name in ("stack.txt", "built")))
+        note("devices", os.environ["CUDA_VISIBLE_DEVICES"])
+    def test_crash(): os.abort()
+    def test_after(): assert os.path.exists("/opt/from-setup")
+"""
+
+
+@pytest.mark.parametrize("executor", ["local", "slurm"])
+def test_a_stage_runs_in_the_image_built_from_its_commit(project, podman, executor, request):
+    if executor == "slurm":
+        request.getfixturevalue("slurm")
+    project.config(
+        POOLS.replace("slurm", executor)
+        + f"""
+runtime = "podman"
+mounts = ["{project.trace}"]
+container_args = ["--env", "TRACE"]
+[[stage]]
+name = "Image"
+pool = "h100"
+dockerfile = "docker/Dockerfile"
+target = "ci"
+build_args = {{ FLAVOUR = "1.0" }}
+[[stage]]
+name = "unit"
+pool = "h100"
+gpus = 2
+needs = ["Image"]
+image = "Image"
+setup = "touch /opt/from-setup"
+"""
+    )
+    project.write("docker/Dockerfile", DOCKERFILE)
+    project.tests(TESTS)
+    for stack, other in [("cu128", "1"), ("cu128", "2"), ("cu130", "2")]:
+        project.write("docker/stack.txt", stack)
+        project.write("unrelated.txt", other)
+        project.commit()
+        run = project.run()
+        assert list(run.outcomes.values()) == ["passed", "passed", "crashed", "passed"], run
+        if executor == "slurm" and other == "1":  # as on another node, which has no cache
+            podman("rmi", "--force", *podman("images", "-q", "localhost/testyard").split())
+    first, second, third = project.notes("seen")
+    assert first == second
+    assert (first.split()[0], third.split()[0]) == ("cu128", "cu130")
+    assert project.notes("devices") == ["0,1"] * 3
+    with sqlite3.connect(project.root / ".testyard/testyard.db") as database:
+        query = "SELECT image, packages FROM attempts JOIN environments ON environment = digest"
+        rows = database.execute(query).fetchall()
+    assert len({image for image, _ in rows}) == 2
+    assert all(image.startswith("sha256:") and '"kernels":"1.0"' in found for image, found in rows)
+    assert podman("ps", "--all", "--quiet") == ""
+
+
+@pytest.mark.parametrize("how", ["cancel", "kill the supervisor"])
+def test_the_container_ends_with_its_attempt(project, podman, how):
+    project.config(f'[[stage]]\nname = "s"\nimage = "{BASE}"\ncommand = "touch began; sleep 600"')
+    command = project.spawn("run")
+    wait_for((project.root / "began").exists)
+    command.kill()
+    if how == "cancel":
+        assert project("cancel").status == 0
+        assert podman("ps", "--quiet") == ""
+    else:
+        from testyard.worker import processes
+
+        (pid,) = (p.pid for p in project.processes() if "supervise" in processes.command_of(p.pid))
+        processes.send(pid, 9)
+        wait_for(lambda: podman("ps", "--quiet") == "")
+
+
+@pytest.mark.parametrize(
+    ("instruction", "reads_other"),
+    [
+        ("COPY --chown=1 requirements*.txt \\\n  docker /opt/", False),
+        ("COPY --from=build other /opt/\nRUN --mount=type=cache,target=/c true", False),
+        ("copy . /opt", True),
+        ("ADD $WHAT /opt", True),
+        ('COPY ["other", "/opt"]', True),
+        ("RUN --mount=type=bind,target=/src make", True),
+    ],
+)
+def test_an_images_inputs_are_what_it_can_read(project, instruction, reads_other):
+    project.write("Dockerfile", f"FROM x\nCOPY requirements.txt /\n{instruction}\n")
+    digests = []
+    for name in ("requirements.txt", "other", "requirements.txt"):
+        project.write(name, str(len(digests)))
+        digests.append(inputs_digest(ImageBuild("Dockerfile"), project.root))
+    assert (digests[0] != digests[1], digests[1] != digests[2]) == (reads_other, True)

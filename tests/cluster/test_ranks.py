@@ -1,0 +1,142 @@
+"""pytest once a rank."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from harness import Answer, missing
+from services.slurm import POOLS
+
+RANKED = POOLS + '[tests]\npool = "h100"\ngpus = 4\nnodes = 2\nlauncher = "srun"\n'
+COLLECTIVE = """
+    RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    def barrier(name):
+        note(name)
+        while noted(name) < SIZE:
+            time.sleep(0.02)
+"""
+
+
+def test_a_fault_on_one_rank_costs_that_test_and_the_rest_resume(project, slurm):
+    project.config(RANKED)
+    project.tests(
+        COLLECTIVE
+        + """
+    @pytest.fixture
+    def group():
+        yield
+        barrier("teardown")
+    def test_before(): barrier("before")
+    def test_one_fails(group):
+        if RANK == 2:
+            print("what rank 2 saw")
+            raise ValueError("the real cause")
+        if RANK == 0:
+            time.sleep(1)
+            raise ConnectionError("a peer went away")
+        barrier("never")
+    def test_one_crashes():
+        if RANK == 3:
+            os.abort()
+    @pytest.mark.timeout(2)
+    def test_one_is_silent():
+        while RANK == 1:
+            time.sleep(1)
+    def test_one_skips():
+        if RANK:
+            pytest.skip("not here")
+    def test_after(): barrier("after")
+    """
+    )
+    run = project.run()
+    assert (run.status, run.remarks) == (1, "")
+    assert [(test["outcome"], test["reason"][:7]) for test in run.tests.values()] == [
+        ("passed", ""),
+        ("failed", "rank 2:"),
+        ("crashed", "rank 3:"),
+        ("timed_out", "rank 1:"),
+        ("skipped", "not her"),
+        ("passed", ""),
+    ]
+    detail = run.tests["test_a.py::test_one_fails"]["detail"]
+    assert (
+        detail.index("the real cause") < detail.index("a peer went away") < detail.rindex("barrier")
+    )
+    assert "what rank 2 saw" in project("show").stdout
+    assert len(list(project.root.glob(".testyard/runs/*/*/output-*.log"))) == 4
+    assert (len(project.notes("before")), len(project.notes("after"))) == (4, 4)
+    assert not project.processes()
+
+
+@pytest.mark.parametrize("change", ["items.reverse()", "items.pop()"])
+def test_ranks_that_disagree_about_their_tests_are_no_pass(project, slurm, change):
+    project.config(RANKED.replace("gpus = 4", "gpus = 2"))
+    hook = f"def pytest_collection_modifyitems(items):\n  if os.environ['RANK'] == '1': {change}"
+    project.write("conftest.py", f"import os\n{hook}")
+    project.tests("def test_1(): pass\ndef test_2(): pass")
+    run = project.run()
+    assert run.status in (1, 3)
+    assert run.outcomes["test_2"] != "passed"
+
+
+def test_a_command_passes_only_if_it_does_on_every_rank(project, slurm):
+    stage = '[[stage]]\nname = "{0}"\ncommand = "{1}"\n'
+    project.config(
+        RANKED + stage.format("all", "true") + stage.format("one", "test $RANK != 3 && sleep 600")
+    )
+    run = project.run("--disable-fail-fast")
+    assert run.outcomes == {"all": "passed", "one": "failed"}
+    assert run.tests["one"]["reason"].startswith("rank 3:")
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])
+def test_local_launchers_start_a_pytest_for_each_gpu(project, launcher):
+    is_installed = (
+        shutil.which("mpirun") if launcher == "mpirun" else importlib.util.find_spec("torch")
+    )
+    if not is_installed and launcher == "torchrun":
+        pytest.skip("torch is not installed")  # too large to ask of CI
+    # Both listen on every interface, so they get a network of their own.
+    isolated = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if not is_installed or subprocess.run([*isolated, "true"], capture_output=True).returncode:
+        missing("Open MPI, with a network namespace to run it in")
+    options = '["--allow-run-as-root", "--oversubscribe"]' if launcher == "mpirun" else "[]"
+    project.config(
+        '[pool.local]\ngpu = "L4"\nsimulated = true\n'
+        f'[tests]\ngpus = 2\nbind = true\nlauncher = "{launcher}"\nlauncher_args = {options}'
+    )
+    project.tests(
+        COLLECTIVE
+        + """
+    def test_fails(): assert RANK == 0
+    def test_meet():
+        note("devices", f"{RANK}:{os.environ['CUDA_VISIBLE_DEVICES']}")
+        barrier("met")
+    """
+    )
+    command = [*isolated, sys.executable, "-m", "testyard", "run", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ)
+    run = Answer(done.returncode, done.stdout, done.stderr)
+    assert (run.outcomes, run.remarks) == ({"test_fails": "failed", "test_meet": "passed"}, "")
+    assert sorted(project.notes("devices")) == ["0:0", "1:1"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "told"),
+    [
+        ('launcher = "srun"', "only in a Slurm job"),
+        ("nodes = 2", "this one machine"),
+        (
+            'launcher = "torchrun"\nranks = 2\nenv = { PATH = "/gone" }\npython = "/usr/bin/env"',
+            "cannot start torchrun",
+        ),
+        ("ranks = 2", "no effect without launcher"),
+    ],
+)
+def test_what_cannot_be_launched_is_wrong_use(project, keys, told):
+    project.config(f"[tests]\n{keys}")
+    answer = project("run")
+    assert (answer.status, told in answer.stderr) == (2, True), answer

@@ -1,1 +1,0 @@
-from services.forges import *  # noqa: F403

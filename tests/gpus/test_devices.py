@@ -1,0 +1,131 @@
+"""Sharing out a machine's GPUs, and keeping them clean."""
+
+import pytest
+from harness import wait_for
+
+from testyard.cli.workbench import Workbench
+
+POOL = '[pool.local]\ngpu = "H100"\n'
+ALLOCATE = """
+    def allocate(pid, mib):
+        device = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[0]
+        with open(os.path.join(os.environ["GPU_STATE"], str(pid)), "w") as file:
+            file.write(f"{device} {mib}")
+    def used():
+        query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+        return sum(map(int, subprocess.check_output(query).split()))
+"""
+
+
+def test_without_config_one_process_sees_all_gpus_and_jobs_divide_them(project, machine):
+    machine.has({}, {}, {}, {})
+    for name in "abcde":
+        project.tests(
+            "def test(): note('seen', os.environ['CUDA_VISIBLE_DEVICES'])", f"test_{name}.py"
+        )
+
+    def seen(*flags):
+        run = project.run(*flags)
+        assert run.status == 0
+        devices = project.notes("seen")
+        (project.trace / "seen").unlink()
+        return set(devices), run.remarks
+
+    assert seen() == ({"0,1,2,3"}, "")
+    assert seen("-j", "2") == ({"0,1", "2,3"}, "")
+    devices, remarks = seen("-j", "5")
+    assert (devices, "only 4 shards" in remarks) == (set("0123"), True)
+
+
+def test_two_runs_get_disjoint_devices_within_the_users_own(project, machine, monkeypatch):
+    machine.has({}, {}, {"ecc.errors.uncorrected.volatile.total": "1"}, {}, {})
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,2,1,3")
+    project.config(POOL + '[[stage]]\nname = "two"\ngpus = 2\n[[stage]]\nname = "one"')
+    project.tests("""
+        def test_a():
+            note("devices", os.environ["CUDA_VISIBLE_DEVICES"])
+            note("own", os.environ["MASTER_PORT"])
+            note("own", os.environ["TMPDIR"])
+            hold("held")
+    """)
+    commands = []
+    for stage in ("two", "one"):
+        commands.append(project.spawn("run", "--stage-list", stage))
+        wait_for(lambda: len(project.notes("held")) == len(commands))
+    assert project.notes("devices") == ["4,1", "3"]
+    assert len(set(project.notes("own"))) == 4
+    commands.append(project.spawn("run", "--stage-list", "one"))
+    assert any("waiting for 1 free GPU" in line for line in commands[-1].stderr)
+    project.release("held")
+    assert [project.finish(command).status for command in commands] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "told"),
+    [
+        ([{}], "needs 2 GPUs, and finds 1"),
+        ([{}, {"ecc.errors.uncorrected.volatile.total": "3"}], "3 uncorrected ECC errors"),
+        ([{"name": "NVIDIA L40S", "compute_cap": "8.9"}] * 2, "compute capability is 8.9"),
+    ],
+)
+def test_missing_or_unhealthy_gpus_are_no_fault_of_the_tests(project, machine, gpus, told):
+    machine.has(*gpus)
+    project.config(POOL + '[[stage]]\nname = "s"\ngpus = 2\ntests = ["test_a.py::test_a"]')
+    project.tests("def test_a(): note('ran')")
+    run = project.run()
+    assert (run.status, run.outcomes, project.notes("ran")) == (3, {"test_a": "not_run"}, [])
+    assert told in run.remarks
+    assert "infrastructure" in run.tests["test_a.py::test_a"]["reason"]
+
+
+def test_memory_is_back_before_the_next_test_and_peaks_reach_history(project, machine):
+    machine.has({})
+    project.config(POOL)
+    project.tests(
+        ALLOCATE
+        + """
+    def test_leaks():
+        allocate(subprocess.Popen(["sleep", "600"]).pid, 50_000)
+        assert used()
+    def test_crashes():
+        assert not used()
+        allocate(os.getpid(), 70_000)
+        os.abort()
+    def test_innocent():
+        assert not used()
+        allocate(os.getpid(), 1234)
+        while '"mib":1234' not in open(os.environ["TESTYARD_ATTEMPT"] + "/events.jsonl").read():
+            time.sleep(0.05)
+    """
+    )
+    run = project.run("--timeout", "60s")
+    assert list(run.outcomes.values()) == ["passed", "crashed", "passed"]
+    assert run.tests["test_a.py::test_innocent"]["gpu_memory"] == 1234 << 20
+    peak = Workbench().history("1x H100").peaks["test_a.py::test_innocent"]
+    assert (peak.samples_mib, peak.total_mib) == ((1234,), 81559)
+
+
+def test_a_torch_without_cuda_fails_a_gpu_stage(project, machine):
+    machine.has({})
+    project.config(POOL)
+    project.write("torch/__init__.py", "from . import version")
+    project.write("torch/version.py", "__version__ = '2.9.0+cpu'\ncuda = hip = None")
+    project.tests("import torch\ndef test_cpu(): pass\ndef test_gpu(): pytest.skip('no cuda')")
+    run = project.run()
+    assert (run.status, "2.9.0+cpu is built without CUDA" in run.remarks) == (1, True)
+
+
+def test_a_simulated_pool_numbers_its_gpus_and_never_probes(project, machine):
+    machine.has(here="probed")
+    project.config(POOL + "simulated = true\ngpus_per_node = 4\n[tests]\ngpus = 2\nshards = 2")
+    project.tests("""
+        @pytest.mark.parametrize("n", range(2))
+        def test_meet(n):
+            note("devices", os.environ["CUDA_VISIBLE_DEVICES"])
+            while noted("devices") < 2:
+                time.sleep(0.02)
+    """)
+    run = project.run("--timeout", "60s")
+    assert (run.status, run.json["simulated"], "probed" in run.stderr) == (0, True, False)
+    assert sorted(project.notes("devices")) == ["0,1", "2,3"]
+    assert "simulated GPUs" in project("show").stdout

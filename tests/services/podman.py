@@ -1,0 +1,67 @@
+"""Real Podman with a storage of its own, and a base image that borrows the host's /usr."""
+
+import importlib
+import io
+import os
+import shutil
+import subprocess
+import tarfile
+import tempfile
+from pathlib import Path
+
+import pytest
+from harness import missing
+
+BASE = "localhost/base:1"
+# What a machine without cgroups, a journal or overlay mounts can run.
+CONTAINERS_CONF = """
+[containers]
+netns = "none"
+default_ulimits = ["nofile=1024:1024", "nproc=1024:1024"]
+volumes = ["/usr:/usr:ro"]
+[engine]
+cgroup_manager = "cgroupfs"
+events_logger = "none"
+runtime = "runc"
+tmp_dir = "{folder}/tmp"
+"""
+STORAGE_CONF = '[storage]\ndriver = "vfs"\ngraphroot = "{folder}/graph"\nrunroot = "{folder}/run"\n'
+
+
+def call(*args, **options):
+    done = subprocess.run(["podman", *args], capture_output=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.decode()
+
+
+def base_files():
+    """Links into /usr, and pytest with what it imports. Nothing of testyard."""
+    data = io.BytesIO()
+    with tarfile.open(fileobj=data, mode="w") as tar:
+        for name in ("bin", "lib", "lib64"):
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = tarfile.SYMTYPE, f"usr/{name}"
+            tar.addfile(link)
+        for name in ("pytest", "_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments"):
+            path = Path(importlib.import_module(name).__file__)
+            path = path.parent if path.name == "__init__.py" else path
+            tar.add(path, f"opt/python/{path.name}")
+    return data.getvalue()
+
+
+@pytest.fixture
+def podman(monkeypatch):
+    if not (shutil.which("podman") and shutil.which("runc") and os.path.exists("/usr/bin/python3")):
+        missing("Podman")
+    with tempfile.TemporaryDirectory(prefix="podman-", dir="/tmp") as folder:
+        files = {"CONTAINERS_CONF": CONTAINERS_CONF, "CONTAINERS_STORAGE_CONF": STORAGE_CONF}
+        for variable, text in files.items():
+            Path(folder, variable).write_text(text.format(folder=folder))
+            monkeypatch.setenv(variable, f"{folder}/{variable}")
+        changes = ["--change=ENV=PYTHONPATH=/opt/python", "--change=ENV=PATH=/usr/bin"]
+        call("import", *changes, "-", BASE, input=base_files())
+        try:
+            yield call
+        finally:
+            call("rm", "--all", "--force", "--time=0")
+            call("rmi", "--all", "--force")
