@@ -20,6 +20,10 @@ format: $(READY)
 	"$(BIN)/ruff" format -q
 	"$(BIN)/ruff" check --fix -q
 
+bench: $(READY)
+	"$(BIN)/python" benchmarks/overhead.py
+	"$(BIN)/python" benchmarks/slurm_scale.py
+
 pins: $(READY)
 	"$(BIN)/uv" pip compile -q pyproject.toml --group dev --python-version 3.11 --universal \
 		--no-header --no-annotate -o requirements-dev.txt $(ARGS)

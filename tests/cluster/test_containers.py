@@ -23,7 +23,7 @@ TESTS = """
     def test_inside():
         assert importlib.util.find_spec("testyard") is None
         assert os.path.exists("/opt/from-setup")
-        note("seen", " ".join(open(f"/opt/{name}").read().strip() for name in ("stack.txt", "built")))
+        note("seen", open("/opt/stack.txt").read() + " " + open("/opt/built").read().strip())
         note("devices", os.environ["CUDA_VISIBLE_DEVICES"])
     def test_crash(): os.abort()
     def test_after(): assert os.path.exists("/opt/from-setup")
@@ -62,6 +62,7 @@ setup = "touch /opt/from-setup"
         project.write("unrelated.txt", other)
         project.commit()
         run = project.run()
+        assert run.remarks == ""
         assert list(run.outcomes.values()) == ["passed", "passed", "crashed", "passed"], run
         if executor == "slurm" and other == "1":  # as on another node, which has no cache
             podman("rmi", "--force", *podman("images", "-q", "localhost/testyard").split())

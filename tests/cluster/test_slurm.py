@@ -55,8 +55,9 @@ def test_one_wheel_is_tested_on_1_gpu_on_4_and_on_8_over_two_nodes(project, slur
     assert [len(set(project.notes(f"on-{gpus}"))) for gpus in (1, 4, 8)] == [1, 4, 8]
     assert sorted(project.notes("setup-on-8")) == ["h100-1", "h100-2"]
     assert "I am rank 7 of 8" in project("logs", "on-8").stdout
-    assert sorted(slurm.jobs_of(project, "%D %b %l")) == [
-        "1 N/A UNLIMITED",
+    build, *tests = slurm.jobs_of(project, "%D %b %l")
+    assert "gpu" not in build
+    assert sorted(tests) == [
         "1 gres:gpu:h100:1 20:00",
         "1 gres:gpu:h100:4 20:00",
         "2 gres:gpu:h100:4 20:00",

@@ -45,7 +45,8 @@ def base_files():
         for name in ("pytest", "_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments"):
             path = Path(importlib.import_module(name).__file__)
             path = path.parent if path.name == "__init__.py" else path
-            tar.add(path, f"opt/python/{path.name}")
+            for part in (path, *path.parent.glob(f"{name}-*.dist-info")):
+                tar.add(part, f"opt/python/{part.name}")
     return data.getvalue()
 
 

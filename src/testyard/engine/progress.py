@@ -11,7 +11,9 @@ def progress_of(state: RunState, news: list[str]) -> Progress:
     """Takes the news, so that each item is told once."""
     failures: list[str] = []
     for one in state.shards.values():
-        failures += (f"{e.outcome} {e.test}: {e.reason}" for e in one.ledger.fresh_failures)
+        failures += (
+            f"{one.shard.name}: {e.outcome} {e.test}: {e.reason}" for e in one.ledger.fresh_failures
+        )
         one.ledger.fresh_failures.clear()
         if (hold := one.ledger.holding) and one.active and not one.has_told_of_hold:
             one.has_told_of_hold = True

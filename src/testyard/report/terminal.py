@@ -1,5 +1,6 @@
 """A run for people: failures first, then remarks, then counts that add up to the plan."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -32,25 +33,26 @@ def report_lines(plan: Plan, report: Report, root: Path, everything: bool = Fals
     for result in report.tests:
         by_outcome["failure" if result.outcome.is_failure else result.outcome].append(result)
     failures = by_outcome["failure"]
+    listing = functools.partial(_listing, name_stage=len(stages) > 1)
     for result in failures if everything else failures[:_IN_FULL]:
         yield from _failure(result, len(stages) > 1)
         command = reproduce(plan, stages[result.stage], result, root)
         yield f"  {style('Reproduce:', bold=True)} {one_line(command)}\n"
     limit = len(report.tests) if everything else _LISTED
     if not everything:
-        yield from _listing("More failures", failures[_IN_FULL:], limit)
-    yield from _listing("Flaky", by_outcome[Outcome.FLAKY], limit)
+        yield from listing("More failures", failures[_IN_FULL:], limit)
+    yield from listing("Flaky", by_outcome[Outcome.FLAKY], limit)
     if report.verdict is not Verdict.CANCELLED or everything:
-        yield from _listing("Not run", by_outcome[Outcome.NOT_RUN], limit)
-    yield from _listing("Unfit", by_outcome[Outcome.UNFIT], limit)
+        yield from listing("Not run", by_outcome[Outcome.NOT_RUN], limit)
+    yield from listing("Unfit", by_outcome[Outcome.UNFIT], limit)
     if everything:
         for outcome in (Outcome.WAIVED, Outcome.SKIPPED, Outcome.XFAILED):
-            yield from _listing(outcome.capitalize(), by_outcome[outcome], limit)
+            yield from listing(outcome.capitalize(), by_outcome[outcome], limit)
     if plan.request.selection.waived:
         needed = {name for stage in plan.stages for name in stage.needs}
         passing = [one for one in by_outcome[Outcome.PASSED] if one.stage not in needed]
-        yield from _listing("Waived, and passing now", passing, len(passing))
-    yield from _leaks(report.tests)
+        yield from listing("Waived, and passing now", passing, len(passing))
+    yield from _leaks(report.tests, len(stages) > 1)
     yield from remark_lines(report.remarks, len(stages) > 1)
     if len(stages) > 1:
         yield from _stage_table(plan, report)
@@ -83,22 +85,28 @@ def _excerpt(text: str, limit: int) -> str:
     return "\n".join(f"    {one_line(line, _LINE_WIDTH)}".rstrip() for line in lines)
 
 
-def _listing(title: str, results: Sequence[Result], limit: int) -> Iterator[str]:
+def _listing(title: str, results: Sequence[Result], limit: int, name_stage: bool) -> Iterator[str]:
     if not results:
         return
     yield style(f"{title} ({len(results):,})", bold=True)
     for result in results[:limit]:
-        yield f"  {one_line(result.id)}{': ' * bool(result.reason)}{one_line(result.reason, 200)}"
+        yield f"  {_name(result, name_stage)}{': ' * bool(result.reason)}{one_line(result.reason, 200)}"
     if len(results) > limit:
         yield f"  and {len(results) - limit:,} more: testyard show --all"
     yield ""
 
 
-def _leaks(results: Iterable[Result]) -> Iterator[str]:
-    leaks = [(result.id, command) for result in results for command in result.leaked]
+def _name(result: Result, name_stage: bool) -> str:
+    return one_line(result.id) + f" ({result.stage})" * name_stage
+
+
+def _leaks(results: Iterable[Result], name_stage: bool) -> Iterator[str]:
+    leaks = [
+        (_name(result, name_stage), command) for result in results for command in result.leaked
+    ]
     if leaks:
         yield style(f"Processes left running, now ended ({len(leaks)})", bold=True)
-        yield from (f"  {one_line(test)}: {one_line(command)}" for test, command in leaks)
+        yield from (f"  {test}: {one_line(command)}" for test, command in leaks)
         yield ""
 
 

@@ -109,8 +109,9 @@ class Lockstep:
         for rank, account in enumerate(self.accounts):
             if account.exit is None:
                 continue
+            is_waiting = rank in self._results  # for the others to finish
             account.seconds = overall.seconds
-            account.timed_out = overall.timed_out and account.exit.killed
+            account.timed_out = overall.timed_out and account.exit.killed and not is_waiting
             is_bystander = account.exit.killed and not account.timed_out
             if is_bystander and account.test and account.failing:  # ended in its teardown
                 test, failing = account.test.test, account.failing

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -63,11 +64,11 @@ def _idle_memory(hardware: Hardware) -> dict[str, int]:
 def _after_setup(setup: str, scratch: Path) -> dict[str, str]:
     """The environment that the shell has when it is through."""
     dump = scratch / "environment.json"
-    # A function, so that a script that it sources gets none of our arguments.
-    script = f'testyard_setup() {{\n{setup}\n}}\ntestyard_setup\n"$1" -I -c "$2" "$3"'
-    command = ["bash", "-e", "-o", "pipefail", "-c", script, "setup", sys.executable, _DUMP]
+    save = shlex.join([sys.executable, "-I", "-c", _DUMP, str(dump)])
     try:
-        status = subprocess.call([*command, str(dump)])
+        status = subprocess.call(
+            ["bash", "-e", "-o", "pipefail", "-c", f"{setup}\n\n{save}", "setup"]
+        )
     except FileNotFoundError:
         raise Failed("setup needs bash, which is not installed") from None
     if status:
