@@ -90,7 +90,8 @@ def _listing(title: str, results: Sequence[Result], limit: int, name_stage: bool
         return
     yield style(f"{title} ({len(results):,})", bold=True)
     for result in results[:limit]:
-        yield f"  {_name(result, name_stage)}{': ' * bool(result.reason)}{one_line(result.reason, 200)}"
+        reason = f": {one_line(result.reason, 200)}" if result.reason else ""
+        yield f"  {_name(result, name_stage)}{reason}"
     if len(results) > limit:
         yield f"  and {len(results) - limit:,} more: testyard show --all"
     yield ""

@@ -1,0 +1,42 @@
+"""The manual names everything, and its examples load."""
+
+import re
+
+import pytest
+from harness import REPOSITORY
+
+from testyard.catalog.catalog import Catalog
+from testyard.cli import COMMANDS
+from testyard.model.request import Selection
+from testyard.model.stage import Checkout, Pool, Stage
+
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+CONFIG_PAGES = ["getting-started", "configuration", "lists", "hardware"]
+
+
+def page(name):
+    return (REPOSITORY / "docs" / f"{name}.md").read_text()
+
+
+def test_each_command_flag_and_key_is_documented():
+    flags = [f"--{name.replace('_', '-')}" for name in Selection.__struct_fields__]
+    assert [name for name in (*COMMANDS, *flags) if f"`{name}" not in page("commands")] == []
+    keys = {key for struct in (Stage, Pool, Checkout) for key in struct.__struct_fields__}
+    assert {key for key in keys if f"`{key}`" not in page("configuration")} == {"found"}
+
+
+@pytest.mark.parametrize("name", CONFIG_PAGES)
+def test_the_example_configs_load(project, name):
+    examples = re.findall(r"```toml\n(.*?)```", page(name), re.DOTALL)
+    assert examples
+    for example in examples:
+        project.config(example)
+        assert Catalog(project.root).stages
+
+
+@pytest.mark.parametrize("source", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(source):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", source.read_text()):
+        text = (source.parent / file if file else source).read_text()
+        headings = [re.sub(r"[^\w -]", "", one) for one in re.findall(r"(?m)^#+ (.*)", text)]
+        assert not anchor or anchor in [one.lower().replace(" ", "-") for one in headings]
