@@ -98,6 +98,8 @@ def _activity(shard: ShardProgress) -> str:
 def _counts(shards: Sequence[ShardProgress]) -> str:
     done, total = sum(shard.done for shard in shards), sum(shard.total for shard in shards)
     failed = sum(shard.failed for shard in shards)
+    if not total:
+        return "no test has started yet"
     return f"{done:,} of {total:,} done" + f", {failed:,} failed" * bool(failed)
 
 
