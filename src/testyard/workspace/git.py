@@ -8,15 +8,18 @@ from pathlib import Path
 from testyard.model.errors import UsageError
 
 
+def environment() -> dict[str, str]:
+    # Inside a hook these name the user's repository, which would hide its submodules.
+    return {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_INDEX_FILE")}
+
+
 def git(folder: Path, *args: str) -> str | None:
     """The output, or None if git fails or is not installed."""
-    # Inside a hook these name the user's repository, which would hide its submodules.
-    env = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_INDEX_FILE")}
     try:
         done = subprocess.run(
             ["git", "--no-optional-locks", *args],
             cwd=folder,
-            env=env,
+            env=environment(),
             stdin=subprocess.DEVNULL,
             capture_output=True,
         )

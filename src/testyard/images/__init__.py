@@ -1,0 +1,1 @@
+"""What image builds and CI jobs install, read from their files. Nothing read is executed."""

@@ -1,0 +1,1 @@
+"""Follows shell scripts on paper: what they would run, with which arguments."""

@@ -1,0 +1,109 @@
+"""Read-only views of a project's files: as they lie on disk, or as a commit holds them."""
+
+import hashlib
+import os
+import subprocess
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from testyard.model.errors import UsageError
+from testyard.workspace import git
+
+_MAX_BYTES = 8 << 20
+_SUBMODULE, _LINK = "160000", "120000"
+
+
+class WorkingTree:
+    def __init__(self, root: Path) -> None:
+        self._root = root.resolve()
+
+    @cached_property
+    def paths(self) -> frozenset[str]:
+        listed = git.git(self._root, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+        names = listed.split("\0") if listed else self._walk()
+        return frozenset(name for name in names if os.path.isfile(f"{self._root}/{name}"))
+
+    @cached_property
+    def closed(self) -> frozenset[str]:
+        rows = (git.git(self._root, "ls-files", "-z", "--stage") or "").split("\0")
+        return frozenset(r.partition("\t")[2] for r in rows if r.startswith((_SUBMODULE, _LINK)))
+
+    def _walk(self) -> list[str]:
+        names: list[str] = []
+        for folder, folders, files in os.walk(self._root):
+            if "pyvenv.cfg" in files or "conda-meta" in folders:
+                folders.clear()
+                continue
+            folders[:] = set(folders) - {".git", ".testyard", "node_modules"}
+            names += (os.path.relpath(os.path.join(folder, name), self._root) for name in files)
+        return names
+
+    def read(self, path: str) -> bytes | None:
+        file = (self._root / path).resolve()
+        try:
+            is_readable = file.is_relative_to(self._root) and file.stat().st_size <= _MAX_BYTES
+            return file.read_bytes() if is_readable else None
+        except OSError:
+            return None
+
+    def digest(self, path: str) -> str:
+        data = self.read(path) or b""
+        return hashlib.sha1(b"blob %d\0%s" % (len(data), data), usedforsecurity=False).hexdigest()
+
+
+class Revision:
+    """The files of a commit, with no checkout. `folder` may be a bare repository.
+
+    In a folder of a working tree, it holds what is below that folder. Use it in a `with`.
+    """
+
+    def __init__(self, folder: Path, revision: str) -> None:
+        commit = git.commit_of(folder, revision)
+        if not commit:
+            raise UsageError(f"{revision!r} is no commit here", "Check the name, or fetch it first.")
+        self.commit = commit
+        self._folder = folder
+        self._blobs: dict[str, str] = {}
+        closed = set()
+        for row in git.git_list(folder, "ls-tree", "-r", commit):
+            about, _, path = row.partition("\t")
+            mode, _, blob = about.split()
+            if mode in (_SUBMODULE, _LINK):
+                closed.add(path)
+            else:
+                self._blobs[path] = blob
+        self.paths = frozenset(self._blobs)
+        self.closed = frozenset(closed)
+
+    def __enter__(self) -> Self:
+        self._git = subprocess.Popen(
+            ["git", "cat-file", "--batch"],
+            cwd=self._folder,
+            env=git.environment(),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._git.communicate()
+
+    def read(self, path: str) -> bytes | None:
+        requests, answers = self._git.stdin, self._git.stdout
+        assert requests and answers
+        requests.write(f"{self._blobs[path]}\n".encode())
+        requests.flush()
+        header = answers.readline().split()
+        if len(header) != 3:  # a partial clone lacks it
+            return None
+        size = int(header[2])
+        if size <= _MAX_BYTES:
+            return answers.read(size + 1)[:-1]
+        for left in range(size + 1, 0, -_MAX_BYTES):
+            answers.read(min(left, _MAX_BYTES))
+        return None
+
+    def digest(self, path: str) -> str:
+        return self._blobs[path]
