@@ -1,0 +1,38 @@
+"""Names that are given a plain value in Groovy, `.properties`, `.env` and Makefiles."""
+
+import re
+from dataclasses import dataclass
+
+from testyard.images.files import Repository
+from testyard.images.text import Text
+
+_FILES = r"\.(groovy|properties|env|mk)$|(^|/)(Jenkinsfile[^/]*|[Mm]akefile)$"
+_ASSIGNMENT = re.compile(
+    r"""(?m)^[ \t]*(?:#|//).*|\b(?P<name>[A-Za-z_]\w*+)[ \t]*+(?:[?:]?=|:(?=[ "']))[ \t]*+"""
+    r"""(?:env\.\w+ *\?: *)?(?:"(?P<a>[^"\n]*)"|'(?P<b>[^'\n]*)'|(?P<c>[^\s"'(\[=]+)[ \t]*$)"""
+)
+_IMAGE = re.compile(r"[a-z0-9][\w.:-]*(/[\w.-]+)+:[\w][\w.${}-]*")
+
+
+@dataclass(frozen=True)
+class Assignment:
+    name: str
+    value: Text
+
+    @property
+    def is_image(self) -> bool:
+        return _IMAGE.fullmatch(self.value) is not None
+
+    def names(self, argument: str) -> bool:
+        """Groovy would call TORCH_INSTALL_TYPE torchInstallType."""
+        return self.name.replace("_", "").lower() == argument.replace("_", "").lower()
+
+
+def read_assignments(repository: Repository) -> list[Assignment]:
+    found = []
+    for path in repository.named(_FILES):
+        text = repository.text(path)
+        for match in _ASSIGNMENT.finditer(text):
+            if match["name"] and match.lastgroup:
+                found.append(Assignment(match["name"], text.group(match, match.lastgroup)))
+    return found
