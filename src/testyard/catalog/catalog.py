@@ -12,6 +12,7 @@ from testyard.catalog.lines import parse_line, parse_lines
 from testyard.catalog.lists import Block, TestList, read_lists
 from testyard.catalog.pools import facts_of, read_pools
 from testyard.catalog.scripts import read_script
+from testyard.catalog.stack import read_stack
 from testyard.catalog.stages import Definition, read_defaults, read_stages
 from testyard.catalog.toml import Document
 from testyard.model.entry import Entry
@@ -29,8 +30,9 @@ class Catalog:
         self.has_config = (root / CONFIG).exists()
         self.start = None if self.has_config else start
         config = Document.read(root / CONFIG, CONFIG) if self.has_config else Document("", CONFIG)
-        config.top.allow_only(["tests", "pool", "template", "stage"], CONFIG)
+        config.top.allow_only(["tests", "pool", "template", "stage", "stack"], CONFIG)
         self.pools = read_pools(config, Document.read(site, shown(site, root)) if site else None)
+        self.stack = read_stack(config)
         self._defaults = read_defaults(config)
         self._definitions = {
             one.stage.name: one for one in read_stages(config, self._defaults, self.pools)

@@ -138,9 +138,10 @@ class Table:
     def array(self, name: str) -> list["Table"]:
         values = self._values.get(name, [])
         if not isinstance(values, list) or not all(isinstance(one, dict) for one in values):
-            fix = f"Start each one with [[{name}]], in double brackets."
+            header = ".".join(map(str, (*self._key, name)))
+            fix = f"Start each one with [[{header}]], in double brackets."
             raise UsageError(f"{name!r} must be a list of tables", fix, self._source_of(name))
-        return [Table(self._document, (name, at), one) for at, one in enumerate(values)]
+        return [Table(self._document, (*self._key, name, n), one) for n, one in enumerate(values)]
 
     def settings(self, types: Mapping[str, Any], where: str) -> dict[str, Setting]:
         self.allow_only(types, where)

@@ -7,11 +7,15 @@ from testyard.catalog.catalog import CONFIG, Catalog
 from testyard.catalog.files import shown
 from testyard.checks.lists import check_lists
 from testyard.checks.lists.reading import unreadable
+from testyard.checks.stack import check_stack
 from testyard.checks.subject import Subject
 from testyard.model.errors import UsageError, suggest
 from testyard.model.finding import Finding
 
-GROUPS: dict[str, Callable[[Subject, Catalog], Iterable[Finding]]] = {"lists": check_lists}
+GROUPS: dict[str, Callable[[Subject, Catalog], Iterable[Finding]]] = {
+    "lists": check_lists,
+    "stack": check_stack,
+}
 
 
 def choose_groups(names: Sequence[str]) -> list[str]:

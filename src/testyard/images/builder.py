@@ -129,7 +129,9 @@ class Builder:
                 self._copy(instruction, layer, index)
             case "RUN":
                 self._run(instruction, layer, index)
-        environment.steps.append((" ".join([instruction.keyword, *step.split()]), instruction.source))
+        environment.steps.append(
+            (" ".join([instruction.keyword, *step.split()]), instruction.source)
+        )
 
     def _copy(self, instruction: Instruction, layer: _Layer, index: int) -> None:
         *sources, target = map(layer.expand, instruction.exec_form or instruction.words or [Text()])
@@ -162,7 +164,7 @@ class Builder:
             source = self._stage(other)
             layer.needs = tuple(dict.fromkeys((*layer.needs, other, *source.needs)))
             old = resolve("/", old)
-            is_file = is_folder and source.programs.disk.origin(old)
+            is_file = is_folder and source.programs.disk.origin(old) is not None
             new = resolve(new, posixpath.basename(old)) if is_file else new
             return disk.transfer(source.programs.disk, old, new)
         paths = _matches(repository, self._context.folder, old)
@@ -182,10 +184,15 @@ class Builder:
         disk = layer.programs.disk
         before = len(disk.placed)
         for flag in instruction.flag("mount"):
-            mount = {str(k): v for k, v in (p.around("=") for p in layer.expand(flag).pieces("[^,]+"))}
+            mount = {
+                str(k): v for k, v in (p.around("=") for p in layer.expand(flag).pieces("[^,]+"))
+            }
             target = mount.get("target") or mount.get("dst") or mount.get("destination")
             if target and mount.get("type", "bind") == "bind":
-                source, path = mount.get("source") or mount.get("src"), resolve(layer.folder, target)
+                source, path = (
+                    mount.get("source") or mount.get("src"),
+                    resolve(layer.folder, target),
+                )
                 self._place(layer, index, mount.get("from"), source or ".", path, False)
             elif mount.get("type") == "secret":
                 disk.write(resolve(layer.folder, target or "/run/secrets"))

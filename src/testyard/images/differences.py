@@ -60,7 +60,11 @@ def _paired(olds: list[Build], news: list[Build]) -> list[tuple[Build | None, Bu
     )
     left, right = dict(enumerate(olds)), dict(enumerate(news))
     for _, a, b in sorted(scores):
-        if a in left and b in right and bool(olds[a].request.origin) == bool(news[b].request.origin):
+        if (
+            a in left
+            and b in right
+            and bool(olds[a].request.origin) == bool(news[b].request.origin)
+        ):
             pairs.append((left.pop(a), right.pop(b)))
     # A build that CI begins or ceases to ask for is no new image if the defaults give the same.
     plain = [next((one for one in side if not one.request.origin), None) for side in (olds, news)]
@@ -79,7 +83,9 @@ def _contents(survey: Survey, build: Build | None) -> Contents:
     for name, stage in build.stages.items() if build else ():
         own: Contents = {}
         for lock in stage.locks:
-            own |= {("pip", k): v for k, v in locked_versions(survey.repository.content(lock)).items()}
+            own |= {
+                ("pip", k): v for k, v in locked_versions(survey.repository.content(lock)).items()
+            }
         own = stage.contents | own
         if not contents:
             contents = own
@@ -120,7 +126,9 @@ def _difference(
 def _add(shown: list[ImageDifference], new: ImageDifference) -> None:
     """Cells that changed alike are one entry, and the defaults appear only if they tell more."""
     names = {(change.kind, change.name) for one in shown for change in one.changes}
-    if not new.changes or (not new.built_by and all((c.kind, c.name) in names for c in new.changes)):
+    if not new.changes or (
+        not new.built_by and all((c.kind, c.name) in names for c in new.changes)
+    ):
         return
     for at, one in enumerate(shown):
         if one.changes == new.changes:

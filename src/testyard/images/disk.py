@@ -92,7 +92,7 @@ class Disk:
             self.used.add(origin)
             return self.repository.text(origin)
         found = self.find(path)
-        return found and found.content
+        return found.content if found else None
 
     def write(self, path: str, content: Text | None = None) -> None:
         if HOLE not in path and not path.startswith("/dev/"):

@@ -1,7 +1,7 @@
 """What reading finds: the builds that are asked for, and what ends up installed."""
 
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from packaging.markers import Marker
 from packaging.specifiers import SpecifierSet
@@ -50,6 +50,7 @@ class Install:
     packages: list[Package] = field(default_factory=list)
     indexes: list[Text] = field(default_factory=list)
     missing: list[Include] = field(default_factory=list)
+    included: set[Source] = field(default_factory=set)  # the lines whose files were found
     guards: tuple[str, ...] = ()
     place: tuple[str, ...] = ()  # tells the Python environments of one image apart
     python: Text | None = None
@@ -70,8 +71,9 @@ class Environment:
     may_generate: bool = False  # a program has run that can write any file
 
     def copy(self) -> "Environment":
-        fields = vars(self).items()
-        return replace(self, **{k: v.copy() for k, v in fields if isinstance(v, list | dict)})
+        fields: dict[str, Any] = vars(self)
+        own: dict[str, Any] = {k: v.copy() for k, v in fields.items() if isinstance(v, list | dict)}
+        return Environment(**fields | own)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from testyard.images.text import Text
 from testyard.model.patterns import matches_name
-from testyard.model.stack import CudaRelease, KnownImage, StackSettings, TorchRelease
+from testyard.model.stack import CudaRelease, StackSettings, TorchRelease
 
 _LISTS = ("torchvision", "torchaudio", "triton", "cuda")
 _NGC = r"(?:^|/)nvidia/(pytorch|tritonserver|cuda-dl-base|tensorrt):(\d\d\.\d\d)(?!\d)"

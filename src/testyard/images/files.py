@@ -39,6 +39,7 @@ class Repository:
         self.tree = tree
         self.paths = tree.paths
         self.unreadable: dict[Source, str] = {}
+        self.steps = 0  # of scripts, so that no tree can keep its reader busy for long
         self._exclude = exclude
         self._contents: dict[str, str] = {}
         self._texts: dict[str, Text] = {}

@@ -198,9 +198,10 @@ class Programs:
             self.clones[folder] = re.sub(r"//[^/]*@", "//", operands[-1].shown)
         elif verb == "apply":
             self._patch(call, folder, operands)
-        elif address and operands[verb == "fetch" :] and operands[-1] != "FETCH_HEAD":
-            if verb in ("fetch", "checkout", "switch", "reset"):
-                contents["git", address] = operands[-1].shown
+        elif address and verb in ("fetch", "checkout", "switch", "reset"):
+            revisions = operands[verb == "fetch" :]  # a fetch names the remote first
+            if revisions and revisions[-1] != "FETCH_HEAD":
+                contents["git", address] = revisions[-1].shown
 
     def _patch(self, call: Call, folder: str, files: list[Text]) -> None:
         names = [self.disk.origin(call.path(file)) or file.shown for file in files]

@@ -16,7 +16,13 @@ from testyard.images.text import Text, joined
 
 REQUIREMENTS = ("-r", "--requirement", "--requirements")
 CONSTRAINTS = ("-c", "--constraint", "--constraints")
-INDEXES = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links", "--index") + (
+INDEXES = (
+    "-i",
+    "--index-url",
+    "--extra-index-url",
+    "-f",
+    "--find-links",
+    "--index",
     "--default-index",
 )
 FILE_OPTIONS = " ".join((*REQUIREMENTS, *CONSTRAINTS, *INDEXES))
@@ -31,7 +37,9 @@ def parse_package(text: Text, is_constraint: bool = False) -> Package | None:
     marker, specifier = None, None
     if wheel := _WHEEL.search(text):
         name, version = wheel[1], wheel[2].replace("%2B", "+")
-        specifier = SpecifierSet(f"=={version}") if re.fullmatch(r"[\d.]*\d(\+\w+)?", version) else None
+        specifier = (
+            SpecifierSet(f"=={version}") if re.fullmatch(r"[\d.]*\d(\+\w+)?", version) else None
+        )
         source = text.at(wheel.start(2))
     elif git := _GIT.match(text):
         name, source = git[1], text.at(len(text) - 1)
@@ -72,6 +80,8 @@ class RequirementFiles:
         self._seen.add(path)
         if self._disk.find(path) is None:
             self._install.missing.append(Include(name, path, is_certain))
+        else:
+            self._install.included.add(name.at(0))
         for line in _logical_lines(self._disk.read(path) or Text()):
             line = self._expander.word(line, quotes=False) if "${" in line else line
             if line.startswith("-"):

@@ -23,7 +23,9 @@ from testyard.model.errors import Source
 from testyard.model.stack import StackSettings
 
 _DOCKERFILES = r"(?i)(^|[/._-])(docker|container)file([._-][^/]*)?$"
-_NOT_DOCKERFILES = r"\.(dockerignore|mdx?|rst|txt|py|sh|ya?ml|json|jinja2?|j2|in|tmpl|template|tpl)$"
+_NOT_DOCKERFILES = (
+    r"\.(dockerignore|mdx?|rst|txt|py|sh|ya?ml|json|jinja2?|j2|in|tmpl|template|tpl)$"
+)
 _REQUIREMENTS = r"(requirements|constraints)([^/]*|/[^/]+)\.(txt|in)$"
 _SCRIPT_MATTERS = re.compile(r"(?m)^[^#\n]*(\bpip[\d.]* install|\b(docker|podman) (buildx )?build)")
 _MAX_BUILDS = 500
@@ -46,7 +48,9 @@ class Survey:
         for one in self.settings.builds:
             args = tuple((Text(k, source), Text(value, source)) for k, value, source in one.args)
             path, origin = posixpath.normpath(one.dockerfile), f"stage {one.stage}"
-            found.requests.append(Request(path, one.source, origin, one.target, args, "", True, True))
+            found.requests.append(
+                Request(path, one.source, origin, one.target, args, "", True, True)
+            )
         for pattern, read in ((WORKFLOWS, read_workflow), (MAKEFILES, read_makefile)):
             for path in repository.named(pattern):
                 with repository.reading(Source(path)):
@@ -66,7 +70,9 @@ class Survey:
         for path in repository.named(rf"{_REQUIREMENTS}|(^|/)pyproject\.toml$"):
             with repository.reading(Source(path)):
                 for name, install in self._installs_of(path).items():
-                    setups.append(Setup("file", name, Source(path), Environment(installs=[install])))
+                    setups.append(
+                        Setup("file", name, Source(path), Environment(installs=[install]))
+                    )
         return setups
 
     def _installs_of(self, path: str) -> dict[str, Install]:
@@ -144,6 +150,8 @@ class Survey:
             if one.names(name) and not re.search(r"IMAGE|TAG|BASE", name.upper())
         }
         return [
-            replace(plain, source=value.at(0), origin=f"{name}={value}", args=((Text(name), value),))
+            replace(
+                plain, source=value.at(0), origin=f"{name}={value}", args=((Text(name), value),)
+            )
             for (name, _), value in sorted(modes.items())
         ]

@@ -8,7 +8,7 @@ import yaml
 from testyard.images.files import Unreadable
 from testyard.images.text import Text, joined
 
-Node: TypeAlias = "Text | list[Node] | dict[str, Node]"
+Node: TypeAlias = Text | list["Node"] | dict[str, "Node"]
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -79,17 +79,17 @@ def select_json(text: Text, keys: list[str]) -> Text | None:
     return Text(text[start:end].replace("\n", " "), text.sources[start:end])
 
 
-def mapping(node: "Node | None") -> dict[str, Node]:
+def mapping(node: Node | None) -> dict[str, Node]:
     return node if isinstance(node, dict) else {}
 
 
-def items(node: "Node | None") -> list[Node]:
+def items(node: Node | None) -> list[Node]:
     return node if isinstance(node, list) else [node] if node else []
 
 
-def scalar(node: "Node | None") -> Text:
+def scalar(node: Node | None) -> Text:
     return node if isinstance(node, Text) else Text()
 
 
-def scalars(node: "Node | None") -> dict[str, Text]:
+def scalars(node: Node | None) -> dict[str, Text]:
     return {key: value for key, value in mapping(node).items() if isinstance(value, Text)}

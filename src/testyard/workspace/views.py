@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import stat
 import subprocess
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -20,24 +22,32 @@ class WorkingTree:
 
     @cached_property
     def paths(self) -> frozenset[str]:
-        listed = git.git(self._root, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
-        names = listed.split("\0") if listed else self._walk()
-        return frozenset(name for name in names if os.path.isfile(f"{self._root}/{name}"))
+        return frozenset(name for name, mode in self._modes.items() if stat.S_ISREG(mode))
 
     @cached_property
     def closed(self) -> frozenset[str]:
-        rows = (git.git(self._root, "ls-files", "-z", "--stage") or "").split("\0")
-        return frozenset(r.partition("\t")[2] for r in rows if r.startswith((_SUBMODULE, _LINK)))
+        return frozenset(self._modes.keys() - self.paths)
+
+    @cached_property
+    def _modes(self) -> dict[str, int]:
+        listed = git.git(self._root, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+        modes = {}
+        for name in filter(None, listed.split("\0") if listed else self._walk()):
+            with suppress(OSError):  # deleted, though git still lists it
+                modes[name.rstrip("/")] = os.lstat(f"{self._root}/{name}").st_mode
+        return modes
 
     def _walk(self) -> list[str]:
-        names: list[str] = []
+        paths: list[str] = []
         for folder, folders, files in os.walk(self._root):
             if "pyvenv.cfg" in files or "conda-meta" in folders:
                 folders.clear()
                 continue
             folders[:] = set(folders) - {".git", ".testyard", "node_modules"}
-            names += (os.path.relpath(os.path.join(folder, name), self._root) for name in files)
-        return names
+            links = [name for name in folders if os.path.islink(f"{folder}/{name}")]
+            paths += (f"{folder}/{name}" for name in (*files, *links))
+            paths += [] if files or folders else [folder]  # as an archive leaves a submodule
+        return [os.path.relpath(path, self._root) for path in paths]
 
     def read(self, path: str) -> bytes | None:
         file = (self._root / path).resolve()
@@ -61,7 +71,9 @@ class Revision:
     def __init__(self, folder: Path, revision: str) -> None:
         commit = git.commit_of(folder, revision)
         if not commit:
-            raise UsageError(f"{revision!r} is no commit here", "Check the name, or fetch it first.")
+            raise UsageError(
+                f"{revision!r} is no commit here", "Check the name, or fetch it first."
+            )
         self.commit = commit
         self._folder = folder
         self._blobs: dict[str, str] = {}

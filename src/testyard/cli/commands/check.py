@@ -8,7 +8,7 @@ from testyard.cli import options
 
 @click.command("check")
 @click.option(
-    "--only", multiple=True, metavar="GROUPS", help="Only these groups of rules. There is: lists."
+    "--only", multiple=True, metavar="GROUPS", help="Only these groups of rules. Of: lists, stack."
 )
 @click.option(
     "--format",

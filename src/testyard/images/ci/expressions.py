@@ -8,7 +8,7 @@ from testyard.images.text import MAX_LENGTH, Text, joined
 from testyard.images.yaml_values import Node, read_yaml
 from testyard.model.errors import Source
 
-Lookup = Callable[[list[str]], "Node | None"]
+Lookup = Callable[[list[str]], Node | None]
 
 _TOKEN = r"'(?:[^']|'')*'|[\w.*-]+|&&|\|\||[=!<>]=|\S"
 _PRECEDENCE = (("||",), ("&&",), ("==", "!=", "<", ">", "<=", ">="))

@@ -123,6 +123,8 @@ class _Workflow:
         container = definition.get("container")
         job.environment.base = scope.text(mapping(container).get("image", container)) or None
         steps = items(definition.get("steps")) or [definition]  # a job may call a workflow
+        if "windows" in scope.text(definition.get("runs-on")):
+            steps = []
         folders = (mapping(mapping(p.get("defaults")).get("run")) for p in (self._top, definition))
         defaults = {key: value for one in folders for key, value in one.items()}
         self._steps(job, [defaults | mapping(step) for step in steps], scope, 0)
@@ -145,7 +147,9 @@ class _Workflow:
                 shell.guards = () if runs else (scalar(step["if"]),)
                 shell.run(own.text(step["run"]))
                 scope.env |= _assignments(job.disk.read("/GITHUB_ENV"))
-                scope.outputs[scalar(step.get("id"))] = _assignments(job.disk.read("/GITHUB_OUTPUT"))
+                scope.outputs[scalar(step.get("id"))] = _assignments(
+                    job.disk.read("/GITHUB_OUTPUT")
+                )
 
     def _use(self, job: Job, uses: Text, given: dict[str, Text], scope: _Scope, depth: int) -> None:
         path = posixpath.normpath(uses) if uses.startswith("./") else None

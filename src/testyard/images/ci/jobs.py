@@ -14,7 +14,7 @@ from testyard.images.requirements import parse_package
 from testyard.images.shell.calls import Call
 from testyard.images.shell.interpreter import Shell
 from testyard.images.shell.options import Options
-from testyard.images.text import HOLE, Text, joined, shown
+from testyard.images.text import HOLE, Text, joined
 from testyard.images.yaml_values import Node, scalars
 from testyard.model.errors import Source
 
@@ -57,7 +57,9 @@ class Job:
     def _observe(self, call: Call) -> None:
         # A variable may hold several arguments that a later `eval` or `make` would split.
         args = [one for word in call.args for one in _split_option(word)]
-        if call.name in ("docker", "podman", "buildah", "nerdctl") and {"build", "bud"} & {*args[:2]}:
+        if call.name in ("docker", "podman", "buildah", "nerdctl") and {"build", "bud"} & {
+            *args[:2]
+        }:
             options = Options(args[2 if args[0] in ("buildx", "image") else 1 :], _BUILD_OPTIONS)
             context = next(reversed(options.operands), Text.unknown("context"))
         elif "kaniko" in call.words[0]:
@@ -118,7 +120,7 @@ def flattened(cell: Mapping[str, Node]) -> dict[str, Text]:
 
 
 def cell_name(job: str, cell: Mapping[str, Node]) -> str:
-    values = [shown(value) for value in flattened(cell).values() if 0 < len(value) < 40]
+    values = list(dict.fromkeys(v for v in flattened(cell).values() if v.known and 0 < len(v) < 24))
     return f"{job} ({', '.join(values[:6])})" if values else job
 
 

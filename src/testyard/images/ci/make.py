@@ -109,7 +109,12 @@ def _instances(
     return [
         (
             name,
-            [s for p, own in specific.items() if fnmatchcase(name, p.replace("%", "*")) for s in own],
+            [
+                s
+                for p, own in specific.items()
+                if fnmatchcase(name, p.replace("%", "*"))
+                for s in own
+            ],
         )
         for name in dict.fromkeys(names)
     ]

@@ -32,8 +32,8 @@ def matches(value: Text, pattern: Text) -> bool | None:
 
 def search(expression: str, value: str) -> bool | None:
     """Only expressions that cannot take long: they come from files that anyone may change."""
-    repeats = len(re.findall(r"[*+{?|]", expression))
-    if repeats > 4 or len(value) > 200 or re.search(r"\)[*+{]|\[:", expression):
+    repeats, choices = (len(re.findall(one, expression)) for one in ("[*+{]", "[?|]"))
+    if repeats > 3 or choices > 6 or len(value) > 200 or re.search(r"\)[*+{]|\[:", expression):
         return None
     if re.search(r"\[\[|--|&&|\|\||~~", expression):  # Python gives these another meaning
         return None

@@ -68,6 +68,8 @@ def _cut(options: Options, text: Text) -> Text | None:
 
 def _tr(options: Options, text: Text) -> Text | None:
     unwanted = options.last("-d")
+    if unwanted == "[:space:]":
+        return joined(text.pieces())
     if unwanted is None or re.search(r"\[|.-.|\\[^n]", unwanted):
         return None
     return joined(text.pieces("[^{}]+".format(re.escape(unwanted.replace("\\n", "\n") or "\0"))))

@@ -8,93 +8,27 @@ import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from enum import Enum
-from functools import cache, lru_cache, partial
+from functools import partial
 
-import tree_sitter_bash
-from tree_sitter import Language, Node, Parser, Tree
+from tree_sitter import Node
 
 from testyard.images.disk import Disk, resolve
 from testyard.images.files import Unreadable
 from testyard.images.shell.calls import UNPARSED, Call, unwrap
 from testyard.images.shell.conditions import any_of, decide, matches
 from testyard.images.shell.filters import output_of
+from testyard.images.shell.state import Jump, Process, Status
+from testyard.images.shell.syntax import first_error, parse
 from testyard.images.shell.words import Expander, Value
 from testyard.images.text import MAX_LENGTH, Text, joined
 
 _MAX_STEPS = 20_000
+_MAX_STEPS_IN_ALL = 1_000_000
 _MAX_DEPTH = 10
 _MAX_ROUNDS = 50
 _SHELLS = ("bash", "sh", "zsh", "dash")
 _QUESTIONS = {"grep", "which", "command", "type", "hash", "dpkg", "rpm", "nvcc", "nvidia-smi", "ls"}
 _TEST_WORD = r"""(?:\\.|\$\((?:[^()]|\([^()]*\))*\)|\$\{[^{}]*\}|"(?:\\.|[^"\\])*"|'[^']*'|\S)+"""
-
-
-class Status(Enum):
-    YES = "yes"
-    NO = "no"
-    MAYBE = "maybe"
-    LIKELY = "likely"  # a step that is expected to work, as what stands before `&&` mostly is
-
-    @classmethod
-    def of(cls, answer: bool | None) -> "Status":
-        return cls.MAYBE if answer is None else cls.YES if answer else cls.NO
-
-    @property
-    def answer(self) -> bool | None:
-        return {Status.YES: True, Status.NO: False}.get(self)
-
-
-class _Jump(Exception):
-    def __init__(self, word: str, failed: bool) -> None:
-        self.word = word
-        self.failed = failed
-
-
-@dataclass
-class _Process:
-    """What a subshell cannot change for its parent."""
-
-    variables: dict[str, Value]
-    exported: set[str]
-    folder: str
-    arguments: list[Text] | None = None
-    functions: dict[str, tuple[Node, Text]] = field(default_factory=dict)
-    folders: tuple[str, ...] = ()
-
-    def copy(self) -> "_Process":
-        variables, exported = dict(self.variables), set(self.exported)
-        return replace(self, variables=variables, exported=exported, functions=dict(self.functions))
-
-    def absorb(self, other: "_Process") -> None:
-        for name in self.variables.keys() | other.variables.keys():
-            if self.variables.get(name) != other.variables.get(name):
-                self.variables[name] = _either(name, self.variables.get(name), other.variables)
-        self.exported |= other.exported
-        self.functions |= other.functions
-        if self.folder != other.folder:
-            self.folder = Text.unknown("PWD")
-        if self.arguments != other.arguments:
-            self.arguments = None
-
-
-def _either(name: str, mine: Value | None, others: dict[str, Value]) -> Value:
-    theirs = others.get(name)
-    if isinstance(mine, list) and isinstance(theirs, list):
-        return [*(item for item in mine if item in theirs), Text.unknown(name)]
-    return Text.unknown(name)
-
-
-@cache
-def _parser() -> Parser:
-    return Parser(Language(tree_sitter_bash.language()))
-
-
-@lru_cache(maxsize=4096)
-def _parse(script: str) -> Tree:
-    # One byte for each character, so that positions in the tree are positions in the text.
-    return _parser().parse(script.encode("ascii", "replace").replace(b"?{", b"__") + b"\n")
 
 
 class Shell:
@@ -103,7 +37,7 @@ class Shell:
     ) -> None:
         self._disk = disk
         self._observe = observe
-        self._process = _Process(dict(env), set(env), folder)
+        self._process = Process(dict(env), set(env), folder)
         self._expander = Expander(self._lookup, self._substitute, self._set)
         self._script = Text()
         self._stdin: Text | None = None
@@ -113,11 +47,11 @@ class Shell:
         self.guards: tuple[str, ...] = ()
 
     def run(self, script: Text) -> None:
-        with suppress(_Jump):
+        with suppress(Jump):
             self._run_text(script)
 
     def start(self, words: list[Text]) -> None:
-        with suppress(_Jump):
+        with suppress(Jump):
             self._call(words, {})
 
     def run_file(self, path: str) -> None:
@@ -129,18 +63,10 @@ class Shell:
     # Variables
 
     def _lookup(self, name: str) -> Value | None:
-        arguments = self._process.arguments
-        if name == "PWD":
-            return Text(self._process.folder)
-        if arguments is None or name == "0" or not (name.isdecimal() or name in "@*#"):
-            return self._process.variables.get(name)
-        if name == "#":
-            return Text(str(len(arguments)))
-        return arguments if name in "@*" else next(iter(arguments[int(name) - 1 :]), Text())
+        return self._process.lookup(name)
 
     def _set(self, name: str, value: Value) -> None:
-        size = sum(map(len, value)) + len(value) if isinstance(value, list) else len(value)
-        self._process.variables[name] = value if size <= MAX_LENGTH else Text.unknown(name)
+        self._process.assign(name, value)
 
     def _substitute(self, command: Text) -> Text:
         with self._captured() as output, self._subshell():
@@ -170,6 +96,8 @@ class Shell:
             kept = old if isinstance(old, list) else [old] if old else []
             return name, kept + self._fields(right.named_children)
         value = self._expander.word(raw or Text())
+        if not value.known and (raw or "").lstrip('"').startswith("$("):
+            value = Text.unknown(name)  # which says more than the program's name
         return name, joined([*(old if isinstance(old, list) else [old]), value])
 
     # Scopes
@@ -187,7 +115,7 @@ class Shell:
         outer, guards = self._process, self.guards
         self._process = outer.copy()
         try:
-            with suppress(_Jump):
+            with suppress(Jump):
                 yield
         finally:
             self._process, self.guards = outer, guards
@@ -212,7 +140,7 @@ class Shell:
                 try:
                     walk()
                     survivors.append(self._process)
-                except _Jump as caught:
+                except Jump as caught:
                     jump = caught
                     if caught.word != "exit" and not caught.failed:
                         survivors.append(self._process)
@@ -232,11 +160,11 @@ class Shell:
     def _run_text(self, script: Text) -> Status:
         if self._depth >= _MAX_DEPTH:
             return Status.MAYBE
-        root, status = _parse(str(script)).root_node, Status.YES
+        root, status = parse(script), Status.YES
         with self._inside(script):
             for node in root.named_children:
                 if node.has_error or root.is_error:
-                    where = script.at(min(_first_error(node).start_byte, len(script) - 1))
+                    where = script.at(min(first_error(node).start_byte, len(script) - 1))
                     self._disk.repository.note(where, "its shell syntax is not understood")
                     self._branches([(UNPARSED, partial(self._run, node))])
                 else:
@@ -250,7 +178,8 @@ class Shell:
     def _run(self, node: Node, redirects: Sequence[Node] = ()) -> Status:
         """The parser hangs a redirection on a whole list; it belongs to the last command."""
         self._steps += 1
-        if self._steps > _MAX_STEPS:
+        self._disk.repository.steps += 1
+        if self._steps > _MAX_STEPS or self._disk.repository.steps > _MAX_STEPS_IN_ALL:
             raise Unreadable("it takes too many steps to follow", self._script.at(node.start_byte))
         parts = [child for child in node.named_children if child.type != "comment"]
         match node.type:
@@ -447,7 +376,7 @@ class Shell:
                     self._perhaps("a loop", partial(self._run, body))
                 elif answer:
                     self._run(body)
-            except _Jump as jump:
+            except Jump as jump:
                 if jump.word not in ("break", "continue"):
                     raise
                 answer = jump.word == "continue"
@@ -488,24 +417,15 @@ class Shell:
         process = self._process
         match name:
             case "exit" | "return" | "break" | "continue":
-                raise _Jump(name, failed=name in ("exit", "return") and args not in ([], ["0"]))
+                raise Jump(name, failed=name in ("exit", "return") and args not in ([], ["0"]))
             case "true" | ":" | "false":
                 return Status.of(name != "false")
             case "test":
                 return Status.of(decide(args, False, self._exists))
-            case "cd" | "pushd":
-                process.folders += (process.folder,) if name == "pushd" else ()
-                is_plain = args and args[-1] != "-"
-                process.folder = resolve(process.folder, args[-1] if is_plain else "~")
-            case "popd" if process.folders:
-                process.folder, process.folders = process.folders[-1], process.folders[:-1]
+            case "cd" | "pushd" | "popd" | "shift" | "set":
+                process.move(name, args)
             case "pwd":
                 self._stdout.append(Text(process.folder))
-            case "shift" if process.arguments is not None:
-                count = int(args[0][:4]) if args and args[0].isdecimal() else 1
-                process.arguments = process.arguments[count:]
-            case "set" if args[:1] == ["--"]:
-                process.arguments = args[1:] if all(word.known for word in args) else None
             case "read" | "mapfile" | "readarray" | "getopts":
                 for word in filter(str.isidentifier, [*args, "OPTARG"]):
                     self._set(word, Text.unknown(word))
@@ -526,7 +446,7 @@ class Shell:
         try:
             with self._inside(script):
                 status = self._run(body)
-        except _Jump as jump:
+        except Jump as jump:
             if jump.word == "exit":
                 raise
             status = Status.MAYBE if jump.failed else Status.LIKELY
@@ -547,7 +467,7 @@ class Shell:
             self._set("BASH_SOURCE", Text(resolve(self._process.folder, args[0])))
             try:
                 self._run_text(script)
-            except _Jump as jump:
+            except Jump as jump:
                 if jump.word == "exit":
                     raise
             self._set("BASH_SOURCE", outer)
@@ -569,19 +489,14 @@ class Shell:
             script, words = self._disk.read(path), [Text(path), *words[1:]]
             if script and name not in _SHELLS and not _is_shell_script(path, script):
                 return False
-        if script is None or re.fullmatch(r"\S*", script) and not script.known:
+        if script is None or (re.fullmatch(r"\S*", script) and not script.known):
             return False
         with self._subshell():
             own = {"0": words[0], "BASH_SOURCE": words[0]}
-            self._process = _Process({**env, **own}, set(env), self._process.folder, words[1:])
+            self._process = Process({**env, **own}, set(env), self._process.folder, words[1:])
             self._run_text(script)
         return True
 
 
 def _is_shell_script(path: str, script: str) -> bool:
     return bool(re.match(r"#!.*sh\b", script)) if script.startswith("#!/") else path.endswith("sh")
-
-
-def _first_error(node: Node) -> Node:
-    inner = next((child for child in node.children if child.has_error), None)
-    return _first_error(inner) if inner and not node.is_error else node

@@ -11,7 +11,8 @@ Value = Text | list[Text]
 _NAME = re.compile(r"[A-Za-z_]\w*|[\d@*#?$!-]")
 _PLAIN = re.compile(r"""[^\\'"$`]+""")
 _BRACED = re.compile(r"(#?)(\w+|[@*#])(?:\[([^\]]*)\])?(:?[-=+?]|##?|%%?|//?|\^\^|,,|:|$)", re.S)
-_LONGEST_MATCHED = 400  # patterns are tried at every position
+_NESTING = re.compile(r"""\\.|\$[({]|[(){}"']""")
+_LONGEST_MATCHED = 200  # patterns are tried at every position
 
 
 class Expander:
@@ -136,11 +137,16 @@ class Expander:
 
 def closing(text: str, opening: int) -> int:
     """The position after the bracket that closes the one at `opening`."""
-    left, right = ("(", ")") if text[opening] == "(" else ("{", "}")
-    depth = 0
-    for found in re.compile(r"""\\.|'[^'"]*'|"[^"$]*"|[(){}]""").finditer(text, opening):
-        depth += (found[0] == left) - (found[0] == right)
-        if not depth:
+    awaited: list[str] = []
+    for found in _NESTING.finditer(text, opening):
+        token, inside = found[0], awaited[-1] if awaited else ""
+        if (token[-1] == inside and token[0] != "\\") or (token == "\\'" and inside == "'"):
+            awaited.pop()
+        elif inside == "'" or token[0] == "\\":
+            continue
+        elif token[0] == "$" or (inside != '"' and token in "({\"'"):
+            awaited.append({"(": ")", "{": "}"}.get(token[-1], token))
+        if not awaited:
             return found.end()
     return len(text) + 1
 

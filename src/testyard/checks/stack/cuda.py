@@ -1,0 +1,169 @@
+"""Wheels for one CUDA in an environment that has another."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from testyard.checks.stack.claims import Claim
+from testyard.checks.stack.torch import newest_torch
+from testyard.images.environment import Environment, Install
+from testyard.images.facts import Facts, cuda_of
+from testyard.images.pins import index_cuda, wanted
+from testyard.images.shell.calls import UNPARSED
+from testyard.images.text import Text
+from testyard.model.errors import Source
+from testyard.model.finding import Level
+
+_IN_NAME = re.compile(r"[-_](cu(?:da)?1\d[\dx]?)(?=$|[-_\s\[=<>~!;@])")
+_IN_VERSION = re.compile(r"(?:\+|%2B)(cu1\d\d?)(?!\d)")
+# A branch on one of these may well be the one for the other CUDA.
+_ABOUT_CUDA = re.compile(rf"(?i)cuda|nvcc|nvidia|cu_?\d|torch|driver|major|\b1[1-9]|{UNPARSED}")
+
+
+@dataclass(frozen=True)
+class Mention:
+    cuda: str  # as 12.8, or 12 where only the major is said
+    what: str
+    source: Source
+    install: Install | None = None
+
+    @property
+    def major(self) -> str:
+        return self.cuda.partition(".")[0]
+
+
+def cuda_claims(environment: Environment, facts: Facts) -> Iterator[Claim]:
+    held = list(_held(environment, facts))
+    mentions = [one for install in environment.installs for one in _mentions(install)]
+    if not all(toolkit.known for toolkit in environment.toolkits):
+        return
+    for mention in mentions:
+        install = mention.install
+        assert install
+        # With no toolkit to compare with, the first mention of the same command stands for it.
+        own = held or [one for one in mentions if one.install is install][:1]
+        if any(one.cuda.startswith(mention.cuda) or one.cuda == mention.major for one in own):
+            continue
+        is_minor = any(one.major == mention.major for one in own)
+        if _is_excused(mention, own[-1], mentions) or (
+            not held and (is_minor or _offers_both(install))
+        ):
+            continue
+        yield _mismatch(mention, own[-1], is_minor, facts)
+    for install in environment.installs:
+        yield from _build_claims(install, environment, held, mentions, facts)
+
+
+def _held(environment: Environment, facts: Facts) -> Iterator[Mention]:
+    base = environment.base
+    if base and (cuda := facts.image(base).get("cuda")):
+        yield Mention(str(cuda), f"the image {base}", cuda.source)
+    for toolkit in environment.toolkits:
+        if version := cuda_of(toolkit):
+            yield Mention(version, "the toolkit", toolkit.source)
+
+
+def _mentions(install: Install) -> Iterator[Mention]:
+    def mention(tag: Text, what: str) -> Mention:
+        return Mention(cuda_of(tag) or "", what, tag.source, install)
+
+    for tag in filter(None, map(index_cuda, install.indexes)):
+        yield mention(tag, f"the wheel index {tag}")
+    for package in wanted(install):
+        in_version, in_name = _IN_VERSION.search(package.text), _IN_NAME.search(package.text)
+        if package.is_constraint:
+            continue
+        if in_version:
+            yield mention(package.text.group(in_version, 1), f"{package.name} +{in_version[1]}")
+        elif in_name and _IN_NAME.search(package.name):
+            yield mention(package.text.group(in_name, 1), package.name)
+
+
+def _offers_both(install: Install) -> bool:
+    """Without an index to say which is meant, a list of packages may serve several."""
+    return len(set(filter(None, map(index_cuda, install.indexes)))) != 1
+
+
+def _is_excused(mention: Mention, held: Mention, mentions: list[Mention]) -> bool:
+    """It stands in a branch that may not be taken, and another one may be right."""
+    guards = mention.install.guards if mention.install else ()
+    others = (one for one in mentions if one.install and one.install.guards not in ((), guards))
+    has_other = any(held.cuda.startswith(one.cuda) for one in others)
+    return bool(guards) and (has_other or any(map(_ABOUT_CUDA.search, guards)))
+
+
+def _mismatch(mention: Mention, held: Mention, is_minor: bool, facts: Facts) -> Claim:
+    assert mention.install
+    used = mention.install.source
+    message = f"{mention.what} is for CUDA {mention.cuda}, but {held.what} "
+    message += f"{'is for' if held.install else 'has'} CUDA {held.cuda} ({held.source})"
+    message += f"; installed at {used}" if used.line and used.path != mention.source.path else ""
+    level = Level.WARNING if is_minor else Level.ERROR
+    torch = newest_torch(mention.install, facts)
+    if is_minor and torch and torch.cuda and held.cuda not in torch.cuda:
+        message += f". Torch {torch.version} has no build for {held.cuda}, so this may be meant"
+    subject = f"{mention.cuda} on {held.cuda}"
+    return Claim("cuda-mismatch", level, mention.source, message, subject, (used, held.source))
+
+
+def _build_claims(
+    install: Install,
+    environment: Environment,
+    held: list[Mention],
+    mentions: list[Mention],
+    facts: Facts,
+) -> Iterator[Claim]:
+    """Whether torch exists for the CUDA that is asked for, or is implied by naming no index."""
+    torch = next((one for one in wanted(install) if one.name == "torch"), None)
+    release = newest_torch(install, facts)
+    if not torch or not release or torch.is_constraint:
+        return
+    own = [one for one in mentions if one.install is install and "." in one.cuda]
+    asked = [one for one in own if one.what.startswith(("the wheel index", "torch "))]
+    if asked and torch.exact and release.cuda and not any(m.cuda in release.cuda for m in asked):
+        message = (
+            f"torch {release.version} has no known build for CUDA {asked[0].cuda} "
+            f"({asked[0].source}); it has {', '.join(release.cuda)}"
+        )
+        subject, others = f"{release.version} {asked[0].cuda}", (asked[0].source, install.source)
+        yield Claim("cuda-build", Level.WARNING, torch.source, message, subject, others)
+    earlier = environment.installs[: environment.installs.index(install)]
+    has_torch = any(one.name == "torch" for other in earlier for one in other.packages)
+    base = facts.image(environment.base) if environment.base else {}
+    if install.indexes or own or has_torch or "torch" in base or not release.default_cuda:
+        return
+    default = Mention(release.default_cuda, "", torch.source, install)
+    if held and default.major not in {one.major for one in held} and not install.guards:
+        message = (
+            f"with no wheel index, torch {release.version} comes for CUDA {default.cuda}, "
+            f"but {held[-1].what} has CUDA {held[-1].cuda} ({held[-1].source})"
+        )
+        subject, others = (
+            f"torch {default.cuda} on {held[-1].cuda}",
+            (install.source, held[-1].source),
+        )
+        yield Claim("cuda-mismatch", Level.WARNING, torch.source, message, subject, others)
+
+
+def cell_claims(environment: Environment, facts: Facts) -> Iterator[Claim]:
+    """A matrix cell names a CUDA without saying whether it is the toolkit's or the wheels'."""
+    named = list(_held(environment, facts))
+    for other in named[1:]:
+        if other.major != named[0].major:
+            message = (
+                f"this cell names CUDA {other.cuda}, and also {named[0].cuda} ({named[0].source})"
+            )
+            subject, others = f"{named[0].cuda} {other.cuda}", (named[0].source,)
+            yield Claim("cuda-mismatch", Level.WARNING, other.source, message, subject, others)
+    for install in environment.installs:
+        release = newest_torch(install, facts)
+        if not named or not release or not release.cuda:
+            continue
+        if not any(known.startswith(one.cuda) for known in release.cuda for one in named):
+            torch = next(one for one in install.packages if one.name == "torch")
+            message = (
+                f"torch {release.version} has no known build for CUDA {named[0].cuda} "
+                f"({named[0].source}); it has {', '.join(release.cuda)}"
+            )
+            subject, others = f"{release.version} {named[0].cuda}", (named[0].source,)
+            yield Claim("cuda-build", Level.WARNING, torch.source, message, subject, others)

@@ -1,0 +1,56 @@
+"""Images and stack findings of commits, read from a git directory without a checkout.
+
+`folder` is a bare repository or a folder of a working tree. An unknown revision is a `UsageError`.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from testyard.catalog.catalog import CONFIG
+from testyard.catalog.stack import read_stack
+from testyard.catalog.toml import Document
+from testyard.checks.stack.rules import findings_of
+from testyard.images.differences import ImageDifference, differences
+from testyard.images.survey import Survey
+from testyard.model.errors import Source, UsageError
+from testyard.model.finding import Finding
+from testyard.model.stack import StackSettings
+from testyard.workspace.views import Revision
+
+
+def image_differences(folder: Path, before: str, after: str) -> list[ImageDifference]:
+    with _survey(folder, before) as old, _survey(folder, after) as new:
+        return differences(old, new)
+
+
+def stack_findings(folder: Path, revision: str) -> list[Finding]:
+    with _survey(folder, revision) as survey:
+        return findings_of(survey)
+
+
+def added_findings(folder: Path, before: str, after: str) -> list[Finding]:
+    """Those of `after` that `before` lacks, wherever their lines have moved."""
+
+    def key(finding: Finding) -> object:
+        return finding.rule, finding.severity, finding.source.path, finding.subject
+
+    old, added = Counter(map(key, stack_findings(folder, before))), []
+    for finding in stack_findings(folder, after):
+        old[key(finding)] -= 1
+        added += [finding] if old[key(finding)] < 0 else []
+    return added
+
+
+@contextmanager
+def _survey(folder: Path, revision: str) -> Iterator[Survey]:
+    with Revision(folder, revision) as tree:
+        content = tree.read(CONFIG) if CONFIG in tree.paths else None
+        try:
+            config = Document((content or b"").decode("utf-8-sig", "replace"), CONFIG)
+            survey = Survey(tree, read_stack(config))
+        except UsageError as error:  # a commit cannot be corrected, and its images still count
+            survey = Survey(tree, StackSettings())
+            survey.repository.note(error.source or Source(CONFIG), error.message)
+        yield survey

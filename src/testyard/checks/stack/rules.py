@@ -1,0 +1,74 @@
+"""Holds everything that a survey found against every rule."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from testyard.checks.stack.claims import Claim, settle
+from testyard.checks.stack.couplings import coupling_claims
+from testyard.checks.stack.cuda import cell_claims, cuda_claims
+from testyard.checks.stack.recipes import (
+    arbitrary_wheels,
+    image_claims,
+    missing_in_image,
+    missing_in_repository,
+    unused_arguments,
+)
+from testyard.checks.stack.torch import torch_claims
+from testyard.images.environment import Build
+from testyard.images.facts import Facts
+from testyard.images.survey import Survey
+from testyard.model.finding import Finding, Level
+
+
+def findings_of(survey: Survey) -> list[Finding]:
+    return settle(_claims(survey), survey.repository)
+
+
+def _claims(survey: Survey) -> Iterator[Claim]:
+    repository, facts = survey.repository, survey.facts
+    stages = [stage for build in survey.builds for stage in build.stages.values()]
+    included = {line for stage in stages for one in stage.installs for line in one.included}
+    for setup in survey.setups:
+        environment = setup.environment
+        with repository.reading(setup.source):
+            yield from (cell_claims if setup.kind == "cell" else cuda_claims)(environment, facts)
+            yield from torch_claims(environment, facts)
+        if setup.source.path.endswith((".txt", ".in")):
+            yield from missing_in_repository(environment, included)
+    for build in survey.builds:
+        with repository.reading(build.request.source):
+            claims = _build_claims(build, facts)
+            yield from map(_as_warning, claims) if _is_overridden(build, survey) else claims
+    yield from unused_arguments(survey)
+    environments = (*stages, *(setup.environment for setup in survey.setups))
+    yield from image_claims(survey, [one.base for one in environments if one.base])
+    yield from arbitrary_wheels(survey)
+    for coupling in survey.settings.couplings:
+        yield from coupling_claims(coupling, repository)
+    notes = {(source.path, reason): source for source, reason in repository.unreadable.items()}
+    for (_, reason), source in notes.items():
+        yield Claim("unreadable", Level.NOTE, source, f"not checked in full: {reason}", reason)
+
+
+def _build_claims(build: Build, facts: Facts) -> Iterator[Claim]:
+    for environment in build.stages.values():
+        yield from cuda_claims(environment, facts)
+        yield from torch_claims(environment, facts)
+        yield from missing_in_image(environment, build.request.dockerfile)
+
+
+def _is_overridden(build: Build, survey: Survey) -> bool:
+    """The defaults of an image that CI builds with other arguments, all of them known."""
+    key = build.request.dockerfile, build.target
+    real = [
+        one for one in survey.builds if one.by_ci and (one.request.dockerfile, one.target) == key
+    ]
+    is_known = all(value.known for one in real for _, value in one.request.args)
+    return bool(real) and is_known and not build.request.origin
+
+
+def _as_warning(claim: Claim) -> Claim:
+    if claim.level is not Level.ERROR:
+        return claim
+    message = f"{claim.message} (with the Dockerfile's defaults, which CI does not use)"
+    return replace(claim, level=Level.WARNING, message=message)

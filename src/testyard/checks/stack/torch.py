@@ -1,0 +1,169 @@
+"""Torch against its companions, its Python and the copy that a base image brings."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from testyard.checks.stack.claims import Claim
+from testyard.images.environment import Environment, Install, Package
+from testyard.images.facts import Facts, version_of
+from testyard.images.pins import wanted
+from testyard.images.text import Text
+from testyard.model.finding import Level
+from testyard.model.stack import TorchRelease
+
+_COMPANIONS = ("torchvision", "torchaudio", "triton")
+_ADD = "Add it under [[stack.torch]]."
+
+
+def asked_for(install: Install, name: str) -> Package | None:
+    """All that the install says of a package, as one. A pin tells more than a range."""
+    lines = [one for one in wanted(install) if one.name == name]
+    is_installed = name == "triton" or any(not one.is_constraint for one in lines)
+    if not lines or not is_installed or any(one.specifier is None for one in lines):
+        return None
+    # The table has no local versions, such as +cu128.
+    parts = (str(part).partition("+")[0] for one in lines for part in one.specifier or ())
+    best = max(lines, key=lambda one: (bool(one.exact), bool(one.specifier)))
+    return replace(best, specifier=SpecifierSet(",".join(parts)), is_constraint=False)
+
+
+def _admits(package: Package, version: str | Version) -> bool:
+    return package.specifier is None or package.specifier.contains(version, prereleases=True)
+
+
+def _candidates(torch: Package, facts: Facts) -> list[TorchRelease]:
+    return [release for version, release in facts.torch.items() if _admits(torch, version)]
+
+
+def _reaches(torch: Package, facts: Facts, above: bool) -> bool:
+    """Whether it admits a release beyond that end of the table."""
+    major, minor, *_ = *(max if above else min)(facts.torch).release, 0
+    beyond = f"{major}.{minor + 1}" if above else f"{major}.{max(minor - 1, 0)}.1"
+    return _admits(torch, beyond)
+
+
+def newest_torch(install: Install, facts: Facts) -> TorchRelease | None:
+    """The release that pip would take, if the table is enough to tell."""
+    torch = asked_for(install, "torch")
+    if not torch or _reaches(torch, facts, above=True):
+        return None
+    return next(reversed(_candidates(torch, facts)), None)
+
+
+def torch_claims(environment: Environment, facts: Facts) -> Iterator[Claim]:
+    base = facts.image(environment.base) if environment.base else {}
+    for at, install in enumerate(environment.installs):
+        torch = asked_for(install, "torch")
+        if not torch:
+            continue
+        earlier, later = environment.installs[:at], environment.installs[at + 1 :]
+        if "torch" in base and not any(asked_for(one, "torch") for one in earlier):
+            yield from _replaced(install, torch, base["torch"])
+        if not _candidates(torch, facts):
+            version = version_of(torch.exact or "")
+            if version and not version.is_prerelease:
+                message = f"torch {version} is not in the table, so nothing is held against it"
+                yield Claim(
+                    "unknown-version", Level.NOTE, torch.source, f"{message}. {_ADD}", "torch"
+                )
+            continue
+        python = install.python or (None if environment.pythons else base.get("python"))
+        yield from _python(torch, python, facts) if python else ()
+        for name in _COMPANIONS if install.resolves else ():
+            if companion := asked_for(install, name):
+                yield from _pair(torch, companion, facts)
+            yield from _later_pair(install, torch, name, later, facts) if torch.exact else ()
+
+
+def _later_pair(
+    install: Install, torch: Package, name: str, later: list[Install], facts: Facts
+) -> Iterator[Claim]:
+    """A companion that another command pins afterwards, and that stays."""
+    same = [one for one in later if one.place == install.place and one.guards == install.guards]
+    if any(one.name == "torch" for other in later for one in other.packages):
+        return
+    last = next((one for one in reversed(same) if asked_for(one, name)), None)
+    companion = last and asked_for(last, name)
+    if last and last.resolves and companion and companion.exact:
+        for claim in _pair(torch, companion, facts):
+            # Triton asks for no torch, so pip lets a later one stand.
+            is_override = name == "triton" and claim.level is Level.ERROR
+            yield replace(claim, level=Level.WARNING) if is_override else claim
+
+
+def _pair(torch: Package, companion: Package, facts: Facts) -> Iterator[Claim]:
+    def claim(rule: str, level: Level, message: str) -> Claim:
+        subject = f"{torch.version} {name} {companion.version}"
+        return Claim(rule, level, companion.source, message, subject, (torch.source,))
+
+    def fits(release: TorchRelease) -> bool:
+        versions = getattr(release, name)
+        return not versions or any(_admits(companion, version) for version in versions)
+
+    name, candidates = companion.name, _candidates(torch, facts)
+    newest, table = candidates[-1], list(facts.torch.values())
+    takes = " or ".join(getattr(newest, name))
+    if not companion.specifier:
+        if torch.exact and takes and name != "triton":
+            message = f"{name} is not pinned; with torch {torch.exact} pip should choose {takes}"
+            yield replace(claim("unpinned-companion", Level.NOTE, message), subject=name)
+        return
+    owners = [release for release in table if getattr(release, name) and fits(release)]
+    if not owners and companion.exact:
+        message = f"{name} {companion.version} is not in the table, so it is not held against torch"
+        yield claim("unknown-version", Level.NOTE, f"{message}. {_ADD}")
+        return
+    is_open = _reaches(torch, facts, above=True)
+    is_closed = not is_open and not _reaches(torch, facts, above=False)
+    is_inside = bool(companion.exact) and table[0] not in owners and table[-1] not in owners
+    if not any(map(fits, candidates)) and owners and (is_closed or is_inside):
+        message = (
+            f"{name} {companion.version} does not go with torch {torch.version} ({torch.source})"
+        )
+        message += f", which takes {takes}" if torch.exact else f"; it needs {owners[-1].version}"
+        yield claim("torch-companion", Level.ERROR, message)
+    elif not is_open and not fits(newest) and not companion.exact:
+        yield claim("torch-companion", Level.WARNING, _capped(torch, companion, newest, takes))
+
+
+def _capped(torch: Package, companion: Package, newest: TorchRelease, takes: str) -> str:
+    return (
+        f"torch may be {newest.version} ({torch.source}), which takes {companion.name} {takes}, "
+        f"but {companion.name} is held to {companion.version}: pip must settle for another torch"
+    )
+
+
+def _python(torch: Package, python: Text, facts: Facts) -> Iterator[Claim]:
+    version, candidates = version_of(python), _candidates(torch, facts)
+    if not version:
+        return
+    series = Version(f"{version.major}.{version.minor}")
+    oldest, newest = candidates[0], candidates[-1]
+    floor, ceiling = version_of(oldest.python_min), version_of(newest.python_max)
+    if floor and series < floor and not _reaches(torch, facts, above=False):
+        level, needs = Level.ERROR, f"needs Python {floor} or newer"
+    elif ceiling and series > ceiling and not _reaches(torch, facts, above=True):
+        level, needs = Level.WARNING, f"has no known build for a Python after {ceiling}"
+    else:
+        return
+    message = f"Python is {python}, but torch {torch.version} ({torch.source}) {needs}"
+    message += ". YAML reads 3.10 as 3.1 unless it is in quotes" if python == "3.1" else ""
+    subject = f"{python} {torch.version}"
+    yield Claim("torch-python", level, python.source, message, subject, (torch.source,))
+
+
+def _replaced(install: Install, torch: Package, brought: Text) -> Iterator[Claim]:
+    """`>=2.9.0` shuts out the 2.9.0a0 of an image, and pip fetches another build."""
+    version = version_of(brought)
+    if not version or not version.is_prerelease or install.indexes or install.place[:1] > ("",):
+        return
+    if not _admits(torch, version) and not torch.exact and _admits(torch, version.base_version):
+        message = (
+            f"torch {torch.version} shuts out the {brought} of the base image ({brought.source}), "
+            f"so pip replaces that build. Write >={brought} to keep it"
+        )
+        subject, others = f"{torch.version} {brought}", (install.source, brought.source)
+        yield Claim("torch-replaced", Level.WARNING, torch.source, message, subject, others)

@@ -1,0 +1,49 @@
+import sys
+
+import click
+
+from testyard.cli import options
+
+
+@click.command("stack")
+@click.option("--live", is_flag=True, help="Hold the tests' real environment against the pins.")
+@options.python
+@options.site
+@options.json_flag
+def command(live: bool, python: str | None, site: str | None, as_json: bool) -> None:
+    """Show the CUDA, torch and Python of each image build, with file and line."""
+    from testyard.checks.stack.live import live_findings
+    from testyard.cli.workbench import Workbench
+    from testyard.images.pins import stacks_of
+    from testyard.images.survey import Survey
+    from testyard.model.errors import UsageError
+    from testyard.model.finding import Level
+    from testyard.report.as_json import document
+    from testyard.report.findings import finding_fields, finding_lines
+    from testyard.report.images import installed_lines, stack_fields, stack_lines
+    from testyard.report.text import one_line
+    from testyard.workspace.installed import probe
+    from testyard.workspace.interpreter import require_python
+    from testyard.workspace.views import WorkingTree
+
+    if python and not live:
+        raise click.UsageError("--python goes with --live.")
+    bench = Workbench(site)
+    survey = Survey(WorkingTree(bench.project.root), bench.catalog.stack)
+    stacks = stacks_of(survey)
+    for source, reason in survey.repository.unreadable.items():
+        click.echo(one_line(f"{source}: note: not read in full: {reason}"), err=True)
+    fields: dict[str, object] = {"builds": list(map(stack_fields, stacks))}
+    lines, findings = list(stack_lines(stacks)), []
+    if live:
+        configured = next((stage.python for stage in bench.catalog.stages if stage.python), None)
+        folder = bench.project.start if python else bench.project.root
+        python = require_python(python or configured or bench.default_python(), folder)
+        installed = probe(python)
+        if not installed:
+            raise UsageError(f"{python} gave no answer", "Try `import torch` in it to see why.")
+        findings = list(live_findings(installed, python, survey))
+        fields |= {"live": installed, "findings": list(map(finding_fields, findings))}
+        lines += [*installed_lines(python, installed), *finding_lines(findings)]
+    click.echo(document(**fields) if as_json else "\n".join(lines).rstrip())
+    sys.exit(1 if any(one.severity is Level.ERROR for one in findings) else 0)

@@ -1,0 +1,62 @@
+"""Asks the tests' interpreter and the driver what is really there."""
+
+import re
+import subprocess
+
+import msgspec
+
+_SECONDS = 120  # torch can take long to load from a network file system
+_MARK = "testyard-installed "
+_PROBE = f"""
+import json, platform
+from importlib import metadata
+found = dict(python=platform.python_version(), packages=dict())
+for name in ("torch", "torchvision", "torchaudio", "triton", "tensorrt"):
+    try:
+        found["packages"][name] = metadata.version(name)
+    except metadata.PackageNotFoundError:
+        pass
+try:
+    import torch
+    found["packages"]["torch"] = str(torch.__version__)
+    found.update(torch_cuda=torch.version.cuda, torch_hip=getattr(torch.version, "hip", None))
+except Exception as error:
+    if "torch" in found["packages"]:
+        found["torch_error"] = str(error)[:300] or type(error).__name__
+try:
+    found["sees_gpu"] = bool(torch.cuda.is_available())
+except Exception:
+    pass
+print("\\n{_MARK}" + json.dumps(found))
+"""
+
+
+class Installed(msgspec.Struct, frozen=True):
+    python: str
+    packages: dict[str, str]
+    torch_cuda: str | None = None
+    torch_hip: str | None = None
+    torch_error: str | None = None
+    sees_gpu: bool = False
+    driver: str | None = None
+
+
+def probe(python: str) -> Installed | None:
+    """None if the interpreter gives no answer."""
+    _, mark, answer = _output([python, "-c", _PROBE]).rpartition(_MARK)
+    if not mark:
+        return None
+    installed = msgspec.json.decode(answer.partition("\n")[0], type=Installed)
+    listed = _output(["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"])
+    driver = re.match(r"\s*(\d+(\.\d+)+)", listed)
+    return msgspec.structs.replace(installed, driver=driver and driver[1])
+
+
+def _output(command: list[str]) -> str:
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return done.stdout.decode(errors="replace")
