@@ -14,8 +14,10 @@ from testyard.images.programs import Programs
 from testyard.images.shell.interpreter import Shell
 from testyard.images.shell.words import Expander
 from testyard.images.text import Text, joined, shown
+from testyard.model.errors import Source
 
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "requirements.txt")
+_TENSORRT = re.compile(r"""(?m)^(?:export )?(?:TRT|TENSORRT)_VER(?:SION)?=["']?(\d+(?:\.\d+)+)""")
 _PREDEFINED = re.compile(
     r"(?i:(https?|ftp|no|all)_proxy)|BUILDKIT_\w+|SOURCE_DATE_EPOCH"
     r"|(TARGET|BUILD)(PLATFORM|OS|ARCH|VARIANT)"
@@ -48,6 +50,8 @@ class Builder:
         self._context = _context(repository, file, request)
         self._globals: dict[str, Text] = {}
         self._layers: dict[int, _Layer] = {}
+        self._defaults: dict[tuple[str, Source], str] = {}  # the argument, by its default
+        self._modes: list[tuple[str, Text]] = []
 
     @property
     def reached(self) -> set[int]:
@@ -62,10 +66,20 @@ class Builder:
             environment, tree = layer.programs.environment, self._repository.tree
             for path in sorted(layer.programs.disk.used):
                 environment.contents["file", path] = tree.digest(path)[:12]
+            environment.tensorrt = self._tensorrt(layer)
             stages[self._file.stages[index].name] = environment
         declared = self._file.arguments
         undeclared = [n for n in self._given if n not in declared and not _PREDEFINED.fullmatch(n)]
-        return Build(self._request, self._file.stages[target].name, stages, undeclared)
+        return Build(self._request, self._file.stages[target].name, stages, undeclared, self._modes)
+
+    def _tensorrt(self, layer: _Layer) -> Text | None:
+        """It mostly comes as an archive, so only a variable tells its version."""
+        lines = [joined([Text(f"{name}="), value]) for name, value in layer.variables.items()]
+        scripts = (path for path in sorted(layer.programs.disk.used) if path.endswith(".sh"))
+        for text in (*lines, *map(self._repository.text, scripts)):
+            if found := _TENSORRT.search(text):
+                return text.group(found, 1)
+        return None
 
     def _declare(self, instruction: Instruction, scope: dict[str, Text]) -> list[str]:
         names = []
@@ -75,6 +89,7 @@ class Builder:
                 scope[name] = self._given[name]
             elif default is not None:
                 scope[name] = Expander(scope.get).word(default)
+                self._defaults[scope[name], scope[name].at(0)] = str(name)
             elif name in self._globals:
                 scope[name] = self._globals[name]
             elif self._request.has_all_args and not _PREDEFINED.fullmatch(name):
@@ -205,6 +220,9 @@ class Builder:
                 shell.run(_script(instruction))
         finally:
             del disk.placed[mounts]
+        for value, other in shell.comparisons:
+            if other != value and (name := self._defaults.get((value, value.at(0)))):
+                self._modes.append((name, other))
 
 
 def _script(instruction: Instruction) -> Text:

@@ -44,7 +44,7 @@ def differences(before: Survey, after: Survey) -> list[ImageDifference]:
 
 def _grouped(survey: Survey) -> dict[tuple[str, str], list[Build]]:
     groups: dict[tuple[str, str], list[Build]] = {}
-    for build in survey.builds:
+    for build in (one for one in survey.builds if not one.request.is_guess):
         target = "" if build.target.isdecimal() else build.target
         groups.setdefault((build.request.dockerfile, target), []).append(build)
     return groups

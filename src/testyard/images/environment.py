@@ -64,6 +64,7 @@ class Environment:
     base: Text | None = None
     toolkits: list[Text] = field(default_factory=list)  # CUDA versions besides the base's
     pythons: list[Text] = field(default_factory=list)
+    tensorrt: Text | None = None  # as a variable names it
     installs: list[Install] = field(default_factory=list)
     contents: dict[tuple[Kind, str], str] = field(default_factory=dict)
     locks: list[str] = field(default_factory=list)
@@ -88,6 +89,7 @@ class Request:
     context: str | None = None
     by_ci: bool = False
     has_all_args: bool = False
+    is_guess: bool = False  # a mode that the scripts offer, though nothing is seen to ask for it
 
 
 @dataclass
@@ -96,6 +98,7 @@ class Build:
     target: str
     stages: dict[str, Environment]  # the target's, then those that it copies from
     undeclared: list[Text]  # arguments that the Dockerfile never asks for
+    modes: list[tuple[str, Text]]  # other values that the scripts expect of an argument
     origins: list[Request] = field(default_factory=list)  # all that ask for just this
 
     @property

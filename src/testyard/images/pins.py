@@ -49,6 +49,8 @@ def pins_of(environment: Environment, facts: Facts) -> list[Pin]:
         pins |= {k: Pin(k, str(v), v.source, True) for k, v in facts.image(base).items()}
     for toolkit in environment.toolkits:
         pins["cuda"] = Pin("cuda", cuda_of(toolkit) or toolkit.shown, toolkit.source)
+    if tensorrt := environment.tensorrt:
+        pins["tensorrt"] = Pin("tensorrt", str(tensorrt), tensorrt.source)
     for python in environment.pythons:
         pins |= {"python": Pin("python", python.shown, python.source)} if python.known else {}
     for install in environment.installs:

@@ -187,7 +187,7 @@ class Programs:
         verb, *operands = options.operands or [Text()]
         address = self._clone_at(folder)
         if verb == "clone" and operands:
-            address = re.sub(r"//[^/]*@", "//", operands[0].shown)  # without credentials
+            address = _public(operands[0])
             folder = call.path(operands[1] if operands[1:] else _stem(operands[0]))
             self.clones[folder] = address
             self.disk.write(folder)
@@ -195,7 +195,7 @@ class Programs:
         elif verb == "init":
             self.disk.write(call.path(operands[0]) if operands else folder)
         elif verb == "remote" and operands[:1] == ["add"] and not address:
-            self.clones[folder] = re.sub(r"//[^/]*@", "//", operands[-1].shown)
+            self.clones[folder] = _public(operands[-1])
         elif verb == "apply":
             self._patch(call, folder, operands)
         elif address and verb in ("fetch", "checkout", "switch", "reset"):
@@ -229,11 +229,18 @@ class Programs:
         self.environment.may_generate |= is_local or bool(_GENERATORS.fullmatch(call.name))
         edits = call.name in ("sed", "perl") and any(re.match(r"-\w*i", one) for one in call.args)
         for word in call.args:
+            if call.name in ("curl", "wget") and "://" in word:
+                self.environment.contents["file", _public(word)] = "downloaded"
             name = word.rpartition("=")[2]
             path = call.path(posixpath.basename(name) if "://" in name else name)
             is_new = re.search(r"\.(txt|in)$", name) and not self.disk.exists(path)
             if is_new or (edits and self.disk.origin(path) and not path.endswith("sh")):
                 self.disk.write(path)
+
+
+def _public(address: Text) -> str:
+    """Without credentials."""
+    return re.sub(r"//[^/]*@", "//", address.shown)
 
 
 def _stem(address: str) -> str:

@@ -2,11 +2,10 @@
 
 import posixpath
 import re
-from dataclasses import replace
 from functools import cached_property
 
 from testyard.images.builder import Builder
-from testyard.images.ci.assignments import Assignment, read_assignments
+from testyard.images.ci.assignments import Assignment, install_commands, read_assignments
 from testyard.images.ci.github import WORKFLOWS, read_workflow
 from testyard.images.ci.gitlab import read_pipelines
 from testyard.images.ci.jobs import Found, Job
@@ -28,7 +27,9 @@ _NOT_DOCKERFILES = (
 )
 _REQUIREMENTS = r"(requirements|constraints)([^/]*|/[^/]+)\.(txt|in)$"
 _SCRIPT_MATTERS = re.compile(r"(?m)^[^#\n]*(\bpip[\d.]* install|\b(docker|podman) (buildx )?build)")
+_MODE = re.compile(r"(?i)(?!(true|false|yes|no|on|off|y|n)$)[a-z][a-z_-]*")
 _MAX_BUILDS = 500
+_MAX_MODES = 12
 
 
 class Survey:
@@ -73,6 +74,11 @@ class Survey:
                     setups.append(
                         Setup("file", name, Source(path), Environment(installs=[install]))
                     )
+        for command in install_commands(repository):
+            with repository.reading(source := command.at(0)):
+                job = Job(repository, Found(setups=setups), source.path, source, by_ci=False)
+                job.shell({}).run(command)
+                job.finish(is_file=True)
         return setups
 
     def _installs_of(self, path: str) -> dict[str, Install]:
@@ -111,7 +117,7 @@ class Survey:
         builds: dict[object, Build] = {}
         reached: set[int] = set()
 
-        def add(request: Request, target: int) -> None:
+        def add(request: Request, target: int) -> Build | None:
             key = target, request.args, request.has_all_args, request.context
             if key not in builds and len(builds) < _MAX_BUILDS:
                 builder = Builder(self.repository, self.facts, file, request)
@@ -119,6 +125,7 @@ class Survey:
                 reached.update(builder.reached)
             if key in builds:
                 builds[key].origins.append(request)
+            return builds.get(key)
 
         last = len(file.stages) - 1
         for request in requests if file.stages else ():
@@ -132,26 +139,27 @@ class Survey:
         bases = {stage.base.lower() for stage in file.stages}
         for index, stage in reversed(list(enumerate(file.stages))):
             is_spare = index not in reached and stage.name not in bases and stage.instructions
-            if index == last or is_spare:
-                for request in (plain, *self._switches(file, plain)):
+            if (index == last or is_spare) and (build := add(plain, index)):
+                for request in self._modes(file, build)[:_MAX_MODES]:
                     add(request, index)
         return list(builds.values())
 
-    def _switches(self, file: Dockerfile, plain: Request) -> list[Request]:
-        """A mode that Jenkins or make sets, such as INSTALL=pypi, opens branches of the scripts.
+    def _modes(self, file: Dockerfile, plain: Build) -> list[Request]:
+        """The defaults, with one word changed that opens other branches, as INSTALL=pypi does.
 
-        Versions are left out: they change together with other arguments.
+        Versions and images are left alone: they change together with other arguments.
         """
-        modes = {
-            (name, str(one.value)): one.value
-            for one in self.assignments
-            if re.fullmatch(r"[A-Za-z_-]+", one.value)
-            for name in file.arguments
-            if one.names(name) and not re.search(r"IMAGE|TAG|BASE", name.upper())
-        }
+        arguments = [one for one in file.arguments if not re.search("IMAGE|TAG|BASE", one.upper())]
+        words = [one for one in self.assignments if re.fullmatch(r"[A-Za-z_-]+", one.value)]
+        assigned = [(name, one.value) for one in words for name in arguments if one.names(name)]
+        offered = [(n, word) for n, word in plain.modes if n in arguments and _MODE.fullmatch(word)]
         return [
-            replace(
-                plain, source=value.at(0), origin=f"{name}={value}", args=((Text(name), value),)
+            Request(
+                plain.request.dockerfile,
+                word.at(0),
+                f"{name}={word}",
+                args=((Text(name), word),),
+                is_guess=(name, word) not in assigned,
             )
-            for (name, _), value in sorted(modes.items())
+            for name, word in dict.fromkeys((*sorted(assigned), *offered))
         ]

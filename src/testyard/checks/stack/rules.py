@@ -16,6 +16,7 @@ from testyard.checks.stack.recipes import (
 from testyard.checks.stack.torch import torch_claims
 from testyard.images.environment import Build
 from testyard.images.facts import Facts
+from testyard.images.pins import index_cuda
 from testyard.images.survey import Survey
 from testyard.model.finding import Finding, Level
 
@@ -38,7 +39,10 @@ def _claims(survey: Survey) -> Iterator[Claim]:
     for build in survey.builds:
         with repository.reading(build.request.source):
             claims = _build_claims(build, facts)
-            yield from map(_as_warning, claims) if _is_overridden(build, survey) else claims
+            if build.request.is_guess:
+                yield from _in_mode(claims, build, survey)
+            else:
+                yield from map(_as_warning, claims) if _is_overridden(build, survey) else claims
     yield from unused_arguments(survey)
     environments = (*stages, *(setup.environment for setup in survey.setups))
     yield from image_claims(survey, [one.base for one in environments if one.base])
@@ -55,6 +59,19 @@ def _build_claims(build: Build, facts: Facts) -> Iterator[Claim]:
         yield from cuda_claims(environment, facts)
         yield from torch_claims(environment, facts)
         yield from missing_in_image(environment, build.request.dockerfile)
+
+
+def _in_mode(claims: Iterator[Claim], build: Build, survey: Survey) -> Iterator[Claim]:
+    """If the defaults choose a wheel index too, the mode may be meant for another base image."""
+    key = build.request.dockerfile, build.target
+    plain = (
+        b for b in survey.builds if (b.request.dockerfile, b.target) == key and not b.request.args
+    )
+    installs = (one for b in plain for stage in b.stages.values() for one in stage.installs)
+    has_index = any(index_cuda(index) for one in installs for index in one.indexes)
+    for claim in claims:
+        if claim.rule == "torch-companion" or (claim.rule == "cuda-mismatch" and not has_index):
+            yield replace(claim, message=f"{claim.message} (with {build.request.origin})")
 
 
 def _is_overridden(build: Build, survey: Survey) -> bool:

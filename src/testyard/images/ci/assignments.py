@@ -7,6 +7,8 @@ from testyard.images.files import Repository
 from testyard.images.text import Text
 
 _FILES = r"\.(groovy|properties|env|mk)$|(^|/)(Jenkinsfile[^/]*|[Mm]akefile)$"
+_GROOVY = r"\.groovy$|(^|/)Jenkinsfile[^/]*$"
+_INSTALL = r"\bpip3? install (?:[\w =.,+:/@*-]|\$\{?[\w.]+\}?)+"
 _ASSIGNMENT = re.compile(
     r"""(?m)^[ \t]*(?:#|//).*|\b(?P<name>[A-Za-z_]\w*+)[ \t]*+(?:[?:]?=|:(?=[ "']))[ \t]*+"""
     r"""(?:env\.\w+ *\?: *)?(?:"(?P<a>[^"\n]*)"|'(?P<b>[^'\n]*)'|(?P<c>[^\s"'(\[=]+)[ \t]*$)"""
@@ -36,3 +38,11 @@ def read_assignments(repository: Repository) -> list[Assignment]:
             if match["name"] and match.lastgroup:
                 found.append(Assignment(match["name"], text.group(match, match.lastgroup)))
     return found
+
+
+def install_commands(repository: Repository) -> list[Text]:
+    """The pip commands within Groovy's strings, each on its own."""
+    texts = map(repository.text, repository.named(_GROOVY))
+    lines = (line for text in texts for line in text.lines() if "pip" in line)
+    active = (line for line in lines if not line.lstrip().startswith(("//", "*", "#")))
+    return [command for line in active for command in line.pieces(_INSTALL)]

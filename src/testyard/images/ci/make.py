@@ -67,9 +67,12 @@ def read_makefile(repository: Repository, path: str, found: Found) -> None:
     shared = _Variables({"CURDIR": Text(posixpath.join(CHECKOUT, folder))})
     specific: dict[str, list[tuple[str, str, Text, bool]]] = {}
     recipes: list[tuple[Text, list[Text]]] = []
-    conditionals = 0
+    conditionals, in_define = 0, False
     for whole in repository.text(path).pieces(r"(?:\\\n|[^\n])+"):
         line = joined(whole.pieces(r"(?:[^\\\n]|\\(?!\n))+"), " ")
+        if in_define or line.startswith("define "):
+            in_define = not line.startswith("endef")
+            continue
         if line.startswith("\t"):
             if recipes:
                 recipes[-1][1].append(line.trimmed("\t @-+"))

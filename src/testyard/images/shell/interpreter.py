@@ -45,6 +45,7 @@ class Shell:
         self._locals: dict[str, Value | None] = {}
         self._steps = self._depth = 0
         self.guards: tuple[str, ...] = ()
+        self.comparisons: list[tuple[Text, Text]] = []  # each value, and what it was held against
 
     def run(self, script: Text) -> None:
         with suppress(Jump):
@@ -318,6 +319,8 @@ class Shell:
         words = [self._expander.word(word) for word in raws]
         if "=~" in raws[:-1] and "$" not in raws[at := raws.index(Text("=~")) + 1].rstrip("$"):
             words[at] = raws[at].trimmed("\"'")  # its backslashes belong to the expression
+        if words[1:2] in (["="], ["=="], ["!="]) and len(words) == 3:
+            self.comparisons.append((words[0], words[2]))
         return Status.of(decide(words, raw.startswith("[["), self._exists))
 
     def _exists(self, path: Text) -> bool:
@@ -341,6 +344,8 @@ class Shell:
     def _case(self, subject: Node, cases: list[Node]) -> None:
         value = self._expander.word(self._raw(subject))
         branches: list[tuple[str, Callable[[], object]]] = []
+        labels = (label for case in cases for label in case.children_by_field_name("value"))
+        self.comparisons += ((value, self._raw(label).trimmed("\"'")) for label in labels)
         for case in cases:
             patterns = case.children_by_field_name("value")
             answer = any_of(matches(value, self._expander.word(self._raw(p))) for p in patterns)
