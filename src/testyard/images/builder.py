@@ -231,7 +231,10 @@ def _script(instruction: Instruction) -> Text:
         is_other = re.match(r"#!(?!.*sh\b)", heredocs[0].body)
         return Text("python") if is_other else heredocs[0].body
     bodies = (part for one in heredocs for part in (one.body, Text(f"{one.name}\n")))
-    return joined([instruction.rest, Text("\n", instruction.source), *bodies])
+    line = instruction.rest
+    if opener := re.match(r"<<\S+", line):  # the parser wants the command first
+        line = joined([line.cut(opener.end()), line.group(opener)], " ")
+    return joined([line, Text("\n", instruction.source), *bodies])
 
 
 def _pairs(instruction: Instruction) -> list[tuple[str, Text]]:

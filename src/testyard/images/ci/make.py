@@ -88,7 +88,9 @@ def read_makefile(repository: Repository, path: str, found: Found) -> None:
         elif ":" in line:
             recipes.append((line.around(":")[0], []))
     for target, lines in recipes:
-        script = joined((joined([Text("("), line, Text("\n)")]) for line in lines if line), "\n")
+        commands = (line for line in lines if line and not line.startswith("#"))
+        # Each line has a shell of its own.
+        script = joined(joined([Text("("), one, Text("\n)\n", one.at(0))]) for one in commands)
         if not _MATTERS.search(script):
             continue
         for name, own in _instances(target, specific)[:MAX_CELLS]:

@@ -20,7 +20,7 @@ from testyard.images.shell.filters import output_of
 from testyard.images.shell.state import Jump, Process, Status
 from testyard.images.shell.syntax import first_error, parse
 from testyard.images.shell.words import Expander, Value
-from testyard.images.text import MAX_LENGTH, Text, joined
+from testyard.images.text import MAX_LENGTH, NOWHERE, Text, joined
 
 _MAX_STEPS = 20_000
 _MAX_STEPS_IN_ALL = 1_000_000
@@ -165,7 +165,9 @@ class Shell:
         with self._inside(script):
             for node in root.named_children:
                 if node.has_error or root.is_error:
-                    where = script.at(min(first_error(node).start_byte, len(script) - 1))
+                    start = first_error(node).start_byte
+                    nearby = (*script.sources[start:], *reversed(script.sources))
+                    where = next((source for source in nearby if source.path), NOWHERE)
                     self._disk.repository.note(where, "its shell syntax is not understood")
                     self._branches([(UNPARSED, partial(self._run, node))])
                 else:
