@@ -80,6 +80,7 @@ def _traits(build: Build) -> set[object]:
 
 def _contents(survey: Survey, build: Build | None) -> Contents:
     contents: Contents = {}
+    listed: set[tuple[tuple[Kind, str], str]] = set()  # stages inherit from each other
     for name, stage in build.stages.items() if build else ():
         own: Contents = {}
         for lock in stage.locks:
@@ -88,10 +89,11 @@ def _contents(survey: Survey, build: Build | None) -> Contents:
             }
         own = stage.contents | own
         if not contents:
-            contents = own
+            contents, listed = own, set(own.items())
             continue
         for (kind, item), value in own.items():  # of a stage that the image copies from
-            if contents.get((kind, item)) != value and kind != "env":
+            if ((kind, item), value) not in listed and kind != "env":
+                listed.add(((kind, item), value))
                 contents[kind, item if kind == "file" else f"{item} (stage {name})"] = value
     return contents
 

@@ -25,7 +25,7 @@ class Claim:
     source: Source
     message: str
     subject: str  # without lines, so that it stays the same when they move
-    others: tuple[Source, ...] = ()  # the other places that take part
+    others: tuple[Source, ...] = ()  # the other places that take part; a command comes first
 
 
 def settle(claims: Iterable[Claim], repository: Repository) -> list[Finding]:

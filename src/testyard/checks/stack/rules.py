@@ -62,15 +62,16 @@ def _build_claims(build: Build, facts: Facts) -> Iterator[Claim]:
 
 
 def _in_mode(claims: Iterator[Claim], build: Build, survey: Survey) -> Iterator[Claim]:
-    """If the defaults choose a wheel index too, the mode may be meant for another base image."""
+    """If the same script has an index for the defaults too, the mode may be for another base."""
     key = build.request.dockerfile, build.target
     plain = (
         b for b in survey.builds if (b.request.dockerfile, b.target) == key and not b.request.args
     )
     installs = (one for b in plain for stage in b.stages.values() for one in stage.installs)
-    has_index = any(index_cuda(index) for one in installs for index in one.indexes)
+    choosers = {one.source.path for one in installs if any(map(index_cuda, one.indexes))}
     for claim in claims:
-        if claim.rule == "torch-companion" or (claim.rule == "cuda-mismatch" and not has_index):
+        is_sure = claim.rule == "cuda-mismatch" and claim.others[0].path not in choosers
+        if is_sure or claim.rule == "torch-companion":
             yield replace(claim, message=f"{claim.message} (with {build.request.origin})")
 
 

@@ -33,7 +33,10 @@ def command(live: bool, python: str | None, site: str | None, as_json: bool) -> 
     stacks = stacks_of(survey)
     for source, reason in survey.repository.unreadable.items():
         click.echo(one_line(f"{source}: note: not read in full: {reason}"), err=True)
-    fields: dict[str, object] = {"builds": list(map(stack_fields, stacks))}
+    fields: dict[str, object] = {
+        "builds": [stack_fields(one) for one in stacks if one.kind == "image"],
+        "elsewhere": [stack_fields(one) for one in stacks if one.kind != "image"],
+    }
     lines, findings = list(stack_lines(stacks)), []
     if live:
         configured = next((stage.python for stage in bench.catalog.stages if stage.python), None)

@@ -25,6 +25,7 @@ _BUILD_OPTIONS = (
     " --progress --builder --network -o --output --build-context --ssh --add-host --shm-size"
     " --ulimit --iidfile --metadata-file --context --dockerfile --destination --allow -m --memory"
 )
+_NAME = re.compile(r"[\w.-]+")
 _PINNED = re.compile(r"(python|py|(?:py)?torch|torchvision|torchaudio|triton|cuda)(?:[-_]?ver\w*)?")
 
 
@@ -85,7 +86,9 @@ class Job:
             return
         folder = self.disk.find(context)
         pairs = [one.around("=") for one in args]
-        named = tuple((name, value) for name, value in pairs if name.known and value is not None)
+        named = tuple(
+            (name, value) for name, value in pairs if _NAME.fullmatch(name) and value is not None
+        )
         request = Request(
             dockerfile,
             source,
