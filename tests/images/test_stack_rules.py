@@ -226,6 +226,30 @@ def test_an_include_may_arrive_in_other_ways(found, lines):
     assert found(files) == []
 
 
+def test_a_rich_base_image_may_bring_the_file(found):
+    line = "\nRUN pip install -c /etc/pip/constraint.txt a"
+    assert found({"Dockerfile": "FROM example.org/nvidia/pytorch:25.10-py3" + line}) == []
+    assert found({"Dockerfile": "FROM python:3.12" + line}) == [
+        "error missing-include Dockerfile:2"
+    ]
+
+
+def test_a_script_is_followed_through_the_one_that_dispatches_to_it(project, found):
+    dispatcher = """
+        HERE="$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)"
+        torch=0
+        while [[ $# -gt 0 ]]; do
+            case $1 in --torch) torch=1; shift 1;; *) exit 1;; esac
+        done
+        if [ $torch -eq 1 ]; then bash $HERE/torch.sh $TORCH_FROM; fi
+        """
+    image = f"""{CUDA_13}ARG TORCH_FROM
+        RUN --mount=type=bind,source=docker/common,target=/common bash /common/all.sh --torch
+        """
+    files = UPGRADE | {"docker/common/all.sh": dispatcher, "docker/Dockerfile.multi": image}
+    assert found(files) == ["error cuda-mismatch docker/common/torch.sh:5"]
+
+
 def test_a_wheel_that_find_happens_to_list_first_warns(found):
     script = """
         W=$(find build -name "a-*.whl" 2>/dev/null | head -1)
@@ -307,6 +331,8 @@ def test_what_cannot_be_read_is_a_note_and_nothing_is_run(project, found):
         "Dockerfile": f"{CUDA_13}RUN touch ran $(touch ran) && pip install a-cu12\nRUN if ((\n",
         "Dockerfile.open": "FROM a\nRUN <<EOF\n",
         ".github/workflows/a.yml": "jobs: [\n",
+        ".gitlab-ci.yml": "a0: &a0 [x]\n"
+        + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
         "a/pyproject.toml": "project = 1",
         "b/pyproject.toml": "[",
         "Makefile": "A = $(A) $(shell touch ran)\nall:\n\tpip install $(A)\n",

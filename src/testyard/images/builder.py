@@ -113,8 +113,9 @@ class Builder:
             environment = Environment(base, contents={("base", "image"): base.shown})
             environment.steps.append((f"FROM {base.shown}", stage.source))
             layer = _Layer(Programs(environment, Disk(self._repository, self._context)))
-            if "/cuda:" not in f"/{base}" and not re.search(r"(^|/)(ubuntu|python|debian):", base):
-                # Its working folder and its files are unknown.
+            if not re.search(r"(^|/)(cuda|ubuntu|python|debian)(:|$)", base):
+                # Its files are unknown, and its working folder is a guess.
+                layer.programs.disk.is_bare = False
                 layer.folder, environment.may_generate = "/workspace", "nvidia/" not in base
             if cuda := self._facts.image(base).get("cuda"):  # as NVIDIA's images set it
                 layer.variables["CUDA_VERSION"] = joined([cuda, Text(".0", cuda.source)])

@@ -41,6 +41,7 @@ class Disk:
     context: Context = field(default_factory=Context)
     placed: list[Placed] = field(default_factory=list)
     used: set[str] = field(default_factory=set)  # the repository's files that steps have read
+    is_bare: bool = True  # the base image holds little but a system
 
     @classmethod
     def checkout(cls, repository: Repository) -> "Disk":
@@ -70,6 +71,16 @@ class Disk:
             if repository.is_closed(origin):
                 unknown = Placed(path)
         return unknown
+
+    def lacks(self, path: str) -> bool:
+        """A richer base image may hold it, unless the folder is one that builds fill."""
+        folder = posixpath.dirname(path)
+        is_filled = folder in ("/", "/tmp", "/workspace") or any(
+            is_within(path, one.path) or posixpath.dirname(one.path) == folder
+            for one in self.placed
+            if one.origin is not None
+        )
+        return self.find(path) is None and (self.is_bare or is_filled)
 
     def origin(self, path: str) -> str | None:
         """The repository's file that lies there."""

@@ -78,7 +78,7 @@ class RequirementFiles:
         if path in self._seen or "://" in name or name in ("", "-") or path.startswith("/dev/"):
             return
         self._seen.add(path)
-        if self._disk.find(path) is None:
+        if self._disk.lacks(path):
             self._install.missing.append(Include(name, path, is_certain))
         else:
             self._install.included.add(name.at(0))

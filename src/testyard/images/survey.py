@@ -23,7 +23,7 @@ from testyard.model.stack import StackSettings
 
 _DOCKERFILES = r"(?i)(^|[/._-])(docker|container)file([._-][^/]*)?$"
 _NOT_DOCKERFILES = (
-    r"\.(dockerignore|mdx?|rst|txt|py|sh|ya?ml|json|jinja2?|j2|in|tmpl|template|tpl)$"
+    r"\.(dockerignore|mdx?|rst|txt|py|go|[jt]s|sh|ya?ml|json|jinja2?|j2|in|tmpl|template|tpl)$"
 )
 _REQUIREMENTS = r"(requirements|constraints)([^/]*|/[^/]+)\.(txt|in)$"
 _SCRIPT_MATTERS = re.compile(r"(?m)^[^#\n]*(\bpip[\d.]* install|\b(docker|podman) (buildx )?build)")

@@ -11,13 +11,14 @@ from testyard.images.text import Text, joined
 Node: TypeAlias = Text | list["Node"] | dict[str, "Node"]
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_MAX_VALUES = 100_000  # aliases of aliases make a few lines stand for billions
 
 
 class _Document:
     def __init__(self, text: Text) -> None:
         self._text = text
         self._starts = [0, *(found.end() for found in re.finditer("\n", text))]
-        self._converted: dict[int, Node] = {}  # so that aliases cost nothing
+        self._left = _MAX_VALUES
         # YAML counts these as line ends, which editors do not.
         plain = re.sub("[\r\x85\u2028\u2029]", " ", text)
         try:
@@ -31,11 +32,9 @@ class _Document:
         return self._starts[min(line, len(self._starts) - 1)] + column
 
     def convert(self, node: yaml.Node, numbers: bool) -> Node:
-        if id(node) not in self._converted:
-            self._converted[id(node)] = self._fresh(node, numbers)
-        return self._converted[id(node)]
-
-    def _fresh(self, node: yaml.Node, numbers: bool) -> Node:
+        self._left -= 1
+        if self._left < 0:
+            raise Unreadable("it holds too many values", self._text.at(0))
         if isinstance(node, yaml.ScalarNode):
             return self._scalar(node, numbers)
         if isinstance(node, yaml.SequenceNode):

@@ -13,11 +13,14 @@ from testyard.images.shell.calls import UNPARSED
 from testyard.images.text import Text
 from testyard.model.errors import Source
 from testyard.model.finding import Level
+from testyard.model.stack import TorchRelease
 
 _IN_NAME = re.compile(r"[-_](cu(?:da)?1\d[\dx]?)(?=$|[-_\s\[=<>~!;@])")
 _IN_VERSION = re.compile(r"(?:\+|%2B)(cu1\d\d?)(?!\d)")
 # A branch on one of these may well be the one for the other CUDA.
-_ABOUT_CUDA = re.compile(rf"(?i)cuda|nvcc|nvidia|cu_?\d|torch|driver|major|\b1[1-9]|{UNPARSED}")
+_ABOUT_CUDA = re.compile(
+    rf"(?i)cuda|nvcc|nvidia|cu_?\d|torch_?(ver|index|back)|driver|major|\b1[1-9]|{UNPARSED}"
+)
 
 
 @dataclass(frozen=True)
@@ -121,12 +124,7 @@ def _build_claims(
     own = [one for one in mentions if one.install is install and "." in one.cuda]
     asked = [one for one in own if one.what.startswith(("the wheel index", "torch "))]
     if asked and torch.exact and release.cuda and not any(m.cuda in release.cuda for m in asked):
-        message = (
-            f"torch {release.version} has no known build for CUDA {asked[0].cuda} "
-            f"({asked[0].source}); it has {', '.join(release.cuda)}"
-        )
-        subject, others = f"{release.version} {asked[0].cuda}", (asked[0].source, install.source)
-        yield Claim("cuda-build", Level.WARNING, torch.source, message, subject, others)
+        yield _no_build(release, asked[0], torch.source, install.source)
     earlier = environment.installs[: environment.installs.index(install)]
     has_torch = any(one.name == "torch" for other in earlier for one in other.packages)
     base = facts.image(environment.base) if environment.base else {}
@@ -161,9 +159,13 @@ def cell_claims(environment: Environment, facts: Facts) -> Iterator[Claim]:
             continue
         if not any(known.startswith(one.cuda) for known in release.cuda for one in named):
             torch = next(one for one in install.packages if one.name == "torch")
-            message = (
-                f"torch {release.version} has no known build for CUDA {named[0].cuda} "
-                f"({named[0].source}); it has {', '.join(release.cuda)}"
-            )
-            subject, others = f"{release.version} {named[0].cuda}", (named[0].source,)
-            yield Claim("cuda-build", Level.WARNING, torch.source, message, subject, others)
+            yield _no_build(release, named[0], torch.source)
+
+
+def _no_build(release: TorchRelease, asked: Mention, source: Source, *others: Source) -> Claim:
+    message = (
+        f"torch {release.version} has no known build for CUDA {asked.cuda} "
+        f"(cu{asked.cuda.replace('.', '')}, {asked.source}); it has {', '.join(release.cuda)}"
+    )
+    subject = f"{release.version} {asked.cuda}"
+    return Claim("cuda-build", Level.WARNING, source, message, subject, (*others, asked.source))
