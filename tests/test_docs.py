@@ -11,7 +11,7 @@ from testyard.model.request import Selection
 from testyard.model.stage import Checkout, Pool, Stage
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
-CONFIG_PAGES = ["getting-started", "configuration", "lists", "hardware"]
+CONFIG_PAGES = ["getting-started", "configuration", "lists", "hardware", "stack"]
 
 
 def page(name):

@@ -23,7 +23,7 @@ from testyard.cli import options
 def command(
     only: tuple[str, ...], form: str, base: str | None, site: str | None, as_json: bool
 ) -> None:
-    """Find faults in lists, waivers and stages, without importing any test."""
+    """Find faults in lists, waivers, stages and pins, without importing any test."""
     from testyard.checks.baseline import against_base
     from testyard.checks.groups import choose_groups, run_checks
     from testyard.checks.subject import Subject
