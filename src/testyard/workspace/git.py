@@ -13,14 +13,17 @@ class GitError(UsageError):
     pass
 
 
-def run_git(folder: Path, *args: str, env: Mapping[str, str] | None = None) -> str:
+def environment() -> dict[str, str]:
     # Inside a hook these name the user's repository, which would hide its submodules.
-    inherited = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_INDEX_FILE")}
+    return {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_INDEX_FILE")}
+
+
+def run_git(folder: Path, *args: str, env: Mapping[str, str] | None = None) -> str:
     try:
         done = subprocess.run(
             ["git", "--no-optional-locks", *args],
             cwd=folder,
-            env={**inherited, **(env or {})},
+            env={**environment(), **(env or {})},
             stdin=subprocess.DEVNULL,
             capture_output=True,
         )
