@@ -8,7 +8,7 @@ import pytest
 from harness import missing
 from packaged import BUILD, write_package
 
-UNIT = '[[stage]]\nname = "unit"\nneeds = ["Build"]\ninstall = "wheel"\n'
+UNIT = '[[stage]]\nname = "unit"\nneeds = ["Build"]\n[tests]\ninstall = "wheel"\n'
 
 
 @pytest.fixture

@@ -21,6 +21,8 @@ _COMPANIONS = {
     **dict.fromkeys(("ranks", "bind", "launcher_args"), "launcher"),
     **dict.fromkeys(("target", "build_args"), "dockerfile"),
 }
+# Of the defaults in `[tests]`, a build takes none of these.
+_TESTS_ONLY = ("install", "gpus", "nodes", "launcher", "ranks", "bind", "launcher_args")
 _OWN_KEYS = ("name", "shard_names", "needs", "after", *_WHAT_TO_RUN)
 _STAGE_KEYS: dict[str, Any] = key_types(Stage) | {"pool": str | Strings, "extends": str | Strings}
 _TEMPLATE_KEYS = {
@@ -57,7 +59,10 @@ def read_stages(config: Document, defaults: Settings, pools: dict[str, Pool]) ->
     definitions: list[Definition] = []
     for table in tables:
         own = table.settings(_STAGE_KEYS, "[[stage]]")
-        settings = merge_settings([defaults, *_inherited(own, templates, ()), own])
+        own = merge_settings([*_inherited(own, templates, ()), own])
+        is_build = "dockerfile" in own or ("kind" in own and own["kind"].value == "build")
+        fitting = {key: defaults[key] for key in defaults if not (is_build and key in _TESTS_ONLY)}
+        settings = merge_settings([fitting, own])
         definitions += _expand(settings, table.source, pools)
     _check_names(definitions)
     definitions = [_resolve_needs(one, definitions) for one in definitions]

@@ -163,8 +163,9 @@ def _own_variables(stage: StagePlan, shard: Shard) -> dict[str, str]:
     env = {"TESTYARD_STAGE": stage.name, "TESTYARD_SHARD": shard.name}
     if stage.pool.simulated:
         env["TESTYARD_SIMULATED"] = "1"
-    if stage.stage.gpus == 0:
-        env[VISIBLE] = ""
+    is_unnumbered = stage.pool.simulated and stage.pool.executor == "slurm" and not stage.pool.gres
+    if stage.stage.gpus == 0 or is_unnumbered:
+        env[VISIBLE] = ",".join(map(str, range(stage.devices)))
     return env
 
 
