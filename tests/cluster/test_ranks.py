@@ -79,7 +79,7 @@ def test_ranks_that_disagree_about_their_tests_are_no_pass(project, slurm, chang
     project.tests("def test_1(): pass\ndef test_2(): pass")
     run = project.run()
     assert run.status in (1, 3)
-    assert run.outcomes["test_2"] != "passed"
+    assert run.outcomes.get("test_2") != "passed"
 
 
 def test_a_command_passes_only_if_it_does_on_every_rank(project, slurm):

@@ -77,6 +77,8 @@ def test_a_queued_run_says_why_and_tests_the_tree_as_it_was(project, slurm, monk
         @pytest.mark.parametrize("n", range(2))
         def test_value(n):
             assert kernels.VALUE == "submitted"
+            check = "import kernels; assert kernels.VALUE == 'submitted'"
+            subprocess.run([sys.executable, "-c", check], check=True)
             os.mkdir("private")
     """)
     monkeypatch.setenv("PYTHONPATH", str(project.root / "src"))  # as an editable install does

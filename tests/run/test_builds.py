@@ -24,6 +24,7 @@ def test_the_one_fresh_compatible_wheel_is_tested_and_the_environment_stays(pack
     subprocess.run(["python3", "backend.py", "kernels-0.9-py3-none-any.whl"], check=True)
     wheels = "kernels-1.0-py3-none-any.whl kernels-1.0-cp27-cp27m-win32.whl"
     package.config(BUILD.replace("backend.py", f"backend.py {wheels}") + UNIT)
+    package.write("conftest.py", "")  # with which pytest puts the source on sys.path
     assert package.run().status == 0
     assert package.run("--install-mode", "source").status == 0
     assert package.notes("origin") == ["wheel", "source"]

@@ -67,5 +67,7 @@ def test_run_shard_refuses_what_the_plan_is_not_for(project, planned):
     assert "not a saved plan" in refusal("testyard.toml", "tests-1")
     project.write("new.json", json.dumps({"format": 2}))
     assert "newer testyard" in refusal("new.json", "tests-1")
+    project.tests("def test_edited(): pass")
+    assert "tracked files differ" in refusal("plan.json", "tests-1")
     project.commit()
     assert "is checked out" in refusal("plan.json", "tests-1")

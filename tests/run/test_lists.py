@@ -190,3 +190,27 @@ def test_a_run_of_nothing_but_waivers_is_no_pass(project, listed):
     listed("test_m.py::test_fp8", "test_m.py SKIP")
     answer = project("run")
     assert (answer.status, "nothing ran" in answer.stderr) == (2, True)
+
+
+def test_a_test_that_is_listed_with_other_options_runs_with_each(project, listed):
+    project.write(
+        "tests/defs/conftest.py", "def pytest_addoption(parser): parser.addoption('--dtype')"
+    )
+    project.tests(
+        "def test_d(request): assert request.config.option.dtype != 'fp8'", "tests/defs/test_d.py"
+    )
+    listed("test_d.py\ntest_d.py --dtype fp16\ntest_d.py -k test_d --dtype=fp8")
+    expected = {
+        "test_d": "passed",
+        "test_d (with --dtype fp16)": "passed",
+        "test_d (with --dtype=fp8)": "failed",
+    }
+    assert project.run().outcomes == expected
+    assert project.run("-j", "2", "test_d.py::test_d").outcomes == expected
+
+
+def test_neither_a_waiver_nor_a_harmless_option_hides_an_empty_stage(project, listed):
+    project.config(CONFIG + 'args = ["-k", "nothing"]\n[[stage]]\nname = "other"\ncommand = "true"')
+    listed("test_m.py\ntest_other.py", "test_other.py SKIP")
+    run = project.run("--", "-v")
+    assert (run.status, "no tests found" in run.remarks) == (2, True)

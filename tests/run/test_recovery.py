@@ -113,15 +113,52 @@ def test_an_attempt_launched_twice_runs_once(project):
     assert (project.notes("ran"), len(project.notes("middle"))) == (["first", "last"], 1)
 
 
-def test_a_shard_that_loses_every_attempt_is_incomplete(project):
+def test_a_test_that_kills_its_parent_twice_has_crashed(project):
     project.tests("""
         def test_first(): note("ran")
         def test_kills_the_keeper(): os.kill(os.getppid(), signal.SIGKILL); time.sleep(600)
+        def test_last(): pass
     """)
     run = project.run()
-    assert (run.status, list(run.outcomes.values())) == (3, ["passed", "not_run"])
-    assert run.remarks.count("during test_a.py::test_kills_the_keeper") == 3
+    assert (run.status, list(run.outcomes.values())) == (1, ["passed", "crashed", "passed"])
+    assert run.remarks.count("during test_a.py::test_kills_the_keeper") == 2
     assert len(project.notes("ran")) == 1
+
+
+def test_a_failure_whose_teardown_was_cut_short_still_counts(project):
+    project.tests("""
+        @pytest.fixture
+        def slow():
+            yield
+            hold("teardown")
+        def test_a(slow): assert noted("teardown")
+    """)
+    command = project.spawn("run")
+    project.held("teardown")
+    command.kill()
+    project("cancel")
+    project.release("teardown")
+    assert project("resume", "--json").outcomes == {"test_a": "flaky"}
+
+
+def test_resume_does_not_mix_two_trees_unless_forced(project):
+    project.tests(HELD_IN_THE_MIDDLE)
+    command = project.spawn("run")
+    project.held("middle")
+    command.kill()
+    project.write("library.py", "edited = True")
+    project.release("middle")
+    assert "working tree has changed" in project("resume", "--json").json["error"]
+    assert "working tree changed" in project("resume", "--json", "--force").remarks
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_ending_the_command_while_it_collects_leaves_nothing(project, number):
+    project.tests("hold('importing')")
+    command = project.spawn("run", "-j", "2")
+    project.held("importing")
+    command.send_signal(number)
+    wait_for(lambda: not project.processes())
 
 
 def test_two_runs_start_at_once_in_a_new_repository(project):

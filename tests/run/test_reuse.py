@@ -127,3 +127,26 @@ def test_a_build_in_place_is_not_reused_after_another_tree_was_built(project):
     for version, expected in [("1", "passed"), ("2", "passed"), ("1", "passed"), ("1", "reused")]:
         project.write("version", version)
         assert project.run("--reuse-test").outcomes["make"] == expected
+
+
+def test_pytests_variables_and_ignored_modules_are_inputs(project, passed_once, monkeypatch):
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-k quick")
+    assert passed_once("--reuse-test") == "passed"
+    project.write(".git/info/exclude", "*.so\n*.log")
+    project.write("build.log", "")
+    assert passed_once("--reuse-test") == "reused"
+    project.write("kernels.so", "compiled")
+    assert passed_once("--reuse-test") == "passed"
+
+
+def test_reuse_does_not_let_a_skip_lift_a_failure(project):
+    project.tests("""
+        built = []
+        def test_build(): built.append(1)
+        def test_use():
+            assert not built
+            pytest.skip("it depends on test_build")
+    """)
+    project.commit()
+    assert project.run().status == 1
+    assert project.run("--reuse-test").outcomes == {"test_build": "reused", "test_use": "failed"}

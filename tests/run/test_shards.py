@@ -195,8 +195,9 @@ def test_a_test_that_ends_early_keeps_its_estimate(project, body):
 
 def test_a_stage_whose_tests_all_skip_fails_but_a_shard_of_skips_does_not(project):
     project.tests("@pytest.mark.skipif(True, reason='no cuda')\ndef test_gpu(): pass")
+    project.tests("@pytest.mark.xfail(run=False)\ndef test_known(): pass", "test_x.py")
     run = project.run("--junit", "junit.xml")
-    assert (run.status, run.outcomes) == (1, {"test_gpu": "skipped"})
+    assert (run.status, run.outcomes) == (1, {"test_gpu": "skipped", "test_known": "xfailed"})
     assert "no cuda" in run.remarks
     assert "<error" in (project.root / "junit.xml").read_text()
     project.config("[tests]\nshards = 2")

@@ -138,3 +138,18 @@ def test_a_test_that_is_unfit_on_every_stage_is_no_pass(project):
         small + '[[stage]]\nname = "big"\ngpus = 8\ntier = "weekly"\nscripts = ["g*.sh"]'
     )
     assert project.run().status == 0
+
+
+def test_a_script_that_is_gone_is_no_pass(project):
+    project.config('[[stage]]\nname = "s"\nscripts = ["here.sh", "gone/*.sh"]')
+    project.write("here.sh", "true")
+    run = project.run()
+    assert (run.status, run.remarks.strip()) == (3, "no script matches gone/*.sh")
+
+
+def test_path_rules_cannot_turn_a_target_into_a_pass(project):
+    project.config('[tests]\nskip_when_only = ["*.md"]')
+    project.tests("def test_a(): assert False")
+    project.commit()
+    project.write("README.md", "")
+    assert project.run("--base", "HEAD", "test_a.py").status == 2

@@ -97,9 +97,11 @@ def test_a_fault_outside_any_test_fails_the_run(project, conftest, told):
 
 def test_tests_that_pytest_did_not_run_are_no_pass(project):
     project.tests("def test_a(): pass")
-    run = project.run("--", "--collect-only")
+    for option in ("--collect-only", "--setup-plan", "--help"):
+        assert project("run", "--", option).status == 2
+    project.write("conftest.py", "def pytest_runtestloop(): return True")
+    run = project.run()
     assert (run.status, run.outcomes) == (3, {"test_a": "not_run"})
-    assert project.run("--", "--setup-only").status != 0
 
 
 def test_a_spoilt_cuda_context_costs_one_test_and_names_the_one_before(project):
@@ -292,3 +294,47 @@ def test_a_gigabyte_of_output_fills_neither_memory_nor_disk(project):
     log = project("logs", "test_chatty").stdout
     assert all(text in log for text in ("the beginning", "left out 1,069,", "the end"))
     assert len(project("show").stdout) < 10_000
+
+
+def test_a_process_that_a_module_fixture_owns_lasts_for_its_module(project):
+    project.tests("""
+        @pytest.fixture(scope="module")
+        def servers():
+            started = []
+            yield started
+            started[0].kill()
+            started[0].wait()
+        def test_start(servers): servers.append(subprocess.Popen(["sleep", "600"]))
+        def test_query(servers): assert servers[0].poll() is None
+    """)
+    run = project.run()
+    assert (run.status, [test["leaked"] for test in run.tests.values()]) == (0, [[], []])
+
+
+def test_a_flaky_test_does_not_hide_a_plugins_verdict(project):
+    hook = "def pytest_sessionfinish(session):\n  if len(session.items) > 1: session.exitstatus = 1"
+    project.write("conftest.py", hook)
+    project.tests("def test_flaky(): note('n'); assert noted('n') > 1\ndef test_b(): pass")
+    run = project.run("--retries", "1")
+    assert (run.status, run.outcomes["test_flaky"]) == (1, "flaky")
+
+
+def test_skips_logs_and_standard_streams_behave_as_under_pytest(project):
+    project.write("pytest.ini", "[pytest]\naddopts = --lf")
+    project.tests("""
+        import io, logging
+        @pytest.mark.skip(reason="an illegal memory access on sm90")
+        def test_skip(): pass
+        def test_input():
+            sys.stdout = io.StringIO()
+            with pytest.raises(OSError):
+                input()
+        def test_log():
+            assert sys.stdout is sys.__stdout__
+            logging.error("what went wrong: %d", 41)
+            assert False
+    """)
+    run = project.run("--retries", "1")
+    assert list(run.outcomes.values()) == ["skipped", "passed", "failed"]
+    assert "what went wrong: 41" in run.tests["test_a.py::test_log"]["detail"]
+    assert "different" not in run.remarks

@@ -16,7 +16,9 @@ TOKEN = os.urandom(8).hex()
 
 def test_the_worker_needs_only_python_3_9_and_its_standard_library():
     for path in Path(testyard.worker.__file__).parent.rglob("*.py"):
-        allowed = sys.stdlib_module_names | ({"pytest"} if path.parent.name == "plugin" else set())
+        allowed = sys.stdlib_module_names | (
+            {"pytest", "_pytest"} if path.parent.name == "plugin" else set()
+        )
         for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 9))):
             if isinstance(node, ast.Import):
                 assert {alias.name.split(".")[0] for alias in node.names} <= allowed, path

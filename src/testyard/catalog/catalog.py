@@ -140,6 +140,9 @@ class Catalog:
         )
         raise UsageError(f"there is no list {name!r}", fix, source)
 
+    def unmatched_scripts(self, stage: Stage) -> list[str]:
+        return [pattern for pattern in stage.scripts if not expand(self.root, (pattern,))]
+
     def _script(self, path: Path) -> Entry:
         if path not in self._scripts:
             self._scripts[path] = read_script(path, shown(path, self.root))

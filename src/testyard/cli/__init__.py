@@ -1,6 +1,7 @@
 """The command line: parse, call, print."""
 
 import importlib
+import itertools
 import pkgutil
 import sys
 from typing import Any
@@ -40,11 +41,16 @@ class _Commands(click.Group):
         from testyard.model.errors import UsageError
         from testyard.report.text import printable
 
+        wants_json = "--json" in itertools.takewhile(lambda word: word != "--", ctx.args)
         try:
             return super().invoke(ctx)
         except UsageError as error:
             label = click.style("error:", fg="red", bold=True)
             click.echo(f"{label} {printable(str(error))}", err=True)
+            if wants_json:
+                from testyard.report.as_json import document
+
+                click.echo(document(error=printable(str(error))))
             sys.exit(EXIT_MISUSE)
         except KeyboardInterrupt:
             sys.exit(EXIT_CANCELLED)

@@ -1,6 +1,7 @@
 """One digest for all that goes into a stage. If anything is unknown there is none."""
 
 import hashlib
+import os
 import re
 import subprocess
 from functools import cache
@@ -15,6 +16,10 @@ from testyard.model.run import Run
 from testyard.worker import packages
 from testyard.worker.site import Unavailable
 from testyard.worker.site.container import find_runtime, image_id
+from testyard.workspace.tree import ignored_modules
+
+# They add to pytest's arguments, or decide what is imported.
+_VARIABLES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD", "PYTHONPATH")
 
 
 def digest_of(value: object) -> str:
@@ -39,7 +44,16 @@ class Inputs:
             self._run.snapshot is None,
             [step.suite.cwd for step in stage.steps[:1] if step.suite],
         )
-        return digest_of((tree, stage.stage, args, software, artifacts, hardware, where))
+        variables = [os.environ.get(name) for name in _VARIABLES]
+        outside = (variables, self._compiled_in_place(stage))
+        return digest_of((tree, stage.stage, args, software, artifacts, hardware, where, outside))
+
+    def _compiled_in_place(self, stage: StagePlan) -> list[tuple[str, int, int]]:
+        """Modules that git ignores are tested too. To a needed stage they are output."""
+        run = self._run
+        if run.snapshot or any(stage.name in other.needs for other in run.plan.stages):
+            return []
+        return ignored_modules(run.root)
 
     def _software(self, stage: StagePlan) -> str | None:
         image = stage.stage.image

@@ -39,6 +39,7 @@ class Supplies(Struct, frozen=True):
     image_store: str | None = None  # for a stage that builds one
     squashfs: bool = False
     reuse: dict[str, int] = {}
+    failed_before: tuple[str, ...] = ()
     hold: float = 0
     env: dict[str, str] = {}
 
@@ -107,7 +108,9 @@ def write_job(
             for test, tries in ledger.tries.items()
             if retries.left(len(tries), tries[-1].outcome, tries[-1].seconds)
         ),
+        fatal=tuple(t for t, n in ledger.keepers_lost.items() if n > 1 and t not in ledger.tries),
         reuse=supplies.reuse,
+        failed_before=supplies.failed_before,
     )
     job = _building(job, stage, supplies) if keys.dockerfile else _testing(job, stage, supplies)
     folder.create(json.dumps(dataclasses.asdict(job)).encode())

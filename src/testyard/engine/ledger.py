@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import msgspec
@@ -43,6 +43,9 @@ class Ledger:
         self.fixtures: list[ev.FixtureTimed] = []
         self.remarks: list[Remark] = []
         self.peaks: dict[str, ev.GpuMemory] = {}
+        self.cut_short: dict[str, ev.Failing] = {}  # failures whose attempt ended in teardown
+        self.keepers_lost: Counter[str] = Counter()  # by the test that was running
+        self.has_unknown_input = False
         self.failing: set[str] = set()  # tests whose latest try failed
         self.fresh_failures: list[ev.Finished] = []  # for whoever shows progress to take
         self._tail: ev.Tail | None = None
@@ -57,11 +60,14 @@ class Ledger:
         self.artifacts: dict[str, ev.Artifact] = {}
         self.holding: ev.Holding | None = None
         self.running = ""
+        self._failing_now = ""
         self.fault = ""  # of the infrastructure
         self.faulty_node: str | None = None
 
     def open(self, folder: Path, end: int | None = None) -> None:
         """Turn to the shard's next attempt."""
+        if self.running and self.fault.startswith(ev.NO_KEEPER):
+            self.keepers_lost[self.running] += 1
         self._begin()
         self._folder = folder
         self._tail = ev.Tail(AttemptFolder(folder).events, end)
@@ -112,6 +118,11 @@ class Ledger:
                 said = " ".join(event.detail.split())[-300:]
                 self.fault = self.fault or event.message + (f" ({said})" if said else "")
                 self.faulty_node = self.faulty_node or event.node or None
+            case ev.Failing() if self.running:
+                self.cut_short.setdefault(self.running, event)
+                self._failing_now = self.running
+            case ev.OtherPython():
+                self.has_unknown_input = True
             case ev.GpuMemory():
                 self.peaks[event.test] = event
             case ev.Image() if _IMAGE_ID.fullmatch(event.id):
@@ -134,7 +145,9 @@ class Ledger:
                 self.ended = event
 
     def _finish(self, event: ev.Finished) -> None:
-        self.running = ""
+        if event.test == self._failing_now:
+            self.cut_short.pop(event.test, None)
+        self.running = self._failing_now = ""
         self.tries.setdefault(event.test, []).append(event)
         if event.outcome in FAILURES:
             self.failing.add(event.test)

@@ -43,6 +43,8 @@ def shard_results(stage: StagePlan, shard: Shard, ledger: Ledger, stop: str) -> 
 
 
 def _result(stage: StagePlan, shard: Shard, ledger: Ledger, tries: list[Finished]) -> Result:
+    if early := ledger.cut_short.get(tries[0].test):
+        tries = [Finished(tries[0].test, "failed", 0, early.reason, early.detail), *tries]
     last = told = tries[-1]
     failures = [one for one in tries if one.outcome in FAILURES]
     outcome, reason = Outcome(last.outcome), last.reason

@@ -186,7 +186,8 @@ class Reconciler:
         attempt, stage = shard.attempts[-1], shard.stage
         try:
             if not AttemptFolder(attempt.folder).job.exists():
-                self._supplier.write(shard, attempt, self._reuser.offer(stage).passed)
+                offer = self._reuser.offer(stage)
+                self._supplier.write(shard, attempt, offer.passed, offer.failed)
         except OSError as error:
             return Refused(f"cannot write the job to {attempt.folder}: {error.strerror}")
         avoided = avoided_nodes(self._runs) if stage.pool.executor != "local" else {}

@@ -25,6 +25,7 @@ _NO_NEWS = (Outcome.NOT_RUN, Outcome.WAIVED, Outcome.UNFIT)
 
 class Offer(Struct, frozen=True):
     passed: dict[str, int] = {}
+    failed: tuple[str, ...] = ()
     streams: dict[str, list[ev.Event]] = {}  # for the shards that need not be launched at all
 
 
@@ -64,11 +65,13 @@ class Reuser:
 
     def _offer_from(self, stage: StagePlan, records: list[Record]) -> Offer:
         passed: dict[str, int] = {}
+        failed: dict[str, bool] = {}
         collections: dict[str, dict[str, str | None]] = {}
         for record in reversed(records):  # the latest word on a test counts
             passed |= record.passed
             passed = {test: passed[test] for test in passed.keys() - set(record.not_passed)}
             collections |= record.collections
+            failed |= dict.fromkeys(record.passed, False) | record.not_passed
         latest = records[0]
         streams = {}
         for shard in stage.shards:
@@ -91,7 +94,7 @@ class Reuser:
             )
             if not is_whole or not self._products_exist(stage, latest):
                 return Offer()
-        return Offer(passed, streams)
+        return Offer(passed, tuple(test for test in failed if failed[test] and passed), streams)
 
     def _products_exist(self, stage: StagePlan, record: Record) -> bool:
         artifacts = (artifact for found in record.artifacts.values() for artifact in found)
@@ -119,6 +122,7 @@ class Reuser:
             len({digest for one in ledgers for digest in one.digests.get(step.name, ())}) < 2
             for step in stage.steps
         )
+        is_sound = is_sound and not any(one.has_unknown_input for one in ledgers)
         passed = {
             one.id: self._run.id if one.outcome is Outcome.PASSED else ev.run_of(one.reason)
             for one in results
@@ -137,9 +141,11 @@ class Reuser:
                 collections[_suite_key(step.suite)] = {t: waivers.get(t) for t in tests}
         return Record(
             passed=passed,
-            not_passed=tuple(
-                r.id for r in results if r.id not in passed and r.outcome not in _NO_NEWS
-            ),
+            not_passed={
+                one.id: one.outcome.is_failure
+                for one in results
+                if one.id not in passed and one.outcome not in _NO_NEWS
+            },
             collections=collections,
             artifacts={
                 s.shard.name: tuple(s.ledger.artifacts.values()) for s in shards if s.ledger.ended

@@ -38,7 +38,9 @@ class Supplier:
         # With the time, a folder of another database's run is never mistaken for this one's.
         return self._workdir(pool) / "runs" / f"{self._run.id}-{int(self._run.created * 1e6):x}"
 
-    def write(self, shard: ShardState, attempt: Attempt, reuse: dict[str, int]) -> None:
+    def write(
+        self, shard: ShardState, attempt: Attempt, reuse: dict[str, int], failed: tuple[str, ...]
+    ) -> None:
         stage, folder = shard.stage, AttemptFolder(attempt.folder)
         inputs = []
         for name, artifact in self.arriving(stage):
@@ -59,6 +61,7 @@ class Supplier:
             image_store=str(own_store) if own_store else None,
             squashfs=any(user.pool.runtime == "pyxis" for user in self._users(stage)),
             reuse=reuse,
+            failed_before=failed,
             hold=self.hold(stage),
             env={
                 "TESTYARD_RUN": str(self._run.id),

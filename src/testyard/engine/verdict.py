@@ -121,12 +121,12 @@ def _collection_faults(stage: StagePlan, ledgers: Ledgers) -> Iterator[Remark]:
 def _empty_pass(plan: Plan, stage: StagePlan, results: list[Result]) -> Iterator[Remark]:
     ran = {result.outcome for result in results}.difference(_LEFT_OUT)
     request = plan.request
-    is_narrowed = request.targets or request.pytest_args or request.selection.waived
-    if ran == {Outcome.SKIPPED}:
+    is_narrowed = request.targets or request.deselects or request.selection.waived
+    if ran - {Outcome.XFAILED} == {Outcome.SKIPPED}:
         reason = next(one.reason for one in results if one.outcome is Outcome.SKIPPED)
         detail = f"The first gave this reason: {reason}"
         yield Remark(Severity.FAILURE, "all its tests skipped themselves", stage.name, detail)
-    elif not results and stage.whole and not is_narrowed:
+    elif stage.shards and stage.whole and not is_narrowed and not any(r.shard for r in results):
         detail = "pytest looks for test_*.py and *_test.py. Check the folder, and -k or -m options."
         yield Remark(Severity.MISUSE, "no tests found", stage.name, detail)
 

@@ -21,7 +21,10 @@ _CANCEL_PATIENCE = 60  # the supervisor needs a few seconds, unless it is stoppe
 
 
 def start_supervisor(
-    folder: AttemptFolder, env: Mapping[str, str] | None = None, locks: Sequence[int] = ()
+    folder: AttemptFolder,
+    env: Mapping[str, str] | None = None,
+    locks: Sequence[int] = (),
+    detached: bool = True,
 ) -> subprocess.Popen[bytes]:
     with folder.supervisor_log.open("ab") as log:
         return subprocess.Popen(
@@ -33,17 +36,20 @@ def start_supervisor(
             stderr=log,
             pass_fds=locks,
             start_new_session=True,
+            preexec_fn=None if detached else lambda: processes.die_with_parent(signal.SIGTERM),
         )
 
 
 def run_supervisor(folder: AttemptFolder) -> None:
-    """For a job that belongs to no stored run. Ctrl-C ends it in order."""
-    supervisor = start_supervisor(folder)
+    """For a job that belongs to no stored run, and so must not outlive this process."""
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    supervisor = start_supervisor(folder, detached=False)
     try:
         supervisor.wait()
     finally:
         supervisor.terminate()
         supervisor.wait()
+        signal.signal(signal.SIGTERM, handler)
 
 
 class LocalExecutor:

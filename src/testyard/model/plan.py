@@ -93,6 +93,7 @@ class SavedPlan(Struct, frozen=True, kw_only=True):
 
     id: str  # random, so that results of any other plan are told apart
     commit: str | None
+    edits: str | None  # digest of the uncommitted changes
     base: str | None
     seed: int
     plan: Plan

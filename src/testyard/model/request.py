@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from testyard.model.pytest_options import without_selection
 from testyard.model.units import Seconds
 
 
@@ -55,6 +56,11 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     site: str | None = None
     install_mode: Literal["wheel", "source"] | None = None
     commit: str | None = None  # to test instead of the working tree
+
+    @property
+    def deselects(self) -> bool:
+        """Whether the user's pytest arguments ask for tests to be left out."""
+        return len(without_selection(self.pytest_args)) < len(self.pytest_args)
 
     @property
     def is_partial(self) -> bool:

@@ -139,7 +139,7 @@ class Planner:
             source = self._catalog.definition(stages[0].stage).source
             fix = f"See why with: testyard which --stage {stages[0].name!r}"
             raise UsageError(f"the selected shards of {stages[0].name} hold no test", fix, source)
-        if self._dropped_by_paths:
+        if self._dropped_by_paths and not (request.targets or request.selection.waived):
             return
         if request.targets:
             fix = "See where a test runs with `testyard which`, and select that stage."
@@ -155,6 +155,8 @@ class Planner:
         stage = planned.stage
         if planned.whole and not planned.shards and not planned.left_out:
             yield Remark(Severity.INCOMPLETE, "it lists no test that matches it", stage.name)
+        for pattern in self._catalog.unmatched_scripts(stage) if planned.shards else ():
+            yield Remark(Severity.INCOMPLETE, f"no script matches {pattern}", stage.name)
         found = planned.pool.found
         if (
             found

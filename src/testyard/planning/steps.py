@@ -10,6 +10,7 @@ from msgspec import Struct
 from testyard.catalog.catalog import Catalog
 from testyard.model.entry import Entry
 from testyard.model.plan import LeftOut
+from testyard.model.pytest_options import without_selection
 from testyard.model.request import Request
 from testyard.model.results import Outcome
 from testyard.model.stage import Stage
@@ -147,7 +148,7 @@ class Drafter:
             paths=_files(texts),
             scopes=tuple(texts),
             required=tuple(s for entry, scopes in chosen for s in scopes if s in entry.paths),
-            narrowed=bool(self._request.pytest_args),
+            narrowed=self._request.deselects,
             ordered=bool(self._stage.list),
             marks=self._marks(texts, [(entry.paths[0], entry) for entry, _ in chosen]),
             isolate=self._stage.isolate,
@@ -165,11 +166,21 @@ class Drafter:
             args=(*entry.args, *self._args()),
             scopes=() if is_whole else tuple(scopes),
             required=(EVERYTHING,) if is_whole else (),
-            narrowed=bool(self._request.pytest_args),
+            variant=self._variant(entry),
+            narrowed=self._request.deselects,
             marks=self._marks([EVERYTHING], [(EVERYTHING, line) for line in own]),
             isolate=self._stage.isolate,
         )
         return Draft(self._step(entry.id, suite), {EVERYTHING: entry.id})
+
+    def _variant(self, entry: Entry) -> str:
+        """Entries that overlap run a test once, unless their options could change its outcome."""
+        paths = entry.paths or (EVERYTHING,)
+        rest = [word for word in without_selection(entry.args) if word.startswith("-")]
+        others = [path for e in self.entries if e is not entry for path in e.paths or (EVERYTHING,)]
+        if not rest or not any(overlap(path, others) for path in paths):
+            return ""
+        return " ".join(word for word in without_selection(entry.args) if word not in paths)
 
     def _script(self, entry: Entry) -> Draft:
         lines = (*self._waivers.covering(entry), entry)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from testyard.model.plan import Plan, StagePlan
 from testyard.model.results import Result
+from testyard.worker.ids import without_variant
 
 
 def reproduce(plan: Plan, stage: StagePlan, result: Result, root: Path) -> str:
@@ -20,7 +21,7 @@ def reproduce(plan: Plan, stage: StagePlan, result: Result, root: Path) -> str:
     words += [word for flag, value in options.items() if value for word in (flag, value)]
     if request.selection.waived:
         words.append("--waived")
-    file, separator, rest = result.id.partition("::")
+    file, separator, rest = without_variant(result.id).partition("::")
     if not keys.is_command and os.path.basename(file) != "conftest.py":
         path = os.path.relpath(root / ("." if keys.scripts else keys.root_of(file)) / file)
         words.append(

@@ -14,7 +14,7 @@ _RECORDS_READ = 20
 
 class Record(msgspec.Struct, frozen=True):
     passed: dict[str, int]  # the run in which each test really ran
-    not_passed: tuple[str, ...]
+    not_passed: dict[str, bool]  # whether each failed
     collections: dict[str, dict[str, str | None]]  # by suite: each test, and its waiver if any
     artifacts: dict[str, tuple[Artifact, ...]]  # by shard
     image: str | None

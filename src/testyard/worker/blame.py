@@ -10,6 +10,7 @@ from .job import Step
 from .output import without_own_frames
 from .processes import describe_status
 
+_INTERRUPTED = 2
 _USAGE_ERROR = 4
 
 
@@ -77,8 +78,15 @@ def _unexplained_end(account: Account, exit: ev.Exited) -> ev.Problem | None:
     return ev.Problem("failure", f"pytest {how} before it had collected the tests", output)
 
 
-def _leaks(account: Account, exit: ev.Exited) -> Iterator[ev.Leaked]:
+def _leaks(account: Account, exit: ev.Exited) -> Iterator[ev.Event]:
     starter = {str(spawned.pid): spawned.test for spawned in account.spawned}
+    was_cut_short = account.session and account.session.status == _INTERRUPTED and account.restart
+    if was_cut_short and starter and not exit.survivors and not account.failing:
+        message = (
+            f"pytest was restarted, since {account.spawned[-1].test} left a process running; "
+            "if later tests need it, set restart_after_leak = false"
+        )
+        yield ev.Problem("note", message)
     for pid, command in exit.survivors.items():
         yield ev.Leaked(starter.get(pid, account.test.test if account.test else ""), command)
 

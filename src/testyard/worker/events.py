@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 MAX_LINE = 64 << 20  # holds the ids of half a million tests
 MAX_TEXT = 64 << 10
+NO_KEEPER = "the tests' keeper process was lost"
 
 Ending = Literal[
     "passed", "failed", "crashed", "timed_out", "skipped", "xfailed", "waived", "reused"
@@ -37,6 +38,11 @@ class Began(Event):
 class Environment(Event):
     python: str
     packages: dict[str, str]
+
+
+@dataclass
+class OtherPython(Event):
+    """`setup` activated an environment of which the engine knows nothing."""
 
 
 @dataclass

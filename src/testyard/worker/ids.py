@@ -7,15 +7,27 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 EVERYTHING = "."
+_VARIANT = " (with "
 
 
 def file_of(test: str) -> str:
     return test.partition("::")[0]
 
 
+def with_variant(test: str, options: str) -> str:
+    """The id of a test that one stage may run more than once, under different options."""
+    return f"{test}{_VARIANT}{options})" if options else test
+
+
+def without_variant(test: str) -> str:
+    return test.rpartition(_VARIANT)[0] or test if test.endswith(")") else test
+
+
 def nodes_of(test: str) -> Iterator[str]:
     """The id, then each shorter one down to its file, cut only at `[` and `::`."""
     yield test
+    if (plain := without_variant(test)) != test:
+        yield (test := plain)
     file, separator, rest = test.partition("::")
     if not separator:
         return

@@ -33,6 +33,7 @@ class Suite:
     required: tuple[str, ...] = ()  # each must be collected
     narrowed: bool = False  # the user's arguments may deselect a required test on purpose
     ordered: bool = False  # run in the order of `scopes`
+    variant: str = ""  # options that set its tests apart from the same ones in another suite
     marks: tuple[Mark, ...] = ()
     isolate: str | None = None
     owners: dict[str, tuple[int, ...]] = field(default_factory=dict)
@@ -144,6 +145,8 @@ class Job:
     # What earlier attempts and runs have done.
     tries: dict[str, int] = field(default_factory=dict)
     to_retry: tuple[str, ...] = ()
+    fatal: tuple[str, ...] = ()  # each of these has killed its keeper twice
+    failed_before: tuple[str, ...] = ()  # in the runs whose passes are reused
     reuse: dict[str, int] = field(default_factory=dict)  # the run in which each test passed
     format: int = FORMAT
 

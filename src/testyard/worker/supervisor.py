@@ -83,6 +83,8 @@ class Supervisor:
         if self._prepare():
             if job.hardware.has_real_gpus:
                 self._sampler.calibrate()
+            for test in job.fatal:
+                self._emit(ev.Finished(test, "crashed", 0, "it killed its parent process"))
             for step in job.steps:
                 self._run_step(step)
             is_build = not progress.failing and all(step.suite is None for step in job.steps)
@@ -109,7 +111,7 @@ class Supervisor:
 
     def _prepare(self) -> bool:
         job = self._job
-        if not (job.setup or job.install or job.hardware.has_real_gpus):
+        if not (job.setup or job.install or job.original or job.hardware.has_real_gpus):
             return True
         command = ("{worker_python}", "-I", "{worker}", "prepare", "{task}")
         task = self._new_task(Step("setup", _PREPARE_TIMEOUT, command=command))
@@ -185,12 +187,11 @@ class Supervisor:
             survey=job.survey,
             restart_after_leak=job.restart_after_leak,
             expects_cuda=job.hardware.has_real_gpus and job.hardware.mode == "checked",
-            tests_wheel=job.install == "wheel",
-            moved=(job.original, str(self._folder.copy)) if job.original else None,
             announced=progress.collected.digest if progress.collected else "",
             done=list(progress.tries),
             retry=sorted(progress.round),
             reuse=job.reuse,
+            failed_before=list(job.failed_before),
             broken_files=progress.broken_files,
             harmless=sorted(progress.harmless),
         )
@@ -217,8 +218,9 @@ class Supervisor:
         self._check_cancelled()
         problems = [problem for account in watch.accounts for problem in account.problems]
         if not problems and not all(account.exit for account in watch.accounts):
-            what = f"a rank of {task.launcher}" if task.launcher else "the tests' keeper process"
-            raise Unavailable(f"{what} was lost")
+            raise Unavailable(
+                f"a rank of {task.launcher} was lost" if task.launcher else ev.NO_KEEPER
+            )
         return watch
 
     def _stop_after_fault(self, watch: Watch) -> None:

@@ -17,6 +17,7 @@ INTERRUPT = "interrupt"  # as Ctrl-C, so that fixtures are torn down
 KILL = "kill"  # take the threads' stacks, then kill
 # What ranks read between tests, besides the number of tests that all of them have finished.
 STOP = "stop"
+WHEEL_VARIABLE = "TESTYARD_WHEEL"  # where the wheel under test lies, and its top-level names
 STACKS_SIGNAL = signal.SIGRTMIN + 7  # tests take SIGUSR1 and SIGUSR2 for themselves
 
 
@@ -38,12 +39,11 @@ class Task:
     survey: bool = False
     restart_after_leak: bool = True
     expects_cuda: bool = False
-    tests_wheel: bool = False
-    moved: tuple[str, str] | None = None  # a working tree, and the copy that stands for it
     announced: str = ""  # digest of the collection whose tests are already named
     done: list[str] = field(default_factory=list)
     retry: list[str] = field(default_factory=list)
     reuse: dict[str, int] = field(default_factory=dict)
+    failed_before: list[str] = field(default_factory=list)
     broken_files: list[str] = field(default_factory=list)  # importing these kills pytest
     harmless: list[str] = field(default_factory=list)  # kinds of process that end with pytest
 

@@ -1,5 +1,6 @@
 """Questions to git."""
 
+import hashlib
 import os
 import re
 import subprocess
@@ -54,6 +55,12 @@ def top_folder(folder: Path) -> Path | None:
 
 def commit_of(folder: Path, revision: str = "HEAD") -> str | None:
     return git(folder, "rev-parse", "--verify", "-q", "--end-of-options", f"{revision}^{{commit}}")
+
+
+def edits_of(folder: Path) -> str | None:
+    """A digest of how the tracked files differ from HEAD."""
+    diff = git(folder, "diff-index", "--patch", "--full-index", "--ignore-submodules", "HEAD", "--")
+    return diff and hashlib.sha256(os.fsencode(diff)).hexdigest()
 
 
 def branch_of(folder: Path) -> str | None:

@@ -39,7 +39,8 @@ class Project:
     def provenance(self, base: str | None = None, generated: Sequence[str] = ()) -> Provenance:
         """`generated` holds patterns for what builds write, which is no input."""
         if not self.top:
-            return Provenance(repository=self.repository)
+            sources = digest_of(folder_files(self.root, ".py"))
+            return Provenance(repository=self.repository, sources=sources)
         files = self.files(generated)
         return Provenance(
             repository=self.repository,

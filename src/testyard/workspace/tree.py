@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -47,7 +48,17 @@ def tree_files(top: Path, prefix: str = "") -> Iterator[TreeFile]:
             yield TreeFile(prefix + path, identity, tracked=False)
 
 
-def folder_files(top: Path) -> Iterator[TreeFile]:
+def ignored_modules(folder: Path) -> list[tuple[str, int, int]]:
+    """Path, size and time. Not within folders that are ignored whole, such as an environment."""
+    ignored = git_list(
+        folder, "ls-files", "--others", "--ignored", "--exclude-standard", "--directory"
+    )
+    modules = [path for path in ignored if re.search(r"\.(py|so(\.\d+)*)$", path)]
+    found = [(path, (folder / path).stat()) for path in modules if (folder / path).exists()]
+    return [(path, status.st_size, status.st_mtime_ns) for path, status in found]
+
+
+def folder_files(top: Path, suffix: str = "") -> Iterator[TreeFile]:
     """Outside git, where nothing says what to ignore."""
     for folder, folders, files in os.walk(top):
         links = [name for name in folders if Path(folder, name).is_symlink()]
@@ -56,7 +67,7 @@ def folder_files(top: Path) -> Iterator[TreeFile]:
             for name in folders
             if not is_litter(f"{name}/") and not Path(folder, name, "pyvenv.cfg").exists()
         ]
-        for path in (Path(folder, name) for name in (*files, *links)):
+        for path in (Path(folder, name) for name in (*files, *links) if name.endswith(suffix)):
             if identity := _identity(path):
                 yield TreeFile(str(path.relative_to(top)), identity, tracked=False)
 

@@ -31,10 +31,12 @@ def command(verbose: bool, output: Path | None, matrix: bool, as_json: bool, **c
         from testyard.cli.outcome import clear_output
         from testyard.engine.jobs import new_seed
         from testyard.model.plan import SavedPlan
-        from testyard.workspace.git import commit_of
+        from testyard.workspace.git import commit_of, edits_of
 
-        commit = commit_of(bench.project.root)
-        saved = SavedPlan(id=uuid.uuid4().hex, commit=commit, base=base, seed=new_seed(), plan=plan)
+        commit, edits = commit_of(bench.project.root), edits_of(bench.project.root)
+        saved = SavedPlan(
+            id=uuid.uuid4().hex, commit=commit, edits=edits, base=base, seed=new_seed(), plan=plan
+        )
         clear_output(output)
         output.write_text(json.document(**json.plan_fields(plan), saved=saved), encoding="utf-8")
     if matrix:

@@ -7,8 +7,9 @@ from testyard.cli import options
 
 @click.command("resume")
 @options.run_id
+@click.option("--force", is_flag=True, help="Even if the working tree has changed meanwhile.")
 @options.results
-def command(run_id: int | None, junit: Path | None, as_json: bool) -> None:
+def command(run_id: int | None, force: bool, junit: Path | None, as_json: bool) -> None:
     """Finish a run that was killed or cancelled. No finished test runs again."""
     from testyard.cli import outcome
     from testyard.cli.workbench import Workbench
@@ -20,13 +21,13 @@ def command(run_id: int | None, junit: Path | None, as_json: bool) -> None:
     bench = Workbench()
     run = bench.stored_run(run_id)
     outcome.clear_output(junit)
-    if run.verdict in (None, Verdict.CANCELLED) and not run.snapshot and not run.root.is_dir():
-        raise UsageError(f"run {run.id} tested {run.root}, which is gone", "Start a new run.")
-    if run.verdict is Verdict.CANCELLED and not run.snapshot:
+    if run.verdict in (None, Verdict.CANCELLED) and not run.snapshot:
+        if not run.root.is_dir():
+            raise UsageError(f"run {run.id} tested {run.root}, which is gone", "Start a new run.")
         now = Project(run.root).provenance(None, run.plan.artifact_patterns)
-        if now.sources != run.provenance.sources:
-            message = f"the working tree has changed since run {run.id} began"
-            raise UsageError(message, "Start a new run: the results so far are for other code.")
+        if now.sources != run.provenance.sources and not force:
+            fix = "Its results so far may be for other code. Start a new run, or pass --force."
+            raise UsageError(f"the working tree has changed since run {run.id} began", fix)
     interruption = outcome.Interruption()
     if run.verdict is Verdict.CANCELLED:
         Runs(bench.database).reopen(run.id)

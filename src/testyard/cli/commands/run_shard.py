@@ -1,4 +1,3 @@
-import signal
 from pathlib import Path
 
 import click
@@ -29,7 +28,7 @@ def command(
     from testyard.engine.saved_plan import only_shard, read_plan, run_shard, supplies_in_place
     from testyard.engine.submit import check_runnable
     from testyard.model.errors import UsageError
-    from testyard.workspace.git import commit_of
+    from testyard.workspace.git import commit_of, edits_of
     from testyard.workspace.interpreter import require_python
 
     bench, saved = Workbench(), read_plan(plan_file)
@@ -39,13 +38,15 @@ def command(
     if commit and saved.commit and commit != saved.commit:
         message = f"the plan is for commit {saved.commit[:12]}, but {commit[:12]} is checked out"
         raise UsageError(message, "Check out the same commit in each job.")
+    if commit and saved.commit and edits_of(root) != saved.edits:
+        fix = "See `git status`, and make the same changes before planning."
+        raise UsageError("the tracked files differ from those that the plan is for", fix)
     if python:
         (stage,) = plan.stages
         keys = structs.replace(stage.stage, python=require_python(python, bench.project.start))
         plan = structs.replace(plan, stages=(structs.replace(stage, stage=keys),))
     check_runnable(plan)
     clear_output(junit)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     setting = Setting(root, bench.default_python(), saved.seed)
     report = run_shard(saved.id, plan, setting, supplies_in_place(saved.plan, shard), output)
     conclude(plan, report, root, junit, as_json)

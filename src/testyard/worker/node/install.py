@@ -5,12 +5,15 @@ from __future__ import annotations
 import fcntl
 import json
 import os
+import re
 import shlex
 import subprocess
+import zipfile
 from pathlib import Path
 
 from ..job import Job
 from ..processes import describe_status
+from ..task import WHEEL_VARIABLE
 
 _SITE_FOLDERS = """\
 import json, site, sys
@@ -21,6 +24,13 @@ import json
 try: from packaging.tags import sys_tags
 except ImportError: from pip._vendor.packaging.tags import sys_tags
 print(json.dumps([str(tag) for tag in sys_tags()]))"""
+# With those that setuptools' editable installs reach through a finder.
+_IMPORT_FOLDERS = """\
+import json, os, sys
+finders = [module for name, module in sys.modules.items() if name.startswith("__editable__")]
+mapped = [os.path.dirname(p) for one in finders for p in getattr(one, "MAPPING", {}).values()]
+print(json.dumps([os.path.realpath(entry) for entry in sys.path + mapped if entry]))"""
+_NOT_THE_PROJECT = {"tests", "test", "conftest"}  # which many wheels hold by mistake
 
 
 class Failed(Exception):
@@ -36,12 +46,27 @@ def install(job: Job, python: str, folder: Path, lock: Path, env: dict[str, str]
         # The user's environment may hold the same version, and pip would be content with that.
         _run([*pip, "--ignore-installed", "--no-deps", wheel], env)
         _run([*pip, wheel], env)  # for its dependencies
+        (site,) = folder.glob("lib/*/site-packages")
+        with zipfile.ZipFile(wheel) as files:
+            names = {re.split("[./]", name)[0] for name in files.namelist()}
+        env[WHEEL_VARIABLE] = json.dumps([str(site), sorted(names - _NOT_THE_PROJECT)])
     else:
         with open(lock, "w") as file:
             if job.hardware.nodes > 1:
                 fcntl.lockf(file, fcntl.LOCK_EX)  # the nodes build in one shared tree
             _run([*pip, "--editable", job.tree], env)
     return layered
+
+
+def point_at_copy(python: str, original: str, copy: str, env: dict[str, str]) -> None:
+    """An editable install leads to the working tree, which is not what this run tests."""
+    moved = []
+    for entry in json.loads(_ask(python, _IMPORT_FOLDERS, env)):
+        relative = os.path.relpath(entry, original)
+        if not relative.startswith("..") and os.path.isdir(os.path.join(copy, relative)):
+            moved.append(os.path.normpath(os.path.join(copy, relative)))
+    if moved:
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [*moved, env.get("PYTHONPATH")]))
 
 
 def _the_wheel(job: Job, python: str, env: dict[str, str]) -> str:
@@ -92,4 +117,4 @@ def _run(command: list[str], env: dict[str, str], capture: bool = False) -> str:
     if done.returncode:
         what = "asking Python about itself" if capture else shlex.join(command[3:])
         raise Failed(f"installing failed: {what} {describe_status(done.returncode)}")
-    return done.stdout or ""
+    return (done.stdout or "").strip().rpartition("\n")[2]  # a sitecustomize may print too

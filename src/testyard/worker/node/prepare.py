@@ -12,12 +12,12 @@ import sys
 from pathlib import Path
 
 from .. import gpus
-from ..events import Problem, Writer
+from ..events import OtherPython, Problem, Writer
 from ..job import Hardware, Job
 from ..processes import describe_status
 from ..task import Task
 from .health import healthy_gpus, node_name
-from .install import Failed, install
+from .install import Failed, install, point_at_copy
 from .state import Node, Prepared, put_on_path
 
 _SHELL_VARIABLES = {"_", "SHLVL", "PWD", "OLDPWD", "LC_CTYPE"}
@@ -37,11 +37,14 @@ def main(folder: str) -> int:
     try:
         if job.setup:
             env = _after_setup(job.setup, node.folder)
-            python = _python_after_setup(job, env)
+            if (python := _python_after_setup(job, env)) != job.python:
+                Writer(task.stream(task.rank)).write(OtherPython())
         if job.install:
             python = install(job, python, node.folder / "env", task.path / "install.lock", env)
             env["VIRTUAL_ENV"] = str(node.folder / "env")
             put_on_path(python, env)
+        elif job.original and not job.container and shutil.which(python):
+            point_at_copy(python, job.original, str(task.attempt.copy), env)
     except Failed as error:
         print(error, flush=True)  # the supervisor reports the last line
         return 1

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import faulthandler
 import io
+import json
 import os
 import sys
+from importlib.machinery import ModuleSpec, PathFinder
 
 from ..events import Problem, Writer
-from ..task import STACKS_SIGNAL, Task
+from ..task import STACKS_SIGNAL, WHEEL_VARIABLE, Task
 
 
 def main(folder: str) -> int:
@@ -23,11 +25,10 @@ def main(folder: str) -> int:
         assert isinstance(stream, io.TextIOWrapper)
         # As under pytest's capture, and so that a crash loses no line.
         stream.reconfigure(encoding="utf-8", errors="replace", line_buffering=True)
-    if task.moved:
-        sys.path[:] = [_in_copy(entry, *task.moved) for entry in sys.path]
-    # As `python -m pytest` does, unless the source would then hide the wheel under test.
-    if not os.environ.get("PYTHONSAFEPATH") and not task.tests_wheel:
-        sys.path.insert(0, os.getcwd())
+    if wheel := os.environ.get(WHEEL_VARIABLE):
+        sys.meta_path.insert(0, _WheelFirst(*json.loads(wheel)))
+    elif not os.environ.get("PYTHONSAFEPATH"):
+        sys.path.insert(0, os.getcwd())  # as `python -m pytest` does
     if lack := _lack_of_pytest():
         fix = f"Install it with `{sys.executable} -m pip install -U pytest`, or pass --python."
         events.write(Problem("misuse", f"{sys.executable} {lack}", fix))
@@ -37,11 +38,15 @@ def main(folder: str) -> int:
     return run(task, events)
 
 
-def _in_copy(entry: str, original: str, copy: str) -> str:
-    """An editable install points at the working tree, which the user may be editing."""
-    relative = os.path.relpath(os.path.realpath(entry), original)
-    moved = os.path.normpath(os.path.join(copy, relative))
-    return moved if not relative.startswith("..") and os.path.isdir(moved) else entry
+class _WheelFirst:
+    """pytest puts the tree on `sys.path`, where the source would hide the wheel under test."""
+
+    def __init__(self, site: str, names: list[str]) -> None:
+        self._site, self._names = site, names
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, [self._site]) if name in self._names else None
+        return spec if spec and spec.origin else None  # a namespace has parts elsewhere too
 
 
 def _lack_of_pytest() -> str:

@@ -28,6 +28,7 @@ class FixtureClock:
         self._parameters: dict[str, set[str]] = {}
         self._used: set[str] = set()
         self._test_began = 0.0
+        self.narrow: set[str] = set()  # the class and module fixtures that are set up now
 
     def _own_time(self) -> float:
         """A clock that stands still during shared fixtures, so nested ones are not counted."""
@@ -54,6 +55,8 @@ class FixtureClock:
             return
         key = self._keys[fixturedef] = self._key(fixturedef, request)
         spent = teardown_began = 0.0
+        if request.scope in ("class", "module"):
+            self.narrow.add(key)
 
         def before_teardown() -> None:
             nonlocal teardown_began
@@ -62,6 +65,7 @@ class FixtureClock:
         def after_teardown() -> None:
             seconds = self._charge(teardown_began) + spent
             self._leaks.release(key)
+            self.narrow.discard(key)
             if not failed:
                 self._events.write(FixtureTimed(key, round(seconds, 6)))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from unittest import SkipTest
 
 import pytest
 
@@ -33,7 +34,11 @@ def spoils_cuda_context(error: BaseException | None) -> bool:
             continue
         seen.add(id(error))
         texts = [part for part in error.args if isinstance(part, str)] + [getattr(error, "msg", "")]
-        if _STICKY_CUDA_ERROR.search(" ".join(map(str, texts)).replace(_TORCH_ADVICE, "")):
+        # The reason for a skip may well quote the error that it avoids.
+        is_reason = isinstance(error, (pytest.skip.Exception, pytest.xfail.Exception, SkipTest))
+        if not is_reason and _STICKY_CUDA_ERROR.search(
+            " ".join(map(str, texts)).replace(_TORCH_ADVICE, "")
+        ):
             return True
         pending += [error.__cause__, error.__context__]
         if type(error).__name__.endswith("ExceptionGroup"):

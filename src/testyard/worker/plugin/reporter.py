@@ -50,7 +50,9 @@ class Reporter:
         self._sleep = time.sleep
         self._previous = ""
         self._finished = 0
-        self.saw_failure = False
+        self._has_leaked = False
+        self._failed_before = set(task.failed_before)
+        self.failures = 0
         self.asked_to_stop = False
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
@@ -62,6 +64,7 @@ class Reporter:
         self._previous, self._try = self._try.test, _Try(test)
         self._leaks.begin(test)
         self._events.write(Started(test, self._selector.timeout(item)))
+        streams = sys.stdin, sys.stdout, sys.stderr
         self._clock.begin()
         outcome = yield
         self._end_forked_child(failed=True)
@@ -71,7 +74,10 @@ class Reporter:
             detail = pytest.ExceptionInfo.from_exc_info(outcome.excinfo).exconly()
             self._events.write(Failing(type(error).__name__, clip(detail), self._now()))
             return
-        restart = self._leaks.end() or self._try.spoilt
+        sys.stdin, sys.stdout, sys.stderr = streams  # as pytest's capture would restore them
+        self._has_leaked = self._leaks.end() or self._has_leaked
+        # A class's or a module's fixture may own the process, and later tests may need it.
+        restart = self._try.spoilt or (self._has_leaked and not self._clock.narrow)
         self._events.write(self._result(seconds, fixtures, restart))
         if item is not item.session.items[-1] and (restart or not self._may_go_on()):
             item.session.shouldstop = "testyard continues in a fresh process"
@@ -93,6 +99,11 @@ class Reporter:
             outcome, reason = "failed", one.reason
         elif one.reruns and outcome != "passed":
             outcome, reason = "failed", f"failed, then {outcome} when run again"
+        elif outcome == "skipped" and one.test in self._failed_before:
+            outcome, reason = (
+                "failed",
+                f"failed before, and skipped now that others are reused: {reason}",
+            )
         if one.spoilt and outcome != "xfailed":
             outcome = "failed"
             reason += " (this spoils the CUDA context"
@@ -132,10 +143,12 @@ class Reporter:
             one.reruns += 1
             one.ending, one.rerun_detail = None, one.rerun_detail or report.longreprtext
         elif report.failed:
-            self.saw_failure = True
+            self.failures += 1
             if len(one.detail) < MAX_TEXT:
                 title = f"subtest {report.head_line}\n" if hasattr(report, "context") else ""
                 one.detail = f"{one.detail}\n\n{title}{report.longreprtext}".lstrip("\n")
+                if not one.reason and report.caplog:
+                    one.detail += f"\n\nCaptured log:\n{clip(report.caplog, MAX_TEXT // 4)}"
             if not one.reason:
                 one.reason = failure_reason(report)
                 self._events.write(Failing(one.reason, clip(one.detail), self._now()))

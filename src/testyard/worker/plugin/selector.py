@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from ..events import Collected, Collecting, Finished, Writer, clip, reused
-from ..ids import EVERYTHING, assign, digest_of, file_of, is_within, scopes_of
+from ..ids import EVERYTHING, assign, digest_of, file_of, is_within, scopes_of, with_variant
 from ..job import Mark, Suite
 from ..task import Task
 from .fixtures import declared_fixtures
@@ -40,7 +40,7 @@ class Selector:
         self._uncollected = list(task.broken_files)  # nodes that failed or skipped as a whole
         self.ids: dict[pytest.Item, str] = {}
         self.has_collected = False
-        self.saw_failure = False
+        self.failures = 0
 
     def timeout(self, item: pytest.Item) -> float:
         for mark in self._marks_of(self.ids[item]):
@@ -92,7 +92,7 @@ class Selector:
             self._report_uncollected(node, report)
 
     def _report_uncollected(self, node: str, report: pytest.CollectReport) -> None:
-        self.saw_failure = self.saw_failure or report.failed
+        self.failures += report.failed
         self._uncollected.append(node)
         matters = self._place(node) is not None or any(is_within(one, node) for one in self._rank)
         if node in self._done or not matters:
@@ -124,7 +124,8 @@ class Selector:
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Wrapper:
         """The last moment to choose: each of the user's hooks has seen the whole collection."""
-        items = self._namer.items(session.items)
+        named = self._namer.items(session.items)
+        items = {with_variant(test, self._suite.variant): item for test, item in named.items()}
         places = {test: place for test in items if (place := self._place(test)) is not None}
         tests = sorted(places, key=places.__getitem__) if self._suite.ordered else list(places)
         owner = assign(tests, self._suite.owners)
@@ -143,7 +144,8 @@ class Selector:
             )
         )
         self.has_collected = True
-        chosen = [] if self._task.survey else self._next_batch(self._pending(own))
+        only_looks = self._task.survey or session.config.getoption("setuponly", False)
+        chosen = [] if only_looks else self._next_batch(self._pending(own))
         self.ids = {items[test]: test for test in chosen}
         session.items[:] = self.ids
         session.testscollected = len(chosen)

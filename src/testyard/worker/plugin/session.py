@@ -10,6 +10,7 @@ from collections.abc import Generator
 from typing import Any
 
 import pytest
+from _pytest.capture import DontReadFromInput
 
 from ..events import Environment, Finished, Problem, SessionEnded, Writer, clip
 from ..packages import installed_packages
@@ -21,6 +22,16 @@ from .reporter import Reporter
 from .selector import Selector
 
 Wrapper = Generator[None, Any, None]
+_RUNS_NO_TEST = (
+    "help",
+    "version",
+    "markers",
+    "showfixtures",
+    "collectonly",
+    "setuponly",
+    "setupplan",
+)
+_BY_CACHE = ("lf", "stepwise", "stepwise_skip", "stepwise_reset")
 
 
 def run(task: Task, events: Writer) -> int:
@@ -43,12 +54,17 @@ def run(task: Task, events: Writer) -> int:
     expected = {
         pytest.ExitCode.OK: selector.has_collected,
         pytest.ExitCode.NO_TESTS_COLLECTED: selector.has_collected,
-        pytest.ExitCode.TESTS_FAILED: reporter.saw_failure or selector.saw_failure,
+        pytest.ExitCode.TESTS_FAILED: options.is_status_pytests
+        and 0 < options.counted_failures <= reporter.failures + selector.failures,
         pytest.ExitCode.INTERRUPTED: reporter.asked_to_stop,
         pytest.ExitCode.USAGE_ERROR: options.conftest_failed,
     }
     events.write(SessionEnded(status, any(status == code for code in expected if expected[code])))
     return status
+
+
+class _Status(int):
+    """Equal to pytest's status, but told from any that a plugin assigns."""
 
 
 class Options:
@@ -57,10 +73,14 @@ class Options:
         self._namer = namer
         self._events = events
         self.conftest_failed = False
+        self.counted_failures = 0
+        self.is_status_pytests = True
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Wrapper:
         # pytest would hold all output in memory, and lose it in a crash. The keeper bounds it.
+        if getattr(early_config.known_args_namespace, "capture", "no") != "no":
+            sys.stdin = DontReadFromInput()
         early_config.known_args_namespace.capture = "no"
         outcome = yield
         error = outcome.excinfo[1] if outcome.excinfo else None
@@ -73,6 +93,16 @@ class Options:
             file = self._namer.file(error.path)
             self._events.write(Finished(file, "failed", 0, reason, clip("".join(own))))
 
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Wrapper:
+        """A plugin's own verdict must not hide behind a test's failure, which a retry may lift."""
+        if session.exitstatus == pytest.ExitCode.TESTS_FAILED:
+            session.exitstatus = _Status(session.exitstatus)
+        before = session.exitstatus
+        yield
+        self.is_status_pytests = session.exitstatus is before
+        self.counted_failures = session.testsfailed
+
     def pytest_collection_finish(self) -> None:
         """With such a torch each GPU test skips itself, and the rest would make a pass."""
         build: Any = getattr(sys.modules.get("torch"), "version", None)
@@ -83,6 +113,13 @@ class Options:
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Wrapper:
         option = config.option
+        if any(getattr(option, name, False) for name in _RUNS_NO_TEST):
+            fix = "Give such options to pytest itself, or see: testyard plan"
+            self._events.write(Problem("misuse", "with these options pytest runs no test", fix))
+        # Each process would choose by what the one before it has just written to the cache.
+        if any(getattr(option, name, False) for name in _BY_CACHE):
+            self._events.write(Problem("note", "--lf and --sw are turned off; see --reuse-test"))
+        vars(option).update(dict.fromkeys(_BY_CACHE, False))
         option.capture = "no"
         option.maxfail = 0
         option.continue_on_collection_errors = True

@@ -1,0 +1,17 @@
+"""Tells pytest's options that only choose tests from those that may change them."""
+
+import re
+from collections.abc import Iterable
+
+_WITH_VALUE = ("-k", "-m", "--deselect", "--ignore", "--ignore-glob")
+_ATTACHED = re.compile(r"-[km].+|--(deselect|ignore|ignore-glob)=.*", re.DOTALL)
+
+
+def without_selection(args: Iterable[str]) -> list[str]:
+    rest, words = [], iter(args)
+    for word in words:
+        if word in _WITH_VALUE:
+            next(words, None)
+        elif not _ATTACHED.fullmatch(word):
+            rest.append(word)
+    return rest
