@@ -47,5 +47,12 @@ def format_duration(seconds: float) -> str:
     return f"{rest}s"
 
 
+def format_size(size: float) -> str:
+    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if size >= 1 << power:
+            return f"{size / (1 << power):.2f}".rstrip("0").rstrip(".") + f" {unit}"
+    return f"{size:.0f} B"
+
+
 def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
