@@ -11,6 +11,7 @@ from testyard.worker.ids import EVERYTHING, is_within
 from testyard.worker.job import FAILURES
 
 _CREDIT = ("passed", "xfailed", "reused")
+_NO_ATTEMPT = ("waived", "unfit", "reused")
 
 
 def shard_results(stage: StagePlan, shard: Shard, ledger: Ledger, stop: str) -> Iterator[Result]:
@@ -59,7 +60,7 @@ def _result(stage: StagePlan, shard: Shard, ledger: Ledger, tries: list[Finished
         stage=stage.name,
         outcome=outcome,
         seconds=last.seconds,
-        attempts=sum(1 + one.reruns for one in tries if one.outcome not in ("waived", "reused")),
+        attempts=sum(1 + one.reruns for one in tries if one.outcome not in _NO_ATTEMPT),
         reason=reason,
         detail=told.detail,
         shard=shard.name,

@@ -170,5 +170,7 @@ def _replay(
     for test, waiver in own.items():
         if waiver is not None:
             yield ev.Finished(test, "waived", reason=waiver)
+        elif step.suite and (reason := step.suite.unfit_reason(test)):
+            yield ev.Finished(test, "unfit", reason=reason)
         else:
             yield ev.reused(test, passed[test]) if test in passed else None

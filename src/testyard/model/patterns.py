@@ -1,19 +1,9 @@
 """The two kinds of pattern that users write: for names and for changed paths."""
 
-import glob
 import re
-from fnmatch import fnmatchcase
 from functools import cache
 
-
-def matches_name(pattern: str, name: str) -> bool:
-    """The whole name must match, and only `*` is special."""
-    return fnmatchcase(name, _only_stars(pattern))
-
-
-@cache
-def _only_stars(pattern: str) -> str:
-    return "*".join(map(glob.escape, pattern.split("*")))
+from testyard.worker.ids import matches_name as matches_name
 
 
 def matches_path(pattern: str, path: str) -> bool:

@@ -14,7 +14,7 @@ MAX_LINE = 64 << 20  # holds the ids of half a million tests
 MAX_TEXT = 64 << 10
 
 Ending = Literal[
-    "passed", "failed", "crashed", "timed_out", "skipped", "xfailed", "waived", "reused"
+    "passed", "failed", "crashed", "timed_out", "skipped", "xfailed", "waived", "unfit", "reused"
 ]
 # failure: the code is at fault. misuse: the command line or the environment is.
 # infrastructure: the machine is, so another attempt may succeed. note: nothing is.

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import glob
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from functools import cache
 
 EVERYTHING = "."
 
@@ -40,6 +43,35 @@ def scopes_of(test: str) -> Iterator[str]:
 
 def is_within(test: str, scope: str) -> bool:
     return scope in scopes_of(test)
+
+
+def matches_name(pattern: str, name: str) -> bool:
+    """The whole name must match, and only `*` is special."""
+    return fnmatchcase(name, _only_stars(pattern))
+
+
+@cache
+def _only_stars(pattern: str) -> str:
+    return "*".join(map(glob.escape, pattern.split("*")))
+
+
+def covers(pattern: str, scope: str) -> bool:
+    """Whether the pattern names every test in the scope, itself or through what holds it."""
+    names = list(scopes_of(scope))
+    if pattern.endswith("*") and "::" not in scope:
+        names.append(scope + ("::" if scope.endswith(".py") else "/"))
+    return any(matches_name(pattern, name) for name in names)
+
+
+def may_cover_part(pattern: str, scope: str) -> bool:
+    """Whether a test within the scope could match. Only collecting tells if there is one."""
+    if "::" in scope and scope.endswith("]"):
+        return False
+    fixed, star, _ = pattern.partition("*")
+    return scope == EVERYTHING or any(
+        fixed.startswith(start) or (bool(star) and start.startswith(fixed))
+        for start in (f"{scope}::", f"{scope}[", f"{scope}/")
+    )
 
 
 def digest_of(tests: Iterable[str]) -> str:

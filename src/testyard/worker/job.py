@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from .ids import covers
+
 FORMAT = 1
 FAILURES = ("failed", "crashed", "timed_out")
 
@@ -36,6 +38,10 @@ class Suite:
     marks: tuple[Mark, ...] = ()
     isolate: str | None = None
     owners: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    unfit: dict[str, str] = field(default_factory=dict)  # patterns, each with its reason
+
+    def unfit_reason(self, test: str) -> str | None:
+        return next((why for pattern, why in self.unfit.items() if covers(pattern, test)), None)
 
 
 @dataclass(frozen=True)

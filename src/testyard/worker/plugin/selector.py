@@ -100,6 +100,8 @@ class Selector:
         self._done.add(node)
         if (waiver := self._waiver(node)) is not None:
             self._events.write(Finished(node, "waived", reason=waiver))
+        elif reason := self._suite.unfit_reason(node):
+            self._events.write(Finished(node, "unfit", reason=reason))
         elif report.skipped:
             self._events.write(Finished(node, "skipped", reason=skip_reason(report)))
         else:
@@ -179,6 +181,8 @@ class Selector:
                 continue
             if (waiver := self._waiver(test)) is not None:
                 self._events.write(Finished(test, "waived", reason=waiver))
+            elif reason := self._suite.unfit_reason(test):
+                self._events.write(Finished(test, "unfit", reason=reason))
             elif test in self._task.reuse:
                 self._events.write(reused(test, self._task.reuse[test]))
             else:
