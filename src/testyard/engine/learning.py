@@ -1,5 +1,6 @@
 """What a run teaches about costs and collections."""
 
+import re
 from collections.abc import Iterator
 
 from testyard.engine.verdict import Ledgers
@@ -7,8 +8,15 @@ from testyard.model.history import SAMPLES_KEPT, History, Peak, Timing, members_
 from testyard.model.plan import StagePlan
 from testyard.model.results import Remark, Result, Severity
 from testyard.model.units import count
+from testyard.worker.events import Finished
+from testyard.worker.job import FAILURES
 
 _NEGLIGIBLE = 0.005  # a shared fixture below this is not worth a row
+_OUT_OF_MEMORY = re.compile(
+    r"(CUDA|HIP)( \w+)?( error:?)? out of memory|(torch|cuda)[\w.]*\.OutOfMemoryError"
+    r"|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY|CUBLAS_STATUS_ALLOC_FAILED"
+    r"|CUDA runtime error in .{0,200}: out of memory"
+)
 
 
 def learn(stage: StagePlan, ledgers: Ledgers, known: History) -> History:
@@ -29,6 +37,10 @@ def learn(stage: StagePlan, ledgers: Ledgers, known: History) -> History:
             last.outcome == "failed" or (last.outcome == "skipped" and timing.hint is None)
         ):
             changes.tests[test] = Timing(hint=last.seconds, fixtures=costly)
+        if last.outcome == "passed" and known.out_of_memory.get(test):
+            changes.out_of_memory[test] = 0
+        elif last.outcome in FAILURES and _ran_out_of_memory(last):
+            changes.out_of_memory[test] = known.out_of_memory.get(test, 0) + 1
     for test, peak in (item for ledger in own for item in ledger.peaks.items()):
         if changes.tests.get(test, Timing()).samples:  # it passed, so it reached its true peak
             before = known.peaks[test].samples_mib if test in known.peaks else ()
@@ -51,6 +63,12 @@ def learn(stage: StagePlan, ledgers: Ledgers, known: History) -> History:
                     if known.members.get(key) != tests
                 )
     return changes
+
+
+def _ran_out_of_memory(failure: Finished) -> bool:
+    """Looks at messages alone, since a traceback also quotes source code."""
+    messages = (line for line in failure.detail.split("\n") if line.startswith("E "))
+    return any(map(_OUT_OF_MEMORY.search, (failure.reason, *messages)))
 
 
 def newly_skipped(

@@ -39,6 +39,7 @@ class History(Struct, frozen=True):
     startups: dict[str, Timing] = {}  # by `startup_key`: the time to start and collect
     members: dict[str, tuple[str, ...]] = {}  # by `collection_key`: the tests last found there
     peaks: dict[str, Peak] = {}
+    out_of_memory: dict[str, int] = {}  # runs that a test has failed so since its last pass
 
 
 def startup_key(stage: str, step: str) -> str:
