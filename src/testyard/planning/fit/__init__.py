@@ -1,0 +1,1 @@
+"""Which tests a stage's GPUs cannot hold."""
