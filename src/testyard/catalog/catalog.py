@@ -13,6 +13,7 @@ from testyard.catalog.files import expand, read_text, shown
 from testyard.catalog.lines import parse_line, parse_lines
 from testyard.catalog.lists import Block, TestList, read_lists
 from testyard.catalog.pools import facts_of, read_pools
+from testyard.catalog.requirements import Requirements
 from testyard.catalog.scripts import read_script
 from testyard.catalog.stages import Definition, read_defaults, read_stages
 from testyard.catalog.toml import Document, key_types
@@ -22,6 +23,7 @@ from testyard.model.stage import Checkout, FoundGpus, Pool, Stage, platform_name
 
 CONFIG = "testyard.toml"
 _DEFAULT_DURATIONS = ".test_durations"
+_TABLES = ["tests", "pool", "template", "stage", "checkout", "requirement", "fit"]
 
 
 class Catalog:
@@ -37,9 +39,10 @@ class Catalog:
         self.has_config = (root / CONFIG).exists()
         self.start = None if self.has_config else start
         config = Document.read(root / CONFIG, CONFIG) if self.has_config else Document("", CONFIG)
-        config.top.allow_only(["tests", "pool", "template", "stage", "checkout"], CONFIG)
+        config.top.allow_only(_TABLES, CONFIG)
         self.checkout = read_checkout(config)
         self.pools = read_pools(config, Document.read(site, shown(site, root)) if site else None)
+        self.requirements = Requirements(config, root)
         self._defaults = read_defaults(config)
         self._definitions = {
             one.stage.name: one for one in read_stages(config, self._defaults, self.pools)

@@ -156,7 +156,7 @@ class Table:
         if not isinstance(values, list) or not all(isinstance(one, dict) for one in values):
             fix = f"Start each one with [[{name}]], in double brackets."
             raise UsageError(f"{name!r} must be a list of tables", fix, self._source_of(name))
-        return [Table(self._document, (name, at), one) for at, one in enumerate(values)]
+        return [Table(self._document, (*self._key, name, at), one) for at, one in enumerate(values)]
 
     def settings(self, types: Mapping[str, Any], where: str) -> dict[str, Setting]:
         self.allow_only(types, where)

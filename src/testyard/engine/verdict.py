@@ -7,6 +7,7 @@ from msgspec import Struct, structs
 from testyard.engine.ledger import Ledger
 from testyard.engine.outcomes import is_related, shard_results
 from testyard.model.plan import Plan, StagePlan
+from testyard.model.refuge import fits_somewhere, unfit_everywhere
 from testyard.model.results import Outcome, Remark, Report, Result, Severity, Verdict
 
 Ledgers = Mapping[str, Ledger]  # by shard
@@ -75,6 +76,7 @@ def account_for(plan: Plan, stage: StagePlan, ledgers: Ledgers, stops: Stops) ->
         if result.id not in results or _gravity(result) > _gravity(results[result.id]):
             results[result.id] = result
     remarks += _collection_faults(stage, ledgers)
+    remarks += _unfit_everywhere(plan, stage, results.values())
     unique = {(remark.severity, remark.message): remark for remark in remarks}
     return StageReport(list(results.values()), list(unique.values()))
 
@@ -91,6 +93,14 @@ def _verdict(results: Sequence[Result], remarks: Iterable[Remark]) -> Verdict:
     if severities - {Severity.NOTE} or Outcome.NOT_RUN in outcomes:
         return Verdict.INCOMPLETE
     return Verdict.PASSED
+
+
+def _unfit_everywhere(plan: Plan, stage: StagePlan, results: Iterable[Result]) -> Iterator[Remark]:
+    """Of tests found inside broad entries. The plan's own remarks speak of whole entries."""
+    for one in results:
+        is_inner = one.outcome is Outcome.UNFIT and one.shard
+        if is_inner and not fits_somewhere(one.id, stage.stage.root_of_test(one.id), plan.refuges):
+            yield unfit_everywhere(one.id, stage.name)
 
 
 def _collection_faults(stage: StagePlan, ledgers: Ledgers) -> Iterator[Remark]:

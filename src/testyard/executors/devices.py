@@ -38,7 +38,10 @@ def found_gpus(env: Mapping[str, str]) -> FoundGpus | None:
     if not found:
         return None
     name = f"{found[0].name.removeprefix('NVIDIA ')} {found[0].mig or ''}"
-    return FoundGpus(name.strip(), len(found))
+    sizes = [gpu.memory_mib or 0 for gpu in found]
+    memory = max(sizes) << 20 if all(sizes) else None
+    capability, *others = {gpu.compute_capability for gpu in found}
+    return FoundGpus(name.strip(), len(found), memory, None if others else capability)
 
 
 class Devices:

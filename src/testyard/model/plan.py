@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from testyard.model.refuge import Refuge
 from testyard.model.request import Request
 from testyard.model.results import Outcome, Remark
 from testyard.model.stage import Pool, Stage, hardware_of
@@ -53,6 +54,11 @@ class StagePlan(Struct, frozen=True, kw_only=True):
         return self.stage.name
 
     @property
+    def unfit_inside(self) -> dict[str, str]:
+        """The patterns that its shards leave out of broad entries, each with its reason."""
+        return {k: why for step in self.steps if step.suite for k, why in step.suite.unfit.items()}
+
+    @property
     def hardware(self) -> str:
         return hardware_of(self.stage, self.pool)
 
@@ -62,6 +68,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     stages: tuple[StagePlan, ...]
     remarks: tuple[Remark, ...] = ()
     targets: dict[str, tuple[str, ...]] = {}  # each target as an id under each root
+    refuges: tuple[Refuge, ...] = ()  # for the tests that are unfit on these stages
 
     @property
     def partial(self) -> bool:

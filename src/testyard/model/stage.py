@@ -19,6 +19,8 @@ POST_MERGE = "post_merge"
 class FoundGpus(Struct, frozen=True):
     name: str
     count: int
+    memory: int | None = None  # of the largest
+    compute_capability: str | None = None  # if they share one
 
 
 class Pool(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -137,6 +139,12 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def names_of_shards(self, count: int) -> builtins.list[str]:
         numbered = (f"{self.name}-{number + 1}" for number in range(count))
         return [*self.shard_names[:count]] or [*numbered]
+
+    def root_of_test(self, test: str) -> str:
+        """Scripts are named from the project's root, and `roots` applies only to entries."""
+        if self.scripts:
+            return "."
+        return self.root_of(test) if self.tests or self.list else self.root
 
     def root_of(self, entry: str) -> str:
         prefixes = [prefix for prefix in self.roots if f"{entry}/".startswith(prefix)]

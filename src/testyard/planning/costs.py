@@ -40,6 +40,7 @@ class Costs:
         self._history = history
         self._durations = durations
         self._inside: dict[str, list[str]] | None = None
+        self._emptied: set[tuple[str, str]] = set()  # by step: entries known to hold only misfits
         self.prices: dict[str, float] = {}
         pieces = [(at, *piece) for at, draft in enumerate(drafts) for piece in self._pieces(draft)]
         estimates = [self._estimate(drafts[at], scope) for at, scope, _, _ in pieces]
@@ -70,9 +71,15 @@ class Costs:
             for test in members:
                 scopes = list(scopes_of(test))
                 narrowest = next(scope for scope in scopes if scope in draft.entries)
-                if narrowest == entry and waived.isdisjoint(scopes):
+                if (
+                    narrowest == entry
+                    and waived.isdisjoint(scopes)
+                    and not suite.unfit_reason(test)
+                ):
                     found = True
                     yield test, entry, False
+            if not found and any(map(suite.unfit_reason, members)):
+                self._emptied.add((draft.step.name, entry))
             if not found:
                 yield entry, entry, not members and "::" not in entry
 
@@ -85,6 +92,9 @@ class Costs:
         return tests if len(tests) >= self._shards else []
 
     def _estimate(self, draft: Draft, scope: str) -> float | None:
+        suite = draft.step.suite
+        if (draft.step.name, scope) in self._emptied or (suite and suite.unfit_reason(scope)):
+            return 0
         text = draft.entries.get(scope, scope)
         timing = self._history.tests.get(scope, _UNKNOWN)
         for seconds in (timing.seconds, self._durations.get(text), timing.hint):

@@ -14,8 +14,9 @@ from testyard.model.entry import Entry
 from testyard.model.errors import Source, UsageError
 from testyard.model.plan import StagePlan
 from testyard.model.stage import Stage, hardware_of
+from testyard.planning.fit.rules import FitRules
 from testyard.planning.planner import HistoryOf, Planner
-from testyard.planning.steps import as_id, unfit_reason
+from testyard.planning.steps import as_id
 from testyard.planning.waivers import Waivers, key_of
 from testyard.worker.ids import EVERYTHING, is_within, scopes_of
 
@@ -107,14 +108,18 @@ class Explainer:
         lines = [*waivers.covering(entry), *waivers.of_test(test)]
         if waiver := next((line for line in lines if line.skip is not None), None):
             return Placement(test, stage.name, "waived", waiver.source, waiver.skip or "")
-        if reason := unfit_reason(entry, stage):
-            return Placement(test, stage.name, "unfit", entry.source, reason)
+        fit = FitRules(self._catalog, stage)
+        if misfit := fit.misfit(entry, [] if test == entry.id else [test]):
+            return Placement(test, stage.name, "unfit", misfit.source, misfit.reason)
         reason = ""
         if test != entry.id:
             reason = "if pytest collects it" if entry.id == EVERYTHING else f"as part of {entry.id}"
             reason += ", if those options select it" * bool(entry.args)
         elif inner := [w for w in waivers.inside(key_of(entry)) if w.skip is not None]:
             reason = "without " + ", ".join(f"{w.id} (waived at {w.source})" for w in inner[:3])
+        if not stage.scripts and (unfit := fit.inside(entry.paths if test == entry.id else [test])):
+            parts = (f"without {pattern}, which is unfit: {why}" for pattern, why in unfit.items())
+            reason = ", ".join(filter(None, (reason, *parts)))
         shards = _shards(self._planner.plan_stage(stage), test, entry)
         return Placement(test, stage.name, "runs", entry.source, reason, shards)
 

@@ -7,18 +7,21 @@ from msgspec import structs
 
 from testyard.catalog.catalog import Catalog
 from testyard.catalog.stages import stages_before
-from testyard.model.entry import Entry
 from testyard.model.errors import UsageError
 from testyard.model.history import History
 from testyard.model.plan import Plan, StagePlan
+from testyard.model.refuge import Refuge, fits_somewhere, in_project, unfit_everywhere
 from testyard.model.request import Request, Selection
 from testyard.model.results import Outcome, Remark, Severity
 from testyard.model.stage import Stage, hardware_of
 from testyard.model.units import count, format_duration
 from testyard.planning.costs import Costs
+from testyard.planning.fit.measured import Measurements
+from testyard.planning.fit.refuges import refuges_for
 from testyard.planning.selection import Choice, Selector
 from testyard.planning.shards import cut
-from testyard.planning.steps import Drafter, as_id, unfit_reason
+from testyard.planning.steps import Drafter, as_id
+from testyard.worker.ids import EVERYTHING
 
 HistoryOf = Callable[[str], History]  # by hardware
 
@@ -34,6 +37,8 @@ class Planner:
         self._stages = {stage.name: stage for stage in catalog.stages}
         self._planned: dict[str, StagePlan] = {}
         self._dropped_by_paths: list[str] = []
+        self._unfit: dict[str, dict[str, list[str]]] = {}  # by stage, as its drafter found
+        self._measurements = Measurements(catalog, history_of)
 
     def selected(self, changed: Sequence[str] | None = None) -> dict[str, StagePlan]:
         """The stages that the flags and the path rules choose, without those that they need."""
@@ -60,12 +65,16 @@ class Planner:
         if not any(stage.shards or stage.left_out for stage in stages):
             self._check_emptiness(stages)
         remarks = [remark for stage in stages for remark in self._remarks(stage)]
+        refuges = self._refuges(stages)
+        remarks += (one for stage in stages for one in self._unfit_everywhere(stage, refuges))
         if dropped := [name for name in self._dropped_by_paths if name not in chosen]:
             what = count(len(dropped), "stage") if stages else "every stage, so nothing is to run"
             remarks.append(Remark(Severity.NOTE, f"path rules (skip_when_only) left out {what}"))
         roots = {".", *(r for one in stages for r in (one.stage.root, *one.stage.roots.values()))}
         targets = {t: tuple(sorted({as_id(t, root) for root in roots})) for t in request.targets}
-        return Plan(request=request, stages=stages, remarks=tuple(remarks), targets=targets)
+        return Plan(
+            request=request, stages=stages, remarks=tuple(remarks), targets=targets, refuges=refuges
+        )
 
     def plan_stage(self, stage: Stage) -> StagePlan:
         if stage.name not in self._planned:
@@ -77,6 +86,7 @@ class Planner:
         pool = self._catalog.pool(stage)
         stage = _with_overrides(stage, request)
         drafter = Drafter(self._catalog, stage, request, self._today)
+        self._unfit[stage.name] = drafter.unfit
         history = self._history_of(hardware_of(stage, pool))
         costs = Costs(stage, drafter.drafts, history, self._catalog.durations(stage))
         slots = (request.slots or 1) if pool.executor == "local" else 1
@@ -176,18 +186,20 @@ class Planner:
                     f"{format_duration(longest.seconds)}"
                 )
                 yield Remark(Severity.NOTE, message, stage.name)
-        unfit = {one.id for one in planned.left_out if one.outcome is Outcome.UNFIT}
-        for entry in self._catalog.entries(stage) if unfit else ():
-            if entry.id in unfit and not self._fits_somewhere(entry):
-                message = f"{entry.id} is unfit on every stage that lists it"
-                yield Remark(Severity.INCOMPLETE, message, stage.name)
+        yield from self._measurements.remarks(planned)
 
-    def _fits_somewhere(self, entry: Entry) -> bool:
-        return any(
-            not unfit_reason(entry, stage) and entry in self._catalog.entries(stage)
-            for stage in self._catalog.stages
-            if stage.scripts
-        )
+    def _refuges(self, stages: Sequence[StagePlan]) -> tuple[Refuge, ...]:
+        scopes = [s for one in stages for parts in self._unfit[one.name].values() for s in parts]
+        for suite in (step.suite for one in stages for step in one.steps):
+            if suite and suite.unfit:
+                scopes += (in_project(s, suite.root) for s in suite.scopes or [EVERYTHING])
+        return refuges_for(self._catalog, scopes)
+
+    def _unfit_everywhere(self, planned: StagePlan, refuges: Sequence[Refuge]) -> Iterator[Remark]:
+        for one in (one for one in planned.left_out if one.outcome is Outcome.UNFIT):
+            scopes = self._unfit[planned.name][one.id]
+            if not all(fits_somewhere(scope, ".", refuges) for scope in scopes):
+                yield unfit_everywhere(one.id, planned.name)
 
 
 def _with_overrides(stage: Stage, request: Request) -> Stage:

@@ -10,10 +10,11 @@ from msgspec import Struct
 from testyard.catalog.catalog import Catalog
 from testyard.model.entry import Entry
 from testyard.model.plan import LeftOut
+from testyard.model.refuge import in_project
 from testyard.model.request import Request
 from testyard.model.results import Outcome
 from testyard.model.stage import Stage
-from testyard.model.units import count
+from testyard.planning.fit.rules import FitRules
 from testyard.planning.waivers import Waivers, reason_of
 from testyard.worker.ids import EVERYTHING, file_of, is_within
 from testyard.worker.job import Mark, Step, Suite
@@ -57,7 +58,11 @@ class Drafter:
             [*skips, *([] if stage.is_command else catalog.waivers(stage))], today
         )
         self.left_out: list[LeftOut] = []
+        self.unfit: dict[str, list[str]] = {}  # the scopes of each unfit id, in the project
+        self._fit = FitRules(catalog, stage)
         self.drafts = self._draft()
+        if self._fit.faults:
+            raise self._fit.faults[0]
 
     def _draft(self) -> list[Draft]:
         stage = self._stage
@@ -103,10 +108,19 @@ class Drafter:
         elif waiver:
             self.left_out.append(LeftOut(entry.id, Outcome.WAIVED, reason_of(waiver)))
             return []
-        if scopes and (reason := unfit_reason(entry, self._stage)):
-            self.left_out.append(LeftOut(entry.id, Outcome.UNFIT, reason))
+        if scopes and (misfit := self._fit.misfit(entry, scopes)):
+            is_whole = scopes == list(entry.paths or (EVERYTHING,))
+            for name, parts in (
+                {entry.id: scopes}.items() if is_whole else ((s, [s]) for s in scopes)
+            ):
+                why = self._fit.misfit(entry, parts) or misfit
+                self.left_out.append(LeftOut(name, Outcome.UNFIT, str(why)))
+                self.unfit[name] = [in_project(part, root) for part in parts]
             return []
         return scopes
+
+    def _unfit_inside(self, scopes: Iterable[str]) -> dict[str, str]:
+        return {pattern: str(misfit) for pattern, misfit in self._fit.inside(scopes).items()}
 
     def _waived_parts(self, scopes: list[str]) -> list[str]:
         parts = []
@@ -130,6 +144,7 @@ class Drafter:
             paths=_files(scopes) if targets else (),
             scopes=tuple(dict.fromkeys(scopes)),
             marks=self._marks(scopes, []),
+            unfit=self._unfit_inside(scopes),
             isolate=self._stage.isolate,
         )
         return [Draft(self._step("pytest", suite), {scope: scope for scope in scopes})]
@@ -150,6 +165,7 @@ class Drafter:
             narrowed=bool(self._request.pytest_args),
             ordered=bool(self._stage.list),
             marks=self._marks(texts, [(entry.paths[0], entry) for entry, _ in chosen]),
+            unfit=self._unfit_inside(texts),
             isolate=self._stage.isolate,
         )
         name = "pytest" if root == self._stage.root else f"pytest in {root}"
@@ -167,6 +183,7 @@ class Drafter:
             required=(EVERYTHING,) if is_whole else (),
             narrowed=bool(self._request.pytest_args),
             marks=self._marks([EVERYTHING], [(EVERYTHING, line) for line in own]),
+            unfit=self._unfit_inside(scopes),
             isolate=self._stage.isolate,
         )
         return Draft(self._step(entry.id, suite), {EVERYTHING: entry.id})
@@ -198,13 +215,6 @@ class Drafter:
         is_waived = line.skip is not None and not self._request.selection.waived
         waived = reason_of(line) if is_waived else None
         return Mark(scope, waived, line.xfail, line.unstable, line.timeout, line.isolate)
-
-
-def unfit_reason(entry: Entry, stage: Stage) -> str | None:
-    """A stage that does not say how many GPUs it has proves nothing, so the test runs."""
-    if entry.gpus is None or stage.gpus is None or entry.gpus <= stage.gpus:
-        return None
-    return f"its GPU_COUNT asks for {count(entry.gpus, 'GPU')}, and the stage has {stage.gpus}"
 
 
 def _files(scopes: Iterable[str]) -> tuple[str, ...]:

@@ -93,6 +93,7 @@ def stage_fields(stage: StagePlan) -> dict[str, Any]:
             for shard in stage.shards
         ],
         "left_out": stage.left_out,
+        "unfit_inside": [{"tests": k, "reason": why} for k, why in stage.unfit_inside.items()],
     }
 
 

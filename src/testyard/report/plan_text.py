@@ -6,10 +6,13 @@ from collections.abc import Iterator
 from click import style
 
 from testyard.model.plan import Plan, Shard, StagePlan
+from testyard.model.results import Outcome
 from testyard.model.units import count, format_duration
 from testyard.report.terminal import remark_lines
 from testyard.report.text import one_line
 from testyard.worker.ids import EVERYTHING
+
+_UNFIT_SHOWN = 5
 
 
 def plan_lines(plan: Plan, entries: bool = False) -> Iterator[str]:
@@ -38,6 +41,11 @@ def stage_lines(stage: StagePlan, entries: bool) -> Iterator[str]:
     elif stage.left_out:
         counts = Counter(one.outcome for one in stage.left_out)
         yield f"  left out: {', '.join(f'{n} {outcome}' for outcome, n in counts.items())}"
+    unfit = [(one.id, one.reason) for one in stage.left_out if one.outcome is Outcome.UNFIT]
+    for test, reason in [] if entries else unfit[:_UNFIT_SHOWN]:
+        yield f"  unfit: {one_line(test)}: {one_line(reason)}"
+    for pattern, reason in list(stage.unfit_inside.items())[: None if entries else _UNFIT_SHOWN]:
+        yield f"  unfit, if collected: {one_line(pattern)}: {one_line(reason)}"
 
 
 def _content(stage: StagePlan, shard: Shard) -> str:

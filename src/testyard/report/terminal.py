@@ -90,7 +90,8 @@ def _listing(title: str, results: Sequence[Result], limit: int, name_stage: bool
         return
     yield style(f"{title} ({len(results):,})", bold=True)
     for result in results[:limit]:
-        yield f"  {_name(result, name_stage)}{': ' * bool(result.reason)}{one_line(result.reason, 200)}"
+        reason = one_line(result.reason, 0 if result.outcome is Outcome.UNFIT else 200)
+        yield f"  {_name(result, name_stage)}{': ' * bool(reason)}{reason}"
     if len(results) > limit:
         yield f"  and {len(results) - limit:,} more: testyard show --all"
     yield ""
