@@ -105,10 +105,10 @@ def test_scripts_that_are_unlisted_waived_or_unfit(project, check):
     project.write("waives.txt", "ci/L0_waived.sh SKIP\nci/L0_gone.sh SKIP")
     found = check()
     assert found.at(RULE) == [
-        ("error", "ci/L0_big.sh:0"),
         ("warning", "ci/L1_forgotten.sh:0"),
         ("warning", "waives.txt:1"),
     ]
+    assert found.at("unfit") == [("error", "ci/L0_big.sh:0")]
     assert found.at("stale-waiver") == [("error", "waives.txt:2")]
 
 

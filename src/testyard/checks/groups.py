@@ -4,12 +4,16 @@ import gc
 from collections.abc import Callable, Iterable, Sequence
 
 from testyard.catalog.catalog import Catalog
+from testyard.checks.fit import check_fit
 from testyard.checks.lists import check_lists
 from testyard.checks.subject import Subject
 from testyard.model.errors import UsageError, suggest
 from testyard.model.finding import Finding
 
-GROUPS: dict[str, Callable[[Subject, Catalog], Iterable[Finding]]] = {"lists": check_lists}
+GROUPS: dict[str, Callable[[Subject, Catalog], Iterable[Finding]]] = {
+    "lists": check_lists,
+    "fit": check_fit,
+}
 
 
 def choose_groups(names: Sequence[str]) -> list[str]:

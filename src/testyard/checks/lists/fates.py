@@ -16,7 +16,8 @@ from testyard.checks.source.settings import option_values
 from testyard.checks.source.tree import SourceTree
 from testyard.model.entry import Entry
 from testyard.model.errors import Source, UsageError
-from testyard.planning.steps import as_id, unfit_reason
+from testyard.model.refuge import in_project
+from testyard.planning.steps import as_id
 from testyard.worker.ids import EVERYTHING, file_of, is_within, scopes_of
 
 
@@ -42,11 +43,6 @@ class _Holder:
     listing: Listing
     entry: Entry
     root: str
-
-
-def in_project(test: str, root: str) -> str:
-    file, separator, rest = test.partition("::")
-    return posixpath.normpath(posixpath.join(root, file)) + separator + rest
 
 
 class Fates:
@@ -90,6 +86,10 @@ class Fates:
             return [path for path in paths if path.endswith(".py")]
         return paths or [EVERYTHING]
 
+    def scopes(self) -> Iterator[tuple[str, Listing, str]]:
+        """Each that a stage lists, with the root of its ids."""
+        return ((s, one.listing, one.root) for s, held in self._holders.items() for one in held)
+
     def is_listed(self, test: str) -> bool:
         return test in self._holders
 
@@ -103,6 +103,12 @@ class Fates:
                 best = fate if fate.state < best.state else best
         return best
 
+    def on_each(self, test: str) -> Iterator[tuple[Listing, Entry, Fate]]:
+        """For each entry of each stage that holds the test."""
+        for holder in (one for scope in scopes_of(test) for one in self._holders.get(scope, ())):
+            if (fate := self._on(holder, test)).state is not State.UNLISTED:
+                yield holder.listing, holder.entry, fate
+
     def _on(self, holder: _Holder, test: str) -> Fate:
         stage, waivers, entry = holder.listing.stage, holder.listing.waivers, holder.entry
         args = (*entry.args, *stage.args) if not stage.scripts else ()
@@ -112,8 +118,8 @@ class Fates:
         lines = (*waivers.covering(entry), *waivers.of_test(own))
         if waiver := next((line for line in lines if line.skip is not None), None):
             return Fate(State.WAIVED, waiver.source, waiver.skip or "")
-        if why := unfit_reason(entry, stage):
-            return Fate(State.UNFIT, entry.source, why)
+        if misfit := holder.listing.fit.misfit(entry, [own]):
+            return Fate(State.UNFIT, entry.source, misfit.reason)
         # A run fails if it deselects a test that its list names.
         is_narrowed = option_values(args, "-k", "-m") and (entry.args or "::" not in entry.id)
         return Fate(State.MAY_RUN, entry.source) if is_narrowed else Fate(State.RUNS)

@@ -13,6 +13,7 @@ from testyard.catalog.scripts import read_script
 from testyard.model.entry import Entry
 from testyard.model.errors import Source, UsageError
 from testyard.model.stage import Stage
+from testyard.planning.fit.rules import FitRules
 from testyard.planning.waivers import Waivers
 from testyard.worker.ids import EVERYTHING
 
@@ -25,6 +26,7 @@ class Listing:
     waiver_lines: list[Entry]  # whatever their scope
     waivers: Waivers  # in force
     is_whole: bool  # False if its list is missing or has a fault
+    fit: FitRules
 
     @property
     def holds_everything(self) -> bool:
@@ -64,7 +66,8 @@ class Listings:
         lines = self._waiver_lines(stage)
         in_force = [entry for entry in entries if entry.skip is not None]
         in_force += [line for line in lines if catalog.applies(line, stage)]
-        return Listing(stage, blocks, entries, lines, Waivers(in_force, self.today), is_whole)
+        waivers = Waivers(in_force, self.today)
+        return Listing(stage, blocks, entries, lines, waivers, is_whole, FitRules(catalog, stage))
 
     def _blocks(self, stage: Stage) -> tuple[list[Block], bool]:
         catalog = self.catalog

@@ -5,13 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from testyard.checks.lists.fates import Fate, Fates, State, in_project
+from testyard.checks.lists.fates import Fate, Fates, State
 from testyard.checks.lists.listing import Listings
 from testyard.checks.lists.wording import some_of
 from testyard.checks.source.collector import Absent, Collector, Test
 from testyard.checks.source.tree import SourceTree
 from testyard.model.errors import Source
 from testyard.model.finding import Finding, Level
+from testyard.model.refuge import in_project
 from testyard.model.units import count
 from testyard.worker.ids import file_of, nodes_of, scopes_of
 
@@ -142,9 +143,6 @@ def _held_back(held: dict[Fate, list[str]]) -> Iterator[Finding]:
         if fate.state is State.WAIVED and fate.source:
             message = f"waivers keep {some_of(names)} off every stage"
             yield Finding(_RULE, Level.WARNING, fate.source, message)
-        elif fate.state is State.UNFIT and fate.source:  # no run that lists it can pass
-            message = f"{some_of(names)} is unfit on every stage that lists it: {fate.why}"
-            yield Finding(_RULE, Level.ERROR, fate.source, message, names[0])
 
 
 def _widest(fates: dict[str, Fate]) -> dict[Fate, list[str]]:

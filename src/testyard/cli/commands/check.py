@@ -8,7 +8,10 @@ from testyard.cli import options
 
 @click.command("check")
 @click.option(
-    "--only", multiple=True, metavar="GROUPS", help="Only these groups of rules. There is: lists."
+    "--only",
+    multiple=True,
+    metavar="GROUPS",
+    help="Only these groups of rules. There are: lists, fit.",
 )
 @click.option(
     "--format",

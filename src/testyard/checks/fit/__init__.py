@@ -1,0 +1,27 @@
+"""The rules for what GPUs can hold."""
+
+from collections.abc import Iterator
+
+from testyard.catalog.catalog import Catalog
+from testyard.checks.fit import declarations, history, misfits
+from testyard.checks.fit.subjects import Subjects
+from testyard.checks.lists.listing import Listings
+from testyard.checks.source.tree import SourceTree
+from testyard.checks.subject import Subject
+from testyard.model.finding import Finding
+from testyard.planning.fit.measured import Measurements
+
+
+def check_fit(subject: Subject, catalog: Catalog) -> Iterator[Finding]:
+    if not catalog.has_config:
+        return
+    listings = Listings(catalog, subject.today)
+    subjects = Subjects(listings, SourceTree(subject.root, subject.top), subject.history_of)
+    measurements = Measurements(catalog, subject.history_of)
+    yield from declarations.unreadable_or_unknown(catalog)
+    yield from declarations.undecided(subjects)
+    yield from declarations.stale(subjects)
+    yield from misfits.unfit(subjects)
+    yield from misfits.needless_waivers(subjects)
+    yield from history.shortages(subjects, measurements)
+    yield from history.drifts(subjects, measurements, subject.history_of)

@@ -1,0 +1,65 @@
+"""Tests that a stage cannot hold, and the waivers that this makes needless."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from testyard.catalog.catalog import Catalog
+from testyard.checks.fit.subjects import Listed, Subjects
+from testyard.checks.lists.wording import some_of
+from testyard.checks.source.settings import option_values
+from testyard.model.demand import Demand
+from testyard.model.errors import Source
+from testyard.model.finding import Finding, Level
+from testyard.planning.fit.remedies import other_pools, remedies
+from testyard.planning.fit.rules import Misfit
+
+
+def unfit(subjects: Subjects) -> Iterator[Finding]:
+    """One finding for each line and pool. An error if no run that lists the test can pass."""
+    groups: dict[tuple[Source, str, Misfit, bool], list[Listed]] = defaultdict(list)
+    for places in subjects.tests.values():
+        is_lost = all(one.misfit for one in places)
+        for one in places:
+            if misfit := one.misfit:
+                is_error = is_lost and not one.is_waived and not _may_be_deselected(one)
+                groups[one.entry.source, one.listing.stage.pool, misfit, is_error].append(one)
+    for (source, _, misfit, is_error), found in groups.items():
+        stages = some_of(one.listing.stage.name for one in found)
+        where = f"every stage that lists it ({stages})" if is_error else stages
+        message = f"{some_of(one.id for one in found)} is unfit on {where}: {misfit}"
+        message += _advice(subjects.catalog, found[0], misfit)
+        yield Finding(
+            "unfit", Level.ERROR if is_error else Level.WARNING, source, message, found[0].id
+        )
+
+
+def _may_be_deselected(test: Listed) -> bool:
+    args = (*test.entry.args, *test.listing.stage.args)
+    is_chosen = option_values(args, "-k", "-m") and not test.listing.stage.scripts
+    return bool(is_chosen) and test.entry.id != test.id
+
+
+def _advice(catalog: Catalog, test: Listed, misfit: Misfit) -> str:
+    demand = Demand(gpus=test.entry.gpus or 1)
+    if misfit.requirement:
+        demand = catalog.requirements.demand(misfit.requirement)
+    gpus = test.listing.fit.gpus
+    ways = remedies(demand, gpus, other_pools(catalog.pools, gpus))
+    return f". It would fit {', or '.join(ways)}" if ways else ". No pool holds it"
+
+
+def needless_waivers(subjects: Subjects) -> Iterator[Finding]:
+    """Only if all that a waiver keeps out is unfit, on each stage where it does so."""
+    kept_out: dict[Source, list[tuple[str, Listed]]] = defaultdict(list)
+    for test in subjects.named():
+        for one in subjects.listed(test):
+            if one.is_waived and one.fate.source:
+                kept_out[one.fate.source].append((test, one))
+    for source, found in kept_out.items():
+        if all(one.misfit for _, one in found):
+            stages = some_of(one.listing.stage.name for _, one in found)
+            tests = some_of(one.id for _, one in found)
+            message = f"this waiver is needless: {tests} is unfit on {stages}, and so is left out"
+            if any(all(one.misfit for one in subjects.listed(test)) for test, _ in found):
+                message += ". First list it on a stage that holds it, or runs will be incomplete"
+            yield Finding("needless-waiver", Level.WARNING, source, message)
