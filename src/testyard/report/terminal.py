@@ -90,8 +90,9 @@ def _listing(title: str, results: Sequence[Result], limit: int, name_stage: bool
         return
     yield style(f"{title} ({len(results):,})", bold=True)
     for result in results[:limit]:
-        reason = one_line(result.reason, 0 if result.outcome is Outcome.UNFIT else 200)
-        yield f"  {_name(result, name_stage)}{': ' * bool(reason)}{reason}"
+        width = 0 if result.outcome is Outcome.UNFIT else 200  # the arithmetic is shown whole
+        reason = f": {one_line(result.reason, width)}" if result.reason else ""
+        yield f"  {_name(result, name_stage)}{reason}"
     if len(results) > limit:
         yield f"  and {len(results) - limit:,} more: testyard show --all"
     yield ""
