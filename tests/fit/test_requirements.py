@@ -54,7 +54,7 @@ def test_an_unfit_entry_is_left_out_with_the_arithmetic(project, configure, find
     assert f"unfit on one: {sums}" in project("which", "test_big").stdout
     ((severity, place, message),) = findings("unfit")
     assert (severity, place) == ("warning", "testyard.toml:15")
-    assert message.endswith("It would fit with 2 GPUs, or on 1 x H100 in the pool h100")
+    assert message.endswith("It would fit with 2 GPUs, or on 1 GPU of the pool h100")
 
 
 @pytest.mark.parametrize("entries", [(), ("test_a.py",), ("test_a.py -k test_",)])
@@ -96,6 +96,14 @@ def test_an_inner_test_that_fits_nowhere_is_no_pass_even_when_reused(project, co
 def test_an_unfit_entry_needs_a_stage_that_holds_it(project, configure, other, is_lost):
     configure(TWO_WORKERS, stage("one", "l40s", "test_a.py::test_big"), other)
     assert ("unfit on every stage" in project.plan().remarks) == is_lost
+
+
+def test_an_entry_that_others_take_only_in_part_is_collected_to_tell(project, configure):
+    entries = ("test_a.py::test_small", "test_a.py::test_big")
+    configure(TWO_WORKERS, stage("one", "l40s", *entries), weekly("test_a.py::test_big[1]"))
+    run = project.run()
+    assert (run.status, run.outcomes["test_big[1]"], project.notes("big")) == (3, "unfit", [])
+    assert [line.split()[0] for line in run.remarks.splitlines()] == ["test_a.py::test_big[2]"]
 
 
 def test_unfit_tests_weigh_nothing(project, configure):

@@ -45,7 +45,7 @@ def test_a_latent_cache_is_copied_to_each_rank(fit):
     [
         ({"torch_dtype": "float32"}, ["--dtype", "bfloat16"], 16),
         ({}, ["--dtype", "fp8"], 8),
-        ({"quantization_config": {"quant_method": "fp8"}}, [], 8),
+        ({"quantization_config": {"quant_method": "fp8"}}, ["--dtype", "bfloat16"], 8),
         ({"quantization_config": {"quant_method": "awq", "bits": 4}}, [], 4),
         ({"quantization_config": {"quant_algo": "NVFP4"}}, [], 4.5),
     ],

@@ -1,5 +1,6 @@
 """`[[requirement]]` and `[fit]`. Models and serving configs are read when first asked for."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -56,7 +57,7 @@ class Requirements:
     def __init__(self, config: Document, root: Path) -> None:
         fit = config.top.table("fit").settings(_FIT_KEYS, "[fit]")
         folders = fit["models"].value if "models" in fit else ()
-        self.folders = [root, *(root / folder for folder in folders)]
+        self.folders = [root, *(root / os.path.expanduser(folder) for folder in folders)]
         self.backends = _backends(fit)
         self.all = [_requirement(one, self.backends) for one in config.top.array("requirement")]
         self._root = root

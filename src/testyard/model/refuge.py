@@ -1,12 +1,12 @@
 """A test may be unfit on one stage only if another can take it."""
 
-import posixpath
 from collections.abc import Iterable
 
 from msgspec import Struct
 
 from testyard.model.results import Remark, Severity
-from testyard.worker.ids import covers, is_within
+from testyard.model.roots import as_id, in_project
+from testyard.worker.ids import covers, is_within, may_cover_part
 
 
 class Refuge(Struct, frozen=True):
@@ -17,19 +17,15 @@ class Refuge(Struct, frozen=True):
     unfit: tuple[str, ...]
 
     def takes(self, path: str) -> bool:
-        """Whether it takes the test, or part of the entry. `path` is relative to the project."""
-        file, separator, rest = path.partition("::")
-        test = posixpath.relpath(f"/{file}", posixpath.normpath(f"/{self.root}")) + separator + rest
-        is_listed = any(
-            is_within(path, listed) or is_within(listed, path)
-            for listed in (in_project(scope, self.root) for scope in self.scopes)
-        )
+        """`path` is a test's id, relative to the project."""
+        test = as_id(path, self.root)
+        is_listed = any(is_within(path, in_project(scope, self.root)) for scope in self.scopes)
         return is_listed and not any(covers(pattern, test) for pattern in self.unfit)
 
-
-def in_project(test: str, root: str) -> str:
-    file, separator, rest = test.partition("::")
-    return posixpath.normpath(posixpath.join(root, file)) + separator + rest
+    def takes_all(self, path: str) -> bool:
+        """Whatever tests the scope turns out to hold."""
+        scope = as_id(path, self.root)
+        return self.takes(path) and not any(may_cover_part(one, scope) for one in self.unfit)
 
 
 def fits_somewhere(test: str, root: str, refuges: Iterable[Refuge]) -> bool:

@@ -13,10 +13,10 @@ from testyard.catalog.pools import facts_of
 from testyard.model.entry import Entry
 from testyard.model.errors import Source, UsageError
 from testyard.model.plan import StagePlan
+from testyard.model.roots import as_id
 from testyard.model.stage import Stage, hardware_of
 from testyard.planning.fit.rules import FitRules
 from testyard.planning.planner import HistoryOf, Planner
-from testyard.planning.steps import as_id
 from testyard.planning.waivers import Waivers, key_of
 from testyard.worker.ids import EVERYTHING, is_within, scopes_of
 

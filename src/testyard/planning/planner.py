@@ -10,17 +10,18 @@ from testyard.catalog.stages import stages_before
 from testyard.model.errors import UsageError
 from testyard.model.history import History
 from testyard.model.plan import Plan, StagePlan
-from testyard.model.refuge import Refuge, fits_somewhere, in_project, unfit_everywhere
+from testyard.model.refuge import Refuge, fits_somewhere, unfit_everywhere
 from testyard.model.request import Request, Selection
 from testyard.model.results import Outcome, Remark, Severity
+from testyard.model.roots import as_id, in_project
 from testyard.model.stage import Stage, hardware_of
 from testyard.model.units import count, format_duration
 from testyard.planning.costs import Costs
 from testyard.planning.fit.measured import Measurements
-from testyard.planning.fit.refuges import refuges_for
+from testyard.planning.fit.refuges import Refuges
 from testyard.planning.selection import Choice, Selector
 from testyard.planning.shards import cut
-from testyard.planning.steps import Drafter, as_id
+from testyard.planning.steps import Drafter
 from testyard.worker.ids import EVERYTHING
 
 HistoryOf = Callable[[str], History]  # by hardware
@@ -38,6 +39,7 @@ class Planner:
         self._planned: dict[str, StagePlan] = {}
         self._dropped_by_paths: list[str] = []
         self._unfit: dict[str, dict[str, list[str]]] = {}  # by stage, as its drafter found
+        self._refuges = Refuges(catalog)
         self._measurements = Measurements(catalog, history_of)
 
     def selected(self, changed: Sequence[str] | None = None) -> dict[str, StagePlan]:
@@ -65,7 +67,7 @@ class Planner:
         if not any(stage.shards or stage.left_out for stage in stages):
             self._check_emptiness(stages)
         remarks = [remark for stage in stages for remark in self._remarks(stage)]
-        refuges = self._refuges(stages)
+        refuges = self._refuges_for(stages)
         remarks += (one for stage in stages for one in self._unfit_everywhere(stage, refuges))
         if dropped := [name for name in self._dropped_by_paths if name not in chosen]:
             what = count(len(dropped), "stage") if stages else "every stage, so nothing is to run"
@@ -85,7 +87,7 @@ class Planner:
         self._catalog.check_root(stage)
         pool = self._catalog.pool(stage)
         stage = _with_overrides(stage, request)
-        drafter = Drafter(self._catalog, stage, request, self._today)
+        drafter = Drafter(self._catalog, stage, request, self._today, self._refuges)
         self._unfit[stage.name] = drafter.unfit
         history = self._history_of(hardware_of(stage, pool))
         costs = Costs(stage, drafter.drafts, history, self._catalog.durations(stage))
@@ -188,12 +190,12 @@ class Planner:
                 yield Remark(Severity.NOTE, message, stage.name)
         yield from self._measurements.remarks(planned)
 
-    def _refuges(self, stages: Sequence[StagePlan]) -> tuple[Refuge, ...]:
+    def _refuges_for(self, stages: Sequence[StagePlan]) -> tuple[Refuge, ...]:
         scopes = [s for one in stages for parts in self._unfit[one.name].values() for s in parts]
         for suite in (step.suite for one in stages for step in one.steps):
             if suite and suite.unfit:
                 scopes += (in_project(s, suite.root) for s in suite.scopes or [EVERYTHING])
-        return refuges_for(self._catalog, scopes)
+        return self._refuges.near(scopes)
 
     def _unfit_everywhere(self, planned: StagePlan, refuges: Sequence[Refuge]) -> Iterator[Remark]:
         for one in (one for one in planned.left_out if one.outcome is Outcome.UNFIT):

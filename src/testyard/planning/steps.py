@@ -10,10 +10,11 @@ from msgspec import Struct
 from testyard.catalog.catalog import Catalog
 from testyard.model.entry import Entry
 from testyard.model.plan import LeftOut
-from testyard.model.refuge import in_project
 from testyard.model.request import Request
 from testyard.model.results import Outcome
+from testyard.model.roots import as_id, in_project
 from testyard.model.stage import Stage
+from testyard.planning.fit.refuges import Refuges
 from testyard.planning.fit.rules import FitRules
 from testyard.planning.waivers import Waivers, reason_of
 from testyard.worker.ids import EVERYTHING, file_of, is_within
@@ -29,14 +30,6 @@ class Draft(Struct):
     entries: dict[str, str]  # each scope to share out, and the text that stands for it
 
 
-def as_id(target: str, root: str) -> str:
-    """A path in the project, as an id under `root`."""
-    file, separator, rest = target.partition("::")
-    if is_within(root, file):
-        return EVERYTHING
-    return posixpath.relpath(f"/{file}", posixpath.normpath(f"/{root}")) + separator + rest
-
-
 def overlap(scope: str, others: Iterable[str]) -> list[str]:
     """The parts of the scope that lie in any of the others."""
     others = list(others)
@@ -46,7 +39,10 @@ def overlap(scope: str, others: Iterable[str]) -> list[str]:
 
 
 class Drafter:
-    def __init__(self, catalog: Catalog, stage: Stage, request: Request, today: date) -> None:
+    def __init__(
+        self, catalog: Catalog, stage: Stage, request: Request, today: date, refuges: Refuges
+    ) -> None:
+        self._refuges = refuges
         self._catalog = catalog
         self._stage = stage
         self._request = request
@@ -108,16 +104,19 @@ class Drafter:
         elif waiver:
             self.left_out.append(LeftOut(entry.id, Outcome.WAIVED, reason_of(waiver)))
             return []
-        if scopes and (misfit := self._fit.misfit(entry, scopes)):
-            is_whole = scopes == list(entry.paths or (EVERYTHING,))
-            for name, parts in (
-                {entry.id: scopes}.items() if is_whole else ((s, [s]) for s in scopes)
-            ):
-                why = self._fit.misfit(entry, parts) or misfit
-                self.left_out.append(LeftOut(name, Outcome.UNFIT, str(why)))
-                self.unfit[name] = [in_project(part, root) for part in parts]
-            return []
-        return scopes
+        return [] if scopes and self._leave_out_unfit(entry, root, scopes) else scopes
+
+    def _leave_out_unfit(self, entry: Entry, root: str, scopes: list[str]) -> bool:
+        if not self._fit.misfit(entry, scopes):
+            return False
+        paths = {scope: in_project(scope, root) for scope in scopes}
+        if not self._stage.scripts and any(map(self._refuges.take_only_part, paths.values())):
+            return False  # its shard reports each test as unfit
+        is_whole = scopes == list(entry.paths or (EVERYTHING,))
+        for name, parts in ({entry.id: scopes} if is_whole else {s: [s] for s in scopes}).items():
+            self.left_out.append(LeftOut(name, Outcome.UNFIT, str(self._fit.misfit(entry, parts))))
+            self.unfit[name] = [paths[part] for part in parts]
+        return True
 
     def _unfit_inside(self, scopes: Iterable[str]) -> dict[str, str]:
         return {pattern: str(misfit) for pattern, misfit in self._fit.inside(scopes).items()}

@@ -20,11 +20,11 @@ class Precision(Struct, frozen=True):
 
 
 def precision_of(config: Config, dtype: str | None) -> Precision:
-    """`dtype` stands for whatever the config says."""
+    """A float `dtype` stands for the config's, and leaves what is quantised as it is."""
     stated = config.text("dtype") or config.text("torch_dtype")
     plain = FLOATS.get(dtype or stated, 16)
     quantisation = config.part("quantization_config")
-    bits = DTYPES[dtype] if dtype else _bits(quantisation) if quantisation.values else plain
+    bits = QUANTISED.get(dtype or "") or (_bits(quantisation) if quantisation.values else plain)
     spared = (str(name).rstrip(".*") for name in quantisation.items("modules_to_not_convert"))
     spares_attention = any(name.endswith("*.self_attn") for name in spared)
     return Precision(plain, plain if spares_attention else bits, bits)

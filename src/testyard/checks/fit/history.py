@@ -7,7 +7,7 @@ from testyard.checks.fit.subjects import Subjects
 from testyard.checks.lists.wording import some_of
 from testyard.model.errors import Source
 from testyard.model.finding import Finding, Level
-from testyard.model.refuge import in_project
+from testyard.model.roots import in_project
 from testyard.model.stage import hardware_of
 from testyard.model.units import MIB, format_size
 from testyard.planning.fit.assessment import Fit

@@ -10,11 +10,10 @@ from testyard.checks.lists.fates import Fate, Fates, State
 from testyard.checks.lists.listing import Listing, Listings
 from testyard.checks.source.tree import SourceTree
 from testyard.model.entry import Entry
-from testyard.model.refuge import in_project
+from testyard.model.roots import as_id, in_project
 from testyard.model.stage import hardware_of
 from testyard.planning.fit.rules import Misfit
 from testyard.planning.planner import HistoryOf
-from testyard.planning.steps import as_id
 from testyard.worker.ids import EVERYTHING, covers, file_of, is_within, may_cover_part
 
 

@@ -16,8 +16,7 @@ from testyard.checks.source.settings import option_values
 from testyard.checks.source.tree import SourceTree
 from testyard.model.entry import Entry
 from testyard.model.errors import Source, UsageError
-from testyard.model.refuge import in_project
-from testyard.planning.steps import as_id
+from testyard.model.roots import as_id, in_project
 from testyard.worker.ids import EVERYTHING, file_of, is_within, scopes_of
 
 

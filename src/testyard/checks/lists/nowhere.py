@@ -12,7 +12,7 @@ from testyard.checks.source.collector import Absent, Collector, Test
 from testyard.checks.source.tree import SourceTree
 from testyard.model.errors import Source
 from testyard.model.finding import Finding, Level
-from testyard.model.refuge import in_project
+from testyard.model.roots import in_project
 from testyard.model.units import count
 from testyard.worker.ids import file_of, nodes_of, scopes_of
 

@@ -3,40 +3,66 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 from testyard.catalog.catalog import Catalog
 from testyard.model.errors import UsageError
-from testyard.model.refuge import Refuge, in_project
+from testyard.model.refuge import Refuge
+from testyard.model.roots import in_project
 from testyard.model.stage import Stage
 from testyard.planning.fit.rules import FitRules
 from testyard.worker.ids import EVERYTHING, scopes_of
 
+_Lister = tuple[FitRules, str]  # a stage's rules, and one of its roots
 
-def refuges_for(catalog: Catalog, scopes: Iterable[str]) -> tuple[Refuge, ...]:
-    """Only those that bear on these scopes, which are relative to the project."""
-    wanted = set(scopes)
-    around = {outer for scope in wanted for outer in scopes_of(scope)}
-    found: list[Refuge] = []
-    for stage in catalog.stages if wanted else ():
-        rules = FitRules(catalog, stage)
-        by_root = defaultdict(list)
-        with contextlib.suppress(UsageError):  # a list that cannot be read shelters nothing
-            for root, scope in _listed(catalog, stage, rules):
-                path = in_project(scope, root)
-                is_near = path in around or not wanted.isdisjoint(scopes_of(path))
-                if is_near and not rules.misfit_of(scope):
-                    by_root[root].append(scope)
-        found += (
-            Refuge(root, tuple(sorted(set(held))), tuple(rules.inside(held)))
-            for root, held in by_root.items()
+
+class Refuges:
+    """Scopes are relative to the project here. No list is read until a test is unfit."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    @cached_property
+    def _listed(self) -> dict[str, list[tuple[_Lister, str]]]:
+        listed = defaultdict(list)
+        for stage in self._catalog.stages:
+            rules = FitRules(self._catalog, stage)
+            with contextlib.suppress(UsageError):  # a list that cannot be read takes no test
+                for root, scope in self._scopes(stage, rules):
+                    listed[in_project(scope, root)].append(((rules, root), scope))
+        return listed
+
+    @cached_property
+    def _inside(self) -> dict[str, list[str]]:
+        inside = defaultdict(list)
+        for path in self._listed:
+            for outer in scopes_of(path):
+                inside[outer].append(path)
+        return inside
+
+    def _scopes(self, stage: Stage, rules: FitRules) -> Iterator[tuple[str, str]]:
+        if not (stage.is_command or stage.list or stage.tests or stage.scripts):
+            yield stage.root, EVERYTHING
+        for entry in self._catalog.entries(stage):
+            scopes = entry.paths or (EVERYTHING,)
+            if entry.gpus is None or not rules.misfit(entry):
+                yield from ((stage.root_of_test(scopes[0]), scope) for scope in scopes)
+
+    def near(self, scopes: Iterable[str]) -> tuple[Refuge, ...]:
+        """Those that list something around or within these scopes."""
+        paths = {path for one in scopes for path in (*scopes_of(one), *self._inside.get(one, ()))}
+        held: dict[_Lister, set[str]] = defaultdict(set)
+        for path in sorted(paths):
+            for (rules, root), scope in self._listed.get(path, ()):
+                if not rules.misfit_of(scope):
+                    held[rules, root].add(scope)
+        found = (
+            Refuge(root, tuple(sorted(own)), tuple(rules.inside(own)))
+            for (rules, root), own in held.items()
         )
-    return tuple(dict.fromkeys(found))
+        return tuple(dict.fromkeys(found))
 
-
-def _listed(catalog: Catalog, stage: Stage, rules: FitRules) -> Iterator[tuple[str, str]]:
-    if not (stage.is_command or catalog.blocks(stage) or stage.list):
-        yield stage.root, EVERYTHING
-    for entry in catalog.entries(stage):
-        scopes = entry.paths or (EVERYTHING,)
-        if entry.gpus is None or not rules.misfit(entry):
-            yield from ((stage.root_of_test(scopes[0]), scope) for scope in scopes)
+    def take_only_part(self, scope: str) -> bool:
+        """Then only collecting it can tell whether one of its tests fits nowhere."""
+        near = self.near([scope])
+        return bool(near) and not any(refuge.takes_all(scope) for refuge in near)

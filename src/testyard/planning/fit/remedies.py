@@ -26,7 +26,7 @@ class Place(Struct, frozen=True):
     """Somewhere else to run. `gpus.count` is the most that it can give, if there is a limit."""
 
     gpus: Gpus
-    remark: str = ""
+    pool: str | None = None
 
 
 def other_pools(pools: Mapping[str, Pool], own: Gpus) -> list[Place]:
@@ -35,7 +35,7 @@ def other_pools(pools: Mapping[str, Pool], own: Gpus) -> list[Place]:
         # Only Slurm gives a stage more GPUs than one node has.
         gpus = gpus_in(pool, None if pool.executor == "slurm" else pool.gpus_per_node)
         if pool.has_gpus and _just(gpus, own.count or 0) != own:
-            places.append(Place(gpus, f" in the pool {name}"))
+            places.append(Place(gpus, name))
     return places
 
 
@@ -128,4 +128,7 @@ def _elsewhere(demand: Demand, places: Iterable[Place]) -> Iterator[tuple[int, i
     for place in places:
         number = _fewest_gpus(demand, place.gpus, place.gpus.count or _MAX_GPUS)
         if number and assess(demand, _just(place.gpus, number)).verdict is Fit.FITS:
-            yield number, place.gpus.memory or 0, f"{number} x {place.gpus.name}{place.remark}"
+            text = f"{number} x {place.gpus.name}"
+            if place.pool:
+                text = f"{count(number, 'GPU')} of the pool {place.pool}"
+            yield number, place.gpus.memory or 0, text
