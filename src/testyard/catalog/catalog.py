@@ -15,6 +15,7 @@ from testyard.catalog.lists import Block, TestList, read_lists
 from testyard.catalog.pools import facts_of, read_pools
 from testyard.catalog.requirements import Requirements
 from testyard.catalog.scripts import read_script
+from testyard.catalog.stack import read_stack
 from testyard.catalog.stages import Definition, read_defaults, read_stages
 from testyard.catalog.toml import Document, key_types
 from testyard.model.entry import Entry
@@ -23,7 +24,7 @@ from testyard.model.stage import Checkout, FoundGpus, Pool, Stage, platform_name
 
 CONFIG = "testyard.toml"
 _DEFAULT_DURATIONS = ".test_durations"
-_TABLES = ["tests", "pool", "template", "stage", "checkout", "requirement", "fit"]
+_TABLES = ["tests", "pool", "template", "stage", "checkout", "requirement", "fit", "stack"]
 
 
 class Catalog:
@@ -41,6 +42,7 @@ class Catalog:
         config = Document.read(root / CONFIG, CONFIG) if self.has_config else Document("", CONFIG)
         config.top.allow_only(_TABLES, CONFIG)
         self.checkout = read_checkout(config)
+        self.stack = read_stack(config)
         self.pools = read_pools(config, Document.read(site, shown(site, root)) if site else None)
         self.requirements = Requirements(config, root)
         self._defaults = read_defaults(config)
