@@ -1,8 +1,9 @@
 import json
+import re
 
 import pytest
 from fit.checkpoints import LARGE, write_config
-from harness import CORPUS, needs_corpus
+from harness import CORPUS, REPOSITORY, needs_corpus
 
 BASE = """\
 [pool.l40s]
@@ -215,3 +216,10 @@ def test_a_bad_requirement_is_refused_with_its_line(project, configure, keys, sa
     configure(BIG, f"{keys}\n", stage("one", "l40s", "test_a.py"))
     answer = project.plan()
     assert (answer.status, f"testyard.toml{said}" in answer.stderr) == (2, True), answer
+
+
+def test_the_manuals_examples_load(project):
+    examples = re.findall(r"```toml\n(.*?)```", (REPOSITORY / "docs/fit.md").read_text(), re.S)
+    project.write("test_configs/disagg_config_conditional_deepseek_v3.yaml", "model: m")
+    project.config("".join(examples))
+    assert (len(examples), project.plan().status) == (2, 0)
