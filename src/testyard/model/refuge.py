@@ -22,6 +22,10 @@ class Refuge(Struct, frozen=True):
         is_listed = any(is_within(path, in_project(scope, self.root)) for scope in self.scopes)
         return is_listed and not any(covers(pattern, test) for pattern in self.unfit)
 
+    def takes_some(self, path: str) -> bool:
+        inner = (is_within(in_project(scope, self.root), path) for scope in self.scopes)
+        return self.takes(path) or any(inner)
+
     def takes_all(self, path: str) -> bool:
         """Whatever tests the scope turns out to hold."""
         scope = as_id(path, self.root)

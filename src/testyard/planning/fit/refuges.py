@@ -65,4 +65,5 @@ class Refuges:
     def take_only_part(self, scope: str) -> bool:
         """Then only collecting it can tell whether one of its tests fits nowhere."""
         near = self.near([scope])
-        return bool(near) and not any(refuge.takes_all(scope) for refuge in near)
+        takes_some = any(refuge.takes_some(scope) for refuge in near)
+        return takes_some and not any(refuge.takes_all(scope) for refuge in near)
