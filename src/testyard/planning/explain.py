@@ -93,12 +93,14 @@ class Explainer:
             for entry in block.entries:
                 root = "." if stage.scripts else stage.root_of((*entry.paths, EVERYTHING)[0])
                 for test in _named(query, entry, root, known):
-                    placement = self._place(test, entry, block, stage)
+                    placement = self._place(test, entry, block, stage, test in known)
                     if test not in best or _rank(placement) < _rank(best[test]):
                         best[test] = placement
         return list(best.values())
 
-    def _place(self, test: str, entry: Entry, block: Block, stage: Stage) -> Placement:
+    def _place(
+        self, test: str, entry: Entry, block: Block, stage: Stage, is_one: bool
+    ) -> Placement:
         if mismatch := self._mismatch(block, stage):
             return Placement(test, stage.name, "no_match", *mismatch)
         if not self._catalog.applies(entry, stage):
@@ -117,8 +119,9 @@ class Explainer:
             reason += ", if those options select it" * bool(entry.args)
         elif inner := [w for w in waivers.inside(key_of(entry)) if w.skip is not None]:
             reason = "without " + ", ".join(f"{w.id} (waived at {w.source})" for w in inner[:3])
-        if not stage.scripts and (unfit := fit.inside(entry.paths if test == entry.id else [test])):
-            parts = (f"without {pattern}, which is unfit: {why}" for pattern, why in unfit.items())
+        broad = () if is_one or stage.scripts else entry.paths if test == entry.id else (test,)
+        if unfit := fit.inside(broad):
+            parts = (f"without any {pattern}, as unfit: {why}" for pattern, why in unfit.items())
             reason = ", ".join(filter(None, (reason, *parts)))
         shards = _shards(self._planner.plan_stage(stage), test, entry)
         return Placement(test, stage.name, "runs", entry.source, reason, shards)

@@ -25,7 +25,7 @@ def unfit(subjects: Subjects) -> Iterator[Finding]:
                 groups[one.entry.source, one.listing.stage.pool, misfit, is_error].append(one)
     for (source, _, misfit, is_error), found in groups.items():
         stages = some_of(one.listing.stage.name for one in found)
-        where = f"every stage that lists it ({stages})" if is_error else stages
+        where = f"every stage that lists it. On {stages}" if is_error else stages
         message = f"{some_of(one.id for one in found)} is unfit on {where}: {misfit}"
         message += _advice(subjects.catalog, found[0], misfit)
         yield Finding(
