@@ -61,6 +61,7 @@ def test_an_unfit_entry_is_left_out_with_the_arithmetic(project, configure, find
 @pytest.mark.parametrize("entries", [(), ("test_a.py",), ("test_a.py -k test_",)])
 def test_an_unfit_test_inside_a_broad_entry_does_not_run(project, configure, entries):
     configure(TWO_WORKERS, stage("one", "l40s", *entries), weekly("test_a.py"))
+    assert "without any test_a.py::test_big*" in project("which", "test_a.py").stdout
     run = project.run()
     assert run.status == 0, run
     assert run.outcomes == {"test_small": "passed", "test_big[1]": "unfit", "test_big[2]": "unfit"}
@@ -68,7 +69,6 @@ def test_an_unfit_test_inside_a_broad_entry_does_not_run(project, configure, ent
     assert not project.notes("big")
     assert "unfit, if collected: test_a.py::test_big*: 2 workers" in project("plan").stdout
     assert "unfit on one" in project("which", "test_a.py::test_big[1]").stdout
-    assert "without any test_a.py::test_big*" in project("which", "test_a.py").stdout
 
 
 def test_an_inner_test_that_fits_nowhere_is_no_pass_even_when_reused(project, configure, findings):
