@@ -13,9 +13,10 @@ from testyard.catalog.pools import facts_of
 from testyard.model.entry import Entry
 from testyard.model.errors import Source, UsageError
 from testyard.model.plan import StagePlan
+from testyard.model.roots import as_id
 from testyard.model.stage import Stage, hardware_of
+from testyard.planning.fit.rules import FitRules
 from testyard.planning.planner import HistoryOf, Planner
-from testyard.planning.steps import as_id, unfit_reason
 from testyard.planning.waivers import Waivers, key_of
 from testyard.worker.ids import EVERYTHING, is_within, scopes_of
 
@@ -92,12 +93,14 @@ class Explainer:
             for entry in block.entries:
                 root = "." if stage.scripts else stage.root_of((*entry.paths, EVERYTHING)[0])
                 for test in _named(query, entry, root, known):
-                    placement = self._place(test, entry, block, stage)
+                    placement = self._place(test, entry, block, stage, test in known)
                     if test not in best or _rank(placement) < _rank(best[test]):
                         best[test] = placement
         return list(best.values())
 
-    def _place(self, test: str, entry: Entry, block: Block, stage: Stage) -> Placement:
+    def _place(
+        self, test: str, entry: Entry, block: Block, stage: Stage, is_one: bool
+    ) -> Placement:
         if mismatch := self._mismatch(block, stage):
             return Placement(test, stage.name, "no_match", *mismatch)
         if not self._catalog.applies(entry, stage):
@@ -107,14 +110,19 @@ class Explainer:
         lines = [*waivers.covering(entry), *waivers.of_test(test)]
         if waiver := next((line for line in lines if line.skip is not None), None):
             return Placement(test, stage.name, "waived", waiver.source, waiver.skip or "")
-        if reason := unfit_reason(entry, stage):
-            return Placement(test, stage.name, "unfit", entry.source, reason)
+        fit = FitRules(self._catalog, stage)
+        if misfit := fit.misfit(entry, [] if test == entry.id else [test]):
+            return Placement(test, stage.name, "unfit", misfit.source, misfit.reason)
         reason = ""
         if test != entry.id:
             reason = "if pytest collects it" if entry.id == EVERYTHING else f"as part of {entry.id}"
             reason += ", if those options select it" * bool(entry.args)
         elif inner := [w for w in waivers.inside(key_of(entry)) if w.skip is not None]:
             reason = "without " + ", ".join(f"{w.id} (waived at {w.source})" for w in inner[:3])
+        broad = () if is_one or stage.scripts else entry.paths if test == entry.id else (test,)
+        if unfit := fit.inside(broad):
+            parts = (f"without any {pattern}, as unfit: {why}" for pattern, why in unfit.items())
+            reason = ", ".join(filter(None, (reason, *parts)))
         shards = _shards(self._planner.plan_stage(stage), test, entry)
         return Placement(test, stage.name, "runs", entry.source, reason, shards)
 

@@ -13,8 +13,10 @@ from testyard.model.plan import LeftOut
 from testyard.model.pytest_options import without_selection
 from testyard.model.request import Request
 from testyard.model.results import Outcome
+from testyard.model.roots import as_id, in_project
 from testyard.model.stage import Stage
-from testyard.model.units import count
+from testyard.planning.fit.refuges import Refuges
+from testyard.planning.fit.rules import FitRules
 from testyard.planning.waivers import Waivers, reason_of
 from testyard.worker.ids import EVERYTHING, file_of, is_within
 from testyard.worker.job import Mark, Step, Suite
@@ -29,14 +31,6 @@ class Draft(Struct):
     entries: dict[str, str]  # each scope to share out, and the text that stands for it
 
 
-def as_id(target: str, root: str) -> str:
-    """A path in the project, as an id under `root`."""
-    file, separator, rest = target.partition("::")
-    if is_within(root, file):
-        return EVERYTHING
-    return posixpath.relpath(f"/{file}", posixpath.normpath(f"/{root}")) + separator + rest
-
-
 def overlap(scope: str, others: Iterable[str]) -> list[str]:
     """The parts of the scope that lie in any of the others."""
     others = list(others)
@@ -46,7 +40,10 @@ def overlap(scope: str, others: Iterable[str]) -> list[str]:
 
 
 class Drafter:
-    def __init__(self, catalog: Catalog, stage: Stage, request: Request, today: date) -> None:
+    def __init__(
+        self, catalog: Catalog, stage: Stage, request: Request, today: date, refuges: Refuges
+    ) -> None:
+        self._refuges = refuges
         self._catalog = catalog
         self._stage = stage
         self._request = request
@@ -58,7 +55,11 @@ class Drafter:
             [*skips, *([] if stage.is_command else catalog.waivers(stage))], today
         )
         self.left_out: list[LeftOut] = []
+        self.unfit: dict[str, list[str]] = {}  # the scopes of each unfit id, in the project
+        self._fit = FitRules(catalog, stage)
         self.drafts = self._draft()
+        if self._fit.faults:
+            raise self._fit.faults[0]
 
     def _draft(self) -> list[Draft]:
         stage = self._stage
@@ -104,10 +105,22 @@ class Drafter:
         elif waiver:
             self.left_out.append(LeftOut(entry.id, Outcome.WAIVED, reason_of(waiver)))
             return []
-        if scopes and (reason := unfit_reason(entry, self._stage)):
-            self.left_out.append(LeftOut(entry.id, Outcome.UNFIT, reason))
-            return []
-        return scopes
+        return [] if scopes and self._leave_out_unfit(entry, root, scopes) else scopes
+
+    def _leave_out_unfit(self, entry: Entry, root: str, scopes: list[str]) -> bool:
+        if not self._fit.misfit(entry, scopes):
+            return False
+        paths = {scope: in_project(scope, root) for scope in scopes}
+        if not self._stage.scripts and any(map(self._refuges.take_only_part, paths.values())):
+            return False  # its shard reports each test as unfit
+        is_whole = scopes == list(entry.paths or (EVERYTHING,))
+        for name, parts in ({entry.id: scopes} if is_whole else {s: [s] for s in scopes}).items():
+            self.left_out.append(LeftOut(name, Outcome.UNFIT, str(self._fit.misfit(entry, parts))))
+            self.unfit[name] = [paths[part] for part in parts]
+        return True
+
+    def _unfit_inside(self, scopes: Iterable[str]) -> dict[str, str]:
+        return {pattern: str(misfit) for pattern, misfit in self._fit.inside(scopes).items()}
 
     def _waived_parts(self, scopes: list[str]) -> list[str]:
         parts = []
@@ -131,6 +144,7 @@ class Drafter:
             paths=_files(scopes) if targets else (),
             scopes=tuple(dict.fromkeys(scopes)),
             marks=self._marks(scopes, []),
+            unfit=self._unfit_inside(scopes),
             isolate=self._stage.isolate,
         )
         return [Draft(self._step("pytest", suite), {scope: scope for scope in scopes})]
@@ -151,6 +165,7 @@ class Drafter:
             narrowed=self._request.deselects,
             ordered=bool(self._stage.list),
             marks=self._marks(texts, [(entry.paths[0], entry) for entry, _ in chosen]),
+            unfit=self._unfit_inside(texts),
             isolate=self._stage.isolate,
         )
         name = "pytest" if root == self._stage.root else f"pytest in {root}"
@@ -169,6 +184,7 @@ class Drafter:
             variant=self._variant(entry),
             narrowed=self._request.deselects,
             marks=self._marks([EVERYTHING], [(EVERYTHING, line) for line in own]),
+            unfit=self._unfit_inside(scopes),
             isolate=self._stage.isolate,
         )
         return Draft(self._step(entry.id, suite), {EVERYTHING: entry.id})
@@ -209,13 +225,6 @@ class Drafter:
         is_waived = line.skip is not None and not self._request.selection.waived
         waived = reason_of(line) if is_waived else None
         return Mark(scope, waived, line.xfail, line.unstable, line.timeout, line.isolate)
-
-
-def unfit_reason(entry: Entry, stage: Stage) -> str | None:
-    """A stage that does not say how many GPUs it has proves nothing, so the test runs."""
-    if entry.gpus is None or stage.gpus is None or entry.gpus <= stage.gpus:
-        return None
-    return f"its GPU_COUNT asks for {count(entry.gpus, 'GPU')}, and the stage has {stage.gpus}"
 
 
 def _files(scopes: Iterable[str]) -> tuple[str, ...]:

@@ -15,7 +15,7 @@ MAX_TEXT = 64 << 10
 NO_KEEPER = "the tests' keeper process was lost"
 
 Ending = Literal[
-    "passed", "failed", "crashed", "timed_out", "skipped", "xfailed", "waived", "reused"
+    "passed", "failed", "crashed", "timed_out", "skipped", "xfailed", "waived", "unfit", "reused"
 ]
 # failure: the code is at fault. misuse: the command line or the environment is.
 # infrastructure: the machine is, so another attempt may succeed. note: nothing is.

@@ -8,7 +8,10 @@ from testyard.cli import options
 
 @click.command("check")
 @click.option(
-    "--only", multiple=True, metavar="GROUPS", help="Only these groups of rules. Of: lists, stack."
+    "--only",
+    multiple=True,
+    metavar="GROUPS",
+    help="Only these groups of rules. Of: lists, fit, stack.",
 )
 @click.option(
     "--format",
