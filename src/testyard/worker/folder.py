@@ -33,10 +33,12 @@ class AttemptFolder:
         if self.job.exists():
             return
         here = Path(__file__).parent
-        for source in here.rglob("*.py"):
+        for source in (*here.rglob("*.py"), *here.rglob("*.pyc")):
             copy = self.path / _PACKAGE / source.relative_to(here)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, copy)
+            modified = source.stat().st_mtime_ns
+            os.utime(copy, ns=(modified, modified))  # which keeps the bytecode valid
         write_whole(self.job, job)
 
     def load_job(self) -> Job:
