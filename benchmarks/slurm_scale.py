@@ -59,6 +59,7 @@ def main() -> None:
         sys.exit("This benchmark needs Slurm: see docs/contributing.md.")
     with tempfile.TemporaryDirectory(prefix="scale-", dir="/tmp") as folder:
         work = Path(folder)
+        work.chmod(0o755)  # or munge refuses its socket
         counter = work / "bin" / "squeue"
         counter.parent.mkdir()
         counter.write_text(f'#!/bin/sh\necho >> {work}/calls\nexec {squeue} "$@"\n')
