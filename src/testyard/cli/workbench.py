@@ -74,11 +74,12 @@ class Workbench:
         from testyard.store.database import Database
 
         self.project.create_home()
-        return Database(self.project.home)
+        return Database(self.project.home, os.environ.get("TESTYARD_DATABASE"))
 
     @property
     def has_state(self) -> bool:
-        return (self.project.home / "testyard.db").exists()
+        is_remote = bool(os.environ.get("TESTYARD_DATABASE"))
+        return is_remote or (self.project.home / "testyard.db").exists()
 
     def history(self, hardware: str) -> History:
         """Reading creates no state."""

@@ -6,6 +6,8 @@ from sqlalchemy import Connection, bindparam, delete, insert, select
 from testyard.model.history import History
 from testyard.store.schema import history
 
+_LONGEST_NAME = 2000  # PostgreSQL cannot index much more
+
 
 def load_history(connection: Connection, repository: str, hardware: str) -> History:
     fields: dict[str, dict[str, object]] = {}
@@ -29,6 +31,7 @@ def save_history(connection: Connection, repository: str, hardware: str, changes
         }
         for field, items in msgspec.structs.asdict(changes).items()
         for name, value in items.items()
+        if len(name.encode()) <= _LONGEST_NAME
     ]
     if rows:
         same_key = (column == bindparam(column.name) for column in history.primary_key)
