@@ -12,7 +12,7 @@ from testyard.model.run import Provenance, Run
 from testyard.model.stage import Checkout
 from testyard.model.units import count
 from testyard.store.database import Database
-from testyard.store.runs import Runs
+from testyard.store.runs import Alongside, Runs
 from testyard.workspace.project import Project
 from testyard.workspace.snapshot import take_snapshot
 
@@ -53,6 +53,7 @@ def submit(
     checkout: Checkout,
     python: str,
     home: Project | None = None,
+    alongside: Alongside | None = None,
 ) -> Run:
     """`source` holds the files to test. If it is a checkout made for this run, `home` is the
     project that it stands for, and it may be deleted afterwards."""
@@ -63,4 +64,4 @@ def submit(
         if home:
             snapshot = structs.replace(snapshot, original=str(home.top or home.root))
     root, seed = (home or source).root, new_seed(provenance.tree)
-    return Runs(database).create(plan, provenance, root, python, seed, snapshot)
+    return Runs(database).create(plan, provenance, root, python, seed, snapshot, alongside)

@@ -17,6 +17,8 @@ from testyard.store.database import Database
 from testyard.store.schema import attempts, environments, plans, runs
 
 Packages = dict[str, str]  # name to version
+# Gets a new run's id, and stores what must be stored with it. If it raises, there is no run.
+Alongside = Callable[[Connection, int], None]
 
 
 class Runs:
@@ -31,6 +33,7 @@ class Runs:
         python: str,
         seed: int,
         snapshot: Snapshot | None = None,
+        alongside: Alongside | None = None,
     ) -> Run:
         values = {"python": python, "seed": seed, "created": time.time(), "root": str(root)}
         values |= msgspec.structs.asdict(provenance)
@@ -40,6 +43,8 @@ class Runs:
             run_id = connection.execute(new).scalar_one()
             packed = zlib.compress(msgspec.json.encode(plan), 1)
             connection.execute(insert(plans).values(run=run_id, plan=packed))
+            if alongside:
+                alongside(connection, run_id)
         return self.get(run_id)
 
     def get(self, run_id: int) -> Run:
@@ -80,7 +85,7 @@ class Runs:
 
     def request_cancel(self, run_id: int) -> None:
         with self._database.write() as connection:
-            _set(connection, run_id, cancel_requested=True)
+            request_cancel(connection, run_id)
 
     def is_cancel_requested(self, run_id: int) -> bool:
         with self._database.read() as connection:
@@ -127,6 +132,10 @@ class Runs:
             "state": attempt.state.value,
             "environment": _environment(connection, packages) if packages else None,
         }
+
+
+def request_cancel(connection: Connection, run_id: int) -> None:
+    _set(connection, run_id, cancel_requested=True)
 
 
 def portable(path: Path, home: Path) -> str:
