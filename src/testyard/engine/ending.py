@@ -24,8 +24,9 @@ def conclude(
         known = {hardware: load_history(connection, repository, hardware) for hardware in kinds}
         for stage in run.plan.stages:
             remarks += tuple(newly_skipped(stage, report.tests, known[stage.hardware]))
-            changes = learn(stage, ledgers, known[stage.hardware])
-            save_history(connection, repository, stage.hardware, changes)
+            if run.provenance.trusted:
+                changes = learn(stage, ledgers, known[stage.hardware])
+                save_history(connection, repository, stage.hardware, changes)
         for name, record in records.items():
             save_record(connection, run.id, name, record)
         seconds = report.seconds or time.time() - run.created

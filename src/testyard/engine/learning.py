@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from testyard.engine.verdict import Ledgers
+from testyard.model.causes import outside_cause
 from testyard.model.history import SAMPLES_KEPT, History, Peak, Timing, members_by_key, startup_key
 from testyard.model.plan import StagePlan
 from testyard.model.results import Remark, Result, Severity
@@ -25,6 +26,8 @@ def learn(stage: StagePlan, ledgers: Ledgers, known: History) -> History:
         costly = tuple(k for k in last.fixtures if k in changes.fixtures or k in known.fixtures)
         if last.outcome in ("passed", "xfailed") and not last.reruns:
             changes.tests[test] = timing.with_sample(last.seconds, costly)
+        elif outside_cause(last.reason, last.detail):
+            continue  # its time is that of the outage
         elif not timing.samples and (
             last.outcome == "failed" or (last.outcome == "skipped" and timing.hint is None)
         ):
