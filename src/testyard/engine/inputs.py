@@ -10,6 +10,7 @@ import msgspec
 
 from testyard.engine.jobs import python_of
 from testyard.engine.supplies import Supplier
+from testyard.model.pipeline import Purpose
 from testyard.model.plan import StagePlan
 from testyard.model.run import Run
 from testyard.worker import packages
@@ -47,7 +48,8 @@ class Inputs:
             return "built from the tree"
         if not image:
             setting = self._supplier.setting
-            return self._packages(python_of(stage, setting, setting.root))
+            python = python_of(stage, setting, setting.root)
+            return self._packages(python) if self._may_execute(python) else None
         if built := self._supplier.built_image(stage):
             return built
         if re.search(r"@sha256:[0-9a-f]{64}$", image):
@@ -58,6 +60,11 @@ class Inputs:
             return image_id(find_runtime(stage.pool.runtime), image)
         except Unavailable:
             return None
+
+    def _may_execute(self, python: str) -> bool:
+        """The tested tree does not choose what the server runs under its own account."""
+        is_plain = python == self._run.python or bool(re.fullmatch(r"python[\d.]*", python))
+        return is_plain or self._run.provenance.purpose not in set(Purpose)
 
 
 def _packages(python: str) -> str | None:
