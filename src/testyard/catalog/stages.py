@@ -144,6 +144,10 @@ def _check_keys(settings: Settings) -> None:
     for name in settings["env"].value if "env" in settings else ():
         if not name or "=" in name:
             raise UsageError(f"{name!r} cannot name a variable", source=settings["env"].source)
+    for name in settings["secrets"].value if "secrets" in settings else ():
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            fix = "Give the variable's name, not its value."
+            raise UsageError("secrets holds what is no name", fix, settings["secrets"].source)
 
 
 def _check_globs(setting: Setting | None) -> None:

@@ -91,6 +91,7 @@ def write_job(
         python=python_of(stage, setting, tree),
         steps=tuple(_with_list_file(stage.steps[at], list_file) for at in shard.steps),
         env={**_own_variables(stage, shard), **supplies.env, **keys.env},
+        secrets=keys.secrets,
         seed=setting.seed,
         retries=retries,
         restart_after_leak=keys.restart_after_leak,

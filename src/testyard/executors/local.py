@@ -59,7 +59,7 @@ class LocalExecutor:
         with contextlib.closing(lease):  # the supervisor holds it from here on
             locks = [one.fileno() for one in lease.sockets]
             folder = AttemptFolder(launch.attempt.folder)
-            child = start_supervisor(folder, {**self._env, **lease.env}, locks)
+            child = start_supervisor(folder, {**self._env, **launch.secrets, **lease.env}, locks)
         self._children.append(child)
         process = processes.look_up(child.pid)
         return f"{socket.gethostname()} {child.pid} {process.born if process else 0}"

@@ -16,6 +16,7 @@ class Launch(Struct, frozen=True):
     avoid: Collection[str] = ()  # nodes, if any other will do
     extra_seconds: float = 0  # to add to the time limit
     slots: int = 1
+    secrets: dict[str, str] = {}  # for the job's environment, and never for a file
 
 
 class Waiting(Struct, frozen=True):

@@ -60,10 +60,10 @@ class SlurmExecutor:
         script = folder.path / "job.sh"
         script.write_text(slurm.batch_script(folder, sys.executable))
         exclude = sorted(launch.avoid)
-        job, said = self._submit(folder, slurm.sbatch_command(launch, str(script), exclude))
+        job, said = self._submit(launch, slurm.sbatch_command(launch, str(script), exclude))
         if not job and exclude and not slurm.is_passing_refusal(said):
             exclude = []  # a doubtful node is better than none
-            job, said = self._submit(folder, slurm.sbatch_command(launch, str(script), exclude))
+            job, said = self._submit(launch, slurm.sbatch_command(launch, str(script), exclude))
         if job:
             self._launched = self._clock()
             if exclude:
@@ -75,14 +75,15 @@ class SlurmExecutor:
         self._held_back, self._refusal = self._clock() + 5, f"to submit: {said}"
         return Waiting(self._refusal)
 
-    def _submit(self, folder: AttemptFolder, command: list[str]) -> tuple[str | None, str]:
+    def _submit(self, launch: Launch, command: list[str]) -> tuple[str | None, str]:
         """sbatch holds a lock on the file that gets its answer, even if we are killed meanwhile."""
+        folder = AttemptFolder(launch.attempt.folder)
         with _receipt(folder.path).open("w+") as receipt:
             fcntl.flock(receipt, fcntl.LOCK_EX)
             try:
                 subprocess.run(
                     command,
-                    env=self._env,
+                    env={**self._env, **launch.secrets},
                     stdin=subprocess.DEVNULL,
                     stdout=receipt,
                     stderr=receipt,

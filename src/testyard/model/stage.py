@@ -93,6 +93,7 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     skip_when_only: Strings = ()
     needs: Strings = ()
     after: Strings = ()
+    requires_label: str | None = None
 
     # In how many pieces.
     budget: Seconds | None = None
@@ -105,6 +106,7 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     python: str | None = None
     args: Strings = ()
     env: dict[str, str] = {}
+    secrets: Strings = ()
     waivers: str | None = None
     durations: str | None = None
     timeout: Seconds = Seconds(3600)

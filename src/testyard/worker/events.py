@@ -6,12 +6,15 @@ import json
 import os
 import stat
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from .masking import Mask
+
 MAX_LINE = 64 << 20  # holds the ids of half a million tests
 MAX_TEXT = 64 << 10
+_PROSE = {"reason", "detail", "message", "stacks", "last_output", "command"}
 
 Ending = Literal[
     "passed", "failed", "crashed", "timed_out", "skipped", "xfailed", "waived", "reused"
@@ -208,12 +211,20 @@ def encode(event: Event) -> bytes:
 class Writer:
     def __init__(self, path: Path) -> None:
         self._file = open(path, "ab", buffering=0)  # noqa: SIM115 - open for the process's life
+        self._mask = Mask.of_job()
 
     def write(self, event: Event) -> None:
         """One system call an event, so that several processes can append to one file."""
-        data = encode(event)
+        data = encode(self._masked(event) if self._mask else event)
         if self._file.write(data) != len(data):
             raise OSError(f"no space left for {self._file.name}")
+
+    def _masked(self, event: Event) -> Event:
+        fields = vars(event)
+        texts: dict[str, Any] = {key: self._mask.text(fields[key]) for key in _PROSE & set(fields)}
+        if isinstance(event, Exited):
+            texts["survivors"] = {pid: self._mask.text(s) for pid, s in event.survivors.items()}
+        return replace(event, **texts)
 
 
 def open_plain_file(path: Path) -> int:

@@ -119,6 +119,7 @@ class Job:
     python: str
     steps: tuple[Step, ...]
     env: dict[str, str] = field(default_factory=dict)
+    secrets: tuple[str, ...] = ()  # the names of variables that it inherits, and masks
     seed: int = 0  # shared by a run's shards, so that they collect alike
     retries: Retries = Retries()
     restart_after_leak: bool = True

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from .events import Output, Writer
+from .masking import Mask
 
 MAX_LOG = 256 << 20
 STACKS_HEADING = "[testyard is killing this process. Its threads stand here:]"
@@ -32,6 +33,7 @@ class Log:
         self._file = open(path, "ab")  # noqa: SIM115 - closed by close()
         self._opening = f"\0{token}".encode()
         self._events = events
+        self._mask = Mask.of_job()
         self._unread = b""
         self._last = b""
         self._open_section("")
@@ -41,7 +43,7 @@ class Log:
         return self._last.decode(errors="replace").strip()
 
     def feed(self, chunk: bytes) -> None:
-        data, at = self._unread + chunk, 0
+        data, at = self._unread + self._mask.feed(chunk), 0
         while (start := data.find(self._opening, at)) >= 0:
             end = data.find(b"\0", start + len(self._opening))
             if end < 0:
@@ -59,6 +61,7 @@ class Log:
         self._file.flush()
 
     def close(self) -> None:
+        self.feed(b"")
         self._add(self._unread)
         self._close_section()
         self._file.close()

@@ -15,6 +15,7 @@ from . import events as ev
 from . import processes
 from .folder import MARKER_VARIABLE, AttemptFolder
 from .job import FORMAT, Job, Step
+from .masking import NAMES_VARIABLE
 from .node.health import node_name
 from .progress import Progress
 from .sampler import Sampler
@@ -39,7 +40,9 @@ def main(path: str) -> int:
     processes.adopt_orphans()
     os.environ[MARKER_VARIABLE] = path
     try:
-        Supervisor(folder, folder.load_job()).supervise()
+        job = folder.load_job()
+        os.environ[NAMES_VARIABLE] = " ".join(job.secrets)
+        Supervisor(folder, job).supervise()
     except Stopped:
         return 1
     finally:

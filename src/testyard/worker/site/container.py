@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from .. import gpus
 from ..events import Image, Writer
 from ..job import Container, Job
+from ..masking import NAMES_VARIABLE
 from . import Unavailable
 
 # The container lasts as long as its input is open, and so ends even if the supervisor is killed.
@@ -56,6 +57,9 @@ class LocalContainer:
         mounts = [*(f"{path}:{path}" for path in shared), *self._container.mounts]
         command = [self._runtime, "run", "--rm", "--interactive", f"--name={self._name}"]
         command += [f"--user={user}", *devices, *(f"--volume={mount}" for mount in mounts)]
+        # By name alone, so that no value shows in the list of processes.
+        secrets = (NAMES_VARIABLE, *self._job.secrets) if self._job.secrets else ()
+        command += [f"--env={name}" for name in secrets]
         command += [
             *self._container.args,
             f"--entrypoint={python[0]}",
