@@ -12,6 +12,7 @@ from testyard.engine.lease import Lease
 from testyard.engine.progress import progress_of
 from testyard.engine.reconciler import Reconciler
 from testyard.engine.state import RunState
+from testyard.executors.account import OWN_ACCOUNT, Account
 from testyard.executors.local import LocalExecutor
 from testyard.executors.protocol import Executor
 from testyard.executors.slurm import SlurmExecutor
@@ -28,9 +29,9 @@ _TICKS_UNTIL_SLOW = 200  # a run that has taken this long does not mind a slower
 _SLOW_TICK = 0.15
 
 
-def executors(env: Mapping[str, str]) -> dict[str, Executor]:
+def executors(env: Mapping[str, str], account: Account = OWN_ACCOUNT) -> dict[str, Executor]:
     """`env` is what their jobs inherit."""
-    return {"local": LocalExecutor(env), "slurm": SlurmExecutor(env)}
+    return {"local": LocalExecutor(env, account), "slurm": SlurmExecutor(env, account=account)}
 
 
 def report_of(database: Database, run: Run) -> Report:

@@ -59,7 +59,7 @@ class Reconciler:
                 self._advance(shards, stops)
         return state.is_finished(stops)
 
-    def finish(self) -> Report:
+    def finish(self, resumable: bool = True) -> Report:
         run = self._run
         notes = [
             f"the node {node} is avoided for now: {why}" for node, why in self._avoided.items()
@@ -72,7 +72,7 @@ class Reconciler:
         report = self.state.report(tuple(Remark(Severity.NOTE, note) for note in notes))
         records = {} if has_changed else self._reuser.records(report)
         report = conclude(self._database, run, self.state.ledgers, report, records)
-        if report.verdict is not Verdict.CANCELLED:  # which can be resumed
+        if not (resumable and report.verdict is Verdict.CANCELLED):
             self._supplier.discard_snapshot()
         return report
 
@@ -116,8 +116,9 @@ class Reconciler:
                 attempt = structs.replace(attempt, faulty_node=status.node)
             self.news.append(f"{shard.shard.name} lost an attempt: {reason}")
             self._close(shard, attempt, AttemptState.LOST, reason)
-            for spent in (folder.copy, folder.inputs):
-                shutil.rmtree(spent, ignore_errors=True)
+            shutil.rmtree(folder.copy, ignore_errors=True)
+        # A job under another account cannot remove what we put there.
+        shutil.rmtree(folder.inputs, ignore_errors=True)
 
     def _close(
         self, shard: ShardState, attempt: Attempt, state: AttemptState, reason: str = ""

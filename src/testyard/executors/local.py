@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 
+from testyard.executors.account import OWN_ACCOUNT, Account
 from testyard.executors.devices import Devices
 from testyard.executors.protocol import Launch, Refused, Status, Waiting
 from testyard.model.errors import UsageError
@@ -21,11 +22,15 @@ _CANCEL_PATIENCE = 60  # the supervisor needs a few seconds, unless it is stoppe
 
 
 def start_supervisor(
-    folder: AttemptFolder, env: Mapping[str, str] | None = None, locks: Sequence[int] = ()
+    folder: AttemptFolder,
+    env: Mapping[str, str] | None = None,
+    locks: Sequence[int] = (),
+    account: Account = OWN_ACCOUNT,
 ) -> subprocess.Popen[bytes]:
     with folder.supervisor_log.open("ab") as log:
+        account.hand_over(folder.path)
         return subprocess.Popen(
-            [sys.executable, "-I", folder.worker, "supervise", folder.path],
+            [*account.prefix, sys.executable, "-I", folder.worker, "supervise", folder.path],
             cwd=folder.path,
             env=env,
             stdin=subprocess.DEVNULL,
@@ -47,8 +52,9 @@ def run_supervisor(folder: AttemptFolder) -> None:
 
 
 class LocalExecutor:
-    def __init__(self, env: Mapping[str, str]) -> None:
+    def __init__(self, env: Mapping[str, str], account: Account = OWN_ACCOUNT) -> None:
         self._env = env
+        self._account = account
         self._devices = Devices(env)
         self._children: list[subprocess.Popen[bytes]] = []
 
@@ -59,7 +65,8 @@ class LocalExecutor:
         with contextlib.closing(lease):  # the supervisor holds it from here on
             locks = [one.fileno() for one in lease.sockets]
             folder = AttemptFolder(launch.attempt.folder)
-            child = start_supervisor(folder, {**self._env, **launch.secrets, **lease.env}, locks)
+            env = {**self._env, **launch.secrets, **lease.env}
+            child = start_supervisor(folder, env, locks, self._account)
         self._children.append(child)
         process = processes.look_up(child.pid)
         return f"{socket.gethostname()} {child.pid} {process.born if process else 0}"

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from testyard.executors import slurm_commands as slurm
+from testyard.executors.account import OWN_ACCOUNT, Account
 from testyard.executors.protocol import Launch, Refused, Status, Waiting
 from testyard.model.run import Attempt
 from testyard.worker.folder import AttemptFolder
@@ -40,7 +41,8 @@ _UNREACHABLE = "for Slurm's controller to answer"
 
 
 class SlurmExecutor:
-    def __init__(self, env: Mapping[str, str], clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, env: Mapping[str, str], clock: Callable[[], float] = time.monotonic, account: Account = OWN_ACCOUNT) -> None:
+        self._account = account
         self._env = {name: value for name, value in env.items() if not _NOT_PASSED_ON.match(name)}
         self._clock = clock
         self._jobs: dict[str, slurm.Job] = {}
@@ -80,9 +82,10 @@ class SlurmExecutor:
         folder = AttemptFolder(launch.attempt.folder)
         with _receipt(folder.path).open("w+") as receipt:
             fcntl.flock(receipt, fcntl.LOCK_EX)
+            self._account.hand_over(folder.path)
             try:
                 subprocess.run(
-                    command,
+                    [*self._account.prefix, *command],
                     env={**self._env, **launch.secrets},
                     stdin=subprocess.DEVNULL,
                     stdout=receipt,
@@ -180,7 +183,7 @@ class SlurmExecutor:
         env = {k: v for k, v in self._env.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
         try:
             done = subprocess.run(
-                command,
+                [*self._account.prefix, *command],
                 env=env,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
