@@ -1,7 +1,8 @@
 """Everything that planning may know about a repository. Lists are read when first asked for."""
 
 import contextlib
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from testyard.catalog.pools import facts_of, read_pools
 from testyard.catalog.scripts import read_script
 from testyard.catalog.stages import Definition, read_defaults, read_stages
 from testyard.catalog.toml import Document, key_types
+from testyard.catalog.triggers import read_triggers
 from testyard.model.entry import Entry
 from testyard.model.errors import Source, UsageError, suggest
 from testyard.model.stage import Checkout, FoundGpus, Pool, Stage, platform_names
@@ -31,15 +33,25 @@ class Catalog:
         site: Path | None = None,
         start: str = ".",
         find_gpus: Callable[[], FoundGpus | None] = lambda: None,
+        server_pools: Mapping[str, Pool] | None = None,
     ) -> None:
-        """`start` is where pytest runs if there is no config: the user's folder, within `root`."""
+        """`start` is where pytest runs if there is no config: the user's folder, within `root`.
+
+        With `server_pools`, the tree's own pools do not count, and no file outside it is read.
+        """
         self.root = root
-        self.has_config = (root / CONFIG).exists()
+        self._is_confined = server_pools is not None
+        self.has_config = self._file(CONFIG).exists()
         self.start = None if self.has_config else start
         config = Document.read(root / CONFIG, CONFIG) if self.has_config else Document("", CONFIG)
-        config.top.allow_only(["tests", "pool", "template", "stage", "checkout"], CONFIG)
+        config.top.allow_only(["tests", "pool", "template", "stage", "checkout", "trigger"], CONFIG)
+        self.triggers = read_triggers(config)
         self.checkout = read_checkout(config)
-        self.pools = read_pools(config, Document.read(site, shown(site, root)) if site else None)
+        if server_pools is None:
+            overrides = Document.read(site, shown(site, root)) if site else None
+            self.pools = read_pools(config, overrides)
+        else:
+            self.pools = {"local": Pool(name="local"), **server_pools}
         self._defaults = read_defaults(config)
         self._definitions = {
             one.stage.name: one for one in read_stages(config, self._defaults, self.pools)
@@ -53,13 +65,32 @@ class Catalog:
             found = find_gpus()
             self.pools |= {pool.name: structs.replace(pool, found=found) for pool in bare}
 
+    def _file(self, name: str) -> Path:
+        self._confine(self.root / name, name)
+        return self.root / name
+
+    def _expand(self, patterns: tuple[str, ...]) -> list[Path]:
+        for pattern in patterns if self._is_confined else ():
+            self._confine(self.root / pattern, pattern)  # before anything is walked
+            for path in expand(self.root, (pattern,)):
+                self._confine(path, pattern)
+        return expand(self.root, patterns)
+
+    def _confine(self, path: Path, name: str) -> None:
+        """Errors quote the lines of a file, and would put those of the server's in a comment."""
+        if self._is_confined:
+            real, root = Path(os.path.realpath(path)), self.root.resolve()
+            if not real.is_relative_to(root) or ".git" in real.relative_to(root).parts:
+                fix = "The server follows no path or link out of the tested files."
+                raise UsageError(f"{name!r} leads outside the repository", fix)
+
     def _with_gpus(self, stage: Stage) -> Stage:
         """A stage of scripts takes as many GPUs as the greediest asks for, if a node has them."""
         pool = self.pool(stage)
         if not stage.scripts or stage.gpus is not None or not pool.has_gpus:
             return stage
         asked = []
-        for path in expand(self.root, stage.scripts):
+        for path in self._expand(stage.scripts):
             with contextlib.suppress(UsageError):  # it concerns only those who plan this stage
                 asked.append(self._script(path).gpus or 1)
         possible = [gpus for gpus in asked if gpus <= (pool.gpus_per_node or gpus)]
@@ -76,7 +107,7 @@ class Catalog:
         is_bare = not (
             stage.tests or stage.list or stage.scripts or stage.is_command or stage.needs
         )
-        if is_bare and not (self.root / stage.root).is_dir():
+        if is_bare and not self._file(stage.root).is_dir():
             fix = f"Give it relative to {CONFIG}."
             source = self.definition(stage).source_of("root")
             raise UsageError(f"there is no folder {stage.root!r}", fix, source)
@@ -87,7 +118,7 @@ class Catalog:
         patterns = self._defaults["lists"].value if "lists" in self._defaults else ()
         waivers = {self.root / stage.waivers for stage in self.stages if stage.waivers}
         files: dict[str, list[TestList] | UsageError] = {}
-        for path in expand(self.root, patterns):
+        for path in self._expand(patterns):
             name = shown(path, self.root)
             try:
                 files[name] = [] if path in waivers else read_lists(path, name)
@@ -113,7 +144,7 @@ class Catalog:
                 raise found.errors[0]
             return found.blocks
         if stage.scripts:
-            entries = tuple(map(self._script, expand(self.root, stage.scripts)))
+            entries = tuple(map(self._script, self._expand(stage.scripts)))
             return (Block(definition.source_of("scripts"), (), entries),)
         if stage.tests:
             setting = definition.settings["tests"]
@@ -166,7 +197,7 @@ class Catalog:
         if not stage.waivers:
             return []
         if stage.waivers not in self._waivers:
-            path = self.root / stage.waivers
+            path = self._file(stage.waivers)
             if not path.exists():
                 source = self.definition(stage).source_of("waivers")
                 raise UsageError(f"there is no file {stage.waivers}", "It may be empty.", source)
@@ -185,7 +216,7 @@ class Catalog:
         return waivers
 
     def durations(self, stage: Stage) -> dict[str, float]:
-        path = self.root / (stage.durations or Path(stage.root, _DEFAULT_DURATIONS))
+        path = self._file(stage.durations or str(Path(stage.root, _DEFAULT_DURATIONS)))
         if path not in self._durations:
             found = read_durations(path, shown(path, self.root)) if path.exists() else {}
             self._durations[path] = found

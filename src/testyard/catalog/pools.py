@@ -1,10 +1,11 @@
 """`[pool.*]` tables, and the facts that list conditions are held against."""
 
 import re
+from collections.abc import Iterator
 
 from testyard.catalog.gpus import find_gpu, gpu_models
 from testyard.catalog.toml import Document, Setting, key_types, merge_settings
-from testyard.model.errors import UsageError, suggest
+from testyard.model.errors import Source, UsageError, suggest
 from testyard.model.stage import Fact, Pool, Stage
 from testyard.model.units import MIB
 
@@ -23,6 +24,14 @@ def read_pools(config: Document, site: Document | None) -> dict[str, Pool]:
             own = table.settings(_KEYS, f"[pool.{name}]")
             settings[name] = merge_settings([settings.get(name, {}), own])
     return {name: _pool(name, keys) for name, keys in settings.items()}
+
+
+def read_server_pools(config: Document) -> Iterator[tuple[Pool, bool, Source]]:
+    """Each with whether it is marked `trusted`."""
+    for name, table in config.top.named_tables("pool").items():
+        settings = table.settings(_KEYS | {"trusted": bool}, f"[pool.{name}]")
+        trusted = settings.pop("trusted", None)
+        yield _pool(name, settings), bool(trusted and trusted.value), table.source
 
 
 def _pool(name: str, settings: dict[str, Setting]) -> Pool:
