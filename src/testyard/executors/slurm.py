@@ -41,7 +41,12 @@ _UNREACHABLE = "for Slurm's controller to answer"
 
 
 class SlurmExecutor:
-    def __init__(self, env: Mapping[str, str], clock: Callable[[], float] = time.monotonic, account: Account = OWN_ACCOUNT) -> None:
+    def __init__(
+        self,
+        env: Mapping[str, str],
+        clock: Callable[[], float] = time.monotonic,
+        account: Account = OWN_ACCOUNT,
+    ) -> None:
         self._account = account
         self._env = {name: value for name, value in env.items() if not _NOT_PASSED_ON.match(name)}
         self._clock = clock

@@ -6,6 +6,7 @@ from sqlalchemy import (
     Column,
     Double,
     ForeignKey,
+    Index,
     Integer,
     LargeBinary,
     MetaData,
@@ -88,7 +89,7 @@ tests = Table(
     Column("repository", Text, nullable=False),
     Column("stage", Text, nullable=False),
     Column("name", Text, nullable=False),
-    UniqueConstraint("repository", "stage", "name", name="uq_tests"),
+    Index("ix_tests_stage", "repository", "stage"),  # a name can be too long for PostgreSQL's
 )
 
 results = Table(
@@ -124,4 +125,76 @@ history = Table(
     Column("field", Text, primary_key=True),
     Column("name", Text, primary_key=True),
     Column("value", Text, nullable=False),
+)
+
+# The rest is the server's.
+
+inbox = Table(
+    "inbox",
+    metadata,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("repository", Text, nullable=False),
+    Column("event", LargeBinary, nullable=False),
+    Column("received", Double, nullable=False),
+)
+
+sightings = Table(
+    "sightings",
+    metadata,
+    Column("repository", Text, primary_key=True),
+    Column("kind", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("value", Text, nullable=False),
+)
+
+pipelines = Table(
+    "pipelines",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("repository", Text, nullable=False),
+    Column("pull", Integer, index=True),
+    Column("head", Text, nullable=False, index=True),
+    Column("purpose", Text, nullable=False),
+    Column("order", Text, nullable=False),
+    Column("phase", Text, nullable=False, index=True),
+    Column("created", Double, nullable=False),
+    Column("run", Integer, ForeignKey("runs.id")),
+    Column("tested", Text),
+    Column("reports", Boolean, nullable=False),
+    Column("stopped", Text),
+    Column("full_pass", Boolean, nullable=False),
+)
+
+outbox = Table(
+    "outbox",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("repository", Text, nullable=False),
+    Column("key", Text, nullable=False),
+    Column("pull", Integer),
+    Column("sha", Text),
+    Column("body", Text, nullable=False),
+    Column("version", Integer, nullable=False),
+    Column("rank", Integer, nullable=False),
+    Column("is_due", Boolean, nullable=False, index=True),
+    Column("marker", Text, nullable=False),
+    Column("comment", BigInteger),
+    Column("tried", Double),
+    UniqueConstraint("repository", "key", name="uq_outbox"),
+)
+
+audit = Table(
+    "audit",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("at", Double, nullable=False),
+    Column("repository", Text, nullable=False),
+    Column("pull", Integer),
+    Column("sha", Text, nullable=False, index=True),
+    Column("branch", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("ground", Text, nullable=False),
+    Column("who", Text),
+    Column("run", Integer),
+    Column("text", Text, nullable=False),
 )

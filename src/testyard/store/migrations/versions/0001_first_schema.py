@@ -9,6 +9,22 @@ down_revision = None
 
 def upgrade() -> None:
     op.create_table(
+        "audit",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("at", sa.Double(), nullable=False),
+        sa.Column("repository", sa.Text(), nullable=False),
+        sa.Column("pull", sa.Integer(), nullable=True),
+        sa.Column("sha", sa.Text(), nullable=False),
+        sa.Column("branch", sa.Text(), nullable=False),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("ground", sa.Text(), nullable=False),
+        sa.Column("who", sa.Text(), nullable=True),
+        sa.Column("run", sa.Integer(), nullable=True),
+        sa.Column("text", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index(op.f("ix_audit_sha"), "audit", ["sha"], unique=False)
+    op.create_table(
         "environments",
         sa.Column("digest", sa.Text(), nullable=False),
         sa.Column("packages", sa.Text(), nullable=False),
@@ -23,6 +39,32 @@ def upgrade() -> None:
         sa.Column("value", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("repository", "hardware", "field", "name"),
     )
+    op.create_table(
+        "inbox",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("repository", sa.Text(), nullable=False),
+        sa.Column("event", sa.LargeBinary(), nullable=False),
+        sa.Column("received", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_table(
+        "outbox",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("repository", sa.Text(), nullable=False),
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("pull", sa.Integer(), nullable=True),
+        sa.Column("sha", sa.Text(), nullable=True),
+        sa.Column("body", sa.Text(), nullable=False),
+        sa.Column("version", sa.Integer(), nullable=False),
+        sa.Column("rank", sa.Integer(), nullable=False),
+        sa.Column("is_due", sa.Boolean(), nullable=False),
+        sa.Column("marker", sa.Text(), nullable=False),
+        sa.Column("comment", sa.BigInteger(), nullable=True),
+        sa.Column("tried", sa.Double(), nullable=True),
+        sa.PrimaryKeyConstraint("id"),
+        sa.UniqueConstraint("repository", "key", name="uq_outbox"),
+    )
+    op.create_index(op.f("ix_outbox_is_due"), "outbox", ["is_due"], unique=False)
     op.create_table(
         "runs",
         sa.Column("id", sa.Integer(), nullable=False),
@@ -51,14 +93,22 @@ def upgrade() -> None:
     )
     op.create_index(op.f("ix_runs_repository"), "runs", ["repository"], unique=False)
     op.create_table(
+        "sightings",
+        sa.Column("repository", sa.Text(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("value", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("repository", "kind", "name"),
+    )
+    op.create_table(
         "tests",
         sa.Column("id", sa.Integer(), nullable=False),
         sa.Column("repository", sa.Text(), nullable=False),
         sa.Column("stage", sa.Text(), nullable=False),
         sa.Column("name", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
-        sa.UniqueConstraint("repository", "stage", "name", name="uq_tests"),
     )
+    op.create_index("ix_tests_stage", "tests", ["repository", "stage"], unique=False)
     op.create_table(
         "attempts",
         sa.Column("run", sa.Integer(), nullable=False),
@@ -88,6 +138,30 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("run", "shard", "number"),
     )
     op.create_index(op.f("ix_attempts_faulty_node"), "attempts", ["faulty_node"], unique=False)
+    op.create_table(
+        "pipelines",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("repository", sa.Text(), nullable=False),
+        sa.Column("pull", sa.Integer(), nullable=True),
+        sa.Column("head", sa.Text(), nullable=False),
+        sa.Column("purpose", sa.Text(), nullable=False),
+        sa.Column("order", sa.Text(), nullable=False),
+        sa.Column("phase", sa.Text(), nullable=False),
+        sa.Column("created", sa.Double(), nullable=False),
+        sa.Column("run", sa.Integer(), nullable=True),
+        sa.Column("tested", sa.Text(), nullable=True),
+        sa.Column("reports", sa.Boolean(), nullable=False),
+        sa.Column("stopped", sa.Text(), nullable=True),
+        sa.Column("full_pass", sa.Boolean(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["run"],
+            ["runs.id"],
+        ),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index(op.f("ix_pipelines_head"), "pipelines", ["head"], unique=False)
+    op.create_index(op.f("ix_pipelines_phase"), "pipelines", ["phase"], unique=False)
+    op.create_index(op.f("ix_pipelines_pull"), "pipelines", ["pull"], unique=False)
     op.create_table(
         "plans",
         sa.Column("run", sa.Integer(), nullable=False),

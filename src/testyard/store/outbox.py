@@ -1,0 +1,64 @@
+"""What each status and comment on the forge should say. Only the latest wording is ever sent."""
+
+import secrets
+
+from msgspec import Struct
+from sqlalchemy import Connection, insert, select, update
+
+from testyard.store.schema import outbox
+
+
+class Write(Struct, frozen=True):
+    id: int
+    pull: int | None  # for a comment
+    sha: str | None  # for a status
+    body: str
+    version: int
+    marker: str  # random; finds a comment whose creation got no answer
+    comment: int | None
+    tried: float | None  # when its creation was last attempted
+
+
+def put(
+    connection: Connection,
+    repository: str,
+    key: str,
+    body: str,
+    rank: int,
+    *,
+    pull: int | None = None,
+    sha: str | None = None,
+) -> None:
+    """Lower ranks are sent first."""
+    this = (outbox.c.repository == repository, outbox.c.key == key)
+    before = connection.scalar(select(outbox.c.body).where(*this))
+    values = {"body": body, "rank": rank, "is_due": True}
+    if before is None:
+        fixed = {"repository": repository, "key": key, "pull": pull, "sha": sha}
+        new = insert(outbox).values(**fixed, **values, version=1, marker=secrets.token_hex(8))
+        connection.execute(new)
+    elif before != body:
+        connection.execute(
+            update(outbox).where(*this).values(**values, version=outbox.c.version + 1)
+        )
+
+
+def due(connection: Connection, repository: str) -> list[int]:
+    query = select(outbox.c.id).where(outbox.c.repository == repository, outbox.c.is_due)
+    return list(connection.scalars(query.order_by(outbox.c.rank, outbox.c.id)))
+
+
+def get(connection: Connection, write: int) -> Write:
+    query = select(*(outbox.c[name] for name in Write.__struct_fields__))
+    return Write(*connection.execute(query.where(outbox.c.id == write)).one())
+
+
+def note_comment(connection: Connection, write: int, comment: int | None, tried: float) -> None:
+    this = update(outbox).where(outbox.c.id == write)
+    connection.execute(this.values(comment=comment, tried=tried))
+
+
+def settle(connection: Connection, write: Write) -> None:
+    """It stays due if it was reworded meanwhile."""
+    this = update(outbox).where(outbox.c.id == write.id, outbox.c.version == write.version)
+    connection.execute(this.values(is_due=False))

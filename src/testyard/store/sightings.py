@@ -1,0 +1,62 @@
+"""What the bot last saw of a repository's pull requests and branches."""
+
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+from sqlalchemy import Connection, delete, insert, select
+
+from testyard.store.schema import sightings
+
+
+class Head(Struct):
+    """Two upper bounds on when it was pushed, in whole seconds."""
+
+    updated: int  # the pull request's time of change, by the forge's clock
+    recorded: int  # when the server learnt of it
+
+
+class SeenPull(Struct):
+    head: str = ""
+    base_ref: str = ""
+    labels: tuple[str, ...] = ()
+    is_open: bool = False
+    is_draft: bool = False
+    heads: dict[str, Head] = {}
+    approved: str | None = None
+    last_command: int = 0  # the id of its comment
+
+
+class SeenBranch(Struct):
+    sha: str | None = None
+
+
+class Cursor(Struct):
+    """How far polling, or a schedule, has come."""
+
+    began: float = 0
+    reached: float = 0
+
+
+Seen = TypeVar("Seen", SeenPull, SeenBranch, Cursor)
+
+
+def load(connection: Connection, repository: str, kind: type[Seen], name: object) -> Seen:
+    query = select(sightings.c.value).filter_by(**_key(repository, kind, name))
+    return msgspec.json.decode(connection.scalar(query) or "{}", type=kind)
+
+
+def load_all(connection: Connection, repository: str, kind: type[Seen]) -> dict[str, Seen]:
+    query = select(sightings.c.name, sightings.c.value)
+    rows = connection.execute(query.filter_by(repository=repository, kind=kind.__name__))
+    return {name: msgspec.json.decode(value, type=kind) for name, value in rows}
+
+
+def save(connection: Connection, repository: str, name: object, seen: Seen) -> None:
+    key = _key(repository, type(seen), name)
+    connection.execute(delete(sightings).filter_by(**key))
+    connection.execute(insert(sightings).values(**key, value=msgspec.json.encode(seen).decode()))
+
+
+def _key(repository: str, kind: type, name: object) -> dict[str, str]:
+    return {"repository": repository, "kind": kind.__name__, "name": str(name)}
