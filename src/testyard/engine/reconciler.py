@@ -33,7 +33,15 @@ _CANCELLED, _LOST = b"cancelled", b"lost"  # why a folder says to stop
 class Reconciler:
     """For the holder of the run's lease."""
 
-    def __init__(self, database: Database, run: Run, executors: Mapping[str, Executor]) -> None:
+    def __init__(
+        self,
+        database: Database,
+        run: Run,
+        executors: Mapping[str, Executor],
+        secrets: Mapping[str, str] | None = None,
+    ) -> None:
+        """Of the `secrets`, a job gets those that its stage names."""
+        self._secrets = secrets or {}
         self._database = database
         self._runs = Runs(database)
         self._run = run
@@ -196,7 +204,8 @@ class Reconciler:
         avoid = {*avoided, *nodes_tried(shard.attempts)}
         slots = self._run.plan.request.slots or 1
         hold = self._supplier.hold(stage)
-        return executor.launch(Launch(attempt, stage, shard.shard, avoid, hold, slots))
+        secrets = {k: v for k, v in self._secrets.items() if k in stage.stage.secrets}
+        return executor.launch(Launch(attempt, stage, shard.shard, avoid, hold, slots, secrets))
 
     def _next_attempt(self, shard: ShardState, state: AttemptState) -> Attempt:
         number = len(shard.attempts) + 1

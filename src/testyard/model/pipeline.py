@@ -52,5 +52,6 @@ class Pipeline(Struct, frozen=True, kw_only=True):
     run: int | None = None
     tested: Tested | None = None
     reports: bool = False  # it, and nothing newer, writes its commit's status
-    stopped: str | None = None  # why, as Markdown
+    stopped: str | None = None  # why
     full_pass: bool = False
+    has_failed: bool = False

@@ -10,7 +10,7 @@ from testyard.model.pipeline import Order, Phase, Pipeline, Tested
 from testyard.store.schema import pipelines
 
 
-def add(connection: Connection, repository: str, order: Order) -> None:
+def add(connection: Connection, repository: str, order: Order, reports: bool) -> None:
     new = insert(pipelines).values(
         repository=repository,
         pull=order.pull,
@@ -19,14 +19,15 @@ def add(connection: Connection, repository: str, order: Order) -> None:
         order=msgspec.json.encode(order).decode(),
         phase=Phase.WAITING,
         created=time.time(),
-        reports=False,
+        reports=reports,
         full_pass=False,
+        has_failed=False,
     )
     connection.execute(new)
 
 
 def find(
-    connection: Connection, phases: Collection[Phase] = Phase, **equal: object
+    connection: Connection, phases: Collection[Phase] = tuple(Phase), **equal: object
 ) -> list[Pipeline]:
     """Oldest first."""
     query = select(pipelines).where(pipelines.c.phase.in_(list(phases))).filter_by(**equal)
@@ -42,6 +43,7 @@ def find(
             reports=row.reports,
             stopped=row.stopped,
             full_pass=row.full_pass,
+            has_failed=row.has_failed,
         )
         for row in connection.execute(query.order_by(pipelines.c.id))
     ]

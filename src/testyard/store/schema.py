@@ -163,6 +163,7 @@ pipelines = Table(
     Column("reports", Boolean, nullable=False),
     Column("stopped", Text),
     Column("full_pass", Boolean, nullable=False),
+    Column("has_failed", Boolean, nullable=False),
 )
 
 outbox = Table(

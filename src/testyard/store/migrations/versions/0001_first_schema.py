@@ -153,6 +153,7 @@ def upgrade() -> None:
         sa.Column("reports", sa.Boolean(), nullable=False),
         sa.Column("stopped", sa.Text(), nullable=True),
         sa.Column("full_pass", sa.Boolean(), nullable=False),
+        sa.Column("has_failed", sa.Boolean(), nullable=False),
         sa.ForeignKeyConstraint(
             ["run"],
             ["runs.id"],

@@ -1,0 +1,38 @@
+"""Which commit a comment speaks of. A push can land between a comment and its delivery."""
+
+from testyard.forge.values import Comment, PullRequest
+from testyard.store.sightings import Head, SeenPull
+
+
+def note_head(seen: SeenPull, pull: PullRequest, when: float) -> None:
+    updated = int(pull.updated.timestamp())
+    # The later of two clocks, so that a slow one cannot date a head back.
+    now = Head(updated, max(int(when), updated))
+    known = seen.heads.get(pull.head_sha, now)
+    seen.heads[pull.head_sha] = Head(min(known.updated, updated), min(known.recorded, now.recorded))
+
+
+def why_not_approved(sha: str, seen: SeenPull, comment: Comment) -> str | None:
+    """For `/ok to test SHA`. No reply spells out a commit, lest it be pasted unreviewed."""
+    if sha == seen.head:
+        return None
+    if not seen.head.startswith(sha):
+        return f"`{sha}` is not this pull request's head. Review the head, and approve that."
+    if sum(head.startswith(sha) for head in seen.heads) > 1:
+        return (
+            f"More than one head has begun with `{sha}`. Review the head, and give its whole SHA."
+        )
+    if seen.heads[seen.head].recorded > comment.created.timestamp():
+        return (
+            f"I had not seen `{sha}` before this comment, and a short SHA can be forged. "
+            "Give the whole SHA of the commit that you have reviewed."
+        )
+    return None
+
+
+def was_head_at(comment: Comment, seen: SeenPull, is_fork: bool) -> bool:
+    """Whether a command that names no commit can be taken to mean the present head."""
+    head, written = seen.heads[seen.head], comment.created.timestamp()
+    if is_fork:  # where someone may be waiting to push in the very second
+        return seen.approved == seen.head or head.recorded < written
+    return head.updated <= written

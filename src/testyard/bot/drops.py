@@ -1,0 +1,66 @@
+"""What a pull request takes away from the testing that its base asks for."""
+
+import contextlib
+from collections.abc import Iterator
+from datetime import date
+
+from msgspec import Struct
+
+from testyard.catalog.catalog import Catalog
+from testyard.model.errors import UsageError
+from testyard.model.stage import Stage
+
+# Those keys by which a stage can come to test less, or less often.
+_DECISIVE = (
+    *("command", "dockerfile", "args", "root", "roots", "pool", "gpus", "kind", "tier"),
+    *("on_request", "when_changed", "skip_when_only", "allow_failure", "fail_on_skip"),
+    *("retries", "requires_label"),
+)
+
+
+class Coverage(Struct, frozen=True):
+    stage: Stage
+    entries: frozenset[str] | None  # None: its lists cannot be read
+    waived: frozenset[str]
+
+
+def coverage_of(catalog: Catalog, today: date) -> dict[str, Coverage]:
+    found = {stage.name: Coverage(stage, None, frozenset()) for stage in catalog.stages}
+    for stage in catalog.stages:
+        with contextlib.suppress(UsageError):  # it is reported if the stage is selected
+            entries = catalog.entries(stage)
+            waived = frozenset(
+                line.id
+                for line in (*entries, *([] if stage.is_command else catalog.waivers(stage)))
+                if (line.skip, line.xfail, line.unstable) != (None, None, None)
+                if not line.has_expired(today)
+            )
+            found[stage.name] = Coverage(stage, frozenset(one.id for one in entries), waived)
+    return found
+
+
+def drops(base: dict[str, Coverage], tested: dict[str, Coverage]) -> tuple[str, ...]:
+    """One line each. A waiver that holds on many stages is told once."""
+    stages: dict[str, list[str]] = {}
+    for name, before in base.items():
+        for what in _losses(before, tested[name]) if name in tested else ["drops the stage"]:
+            stages.setdefault(what, []).append(name)
+    return tuple(
+        f"{what}: {', '.join(names[:3])}" + f" and {len(names) - 3} more" * (len(names) > 3)
+        for what, names in stages.items()
+    )
+
+
+def _losses(before: Coverage, after: Coverage) -> Iterator[str]:
+    for key in _DECISIVE:
+        if getattr(before.stage, key) != getattr(after.stage, key):
+            yield f"changes {key}"
+    if before.entries is None:
+        return
+    if after.entries is None:
+        yield "breaks the lists or waivers"
+        return
+    if after.entries and not before.entries:
+        yield "names its tests, where it ran all that pytest found"
+    yield from (f"drops {entry}" for entry in sorted(before.entries - after.entries))
+    yield from (f"waives {entry}" for entry in sorted(after.waived - before.waived))

@@ -1,0 +1,123 @@
+"""Carries out the commands in comments: each once, and those of a pull request in order."""
+
+import time
+
+from msgspec import structs
+from sqlalchemy import Connection
+
+from testyard.bot.approval import was_head_at, why_not_approved
+from testyard.bot.commands import Command, Help, Kill, Mistake, OkToTest, ReusePipeline, Run, Skip
+from testyard.bot.grammar import HELP, parse_comment
+from testyard.bot.lifecycle import order_for, silence_others, start, stop
+from testyard.bot.posts import MARKER, record, say, set_status
+from testyard.bot.pulls import NEEDS_APPROVAL, catch_up
+from testyard.bot.served import Served
+from testyard.bot.triggers import Triggers
+from testyard.forge.values import Comment, PullRequest, StatusState
+from testyard.report.markdown_text import inline_code
+from testyard.store import sightings
+from testyard.store.sightings import Cursor, SeenPull
+
+_MAYBE_PUSHED_SINCE = (
+    "The head may have been pushed after this command was written, so I did nothing. "
+    "If you mean the present head, write the command again."
+)
+
+
+def command_in(comment: Comment) -> Command | Mistake | None:
+    return None if comment.body.startswith(MARKER) else parse_comment(comment.body)
+
+
+def obey(served: Served, triggers: Triggers, comment: Comment) -> None:
+    """Earlier commands whose events are late or lost come first."""
+    forge, number = served.forge, comment.pull_request
+    with served.database.read() as connection:
+        seen = sightings.load(connection, served.key, SeenPull, number)
+        began = sightings.load(connection, served.key, Cursor, "comments").began
+    if comment.id <= seen.last_command:
+        return
+    missed = [
+        one
+        for one in forge.comments(number)
+        if seen.last_command < one.id < comment.id
+        if one.created.timestamp() >= began and not one.is_edited
+    ]
+    pull = forge.pull_request(number)
+    catch_up(served, triggers, pull, seen, time.time())
+    for one in (*missed, comment):
+        if command := command_in(one):
+            _Turn(served, pull, seen, one).take(command)
+
+
+class _Turn:
+    """All that one command does is stored at once, with the mark that it has been done."""
+
+    def __init__(self, served: Served, pull: PullRequest, seen: SeenPull, comment: Comment) -> None:
+        self._served = served
+        self._pull = pull
+        self._seen = seen
+        self._comment = comment
+        self._writer = comment.author
+        self._order = order_for(pull, comment.author)
+
+    def take(self, command: Command | Mistake) -> None:
+        served, number = self._served, self._pull.number
+        can_write = served.forge.permission(self._writer).can_write
+        refusal = self._refusal(command) if can_write else None
+        with served.write() as connection:
+            if not can_write:  # once, or anyone could use up the bot's quota of comments
+                reply = f"{inline_code(self._writer)} has no write access, which commands need."
+                say(connection, served, number, f"stranger {self._writer}", reply)
+            elif answer := refusal or self._act(connection, command):
+                say(connection, served, number, f"reply {self._comment.id}", answer)
+            self._seen.last_command = self._comment.id
+            sightings.save(connection, served.key, number, self._seen)
+
+    def _refusal(self, command: Command | Mistake) -> str | None:
+        pull, seen = self._pull, self._seen
+        if isinstance(command, Mistake | Help | Kill):
+            return None
+        if not seen.is_open:
+            return f"This pull request is {pull.state}."
+        if isinstance(command, OkToTest):
+            return why_not_approved(command.sha, seen, self._comment)
+        if isinstance(command, Skip) and not self._served.may_override(self._writer):
+            return f"{inline_code(self._writer)} is not among those who may override the gate."
+        if isinstance(command, Run):
+            if not pull.is_fork or seen.approved == seen.head:
+                return None
+            if not self._served.forge.permission(pull.author).can_write:
+                return NEEDS_APPROVAL
+        return None if was_head_at(self._comment, seen, pull.is_fork) else _MAYBE_PUSHED_SINCE
+
+    def _act(self, connection: Connection, command: Command | Mistake) -> str | None:
+        """Returns the reply. A pipeline speaks for itself."""
+        served, order = self._served, self._order
+        if isinstance(command, Mistake | Help):
+            return command.reply if isinstance(command, Mistake) else HELP
+        verb = {Kill: "killed it", Skip: "skipped testing", ReusePipeline: "reused a pipeline"}
+        why = f"{self._writer} {verb.get(type(command), 'started another run')}"
+        stopped = stop(connection, served, why, pull=order.pull)
+        match command:
+            case Kill():
+                runs = [f"run {one.run}" if one.run else "a run about to start" for one in stopped]
+                return f"Cancelled {', '.join(runs)}." if runs else "Nothing is running."
+            case Skip(reason):
+                silence_others(connection, served, order)
+                text = f"Override by {self._writer}, untested: {reason}"
+                set_status(connection, served, order, StatusState.SUCCESS, text, ground="override")
+                return (
+                    f"**Override.** {inline_code(self._writer)} passed the gate of "
+                    f"{order.head[:10]} without testing: {inline_code(reason, 1000)}"
+                )
+            case ReusePipeline():
+                may_override = served.may_override(self._writer)
+                order = structs.replace(order, reuses_pass=True, may_override=may_override)
+            case OkToTest():
+                self._seen.approved = order.head
+                text = f"Approved by {self._writer}"
+                record(connection, served, order, "approved", text, ground="approval")
+            case Run(selection):
+                order = structs.replace(order, selection=selection)
+        start(connection, served, order)
+        return None

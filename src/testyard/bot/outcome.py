@@ -1,0 +1,65 @@
+"""Tells how a pipeline's run stands, and how it ended."""
+
+import logging
+from collections.abc import Sequence
+
+from testyard.bot.posts import say, set_status, title_of
+from testyard.bot.served import Served
+from testyard.bot.triage import triage
+from testyard.forge.values import StatusState
+from testyard.model.pipeline import Phase, Pipeline
+from testyard.model.plan import Plan
+from testyard.model.results import Report, Verdict
+from testyard.model.run import Progress
+from testyard.report.pipeline_comment import Group, View, pipeline_comment, tally
+from testyard.store import pipelines
+
+_STATES = {Verdict.PASSED: StatusState.SUCCESS, Verdict.FAILED: StatusState.FAILURE}
+_log = logging.getLogger(__name__)
+
+
+def tell_progress(
+    served: Served,
+    pipeline: Pipeline,
+    plan: Plan,
+    report: Report,
+    progress: Progress,
+    news: Sequence[str],
+) -> None:
+    if pipeline.order.pull:
+        groups = _groups(served, pipeline, report)
+        text = pipeline_comment(View(pipeline, plan, report, groups, progress, news))
+        with served.write() as connection:
+            key = f"pipeline {pipeline.id}"
+            say(connection, served, pipeline.order.pull, key, text, can_wait=True)
+
+
+def conclude(served: Served, pipeline: Pipeline, plan: Plan, report: Report) -> None:
+    order, verdict, run = pipeline.order, report.verdict, pipeline.run
+    groups = _groups(served, pipeline, report) if order.pull else []
+    is_full = not (plan.partial or plan.simulated)
+    ending = "is incomplete" if verdict is Verdict.INCOMPLETE else verdict
+    text = f"Run {run} {ending}: {tally(report.tests)}"
+    with served.write() as connection:
+        # Read again, since a command may have stopped it this very moment.
+        now = pipelines.change(
+            connection,
+            pipeline.id,
+            phase=Phase.ENDED,
+            full_pass=is_full and verdict is Verdict.PASSED,
+            has_failed=verdict is Verdict.FAILED,
+        )
+        if now.reports and is_full:
+            state = _STATES.get(verdict, StatusState.ERROR)
+            ground = "run" if state is StatusState.SUCCESS else ""
+            set_status(connection, served, order, state, text, run=run, ground=ground)
+        if order.pull:
+            comment = pipeline_comment(View(now, plan, report, groups))
+            say(connection, served, order.pull, f"pipeline {now.id}", comment)
+    if not (now.reports and order.pull):
+        _log.info("%s: %s", title_of(served, order), text)
+
+
+def _groups(served: Served, pipeline: Pipeline, report: Report) -> list[Group]:
+    with served.database.read() as connection:
+        return triage(connection, served.key, pipeline.order.branch, report.tests)

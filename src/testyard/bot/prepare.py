@@ -1,0 +1,87 @@
+"""Takes a waiting pipeline to its run, to the reuse of an earlier pass, or to a refusal."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+from sqlalchemy import Connection
+
+from testyard.bot.posts import say, set_status, title_of
+from testyard.bot.reuse_pipeline import reuse_pipeline
+from testyard.bot.served import Served
+from testyard.bot.workshop import Workshop
+from testyard.forge.values import StatusState
+from testyard.model.errors import UsageError
+from testyard.model.pipeline import Phase, Pipeline
+from testyard.report.pipeline_comment import refusal_comment
+from testyard.store import pipelines
+from testyard.store.database import StoreError
+
+CHECKOUTS = "checkouts"
+_log = logging.getLogger(__name__)
+
+
+class _Overtaken(Exception):
+    """The pipeline was stopped while it was being prepared."""
+
+
+def prepare(served: Served, pipeline: Pipeline) -> None:
+    """Safe to repeat, after an error or a crash: nothing is stored before the last step."""
+    with tempfile.TemporaryDirectory(dir=served.database.home / CHECKOUTS) as folder:
+        try:
+            _prepare(served, pipeline, Workshop(served, pipeline, Path(folder)))
+        except _Overtaken:
+            return
+        except StoreError:
+            raise
+        except UsageError as error:
+            refuse(served, pipeline, str(error).replace(f"{folder}/", ""))
+
+
+def _prepare(served: Served, pipeline: Pipeline, workshop: Workshop) -> None:
+    order = pipeline.order
+    tested = workshop.make_tree()
+    if order.reuses_pass:
+        reuse_pipeline(served, pipeline, tested)
+        return
+    _check_reuse_from(served, pipeline)
+    plan, tested = workshop.plan(tested)
+
+    def begin(connection: Connection, run: int) -> None:
+        now = pipelines.get(connection, pipeline.id)
+        if now.phase is not Phase.WAITING:
+            raise _Overtaken
+        reports = now.reports and not (plan.partial or plan.simulated)
+        state = {"phase": Phase.RUNNING, "run": run, "tested": tested, "reports": reports}
+        pipelines.change(connection, pipeline.id, **state)
+        if reports:
+            text = f"Run {run} is under way"
+            set_status(connection, served, order, StatusState.PENDING, text, run=run)
+
+    workshop.submit(plan, tested, begin)
+    served.has_writes.set()
+
+
+def _check_reuse_from(served: Served, pipeline: Pipeline) -> None:
+    order = pipeline.order
+    if order.pull and (wanted := order.selection.reuse_from):
+        with served.database.read() as connection:
+            found = pipelines.find(connection, repository=served.key, run=wanted)
+        if not found or found[0].order.pull not in (None, order.pull):
+            raise UsageError(f"run {wanted} is none of this pull request's, nor of a branch")
+
+
+def refuse(served: Served, pipeline: Pipeline, problem: str) -> None:
+    """End a pipeline that has no run, or whose run the server cannot carry on."""
+    order = pipeline.order
+    with served.write() as connection:
+        now = pipelines.get(connection, pipeline.id)
+        if now.phase is Phase.ENDED:
+            return
+        pipelines.change(connection, pipeline.id, phase=Phase.ENDED)
+        if now.reports:
+            text = f"Not tested: {problem.splitlines()[0]}"
+            set_status(connection, served, order, StatusState.ERROR, text, run=now.run)
+        if order.pull:
+            say(connection, served, order.pull, f"pipeline {now.id}", refusal_comment(now, problem))
+    _log.warning("%s is not tested: %s", title_of(served, order), served.site.mask.text(problem))

@@ -1,0 +1,64 @@
+"""One repository that the bot serves, and all that its parts share."""
+
+import contextlib
+import re
+import threading
+from collections.abc import Iterator
+from functools import cached_property
+
+from msgspec import Struct
+from sqlalchemy import Connection
+
+from testyard.forge.address import Address
+from testyard.forge.client import Forge
+from testyard.model.stage import FoundGpus, Pool
+from testyard.store.database import Database
+from testyard.worker.masking import Mask
+from testyard.workspace.mirror import Mirror
+
+
+class Policy(Struct, frozen=True):
+    overriders: tuple[str, ...] | None = None  # None: every writer
+    secrets: dict[str, str] = {}
+
+
+class Site(Struct, frozen=True):
+    pools: dict[str, Pool]
+    python: str
+    gpus: FoundGpus | None
+    mask: Mask  # of every secret that the server knows
+
+
+class Served:
+    def __init__(self, forge: Forge, policy: Policy, site: Site, database: Database) -> None:
+        self.forge = forge
+        self.policy = policy
+        self.site = site
+        self.database = database
+        self.key = key_of(forge.address)
+        path = database.home / "mirrors" / f"{self.key}.git"
+        self.mirror = Mirror(path, forge.address.clone_url, forge.git_environment)
+        self.has_events = threading.Event()
+        self.has_orders = threading.Event()
+        self.has_writes = threading.Event()
+
+    @cached_property
+    def login(self) -> str:
+        return self.forge.login()
+
+    def may_override(self, writer: str) -> bool:
+        named = self.policy.overriders
+        return named is None or writer.lower() in map(str.lower, named)
+
+    @contextlib.contextmanager
+    def write(self) -> Iterator[Connection]:
+        """A transaction, after which those who carry out what it stored are woken."""
+        with self.database.write() as connection:
+            yield connection
+        self.has_orders.set()
+        self.has_writes.set()
+
+
+def key_of(address: Address) -> str:
+    """As a clone names its origin, so that `testyard show` finds the server's runs."""
+    return re.sub(r"^\w+://|\.git$", "", address.clone_url).replace(":", "/")

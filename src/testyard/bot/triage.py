@@ -1,0 +1,63 @@
+"""Labels failures, and groups those with one cause. No label changes a verdict."""
+
+import re
+from collections.abc import Iterable
+
+import msgspec
+from sqlalchemy import Connection
+
+from testyard.model.causes import outside_cause
+from testyard.model.results import Outcome, Result
+from testyard.report.pipeline_comment import Failure, Group
+from testyard.report.text import read_span
+from testyard.store import baselines
+from testyard.store.baselines import Precedent
+
+_MOST_LABELLED = 300  # more than a comment can show
+_EXCERPT = 4096
+_PASSES = (Outcome.PASSED, Outcome.FLAKY, Outcome.REUSED)
+_VARYING = re.compile(r"0x[0-9a-f]+|\d+\.\d+|\d{3,}|/tmp/\S+")
+
+
+class _Text(msgspec.Struct):
+    reason: str = ""
+    detail: str = ""
+
+
+def triage(
+    connection: Connection, repository: str, branch: str, results: Iterable[Result]
+) -> list[Group]:
+    """The largest group first."""
+    runs = baselines.latest_runs(connection, repository, branch)
+    groups: dict[object, Group] = {}
+    for result in [one for one in results if one.outcome.is_failure][:_MOST_LABELLED]:
+        span = result.leading_output
+        excerpt = result.detail[-_EXCERPT:] or (read_span(span, _EXCERPT) if span else "")
+        if cause := outside_cause(result.reason, excerpt):
+            label = "infrastructure"
+        else:
+            label = _label(baselines.precedents(connection, runs, result.stage, result.id), runs)
+        # The same words from the same place. A command that says nothing shares no cause.
+        place = excerpt.strip().rpartition("\n")[2] or (result.stage, result.id)
+        signature = cause or (_VARYING.sub("#", result.reason), place)
+        group = groups.setdefault(signature, Group(cause or result.reason, excerpt, []))
+        group.failures.append(Failure(result, label))
+    return sorted(groups.values(), key=lambda group: -len(group.failures))
+
+
+def _label(precedents: list[Precedent], runs: list[int]) -> str:
+    telling = [one for one in precedents if _is_telling(one)]
+    passed_on = {one.commit for one in telling if one.outcome in _PASSES}
+    failed_on = {one.commit for one in telling if one.outcome.is_failure}
+    if passed_on & failed_on or any(one.outcome is Outcome.FLAKY for one in telling):
+        return "known flaky"
+    if telling and telling[0].outcome.is_failure:
+        return f"also fails on the base (run {telling[0].run})"
+    return "new in this change" + ("" if runs else ", for all I know: the base has had no run")
+
+
+def _is_telling(precedent: Precedent) -> bool:
+    """An outage that failed a test says nothing of that test."""
+    text = msgspec.json.decode(precedent.details, type=_Text)
+    has_run = precedent.outcome.is_failure or precedent.outcome in _PASSES
+    return has_run and not outside_cause(text.reason, text.detail)

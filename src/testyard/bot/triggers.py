@@ -1,0 +1,115 @@
+"""Pipelines that start without a command. No pull request can change the triggers that it meets."""
+
+import logging
+import time
+
+from msgspec import structs
+
+from testyard.bot.flags import parse_selection
+from testyard.bot.lifecycle import start, stop
+from testyard.bot.served import Served
+from testyard.catalog.catalog import CONFIG
+from testyard.catalog.toml import Document
+from testyard.catalog.triggers import Occasion, Trigger, read_triggers
+from testyard.forge.events import MergeGroupChanged
+from testyard.model.errors import UsageError
+from testyard.model.pipeline import Order, Purpose
+from testyard.store import pipelines, sightings
+from testyard.store.sightings import Cursor, SeenBranch
+
+_log = logging.getLogger(__name__)
+
+
+def triggered(order: Order, trigger: Trigger) -> Order:
+    return structs.replace(order, selection=parse_selection(trigger.run), trigger=trigger.on)
+
+
+class Triggers:
+    def __init__(self, served: Served) -> None:
+        self._served = served
+        self._known: dict[str, tuple[str, list[Trigger]]] = {}  # by branch, with its tip
+
+    def of(self, branch: str, *occasions: Occasion) -> list[Trigger]:
+        """Those in the config at the branch's tip."""
+        tip = self._served.forge.branch_head(branch)
+        if tip is None:
+            return []
+        if branch not in self._known or self._known[branch][0] != tip:
+            self._known[branch] = tip, self._read(branch, tip)
+        return [one for one in self._known[branch][1] if one.on in occasions]
+
+    def _read(self, branch: str, tip: str) -> list[Trigger]:
+        mirror = self._served.mirror
+        mirror.fetch(f"refs/heads/{branch}", tip)
+        try:
+            text = (mirror.read(tip, CONFIG) or "").removeprefix("\ufeff")
+            triggers = read_triggers(Document(text, CONFIG))
+            check_flags(triggers)
+        except UsageError as error:
+            _log.warning("%s: no trigger of %s counts: %s", self._served.key, branch, error)
+            return []
+        return triggers
+
+    def branch_moved(self, branch: str) -> None:
+        """The forge is asked where it stands now, since events come late and twice."""
+        served, forge = self._served, self._served.forge
+        tip = forge.branch_head(branch)
+        with served.database.read() as connection:
+            if sightings.load(connection, served.key, SeenBranch, branch).sha == tip:
+                return
+        default = forge.repository().default_branch
+        found = [t for t in self.of(default, "push") if t.covers(branch)] if tip else []
+        with served.write() as connection:
+            sightings.save(connection, served.key, branch, SeenBranch(tip))
+            if tip and found:
+                start(connection, served, triggered(_branch_order(branch, tip), found[0]))
+
+    def group_changed(self, event: MergeGroupChanged) -> None:
+        served, this = self._served, {"head": event.head_sha, "purpose": Purpose.MERGE_GROUP}
+        if not event.is_waiting:
+            with served.write() as connection:
+                stop(connection, served, "it left the merge queue", **this)
+            return
+        found = [t for t in self.of(event.base_ref, "merge_group") if t.covers(event.base_ref)]
+        if not found:
+            _log.warning("%s: the merge queue waits, and no merge_group trigger", served.key)
+            return
+        order = Order(
+            purpose=Purpose.MERGE_GROUP,
+            head=event.head_sha,
+            git_ref=event.git_ref,
+            branch=event.base_ref,
+            base=event.base_sha,
+        )
+        with served.write() as connection:
+            if not pipelines.find(connection, repository=served.key, **this):
+                start(connection, served, triggered(order, found[0]))
+
+    def keep_schedules(self) -> None:
+        """Times that were missed while the server was down make one run."""
+        served, now = self._served, time.time()
+        default = served.forge.repository().default_branch
+        for trigger in self.of(default, "schedule"):
+            branch = trigger.branch or default
+            name = f"schedule {branch} {trigger.cron} {trigger.run}"
+            with served.database.read() as connection:
+                reached = sightings.load(connection, served.key, Cursor, name).reached
+            if reached and (trigger.last_due(now) or 0) <= reached:
+                continue
+            tip = served.forge.branch_head(branch) if reached else None  # a new one begins now
+            with served.write() as connection:
+                sightings.save(connection, served.key, name, Cursor(reached=now))
+                if tip:
+                    start(connection, served, triggered(_branch_order(branch, tip), trigger))
+
+
+def check_flags(triggers: list[Trigger]) -> None:
+    for trigger in triggers:
+        try:
+            parse_selection(trigger.run)
+        except UsageError as error:
+            raise UsageError(error.message, error.fix, trigger.source) from None
+
+
+def _branch_order(branch: str, tip: str) -> Order:
+    return Order(purpose=Purpose.BRANCH, head=tip, git_ref=f"refs/heads/{branch}", branch=branch)

@@ -1,0 +1,109 @@
+"""Makes the tree that a pipeline tests, in a folder of its own, and plans from it."""
+
+import contextlib
+import posixpath
+from datetime import UTC, datetime
+from pathlib import Path
+
+from msgspec import structs
+
+from testyard.bot.admission import admit
+from testyard.bot.drops import Coverage, coverage_of, drops
+from testyard.bot.served import Served
+from testyard.bot.triggers import check_flags
+from testyard.catalog.catalog import Catalog
+from testyard.engine.submit import check_runnable, submit
+from testyard.model.errors import UsageError
+from testyard.model.history import History
+from testyard.model.pipeline import Order, Pipeline, Purpose, Tested
+from testyard.model.plan import Plan
+from testyard.model.request import Request
+from testyard.planning.planner import Planner
+from testyard.store.history import load_history
+from testyard.store.runs import Alongside
+from testyard.workspace.checkout import check_out, complete
+from testyard.workspace.git import changed_paths, run_git
+from testyard.workspace.merge import merge
+from testyard.workspace.project import Project
+
+
+class Workshop:
+    """Each step raises `UsageError` for what the change's author can put right."""
+
+    def __init__(self, served: Served, pipeline: Pipeline, folder: Path) -> None:
+        self._served = served
+        self._pipeline = pipeline
+        self._order = pipeline.order
+        self._folder = folder
+        self._today = datetime.now(UTC).date()
+        self._base: dict[str, Coverage] = {}
+
+    def make_tree(self) -> Tested:
+        order, mirror, folder = self._order, self._served.mirror, self._folder
+        mirror.fetch(order.git_ref, order.head)
+        base = self._pinned_base()
+        check_out(mirror.path, base if base and order.pull else order.head, folder)
+        if order.pull:
+            with contextlib.suppress(UsageError):  # a change must be able to mend a broken base
+                self._base = coverage_of(self._read_catalog(), self._today)
+            files = {one.stage.waivers for one in self._base.values()}
+            merge(folder, order.head, {posixpath.normpath(file) for file in files if file})
+            mirror.keep(folder, str(self._pipeline.id))
+        commit, tree = run_git(folder, "rev-parse", "HEAD", "HEAD^{tree}").split()
+        return Tested(base=base, commit=commit, tree=tree)
+
+    def _pinned_base(self) -> str | None:
+        order, served = self._order, self._served
+        base = served.forge.branch_head(order.branch) if order.pull else order.base
+        if base:
+            served.mirror.fetch(f"refs/heads/{order.branch}", base)
+        elif order.pull:
+            raise UsageError(f"its base branch {order.branch} is gone")
+        return base
+
+    def _read_catalog(self) -> Catalog:
+        site = self._served.site
+        return Catalog(self._folder, find_gpus=lambda: site.gpus, server_pools=site.pools)
+
+    def plan(self, tested: Tested) -> tuple[Plan, Tested]:
+        order, served = self._order, self._served
+        self._checkout = self._read_catalog().checkout
+        if self._checkout.lfs or (self._folder / ".gitmodules").exists():
+            complete(self._folder, self._checkout, served.mirror.environment())
+        catalog = self._read_catalog()  # anew, since a submodule may hold lists
+        check_flags(catalog.triggers)
+        lost = drops(self._base, coverage_of(catalog, self._today)) if self._base else ()
+        if lost and not order.writer:
+            message = "it changes what is tested, so a trigger does not start it"
+            told = "\n".join(lost[:50])
+            raise UsageError(message, f"{told}\nA writer who agrees can comment: /bot run")
+        # A branch run is the baseline, so by default it takes nothing on trust.
+        reuse = order.selection.reuse_test or order.purpose is not Purpose.BRANCH
+        request = Request(selection=structs.replace(order.selection, reuse_test=reuse))
+        changed = changed_paths(self._folder, tested.base) if tested.base else None
+        planner = Planner(catalog, request, self._history, self._today)
+        plan = admit(planner.plan(changed), order, served, self._base)
+        check_runnable(plan)
+        return plan, structs.replace(tested, drops=lost)
+
+    def _history(self, hardware: str) -> History:
+        with self._served.database.read() as connection:
+            return load_history(connection, self._served.key, hardware)
+
+    def submit(self, plan: Plan, tested: Tested, alongside: Alongside) -> None:
+        order, served, source = self._order, self._served, Project(self._folder)
+        is_branch = order.purpose is Purpose.BRANCH
+        provenance = structs.replace(
+            source.provenance(tested.base, plan.artifact_patterns),
+            repository=served.key,
+            branch=order.branch,
+            purpose=order.purpose.value,
+            trusted=is_branch,
+            change=None if is_branch else _change_of(order),
+        )
+        home, python = Project(served.mirror.path), served.site.python
+        submit(served.database, plan, provenance, source, self._checkout, python, home, alongside)
+
+
+def _change_of(order: Order) -> str:
+    return f"pull {order.pull}" if order.pull else f"merge group {order.head}"

@@ -1,0 +1,42 @@
+from pathlib import Path
+
+import click
+
+from testyard.cli import options
+
+
+@click.command("audit")
+@click.option(
+    "--config",
+    "path",
+    required=True,
+    metavar="FILE",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The server's config.",
+)
+@click.option("--pull", type=click.IntRange(1, 2**31 - 1), help="Only this pull request.")
+@options.json_flag
+def command(path: Path, pull: int | None, as_json: bool) -> None:
+    """Show the server's audit log: each change of a gate, and each approval."""
+    from datetime import UTC, datetime
+
+    from msgspec import structs
+
+    from testyard.model.errors import UsageError
+    from testyard.report.as_json import document
+    from testyard.server.config import read_config
+    from testyard.store import audit
+    from testyard.store.database import Database
+
+    config = read_config(path)
+    if not config.state.is_dir():
+        raise UsageError(f"there is no {config.state}", "The server makes it at its first start.")
+    with Database(config.state, config.database).read() as connection:
+        entries = audit.entries(connection, **({"pull": pull} if pull else {}))
+    if as_json:
+        click.echo(document(entries=list(map(structs.asdict, entries))))
+        return
+    for one in entries:
+        when, where = datetime.fromtimestamp(one.at, UTC), f"#{one.pull}" if one.pull else ""
+        what = f"{one.sha[:10]} {one.state:8} {one.text}"
+        click.echo(f"{when:%Y-%m-%dT%H:%M:%SZ} {one.repository}{where} {what}")

@@ -1,0 +1,190 @@
+"""A pipeline's one comment. All that users wrote is set as code."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from testyard.model.pipeline import Pipeline
+from testyard.model.plan import Plan, StagePlan
+from testyard.model.results import Outcome, Report, Result, Severity, Verdict
+from testyard.model.run import Progress
+from testyard.model.units import count, format_duration
+from testyard.report.markdown_text import code_block, inline_code, table_cell
+from testyard.report.reproduce import reproduce
+
+# With these shares the comment stays below GitHub's limit, and is never cut inside a fence.
+_STAGES_ROOM, _FAILURES_ROOM, _LIST_ROOM = 14_000, 28_000, 6_000
+_TESTS_A_GROUP, _EXCERPT_LINES = 8, 20
+_VERDICTS = {Verdict.INCOMPLETE: "is incomplete", Verdict.CANCELLED: "was cancelled"}
+
+
+class Failure(Struct, frozen=True):
+    result: Result
+    label: str
+
+
+class Group(Struct, frozen=True):
+    cause: str
+    excerpt: str
+    failures: list[Failure]
+
+
+class View(Struct, frozen=True):
+    pipeline: Pipeline
+    plan: Plan
+    report: Report
+    groups: Sequence[Group]
+    progress: Progress | None = None  # None once it has ended
+    news: Sequence[str] = ()
+
+
+def pipeline_comment(view: View) -> str:
+    return "\n\n".join(block for section in _SECTIONS for block in section(view) if block)
+
+
+def refusal_comment(pipeline: Pipeline, problem: str) -> str:
+    return f"### {pipeline.order.head[:10]} was not tested\n\n{code_block(problem, 10_000)}"
+
+
+def tally(results: Iterable[Result]) -> str:
+    counts = Counter(result.outcome for result in results)
+    told = (f"{counts[one]:,} {one.replace('_', ' ')}" for one in Outcome if counts[one])
+    return ", ".join(told) or "no tests"
+
+
+def _heading(view: View) -> Iterator[str]:
+    pipeline, report, order = view.pipeline, view.report, view.pipeline.order
+    assert pipeline.tested and pipeline.tested.base
+    if view.progress:
+        left = view.progress.seconds_left
+        more = f", about {format_duration(left)} left" if left else ""
+        yield f"### Run {pipeline.run} is under way{more}"
+    else:
+        ending = _VERDICTS.get(report.verdict, report.verdict)
+        yield f"### Run {pipeline.run} {ending} after {format_duration(report.seconds)}"
+    starter = inline_code(order.writer) if order.writer else f"the {order.trigger} trigger"
+    base = f"{inline_code(order.branch)} at {pipeline.tested.base[:10]}"
+    yield f"{order.head[:10]} merged into {base}, started by {starter}."
+    if pipeline.stopped:
+        yield f"It was stopped, and cannot pass the gate: {inline_code(pipeline.stopped)}."
+    elif view.plan.partial or view.plan.simulated:
+        kind = "is partial" if view.plan.partial else "uses simulated GPUs"
+        yield f"This run {kind}, so it does not set the gate."
+    elif not pipeline.reports:
+        yield "A newer command has taken over this commit's gate."
+    if not view.progress:
+        yield f"**{tally(report.tests)}**"
+
+
+def _drops(view: View) -> Iterator[str]:
+    if view.pipeline.tested and (drops := view.pipeline.tested.drops):
+        yield "#### What this change does to the testing"
+        yield "\n".join(_within((f"- {inline_code(one, 300)}" for one in drops), _LIST_ROOM))
+
+
+def _stages(view: View) -> Iterator[str]:
+    results: dict[str, list[Result]] = {stage.name: [] for stage in view.plan.stages}
+    for result in view.report.tests:
+        results[result.stage].append(result)
+    rows = [(stage, _state(view, stage, results[stage.name])) for stage in view.plan.stages]
+    lines = (
+        f"| {table_cell(stage.name)} | {state} | {_counts(view, results[stage.name])} |"
+        for stage, state in sorted(rows, key=lambda row: row[1] == "passed")
+    )
+    if rows:
+        header = "| Stage | State | Tests |\n|---|---|---|\n"
+        yield header + "\n".join(_within(lines, _STAGES_ROOM))
+
+
+def _counts(view: View, results: list[Result]) -> str:
+    known = [one for one in results if not view.progress or one.outcome is not Outcome.NOT_RUN]
+    return tally(known) if known else ""
+
+
+def _state(view: View, stage: StagePlan, results: list[Result]) -> str:
+    names = {shard.name for shard in stage.shards}
+    shards = [one for one in view.progress.shards if one.name in names] if view.progress else []
+    if any(one.state == "running" for one in shards):
+        return f"running, {sum(s.done for s in shards)} of {sum(s.total for s in shards)}"
+    if waiting := next((one for one in shards if one.state == "waiting"), None):
+        return f"waiting {table_cell(waiting.activity, 80)}".strip()
+    said = {one.severity for one in view.report.remarks if one.stage == stage.name}
+    if Severity.FAILURE in said or any(one.outcome.is_failure for one in results):
+        return "failed, which is allowed" if stage.stage.allow_failure else "**failed**"
+    is_short = said - {Severity.NOTE} or any(one.outcome is Outcome.NOT_RUN for one in results)
+    return "not finished" if is_short else "passed"
+
+
+def _failures(view: View) -> Iterator[str]:
+    if not view.groups:
+        return
+    yield "#### Failures"
+    yield from _within((_group(view, group) for group in view.groups), _FAILURES_ROOM)
+    order, tested = view.pipeline.order, view.pipeline.tested
+    assert tested
+    yield "To get the tree that was tested:"
+    fetch = f"git fetch origin {tested.base} {order.git_ref}"
+    yield code_block(f"{fetch}\ngit checkout {tested.base}\ngit merge {order.head}")
+
+
+def _group(view: View, group: Group) -> str:
+    failures, first = group.failures, group.failures[0].result
+    several = f"{count(len(failures), 'failure')} with one cause: " * (len(failures) > 1)
+    lines = [
+        f"- {inline_code(one.result.id)}"
+        + f" in {inline_code(one.result.stage)}" * (one.result.id != one.result.stage)
+        + f": *{one.label}*"
+        for one in failures[:_TESTS_A_GROUP]
+    ]
+    if rest := Counter(one.label for one in failures[_TESTS_A_GROUP:]):
+        lines += (f"- and {number} more: *{label}*" for label, number in rest.most_common(5))
+    stage = next(one for one in view.plan.stages if one.name == first.stage)
+    excerpt = "\n".join(group.excerpt.strip().splitlines()[-_EXCERPT_LINES:])
+    blocks = [
+        f"{several}{inline_code(group.cause or first.outcome, 300)}",
+        "\n".join(lines),
+        excerpt and code_block(excerpt, 2000),
+        f"Reproduce: {inline_code(reproduce(view.plan, stage, first, Path()), 1000)}",
+    ]
+    return "\n\n".join(filter(None, blocks))
+
+
+def _remarks(view: View) -> Iterator[str]:
+    if view.progress:  # the report's own would call every stage unfinished
+        lines = [f"- {inline_code(one, 400)}" for one in view.news]
+        remarks = view.plan.remarks
+    else:
+        lines, remarks = [], view.report.remarks
+    for remark in sorted(remarks, key=lambda one: one.severity is Severity.NOTE):
+        is_machines = " was lost: " in remark.message or "to the infrastructure" in remark.message
+        text = f"{remark.stage}: " * bool(remark.stage) + remark.message
+        detail = f" {inline_code(remark.detail.strip()[-400:], 400)}" * bool(remark.detail)
+        lines.append(f"- {inline_code(text, 400)}{detail}" + ": *infrastructure*" * is_machines)
+    if lines:
+        yield "#### Notes"
+        yield "\n".join(_within(lines, _LIST_ROOM))
+
+
+def _within(parts: Iterable[str], room: int) -> Iterator[str]:
+    """Whole parts for as long as they fit, and then how many did not."""
+    left_out = 0
+    for part in parts:
+        room -= len(part) + 2
+        if room >= 0:
+            yield part
+        else:
+            left_out += 1
+    if left_out:
+        yield f"\nAnd {left_out:,} more."
+
+
+# From top to bottom. A section yields blocks of Markdown, and keeps within a share of its own.
+_SECTIONS: tuple[Callable[[View], Iterator[str]], ...] = (
+    _heading,
+    _drops,
+    _stages,
+    _failures,
+    _remarks,
+)

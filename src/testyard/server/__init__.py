@@ -1,0 +1,1 @@
+"""The long-running process: webhook intake, and the loops that act on what is stored."""

@@ -1,0 +1,135 @@
+"""The server's config. It names the variables that hold secrets, and holds none itself."""
+
+import os
+import re
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec import Struct, structs
+
+from testyard.catalog.pools import read_server_pools
+from testyard.catalog.toml import Document, Table, key_types
+from testyard.forge.address import Address
+from testyard.forge.values import ForgeKind
+from testyard.model.errors import Source, UsageError
+from testyard.model.stage import Pool, Strings
+from testyard.model.units import Seconds
+
+T = TypeVar("T", bound=Struct)
+
+
+class Jobs(Struct, frozen=True):
+    run_as: Strings = ()
+    env: Strings = ()
+    python: str | None = None
+
+
+class Repository(Struct, frozen=True, kw_only=True):
+    forge: ForgeKind
+    url: str = "https://github.com"
+    name: str
+    token_env: str | None = None
+    app_id: int | str | None = None
+    app_key_file: str | None = None
+    webhook_secret_env: str | None = None  # None: polling alone
+    poll: Seconds = Seconds(30)
+    overriders: Strings | None = None
+    secrets: Strings = ()
+
+    @property
+    def address(self) -> Address:
+        return Address(self.forge, self.url, self.name)
+
+
+class Config(Struct, frozen=True, kw_only=True):
+    listen: str
+    state: Path
+    database: str | None
+    jobs: Jobs
+    pools: dict[str, Pool]
+    repositories: list[Repository]
+
+
+_SCALARS = {"listen": str, "state": str, "database": str}
+_TABLES = dict.fromkeys(("jobs", "pool", "repository"), object)
+
+
+def read_config(path: Path) -> Config:
+    document, folder = Document.read(path, str(path)), path.absolute().parent
+    settings = document.top.settings(_SCALARS | _TABLES, "the server's config")
+    values = {key: settings[key].value for key in _SCALARS if key in settings}
+    if "state" not in values:
+        fix = 'Add state = "/var/lib/testyard", above the first table.'
+        raise UsageError("it names no folder for the server's state", fix, Source(str(path)))
+    jobs = _read(document.top.table("jobs"), Jobs, "[jobs]")
+    repositories = [_repository(table, folder) for table in document.top.array("repository")]
+    _check_repositories(repositories, jobs, Source(str(path)))
+    state = (folder / os.path.expanduser(values["state"])).resolve()
+    return Config(
+        listen=values.get("listen", "127.0.0.1:8400"),
+        state=state,
+        database=values.get("database") or os.environ.get("TESTYARD_DATABASE"),
+        jobs=jobs,
+        pools=_pools(document, jobs, folder, state),
+        repositories=repositories,
+    )
+
+
+def split_listen(text: str) -> tuple[str, int]:
+    found = re.fullmatch(r"\[?([^\[\]]+?)\]?:(\d{1,5})", text)
+    if not found or int(found[2]) > 65535:
+        raise UsageError(f"cannot listen on {text!r}", "Write it as in 127.0.0.1:8400.")
+    return found[1], int(found[2])
+
+
+def _read(table: Table, kind: type[T], where: str) -> T:
+    settings = table.settings(key_types(kind), where)
+    for field in structs.fields(kind):
+        if field.required and field.name not in settings:
+            raise UsageError(f"{where} needs {field.name}", source=table.source)
+    return kind(**{key: setting.value for key, setting in settings.items()})
+
+
+def _repository(table: Table, folder: Path) -> Repository:
+    found = _read(table, Repository, "[[repository]]")
+    if found.forge == "gitea" and found.url == "https://github.com":
+        raise UsageError("Gitea needs its url", 'Add url = "https://...".', table.source)
+    is_app = found.app_id is not None
+    if is_app == bool(found.token_env) or is_app != bool(found.app_key_file):
+        fix = "Give either token_env, or app_id and app_key_file."
+        raise UsageError(f"it is unclear how to sign in to {found.name}", fix, table.source)
+    key_file = found.app_key_file and str(folder / found.app_key_file)
+    return structs.replace(found, app_key_file=key_file)
+
+
+def _check_repositories(repositories: list[Repository], jobs: Jobs, source: Source) -> None:
+    if not repositories:
+        raise UsageError("it names no repository", "Add a [[repository]] table.", source)
+    urls = [one.address.clone_url.lower() for one in repositories]
+    if len(set(urls)) < len(urls):
+        raise UsageError("it names one repository twice", source=source)
+    own = {name for one in repositories for name in (one.token_env, one.webhook_secret_env)}
+    secrets = {name for one in repositories for name in one.secrets}
+    for name in (own | {"TESTYARD_DATABASE"}) & {*secrets, *jobs.env} or secrets & set(jobs.env):
+        fix = "Take it out of secrets, or of env under [jobs]."
+        raise UsageError(f"{name} would reach jobs that must not have it", fix, source)
+
+
+def _pools(document: Document, jobs: Jobs, folder: Path, state: Path) -> dict[str, Pool]:
+    pools = {}
+    for pool, trusted, source in read_server_pools(document):
+        if not (trusted or jobs.run_as):
+            raise UsageError(
+                f"the jobs of {pool.name} would share the server's account, files and tokens",
+                "Give them another account with run_as under [jobs], or set trusted = true.",
+                source,
+            )
+        workdir = pool.workdir and (folder / os.path.expanduser(pool.workdir)).resolve()
+        if jobs.run_as and (not workdir or workdir.is_relative_to(state)):
+            fix = "Set workdir to a folder outside it, whose group holds both accounts."
+            raise UsageError(f"the jobs of {pool.name} cannot enter the state folder", fix, source)
+        pools[pool.name] = structs.replace(pool, workdir=str(workdir) if workdir else None)
+    if not pools:
+        fix = "Add [pool.local], which stages use unless they name another."
+        raise UsageError("it names no pool", fix, Source(document.name))
+    return pools

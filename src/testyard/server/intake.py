@@ -1,0 +1,95 @@
+"""The HTTP side. A webhook is verified and stored, and only then acknowledged."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from testyard.bot.served import Served
+from testyard.forge import webhooks
+from testyard.forge.errors import BadPayload
+from testyard.forge.events import Ignored
+from testyard.store import inbox
+from testyard.store.database import Database, StoreError
+
+_log = logging.getLogger(__name__)
+
+
+class Intake:
+    def __init__(self, database: Database, secrets: Sequence[tuple[Served, str]]) -> None:
+        self._database = database
+        self._secrets = secrets
+        self._batch: list[tuple[str, bytes]] = []
+        self._stored: asyncio.Task[None] | None = None
+        self._turn = asyncio.Lock()
+
+    def app(self) -> Starlette:
+        webhook = Route("/webhook", self._webhook, methods=["POST"])
+        return Starlette(routes=[webhook, Route("/healthz", self._health)])
+
+    def _health(self, _: Request) -> Response:
+        try:
+            with self._database.read():
+                return PlainTextResponse("ok\n")
+        except StoreError:
+            return PlainTextResponse("the database cannot be used\n", 503)
+
+    async def _webhook(self, request: Request) -> Response:
+        body = await _body(request)
+        if body is None:
+            return PlainTextResponse("the body is too large, or was cut off\n", 413)
+        signature = request.headers.get(webhooks.SIGNATURE_HEADER)
+        # Before parsing, so that only a holder of some secret can make the server parse.
+        vouched = [one for one, key in self._secrets if webhooks.is_signed(body, signature, key)]
+        if not vouched:
+            return PlainTextResponse("the signature is missing or wrong\n", 401)
+        try:
+            event = webhooks.parse_event(request.headers.get(webhooks.EVENT_HEADER, ""), body)
+        except BadPayload as error:
+            return PlainTextResponse(f"this is no webhook's payload: {error}\n", 400)
+        if isinstance(event, Ignored):
+            return PlainTextResponse("ignored\n", 202)
+        named = [s for s in vouched if s.forge.address.name.lower() == event.repository.lower()]
+        if len(named) != 1:  # with two, it is unknown which forge this comes from
+            return PlainTextResponse("the secret is not that of this repository alone\n", 401)
+        try:
+            await self._store(named[0].key, msgspec.json.encode(event))
+        except StoreError as error:
+            _log.warning("a webhook was turned away: %s", error)
+            return PlainTextResponse("the database cannot be used\n", 503)
+        named[0].has_events.set()
+        return PlainTextResponse("stored\n", 202)
+
+    async def _store(self, repository: str, event: bytes) -> None:
+        """Events that arrive during one commit share the next."""
+        self._batch.append((repository, event))
+        self._stored = self._stored or asyncio.create_task(self._commit())
+        await asyncio.shield(self._stored)
+
+    async def _commit(self) -> None:
+        async with self._turn:
+            batch, self._batch, self._stored = self._batch, [], None
+            await asyncio.to_thread(self._write, batch)
+
+    def _write(self, batch: list[tuple[str, bytes]]) -> None:
+        with self._database.write() as connection:
+            inbox.add(connection, batch)
+
+
+async def _body(request: Request) -> bytes | None:
+    declared, body = request.headers.get("content-length", ""), bytearray()
+    if declared.isdecimal() and int(declared) > webhooks.BODY_LIMIT:
+        return None
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > webhooks.BODY_LIMIT:
+                return None
+    except ClientDisconnect:
+        return None
+    return bytes(body)

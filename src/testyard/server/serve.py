@@ -1,0 +1,109 @@
+"""Puts the server together and runs it."""
+
+import logging
+import os
+import socket
+from collections import defaultdict
+
+import uvicorn
+
+from testyard.bot.served import Policy, Served, Site
+from testyard.engine.driver import executors
+from testyard.executors.account import Account
+from testyard.executors.devices import found_gpus
+from testyard.forge.client import Forge
+from testyard.model.errors import UsageError
+from testyard.model.stage import FoundGpus
+from testyard.server import startup
+from testyard.server.config import Config, split_listen
+from testyard.server.dispatch import Dispatcher
+from testyard.server.environment import Vault, job_environment, take_secrets
+from testyard.server.intake import Intake
+from testyard.server.loops import start_loop
+from testyard.server.polling import Poller
+from testyard.server.preparing import Preparer
+from testyard.server.running import Runner
+from testyard.server.sending import Pace, Sender
+from testyard.store.database import Database
+from testyard.worker.gpus import ProbeError
+from testyard.worker.masking import Mask
+from testyard.workspace.interpreter import default_python, require_python
+
+_log = logging.getLogger(__name__)
+
+
+def serve(config: Config) -> None:
+    """Returns after SIGTERM or SIGINT. Jobs run on, and the next start finds them again."""
+    vault = take_secrets(config)
+    env = job_environment(config.jobs)
+    with startup.claim_state(config.state), _bind(config.listen) as listener:
+        if config.jobs.run_as:
+            startup.check_job_account(config, env)
+        database = Database(config.state, config.database)
+        repositories = _repositories(config, vault, database)
+        startup.check_forges(repositories)
+        startup.sweep_snapshots(database)
+        runner = Runner(database, repositories, executors(env, Account(config.jobs.run_as)))
+        _start_loops(config, repositories, runner)
+        secrets = [
+            (served, vault.values[one.webhook_secret_env])
+            for served, one in zip(repositories, config.repositories, strict=True)
+            if one.webhook_secret_env
+        ]
+        app = Intake(database, secrets).app()
+        listener.listen(1024)
+        host, port = listener.getsockname()[:2]
+        _log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        settings = uvicorn.Config(
+            app, log_config=None, access_log=False, timeout_graceful_shutdown=5
+        )
+        uvicorn.Server(settings).run([listener])
+
+
+def _bind(listen: str) -> socket.socket:
+    host, port = split_listen(listen)
+    # With the protocol named, asyncio sends small answers without delay.
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except OSError as error:
+        raise UsageError(f"cannot listen on {listen}: {error.strerror}") from None
+    return listener
+
+
+def _repositories(config: Config, vault: Vault, database: Database) -> list[Served]:
+    named = config.jobs.python
+    python = require_python(named, config.state) if named else default_python()
+    site = Site(config.pools, python, _gpus(), Mask(vault.values.values()))
+    return [
+        Served(
+            Forge(one.address, vault.credentials(one)),
+            Policy(one.overriders, {name: vault.values[name] for name in one.secrets}),
+            site,
+            database,
+        )
+        for one in config.repositories
+    ]
+
+
+def _gpus() -> FoundGpus | None:
+    try:
+        return found_gpus(os.environ)
+    except ProbeError as error:
+        _log.warning("planning as if this machine had no GPU: %s", error)
+        return None
+
+
+def _start_loops(config: Config, repositories: list[Served], runner: Runner) -> None:
+    paces: dict[str, Pace] = defaultdict(Pace)
+    start_loop("runs", runner.step, runner.has_runs)
+    for served, one in zip(repositories, config.repositories, strict=True):
+        key, sender = served.key, Sender(served, paces[one.address.api_url])
+        start_loop(f"{key}: polling", Poller(served, one.poll).step)
+        start_loop(f"{key}: inbox", Dispatcher(served).step, served.has_events)
+        start_loop(f"{key}: preparing", Preparer(served, runner.has_runs).step, served.has_orders)
+        start_loop(f"{key}: outbox", sender.step, served.has_writes)
+        how = "webhooks and polling" if one.webhook_secret_env else "polling alone"
+        _log.info("serving %s on %s by %s", one.name, one.url, how)

@@ -1,0 +1,60 @@
+"""The server's bare copy of a repository. It holds no credentials."""
+
+import hashlib
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from testyard.workspace.git import GitError, commit_of, git, git_list, run_git
+
+_GIVES_UP_ON_SILENCE = {"GIT_HTTP_LOW_SPEED_LIMIT": "1", "GIT_HTTP_LOW_SPEED_TIME": "120"}
+
+
+class NotFetched(Exception):
+    """The forge is down, or does not offer the commit yet."""
+
+
+class Mirror:
+    def __init__(self, path: Path, url: str, credentials: Callable[[], Mapping[str, str]]) -> None:
+        self.path = path
+        self._url = url
+        self._credentials = credentials
+        self._lock = threading.Lock()
+        path.mkdir(parents=True, exist_ok=True)
+        run_git(path, "init", "--quiet", "--bare")
+        run_git(path, "config", "remote.origin.url", url)
+
+    def environment(self) -> dict[str, str]:
+        """For git. A tree's submodules must reach neither our files nor our SSH keys."""
+        protocols = {"GIT_ALLOW_PROTOCOL": f"https:{self._url.partition(':')[0]}"}
+        return {**self._credentials(), **_GIVES_UP_ON_SILENCE, **protocols}
+
+    def fetch(self, ref: str, commit: str) -> None:
+        """By the ref, and by its own name if the ref lags behind or has moved on."""
+        name, problem = hashlib.sha256(ref.encode()).hexdigest()[:32], f"{ref} does not lead to it"
+        with self._lock:
+            for source in (ref, commit):
+                if self._has(commit):
+                    return
+                try:
+                    what = ("origin", f"+{source}:refs/fetched/{name}")
+                    run_git(self.path, "fetch", "-q", "--no-tags", *what, env=self.environment())
+                except GitError as error:
+                    problem = error.fix if source == ref else problem
+            if not self._has(commit):
+                raise NotFetched(f"cannot fetch {commit}: {problem}")
+
+    def _has(self, commit: str) -> bool:
+        # A fetch that was killed can leave a commit without its files.
+        whole = ("rev-list", "--quiet", "--objects", commit, "--not", "--all")
+        return bool(commit_of(self.path, commit)) and git(self.path, *whole) is not None
+
+    def keep(self, checkout: Path, name: str) -> None:
+        """Take in a checkout's commit, so that later ones can be compared with it."""
+        run_git(self.path, "fetch", "-q", "--no-tags", str(checkout), f"+HEAD:refs/tested/{name}")
+
+    def read(self, commit: str, path: str) -> str | None:
+        return git(self.path, "cat-file", "blob", f"{commit}:{path}")
+
+    def differences(self, before: str, after: str) -> list[str]:
+        return git_list(self.path, "diff", "--name-only", "--no-renames", before, after, "--")
