@@ -7,7 +7,13 @@ from harness import Project
 from hypothesis import settings
 from services.nvidia_smi import Machine
 
-pytest_plugins = ["services.forges", "services.podman", "services.slurm"]
+pytest_plugins = [
+    "services.forges",
+    "services.podman",
+    "services.slurm",
+    "services.postgres",
+    "services.yard",
+]
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")

@@ -1,5 +1,8 @@
 """Small HTTP parts: a server around a function, and both ends of a webhook."""
 
+import contextlib
+import random
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -85,3 +88,12 @@ class Webhooks:
 
     def close(self):
         self._sender.shutdown(cancel_futures=True)
+
+
+def free_port():
+    """For a server that must come back on the same one. Below those that the kernel hands out."""
+    for port in random.SystemRandom().sample(range(20_000, 32_000), 100):
+        with socket.socket() as trial, contextlib.suppress(OSError):
+            trial.bind(("127.0.0.1", port))
+            return port
+    raise OSError("found no free port")
