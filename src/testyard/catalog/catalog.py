@@ -15,6 +15,7 @@ from testyard.catalog.lines import parse_line, parse_lines
 from testyard.catalog.lists import Block, TestList, read_lists
 from testyard.catalog.pools import facts_of, read_pools
 from testyard.catalog.scripts import read_script
+from testyard.catalog.stack import read_stack
 from testyard.catalog.stages import Definition, read_defaults, read_stages
 from testyard.catalog.toml import Document, key_types
 from testyard.catalog.triggers import read_triggers
@@ -44,9 +45,12 @@ class Catalog:
         self.has_config = self._file(CONFIG).exists()
         self.start = None if self.has_config else start
         config = Document.read(root / CONFIG, CONFIG) if self.has_config else Document("", CONFIG)
-        config.top.allow_only(["tests", "pool", "template", "stage", "checkout", "trigger"], CONFIG)
+        config.top.allow_only(
+            ["tests", "pool", "template", "stage", "checkout", "stack", "trigger"], CONFIG
+        )
         self.triggers = read_triggers(config)
         self.checkout = read_checkout(config)
+        self.stack = read_stack(config)
         if server_pools is None:
             overrides = Document.read(site, shown(site, root)) if site else None
             self.pools = read_pools(config, overrides)
