@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import httpx
 import pytest
@@ -27,6 +28,11 @@ HOLD = 'echo $$ >> "$TRACE/held"; until [ -e "$TRACE/held.released" ]; do sleep 
 
 def files(unit=PASS, config=""):
     return {"testyard.toml": CONFIG + config, "unit.sh": unit}
+
+
+def patiently(condition):
+    """Each look is a request, which takes processor time from what is awaited."""
+    return wait_for(lambda: condition() or time.sleep(0.15))
 
 
 class Yard:
@@ -58,7 +64,7 @@ class Yard:
 
     def start(self):
         self.spawn()
-        wait_for(self._is_ready)
+        patiently(self._is_ready)
         return self
 
     def _is_ready(self):
@@ -105,7 +111,7 @@ class Pull:
         if self.hosted.kind == "gitea":  # which takes a push in only after it has answered
             refs = ("ls-remote", f"{self.hosted.url}/{self.hosted.name}.git")
             ref = f"refs/pull/{self.number}/head"
-            wait_for(lambda: self.head in git(self.hosted.work, *refs, ref))
+            patiently(lambda: self.head in git(self.hosted.work, *refs, ref))
         return self.head
 
     def say(self, text, user=WRITER):
@@ -116,16 +122,16 @@ class Pull:
 
     def reply(self, text):
         """Waits for the bot's comment that holds the text."""
-        return wait_for(lambda: [one for one in self.replies() if text in one])[-1]
+        return patiently(lambda: [one for one in self.replies() if text in one])[-1]
 
     def ask(self, command, answer, user=WRITER):
         before = len(self.replies())
         self.say(command, user)
-        return wait_for(lambda: [one for one in self.replies()[before:] if answer in one])[-1]
+        return patiently(lambda: [one for one in self.replies()[before:] if answer in one])[-1]
 
     def gate(self, state, sha=None):
         """Waits for that state. Returns its description."""
-        wait_for(lambda: self.hosted.gate(sha or self.head) == state)
+        patiently(lambda: self.hosted.gate(sha or self.head) == state)
         return self.hosted.statuses(sha or self.head)[-1].description
 
     def states(self, sha=None):

@@ -9,7 +9,7 @@ from testyard.model.pipeline import Order, Phase, Pipeline, Purpose
 from testyard.store import pipelines
 from testyard.store.runs import request_cancel
 
-_ACTIVE = (Phase.WAITING, Phase.RUNNING)
+ACTIVE = (Phase.WAITING, Phase.RUNNING)
 
 
 def order_for(pull: PullRequest, writer: str | None = None) -> Order:
@@ -36,14 +36,14 @@ def start(connection: Connection, served: Served, order: Order) -> None:
 
 def silence_others(connection: Connection, served: Served, order: Order) -> None:
     """Only the newest command for a commit writes its status, in whichever pull request."""
-    for other in pipelines.find(connection, _ACTIVE, repository=served.key, head=order.head):
+    for other in pipelines.find(connection, ACTIVE, repository=served.key, head=order.head):
         if (other.order.purpose is Purpose.BRANCH) == (order.purpose is Purpose.BRANCH):
             pipelines.change(connection, other.id, reports=False)
 
 
 def stop(connection: Connection, served: Served, why: str, **which: object) -> list[Pipeline]:
     """A stopped pipeline never writes a status again, even if its run passes after all."""
-    found = pipelines.find(connection, _ACTIVE, repository=served.key, stopped=None, **which)
+    found = pipelines.find(connection, ACTIVE, repository=served.key, stopped=None, **which)
     for one in found:
         phase = Phase.ENDED if one.run is None else one.phase
         pipelines.change(connection, one.id, stopped=why, reports=False, phase=phase)

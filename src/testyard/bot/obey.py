@@ -1,6 +1,7 @@
 """Carries out the commands in comments: each once, and those of a pull request in order."""
 
 import time
+from collections.abc import Container
 
 from msgspec import structs
 from sqlalchemy import Connection
@@ -13,6 +14,7 @@ from testyard.bot.posts import MARKER, record, say, set_status
 from testyard.bot.pulls import NEEDS_APPROVAL, catch_up
 from testyard.bot.served import Served
 from testyard.bot.triggers import Triggers
+from testyard.forge.events import CommentCreated
 from testyard.forge.values import Comment, PullRequest, StatusState
 from testyard.report.markdown_text import inline_code
 from testyard.store import sightings
@@ -28,25 +30,30 @@ def command_in(comment: Comment) -> Command | Mistake | None:
     return None if comment.body.startswith(MARKER) else parse_comment(comment.body)
 
 
-def obey(served: Served, triggers: Triggers, comment: Comment) -> None:
-    """Earlier commands whose events are late or lost come first."""
+def obey(served: Served, triggers: Triggers, event: CommentCreated, prose: Container[int]) -> None:
+    """Earlier commands whose events are late or lost come first.
+
+    `prose` holds comments that were no commands when written, and so never become any.
+    """
+    comment = event.comment
     forge, number = served.forge, comment.pull_request
     with served.database.read() as connection:
         seen = sightings.load(connection, served.key, SeenPull, number)
         began = sightings.load(connection, served.key, Cursor, "comments").began
-    if comment.id <= seen.last_command:
+    if comment.id <= seen.last_command or comment.id in prose:
         return
     missed = [
         one
         for one in forge.comments(number)
         if seen.last_command < one.id < comment.id
-        if one.created.timestamp() >= began and not one.is_edited
+        if one.created.timestamp() >= began and not one.is_edited and one.id not in prose
     ]
     pull = forge.pull_request(number)
     catch_up(served, triggers, pull, seen, time.time())
     for one in (*missed, comment):
         if command := command_in(one):
-            _Turn(served, pull, seen, one).take(command)
+            head_then = event.head_sha if one is comment else None
+            _Turn(served, pull, seen, one).take(command, head_then)
 
 
 class _Turn:
@@ -60,10 +67,10 @@ class _Turn:
         self._writer = comment.author
         self._order = order_for(pull, comment.author)
 
-    def take(self, command: Command | Mistake) -> None:
+    def take(self, command: Command | Mistake, head_then: str | None) -> None:
         served, number = self._served, self._pull.number
         can_write = served.forge.permission(self._writer).can_write
-        refusal = self._refusal(command) if can_write else None
+        refusal = self._refusal(command, head_then) if can_write else None
         with served.write() as connection:
             if not can_write:  # once, or anyone could use up the bot's quota of comments
                 reply = f"{inline_code(self._writer)} has no write access, which commands need."
@@ -73,7 +80,7 @@ class _Turn:
             self._seen.last_command = self._comment.id
             sightings.save(connection, served.key, number, self._seen)
 
-    def _refusal(self, command: Command | Mistake) -> str | None:
+    def _refusal(self, command: Command | Mistake, head_then: str | None) -> str | None:
         pull, seen = self._pull, self._seen
         if isinstance(command, Mistake | Help | Kill):
             return None
@@ -88,7 +95,8 @@ class _Turn:
                 return None
             if not self._served.forge.permission(pull.author).can_write:
                 return NEEDS_APPROVAL
-        return None if was_head_at(self._comment, seen, pull.is_fork) else _MAYBE_PUSHED_SINCE
+        is_meant = was_head_at(self._comment, seen, pull.is_fork, head_then)
+        return None if is_meant else _MAYBE_PUSHED_SINCE
 
     def _act(self, connection: Connection, command: Command | Mistake) -> str | None:
         """Returns the reply. A pipeline speaks for itself."""

@@ -6,7 +6,7 @@ import time
 from msgspec import structs
 
 from testyard.bot.flags import parse_selection
-from testyard.bot.lifecycle import start, stop
+from testyard.bot.lifecycle import ACTIVE, start, stop
 from testyard.bot.served import Served
 from testyard.catalog.catalog import CONFIG
 from testyard.catalog.toml import Document
@@ -99,8 +99,10 @@ class Triggers:
             tip = served.forge.branch_head(branch) if reached else None  # a new one begins now
             with served.write() as connection:
                 sightings.save(connection, served.key, name, Cursor(reached=now))
-                if tip:
-                    start(connection, served, triggered(_branch_order(branch, tip), trigger))
+                order = triggered(_branch_order(branch, tip), trigger) if tip else None
+                active = pipelines.find(connection, ACTIVE, repository=served.key, head=tip)
+                if order and order not in [one.order for one in active]:  # or they would pile up
+                    start(connection, served, order)
 
 
 def check_flags(triggers: list[Trigger]) -> None:

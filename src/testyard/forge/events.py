@@ -10,6 +10,7 @@ from testyard.forge.values import Comment, PullRequest
 class CommentCreated(Struct, frozen=True, tag="comment"):
     repository: str
     comment: Comment
+    head_sha: str | None = None  # of the pull request just then; only Gitea tells
 
 
 class PullChange(StrEnum):

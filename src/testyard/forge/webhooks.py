@@ -74,9 +74,18 @@ class _Issue(Struct):
     pull_request: object = None
 
 
+class _Head(Struct):
+    sha: str = ""
+
+
+class _CommentedPull(Struct):
+    head: _Head | None = None
+
+
 class _CommentPayload(Struct):
     issue: _Issue
     comment: wire.Comment
+    pull_request: _CommentedPull | None = None
 
 
 class _Changes(Struct):
@@ -111,7 +120,9 @@ def _comment(envelope: _Envelope, body: bytes) -> Event | None:
     payload = _decode(body, _CommentPayload)
     if payload.issue.pull_request is None:
         return None
-    return CommentCreated(envelope.name, payload.comment.value(payload.issue.number))
+    head = payload.pull_request.head if payload.pull_request else None
+    comment = payload.comment.value(payload.issue.number)
+    return CommentCreated(envelope.name, comment, (head.sha or None) if head else None)
 
 
 def _pull_request(envelope: _Envelope, body: bytes) -> Event | None:

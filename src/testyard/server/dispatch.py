@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import deque
 
 import msgspec
 
@@ -30,6 +31,8 @@ class Dispatcher:
         self._served = served
         self._triggers = Triggers(served)
         self._backoff = Backoff(f"{served.key}: an event")
+        # A forge counts whole seconds, so its lists hide an edit made in a comment's first one.
+        self._prose: deque[int] = deque(maxlen=10_000)
 
     def step(self) -> float:
         served, done = self._served, []
@@ -67,7 +70,9 @@ class Dispatcher:
     def _handle(self, event: Event, received: float) -> None:
         match event:
             case events.CommentCreated() if command_in(event.comment):
-                obey(self._served, self._triggers, event.comment)
+                obey(self._served, self._triggers, event, self._prose)
+            case events.CommentCreated():
+                self._prose.append(event.comment.id)
             case events.PullRequestChanged():
                 self._pull_changed(event.pull_request, received)
             case events.BranchPushed():

@@ -27,7 +27,7 @@ def add(connection: Connection, repository: str, order: Order, reports: bool) ->
 
 
 def find(
-    connection: Connection, phases: Collection[Phase] = tuple(Phase), **equal: object
+    connection: Connection, phases: Collection[Phase] = tuple(Phase), /, **equal: object
 ) -> list[Pipeline]:
     """Oldest first."""
     query = select(pipelines).where(pipelines.c.phase.in_(list(phases))).filter_by(**equal)
