@@ -35,8 +35,25 @@ def test_late_doubled_and_lost_events(yard, host, github):
     pull.reply("Run 1 passed")
     assert pull.gate("success") and len(pull.replies()) == 3 and len(yard.jobs()) == 1
 
-    # A pass holds only for the base that it was merged into.
+    # A skip that was meant for a harmless head does not pass an earlier one that comes back.
+    earlier = pull.push({"a.py": "harmful"})
+    hooks.deliver(hooks.deliveries[-1])
+    github.advance(5)
+    pull.push({"a.py": "harmless"})
+    hooks.deliver(hooks.deliveries[-1])
+    github.advance(5)
+    pull.say('/bot skip --comment "harmless"')
+    skip = hooks.deliveries[-1]
+    hosted._publish("change", earlier, STRANGER)
+    hooks.deliver(skip)
+    wait_for(lambda: len(pull.replies()) == 4)
+    assert "may have been pushed after" in pull.replies()[-1] and pull.states(earlier) == []
+    pull.head = earlier
     hooks.paused = False
+    github.advance(5)
+    pull.ask('/bot skip --comment "reviewed"', "Override")
+
+    # A pass holds only for the base that it was merged into.
     hosted.push("release", {})
     hosted.retarget(pull.number, "release")
     assert pull.gate("pending") == "Not tested against release yet"

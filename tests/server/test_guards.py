@@ -71,8 +71,10 @@ def test_bad_webhooks_and_a_job_that_looks_for_the_token(yard, host, project):
 
 @on_github
 def test_jobs_run_under_another_account(host, project):
-    if os.getuid() or not shutil.which("setpriv"):
-        missing("root, with setpriv,")
+    python = shutil.which(f"python3.{sys.version_info.minor}", path="/usr/local/bin:/usr/bin")
+    if os.getuid() or not (python and shutil.which("setpriv")):
+        missing("root, with setpriv and a system Python of this version,")
+    own = [path for path in sys.path if path.endswith(("site-packages", "src"))]
     nobody = pwd.getpwnam("nobody")
     run_as = ["setpriv", f"--reuid={nobody.pw_uid}", f"--regid={nobody.pw_gid}", "--clear-groups"]
     with tempfile.TemporaryDirectory() as name:  # pytest's folders are closed to other accounts
@@ -87,7 +89,9 @@ def test_jobs_run_under_another_account(host, project):
             if rm -f "$TESTYARD_ATTEMPT/job.json"; then false; fi
         """
         hosted = host(files(unit))
-        jobs = f"run_as = {json.dumps(run_as)}\npython = '{sys.executable}'"
+        # The tests' own interpreter may lie in root's home.
+        yard.python, yard.env["PYTHONPATH"] = python, os.pathsep.join(own)
+        jobs = f"run_as = {json.dumps(run_as)}\npython = '{python}'"
         yard.configure(hosted, jobs=jobs, pools='[pool.local]\nworkdir = "work"')
         yard.state.mkdir()
         assert f"jobs can read {yard.state}" in yard.refusal()

@@ -41,6 +41,7 @@ class Yard:
         self.url = f"http://127.0.0.1:{free_port()}"
         self.http = httpx.Client(base_url=self.url, verify=False, trust_env=False, timeout=30)
         self.env, self.process = {"HOOK_SECRET": SECRET}, None
+        self.python = sys.executable
 
     def configure(self, *repositories, hooks=True, top="", jobs="", pools=TRUSTED, keys=""):
         text = f'listen = "{self.url[7:]}"\nstate = "state"\n{top}\n'
@@ -59,7 +60,7 @@ class Yard:
 
     def spawn(self):
         with self.log.open("a") as log:
-            command = [sys.executable, "-m", "testyard", "serve", "--config", self.config]
+            command = [self.python, "-m", "testyard", "serve", "--config", self.config]
             self.process = subprocess.Popen(command, env=os.environ | self.env, stderr=log)
 
     def start(self):

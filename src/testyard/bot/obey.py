@@ -1,5 +1,6 @@
 """Carries out the commands in comments: each once, and those of a pull request in order."""
 
+import logging
 import time
 from collections.abc import Container
 
@@ -10,7 +11,7 @@ from testyard.bot.approval import was_head_at, why_not_approved
 from testyard.bot.commands import Command, Help, Kill, Mistake, OkToTest, ReusePipeline, Run, Skip
 from testyard.bot.grammar import HELP, parse_comment
 from testyard.bot.lifecycle import order_for, silence_others, start, stop
-from testyard.bot.posts import MARKER, record, say, set_status
+from testyard.bot.posts import MARKER, record, say, set_status, title_of
 from testyard.bot.pulls import NEEDS_APPROVAL, catch_up
 from testyard.bot.served import Served
 from testyard.bot.triggers import Triggers
@@ -24,6 +25,7 @@ _MAYBE_PUSHED_SINCE = (
     "The head may have been pushed after this command was written, so I did nothing. "
     "If you mean the present head, write the command again."
 )
+_log = logging.getLogger(__name__)
 
 
 def command_in(comment: Comment) -> Command | Mistake | None:
@@ -79,6 +81,9 @@ class _Turn:
                 say(connection, served, number, f"reply {self._comment.id}", answer)
             self._seen.last_command = self._comment.id
             sightings.save(connection, served.key, number, self._seen)
+        denial = f", refused: {refusal or 'no write access'}" * bool(refusal or not can_write)
+        verb = command.__struct_config__.tag
+        _log.info("%s: %s from %s%s", title_of(served, self._order), verb, self._writer, denial)
 
     def _refusal(self, command: Command | Mistake, head_then: str | None) -> str | None:
         pull, seen = self._pull, self._seen

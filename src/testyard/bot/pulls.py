@@ -26,6 +26,9 @@ def is_as_seen(pull: PullRequest, seen: SeenPull) -> bool:
 def take_in(seen: SeenPull, pull: PullRequest, when: float) -> None:
     if pull.head_sha != seen.head:
         seen.approved = None
+    known = seen.heads.get(pull.head_sha)
+    if known and any(other.updated > known.updated for other in seen.heads.values()):
+        del seen.heads[pull.head_sha]  # it has come back, so a comment may be about another
     note_head(seen, pull, when)
     seen.head, seen.base_ref, seen.labels = pull.head_sha, pull.base_ref, pull.labels
     seen.is_open, seen.is_draft = pull.state is PullState.OPEN, pull.is_draft

@@ -26,7 +26,7 @@ class Site(Struct, frozen=True):
     pools: dict[str, Pool]
     python: str
     gpus: FoundGpus | None
-    mask: Mask  # of every secret that the server knows
+    mask: Mask  # of the forges' tokens and the jobs' secrets
 
 
 class Served:

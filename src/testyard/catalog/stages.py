@@ -21,6 +21,7 @@ _COMPANIONS = {
     **dict.fromkeys(("ranks", "bind", "launcher_args"), "launcher"),
     **dict.fromkeys(("target", "build_args"), "dockerfile"),
 }
+_WHERE_POOLS_ARE = "here or in the site file; for the bot, in the server's config"
 _OWN_KEYS = ("name", "shard_names", "needs", "after", *_WHAT_TO_RUN)
 _STAGE_KEYS: dict[str, Any] = key_types(Stage) | {"pool": str | Strings, "extends": str | Strings}
 _TEMPLATE_KEYS = {
@@ -94,7 +95,7 @@ def _expand(settings: Settings, source: Source, pools: dict[str, Pool]) -> Itera
     chosen = values.pop("pool", "local")
     for pool in _strings(chosen):
         if pool not in pools:
-            fix = suggest(pool, pools, f"Add a [pool.{pool}] table, here or in the site file.")
+            fix = suggest(pool, pools, f"Add a [pool.{pool}] table {_WHERE_POOLS_ARE}.")
             raise UsageError(f"there is no pool {pool!r}", fix, settings["pool"].source)
         stage = Stage(**values, pool=pool)
         if not isinstance(chosen, str):

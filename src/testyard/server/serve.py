@@ -76,7 +76,9 @@ def _bind(listen: str) -> socket.socket:
 def _repositories(config: Config, vault: Vault, database: Database) -> list[Served]:
     named = config.jobs.python
     python = require_python(named, config.state) if named else default_python()
-    site = Site(config.pools, python, _gpus(), Mask(vault.values.values()))
+    hooks = {one.webhook_secret_env for one in config.repositories}  # no job comes near these
+    mask = Mask(value for name, value in vault.values.items() if name not in hooks)
+    site = Site(config.pools, python, _gpus(), mask)
     return [
         Served(
             Forge(one.address, vault.credentials(one)),

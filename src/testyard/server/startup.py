@@ -24,6 +24,8 @@ from testyard.store.runs import Runs
 _PROBE = """
 import json, os, sys
 shown, hidden = json.loads(sys.argv[1])
+if not os.access(sys.executable, os.X_OK):
+    sys.exit("Install testyard with a Python that the jobs' account may run.")
 print(json.dumps([
     os.getuid(),
     "TESTYARD_PROBE" in os.environ,
