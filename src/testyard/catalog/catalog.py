@@ -14,6 +14,7 @@ from testyard.catalog.files import expand, read_text, shown
 from testyard.catalog.lines import parse_line, parse_lines
 from testyard.catalog.lists import Block, TestList, read_lists
 from testyard.catalog.pools import facts_of, read_pools
+from testyard.catalog.requirements import Requirements
 from testyard.catalog.scripts import read_script
 from testyard.catalog.stack import read_stack
 from testyard.catalog.stages import Definition, read_defaults, read_stages
@@ -25,6 +26,17 @@ from testyard.model.stage import Checkout, FoundGpus, Pool, Stage, platform_name
 
 CONFIG = "testyard.toml"
 _DEFAULT_DURATIONS = ".test_durations"
+_TABLES = [
+    "tests",
+    "pool",
+    "template",
+    "stage",
+    "checkout",
+    "requirement",
+    "fit",
+    "stack",
+    "trigger",
+]
 
 
 class Catalog:
@@ -45,9 +57,7 @@ class Catalog:
         self.has_config = self._file(CONFIG).exists()
         self.start = None if self.has_config else start
         config = Document.read(root / CONFIG, CONFIG) if self.has_config else Document("", CONFIG)
-        config.top.allow_only(
-            ["tests", "pool", "template", "stage", "checkout", "stack", "trigger"], CONFIG
-        )
+        config.top.allow_only(_TABLES, CONFIG)
         self.triggers = read_triggers(config)
         self.checkout = read_checkout(config)
         self.stack = read_stack(config)
@@ -56,6 +66,7 @@ class Catalog:
             self.pools = read_pools(config, overrides)
         else:
             self.pools = {"local": Pool(name="local"), **server_pools}
+        self.requirements = Requirements(config, root)
         self._defaults = read_defaults(config)
         self._definitions = {
             one.stage.name: one for one in read_stages(config, self._defaults, self.pools)
@@ -172,6 +183,9 @@ class Catalog:
             f"Its file must match lists = [...] under [tests]. {suggest(name, self.lists)}".strip()
         )
         raise UsageError(f"there is no list {name!r}", fix, source)
+
+    def unmatched_scripts(self, stage: Stage) -> list[str]:
+        return [pattern for pattern in stage.scripts if not self._expand((pattern,))]
 
     def _script(self, path: Path) -> Entry:
         if path not in self._scripts:

@@ -39,6 +39,7 @@ class Supplies(Struct, frozen=True):
     image_store: str | None = None  # for a stage that builds one
     squashfs: bool = False
     reuse: dict[str, int] = {}
+    failed_before: tuple[str, ...] = ()
     hold: float = 0
     env: dict[str, str] = {}
 
@@ -108,7 +109,9 @@ def write_job(
             for test, tries in ledger.tries.items()
             if retries.left(len(tries), tries[-1].outcome, tries[-1].seconds)
         ),
+        fatal=tuple(t for t, n in ledger.keepers_lost.items() if n > 1 and t not in ledger.tries),
         reuse=supplies.reuse,
+        failed_before=supplies.failed_before,
     )
     job = _building(job, stage, supplies) if keys.dockerfile else _testing(job, stage, supplies)
     folder.create(json.dumps(dataclasses.asdict(job)).encode())
@@ -164,8 +167,9 @@ def _own_variables(stage: StagePlan, shard: Shard) -> dict[str, str]:
     env = {"TESTYARD_STAGE": stage.name, "TESTYARD_SHARD": shard.name}
     if stage.pool.simulated:
         env["TESTYARD_SIMULATED"] = "1"
-    if stage.stage.gpus == 0:
-        env[VISIBLE] = ""
+    is_unnumbered = stage.pool.simulated and stage.pool.executor == "slurm" and not stage.pool.gres
+    if stage.stage.gpus == 0 or is_unnumbered:
+        env[VISIBLE] = ",".join(map(str, range(stage.devices)))
     return env
 
 

@@ -15,9 +15,10 @@ from .masking import Mask
 MAX_LINE = 64 << 20  # holds the ids of half a million tests
 MAX_TEXT = 64 << 10
 _PROSE = {"reason", "detail", "message", "stacks", "last_output", "command"}
+NO_KEEPER = "the tests' keeper process was lost"
 
 Ending = Literal[
-    "passed", "failed", "crashed", "timed_out", "skipped", "xfailed", "waived", "reused"
+    "passed", "failed", "crashed", "timed_out", "skipped", "xfailed", "waived", "unfit", "reused"
 ]
 # failure: the code is at fault. misuse: the command line or the environment is.
 # infrastructure: the machine is, so another attempt may succeed. note: nothing is.
@@ -40,6 +41,11 @@ class Began(Event):
 class Environment(Event):
     python: str
     packages: dict[str, str]
+
+
+@dataclass
+class OtherPython(Event):
+    """`setup` activated an environment of which the engine knows nothing."""
 
 
 @dataclass

@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
+import glob
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from functools import cache
 
 EVERYTHING = "."
+_VARIANT = " (with "
 
 
 def file_of(test: str) -> str:
     return test.partition("::")[0]
 
 
+def with_variant(test: str, options: str) -> str:
+    """The id of a test that one stage may run more than once, under different options."""
+    return f"{test}{_VARIANT}{options})" if options else test
+
+
+def without_variant(test: str) -> str:
+    return test.rpartition(_VARIANT)[0] or test if test.endswith(")") else test
+
+
 def nodes_of(test: str) -> Iterator[str]:
     """The id, then each shorter one down to its file, cut only at `[` and `::`."""
     yield test
+    if (plain := without_variant(test)) != test:
+        yield (test := plain)
     file, separator, rest = test.partition("::")
     if not separator:
         return
@@ -40,6 +55,35 @@ def scopes_of(test: str) -> Iterator[str]:
 
 def is_within(test: str, scope: str) -> bool:
     return scope in scopes_of(test)
+
+
+def matches_name(pattern: str, name: str) -> bool:
+    """The whole name must match, and only `*` is special."""
+    return fnmatchcase(name, _only_stars(pattern))
+
+
+@cache
+def _only_stars(pattern: str) -> str:
+    return "*".join(map(glob.escape, pattern.split("*")))
+
+
+def covers(pattern: str, scope: str) -> bool:
+    """Whether the pattern names every test in the scope, itself or through what holds it."""
+    names = list(scopes_of(scope))
+    if pattern.endswith("*") and "::" not in scope:
+        names.append(scope + ("::" if scope.endswith(".py") else "/"))
+    return any(matches_name(pattern, name) for name in names)
+
+
+def may_cover_part(pattern: str, scope: str) -> bool:
+    """Whether a test within the scope could match. Only collecting tells if there is one."""
+    if "::" in scope and scope.endswith("]"):
+        return False
+    fixed, star, _ = pattern.partition("*")
+    return scope == EVERYTHING or any(
+        fixed.startswith(start) or (bool(star) and start.startswith(fixed))
+        for start in (f"{scope}::", f"{scope}[", f"{scope}/")
+    )
 
 
 def digest_of(tests: Iterable[str]) -> str:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from .ids import covers
+
 FORMAT = 1
 FAILURES = ("failed", "crashed", "timed_out")
 
@@ -33,9 +35,14 @@ class Suite:
     required: tuple[str, ...] = ()  # each must be collected
     narrowed: bool = False  # the user's arguments may deselect a required test on purpose
     ordered: bool = False  # run in the order of `scopes`
+    variant: str = ""  # options that set its tests apart from the same ones in another suite
     marks: tuple[Mark, ...] = ()
     isolate: str | None = None
     owners: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    unfit: dict[str, str] = field(default_factory=dict)  # patterns, each with its reason
+
+    def unfit_reason(self, test: str) -> str | None:
+        return next((why for pattern, why in self.unfit.items() if covers(pattern, test)), None)
 
 
 @dataclass(frozen=True)
@@ -145,6 +152,8 @@ class Job:
     # What earlier attempts and runs have done.
     tries: dict[str, int] = field(default_factory=dict)
     to_retry: tuple[str, ...] = ()
+    fatal: tuple[str, ...] = ()  # each of these has killed its keeper twice
+    failed_before: tuple[str, ...] = ()  # in the runs whose passes are reused
     reuse: dict[str, int] = field(default_factory=dict)  # the run in which each test passed
     format: int = FORMAT
 
