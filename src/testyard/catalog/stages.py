@@ -21,6 +21,7 @@ _COMPANIONS = {
     **dict.fromkeys(("ranks", "bind", "launcher_args"), "launcher"),
     **dict.fromkeys(("target", "build_args"), "dockerfile"),
 }
+_WHERE_POOLS_ARE = "here or in the site file; for the bot, in the server's config"
 # Of the defaults in `[tests]`, a build takes none of these.
 _TESTS_ONLY = ("install", "gpus", "nodes", "launcher", "ranks", "bind", "launcher_args")
 _OWN_KEYS = ("name", "shard_names", "needs", "after", *_WHAT_TO_RUN)
@@ -99,7 +100,7 @@ def _expand(settings: Settings, source: Source, pools: dict[str, Pool]) -> Itera
     chosen = values.pop("pool", "local")
     for pool in _strings(chosen):
         if pool not in pools:
-            fix = suggest(pool, pools, f"Add a [pool.{pool}] table, here or in the site file.")
+            fix = suggest(pool, pools, f"Add a [pool.{pool}] table {_WHERE_POOLS_ARE}.")
             raise UsageError(f"there is no pool {pool!r}", fix, settings["pool"].source)
         stage = Stage(**values, pool=pool)
         if not isinstance(chosen, str):
@@ -149,6 +150,10 @@ def _check_keys(settings: Settings) -> None:
     for name in settings["env"].value if "env" in settings else ():
         if not name or "=" in name:
             raise UsageError(f"{name!r} cannot name a variable", source=settings["env"].source)
+    for name in settings["secrets"].value if "secrets" in settings else ():
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            fix = "Give the variable's name, not its value."
+            raise UsageError("secrets holds what is no name", fix, settings["secrets"].source)
 
 
 def _check_globs(setting: Setting | None) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from testyard.executors import slurm_commands as slurm
+from testyard.executors.account import OWN_ACCOUNT, Account
 from testyard.executors.protocol import Launch, Refused, Status, Waiting
 from testyard.model.run import Attempt
 from testyard.worker.folder import AttemptFolder
@@ -40,7 +41,13 @@ _UNREACHABLE = "for Slurm's controller to answer"
 
 
 class SlurmExecutor:
-    def __init__(self, env: Mapping[str, str], clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self,
+        env: Mapping[str, str],
+        clock: Callable[[], float] = time.monotonic,
+        account: Account = OWN_ACCOUNT,
+    ) -> None:
+        self._account = account
         self._env = {name: value for name, value in env.items() if not _NOT_PASSED_ON.match(name)}
         self._clock = clock
         self._jobs: dict[str, slurm.Job] = {}
@@ -60,10 +67,10 @@ class SlurmExecutor:
         script = folder.path / "job.sh"
         script.write_text(slurm.batch_script(folder, sys.executable))
         exclude = sorted(launch.avoid)
-        job, said = self._submit(folder, slurm.sbatch_command(launch, str(script), exclude))
+        job, said = self._submit(launch, slurm.sbatch_command(launch, str(script), exclude))
         if not job and exclude and not slurm.is_passing_refusal(said):
             exclude = []  # a doubtful node is better than none
-            job, said = self._submit(folder, slurm.sbatch_command(launch, str(script), exclude))
+            job, said = self._submit(launch, slurm.sbatch_command(launch, str(script), exclude))
         if job:
             self._launched = self._clock()
             if exclude:
@@ -75,14 +82,16 @@ class SlurmExecutor:
         self._held_back, self._refusal = self._clock() + 5, f"to submit: {said}"
         return Waiting(self._refusal)
 
-    def _submit(self, folder: AttemptFolder, command: list[str]) -> tuple[str | None, str]:
+    def _submit(self, launch: Launch, command: list[str]) -> tuple[str | None, str]:
         """sbatch holds a lock on the file that gets its answer, even if we are killed meanwhile."""
+        folder = AttemptFolder(launch.attempt.folder)
         with _receipt(folder.path).open("w+") as receipt:
             fcntl.flock(receipt, fcntl.LOCK_EX)
+            self._account.hand_over(folder.path)
             try:
                 subprocess.run(
-                    command,
-                    env=self._env,
+                    [*self._account.prefix, *command],
+                    env={**self._env, **launch.secrets},
                     stdin=subprocess.DEVNULL,
                     stdout=receipt,
                     stderr=receipt,
@@ -179,7 +188,7 @@ class SlurmExecutor:
         env = {k: v for k, v in self._env.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
         try:
             done = subprocess.run(
-                command,
+                [*self._account.prefix, *command],
                 env=env,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
