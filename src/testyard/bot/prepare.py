@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sqlalchemy import Connection
 
+from testyard.bot.image_news import with_image_news
 from testyard.bot.posts import say, set_status, title_of
 from testyard.bot.reuse_pipeline import reuse_pipeline
 from testyard.bot.served import Served
@@ -46,6 +47,8 @@ def _prepare(served: Served, pipeline: Pipeline, workshop: Workshop) -> None:
         return
     _check_reuse_from(served, pipeline)
     plan, tested = workshop.plan(tested)
+    if order.pull:
+        tested = with_image_news(served.mirror.path, tested)
 
     def begin(connection: Connection, run: int) -> None:
         now = pipelines.get(connection, pipeline.id)

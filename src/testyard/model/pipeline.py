@@ -35,6 +35,8 @@ class Tested(Struct, frozen=True, kw_only=True):
     commit: str  # the head merged into the base
     tree: str
     drops: tuple[str, ...] = ()  # what the base has and this tree does not
+    images: str = ""  # what changes in those that CI builds
+    findings: tuple[str, ...] = ()  # about the version stack, that the base does not have
 
 
 class Phase(StrEnum):

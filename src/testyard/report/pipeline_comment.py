@@ -15,7 +15,7 @@ from testyard.report.markdown_text import code_block, inline_code, table_cell
 from testyard.report.reproduce import reproduce
 
 # With these shares the comment stays below GitHub's limit, and is never cut inside a fence.
-_STAGES_ROOM, _FAILURES_ROOM, _LIST_ROOM = 14_000, 28_000, 6_000
+_STAGES_ROOM, _FAILURES_ROOM, _LIST_ROOM, _IMAGES_ROOM = 14_000, 26_000, 6_000, 4_000
 _TESTS_A_GROUP, _EXCERPT_LINES = 8, 20
 _VERDICTS = {Verdict.INCOMPLETE: "is incomplete", Verdict.CANCELLED: "was cancelled"}
 
@@ -82,6 +82,18 @@ def _drops(view: View) -> Iterator[str]:
     if view.pipeline.tested and (drops := view.pipeline.tested.drops):
         yield "#### What this change does to the testing"
         yield "\n".join(_within((f"- {inline_code(one, 300)}" for one in drops), _LIST_ROOM))
+
+
+def _images(view: View) -> Iterator[str]:
+    tested = view.pipeline.tested
+    if tested and tested.images:
+        yield "#### What this change does to the images"
+        yield code_block(tested.images, _IMAGES_ROOM)
+    if tested and tested.findings:
+        yield "#### What it adds to `testyard check --only stack`"
+        yield "\n".join(
+            _within((f"- {inline_code(one, 400)}" for one in tested.findings), _IMAGES_ROOM)
+        )
 
 
 def _stages(view: View) -> Iterator[str]:
@@ -186,5 +198,6 @@ _SECTIONS: tuple[Callable[[View], Iterator[str]], ...] = (
     _drops,
     _stages,
     _failures,
+    _images,
     _remarks,
 )
