@@ -78,6 +78,15 @@ setup = "touch /opt/from-setup"
     assert podman("ps", "--all", "--quiet") == ""
 
 
+def test_an_image_of_the_whole_tree_is_not_built_again_for_testyards_own_files(project, podman):
+    project.config('[[stage]]\nname = "Image"\ndockerfile = "Dockerfile"')
+    project.write("Dockerfile", f"FROM {BASE}\nCOPY . /src\nRUN test ! -e /src/private")
+    project.write(".dockerignore", "private")
+    project.write("private", "")
+    assert [project.run().status for _ in range(2)] == [0, 0]
+    assert len(podman("images", "-q", "localhost/testyard").split()) == 1
+
+
 @pytest.mark.parametrize("how", ["cancel", "kill the supervisor"])
 def test_the_container_ends_with_its_attempt(project, podman, how):
     project.config(f'[[stage]]\nname = "s"\nimage = "{BASE}"\ncommand = "touch began; sleep 600"')

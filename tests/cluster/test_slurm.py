@@ -204,6 +204,18 @@ def test_a_node_with_broken_gpus_costs_no_test_and_is_avoided(project, slurm, ma
     assert slurm.jobs_of(project, "%N") == ["h100-1", "h100-2", "h100-1", "h100-2", "h100-2"]
 
 
+def test_a_retried_build_makes_all_its_artifacts_again(project, slurm):
+    project.config(ON_H100 + '[[stage]]\nname = "b"\nscripts = ["*.sh"]\nartifacts = ["*.so"]')
+    project.write("a.sh", "touch a.so")
+    project.write("b.sh", 'touch b.so; mkdir "$TRACE/once" && sleep 600; true')
+    command = project.spawn("run")
+    wait_for((project.trace / "once").exists)
+    slurm.call("scancel", *slurm.queue("%i"))
+    assert project.finish(command).status == 0
+    project("show", "--artifacts", "out")
+    assert sorted(os.listdir("out/b-1")) == ["a.so", "b.so"]
+
+
 def test_the_only_node_is_tried_again(project, slurm):
     project.config(ON_H100.replace("gpu:h100", "gpu:l40s"))
     project.tests(HELD_ONCE)
@@ -212,6 +224,22 @@ def test_the_only_node_is_tried_again(project, slurm):
     slurm.call("scancel", *slurm.queue("%i"))
     assert project.finish(command).status == 0
     assert project.notes("nodes") == ["l40s-1"] * 2
+
+
+def test_a_retry_that_waits_for_a_drained_node_goes_back_to_the_first(project, own_slurm):
+    project.config(ON_H100 + "gpus = 4")
+    project.tests(HELD_ONCE)
+    command = project.spawn("run")
+    project.held("middle")
+    (job,) = own_slurm.queue("%i")
+    own_slurm.call("sbatch", "-o", os.devnull, "--gres=gpu:h100:4", "--wrap=sleep 600")
+    wait_for(lambda: own_slurm.queue("%T") == ["RUNNING"] * 2)
+    own_slurm.call("scancel", job)
+    wait_for(lambda: "PENDING" in own_slurm.queue("%T") and len(attempts(project)) == 2)
+    command.kill()
+    own_slurm.call("scontrol", "update", "NodeName=h100-2", "State=DRAIN", "Reason=test")
+    assert project.finish(project.spawn("resume")).status == 0
+    assert project.notes("nodes") == ["h100-1"] * 2
 
 
 def test_what_slurm_refuses_is_wrong_use(project, slurm):

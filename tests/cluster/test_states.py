@@ -10,6 +10,7 @@ from testyard.model.run import Attempt
 from testyard.worker.site.container import enroot_name
 
 ATTEMPT = Attempt(run=1, stage="s", shard="s-1", number=1, folder=Path("/r/1/s-1.1"), handle="7")
+STUCK = "stuck in the state NEW_STATE"
 
 
 class Recorded(SlurmExecutor):
@@ -39,7 +40,7 @@ class Recorded(SlurmExecutor):
         (["NODE_FAIL"], ["gone"], "node failed"),
         ([None] * 50 + ["RUNNING"], ["queued"] * 50 + ["running"], ""),
         (["RUNNING", "", "", "", ""], ["running", *["queued"] * 3, "gone"], "no longer knows"),
-        (["NEW_STATE"] * 31, ["queued"] * 30 + ["gone"], "stuck in the state NEW_STATE"),
+        (["NEW_STATE"] * 31, ["queued"] * 30 + ["gone"], STUCK),
         (["COMPLETING"] * 4, ["running"] * 3 + ["gone"], "stuck"),
     ],
 )
@@ -48,6 +49,7 @@ def test_each_sequence_of_states_ends_as_it_should(states, seen, reason):
     statuses = [executor.status(attempts=50) for _ in states]
     assert [status.state for status in statuses] == seen
     assert reason in statuses[-1].reason
+    assert ("scancel" in executor.calls) == (reason in ("no longer knows", STUCK))
     assert executor.calls.count("squeue") == len(states)
 
 

@@ -38,8 +38,9 @@ def test_without_config_one_process_sees_all_gpus_and_jobs_divide_them(project, 
 
 
 def test_two_runs_get_disjoint_devices_within_the_users_own(project, machine, monkeypatch):
-    machine.has({}, {}, {"ecc.errors.uncorrected.volatile.total": "1"}, {}, {})
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,2,1,3")
+    faulty, full = {"ecc.errors.uncorrected.volatile.total": "1"}, {"memory.used": "40000"}
+    machine.has({}, {}, faulty, {}, {}, full)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,4,2,1,3")
     project.config(POOL + '[[stage]]\nname = "two"\ngpus = 2\n[[stage]]\nname = "one"')
     project.tests("""
         def test_a():

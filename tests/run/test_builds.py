@@ -3,10 +3,12 @@
 import importlib.util
 import shutil
 import subprocess
+import sysconfig
+import venv
 
 import pytest
 from harness import missing
-from packaged import BUILD, write_package
+from packaged import BACKEND, BUILD, write_package
 
 UNIT = '[[stage]]\nname = "unit"\nneeds = ["Build"]\n[tests]\ninstall = "wheel"\n'
 
@@ -42,6 +44,33 @@ def test_none_or_several_wheels_are_listed_and_nothing_falls_back(package, wheel
     package.config(BUILD.replace("backend.py", f"backend.py {wheels}") + UNIT)
     run = package.run()
     assert (run.status, told in run.remarks, package.notes("origin")) == (1, True, [])
+
+
+@pytest.fixture
+def users_environment(package, tmp_path, monkeypatch):
+    """It has pytest and pip, a console script, and the project as an editable install."""
+    venv.create(folder := tmp_path / "env", symlinks=True)
+    (site,) = folder.glob("lib/*/site-packages")
+    (site / "tools.pth").write_text(sysconfig.get_path("purelib"))
+    (site / "pip").symlink_to(sysconfig.get_path("purelib") + "/pip")
+    (site / "kernels.pth").write_text(str(package.root))
+    (info := site / "kernels-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: kernels\nVersion: 1.0\n")
+    (info / "RECORD").write_text("kernels.pth,,\n")
+    script = folder / "bin" / "origin"
+    script.write_text(f"#!{folder}/bin/python\nimport kernels\nprint(kernels.ORIGIN)")
+    script.chmod(0o755)
+    monkeypatch.setenv("VIRTUAL_ENV", str(folder))
+
+
+def test_scripts_and_subprocesses_get_the_wheel_and_never_the_source(package, users_environment):
+    check = """'(origin; python -c "import kernels; print(kernels.ORIGIN)") >> "$TRACE/origin"'"""
+    package.config(BUILD + UNIT.replace("[tests]", f"command = {check}\n[tests]"))
+    assert package.run().status == 0
+    assert package.notes("origin") == ["wheel", "wheel"]
+    package.write("backend.py", BACKEND.replace('"kernels.py"', '"other.py"'))
+    assert package.run().status == 1
+    assert "the wheel under test has no module 'kernels'" in package("show").stdout
 
 
 def test_a_build_that_leaves_no_artifact_fails(package):

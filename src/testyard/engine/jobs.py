@@ -85,6 +85,11 @@ def write_job(
     list_file = path / "list.txt"
     if any("{list_file}" in arg for arg in keys.args):
         list_file.write_text("".join(f"{line}\n" for line in stage.listed), encoding="utf-8")
+    # What a command made is lost with its attempt, so it must be made again.
+    makes_something = bool(keys.artifacts or keys.dockerfile)
+    again = {
+        step.name for step in stage.steps if makes_something and not step.suite
+    } - ledger.failing
     job = jobs.Job(
         shard=shard.name,
         index=shard.index,
@@ -103,7 +108,7 @@ def write_job(
         original=snapshot.original if snapshot else None,
         inputs=supplies.inputs,
         artifacts=() if survey else keys.artifacts,
-        tries={test: len(tries) for test, tries in ledger.tries.items()},
+        tries={test: len(tries) for test, tries in ledger.tries.items() if test not in again},
         to_retry=tuple(
             test
             for test, tries in ledger.tries.items()

@@ -101,7 +101,7 @@ class Reconciler:
 
     def _fence(self, attempt: Attempt, status: Status) -> None:
         """A job on a node that Slurm has lost may still run, and would double the retry's tests."""
-        if status.node and not AttemptFolder(attempt.folder).cancel.exists():
+        if status.linger and not AttemptFolder(attempt.folder).cancel.exists():
             _tell_to_stop(attempt, _LOST)
 
     def _wind_up(self, shard: ShardState, status: Status) -> None:

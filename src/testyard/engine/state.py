@@ -157,6 +157,10 @@ class RunState:
                 stops[name] = f"{name} lost all {MAX_LOSSES} attempts to the infrastructure"
             elif not one.ledger.ended:
                 stops[name] = stage_stops.get(one.stage.name, "the run has not ended")
+            has_suite = any(step.suite for step in one.stage.steps)
+            if len(one.attempts) > 1 and has_suite and one.ledger.artifacts and self.run.snapshot:
+                message = f"the artifacts of {name} are those of its last attempt alone"
+                notes.append(Remark(Severity.NOTE, message, one.stage.name))
             if one.ledger.ended and one.ledger.fault:
                 notes.append(Remark(Severity.NOTE, one.ledger.fault, one.stage.name))
         report = judge(self.run.plan, self.ledgers, stops, self.cancelled)

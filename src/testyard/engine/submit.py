@@ -36,6 +36,9 @@ def _obstacles(planned: StagePlan) -> Iterator[tuple[str, str]]:
     elif not shutil.which("sbatch"):
         fix = "Run this on a login node, or point --site at a file with other pools."
         yield f"the pool {pool.name} uses Slurm, and there is no sbatch here", fix
+    if any(arg.startswith(("-M", "--cluster=", "--clusters")) for arg in pool.sbatch_args):
+        fix = "Set SLURM_CLUSTERS instead, which squeue and scancel read too."
+        yield "with --clusters in sbatch_args its jobs could not be followed", fix
     if pool.gpus_per_node is not None and planned.devices > pool.gpus_per_node:
         asked = count(planned.devices, "GPU")
         yield f"it takes {asked} a node, and {pool.name} has {pool.gpus_per_node}", "Lower gpus."

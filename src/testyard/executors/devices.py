@@ -13,7 +13,7 @@ from testyard.model.stage import FoundGpus
 from testyard.worker import gpus
 from testyard.worker.folder import MARKER_VARIABLE
 
-_PROBE_LIFE = 30
+_PROBE_LIFE = 10
 
 
 class Lease(Struct, frozen=True):
@@ -48,6 +48,7 @@ class Devices:
     def __init__(self, env: Mapping[str, str]) -> None:
         self._env = env
         self._real: dict[str, str] = {}
+        self._busy: set[str] = set()
         self._probed = -float("inf")
 
     def lease(self, launch: Launch) -> Lease | None:
@@ -60,10 +61,13 @@ class Devices:
         if len(names) < wanted:
             self._probed = -float("inf")
             return Lease()  # the worker's own check says what is wrong, as on any executor
-        held: dict[str, socket.socket] = {}
-        for token, name in names.items():
-            if len(held) < wanted and (lock := self._lock(name)):
-                held[token] = lock
+        free = {token: lock for token, name in names.items() if (lock := self._lock(name))}
+        # A full GPU that no shard holds is another program's, and would fail the health check.
+        foreign = set() if is_simulated or not launch.stage.stage.gpus else self._busy & free.keys()
+        if len(names) - len(foreign) < wanted:
+            foreign = set()
+        held = {token: free[token] for token in [t for t in free if t not in foreign][:wanted]}
+        Lease({}, [free[token] for token in free.keys() - held.keys()]).close()
         env = {gpus.VISIBLE: ",".join(held)}
         if gpus.VISIBLE not in self._env and not is_simulated:
             env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # so that CUDA numbers them as nvidia-smi does
@@ -77,7 +81,9 @@ class Devices:
         if time.monotonic() - self._probed > _PROBE_LIFE:
             self._real, self._probed = {}, time.monotonic()
             with contextlib.suppress(gpus.ProbeError):
-                self._real = {token: gpu.uuid for token, gpu in usable_gpus(self._env).items()}
+                found = usable_gpus(self._env)
+                self._real = {token: gpu.uuid for token, gpu in found.items()}
+                self._busy = {token for token, gpu in found.items() if gpu.is_busy}
         return self._real
 
     def _simulated(self, launch: Launch) -> dict[str, str]:

@@ -58,7 +58,6 @@ class SlurmExecutor:
         self._refusal = ""
         self._missed: dict[str, int] = {}  # the first listing that lacked each job
         self._since: dict[tuple[str, str], float] = {}  # when a job was first seen in a state
-        self._avoiding: dict[str, str] = {}  # by job: the nodes that the user excludes anyway
 
     def launch(self, launch: Launch) -> str | Waiting | Refused:
         if self._clock() < self._held_back:
@@ -66,16 +65,14 @@ class SlurmExecutor:
         folder = AttemptFolder(launch.attempt.folder)
         script = folder.path / "job.sh"
         script.write_text(slurm.batch_script(folder, sys.executable))
-        exclude = sorted(launch.avoid)
+        if exclude := sorted(launch.avoid):
+            _fallback(folder.path).write_text(",".join(slurm.excluded_by(launch.stage.pool)))
         job, said = self._submit(launch, slurm.sbatch_command(launch, str(script), exclude))
         if not job and exclude and not slurm.is_passing_refusal(said):
             exclude = []  # a doubtful node is better than none
             job, said = self._submit(launch, slurm.sbatch_command(launch, str(script), exclude))
         if job:
             self._launched = self._clock()
-            if exclude:
-                own = (a for a in launch.stage.pool.sbatch_args if a.startswith("--exclude="))
-                self._avoiding[job] = ",".join(arg.partition("=")[2] for arg in own)
             return job
         if not slurm.is_passing_refusal(said):
             return Refused(f"Slurm refused the job: {said}")
@@ -158,13 +155,15 @@ class SlurmExecutor:
             # One listing may be older than the job, and the next may be empty by mistake.
             if self._listings - self._missed.setdefault(attempt.handle, self._listings) < 3:
                 return Status("queued", "in Slurm's queue")
+            self.cancel([attempt])  # in case it is only hidden
             return Status("gone", "Slurm no longer knows its job", linger=10)
         self._missed.pop(job.id, None)
         lasted = self._clock() - self._since.setdefault((job.id, job.state), self._clock())
         if job.state == "PENDING":
-            if job.id in self._avoiding and _NO_NODE.match(job.reason):
-                nodes = self._avoiding.pop(job.id)
+            if _NO_NODE.match(job.reason) and (fallback := _fallback(attempt.folder)).exists():
+                nodes = fallback.read_text()
                 self._call("scontrol", "update", f"JobId={job.id}", f"ExcNodeList={nodes}")
+                fallback.unlink()
             why = "" if job.reason == "None" else f": {job.reason}"
             return Status("queued", f"in Slurm's queue{why}")
         if job.state in _ACTIVE or (job.state == "COMPLETING" and lasted < _COMPLETING_PATIENCE):
@@ -200,6 +199,11 @@ class SlurmExecutor:
         except (OSError, subprocess.TimeoutExpired):
             return None
         return None if done.returncode else done.stdout
+
+
+def _fallback(folder: Path) -> Path:
+    """Holds the nodes that stay excluded if avoiding the others leaves the job none."""
+    return folder / "always-excluded"
 
 
 def _receipt(folder: Path) -> Path:

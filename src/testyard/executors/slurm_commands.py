@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from testyard.executors.protocol import Launch
 from testyard.model.run import Attempt
+from testyard.model.stage import Pool
 from testyard.worker.folder import AttemptFolder
 from testyard.worker.site.commands import ANY_PYTHON
 
@@ -74,7 +75,7 @@ def sbatch_command(launch: Launch, script: str, exclude: list[str]) -> list[str]
         "open-mode": "append",
     }
     theirs = [arg for arg in pool.sbatch_args if not arg.startswith("--exclude=")]
-    exclude = [arg.partition("=")[2] for arg in pool.sbatch_args if arg not in theirs] + exclude
+    exclude = excluded_by(pool) + exclude
     return [
         "sbatch",
         *(f"--{name}={value}" for name, value in options.items() if value),
@@ -85,6 +86,10 @@ def sbatch_command(launch: Launch, script: str, exclude: list[str]) -> list[str]
         "--parsable",
         script,
     ]
+
+
+def excluded_by(pool: Pool) -> list[str]:
+    return [arg.partition("=")[2] for arg in pool.sbatch_args if arg.startswith("--exclude=")]
 
 
 def _minutes(launch: Launch) -> int | None:

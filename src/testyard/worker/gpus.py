@@ -32,6 +32,11 @@ class Gpu:
     fault: str | None = None
 
     @property
+    def is_busy(self) -> bool:
+        """A desktop takes a little of the memory, and a forgotten server most of it."""
+        return bool(self.memory_mib and (self.used_mib or 0) > self.memory_mib / 4)
+
+    @property
     def token(self) -> str:
         """Its name in CUDA_VISIBLE_DEVICES, with CUDA_DEVICE_ORDER=PCI_BUS_ID."""
         return self.uuid if self.mig else str(self.index)

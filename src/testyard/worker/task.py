@@ -17,7 +17,7 @@ INTERRUPT = "interrupt"  # as Ctrl-C, so that fixtures are torn down
 KILL = "kill"  # take the threads' stacks, then kill
 # What ranks read between tests, besides the number of tests that all of them have finished.
 STOP = "stop"
-WHEEL_VARIABLE = "TESTYARD_WHEEL"  # where the wheel under test lies, and its top-level names
+WHEEL_VARIABLE = "TESTYARD_WHEEL"  # the file name of the wheel under test
 STACKS_SIGNAL = signal.SIGRTMIN + 7  # tests take SIGUSR1 and SIGUSR2 for themselves
 
 

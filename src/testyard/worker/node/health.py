@@ -11,7 +11,6 @@ from .. import gpus
 from ..job import Hardware
 
 _NOISE_MIB = 256
-_BUSY = 0.25  # of its memory
 _BUSY_PATIENCE = 20  # the last job's memory may still be on its way back
 _SMALLER = 0.9  # cards of one model differ a little, with ECC for instance
 
@@ -30,7 +29,7 @@ def healthy_gpus(expected: Hardware) -> list[gpus.Gpu]:
         for gpu in found:
             if fault := gpu.fault or _mismatch(gpu, expected):
                 raise gpus.ProbeError(f"GPU {gpu.index} ({gpu.name}): {fault}")
-        busy = [gpu for gpu in found if (gpu.used_mib or 0) > _BUSY * (gpu.memory_mib or 1 << 30)]
+        busy = [gpu for gpu in found if gpu.is_busy]
         if not busy:
             return found
         if time.monotonic() > deadline:

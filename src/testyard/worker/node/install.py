@@ -7,13 +7,17 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import zipfile
+from collections.abc import Iterable
+from importlib.metadata import distributions
 from pathlib import Path
 
 from ..job import Job
 from ..processes import describe_status
 from ..task import WHEEL_VARIABLE
+from . import layer
 
 _SITE_FOLDERS = """\
 import json, site, sys
@@ -40,33 +44,34 @@ class Failed(Exception):
 def install(job: Job, python: str, folder: Path, lock: Path, env: dict[str, str]) -> str:
     """Returns the new environment's interpreter."""
     wheel = _the_wheel(job, python, env) if job.install == "wheel" else None
-    layered = _layer(python, folder, env)
+    layered = _layer(python, folder, wheel, env)
     pip = [layered, "-I", "-m", "pip", "install", "--disable-pip-version-check", "--no-user"]
     if wheel:
         # The user's environment may hold the same version, and pip would be content with that.
         _run([*pip, "--ignore-installed", "--no-deps", wheel], env)
         _run([*pip, wheel], env)  # for its dependencies
-        (site,) = folder.glob("lib/*/site-packages")
-        with zipfile.ZipFile(wheel) as files:
-            names = {re.split("[./]", name)[0] for name in files.namelist()}
-        env[WHEEL_VARIABLE] = json.dumps([str(site), sorted(names - _NOT_THE_PROJECT)])
+        env[WHEEL_VARIABLE] = os.path.basename(wheel)
     else:
         with open(lock, "w") as file:
             if job.hardware.nodes > 1:
                 fcntl.lockf(file, fcntl.LOCK_EX)  # the nodes build in one shared tree
             _run([*pip, "--editable", job.tree], env)
+    _forward_scripts(shutil.which(python, path=env.get("PATH")) or python, layered)
     return layered
 
 
 def point_at_copy(python: str, original: str, copy: str, env: dict[str, str]) -> None:
     """An editable install leads to the working tree, which is not what this run tests."""
-    moved = []
-    for entry in json.loads(_ask(python, _IMPORT_FOLDERS, env)):
-        relative = os.path.relpath(entry, original)
-        if not relative.startswith("..") and os.path.isdir(os.path.join(copy, relative)):
-            moved.append(os.path.normpath(os.path.join(copy, relative)))
-    if moved:
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [*moved, env.get("PYTHONPATH")]))
+
+    def moved(entry: str) -> str | None:
+        relative = os.path.relpath(os.path.realpath(entry), original)
+        inside = os.path.normpath(os.path.join(copy, relative))
+        return inside if not relative.startswith("..") and os.path.isdir(inside) else None
+
+    entries = filter(None, map(moved, json.loads(_ask(python, _IMPORT_FOLDERS, env))))
+    others = [one for one in env.get("PYTHONPATH", "").split(os.pathsep) if one and not moved(one)]
+    if path := os.pathsep.join(dict.fromkeys([*entries, *others])):
+        env["PYTHONPATH"] = path
 
 
 def _the_wheel(job: Job, python: str, env: dict[str, str]) -> str:
@@ -92,16 +97,46 @@ def _tags_of(wheel: str) -> set[str]:
     return {f"{one}-{abi}-{platform}" for one in pythons for abi in abis for platform in platforms}
 
 
-def _layer(python: str, folder: Path, env: dict[str, str]) -> str:
+def _layer(python: str, folder: Path, wheel: str | None, env: dict[str, str]) -> str:
     """`--system-site-packages` would skip the user's own virtual environment."""
     below = json.loads(_ask(python, _SITE_FOLDERS, env))
     has_pip = any(os.path.isdir(os.path.join(site, "pip")) for site in below)
     _run([python, "-I", "-m", "venv", *(["--without-pip"] if has_pip else []), str(folder)], env)
+    own: set[str] = set()
+    older: set[str] = set()
+    if wheel:
+        with zipfile.ZipFile(wheel) as files:
+            own = _modules(files.namelist())
+        project = Path(wheel).name.partition("-")[0].lower()
+        installed = distributions(name=project, path=below)
+        older = {project, *(str(file) for one in installed for file in one.files or ())}
+    replaced = sorted(name for name in older if name.endswith(".pth"))
+    hidden = _modules(older.difference(replaced)) - own
     (site,) = folder.glob("lib/*/site-packages")
-    # Read last, so that an editable install's own path comes before these.
-    lines = (f"import site; site.addsitedir({path!r})\n" for path in below)
-    (site / "zzzz_testyard_below.pth").write_text("".join(lines))
+    shutil.copyfile(layer.__file__, site / "_testyard_layer.py")
+    call = f"lay_over({below!a}, {replaced!a}, {sorted(own)!a}, {sorted(hidden)!a})"
+    # Read last, so that an editable install's own path comes before the user's packages.
+    (site / "zzzz_testyard.pth").write_text(f"import _testyard_layer; _testyard_layer.{call}\n")
     return str(folder / "bin" / "python")
+
+
+def _modules(files: Iterable[str]) -> set[str]:
+    names = {re.split("[./]", file)[0] for file in files}
+    return {name for name in names if name.isidentifier()} - _NOT_THE_PROJECT
+
+
+def _forward_scripts(python: str, layered: str) -> None:
+    """The first line of a script such as `pytest` or `torchrun` names the user's interpreter."""
+    folder = os.path.dirname(python)
+    for script in Path(folder).iterdir():
+        forward = Path(layered).with_name(script.name)
+        if forward.exists() or not (script.is_file() and os.access(script, os.R_OK | os.X_OK)):
+            continue
+        with script.open("rb") as file:
+            start = b"".join(file.read(1024).splitlines()[:2])
+        if start.startswith(b"#!") and os.fsencode(f"{folder}/python") in start:
+            forward.write_text(f'#!/bin/sh\nexec {shlex.join([layered, str(script)])} "$@"\n')
+            forward.chmod(0o755)
 
 
 def _ask(python: str, code: str, env: dict[str, str]) -> str:

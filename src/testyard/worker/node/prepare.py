@@ -43,7 +43,7 @@ def main(folder: str) -> int:
             python = install(job, python, node.folder / "env", task.path / "install.lock", env)
             env["VIRTUAL_ENV"] = str(node.folder / "env")
             put_on_path(python, env)
-        elif job.original and not job.container and shutil.which(python):
+        if job.original and not job.container and shutil.which(python):
             point_at_copy(python, job.original, str(task.attempt.copy), env)
     except Failed as error:
         print(error, flush=True)  # the supervisor reports the last line

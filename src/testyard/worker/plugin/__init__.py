@@ -7,10 +7,8 @@ from __future__ import annotations
 
 import faulthandler
 import io
-import json
 import os
 import sys
-from importlib.machinery import ModuleSpec, PathFinder
 
 from ..events import Problem, Writer
 from ..task import STACKS_SIGNAL, WHEEL_VARIABLE, Task
@@ -25,9 +23,7 @@ def main(folder: str) -> int:
         assert isinstance(stream, io.TextIOWrapper)
         # As under pytest's capture, and so that a crash loses no line.
         stream.reconfigure(encoding="utf-8", errors="replace", line_buffering=True)
-    if wheel := os.environ.get(WHEEL_VARIABLE):
-        sys.meta_path.insert(0, _WheelFirst(*json.loads(wheel)))
-    elif not os.environ.get("PYTHONSAFEPATH"):
+    if not os.environ.get("PYTHONSAFEPATH") and not os.environ.get(WHEEL_VARIABLE):
         sys.path.insert(0, os.getcwd())  # as `python -m pytest` does
     if lack := _lack_of_pytest():
         fix = f"Install it with `{sys.executable} -m pip install -U pytest`, or pass --python."
@@ -36,17 +32,6 @@ def main(folder: str) -> int:
     from .session import run
 
     return run(task, events)
-
-
-class _WheelFirst:
-    """pytest puts the tree on `sys.path`, where the source would hide the wheel under test."""
-
-    def __init__(self, site: str, names: list[str]) -> None:
-        self._site, self._names = site, names
-
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, [self._site]) if name in self._names else None
-        return spec if spec and spec.origin else None  # a namespace has parts elsewhere too
 
 
 def _lack_of_pytest() -> str:

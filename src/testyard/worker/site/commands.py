@@ -52,14 +52,17 @@ class Site:
             "MASTER_ADDR": socket.gethostname() if job.hardware.nodes > 1 else "127.0.0.1",
             **job.env,
         }
+        each = self._srun(job.hardware.nodes, job.hardware.nodes, contained=False)
         if job.hardware.nodes > 1:
-            each = self._srun(job.hardware.nodes, job.hardware.nodes, contained=False)
             stack.callback(subprocess.call, [*each, "--immediate=5", "rm", "-rf", self.scratch])
             if subprocess.call([*each, "mkdir", "-p", "-m", "700", self.scratch]):
                 raise Unavailable("srun could not reach the job's nodes")
         shared = [str(self._folder.path), self.scratch, *([] if job.snapshot else [job.tree])]
         if job.container and job.container.runtime == "pyxis":
             self._pyxis = pyxis_flags(job.container, shared, self.scratch, self._events)
+            # pyxis keeps a named container, unless its container_scope is "job".
+            remove = ["enroot", "remove", "--force", f"pyxis_{os.path.basename(self.scratch)}"]
+            stack.callback(subprocess.call, [*each, "--immediate=5", *remove])
         elif job.container:
             self.container = LocalContainer(job, job.container, self._events)
             stack.callback(self.container.stop)

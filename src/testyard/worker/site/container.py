@@ -119,6 +119,7 @@ def pyxis_flags(
     return [
         f"--container-image={container.archive or enroot_name(container.image)}",
         f"--container-name={os.path.basename(scratch)}",
+        "--container-writable",
         f"--container-mounts={','.join(mounts)}",
         *container.args,
     ]

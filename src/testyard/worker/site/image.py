@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -18,6 +19,9 @@ from ..task import Task
 from . import Unavailable
 from .container import find_runtime
 from .files import digest_of
+
+# Each run changes these, so `COPY .` would never find its layer in the cache.
+_LITTER = b"\n**/.testyard\n**/__pycache__\n**/.pytest_cache\n"
 
 
 def archive_name(image: str, squashfs: bool) -> str:
@@ -42,7 +46,13 @@ def main(folder: str) -> int:
 def _build(build: ImageBuild, task: Task) -> str:
     """On one machine, the builder's cache of layers is what avoids building again."""
     id_file = task.path / "image-id"
-    command = [find_runtime(build.runtime), "build", f"--file={build.dockerfile}"]
+    # Docker takes another list of files to ignore only from beside the Dockerfile.
+    dockerfile = shutil.copyfile(build.dockerfile, task.path / "Dockerfile")
+    ignore = task.path / "Dockerfile.dockerignore"
+    theirs = next((Path(name) for name in _ignore_files(build) if os.path.isfile(name)), None)
+    ignore.write_bytes((theirs.read_bytes() if theirs else b"") + _LITTER)
+    command = [find_runtime(build.runtime), "build", f"--file={dockerfile}"]
+    command += [f"--ignorefile={ignore}"] if command[0] == "podman" else []
     command += [f"--target={build.target}"] if build.target else []
     command += [f"--build-arg={name}={value}" for name, value in build.args.items()]
     subprocess.run([*command, f"--iidfile={id_file}", "."], check=True)
@@ -50,6 +60,10 @@ def _build(build: ImageBuild, task: Task) -> str:
     # An image without a name would be pruned.
     subprocess.run([command[0], "tag", image, _tag(image)], check=True)
     return f"sha256:{image}"
+
+
+def _ignore_files(build: ImageBuild) -> tuple[str, ...]:
+    return f"{build.dockerfile}.dockerignore", ".containerignore", ".dockerignore"
 
 
 def _tag(image: str) -> str:
@@ -84,8 +98,7 @@ def inputs_digest(build: ImageBuild, context: Path) -> str:
     dockerfile = (context / build.dockerfile).read_text(errors="replace")
     digest = hashlib.sha256(json.dumps([dockerfile, build.target, build.args]).encode())
     digest.update(os.uname().machine.encode())
-    ignores = (".dockerignore", ".containerignore", f"{build.dockerfile}.dockerignore")
-    for source in sorted({*_sources(dockerfile), *ignores}):
+    for source in sorted({*_sources(dockerfile), *_ignore_files(build)}):
         source = os.path.normpath(source.lstrip("/") or ".")
         for found in [context] if source == "." else sorted(context.glob(source)):
             for path in (found, *sorted(found.rglob("*") if found.is_dir() else ())):
