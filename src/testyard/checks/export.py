@@ -4,11 +4,10 @@
 """
 
 import os
-import subprocess
 from pathlib import Path
-from typing import IO
 
 from testyard.model.errors import UsageError
+from testyard.workspace.blobs import Blobs
 from testyard.workspace.git import commit_of, git_list
 
 _LINK, _SUBMODULE = "120000", "160000"
@@ -18,11 +17,7 @@ _READ = ("", ".py", ".txt", ".yml", ".yaml", ".toml")
 
 def export(repository: Path, commit: str, folder: Path) -> None:
     links: dict[Path, str] = {}
-    env = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_INDEX_FILE")}
-    command = ["git", "cat-file", "--batch"]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, cwd=repository, env=env, stdin=pipe, stdout=pipe) as reader:
-        assert reader.stdin and reader.stdout
+    with Blobs(repository) as blobs:
         for line in git_list(repository, "ls-tree", "-r", "--long", commit):
             fields, _, name = line.partition("\t")
             mode, _, object_id, size = fields.split()
@@ -35,21 +30,19 @@ def export(repository: Path, commit: str, folder: Path) -> None:
                 if (inner / ".git").exists() and commit_of(inner, object_id):
                     export(inner, object_id, path)
             elif mode == _LINK:
-                links[path] = os.fsdecode(_blob(reader.stdin, reader.stdout, object_id))
+                links[path] = os.fsdecode(_blob(blobs, object_id))
             elif size.isdecimal() and int(size) > _LARGE and path.suffix not in _READ:
                 path.touch()
             else:
-                path.write_bytes(_blob(reader.stdin, reader.stdout, object_id))
+                path.write_bytes(_blob(blobs, object_id))
     # Last, so that nothing is written through one.
     for path, target in links.items():
         if not os.path.lexists(path):
             path.symlink_to(target)
 
 
-def _blob(questions: IO[bytes], answers: IO[bytes], object_id: str) -> bytes:
-    questions.write(f"{object_id}\n".encode())
-    questions.flush()
-    header = answers.readline().split()
-    if len(header) != 3:
+def _blob(blobs: Blobs, object_id: str) -> bytes:
+    data = blobs.read(object_id)
+    if data is None:
         raise UsageError(f"git lacks the base's object {object_id}", "Fetch the base again.")
-    return answers.read(int(header[2]) + 1)[:-1]
+    return data

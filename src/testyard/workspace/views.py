@@ -3,7 +3,6 @@
 import hashlib
 import os
 import stat
-import subprocess
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Self
 
 from testyard.model.errors import UsageError
 from testyard.workspace import git
+from testyard.workspace.blobs import Blobs
 
 _MAX_BYTES = 8 << 20
 _SUBMODULE, _LINK = "160000", "120000"
@@ -75,7 +75,7 @@ class Revision:
                 f"{revision!r} is no commit here", "Check the name, or fetch it first."
             )
         self.commit = commit
-        self._folder = folder
+        self._reader = Blobs(folder)
         self._blobs: dict[str, str] = {}
         closed = set()
         for row in git.git_list(folder, "ls-tree", "-r", commit):
@@ -89,33 +89,14 @@ class Revision:
         self.closed = frozenset(closed)
 
     def __enter__(self) -> Self:
-        self._git = subprocess.Popen(
-            ["git", "cat-file", "--batch"],
-            cwd=self._folder,
-            env=git.environment(),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-        )
+        self._reader.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._git.communicate()
+        self._reader.__exit__()
 
     def read(self, path: str) -> bytes | None:
-        requests, answers = self._git.stdin, self._git.stdout
-        assert requests and answers
-        requests.write(f"{self._blobs[path]}\n".encode())
-        requests.flush()
-        header = answers.readline().split()
-        if len(header) != 3:  # a partial clone lacks it
-            return None
-        size = int(header[2])
-        if size <= _MAX_BYTES:
-            return answers.read(size + 1)[:-1]
-        for left in range(size + 1, 0, -_MAX_BYTES):
-            answers.read(min(left, _MAX_BYTES))
-        return None
+        return self._reader.read(self._blobs[path], _MAX_BYTES)
 
     def digest(self, path: str) -> str:
         return self._blobs[path]
