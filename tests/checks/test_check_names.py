@@ -133,6 +133,21 @@ def test_what_only_an_import_shows_is_a_note(project, listed, check, name, sourc
     assert ("note", "ci/unit.txt:1") in found.at("cannot-tell")
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "open('ran', 'w')",
+        "open('ran', 'w').close()",
+        "from pathlib import Path\n(Path(__file__).parent / 'ran').touch()",
+    ],
+)
+def test_work_on_files_at_import_hides_no_stale_entry(project, listed, check, line):
+    project.write("test_a.py", f"{line}\ndef test_x(): pass\n")
+    listed("test_a.py::test_x", "test_a.py::test_gone")
+    assert check().at("stale-entry") == [("error", "ci/unit.txt:2")]
+    assert not (project.root / "ran").exists()
+
+
 def test_notes_are_grouped_by_file_and_reason(project, listed, check):
     project.write("cases.yaml", "")
     listed(*(f"cases.yaml::case_{number}" for number in range(50)))

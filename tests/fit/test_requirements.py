@@ -224,3 +224,10 @@ def test_the_manuals_examples_load(project):
     project.write("test_configs/disagg_config_conditional_deepseek_v3.yaml", "model: m")
     project.config("".join(examples))
     assert (len(examples), project.plan().status) == (2, 0)
+
+
+def test_several_unfit_tests_of_one_entry_share_a_finding(project, configure, findings):
+    project.write("test_a.py", "def test_big_a(): pass\ndef test_big_b(): pass\n")
+    configure(TWO_WORKERS, stage("one", "l40s", "test_a.py"))
+    ((_, _, message),) = findings("unfit")
+    assert message.startswith("test_a.py::test_big_a, test_a.py::test_big_b are unfit on")

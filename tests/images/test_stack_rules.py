@@ -97,6 +97,10 @@ def test_an_index_passed_to_a_script_is_reported_where_it_is_passed(found):
         f"RUN PIP_EXTRA_INDEX_URL={INDEX}/cu128 sudo -E pip install torch",
         f"RUN pip config set global.index-url {INDEX}/cu128 && pip install torch",
         'RUN if [ "$(uname -m)" = x86_64 ]; then pip install a-cu12; fi',
+        "RUN PY=$(which python3) && $PY -m pip install a-cu12",
+        "RUN conda run --no-capture-output -n tests pip install a-cu12",
+        "RUN pip install torch -i https://mirror.example.org/torch-wheels/cu128",
+        "COPY <<EOF /c.txt\ntorch==2.9.0+cu128\nEOF\nRUN pip install -c /c.txt torch",
         "RUN <<EOF\nset -e\npip install a-cu12\nEOF",
         'RUN <<"EOF" bash -ex\npip install a-cu12\nEOF',
         "COPY <<EOF /r.txt\na-cu12\nEOF\nRUN pip install -r /r.txt",
@@ -118,6 +122,7 @@ def test_each_way_to_ask_for_another_cuda_is_an_error(found, lines):
         f"ARG KIND=new\nRUN case $KIND in old) pip install -i {INDEX}/cu118 torch;;"
         f" new) pip install -i {INDEX}/cu130 torch;; esac",
         "RUN pip install \"a-cu12; sys_platform == 'win32'\"",
+        "COPY <<EOF /c.txt\ntorch==2.9.0+cu128\nEOF\nRUN pip install -c /c.txt numpy",
         "RUN apt-get install -y cuda-toolkit-12-8 && pip install a-cu12",
         "RUN pip install a-cu13\nFROM nvidia/cuda:12.8.1-base\nRUN pip install a-cu12",
         "ARG TAG\nFROM example.org/private:$TAG\nRUN pip install a-cu12",
@@ -159,6 +164,51 @@ def test_a_later_command_can_break_a_pair_but_another_environment_cannot(found):
     assert sorted(found(files)) == [
         "error torch-companion a/Dockerfile:3",
         "warning torch-companion a/Dockerfile:3",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("then", "is_broken"),
+    [
+        ("pip install torch==2.9.0", True),
+        ("pip install torch==2.9.0 torchvision==0.24.0", False),
+        ("pip install torch==2.9.0 && pip install -U torchvision", False),
+        ("pip uninstall -y torchvision && pip install torch==2.9.0", False),
+        ("$OTHER_PYTHON -m pip install torch==2.9.0", False),
+    ],
+)
+def test_a_new_torch_can_leave_its_companion_behind(found, then, is_broken):
+    first = "FROM python:3.12\nRUN pip install torch==2.8.0 torchvision==0.23.0\n"
+    expected = ["error torch-companion Dockerfile:2"] * is_broken
+    assert found({"Dockerfile": f"{first}RUN {then}"}) == expected
+
+
+@pytest.mark.parametrize(
+    ("lines", "is_run"),
+    [
+        ("COPY get.sh /usr/bin/get\nRUN get", True),
+        ("COPY get.sh /opt/bin/\nENV PATH=/opt/bin:$PATH\nRUN get.sh", True),
+        ("COPY get.sh /root/\nRUN bash ~/get.sh", True),
+        ("COPY get.sh /root/\nRUN bash $HOME/get.sh", True),
+        ("COPY get.sh /root/\nUSER app\nRUN bash ~/get.sh", False),
+        ("COPY get.sh /opt/bin/\nRUN get.sh", False),
+    ],
+)
+def test_a_script_is_found_on_the_path_and_at_home(found, lines, is_run):
+    files = {"Dockerfile": CUDA_13 + lines, "get.sh": "#!/bin/sh\npip install a-cu12"}
+    assert found(files) == ["error cuda-mismatch get.sh:2"] * is_run
+
+
+def test_an_upgrade_that_forgot_one_cpu_warns(found):
+    step = 'RUN if [ "$(uname -m)" = x86_64 ]; then pip install a-cu12; else pip install a-cu13; fi'
+    assert found({"Dockerfile": CUDA_13 + step}) == ["warning cuda-mismatch Dockerfile:2"]
+
+
+def test_the_exact_pins_of_poetry_count(found):
+    table = '[tool.poetry.dependencies]\npython = "^3.10"\ntorch = { version = "2.9.0" }\n'
+    assert found({"pyproject.toml": table + 'torchvision = "0.24.0"'}) == []
+    assert found({"pyproject.toml": table + 'torchvision = "0.20.0"'}) == [
+        "error torch-companion pyproject.toml:4"
     ]
 
 
@@ -224,6 +274,30 @@ def test_an_include_may_arrive_in_other_ways(found, lines):
         "Dockerfile": CUDA_13 + lines,
     }
     assert found(files) == []
+
+
+@pytest.mark.parametrize(
+    ("others", "severity"),
+    [
+        ({}, "error"),
+        ({"README.md": "Write limits.txt first."}, "warning"),
+        ({"Makefile": "limits.txt:\n\tpip freeze > $@"}, None),
+        ({".gitignore": "limits.txt"}, None),
+    ],
+)
+def test_copying_an_include_does_not_make_it_exist(found, others, severity):
+    steps = "COPY requirements.txt limits.txt /tmp/\nRUN pip install -r /tmp/requirements.txt"
+    files = {"Dockerfile": CUDA_13 + steps, "requirements.txt": "-c limits.txt"}
+    expected = [f"{severity} missing-include requirements.txt:1"] if severity else []
+    assert found(files | others) == expected
+
+
+def test_with_no_config_a_subfolder_sees_the_whole_repository(project, tree, found, monkeypatch):
+    tree(UPGRADE)
+    project.commit()
+    monkeypatch.chdir(project.root / "docker")
+    assert found() == ["error cuda-mismatch docker/common/torch.sh:5"]
+    assert project("stack", "--json").json["builds"][0]["dockerfile"] == "docker/Dockerfile.multi"
 
 
 def test_a_rich_base_image_may_bring_the_file(found):

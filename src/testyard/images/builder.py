@@ -3,7 +3,7 @@
 import fnmatch
 import posixpath
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from testyard.images.disk import Context, Disk, Placed, resolve
 from testyard.images.dockerfile import Dockerfile, Instruction
@@ -13,7 +13,7 @@ from testyard.images.files import Repository
 from testyard.images.programs import Programs
 from testyard.images.shell.interpreter import Shell
 from testyard.images.shell.words import Expander
-from testyard.images.text import Text, joined, shown
+from testyard.images.text import HOLE, Text, joined, shown
 from testyard.model.errors import Source
 
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "requirements.txt")
@@ -30,9 +30,10 @@ class _Layer:
     variables: dict[str, Text] = field(default_factory=dict)
     folder: str = "/"
     needs: tuple[int, ...] = ()  # the stages that it copies from
+    is_root: bool = True
 
     def copy(self) -> "_Layer":
-        return _Layer(self.programs.copy(), dict(self.variables), self.folder, self.needs)
+        return replace(self, programs=self.programs.copy(), variables=dict(self.variables))
 
     def expand(self, raw: Text) -> Text:
         return Expander(self.variables.get).word(raw)
@@ -117,6 +118,7 @@ class Builder:
                 # Its files are unknown, and its working folder is a guess.
                 layer.programs.disk.is_bare = False
                 layer.folder, environment.may_generate = "/workspace", "nvidia/" not in base
+                layer.is_root = "nvidia/" in base
             if cuda := self._facts.image(base).get("cuda"):  # as NVIDIA's images set it
                 layer.variables["CUDA_VERSION"] = joined([cuda, Text(".0", cuda.source)])
         else:
@@ -141,6 +143,8 @@ class Builder:
                 environment.contents |= {("env", k): value.shown for k, value in pairs.items()}
             case "WORKDIR":
                 layer.folder = resolve(layer.folder, layer.expand(instruction.rest))
+            case "USER":
+                layer.is_root = layer.expand(instruction.rest).partition(":")[0] in ("root", "0")
             case "COPY" | "ADD":
                 self._copy(instruction, layer, index)
             case "RUN":
@@ -193,8 +197,19 @@ class Builder:
             disk.used.update([path] if is_file else [])
         if not paths and "*" not in old:  # CI may make it before the build
             is_file = is_folder and "." in posixpath.basename(old)
-            disk.write(resolve(new, posixpath.basename(old)) if is_file else new)
+            place = resolve(new, posixpath.basename(old)) if is_file else new
+            disk.placed += [] if HOLE in place else [Placed(place, lacking=self._lacking(old))]
         return None
+
+    def _lacking(self, source: str) -> str | None:
+        """Its path in the repository, unless a submodule or another context may hold it."""
+        name = posixpath.normpath(source.lstrip("/"))
+        path = posixpath.join(self._context.folder, name)
+        is_elsewhere = self._request.context is None and (
+            posixpath.dirname(path) not in self._repository.folders
+            or any(f"/{one}".endswith(f"/{name}") for one in self._repository.paths)
+        )
+        return None if is_elsewhere or self._repository.is_closed(path) else path
 
     def _run(self, instruction: Instruction, layer: _Layer, index: int) -> None:
         disk = layer.programs.disk
@@ -213,7 +228,8 @@ class Builder:
             elif mount.get("type") == "secret":
                 disk.write(resolve(layer.folder, target or "/run/secrets"))
         mounts = slice(before, len(disk.placed))
-        shell = Shell(disk, layer.variables, layer.folder, layer.programs.observe)
+        home = {"HOME": Text("/root", instruction.source)} if layer.is_root else {}
+        shell = Shell(disk, home | layer.variables, layer.folder, layer.programs.observe)
         try:
             if words := instruction.exec_form:
                 shell.start(words)

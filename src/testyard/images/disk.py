@@ -33,6 +33,7 @@ class Placed:
     path: str
     origin: str | None = None  # a file or folder of the repository
     content: Text | None = None
+    lacking: str | None = None  # the file that was to be copied here, if the repository lacks it
 
 
 @dataclass

@@ -40,6 +40,7 @@ class Include:
     name: Text
     path: str
     is_certain: bool  # no earlier step can have made it
+    lacking: str | None = None  # the build copies it from this path, which the repository lacks
 
 
 @dataclass

@@ -11,7 +11,7 @@ from testyard.images.text import Text
 from testyard.model.errors import Source
 
 _ORDER = ("base", "cuda", "python", "torch", "torchvision", "torchaudio", "triton", "tensorrt")
-_INDEX = re.compile(r"(?:^|/whl/(?:[a-z]+/)?)(cu1\d\d)(?:/|$)")
+_INDEX = re.compile(r"(?:^|/)(cu1\d\d)(?:/|$)")
 
 
 @dataclass(frozen=True)

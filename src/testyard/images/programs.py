@@ -42,7 +42,8 @@ class Programs:
 
     def observe(self, call: Call) -> None:
         name, args = call.name, call.args
-        if re.fullmatch(r"python[\d.]*", name) and "-m" in args[:3]:
+        is_python = re.fullmatch(r"python[\d.]*", name) or args[:2] == ["-m", "pip"]
+        if is_python and "-m" in args[:3]:
             name, *args = args[args.index(Text("-m")) + 1 :] or [Text()]
         for word in args if name not in _LOOKERS else ():
             self.disk.used.update(filter(None, [self.disk.origin(call.path(word))]))
@@ -110,7 +111,9 @@ class Programs:
         else:
             indexes += [value for k, value in call.env.items() if _INDEX_VARIABLES.fullmatch(k)]
         chosen = options.last("-p", "--python", "-t", "--target", "--prefix")
-        virtual = chosen or call.env.get("VIRTUAL_ENV") or posixpath.dirname(call.words[0])
+        program = call.words[0]
+        beside = posixpath.dirname(program) if program.known else program
+        virtual = chosen or call.env.get("VIRTUAL_ENV") or beside
         pythons = self.environment.pythons
         return Install(
             call.source,

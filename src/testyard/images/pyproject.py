@@ -32,12 +32,14 @@ class Pyproject:
             raise Unreadable("it is not valid TOML", text.at(0)) from None
         self._project = values.get("project", {})
         self._uv = values.get("tool", {}).get("uv", {})
+        self._poetry = values.get("tool", {}).get("poetry", {}).get("dependencies", {})
         self.extras: dict[str, list[Any]] = self._project.get("optional-dependencies", {})
         self.groups: dict[str, list[Any]] = values.get("dependency-groups", {})
 
     def add_to(self, install: Install, sets: Collection[str], with_uv: bool) -> None:
         """`sets` names extras and dependency groups."""
         packages = self._packages("dependencies", self._project.get("dependencies", []))
+        packages += self._poetry_pins()
         for name in sets:
             packages += self._packages(name, self.extras.get(name) or self.groups.get(name, []))
         if with_uv:
@@ -59,6 +61,17 @@ class Pyproject:
 
     def _packages(self, key: str, lines: list[Any]) -> list[Package]:
         found = (parse_package(self._located(one, key)) for one in lines if isinstance(one, str))
+        return [package for package in found if package]
+
+    def _poetry_pins(self) -> list[Package]:
+        """Only exact ones: Poetry has a syntax of its own for ranges."""
+        found = []
+        for name, value in self._poetry.items():
+            is_plain = isinstance(value, dict) and value.keys() <= {"version", "source", "extras"}
+            version = value.get("version") if is_plain else value
+            if isinstance(version, str) and re.fullmatch(r"(==)?\d+(\.\d+){2}(\+\w+)?", version):
+                source = self._located(version, name).at(0)
+                found.append(parse_package(Text(f"{name}=={version.lstrip('=')}", source)))
         return [package for package in found if package]
 
     def _indexes(self, names: set[str], sets: Collection[str]) -> list[Text]:

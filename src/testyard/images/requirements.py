@@ -82,6 +82,8 @@ class RequirementFiles:
             self._install.missing.append(Include(name, path, is_certain))
         else:
             self._install.included.add(name.at(0))
+        if (found := self._disk.find(path)) and found.lacking:
+            self._install.missing.append(Include(name, path, is_certain, found.lacking))
         for line in _logical_lines(self._disk.read(path) or Text()):
             line = self._expander.word(line, quotes=False) if "${" in line else line
             if line.startswith("-"):

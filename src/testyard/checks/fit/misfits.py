@@ -1,7 +1,7 @@
 """Tests that a stage cannot hold, and the waivers that this makes needless."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from testyard.catalog.catalog import Catalog
 from testyard.checks.fit.subjects import Listed, Subjects
@@ -26,11 +26,16 @@ def unfit(subjects: Subjects) -> Iterator[Finding]:
     for (source, _, misfit, is_error), found in groups.items():
         stages = some_of(one.listing.stage.name for one in found)
         where = f"every stage that lists it. On {stages}" if is_error else stages
-        message = f"{some_of(one.id for one in found)} is unfit on {where}: {misfit}"
+        message = f"{_tests_are(one.id for one in found)} unfit on {where}: {misfit}"
         message += _advice(subjects.catalog, found[0], misfit)
         yield Finding(
             "unfit", Level.ERROR if is_error else Level.WARNING, source, message, found[0].id
         )
+
+
+def _tests_are(ids: Iterable[str]) -> str:
+    tests = list(dict.fromkeys(ids))
+    return f"{some_of(tests)} {'is' if len(tests) == 1 else 'are'}"
 
 
 def _may_be_deselected(test: Listed) -> bool:
@@ -58,8 +63,8 @@ def needless_waivers(subjects: Subjects) -> Iterator[Finding]:
     for source, found in kept_out.items():
         if all(one.misfit for _, one in found):
             stages = some_of(one.listing.stage.name for _, one in found)
-            tests = some_of(one.id for _, one in found)
-            message = f"this waiver is needless: {tests} is unfit on {stages}, and so is left out"
+            tests = _tests_are(one.id for _, one in found)
+            message = f"this waiver is needless: {tests} unfit on {stages}, and so left out"
             if any(all(one.misfit for one in subjects.listed(test)) for test, _ in found):
                 message += ". First list it on a stage that holds it, or runs will be incomplete"
             yield Finding("needless-waiver", Level.WARNING, source, message)

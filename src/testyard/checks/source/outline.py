@@ -15,7 +15,7 @@ UNPARSED = "the file has a syntax error, or syntax newer than this Python"
 
 _REFLECTIVE = ("globals", "locals", "vars", "setattr", "exec")
 _REFLECTION = re.compile(rf"(?<![\w.])(?:{'|'.join(_REFLECTIVE)})\s*\(|__dict__|modules\[|global ")
-_ADD_NO_TESTS = {*sys.stdlib_module_names, "pytest", "torch", "numpy", "print"}
+_ADD_NO_TESTS = {*sys.stdlib_module_names, "pytest", "torch", "numpy", "print", "open"}
 
 
 @dataclass(eq=False)
@@ -158,10 +158,20 @@ class _Reader:
     def _call(self, call: ast.Call, scope: Scope) -> None:
         """A call made for its effect alone can reach its caller's names through the stack."""
         head, *attributes = dotted(call.func) or [""]
-        member = self._module.members.get(head)
-        package = member.module.partition(".")[0] if isinstance(member, Import) else head
-        if package not in _ADD_NO_TESTS and not (isinstance(member, Value) and attributes):
+        is_method = isinstance(self._module.members.get(head), Value) and attributes
+        if not (is_method or self._package(head) in _ADD_NO_TESTS or self._is_file(call.func)):
             scope.doubt = scope.doubt or GENERATED
+
+    def _package(self, name: str) -> str:
+        member = self._module.members.get(name)
+        return member.module.partition(".")[0] if isinstance(member, Import) else name
+
+    def _is_file(self, node: ast.expr) -> bool:
+        """Whether it begins with `open` or a path, as `(Path(a) / b).mkdir` does."""
+        match node:
+            case ast.Attribute(value=inner) | ast.Call(func=inner) | ast.BinOp(left=inner):
+                return self._is_file(inner)
+        return isinstance(node, ast.Name) and self._package(node.id) in ("open", "pathlib")
 
     def _run(self, expression: ast.expr, scope: Scope) -> None:
         for node in ast.walk(expression):

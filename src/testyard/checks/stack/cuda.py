@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from testyard.checks.stack.claims import Claim
 from testyard.checks.stack.torch import newest_torch
@@ -21,6 +21,7 @@ _IN_VERSION = re.compile(r"(?:\+|%2B)(cu1\d\d?)(?!\d)")
 _ABOUT_CUDA = re.compile(
     rf"(?i)cuda|nvcc|nvidia|cu_?\d|torch_?(ver|index|back)|driver|major|\b1[1-9]|{UNPARSED}"
 )
+_ABOUT_CPU = re.compile(r"x86_64|amd64|aarch64|arm64")
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,17 @@ def cuda_claims(environment: Environment, facts: Facts) -> Iterator[Claim]:
         if any(one.cuda.startswith(mention.cuda) or one.cuda == mention.major for one in own):
             continue
         is_minor = any(one.major == mention.major for one in own)
-        if _is_excused(mention, own[-1], mentions) or (
-            not held and (is_minor or _offers_both(install))
-        ):
+        if not held and (is_minor or _offers_both(install)):
             continue
-        yield _mismatch(mention, own[-1], is_minor, facts)
+        if any(map(_ABOUT_CUDA.search, install.guards)):
+            continue
+        claim = _mismatch(mention, own[-1], is_minor, facts)
+        if not _has_right_branch(install, own[-1], mentions):
+            yield claim
+        elif any(map(_ABOUT_CPU.search, install.guards)):
+            # The image has one CUDA on every CPU, but may never be built for this one.
+            message = f"{claim.message} (only on some CPUs)"
+            yield replace(claim, level=Level.WARNING, message=message)
     for install in environment.installs:
         yield from _build_claims(install, environment, held, mentions, facts)
 
@@ -72,9 +79,11 @@ def _mentions(install: Install) -> Iterator[Mention]:
 
     for tag in filter(None, map(index_cuda, install.indexes)):
         yield mention(tag, f"the wheel index {tag}")
-    for package in wanted(install):
+    packages = wanted(install)
+    installed = {one.name for one in packages if not one.is_constraint}
+    for package in packages:
         in_version, in_name = _IN_VERSION.search(package.text), _IN_NAME.search(package.text)
-        if package.is_constraint:
+        if package.is_constraint and not (in_version and package.name in installed):
             continue
         if in_version:
             yield mention(package.text.group(in_version, 1), f"{package.name} +{in_version[1]}")
@@ -87,12 +96,11 @@ def _offers_both(install: Install) -> bool:
     return len(set(filter(None, map(index_cuda, install.indexes)))) != 1
 
 
-def _is_excused(mention: Mention, held: Mention, mentions: list[Mention]) -> bool:
-    """It stands in a branch that may not be taken, and another one may be right."""
-    guards = mention.install.guards if mention.install else ()
+def _has_right_branch(install: Install, held: Mention, mentions: list[Mention]) -> bool:
+    """It stands in a branch that may not be taken, and another one is right."""
+    guards = install.guards
     others = (one for one in mentions if one.install and one.install.guards not in ((), guards))
-    has_other = any(held.cuda.startswith(one.cuda) for one in others)
-    return bool(guards) and (has_other or any(map(_ABOUT_CUDA.search, guards)))
+    return bool(guards) and any(held.cuda.startswith(one.cuda) for one in others)
 
 
 def _mismatch(mention: Mention, held: Mention, is_minor: bool, facts: Facts) -> Claim:

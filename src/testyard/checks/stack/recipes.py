@@ -1,11 +1,13 @@
 """Faults in how things are built: files that are not there, arguments that nothing takes."""
 
+import posixpath
 import re
 from collections.abc import Iterator
 
 from testyard.checks.stack.claims import Claim
 from testyard.images.disk import CHECKOUT
 from testyard.images.environment import Environment
+from testyard.images.files import Repository
 from testyard.images.survey import Survey
 from testyard.images.text import Text
 from testyard.model.errors import Source, suggest
@@ -15,10 +17,13 @@ from testyard.model.patterns import matches_name
 _SCRIPTS = (
     r"(?i)\.(sh|bash|sbatch|slurm|groovy|mk)$|(docker|jenkins|make)file[^/]*$|^\.git.*\.ya?ml$"
 )
+_MAKERS = r"(?i)\.(sh|bash|groovy|mk|ya?ml)$|(jenkins|make|just)file[^/]*$|\.gitignore$"
 _FIRST_FOUND = re.compile(r"\|\s*head\s+(-n\s*|-)1\b|-print\s+-quit")
 
 
-def missing_in_image(environment: Environment, dockerfile: str) -> Iterator[Claim]:
+def missing_in_image(
+    environment: Environment, dockerfile: str, repository: Repository
+) -> Iterator[Claim]:
     for install in environment.installs:
         for one in install.missing if not install.guards else ():
             message = (
@@ -26,9 +31,25 @@ def missing_in_image(environment: Environment, dockerfile: str) -> Iterator[Clai
                 f"before {install.source} needs it"
             )
             level = Level.ERROR if one.is_certain else Level.WARNING
+            if one.lacking:
+                maker = _maker(one.lacking, repository, install.source.path)
+                if maker and not maker.endswith((".md", ".rst")):
+                    continue
+                message = f"{dockerfile} copies {one.lacking}, which the repository lacks"
+                level = Level.WARNING if maker else Level.ERROR
             yield Claim(
                 "missing-include", level, one.name.at(0), message, one.name, (install.source,)
             )
+
+
+def _maker(path: str, repository: Repository, user: str) -> str | None:
+    """A file that names it other than to install it, and so may make it before the build."""
+    name = posixpath.basename(path)
+    for file in (*repository.named(_MAKERS), *repository.named(r"(?i)(^|/)readme\.(md|rst)$")):
+        lines = repository.content(file).splitlines() if file != user else ()
+        if any(name in line and " install " not in line for line in lines):
+            return file
+    return None
 
 
 def missing_in_repository(environment: Environment, in_images: set[Source]) -> Iterator[Claim]:

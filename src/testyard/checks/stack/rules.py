@@ -15,7 +15,6 @@ from testyard.checks.stack.recipes import (
 )
 from testyard.checks.stack.torch import torch_claims
 from testyard.images.environment import Build
-from testyard.images.facts import Facts
 from testyard.images.pins import index_cuda
 from testyard.images.survey import Survey
 from testyard.model.finding import Finding, Level
@@ -38,7 +37,7 @@ def _claims(survey: Survey) -> Iterator[Claim]:
             yield from missing_in_repository(environment, included)
     for build in survey.builds:
         with repository.reading(build.request.source):
-            claims = _build_claims(build, facts)
+            claims = _build_claims(build, survey)
             if build.request.is_guess:
                 yield from _in_mode(claims, build, survey)
             else:
@@ -54,11 +53,11 @@ def _claims(survey: Survey) -> Iterator[Claim]:
         yield Claim("unreadable", Level.NOTE, source, f"not checked in full: {reason}", reason)
 
 
-def _build_claims(build: Build, facts: Facts) -> Iterator[Claim]:
+def _build_claims(build: Build, survey: Survey) -> Iterator[Claim]:
     for environment in build.stages.values():
-        yield from cuda_claims(environment, facts)
-        yield from torch_claims(environment, facts)
-        yield from missing_in_image(environment, build.request.dockerfile)
+        yield from cuda_claims(environment, survey.facts)
+        yield from torch_claims(environment, survey.facts)
+        yield from missing_in_image(environment, build.request.dockerfile, survey.repository)
 
 
 def _in_mode(claims: Iterator[Claim], build: Build, survey: Survey) -> Iterator[Claim]:

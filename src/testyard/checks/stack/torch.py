@@ -75,7 +75,30 @@ def torch_claims(environment: Environment, facts: Facts) -> Iterator[Claim]:
         for name in _COMPANIONS if install.resolves else ():
             if companion := asked_for(install, name):
                 yield from _pair(torch, companion, facts)
-            yield from _later_pair(install, torch, name, later, facts) if torch.exact else ()
+            if torch.exact:
+                yield from _later_pair(install, torch, name, later, facts)
+                yield from _left_behind(environment, at, torch, name, facts)
+
+
+def _left_behind(
+    environment: Environment, at: int, torch: Package, name: str, facts: Facts
+) -> Iterator[Claim]:
+    """A companion that was pinned earlier. pip changes torch beneath it, and only complains."""
+    install, earlier = environment.installs[at], environment.installs[:at]
+    names = [one.name for other in environment.installs[at + 1 :] for one in other.packages]
+    if name == "triton" or {name, "torch"} & {*names} or asked_for(install, name):
+        return  # torch brings its own triton, and the rest is decided elsewhere
+    last = next((one for one in reversed(earlier) if asked_for(one, name)), None)
+    if (
+        not last
+        or not last.resolves
+        or (last.place, last.guards) != (install.place, install.guards)
+    ):
+        return
+    companion = asked_for(last, name)
+    is_kept = environment.contents.get(("pip", name), "removed") != "removed"
+    if companion and companion.exact and is_kept:
+        yield from _pair(torch, companion, facts)
 
 
 def _later_pair(

@@ -29,6 +29,7 @@ def command(
     """Find faults in lists, waivers, stages and pins, without importing any test."""
     from testyard.checks.baseline import against_base
     from testyard.checks.groups import choose_groups, run_checks
+    from testyard.checks.stack import folder_to_read
     from testyard.checks.subject import Subject
     from testyard.cli.workbench import Workbench
     from testyard.model.finding import Level
@@ -40,7 +41,7 @@ def command(
     groups = choose_groups([name.strip() for text in only for name in text.split(",")])
     bench = Workbench(site)
     commit = bench.merge_base(base)
-    root, top = bench.project.root, bench.project.top or bench.project.root
+    root, top = folder_to_read(bench.project), bench.project.top or bench.project.root
     subject = Subject(
         root, top, Path(site).absolute() if site else None, bench.history, bench.today
     )

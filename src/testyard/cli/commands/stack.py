@@ -12,6 +12,7 @@ from testyard.cli import options
 @options.json_flag
 def command(live: bool, python: str | None, site: str | None, as_json: bool) -> None:
     """Show the CUDA, torch and Python of each image build, with file and line."""
+    from testyard.checks.stack import folder_to_read
     from testyard.checks.stack.live import live_findings
     from testyard.cli.workbench import Workbench
     from testyard.images.pins import stacks_of
@@ -29,7 +30,7 @@ def command(live: bool, python: str | None, site: str | None, as_json: bool) -> 
     if python and not live:
         raise click.UsageError("--python goes with --live.")
     bench = Workbench(site)
-    survey = Survey(WorkingTree(bench.project.root), bench.catalog.stack)
+    survey = Survey(WorkingTree(folder_to_read(bench.project)), bench.catalog.stack)
     stacks = stacks_of(survey)
     for source, reason in survey.repository.unreadable.items():
         click.echo(one_line(f"{source}: note: not read in full: {reason}"), err=True)

@@ -10,6 +10,7 @@ from testyard.model.errors import Source
 UNPARSED = "a statement that was not understood"  # a guard
 
 _WRAPPERS = ("sudo", "env", "exec", "time", "nohup", "nice", "timeout", "retry")
+_CONDAS = ("conda", "mamba", "micromamba")
 
 
 @dataclass(frozen=True)
@@ -43,4 +44,10 @@ def unwrap(words: list[Text], prefix: dict[str, Text]) -> tuple[list[Text], dict
             name, value = words[0].around("=")
             prefix |= {} if value is None else {name: value}
             words = words[2 if words[0] == "-u" else 1 :]
+    if words[1:2] == ["run"] and words[0].rpartition("/")[2] in _CONDAS:
+        words = words[2:]
+        while words and words[0].startswith("-"):
+            is_valued = words[0] in ("-n", "--name", "-p", "--prefix") and len(words) > 1
+            prefix |= {"VIRTUAL_ENV": words[1]} if is_valued else {}
+            words = words[1 + is_valued :]
     return words, prefix

@@ -27,6 +27,7 @@ _MAX_STEPS_IN_ALL = 1_000_000
 _MAX_DEPTH = 10
 _MAX_ROUNDS = 50
 _SHELLS = ("bash", "sh", "zsh", "dash")
+_SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 _QUESTIONS = {"grep", "which", "command", "type", "hash", "dpkg", "rpm", "nvcc", "nvidia-smi", "ls"}
 _TEST_WORD = r"""(?:\\.|\$\((?:[^()]|\([^()]*\))*\)|\$\{[^{}]*\}|"(?:\\.|[^"\\])*"|'[^']*'|\S)+"""
 
@@ -84,7 +85,13 @@ class Shell:
                 spans[-1][1] = node.end_byte
             elif node.type != "comment":
                 spans.append([node.start_byte, node.end_byte])
-        return [one for a, b in spans for one in self._expander.fields(self._script.cut(a, b))]
+        raws = (self._at_home(self._script.cut(start, end)) for start, end in spans)
+        return [one for raw in raws for one in self._expander.fields(raw)]
+
+    def _at_home(self, raw: Text) -> Text:
+        if raw.partition("/")[0] == "~" and self._lookup("HOME"):
+            return joined([Text('"$HOME"', raw.at(0)), raw.cut(1)])
+        return raw
 
     def _assignment(self, node: Node) -> tuple[str, Value]:
         target, raw = self._raw(node).around("=")
@@ -491,8 +498,7 @@ class Shell:
         if not words or is_inline:
             script, words = (words[0] if words else self._stdin), words[1:] or [Text(name)]
         else:
-            is_on_path = name not in _SHELLS and "/" not in words[0]
-            path = resolve("/usr/local/bin" if is_on_path else self._process.folder, words[0])
+            path = self._locate(words[0], env, is_operand=name in _SHELLS)
             script, words = self._disk.read(path), [Text(path), *words[1:]]
             if script and name not in _SHELLS and not _is_shell_script(path, script):
                 return False
@@ -503,6 +509,14 @@ class Shell:
             self._process = Process({**env, **own}, set(env), self._process.folder, words[1:])
             self._run_text(script)
         return True
+
+    def _locate(self, program: Text, env: dict[str, Text], is_operand: bool) -> str:
+        """A shell looks for its operand in the current folder first."""
+        folders = [self._process.folder] if is_operand or "/" in program else []
+        if "/" not in program:
+            folders += [*env.get("PATH", "").split(":"), *_SYSTEM_PATH]
+        paths = [resolve(folder, program) for folder in folders if folder]
+        return next(filter(self._disk.exists, paths), paths[0])
 
 
 def _is_shell_script(path: str, script: str) -> bool:
