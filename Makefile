@@ -23,6 +23,7 @@ format: $(READY)
 bench: $(READY)
 	"$(BIN)/python" benchmarks/overhead.py
 	"$(BIN)/python" benchmarks/slurm_scale.py
+	"$(BIN)/python" benchmarks/webhooks.py
 
 pins: $(READY)
 	"$(BIN)/uv" pip compile -q pyproject.toml --group dev --python-version 3.11 --universal \

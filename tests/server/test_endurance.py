@@ -4,7 +4,7 @@ import random
 import time
 
 import pytest
-from harness import is_running, wait_for
+from harness import is_running
 from services.yard import FAIL, HOLD, PASS, Pull, files
 
 SEED = 5

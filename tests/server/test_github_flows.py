@@ -97,6 +97,7 @@ def test_the_merged_tree_is_tested_and_its_losses_are_shown(yard, host):
     yard.configure(hosted).start()
     change = {"waives.txt": "t/a.sh SKIP (old)\nt/b.sh SKIP (mine)\n", "t/d.sh": None}
     change["testyard.toml"] = config.replace('requires_label = "big"', "")
+    change["testyard.toml"] += '[[requirement]]\ntests = "t/e.sh"\ngpus = 8'
     pull = Pull(hosted, change)
     assert "waives t/b.sh" in pull.reply("a trigger does not start it")
     assert pull.gate("error")
@@ -106,6 +107,7 @@ def test_the_merged_tree_is_tested_and_its_losses_are_shown(yard, host):
     assert "1 passed, 2 waived" in comment and "costly needs the label 'big'" in comment
     for loss in ("waives t/b.sh: scripts", "drops t/d.sh", "changes requires_label: costly"):
         assert loss in comment
+    assert "changes the hardware that t/e.sh requires" in comment
     assert "waives t/c.sh" not in comment and "success" not in pull.states()
 
     hosted.label(pull.number, "big")

@@ -14,6 +14,7 @@ from services.hosted import BOT
 from services.yard import CONFIG, SECRET, Pull, Yard, files
 
 from testyard.catalog.catalog import Catalog
+from testyard.catalog.sizes.shelf import Shelf
 from testyard.forge.webhooks import BODY_LIMIT
 from testyard.model.errors import UsageError
 from testyard.worker.masking import Mask
@@ -151,6 +152,22 @@ def test_the_server_reads_nothing_outside_the_tree(project, config):
         catalog = Catalog(project.root, server_pools={})
         for read in (catalog.entries, catalog.waivers, catalog.durations):
             read(catalog.stages[0])
+
+
+def test_the_server_sizes_no_model_outside_the_tree_and_its_own_folders(project):
+    outside = project.root.parent / "models"
+    (outside / "big").mkdir(parents=True)
+    (outside / "big" / "config.json").write_text("{}")
+    (project.root / "linked").mkdir()
+    (project.root / "linked" / "config.json").symlink_to(outside / "big" / "config.json")
+    shelf = Shelf([project.root], {}, tree=project.root)
+    assert [shelf.find(name) for name in ("linked", "../models/big", str(outside))] == [None] * 3
+    shelf = Shelf([project.root], {"TESTYARD_MODELS": str(outside)}, tree=project.root)
+    assert shelf.find("big") == outside / "big"
+    project.config("[[requirement]]\ntests = 'a.py'\nserving_config = 'linked/config.json'")
+    requirements = Catalog(project.root, server_pools={}).requirements
+    with pytest.raises(UsageError, match="leads outside the repository"):
+        requirements.demand(requirements.all[0])
 
 
 def test_a_secret_is_masked_wherever_the_output_is_cut():

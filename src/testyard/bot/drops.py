@@ -22,10 +22,16 @@ class Coverage(Struct, frozen=True):
     stage: Stage
     entries: frozenset[str] | None  # None: its lists cannot be read
     waived: frozenset[str]
+    requirements: frozenset[tuple[str, str]] = frozenset()  # which can make a test unfit
 
 
 def coverage_of(catalog: Catalog, today: date) -> dict[str, Coverage]:
     found = {stage.name: Coverage(stage, None, frozenset()) for stage in catalog.stages}
+    asked = frozenset(
+        (tests, repr((one.gpus, one.capabilities, one.backends, one.workers, one.shared)))
+        for one in catalog.requirements.all
+        for tests in one.tests
+    )
     for stage in catalog.stages:
         with contextlib.suppress(UsageError):  # it is reported if the stage is selected
             entries = catalog.entries(stage)
@@ -35,7 +41,7 @@ def coverage_of(catalog: Catalog, today: date) -> dict[str, Coverage]:
                 if (line.skip, line.xfail, line.unstable) != (None, None, None)
                 if not line.has_expired(today)
             )
-            found[stage.name] = Coverage(stage, frozenset(one.id for one in entries), waived)
+            found[stage.name] = Coverage(stage, frozenset(one.id for one in entries), waived, asked)
     return found
 
 
@@ -63,4 +69,6 @@ def _losses(before: Coverage, after: Coverage) -> Iterator[str]:
     if after.entries and not before.entries:
         yield "names its tests, where it ran all that pytest found"
     yield from (f"drops {entry}" for entry in sorted(before.entries - after.entries))
+    for tests in sorted({tests for tests, _ in after.requirements - before.requirements}):
+        yield f"changes the hardware that {tests} requires"
     yield from (f"waives {entry}" for entry in sorted(after.waived - before.waived))

@@ -1,7 +1,6 @@
 """Everything that planning may know about a repository. Lists are read when first asked for."""
 
 import contextlib
-import os
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +9,7 @@ from msgspec import structs
 
 from testyard.catalog.conditions import unmet
 from testyard.catalog.durations import read_durations
-from testyard.catalog.files import expand, read_text, shown
+from testyard.catalog.files import confine, expand, read_text, shown
 from testyard.catalog.lines import parse_line, parse_lines
 from testyard.catalog.lists import Block, TestList, read_lists
 from testyard.catalog.pools import facts_of, read_pools
@@ -66,7 +65,7 @@ class Catalog:
             self.pools = read_pools(config, overrides)
         else:
             self.pools = {"local": Pool(name="local"), **server_pools}
-        self.requirements = Requirements(config, root)
+        self.requirements = Requirements(config, root, self._is_confined)
         self._defaults = read_defaults(config)
         self._definitions = {
             one.stage.name: one for one in read_stages(config, self._defaults, self.pools)
@@ -92,12 +91,8 @@ class Catalog:
         return expand(self.root, patterns)
 
     def _confine(self, path: Path, name: str) -> None:
-        """Errors quote the lines of a file, and would put those of the server's in a comment."""
         if self._is_confined:
-            real, root = Path(os.path.realpath(path)), self.root.resolve()
-            if not real.is_relative_to(root) or ".git" in real.relative_to(root).parts:
-                fix = "The server follows no path or link out of the tested files."
-                raise UsageError(f"{name!r} leads outside the repository", fix)
+            confine(path, name, self.root)
 
     def _with_gpus(self, stage: Stage) -> Stage:
         """A stage of scripts takes as many GPUs as the greediest asks for, if a node has them."""

@@ -1,5 +1,6 @@
 """Reading the files that users write."""
 
+import os
 from pathlib import Path
 
 from testyard.model.errors import Source, UsageError
@@ -10,6 +11,19 @@ MAX_BYTES = 64 << 20
 def shown(path: Path, root: Path) -> str:
     """A path as messages give it."""
     return str(path.relative_to(root) if path.is_relative_to(root) else path)
+
+
+def stays_inside(path: Path, root: Path) -> bool:
+    """Wherever its links lead. git's own files are outside."""
+    real, top = Path(os.path.realpath(path)), Path(os.path.realpath(root))
+    return real.is_relative_to(top) and ".git" not in real.relative_to(top).parts
+
+
+def confine(path: Path, name: str, root: Path) -> None:
+    """Errors quote the lines of a file, and would put those of the server's in a comment."""
+    if not stays_inside(path, root):
+        fix = "The server follows no path or link out of the tested files."
+        raise UsageError(f"{name!r} leads outside the repository", fix)
 
 
 def read_text(path: Path, name: str) -> str:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from testyard.catalog.files import confine
 from testyard.catalog.served_workers import read_served_workers
 from testyard.catalog.sizes.precision import CACHE_DTYPES, DTYPES
 from testyard.catalog.sizes.shelf import Shelf
@@ -54,14 +55,15 @@ class Requirement(Struct, frozen=True, eq=False, kw_only=True):
 
 
 class Requirements:
-    def __init__(self, config: Document, root: Path) -> None:
+    def __init__(self, config: Document, root: Path, is_confined: bool = False) -> None:
         fit = config.top.table("fit").settings(_FIT_KEYS, "[fit]")
         folders = fit["models"].value if "models" in fit else ()
         self.folders = [root, *(root / os.path.expanduser(folder) for folder in folders)]
         self.backends = _backends(fit)
         self.all = [_requirement(one, self.backends) for one in config.top.array("requirement")]
         self._root = root
-        self._shelf = Shelf(self.folders)
+        self._is_confined = is_confined
+        self._shelf = Shelf(self.folders, tree=root if is_confined else None)
         self._covering: dict[str, list[Requirement]] = {}
         self._demands: dict[Requirement, Demand] = {}
 
@@ -85,6 +87,8 @@ class Requirements:
     def _workers(self, requirement: Requirement) -> Iterator[dict[str, Any]]:
         if setting := requirement.serving_config:
             path = self._root / setting.value
+            if self._is_confined:
+                confine(path, setting.value, self._root)
             if not path.is_file():
                 fix = "Give it relative to testyard.toml."
                 raise UsageError(f"there is no file {setting.value}", fix, setting.source)

@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 
 from msgspec import structs
 
-from testyard.catalog.files import read_text
+from testyard.catalog.files import read_text, stays_inside
 from testyard.catalog.sizes.checkpoint import size_of_tensors
 from testyard.catalog.sizes.config import Config, NoFormula
 from testyard.catalog.sizes.families import size_by_formula
@@ -21,17 +22,27 @@ _HUB_NAME = re.compile(r"([\w.-]+(?:/[\w.-]+)?)(?:@(\w[\w.-]*))?")
 
 
 class Shelf:
-    def __init__(self, folders: Sequence[Path], env: Mapping[str, str] = os.environ) -> None:
-        listed = filter(None, env.get(FOLDERS, "").split(os.pathsep))
-        self._folders = [*folders, *map(Path, listed)]
+    def __init__(
+        self, folders: Sequence[Path], env: Mapping[str, str] = os.environ, tree: Path | None = None
+    ) -> None:
+        """With `tree`, models are read only from it and from the folders that `env` names."""
+        listed = [Path(one) for one in env.get(FOLDERS, "").split(os.pathsep) if one]
+        self._folders = [*folders, *listed]
         self._hub = _hub_cache(env)
+        self._allowed = [tree, *listed, self._hub] if tree else None
         self._sizes: dict[tuple[str, str | None], ModelSize | UnknownSize] = {}
 
     def find(self, name: str) -> Path | None:
         """The first place that holds a checkpoint, or else the first that holds a config."""
         places = [*(folder / os.path.expanduser(name) for folder in self._folders)]
         places = [place for place in (*places, *self._snapshots(name)) if os.path.exists(place)]
-        return max(places, key=_worth, default=None)
+        return max(filter(self._may_read, places), key=_worth, default=None)
+
+    def _may_read(self, place: Path) -> bool:
+        if (allowed := self._allowed) is None:
+            return True
+        paths = chain([place], place.glob("*"))
+        return all(any(stays_inside(path, folder) for folder in allowed) for path in paths)
 
     def size(self, name: str, layers: int | None, dtype: str | None) -> ModelSize | UnknownSize:
         if (name, dtype) not in self._sizes:
