@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from testyard.workspace.git import GitError, commit_of, git, git_list, run_git
+from testyard.workspace.git import GitError, git, git_list, run_git
 
 _GIVES_UP_ON_SILENCE = {"GIT_HTTP_LOW_SPEED_LIMIT": "1", "GIT_HTTP_LOW_SPEED_TIME": "120"}
 
@@ -47,7 +47,7 @@ class Mirror:
     def _has(self, commit: str) -> bool:
         # A fetch that was killed can leave a commit without its files.
         whole = ("rev-list", "--quiet", "--objects", commit, "--not", "--all")
-        return bool(commit_of(self.path, commit)) and git(self.path, *whole) is not None
+        return git(self.path, *whole) is not None
 
     def keep(self, checkout: Path, name: str) -> None:
         """Take in a checkout's commit, so that later ones can be compared with it."""
