@@ -153,7 +153,7 @@ def _group(view: View, group: Group) -> str:
     if rest := Counter(one.label for one in failures[_TESTS_A_GROUP:]):
         lines += (f"- and {number} more: *{label}*" for label, number in rest.most_common(5))
     stage = next(one for one in view.plan.stages if one.name == first.stage)
-    excerpt = "\n".join(group.excerpt.strip().splitlines()[-_EXCERPT_LINES:])
+    excerpt = "\n".join(group.excerpt.strip("\n").splitlines()[-_EXCERPT_LINES:])
     blocks = [
         f"{several}{inline_code(group.cause or first.outcome, 300)}",
         "\n".join(lines),
