@@ -56,10 +56,11 @@ def passed_once(project):
 
 def test_reuse_is_opt_in_and_the_latest_result_counts(project, passed_once):
     assert passed_once("--reuse-test", "--disable-reuse-test") == "passed"
+    assert passed_once("--reuse-from", "1") == "reused"
     (project.trace / "broken").touch()
     assert passed_once() == "failed"
     assert passed_once("--reuse-test") == "failed"
-    assert passed_once("--reuse-from", "1") == "reused"
+    assert passed_once("--reuse-from", "1") == "failed"
     assert project("run", "--reuse-from", "99").status == 2
 
 

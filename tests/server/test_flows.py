@@ -1,5 +1,7 @@
 """The same flows on real Gitea and on the fake GitHub."""
 
+import time
+
 from harness import is_running, wait_for
 from services.hosted import OTHER_WRITER, STRANGER
 from services.yard import FAIL, HOLD, PASS, Pull, files
@@ -125,3 +127,17 @@ def test_polling_alone(yard, host, project):
     assert hosted.merge(pull.number)
     assert wait_for(lambda: project.notes("post-merge")) == [hosted.fetch("main")]
     assert len(pull.replies()) == 2
+
+
+def test_with_polling_a_skip_does_not_pass_what_was_pushed_after_it(yard, host):
+    hosted = host(files())
+    pull = Pull(hosted, {"docs.md": "1"})
+    yard.configure(hosted, hooks=False).start()
+    pull.ask("/bot --help", "/bot run")
+    yard.kill()
+    pull.say('/bot skip --comment "docs only"')
+    written = int(time.time())
+    wait_for(lambda: time.time() > written + 1)  # forges count whole seconds
+    pull.push({"unit.sh": FAIL})
+    yard.start()
+    assert pull.reply("may have been pushed after") and pull.states() == []

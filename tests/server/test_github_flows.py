@@ -4,7 +4,7 @@ import pytest
 from harness import wait_for
 from services.fake_github import APP_ID, APP_LOGIN, app_private_key
 from services.hosted import STRANGER
-from services.yard import CONFIG, PASS, Pull, files
+from services.yard import CONFIG, HOLD, PASS, Pull, files
 
 pytestmark = pytest.mark.parametrize("host", ["github"], indirect=True)
 
@@ -59,6 +59,44 @@ def test_late_doubled_and_lost_events(yard, host, github):
     assert pull.gate("pending") == "Not tested against release yet"
 
 
+def test_a_write_outlasts_a_spell_without_access(yard, host, github, project):
+    hosted = host(files(HOLD))
+    yard.configure(hosted).start()
+    pull = Pull(hosted, {"a.py": "1"})
+    pull.say("/bot run")
+    pull.gate("pending")
+    github.fail(404, matching="POST .*/statuses")
+    github.fail(404, matching="GET /repos/[^/]+/[^/]+$")
+    project.release("held")
+    assert pull.gate("success") and not any(fault.times for fault in github.faults)
+
+
+def test_a_skip_is_not_moved_to_another_base(yard, host, github):
+    hosted, hooks = host(files()), github.webhooks
+    yard.configure(hosted).start()
+    pull = Pull(hosted, {"a.py": "1"})
+    hosted.push("release", {})
+    pull.ask("/bot --help", "/bot run")
+    hooks.paused = True
+    pull.say('/bot skip --comment "it is only main"')
+    skip = hooks.deliveries[-1]
+    hosted.retarget(pull.number, "release")
+    hooks.deliver(skip)
+    assert pull.reply("base branch may have been changed") and pull.states() == []
+
+
+def test_no_reuse_lifts_a_later_failure_without_an_override(yard, host, project):
+    slow = f"[[stage]]\nname = 'slow'\ncommand = '''[ ! -e $TRACE/broken ] || {{ {HOLD} }}'''\n"
+    hosted = host(files("[ ! -e $TRACE/broken ]", slow))
+    yard.configure(hosted, keys="overriders = []").start()
+    pull = Pull(hosted, {"a.py": "1"})
+    pull.ask("/bot run", "Run 1 passed")
+    (project.trace / "broken").touch()
+    pull.ask("/bot run --disable-reuse-test --disable-fail-fast", "**failed**")
+    assert "run 2 failed on the same tree" in pull.ask("/bot reuse-pipeline", "may not override")
+    assert pull.ask("/bot run --reuse-test 1", "Run 3 failed") and pull.gate("failure")
+
+
 def test_an_app_outlasts_faults_and_doubles_nothing(yard, host, github):
     hosted = host(files(), private=True)
     yard.config.with_name("app.pem").write_text(app_private_key())
@@ -96,7 +134,7 @@ def test_the_merged_tree_is_tested_and_its_losses_are_shown(yard, host):
     hosted = host({"testyard.toml": config, "waives.txt": "t/a.sh SKIP (old)\n", **scripts})
     yard.configure(hosted).start()
     change = {"waives.txt": "t/a.sh SKIP (old)\nt/b.sh SKIP (mine)\n", "t/d.sh": None}
-    change["testyard.toml"] = config.replace('requires_label = "big"', "")
+    change["testyard.toml"] = config.replace('requires_label = "big"', 'env = { A = "b" }')
     change["testyard.toml"] += '[[requirement]]\ntests = "t/e.sh"\ngpus = 8'
     pull = Pull(hosted, change)
     assert "waives t/b.sh" in pull.reply("a trigger does not start it")
@@ -107,6 +145,7 @@ def test_the_merged_tree_is_tested_and_its_losses_are_shown(yard, host):
     assert "1 passed, 2 waived" in comment and "costly needs the label 'big'" in comment
     for loss in ("waives t/b.sh: scripts", "drops t/d.sh", "changes requires_label: costly"):
         assert loss in comment
+    assert "changes env: costly" in comment
     assert "changes the hardware that t/e.sh requires" in comment
     assert "waives t/c.sh" not in comment and "success" not in pull.states()
 

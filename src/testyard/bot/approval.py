@@ -30,11 +30,16 @@ def why_not_approved(sha: str, seen: SeenPull, comment: Comment) -> str | None:
     return None
 
 
-def was_head_at(comment: Comment, seen: SeenPull, is_fork: bool, head_then: str | None) -> bool:
-    """Whether a command that names no commit can be taken to mean the present head."""
-    if head_then:
-        return head_then == seen.head and (not is_fork or was_head_at(comment, seen, True, None))
+def was_head_at(
+    comment: Comment, seen: SeenPull, is_fork: bool, head_then: str | None, dates_pushes: bool
+) -> bool:
+    """Whether a command that names no commit can be taken to mean the present head.
+
+    `dates_pushes` is false for Gitea, which shows a new head before it moves the time of change.
+    """
     head, written = seen.heads[seen.head], comment.created.timestamp()
+    if head_then not in (None, seen.head):
+        return False
     if is_fork:  # where someone may be waiting to push in the very second
         return seen.approved == seen.head or head.recorded < written
-    return head.updated <= written
+    return bool(head_then) or (head.updated if dates_pushes else head.recorded) <= written

@@ -10,12 +10,11 @@ from testyard.catalog.catalog import Catalog
 from testyard.model.errors import UsageError
 from testyard.model.stage import Stage
 
-# Those keys by which a stage can come to test less, or less often.
-_DECISIVE = (
-    *("command", "dockerfile", "args", "root", "roots", "pool", "gpus", "kind", "tier"),
-    *("on_request", "when_changed", "skip_when_only", "allow_failure", "fail_on_skip"),
-    *("retries", "requires_label"),
-)
+# Any other key can make a stage test less, or less often. What it lists is compared by entry.
+_HARMLESS = {
+    *("tests", "list", "scripts", "terms", "waivers", "after", "backend", "debug_hold"),
+    *("budget", "shards", "shard_names", "durations", "timeout", "import_timeout"),
+}
 
 
 class Coverage(Struct, frozen=True):
@@ -58,8 +57,8 @@ def drops(base: dict[str, Coverage], tested: dict[str, Coverage]) -> tuple[str, 
 
 
 def _losses(before: Coverage, after: Coverage) -> Iterator[str]:
-    for key in _DECISIVE:
-        if getattr(before.stage, key) != getattr(after.stage, key):
+    for key in Stage.__struct_fields__:
+        if key not in _HARMLESS and getattr(before.stage, key) != getattr(after.stage, key):
             yield f"changes {key}"
     if before.entries is None:
         return

@@ -13,6 +13,7 @@ from testyard.bot.grammar import HELP, parse_comment
 from testyard.bot.lifecycle import order_for, silence_others, start, stop
 from testyard.bot.posts import MARKER, record, say, set_status, title_of
 from testyard.bot.pulls import NEEDS_APPROVAL, catch_up
+from testyard.bot.reuse_pipeline import NO_PASS, has_full_pass
 from testyard.bot.served import Served
 from testyard.bot.triggers import Triggers
 from testyard.forge.events import CommentCreated
@@ -24,6 +25,10 @@ from testyard.store.sightings import Cursor, SeenPull
 _MAYBE_PUSHED_SINCE = (
     "The head may have been pushed after this command was written, so I did nothing. "
     "If you mean the present head, write the command again."
+)
+_MAYBE_RETARGETED_SINCE = (
+    "The base branch may have been changed after this command was written, so I did nothing. "
+    "If you mean the present base, write the command again."
 )
 _log = logging.getLogger(__name__)
 
@@ -91,6 +96,8 @@ class _Turn:
             return None
         if not seen.is_open:
             return f"This pull request is {pull.state}."
+        if not pull.head_sha:
+            return "The forge names no head for this pull request. Is its branch gone?"
         if isinstance(command, OkToTest):
             return why_not_approved(command.sha, seen, self._comment)
         if isinstance(command, Skip) and not self._served.may_override(self._writer):
@@ -100,7 +107,10 @@ class _Turn:
                 return None
             if not self._served.forge.permission(pull.author).can_write:
                 return NEEDS_APPROVAL
-        is_meant = was_head_at(self._comment, seen, pull.is_fork, head_then)
+        elif seen.base_since > self._comment.created.timestamp():
+            return _MAYBE_RETARGETED_SINCE
+        dates_pushes = self._served.forge.address.kind == "github"
+        is_meant = was_head_at(self._comment, seen, pull.is_fork, head_then, dates_pushes)
         return None if is_meant else _MAYBE_PUSHED_SINCE
 
     def _act(self, connection: Connection, command: Command | Mistake) -> str | None:
@@ -108,6 +118,8 @@ class _Turn:
         served, order = self._served, self._order
         if isinstance(command, Mistake | Help):
             return command.reply if isinstance(command, Mistake) else HELP
+        if isinstance(command, ReusePipeline) and not has_full_pass(connection, served, order):
+            return NO_PASS  # and what is running goes on
         verb = {Kill: "killed it", Skip: "skipped testing", ReusePipeline: "reused a pipeline"}
         why = f"{self._writer} {verb.get(type(command), 'started another run')}"
         stopped = stop(connection, served, why, pull=order.pull)
@@ -121,7 +133,8 @@ class _Turn:
                 set_status(connection, served, order, StatusState.SUCCESS, text, ground="override")
                 return (
                     f"**Override.** {inline_code(self._writer)} passed the gate of "
-                    f"{order.head[:10]} without testing: {inline_code(reason, 1000)}"
+                    f"{order.head[:10]} into {inline_code(order.branch)} without testing: "
+                    + inline_code(reason, 1000)
                 )
             case ReusePipeline():
                 may_override = served.may_override(self._writer)

@@ -38,6 +38,9 @@ def conclude(served: Served, pipeline: Pipeline, plan: Plan, report: Report) -> 
     order, verdict, run = pipeline.order, report.verdict, pipeline.run
     groups = _groups(served, pipeline, report) if order.pull else []
     is_full = not (plan.partial or plan.simulated)
+    # Also in a run that was cancelled before its verdict.
+    counted = {one.name for one in plan.stages if not one.stage.allow_failure}
+    is_red = any(one.outcome.is_failure and one.stage in counted for one in report.tests)
     ending = "is incomplete" if verdict is Verdict.INCOMPLETE else verdict
     text = f"Run {run} {ending}: {tally(report.tests)}"
     with served.write() as connection:
@@ -47,7 +50,7 @@ def conclude(served: Served, pipeline: Pipeline, plan: Plan, report: Report) -> 
             pipeline.id,
             phase=Phase.ENDED,
             full_pass=is_full and verdict is Verdict.PASSED,
-            has_failed=verdict is Verdict.FAILED,
+            has_failed=verdict is Verdict.FAILED or is_red,
         )
         if now.reports and is_full:
             state = _STATES.get(verdict, StatusState.ERROR)

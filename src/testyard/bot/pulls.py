@@ -26,6 +26,10 @@ def is_as_seen(pull: PullRequest, seen: SeenPull) -> bool:
 def take_in(seen: SeenPull, pull: PullRequest, when: float) -> None:
     if pull.head_sha != seen.head:
         seen.approved = None
+    if seen.base_ref and pull.base_ref != seen.base_ref:
+        seen.base_since = int(when) + 1
+    elif not seen.base_ref and pull.is_fork:  # whose author can change it without being a writer
+        seen.base_since = int(when)
     known = seen.heads.get(pull.head_sha)
     if known and any(other.updated > known.updated for other in seen.heads.values()):
         del seen.heads[pull.head_sha]  # it has come back, so a comment may be about another
@@ -67,7 +71,7 @@ def _why_stop(pull: PullRequest, seen: SeenPull) -> str | None:
 def _trigger_for(pull: PullRequest, seen: SeenPull, triggers: Triggers) -> Trigger | None:
     added = set(pull.labels) - set(seen.labels)
     is_new = not pull.is_draft and (seen.is_draft or _why_stop(pull, seen))
-    if pull.state is not PullState.OPEN or not (added or is_new):
+    if pull.state is not PullState.OPEN or not pull.head_sha or not (added or is_new):
         return None
     found = triggers.of(pull.base_ref, "label", "pull_request")
     found = [one for one in found if one.covers(pull.base_ref)]

@@ -1,14 +1,20 @@
 """`/bot reuse-pipeline`: passes the gate on the strength of an earlier full pass."""
 
+from sqlalchemy import Connection
+
 from testyard.bot.posts import say, set_status
 from testyard.bot.served import Served
 from testyard.forge.values import StatusState
-from testyard.model.pipeline import Phase, Pipeline, Tested
+from testyard.model.pipeline import Order, Phase, Pipeline, Tested
 from testyard.model.units import count
 from testyard.report.markdown_text import code_block, inline_code
 from testyard.store import pipelines
 
-_NO_PASS = "No earlier run of this pull request was a full pass, so there is none to reuse."
+NO_PASS = "No earlier run of this pull request was a full pass, so there is none to reuse."
+
+
+def has_full_pass(connection: Connection, served: Served, order: Order) -> bool:
+    return bool(pipelines.find(connection, repository=served.key, pull=order.pull, full_pass=True))
 
 
 def reuse_pipeline(served: Served, pipeline: Pipeline, tested: Tested) -> None:
@@ -19,7 +25,7 @@ def reuse_pipeline(served: Served, pipeline: Pipeline, tested: Tested) -> None:
     # One of an equal tree if there is one, and else the latest.
     passes = sorted((one for one in earlier if one.full_pass), key=lambda p: _has_tree(p, tested))
     source = passes[-1] if passes else None
-    reply, text, ground = _NO_PASS, "", ""
+    reply, text, ground = NO_PASS, "", ""
     if source and (difference := _difference(served, source, earlier, pipeline, tested)):
         who, (summary, paths) = inline_code(order.writer), difference
         listing = f"\n\n{code_block(paths)}" if paths else ""

@@ -11,6 +11,7 @@ from sqlalchemy import Connection
 
 from testyard.forge.address import Address
 from testyard.forge.client import Forge
+from testyard.forge.errors import ForgeError
 from testyard.model.stage import FoundGpus, Pool
 from testyard.store.database import Database
 from testyard.worker.masking import Mask
@@ -45,6 +46,14 @@ class Served:
     @cached_property
     def login(self) -> str:
         return self.forge.login()
+
+    def is_reachable(self) -> bool:
+        """A 404 is final only then. It is also how a forge says that the bot has lost access."""
+        try:
+            self.forge.repository()
+        except ForgeError:
+            return False
+        return True
 
     def may_override(self, writer: str) -> bool:
         named = self.policy.overriders

@@ -63,6 +63,8 @@ class Dispatcher:
             failures = self._backoff.failed(subject, error)
             if not isinstance(error, NotFound) or failures < _TRIES_IF_GONE:
                 return False
+            if not self._served.is_reachable():
+                return False
             _log.warning("%s: an event is dropped, since %s is gone", self._served.key, subject)
         self._backoff.forget(subject)
         return True

@@ -25,12 +25,19 @@ class Preparer:
         served, backoff = self._served, self._backoff
         with served.database.read() as connection:
             waiting = pipelines.find(connection, [Phase.WAITING], repository=served.key)
+            may_hold = any(one.order.reuses_pass for one in waiting)
+            running = pipelines.find(connection, [Phase.RUNNING] * may_hold, repository=served.key)
+        # Reuse must know how the run ended that it has stopped.
+        busy = {one.order.pull for one in running}
+        held = [one for one in waiting if one.order.reuses_pass and one.order.pull in busy]
         before, self._waiting = self._waiting, {one.id for one in waiting}
         for gone in before - self._waiting:
             backoff.forget(gone)
-        pipeline = next((one for one in waiting if backoff.is_due(one.id)), None)
+        pipeline = next(
+            (one for one in waiting if one not in held and backoff.is_due(one.id)), None
+        )
         if pipeline is None:
-            return backoff.pause()
+            return min(backoff.pause(), 0.2) if held else backoff.pause()
         try:
             prepare(served, pipeline)
         except (ForgeError, StoreError) as error:  # an outage is waited out, however long

@@ -8,7 +8,7 @@ import msgspec
 
 from testyard.bot.posts import MARKER
 from testyard.bot.served import Served
-from testyard.forge.errors import ForgeError, NotFound, Refused
+from testyard.forge.errors import NotFound, Refused
 from testyard.forge.values import Status
 from testyard.server.loops import Backoff
 from testyard.store import outbox
@@ -45,8 +45,9 @@ class Sender:
         if write := self._next():  # asked again, for the latest wording
             try:
                 self._send(write)
-            except ForgeError as error:
-                if not (isinstance(error, Refused) and error.status in _HOPELESS):
+            except Exception as error:  # one bad write must not hold up the others
+                is_hopeless = isinstance(error, Refused) and error.status in _HOPELESS
+                if not (is_hopeless and self._served.is_reachable()):
                     self._backoff.failed(write.id, error)
                     return 0
                 _log.warning("%s: a write is given up: %s", self._served.key, error)

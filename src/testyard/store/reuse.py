@@ -49,10 +49,18 @@ def records(connection: Connection, run: Run, digest: str, only_run: int | None)
         .where(runs.c.repository == origin.repository, runs.c.id != run.id)
         .where(or_(may_serve, runs.c.change == origin.change) if origin.change else may_serve)
         .order_by(runs.c.id.desc())
-        .limit(_RECORDS_READ)
     )
-    found = connection.scalars(query.where(runs.c.id == only_run) if only_run else query)
-    return [msgspec.json.decode(zlib.decompress(packed), type=Record) for packed in found]
+    if not only_run:
+        return list(map(_unpack, connection.scalars(query.limit(_RECORDS_READ))))
+    # Naming an old run must not lift what has failed since.
+    later = map(_unpack, connection.scalars(query.where(runs.c.id > only_run)))
+    failed = {test: True for one in later for test, is_red in one.not_passed.items() if is_red}
+    named = map(_unpack, connection.scalars(query.where(runs.c.id == only_run)))
+    return [msgspec.structs.replace(one, not_passed=one.not_passed | failed) for one in named]
+
+
+def _unpack(packed: bytes) -> Record:
+    return msgspec.json.decode(zlib.decompress(packed), type=Record)
 
 
 def previous_inputs(connection: Connection, run: Run, stage: str) -> str | None:

@@ -19,6 +19,7 @@ class Head(Struct):
 class SeenPull(Struct):
     head: str = ""
     base_ref: str = ""
+    base_since: int = 0  # a comment from this second on was written for this base
     labels: tuple[str, ...] = ()
     is_open: bool = False
     is_draft: bool = False

@@ -49,7 +49,9 @@ def command(
         click.echo(f"Copied {count(copied, 'artifact')} to {artifacts}", err=True)
     if not report.finished:
         click.echo(f"To follow or finish it: testyard resume {run.id}", err=True)
-    conclude(run.plan, report, run.root, junit, as_json, everything)
+    # The server's runs have no working tree, so their ids are given as in any checkout.
+    root = run.root if run.provenance.purpose in ("local", "merge") else Path()
+    conclude(run.plan, report, root, junit, as_json, everything)
 
 
 def _list_runs(bench: "Workbench", as_json: bool) -> None:
