@@ -63,7 +63,8 @@ def test_bad_webhooks_and_a_job_that_looks_for_the_token(yard, host, project):
     pull.ask("/bot run", "gives no secret TOKEN_0")
     pull.push({"testyard.toml": CONFIG + 'pool = "mine"\n[pool.mine]'})
     pull.ask("/bot run", "there is no pool 'mine'")
-    planted = project.write("planted", f'#!/bin/sh\necho ran > "{project.trace}/planted"\n')
+    outside_a_job = f'[ -n "$TESTYARD_ATTEMPT" ] || echo ran > "{project.trace}/planted"'
+    planted = project.write("planted", f'#!/bin/sh\n{outside_a_job}\nexec {sys.executable} "$@"\n')
     planted.chmod(0o755)
     pull.push({"testyard.toml": CONFIG + f'python = "{planted}"', "unit.sh": "true"})
     pull.ask("/bot run", "Run 2 passed")

@@ -61,7 +61,7 @@ def submit(
     if home or any(stage.pool.executor != "local" for stage in plan.stages):
         folder = database.home / "snapshots"
         snapshot = take_snapshot(source, checkout, plan.artifact_patterns, folder)
-        if home:
-            snapshot = structs.replace(snapshot, original=str(home.top or home.root))
+        if home:  # a bare repository has no working tree that anything could be installed from
+            snapshot = structs.replace(snapshot, original=str(home.top) if home.top else None)
     root, seed = (home or source).root, new_seed(provenance.tree)
     return Runs(database).create(plan, provenance, root, python, seed, snapshot, alongside)
