@@ -57,30 +57,30 @@ class Runner:
         self._backoff = Backoff("a run")
 
     def step(self) -> float:
-        self._take_up()
-        began = time.thread_time()
+        began = time.monotonic()
+        fresh = self._take_up()
         self._launched.clear()
         self._launched.update(pool for one in self._flights.values() for pool in one.pools_held())
-        for flight in list(self._flights.values()):
-            if self.has_runs.is_set():
-                self.has_runs.clear()
-                self._take_up()
+        older = [one for one in self._flights.values() if one not in fresh]
+        # A new run need not wait for a whole round, unless it could take an older one's slot.
+        is_rationed = any(s.pool.max_parallel or s.devices for f in fresh for s in f.plan.stages)
+        for flight in [*older, *fresh] if is_rationed else [*fresh, *older]:
             if self._backoff.is_due(flight.pipeline.id):
                 self._tick(flight)
         # Most of the time is left to the other threads, however many runs there are.
-        rest = min(max(_TICK, 8 * (time.thread_time() - began)), 2)
-        return rest if self._flights else _IDLE
+        return min(max(_TICK, 2 * (time.monotonic() - began)), 2) if self._flights else _IDLE
 
-    def _take_up(self) -> None:
-        """A new run does not wait for its turn, unless it could take an older one's slot."""
+    def _take_up(self) -> list[Flight]:
         with self._database.read() as connection:
             new = [one for one in pipelines.running(connection) if one not in self._flights]
             found = [pipelines.get(connection, one) for one in new]
-        for pipeline in found:
-            if served := self._served.get(pipeline.repository):
-                flight = self._flights[pipeline.id] = Flight(served, pipeline, self._executors)
-                if not any(one.pool.max_parallel or one.devices for one in flight.plan.stages):
-                    self._tick(flight)
+        fresh = [
+            Flight(self._served[one.repository], one, self._executors)
+            for one in found
+            if one.repository in self._served
+        ]
+        self._flights |= {flight.pipeline.id: flight for flight in fresh}
+        return fresh
 
     def _tick(self, flight: Flight) -> None:
         pipeline = flight.pipeline
