@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
+# One more than the cores, since many tests wait for a process or a service.
+WORKERS ?= $(shell echo $$(($$(nproc) + 1)))
 READY := .venv/ready
 
 .PHONY: demo test lint format pins bench
@@ -8,7 +10,7 @@ demo: $(READY)
 	PATH="$(BIN):$$PATH" VIRTUAL_ENV="$(CURDIR)/.venv" examples/demo.sh
 
 test: $(READY)
-	"$(BIN)/pytest" -n auto $(ARGS)
+	"$(BIN)/pytest" -n $(WORKERS) --dist worksteal $(ARGS)
 
 lint: $(READY)
 	"$(BIN)/ruff" check
@@ -23,6 +25,7 @@ format: $(READY)
 bench: $(READY)
 	"$(BIN)/python" benchmarks/overhead.py
 	"$(BIN)/python" benchmarks/slurm_scale.py
+	"$(BIN)/python" benchmarks/webhooks.py
 	"$(BIN)/python" benchmarks/webhooks.py
 
 pins: $(READY)

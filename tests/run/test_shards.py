@@ -204,3 +204,9 @@ def test_a_stage_whose_tests_all_skip_fails_but_a_shard_of_skips_does_not(projec
     project.tests("def test_cpu(): pass", "test_b.py")
     run = project.run(".")
     assert (run.status, len({test["shard"] for test in run.tests.values()})) == (0, 2)
+
+
+def test_an_outage_of_a_model_hub_gives_no_estimate(project):
+    project.tests("def test_download(): raise OSError('429 Client Error: Too Many Requests')")
+    assert project.run().status == 1
+    assert not project.plan().json["stages"][0]["measured"]
