@@ -44,6 +44,7 @@ def test_runs_and_attempts_record_where_they_came_from(project):
         "purpose": "local",
         "trusted": True,
         "change": None,
+        "edited": False,
         "tree": Workbench().project.provenance().tree,
         "sources": run["provenance"]["sources"],
     }

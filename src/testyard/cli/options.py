@@ -84,6 +84,11 @@ site = click.option(
     metavar="FILE",
     help="Pools that override the repository's. Default: $TESTYARD_SITE.",
 )
+repository = click.option(
+    "--repository",
+    metavar="NAME",
+    help="Whose history to read, in a state that holds several. Default: this folder's.",
+)
 python = click.option("--python", metavar="PATH", help="The interpreter that runs the tests.")
 run_id = click.argument("run_id", metavar="[RUN]", type=click.IntRange(1, 2**31), required=False)
 results = _group(

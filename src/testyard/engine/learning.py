@@ -12,7 +12,7 @@ from testyard.model.units import count
 from testyard.worker.events import Finished
 from testyard.worker.job import FAILURES
 
-_NEGLIGIBLE = 0.005  # a shared fixture below this is not worth a row
+NEGLIGIBLE = 0.005  # a shared fixture below this is not worth a row
 _OUT_OF_MEMORY = re.compile(
     r"(CUDA|HIP)( \w+)?( error:?)? out of memory|(torch|cuda)[\w.]*\.OutOfMemoryError"
     r"|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY|CUBLAS_STATUS_ALLOC_FAILED"
@@ -27,7 +27,7 @@ def learn(stage: StagePlan, ledgers: Ledgers, known: History) -> History:
     # A fixture made five times in one run would otherwise push out all earlier runs.
     timed = {event.key: event.seconds for ledger in own for event in ledger.fixtures}
     for key, seconds in timed.items():
-        if seconds >= _NEGLIGIBLE or key in known.fixtures:
+        if seconds >= NEGLIGIBLE or key in known.fixtures:
             changes.fixtures[key] = known.fixtures.get(key, Timing()).with_sample(seconds)
     for test, tries in (item for ledger in own for item in ledger.tries.items()):
         last, timing = tries[-1], known.tests.get(test, Timing())

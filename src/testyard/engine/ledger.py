@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from testyard.model.metric import Metric
 from testyard.model.results import LogSpan, Remark, Severity
 from testyard.model.run import Attempt
 from testyard.worker import events as ev
@@ -43,6 +44,7 @@ class Ledger:
         self.fixtures: list[ev.FixtureTimed] = []
         self.remarks: list[Remark] = []
         self.peaks: dict[str, ev.GpuMemory] = {}
+        self.metrics: dict[str, dict[str, Metric]] = {}  # of each test's latest try
         self.cut_short: dict[str, ev.Failing] = {}  # failures whose attempt ended in teardown
         self.keepers_lost: Counter[str] = Counter()  # by the test that was running
         self.has_unknown_input = False
@@ -57,6 +59,7 @@ class Ledger:
         self.ended: ev.Ended | None = None
         self.environment: ev.Environment | None = None
         self.image: str | None = None
+        self.driver: str | None = None
         self.artifacts: dict[str, ev.Artifact] = {}
         self.holding: ev.Holding | None = None
         self.running = ""
@@ -92,6 +95,7 @@ class Ledger:
             attempt,
             node=attempt.node or (self.began.node if self.began else ""),
             image=self.image,
+            driver=self.driver,
             faulty_node=attempt.faulty_node or self.faulty_node,
             events_end=self._tail.offset if self._tail else None,
             began=self.began.at if self.began else None,
@@ -104,6 +108,7 @@ class Ledger:
                 self._finish(event)
             case ev.Started():
                 self.running = event.test
+                self.metrics.pop(event.test, None)
             case ev.Output() if Path(event.log).name == event.log:
                 span = LogSpan(str(self._folder / event.log), event.offset, event.length)
                 self.output[event.test].append(span)
@@ -125,6 +130,11 @@ class Ledger:
                 self.has_unknown_input = True
             case ev.GpuMemory():
                 self.peaks[event.test] = event
+            case ev.Measured():
+                metric = Metric(event.name, event.value, event.unit, event.better)
+                self.metrics.setdefault(event.test, {})[event.name] = metric
+            case ev.Driver():
+                self.driver = event.version
             case ev.Image() if _IMAGE_ID.fullmatch(event.id):
                 self.image = event.id
             case ev.Artifact():

@@ -69,6 +69,7 @@ def _result(stage: StagePlan, shard: Shard, ledger: Ledger, tries: list[Finished
         leaked=tuple(ledger.leaks.get(last.test, ())),
         output=tuple(ledger.output.get(last.test, ())),
         gpu_memory=ledger.peaks[last.test].mib * MIB if last.test in ledger.peaks else None,
+        metrics=tuple(ledger.metrics[last.test].values()) if last.test in ledger.metrics else (),
     )
 
 

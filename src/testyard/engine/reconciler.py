@@ -219,6 +219,7 @@ class Reconciler:
             folder=self._supplier.run_folder(shard.stage.pool) / name,
             state=state,
             hardware=shard.stage.hardware,
+            stored=time.time(),
         )
 
     def _record_launch(self, shard: ShardState, answer: str | Waiting | Refused) -> None:

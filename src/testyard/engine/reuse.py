@@ -9,6 +9,7 @@ from msgspec import Struct
 from testyard.engine.inputs import Inputs, digest_of
 from testyard.engine.state import RunState
 from testyard.engine.supplies import Supplier
+from testyard.engine.verdict import by_stage
 from testyard.model.plan import Shard, StagePlan
 from testyard.model.results import Outcome, Report, Result, Severity
 from testyard.store import reuse as stored
@@ -109,10 +110,9 @@ class Reuser:
 
     def records(self, report: Report) -> dict[str, Record]:
         """What each stage of this run leaves for later ones."""
-        results: dict[str, list[Result]] = {stage.name: [] for stage in self._run.plan.stages}
-        for result in report.tests:
-            results[result.stage].append(result)
-        return {one.name: self._record(one, results[one.name]) for one in self._run.plan.stages}
+        plan = self._run.plan
+        reports = by_stage(plan, report)
+        return {one.name: self._record(one, reports[one.name].results) for one in plan.stages}
 
     def _record(self, stage: StagePlan, results: list[Result]) -> Record:
         shards = self._state.by_stage[stage.name]

@@ -50,6 +50,15 @@ def judge(plan: Plan, ledgers: Ledgers, stops: Stops, cancelled: bool = False) -
     return Report(verdict=verdict, tests=tuple(results), remarks=tuple(remarks))
 
 
+def by_stage(plan: Plan, report: Report) -> dict[str, StageReport]:
+    reports = {stage.name: StageReport([], []) for stage in plan.stages}
+    for result in report.tests:
+        reports[result.stage].results.append(result)
+    for remark in (remark for remark in report.remarks if remark.stage in reports):
+        reports[remark.stage].remarks.append(remark)
+    return reports
+
+
 def judge_stage(plan: Plan, stage: StagePlan, ledgers: Ledgers, stops: Stops) -> StageReport:
     report = account_for(plan, stage, ledgers, stops)
     if report.verdict is Verdict.PASSED:

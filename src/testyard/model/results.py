@@ -5,6 +5,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from testyard.model.metric import Metric
+
 
 class Outcome(StrEnum):
     PASSED = "passed"
@@ -67,6 +69,7 @@ class Result(Struct, frozen=True, gc=False):
     leaked: tuple[str, ...] = ()  # commands that it left running
     output: tuple[LogSpan, ...] = ()
     gpu_memory: int | None = None  # the peak in bytes, if it was sampled
+    metrics: tuple[Metric, ...] = ()  # of its last try
 
     @property
     def leading_output(self) -> LogSpan | None:

@@ -19,6 +19,7 @@ class Provenance(Struct, frozen=True, kw_only=True):
     purpose: str = "local"
     trusted: bool = True
     change: str | None = None  # the pull request, whose results serve no other
+    edited: bool = False  # tracked files differ from the commit
 
 
 class Snapshot(Struct, frozen=True):
@@ -64,6 +65,8 @@ class Attempt(Struct, frozen=True, kw_only=True):
     events_end: int | None = None  # a lost job may write on, and that must not count
     began: float | None = None
     ended: float | None = None
+    stored: float | None = None  # from then until it began, it was queued
+    driver: str | None = None  # of its GPUs
 
     @property
     def is_active(self) -> bool:

@@ -5,11 +5,12 @@ from pathlib import Path
 import msgspec
 from sqlalchemy import Connection, delete, insert, select, update
 
+from testyard.model.metric import Metric
 from testyard.model.results import LogSpan, Outcome, Remark, Report, Result, Verdict
 from testyard.model.run import Run
 from testyard.store.database import Database
 from testyard.store.runs import portable
-from testyard.store.schema import results, runs, tests
+from testyard.store.schema import metrics, results, runs, tests
 
 
 class _Details(msgspec.Struct, omit_defaults=True):
@@ -35,9 +36,15 @@ def save_report(connection: Connection, home: Path, run: Run, report: Report) ->
         }
         for position, result in enumerate(report.tests)
     ]
-    connection.execute(delete(results).where(results.c.run == run.id))
-    if rows:
-        connection.execute(insert(results), rows)
+    measured = [
+        {"run": run.id, "test": ids[result.stage, result.id], **msgspec.structs.asdict(metric)}
+        for result in report.tests
+        for metric in result.metrics
+    ]
+    for table, new in ((results, rows), (metrics, measured)):
+        connection.execute(delete(table).where(table.c.run == run.id))
+        if new:
+            connection.execute(insert(table), new)
     remarks = msgspec.json.encode(report.remarks).decode()
     ending = {"verdict": report.verdict.value, "seconds": report.seconds, "remarks": remarks}
     connection.execute(update(runs).where(runs.c.id == run.id).values(ending))
@@ -49,6 +56,10 @@ def load_report(database: Database, run_id: int) -> Report | None:
         run = connection.execute(select(runs).where(runs.c.id == run_id)).one()
         if run.verdict is None:
             return None
+        measured: dict[int, tuple[Metric, ...]] = {}
+        for one in connection.execute(select(metrics).where(metrics.c.run == run_id)):
+            metric = Metric(one.name, one.value, one.unit, one.better)
+            measured[one.test] = (*measured.get(one.test, ()), metric)
         query = select(results, tests.c.stage, tests.c.name).join(tests)
         rows = connection.execute(query.where(results.c.run == run_id).order_by(results.c.position))
         found = tuple(
@@ -59,6 +70,7 @@ def load_report(database: Database, run_id: int) -> Report | None:
                 seconds=row.seconds,
                 attempts=row.attempts,
                 shard=row.shard,
+                metrics=measured.get(row.test, ()),
                 **msgspec.structs.asdict(_unpack(row.details, database.home)),
             )
             for row in rows

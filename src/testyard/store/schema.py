@@ -13,9 +13,10 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    false,
 )
 
-REVISION = "0001"
+REVISION = "0002"
 
 metadata = MetaData()
 
@@ -43,6 +44,7 @@ runs = Table(
     Column("verdict", Text),
     Column("seconds", Double),
     Column("remarks", Text),
+    Column("edited", Boolean, nullable=False, server_default=false()),
     sqlite_autoincrement=True,  # an id also names a folder, so none may come back
 )
 
@@ -73,6 +75,8 @@ attempts = Table(
     Column("events_end", BigInteger),
     Column("began", Double),
     Column("ended", Double),
+    Column("stored", Double),
+    Column("driver", Text),
 )
 
 environments = Table(
@@ -103,7 +107,75 @@ results = Table(
     Column("attempts", Integer, nullable=False),
     Column("shard", Text, nullable=False),
     Column("details", Text),
+    Index("ix_results_test", "test", "run"),
     sqlite_with_rowid=False,
+)
+
+metrics = Table(
+    "metrics",
+    metadata,
+    Column("run", Integer, ForeignKey("runs.id"), primary_key=True),
+    Column("test", Integer, ForeignKey("tests.id"), primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("value", Double, nullable=False),
+    Column("unit", Text, nullable=False),
+    Column("better", Text),
+    Index("ix_metrics_test", "test", "run"),
+    sqlite_with_rowid=False,
+)
+
+stage_results = Table(
+    "stage_results",
+    metadata,
+    Column("run", Integer, ForeignKey("runs.id"), primary_key=True),
+    Column("stage", Text, primary_key=True),
+    Column("pool", Text, nullable=False),
+    Column("hardware", Text, nullable=False),
+    Column("gpus", Integer, nullable=False),
+    Column("shards", Integer, nullable=False),
+    Column("verdict", Text, nullable=False),
+    Column("tests", Integer, nullable=False),
+    Column("failed", Integer, nullable=False),
+    Column("seconds", Double, nullable=False),
+    Column("longest", Double, nullable=False),
+    Column("budget", Double),
+    Column("queued", Double, nullable=False),
+    Column("lost", Double, nullable=False),
+    Column("retried", Double, nullable=False),
+    Column("reused", Double, nullable=False),
+    Column("is_whole", Boolean, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+fixture_results = Table(
+    "fixture_results",
+    metadata,
+    Column("run", Integer, ForeignKey("runs.id"), nullable=False, index=True),
+    Column("stage", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("seconds", Double, nullable=False),
+    Column("setups", Integer, nullable=False),
+)
+
+slowdowns = Table(
+    "slowdowns",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("repository", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("body", Text, nullable=False),
+    sqlite_autoincrement=True,
+)
+
+bisections = Table(
+    "bisections",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("repository", Text, nullable=False),
+    Column("slowdown", Integer),
+    Column("has_ended", Boolean, nullable=False),
+    Column("body", Text, nullable=False),
+    sqlite_autoincrement=True,
 )
 
 # What went into each stage of a run, as one digest, and what a later run can take over from it.

@@ -75,6 +75,22 @@ class GpuMemory(Event):
 
 
 @dataclass
+class Driver(Event):
+    version: str
+
+
+@dataclass
+class Measured(Event):
+    """Sent before the test's `Finished`."""
+
+    test: str
+    name: str
+    value: float
+    unit: str = ""
+    better: Literal["higher", "lower"] | None = None
+
+
+@dataclass
 class Holding(Event):
     """After `Ended`: the allocation is kept for debugging."""
 

@@ -47,6 +47,7 @@ class Project:
             commit=git.commit_of(self.top),
             branch=git.branch_of(self.top),
             base=base,
+            edited=bool(git.edits_of(self.top)),
             tree=digest_of(files),
             sources=digest_of(file for file in files if file.tracked or file.path.endswith(".py")),
         )

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from .. import gpus
-from ..events import OtherPython, Problem, Writer
+from ..events import Driver, OtherPython, Problem, Writer
 from ..job import Hardware, Job
 from ..processes import describe_status
 from ..task import Task
@@ -28,11 +28,14 @@ def main(folder: str) -> int:
     task = Task.load(folder)
     job, node = task.attempt.load_job(), Node(task)
     try:
-        idle = _idle_memory(job.hardware)
+        found = _own_gpus(job.hardware)
     except gpus.ProbeError as error:
         problem = Problem("infrastructure", f"{node_name()}: {error}", node=node_name())
         Writer(task.stream(task.rank)).write(problem)
         return 1
+    idle = {gpu.uuid: gpu.used_mib for gpu in found if gpu.used_mib is not None}
+    if found and found[0].driver:
+        Writer(task.stream(task.rank)).write(Driver(found[0].driver))
     env, python = dict(os.environ), job.python
     try:
         if job.setup:
@@ -54,14 +57,14 @@ def main(folder: str) -> int:
     return 0
 
 
-def _idle_memory(hardware: Hardware) -> dict[str, int]:
+def _own_gpus(hardware: Hardware) -> list[gpus.Gpu]:
     found: list[gpus.Gpu] = []
     if hardware.has_real_gpus and hardware.mode == "checked":
         found = healthy_gpus(hardware)
     elif hardware.has_real_gpus:
         with contextlib.suppress(gpus.ProbeError):
             found = list(gpus.visible(gpus.probe(), os.environ).values())
-    return {gpu.uuid: gpu.used_mib for gpu in found if gpu.used_mib is not None}
+    return found
 
 
 def _after_setup(setup: str, scratch: Path) -> dict[str, str]:

@@ -1,0 +1,90 @@
+"""Steps in what tests cost or measure, and the findings that they make up."""
+
+from enum import StrEnum
+from typing import Literal
+
+from msgspec import Struct
+
+from testyard.model.metric import Direction
+
+
+class Subject(Struct, frozen=True, kw_only=True, order=True):
+    """What one series measures."""
+
+    kind: Literal["test", "fixture", "stage", "metric"]
+    stage: str
+    hardware: str
+    name: str = ""  # of the test or the fixture
+    metric: str = ""
+
+    @property
+    def title(self) -> str:
+        if self.kind == "metric":
+            return f"{self.metric} of {self.name}"
+        return self.name if self.kind == "test" else f"{self.kind} {self.name or self.stage}"
+
+
+class Threat(Struct, frozen=True):
+    """A limit that a step has brought near, or broken."""
+
+    limit: Literal["budget", "timeout"]
+    seconds: float
+    before: float  # how much of it was used, in seconds
+    after: float
+
+
+class Change(Struct, frozen=True, kw_only=True):
+    """One subject's step."""
+
+    subject: Subject
+    good: str  # the last commit measured before it
+    bad: str  # the first one measured after it
+    before: float
+    after: float
+    unit: str = "s"
+    better: Direction | None = "lower"
+    hours_a_week: float = 0  # that it adds: of GPUs, or of a machine if the stage has none
+    gpus: int = 0
+    threat: Threat | None = None
+    is_certain: bool = True  # False for a jump that has yet to be measured again
+    has_recovered: bool = False
+
+
+class Difference(Struct, frozen=True):
+    """Something other than the commit that the two sides of a step do not share."""
+
+    kind: Literal["image", "package", "driver", "node"]
+    name: str
+    before: str | None
+    after: str | None
+
+
+class State(StrEnum):
+    OPEN = "open"
+    ACCEPTED = "accepted"
+    RECOVERED = "recovered"
+
+
+class Slowdown(Struct, frozen=True, kw_only=True):
+    """The steps that share a range of commits."""
+
+    id: int = 0  # until it is stored
+    repository: str
+    branch: str
+    good: str
+    bad: str
+    suspects: int  # the commits after `good`, up to `bad`; 0 if one commit has both levels
+    changes: tuple[Change, ...]  # the costliest first
+    differences: tuple[Difference, ...] = ()
+    state: State = State.OPEN
+    note: str = ""  # why it was accepted
+    found: float = 0
+
+    @property
+    def hours_a_week(self) -> float:
+        """A stage's step holds those of its tests and fixtures, so the larger of the two counts."""
+        parts: dict[tuple[str, str], list[float]] = {}
+        for one in self.changes:
+            sums = parts.setdefault((one.subject.stage, one.subject.hardware), [0, 0])
+            sums[one.subject.kind == "stage"] += one.hours_a_week
+        return sum(map(max, parts.values()))

@@ -1,0 +1,31 @@
+"""Bisections, with their samples."""
+
+import msgspec
+from msgspec import structs
+from sqlalchemy import Connection, insert, select, update
+
+from testyard.model.bisection import Bisection
+from testyard.store.schema import bisections
+
+
+def save(connection: Connection, bisection: Bisection) -> Bisection:
+    row = {
+        "repository": bisection.repository,
+        "slowdown": bisection.slowdown,
+        "has_ended": bisection.answer is not None,
+        "body": msgspec.json.encode(bisection).decode(),
+    }
+    if bisection.id:
+        connection.execute(update(bisections).filter_by(id=bisection.id).values(row))
+        return bisection
+    new = insert(bisections).values(row).returning(bisections.c.id)
+    return structs.replace(bisection, id=connection.execute(new).scalar_one())
+
+
+def find(connection: Connection, **equal: object) -> list[Bisection]:
+    """By `id`, `repository`, `slowdown` or `has_ended`. Oldest first."""
+    query = select(bisections.c.id, bisections.c.body).filter_by(**equal).order_by(bisections.c.id)
+    return [
+        structs.replace(msgspec.json.decode(body, type=Bisection), id=number)
+        for number, body in connection.execute(query)
+    ]
