@@ -1,0 +1,1 @@
+"""What history says: slowdowns, their causes, and costs."""

@@ -1,0 +1,1 @@
+"""The mathematics of slowdowns and bisection, as pure functions."""
