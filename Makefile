@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-# One more than the cores, since many tests wait for a process or a service.
-WORKERS ?= $(shell echo $$(($$(nproc) + 1)))
+# Two more than the cores, since many tests wait for a process or a service.
+WORKERS ?= $(shell echo $$(($$(nproc) + 2)))
 READY := .venv/ready
 
 .PHONY: demo test lint format pins bench
@@ -25,7 +25,6 @@ format: $(READY)
 bench: $(READY)
 	"$(BIN)/python" benchmarks/overhead.py
 	"$(BIN)/python" benchmarks/slurm_scale.py
-	"$(BIN)/python" benchmarks/webhooks.py
 	"$(BIN)/python" benchmarks/webhooks.py
 
 pins: $(READY)

@@ -1,5 +1,6 @@
 import sqlite3
 
+import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
@@ -8,7 +9,11 @@ from testyard.store.database import Database
 from testyard.store.schema import REVISION, metadata
 
 
-def test_the_migrations_make_the_schema(tmp_path):
+@pytest.mark.parametrize("by_migrations", [True, False])
+def test_a_new_database_and_a_migrated_one_have_the_schema(tmp_path, by_migrations):
+    if by_migrations:  # a table of versions that is empty stands before the first
+        with sqlite3.connect(tmp_path / "testyard.db") as database:
+            database.execute("CREATE TABLE alembic_version (version_num TEXT PRIMARY KEY)")
     with Database(tmp_path).read() as connection:
         context = MigrationContext.configure(connection)
         assert context.get_current_revision() == REVISION

@@ -1,5 +1,7 @@
 """The command line: parse, call, print."""
 
+import atexit
+import gc
 import importlib
 import itertools
 import pkgutil
@@ -63,3 +65,6 @@ def main() -> None:
 
     Start with `testyard run` in a project that has pytest tests. It needs no configuration.
     """
+    # Imports, plans and results are many objects and little garbage, and none needs finalising.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)

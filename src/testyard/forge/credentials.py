@@ -3,7 +3,6 @@
 import re
 import threading
 
-import jwt
 from msgspec import Struct
 
 from testyard.forge import wire
@@ -34,6 +33,8 @@ class App(Struct, frozen=True):
     private_key: str  # PEM
 
     def __post_init__(self) -> None:
+        import jwt
+
         try:
             self.signed(0)
         except (jwt.PyJWTError, ValueError, TypeError, AttributeError):
@@ -46,6 +47,8 @@ class App(Struct, frozen=True):
         return f"App({self.id!r}, ...)"
 
     def signed(self, now: float) -> str:
+        import jwt  # with cryptography, which a token does not need
+
         # GitHub allows ten minutes; the minute at each end is for clocks that differ.
         claims = {"iss": self.id, "iat": int(now) - 60, "exp": int(now) + 540}
         return jwt.encode(claims, self.private_key, algorithm="RS256")

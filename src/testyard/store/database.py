@@ -6,16 +6,36 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, make_url, text
+from sqlalchemy import (
+    URL,
+    Column,
+    Connection,
+    Engine,
+    MetaData,
+    PrimaryKeyConstraint,
+    String,
+    Table,
+    create_engine,
+    event,
+    inspect,
+    make_url,
+    text,
+)
 from sqlalchemy.exc import ArgumentError, DatabaseError, OperationalError
 
 from testyard.model.errors import UsageError
-from testyard.store.schema import REVISION
+from testyard.store.schema import REVISION, metadata
 
 FILE = "testyard.db"
 _PATIENCE = 120  # seconds to wait for another process's write
 _POSTGRES_READ = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"
 _POSTGRES_WRITE = f"SELECT pg_advisory_xact_lock({int.from_bytes(b'testyard')})"
+_version = Table(  # as Alembic makes it
+    "alembic_version",
+    MetaData(),
+    Column("version_num", String(32)),
+    PrimaryKeyConstraint("version_num", name="alembic_version_pkc"),
+)
 
 
 class StoreError(UsageError):
@@ -35,7 +55,7 @@ class Database:
         self._turn = threading.RLock() if self._is_sqlite else contextlib.nullcontext()
         with self.read() as connection:
             is_current = _revision(connection) == REVISION
-        if not is_current:
+        if not is_current and not self._create():
             self._migrate()
 
     def read(self) -> contextlib.AbstractContextManager[Connection]:
@@ -61,6 +81,16 @@ class Database:
             if not self._is_sqlite:
                 fix = "Check that PostgreSQL runs, and the URL's host, account and database."
             raise StoreError(f"cannot use {self._name}: {error.orig}", fix) from None
+
+    def _create(self) -> bool:
+        """A new database needs no migrations, nor the time to import Alembic."""
+        with self.write() as connection:
+            if inspect(connection).has_table(_version.name):
+                return False
+            metadata.create_all(connection, checkfirst=False)
+            _version.create(connection)
+            connection.execute(_version.insert().values(version_num=REVISION))
+        return True
 
     def _migrate(self) -> None:
         from alembic import command

@@ -1,5 +1,6 @@
 """Entry point of the copied worker: `python __main__.py ROLE PATH`."""
 
+import gc
 import importlib
 import os
 import sys
@@ -22,7 +23,10 @@ if __name__ == "__main__":
     # Neither our modules nor the attempt's folder may stay importable for the tests.
     sys.path[:] = [entry for entry in sys.path if entry not in (here, os.path.realpath(here))]
     sys.path.insert(0, os.path.dirname(here))
+    gc.disable()  # importing makes many objects and little garbage
     package = importlib.import_module(os.path.basename(here))
     del sys.path[0]
     role = importlib.import_module(package.__name__ + "." + ROLES[sys.argv[1]])
+    gc.freeze()
+    gc.enable()
     sys.exit(role.main(sys.argv[2]))

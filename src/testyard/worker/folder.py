@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
-import uuid
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +31,13 @@ class AttemptFolder:
         """Safe to repeat: the job is written last, and a folder that has one is left alone."""
         if self.job.exists():
             return
-        here = Path(__file__).parent
-        for source in (*here.rglob("*.py"), *here.rglob("*.pyc")):
-            copy = self.path / _PACKAGE / source.relative_to(here)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, copy)
-            modified = source.stat().st_mtime_ns
-            os.utime(copy, ns=(modified, modified))  # which keeps the bytecode valid
+        files, package = _worker_files(), self.path / _PACKAGE
+        for folder in sorted({os.path.dirname(name) for name in files}):
+            (package / folder).mkdir(parents=True, exist_ok=True)
+        for name, (content, modified) in files.items():
+            with open(f"{package}/{name}", "wb") as copy:
+                copy.write(content)
+            os.utime(copy.name, ns=(modified, modified))  # which keeps the bytecode valid
         write_whole(self.job, job)
 
     def load_job(self) -> Job:
@@ -46,7 +45,7 @@ class AttemptFolder:
 
     def claim(self, **claimant: Any) -> bool:
         """True for exactly one caller. A hard link is atomic on NFS too."""
-        draft = self.path / f"claim.{uuid.uuid4().hex}"
+        draft = self.path / f"claim.{os.urandom(16).hex()}"
         draft.write_text(json.dumps(claimant))
         try:
             os.link(draft, self._claim)
@@ -67,8 +66,21 @@ class AttemptFolder:
         return sorted(self.path.glob("output*.log"), key=lambda log: (len(log.name), log.name))
 
 
+@cache
+def _worker_files() -> dict[str, tuple[bytes, int]]:
+    """Each file's content and time. Without bytecode, every attempt would compile the worker."""
+    import compileall
+
+    here = Path(__file__).parent
+    compileall.compile_dir(here, quiet=2)  # does nothing where the folder is read-only
+    return {
+        str(file.relative_to(here)): (file.read_bytes(), file.stat().st_mtime_ns)
+        for file in (*here.rglob("*.py"), *here.rglob("*.pyc"))
+    }
+
+
 def write_whole(path: Path, data: bytes) -> None:
     """Readers see all of the data or none of it."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    draft = path.with_name(f".{path.name}.{os.urandom(16).hex()}")
     draft.write_bytes(data)
     draft.replace(path)

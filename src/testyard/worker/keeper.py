@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Callable
 
 from . import processes
@@ -26,6 +27,31 @@ _TICK = 0.05
 def main(folder: str) -> int:
     Keeper(Task.load(folder)).keep()
     return 0
+
+
+class Forked:
+    """A keeper for a supervisor on the same host, which spares it an interpreter's start."""
+
+    def __init__(self, task: Task) -> None:
+        self._status: int | None = None
+        self._pid = os.fork()
+        if self._pid:
+            return
+        try:
+            os.setsid()
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, signal.SIG_DFL)
+            processes.die_with_parent(signal.SIGTERM)
+            Keeper(task).keep()
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(0)  # the supervisor's own clean-up is not ours to do
+
+    def poll(self) -> int | None:
+        if self._status is None and (child := os.waitpid(self._pid, os.WNOHANG))[0]:
+            self._status = os.waitstatus_to_exitcode(child[1])
+        return self._status
 
 
 class Keeper:

@@ -15,6 +15,7 @@ from . import events as ev
 from . import processes
 from .folder import MARKER_VARIABLE, AttemptFolder
 from .job import FORMAT, Job, Step
+from .keeper import Forked
 from .masking import NAMES_VARIABLE
 from .node.health import node_name
 from .progress import Progress
@@ -203,12 +204,7 @@ class Supervisor:
         self._check_cancelled()
         task.save()
         watch = Watch(task, self._tail, self._events, self._progress.record)
-        child = subprocess.Popen(
-            self._site.command(task),
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,
-            preexec_fn=lambda: processes.die_with_parent(signal.SIGTERM),
-        )
+        child = self._start(task)
         try:
             with self._sampler.sampling(watch.current_test):
                 watch.follow(lambda: child.poll() is None, self._is_cancelled)
@@ -225,6 +221,16 @@ class Supervisor:
                 f"a rank of {task.launcher} was lost" if task.launcher else ev.NO_KEEPER
             )
         return watch
+
+    def _start(self, task: Task) -> Forked | subprocess.Popen[bytes]:
+        if not task.launcher and not self._job.container:
+            return Forked(task)
+        return subprocess.Popen(
+            self._site.command(task),
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+            preexec_fn=lambda: processes.die_with_parent(signal.SIGTERM),
+        )
 
     def _stop_after_fault(self, watch: Watch) -> None:
         if any(p.blame == "infrastructure" for one in watch.accounts for p in one.problems):

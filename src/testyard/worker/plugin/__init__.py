@@ -6,6 +6,7 @@ The plugins are passed as objects, so a pytest that a test starts inherits nothi
 from __future__ import annotations
 
 import faulthandler
+import gc
 import io
 import os
 import sys
@@ -25,12 +26,17 @@ def main(folder: str) -> int:
         stream.reconfigure(encoding="utf-8", errors="replace", line_buffering=True)
     if not os.environ.get("PYTHONSAFEPATH") and not os.environ.get(WHEEL_VARIABLE):
         sys.path.insert(0, os.getcwd())  # as `python -m pytest` does
+    gc.disable()
     if lack := _lack_of_pytest():
         fix = f"Install it with `{sys.executable} -m pip install -U pytest`, or pass --python."
         events.write(Problem("misuse", f"{sys.executable} {lack}", fix))
         return 4
     from .session import run
 
+    # pytest's own objects live to the end, so the collector need never look at them. Nothing of
+    # the user's is frozen: a test may count on `gc.collect()` to free a model.
+    gc.freeze()
+    gc.enable()
     return run(task, events)
 
 

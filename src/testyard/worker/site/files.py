@@ -6,7 +6,6 @@ import hashlib
 import os
 import shutil
 import subprocess
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -38,7 +37,7 @@ def lay_out(job: Job, folder: AttemptFolder) -> None:
         if not (target.is_file() and digest_of(target) == one.digest):
             # In a working tree, another shard may be reading it.
             target.parent.mkdir(parents=True, exist_ok=True)
-            draft = target.with_name(f".{uuid.uuid4().hex}")
+            draft = target.with_name(f".{os.urandom(16).hex()}")
             shutil.copy(source, draft)
             draft.replace(target)
 
