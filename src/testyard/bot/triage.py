@@ -28,7 +28,15 @@ def triage(
     connection: Connection, repository: str, branch: str, results: Iterable[Result]
 ) -> list[Group]:
     """The largest group first."""
-    runs = baselines.latest_runs(connection, repository, branch)
+    return triage_against(
+        connection, baselines.latest_runs(connection, repository, branch), results
+    )
+
+
+def triage_against(
+    connection: Connection, runs: list[int], results: Iterable[Result], has_base: bool = True
+) -> list[Group]:
+    """`runs` are those of the change's base, or without one the earlier runs of its branch."""
     groups: dict[object, Group] = {}
     for result in [one for one in results if one.outcome.is_failure][:_MOST_LABELLED]:
         span = result.leading_output
@@ -36,7 +44,8 @@ def triage(
         if cause := outside_cause(result.reason, excerpt):
             label = "infrastructure"
         else:
-            label = _label(baselines.precedents(connection, runs, result.stage, result.id), runs)
+            precedents = baselines.precedents(connection, runs, result.stage, result.id)
+            label = _label(precedents, runs, has_base)
         # The same words from the same place. A command that says nothing shares no cause.
         place = excerpt.strip().rpartition("\n")[2] or (result.stage, result.id)
         signature = cause or (_VARYING.sub("#", result.reason), place)
@@ -45,14 +54,17 @@ def triage(
     return sorted(groups.values(), key=lambda group: -len(group.failures))
 
 
-def _label(precedents: list[Precedent], runs: list[int]) -> str:
+def _label(precedents: list[Precedent], runs: list[int], has_base: bool) -> str:
     telling = [one for one in precedents if _is_telling(one)]
     passed_on = {one.commit for one in telling if one.outcome in _PASSES}
     failed_on = {one.commit for one in telling if one.outcome.is_failure}
     if passed_on & failed_on or any(one.outcome is Outcome.FLAKY for one in telling):
         return "known flaky"
     if telling and telling[0].outcome.is_failure:
-        return f"also fails on the base (run {telling[0].run})"
+        words = "also fails on the base" if has_base else "failed before"
+        return f"{words} (run {telling[0].run})"
+    if not has_base:
+        return f"new since run {telling[0].run}" if telling else "no earlier result"
     return "new in this change" + ("" if runs else ", for all I know: the base has had no run")
 
 

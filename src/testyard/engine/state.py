@@ -76,13 +76,20 @@ class RunState:
         }
         self.shards = {one.shard.name: one for group in self.by_stage.values() for one in group}
         self.ledgers = {name: one.ledger for name, one in self.shards.items()}
-        for attempt in attempts:
-            self.shards[attempt.shard].add(attempt)
-            self.ledgers[attempt.shard].read()
-            self.shards[attempt.shard].close(attempt)
+        self.catch_up(attempts)
         graph = {name: stage.needs for name, stage in stages.items()}
         self._ordered = [stages[name] for name in graphlib.TopologicalSorter(graph).static_order()]
         self._verdicts: dict[str, Verdict] = {}
+
+    def catch_up(self, attempts: list[Attempt]) -> None:
+        """Take in the stored attempts, and the events that have come since the last call."""
+        for attempt in attempts:
+            shard = self.shards[attempt.shard]
+            if attempt.number > len(shard.attempts):
+                shard.add(attempt)
+            if attempt.number == len(shard.attempts):
+                shard.ledger.read()
+                shard.close(attempt)
 
     def _verdict(self, stage: StagePlan) -> Verdict | None:
         """None while any of its shards could still run."""

@@ -7,6 +7,9 @@ from msgspec import Struct
 from testyard.model.pytest_options import without_selection
 from testyard.model.units import Seconds
 
+# How much a run covers: all, some stages, some of their tests, or only the waived ones.
+Scope = Literal["full", "stages", "tests", "waived"]
+
 
 class Selection(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The flags that `plan`, `run` and the bot share."""
@@ -61,6 +64,14 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def deselects(self) -> bool:
         """Whether the user's pytest arguments ask for tests to be left out."""
         return len(without_selection(self.pytest_args)) < len(self.pytest_args)
+
+    @property
+    def scope(self) -> Scope:
+        if self.selection.waived:
+            return "waived"
+        if self.targets or self.pytest_args:
+            return "tests"
+        return "stages" if self.selection.can_narrow else "full"
 
     @property
     def is_partial(self) -> bool:

@@ -31,11 +31,12 @@ def precedents(
     connection: Connection, among: Collection[int], stage: str, test: str
 ) -> list[Precedent]:
     """Latest first."""
+    named = connection.execute(select(tests.c.id, tests.c.stage).filter_by(name=test))
     query = (
         select(runs.c.id, runs.c.commit, results.c.outcome, results.c.details)
-        .select_from(results.join(tests).join(runs))
-        .where(results.c.run.in_(among), tests.c.repository == runs.c.repository)
-        .where(tests.c.stage == stage, tests.c.name == test)
+        .select_from(results.join(runs))
+        .where(results.c.run.in_(among))
+        .where(results.c.test.in_([one.id for one in named if one.stage == stage]))
         .order_by(runs.c.id.desc())
     )
     rows = connection.execute(query)

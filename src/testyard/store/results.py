@@ -1,6 +1,7 @@
 """The reports of runs that have ended."""
 
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from sqlalchemy import Connection, delete, insert, select, update
@@ -62,22 +63,24 @@ def load_report(database: Database, run_id: int) -> Report | None:
             measured[one.test] = (*measured.get(one.test, ()), metric)
         query = select(results, tests.c.stage, tests.c.name).join(tests)
         rows = connection.execute(query.where(results.c.run == run_id).order_by(results.c.position))
-        found = tuple(
-            Result(
-                id=row.name,
-                stage=row.stage,
-                outcome=Outcome(row.outcome),
-                seconds=row.seconds,
-                attempts=row.attempts,
-                shard=row.shard,
-                metrics=measured.get(row.test, ()),
-                **msgspec.structs.asdict(_unpack(row.details, database.home)),
-            )
-            for row in rows
-        )
+        found = tuple(result_of(row, database.home, measured.get(row.test, ())) for row in rows)
     remarks = msgspec.json.decode(run.remarks, type=tuple[Remark, ...])
     verdict = Verdict(run.verdict)
     return Report(run=run_id, verdict=verdict, seconds=run.seconds, tests=found, remarks=remarks)
+
+
+def result_of(row: Any, home: Path, measured: tuple[Metric, ...] = ()) -> Result:
+    """From a row of `results` with its test's stage and name."""
+    return Result(
+        id=row.name,
+        stage=row.stage,
+        outcome=Outcome(row.outcome),
+        seconds=row.seconds,
+        attempts=row.attempts,
+        shard=row.shard,
+        metrics=measured,
+        **msgspec.structs.asdict(_unpack(row.details, home)),
+    )
 
 
 def _test_ids(

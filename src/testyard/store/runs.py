@@ -36,7 +36,7 @@ class Runs:
         alongside: Alongside | None = None,
     ) -> Run:
         values = {"python": python, "seed": seed, "created": time.time(), "root": str(root)}
-        values |= msgspec.structs.asdict(provenance)
+        values |= msgspec.structs.asdict(provenance) | {"scope": plan.request.scope}
         values["snapshot"] = msgspec.json.encode(snapshot).decode() if snapshot else None
         with self._database.write() as connection:
             new = insert(runs).values(**values, cancel_requested=False).returning(runs.c.id)

@@ -25,14 +25,14 @@ runs = Table(
     metadata,
     Column("id", Integer, primary_key=True),
     Column("repository", Text, nullable=False, index=True),
-    Column("commit", Text),
+    Column("commit", Text, index=True),
     Column("branch", Text),
     Column("base", Text),
     Column("tree", Text),
     Column("sources", Text),
     Column("purpose", Text, nullable=False),
     Column("trusted", Boolean, nullable=False),
-    Column("change", Text),
+    Column("change", Text, index=True),
     Column("snapshot", Text),
     Column("root", Text, nullable=False),
     Column("python", Text, nullable=False),
@@ -41,10 +41,12 @@ runs = Table(
     Column("owner", Text),
     Column("lease_until", Double),
     Column("cancel_requested", Boolean, nullable=False),
-    Column("verdict", Text),
+    Column("verdict", Text, index=True),
     Column("seconds", Double),
     Column("remarks", Text),
     Column("edited", Boolean, nullable=False, server_default=false()),
+    Column("scope", Text, nullable=False, server_default="full"),  # of its plan's request
+    Index("ix_runs_branch", "repository", "branch", "id"),
     sqlite_autoincrement=True,  # an id also names a folder, so none may come back
 )
 
@@ -94,6 +96,7 @@ tests = Table(
     Column("stage", Text, nullable=False),
     Column("name", Text, nullable=False),
     Index("ix_tests_stage", "repository", "stage"),  # a name can be too long for PostgreSQL's
+    Index("ix_tests_name", "name", postgresql_using="hash"),  # but not for this kind
 )
 
 results = Table(
@@ -230,7 +233,7 @@ pipelines = Table(
     Column("order", Text, nullable=False),
     Column("phase", Text, nullable=False, index=True),
     Column("created", Double, nullable=False),
-    Column("run", Integer, ForeignKey("runs.id")),
+    Column("run", Integer, ForeignKey("runs.id"), index=True),
     Column("tested", Text),
     Column("reports", Boolean, nullable=False),
     Column("stopped", Text),

@@ -97,11 +97,31 @@ def upgrade() -> None:
     op.add_column(
         "runs", sa.Column("edited", sa.Boolean(), server_default=sa.false(), nullable=False)
     )
+    op.add_column("runs", sa.Column("scope", sa.Text(), server_default="full", nullable=False))
+    for column in ("commit", "change", "verdict"):
+        op.create_index(f"ix_runs_{column}", "runs", [column])
+    op.create_index("ix_runs_branch", "runs", ["repository", "branch", "id"])
+    op.create_index("ix_tests_name", "tests", ["name"], postgresql_using="hash")
+    op.create_index("ix_pipelines_run", "pipelines", ["run"])
+    _note_scopes()
     _summarize_stages()
 
 
 def _rows(query: str, **values: object) -> list[Any]:
     return list(op.get_bind().execute(sa.text(query), values))
+
+
+def _note_scopes() -> None:
+    narrowing = {"stage_list", "gpu_type", "test_backend", "skip_test", "debug"}
+    narrowing |= {"only_multi_gpu_test", "disable_multi_gpu_test"}
+    for (run,) in _rows("SELECT run FROM plans"):
+        ((packed,),) = _rows("SELECT plan FROM plans WHERE run = :run", run=run)
+        request = json.loads(zlib.decompress(packed))["request"]
+        flags = request.get("selection", {}).keys()
+        scope = "stages" if narrowing & flags else "full"
+        scope = "tests" if {"targets", "pytest_args"} & request.keys() else scope
+        values = {"run": run, "scope": "waived" if "waived" in flags else scope}
+        op.get_bind().execute(sa.text("UPDATE runs SET scope = :scope WHERE id = :run"), values)
 
 
 def _summarize_stages() -> None:
