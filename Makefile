@@ -3,6 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 # Two more than the cores, since many tests wait for a process or a service.
 WORKERS ?= $(shell echo $$(($$(nproc) + 2)))
 READY := .venv/ready
+BENCH := benchmarks/.work/env
 
 .PHONY: demo test lint format pins bench
 
@@ -22,14 +23,19 @@ format: $(READY)
 	"$(BIN)/ruff" format -q
 	"$(BIN)/ruff" check --fix -q
 
-bench: $(READY)
-	"$(BIN)/python" benchmarks/overhead.py
+bench: $(BENCH)/ready
+	$(BENCH)/bin/python benchmarks/overhead.py
 	"$(BIN)/python" benchmarks/slurm_scale.py
 	"$(BIN)/python" benchmarks/webhooks.py
 
 pins: $(READY)
 	"$(BIN)/uv" pip compile -q pyproject.toml --group dev --python-version 3.11 --universal \
 		--no-header --no-annotate -o requirements-dev.txt $(ARGS)
+
+$(BENCH)/ready: $(READY)
+	"$(BIN)/uv" -q venv --clear --python "$(BIN)/python" $(BENCH)
+	"$(BIN)/uv" -q pip install --python $(BENCH) --compile-bytecode -e . --group bench
+	touch $@
 
 $(READY): pyproject.toml requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "testyard needs Python 3.11 or newer: make PYTHON=python3.11")'
