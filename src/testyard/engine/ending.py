@@ -10,6 +10,7 @@ from testyard.engine.summary import fixture_results, summarize
 from testyard.engine.verdict import Ledgers, by_stage
 from testyard.model.results import Report
 from testyard.model.run import Run
+from testyard.store.cost_totals import counting
 from testyard.store.database import Database
 from testyard.store.history import load_history, save_history
 from testyard.store.results import save_report
@@ -23,7 +24,7 @@ def conclude(
 ) -> Report:
     repository, remarks = run.provenance.repository, report.remarks
     attempts, reports = Runs(database).attempts(run.id), by_stage(run.plan, report)
-    with database.write() as connection:
+    with database.write() as connection, counting(connection, run.id):
         kinds = {stage.hardware for stage in run.plan.stages}
         known = {hardware: load_history(connection, repository, hardware) for hardware in kinds}
         for stage in run.plan.stages:

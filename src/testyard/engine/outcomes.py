@@ -70,6 +70,7 @@ def _result(stage: StagePlan, shard: Shard, ledger: Ledger, tries: list[Finished
         output=tuple(ledger.output.get(last.test, ())),
         gpu_memory=ledger.peaks[last.test].mib * MIB if last.test in ledger.peaks else None,
         metrics=tuple(ledger.metrics[last.test].values()) if last.test in ledger.metrics else (),
+        retried=sum(one.seconds for one in tries if one is not last),
     )
 
 

@@ -70,6 +70,7 @@ class Result(Struct, frozen=True, gc=False):
     output: tuple[LogSpan, ...] = ()
     gpu_memory: int | None = None  # the peak in bytes, if it was sampled
     metrics: tuple[Metric, ...] = ()  # of its last try
+    retried: float = 0  # the seconds of the tries before it
 
     @property
     def leading_output(self) -> LogSpan | None:

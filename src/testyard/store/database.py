@@ -67,6 +67,8 @@ class Database:
         from alembic.config import Config
         from alembic.script import ScriptDirectory
 
+        from testyard.store.cost_totals import count_if_empty
+
         config = Config()
         config.set_main_option("script_location", "testyard.store:migrations")
         known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
@@ -78,6 +80,7 @@ class Database:
                 )
             config.attributes["connection"] = connection
             command.upgrade(config, "head")
+            count_if_empty(connection)
 
 
 def _sqlite(file: Path) -> Engine:

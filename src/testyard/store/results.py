@@ -19,6 +19,7 @@ class _Details(msgspec.Struct, omit_defaults=True):
     leaked: tuple[str, ...] = ()
     output: tuple[LogSpan, ...] = ()
     gpu_memory: int | None = None
+    retried: float = 0
 
 
 def save_report(connection: Connection, home: Path, run: Run, report: Report) -> None:
@@ -98,7 +99,9 @@ def _test_ids(
 
 def _pack(result: Result, home: Path) -> str | None:
     spans = (LogSpan(portable(Path(s.path), home), s.offset, s.length) for s in result.output)
-    details = _Details(result.reason, result.detail, result.leaked, tuple(spans), result.gpu_memory)
+    details = _Details(
+        result.reason, result.detail, result.leaked, tuple(spans), result.gpu_memory, result.retried
+    )
     return None if details == _Details() else msgspec.json.encode(details).decode()
 
 

@@ -157,6 +157,24 @@ fixture_results = Table(
     Column("setups", Integer, nullable=False),
 )
 
+# What the runs of a day, or of a week, add up to. `cost_totals.py` says what the columns hold.
+cost_totals = Table(
+    "cost_totals",
+    metadata,
+    Column("repository", Text, primary_key=True),
+    Column("days", Integer, primary_key=True),
+    Column("first_day", Integer, primary_key=True),
+    Column("stage", Text, primary_key=True),
+    Column("hardware", Text, primary_key=True),
+    Column("pool", Text, primary_key=True),
+    Column("purpose", Text, primary_key=True),
+    Column("gpus", Integer, primary_key=True),
+    Column("budget", Double),
+    Column("sums", LargeBinary, nullable=False),
+    Column("fixtures", LargeBinary, nullable=False),
+    Column("tests", LargeBinary, nullable=False),
+)
+
 slowdowns = Table(
     "slowdowns",
     metadata,

@@ -91,6 +91,21 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("run", "stage"),
         sqlite_with_rowid=False,
     )
+    op.create_table(  # `Database` fills it, once all migrations have run
+        "cost_totals",
+        sa.Column("repository", sa.Text(), primary_key=True),
+        sa.Column("days", sa.Integer(), primary_key=True),
+        sa.Column("first_day", sa.Integer(), primary_key=True),
+        sa.Column("stage", sa.Text(), primary_key=True),
+        sa.Column("hardware", sa.Text(), primary_key=True),
+        sa.Column("pool", sa.Text(), primary_key=True),
+        sa.Column("purpose", sa.Text(), primary_key=True),
+        sa.Column("gpus", sa.Integer(), primary_key=True),
+        sa.Column("budget", sa.Double(), nullable=True),
+        sa.Column("sums", sa.LargeBinary(), nullable=False),
+        sa.Column("fixtures", sa.LargeBinary(), nullable=False),
+        sa.Column("tests", sa.LargeBinary(), nullable=False),
+    )
     op.add_column("attempts", sa.Column("stored", sa.Double(), nullable=True))
     op.add_column("attempts", sa.Column("driver", sa.Text(), nullable=True))
     op.create_index("ix_results_test", "results", ["test", "run"], unique=False)

@@ -1,0 +1,86 @@
+import click
+
+from testyard.cli import options
+
+_SHOWN = 10
+
+
+def _since(_: click.Context, __: click.Parameter, text: str) -> float:
+    import time
+    from datetime import UTC, datetime
+
+    from testyard.model.units import parse_duration
+
+    try:
+        return max(0, time.time() - parse_duration(text))
+    except ValueError:
+        try:
+            return datetime.strptime(text.strip(), "%Y-%m-%d").replace(tzinfo=UTC).timestamp()
+        except ValueError:
+            raise click.BadParameter("give a duration such as 7d, or a day as YYYY-MM-DD") from None
+
+
+@click.command("costs")
+@click.option(
+    "--since",
+    default="30d",
+    show_default=True,
+    metavar="WHEN",
+    callback=_since,
+    help="A duration, or a day as YYYY-MM-DD. Whole days count, in UTC.",
+)
+@click.option("--stage", metavar="NAME", help="Only this stage.")
+@click.option(
+    "--top",
+    metavar="N",
+    type=click.IntRange(1, 2**31),
+    help=f"How many tests and fixtures. Default: {_SHOWN}, and all in JSON and CSV.",
+)
+@options.repository
+@click.option("--csv", "as_csv", is_flag=True, help="Print one table for a spreadsheet.")
+@options.json_flag
+def command(
+    since: float,
+    stage: str | None,
+    top: int | None,
+    repository: str | None,
+    as_csv: bool,
+    as_json: bool,
+) -> None:
+    """Rank tests, fixtures, stages and pools by GPU hours, or without GPUs by time."""
+    from datetime import UTC, datetime
+
+    from testyard.cli.workbench import Workbench
+    from testyard.investigate.costs import costs_since
+    from testyard.model.errors import UsageError, suggest
+    from testyard.report.as_json import document
+    from testyard.report.costs import costs_csv, costs_fields, costs_lines
+    from testyard.store.costs import latest_run_times
+
+    if as_csv and as_json:
+        raise click.UsageError("Give either --csv or --json.")
+    bench = Workbench()
+    start = "Start one with testyard run, or load another CI's with testyard import junit."
+    if not bench.has_state:
+        raise UsageError("there is no run yet", start)
+    with bench.database.read() as connection:
+        latest = latest_run_times(connection)
+        repository = repository or bench.project.repository
+        if repository not in latest:
+            fix = f"Name another with --repository: {', '.join(sorted(latest))}" if latest else start
+            raise UsageError(f"there is no run of {repository}", fix)
+        limit = top or (None if as_csv or as_json else _SHOWN)
+        costs = costs_since(connection, repository, since, limit, stage)
+        if stage and not costs.stages:
+            known = [one.name for one in costs_since(connection, repository, 0, 1).stages]
+            if stage not in known:
+                raise UsageError(f"no run has had a stage {stage!r}", suggest(stage, known))
+    if latest[repository] < costs.since:
+        day = f"{datetime.fromtimestamp(latest[repository], UTC):%Y-%m-%d}"
+        click.echo(f"note: the latest run is of {day}; reach it with --since", err=True)
+    if as_json:
+        click.echo(document(**costs_fields(costs)))
+    elif as_csv:
+        click.echo(costs_csv(costs), nl=False)
+    else:
+        click.echo("\n".join(costs_lines(costs)))
