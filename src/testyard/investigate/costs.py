@@ -140,7 +140,12 @@ def _fixtures(totals: Sequence[StageTotals]) -> Iterable[Cost]:
     for (stage, name), (runs, seconds, hours) in found.items():
         mean = seconds / runs
         yield Cost(
-            name=name, stage=stage, runs=int(runs), seconds=seconds, gpu_hours=hours, mean_seconds=mean
+            name=name,
+            stage=stage,
+            runs=int(runs),
+            seconds=seconds,
+            gpu_hours=hours,
+            mean_seconds=mean,
         )
 
 

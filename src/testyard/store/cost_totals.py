@@ -141,7 +141,7 @@ def _tallies(connection: Connection, run: Row[Any]) -> dict[Place, _Tally]:
         tallies[one.stage].budget = one.budget
         whole = (1, one.longest) if one.is_whole else (0, 0)
         spent = (one.queued, one.lost, one.retried, one.reused)
-        tallies[one.stage].sums = Sums(one.seconds > 0, one.seconds, one.longest, *whole, *spent)
+        tallies[one.stage].sums = (int(one.seconds > 0), one.seconds, one.longest, *whole, *spent)
     for one in connection.execute(select(fixture_results).filter_by(run=run.id)):
         tallies[one.stage].fixtures[one.name] = (one.setups, one.seconds)
     suspects = _failed_last_time(connection, run)
@@ -170,7 +170,7 @@ def _failed_last_time(connection: Connection, run: Row[Any]) -> set[int]:
         .where(runs.c.repository == run.repository, runs.c.purpose != BISECT)
         .order_by(before.c.run)
     )
-    latest = {stage: earlier for stage, earlier in connection.execute(query)}
+    latest = dict(connection.execute(query).tuples().all())
     failures = (
         select(results.c.run, tests.c.stage, results.c.test, results.c.details)
         .join_from(results, tests)

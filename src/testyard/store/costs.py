@@ -68,7 +68,7 @@ def runs_by_purpose(
         .where((ended.filter_by(stage=stage) if stage else ended).exists())
         .group_by(runs.c.purpose)
     )
-    return {purpose: number for purpose, number in connection.execute(query)}
+    return dict(connection.execute(query).tuples().all())
 
 
 def names_of(
@@ -83,4 +83,4 @@ def names_of(
 def latest_run_times(connection: Connection) -> dict[str, float]:
     """By repository."""
     query = select(runs.c.repository, func.max(runs.c.created)).group_by(runs.c.repository)
-    return {repository: created for repository, created in connection.execute(query)}
+    return dict(connection.execute(query).tuples().all())

@@ -67,7 +67,9 @@ def command(
         latest = latest_run_times(connection)
         repository = repository or bench.project.repository
         if repository not in latest:
-            fix = f"Name another with --repository: {', '.join(sorted(latest))}" if latest else start
+            fix = (
+                f"Name another with --repository: {', '.join(sorted(latest))}" if latest else start
+            )
             raise UsageError(f"there is no run of {repository}", fix)
         limit = top or (None if as_csv or as_json else _SHOWN)
         costs = costs_since(connection, repository, since, limit, stage)
