@@ -45,7 +45,7 @@ def set_status(
         raise ValueError("a green status needs its ground")
     text = one_line(served.site.mask.text(text))
     context = BRANCH_STATUS if order.purpose is Purpose.BRANCH else GATE
-    body = msgspec.json.encode(Status(state, text, order.url, context)).decode()
+    body = msgspec.json.encode(Status(state, text, served.page_of(run) or order.url, context)).decode()
     outbox.put(connection, served.key, f"{context} {order.head}", body, _STATUS, sha=order.head)
     if context == GATE:
         record(connection, served, order, state, text, run=run, ground=ground)

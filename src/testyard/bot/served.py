@@ -28,6 +28,7 @@ class Site(Struct, frozen=True):
     python: str
     gpus: FoundGpus | None
     mask: Mask  # of the forges' tokens and the jobs' secrets
+    dashboard: str | None = None  # its URL
 
 
 class Served:
@@ -54,6 +55,9 @@ class Served:
         except ForgeError:
             return False
         return True
+
+    def page_of(self, run: int | None) -> str | None:
+        return f"{self.site.dashboard}/runs/{run}" if self.site.dashboard and run else None
 
     def may_override(self, writer: str) -> bool:
         named = self.policy.overriders

@@ -8,7 +8,7 @@ from msgspec import Struct
 from testyard.forge.values import ForgeKind
 from testyard.model.errors import UsageError
 
-_URL = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[\w.~%/-]*)?", re.ASCII)
+FRONT_PAGE = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[\w.~%/-]*)?", re.ASCII)
 
 
 class Address(Struct, frozen=True):
@@ -17,7 +17,7 @@ class Address(Struct, frozen=True):
     name: str  # owner/name
 
     def __post_init__(self) -> None:
-        if not _URL.fullmatch(self.url):
+        if not FRONT_PAGE.fullmatch(self.url):
             # The URL is not quoted, since what is wrong with it may be a password.
             raise UsageError(
                 f"the forge's URL for {self.name!r} is not that of a front page",

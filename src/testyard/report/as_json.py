@@ -6,7 +6,8 @@ from typing import Any
 import msgspec
 
 from testyard.model.plan import Plan, Share, StagePlan
-from testyard.model.results import Remark, Report, Result
+from testyard.model.results import Remark, Report, Result, Verdict
+from testyard.model.run import Provenance
 from testyard.worker.ids import scopes_of
 
 FORMAT = 1
@@ -32,6 +33,12 @@ def report_fields(plan: Plan, report: Report) -> dict[str, Any]:
         "remarks": [_remark(remark) for remark in report.remarks],
         "tests": [_result(result) for result in report.tests],
     }
+
+
+def listed_run(
+    run: int, verdict: Verdict | None, created: float, provenance: Provenance
+) -> dict[str, Any]:
+    return {"run": run, "verdict": verdict, "created": created, "provenance": provenance}
 
 
 def plan_fields(plan: Plan) -> dict[str, Any]:

@@ -9,13 +9,22 @@ from msgspec import Struct, structs
 
 from testyard.catalog.pools import read_server_pools
 from testyard.catalog.toml import Document, Table, key_types
-from testyard.forge.address import Address
+from testyard.forge.address import FRONT_PAGE, Address
 from testyard.forge.values import ForgeKind
 from testyard.model.errors import Source, UsageError
 from testyard.model.stage import Pool, Strings
 from testyard.model.units import Seconds
 
 T = TypeVar("T", bound=Struct)
+
+LISTEN = "127.0.0.1:8400"
+READ_TOKEN = "TESTYARD_READ_TOKEN"
+
+
+class Dashboard(Struct, frozen=True):
+    url: str | None = None  # at which people reach it
+    token_env: str | None = None
+    public: bool = False
 
 
 class Jobs(Struct, frozen=True):
@@ -48,10 +57,11 @@ class Config(Struct, frozen=True, kw_only=True):
     jobs: Jobs
     pools: dict[str, Pool]
     repositories: list[Repository]
+    dashboard: Dashboard | None = None  # None if the config has no such table
 
 
 _SCALARS = {"listen": str, "state": str, "database": str}
-_TABLES = dict.fromkeys(("jobs", "pool", "repository"), object)
+_TABLES = dict.fromkeys(("dashboard", "jobs", "pool", "repository"), object)
 
 
 def read_config(path: Path) -> Config:
@@ -63,15 +73,17 @@ def read_config(path: Path) -> Config:
         raise UsageError("it names no folder for the server's state", fix, Source(str(path)))
     jobs = _read(document.top.table("jobs"), Jobs, "[jobs]")
     repositories = [_repository(table, folder) for table in document.top.array("repository")]
-    _check_repositories(repositories, jobs, Source(str(path)))
+    dashboard = _dashboard(document.top.table("dashboard")) if "dashboard" in settings else None
+    _check_repositories(repositories, jobs, dashboard, Source(str(path)))
     state = (folder / os.path.expanduser(values["state"])).resolve()
     return Config(
-        listen=values.get("listen", "127.0.0.1:8400"),
+        listen=values.get("listen", LISTEN),
         state=state,
         database=values.get("database") or os.environ.get("TESTYARD_DATABASE"),
         jobs=jobs,
         pools=_pools(document, jobs, folder, state),
         repositories=repositories,
+        dashboard=dashboard,
     )
 
 
@@ -90,6 +102,14 @@ def _read(table: Table, kind: type[T], where: str) -> T:
     return kind(**{key: setting.value for key, setting in settings.items()})
 
 
+def _dashboard(table: Table) -> Dashboard:
+    found = _read(table, Dashboard, "[dashboard]")
+    if found.url is not None and not FRONT_PAGE.fullmatch(found.url):
+        fix = 'Write it as in url = "https://ci.example.org".'
+        raise UsageError("the dashboard's url is not that of a front page", fix, table.source)
+    return structs.replace(found, url=found.url and found.url.rstrip("/"))
+
+
 def _repository(table: Table, folder: Path) -> Repository:
     found = _read(table, Repository, "[[repository]]")
     if found.forge == "gitea" and found.url == "https://github.com":
@@ -102,13 +122,14 @@ def _repository(table: Table, folder: Path) -> Repository:
     return structs.replace(found, app_key_file=key_file)
 
 
-def _check_repositories(repositories: list[Repository], jobs: Jobs, source: Source) -> None:
+def _check_repositories(repositories: list[Repository], jobs: Jobs, dashboard: Dashboard | None, source: Source) -> None:
     if not repositories:
         raise UsageError("it names no repository", "Add a [[repository]] table.", source)
     urls = [one.address.clone_url.lower() for one in repositories]
     if len(set(urls)) < len(urls):
         raise UsageError("it names one repository twice", source=source)
     own = {name for one in repositories for name in (one.token_env, one.webhook_secret_env)}
+    own |= {READ_TOKEN, dashboard.token_env if dashboard else None}
     secrets = {name for one in repositories for name in one.secrets}
     for name in (own | {"TESTYARD_DATABASE"}) & {*secrets, *jobs.env} or secrets & set(jobs.env):
         fix = "Take it out of secrets, or of env under [jobs]."

@@ -20,6 +20,17 @@ from testyard.store.database import Database, StoreError
 _log = logging.getLogger(__name__)
 
 
+def health_route(database: Database) -> Route:
+    def health(_: Request) -> Response:
+        try:
+            with database.read():
+                return PlainTextResponse("ok\n")
+        except StoreError:
+            return PlainTextResponse("the database cannot be used\n", 503)
+
+    return Route("/healthz", health)
+
+
 class Intake:
     def __init__(self, database: Database, secrets: Sequence[tuple[Served, str]]) -> None:
         self._database = database
@@ -30,14 +41,7 @@ class Intake:
 
     def app(self) -> Starlette:
         webhook = Route("/webhook", self._webhook, methods=["POST"])
-        return Starlette(routes=[webhook, Route("/healthz", self._health)])
-
-    def _health(self, _: Request) -> Response:
-        try:
-            with self._database.read():
-                return PlainTextResponse("ok\n")
-        except StoreError:
-            return PlainTextResponse("the database cannot be used\n", 503)
+        return Starlette(routes=[webhook, health_route(self._database)])
 
     async def _webhook(self, request: Request) -> Response:
         body = await _body(request)

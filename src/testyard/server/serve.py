@@ -2,20 +2,18 @@
 
 import logging
 import os
-import socket
 from collections import defaultdict
-
-import uvicorn
 
 from testyard.bot.served import Policy, Served, Site
 from testyard.engine.driver import executors
 from testyard.executors.account import Account
 from testyard.executors.devices import found_gpus
 from testyard.forge.client import Forge
-from testyard.model.errors import UsageError
 from testyard.model.stage import FoundGpus
-from testyard.server import startup
-from testyard.server.config import Config, split_listen
+from testyard.server import listening, startup
+from testyard.server.config import Config
+from testyard.server.dashboard.access import decide
+from testyard.server.dashboard.board import Board
 from testyard.server.dispatch import Dispatcher
 from testyard.server.environment import Vault, job_environment, take_secrets
 from testyard.server.intake import Intake
@@ -35,8 +33,9 @@ _log = logging.getLogger(__name__)
 def serve(config: Config) -> None:
     """Returns after SIGTERM or SIGINT. Jobs run on, and the next start finds them again."""
     vault = take_secrets(config)
-    env = job_environment(config.jobs)
-    with startup.claim_state(config.state), _bind(config.listen) as listener:
+    with startup.claim_state(config.state), listening.bind(config.listen) as listener:
+        access = decide(listener.getsockname()[0], config.dashboard)
+        env = job_environment(config.jobs)
         if config.jobs.run_as:
             startup.check_job_account(config, env)
         database = Database(config.state, config.database)
@@ -50,27 +49,9 @@ def serve(config: Config) -> None:
             for served, one in zip(repositories, config.repositories, strict=True)
             if one.webhook_secret_env
         ]
-        app = Intake(database, secrets).app()
-        listener.listen(1024)
-        host, port = listener.getsockname()[:2]
-        _log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-        settings = uvicorn.Config(
-            app, log_config=None, access_log=False, timeout_graceful_shutdown=5
-        )
-        uvicorn.Server(settings).run([listener])
-
-
-def _bind(listen: str) -> socket.socket:
-    host, port = split_listen(listen)
-    # With the protocol named, asyncio sends small answers without delay.
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        listener.bind((host, port))
-    except OSError as error:
-        raise UsageError(f"cannot listen on {listen}: {error.strerror}") from None
-    return listener
+        forges = {served.key: served.forge.address for served in repositories}
+        board = Board(database, forges=forges, pools=lambda: config.pools)
+        listening.listen(listener, board, access, Intake(database, secrets).app().routes)
 
 
 def _repositories(config: Config, vault: Vault, database: Database) -> list[Served]:
@@ -78,7 +59,7 @@ def _repositories(config: Config, vault: Vault, database: Database) -> list[Serv
     python = require_python(named, config.state) if named else default_python()
     hooks = {one.webhook_secret_env for one in config.repositories}  # no job comes near these
     mask = Mask(value for name, value in vault.values.items() if name not in hooks)
-    site = Site(config.pools, python, _gpus(), mask)
+    site = Site(config.pools, python, _gpus(), mask, config.dashboard.url if config.dashboard else None)
     return [
         Served(
             Forge(one.address, vault.credentials(one)),

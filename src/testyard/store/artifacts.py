@@ -16,6 +16,12 @@ class Artifacts:
     def has(self, digest: str) -> bool:
         return (self._folder / digest).exists()
 
+    def path(self, digest: str) -> Path:
+        return self._folder / digest
+
+    def size(self, digest: str) -> int | None:
+        return self.path(digest).stat().st_size if self.has(digest) else None
+
     def take(self, source: Path, digest: str) -> bool:
         """Move a job's file in. False if it is not what the job said. Safe to repeat."""
         if not self.has(digest):

@@ -28,3 +28,12 @@ def entries(connection: Connection, **equal: object) -> list[Entry]:
     names = Entry.__struct_fields__
     query = select(*(audit.c[name] for name in names)).filter_by(**equal).order_by(audit.c.id)
     return [Entry(**dict(zip(names, row, strict=True))) for row in connection.execute(query)]
+
+
+def latest(
+    connection: Connection, limit: int, before: int | None, **equal: object
+) -> dict[int, Entry]:
+    """By their numbers, latest first."""
+    query = select(audit).filter_by(**equal).where(audit.c.id < (before or 2**31 - 1))
+    rows = connection.execute(query.order_by(audit.c.id.desc()).limit(limit)).mappings()
+    return {r["id"]: Entry(**{name: r[name] for name in Entry.__struct_fields__}) for r in rows}

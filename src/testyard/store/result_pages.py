@@ -78,3 +78,8 @@ def _narrowed(query: Query, run_id: int, wanted: Wanted) -> Query:
     if wanted.text:
         query = query.where(tests.c.name.icontains(wanted.text, autoescape=True))
     return query
+
+
+def failed_shards(connection: Connection, run_id: int) -> set[str]:
+    query = _narrowed(select(results.c.shard), run_id, Wanted(outcomes=FAILURES))
+    return set(connection.scalars(query.distinct()))

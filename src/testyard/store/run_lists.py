@@ -1,5 +1,6 @@
 """Runs as rows of a list. No query here reads more as the history grows."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -135,3 +136,18 @@ def branches(connection: Connection, repository: str) -> list[str | None]:
     query = select(runs.c.branch).filter_by(repository=repository).where(OF_A_BRANCH)
     recent = connection.scalars(query.order_by(runs.c.id.desc()).limit(_RUNS_FOR_BRANCHES))
     return list(dict.fromkeys(recent))
+
+
+def verdicts(connection: Connection, since: float) -> Counter[tuple[str, str | None]]:
+    """By repository and verdict."""
+    query = select(runs.c.repository, runs.c.verdict, runs.c.purpose).where(runs.c.created > since)
+    rows = connection.execute(query)
+    return Counter((name, verdict) for name, verdict, why in rows if why != bisection.PURPOSE)
+
+
+def use_of_pools(connection: Connection, since: float) -> list[tuple[str, float, float, int]]:
+    """Each pool's name, GPU time, queue time and shards."""
+    own = stage_results.c
+    sums = map(func.sum, (own.gpus * own.seconds, own.queued, own.shards))
+    recent = own.run.in_(select(runs.c.id).where(runs.c.created > since))
+    return list(map(tuple, connection.execute(select(own.pool, *sums).where(recent).group_by(own.pool))))

@@ -7,25 +7,50 @@ import click
 @click.option(
     "--config",
     "path",
-    required=True,
     metavar="FILE",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="The server's pools and repositories.",
+    help="The bot's pools and repositories.",
 )
-@click.option("--listen", metavar="HOST:PORT", help="Instead of the config's address.")
-def command(path: Path, listen: str | None) -> None:
-    """Answer /bot commands on pull requests, and guard the merge.
+@click.option("--listen", metavar="HOST:PORT", help="Default: the config's, or 127.0.0.1:8400.")
+@click.option("--public", is_flag=True, help="Let anyone who can reach it read the dashboard.")
+def command(path: Path | None, listen: str | None, public: bool) -> None:
+    """Serve the dashboard. With a config, also answer /bot commands and guard the merge.
+
+    Without a config it shows this project's history. Beyond this machine, the dashboard needs a
+    token in $TESTYARD_READ_TOKEN, or --public.
 
     Stopping the server stops no job: the next start carries on with them.
     """
     import logging
 
-    from msgspec import structs
-
-    from testyard.server.config import read_config
-    from testyard.server.serve import serve
-
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%F %T")
     logging.getLogger("testyard").setLevel(logging.INFO)
+    if path:
+        _with_the_bot(path, listen, public)
+    else:
+        _alone(listen, public)
+
+
+def _with_the_bot(path: Path, listen: str | None, public: bool) -> None:
+    from msgspec import structs
+
+    from testyard.server.config import Dashboard, read_config
+    from testyard.server.serve import serve
+
     config = read_config(path)
+    if public:
+        dashboard = structs.replace(config.dashboard or Dashboard(), public=True)
+        config = structs.replace(config, dashboard=dashboard)
     serve(structs.replace(config, listen=listen or config.listen))
+
+
+def _alone(listen: str | None, public: bool) -> None:
+    import os
+
+    from testyard.cli.workbench import Workbench
+    from testyard.server.config import LISTEN
+    from testyard.server.local import local_board, serve_history
+
+    bench, site = Workbench(), os.environ.get("TESTYARD_SITE")
+    board = local_board(bench.database, bench.project, Path(site).absolute() if site else None)
+    serve_history(board, listen or LISTEN, public)

@@ -21,17 +21,24 @@ _LISTED = 20
     type=click.Path(file_okay=False, path_type=Path),
     help="Copy the run's artifacts to DIR/SHARD/PATH.",
 )
+@click.option(
+    "--html",
+    metavar="FILE",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write the run as one self-contained page.",
+)
 @options.results
 def command(
     run_id: int | None,
     everything: bool,
     as_list: bool,
     artifacts: Path | None,
+    html: Path | None,
     junit: Path | None,
     as_json: bool,
 ) -> None:
     """Show a run, by default the latest. Exits as that run did."""
-    from testyard.cli.outcome import conclude
+    from testyard.cli.outcome import clear_output, conclude
     from testyard.cli.workbench import Workbench
     from testyard.engine.driver import report_of
     from testyard.model.units import count
@@ -47,6 +54,12 @@ def command(
 
         copied = export_artifacts(bench.database, run, artifacts)
         click.echo(f"Copied {count(copied, 'artifact')} to {artifacts}", err=True)
+    if html:
+        from testyard.server.dashboard.board import Board
+        from testyard.server.dashboard.standalone import write_page
+
+        clear_output(html)
+        write_page(Board(bench.database, project=bench.project), run.id, html)
     if not report.finished:
         click.echo(f"To follow or finish it: testyard resume {run.id}", err=True)
     # The server's runs have no working tree, so their ids are given as in any checkout.
@@ -57,15 +70,12 @@ def command(
 def _list_runs(bench: "Workbench", as_json: bool) -> None:
     from datetime import datetime
 
-    from testyard.report.as_json import document
+    from testyard.report.as_json import document, listed_run
     from testyard.report.plan_text import summary
 
     runs = [bench.stored_run(run_id) for run_id in bench.recent_runs(_LISTED)]
     if as_json:
-        rows = [
-            {"run": r.id, "verdict": r.verdict, "created": r.created, "provenance": r.provenance}
-            for r in runs
-        ]
+        rows = [listed_run(r.id, r.verdict, r.created, r.provenance) for r in runs]
         click.echo(document(runs=rows))
         return
     for run in runs:

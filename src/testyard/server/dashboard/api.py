@@ -1,0 +1,45 @@
+"""The JSON API. Each answer has the shape that the command of its name prints."""
+
+from typing import Any
+
+from msgspec import structs
+from starlette.responses import Response
+
+from testyard.engine.driver import report_of
+from testyard.report.as_json import document, listed_run, plan_fields, report_fields
+from testyard.server.dashboard.pages import audit
+from testyard.server.dashboard.pages.runs import matching
+from testyard.server.dashboard.visit import Visit, missing
+from testyard.model.run import Run
+from testyard.store import run_lists
+
+
+def answer(status: int = 200, /, **fields: Any) -> Response:
+    return Response(document(**fields), status, media_type="application/json")
+
+
+def runs(visit: Visit) -> Response:
+    rows, older = matching(visit)
+    listed = [listed_run(one.id, one.verdict, one.created, one.provenance) for one in rows]
+    return answer(runs=listed, before=older)
+
+
+def _run(visit: Visit) -> Run:
+    with visit.board.database.read() as connection:
+        if not run_lists.get(connection, visit.params.number):
+            raise missing(f"run {visit.params.number}")
+    return visit.board.run(visit.params.number)
+
+
+def run(visit: Visit) -> Response:
+    found = _run(visit)
+    return answer(**report_fields(found.plan, report_of(visit.board.database, found)))
+
+
+def plan(visit: Visit) -> Response:
+    return answer(**plan_fields(_run(visit).plan))
+
+
+def audit_log(visit: Visit) -> Response:
+    entries, older = audit.matching(visit, only_overrides=False)
+    return answer(entries=list(map(structs.asdict, reversed(entries))), before=older)

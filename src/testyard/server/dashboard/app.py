@@ -1,0 +1,102 @@
+"""The dashboard's addresses, and what holds for every answer."""
+
+from collections.abc import Callable
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Route
+
+from testyard.model.errors import UsageError
+from testyard.server.dashboard import api, prometheus
+from testyard.server.dashboard.access import Access
+from testyard.server.dashboard.board import Board
+from testyard.server.dashboard.pages import audit, commits, files, pools, run, runs
+from testyard.server.dashboard.rendering import STATIC, templates
+from testyard.server.dashboard.visit import Page, Visit, missing
+from testyard.store.database import StoreError
+
+View = Callable[[Visit], Page | Response]
+
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; style-src 'self'; script-src 'self'; "
+    "img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; "
+    "frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "private, no-cache",
+}
+
+
+def _static(name: str, kind: str) -> View:
+    data = (STATIC / name).read_bytes()
+    headers = {"Cache-Control": "private, max-age=600"}
+    return lambda _: Response(data, media_type=kind, headers=headers)
+
+
+VIEWS: dict[str, View] = {
+    "/": runs.listing,
+    "/commits": commits.grid,
+    "/runs/{number}": run.summary,
+    "/runs/{number}/tests": run.tests,
+    "/runs/{number}/result": run.result,
+    "/runs/{number}/files": files.listing,
+    "/runs/{number}/log": files.log,
+    "/runs/{number}/log/raw": files.raw_log,
+    "/runs/{number}/artifact": files.artifact,
+    "/pools": pools.pools,
+    "/audit": audit.log,
+    "/api/runs": api.runs,
+    "/api/runs/{number}": api.run,
+    "/api/runs/{number}/plan": api.plan,
+    "/api/audit": api.audit_log,
+    "/metrics": prometheus.metrics,
+    "/static/style.css": _static("style.css", "text/css"),
+    "/static/page.js": _static("page.js", "text/javascript"),
+    "/static/icon.svg": _static("icon.svg", "image/svg+xml"),
+}
+
+
+class Dashboard:
+    def __init__(self, board: Board, access: Access) -> None:
+        self._board = board
+        self._access = access
+
+    def routes(self) -> list[Route]:
+        return [Route(path, self._endpoint(view)) for path, view in VIEWS.items()]
+
+    def not_found(self, request: Request, _: Exception) -> Response:
+        return self._endpoint(_nowhere)(request)
+
+    def _endpoint(self, view: View) -> Callable[[Request], Response]:
+        def endpoint(request: Request) -> Response:
+            response = self._access.refusal(request) or _answer(view, Visit(self._board, request))
+            for name, value in _HEADERS.items():
+                response.headers.setdefault(name, value)
+            return response
+
+        return endpoint
+
+
+def _nowhere(_: Visit) -> Page:
+    raise missing("such page")
+
+
+def _answer(view: View, visit: Visit) -> Response:
+    try:
+        found = view(visit)
+        return _render(found, visit) if isinstance(found, Page) else found
+    except HTTPException as error:
+        status, message = error.status_code, error.detail
+    except StoreError:  # whose message names the database
+        status, message = 503, "The database cannot be used just now."
+    except UsageError as error:
+        status, message = 400, str(error)
+    if visit.path.startswith("api/"):
+        return api.answer(status, error=message)
+    return _render(Page("error.html", {"message": message}), visit, status)
+
+
+def _render(page: Page, visit: Visit, status: int = 200) -> Response:
+    template = templates.get_template(page.template)
+    return HTMLResponse(template.render(page.values, visit=visit, link=visit.link), status)
