@@ -1,4 +1,4 @@
-"""Lasting changes of level in a series of finite values."""
+"""Lasting changes of level in a series of finite values. Sizes are differences of logarithms."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -7,11 +7,18 @@ import numpy as np
 from msgspec import Struct
 
 from testyard.investigate.statistics.scale import Floats, logs, middle, noise
+from testyard.investigate.statistics.segments import segments
 
-LEAST_STEP = np.log(1.12)
-LEAST_POINTS = 3
-LEAST_NOISE = 0.03
-PENALTY = 12.0
+LEAST_STEP = 0.125
+LEAST_NOISE = 0.05  # quiet series drift by this much
+PENALTY = 11.0  # three far points pay for one cut, at an end, and five or six for two
+AT_AN_END, WITHIN = 3, 5  # the fewest points of a level
+SETTLED = 7  # a level at an end with fewer points needs a larger step
+NEAR = 10  # the points on each side that give a step's size
+LEAST_JUMP = 0.35  # of a single point
+BLIND_MARGIN = 0.5  # more for a baseline of one point, which says nothing of the noise
+
+_BATCH = 256  # series, which then fit in the cache
 
 
 class Step(Struct, frozen=True):
@@ -21,59 +28,99 @@ class Step(Struct, frozen=True):
 
 
 def find_steps(values: Sequence[float]) -> list[Step]:
-    if len(values) < 2 * LEAST_POINTS:
-        return []
-    raw = np.asarray(values, dtype=np.float64)
-    points = logs(raw)
-    edges = _lasting(points, _segment(points, max(float(noise(points)), LEAST_NOISE)))
-    levels = [float(middle(raw[start:end])) for start, end in pairwise(edges)]
-    return [Step(at, *pair) for at, pair in zip(edges[1:-1], pairwise(levels), strict=True)]
+    return find_all_steps([values])[0]
 
 
 def find_all_steps(series: Sequence[Sequence[float]]) -> list[list[Step]]:
-    """`find_steps` of each."""
-    return [find_steps(values) for values in series]
+    """`find_steps` of each, and much quicker where most are quiet."""
+    found: list[list[Step]] = [[] for _ in series]
+    long = [number for number, values in enumerate(series) if len(values) >= 2 * AT_AN_END]
+    for start in range(0, len(long), _BATCH):
+        numbers = long[start : start + _BATCH]
+        rows = [np.asarray(series[number], dtype=np.float64) for number in numbers]
+        for moving in _moving(rows):
+            found[numbers[moving]] = _steps(rows[moving])
+    return found
 
 
 def jump(values: Sequence[float]) -> Step | None:
     """The last one or two points, if they are so far off that they should be measured again."""
     for index in (len(values) - 2, len(values) - 1):
-        before, after = values[max(index - 20, 0) : index], values[index:]
-        if index > 0 and all(differs(before, value) for value in after):
-            return Step(index, float(np.median(before)), float(np.median(after)))
+        if index < AT_AN_END:
+            continue
+        before, after = values[max(index - NEAR, 0) : index], values[index:]
+        sides = {_side(before, value) for value in after}
+        if sides in ({1}, {-1}):
+            return Step(index, float(middle(np.array(before))), float(middle(np.array(after))))
     return None
 
 
 def differs(baseline: Sequence[float], value: float) -> bool:
-    """Whether one new sample is clearly outside what the baseline allows."""
-    if not len(baseline):
-        return False
+    """Whether one new sample is clearly outside what the baseline, oldest first, allows."""
+    return len(baseline) > 0 and _side(baseline[-NEAR:], value) != 0
+
+
+def _side(baseline: Sequence[float], value: float) -> int:
+    """1 or -1 for a value beyond twice the baseline's reach, and a margin. Otherwise 0."""
     points = logs([*baseline, value])
-    return bool(max(points[-1] - points[:-1].max(), points[:-1].min() - points[-1]) > np.log(2))
+    offsets = points - middle(points[:-1])
+    margin = LEAST_JUMP + BLIND_MARGIN / len(baseline)
+    if offsets[-1] > 2 * offsets[:-1].max() + margin:
+        return 1
+    return -1 if offsets[-1] < 2 * offsets[:-1].min() - margin else 0
 
 
-def _segment(points: Floats, scale: float) -> list[int]:
-    levels = np.unique(np.round(points / scale))
-    costs = 2 * np.log1p((points[:, None] / scale - levels) ** 2 / 3)
-    totals, starts, begun = np.zeros(len(levels)), np.zeros(len(levels), dtype=int), []
-    for index, cost in enumerate(costs):
-        totals += cost
-        best = totals.argmin()
-        begun.append(int(starts[best]))
-        limit = totals[best] + PENALTY
-        starts[totals > limit] = index + 1
-        np.minimum(totals, limit, out=totals)
-    edges = [len(points)]
-    while edges[-1]:
-        edges.append(begun[edges[-1] - 1])
-    return edges[::-1]
+def _moving(rows: list[Floats]) -> list[int]:
+    """The rows whose running median of five moves by a step's size. No other can have one."""
+    flat = np.concatenate(rows)
+    a, b, c, d, e = (flat[shift : len(flat) - 4 + shift] for shift in range(5))
+    low = np.maximum(np.minimum(a, b), np.minimum(c, d))
+    high = np.minimum(np.maximum(a, b), np.maximum(c, d))
+    medians = np.maximum(np.minimum(low, high), np.minimum(np.maximum(low, high), e))
+    ends = np.cumsum([len(row) for row in rows])
+    # Every second span holds the windows that straddle two rows.
+    spans = np.stack([np.r_[0, ends[:-1]], ends - 4], axis=1).ravel()[:-1]
+    least, most = (pick.reduceat(medians, spans)[::2] for pick in (np.minimum, np.maximum))
+    return np.flatnonzero((least < most * np.exp(-LEAST_STEP)) | (least < 0)).tolist()
 
 
-def _lasting(points: Floats, edges: list[int]) -> list[int]:
-    parts = [(start, end) for start, end in pairwise(edges) if end - start >= LEAST_POINTS]
-    found = [
-        after[0]
-        for before, after in pairwise(parts)
-        if abs(middle(points[slice(*after)]) - middle(points[slice(*before)])) >= LEAST_STEP
+def _steps(values: Floats) -> list[Step]:
+    points = logs(values)
+    edges = segments(points / max(float(noise(points)), LEAST_NOISE), PENALTY)
+    levels = [
+        range(start, end)
+        for start, end in pairwise(edges)
+        if end - start >= (WITHIN if start > 0 and end < len(points) else AT_AN_END)
     ]
-    return [0, *found, len(points)]
+    cuts = {_cut(points, old, new) for old, new in pairwise(levels)}
+    edges = [0, *sorted(cut for cut in cuts if cut), len(points)]
+    if len(edges) == 2:
+        return []
+    # Near the step, so that a drift or an older, smaller change does not count.
+    return [
+        Step(
+            at,
+            float(middle(values[max(start, at - NEAR) : at])),
+            float(middle(values[at : min(end, at + NEAR)])),
+        )
+        for start, at, end in zip(edges, edges[1:], edges[2:], strict=False)
+    ]
+
+
+def _cut(points: Floats, old: range, new: range) -> int | None:
+    """Where the new level begins, if it is far enough from the old one."""
+    before, after = points[old[-NEAR:]], points[new[:NEAR]]
+    low, high = middle(before), middle(after)
+    sign, settled = np.sign(high - low), min(SETTLED, len(points) // 2)
+    count, foot, top = settled, sign * low, sign * high
+    # While a level has few points, each of them must bear it out.
+    if old.start == 0 and len(old) < settled:
+        count, foot = len(old), (sign * before).max()
+    if new.stop == len(points) and len(new) < settled:
+        count, top = min(count, len(new)), (sign * after).min()
+    if top - foot < LEAST_STEP * (settled / count) ** 2:
+        return None
+    # A change may come in parts, or leave strays. The cut is where it is about half done.
+    start, end = max(old.start + 1, old.stop - 3), min(new.stop - 1, new.start + 3)
+    done = np.clip((points[start:end] - low) / (high - low), 0, 1)
+    return start + int(np.r_[0, (done - 0.45).cumsum()].argmin())
