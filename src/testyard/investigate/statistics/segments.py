@@ -42,7 +42,7 @@ def _costs(distances: Floats) -> Floats:
 
 
 def _flat(costs: Floats, penalty: float) -> bool:
-    """A proof without a loop that one piece is best: no other would pay for its half of each cut."""
+    """A quick proof that one piece is best: no other would pay for its half of each cut."""
     sums = costs.cumsum(axis=0)
     gains = sums[:, sums[-1].argmin(), None] - sums
     at_an_end = max(gains.max(), (gains[-1] - gains).max())
