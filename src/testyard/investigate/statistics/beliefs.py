@@ -25,19 +25,23 @@ class Model(Protocol):
 
 
 class Values:
-    """Student-t on log values, with a share of wild ones."""
+    """Student-t on log values. Some samples stray far, as on a fleet of unlike machines."""
 
-    _SCALES = np.geomspace(0.004, 0.512, 8)
-    _DEGREES, _PEAK = 3, 0.3676  # the distribution's density at zero
-    _WILD = 0.005  # a density: one sample in 50, anywhere within a factor of 7
+    # Each kind of noise has a scale, a share of strays and a weight.
+    _SCALES = np.r_[np.geomspace(0.004, 0.512, 8), 0.01, 0.025, 0.06]
+    _STRAYS = np.r_[np.full(8, 0.03), np.full(3, 0.4)]
+    _WEIGHTS = np.r_[np.ones(8), np.full(3, 0.15)]
+    _STRAY_SCALE = 0.35
+    _WILD = 0.001  # a density that no sample falls below, however far off
 
     def __init__(self, values: Floats, noise: float | None, expected_step: float | None) -> None:
         usual, doubt = (USUAL_NOISE, 1.0) if noise is None else (max(noise, 0.008), 0.6)
-        self.noises = _normalised(_bell(np.log(self._SCALES / usual) / doubt) + 1e-3)
+        likely = _bell(np.log(self._SCALES / usual) / doubt) + 0.01
+        self.noises = _normalised(likely * self._WEIGHTS)
         self._levels = self._grid(values)
         widths = np.gradient(self._levels)
         gaps = self._levels - self._levels[:, None]
-        least = min(LEAST_STEP, (expected_step or np.inf) / 2)
+        least = min(LEAST_STEP, max((expected_step or np.inf) / 2, 0.007))
         sizes = np.maximum(gaps, least)
         # Most steps are between a tenth and threefold, and history knows this one's size.
         density = _bell(np.log(sizes / 0.35) / 1.2) / 1.2
@@ -56,10 +60,10 @@ class Values:
         return np.unique(np.concatenate(parts))
 
     def log_likelihood(self, values: Floats) -> Floats:
-        scales = self._SCALES[:, None]
-        distances = (values[:, None, None] - self._levels) / scales
-        density = self._PEAK / scales / (1 + distances**2 / self._DEGREES) ** 2
-        return np.asarray(np.log(density + self._WILD))
+        distances, strays = values[:, None, None] - self._levels, self._STRAYS[:, None]
+        near = _student(distances, self._SCALES[:, None])
+        far = _student(distances, np.array(self._STRAY_SCALE))
+        return np.asarray(np.log((1 - strays) * near + strays * far + self._WILD))
 
 
 class Failures:
@@ -123,6 +127,11 @@ def _scaled(log_likelihoods: Floats) -> tuple[Floats, Floats]:
     turned = log_likelihoods.swapaxes(0, 1)
     peaks = turned.max(axis=2)
     return np.exp(turned - peaks[:, :, None]), peaks
+
+
+def _student(distances: Floats, scales: Floats) -> Floats:
+    """The density, with three degrees of freedom."""
+    return np.asarray(2 / (np.pi * np.sqrt(3) * scales) / (1 + (distances / scales) ** 2 / 3) ** 2)
 
 
 def _bell(distances: Floats) -> Floats:

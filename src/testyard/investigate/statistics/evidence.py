@@ -13,8 +13,8 @@ class Symptom(StrEnum):
 
     @property
     def default_limit(self) -> int:
-        """A pass says little of a flaky test, so failures need more samples."""
-        return 200 if self is Symptom.FAILURE else 80
+        """Far above the usual need, for a step no larger than the noise or a rare failure."""
+        return 250 if self is Symptom.FAILURE else 150
 
 
 class Measure(Struct, frozen=True, tag=True):

@@ -1,101 +1,122 @@
 """A bisection's evidence, read through a model of its noise."""
 
-from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from testyard.investigate.statistics.beliefs import Belief, Failures, Model, Values, believe
 from testyard.investigate.statistics.evidence import Evidence, Measure, Symptom, Trial
 from testyard.investigate.statistics.scale import Floats, logs, middle, noise
 
-HISTORY_POINTS = 20  # from beyond each end, and from each commit
-TRUST_IN_HISTORY = 0.8
-_SECOND = np.array([0.0, 1.0])  # the prior of a comparison of two
+_OLD_AT_AN_END, _OLD_WITHIN = 20, 100  # the most values of history that are read
+_TRUST_IN_HISTORY = 0.8  # it may be from another environment, so every commit keeps a chance
+_PAIR = np.array([0.0, 1.0])  # the prior of a comparison of two
 
 
 class Reading:
-    def __init__(self, evidence: Evidence) -> None:
-        self._evidence = evidence
+    """A *level* is in the user's unit. A *height* is on a scale on which higher is worse."""
+
+    def __init__(self, evidence: Evidence, suspects: range) -> None:
+        self._suspects = suspects
         self._failure = evidence.symptom is Symptom.FAILURE
         self._last = evidence.commits - 1
-        old = [
-            (position, value)
-            for position, values in sorted(evidence.history.items())
-            for value in values[-HISTORY_POINTS:]
-        ]
-        old = [
-            *[one for one in old if one[0] <= 0][-HISTORY_POINTS:],
-            *[one for one in old if 0 < one[0] < self._last],
-            *[one for one in old if one[0] >= self._last][:HISTORY_POINTS],
-        ]
-        raw = np.array([*(value for _, value in old), *(one.value for one in evidence.samples)])
-        points = raw if self._failure else logs(raw)
-        points = -points if evidence.symptom is Symptom.LOWER else points
-        self._old_positions = np.array([position for position, _ in old], dtype=np.float64)
-        self._old, self._new = points[: len(old)], points[len(old) :]
         self._moves = [one.move for one in evidence.samples]
+        self._levels = np.array([one.value for one in evidence.samples], dtype=np.float64)
+        self._positions = np.array([move.position for move in self._moves], dtype=np.float64)
+        self._measured = np.array([isinstance(move, Measure) for move in self._moves], dtype=bool)
+        self._old_positions, old = _old_values(evidence)
+        heights = np.concatenate([old, self._levels])
+        if not self._failure:
+            heights = -logs(heights) if evidence.symptom is Symptom.LOWER else logs(heights)
+        self._old, self._heights = heights[: len(old)], heights[len(old) :]
 
     def count(self, move: Measure | Trial) -> int:
         return self._moves.count(move)
 
     def level(self, move: Measure | Trial) -> float | None:
-        """The median or the failure rate, in the user's unit."""
-        values = [one.value for one in self._evidence.samples if one.move == move]
-        return self._typical(np.array(values))
+        return self._typical(self._levels[self._of(move)])
 
     def height(self, move: Measure | Trial) -> float | None:
-        """The level on the scale on which higher is worse."""
-        return self._typical(self._new[[one == move for one in self._moves]])
+        return self._typical(self._heights[self._of(move)])
 
     @cached_property
-    def old_heights(self) -> tuple[float | None, float | None]:
-        """Of the good and the bad side."""
-        good, bad = self._old_positions <= 0, self._old_positions >= self._last
-        return self._typical(self._old[good]), self._typical(self._old[bad])
+    def old_heights(self) -> tuple[float, float] | None:
+        """Of the good and the bad side, if history shows that the bad one was worse."""
+        good = self._typical(self._old[self._old_positions <= 0])
+        bad = self._typical(self._old[self._old_positions >= self._last])
+        if good is None or bad is None or bad - good <= max(0.01, 2 * (self._old_noise or 0.03)):
+            return None
+        return good, bad
 
     @cached_property
     def search(self) -> Belief:
-        """What all samples but the trials' say."""
-        return self.doubting(())
-
-    def doubting(self, cleared: Sequence[int]) -> Belief:
-        prior = self._prior.copy()
-        prior[list(cleared)] /= 100
-        taken = [isinstance(move, Measure) for move in self._moves]
-        positions = np.array([move.position for move in self._moves], dtype=np.float64)[taken]
-        values = self._new[taken]
-        return believe(self._model(values), positions, values, prior / prior.sum())
+        """What all samples but the trials' say. There must be one."""
+        heights = self._heights[self._measured]
+        return believe(self._model(heights), self._positions[self._measured], heights, self._prior)
 
     def trial(self, suspect: int) -> Belief:
-        """Of the search it takes only the noise, so that it is a test of its own."""
-        without, with_ = Trial(suspect, True), Trial(suspect, False)
-        taken = [move in (without, with_) for move in self._moves]
-        sides = np.array([move == with_ for move in self._moves], dtype=np.float64)[taken]
-        model = self._model(self._new[taken])
+        """A test of its own, with its own levels. The search tells it what to expect."""
+        bad = self._of(Trial(suspect, reverted=False))
+        taken = bad | self._of(Trial(suspect, reverted=True))
+        heights = self._heights[taken]
+        model = self._model(heights, self._step_at(suspect))
         noises = model.noises
-        if any(isinstance(move, Measure) for move in self._moves):
+        if self._measured.any():
             noises = 0.9 * self.search.noises + 0.1 * noises
-        return believe(model, sides, self._new[taken], _SECOND, noises)
+        return believe(model, bad[taken].astype(np.float64), heights, _PAIR, noises)
+
+    def share_explained(self, suspect: int) -> float:
+        """The part of the difference between the ends that the revert undoes, or else 1."""
+        good, bad = self.height(Measure(0)), self.height(Measure(self._last))
+        without, with_ = self.height(Trial(suspect, True)), self.height(Trial(suspect, False))
+        if good is None or bad is None or without is None or with_ is None or bad <= good:
+            return 1
+        return (with_ - without) / (bad - good)
+
+    def _step_at(self, position: int) -> float | None:
+        before = self._typical(self._heights[self._measured & (self._positions < position)])
+        after = self._typical(self._heights[self._measured & (self._positions >= position)])
+        return None if before is None or after is None or after <= before else after - before
 
     @cached_property
     def _prior(self) -> Floats:
-        even = np.r_[0, np.full(self._last, 1 / self._last)]
+        even = np.zeros(self._last + 1)
+        even[self._suspects.start : self._suspects.stop] = 1 / len(self._suspects)
         if not ((self._old_positions > 0) & (self._old_positions < self._last)).any():
-            return np.asarray(even)
+            return even
         old = believe(self._model(self._old), self._old_positions, self._old, even)
-        trust = TRUST_IN_HISTORY * old.worse
-        return np.asarray(trust * old.culprits + (1 - trust) * even)
+        trust = _TRUST_IN_HISTORY * old.worse
+        return trust * old.culprits + (1 - trust) * even
 
-    def _model(self, values: Floats) -> Model:
+    @cached_property
+    def _old_noise(self) -> float | None:
+        return float(noise(self._old)) if len(self._old) >= 5 else None
+
+    def _model(self, heights: Floats, step: float | None = None) -> Model:
         if self._failure:
             return Failures()
-        good, bad = self.old_heights
-        step = bad - good if good is not None and bad is not None else 0
-        spread = float(noise(self._old)) if len(self._old) >= 5 else None
-        return Values(values, spread, step if step > max(0.01, 2 * (spread or 0.03)) else None)
+        old = self.old_heights
+        return Values(heights, self._old_noise, step or (old[1] - old[0] if old else None))
+
+    def _of(self, move: Measure | Trial) -> NDArray[np.bool_]:
+        return np.array([one == move for one in self._moves], dtype=bool)
 
     def _typical(self, values: Floats) -> float | None:
         if not len(values):
             return None
         return float(values.mean() if self._failure else middle(values))
+
+
+def _old_values(evidence: Evidence) -> tuple[Floats, Floats]:
+    """The positions and values of history that lie nearest, in order."""
+    last = evidence.commits - 1
+    old = [(at, value) for at, values in sorted(evidence.history.items()) for value in values]
+    within = [one for one in old if 0 < one[0] < last]
+    kept = [
+        *[one for one in old if one[0] <= 0][-_OLD_AT_AN_END:],
+        *within[:: len(within) // _OLD_WITHIN + 1],
+        *[one for one in old if one[0] >= last][:_OLD_AT_AN_END],
+    ]
+    positions, values = np.array(kept, dtype=np.float64).reshape(-1, 2).T
+    return positions, values
