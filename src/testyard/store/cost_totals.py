@@ -170,7 +170,7 @@ def _failed_last_time(connection: Connection, run: Row[Any]) -> set[int]:
         .where(runs.c.repository == run.repository, runs.c.purpose != BISECT)
         .order_by(before.c.run)
     )
-    latest = dict(connection.execute(query).tuples().all())
+    latest = dict(connection.execute(query).all())
     failures = (
         select(results.c.run, tests.c.stage, results.c.test, results.c.details)
         .join_from(results, tests)

@@ -68,7 +68,7 @@ def runs_by_purpose(
         .where((ended.filter_by(stage=stage) if stage else ended).exists())
         .group_by(runs.c.purpose)
     )
-    return dict(connection.execute(query).tuples().all())
+    return dict(connection.execute(query).all())
 
 
 def names_of(
@@ -83,4 +83,4 @@ def names_of(
 def latest_run_times(connection: Connection) -> dict[str, float]:
     """By repository."""
     query = select(runs.c.repository, func.max(runs.c.created)).group_by(runs.c.repository)
-    return dict(connection.execute(query).tuples().all())
+    return dict(connection.execute(query).all())
