@@ -13,7 +13,7 @@ from .job import FAILURES
 from .task import STOP, Task
 
 _PASSED_ON = (ev.Output, ev.Problem, ev.Failing, ev.Collecting)
-_OF_RANK_0 = (ev.Environment, ev.FixtureTimed, ev.OtherPython)
+_OF_RANK_0 = (ev.Environment, ev.FixtureTimed, ev.OtherPython, ev.Measured)
 
 
 class Lockstep:

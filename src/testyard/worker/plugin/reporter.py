@@ -17,6 +17,7 @@ from ..task import STOP, Task
 from .fixtures import FixtureClock
 from .leaks import LeakWatch
 from .outcomes import failure_reason, quiet_ending, spoils_cuda_context
+from .properties import metrics_of
 from .selector import Selector
 
 Wrapper = Generator[None, Any, None]
@@ -78,6 +79,8 @@ class Reporter:
         self._has_leaked = self._leaks.end() or self._has_leaked
         # A class's or a module's fixture may own the process, and later tests may need it.
         restart = self._try.spoilt or (self._has_leaked and not self._clock.narrow)
+        for event in metrics_of(test, item.user_properties):
+            self._events.write(event)
         self._events.write(self._result(seconds, fixtures, restart))
         if item is not item.session.items[-1] and (restart or not self._may_go_on()):
             item.session.shouldstop = "testyard continues in a fresh process"
