@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import re
 from collections.abc import Iterable, Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from ..events import Event, Measured, Problem
 
@@ -16,7 +16,7 @@ _TIMES = ("ns", "us", "\u00b5s", "ms", "s", "min", "h")
 
 
 def metrics_of(test: str, properties: Iterable[tuple[object, object]]) -> Iterator[Event]:
-    given = {
+    given: dict[str, Any] = {
         str(label): value
         for label, value in properties
         if isinstance(value, numbers.Real) and not isinstance(value, bool)
