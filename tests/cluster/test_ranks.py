@@ -133,6 +133,7 @@ def test_local_launchers_start_a_pytest_for_each_gpu(project, launcher):
             'launcher = "torchrun"\nranks = 2\nenv = { PATH = "/gone" }\npython = "/usr/bin/env"',
             "cannot start torchrun",
         ),
+        ('[pool.local]\nsbatch_args = ["--wait-all-nodes=1", "--array=1-4"]', "with --array"),
         ("ranks = 2", "no effect without launcher"),
     ],
 )

@@ -1,20 +1,32 @@
 """What Slurm can say about a job, and that a small cluster cannot be made to say in good time."""
 
+import os
+import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from testyard.executors import slurm_commands
 from testyard.executors.slurm import SlurmExecutor
 from testyard.model.run import Attempt
+from testyard.model.stage import Pool
+from testyard.worker.events import Writer
+from testyard.worker.folder import AttemptFolder
+from testyard.worker.job import Container, Hardware, Job
+from testyard.worker.site.commands import Site
 from testyard.worker.site.container import enroot_name
 
 ATTEMPT = Attempt(run=1, stage="s", shard="s-1", number=1, folder=Path("/r/1/s-1.1"), handle="7")
 STUCK = "stuck in the state NEW_STATE"
+TOO_MUCH = "more than Slurm allows"
+DIGEST = "sha256:" + "0f" * 32
 
 
 class Recorded(SlurmExecutor):
     """Takes each `squeue` answer from a list, 20 seconds after the last."""
+
+    name = slurm_commands.job_name(ATTEMPT)
 
     def __init__(self, states):
         self.now, self._states, self.calls = 0, iter(states), []
@@ -23,7 +35,10 @@ class Recorded(SlurmExecutor):
     def _call(self, *command):
         self.calls.append(command[0])
         state = next(self._states) if command[0] == "squeue" else ""
-        return state and f"7|{state}|n1|{slurm_commands.job_name(ATTEMPT)}|None\n"
+        if not state:
+            return state
+        state, _, reason = state.partition(": ")
+        return f"7|{state}|n1|{self.name}|{reason or None}\n"
 
     def status(self, attempts=1):
         self.now += 20
@@ -42,6 +57,9 @@ class Recorded(SlurmExecutor):
         (["RUNNING", "", "", "", ""], ["running", *["queued"] * 3, "gone"], "no longer knows"),
         (["NEW_STATE"] * 31, ["queued"] * 30 + ["gone"], STUCK),
         (["COMPLETING"] * 4, ["running"] * 3 + ["gone"], "stuck"),
+        (["PENDING: PartitionTimeLimit"] * 31, ["queued"] * 30 + ["gone"], TOO_MUCH),
+        (["PENDING: QOSMaxGRESPerJob"] * 31, ["queued"] * 30 + ["gone"], TOO_MUCH),
+        (["PENDING: QOSMaxJobsPerUserLimit"] * 40, ["queued"] * 40, "PerUser"),
     ],
 )
 def test_each_sequence_of_states_ends_as_it_should(states, seen, reason):
@@ -49,14 +67,36 @@ def test_each_sequence_of_states_ends_as_it_should(states, seen, reason):
     statuses = [executor.status(attempts=50) for _ in states]
     assert [status.state for status in statuses] == seen
     assert reason in statuses[-1].reason
-    assert ("scancel" in executor.calls) == (reason in ("no longer knows", STUCK))
+    assert ("scancel" in executor.calls) == (reason in ("no longer knows", STUCK, TOO_MUCH))
     assert executor.calls.count("squeue") == len(states)
 
 
+def test_another_job_that_got_the_same_id_is_not_cancelled():
+    executor = Recorded(["RUNNING"] * 4)
+    executor.name = "training"
+    assert [executor.status().state for _ in range(4)][-1] == "gone"
+    executor.cancel([ATTEMPT])
+    assert "scancel" not in executor.calls
+
+
+@pytest.mark.parametrize("args", [["--exclude=n1"], ["--exclude", "n1"], ["-x", "n1"], ["-xn1"]])
+def test_a_pools_own_exclusions_are_found_however_they_are_written(args):
+    pool = Pool(name="p", sbatch_args=("--exclusive", *args, "--comment=a -x b"))
+    assert slurm_commands.excluded_by(pool) == ["n1"]
+
+
 def test_only_passing_refusals_are_tried_again():
-    passing = "Batch job submission failed: Unable to contact slurm controller (connect failure)"
-    assert slurm_commands.is_passing_refusal(passing)
-    assert slurm_commands.is_passing_refusal("QOSMaxSubmitJobPerUserLimit")
+    for passing in (
+        "Batch job submission failed: Unable to contact slurm controller (connect failure)",
+        "QOSMaxSubmitJobPerUserLimit",
+        "AssocGrpSubmitJobsLimit",
+        "Rate limit exceeded, please retry momentarily",
+        "MaxJobCount limit reached",
+        "Message receive failure",
+        "Unexpected missing socket error",
+        "",
+    ):
+        assert slurm_commands.is_passing_refusal(passing)
     assert not slurm_commands.is_passing_refusal("Requested node configuration is not available")
     assert slurm_commands.parse_job_id("sbatch: warning: 2 nodes\n41;west\n") == "41"
 
@@ -68,7 +108,26 @@ def test_only_passing_refusals_are_tried_again():
         ("ci/torch:1.2", "ci/torch:1.2"),
         ("/shared/ci.sqsh", "/shared/ci.sqsh"),
         ("./ci.sqsh", "./ci.sqsh"),
+        ("docker.io/ci/torch:1", "ci/torch:1"),
+        (f"example.org:5000/torch:1.2@{DIGEST}", f"example.org:5000#torch:{DIGEST}"),
+        (f"example.org:5000/torch@{DIGEST}", f"example.org:5000#torch:{DIGEST}"),
     ],
 )
 def test_images_are_named_as_enroot_wants(image, name):
     assert enroot_name(image) == name
+
+
+def test_srun_is_told_what_it_does_not_take_over(tmp_path, monkeypatch):
+    environment = {"SLURM_CPUS_PER_TASK": "16", "NVIDIA_DRIVER_CAPABILITIES": "all"}
+    monkeypatch.setattr(os, "environ", environment)
+    monkeypatch.setattr(subprocess, "call", lambda command: 0)  # there is no enroot to tidy up
+    container, hardware = Container("python:3.12", "pyxis"), Hardware(gpus=2, mode="checked")
+    job = Job("s-1", 0, ".", "python", (), secrets=("KEY",), hardware=hardware, container=container)
+    site = Site(job, AttemptFolder(tmp_path), Writer(tmp_path / "events"))
+    site.open()
+    command = site.command(SimpleNamespace(launcher="srun", ranks=2, folder="task"))
+    site.close()
+    assert {"--cpus-per-task=16", "--container-env=KEY"} < set(command)
+    assert (
+        environment["NVIDIA_VISIBLE_DEVICES"] == environment["NVIDIA_DRIVER_CAPABILITIES"] == "all"
+    )

@@ -188,3 +188,13 @@ def test_gitea_tokens_and_accounts_that_fall_short_are_named(hosted, gitea):
     ]
     [problem] = problems(gitea.new_token(BOT, ["write:repository", "write:issue"]))
     assert "read:user" in problem
+
+
+@on_gitea
+def test_a_repository_without_a_commit_has_nothing_yet(hosted):
+    hosted.site.call("POST", f"/orgs/{OWNER}/repos", {"name": "empty"})
+    hosted.name, hosted.token = f"{OWNER}/empty", hosted.site.tokens[None]
+    forge = hosted.client()
+    assert (forge.branches(), forge.branch_head("main")) == ([], None)
+    assert forge.comments_since(datetime.now(UTC)) == []
+    assert forge.open_pull_requests() == []

@@ -39,6 +39,8 @@ def test_a_rate_limit_says_how_long_and_is_waited_out_in_silence(forge, github):
         (403, {"Retry-After": 30}, "Slow down", 30),
         (429, {"Retry-After": 7}, "Slow down", 7),
         (403, {}, "You have exceeded a secondary rate limit", 60),
+        (422, {}, "Validation Failed: was submitted too quickly", 60),
+        (403, {}, "You have triggered an abuse detection mechanism", 60),
         (429, {"Retry-After": "soon"}, "Slow down", 60),
     ]:
         github.fail(status, headers=headers, message=message)

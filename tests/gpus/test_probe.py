@@ -81,3 +81,12 @@ def test_bind_probes_when_it_must_and_names_what_is_missing(project, machine, mo
     monkeypatch.setenv("RANK", "0")
     machine.has()
     assert "sees no GPU" in project("bind", "--", sys.executable).stderr
+
+
+def test_a_warning_hides_no_gpu_and_a_lost_gpu_is_no_empty_machine(project, machine):
+    machine.has({"inforom": "corrupt"})
+    assert [gpu["fault"] for gpu in project("gpus", "--json").json["gpus"]] == [None]
+    lost = "Unable to determine the device handle for GPU0: 0000:01:00.0: Unknown Error"
+    machine.has({}, here=f"{lost}\nNo devices were found")
+    answer = project("gpus")
+    assert (answer.status, lost in answer.stderr) == (1, True)

@@ -75,6 +75,9 @@ def main(arguments):
             print(f'Field "{unknown[0]}" is not a valid field to query.')
             return 2
         print(", ".join(gpu[field] for field in fields))
+    if any(gpu.get("inforom") == "corrupt" for gpu in state["gpus"]):
+        print("WARNING: infoROM is corrupted at gpu 0000:B3:00.0")
+        return 14
     return 0
 
 

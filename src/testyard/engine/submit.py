@@ -1,5 +1,6 @@
 """Stores a plan as a run, once it is clear that its pools can run it."""
 
+import re
 import shutil
 from collections.abc import Iterator
 
@@ -15,6 +16,8 @@ from testyard.store.database import Database
 from testyard.store.runs import Alongside, Runs
 from testyard.workspace.project import Project
 from testyard.workspace.snapshot import take_snapshot
+
+_NO_PLAIN_JOB = re.compile(r"--(array|wait|test-only|wrap)(=|$)|-[aW]")
 
 
 def check_runnable(plan: Plan) -> None:
@@ -39,6 +42,8 @@ def _obstacles(planned: StagePlan) -> Iterator[tuple[str, str]]:
     if any(arg.startswith(("-M", "--cluster=", "--clusters")) for arg in pool.sbatch_args):
         fix = "Set SLURM_CLUSTERS instead, which squeue and scancel read too."
         yield "with --clusters in sbatch_args its jobs could not be followed", fix
+    for arg in filter(_NO_PLAIN_JOB.match, pool.sbatch_args):
+        yield f"with {arg} in sbatch_args, a shard would not be one plain job", "Remove it."
     if pool.gpus_per_node is not None and planned.devices > pool.gpus_per_node:
         asked = count(planned.devices, "GPU")
         yield f"it takes {asked} a node, and {pool.name} has {pool.gpus_per_node}", "Lower gpus."

@@ -35,8 +35,12 @@ _ENDINGS = {
 _NO_NODE = re.compile(
     r"ReqNodeNotAvail|BadConstraints|PartitionNodeLimit|PartitionConfig|Nodes req"
 )
-# What describes the submitting process, and would mislead the job.
-_NOT_PASSED_ON = re.compile(r"SLURMD?_(?!CONF|JWT|CLUSTERS)|CUDA_VISIBLE_DEVICES$|PMIX?_|SRUN_")
+# By default Slurm accepts a job that exceeds such a limit, and leaves it pending for good.
+_OVER_LIMIT = re.compile(r"Partition(Time|Node)Limit|\w+PerJob(Limit)?$")
+# What describes the submitting process and would mislead the job, or would not make one plain job.
+_NOT_PASSED_ON = re.compile(
+    r"SLURMD?_(?!CONF|JWT|CLUSTERS)|CUDA_VISIBLE_DEVICES$|PMIX?_|SRUN_|SBATCH_(WAIT|ARRAY_INX)$"
+)
 _UNREACHABLE = "for Slurm's controller to answer"
 
 
@@ -49,6 +53,8 @@ class SlurmExecutor:
     ) -> None:
         self._account = account
         self._env = {name: value for name, value in env.items() if not _NOT_PASSED_ON.match(name)}
+        if cluster := env.get("SBATCH_CLUSTERS"):  # or squeue and scancel would ask another one
+            self._env["SLURM_CLUSTERS"] = cluster
         self._clock = clock
         self._jobs: dict[str, slurm.Job] = {}
         self._listings = 0
@@ -76,7 +82,7 @@ class SlurmExecutor:
             return job
         if not slurm.is_passing_refusal(said):
             return Refused(f"Slurm refused the job: {said}")
-        self._held_back, self._refusal = self._clock() + 5, f"to submit: {said}"
+        self._held_back, self._refusal = self._clock() + 5, f"to submit: {said or 'no answer'}"
         return Waiting(self._refusal)
 
     def _submit(self, launch: Launch, command: list[str]) -> tuple[str | None, str]:
@@ -131,11 +137,17 @@ class SlurmExecutor:
         return [self._status(attempt) for attempt in attempts]
 
     def cancel(self, attempts: Sequence[Attempt]) -> None:
+        attempts = [one for one in attempts if not self._has_lost_its_id(one)]
         fresh = [one for one in attempts if (one.handle, "cancel") not in self._since]
         if attempts and (fresh or self._clock() - self._cancelled > 5):
             self._since |= {(attempt.handle, "cancel"): 0 for attempt in fresh}
             self._call("scancel", "--quiet", *(attempt.handle for attempt in attempts))
             self._cancelled = self._launched = self._clock()
+
+    def _has_lost_its_id(self, attempt: Attempt) -> bool:
+        """Ids are used again in the end, and at once after a controller has lost its state."""
+        job = self._jobs.get(attempt.handle)
+        return job is not None and job.name != slurm.job_name(attempt)
 
     def _list(self) -> bool:
         text = self._call(*slurm.SQUEUE)
@@ -151,7 +163,7 @@ class SlurmExecutor:
         job = self._jobs.get(attempt.handle)
         if not self._is_reachable:  # which says nothing about the job
             return Status("queued", _UNREACHABLE)
-        if job is None or job.name != slurm.job_name(attempt):  # ids are used again in the end
+        if job is None or self._has_lost_its_id(attempt):
             # One listing may be older than the job, and the next may be empty by mistake.
             if self._listings - self._missed.setdefault(attempt.handle, self._listings) < 3:
                 return Status("queued", "in Slurm's queue")
@@ -164,6 +176,11 @@ class SlurmExecutor:
                 nodes = fallback.read_text()
                 self._call("scontrol", "update", f"JobId={job.id}", f"ExcNodeList={nodes}")
                 fallback.unlink()
+            if _OVER_LIMIT.match(job.reason):
+                since = self._since.setdefault((job.id, job.reason), self._clock())
+                if self._clock() - since >= _ODD_STATE_PATIENCE:
+                    self.cancel([attempt])
+                    return Status("gone", f"its job asks for more than Slurm allows: {job.reason}")
             why = "" if job.reason == "None" else f": {job.reason}"
             return Status("queued", f"in Slurm's queue{why}")
         if job.state in _ACTIVE or (job.state == "COMPLETING" and lasted < _COMPLETING_PATIENCE):

@@ -16,8 +16,10 @@ from testyard.worker.site.commands import ANY_PYTHON
 SQUEUE = ["squeue", "--noheader", "--me", "--all", "--states=all", "--format=%i|%T|%N|%j|%r"]
 _MARGIN = 1.25  # over an estimate, which the planner lets come up to the budget
 _PASSING_REFUSAL = re.compile(
-    r"unable to contact|connection (refused|reset|timed out)|socket timed out|zero bytes"
-    r"|temporarily|try again|max\w*submit|backup controller|standby mode",
+    r"unable to contact|connection (refused|reset|timed out|failure|rejected|forced closed)"
+    r"|socket timed out|socket error|zero bytes|message (send|receive) failure|shutting down"
+    r"|temporarily|try again|please retry|backup controller|standby mode|error writing script"
+    r"|(max|grp)\w*submit|MaxJobCount|Unable to create job record",
     re.IGNORECASE,
 )
 
@@ -43,7 +45,8 @@ def parse_job_id(text: str) -> str | None:
 
 
 def is_passing_refusal(message: str) -> bool:
-    return bool(_PASSING_REFUSAL.search(message))
+    """Silence is no refusal: a full disk swallows the answer of an sbatch that made its job."""
+    return not message or bool(_PASSING_REFUSAL.search(message))
 
 
 def job_name(attempt: Attempt) -> str:
@@ -74,12 +77,11 @@ def sbatch_command(launch: Launch, script: str, exclude: list[str]) -> list[str]
         "output": folder.supervisor_log.name,
         "open-mode": "append",
     }
-    theirs = [arg for arg in pool.sbatch_args if not arg.startswith("--exclude=")]
-    exclude = excluded_by(pool) + exclude
+    exclude = excluded_by(pool) + exclude  # of two --exclude, sbatch keeps the last
     return [
         "sbatch",
         *(f"--{name}={value}" for name, value in options.items() if value),
-        *theirs,
+        *pool.sbatch_args,
         *([f"--exclude={','.join(exclude)}"] if exclude else []),
         *(f"--{name}={value}" for name, value in own.items()),
         "--no-requeue",  # a retry is ours to make, with a fresh folder and the unfinished tests
@@ -89,7 +91,7 @@ def sbatch_command(launch: Launch, script: str, exclude: list[str]) -> list[str]
 
 
 def excluded_by(pool: Pool) -> list[str]:
-    return [arg.partition("=")[2] for arg in pool.sbatch_args if arg.startswith("--exclude=")]
+    return re.findall(r"(?:^|\0)(?:--exclude[=\0]|-x\0?)([^\0]+)", "\0".join(pool.sbatch_args))
 
 
 def _minutes(launch: Launch) -> int | None:

@@ -58,11 +58,11 @@ class Api:
         """Counts the pages itself, so that no `Link` leads the token to another host."""
         is_github = self.address.kind == "github"
         query |= {"per_page": str(_GITHUB_PAGE)} if is_github else {"limit": str(_GITEA_PAGE)}
-        page_shape = cast(type[list[T]], GenericAlias(list, shape))
+        page_shape = cast(type[list[T] | None], GenericAlias(list, shape) | None)
         seen = 0
         for page in count(1):
             response = self._send("GET", path, query={**query, "page": str(page)})
-            items = decode(response, page_shape)
+            items = decode(response, page_shape) or []  # Gitea writes some empty lists as null
             yield from items
             seen += len(items)
             total = response.headers.get("x-total-count", "")

@@ -104,7 +104,12 @@ class Forge:
     def open_pull_requests(self) -> list[PullRequest]:
         """By number. Pages shift as they are read, so ask after one that seems to have gone."""
         found = self._api.pages(f"{self._repo}/pulls", wire.PullRequest, state="open")
-        by_number = {one.number: one.value() for one in found}
+        try:
+            by_number = {one.number: one.value() for one in found}
+        except NotFound:
+            if self.branches():
+                raise
+            return []  # Gitea has no such list until the first commit
         return [by_number[number] for number in sorted(by_number)]
 
     def comments(self, pull_request: int) -> list[Comment]:

@@ -1,5 +1,6 @@
 """Sorts a forge's bad answers into those that pass and those that stay."""
 
+import re
 from email.utils import parsedate_to_datetime
 
 import httpx
@@ -11,6 +12,7 @@ from testyard.forge.errors import ForgeError, NotFound, Refused, Unavailable
 OUTAGE_WAIT = 1.0  # the least; callers back off from here
 _UNSTATED_WAIT = 60.0  # what GitHub asks for when a rate limit names no time
 _LONGEST_WAIT = 3600.0  # limits reset hourly, so more than this is a wrong header
+_TOO_FAST = re.compile("rate limit|submitted too quickly|abuse detection", re.IGNORECASE)
 
 
 def failure_of(response: httpx.Response, now: float) -> ForgeError:
@@ -29,13 +31,11 @@ def failure_of(response: httpx.Response, now: float) -> ForgeError:
 
 
 def is_rate_limit(response: httpx.Response) -> bool:
-    if response.status_code != 403:
-        return response.status_code == 429
-    return (
-        "retry-after" in response.headers
-        or response.headers.get("x-ratelimit-remaining") == "0"
-        or "rate limit" in _complaint(response).lower()
-    )
+    status, headers = response.status_code, response.headers
+    if status == 403 and ("retry-after" in headers or headers.get("x-ratelimit-remaining") == "0"):
+        return True
+    # GitHub's 422 means "not valid", and also "spammed".
+    return status == 429 or (status in (403, 422) and bool(_TOO_FAST.search(_complaint(response))))
 
 
 def _complaint(response: httpx.Response) -> str:

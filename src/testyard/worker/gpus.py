@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 _PATIENCE = 60  # the first call initialises every GPU, unless the driver is kept loaded
+_CORRUPT_INFOROM = 14  # a warning: the answer is whole, and the GPU computes as before
 _BASIC = ("index", "uuid", "name", "memory.total", "memory.used", "driver_version")
 _NEWER = ("compute_cap", "mig.mode.current", "ecc.errors.uncorrected.volatile.total")
 _BROKEN = re.compile(r"unknown error|gpu is lost|requires reset|ERR!", re.IGNORECASE)
@@ -94,11 +95,12 @@ def _run(*args: str) -> str:
         raise ProbeError(f"nvidia-smi did not answer within {_PATIENCE}s") from None
     except PermissionError as error:
         raise ProbeError(f"cannot start nvidia-smi: {error.strerror}") from None
-    if "No devices were found" in done.stdout + done.stderr:
+    said = " ".join(f"{done.stdout} {done.stderr}".split())
+    # It says so too when the only GPU has fallen off the bus.
+    if "No devices were found" in said and not _BROKEN.search(said):
         return ""
-    if done.returncode:
-        said = " ".join(f"{done.stdout} {done.stderr}".split())[:300]
-        raise ProbeError(f"nvidia-smi exited with status {done.returncode}: {said}")
+    if done.returncode not in (0, _CORRUPT_INFOROM):
+        raise ProbeError(f"nvidia-smi exited with status {done.returncode}: {said[:300]}")
     return done.stdout
 
 

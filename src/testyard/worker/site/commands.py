@@ -17,7 +17,7 @@ from ..folder import MARKER_VARIABLE, AttemptFolder
 from ..job import Job
 from ..task import Task
 from . import Unavailable
-from .container import LocalContainer, pyxis_flags
+from .container import LocalContainer, enroot_variables, pyxis_flags, pyxis_secrets
 
 _PORTS = range(10_000, 20_000)  # below those that the kernel hands out, and torch's default
 # The worker needs just any Python. The tests' own may not exist until `setup` has run.
@@ -60,6 +60,8 @@ class Site:
         shared = [str(self._folder.path), self.scratch, *([] if job.snapshot else [job.tree])]
         if job.container and job.container.runtime == "pyxis":
             self._pyxis = pyxis_flags(job.container, shared, self.scratch, self._events)
+            self._pyxis += pyxis_secrets(job)
+            os.environ.update(enroot_variables(job, os.environ))
             # pyxis keeps a named container, unless its container_scope is "job".
             remove = ["enroot", "remove", "--force", f"pyxis_{os.path.basename(self.scratch)}"]
             stack.callback(subprocess.call, [*each, "--immediate=5", *remove])
@@ -75,7 +77,10 @@ class Site:
         nodes = self._job.hardware.nodes
         if task.launcher == "srun":
             extra = self._job.launcher.args if self._job.launcher and task.prepared else ()
-            return [*self._srun(nodes, task.ranks), *extra, *self._worker("keep", task)]
+            # From Slurm 22.05 to 23.11, srun does not take this over from sbatch.
+            cpus = os.environ.get("SLURM_CPUS_PER_TASK")
+            share = [f"--cpus-per-task={cpus}"] if cpus else []
+            return [*self._srun(nodes, task.ranks), *share, *extra, *self._worker("keep", task)]
         worker = self._worker("launch" if task.launcher else "keep", task)
         if task.launcher == "torchrun" and nodes > 1:
             return [*self._srun(nodes, nodes), *worker]

@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from .. import gpus
 from ..events import Image, Writer
@@ -34,6 +34,11 @@ def image_id(runtime: str, image: str) -> str | None:
     return None if done.returncode else "sha256:" + done.stdout.strip().removeprefix("sha256:")
 
 
+def _is_docker_rootless() -> bool:
+    command = ["docker", "info", "--format", "{{.SecurityOptions}}"]
+    return "name=rootless" in subprocess.run(command, capture_output=True, text=True).stdout
+
+
 class LocalContainer:
     """Through Docker or Podman."""
 
@@ -50,8 +55,8 @@ class LocalContainer:
         image = self._fetch()
         self._events.write(Image(image))
         devices, env = self._devices()
-        user = "0:0"  # which Podman maps to its caller
-        if self._runtime == "docker":
+        user = "0:0"  # which Podman and rootless Docker map to their caller
+        if self._runtime == "docker" and not _is_docker_rootless():
             user = f"{os.getuid()}:{os.getgid()}"  # or the files that it writes would be root's
             env.update(HOME=scratch, USER=getpass.getuser())
         mounts = [*(f"{path}:{path}" for path in shared), *self._container.mounts]
@@ -125,8 +130,24 @@ def pyxis_flags(
     ]
 
 
+def pyxis_secrets(job: Job) -> list[str]:
+    """Otherwise an image's `ENV HF_TOKEN=` would win over the job's."""
+    return [f"--container-env={','.join(job.secrets)}"] if job.secrets else []
+
+
+def enroot_variables(job: Job, env: Mapping[str, str]) -> dict[str, str]:
+    """Without these, enroot gives GPUs and CUDA only to images that ask, as NVIDIA's own do."""
+    wanted = {
+        "NVIDIA_VISIBLE_DEVICES": "all",  # of the job's; Slurm's own means hold it to those
+        "NVIDIA_DRIVER_CAPABILITIES": "compute,utility,video",
+    }
+    return {k: env.get(k, v) for k, v in wanted.items()} if job.hardware.has_real_gpus else {}
+
+
 def enroot_name(image: str) -> str:
-    """enroot parts the registry from the rest with `#`."""
+    """enroot parts the registry from the rest with `#`. Before 4.0, a digest stands as the tag."""
+    image = re.sub(r"(:[\w.-]+)?@(?=sha256:[0-9a-f]{64}$)", ":", image)
+    image = re.sub(r"^(index\.)?docker\.io/", "", image)  # a name that serves no images itself
     registry, slash, rest = image.partition("/")
     is_host = slash and ("." in registry or ":" in registry) and not registry.startswith(".")
     return f"{registry}#{rest}" if is_host and "#" not in image else image
