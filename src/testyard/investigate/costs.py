@@ -8,8 +8,9 @@ import numpy as np
 from msgspec import Struct, structs
 from sqlalchemy import Connection
 
+from testyard.model.bisection import PURPOSE as BISECT
 from testyard.store import costs as stored
-from testyard.store.cost_totals import BISECT, DAY, Sums
+from testyard.store.cost_totals import DAY, Sums
 from testyard.store.costs import StageTotals
 
 _HOUR = 3600

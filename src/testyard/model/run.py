@@ -8,6 +8,8 @@ from msgspec import Struct
 from testyard.model.plan import Plan
 from testyard.model.results import Verdict
 
+IMPORTED = "imported"  # the purpose of a run that another CI made
+
 
 class Provenance(Struct, frozen=True, kw_only=True):
     repository: str

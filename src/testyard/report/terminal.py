@@ -9,6 +9,7 @@ from click import style
 
 from testyard.model.plan import Plan
 from testyard.model.results import Outcome, Remark, Report, Result, Severity, Verdict
+from testyard.model.run import IMPORTED
 from testyard.model.units import count, format_duration
 from testyard.report.reproduce import reproduce
 from testyard.report.text import one_line, printable, read_span
@@ -36,8 +37,9 @@ def report_lines(plan: Plan, report: Report, root: Path, everything: bool = Fals
     listing = functools.partial(_listing, name_stage=len(stages) > 1)
     for result in failures if everything else failures[:_IN_FULL]:
         yield from _failure(result, len(stages) > 1)
-        command = reproduce(plan, stages[result.stage], result, root)
-        yield f"  {style('Reproduce:', bold=True)} {one_line(command)}\n"
+        if stages[result.stage].reason != IMPORTED:  # which may have been no pytest test
+            command = reproduce(plan, stages[result.stage], result, root)
+            yield f"  {style('Reproduce:', bold=True)} {one_line(command)}\n"
     limit = len(report.tests) if everything else _LISTED
     if not everything:
         yield from listing("More failures", failures[_IN_FULL:], limit)

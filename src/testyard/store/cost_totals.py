@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from sqlalchemy import Connection, Row, delete, insert, select
 
+from testyard.model.bisection import PURPOSE as BISECT
 from testyard.model.causes import outside_cause
 from testyard.model.results import Outcome
 from testyard.store.schema import (
@@ -27,7 +28,6 @@ from testyard.store.schema import (
 
 DAY = 86400
 WEEK = 7  # days
-BISECT = "bisect"  # such runs seek out failures, and repeat one test
 
 _TEST = struct.Struct("<i4f")  # its id, runs, flakes, seconds, and those of them in retries
 _FAILURES = [outcome.value for outcome in Outcome if outcome.is_failure]
@@ -128,7 +128,8 @@ def _store(
         total.add(tally, sign)
         if row:
             connection.execute(delete(cost_totals).filter_by(**key))
-        connection.execute(insert(cost_totals), key | total.as_row())
+        if total.tests or max(total.sums) > 1e-6:  # not when all was taken out again
+            connection.execute(insert(cost_totals), key | total.as_row())
 
 
 def _tallies(connection: Connection, run: Row[Any]) -> dict[Place, _Tally]:

@@ -44,6 +44,7 @@ runs = Table(
     Column("verdict", Text, index=True),
     Column("seconds", Double),
     Column("remarks", Text),
+    Column("pruned", Text),  # what of it is gone: its files, or its results too
     Column("edited", Boolean, nullable=False, server_default=false()),
     Column("scope", Text, nullable=False, server_default="full"),  # of its plan's request
     Index("ix_runs_branch", "repository", "branch", "id"),
@@ -176,6 +177,14 @@ cost_totals = Table(
     Column("sums", LargeBinary, nullable=False),
     Column("fixtures", LargeBinary, nullable=False),
     Column("tests", LargeBinary, nullable=False),
+)
+
+imported_files = Table(
+    "imported_files",
+    metadata,
+    Column("repository", Text, primary_key=True),
+    Column("digest", Text, primary_key=True),
+    Column("run", Integer, ForeignKey("runs.id"), nullable=False),
 )
 
 slowdowns = Table(

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from testyard.cli import options
+from testyard.cli import import_junit, options
 
 if TYPE_CHECKING:
     from testyard.catalog.importers.result import Imported
@@ -15,7 +15,10 @@ _print = click.option("--print", "only_print", is_flag=True, help="Print it, and
 
 @click.group("import")
 def command() -> None:
-    """Write a testyard.toml from the CI files that a repository has."""
+    """Write a testyard.toml from a repository's CI files, or load another CI's history."""
+
+
+command.add_command(import_junit.command)
 
 
 @command.command("tensorrt-llm")

@@ -57,6 +57,7 @@ def command(
 def _list_runs(bench: "Workbench", as_json: bool) -> None:
     from datetime import datetime
 
+    from testyard.model.run import IMPORTED
     from testyard.report.as_json import document
     from testyard.report.plan_text import summary
 
@@ -71,6 +72,5 @@ def _list_runs(bench: "Workbench", as_json: bool) -> None:
     for run in runs:
         when = f"{datetime.fromtimestamp(run.created):%Y-%m-%d %H:%M}"
         commit = (run.provenance.commit or "-")[:9]
-        click.echo(
-            f"{run.id:>5}  {when}  {commit:9}  {run.verdict or 'open':10}  {summary(run.plan)}"
-        )
+        what = IMPORTED if run.provenance.purpose == IMPORTED else summary(run.plan)
+        click.echo(f"{run.id:>5}  {when}  {commit:9}  {run.verdict or 'open':10}  {what}")

@@ -12,12 +12,12 @@ from typing import Any
 import pytest
 
 from ..events import MAX_TEXT, Ending, Failing, Finished, Started, Writer, clip
+from ..metrics import metrics_of
 from ..output import marker
 from ..task import STOP, Task
 from .fixtures import FixtureClock
 from .leaks import LeakWatch
 from .outcomes import failure_reason, quiet_ending, spoils_cuda_context
-from .properties import metrics_of
 from .selector import Selector
 
 Wrapper = Generator[None, Any, None]

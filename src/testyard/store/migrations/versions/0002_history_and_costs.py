@@ -106,6 +106,13 @@ def upgrade() -> None:
         sa.Column("fixtures", sa.LargeBinary(), nullable=False),
         sa.Column("tests", sa.LargeBinary(), nullable=False),
     )
+    op.create_table(
+        "imported_files",
+        sa.Column("repository", sa.Text(), primary_key=True),
+        sa.Column("digest", sa.Text(), primary_key=True),
+        sa.Column("run", sa.Integer(), sa.ForeignKey("runs.id"), nullable=False),
+    )
+    op.add_column("runs", sa.Column("pruned", sa.Text(), nullable=True))
     op.add_column("attempts", sa.Column("stored", sa.Double(), nullable=True))
     op.add_column("attempts", sa.Column("driver", sa.Text(), nullable=True))
     op.create_index("ix_results_test", "results", ["test", "run"], unique=False)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
-from ..events import Event, Measured, Problem
+from .events import Event, Measured, Problem
 
 _MOST = 1000
 _LONGEST_NAME = 200

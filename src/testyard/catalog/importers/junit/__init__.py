@@ -1,0 +1,1 @@
+"""Reads the JUnit reports of another CI as history."""

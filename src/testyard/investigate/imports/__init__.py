@@ -1,0 +1,1 @@
+"""Loads the history of another CI."""

@@ -1,0 +1,87 @@
+"""Stores a build as an ended run. It has no tree and leaves no record, so nothing can reuse it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec import structs
+from sqlalchemy import Connection
+
+from testyard.engine.inputs import digest_of
+from testyard.engine.verdict import StageReport
+from testyard.investigate.imports.builds import Build, BuiltStage
+from testyard.model.plan import Plan
+from testyard.model.request import Request, Selection
+from testyard.model.results import Outcome, Remark, Report, Severity
+from testyard.model.run import IMPORTED, Provenance, Run
+from testyard.model.stage_result import StageResult
+from testyard.model.units import count
+from testyard.store import imports
+from testyard.store.cost_totals import counting
+from testyard.store.database import Database
+from testyard.store.results import save_report
+from testyard.store.reuse import note_inputs
+from testyard.store.runs import Runs
+from testyard.store.stage_results import save_stage_result
+
+
+def report_of(build: Build, stages: Sequence[BuiltStage]) -> Report:
+    tests = [result for stage in stages for result in stage.results]
+    first, *others = build.files
+    more = f" and {count(len(others), 'more file')}" if others else ""
+    remarks = [Remark(Severity.NOTE, f"imported from {first.path}{more}")]
+    if not any(one.outcome in (Outcome.PASSED, Outcome.FLAKY, Outcome.REUSED) for one in tests):
+        remarks.append(Remark(Severity.INCOMPLETE, "no test passed"))
+    return Report(
+        verdict=StageReport(tests, remarks).verdict,
+        seconds=max(seconds for stage in stages for seconds in stage.shard_seconds),
+        tests=tuple(tests),
+        remarks=tuple(remarks),
+    )
+
+
+def store_build(
+    database: Database, repository: str, build: Build, stages: Sequence[BuiltStage], report: Report
+) -> int:
+    # Nothing says that its reports are all there were, so it is partial.
+    request = Request(selection=Selection(stage_list=tuple(one.plan.name for one in stages)))
+    plan = Plan(request=request, stages=tuple(one.plan for one in stages))
+    origin = Provenance(
+        repository=repository, commit=build.commit, branch=build.branch, purpose=IMPORTED
+    )
+    run = Run(
+        id=0, plan=plan, provenance=origin, root=Path(), python="", seed=0, created=build.began
+    )
+
+    def end(connection: Connection, run_id: int) -> None:
+        imports.claim(connection, repository, run_id, build.began, [f.digest for f in build.files])
+        with counting(connection, run_id):
+            for stage in stages:
+                # So that a test which fails and passes on one commit counts as flaky.
+                inputs = build.commit and digest_of(
+                    (build.commit, stage.plan.name, stage.plan.hardware)
+                )
+                note_inputs(connection, run_id, stage.plan.name, inputs)
+                save_stage_result(connection, run_id, _summary(stage))
+            save_report(connection, database.home, structs.replace(run, id=run_id), report)
+
+    return Runs(database).create(plan, origin, run.root, run.python, run.seed, alongside=end).id
+
+
+def _summary(built: BuiltStage) -> StageResult:
+    """Never whole: a report leaves out the start of its job, so its time compares with no run's."""
+    plan, results = built.plan, built.results
+
+    return StageResult(
+        stage=plan.name,
+        pool=plan.pool.name,
+        hardware=plan.hardware,
+        gpus=plan.devices * plan.stage.nodes,
+        shards=len(built.shard_seconds),
+        verdict=StageReport(results, []).verdict,
+        tests=len(results),
+        failed=sum(one.outcome.is_failure for one in results),
+        seconds=sum(built.shard_seconds),
+        longest=max(built.shard_seconds),
+        budget=plan.stage.budget,
+        retried=sum(one.retried for one in results),
+    )
