@@ -38,6 +38,7 @@ class View(Struct, frozen=True):
     groups: Sequence[Group]
     progress: Progress | None = None  # None once it has ended
     news: Sequence[str] = ()
+    page: str | None = None  # the run's, on the dashboard
 
 
 def pipeline_comment(view: View) -> str:
@@ -67,6 +68,8 @@ def _heading(view: View) -> Iterator[str]:
     starter = inline_code(order.writer) if order.writer else f"the {order.trigger} trigger"
     base = f"{inline_code(order.branch)} at {pipeline.tested.base[:10]}"
     yield f"{order.head[:10]} merged into {base}, started by {starter}."
+    if view.page:
+        yield f"[Logs, timeline and every test]({view.page})"
     if pipeline.stopped:
         yield f"It was stopped, and cannot pass the gate: {inline_code(pipeline.stopped)}."
     elif view.plan.partial or view.plan.simulated:

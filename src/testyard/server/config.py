@@ -122,7 +122,9 @@ def _repository(table: Table, folder: Path) -> Repository:
     return structs.replace(found, app_key_file=key_file)
 
 
-def _check_repositories(repositories: list[Repository], jobs: Jobs, dashboard: Dashboard | None, source: Source) -> None:
+def _check_repositories(
+    repositories: list[Repository], jobs: Jobs, dashboard: Dashboard | None, source: Source
+) -> None:
     if not repositories:
         raise UsageError("it names no repository", "Add a [[repository]] table.", source)
     urls = [one.address.clone_url.lower() for one in repositories]

@@ -59,7 +59,9 @@ def _repositories(config: Config, vault: Vault, database: Database) -> list[Serv
     python = require_python(named, config.state) if named else default_python()
     hooks = {one.webhook_secret_env for one in config.repositories}  # no job comes near these
     mask = Mask(value for name, value in vault.values.items() if name not in hooks)
-    site = Site(config.pools, python, _gpus(), mask, config.dashboard.url if config.dashboard else None)
+    site = Site(
+        config.pools, python, _gpus(), mask, config.dashboard.url if config.dashboard else None
+    )
     return [
         Served(
             Forge(one.address, vault.credentials(one)),

@@ -1,5 +1,6 @@
 """An attempt's logs, a page at a time. A request names a log, and never a path."""
 
+import itertools
 import os
 import re
 from pathlib import Path
@@ -50,6 +51,7 @@ class Output(Struct, frozen=True):
 
     log: Log
     span: LogSpan
+    try_number: int  # among those that printed to this log
     is_leading: bool
 
     @property
@@ -67,6 +69,7 @@ class Output(Struct, frozen=True):
 
 
 class Window(Struct, frozen=True):
+    offset: int  # as asked for, and `start` is that of the next line
     start: int
     end: int
     parts: tuple[str, str, str]  # before, within and after the marked bytes
@@ -88,8 +91,9 @@ def logs_of(attempt: Attempt) -> list[Log]:
 
 def outputs_of(result: Result, logs: list[Log]) -> list[Output]:
     by_path, leading = {str(log.path): log for log in logs}, result.leading_output
+    tries = {path: itertools.count(1) for path in by_path}
     spans = (span for span in result.output if span.path in by_path)
-    return [Output(by_path[span.path], span, span == leading) for span in spans]
+    return [Output(by_path[s.path], s, next(tries[s.path]), s == leading) for s in spans]
 
 
 def window(log: Log, offset: int | None, marked: tuple[int, int]) -> Window:
@@ -102,7 +106,7 @@ def window(log: Log, offset: int | None, marked: tuple[int, int]) -> Window:
     before, within, after = (
         part.decode(errors="replace") for part in (data[:first], data[first:last], data[last:])
     )
-    return Window(start, end, (before, within, after))
+    return Window(at, start, end, (before, within, after))
 
 
 def _line_start(file: BinaryIO, offset: int, size: int) -> int:

@@ -1,10 +1,10 @@
 """`/metrics`. Each figure is read from the store, so none is lost in a restart."""
 
+import time
+
 from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, generate_latest
 from prometheus_client.exposition import CONTENT_TYPE_LATEST
 from starlette.responses import Response
-
-import time
 
 from testyard.engine.nodes import avoided_nodes
 from testyard.model.results import Verdict
@@ -36,7 +36,8 @@ def metrics(visit: Visit) -> Response:
         held.labels(pool.name).set(pool.gpus_held)
         used.labels(pool.name).set(pool.gpu_seconds)
         queued.labels(pool.name).set(pool.queued)
-    gauge("avoided_nodes", "Nodes avoided for their faults.").set(len(avoided_nodes(Runs(database))))
+    avoided = avoided_nodes(Runs(database))
+    gauge("avoided_nodes", "Nodes that are avoided for their faults.").set(len(avoided))
     ended = gauge("last_day_runs", "The last day's runs that have ended.", "repository", "verdict")
     waiting = gauge("backlog", "What the bot has stored and not yet done.", "kind")
     repositories = visit.repositories

@@ -12,6 +12,7 @@ from typing import Any
 import pytest
 
 from ..events import MAX_TEXT, Ending, Failing, Finished, Started, Writer, clip
+from ..metrics import metrics_of
 from ..output import marker
 from ..task import STOP, Task
 from .fixtures import FixtureClock
@@ -78,6 +79,8 @@ class Reporter:
         self._has_leaked = self._leaks.end() or self._has_leaked
         # A class's or a module's fixture may own the process, and later tests may need it.
         restart = self._try.spoilt or (self._has_leaked and not self._clock.narrow)
+        for event in metrics_of(test, item.user_properties):
+            self._events.write(event)
         self._events.write(self._result(seconds, fixtures, restart))
         if item is not item.session.items[-1] and (restart or not self._may_go_on()):
             item.session.shouldstop = "testyard continues in a fresh process"

@@ -71,11 +71,12 @@ def grid(visit: Visit) -> Page:
 
 
 def _cells(runs: list[RunRow], stages: dict[int, list[StageResult]]) -> dict[str, Cell]:
-    """The latest word on each stage. A pass neither hides a failure, nor stands for more than ran."""
+    """The latest word on each stage. A pass hides no failure, and stands only for what ran."""
     cells: dict[str, Cell] = {}
     for run in reversed(runs):
         for one in stages[run.id]:
-            state = "partial" if one.verdict is Verdict.PASSED and run.scope != "full" else one.verdict
+            is_partial = one.verdict is Verdict.PASSED and run.scope != "full"
+            state = "partial" if is_partial else one.verdict
             known = cells.get(one.stage)
             if known and state in ("partial", "incomplete") and known.state != "incomplete":
                 continue
