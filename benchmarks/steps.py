@@ -17,7 +17,6 @@ import ruptures
 from otava.analysis import compute_change_points
 
 from testyard.investigate.statistics import steps
-from testyard.investigate.statistics.scale import noise
 
 GRID = {
     "LEAST_STEP": (0.11, 0.125, 0.14),
@@ -36,13 +35,21 @@ def ours_singly(series):
     return [[step.index for step in steps.find_steps(values)] for values in series]
 
 
-def with_ruptures(series):
-    """Its compiled PELT on log values, which is its quickest, with our floor on the noise."""
-    found = []
+def scaled_logs(series):
     for points in map(np.log, series):
-        search = ruptures.KernelCPD(kernel="linear", min_size=7).fit(points)
-        found.append(search.predict(pen=30 * max(noise(points), steps.LEAST_NOISE) ** 2)[:-1])
-    return found
+        yield points / max(np.median(np.abs(np.diff(points))), steps.LEAST_NOISE)
+
+
+def with_ruptures_l1(series):
+    """Its best: PELT on absolute distances."""
+    search = ruptures.Pelt(model="l1", min_size=7, jump=1)
+    return [search.fit(points).predict(pen=15)[:-1] for points in scaled_logs(series)]
+
+
+def with_ruptures_compiled(series):
+    """Its quickest: PELT on squares, in C."""
+    search = ruptures.KernelCPD(kernel="linear", min_size=7)
+    return [search.fit(points).predict(pen=80)[:-1] for points in scaled_logs(series)]
 
 
 def with_otava(series):
@@ -132,9 +139,9 @@ def main():
             counts[one["id"].split("@")[0]].update(scoring["count"](one, indexes, 5, False))
         return counts
 
-    for detector in (ours, ours_singly, with_ruptures, with_otava):
+    for detector in (ours, ours_singly, with_ruptures_compiled, with_ruptures_l1, with_otava):
         seconds = []
-        for _ in range(3):
+        while len(seconds) < 10 and sum(seconds) < 2:
             started = time.process_time()
             found = detector(values)
             seconds.append(time.process_time() - started)

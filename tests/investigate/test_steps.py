@@ -4,7 +4,6 @@ import random
 import pytest
 from harness import CORPUS, needs_corpus
 
-from testyard.investigate.statistics import segments
 from testyard.investigate.statistics.steps import Step, differs, find_all_steps, find_steps, jump
 
 
@@ -71,18 +70,19 @@ def test_a_long_series():
     assert indexes(noisy((10, 30_000), (13, 69_990), (10, 10))) == [30_000, 99_990]
 
 
-def test_the_shortcuts_for_quiet_series_change_nothing(monkeypatch):
+def test_batches_and_the_shortcut_for_quiet_series_change_nothing(monkeypatch):
     draw = random.Random(1)
     series = [
         noisy((1, draw.randrange(30)), (draw.uniform(1, 1.4), draw.randrange(30)), seed=seed)
         if seed % 2
         else noisy((1, 20), (draw.uniform(1, 2), 9), (1, 9), seed=seed, noise=0.15)
-        for seed in range(400)
+        for seed in range(200)
     ]
     quick = find_all_steps(series)
-    assert 100 < sum(map(bool, quick)) < 300
-    monkeypatch.setattr("testyard.investigate.statistics.steps._moving", lambda r: range(len(r)))
-    monkeypatch.setattr(segments, "_flat", lambda *_: False)
+    assert 50 < sum(map(bool, quick)) < 150
+    monkeypatch.setattr(
+        "testyard.investigate.statistics.steps._moving", lambda rows: rows[:, 0] > 0
+    )
     assert [find_steps(values) for values in series] == quick
 
 

@@ -1,13 +1,14 @@
 """A bisection's evidence, read through a model of its noise."""
 
 from functools import cached_property
+from statistics import median
 
 import numpy as np
 from numpy.typing import NDArray
 
 from testyard.investigate.statistics.beliefs import Belief, Failures, Model, Values, believe
 from testyard.investigate.statistics.evidence import Evidence, Measure, Symptom, Trial
-from testyard.investigate.statistics.scale import Floats, logs, middle, noise
+from testyard.investigate.statistics.scale import Floats, logs, noises
 
 _OLD_AT_AN_END, _OLD_WITHIN = 20, 100  # the most values of history that are read
 _TRUST_IN_HISTORY = 0.8  # it may be from another environment, so every commit keeps a chance
@@ -61,10 +62,10 @@ class Reading:
         taken = bad | self._of(Trial(suspect, reverted=True))
         heights = self._heights[taken]
         model = self._model(heights, self._step_at(suspect))
-        noises = model.noises
+        kinds = model.noises
         if self._measured.any():
-            noises = 0.9 * self.search.noises + 0.1 * noises
-        return believe(model, bad[taken].astype(np.float64), heights, _PAIR, noises)
+            kinds = 0.9 * self.search.noises + 0.1 * kinds
+        return believe(model, bad[taken].astype(np.float64), heights, _PAIR, kinds)
 
     def share_explained(self, suspect: int) -> float:
         """The part of the difference between the ends that the revert undoes, or else 1."""
@@ -91,7 +92,8 @@ class Reading:
 
     @cached_property
     def _old_noise(self) -> float | None:
-        return float(noise(self._old)) if len(self._old) >= 5 else None
+        count = len(self._old)
+        return float(noises(self._old[None], np.array([count]))[0]) if count >= 5 else None
 
     def _model(self, heights: Floats, step: float | None = None) -> Model:
         if self._failure:
@@ -105,7 +107,7 @@ class Reading:
     def _typical(self, values: Floats) -> float | None:
         if not len(values):
             return None
-        return float(values.mean() if self._failure else middle(values))
+        return float(values.mean() if self._failure else median(values.tolist()))
 
 
 def _old_values(evidence: Evidence) -> tuple[Floats, Floats]:

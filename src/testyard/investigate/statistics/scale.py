@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
 
 # The median distance between two draws of a standard normal distribution.
 _MEDIAN_DISTANCE = 0.954
@@ -23,12 +24,10 @@ def logs(values: ArrayLike) -> Floats:
         return np.asarray(np.sign(found) * np.logaddexp(0, np.log(np.abs(found)) - bend))
 
 
-def middle(rows: Floats) -> Floats:
-    """The median along the last axis. On short rows `np.median` takes ten times as long."""
-    ordered, count = np.sort(rows), rows.shape[-1]
-    return ordered[..., (count - 1) // 2] / 2 + ordered[..., count // 2] / 2
-
-
-def noise(rows: Floats) -> Floats:
-    """The standard deviation along the last axis, from neighbours, so that steps do not count."""
-    return middle(np.abs(np.diff(rows))) / _MEDIAN_DISTANCE
+def noises(rows: Floats, lengths: Integers) -> Floats:
+    """Each row's standard deviation, from neighbours, so that a step does not count."""
+    distances, counts = np.abs(np.diff(rows)), lengths - 1
+    distances[np.arange(distances.shape[1]) >= counts[:, None]] = np.inf
+    distances.sort()
+    middle = np.take_along_axis(distances, np.stack([(counts - 1) // 2, counts // 2], axis=1), 1)
+    return np.asarray(middle.mean(axis=1) / _MEDIAN_DISTANCE)

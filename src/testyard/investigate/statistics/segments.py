@@ -1,50 +1,58 @@
-"""The cheapest way to cut a series into flat pieces, where an outlier costs little."""
+"""The cheapest way to cut series into flat pieces, where an outlier costs little.
+
+This is Viterbi's algorithm over a grid of levels, so its time is linear in the length. All series
+take each step together, in whole numbers.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from testyard.investigate.statistics.scale import Floats
+from testyard.investigate.statistics.scale import Floats, Integers
 
-_LEVELS = 512
-_ROWS = 2048  # whose costs are held at once
-
-
-def segments(points: Floats, penalty: float) -> list[int]:
-    """The pieces' edges, from 0 to the length. The points' noise is 1, and a cut costs `penalty`.
-
-    This is Viterbi's algorithm over a grid of levels, so its time is linear in the length.
-    """
-    levels = np.unique(np.round(points * 2)) / 2
-    levels = levels[:: len(levels) // _LEVELS + 1]
-    # By level: the cost of the best path that ends on it, and where its last piece starts.
-    totals, starts = np.zeros(len(levels)), np.zeros(len(levels), dtype=int)
-    last_starts = []
-    for first in range(0, len(points), _ROWS):
-        costs = _costs(points[first : first + _ROWS, None] - levels)
-        if len(costs) == len(points) and _flat(costs, penalty):
-            return [0, len(points)]
-        for following, cost in enumerate(costs, first + 1):
-            totals += cost
-            best = totals.argmin()
-            last_starts.append(starts[best])
-            anew = totals[best] + penalty
-            starts[totals > anew] = following
-            np.minimum(totals, anew, out=totals)
-    edges = [len(points)]
-    while edges[-1]:
-        edges.append(int(last_starts[edges[-1] - 1]))
-    return edges[::-1]
+_TICKS = 16  # to one unit of noise
+_MOST_LEVELS = 512
+# A path is one number: its cost, and below that where its last piece starts. A minimum picks both.
+_START_BITS = 26
+_START = (1 << _START_BITS) - 1
 
 
-def _costs(distances: Floats) -> Floats:
-    """Squares, all but capped beyond a distance of two."""
-    squares = distances**2
-    return np.asarray(np.minimum(squares, 3 + np.log1p(squares) / 2))
+def _packed(costs: Floats) -> Integers:
+    return np.rint(costs * 64).astype(np.int64) << _START_BITS
 
 
-def _flat(costs: Floats, penalty: float) -> bool:
-    """A quick proof that one piece is best: no other would pay for its half of each cut."""
-    sums = costs.cumsum(axis=0)
-    gains = sums[:, sums[-1].argmin(), None] - sums
-    at_an_end = max(gains.max(), (gains[-1] - gains).max())
-    within = (gains - np.minimum.accumulate(gains)).max()
-    return bool(at_an_end <= penalty / 2 and within <= penalty)
+# By distance in ticks: its square, all but capped beyond two units.
+_SQUARES = (np.arange(512 * _TICKS) / _TICKS) ** 2
+_COSTS = _packed(np.minimum(_SQUARES, 3 + np.log1p(_SQUARES) / 2))
+
+
+def segments(points: Floats, lengths: Sequence[int], penalty: float) -> list[list[int]]:
+    """Each row's edges, from 0 to its length. Its noise is 1, and a cut costs `penalty`."""
+    ticks = np.rint(points * _TICKS).astype(np.int64)
+    levels, counts = _levels(ticks)
+    firsts, cut = counts.cumsum() - counts, int(_packed(np.array(penalty)))
+    paths = np.zeros_like(levels)  # the best that ends on each level
+    best = np.empty(ticks.shape[::-1], dtype=np.int64)
+    for at, column in enumerate(ticks.T):
+        paths += _COSTS.take(np.abs(column.repeat(counts) - levels), mode="clip")
+        np.minimum.reduceat(paths, firsts, out=best[at])
+        anew = (best[at] & ~_START) + (cut + at + 1)
+        np.minimum(paths, anew.repeat(counts), out=paths)
+    found = []
+    for row, length in enumerate(lengths):
+        edges = [length]
+        while edges[-1]:
+            edges.append(best.item(edges[-1] - 1, row) & _START)
+        found.append(edges[::-1])
+    return found
+
+
+def _levels(ticks: Integers) -> tuple[Integers, Integers]:
+    """The levels near each row's points, half a unit apart, row after row, and their counts."""
+    spacing = _TICKS // 2
+    near = np.sort((ticks + spacing // 2) // spacing * spacing)
+    kept = np.ones(near.shape, dtype=bool)
+    kept[:, 1:] = near[:, 1:] != near[:, :-1]
+    if (strides := kept.sum(axis=1, keepdims=True) // _MOST_LEVELS + 1).max() > 1:
+        kept &= kept.cumsum(axis=1) % strides == 0
+    return near[kept], kept.sum(axis=1)
