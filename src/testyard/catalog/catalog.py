@@ -21,7 +21,7 @@ from testyard.catalog.toml import Document, key_types
 from testyard.catalog.triggers import read_triggers
 from testyard.model.entry import Entry
 from testyard.model.errors import Source, UsageError, suggest
-from testyard.model.stage import Checkout, FoundGpus, Pool, Stage, platform_names
+from testyard.model.stage import Checkout, FoundGpus, Pool, Stage, is_on_platform
 
 CONFIG = "testyard.toml"
 _DEFAULT_DURATIONS = ".test_durations"
@@ -199,11 +199,7 @@ class Catalog:
 
     def applies(self, entry: Entry, stage: Stage) -> bool:
         """Whether a line's `full:` scope takes in the stage."""
-        if entry.platform is None:
-            return True
-        pool = self.pool(stage)
-        sm = f"sm{pool.compute_capability.replace('.', '')}" if pool.compute_capability else None
-        return entry.platform == sm or entry.platform in platform_names(stage, pool)
+        return is_on_platform(entry.platform, stage, self.pool(stage))
 
     def waiver_lines(self, stage: Stage) -> list[Entry | UsageError]:
         """Each line of the stage's file of waivers, or what is wrong with it."""

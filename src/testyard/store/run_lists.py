@@ -80,11 +80,13 @@ def of_branch(
     return _rows(connection, limit, before, *where)
 
 
-def of_waived_tests(connection: Connection, repository: str, since: int) -> list[int]:
-    """The ended runs with `--waived`, latest first. A pull request's say nothing of a branch."""
-    query = select(runs.c.id).filter_by(repository=repository, scope="waived")
-    query = query.where(runs.c.id > since, runs.c.purpose.not_in(_OF_NO_BRANCH))
-    return list(connection.scalars(query.where(runs.c.seconds >= 0).order_by(runs.c.id.desc())))
+def of_waived_tests(
+    connection: Connection, repository: str, branch: str | None, limit: int
+) -> list[int]:
+    """The branch's latest runs with `--waived`."""
+    query = select(runs.c.id).filter_by(repository=repository, branch=branch, scope="waived")
+    query = query.where(runs.c.purpose.not_in(_OF_NO_BRANCH)).order_by(runs.c.id.desc())
+    return list(connection.scalars(query.limit(limit)))
 
 
 def unended(connection: Connection, limit: int) -> list[RunRow]:

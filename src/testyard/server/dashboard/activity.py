@@ -56,8 +56,8 @@ def activity(board: Board) -> Activity:
 
     with board.database.read() as connection:
         rows = run_lists.unended(connection, _MOST_RUNS)
-        for name, *sums in run_lists.use_of_pools(connection, time.time() - DAY):
-            pool(name).gpu_seconds, pool(name).queued, pool(name).shards = sums
+        for name, used, queued, shards in run_lists.use_of_pools(connection, time.time() - DAY):
+            pool(name).gpu_seconds, pool(name).queued, pool(name).shards = used, queued, shards
     running = [row for row in rows if state_of(row) == "running"]
     for row in reversed(running):
         latest = {one.shard: one for one in Runs(board.database).attempts(row.id)}

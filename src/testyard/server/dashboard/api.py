@@ -9,6 +9,8 @@ from testyard.engine.driver import report_of
 from testyard.model.run import Run
 from testyard.report.as_json import document, listed_run, plan_fields, report_fields
 from testyard.server.dashboard.pages import audit
+from testyard.report.costs import costs_fields
+from testyard.server.dashboard.pages.costs import costs_of
 from testyard.server.dashboard.pages.runs import matching
 from testyard.server.dashboard.visit import Visit, missing
 from testyard.store import run_lists
@@ -38,6 +40,10 @@ def run(visit: Visit) -> Response:
 
 def plan(visit: Visit) -> Response:
     return answer(**plan_fields(_run(visit).plan))
+
+
+def costs(visit: Visit) -> Response:
+    return answer(**costs_fields(costs_of(visit)))
 
 
 def audit_log(visit: Visit) -> Response:

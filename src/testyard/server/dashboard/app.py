@@ -11,7 +11,7 @@ from testyard.model.errors import UsageError
 from testyard.server.dashboard import api, prometheus
 from testyard.server.dashboard.access import Access
 from testyard.server.dashboard.board import Board
-from testyard.server.dashboard.pages import audit, commits, files, pools, run, runs
+from testyard.server.dashboard.pages import audit, benchmarks, commits, costs, files, pools, run, runs, slowdowns, tests, waivers
 from testyard.server.dashboard.rendering import STATIC, templates
 from testyard.server.dashboard.visit import Page, Visit, missing
 from testyard.store.database import StoreError
@@ -44,11 +44,21 @@ VIEWS: dict[str, View] = {
     "/runs/{number}/log": files.log,
     "/runs/{number}/log/raw": files.raw_log,
     "/runs/{number}/artifact": files.artifact,
+    "/tests": tests.search,
+    "/test": tests.history,
+    "/slowdowns": slowdowns.listing,
+    "/slowdowns/{number}": slowdowns.slowdown,
+    "/bisections/{number}": slowdowns.bisection,
+    "/benchmarks": benchmarks.listing,
+    "/costs": costs.rankings,
+    "/costs.csv": costs.as_csv,
+    "/waivers": waivers.listing,
     "/pools": pools.pools,
     "/audit": audit.log,
     "/api/runs": api.runs,
     "/api/runs/{number}": api.run,
     "/api/runs/{number}/plan": api.plan,
+    "/api/costs": api.costs,
     "/api/audit": api.audit_log,
     "/metrics": prometheus.metrics,
     "/static/style.css": _static("style.css", "text/css"),

@@ -65,7 +65,7 @@ templates.filters |= {
     "duration": duration,
     "gpu_time": gpu_time,
     "number": "{:,}".format,
-    "percent": "{:.0%}".format,
+    "percent": lambda share: f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}",
     "quantity": quantity,
     "ratio": ratio,
     "size": format_size,

@@ -104,7 +104,7 @@ class RunView:
 
     def reproduce(self, result: Result) -> str | None:
         stage = self.planned.get(result.stage)
-        return stage and reproduce(self.board.run(self.id).plan, stage, result, Path())
+        return reproduce(self.board.run(self.id).plan, stage, result, Path()) if stage else None
 
     def remarks(self) -> list[Remark]:
         """The gravest first. That a stage has not finished is no news while the run goes on."""

@@ -9,9 +9,9 @@ from msgspec import Struct
 
 from testyard.model.run import Attempt, AttemptState
 from testyard.model.units import format_duration
+from testyard.server.dashboard.charts import round_step, tick
 from testyard.server.dashboard.run_view import RunView
 
-_TICKS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600)
 _MOST_TICKS = 5
 
 
@@ -86,10 +86,9 @@ def timeline(view: RunView, failed_shards: set[str]) -> Timeline | None:
         PoolLanes(name, own, *_held([(place(at), by) for at, by in sorted(changes[name].items())]))
         for name, own in lanes.items()
     ]
-    step = next((one for one in _TICKS if length / one <= _MOST_TICKS), length / _MOST_TICKS)
+    step = round_step(length / _MOST_TICKS, "s")
     moments = [step * number for number in range(int(0.95 * length / step) + 1)]
-    labels = [format_duration(one).replace(".0s", "s") for one in moments]
-    return Timeline(pools, [(place(start + at), s) for at, s in zip(moments, labels, strict=True)])
+    return Timeline(pools, [(place(start + at), tick(at, "s")) for at in moments])
 
 
 def _span(view: RunView, attempt: Attempt) -> _Span | None:

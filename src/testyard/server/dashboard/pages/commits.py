@@ -99,6 +99,6 @@ def _breakages(rows: list[Row], stages: list[str]) -> list[Breakage]:
             elif cell.state == "failed" and not bad:
                 bad, cell.is_start = row, good is not None
         if bad:
-            key = bad.commit, good and good.commit
+            key = bad.commit, good.commit if good else None
             lasting.setdefault(key, Breakage([], bad, good)).stages.append(stage)
     return list(lasting.values())

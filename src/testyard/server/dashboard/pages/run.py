@@ -1,6 +1,5 @@
 """A run: why it is red, where its time went, and what became of each test."""
 
-from collections import defaultdict
 from typing import Any
 
 from msgspec import Struct, structs
@@ -39,13 +38,13 @@ class Case(Struct, frozen=True):
             return found.address
         written = (log for log in self.logs if log.size)
         last = max(written, key=lambda log: log.attempt.number, default=None)
-        return last and last.address
+        return last.address if last else None
 
 
 class _Cases:
     def __init__(self, view: RunView) -> None:
         self._view = view
-        self._logs: dict[str, list[Log]] = defaultdict(list)
+        self._logs: dict[str, list[Log]] = {}
 
     def of(self, result: Result, label: str = "") -> Case:
         if result.shard not in self._logs:

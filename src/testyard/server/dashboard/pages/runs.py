@@ -1,5 +1,6 @@
 """The list of runs."""
 
+from testyard.server.dashboard.clones import Commit
 from testyard.server.dashboard.run_view import state_of
 from testyard.server.dashboard.visit import Page, Visit
 from testyard.store import run_lists
@@ -21,7 +22,7 @@ def listing(visit: Visit) -> Page:
     rows, older = matching(visit)
     with visit.board.database.read() as connection:
         stages = run_lists.stages_of(connection, [row.id for row in rows])
-    commits = {}
+    commits: dict[str, Commit] = {}
     for name in {row.provenance.repository for row in rows}:
         heads = (row.head for row in rows if row.provenance.repository == name)
         commits |= visit.board.clone(name).commits(heads)

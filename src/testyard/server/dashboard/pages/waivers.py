@@ -1,0 +1,102 @@
+"""The waivers by age, and what the latest runs with `--waived` made of their tests."""
+
+import math
+from collections import defaultdict
+from datetime import UTC, datetime
+
+from msgspec import Struct
+
+from testyard.catalog.lines import parse_lines
+from testyard.model.entry import Entry
+from testyard.model.errors import UsageError
+from testyard.model.plan import StagePlan
+from testyard.model.results import Outcome, Result
+from testyard.model.stage import is_on_platform
+from testyard.planning.waivers import key_of
+from testyard.server.dashboard.plots import RAN
+from testyard.server.dashboard.visit import Page, Visit
+from testyard.store import result_pages, run_lists
+from testyard.store.result_pages import Wanted
+from testyard.worker.ids import nodes_of
+
+_WAIVERS_A_PAGE = 100
+_RUNS_FOR_FILES = 3
+_WAIVED_RUNS_READ = 3
+_RESULTS_READ = 10_000
+
+
+class Trial(Struct, frozen=True):
+    run: int
+    stage: StagePlan
+    result: Result
+
+
+class Waiver(Struct, frozen=True):
+    line: Entry
+    since: float | None  # when its line was last changed
+    trials: list[Trial]  # the worst first
+
+    @property
+    def passes(self) -> bool:
+        return bool(self.trials) and self.trials[0].result.outcome is Outcome.PASSED
+
+
+def listing(visit: Visit) -> Page:
+    board, repository, branch = visit.board, visit.repository, visit.branch
+    with board.database.read() as connection:
+        rows = run_lists.of_branch(connection, repository, branch, _RUNS_FOR_FILES, None)
+    files = {one.stage.waivers for row in rows for one in board.run(row.id).plan.stages}
+    trials, waivers, problems = _trials(visit), [], []
+    for path in sorted(filter(None, files)):
+        try:
+            found = board.clone(repository).dated_file(path, rows[0].provenance.commit)
+        except UsageError as error:
+            problems.append(str(error))
+            continue
+        if found is None:
+            problems.append(f"{path} cannot be read from here.")
+        text, times = found or ("", [])
+        for line in parse_lines(text.removeprefix("\ufeff"), path):
+            if isinstance(line, UsageError):
+                problems.append(str(line))
+            elif (line.skip, line.xfail, line.unstable) != (None, None, None):
+                since = times[line.source.line - 1] if line.source.line <= len(times) else None
+                waivers.append(Waiver(line, since, _own(line, trials.get(key_of(line), []))))
+    waivers.sort(key=lambda one: (not one.passes, one.since or math.inf))
+    values = {
+        "waivers": waivers[(visit.params.page - 1) * _WAIVERS_A_PAGE :][:_WAIVERS_A_PAGE],
+        "total": len(waivers),
+        "size": _WAIVERS_A_PAGE,
+        "passing": sum(one.passes for one in waivers),
+        "untried": sum(not one.trials for one in waivers if one.line.skip is not None),
+        "oldest": min((one.since for one in waivers if one.since), default=None),
+        "problems": problems,
+        "today": datetime.now(UTC).date(),
+    }
+    return Page("waivers.html", values)
+
+
+def _trials(visit: Visit) -> dict[str, list[Trial]]:
+    """Each test's latest result on each stage, under every id that a waiver could name it by."""
+    board, span = visit.board, (visit.repository, visit.branch)
+    with board.database.read() as connection:
+        results = {
+            run: result_pages.page(connection, board.database.home, run, Wanted(), 0, _RESULTS_READ)
+            for run in run_lists.of_waived_tests(connection, *span, _WAIVED_RUNS_READ)
+        }
+    latest = {}
+    for run in sorted(results):
+        stages = {stage.name: stage for stage in board.run(run).plan.stages}
+        for one in results[run]:
+            if one.outcome in RAN or (one.stage, one.id) not in latest:
+                latest[one.stage, one.id] = Trial(run, stages[one.stage], one)
+    found = defaultdict(list)
+    for trial in latest.values():
+        for node in nodes_of(trial.result.id):
+            found[node].append(trial)
+    return found
+
+
+def _own(line: Entry, trials: list[Trial]) -> list[Trial]:
+    own = [one for one in trials if is_on_platform(line.platform, one.stage.stage, one.stage.pool)]
+    return sorted(own, key=lambda t: (t.result.outcome == "passed", not t.result.outcome.is_failure))

@@ -1,0 +1,147 @@
+"""The latest points of one test, metric, fixture or stage on a branch, for a chart."""
+
+from collections.abc import Collection
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from sqlalchemy import ColumnElement, Connection, Table, exists, func, literal, select
+
+from testyard.model.metric import Direction
+from testyard.model.results import Outcome
+from testyard.store.run_lists import OF_A_BRANCH
+from testyard.store.schema import fixture_results, metrics, results, runs, stage_results, tests
+
+POINTS = 80
+_RUNS_FOR_METRICS = 40
+
+
+class Span(Struct, frozen=True):
+    """The runs that points are taken from."""
+
+    repository: str
+    branch: str | None
+    before: int | None = None
+
+    @property
+    def where(self) -> ColumnElement[bool]:
+        ours = (runs.c.repository == self.repository) & (runs.c.branch == self.branch)
+        return ours & OF_A_BRANCH & (runs.c.id < (self.before or 2**31 - 1))
+
+
+class Point(Struct, frozen=True, gc=False):
+    run: int
+    commit: str | None
+    is_edited: bool
+    created: float
+    hardware: str
+    value: float
+    outcome: Outcome = Outcome.PASSED
+    reason: str = ""
+    gpu_memory: int | None = None
+
+
+class MetricKey(Struct, frozen=True):
+    name: str
+    unit: str
+    better: Direction | None
+
+
+class _Details(Struct):
+    reason: str = ""
+    gpu_memory: int | None = None
+
+
+def stages_of_test(connection: Connection, repository: str, test: str) -> dict[str, int]:
+    """With the number that the test has in each."""
+    rows = connection.execute(select(tests).filter_by(name=test))
+    return dict(sorted((row.stage, row.id) for row in rows if row.repository == repository))
+
+
+def names_like(connection: Connection, repository: str, text: str, limit: int) -> list[str]:
+    query = select(tests.c.name).filter_by(repository=repository)
+    query = query.where(tests.c.name.icontains(text, autoescape=True))
+    return sorted(connection.scalars(query.distinct().limit(limit)))
+
+
+def of_test(
+    connection: Connection, span: Span, stage: str, test: int, limit: int = POINTS
+) -> list[Point]:
+    columns = (results.c.seconds, results.c.outcome, results.c.details)
+    points = []
+    for *fields, outcome, text in _latest(
+        connection, span, stage, results, columns, results.c.test == test, limit
+    ):
+        details = msgspec.json.decode(text or "{}", type=_Details)
+        run, commit, is_edited, created, hardware, seconds = fields
+        rest = (Outcome(outcome), details.reason, details.gpu_memory)
+        points.append(Point(run, commit, is_edited, created, hardware, seconds, *rest))
+    return points
+
+
+def of_metric(
+    connection: Connection, span: Span, stage: str, test: int, key: MetricKey, limit: int = POINTS
+) -> list[Point]:
+    same = (metrics.c.test == test) & (metrics.c.name == key.name) & (metrics.c.unit == key.unit)
+    rows = _latest(connection, span, stage, metrics, (metrics.c.value,), same, limit)
+    return [Point(*row) for row in rows]
+
+
+def of_fixture(connection: Connection, span: Span, stage: str, name: str) -> list[Point]:
+    own = fixture_results.c
+    same, each = (own.stage == stage) & (own.name == name), own.seconds / own.setups
+    return [Point(*r) for r in _latest(connection, span, stage, fixture_results, (each,), same)]
+
+
+def of_stage(connection: Connection, span: Span, stage: str) -> list[Point]:
+    own = stage_results.c
+    whole = (own.stage == stage) & own.is_whole
+    rows = _latest(connection, span, stage, stage_results, (own.seconds,), whole)
+    return [Point(*row) for row in rows]
+
+
+def _latest(
+    connection: Connection,
+    span: Span,
+    stage: str,
+    table: Table,
+    columns: tuple[ColumnElement[Any], ...],
+    where: ColumnElement[bool],
+    limit: int = POINTS,
+) -> list[Any]:
+    """Latest first."""
+    summary = stage_results.alias()
+    hardware = select(summary.c.hardware).where(summary.c.run == runs.c.id, summary.c.stage == stage)
+    origin = (runs.c.id, runs.c.commit, runs.c.edited, runs.c.created)
+    query = select(*origin, func.coalesce(hardware.scalar_subquery(), literal("")), *columns)
+    query = query.select_from(table.join(runs)).where(where, span.where)
+    return list(connection.execute(query.order_by(table.c.run.desc()).limit(limit)))
+
+
+def metrics_of(connection: Connection, test: int, among: Collection[int]) -> list[MetricKey]:
+    """As the latest of these runs has each."""
+    query = select(metrics).filter_by(test=test).where(metrics.c.run.in_(among))
+    rows = connection.execute(query.order_by(metrics.c.run))
+    return list({row.name: MetricKey(row.name, row.unit, row.better) for row in rows}.values())
+
+
+def runs_with_metrics(connection: Connection, span: Span) -> list[int]:
+    """The latest ones."""
+    if connection.scalar(select(metrics.c.run).limit(1)) is None:
+        return []
+    query = select(runs.c.id).where(span.where, exists().where(metrics.c.run == runs.c.id))
+    return list(connection.scalars(query.order_by(runs.c.id.desc()).limit(_RUNS_FOR_METRICS)))
+
+
+def tests_with_metrics(connection: Connection, among: Collection[int]) -> list[tuple[str, str, int]]:
+    """Each one's name, stage and number, in that order."""
+    measured = tests.c.id.in_(select(metrics.c.test).where(metrics.c.run.in_(among)))
+    query = select(tests.c.name, tests.c.stage, tests.c.id).where(measured)
+    return sorted((name, stage, number) for name, stage, number in connection.execute(query))
+
+
+def run_after(connection: Connection, span: Span, commit: str, later: int) -> int | None:
+    """The run that came `later` runs after the commit's first, if there have been so many."""
+    first = connection.scalar(select(func.min(runs.c.id)).filter_by(commit=commit))
+    query = select(runs.c.id).where(span.where, runs.c.id > (first or 2**31 - 1))
+    return connection.scalar(query.order_by(runs.c.id).offset(later).limit(1))
