@@ -5,7 +5,7 @@ WORKERS ?= $(shell echo $$(($$(nproc) + 2)))
 READY := .venv/ready
 BENCH := benchmarks/.work/env
 
-.PHONY: demo test lint format pins bench
+.PHONY: soak demo test lint format pins bench
 
 demo: $(READY)
 	PATH="$(BIN):$$PATH" VIRTUAL_ENV="$(CURDIR)/.venv" examples/demo.sh
@@ -27,6 +27,9 @@ bench: $(BENCH)/ready
 	$(BENCH)/bin/python benchmarks/overhead.py
 	"$(BIN)/python" benchmarks/slurm_scale.py
 	"$(BIN)/python" benchmarks/webhooks.py
+
+soak: $(READY)
+	"$(BIN)/python" benchmarks/soak $(ARGS)
 
 pins: $(READY)
 	"$(BIN)/uv" pip compile -q pyproject.toml --group dev --python-version 3.11 --universal \

@@ -1,5 +1,6 @@
 """A real Gitea, shared by the whole test run."""
 
+import contextlib
 import itertools
 import os
 import secrets
@@ -24,30 +25,42 @@ from services.hosted import (
     SeenStatus,
     git,
 )
+from services.loopback import free_port
 
 SCRIPT = Path(__file__).with_name("local-gitea.sh")
 BOT_SCOPES = ("write:repository", "write:issue", "read:user")
 
 
-@pytest.fixture(scope="session")
-def gitea():
+def _script(verb, folder, port=""):
+    env = os.environ | {"GITEA_PORT": port}
+    done = subprocess.run([SCRIPT, verb, folder], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return dict(line.split("=", 1) for line in done.stdout.splitlines())
+
+
+@contextlib.contextmanager
+def running_gitea():
     if not shutil.which(os.environ.get("GITEA_BIN") or "gitea"):
         missing("Gitea")
     # Not pytest's folder: under root Gitea runs as another account, which cannot enter that.
     with tempfile.TemporaryDirectory(prefix="gitea-") as folder:
         try:
-            up = subprocess.run([SCRIPT, "up", folder], capture_output=True, text=True)
-            assert up.returncode == 0, up.stderr
-            said = dict(line.split("=", 1) for line in up.stdout.splitlines())
+            said = _script("up", folder, str(free_port()))
             with httpx.Client(base_url=f"{said['GITEA_URL']}/api/v1", timeout=60) as http:
-                yield Gitea(said["GITEA_URL"], http, said["GITEA_TOKEN"])
+                yield Gitea(folder, said["GITEA_URL"], http, said["GITEA_TOKEN"])
         finally:
-            subprocess.run([SCRIPT, "down", folder], check=True)
+            _script("down", folder)
+
+
+@pytest.fixture(scope="session")
+def gitea():
+    with running_gitea() as site:
+        yield site
 
 
 class Gitea:
-    def __init__(self, url, http, admin_token):
-        self.url, self._http = url, http
+    def __init__(self, folder, url, http, admin_token):
+        self._folder, self.url, self._http = folder, url, http
         self._password = secrets.token_hex(12)
         self._numbers = itertools.count(1)
         self.tokens = {None: admin_token}
@@ -57,6 +70,10 @@ class Gitea:
             secret = {"password": self._password, "must_change_password": False}
             self.call("POST", "/admin/users", account | secret)
             self.tokens[user] = self.new_token(user, BOT_SCOPES if user == BOT else ["all"])
+
+    def script(self, verb):
+        """Take it "down", or bring it "up" again at the same address."""
+        _script(verb, self._folder, self.url.rpartition(":")[2])
 
     def new_token(self, user, scopes):
         body = {"name": f"token-{next(self._numbers)}", "scopes": scopes}
