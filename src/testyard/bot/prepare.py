@@ -17,6 +17,7 @@ from testyard.model.pipeline import Phase, Pipeline
 from testyard.report.pipeline_comment import refusal_comment
 from testyard.store import pipelines
 from testyard.store.database import StoreError
+from testyard.store.disk import full_disk_as_outage, require_room
 
 CHECKOUTS = "checkouts"
 _log = logging.getLogger(__name__)
@@ -26,8 +27,10 @@ class _Overtaken(Exception):
     """The pipeline was stopped while it was being prepared."""
 
 
+@full_disk_as_outage()
 def prepare(served: Served, pipeline: Pipeline) -> None:
     """Safe to repeat, after an error or a crash: nothing is stored before the last step."""
+    require_room(served.database.home)
     with tempfile.TemporaryDirectory(dir=served.database.home / CHECKOUTS) as folder:
         try:
             _prepare(served, pipeline, Workshop(served, pipeline, Path(folder)))
@@ -36,6 +39,7 @@ def prepare(served: Served, pipeline: Pipeline) -> None:
         except StoreError:
             raise
         except UsageError as error:
+            require_room(served.database.home)
             refuse(served, pipeline, str(error).replace(f"{folder}/", ""))
 
 

@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from testyard.catalog.files import read_text
+from testyard.catalog.files import odd_character, read_text
 from testyard.model.errors import Source, UsageError
 
 # TensorRT-LLM runs a broad entry as one outer test, and records it under that test's id.
@@ -16,6 +16,7 @@ def read_durations(path: Path, name: str) -> dict[str, float]:
     try:
         values = json.loads(read_text(path, name))
     except json.JSONDecodeError as error:
+        fix = odd_character(error.doc[error.pos : error.pos + 1]) or fix
         raise UsageError(f"not valid JSON: {error.msg}", fix, Source(name, error.lineno)) from None
     except (RecursionError, ValueError):
         raise UsageError("a value is too large or too deep", fix, Source(name)) from None

@@ -1,11 +1,15 @@
 """Reading the files that users write."""
 
+import io
 import os
+import re
+import unicodedata
 from pathlib import Path
 
 from testyard.model.errors import Source, UsageError
 
 MAX_BYTES = 64 << 20
+MAX_LINES = 2_000_000
 
 
 def shown(path: Path, root: Path) -> str:
@@ -28,15 +32,28 @@ def confine(path: Path, name: str, root: Path) -> None:
 
 def read_text(path: Path, name: str) -> str:
     try:
-        if path.stat().st_size > MAX_BYTES:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)  # a pipe or a device tells no size
+        if len(data) > MAX_BYTES:
             raise UsageError(f"the file is larger than {MAX_BYTES >> 20} MiB", source=Source(name))
-        return path.read_text(encoding="utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         fix = "Save it with the UTF-8 encoding."
         raise UsageError("the file is not UTF-8 text", fix, Source(name, line)) from None
     except OSError as error:
         raise UsageError(f"cannot read it: {error.strerror}", source=Source(name)) from None
+    if text.count("\n") > MAX_LINES:
+        raise UsageError(f"the file has more than {MAX_LINES:,} lines", "Split it.", Source(name))
+    return text
+
+
+def odd_character(line: str) -> str:
+    """A fix for what comes along with pasted text, and looks like what it is not."""
+    found = re.search("[\xa0\u2000-\u200f\u2018-\u201f\u202f\u2060\u3000\ufeff]", line)
+    if not found:
+        return ""
+    return f"It holds a {unicodedata.name(found[0]).lower()} (U+{ord(found[0]):04X}). Retype it."
 
 
 def expand(root: Path, patterns: tuple[str, ...]) -> list[Path]:

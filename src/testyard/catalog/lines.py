@@ -5,6 +5,7 @@ import math
 import posixpath
 import re
 import shlex
+import unicodedata
 from collections.abc import Iterator
 from datetime import date
 from typing import Any
@@ -144,6 +145,9 @@ def _is_bare(word: str) -> bool:
 
 def _normal(test: str) -> str:
     file, separator, rest = test.partition("::")
+    if not rest.isascii():  # as Python does with names, in whichever form their accents were typed
+        names, bracket, parameters = rest.partition("[")
+        rest = unicodedata.normalize("NFC", names) + bracket + parameters
     return posixpath.normpath(file) + separator + rest
 
 

@@ -10,13 +10,12 @@ from msgspec import Struct
 from testyard.catalog.conditions import BOUNDS, Constraint, Range, Term, Wildcard, number
 from testyard.catalog.files import read_text
 from testyard.catalog.lines import parse_line, parse_lines
+from testyard.catalog.yaml_nodes import compose
 from testyard.model.entry import Entry
 from testyard.model.errors import Source, UsageError, suggest
 
-MAX_NODES = 2_000_000  # counted with aliases expanded
 _MAX_MERGES = 32
 _VERSION = "0.0.1"
-_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _MERGE = "tag:yaml.org,2002:merge"
 _NULL = "tag:yaml.org,2002:null"
 
@@ -49,11 +48,10 @@ class _YamlReader:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._visits = 0
         self._errors: list[UsageError] = []
 
     def lists(self, text: str) -> list[TestList]:
-        top = self._compose(text)
+        top = compose(text, self._name)
         lists = []
         for key, (source, node) in self._mapping(top, "a list file").items() if top else ():
             if key != "version":
@@ -63,23 +61,6 @@ class _YamlReader:
             elif self._scalar(node, key) != _VERSION:
                 raise UsageError("unknown version", f"Write version: {_VERSION}.", source)
         return lists
-
-    def _compose(self, text: str) -> yaml.Node | None:
-        try:
-            node: yaml.Node | None = yaml.compose(text, _Loader)
-        except yaml.MarkedYAMLError as error:
-            mark = error.problem_mark or error.context_mark
-            lines = text.split("\n")
-            line = min(mark.line, len(lines) - 1) if mark else 0
-            fix = "Check the indentation, and put patterns such as '*h100*' in quotes."
-            if "\t" in lines[line]:
-                fix = "YAML takes spaces here, not tabs."
-            message = f"not valid YAML: {error.problem}"
-            raise UsageError(message, fix, Source(self._name, line + 1)) from None
-        except yaml.YAMLError as error:
-            message = f"not valid YAML: {str(error).splitlines()[0]}"
-            raise UsageError(message, source=Source(self._name)) from None
-        return node
 
     def _block(self, node: yaml.Node) -> Block:
         keys = self._mapping(node, "a block", ("condition", "tests"))
@@ -129,7 +110,8 @@ class _YamlReader:
             key, source = self._scalar(key_node, "a key"), self._source(key_node)
             if key_node.tag == _MERGE and depth < _MAX_MERGES:
                 for one in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                    merged = self._mapping(one, what, allowed, depth + 1) | merged
+                    for name, found in self._mapping(one, what, allowed, depth + 1).items():
+                        merged.setdefault(name, found)
             elif key in own or key_node.tag == _MERGE:
                 fix = "Join the two: YAML would keep only the last."
                 raise UsageError(f"{key!r} stands twice in {what}", fix, source)
@@ -149,10 +131,6 @@ class _YamlReader:
             return []
         if not isinstance(node, kind):
             raise UsageError(rule, "Check the indentation.", self._source(node))
-        self._visits += len(node.value)
-        if self._visits > MAX_NODES:
-            message = f"the file has more than {MAX_NODES:,} values, counting those of aliases"
-            raise UsageError(message, "Split it.", self._source(node))
         return list(node.value)
 
     def _scalar(self, node: yaml.Node, what: str) -> str:

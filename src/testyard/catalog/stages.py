@@ -16,6 +16,9 @@ from testyard.model.stage import Pool, Stage, Strings
 
 Settings = dict[str, Setting]
 
+MAX_EXTENDS = 100
+MAX_SHARDS = 100_000  # of all stages
+
 _WHAT_TO_RUN = ("tests", "list", "scripts", "command", "dockerfile")
 _COMPANIONS = {
     **dict.fromkeys(("ranks", "bind", "launcher_args"), "launcher"),
@@ -56,17 +59,28 @@ def read_stages(config: Document, defaults: Settings, pools: dict[str, Pool]) ->
         name: table.settings(_TEMPLATE_KEYS, f"[template.{name}]")
         for name, table in config.top.named_tables("template").items()
     }
+    resolved: dict[str, Settings] = {}
     tables = config.top.array("stage") or [Table(config, (), {"name": "tests"})]
     definitions: list[Definition] = []
+    shards = 0
     for table in tables:
         own = table.settings(_STAGE_KEYS, "[[stage]]")
-        own = merge_settings([*_inherited(own, templates, ()), own])
+        own = merge_settings([*_inherited(own, templates, resolved, ()), own])
         is_build = "dockerfile" in own or ("kind" in own and own["kind"].value == "build")
         fitting = {key: defaults[key] for key in defaults if not (is_build and key in _TESTS_ONLY)}
         settings = merge_settings([fitting, own])
-        definitions += _expand(settings, table.source, pools)
+        for one in _expand(settings, table.source, pools):
+            definitions.append(one)
+            shards += one.stage.fixed_shards or 1
+            if shards > MAX_SHARDS:
+                message = f"the stages have more than {MAX_SHARDS:,} shards in all"
+                raise UsageError(message, source=table.source)
     _check_names(definitions)
-    definitions = [_resolve_needs(one, definitions) for one in definitions]
+    named: dict[str, list[Stage]] = {}
+    for one in definitions:
+        for name in {one.stage.name, one.settings["name"].value}:
+            named.setdefault(name, []).append(one.stage)
+    definitions = [_resolve_needs(one, named) for one in definitions]
     _check_order(definitions)
     return definitions
 
@@ -75,7 +89,9 @@ def _strings(value: str | Strings) -> Strings:
     return (value,) if isinstance(value, str) else value
 
 
-def _inherited(own: Settings, templates: dict[str, Settings], chain: Strings) -> Iterator[Settings]:
+def _inherited(
+    own: Settings, templates: dict[str, Settings], resolved: dict[str, Settings], chain: Strings
+) -> Iterator[Settings]:
     extends = own.get("extends")
     for name in _strings(extends.value) if extends else ():
         assert extends
@@ -85,9 +101,13 @@ def _inherited(own: Settings, templates: dict[str, Settings], chain: Strings) ->
         if name in chain:
             message = f"templates extend each other: {' -> '.join((*chain, name))}"
             raise UsageError(message, "Remove one of these.", extends.source)
-        yield merge_settings(
-            [*_inherited(templates[name], templates, (*chain, name)), templates[name]]
-        )
+        if len(chain) == MAX_EXTENDS:
+            message = f"templates extend each other more than {MAX_EXTENDS} deep"
+            raise UsageError(message, source=extends.source)
+        if name not in resolved:
+            layers = _inherited(templates[name], templates, resolved, (*chain, name))
+            resolved[name] = merge_settings([*layers, templates[name]])
+        yield resolved[name]
 
 
 def _expand(settings: Settings, source: Source, pools: dict[str, Pool]) -> Iterator[Definition]:
@@ -187,29 +207,24 @@ def _check_names(definitions: list[Definition]) -> None:
             taken[name] = one
 
 
-def _resolve_needs(one: Definition, definitions: list[Definition]) -> Definition:
+def _resolve_needs(one: Definition, named: dict[str, list[Stage]]) -> Definition:
     """A need of a stage with a list of pools means the one on the same pool, or else all."""
     needs: list[str] = []
     for need in one.stage.needs:
-        found = [d.stage for d in definitions if need in _names_of(d)]
-        if not found:
-            fix = suggest(need, (other.stage.name for other in definitions))
+        if not (found := named.get(need)):
+            fix = suggest(need, named)
             raise UsageError(f"there is no stage {need!r} to need", fix, one.source_of("needs"))
         same_pool = [stage for stage in found if stage.pool == one.stage.pool]
         needs += [stage.name for stage in same_pool or found]
     stage = structs.replace(one.stage, needs=tuple(needs))
-    builders = [d for d in definitions if d.stage.dockerfile and stage.image in _names_of(d)]
+    builders = [other for other in named.get(stage.image or "", ()) if other.dockerfile]
     if builders and not stage.dockerfile:
-        needed = [d.stage.name for d in builders if d.stage.name in needs]
+        needed = [other.name for other in builders if other.name in needs]
         if len(needed) != 1:
             message = f"the image {stage.image!r} is that of a stage that this one does not need"
             raise UsageError(message, f'Add needs = ["{stage.image}"].', one.source_of("image"))
         stage = structs.replace(stage, image=needed[0])
     return structs.replace(one, stage=stage)
-
-
-def _names_of(one: Definition) -> tuple[str, str]:
-    return one.stage.name, one.settings["name"].value
 
 
 def stages_before(stage: Stage, others: list[Stage]) -> Strings:

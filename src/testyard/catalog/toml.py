@@ -10,16 +10,21 @@ from typing import Any
 
 import msgspec
 
-from testyard.catalog.files import read_text
+from testyard.catalog.files import odd_character, read_text
 from testyard.model.errors import Source, UsageError, suggest
-from testyard.model.units import Bytes, Seconds, parse_duration, parse_size
+from testyard.model.units import Bytes, Seconds, format_size, parse_duration, parse_size
 
 Key = tuple[str | int, ...]
+
+MAX_BYTES = 4 << 20
+MAX_DOTS = 100  # tomllib's time and memory grow with the square of a key's parts
+_LOOKED_AHEAD = 200  # lines, for an element that escapes may have made unrecognisable
 
 _NAME = r"""[\w-]+|"[^"]*"|'[^']*'"""
 _DOTTED = rf"(?:{_NAME})(?:\s*\.\s*(?:{_NAME}))*"
 _HEADER = re.compile(rf"\s*(\[\[?)\s*({_DOTTED})\s*\]\]?\s*(#.*)?$")
 _ASSIGNMENT = re.compile(rf"\s*({_DOTTED})\s*=")
+_DEEP_KEY = re.compile(rf"""(?<![\w"'-])(?:(?>{_NAME})[ \t]*+\.[ \t]*+){{{MAX_DOTS}}}""")
 _WORDS = {"str": "text", "int": "a whole number", "float": "a number", "bool": "true or false"} | {
     "array": "a list",
     "object": "a table",
@@ -30,6 +35,7 @@ class Document:
     def __init__(self, text: str, name: str) -> None:
         self.name = name
         self.lines = text.split("\n")
+        self._check_limits(text)
         try:
             self.values = tomllib.loads(text)
         except RecursionError:
@@ -39,8 +45,20 @@ class Document:
             found = re.search(r"line (\d+)", where)
             line = int(found[1]) if found else len(text.rstrip().split("\n"))
             fix = f"Correct this line: {self.lines[line - 1].strip()[:200]}"
+            fix = f"{fix}\n{odd_character(self.lines[line - 1])}".strip()
             raise UsageError(f"not valid TOML: {what}", fix, Source(name, line)) from None
+        except ValueError:
+            raise UsageError("a number has too many digits", source=Source(name)) from None
         self._line_of = dict(self._scan())
+
+    def _check_limits(self, text: str) -> None:
+        if len(text) > MAX_BYTES:
+            message, fix = f"it is larger than {format_size(MAX_BYTES)}", "Move tests to lists."
+            raise UsageError(message, fix, Source(self.name))
+        for number, line in enumerate(self.lines, 1):
+            if line.count(".") >= MAX_DOTS and _DEEP_KEY.search(line):
+                message = f"a key has more than {MAX_DOTS} parts"
+                raise UsageError(message, source=Source(self.name, number))
 
     @classmethod
     def read(cls, path: Path, name: str) -> "Document":
@@ -96,8 +114,8 @@ class Setting(msgspec.Struct, frozen=True):
         lines = self.document.lines
         at, column = max(0, self.source.line - 1), 0
         for text in texts:
-            quoted = (f'"{text}"', f"'{text}'", '"{}"'.format(text.replace('"', '\\"')))
-            for number in range(at, len(lines)):
+            quoted = (f'"{text}"', f"'{text}'", msgspec.json.encode(text).decode())
+            for number in range(at, min(at + _LOOKED_AHEAD, len(lines))):
                 start = column if number == at else 0
                 if (found := max(lines[number].find(one, start) for one in quoted)) >= 0:
                     at, column = number, found + len(text)

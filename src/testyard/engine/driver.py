@@ -21,6 +21,7 @@ from testyard.model.results import Report, Verdict
 from testyard.model.run import Progress, Run
 from testyard.store.artifacts import Artifacts
 from testyard.store.database import Database
+from testyard.store.disk import full_disk_as_outage
 from testyard.store.results import load_report
 from testyard.store.runs import Runs
 
@@ -60,6 +61,7 @@ def _so_far(state: RunState) -> Report:
     return structs.replace(report, verdict=Verdict.INCOMPLETE, finished=False, seconds=seconds)
 
 
+@full_disk_as_outage()
 def drive(
     database: Database,
     run: Run,

@@ -21,6 +21,7 @@ from testyard.executors.protocol import Executor, Launch, Refused, Status, Waiti
 from testyard.model.results import Remark, Report, Severity, Verdict
 from testyard.model.run import Attempt, AttemptState, Run
 from testyard.store.database import Database
+from testyard.store.disk import is_out_of_room
 from testyard.store.runs import Runs
 from testyard.worker.events import Event, encode
 from testyard.worker.folder import AttemptFolder, write_whole
@@ -198,6 +199,8 @@ class Reconciler:
                 offer = self._reuser.offer(stage)
                 self._supplier.write(shard, attempt, offer.passed, offer.failed)
         except OSError as error:
+            if is_out_of_room(error):
+                return Waiting("for room on the disk")
             return Refused(f"cannot write the job to {attempt.folder}: {error.strerror}")
         avoided = avoided_nodes(self._runs) if stage.pool.executor != "local" else {}
         self.news += (f"avoiding {n}: {avoided[n]}" for n in avoided.keys() - self._avoided.keys())

@@ -11,6 +11,7 @@ from testyard.engine.reconciler import Reconciler
 from testyard.executors.protocol import Executor
 from testyard.model.pipeline import Pipeline
 from testyard.model.run import AttemptState
+from testyard.store.disk import full_disk_as_outage
 from testyard.store.results import load_report
 from testyard.store.runs import Runs
 
@@ -47,7 +48,8 @@ class Flight:
     def tick(self) -> bool:
         """True once the pipeline has ended. After an error, the next tick starts from the store."""
         try:
-            return self._tick()
+            with full_disk_as_outage():
+                return self._tick()
         except BaseException:
             self._reconciler = None
             raise

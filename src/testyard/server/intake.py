@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 from starlette.applications import Starlette
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
@@ -14,6 +14,7 @@ from testyard.bot.served import Served
 from testyard.forge import webhooks
 from testyard.forge.errors import BadPayload
 from testyard.forge.events import Ignored
+from testyard.server.throttle import Throttle, TurnedAway
 from testyard.store import inbox
 from testyard.store.database import Database, StoreError
 
@@ -27,6 +28,7 @@ class Intake:
         self._batch: list[tuple[str, bytes]] = []
         self._stored: asyncio.Task[None] | None = None
         self._turn = asyncio.Lock()
+        self._throttle = Throttle()
 
     def app(self) -> Starlette:
         webhook = Route("/webhook", self._webhook, methods=["POST"])
@@ -40,9 +42,12 @@ class Intake:
             return PlainTextResponse("the database cannot be used\n", 503)
 
     async def _webhook(self, request: Request) -> Response:
-        body = await _body(request)
-        if body is None:
-            return PlainTextResponse("the body is too large, or was cut off\n", 413)
+        try:
+            return await self._take(request, await self._throttle.body_of(request))
+        except TurnedAway as refusal:
+            return PlainTextResponse(f"{refusal}\n", refusal.status)
+
+    async def _take(self, request: Request, body: bytes) -> Response:
         signature = request.headers.get(webhooks.SIGNATURE_HEADER)
         # Before parsing, so that only a holder of some secret can make the server parse.
         vouched = [one for one, key in self._secrets if webhooks.is_signed(body, signature, key)]
@@ -57,6 +62,7 @@ class Intake:
         named = [s for s in vouched if s.forge.address.name.lower() == event.repository.lower()]
         if len(named) != 1:  # with two, it is unknown which forge this comes from
             return PlainTextResponse("the secret is not that of this repository alone\n", 401)
+        self._throttle.count(named[0].key)
         try:
             await self._store(named[0].key, msgspec.json.encode(event))
         except StoreError as error:
@@ -79,17 +85,3 @@ class Intake:
     def _write(self, batch: list[tuple[str, bytes]]) -> None:
         with self._database.write() as connection:
             inbox.add(connection, batch)
-
-
-async def _body(request: Request) -> bytes | None:
-    declared, body = request.headers.get("content-length", ""), bytearray()
-    if declared.isdecimal() and int(declared) > webhooks.BODY_LIMIT:
-        return None
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > webhooks.BODY_LIMIT:
-                return None
-    except ClientDisconnect:
-        return None
-    return bytes(body)

@@ -13,6 +13,7 @@ from typing import Any, Literal
 from .masking import Mask
 
 MAX_LINE = 64 << 20  # holds the ids of half a million tests
+MAX_STREAM = 2 << 30
 MAX_TEXT = 64 << 10
 _PROSE = {"reason", "detail", "message", "stacks", "last_output", "command"}
 NO_KEEPER = "the tests' keeper process was lost"
@@ -273,6 +274,8 @@ class Tail:
         except FileNotFoundError:
             return
         with open(descriptor, "rb") as file:
+            if os.fstat(descriptor).st_size > MAX_STREAM:
+                raise OSError(f"{self.path} is larger than {MAX_STREAM >> 30} GiB")
             file.seek(self.offset)
             while self._end is None or self.offset < self._end:
                 line = file.readline(MAX_LINE)

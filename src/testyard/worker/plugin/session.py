@@ -18,6 +18,7 @@ from ..task import Task
 from .fixtures import FixtureClock
 from .leaks import LeakWatch
 from .naming import Namer
+from .records import RecordLimit
 from .reporter import Reporter
 from .selector import Selector
 
@@ -50,7 +51,7 @@ def run(task: Task, events: Writer) -> int:
     # Paths first: an option that takes any number of values would swallow them.
     args = [*present, *suite.args]
     sys.argv[:] = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *args]
-    status = int(pytest.main(args, plugins=[options, selector, clock, reporter]))
+    status = int(pytest.main(args, plugins=[options, selector, clock, reporter, RecordLimit()]))
     expected = {
         pytest.ExitCode.OK: selector.has_collected,
         pytest.ExitCode.NO_TESTS_COLLECTED: selector.has_collected,
