@@ -5,7 +5,7 @@ WORKERS ?= $(shell echo $$(($$(nproc) + 2)))
 READY := .venv/ready
 BENCH := benchmarks/.work/env
 
-.PHONY: soak demo test lint format pins bench
+.PHONY: fuzz soak demo test lint format pins bench
 
 demo: $(READY)
 	PATH="$(BIN):$$PATH" VIRTUAL_ENV="$(CURDIR)/.venv" examples/demo.sh
@@ -25,8 +25,13 @@ format: $(READY)
 
 bench: $(BENCH)/ready
 	$(BENCH)/bin/python benchmarks/overhead.py
+	"$(BIN)/python" benchmarks/limits.py
+	"$(BIN)/python" benchmarks/growth.py
 	"$(BIN)/python" benchmarks/slurm_scale.py
 	"$(BIN)/python" benchmarks/webhooks.py
+
+fuzz: $(READY)
+	"$(BIN)/pytest" --hypothesis-profile=fuzz -k 'test_any_line or test_any_text or test_any_values' $(ARGS)
 
 soak: $(READY)
 	"$(BIN)/python" benchmarks/soak $(ARGS)

@@ -122,7 +122,7 @@ def test_a_triggers_flags_are_read_by_the_same_parser():
 PIECES = [*USAGE, *" \n\r\"'`=,\\\u2014\u201c\u00b2>", "--comment", "123", "@alice", "/bot kill"]
 
 
-@settings(max_examples=500)
+@settings(max_examples=max(500, settings.default.max_examples))
 @given(
     st.sampled_from(["", "/bot ", "/bot run ", "/bot skip --comment ", "/ok to test "]),
     st.lists(st.sampled_from(PIECES) | st.text(max_size=4), max_size=10),

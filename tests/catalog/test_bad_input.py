@@ -2,6 +2,8 @@
 
 import pytest
 
+from testyard.catalog.catalog import Catalog
+
 STAGE = '[[stage]]\nname = "a"\n'
 
 
@@ -33,6 +35,9 @@ STAGE = '[[stage]]\nname = "a"\n'
         (STAGE + 'pool = "h100"', 3, "[pool.h100]"),
         (STAGE + 'extends = "t"\n[template.t]\nextends = "t"', 5, "t -> t"),
         ('[[stage]]\nname = "a,b"', 2, "cannot name a stage"),
+        ('[tests]\nroot =\xa0"a"', 2, "no-break space"),
+        ("[tests]\nroot = \u201ca\u201d", 2, "left double quotation mark"),
+        ("[tests]\n" + "a . " * 100 + "a = 1", 2, "100 parts"),
         ('[pool.p]\ngpu = "A100"', 2, "A100-80GB"),
         ('[pool.p]\ngpu_memory = "80"', 2, "38GiB"),
         ('[pool.p]\ncompute_capability = "sm90"', 2, '"9.0"'),
@@ -58,6 +63,13 @@ def test_a_mistake_in_the_config(project, config, line, told):
         ("l:\n- tests:\n  - a.py SKIP (bug: 1)", 3, "whole line in quotes"),
         ("l:\n- tests:\n  - a.py::t[x #1]", 3, "YAML cuts it"),
         ("l: " + "[" * 100_000, 1, "nesting depth"),
+        ("l:\n- tests:\xa0[a.py]\n  condition: {}", 3, "no-break space"),
+        ("a: &a [x]\nb: " + "[" * 101, 2, "depth is over 100"),
+        (
+            "- &a [x]\n" + "".join(f"- &{b} [{f'*{a},' * 200}]\n" for a, b in ("ab", "bc", "cd")),
+            4,
+            "aliases",
+        ),
         ("l:\n- &b\n  <<: *b", 3, "<<"),
     ],
     ids=lambda value: str(value)[:30],
@@ -98,3 +110,25 @@ def test_another_encoding_is_named(project, name):
         project.write(other, text)
     (project.root / name).write_text(FILES[name], encoding="utf-16")
     assert f"{name}:1: the file is not UTF-8" in project("plan").stderr
+
+
+def test_accents_in_either_form_name_the_same_test(project):
+    project.config(
+        '[tests]\nwaivers = "w.txt"\n' + STAGE + 'tests = ["a.py::test_e\u0301", "a.py::test_\xe4"]'
+    )
+    project.write("w.txt", "a.py::test_a\u0308 SKIP")
+    project.write("a.py", "def test_\xe9(): pass\ndef test_\xe4(): assert False")
+    run = project.run()
+    assert (run.status, run.outcomes["test_\xe9"]) == (0, "passed"), run
+    assert [outcome for outcome in run.outcomes.values() if outcome != "waived"] == ["passed"]
+
+
+def test_templates_cost_no_more_than_their_number(project):
+    def chain(length):
+        links = (f'[template.t{n}]\nextends = ["t{n + 1}", "t{n + 1}"]\n' for n in range(length))
+        return "".join(links) + f"[template.t{length}]\nshards = 2\n" + STAGE + 'extends = "t0"'
+
+    project.config(chain(60))
+    assert Catalog(project.root).stages[0].shards == 2
+    project.config(chain(1100))
+    assert "more than 100 deep" in project("plan").stderr

@@ -24,6 +24,8 @@ HERE = Source("list.txt", 7)
         ("a.py::t SKIP(tight)", {"skip": "tight"}),
         ("a.py::t SKIP (bug, until 2027-01-31)", {"until": date(2027, 1, 31)}),
         ("a.py::t TIMEOUT (90), ISOLATION", {"timeout": 5400, "isolate": True}),
+        ("a.py::t SKIP (x) , XFAIL  , ISOLATION", {"skip": "x", "xfail": "", "isolate": True}),
+        ("a.py::t , ISOLATION", {"id": "a.py::t", "isolate": True}),
         ("a.py::t,ISOLATION", {"id": "a.py::t", "isolate": True}),
         ("a.py::t ISOLATION XFAIL (x) UNSTABLE", {"isolate": True, "xfail": "x", "unstable": ""}),
         ("a.py::test_SKIP", {"id": "a.py::test_SKIP", "skip": None}),

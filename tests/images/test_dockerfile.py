@@ -80,7 +80,7 @@ PIECES = (
 )
 
 
-@settings(max_examples=200)
+@settings(max_examples=max(200, settings.default.max_examples))
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=40).map("".join))
 def test_any_text_is_read_and_reported_within_its_lines(rest):
     text = f"FROM a\nRUN {rest}"

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from testyard.cli.workbench import Workbench
 from testyard.engine.ledger import Ledger
 from testyard.engine.verdict import judge
+from testyard.model.results import Verdict
+from testyard.worker.events import KINDS, MAX_STREAM
 
 reusing_fixture = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
@@ -78,3 +80,30 @@ def test_a_shard_speaks_only_for_its_own_tests(passed):
     results = b"".join(line for line in two.splitlines(True) if b'"Finished"' in line)
     without = b"".join(line for line in two.splitlines(True) if b'"Finished"' not in line)
     assert verdict(**{"tests-1": results + one, "tests-2": without}) != "passed"
+
+
+ODD = [None, True, -1, 0, 1e308, -1e308, 10**30, "", "..", "/", "\0", "\ud800", "a" * 3000, [], {}]
+
+
+@reusing_fixture
+@given(st.data())
+def test_any_values_in_events_give_a_verdict_and_lift_no_failure(passed, data):
+    streams, verdict = passed
+    events = [json.loads(line) for line in streams["tests-1"].splitlines()]
+    kinds = st.sampled_from(sorted(KINDS))
+    for _ in range(data.draw(st.integers(1, 4))):
+        event = data.draw(st.sampled_from(events))
+        value = st.sampled_from(ODD) | st.sampled_from(list(event.values())) | kinds
+        event[data.draw(st.sampled_from(sorted(event)))] = data.draw(value)
+    changed = "".join(f"{json.dumps(event)}\n" for event in events).encode()
+    assert isinstance(verdict(**{"tests-1": changed}), Verdict)
+    failing = streams["tests-2"].replace(b'"passed"', b'"failed"')
+    assert verdict(**{"tests-1": changed, "tests-2": failing}) != "passed"
+
+
+def test_a_stream_past_its_limit_is_not_read(tmp_path):
+    with (tmp_path / "events.jsonl").open("wb") as file:
+        file.truncate(MAX_STREAM + 1)
+    (ledger := Ledger("tests")).open(tmp_path)
+    ledger.read()
+    assert "larger than 2 GiB" in ledger.remarks[0].message

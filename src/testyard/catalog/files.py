@@ -33,7 +33,8 @@ def confine(path: Path, name: str, root: Path) -> None:
 def read_text(path: Path, name: str) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)  # a pipe or a device tells no size
+            is_small = 0 < os.fstat(file.fileno()).st_size <= MAX_BYTES  # a pipe tells no size
+            data = file.read() if is_small else file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise UsageError(f"the file is larger than {MAX_BYTES >> 20} MiB", source=Source(name))
         text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()

@@ -17,7 +17,7 @@ MAX_LINE = 16_384
 MARKERS = ("SKIP", "XFAIL", "UNSTABLE", "TIMEOUT", "ISOLATION")
 
 _SHAPE = "A line is ID, then any of SKIP (reason), XFAIL, UNSTABLE, TIMEOUT (minutes), ISOLATION."
-_MARKER = re.compile(rf"[\s,]+({'|'.join(MARKERS)})(?![^\s(,#])\s*")
+_MARKER = re.compile(rf"(?<![\s,])[\s,]++({'|'.join(MARKERS)})(?![^\s(,#])\s*")
 _LAST_BRACKET = re.compile(rf"\](?=\s*$|\s*#|{_MARKER.pattern})")
 _PLAIN = re.compile(r"""[^\s\[\]()"'#,]+""")
 _FLAGS = re.compile(r"-[vqsx]+|--[^=]+=.*|-[kmpoW].+")  # options that take no further word

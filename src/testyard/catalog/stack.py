@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct, structs
 
+from testyard.catalog.stages import MAX_EXTENDS
 from testyard.catalog.toml import Document, Table, key_types
 from testyard.model.errors import Source, UsageError
 from testyard.model.stack import (
@@ -71,10 +72,12 @@ def _check_place(place: Place, source: Source) -> None:
         raise UsageError(f"the text {place.text!r} marks no value", fix, source)
 
 
-def _extended(own: dict[str, Any], unused: dict[str, Any]) -> dict[str, Any]:
+def _extended(own: dict[str, Any], unused: dict[str, Any], depth: int = 0) -> dict[str, Any]:
     names, values = own.get("extends", []), dict[str, Any]()
+    if depth == MAX_EXTENDS:  # which reading the stages refuses
+        return own
     for name in map(str, names if isinstance(names, list) else [names]):
-        values = _merged(values, _extended(unused.pop(name, {}), unused))
+        values = _merged(values, _extended(unused.pop(name, {}), unused, depth + 1))
     return _merged(values, own)
 
 

@@ -108,10 +108,11 @@ def _instructions(text: Text, problems: list[tuple[Source, str]]) -> Iterator[In
             continue
         first = line.split()[0]
         keyword, rest = first.upper(), line.cut(len(first)).trimmed()
-        flags = []
-        while flag := _FLAG.match(rest):
+        flags, at = [], 0
+        while flag := _FLAG.match(rest, at):
             flags.append((flag[1], rest.group(flag, 2)))
-            rest = rest.cut(flag.end())
+            at = flag.end()
+        rest = rest.cut(at)
         heredocs = []
         for opener in _HEREDOC.finditer(rest) if keyword in ("RUN", "COPY", "ADD") else ():
             if name := opener["name"]:
