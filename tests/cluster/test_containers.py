@@ -77,6 +77,15 @@ setup = "touch /opt/from-setup"
     assert all(image.startswith("sha256:") and '"kernels":"1.0"' in found for image, found in rows)
     assert podman("ps", "--all", "--quiet") == ""
 
+    # Runs 1 and 2 share an image, which goes only with the second of them.
+    def images():
+        archives = list(project.root.parent.glob("**/images/*/*.tar"))
+        return len(archives or podman("images", "-q", "localhost/testyard").split())
+
+    for keep, left in [(2, 2), (1, 1)]:
+        assert (project("prune", "--keep", keep).status, images()) == (0, left)
+    assert podman("images", "-q", BASE)
+
 
 def test_an_image_of_the_whole_tree_is_not_built_again_for_testyards_own_files(project, podman):
     project.config('[[stage]]\nname = "Image"\ndockerfile = "Dockerfile"')

@@ -24,7 +24,7 @@ class PytestCommand(click.Command):
         return [*super().collect_usage_pieces(ctx), "[-- PYTEST_ARG...]"]
 
 
-def _duration(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
+def duration(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
     from testyard.model.units import parse_duration
 
     try:
@@ -133,7 +133,7 @@ request = _group(
         help="Shards to run at once on this machine, or auto for one a core.",
     ),
     click.option(
-        "--timeout", metavar="DURATION", callback=_duration, help="For each test, as in 90s or 30m."
+        "--timeout", metavar="DURATION", callback=duration, help="For each test, as in 90s or 30m."
     ),
     click.option(
         "--retries",

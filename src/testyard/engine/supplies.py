@@ -1,5 +1,6 @@
 """What flows between the stages of a run: its snapshot, artifacts and images."""
 
+import errno
 import glob
 import hashlib
 import os
@@ -22,6 +23,11 @@ from testyard.worker.job import Input
 from testyard.worker.site.image import archive_name
 
 
+def run_folder_name(run_id: int, created: float) -> str:
+    """With the time, a folder of another database's run is never mistaken for this one's."""
+    return f"{run_id}-{int(created * 1e6):x}"
+
+
 class Supplier:
     def __init__(self, home: Path, state: RunState) -> None:
         self._home = home
@@ -35,8 +41,7 @@ class Supplier:
         return self._run.root / os.path.expanduser(pool.workdir) if pool.workdir else self._home
 
     def run_folder(self, pool: Pool) -> Path:
-        # With the time, a folder of another database's run is never mistaken for this one's.
-        return self._workdir(pool) / "runs" / f"{self._run.id}-{int(self._run.created * 1e6):x}"
+        return self._workdir(pool) / "runs" / run_folder_name(self._run.id, self._run.created)
 
     def write(
         self, shard: ShardState, attempt: Attempt, reuse: dict[str, int], failed: tuple[str, ...]
@@ -45,6 +50,8 @@ class Supplier:
         inputs = []
         for name, artifact in self.arriving(stage):
             target = folder.inputs / folder_name(name) / artifact.path
+            if not self.artifacts.has(artifact.digest):
+                raise OSError(errno.ENOENT, f"the artifact {artifact.path} of {name} is gone")
             self.artifacts.copy(artifact.digest, artifact.executable, target)
             inputs.append(Input(folder_name(name), artifact.path, artifact.digest))
         builder = self._builder(stage)
@@ -79,8 +86,10 @@ class Supplier:
         """By shard: the artifacts of the stages that this one needs or comes after."""
         for name in dict.fromkeys([*(s.name for s in self._plan.needed_by(stage)), *stage.after]):
             for shard in self._state.by_stage[name]:
-                kept = (a for a in shard.ledger.artifacts.values() if self.artifacts.has(a.digest))
-                yield from ((shard.shard.name, artifact) for artifact in kept)
+                for artifact in shard.ledger.artifacts.values():
+                    # If an ended shard's has vanished, the job must fail rather than go without.
+                    if self.artifacts.has(artifact.digest) or shard.ledger.ended:
+                        yield shard.shard.name, artifact
 
     def _wheels(self, stage: StagePlan) -> list[str]:
         """Not those that an older build left beside the new one."""

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from testyard.model.plan import Plan
 from testyard.model.results import Verdict
+from testyard.model.retention import Gone
 
 IMPORTED = "imported"  # the purpose of a run that another CI made
 
@@ -40,6 +41,7 @@ class Run(Struct, frozen=True, kw_only=True):
     created: float
     snapshot: Snapshot | None = None  # None: the working tree is tested in place
     verdict: Verdict | None = None
+    pruned: Gone | None = None
 
 
 class AttemptState(StrEnum):

@@ -12,6 +12,7 @@ from testyard.catalog.toml import Document, Table, key_types
 from testyard.forge.address import Address
 from testyard.forge.values import ForgeKind
 from testyard.model.errors import Source, UsageError
+from testyard.model.retention import Retention
 from testyard.model.stage import Pool, Strings
 from testyard.model.units import Seconds
 
@@ -46,12 +47,13 @@ class Config(Struct, frozen=True, kw_only=True):
     state: Path
     database: str | None
     jobs: Jobs
+    prune: Retention | None = None  # None: nothing is ever removed
     pools: dict[str, Pool]
     repositories: list[Repository]
 
 
 _SCALARS = {"listen": str, "state": str, "database": str}
-_TABLES = dict.fromkeys(("jobs", "pool", "repository"), object)
+_TABLES = dict.fromkeys(("jobs", "pool", "prune", "repository"), object)
 
 
 def read_config(path: Path) -> Config:
@@ -70,6 +72,9 @@ def read_config(path: Path) -> Config:
         state=state,
         database=values.get("database") or os.environ.get("TESTYARD_DATABASE"),
         jobs=jobs,
+        prune=_read(document.top.table("prune"), Retention, "[prune]")
+        if "prune" in settings
+        else None,
         pools=_pools(document, jobs, folder, state),
         repositories=repositories,
     )

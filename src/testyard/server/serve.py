@@ -22,6 +22,7 @@ from testyard.server.intake import Intake
 from testyard.server.loops import start_loop
 from testyard.server.polling import Poller
 from testyard.server.preparing import Preparer
+from testyard.server.pruning import start_pruning
 from testyard.server.running import Runner
 from testyard.server.sending import Pace, Sender
 from testyard.store.database import Database
@@ -45,6 +46,7 @@ def serve(config: Config) -> None:
         startup.sweep_snapshots(database)
         runner = Runner(database, repositories, executors(env, Account(config.jobs.run_as)))
         _start_loops(config, repositories, runner)
+        start_pruning(config, database, env)
         secrets = [
             (served, vault.values[one.webhook_secret_env])
             for served, one in zip(repositories, config.repositories, strict=True)

@@ -1,5 +1,6 @@
 """Artifacts, kept by the digest of their content."""
 
+import contextlib
 import hashlib
 import os
 import shutil
@@ -13,8 +14,14 @@ class Artifacts:
     def __init__(self, home: Path) -> None:
         self._folder = home / "artifacts"
 
+    def path(self, digest: str) -> Path:
+        return self._folder / digest
+
     def has(self, digest: str) -> bool:
-        return (self._folder / digest).exists()
+        """Notes the time too, from which `prune` sees that a run is about to use it."""
+        with contextlib.suppress(OSError):
+            os.utime(self.path(digest))
+        return self.path(digest).exists()
 
     def take(self, source: Path, digest: str) -> bool:
         """Move a job's file in. False if it is not what the job said. Safe to repeat."""
@@ -27,7 +34,7 @@ class Artifacts:
                     copy.seek(0)
                     if hashlib.file_digest(copy, "sha256").hexdigest() != digest:
                         return False
-                draft.replace(self._folder / digest)
+                draft.replace(self.path(digest))
             except OSError:
                 return False
             finally:
@@ -39,6 +46,6 @@ class Artifacts:
     def copy(self, digest: str, executable: bool, target: Path) -> None:
         """A copy, since a job could change the store through a link."""
         target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(self._folder / digest, target)
+        shutil.copyfile(self.path(digest), target)
         if executable:
             os.chmod(target, 0o755)

@@ -9,7 +9,7 @@ from testyard.model.pipeline import Purpose
 from testyard.model.results import Outcome
 from testyard.store.schema import results, runs, tests
 
-_RUNS_READ = 50
+RUNS_READ = 50
 
 
 class Precedent(Struct, frozen=True):
@@ -24,7 +24,7 @@ def latest_runs(connection: Connection, repository: str, branch: str) -> list[in
         repository=repository, branch=branch, purpose=Purpose.BRANCH
     )
     query = query.where(runs.c.verdict.is_not(None)).order_by(runs.c.id.desc())
-    return list(connection.scalars(query.limit(_RUNS_READ)))
+    return list(connection.scalars(query.limit(RUNS_READ)))
 
 
 def precedents(

@@ -38,6 +38,13 @@ def save_record(connection: Connection, run: int, stage: str, record: Record) ->
     connection.execute(update(stage_inputs).where(*this, known).values(record=packed))
 
 
+def withdraw_passes(connection: Connection, run: int) -> None:
+    """What did not pass stays on record, or an older pass of the same test would count again."""
+    query = select(stage_inputs.c.stage, stage_inputs.c.record).where(stage_inputs.c.run == run)
+    for stage, packed in connection.execute(query.where(stage_inputs.c.record.is_not(None))).all():
+        save_record(connection, run, stage, Record({}, _unpack(packed).not_passed, {}, {}, None))
+
+
 def records(connection: Connection, run: Run, digest: str, only_run: int | None) -> list[Record]:
     """Latest first. A pull request's results, and untrusted ones, serve only that pull request."""
     origin = run.provenance

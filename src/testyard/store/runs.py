@@ -94,6 +94,8 @@ class Runs:
 
     def reopen(self, run_id: int) -> None:
         with self._database.write() as connection:
+            if connection.scalar(select(runs.c.pruned).where(runs.c.id == run_id)):
+                raise UsageError(f"the files of run {run_id} have been pruned", "Start a new run.")
             _set(connection, run_id, cancel_requested=False, verdict=None)
 
     def attempts(self, run_id: int) -> list[Attempt]:

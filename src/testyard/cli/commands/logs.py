@@ -19,6 +19,8 @@ def command(words: tuple[str, ...], follow: bool) -> None:
     from testyard.cli.workbench import Workbench
     from testyard.engine.driver import report_of
     from testyard.model.errors import UsageError, suggest
+    from testyard.model.retention import Gone
+    from testyard.model.run import IMPORTED
     from testyard.report.logs import LogPrinter
     from testyard.store.runs import Runs
 
@@ -30,7 +32,13 @@ def command(words: tuple[str, ...], follow: bool) -> None:
     run = bench.stored_run(int(words[0]) if has_run else None)
     runs = Runs(bench.database)
     names = [n for stage in run.plan.stages for n in (stage.name, *(s.name for s in stage.shards))]
-    if name is not None and name not in names:
+    is_test = name is not None and name not in names
+    if run.provenance.purpose == IMPORTED or run.pruned:
+        why = f"run {run.id} has no logs, since it was {'pruned' if run.pruned else 'imported'}"
+        if not is_test or run.pruned is Gone.RESULTS:
+            raise UsageError(why, f"See what is kept with: testyard show {run.id}")
+        click.echo(f"note: {why}", err=True)
+    if name is not None and is_test:
         tests = report_of(bench.database, run).tests
         found = [one for one in tests if one.id == name] or [one for one in tests if name in one.id]
         if not found:

@@ -34,6 +34,7 @@ def command(
     from testyard.cli.outcome import conclude
     from testyard.cli.workbench import Workbench
     from testyard.engine.driver import report_of
+    from testyard.model.errors import UsageError
     from testyard.model.units import count
 
     bench = Workbench()
@@ -45,6 +46,8 @@ def command(
     if artifacts:
         from testyard.engine.driver import export_artifacts
 
+        if run.pruned:
+            raise UsageError(f"the artifacts of run {run.id} have been pruned")
         copied = export_artifacts(bench.database, run, artifacts)
         click.echo(f"Copied {count(copied, 'artifact')} to {artifacts}", err=True)
     if not report.finished:

@@ -58,7 +58,7 @@ def _build(build: ImageBuild, task: Task) -> str:
     subprocess.run([*command, f"--iidfile={id_file}", "."], check=True)
     image = id_file.read_text().strip().removeprefix("sha256:")
     # An image without a name would be pruned.
-    subprocess.run([command[0], "tag", image, _tag(image)], check=True)
+    subprocess.run([command[0], "tag", image, tag_of(image)], check=True)
     return f"sha256:{image}"
 
 
@@ -66,7 +66,7 @@ def _ignore_files(build: ImageBuild) -> tuple[str, ...]:
     return f"{build.dockerfile}.dockerignore", ".containerignore", ".dockerignore"
 
 
-def _tag(image: str) -> str:
+def tag_of(image: str) -> str:
     return f"localhost/testyard:{image.removeprefix('sha256:')[:16]}"
 
 
@@ -81,13 +81,13 @@ def _stored(build: ImageBuild, task: Task) -> str:
         print(f"Its inputs have not changed, so the image is {image} again.")
         return image
     image, runtime = _build(build, task), find_runtime(build.runtime)
-    source = f"{'dockerd' if runtime == 'docker' else runtime}://{_tag(image)}"
+    source = f"{'dockerd' if runtime == 'docker' else runtime}://{tag_of(image)}"
     for squashfs in kinds:
         archive = store / archive_name(image, squashfs)
         draft = store / f".{task.token}{archive.suffix}"
         save = ["enroot", "import"] if squashfs else [runtime, "save"]
         if not archive.exists():
-            what = source if squashfs else _tag(image)
+            what = source if squashfs else tag_of(image)
             subprocess.run([*save, "--output", str(draft), what], check=True)
             draft.replace(archive)
     write_whole(index, image.encode())

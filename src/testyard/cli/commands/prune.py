@@ -1,0 +1,98 @@
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from testyard.cli import options
+
+if TYPE_CHECKING:
+    from testyard.engine.pruning.pruner import Pruned
+
+
+def _size(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
+    from testyard.model.units import parse_size
+
+    try:
+        return None if text is None else parse_size(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+@click.command("prune")
+@click.option(
+    "--older-than",
+    metavar="DURATION",
+    callback=options.duration,
+    help="Remove the files of older runs. Default: 30d, unless --keep or --max-size is given.",
+)
+@click.option(
+    "--keep", metavar="N", type=click.IntRange(0), help="Keep the files of only the latest N runs."
+)
+@click.option(
+    "--max-size", metavar="SIZE", callback=_size, help="Keep only the latest that fit, as in 50GB."
+)
+@click.option(
+    "--history",
+    metavar="DURATION",
+    callback=options.duration,
+    help="Remove each test's result of older runs too. Default: 365d.",
+)
+@click.option(
+    "--config",
+    metavar="FILE",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Prune this server's state. Its [prune] table gives the defaults.",
+)
+@click.option("--dry-run", is_flag=True, help="List what would go, and remove nothing.")
+@options.json_flag
+def command(config: Path | None, dry_run: bool, as_json: bool, **limits: Any) -> None:
+    """Remove old runs' logs, snapshots, artifacts and images. Estimates and costs stay."""
+    from msgspec import structs
+
+    from testyard.report.as_json import document
+    from testyard.report.pruning import pruned_summary
+    from testyard.report.text import one_line
+
+    pruned = _prune(config, {key: to for key, to in limits.items() if to is not None}, dry_run)
+    for problem in pruned.problems:
+        click.echo(f"warning: {one_line(problem)}", err=True)
+    if pruned.active:
+        ids = ", ".join(map(str, sorted(pruned.active)[:10])) + ", ..." * (len(pruned.active) > 10)
+        click.echo(f"note: runs that have not ended are left alone: {ids}", err=True)
+    if as_json:
+        click.echo(document(dry_run=dry_run, **structs.asdict(pruned)))
+    else:
+        for name in (*pruned.paths, *pruned.image_tags) if dry_run else ():
+            click.echo(one_line(name))
+        verb = "Would remove" if dry_run else "Removed"
+        click.echo(f"{verb} {pruned_summary(pruned) or 'nothing'}.")
+    sys.exit(1 if pruned.problems else 0)
+
+
+def _prune(path: Path | None, limits: dict[str, Any], dry_run: bool) -> "Pruned":
+    from msgspec import structs
+
+    from testyard.cli.workbench import Workbench
+    from testyard.engine.pruning.pruner import Pruned, Pruner
+    from testyard.engine.pruning.removal import Remover
+    from testyard.executors.account import OWN_ACCOUNT, Account
+    from testyard.model.retention import Retention
+
+    retention, remover = Retention(), Remover(OWN_ACCOUNT, os.environ)
+    if path:
+        from testyard.server.config import read_config
+        from testyard.server.environment import job_environment
+        from testyard.store.database import Database
+
+        config = read_config(path)
+        retention = config.prune or retention
+        remover = Remover(Account(config.jobs.run_as), job_environment(config.jobs))
+        database = Database(config.state, config.database) if config.state.is_dir() else None
+    else:
+        bench = Workbench()
+        database = bench.database if bench.has_state else None
+    if database is None:
+        return Pruned()
+    return Pruner(database, structs.replace(retention, **limits), remover, dry_run).prune()

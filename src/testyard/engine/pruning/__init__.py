@@ -1,0 +1,1 @@
+"""Bounds what the state takes of the disk."""
