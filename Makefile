@@ -25,6 +25,10 @@ format: $(READY)
 
 bench: $(BENCH)/ready
 	$(BENCH)/bin/python benchmarks/overhead.py
+	$(BENCH)/bin/python benchmarks/shared_setup.py
+	$(BENCH)/bin/python benchmarks/rerun.py
+	$(BENCH)/bin/python benchmarks/many_tests.py
+	$(BENCH)/bin/python benchmarks/planning.py
 	"$(BIN)/python" benchmarks/slurm_scale.py
 	"$(BIN)/python" benchmarks/webhooks.py
 

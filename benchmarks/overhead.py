@@ -1,67 +1,83 @@
-"""testyard beside plain pytest and pytest-xdist on networkx: interleaved rounds, medians."""
+"""Part of networkx's suite, beside plain pytest, pytest-xdist and pytest-split."""
 
-import argparse
-import os
 import shutil
-import statistics
-import subprocess
-import sys
-import time
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
-WORK = Path(__file__).parent / ".work" / "networkx"
-BIN = Path(sys.executable).parent
-PACKAGES = ["networkx==3.6.1", "numpy", "scipy", "pytest", "pytest-xdist"]
+from measuring import (
+    PYTEST,
+    SPLIT,
+    TESTYARD,
+    WORK,
+    XDIST,
+    Command,
+    medians,
+    parser,
+    seconds,
+    show_ratio,
+    split_groups,
+)
+
+SUITE, STATE = WORK / "networkx" / "suite", WORK / "networkx" / "state"
 PARTS = ["classes", "generators", "linalg", "algorithms/flow", "algorithms/shortest_paths"]
+MODES = ["load", "worksteal", "loadscope", "loadfile"]
+ALGORITHMS = ["least_duration", "duration_based_chunks"]
+
+
+def run(command: Command, state: Path = STATE) -> float:
+    targets = [f"networkx/{part}" for part in PARTS]
+    return seconds(SUITE, [*command, *targets], TESTYARD_HOME=str(state))
 
 
 def set_up() -> None:
-    if (WORK / "suite" / "pytest.ini").exists():
-        return
-    subprocess.run([BIN / "uv", "-q", "venv", "--clear", WORK / "env"], check=True)
-    subprocess.run([BIN / "uv", "-q", "pip", "install", "-p", WORK / "env", *PACKAGES], check=True)
-    (installed,) = WORK.glob("env/lib/*/site-packages/networkx")
-    shutil.copytree(installed, WORK / "suite" / "networkx", dirs_exist_ok=True)
-    (WORK / "suite" / "pytest.ini").touch()
+    """Warms the bytecode caches, and gives pytest-split and testyard their history."""
+    shutil.rmtree(SUITE.parent, ignore_errors=True)
+    shutil.copytree(Path(find_spec("networkx").origin).parent, SUITE / "networkx")
+    (SUITE / "pytest.ini").touch()
+    run([*SPLIT, "--store-durations"])
+    run([TESTYARD, "run", "-j", "2"])
 
 
-def seconds(command: list[str | Path]) -> float:
-    env = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    env |= {"TESTYARD_HOME": str(WORK / "state"), "VIRTUAL_ENV": str(WORK / "env")}
-    env |= {"CUDA_VISIBLE_DEVICES": "", "GIT_CEILING_DIRECTORIES": str(WORK)}
-    env.pop("PYTHONDONTWRITEBYTECODE", None)
-    targets = [f"networkx/{part}" for part in PARTS]
-    began = time.perf_counter()
-    subprocess.run(
-        [*command, *targets], cwd=WORK / "suite", env=env, check=True, capture_output=True
-    )
-    return time.perf_counter() - began
+def without_history() -> float:
+    with tempfile.TemporaryDirectory() as state:
+        return run([TESTYARD, "run", "-j", "2"], Path(state))
+
+
+def split(algorithm: str) -> float:
+    with ThreadPoolExecutor() as pool:
+        return max(pool.map(run, split_groups(2, algorithm)))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
+    options = parser(__doc__, rounds=3)
+    options.add_argument("--modes", nargs="+", choices=MODES, default=MODES, help="of xdist")
+    options.add_argument("--algorithms", nargs="+", choices=ALGORITHMS, default=ALGORITHMS)
+    chosen = options.parse_args()
     set_up()
-    pytest, testyard = WORK / "env/bin/pytest", BIN / "testyard"
-    commands: dict[str, list[str | Path]] = {
-        "pytest": [pytest, "-q"],
-        "testyard -j 1": [testyard, "run", "-j", "1"],
-        "pytest -n 2": [pytest, "-q", "-n", "2"],
-        "testyard -j 2": [testyard, "run", "-j", "2"],
+    xdist = {
+        f"pytest -n 2 --dist {mode}": partial(run, [*XDIST, "-n", "2", "--dist", mode])
+        for mode in chosen.modes
     }
-    seconds(commands["testyard -j 2"])  # warms the bytecode caches, and gives history
-    times: dict[str, list[float]] = {name: [] for name in commands}
-    for _ in range(rounds):
-        for name, command in commands.items():
-            times[name].append(seconds(command))
-    median = {name: statistics.median(found) for name, found in times.items()}
-    for name, found in times.items():
-        print(f"{name:14} {median[name]:6.1f} s  ({min(found):.1f} to {max(found):.1f})")
-    alone = (median["testyard -j 1"] - 0.5) / median["pytest"]
-    print(f"-j 1, less 0.5 s, against pytest: {alone:.3f} (target 1.05)")
-    shared = median["testyard -j 2"] / median["pytest -n 2"]
-    print(f"-j 2 against pytest -n 2: {shared:.3f} (target 1.00)")
+    splits = {f"pytest-split, {name}": partial(split, name) for name in chosen.algorithms}
+    contenders = {
+        "pytest": partial(run, PYTEST),
+        "testyard run -j 1": partial(run, [TESTYARD, "run", "-j", "1"]),
+        **splits,
+        "testyard run -j 2": partial(run, [TESTYARD, "run", "-j", "2"]),
+        **xdist,
+        "testyard run -j 2, no history": without_history,
+    }
+    took = medians(contenders, chosen.rounds)
+    best_xdist, best_split = (min(map(took.get, peers)) for peers in (xdist, splits))
+    alone, shared = took["testyard run -j 1"], took["testyard run -j 2"]
+    cold = took["testyard run -j 2, no history"]
+    show_ratio("one process, less 0.5 s, to pytest", (alone - 0.5) / took["pytest"], 1.03)
+    show_ratio("2 slots to the best pytest-xdist", shared / best_xdist, 0.95)
+    show_ratio("2 slots to the best pytest-split", shared / best_split, 1)
+    show_ratio("2 slots, no history, to the best pytest-xdist", cold / best_xdist, 1.15)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from testyard.catalog.lines import parse_line
+from testyard.catalog.lines import _Malformed, _parse, _parse_in_full, parse_line
 from testyard.model.errors import Source, UsageError
 
 HERE = Source("list.txt", 7)
@@ -84,3 +84,17 @@ def test_any_line_is_read_or_refused(line):
         assert error.source == HERE
     else:
         assert entry is None or entry.id in line
+
+
+@given(
+    st.sampled_from(["a.py", "x/y-z/a.py", "a.py::T::t", "a.py::t[n=1-b.c]", "x/../a.py", "a.pyx"]),
+    st.lists(st.sampled_from([*" []()#,:-\u200b", " SKIP", " TIMEOUT (9)", "x.py"]), max_size=4),
+)
+def test_the_quick_way_for_plain_lines_reads_them_as_the_whole_grammar_does(start, rest):
+    def read(parse):
+        try:
+            return parse((start + "".join(rest)).strip(), HERE)
+        except _Malformed as error:
+            return error.args
+
+    assert read(_parse) == read(_parse_in_full)

@@ -5,13 +5,15 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from testyard.catalog.catalog import Catalog
-from testyard.model.history import History, Timing, members_by_key
+from testyard.cli.workbench import Workbench
+from testyard.model.history import History, Timing, job_key, members_by_key
 from testyard.model.request import Request
 from testyard.planning.planner import Planner
+from testyard.store.history import save_history
 from testyard.worker.ids import assign, is_within
 
 
-def plan(project, config, tests, slots=None, fixtures=None):
+def plan(project, config, tests, slots=None, fixtures=None, start=None):
     """`tests` maps each id that history knows to its seconds and shared fixtures."""
     project.config(config)
 
@@ -24,6 +26,7 @@ def plan(project, config, tests, slots=None, fixtures=None):
         tests={test: Timing((seconds,), fixtures=keys) for test, (seconds, keys) in tests.items()},
         fixtures={key: Timing((seconds,)) for key, seconds in (fixtures or {}).items()},
         members=members_by_key(suite, tests),
+        startups={job_key(name): Timing((start,)) for name in ("s", "tests") if start},
     )
     return planned(history)
 
@@ -51,15 +54,16 @@ scopes = st.sampled_from(["unit", "unit/deep", "e2e/test_a.py", "unit/test_b.py:
     entries=st.lists(scopes, unique=True, max_size=5),
     count=st.integers(1, 9),
     rule=st.sampled_from(["", "shards = {}", 'budget = "{}m"']),
+    start=st.sampled_from([None, 0.01]),
 )
 def test_any_plan_gives_each_test_to_exactly_one_shard(
-    project, known, collected, entries, count, rule
+    project, known, collected, entries, count, rule, start
 ):
     config = f'[[stage]]\nname = "s"\n{rule.format(count)}\n' + f"tests = {entries}" * bool(entries)
-    made = plan(project, config, known, None if rule else count, {"small": 1, "large": 50})
+    made = plan(project, config, known, None if rule else count, {"small": 1, "large": 50}, start)
     (stage,) = made.stages
     assert all(shard.entries for shard in stage.shards)
-    assert "budget" in rule or 1 <= len(stage.shards) <= count
+    assert "budget" in rule or 1 <= len(stage.shards) <= count * (3 if start and not rule else 1)
 
     tests = [test for test in collected if any(is_within(test, one) for one in entries or ["."])]
     owners = stage.steps[0].suite.owners
@@ -103,6 +107,42 @@ def test_one_long_test_leaves_no_shard_empty(project):
     tests = {f"test_a.py::test_{n}": (seconds, ()) for n, seconds in enumerate([1, 1, 1, 100])}
     assert seconds_of(plan(project, "[tests]\nshards = 4", tests)) == [1, 1, 1, 100]
     assert seconds_of(plan(project, "[tests]\nshards = 9", tests)) == [1, 1, 1, 100]
+
+
+def test_files_are_swapped_where_longest_first_is_uneven(project):
+    tests = {f"test_{n}.py::test": (seconds, ()) for n, seconds in enumerate([3, 3, 2, 2, 2])}
+    assert seconds_of(plan(project, "", tests, 2)) == [6, 6]
+
+
+def test_spare_shards_are_cut_only_where_a_start_is_known_to_be_cheap(project):
+    tests, fixtures = files(20, 2, 1, "model{}"), {f"model{n}": 8 for n in range(20)}
+    assert seconds_of(plan(project, "", tests, 2, fixtures, 1)) == [11, 11, 31, 31, 61, 61]
+    assert seconds_of(plan(project, "", tests, 2, fixtures, 4)) == [34, 34, 74, 74]
+    assert seconds_of(plan(project, "", tests, 2, fixtures, 9)) == [109, 109]
+    assert seconds_of(plan(project, "", tests, 2, fixtures)) == [100, 100]
+    assert seconds_of(plan(project, "[tests]\nshards = 2", tests, 2, fixtures, 1)) == [101, 101]
+    assert seconds_of(plan(project, "", tests, 1, fixtures, 1)) == [201]
+
+
+def test_a_spare_repeats_no_setup_and_another_ci_gets_none(project):
+    tests = {f"test_{n}.py::test": (10, (f"model{n // 4}",)) for n in range(16)}
+    fixtures = {f"model{n}": 20 for n in range(4)}
+    assert seconds_of(plan(project, "", tests, 2, fixtures, 1)) == [61] * 4
+    bench = Workbench()
+    with bench.database.write() as connection:
+        history = History(tests={test: Timing((100,)) for test in tests})
+        history.startups[job_key("tests")] = Timing((1,))
+        save_history(connection, bench.project.repository, "cpu", history)
+    project.config(f"[[stage]]\nname = 'tests'\ntests = {list(tests)}")
+    assert len(project.plan("-j", "2").shards) == 6
+    assert len(project("plan", "-j", "2", "--matrix").json["include"]) == 2
+
+
+def test_a_budget_counts_the_start_of_each_shard_and_yields_to_one_that_fills_it(project):
+    tests = {f"test_{n}.py::test": (60, ()) for n in range(60)}
+    assert seconds_of(plan(project, '[tests]\nbudget = "30m"', tests, start=600)) == [1800] * 3
+    made = plan(project, '[tests]\nbudget = "30m"', tests, start=3600)
+    assert seconds_of(made) == [4500] * 4 and "over its budget" in made.remarks[0].message
 
 
 def test_a_budget_sets_the_count_and_an_overrun_is_told_beforehand(project):

@@ -4,6 +4,8 @@ from collections import Counter
 
 import pytest
 
+from testyard.model.history import job_key
+
 TRACED = """
     import os, pytest
     @pytest.fixture(autouse=True)
@@ -149,7 +151,8 @@ def test_shared_setup_is_timed_apart_and_paid_once(project):
         assert shard["seconds"] - sum(entry["seconds"] for entry in shard["entries"]) >= 0.6
 
 
-def test_nested_parametrised_and_class_fixtures_have_their_own_prices(project):
+def test_nested_parametrised_and_class_fixtures_and_the_job_have_their_own_prices(project):
+    project.config('[tests]\nsetup = "sleep 0.3"')
     project.tests("""
         import unittest
         @pytest.fixture(scope="session", params=["small", "large"])
@@ -176,6 +179,7 @@ def test_nested_parametrised_and_class_fixtures_have_their_own_prices(project):
     assert price["cache@test_a.py"] >= 0.5 > price.get("engine@test_a.py", 0)
     (key,) = history.tests["test_a.py::Suite::test_method"].fixtures
     assert price[key] >= 0.3
+    assert history.startups[job_key("tests")].seconds >= 0.3
 
 
 @pytest.mark.parametrize("body", ["pytest.skip()", "os._exit(1)", "assert False"])

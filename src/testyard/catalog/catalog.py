@@ -1,13 +1,14 @@
 """Everything that planning may know about a repository. Lists are read when first asked for."""
 
 import contextlib
+import posixpath
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 
 from msgspec import structs
 
-from testyard.catalog.conditions import unmet
+from testyard.catalog.conditions import are_met
 from testyard.catalog.durations import read_durations
 from testyard.catalog.files import confine, expand, read_text, shown
 from testyard.catalog.lines import parse_line, parse_lines
@@ -72,7 +73,7 @@ class Catalog:
         }
         self._scripts: dict[Path, Entry] = {}
         self._waivers: dict[str, list[Entry | UsageError]] = {}
-        self._durations: dict[Path, dict[str, float]] = {}
+        self._durations: dict[str, dict[str, float]] = {}
         self.stages = [self._with_gpus(one.stage) for one in self._definitions.values()]
         bare = [p for p in map(self.pool, self.stages) if p.executor == "local" and not p.has_gpus]
         if bare := [pool for pool in bare if not pool.simulated]:
@@ -192,7 +193,7 @@ class Catalog:
         facts = facts_of(stage, self.pool(stage))
         entries: dict[str, Entry] = {}
         for block in self.blocks(stage):
-            for entry in () if unmet(block.constraints, facts) else block.entries:
+            for entry in block.entries if are_met(block.constraints, facts) else ():
                 if self.applies(entry, stage) and (entry.id not in entries or _is_marked(entry)):
                     entries[entry.id] = entry
         return list(entries.values())
@@ -229,11 +230,12 @@ class Catalog:
         return waivers
 
     def durations(self, stage: Stage) -> dict[str, float]:
-        path = self._file(stage.durations or str(Path(stage.root, _DEFAULT_DURATIONS)))
-        if path not in self._durations:
+        name = stage.durations or posixpath.join(stage.root, _DEFAULT_DURATIONS).removeprefix("./")
+        if name not in self._durations:
+            path = self._file(name)
             found = read_durations(path, shown(path, self.root)) if path.exists() else {}
-            self._durations[path] = found
-        return self._durations[path]
+            self._durations[name] = found
+        return self._durations[name]
 
 
 def read_checkout(config: Document) -> Checkout:

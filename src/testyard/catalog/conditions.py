@@ -62,6 +62,10 @@ def unmet(constraints: tuple[Constraint, ...], facts: Mapping[str, Fact]) -> lis
     return [one for one in constraints if one.key in facts and not one.holds(facts[one.key])]
 
 
+def are_met(constraints: tuple[Constraint, ...], facts: Mapping[str, Fact]) -> bool:
+    return all(one.key not in facts or one.holds(facts[one.key]) for one in constraints)
+
+
 def number(text: str) -> float | None:
     try:
         return float(text)

@@ -26,6 +26,7 @@ def gpu_models() -> list[GpuModel]:
     ]
 
 
+@cache
 def find_gpu(name: str) -> GpuModel | None:
     wanted = _plain(name)
     return next((m for m in gpu_models() if wanted in (_plain(m.name), _plain(m.product))), None)

@@ -19,6 +19,10 @@ _SHAPE = "A line is ID, then any of SKIP (reason), XFAIL, UNSTABLE, TIMEOUT (min
 _MARKER = re.compile(rf"[\s,]+({'|'.join(MARKERS)})(?![^\s(,#])\s*")
 _LAST_BRACKET = re.compile(rf"\](?=\s*$|\s*#|{_MARKER.pattern})")
 _PLAIN = re.compile(r"""[^\s\[\]()"'#,]+""")
+# Most lines: a file, or a test in it, that needs neither splitting nor normalising.
+_PLAIN_ID = re.compile(
+    r"(?:\w[\w-]*+/)*+\w[\w-]*+\.py(?:(?:::\w++)++(?:\[[\w=.+-]*+\])?)?", re.ASCII
+)
 _FLAGS = re.compile(r"-[vqsx]+|--[^=]+=.*|-[kmpoW].+")  # options that take no further word
 
 
@@ -48,6 +52,16 @@ def parse_line(line: str, source: Source) -> Entry | None:
 
 
 def _parse(line: str, source: Source) -> Entry:
+    if len(line) <= MAX_LINE and (plain := _PLAIN_ID.match(line)):
+        id, rest = plain[0], line[plain.end() :]
+        if not rest:
+            return Entry(id=id, source=source, paths=(id,))
+        if _MARKER.match(rest) and rest.isascii() and not re.search("[]\0]", rest):
+            return Entry(id=id, source=source, paths=(id,), **_markers(rest))
+    return _parse_in_full(line, source)
+
+
+def _parse_in_full(line: str, source: Source) -> Entry:
     if len(line) > MAX_LINE:
         raise _Malformed(
             f"it has more than {MAX_LINE:,} characters", "Put each entry on its own line."

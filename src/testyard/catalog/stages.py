@@ -198,7 +198,8 @@ def _resolve_needs(one: Definition, definitions: list[Definition]) -> Definition
         same_pool = [stage for stage in found if stage.pool == one.stage.pool]
         needs += [stage.name for stage in same_pool or found]
     stage = structs.replace(one.stage, needs=tuple(needs))
-    builders = [d for d in definitions if d.stage.dockerfile and stage.image in _names_of(d)]
+    others = definitions if stage.image else []
+    builders = [d for d in others if d.stage.dockerfile and stage.image in _names_of(d)]
     if builders and not stage.dockerfile:
         needed = [d.stage.name for d in builders if d.stage.name in needs]
         if len(needed) != 1:

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from testyard.catalog.catalog import Catalog
-from testyard.executors.devices import found_gpus
 from testyard.model.errors import UsageError
 from testyard.model.history import History
 from testyard.model.plan import Plan
@@ -20,7 +19,7 @@ from testyard.model.request import Request, Selection
 from testyard.model.run import Run
 from testyard.model.stage import FoundGpus
 from testyard.planning.planner import Planner
-from testyard.worker.gpus import ProbeError
+from testyard.store.quick_history import peek_history
 from testyard.workspace import git
 from testyard.workspace.checkout import check_out, complete
 from testyard.workspace.interpreter import default_python, require_python
@@ -31,6 +30,9 @@ if TYPE_CHECKING:
 
 
 def _find_gpus() -> FoundGpus | None:
+    from testyard.executors.devices import found_gpus
+    from testyard.worker.gpus import ProbeError
+
     try:
         return found_gpus(os.environ)
     except ProbeError as error:
@@ -84,12 +86,18 @@ class Workbench:
     def history(self, hardware: str) -> History:
         """Reading creates no state."""
         if hardware not in self.histories and self.has_state:
-            from testyard.store.history import load_history
-
-            with self.database.read() as connection:
-                repository = self.project.repository
-                self.histories[hardware] = load_history(connection, repository, hardware)
+            self.histories[hardware] = self._load_history(hardware)
         return self.histories.setdefault(hardware, History())
+
+    def _load_history(self, hardware: str) -> History:
+        home, repository = self.project.home, self.project.repository
+        is_local = not os.environ.get("TESTYARD_DATABASE")
+        if is_local and (history := peek_history(home, repository, hardware)):
+            return history
+        from testyard.store.history import load_history
+
+        with self.database.read() as connection:
+            return load_history(connection, repository, hardware)
 
     def request(self, options: dict[str, Any]) -> Request:
         """From the options of `options.request`."""

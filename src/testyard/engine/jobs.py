@@ -11,12 +11,14 @@ from pathlib import Path
 from msgspec import Struct
 
 from testyard.engine.ledger import Ledger
+from testyard.engine.suspects import steps_in_order
 from testyard.model.plan import Shard, StagePlan
 from testyard.model.run import Snapshot
 from testyard.model.units import MIB
 from testyard.worker import job as jobs
 from testyard.worker.folder import AttemptFolder
 from testyard.worker.gpus import VISIBLE
+from testyard.worker.ids import file_of
 from testyard.workspace.interpreter import locate_python
 
 
@@ -40,6 +42,7 @@ class Supplies(Struct, frozen=True):
     squashfs: bool = False
     reuse: dict[str, int] = {}
     failed_before: tuple[str, ...] = ()
+    suspects: tuple[str, ...] = ()
     hold: float = 0
     env: dict[str, str] = {}
 
@@ -90,12 +93,13 @@ def write_job(
     again = {
         step.name for step in stage.steps if makes_something and not step.suite
     } - ledger.failing
+    steps = steps_in_order(stage, shard, supplies.suspects)
     job = jobs.Job(
         shard=shard.name,
         index=shard.index,
         tree=str(tree),
         python=python_of(stage, setting, tree),
-        steps=tuple(_with_list_file(stage.steps[at], list_file) for at in shard.steps),
+        steps=tuple(_with_list_file(step, list_file) for step in steps),
         env={**_own_variables(stage, shard), **supplies.env, **keys.env},
         secrets=keys.secrets,
         seed=setting.seed,
@@ -117,9 +121,10 @@ def write_job(
         fatal=tuple(t for t, n in ledger.keepers_lost.items() if n > 1 and t not in ledger.tries),
         reuse=supplies.reuse,
         failed_before=supplies.failed_before,
+        first=tuple(dict.fromkeys(map(file_of, supplies.suspects))),
     )
     job = _building(job, stage, supplies) if keys.dockerfile else _testing(job, stage, supplies)
-    folder.create(json.dumps(dataclasses.asdict(job)).encode())
+    folder.create(json.dumps(job, default=vars).encode())
 
 
 def _building(job: jobs.Job, stage: StagePlan, supplies: Supplies) -> jobs.Job:

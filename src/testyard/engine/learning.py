@@ -1,11 +1,21 @@
 """What a run teaches about costs and collections."""
 
+import math
 import re
 from collections.abc import Iterator
 
+from testyard.engine.ledger import Ledger
 from testyard.engine.verdict import Ledgers
 from testyard.model.causes import outside_cause
-from testyard.model.history import SAMPLES_KEPT, History, Peak, Timing, members_by_key, startup_key
+from testyard.model.history import (
+    SAMPLES_KEPT,
+    History,
+    Peak,
+    Timing,
+    job_key,
+    members_by_key,
+    startup_key,
+)
 from testyard.model.plan import StagePlan
 from testyard.model.results import Remark, Result, Severity
 from testyard.model.units import count
@@ -48,15 +58,16 @@ def learn(stage: StagePlan, ledgers: Ledgers, known: History) -> History:
         if changes.tests.get(test, Timing()).samples:  # it passed, so it reached its true peak
             before = known.peaks[test].samples_mib if test in known.peaks else ()
             changes.peaks[test] = Peak((*before, peak.mib)[-SAMPLES_KEPT:], peak.total_mib)
+    if overheads := [one for one in map(_overhead, own) if one is not None]:
+        key = job_key(stage.name)
+        changes.startups[key] = known.startups.get(key, Timing()).with_sample(min(overheads))
     for at, step in enumerate(stage.steps):
         sharing = [ledgers[shard.name] for shard in stage.shards if at in shard.steps]
         found = [one.collections[step.name] for one in sharing if step.name in one.collections]
         if step.suite and found:
             key = startup_key(stage.name, step.name)
-            if found[0].seconds:  # a reused shard never started
-                changes.startups[key] = known.startups.get(key, Timing()).with_sample(
-                    found[0].seconds
-                )
+            if started := [one.seconds for one in found if one.seconds]:  # and was not reused
+                changes.startups[key] = known.startups.get(key, Timing()).with_sample(min(started))
             tests = [test for collected in found for test in collected.tests]
             if len(tests) == found[0].total:
                 members = members_by_key(step.suite, tests)
@@ -66,6 +77,18 @@ def learn(stage: StagePlan, ledgers: Ledgers, known: History) -> History:
                     if known.members.get(key) != tests
                 )
     return changes
+
+
+def _overhead(ledger: Ledger) -> float | None:
+    """The time of a job's copy, container, setup and processes, if nothing else can hide in it."""
+    began, ended = ledger.began, ledger.ended
+    collecting = [collected.seconds for collected in ledger.collections.values()]
+    is_plain = ledger.sessions == len(collecting) and not (ledger.failing or ledger.remarks)
+    if not (began and ended and collecting and all(collecting) and is_plain):
+        return None
+    testing = sum(one.seconds for tries in ledger.tries.values() for one in tries)
+    rest = ended.at - began.at - sum(collecting) - testing - sum(f.seconds for f in ledger.fixtures)
+    return round(rest, 3) if 0 < rest < math.inf else None
 
 
 def _ran_out_of_memory(failure: Finished) -> bool:

@@ -37,6 +37,7 @@ class Ledger:
     def __init__(self, stage: str) -> None:
         self._stage = stage
         self.collections: dict[str, ev.Collected] = {}  # the first of each step
+        self.sessions = 0  # of pytest
         self.digests: dict[str, set[str]] = defaultdict(set)
         self.tries: dict[str, list[ev.Finished]] = {}
         self.output: dict[str, list[LogSpan]] = defaultdict(list)
@@ -115,6 +116,7 @@ class Ledger:
             case ev.FixtureTimed():
                 self.fixtures.append(event)
             case ev.Collected():
+                self.sessions += 1
                 self.collections.setdefault(event.step, event)
                 self.digests[event.step].add(event.digest)
             case ev.Leaked():

@@ -17,10 +17,12 @@ from testyard.engine.nodes import avoided_nodes, nodes_tried
 from testyard.engine.reuse import Reuser
 from testyard.engine.state import RunState, ShardState
 from testyard.engine.supplies import Supplier
+from testyard.engine.suspects import suspects_of
 from testyard.executors.protocol import Executor, Launch, Refused, Status, Waiting
 from testyard.model.results import Remark, Report, Severity, Verdict
 from testyard.model.run import Attempt, AttemptState, Run
 from testyard.store.database import Database
+from testyard.store.failures import last_failures
 from testyard.store.runs import Runs
 from testyard.worker.events import Event, encode
 from testyard.worker.folder import AttemptFolder, write_whole
@@ -49,6 +51,11 @@ class Reconciler:
         self.state = RunState(run, self._runs.attempts(run.id), cancelled=False)
         self._supplier = Supplier(database.home, self.state)
         self._reuser = Reuser(database, self.state, self._supplier)
+        with database.read() as connection:
+            for name, tests in suspects_of(run.plan, last_failures(connection, run)).items():
+                self.state.shards[name].suspects = tests
+        stages = self.state.by_stage
+        self._order = sorted(stages, key=lambda name: not any(s.suspects for s in stages[name]))
         self._avoided: dict[str, str] = {}
         self.news = self._reuser.news
 
@@ -62,9 +69,9 @@ class Reconciler:
         for name in self._executors:
             self._cancel(name, stops)
         self._deadline = time.monotonic() + _LAUNCHING_TIME
-        for name, shards in state.by_stage.items():
+        for name in self._order:
             if name not in stops:
-                self._advance(shards, stops)
+                self._advance(state.by_stage[name], stops)
         return state.is_finished(stops)
 
     def finish(self, resumable: bool = True) -> Report:
@@ -154,7 +161,7 @@ class Reconciler:
     def _advance(self, shards: list[ShardState], stops: dict[str, str]) -> None:
         idle = [one for one in shards if not one.is_over and not one.is_launched]
         awaited = idle and self.state.awaited(idle[0].stage, stops)
-        for shard in sorted(idle, key=lambda one: -one.shard.seconds):
+        for shard in sorted(idle, key=lambda one: (not one.suspects, -one.shard.seconds)):
             if awaited:
                 shard.waiting = f"for {awaited}"
             elif time.monotonic() > self._deadline:

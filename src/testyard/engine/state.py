@@ -22,6 +22,7 @@ class ShardState:
         self.attempts: list[Attempt] = []
         self.ledger = Ledger(stage.name)
         self.waiting = ""  # why it is not running yet
+        self.suspects: tuple[str, ...] = ()  # its tests that failed last time
         self.is_running = False
         self.has_told_of_hold = False
         self.gone_since: float | None = None  # while its last events are awaited

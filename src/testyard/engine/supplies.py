@@ -62,6 +62,7 @@ class Supplier:
             squashfs=any(user.pool.runtime == "pyxis" for user in self._users(stage)),
             reuse=reuse,
             failed_before=failed,
+            suspects=shard.suspects,
             hold=self.hold(stage),
             env={
                 "TESTYARD_RUN": str(self._run.id),

@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec import structs
 
 from testyard.engine.jobs import Setting, write_job
+from testyard.engine.learning import learn
 from testyard.engine.ledger import Ledger
 from testyard.executors.local import run_supervisor
 from testyard.model.history import History, Timing, collection_key, members_by_key
@@ -47,13 +48,17 @@ def survey(stage: StagePlan, setting: Setting, known: History) -> History:
     shard = Shard(f"{stage.name}-1", 0, 0, 0, shares)
     ledger = Ledger(stage.name)
     with tempfile.TemporaryDirectory(prefix="testyard-survey-") as folder:
-        stage = structs.replace(stage, steps=steps)
+        stage = structs.replace(stage, steps=steps, shards=(shard,))
         write_job(Path(folder), setting, stage, shard, ledger, survey=True)
         run_supervisor(AttemptFolder(Path(folder)))
         ledger.open(Path(folder))
         ledger.read()
     history = structs.replace(
-        known, tests=dict(known.tests), fixtures=dict(known.fixtures), members=dict(known.members)
+        known,
+        tests=dict(known.tests),
+        fixtures=dict(known.fixtures),
+        members=dict(known.members),
+        startups=learn(stage, {shard.name: ledger}, History()).startups | known.startups,
     )
     for step in steps:
         if step.suite and (collected := ledger.collections.get(step.name)):

@@ -3,7 +3,6 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable
-from statistics import median
 
 from msgspec import Struct, json
 
@@ -20,7 +19,9 @@ class Timing(Struct, frozen=True, gc=False):
 
     @property
     def seconds(self) -> float | None:
-        return median(self.samples) if self.samples else None
+        """The median. `statistics` takes three times as long, and a plan asks for each test's."""
+        ordered, middle = sorted(self.samples), len(self.samples) // 2
+        return (ordered[middle] + ordered[~middle]) / 2 if ordered else None
 
     def with_sample(self, seconds: float, fixtures: tuple[str, ...] = ()) -> "Timing":
         return Timing((*self.samples, seconds)[-SAMPLES_KEPT:], None, fixtures)
@@ -44,6 +45,11 @@ class History(Struct, frozen=True):
 
 def startup_key(stage: str, step: str) -> str:
     return f"{stage}: {step}"
+
+
+def job_key(stage: str) -> str:
+    """Among the startups: what a shard spends outside pytest's collection, fixtures and tests."""
+    return startup_key(stage, "")
 
 
 def collection_key(suite: Suite, scope: str) -> str:

@@ -53,6 +53,7 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     targets: tuple[str, ...] = ()  # paths or ids, relative to the project
     pytest_args: tuple[str, ...] = ()
     slots: int | None = None
+    exact_shards: bool = False  # no more than `slots`, since another CI gives each a machine
     timeout: Seconds | None = None
     retries: int | None = None
     python: str | None = None

@@ -149,6 +149,8 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.root_of(test) if self.tests or self.list else self.root
 
     def root_of(self, entry: str) -> str:
+        if not self.roots:
+            return self.root
         prefixes = [prefix for prefix in self.roots if f"{entry}/".startswith(prefix)]
         return self.roots[max(prefixes, key=len)] if prefixes else self.root
 

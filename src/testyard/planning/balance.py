@@ -1,52 +1,26 @@
 """Shares units out between shards, keeping together those with costly setup in common."""
 
 import itertools
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 
 from testyard.planning.costs import Unit
-
-Prices = Mapping[str, float]
+from testyard.planning.loads import Group, Load, Prices, grouped
 
 # A split must lower the score by this much: tests of one file may lean on each other.
 _WORTHWHILE = 0.97
 # Weight of the mean shard beside the longest one. Repeated setup costs GPU hours too.
 _THRIFT = 0.5
 _SPLITS_PER_SHARD = 10
-
-
-class _Group:
-    def __init__(self, units: Sequence[Unit], prices: Prices) -> None:
-        self.units = units
-        self.seconds = sum(unit.seconds for unit in units)
-        self.shared = {key: prices[key] for unit in units for key in unit.shared if prices[key]}
-        self.alone = self.seconds + sum(self.shared.values())
-
-
-class Load:
-    """What one shard has been given."""
-
-    def __init__(self) -> None:
-        self.groups: list[_Group] = []
-        self.seconds = 0.0
-        self._paid: set[str] = set()
-
-    @property
-    def units(self) -> list[Unit]:
-        return [unit for group in self.groups for unit in group.units]
-
-    def seconds_with(self, group: _Group) -> float:
-        unpaid = sum(price for key, price in group.shared.items() if key not in self._paid)
-        return self.seconds + group.seconds + unpaid
-
-    def add(self, group: _Group) -> None:
-        self.seconds = self.seconds_with(group)
-        self._paid.update(group.shared)
-        self.groups.append(group)
+_EVEN = 0.98  # no estimate is good enough to chase a smaller difference between shards
+_MAX_PAIRS = 20_000  # with more groups than this allows, they are small and greed does well
 
 
 def balance(units: Sequence[Unit], prices: Prices, shards: int, fill: bool = False) -> list[Load]:
     """At most `shards` loads, none empty. With `fill`, as many as the units allow."""
+    files = grouped(units, prices, lambda unit: unit.file)
+    if shards == 1:
+        return [Load(files)]
     users = Counter(key for unit in units for key in unit.shared)
 
     def costliest_setup(unit: Unit) -> Hashable:
@@ -54,28 +28,19 @@ def balance(units: Sequence[Unit], prices: Prices, shards: int, fill: bool = Fal
         keys = [key for key in unit.shared if prices[key] and users[key] < len(units)]
         return max(keys, key=prices.__getitem__, default=unit.file)
 
-    by_file = _refine(_grouped(units, prices, lambda unit: unit.file), prices, shards, fill)
-    if shards > 1 and any(prices[key] and count < len(units) for key, count in users.items()):
-        by_setup = _refine(_grouped(units, prices, costliest_setup), prices, shards, fill)
+    by_file = _refine(files, prices, shards, fill)
+    if any(prices[key] and count < len(units) for key, count in users.items()):
+        by_setup = _refine(grouped(units, prices, costliest_setup), prices, shards, fill)
         if _score(by_setup) < _WORTHWHILE * _score(by_file):
             return [load for load in by_setup if load.groups]
     return [load for load in by_file if load.groups]
 
 
-def _grouped(
-    units: Iterable[Unit], prices: Prices, key: Callable[[Unit], Hashable]
-) -> list[_Group]:
-    groups = defaultdict(list)
-    for unit in units:
-        groups[key(unit)].append(unit)
-    return [_Group(members, prices) for members in groups.values()]
-
-
-def _refine(groups: list[_Group], prices: Prices, shards: int, fill: bool) -> list[Load]:
+def _refine(groups: list[Group], prices: Prices, shards: int, fill: bool) -> list[Load]:
     """Split one group after another, and keep the best assignment met on the way."""
     while fill and len(groups) < shards and (largest := _largest_divisible(groups)):
         groups = _with_split(groups, largest, prices)
-    best = trial = _assign(groups, shards)
+    best = trial = _exchanged(_assign(groups, shards))
     floor = _floor(groups, shards)
     for _ in range(_SPLITS_PER_SHARD * shards):
         longest = max(trial, key=lambda load: load.seconds)
@@ -87,18 +52,47 @@ def _refine(groups: list[_Group], prices: Prices, shards: int, fill: bool) -> li
         groups = _with_split(groups, largest, prices)
         trial = _assign(groups, shards)
         if _score(trial) < _WORTHWHILE * _score(best):
-            best = trial
+            best = trial = _exchanged(trial)
     return best
 
 
-def _assign(groups: list[_Group], shards: int) -> list[Load]:
+def _assign(groups: list[Group], shards: int) -> list[Load]:
     """Longest first, each to the shard that would finish it soonest."""
     loads = [Load() for _ in range(shards)]
     for group in sorted(groups, key=lambda group: group.alone, reverse=True):
-        min(loads, key=lambda load: (round(load.seconds_with(group), 9), len(load.groups))).add(
-            group
-        )
+        ends = [(round(load.seconds_with(group), 9), len(load.groups)) for load in loads]
+        loads[ends.index(min(ends))].add(group)
     return loads
+
+
+def _exchanged(loads: list[Load]) -> list[Load]:
+    """Relieves the longest shard by one move or swap after another, for as long as that helps."""
+    loads = list(loads)
+    for _ in range(2 * len(loads)):
+        *others, longest = sorted(loads, key=lambda load: load.seconds)
+        lighter = (one for one in others if one.seconds < _EVEN * longest.seconds)
+        found = ((one, pair) for one in lighter if (pair := _exchange(longest, one)))
+        if not (first := next(found, None)):
+            break
+        other, pair = first
+        loads[loads.index(longest)], loads[loads.index(other)] = pair
+    return loads
+
+
+def _exchange(longer: Load, shorter: Load) -> tuple[Load, Load] | None:
+    """Tries the one that promises to even the two out best."""
+    if len(longer.groups) < 2 or len(longer.groups) * len(shorter.groups) > _MAX_PAIRS:
+        return None
+    gives = [shorter.seconds_with(group) - shorter.seconds for group in longer.groups]
+    takes = [*(longer.seconds_with(group) - longer.seconds for group in shorter.groups), 0]
+    half = (longer.seconds - shorter.seconds) / 2
+    misses = [abs(give - take - half) for give in gives for take in takes]
+    out, back = divmod(misses.index(min(misses)), len(takes))
+    ours, theirs = longer.groups, shorter.groups
+    one = Load([*ours[:out], *ours[out + 1 :], *theirs[back : back + 1]])
+    other = Load([*theirs[:back], *theirs[back + 1 :], ours[out]])
+    is_sooner = max(one.seconds, other.seconds) < longer.seconds - 1e-9
+    return (one, other) if is_sooner and _score([one, other]) < _score([longer, shorter]) else None
 
 
 def _score(loads: list[Load]) -> float:
@@ -106,30 +100,29 @@ def _score(loads: list[Load]) -> float:
     return max(seconds) + _THRIFT * sum(seconds) / len(seconds)
 
 
-def _floor(groups: list[_Group], shards: int) -> float:
+def _floor(groups: list[Group], shards: int) -> float:
     """No assignment scores lower than an even one that pays for each setup once."""
-    (whole,) = _assign(groups, 1)
-    return (1 + _THRIFT) * whole.seconds / shards
+    return (1 + _THRIFT) * Load(groups).seconds / shards
 
 
-def _largest_divisible(groups: list[_Group]) -> _Group | None:
+def _largest_divisible(groups: list[Group]) -> Group | None:
     divisible = (group for group in groups if len(group.units) > 1)
     return max(divisible, key=lambda group: group.alone, default=None)
 
 
-def _with_split(groups: list[_Group], group: _Group, prices: Prices) -> list[_Group]:
+def _with_split(groups: list[Group], group: Group, prices: Prices) -> list[Group]:
     return [other for other in groups if other is not group] + _split(group, prices)
 
 
-def _split(group: _Group, prices: Prices) -> list[_Group]:
+def _split(group: Group, prices: Prices) -> list[Group]:
     """Along the costliest setup that only some of its units need, or else into halves by time."""
     units = group.units
     users = Counter(key for unit in units for key in unit.shared)
     partial = [key for key in group.shared if users[key] < len(units)]
     costliest = max(partial, key=prices.__getitem__, default=None)
     if costliest and prices[costliest] > 0.05 * group.alone:
-        return _grouped(units, prices, lambda unit: costliest in unit.shared)
+        return grouped(units, prices, lambda unit: costliest in unit.shared)
     sums = list(itertools.accumulate(unit.seconds for unit in units))
     cuts = range(1, len(units))
     cut = min(cuts, key=lambda at: (abs(2 * sums[at - 1] - sums[-1]), abs(2 * at - len(units))))
-    return [_Group(units[:cut], prices), _Group(units[cut:], prices)]
+    return [Group(units[:cut], prices), Group(units[cut:], prices)]

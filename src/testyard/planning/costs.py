@@ -1,18 +1,18 @@
 """What each piece of a stage is expected to cost."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from statistics import fmean
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from testyard.model.history import History, Timing, collection_key, startup_key
+from testyard.model.history import History, Timing, collection_key, job_key, startup_key
 from testyard.model.stage import Stage
 from testyard.planning.steps import Draft
 from testyard.worker.ids import EVERYTHING, file_of, scopes_of
 from testyard.worker.job import Suite
 
 _UNKNOWN = Timing()
+_JOB = "job"
 
 
 class Unit(Struct, frozen=True, gc=False):
@@ -41,21 +41,23 @@ class Costs:
         self._durations = durations
         self._inside: dict[str, list[str]] | None = None
         self._emptied: set[tuple[str, str]] = set()  # by step: entries known to hold only misfits
-        self.prices: dict[str, float] = {}
-        pieces = [(at, *piece) for at, draft in enumerate(drafts) for piece in self._pieces(draft)]
-        estimates = [self._estimate(drafts[at], scope) for at, scope, _, _ in pieces]
-        known = [seconds for seconds in estimates if seconds is not None]
+        job = history.startups.get(job_key(stage.name), _UNKNOWN).seconds
+        self.knows_start = job is not None
+        self.prices = {_JOB: job or 0}
+        pieces = [
+            [(*piece, self._estimate(draft, piece[0])) for piece in self._pieces(draft)]
+            for draft in drafts
+        ]
+        known = [seconds for some in pieces for *_, seconds in some if seconds is not None]
         self.measured = bool(known)
-        guess = fmean(known) if known else 1.0
-        self.units = []
-        for (at, scope, entry, is_open), seconds in zip(pieces, estimates, strict=True):
-            step = drafts[at].step
-            startup = (
-                history.startups.get(startup_key(stage.name, step.name), _UNKNOWN).seconds or 0
-            )
-            shared = self._shared(at, step.suite, scope, startup, guess)
-            seconds = guess if seconds is None else seconds
-            self.units.append(Unit(at, scope, entry, seconds, shared, is_open))
+        self._guess = sum(known) / len(known) if known else 1.0
+        self.units: list[Unit] = []
+        for at, draft in enumerate(drafts):
+            startup = history.startups.get(startup_key(stage.name, draft.step.name), _UNKNOWN)
+            shared_by = self._sharing(at, draft.step.suite, startup.seconds or 0)
+            for scope, entry, is_open, seconds in pieces[at]:
+                seconds = self._guess if seconds is None else seconds
+                self.units.append(Unit(at, scope, entry, seconds, shared_by(scope), is_open))
 
     def _pieces(self, draft: Draft) -> Iterator[tuple[str, str, bool]]:
         """Scope, entry and openness. A test that two entries hold goes with the narrower."""
@@ -63,13 +65,18 @@ class Costs:
         if suite is None:
             yield draft.step.name, draft.step.name, False
             return
-        waived = {mark.scope for mark in suite.marks if mark.waived is not None}
+        waived: set[str] = set()
         for entry in draft.entries:
+            if entry.endswith("]") and "::" in entry:  # one case, as most lines of a list are
+                yield entry, entry, False
+                continue
             members: Sequence[str] = self._history.members.get(collection_key(suite, entry), ())
             members = members or self._members_by_durations(draft, entry)
             found = False
+            if members and not waived:
+                waived = {mark.scope for mark in suite.marks if mark.waived is not None}
             for test in members:
-                scopes = list(scopes_of(test))
+                scopes = scopes_of(test)
                 narrowest = next(scope for scope in scopes if scope in draft.entries)
                 if (
                     narrowest == entry
@@ -88,16 +95,20 @@ class Costs:
         text = draft.entries[entry]
         if "::" in entry or text in self._durations or (entry == EVERYTHING and text != entry):
             return []
-        tests = [test for test in self._known_inside(entry) if test in self._durations]
+        inside = self._known_inside(entry) if self._durations else []
+        tests = [test for test in inside if test in self._durations]
         return tests if len(tests) >= self._shards else []
 
     def _estimate(self, draft: Draft, scope: str) -> float | None:
         suite = draft.step.suite
-        if (draft.step.name, scope) in self._emptied or (suite and suite.unfit_reason(scope)):
+        is_unfit = suite and suite.unfit and suite.unfit_reason(scope)
+        if is_unfit or (draft.step.name, scope) in self._emptied:
             return 0
-        text = draft.entries.get(scope, scope)
         timing = self._history.tests.get(scope, _UNKNOWN)
-        for seconds in (timing.seconds, self._durations.get(text), timing.hint):
+        if timing.samples:
+            return timing.seconds
+        text = draft.entries.get(scope, scope)
+        for seconds in (self._durations.get(text), timing.hint):
             if seconds is not None:
                 return seconds
         if scope == EVERYTHING and text != scope:
@@ -111,31 +122,41 @@ class Costs:
         if self._inside is None:
             self._inside = defaultdict(list)
             for test in {*self._history.tests, *self._durations}:
-                for outer in list(scopes_of(test))[1:]:
+                for outer in scopes_of(test)[1:]:
                     self._inside[outer].append(test)
         return sorted(self._inside.get(scope, ()))
 
-    def _shared(
-        self, at: int, suite: Suite | None, scope: str, startup: float, guess: float
-    ) -> tuple[str, ...]:
+    def _sharing(
+        self, at: int, suite: Suite | None, startup: float
+    ) -> Callable[[str], tuple[str, ...]]:
+        """Tells the keys of what one of the step's tests shares, and notes their prices."""
         if suite is None:
-            return ()
-        process = _process_of(suite, scope)
-        shared = {f"{at} {process}": startup}
-        for key in self._history.tests.get(scope, _UNKNOWN).fixtures:
-            timing = self._history.fixtures.get(key, _UNKNOWN)
-            # A surveyed fixture's hint counts in tests, since nothing has been timed.
-            price = timing.seconds if timing.samples else (timing.hint or 0) * guess
-            shared[f"{at} {process} {key}"] = price or 0
-        self.prices |= shared
-        return tuple(shared)
+            return lambda _: (_JOB,)
+        isolated = [mark.scope for mark in suite.marks if mark.isolate]
+        tests = self._history.tests
+        known: dict[tuple[str, tuple[str, ...]], tuple[str, ...]] = {}
+
+        def shared_by(scope: str) -> tuple[str, ...]:
+            process = _process_of(suite, isolated, scope) if suite.isolate or isolated else ""
+            key = process, tests.get(scope, _UNKNOWN).fixtures
+            if key not in known:
+                prices = {f"{at} {process} {one}": self._fixture_price(one) for one in key[1]}
+                prices[f"{at} {process}"] = startup
+                self.prices |= prices
+                known[key] = (_JOB, *prices)
+            return known[key]
+
+        return shared_by
+
+    def _fixture_price(self, key: str) -> float:
+        timing = self._history.fixtures.get(key, _UNKNOWN)
+        # A surveyed fixture's hint counts in tests, since nothing has been timed.
+        return timing.seconds or (timing.hint or 0) * self._guess
 
 
-def _process_of(suite: Suite, scope: str) -> str:
+def _process_of(suite: Suite, isolated: list[str], scope: str) -> str:
     """Tests that are isolated share no start-up and no fixture."""
     if suite.isolate:
         return scope if suite.isolate == "test" else file_of(scope)
-    if not suite.marks:
-        return ""
     scopes = set(scopes_of(scope))
-    return next((mark.scope for mark in suite.marks if mark.isolate and mark.scope in scopes), "")
+    return next((one for one in isolated if one in scopes), "")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import date
+from functools import cache
 from typing import Literal
 
 from msgspec import Struct
@@ -17,7 +18,7 @@ from testyard.model.roots import as_id
 from testyard.model.stage import Stage, hardware_of
 from testyard.planning.fit.rules import FitRules
 from testyard.planning.planner import HistoryOf, Planner
-from testyard.planning.waivers import Waivers, key_of
+from testyard.planning.waivers import WaiverShelf, key_of
 from testyard.worker.ids import EVERYTHING, is_within, scopes_of
 
 State = Literal["runs", "waived", "unfit", "no_match", "no_stage"]
@@ -39,7 +40,9 @@ class Explainer:
         self._catalog = catalog
         self._planner = planner
         self._history_of = history_of
-        self._today = today
+        self._waivers = WaiverShelf(catalog, today)
+        self._known = cache(self._find_known)
+        self._matches: dict[tuple[object, ...], list[tuple[Block, Entry, str]]] = {}
         self.unreadable: dict[str, UsageError] = {}  # by stage
 
     def placements(self, query: str) -> list[Placement]:
@@ -84,19 +87,21 @@ class Explainer:
         if not blocks:
             source = self._catalog.definition(stage).source
             blocks = (Block(source, (), (Entry(id=EVERYTHING, source=source, paths=(".",)),)),)
-        history = self._history_of(hardware_of(stage, self._catalog.pool(stage)))
-        known = sorted(
-            {test for tests in history.members.values() for test in tests if query in test}
-        )
+        known = self._known(query, hardware_of(stage, self._catalog.pool(stage)))
+        # Many stages share a list, and few of its entries have to do with the query.
+        key = (query, stage.list, stage.root, *stage.roots.items(), *known)
+        if not stage.list or key not in self._matches:
+            self._matches[key] = list(_matches(query, stage, blocks, known))
         best: dict[str, Placement] = {}
-        for block in blocks:
-            for entry in block.entries:
-                root = "." if stage.scripts else stage.root_of((*entry.paths, EVERYTHING)[0])
-                for test in _named(query, entry, root, known):
-                    placement = self._place(test, entry, block, stage, test in known)
-                    if test not in best or _rank(placement) < _rank(best[test]):
-                        best[test] = placement
+        for block, entry, test in self._matches[key]:
+            placement = self._place(test, entry, block, stage, test in known)
+            if test not in best or _rank(placement) < _rank(best[test]):
+                best[test] = placement
         return list(best.values())
+
+    def _find_known(self, query: str, hardware: str) -> list[str]:
+        members = self._history_of(hardware).members.values()
+        return sorted({test for tests in members for test in tests if query in test})
 
     def _place(
         self, test: str, entry: Entry, block: Block, stage: Stage, is_one: bool
@@ -105,8 +110,7 @@ class Explainer:
             return Placement(test, stage.name, "no_match", *mismatch)
         if not self._catalog.applies(entry, stage):
             return Placement(test, stage.name, "no_match", entry.source, f"is for {entry.platform}")
-        skips = [line for line in self._catalog.entries(stage) if line.skip is not None]
-        waivers = Waivers([*skips, *self._catalog.waivers(stage)], self._today)
+        waivers = self._waivers.of(stage, self._catalog.entries(stage))
         lines = [*waivers.covering(entry), *waivers.of_test(test)]
         if waiver := next((line for line in lines if line.skip is not None), None):
             return Placement(test, stage.name, "waived", waiver.source, waiver.skip or "")
@@ -127,19 +131,35 @@ class Explainer:
         return Placement(test, stage.name, "runs", entry.source, reason, shards)
 
 
+def _matches(
+    query: str, stage: Stage, blocks: tuple[Block, ...], known: list[str]
+) -> Iterator[tuple[Block, Entry, str]]:
+    for block in blocks:
+        for entry in block.entries:
+            root = "." if stage.scripts else stage.root_of((*entry.paths, EVERYTHING)[0])
+            for test in _named(query, entry, root, known):
+                yield block, entry, test
+
+
 def _named(query: str, entry: Entry, root: str, known: list[str]) -> list[str]:
     if query in entry.id and entry.id != EVERYTHING:
         return [entry.id]
     tests = [test for test in known if any(is_within(test, path) for path in entry.paths)]
-    # The query may be a path from the project's root, where ids start at the stage's.
-    for test in dict.fromkeys((as_id(query, root), query)):
-        if test.startswith("../") or test == EVERYTHING:
-            continue
-        if any(is_within(path, test) for path in entry.paths):
-            return [entry.id]
-        if not tests and ".py" in test and any(is_within(test, path) for path in entry.paths):
-            return [test]
+    for test in _readings(query, root):
+        for path in entry.paths:
+            if is_within(path, test):
+                return [entry.id]
+        for path in entry.paths if not tests and ".py" in test else ():
+            if is_within(test, path):
+                return [test]
     return tests
+
+
+@cache
+def _readings(query: str, root: str) -> list[str]:
+    """The query may be a path from the project's root, where ids start at the stage's."""
+    tests = dict.fromkeys((as_id(query, root), query))
+    return [test for test in tests if not test.startswith("../") and test != EVERYTHING]
 
 
 def _rank(placement: Placement) -> tuple[int, int]:

@@ -22,6 +22,7 @@ from testyard.planning.fit.refuges import Refuges
 from testyard.planning.selection import Choice, Selector
 from testyard.planning.shards import cut
 from testyard.planning.steps import Drafter
+from testyard.planning.waivers import WaiverShelf
 from testyard.worker.ids import EVERYTHING
 
 HistoryOf = Callable[[str], History]  # by hardware
@@ -34,7 +35,7 @@ class Planner:
         self._catalog = catalog
         self._request = request
         self._history_of = history_of
-        self._today = today
+        self._waivers = WaiverShelf(catalog, today)
         self._stages = {stage.name: stage for stage in catalog.stages}
         self._planned: dict[str, StagePlan] = {}
         self._dropped_by_paths: list[str] = []
@@ -87,7 +88,7 @@ class Planner:
         self._catalog.check_root(stage)
         pool = self._catalog.pool(stage)
         stage = _with_overrides(stage, request)
-        drafter = Drafter(self._catalog, stage, request, self._today, self._refuges)
+        drafter = Drafter(self._catalog, stage, request, self._waivers, self._refuges)
         self._unfit[stage.name] = drafter.unfit
         history = self._history_of(hardware_of(stage, pool))
         costs = Costs(stage, drafter.drafts, history, self._catalog.durations(stage))
@@ -96,7 +97,7 @@ class Planner:
         if stage.gpus is None and pool.found and not stage.is_command:
             slots = min(slots, pool.found.count)
             devices = pool.found.count // slots
-        steps, shards = cut(stage, drafter.drafts, costs, slots)
+        steps, shards = cut(stage, drafter.drafts, costs, slots, spares=not request.exact_shards)
         wants_list = any("{list_file}" in arg for arg in stage.args)
         return StagePlan(
             stage=stage,

@@ -9,41 +9,55 @@ from msgspec import structs
 
 from testyard.model.plan import Shard, Share
 from testyard.model.stage import Stage
-from testyard.planning.balance import Load, balance
+from testyard.planning.balance import balance
 from testyard.planning.costs import Costs, Unit
+from testyard.planning.loads import Load, common_setup
+from testyard.planning.spares import with_spares
 from testyard.planning.steps import Draft
-from testyard.worker.ids import EVERYTHING, file_of, scopes_of
+from testyard.worker.ids import EVERYTHING, file_of, narrowest_of
 from testyard.worker.job import Step
 
 _MAX_SHARDS = 1000
+_START_AND_WORK = 1.25
 
 
 def cut(
-    stage: Stage, drafts: list[Draft], costs: Costs, slots: int
+    stage: Stage, drafts: list[Draft], costs: Costs, slots: int, spares: bool = False
 ) -> tuple[tuple[Step, ...], tuple[Shard, ...]]:
+    """With `spares`, the shards take turns on the slots, and there may be more of them."""
     loads = _loads(stage, costs, slots) if drafts else []
+    if spares and 1 < len(loads) <= slots and costs.knows_start and not stage.fixed_shards:
+        loads = with_spares(loads, costs.prices, costs.measured)
     given = [load.units for load in loads]
-    steps = tuple(_owned(draft.step, at, given, loads) for at, draft in enumerate(drafts))
-    holders = defaultdict(set)
+    placed: list[list[tuple[Unit, int]]] = [[] for _ in drafts]  # by step, with the shard
     for index, units in enumerate(given):
         for unit in units:
-            holders[unit.step, unit.entry].add(index)
-    order = {(at, scope): n for at, d in enumerate(drafts) for n, scope in enumerate(d.entries)}
+            placed[unit.step].append((unit, index))
+    shares: list[list[Share]] = [[] for _ in loads]
+    for at, draft in enumerate(drafts):
+        for (id, index), seconds in _shares(draft, placed[at]).items():
+            shares[index].append(Share(id, round(seconds, 4), at))
     shards = []
     for index, name in enumerate(stage.names_of_shards(len(loads))):
-        shares: dict[tuple[int, str], float] = defaultdict(float)
-        for unit in sorted(
-            given[index], key=lambda unit: (unit.step, order[unit.step, unit.entry])
-        ):
-            text = drafts[unit.step].entries[unit.entry]
-            is_whole = len(holders[unit.step, unit.entry]) == 1 and text != EVERYTHING
-            shares[unit.step, text if is_whole or unit.scope == unit.entry else unit.scope] += (
-                unit.seconds
-            )
-        entries = tuple(Share(id, round(seconds, 4), at) for (at, id), seconds in shares.items())
-        tests = sum(not unit.is_open for unit in given[index])
-        shards.append(Shard(name, index, round(loads[index].seconds, 3), tests, entries))
+        tests = [unit.is_open for unit in given[index]].count(False)
+        seconds = round(loads[index].seconds, 3)
+        shards.append(Shard(name, index, seconds, tests, tuple(shares[index])))
+    steps = tuple(_owned(draft.step, placed[at], loads) for at, draft in enumerate(drafts))
     return steps, tuple(shards)
+
+
+def _shares(draft: Draft, placed: list[tuple[Unit, int]]) -> dict[tuple[str, int], float]:
+    """By id and shard, in the list's order. An entry that one shard has whole stands as it is."""
+    by_entry: dict[str, list[tuple[Unit, int]]] = {entry: [] for entry in draft.entries}
+    for pair in placed:
+        by_entry[pair[0].entry].append(pair)
+    shares: dict[tuple[str, int], float] = defaultdict(float)
+    for entry, text in draft.entries.items():
+        pairs = by_entry[entry]
+        is_whole = pairs[0][1] == pairs[-1][1] and text != EVERYTHING
+        for unit, index in pairs:
+            shares[text if is_whole or unit.scope == entry else unit.scope, index] += unit.seconds
+    return shares
 
 
 def _loads(stage: Stage, costs: Costs, slots: int) -> list[Load]:
@@ -55,9 +69,14 @@ def _loads(stage: Stage, costs: Costs, slots: int) -> list[Load]:
     loads = divide(slots)
     if not stage.budget or not costs.measured:
         return loads
-    work = sum(u.seconds if u.is_open else min(u.seconds, stage.budget) for u in costs.units)
-    count = max(slots, min(math.ceil(work / stage.budget), _MAX_SHARDS) - 1)
-    while not _fit(loads, stage.budget) and count < _MAX_SHARDS:
+    if all(load.seconds <= stage.budget for load in loads):
+        return loads
+    # No budget is worth shards that spend nearly all their time on starting.
+    start = sum(common_setup([group for load in loads for group in load.groups]).values())
+    budget = max(stage.budget, _START_AND_WORK * start)
+    work = sum(u.seconds if u.is_open else min(u.seconds, budget) for u in costs.units)
+    count = max(slots, min(math.ceil(work / budget), _MAX_SHARDS) - 1)
+    while not _fit(loads, budget) and count < _MAX_SHARDS:
         count += 1 + count // 20
         loads = divide(count, fill=True)
         if len(loads) < count:
@@ -78,35 +97,36 @@ def _fit(loads: list[Load], budget: float) -> bool:
 
 def _enough(units: list[Unit], shards: int) -> list[Unit]:
     """With fewer units than shards, several shards share an entry of unknown content."""
+    if len(units) >= shards:
+        return units
     open_units = sorted((unit for unit in units if unit.is_open), key=lambda unit: -unit.seconds)
-    extra = Counter(itertools.islice(itertools.cycle(open_units), max(0, shards - len(units))))
+    extra = Counter(itertools.islice(itertools.cycle(open_units), shards - len(units)))
     return [
         structs.replace(unit, seconds=unit.seconds / parts) if parts > 1 else unit
         for unit in units
-        for parts in [1 + (extra[unit] if extra else 0)]
+        for parts in [1 + extra[unit]]
         for _ in range(parts)
     ]
 
 
-def _owned(step: Step, at: int, given: list[list[Unit]], loads: list[Load]) -> Step:
+def _owned(step: Step, placed: list[tuple[Unit, int]], loads: list[Load]) -> Step:
     """Own by file where that says the same, so that a new test joins the tests beside it."""
     if step.suite is None:
         return step
-    wanted: dict[str, set[int]] = defaultdict(set)
-    votes: dict[str, Counter[int]] = defaultdict(Counter)
-    for index, units in enumerate(given):
-        for unit in units:
-            if unit.step == at:
-                wanted[unit.scope].add(index)
-                votes[file_of(unit.scope)][index] += 1
-    members = sorted(set().union(*wanted.values()))
+    members = sorted({index for _, index in placed})
     owners: dict[str, tuple[int, ...]] = {
         EVERYTHING: (min(members, key=lambda index: loads[index].seconds),)
     }
     if len(members) > 1:
-        owners |= {file: (count.most_common(1)[0][0],) for file, count in votes.items()}
+        wanted: dict[str, tuple[int, ...]] = {}
+        votes: dict[str, dict[int, int]] = defaultdict(dict)
+        for unit, index in placed:
+            if index not in (before := wanted.get(unit.scope, ())):
+                wanted[unit.scope] = (*before, index)
+            count = votes[file_of(unit.scope)]
+            count[index] = count.get(index, 0) + 1
+        owners |= {file: (max(count, key=count.__getitem__),) for file, count in votes.items()}
         for scope in sorted(wanted, key=lambda scope: (scope != EVERYTHING, len(scope))):
-            shards = tuple(sorted(wanted[scope]))
-            if next(owners[outer] for outer in scopes_of(scope) if outer in owners) != shards:
-                owners[scope] = shards
+            if owners[narrowest_of(scope, owners) or EVERYTHING] != wanted[scope]:
+                owners[scope] = wanted[scope]
     return dataclasses.replace(step, suite=dataclasses.replace(step.suite, owners=owners))

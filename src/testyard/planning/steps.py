@@ -3,7 +3,6 @@
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable
-from datetime import date
 
 from msgspec import Struct
 
@@ -17,7 +16,7 @@ from testyard.model.roots import as_id, in_project
 from testyard.model.stage import Stage
 from testyard.planning.fit.refuges import Refuges
 from testyard.planning.fit.rules import FitRules
-from testyard.planning.waivers import Waivers, reason_of
+from testyard.planning.waivers import WaiverShelf, reason_of
 from testyard.worker.ids import EVERYTHING, file_of, is_within
 from testyard.worker.job import Mark, Step, Suite
 
@@ -41,19 +40,14 @@ def overlap(scope: str, others: Iterable[str]) -> list[str]:
 
 class Drafter:
     def __init__(
-        self, catalog: Catalog, stage: Stage, request: Request, today: date, refuges: Refuges
+        self, catalog: Catalog, stage: Stage, request: Request, shelf: WaiverShelf, refuges: Refuges
     ) -> None:
         self._refuges = refuges
         self._catalog = catalog
         self._stage = stage
         self._request = request
-        self._today = today
         self.entries = catalog.entries(stage)
-        # A list's own SKIP is a waiver too, also for a broad entry that holds the same test.
-        skips = [entry for entry in self.entries if entry.skip is not None]
-        self._waivers = Waivers(
-            [*skips, *([] if stage.is_command else catalog.waivers(stage))], today
-        )
+        self._waivers = shelf.of(stage, self.entries)
         self.left_out: list[LeftOut] = []
         self.unfit: dict[str, list[str]] = {}  # the scopes of each unfit id, in the project
         self._fit = FitRules(catalog, stage)
@@ -99,7 +93,8 @@ class Drafter:
             scopes = [part for scope in scopes for part in overlap(scope, targets)]
         if not scopes:
             return []
-        waiver = next((w for w in self._waivers.covering(entry) if w.skip is not None), None)
+        lines = self._waivers.covering(entry)
+        waiver = next((w for w in lines if w.skip is not None), None) if lines else None
         if self._request.selection.waived:
             scopes = scopes if waiver else self._waived_parts(scopes)
         elif waiver:
@@ -193,8 +188,10 @@ class Drafter:
         """Entries that overlap run a test once, unless their options could change its outcome."""
         paths = entry.paths or (EVERYTHING,)
         rest = [word for word in without_selection(entry.args) if word.startswith("-")]
+        if not rest:
+            return ""
         others = [path for e in self.entries if e is not entry for path in e.paths or (EVERYTHING,)]
-        if not rest or not any(overlap(path, others) for path in paths):
+        if not any(overlap(path, others) for path in paths):
             return ""
         return " ".join(word for word in without_selection(entry.args) if word not in paths)
 
@@ -214,17 +211,7 @@ class Drafter:
         return Step(name, stage.timeout, import_timeout, suite=suite)
 
     def _marks(self, scopes: Iterable[str], own: list[tuple[str, Entry]]) -> tuple[Mark, ...]:
-        """Waivers come first, since the first of two timeouts for one scope wins."""
-        related = [w for s in scopes for w in self._waivers.inside(s) + self._waivers.of_test(s)]
-        marks = (self._mark(*pair) for pair in (*((w.paths[0], w) for w in related), *own))
-        return tuple(dict.fromkeys(mark for mark in marks if mark != Mark(mark.scope)))
-
-    def _mark(self, scope: str, line: Entry) -> Mark:
-        if line.has_expired(self._today):
-            return Mark(scope, timeout=line.timeout, isolate=line.isolate)
-        is_waived = line.skip is not None and not self._request.selection.waived
-        waived = reason_of(line) if is_waived else None
-        return Mark(scope, waived, line.xfail, line.unstable, line.timeout, line.isolate)
+        return self._waivers.marks(scopes, own, self._request.selection.waived)
 
 
 def _files(scopes: Iterable[str]) -> tuple[str, ...]:

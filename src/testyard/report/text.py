@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 from testyard.model.results import LogSpan
-from testyard.worker.events import open_plain_file
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -24,6 +23,8 @@ def one_line(text: str, width: int = 0) -> str:
 
 def read_span(span: LogSpan, limit: int = 8 << 20) -> str:
     """At most the last `limit` bytes. A log that is gone reads as empty."""
+    from testyard.worker.events import open_plain_file  # every command imports this module
+
     length = max(0, min(span.length, limit))
     try:
         with open(open_plain_file(Path(span.path)), "rb") as file:

@@ -24,9 +24,9 @@ from sqlalchemy import (
 from sqlalchemy.exc import ArgumentError, DatabaseError, OperationalError
 
 from testyard.model.errors import UsageError
+from testyard.store.revision import FILE as FILE
 from testyard.store.schema import REVISION, metadata
 
-FILE = "testyard.db"
 _PATIENCE = 120  # seconds to wait for another process's write
 _POSTGRES_READ = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"
 _POSTGRES_WRITE = f"SELECT pg_advisory_xact_lock({int.from_bytes(b'testyard')})"

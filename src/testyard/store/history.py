@@ -1,5 +1,7 @@
 """Estimates and collections, for each repository and kind of hardware."""
 
+from collections import defaultdict
+
 import msgspec
 from sqlalchemy import Connection, bindparam, delete, insert, select
 
@@ -10,13 +12,13 @@ _LONGEST_NAME = 2000  # PostgreSQL cannot index much more
 
 
 def load_history(connection: Connection, repository: str, hardware: str) -> History:
-    fields: dict[str, dict[str, object]] = {}
     query = select(history.c.field, history.c.name, history.c.value).where(
         history.c.repository == repository, history.c.hardware == hardware
     )
+    fields: dict[str, dict[str, msgspec.Raw]] = defaultdict(dict)
     for field, name, value in connection.execute(query):
-        fields.setdefault(field, {})[name] = msgspec.json.decode(value)
-    return msgspec.convert(fields, History)
+        fields[field][name] = msgspec.Raw(value)
+    return msgspec.json.decode(msgspec.json.encode(fields), type=History)
 
 
 def save_history(connection: Connection, repository: str, hardware: str, changes: History) -> None:

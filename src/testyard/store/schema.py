@@ -16,7 +16,7 @@ from sqlalchemy import (
     false,
 )
 
-REVISION = "0002"
+from testyard.store.revision import REVISION as REVISION
 
 metadata = MetaData()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
 
@@ -26,35 +26,40 @@ def without_variant(test: str) -> str:
     return test.rpartition(_VARIANT)[0] or test if test.endswith(")") else test
 
 
-def nodes_of(test: str) -> Iterator[str]:
+def nodes_of(test: str) -> list[str]:
     """The id, then each shorter one down to its file, cut only at `[` and `::`."""
-    yield test
-    if (plain := without_variant(test)) != test:
-        yield (test := plain)
-    file, separator, rest = test.partition("::")
-    if not separator:
-        return
-    names, bracket, _ = rest.partition("[")
-    if bracket:
-        yield f"{file}::{names}"
-    while "::" in names:
-        names = names.rpartition("::")[0]
-        yield f"{file}::{names}"
-    yield file
+    nodes = [test]
+    if _VARIANT in test and (plain := without_variant(test)) != test:
+        nodes.append(test := plain)
+    if (file := test.find("::")) >= 0:
+        if (end := test.find("[", file)) >= 0:
+            nodes.append(test := test[:end])
+        while (end := test.rfind("::", file + 2)) >= 0:
+            nodes.append(test := test[:end])
+        nodes.append(test[:file])
+    return nodes
 
 
-def scopes_of(test: str) -> Iterator[str]:
+def scopes_of(test: str) -> list[str]:
     """Everything that holds the test, narrowest first: its nodes, its folders, `EVERYTHING`."""
-    yield from nodes_of(test)
+    scopes = nodes_of(test)
     path = file_of(test)
     while "/" in path:
-        path = path.rpartition("/")[0]
-        yield path
-    yield EVERYTHING
+        scopes.append(path := path.rpartition("/")[0])
+    scopes.append(EVERYTHING)
+    return scopes
+
+
+def narrowest_of(test: str, scopes: Container[str]) -> str | None:
+    """Of these scopes, the narrowest that holds the test."""
+    for scope in scopes_of(test):
+        if scope in scopes:
+            return scope
+    return None
 
 
 def is_within(test: str, scope: str) -> bool:
-    return scope in scopes_of(test)
+    return scope == EVERYTHING or (test.startswith(scope) and scope in scopes_of(test))
 
 
 def matches_name(pattern: str, name: str) -> bool:
@@ -69,7 +74,7 @@ def _only_stars(pattern: str) -> str:
 
 def covers(pattern: str, scope: str) -> bool:
     """Whether the pattern names every test in the scope, itself or through what holds it."""
-    names = list(scopes_of(scope))
+    names = scopes_of(scope)
     if pattern.endswith("*") and "::" not in scope:
         names.append(scope + ("::" if scope.endswith(".py") else "/"))
     return any(matches_name(pattern, name) for name in names)
@@ -96,9 +101,11 @@ def digest_of(tests: Iterable[str]) -> str:
 
 def assign(tests: Iterable[str], owners: Mapping[str, Sequence[int]]) -> dict[str, int]:
     """Give each test to one shard: the owner of its narrowest owned scope."""
+    if len(owners) == 1:  # nothing is narrower than `EVERYTHING`
+        return _divide(list(tests), owners[EVERYTHING])
     scoped = defaultdict(list)
     for test in tests:
-        scoped[next(scope for scope in scopes_of(test) if scope in owners)].append(test)
+        scoped[narrowest_of(test, owners) or EVERYTHING].append(test)
     shard_of: dict[str, int] = {}
     for scope, members in scoped.items():
         shard_of.update(_divide(members, owners[scope]))

@@ -196,6 +196,7 @@ class Supervisor:
             retry=sorted(progress.round),
             reuse=job.reuse,
             failed_before=list(job.failed_before),
+            first=list(job.first),
             broken_files=progress.broken_files,
             harmless=sorted(progress.harmless),
         )

@@ -44,6 +44,7 @@ class Task:
     retry: list[str] = field(default_factory=list)
     reuse: dict[str, int] = field(default_factory=dict)
     failed_before: list[str] = field(default_factory=list)
+    first: list[str] = field(default_factory=list)
     broken_files: list[str] = field(default_factory=list)  # importing these kills pytest
     harmless: list[str] = field(default_factory=list)  # kinds of process that end with pytest
 

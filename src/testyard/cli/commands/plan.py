@@ -18,13 +18,16 @@ from testyard.cli import options
 @options.json_flag
 def command(verbose: bool, output: Path | None, matrix: bool, as_json: bool, **chosen: Any) -> None:
     """Show what `run` would do, without importing any test."""
+    from msgspec import structs
+
     from testyard.cli.workbench import Workbench
     from testyard.report import as_json as json
     from testyard.report.plan_text import plan_lines
 
     bench = Workbench(chosen["site"])
     base = bench.merge_base(chosen["base"])
-    plan = bench.plan(bench.request(chosen), base)
+    request = structs.replace(bench.request(chosen), exact_shards=bool(output or matrix))
+    plan = bench.plan(request, base)
     if output:
         import uuid
 

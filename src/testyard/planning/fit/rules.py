@@ -48,6 +48,8 @@ class FitRules:
         if entry.gpus is not None and has is not None and entry.gpus > has:
             reason = f"its GPU_COUNT asks for {count(entry.gpus, 'GPU')}, and the stage has {has}"
             return Misfit(reason, entry.source)
+        if not self._requirements.all:
+            return None
         found = [self.misfit_of(scope) for scope in scopes or entry.paths or (EVERYTHING,)]
         return found[0] if all(found) else None
 

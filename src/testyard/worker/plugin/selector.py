@@ -193,9 +193,14 @@ class Selector:
 
     def _next_batch(self, pending: list[str]) -> list[str]:
         """The tests that may share a process, or else the first of those that must have one."""
+        first = set(self._task.first)
+        if first:  # whole files, since their tests may lean on each other
+            pending = sorted(pending, key=lambda test: file_of(test) not in first)
         batches = defaultdict(list)
         for test in pending:
             batches[self._isolation(test)].append(test)
+        if pending and file_of(pending[0]) in first:
+            return batches[self._isolation(pending[0])]
         return batches.get("") or next(iter(batches.values()), [])
 
     def _isolation(self, test: str) -> str:

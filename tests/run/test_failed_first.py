@@ -1,0 +1,46 @@
+"""What failed in a pull request's last run goes first in its next."""
+
+from msgspec import structs
+
+from testyard.workspace.project import Project
+
+TESTS = """
+    @pytest.mark.parametrize("n", [1, 2])
+    def test_n(n):
+        note("ran", f"{__name__[-1]}{n}")
+        assert noted("mended") or (__name__, n) != ("test_c", 2)
+"""
+CONFIG = """
+    [[stage]]
+    name = "build"
+    command = 'echo build >> "$TRACE/ran"'
+    [[stage]]
+    name = "unit"
+    tests = ["test_a.py", "test_b.py -k 2", "test_c.py"]
+    [[stage]]
+    name = "scripts"
+    scripts = ["*.sh"]
+"""
+
+
+def test_its_stage_its_step_and_its_file_go_first_until_it_has_passed(project, monkeypatch):
+    project.config(CONFIG)
+    for name in "abc":
+        project.tests(TESTS, f"test_{name}.py")
+    project.write("x.sh", 'echo x >> "$TRACE/ran"')
+    project.write("y.sh", 'echo y >> "$TRACE/ran"; test -e "$TRACE/mended"')
+    local = Project.provenance
+
+    def order(change, *args):
+        (project.trace / "ran").write_text("")
+        origin = lambda *given: structs.replace(local(*given), change=change)  # noqa: E731
+        monkeypatch.setattr(Project, "provenance", origin)
+        project.run("--disable-fail-fast", *args)
+        return " ".join(project.notes("ran"))
+
+    assert order("7") == "build a1 a2 c1 c2 b2 x y"
+    assert order("8", "--stage-list", "scripts") == "x y"
+    assert order("7", "--stage-list", "build") == "build"
+    (project.trace / "mended").write_text("\n")
+    assert order("7") == "c1 c2 a1 a2 b2 y x build"
+    assert order("7", "--stage-list", "scripts") == "x y"
