@@ -27,6 +27,10 @@ bench: $(BENCH)/ready
 	$(BENCH)/bin/python benchmarks/overhead.py
 	"$(BIN)/python" benchmarks/limits.py
 	"$(BIN)/python" benchmarks/growth.py
+	$(BENCH)/bin/python benchmarks/shared_setup.py
+	$(BENCH)/bin/python benchmarks/rerun.py
+	$(BENCH)/bin/python benchmarks/many_tests.py
+	$(BENCH)/bin/python benchmarks/planning.py
 	"$(BIN)/python" benchmarks/slurm_scale.py
 	"$(BIN)/python" benchmarks/webhooks.py
 
