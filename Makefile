@@ -5,7 +5,7 @@ WORKERS ?= $(shell echo $$(($$(nproc) + 2)))
 READY := .venv/ready
 BENCH := benchmarks/.work/env
 
-.PHONY: demo test lint format pins bench
+.PHONY: fuzz soak demo test lint format pins bench
 
 demo: $(READY)
 	PATH="$(BIN):$$PATH" VIRTUAL_ENV="$(CURDIR)/.venv" examples/demo.sh
@@ -25,8 +25,20 @@ format: $(READY)
 
 bench: $(BENCH)/ready
 	$(BENCH)/bin/python benchmarks/overhead.py
+	"$(BIN)/python" benchmarks/limits.py
+	"$(BIN)/python" benchmarks/growth.py
+	$(BENCH)/bin/python benchmarks/shared_setup.py
+	$(BENCH)/bin/python benchmarks/rerun.py
+	$(BENCH)/bin/python benchmarks/many_tests.py
+	$(BENCH)/bin/python benchmarks/planning.py
 	"$(BIN)/python" benchmarks/slurm_scale.py
 	"$(BIN)/python" benchmarks/webhooks.py
+
+fuzz: $(READY)
+	"$(BIN)/pytest" --hypothesis-profile=fuzz -k 'test_any_line or test_any_text or test_any_values' $(ARGS)
+
+soak: $(READY)
+	"$(BIN)/python" benchmarks/soak $(ARGS)
 
 pins: $(READY)
 	"$(BIN)/uv" pip compile -q pyproject.toml --group dev --python-version 3.11 --universal \

@@ -111,7 +111,9 @@ def _latest(
 ) -> list[Any]:
     """Latest first."""
     summary = stage_results.alias()
-    hardware = select(summary.c.hardware).where(summary.c.run == runs.c.id, summary.c.stage == stage)
+    hardware = select(summary.c.hardware).where(
+        summary.c.run == runs.c.id, summary.c.stage == stage
+    )
     origin = (runs.c.id, runs.c.commit, runs.c.edited, runs.c.created)
     query = select(*origin, func.coalesce(hardware.scalar_subquery(), literal("")), *columns)
     query = query.select_from(table.join(runs)).where(where, span.where)
@@ -133,7 +135,9 @@ def runs_with_metrics(connection: Connection, span: Span) -> list[int]:
     return list(connection.scalars(query.order_by(runs.c.id.desc()).limit(_RUNS_FOR_METRICS)))
 
 
-def tests_with_metrics(connection: Connection, among: Collection[int]) -> list[tuple[str, str, int]]:
+def tests_with_metrics(
+    connection: Connection, among: Collection[int]
+) -> list[tuple[str, str, int]]:
     """Each one's name, stage and number, in that order."""
     measured = tests.c.id.in_(select(metrics.c.test).where(metrics.c.run.in_(among)))
     query = select(tests.c.name, tests.c.stage, tests.c.id).where(measured)

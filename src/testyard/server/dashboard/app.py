@@ -11,7 +11,19 @@ from testyard.model.errors import UsageError
 from testyard.server.dashboard import api, prometheus
 from testyard.server.dashboard.access import Access
 from testyard.server.dashboard.board import Board
-from testyard.server.dashboard.pages import audit, benchmarks, commits, costs, files, pools, run, runs, slowdowns, tests, waivers
+from testyard.server.dashboard.pages import (
+    audit,
+    benchmarks,
+    commits,
+    costs,
+    files,
+    pools,
+    run,
+    runs,
+    slowdowns,
+    tests,
+    waivers,
+)
 from testyard.server.dashboard.rendering import STATIC, templates
 from testyard.server.dashboard.visit import Page, Visit, missing
 from testyard.store.database import StoreError

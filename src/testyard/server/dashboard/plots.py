@@ -41,7 +41,9 @@ class Plotter:
         commits = self._visit.board.clone(self._repository).commits(one.commit for one in points)
 
         def moment(point: Point) -> tuple[float, int]:
-            return commits[point.commit].time if point.commit in commits else point.created, point.run
+            return commits[
+                point.commit
+            ].time if point.commit in commits else point.created, point.run
 
         return sorted(points, key=moment)
 
@@ -57,7 +59,9 @@ class Plotter:
         facts += [point.outcome.replace("_", " "), "" if value is None else quantity(value, unit)]
         href = self._visit.link(f"runs/{point.run}")
         if subject.kind in ("test", "metric"):
-            href = self._visit.link(f"runs/{point.run}/result", stage=subject.stage, id=subject.name)
+            href = self._visit.link(
+                f"runs/{point.run}/result", stage=subject.stage, id=subject.name
+            )
         return Dot(slot, value, point.outcome, " · ".join(filter(None, facts)), href)
 
     def _marks(self, subject: Subject, commits: list[str | None]) -> Iterator[Mark]:

@@ -24,7 +24,9 @@ def costs_of(visit: Visit, limit: int | None = None) -> Costs:
 
 
 def rankings(visit: Visit) -> Page:
-    return Page("costs.html", {"costs": costs_of(visit, _RANKED), "days": visit.params.days or _DAYS})
+    return Page(
+        "costs.html", {"costs": costs_of(visit, _RANKED), "days": visit.params.days or _DAYS}
+    )
 
 
 def as_csv(visit: Visit) -> Response:

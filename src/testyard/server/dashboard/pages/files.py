@@ -52,7 +52,7 @@ def artifact(visit: Visit) -> Response:
     params, view = visit.params, RunView(visit.board, visit.params.number)
     found = _artifacts(view, params.shard or "").get(params.file or "")
     store = Artifacts(visit.board.database.home)
-    if not found or not store.has(found.digest):
+    if not found or store.size(found.digest) is None:
         raise missing(f"such artifact in run {view.id}")
     return _attachment(store.path(found.digest).open("rb"), PurePosixPath(found.path).name)
 

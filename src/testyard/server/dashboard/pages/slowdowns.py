@@ -44,7 +44,9 @@ def slowdown(visit: Visit) -> Page:
         if not (found := next(iter(slowdowns.find(connection, id=number)), None)):
             raise missing(f"slowdown {number}")
         searches = bisections.find(connection, slowdown=number)
-        series = [(one, _around(connection, found, one)) for one in found.changes[:_CHANGES_CHARTED]]
+        series = [
+            (one, _around(connection, found, one)) for one in found.changes[:_CHANGES_CHARTED]
+        ]
     plotter = Plotter(visit, found.repository, [found])
     plotter.bisections = searches
     values = {

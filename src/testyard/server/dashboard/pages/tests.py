@@ -85,7 +85,10 @@ def history(visit: Visit) -> Page:
                 for hardware, own in by_hardware(values).items():
                     subject = Subject(kind="metric", stage=stage, hardware=hardware, name=name)
                     measured.append((structs.replace(subject, metric=key.name), key, own))
-    plotter, shown = Plotter(visit, span.repository), [p for p in places if p.subject.stage in charted]
+    plotter, shown = (
+        Plotter(visit, span.repository),
+        [p for p in places if p.subject.stage in charted],
+    )
     charts: list[tuple[str, Subject, Chart]] = [
         ("Duration", one.subject, plotter.plot(one.subject, one.points, "s"))
         for one in shown

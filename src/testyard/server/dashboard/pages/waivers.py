@@ -99,4 +99,6 @@ def _trials(visit: Visit) -> dict[str, list[Trial]]:
 
 def _own(line: Entry, trials: list[Trial]) -> list[Trial]:
     own = [one for one in trials if is_on_platform(line.platform, one.stage.stage, one.stage.pool)]
-    return sorted(own, key=lambda t: (t.result.outcome == "passed", not t.result.outcome.is_failure))
+    return sorted(
+        own, key=lambda t: (t.result.outcome == "passed", not t.result.outcome.is_failure)
+    )
