@@ -148,4 +148,5 @@ def run_after(connection: Connection, span: Span, commit: str, later: int) -> in
     """The run that came `later` runs after the commit's first, if there have been so many."""
     first = connection.scalar(select(func.min(runs.c.id)).filter_by(commit=commit))
     query = select(runs.c.id).where(span.where, runs.c.id > (first or 2**31 - 1))
-    return connection.scalar(query.order_by(runs.c.id).offset(later).limit(1))
+    run: int | None = connection.scalar(query.order_by(runs.c.id).offset(later).limit(1))
+    return run

@@ -8,8 +8,8 @@ from starlette.responses import Response
 from testyard.engine.driver import report_of
 from testyard.model.run import Run
 from testyard.report.as_json import document, listed_run, plan_fields, report_fields
-from testyard.server.dashboard.pages import audit
 from testyard.report.costs import costs_fields
+from testyard.server.dashboard.pages import audit
 from testyard.server.dashboard.pages.costs import costs_of
 from testyard.server.dashboard.pages.runs import matching
 from testyard.server.dashboard.visit import Visit, missing

@@ -74,7 +74,7 @@ class Plotter:
                 after, until = sorted((last[change.good], commits.index(change.bad)))
                 yield Mark(after, until, text, self._visit.link(f"slowdowns/{slowdown.id}"))
         for one in self.bisections:
-            asked, culprit = one.question, one.answer and one.answer.commit
+            asked, culprit = one.question, one.answer.commit if one.answer else None
             is_ours = one.slowdown is None and asked.subject == subject
             if is_ours and culprit and asked.good in last and asked.bad in last:
                 until = commits.index(culprit if culprit in last else asked.bad)

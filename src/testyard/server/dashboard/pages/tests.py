@@ -81,8 +81,8 @@ def history(visit: Visit) -> Page:
             among = [one.run for one in points[:_RESULTS_LISTED]] if stage in charted else []
             keys = stored.metrics_of(connection, number, among) if among else []
             for key in keys[: _METRICS_CHARTED * (len(charted) == 1) or 2]:
-                values = stored.of_metric(connection, span, stage, number, key)
-                for hardware, own in by_hardware(values).items():
+                series = stored.of_metric(connection, span, stage, number, key)
+                for hardware, own in by_hardware(series).items():
                     subject = Subject(kind="metric", stage=stage, hardware=hardware, name=name)
                     measured.append((structs.replace(subject, metric=key.name), key, own))
     plotter, shown = (
