@@ -4,8 +4,9 @@ BIN := $(CURDIR)/.venv/bin
 WORKERS ?= $(shell echo $$(($$(nproc) + 2)))
 READY := .venv/ready
 BENCH := benchmarks/.work/env
+SERIES ?= $(wildcard ../shared/corpus/series/dev.jsonl)
 
-.PHONY: fuzz soak demo test lint format pins bench
+.PHONY: fuzz soak demo test lint format pins bench bench-steps
 
 demo: $(READY)
 	PATH="$(BIN):$$PATH" VIRTUAL_ENV="$(CURDIR)/.venv" examples/demo.sh
@@ -33,6 +34,11 @@ bench: $(BENCH)/ready
 	$(BENCH)/bin/python benchmarks/planning.py
 	"$(BIN)/python" benchmarks/slurm_scale.py
 	"$(BIN)/python" benchmarks/webhooks.py
+	$(if $(SERIES),$(MAKE) bench-steps,@echo "Skipped the step benchmarks: give SERIES=FILE.")
+
+bench-steps: $(BENCH)-steps/ready
+	$(BENCH)-steps/bin/python benchmarks/steps.py "$(SERIES)"
+	"$(BIN)/python" benchmarks/bisection.py "$(SERIES)"
 
 fuzz: $(READY)
 	"$(BIN)/pytest" --hypothesis-profile=fuzz -k 'test_any_line or test_any_text or test_any_values' $(ARGS)
@@ -47,6 +53,11 @@ pins: $(READY)
 $(BENCH)/ready: $(READY)
 	"$(BIN)/uv" -q venv --clear --python "$(BIN)/python" $(BENCH)
 	"$(BIN)/uv" -q pip install --python $(BENCH) --compile-bytecode -e . --group bench
+	touch $@
+
+$(BENCH)-steps/ready: $(READY)
+	"$(BIN)/uv" -q venv --clear --python "$(BIN)/python" $(@D)
+	"$(BIN)/uv" -q pip install --python $(@D) -e . --group bench-steps
 	touch $@
 
 $(READY): pyproject.toml requirements-dev.txt

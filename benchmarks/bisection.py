@@ -137,8 +137,8 @@ def simulate(case, noises, trials):
         totals.append(len(moves))
     shares = [f"{count / trials:.1%}" for count in (right, wrong, environment)]
     means = [f"{statistics.mean(counts):.1f}" for counts in (searches, totals)]
-    most = sorted(totals)[int(0.95 * trials)]
-    return [case.name, *shares, *means, str(most), f"{plain / trials:.1%}"]
+    few = f"{sum(total <= 25 for total in totals) / trials:.1%}"
+    return [case.name, *shares, *means, few, str(max(totals)), f"{plain / trials:.1%}"]
 
 
 def main():
@@ -148,7 +148,7 @@ def main():
     parser.add_argument("--only", default="", help="the cases whose name holds this")
     args = parser.parse_args()
     noises = read_noises(args.series)
-    print("Case | Found | Wrong blame | Environment | Search | In all | 95th percentile | Plain")
+    print("Case | Found | Wrong blame | Environment | Search | In all | Within 25 | Most | Plain")
     for case in CASES:
         if args.only in case.name:
             print(" | ".join(simulate(case, noises, args.trials)), flush=True)

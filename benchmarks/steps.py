@@ -37,22 +37,22 @@ def ours_singly(series):
 
 def scaled_logs(series):
     for points in map(np.log, series):
-        yield points / max(np.median(np.abs(np.diff(points))), steps.LEAST_NOISE)
+        distances = np.sort(np.abs(points[1:] - points[:-1]))
+        yield points / max(distances[len(distances) // 2], steps.LEAST_NOISE)
 
 
-def with_ruptures_l1(series):
-    """Its best: PELT on absolute distances."""
-    search = ruptures.Pelt(model="l1", min_size=7, jump=1)
-    return [search.fit(points).predict(pen=15)[:-1] for points in scaled_logs(series)]
+def ruptures_tuned(series):
+    """Its compiled PELT, with a kernel that caps outliers. The best of twelve settings."""
+    search = ruptures.KernelCPD(kernel="rbf", min_size=7, params={"gamma": 0.03})
+    return [search.fit(points).predict(pen=4)[:-1] for points in scaled_logs(series)]
 
 
-def with_ruptures_compiled(series):
-    """Its quickest: PELT on squares, in C."""
+def ruptures_quickest(series):
     search = ruptures.KernelCPD(kernel="linear", min_size=7)
     return [search.fit(points).predict(pen=80)[:-1] for points in scaled_logs(series)]
 
 
-def with_otava(series):
+def otava(series):
     found = (compute_change_points(values, min_magnitude=0.12)[0] for values in series)
     return [[point.index for point in points] for points in found]
 
@@ -139,7 +139,7 @@ def main():
             counts[one["id"].split("@")[0]].update(scoring["count"](one, indexes, 5, False))
         return counts
 
-    for detector in (ours, ours_singly, with_ruptures_compiled, with_ruptures_l1, with_otava):
+    for detector in (ours, ours_singly, ruptures_tuned, ruptures_quickest, otava):
         seconds = []
         while len(seconds) < 10 and sum(seconds) < 2:
             started = time.process_time()

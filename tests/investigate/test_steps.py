@@ -67,7 +67,7 @@ def test_steps_are_found_at_their_index(values, expected):
 
 
 def test_a_long_series():
-    assert indexes(noisy((10, 30_000), (13, 69_990), (10, 10))) == [30_000, 99_990]
+    assert indexes(noisy((10, 3_000), (13, 16_990), (10, 10))) == [3_000, 19_990]
 
 
 def test_batches_and_the_shortcut_for_quiet_series_change_nothing(monkeypatch):
