@@ -269,6 +269,13 @@ def test_stage_and_hardware_are_those_of_the_config_or_it_is_said(project):
     assert project("show", "--list", "--json").json["runs"][0]["created"] == 1577923200
 
 
+def test_suites_that_are_named_after_stages_are_filed_under_them(project):
+    project.config(CLUSTER.replace('name = "lint"', 'name = "lint"\nkind = "build"'))
+    suites = (suite(case("test_x")).replace("pytest", name) for name in ("lint", "wide"))
+    project.write("r.xml", f"<testsuites>{''.join(suites)}</testsuites>")
+    assert load(project, "r.xml")["runs"][0]["hardware"] == {"lint": "cpu", "wide": "4x H100"}
+
+
 def test_ids_come_from_the_files_of_the_tested_commit(project):
     project.write("lib/tests/test_a.py", "")
     old = project.commit()
@@ -293,7 +300,10 @@ def test_one_broken_file_stores_nothing_unless_it_is_to_be_skipped(project):
     answer = project("import", "junit", "all")
     assert "all/killed.xml:2: the file is cut short" in answer.stderr
     assert "there is no run yet" in project("show").stderr
-    assert load(project, "all", "--skip-broken")["runs"][0]["counts"] == {"passed": 1}
+    project.write("all/good2.xml", suite(case("test_x")))
+    answer = load(project, "all", "--skip-broken")
+    assert (answer["runs"][0]["files"], answer["runs"][0]["counts"]) == (1, {"passed": 1})
+    assert "left out all/good2.xml, which is a copy of all/good.xml" in answer["notes"]
 
 
 def test_only_a_pass_lifts_a_failure(tmp_path):

@@ -37,6 +37,8 @@ def claim(
 
 
 def remove(connection: Connection, run: int) -> None:
+    if connection.scalar(select(runs.c.pruned).filter_by(id=run)):
+        raise UsageError(f"run {run} has been pruned, so its costs cannot be taken back")
     with counting(connection, run):
         for table in (imported_files, metrics, results, stage_inputs, stage_results, plans):
             connection.execute(delete(table).filter_by(run=run))

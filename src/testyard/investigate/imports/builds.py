@@ -70,7 +70,8 @@ class Builds:
         for one in found:
             if suites := self._read(one, skip_broken):
                 file = self._describe(one, suites)
-                files.setdefault(file.digest, file)
+                if (first := files.setdefault(file.digest, file)).path != file.path:
+                    self._notes.append(f"left out {file.path}, which is a copy of {first.path}")
         if not files:
             raise UsageError("no report holds a test", "\n".join(self._notes[:10]))
         return list(files.values())

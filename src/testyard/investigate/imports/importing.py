@@ -90,8 +90,8 @@ def _replace(
     for digest, run in known.items():
         if run in earlier and digest not in given:
             raise UsageError(f"run {run} was imported from more files than these", "Give them all.")
-    for run in () if dry_run else earlier:
-        with database.write() as connection:
+    with database.write() as connection:
+        for run in () if dry_run else earlier:
             imports.remove(connection, run)
 
 

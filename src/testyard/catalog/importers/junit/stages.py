@@ -53,12 +53,12 @@ class Stages:
         return Stage(name=name)
 
     def _only(self, hardware: str | None, suite: str) -> Stage:
+        if suite in self._by_name:  # as `--junit` writes it
+            return self._by_name[suite]
         stages = [one for one in self._catalog.stages if one.kind != "build"]
         stages = [one for one in stages if hardware and self._runs_on(one, hardware)] or stages
         if len(stages) == 1:
             return stages[0]
-        if suite in self._by_name:  # as `--junit` writes it
-            return self._by_name[suite]
         fix = "Give --stage, or {stage} in the path. " + suggest("", (one.name for one in stages))
         raise UsageError("it is unclear which stage the reports are of", fix)
 
