@@ -15,7 +15,7 @@ from testyard.forge.errors import ForgeError
 from testyard.model.stage import FoundGpus, Pool
 from testyard.store.database import Database
 from testyard.worker.masking import Mask
-from testyard.workspace.mirror import Mirror
+from testyard.workspace.mirror import Mirror, mirror_path
 
 
 class Policy(Struct, frozen=True):
@@ -37,7 +37,7 @@ class Served:
         self.site = site
         self.database = database
         self.key = key_of(forge.address)
-        path = database.home / "mirrors" / f"{self.key}.git"
+        path = mirror_path(database.home, self.key)
         self.mirror = Mirror(path, forge.address.clone_url, forge.git_environment)
         self.has_events = threading.Event()
         self.has_orders = threading.Event()

@@ -77,6 +77,11 @@ def _flag(flag: str, text: str) -> Callable[[Any], Any]:
     return click.option(flag, is_flag=True, help=text)
 
 
+def duration(flag: str, text: str) -> Callable[[Any], Any]:
+    return click.option(flag, metavar="DURATION", callback=_duration, help=text)
+
+
+ID = click.IntRange(1, 2**31 - 1)
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 site = click.option(
     "--site",
@@ -132,9 +137,7 @@ request = _group(
         callback=_slots,
         help="Shards to run at once on this machine, or auto for one a core.",
     ),
-    click.option(
-        "--timeout", metavar="DURATION", callback=_duration, help="For each test, as in 90s or 30m."
-    ),
+    duration("--timeout", "For each test, as in 90s or 30m."),
     click.option(
         "--retries",
         metavar="N",

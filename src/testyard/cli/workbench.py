@@ -49,8 +49,10 @@ class Workbench:
     @cached_property
     def catalog(self) -> Catalog:
         source = self.source
-        site = Path(self._site).absolute() if self._site else None
-        return Catalog(source.root, site, str(source.start.relative_to(source.root)), _find_gpus)
+        return self.read_catalog(source.root, str(source.start.relative_to(source.root)))
+
+    def read_catalog(self, root: Path, start: str = ".") -> Catalog:
+        return Catalog(root, Path(self._site).absolute() if self._site else None, start, _find_gpus)
 
     @contextlib.contextmanager
     def at_commit(self, revision: str | None) -> Iterator[None]:

@@ -11,6 +11,7 @@ import msgspec
 
 from testyard.engine.jobs import python_of
 from testyard.engine.supplies import Supplier
+from testyard.model.bisection import PURPOSE as BISECT
 from testyard.model.pipeline import Purpose
 from testyard.model.plan import StagePlan
 from testyard.model.run import Run
@@ -78,7 +79,9 @@ class Inputs:
     def _may_execute(self, python: str) -> bool:
         """The tested tree does not choose what the server runs under its own account."""
         is_plain = python == self._run.python or bool(re.fullmatch(r"python[\d.]*", python))
-        return is_plain or self._run.provenance.purpose not in set(Purpose)
+        purpose, snapshot = self._run.provenance.purpose, self._run.snapshot
+        is_from_mirror = purpose == BISECT and not (snapshot and snapshot.original)
+        return is_plain or not (is_from_mirror or purpose in set(Purpose))
 
 
 def _packages(python: str) -> str | None:

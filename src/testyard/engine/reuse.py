@@ -10,6 +10,7 @@ from testyard.engine.inputs import Inputs, digest_of
 from testyard.engine.state import RunState
 from testyard.engine.supplies import Supplier
 from testyard.engine.verdict import by_stage
+from testyard.model.bisection import PURPOSE as BISECT
 from testyard.model.plan import Shard, StagePlan
 from testyard.model.results import Outcome, Report, Result, Severity
 from testyard.store import reuse as stored
@@ -53,12 +54,14 @@ class Reuser:
             is_steady = stored.note_inputs(connection, run.id, stage.name, digest)
             if flags.disable_reuse_test or not (flags.reuse_test or flags.reuse_from):
                 return Offer()
+            is_needed = any(stage.name in other.needs for other in run.plan.stages)
+            if run.provenance.purpose == BISECT and not is_needed:  # it is there to be measured
+                return Offer()
             if not (digest and is_steady):
                 self.news.append(f"{stage.name} reuses nothing, since one of its inputs is unknown")
                 return Offer()
             records = stored.records(connection, run, digest, flags.reuse_from)
             # What such a stage left in the working tree is from its last run, whichever that was.
-            is_needed = any(stage.name in other.needs for other in run.plan.stages)
             leaves_files = is_needed and not run.snapshot and not stage.stage.dockerfile
             if leaves_files and stored.previous_inputs(connection, run, stage.name) != digest:
                 records = []

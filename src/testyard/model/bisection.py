@@ -6,9 +6,11 @@ from typing import Literal
 from msgspec import Struct
 
 from testyard.model.metric import Direction
-from testyard.model.slowdown import Difference
+from testyard.model.request import Request
+from testyard.model.slowdown import Difference, Kind, Subject
 
 PURPOSE = "bisect"  # of its runs
+Symptom = Literal["duration", "metric", "failure"]
 
 
 class Question(Struct, frozen=True, kw_only=True):
@@ -17,13 +19,24 @@ class Question(Struct, frozen=True, kw_only=True):
     hardware: str
     good: str
     bad: str
-    symptom: Literal["duration", "metric", "failure"] = "duration"
+    symptom: Symptom = "duration"
+    may_be_failure: bool = False  # none was named, so it is a failure if the bad commit fails
+    fixture: str = ""  # whose duration is measured, instead of the test's own
     metric: str = ""
     unit: str = "s"
-    better: Direction = "lower"
+    better: Direction | None = "lower"  # None until a sample tells
     suspect: str | None = None  # given: only the revert experiment is done
-    max_samples: int = 40
+    request: Request = Request()  # its interpreter, site, timeout and pytest arguments
+    max_samples: int | None = None  # None: as many as the symptom usually needs at most
     max_gpu_hours: float | None = None
+
+    @property
+    def subject(self) -> Subject:
+        kind: Kind = "metric" if self.metric else "fixture" if self.fixture else "test"
+        name = self.fixture or self.test
+        return Subject(
+            kind=kind, stage=self.stage, hardware=self.hardware, name=name, metric=self.metric
+        )
 
 
 class Sample(Struct, frozen=True, kw_only=True):
@@ -36,9 +49,11 @@ class Sample(Struct, frozen=True, kw_only=True):
     is_reverted: bool = False  # the suspect was reverted on top of `commit`
     run: int | None = None  # None if the commit could not even be planned
     is_pending: bool = False
-    value: float | None = None  # for a failure 1 or 0; None if the commit cannot be measured
-    reason: str = ""  # why it cannot
-    gpu_seconds: float = 0
+    has_run: bool = False  # the test itself, and not only a build
+    value: float | None = None  # for a failure 1 or 0; None if nothing could be measured
+    reason: str = ""  # why not, or why it failed
+    may_repeat: bool = False  # what kept it from a value need not be the commit's doing
+    gpu_seconds: float = 0  # a stage without GPUs counts as one
 
 
 class Conclusion(StrEnum):
@@ -68,3 +83,15 @@ class Bisection(Struct, frozen=True, kw_only=True):
     answer: Answer | None = None  # None while it goes on
     slowdown: int | None = None  # the finding that it explains
     created: float = 0
+
+    @property
+    def pending_run(self) -> int | None:
+        return self.samples[-1].run if self.samples and self.samples[-1].is_pending else None
+
+    @property
+    def times_run(self) -> int:
+        return sum(one.has_run for one in self.samples)
+
+    @property
+    def gpu_seconds(self) -> float:
+        return sum(one.gpu_seconds for one in self.samples)

@@ -7,11 +7,13 @@ from msgspec import Struct
 
 from testyard.model.metric import Direction
 
+Kind = Literal["test", "fixture", "stage", "metric"]
+
 
 class Subject(Struct, frozen=True, kw_only=True, order=True):
     """What one series measures."""
 
-    kind: Literal["test", "fixture", "stage", "metric"]
+    kind: Kind
     stage: str
     hardware: str
     name: str = ""  # of the test or the fixture
@@ -25,9 +27,9 @@ class Subject(Struct, frozen=True, kw_only=True, order=True):
 
 
 class Threat(Struct, frozen=True):
-    """A limit that a step has brought near, or broken."""
+    """What a step has done to its stage's longest shard."""
 
-    limit: Literal["budget", "timeout"]
+    limit: Literal["budget"]
     seconds: float
     before: float  # how much of it was used, in seconds
     after: float
@@ -63,6 +65,7 @@ class State(StrEnum):
     OPEN = "open"
     ACCEPTED = "accepted"
     RECOVERED = "recovered"
+    DISMISSED = "dismissed"  # a jump that did not last, or did not come back when measured again
 
 
 class Slowdown(Struct, frozen=True, kw_only=True):
@@ -76,6 +79,7 @@ class Slowdown(Struct, frozen=True, kw_only=True):
     suspects: int  # the commits after `good`, up to `bad`; 0 if one commit has both levels
     changes: tuple[Change, ...]  # the costliest first
     differences: tuple[Difference, ...] = ()
+    image_changes: tuple[str, ...] = ()  # that the suspects make, a line each
     state: State = State.OPEN
     note: str = ""  # why it was accepted
     found: float = 0

@@ -3,8 +3,9 @@
 import zlib
 
 import msgspec
-from sqlalchemy import Connection, insert, or_, select, update
+from sqlalchemy import Connection, false, insert, or_, select, update
 
+from testyard.model.bisection import PURPOSE as BISECT
 from testyard.model.run import Run
 from testyard.store.schema import runs, stage_inputs
 from testyard.worker.events import Artifact
@@ -41,7 +42,8 @@ def save_record(connection: Connection, run: int, stage: str, record: Record) ->
 def records(connection: Connection, run: Run, digest: str, only_run: int | None) -> list[Record]:
     """Latest first. A pull request's results, and untrusted ones, serve only that pull request."""
     origin = run.provenance
-    may_serve = runs.c.change.is_(None) & runs.c.trusted
+    # A bisection takes only its own: an older build would hide what has changed outside the tree.
+    may_serve = false() if origin.purpose == BISECT else runs.c.change.is_(None) & runs.c.trusted
     query = (
         select(stage_inputs.c.record)
         .join(runs)

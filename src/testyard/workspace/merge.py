@@ -1,4 +1,4 @@
-"""Merges a pull request's head into a private checkout of its base."""
+"""Merges a pull request's head into a private checkout, or takes a commit out of one."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -27,6 +27,16 @@ def merge(folder: Path, head: str, line_sets: Collection[str]) -> None:
             message = f"it conflicts with its base in {', '.join(left[:10])}"
             raise UsageError(message, "Merge or rebase, push, and run again.") from None
         run_git(folder, "commit", *_PLAINLY, env=_ENV)
+
+
+def revert(folder: Path, commit: str) -> None:
+    """Leaves the change uncommitted. A merge is reverted to its first parent."""
+    try:
+        run_git(folder, "revert", "--no-commit", "--mainline=1", commit, env=_ENV)
+    except GitError:
+        if not (conflicts := git_list(folder, "diff", "--name-only", "--diff-filter=U")):
+            raise
+        raise UsageError(f"the revert conflicts in {', '.join(conflicts[:10])}") from None
 
 
 def _settle(folder: Path, path: str) -> bool:

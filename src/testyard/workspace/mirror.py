@@ -14,6 +14,10 @@ class NotFetched(Exception):
     """The forge is down, or does not offer the commit yet."""
 
 
+def mirror_path(home: Path, repository: str) -> Path:
+    return home / "mirrors" / f"{repository}.git"
+
+
 class Mirror:
     def __init__(self, path: Path, url: str, credentials: Callable[[], Mapping[str, str]]) -> None:
         self.path = path

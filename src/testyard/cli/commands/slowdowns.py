@@ -1,21 +1,100 @@
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from testyard.cli import options
 
+if TYPE_CHECKING:
+    from testyard.cli.workbench import Workbench
+    from testyard.investigate.findings import Survey
+
 
 @click.command("slowdowns")
-@click.option("--series", metavar="FILE", required=True, help="JSON lines of id and values.")
+@click.option("--all", "everything", is_flag=True, help="Also the findings that are closed.")
+@click.option("--accept", metavar="ID", type=options.ID, help="Close this finding as meant.")
+@click.option("--note", default="", metavar="TEXT", help="Why it is accepted.")
+@click.option("--reopen", metavar="ID", type=options.ID, help="Take an acceptance back.")
+@click.option("--bisect", is_flag=True, help="Measure each open finding again, and bisect it.")
+@click.option("--branch", metavar="REV", help="Whose commits to follow. Default: HEAD.")
+@click.option("--series", metavar="FILE", help="Read JSON lines of id and values instead.")
+@options.repository
+@options.site
 @options.json_flag
-def command(series: str, as_json: bool) -> None:
-    """Find lasting steps in series of values."""
+def command(
+    everything: bool,
+    accept: int | None,
+    note: str,
+    reopen: int | None,
+    bisect: bool,
+    branch: str | None,
+    series: str | None,
+    repository: str | None,
+    site: str | None,
+    as_json: bool,
+) -> None:
+    """Find steps in the durations and metrics of earlier runs, in the order of the commits."""
+    if sum(map(bool, (accept, reopen, bisect, series))) > 1 or (note and not accept):
+        raise click.UsageError(
+            "Give only one of --accept, --reopen, --bisect and --series. --note goes with --accept."
+        )
+    if series:
+        _series(Path(series), as_json)
+        return
+    from testyard.cli.investigation import bisect_open, survey
+    from testyard.cli.workbench import Workbench
+    from testyard.investigate.findings import judge
+    from testyard.model.errors import UsageError
+    from testyard.report.as_json import document
+    from testyard.report.slowdowns import slowdown_fields
+
+    bench = Workbench(site)
+    if not bench.has_state:
+        fix = "Run `testyard run` on some commits, or load history with: testyard import junit"
+        raise UsageError("there is no run yet", fix)
+    if number := accept or reopen:
+        judged = judge(bench.database, number, is_accepted=bool(accept), note=note)
+        said = f"Slowdown {number} is {judged.state}."
+        click.echo(document(slowdowns=[slowdown_fields(judged)]) if as_json else said)
+        return
+    found = survey(bench, repository, branch)
+    if bisect:
+        bisect_open(bench, found.findings)
+        found = survey(bench, repository, branch)
+    _print(bench, found, everything, as_json)
+
+
+def _print(bench: "Workbench", found: "Survey", everything: bool, as_json: bool) -> None:
+    from testyard.model.slowdown import State
+    from testyard.report.as_json import document
+    from testyard.report.bisection import bisection_fields, verdict_text
+    from testyard.report.slowdowns import slowdown_fields, slowdown_lines, survey_line
+    from testyard.store import bisections
+
+    shown = [one for one in found.findings if everything or one.state is State.OPEN]
+    shown.sort(key=lambda one: (one.state is not State.OPEN, -one.hours_a_week))
+    with bench.database.read() as connection:
+        its = {one.id: bisections.find(connection, slowdown=one.id) for one in shown}
+    if as_json:
+        fields = [
+            slowdown_fields(one) | {"bisections": list(map(bisection_fields, its[one.id]))}
+            for one in shown
+        ]
+        click.echo(document(slowdowns=fields, runs=found.runs, series=found.series))
+        return
+    for one in shown:
+        verdict = verdict_text(its[one.id][-1]) if its[one.id] else ""
+        click.echo("\n".join(slowdown_lines(one, verdict)) + "\n")
+    click.echo(survey_line(found))
+
+
+def _series(file: Path, as_json: bool) -> None:
     from testyard.investigate.statistics.series_file import read_series
     from testyard.investigate.statistics.steps import find_all_steps
     from testyard.report.as_json import document
     from testyard.report.text import printable
 
-    read = read_series(Path(series))
+    read = read_series(file)
     found = list(zip(read, find_all_steps([one.values for one in read]), strict=True))
     if as_json:
         click.echo(document(series=[{"id": one.id, "changes": steps} for one, steps in found]))

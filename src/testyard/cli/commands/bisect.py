@@ -1,0 +1,128 @@
+import contextlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from testyard.cli import options
+
+if TYPE_CHECKING:
+    from testyard.cli.workbench import Workbench
+    from testyard.investigate.lab import Lab
+    from testyard.model.bisection import Question
+    from testyard.model.request import Request
+
+_EXIT_INCONCLUSIVE = 3
+
+
+@click.command("bisect", cls=options.PytestCommand)
+@click.argument("test", required=False)
+@click.option("--good", metavar="REV", help="A commit from before the change.")
+@click.option("--bad", metavar="REV", help="A commit from after it. Default: HEAD.")
+@click.option("--suspect", metavar="REV", help="Do only the revert experiment, for this commit.")
+@click.option("--slowdown", metavar="ID", type=options.ID, help="Take test and range from this.")
+@click.option("--stage", metavar="NAME", help="Where to run the test, if several stages list it.")
+@click.option("--failure", is_flag=True, help="Seek what makes the test fail, however seldom.")
+@click.option("--metric", metavar="NAME", help="Measure this instead of the duration.")
+@click.option("--better", type=click.Choice(["higher", "lower"]), help="For that metric.")
+@click.option("--fixture", metavar="NAME", help="Measure this shared fixture of the test.")
+@click.option("--max-samples", metavar="N", type=click.IntRange(1, 10_000), help="Stop after N.")
+@options.duration("--budget", "Stop before it has used this much GPU time, as in 8h.")
+@click.option("--restart", is_flag=True, help="Do not go on from an unfinished bisection.")
+@options.duration("--timeout", "For each sample of the test.")
+@options.python
+@options.site
+@options.json_flag
+def command(as_json: bool, restart: bool, **chosen: Any) -> None:
+    """Find the commit that made a test slow, a metric worse or a test fail, and confirm it.
+
+    It runs only TEST, in private checkouts. Without --good it takes the range from the test's
+    slowdown. Exits with 0 for culprit or environment, and with 3 for inconclusive.
+    """
+    from msgspec import structs
+
+    from testyard.cli.investigation import lab_of, see_through
+    from testyard.cli.outcome import Interruption
+    from testyard.cli.workbench import Workbench
+    from testyard.investigate.questions import begin
+    from testyard.model.request import Request
+    from testyard.report.as_json import document
+    from testyard.report.bisection import answer_lines, bisection_fields
+    from testyard.workspace.interpreter import require_python
+
+    _check_flags(chosen)
+    bench = Workbench(chosen["site"])
+    lab, python, budget = lab_of(bench), chosen["python"], chosen["budget"]
+    request = Request(
+        pytest_args=chosen["pytest_args"],
+        timeout=chosen["timeout"],
+        python=python and require_python(python, bench.project.start),
+        site=chosen["site"],
+    )
+    question, slowdown = _question(bench, lab, request, chosen)
+    question = structs.replace(
+        question,
+        request=request,
+        max_samples=chosen["max_samples"],
+        max_gpu_hours=budget and budget / 3600,
+    )
+    bisection = see_through(lab, begin(lab, question, slowdown, restart), Interruption())
+    assert bisection.answer
+    lines = [document(**bisection_fields(bisection))] if as_json else answer_lines(bisection)
+    click.echo("\n".join(lines))
+    sys.exit(_EXIT_INCONCLUSIVE if bisection.answer.conclusion == "inconclusive" else 0)
+
+
+def _check_flags(chosen: dict[str, Any]) -> None:
+    if not (chosen["test"] or chosen["slowdown"]):
+        raise click.UsageError("Name a TEST, or a finding with --slowdown.")
+    if sum(bool(chosen[name]) for name in ("failure", "metric", "fixture")) > 1:
+        raise click.UsageError("Give only one of --failure, --metric and --fixture.")
+    if chosen["better"] and not chosen["metric"]:
+        raise click.UsageError("--better needs --metric.")
+
+
+def _question(
+    bench: "Workbench", lab: "Lab", request: "Request", chosen: dict[str, Any]
+) -> tuple["Question", int | None]:
+    """And the finding that it is about, if there is one."""
+    from msgspec import structs
+
+    from testyard.cli.investigation import survey
+    from testyard.investigate.questions import asked, found_for, locate
+    from testyard.model.bisection import Question, Symptom
+    from testyard.model.errors import UsageError
+    from testyard.workspace.lineage import require_commit
+
+    names = ("good", "bad", "suspect")
+    commits = {name: require_commit(lab.folder, chosen[name]) for name in names if chosen[name]}
+    findings, test = survey(bench).findings, chosen["test"]
+    if not test:
+        question = asked(lab, chosen["slowdown"])
+        return structs.replace(question, **commits), chosen["slowdown"]
+    path, stages = None, bench.catalog.stages
+    with contextlib.suppress(UsageError):  # a stage's name, or a file that is gone by now
+        roots = dict.fromkeys(root for one in stages for root in (one.root, *one.roots.values()))
+        path = bench.project.target(test, list(roots))
+    bad = commits.get("bad") or require_commit(lab.folder, "HEAD")
+    symptom: Symptom = (
+        "failure" if chosen["failure"] else "metric" if chosen["metric"] else "duration"
+    )
+    candidates = [
+        Question(
+            test=name,
+            stage=stage,
+            hardware=hardware,
+            good=commits.get("good", ""),
+            bad=bad,
+            suspect=commits.get("suspect"),
+            symptom=symptom,
+            may_be_failure=symptom == "duration" and not chosen["fixture"],
+            metric=chosen["metric"] or "",
+            fixture=chosen["fixture"] or "",
+            unit="s" if symptom == "duration" else "",
+            better=chosen["better"] or (None if chosen["metric"] else "lower"),
+        )
+        for name, stage, hardware in locate(lab, bad, test, path, chosen["stage"], request)
+    ]
+    return found_for(lab, findings, candidates, has_own_bad="bad" in commits)

@@ -1,0 +1,99 @@
+"""What `slowdowns` and `bisect` share: the lab, the findings, and seeing a bisection through."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from testyard.catalog.catalog import CONFIG
+from testyard.cli import EXIT_CANCELLED
+from testyard.cli.outcome import Interruption
+from testyard.cli.workbench import Workbench
+from testyard.engine.driver import drive
+from testyard.investigate.bisector import Bisector
+from testyard.investigate.findings import Survey, refresh
+from testyard.investigate.lab import Lab
+from testyard.investigate.questions import begin, question_about
+from testyard.model.bisection import Bisection
+from testyard.model.errors import UsageError
+from testyard.model.slowdown import Slowdown, State
+from testyard.report.bisection import answer_lines, opening_line, sample_text
+from testyard.report.live import progress_display
+from testyard.store import bisections
+from testyard.store.runs import Runs
+from testyard.store.series import stage_runs
+from testyard.workspace import git
+from testyard.workspace.lineage import Lineage
+from testyard.workspace.mirror import mirror_path
+
+
+def git_folder(bench: Workbench) -> Path:
+    if not bench.project.top:
+        raise UsageError("this folder is not in a git repository", "History follows commits.")
+    return bench.project.top
+
+
+def survey(bench: Workbench, repository: str | None = None, branch: str | None = None) -> Survey:
+    database, repository = bench.database, repository or bench.project.repository
+    folder = mirror_path(database.home, repository)
+    if not folder.is_dir():
+        folder = git_folder(bench)
+        lineage = Lineage(folder, branch or "HEAD")
+        return refresh(database, repository, lineage, branch or git.branch_of(folder) or "HEAD")
+    with database.read() as connection:  # a server's, whose mirror names no branch
+        found = stage_runs(connection, repository, **({"branch": branch} if branch else {}))
+    if not found:
+        raise UsageError(f"{branch or repository} has had no branch run", "Add a push trigger.")
+    return refresh(database, repository, Lineage(folder, found[-1].commit), branch or "")
+
+
+def lab_of(bench: Workbench) -> Lab:
+    git_folder(bench)
+    catalog = bench.catalog
+    files = (CONFIG, *catalog.list_files, *(one.waivers for one in catalog.stages if one.waivers))
+    return Lab(
+        database=bench.database,
+        repository=bench.project.repository,
+        home=bench.project,
+        python=bench.default_python(),
+        read_catalog=bench.read_catalog,
+        lent=tuple(name for name in dict.fromkeys(files) if (catalog.root / name).is_file()),
+    )
+
+
+def bisect_open(bench: Workbench, findings: Sequence[Slowdown]) -> None:
+    """Those that no bisection has answered yet."""
+    lab, interruption = lab_of(bench), Interruption()
+    for slowdown in sorted(findings, key=lambda one: -one.hours_a_week):
+        with lab.database.read() as connection:
+            answered = bisections.find(connection, slowdown=slowdown.id, has_ended=True)
+        if (
+            slowdown.state is State.OPEN
+            and not answered
+            and (question := question_about(lab, slowdown))
+        ):
+            ended = see_through(lab, begin(lab, question, slowdown.id), interruption)
+            click.echo("\n".join(answer_lines(ended)) + "\n", err=True)
+
+
+def see_through(lab: Lab, bisection: Bisection, interruption: Interruption) -> Bisection:
+    bisector, told = (
+        Bisector(lab, bisection.id, git.commit_of(lab.folder) or bisection.question.bad),
+        0,
+    )
+    click.echo(opening_line(bisection), err=True)
+    while True:
+        for sample in (one for one in bisection.samples[told:] if not one.is_pending):
+            told += 1
+            click.echo(f"{told:>3} {sample_text(bisection.question, sample)}", err=True)
+        if bisection.answer:
+            return bisection
+        if run := bisection.pending_run:
+            with progress_display() as show:
+                shown = show if sys.stderr.isatty() else lambda _: None
+                drive(lab.database, Runs(lab.database).get(run), shown, interruption)
+        if interruption():
+            click.echo("Stopped. The same command goes on from here.", err=True)
+            sys.exit(EXIT_CANCELLED)
+        bisection = bisector.step()

@@ -1,0 +1,141 @@
+"""What the runs of a repository measured, for series over its commits."""
+
+from collections.abc import Collection, Iterator
+
+import msgspec
+from msgspec import Struct
+from sqlalchemy import Connection, Select, func, select
+
+from testyard.model.bisection import PURPOSE as BISECT
+from testyard.model.metric import Metric
+from testyard.model.pipeline import Purpose
+from testyard.model.results import Outcome
+from testyard.store.schema import (
+    attempts,
+    environments,
+    fixture_results,
+    metrics,
+    results,
+    runs,
+    stage_results,
+    tests,
+)
+
+_RUNS_READ = 2000
+_OF_A_BRANCH = ("local", "imported", Purpose.BRANCH.value)
+# A test that timed out took at least that long, and hiding it would hide the worst steps.
+TIMED = (Outcome.PASSED.value, Outcome.FLAKY.value, Outcome.TIMED_OUT.value)
+
+
+class StageRun(Struct, frozen=True, gc=False):
+    run: int
+    commit: str
+    stage: str
+    hardware: str
+    gpus: int
+    seconds: float
+    longest: float
+    budget: float | None
+    is_whole: bool
+
+
+class Surroundings(Struct, frozen=True):
+    image: str | None
+    driver: str | None
+    node: str
+    packages: dict[str, str]
+
+
+def stage_runs(connection: Connection, repository: str, **equal: object) -> list[StageRun]:
+    """Of the latest runs that tested a commit as it is, and no pull request. Oldest first."""
+    latest = (
+        select(runs.c.id, runs.c.commit)
+        .filter_by(repository=repository, **equal)
+        .where(runs.c.purpose.in_(_OF_A_BRANCH), runs.c.commit.is_not(None), ~runs.c.edited)
+        .order_by(runs.c.id.desc())
+        .limit(_RUNS_READ)
+        .subquery()
+    )
+    columns = (stage_results.c[name] for name in StageRun.__struct_fields__[2:])
+    query = select(*latest.c, *columns).join(stage_results, stage_results.c.run == latest.c.id)
+    return [StageRun(*row) for row in connection.execute(query.order_by(latest.c.id))]
+
+
+def durations(
+    connection: Connection, repository: str, stage: str, among: Collection[int], least: float
+) -> Iterator[tuple[str, int, float]]:
+    """Test, run and seconds, of the tests that took `least` seconds or more in any of the runs."""
+    timed = (results.c.run.in_(among), results.c.outcome.in_(TIMED))
+    long = select(results.c.test).where(*timed, results.c.seconds >= least)
+    long = long.where(results.c.test.in_(_tests_of(repository, stage))).correlate(None)
+    query = select(tests.c.name, results.c.run, results.c.seconds).select_from(results.join(tests))
+    yield from connection.execute(query.where(*timed, results.c.test.in_(long))).tuples()
+
+
+def outcomes(
+    connection: Connection, repository: str, stage: str, among: Collection[int], test: str
+) -> Iterator[tuple[int, Outcome, float]]:
+    query = select(results.c.run, results.c.outcome, results.c.seconds)
+    query = query.where(results.c.test.in_(_tests_of(repository, stage, name=test)))
+    for run, outcome, seconds in connection.execute(query.where(results.c.run.in_(among))):
+        yield run, Outcome(outcome), seconds
+
+
+def measured(
+    connection: Connection, repository: str, stage: str, among: Collection[int]
+) -> Iterator[tuple[str, int, Metric]]:
+    query = select(metrics, tests.c.name.label("of")).join(tests)
+    query = query.where(tests.c.repository == repository, tests.c.stage == stage)
+    for row in connection.execute(query.where(metrics.c.run.in_(among))):
+        yield row.of, row.run, Metric(row.name, row.value, row.unit, row.better)
+
+
+def fixtures(
+    connection: Connection, stage: str, among: Collection[int]
+) -> Iterator[tuple[str, int, float]]:
+    """Fixture, run, and the seconds of one setup, since their number varies with the shards."""
+    query = select(fixture_results).filter_by(stage=stage).where(fixture_results.c.run.in_(among))
+    return ((row.name, row.run, row.seconds / row.setups) for row in connection.execute(query))
+
+
+def times_run(
+    connection: Connection, repository: str, stage: str, seconds: float, test: str | None = None
+) -> tuple[int, float]:
+    """How often a stage or its test ran within `seconds` of its latest run, and over how long."""
+    its = (
+        select(runs.c.id, runs.c.created)
+        .join(stage_results)
+        .where(runs.c.repository == repository, runs.c.purpose != BISECT)
+        .where(stage_results.c.stage == stage, stage_results.c.seconds > 0)
+    )
+    last = connection.scalar(its.with_only_columns(func.max(runs.c.created))) or 0
+    recent = its.where(runs.c.created > last - seconds)
+    if test is not None:
+        ran = results.c.test.in_(_tests_of(repository, stage, name=test)) & (results.c.attempts > 0)
+        recent = recent.join(results, results.c.run == runs.c.id).where(ran)
+    times, first = connection.execute(
+        recent.with_only_columns(func.count(), func.min(runs.c.created))
+    ).one()
+    return times, last - (first or last)
+
+
+def gpu_seconds(connection: Connection, run: int) -> float:
+    """A stage without GPUs counts as one."""
+    query = select(stage_results.c.seconds, stage_results.c.gpus).filter_by(run=run)
+    return sum(seconds * max(gpus, 1) for seconds, gpus in connection.execute(query))
+
+
+def surroundings(connection: Connection, stage: str, run: int) -> list[Surroundings]:
+    """Of each attempt that ran to its end."""
+    query = select(attempts, environments.c.packages).outerjoin(environments)
+    query = query.where(attempts.c.run == run, attempts.c.stage == stage)
+    return [
+        Surroundings(row.image, row.driver, row.node, msgspec.json.decode(row.packages or "{}"))
+        for row in connection.execute(query.where(attempts.c.state == "finished"))
+        if row.began
+    ]
+
+
+def _tests_of(repository: str, stage: str, **equal: str) -> Select[tuple[int]]:
+    query = select(tests.c.id).filter_by(repository=repository, stage=stage, **equal)
+    return query.correlate(None)
