@@ -5,10 +5,12 @@ import re
 import threading
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 
 from msgspec import Struct
 from sqlalchemy import Connection
 
+from testyard.catalog.catalog import Catalog
 from testyard.forge.address import Address
 from testyard.forge.client import Forge
 from testyard.forge.errors import ForgeError
@@ -21,6 +23,7 @@ from testyard.workspace.mirror import Mirror, mirror_path
 class Policy(Struct, frozen=True):
     overriders: tuple[str, ...] | None = None  # None: every writer
     secrets: dict[str, str] = {}
+    bisect_budget: float | None = None  # GPU seconds a day
 
 
 class Site(Struct, frozen=True):
@@ -28,6 +31,9 @@ class Site(Struct, frozen=True):
     python: str
     gpus: FoundGpus | None
     mask: Mask  # of the forges' tokens and the jobs' secrets
+
+    def read_catalog(self, root: Path) -> Catalog:
+        return Catalog(root, find_gpus=lambda: self.gpus, server_pools=self.pools)
 
 
 class Served:
@@ -42,6 +48,7 @@ class Served:
         self.has_events = threading.Event()
         self.has_orders = threading.Event()
         self.has_writes = threading.Event()
+        self.has_results = threading.Event()
 
     @cached_property
     def login(self) -> str:

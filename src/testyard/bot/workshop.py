@@ -62,8 +62,7 @@ class Workshop:
         return base
 
     def _read_catalog(self) -> Catalog:
-        site = self._served.site
-        return Catalog(self._folder, find_gpus=lambda: site.gpus, server_pools=site.pools)
+        return self._served.site.read_catalog(self._folder)
 
     def plan(self, tested: Tested) -> tuple[Plan, Tested]:
         order, served = self._order, self._served

@@ -22,7 +22,7 @@ from testyard.report.bisection import answer_lines, opening_line, sample_text
 from testyard.report.live import progress_display
 from testyard.store import bisections
 from testyard.store.runs import Runs
-from testyard.store.series import stage_runs
+from testyard.store.series import branch_tip
 from testyard.workspace import git
 from testyard.workspace.lineage import Lineage
 from testyard.workspace.mirror import mirror_path
@@ -42,10 +42,10 @@ def survey(bench: Workbench, repository: str | None = None, branch: str | None =
         lineage = Lineage(folder, branch or "HEAD")
         return refresh(database, repository, lineage, branch or git.branch_of(folder) or "HEAD")
     with database.read() as connection:  # a server's, whose mirror names no branch
-        found = stage_runs(connection, repository, **({"branch": branch} if branch else {}))
-    if not found:
+        tip = branch_tip(connection, repository, branch)
+    if not tip:
         raise UsageError(f"{branch or repository} has had no branch run", "Add a push trigger.")
-    return refresh(database, repository, Lineage(folder, found[-1].commit), branch or "")
+    return refresh(database, repository, Lineage(folder, tip[1]), tip[0])
 
 
 def lab_of(bench: Workbench) -> Lab:

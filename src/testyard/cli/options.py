@@ -24,7 +24,7 @@ class PytestCommand(click.Command):
         return [*super().collect_usage_pieces(ctx), "[-- PYTEST_ARG...]"]
 
 
-def _duration(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
+def duration(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
     from testyard.model.units import parse_duration
 
     try:
@@ -77,8 +77,8 @@ def _flag(flag: str, text: str) -> Callable[[Any], Any]:
     return click.option(flag, is_flag=True, help=text)
 
 
-def duration(flag: str, text: str) -> Callable[[Any], Any]:
-    return click.option(flag, metavar="DURATION", callback=_duration, help=text)
+def duration_option(flag: str, text: str) -> Callable[[Any], Any]:
+    return click.option(flag, metavar="DURATION", callback=duration, help=text)
 
 
 ID = click.IntRange(1, 2**31 - 1)
@@ -137,7 +137,7 @@ request = _group(
         callback=_slots,
         help="Shards to run at once on this machine, or auto for one a core.",
     ),
-    duration("--timeout", "For each test, as in 90s or 30m."),
+    duration_option("--timeout", "For each test, as in 90s or 30m."),
     click.option(
         "--retries",
         metavar="N",

@@ -112,6 +112,19 @@ class Forge:
             return []  # Gitea has no such list until the first commit
         return [by_number[number] for number in sorted(by_number)]
 
+    def merged_by(self, sha: str) -> int | None:
+        """The pull request whose merge made the commit. Gitea knows only a merge's last one."""
+        path = f"{self._repo}/commits/{quote(sha)}/pull"
+        try:
+            if self.address.kind == "gitea":
+                return self._api.get(path, wire.PullRequest).number
+            found = self._api.pages(f"{path}s", wire.PullRequest)
+            return next((one.number for one in found if one.merged_at), None)
+        except Refused as error:
+            if error.status in (404, 409, 422):  # GitHub's answers for a commit that it lacks
+                return None
+            raise
+
     def comments(self, pull_request: int) -> list[Comment]:
         """Oldest first."""
         found = self._api.pages(f"{self._repo}/issues/{pull_request}/comments", wire.Comment)

@@ -36,12 +36,12 @@ class Bisector:
         """History is read up to the commit `tip`, if that follows the bad one."""
         self._lab = lab
         self._database = lab.database
-        self._number = number
+        self.number = number
         self._tip = tip
 
     def load(self) -> Bisection:
         with self._database.read() as connection:
-            return bisections.find(connection, id=self._number)[0]
+            return bisections.find(connection, id=self.number)[0]
 
     def step(self) -> Bisection:
         """Reads a sample whose run has ended, launches the next, or concludes.

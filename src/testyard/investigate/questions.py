@@ -131,14 +131,20 @@ def question_about(lab: Lab, slowdown: Slowdown) -> Question | None:
     return None
 
 
-def begin(lab: Lab, question: Question, slowdown: int | None, afresh: bool = False) -> Bisection:
+def begin(
+    lab: Lab,
+    question: Question,
+    slowdown: int | None,
+    afresh: bool = False,
+    by_server: bool = False,
+) -> Bisection:
     """Takes up an unfinished bisection of the same question, unless told to start `afresh`."""
     commits = _commits(lab, question)
     question = structs.replace(question, good=commits[0])
     with lab.database.write() as connection:
         unfinished = bisections.find(connection, repository=lab.repository, has_ended=False)
         for one in reversed(unfinished):
-            if not afresh and _is_same(one.question, question):
+            if not (afresh or one.by_server) and _is_same(one.question, question):
                 limits = {
                     "max_samples": question.max_samples,
                     "max_gpu_hours": question.max_gpu_hours,
@@ -151,6 +157,7 @@ def begin(lab: Lab, question: Question, slowdown: int | None, afresh: bool = Fal
             commits=commits,
             slowdown=slowdown,
             created=time.time(),
+            by_server=by_server,
         )
         return bisections.save(connection, new)
 

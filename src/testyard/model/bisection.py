@@ -83,6 +83,7 @@ class Bisection(Struct, frozen=True, kw_only=True):
     answer: Answer | None = None  # None while it goes on
     slowdown: int | None = None  # the finding that it explains
     created: float = 0
+    by_server: bool = False  # which then carries it on
 
     @property
     def pending_run(self) -> int | None:

@@ -52,6 +52,16 @@ class Change(Struct, frozen=True, kw_only=True):
     has_recovered: bool = False
 
 
+class Shift(Struct, frozen=True):
+    """One run of a test, against the median of its base's."""
+
+    test: str
+    stage: str
+    before: float
+    after: float
+    runs: int  # of the base
+
+
 class Difference(Struct, frozen=True):
     """Something other than the commit that the two sides of a step do not share."""
 

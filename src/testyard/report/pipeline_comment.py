@@ -10,12 +10,15 @@ from testyard.model.pipeline import Pipeline
 from testyard.model.plan import Plan, StagePlan
 from testyard.model.results import Outcome, Report, Result, Severity, Verdict
 from testyard.model.run import Progress
+from testyard.model.slowdown import Shift
 from testyard.model.units import count, format_duration
 from testyard.report.markdown_text import code_block, inline_code, table_cell
 from testyard.report.reproduce import reproduce
+from testyard.report.slowdowns import shift
 
 # With these shares the comment stays below GitHub's limit, and is never cut inside a fence.
-_STAGES_ROOM, _FAILURES_ROOM, _LIST_ROOM, _IMAGES_ROOM = 14_000, 26_000, 6_000, 4_000
+_STAGES_ROOM, _FAILURES_ROOM, _LIST_ROOM, _IMAGES_ROOM = 13_000, 24_500, 6_000, 4_000
+_SHIFTS_ROOM = 2_500
 _TESTS_A_GROUP, _EXCERPT_LINES = 8, 20
 _VERDICTS = {Verdict.INCOMPLETE: "is incomplete", Verdict.CANCELLED: "was cancelled"}
 
@@ -38,6 +41,7 @@ class View(Struct, frozen=True):
     groups: Sequence[Group]
     progress: Progress | None = None  # None once it has ended
     news: Sequence[str] = ()
+    shifts: Sequence[Shift] = ()
 
 
 def pipeline_comment(view: View) -> str:
@@ -94,6 +98,18 @@ def _images(view: View) -> Iterator[str]:
         yield "\n".join(
             _within((f"- {inline_code(one, 400)}" for one in tested.findings), _IMAGES_ROOM)
         )
+
+
+def _shifts(view: View) -> Iterator[str]:
+    lines = (
+        f"| {table_cell(one.test)} | {table_cell(one.stage, 80)} |"
+        f" {shift(one.before, one.after, 's')} | {one.runs} |"
+        for one in view.shifts
+    )
+    if view.shifts:
+        yield "#### Clearly slower or faster than on the base"
+        header = "| Test | Stage | Base -> here | Runs of the base |\n|---|---|---|---|\n"
+        yield header + "\n".join(_within(lines, _SHIFTS_ROOM))
 
 
 def _stages(view: View) -> Iterator[str]:
@@ -198,6 +214,7 @@ _SECTIONS: tuple[Callable[[View], Iterator[str]], ...] = (
     _drops,
     _stages,
     _failures,
+    _shifts,
     _images,
     _remarks,
 )

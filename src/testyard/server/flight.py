@@ -1,15 +1,17 @@
-"""One pipeline whose run is under way."""
+"""The runs that are under way: pipelines', and the samples of bisections."""
 
 import time
 from collections.abc import Mapping
 
 from testyard.bot.outcome import conclude, tell_progress
+from testyard.bot.prepare import refuse
 from testyard.bot.served import Served
 from testyard.engine.lease import Lease
 from testyard.engine.progress import progress_of
 from testyard.engine.reconciler import Reconciler
 from testyard.executors.protocol import Executor
 from testyard.model.pipeline import Pipeline
+from testyard.model.results import Report
 from testyard.model.run import AttemptState
 from testyard.store.results import load_report
 from testyard.store.runs import Runs
@@ -19,21 +21,15 @@ _SOONEST, _LATEST = 5, 300
 _NEWS_KEPT = 10
 
 
-class Flight:
-    def __init__(
-        self, served: Served, pipeline: Pipeline, executors: Mapping[str, Executor]
-    ) -> None:
-        assert pipeline.run
+class RunFlight:
+    def __init__(self, served: Served, run: int, executors: Mapping[str, Executor]) -> None:
         self.served = served
-        self.pipeline = pipeline
+        self.run = run
         self._reconciler: Reconciler | None = None
         self._executors = executors
-        self._run = Runs(served.database).get(pipeline.run)
-        self._lease = Lease(Runs(served.database), pipeline.run)
+        self._run = Runs(served.database).get(run)
+        self._lease = Lease(Runs(served.database), run)
         self.plan = self._run.plan
-        self._news: list[str] = []
-        self._shown: object = None
-        self._looked = self._told = -float("inf")
 
     def pools_held(self) -> list[str]:
         """One name for each job that is launched."""
@@ -45,7 +41,7 @@ class Flight:
         return [pools[one.stage] for one in attempts if one.state is AttemptState.LAUNCHED]
 
     def tick(self) -> bool:
-        """True once the pipeline has ended. After an error, the next tick starts from the store."""
+        """True once the run has ended. After an error, the next tick starts from the store."""
         try:
             return self._tick()
         except BaseException:
@@ -68,7 +64,36 @@ class Flight:
                 return False
             report = self._reconciler.finish(resumable=False)
         self._lease.release()
-        conclude(served, self.pipeline, run.plan, report)
+        self._conclude(report)
+        return True
+
+    def _tell(self, reconciler: Reconciler) -> None:
+        pass
+
+    def _conclude(self, report: Report) -> None:
+        self.served.has_results.set()
+
+    def abandon(self) -> bool:
+        """After many errors. False if it must be tried on, since nobody else would end it."""
+        return False
+
+
+class Flight(RunFlight):
+    def __init__(
+        self, served: Served, pipeline: Pipeline, executors: Mapping[str, Executor]
+    ) -> None:
+        assert pipeline.run
+        super().__init__(served, pipeline.run, executors)
+        self.pipeline = pipeline
+        self._news: list[str] = []
+        self._shown: object = None
+        self._looked = self._told = -float("inf")
+
+    def _conclude(self, report: Report) -> None:
+        conclude(self.served, self.pipeline, self.plan, report)
+
+    def abandon(self) -> bool:
+        refuse(self.served, self.pipeline, "the server lost track of its run; its log says why")
         return True
 
     def _tell(self, reconciler: Reconciler) -> None:

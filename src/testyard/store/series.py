@@ -61,6 +61,19 @@ def stage_runs(connection: Connection, repository: str, **equal: object) -> list
     return [StageRun(*row) for row in connection.execute(query.order_by(latest.c.id))]
 
 
+def branch_tip(
+    connection: Connection, repository: str, branch: str | None = None
+) -> tuple[str, str] | None:
+    """A server's branch, by default that with the most runs, and the commit of its latest run."""
+    ended = select(runs.c.branch).filter_by(repository=repository, purpose=Purpose.BRANCH.value)
+    ended = ended.where(runs.c.verdict.is_not(None))
+    branch = branch or connection.scalar(
+        ended.group_by(runs.c.branch).order_by(func.count().desc())
+    )
+    query = ended.add_columns(runs.c.commit).filter_by(branch=branch).order_by(runs.c.id.desc())
+    return connection.execute(query.limit(1)).tuples().first()
+
+
 def durations(
     connection: Connection, repository: str, stage: str, among: Collection[int], least: float
 ) -> Iterator[tuple[str, int, float]]:

@@ -27,9 +27,9 @@ _EXIT_INCONCLUSIVE = 3
 @click.option("--better", type=click.Choice(["higher", "lower"]), help="For that metric.")
 @click.option("--fixture", metavar="NAME", help="Measure this shared fixture of the test.")
 @click.option("--max-samples", metavar="N", type=click.IntRange(1, 10_000), help="Stop after N.")
-@options.duration("--budget", "Stop before it has used this much GPU time, as in 8h.")
+@options.duration_option("--budget", "Stop before it has used this much GPU time, as in 8h.")
 @click.option("--restart", is_flag=True, help="Do not go on from an unfinished bisection.")
-@options.duration("--timeout", "For each sample of the test.")
+@options.duration_option("--timeout", "For each sample of the test.")
 @options.python
 @options.site
 @options.json_flag
