@@ -8,6 +8,7 @@ from hypothesis import settings
 from services.nvidia_smi import Machine
 
 pytest_plugins = [
+    "services.dashboard",
     "services.forges",
     "services.podman",
     "services.slurm",

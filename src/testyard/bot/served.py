@@ -5,22 +5,25 @@ import re
 import threading
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 
 from msgspec import Struct
 from sqlalchemy import Connection
 
+from testyard.catalog.catalog import Catalog
 from testyard.forge.address import Address
 from testyard.forge.client import Forge
 from testyard.forge.errors import ForgeError
 from testyard.model.stage import FoundGpus, Pool
 from testyard.store.database import Database
 from testyard.worker.masking import Mask
-from testyard.workspace.mirror import Mirror
+from testyard.workspace.mirror import Mirror, mirror_path
 
 
 class Policy(Struct, frozen=True):
     overriders: tuple[str, ...] | None = None  # None: every writer
     secrets: dict[str, str] = {}
+    bisect_budget: float | None = None  # GPU seconds a day
 
 
 class Site(Struct, frozen=True):
@@ -30,6 +33,9 @@ class Site(Struct, frozen=True):
     mask: Mask  # of the forges' tokens and the jobs' secrets
     dashboard: str | None = None  # its URL
 
+    def read_catalog(self, root: Path) -> Catalog:
+        return Catalog(root, find_gpus=lambda: self.gpus, server_pools=self.pools)
+
 
 class Served:
     def __init__(self, forge: Forge, policy: Policy, site: Site, database: Database) -> None:
@@ -38,11 +44,12 @@ class Served:
         self.site = site
         self.database = database
         self.key = key_of(forge.address)
-        path = database.home / "mirrors" / f"{self.key}.git"
+        path = mirror_path(database.home, self.key)
         self.mirror = Mirror(path, forge.address.clone_url, forge.git_environment)
         self.has_events = threading.Event()
         self.has_orders = threading.Event()
         self.has_writes = threading.Event()
+        self.has_results = threading.Event()
 
     @cached_property
     def login(self) -> str:

@@ -17,7 +17,7 @@ from testyard.forge.errors import ForgeError, Unavailable
 from testyard.model.errors import UsageError
 from testyard.server.config import Config
 from testyard.server.polling import has_baseline, take_baseline
-from testyard.store import pipelines
+from testyard.store import bisections, pipelines
 from testyard.store.database import Database
 from testyard.store.runs import Runs
 
@@ -54,8 +54,9 @@ def claim_state(state: Path) -> IO[str]:
 def sweep_snapshots(database: Database) -> None:
     """Remove those that a crash left without a run."""
     with database.read() as connection:
-        running = [pipelines.get(connection, one) for one in pipelines.running(connection)]
-    snapshots = (Runs(database).get(one.run).snapshot for one in running if one.run)
+        running = [pipelines.get(connection, one).run for one in pipelines.running(connection)]
+        running += bisections.samples_under_way(connection)
+    snapshots = (Runs(database).get(run).snapshot for run in running if run)
     needed = {Path(snapshot.archive) for snapshot in snapshots if snapshot}
     for archive in set(database.home.glob("snapshots/*.tar")) - needed:
         archive.unlink()

@@ -7,13 +7,18 @@ from starlette.responses import Response
 
 from testyard.engine.driver import report_of
 from testyard.model.run import Run
+from testyard.model.slowdown import State
 from testyard.report.as_json import document, listed_run, plan_fields, report_fields
+from testyard.report.bisection import bisection_fields
 from testyard.report.costs import costs_fields
+from testyard.report.slowdowns import slowdown_fields
 from testyard.server.dashboard.pages import audit
 from testyard.server.dashboard.pages.costs import costs_of
 from testyard.server.dashboard.pages.runs import matching
+from testyard.server.dashboard.pages.slowdowns import stored_bisection
 from testyard.server.dashboard.visit import Visit, missing
-from testyard.store import run_lists
+from testyard.store import bisections, run_lists
+from testyard.store import slowdowns as stored_slowdowns
 
 
 def answer(status: int = 200, /, **fields: Any) -> Response:
@@ -40,6 +45,25 @@ def run(visit: Visit) -> Response:
 
 def plan(visit: Visit) -> Response:
     return answer(**plan_fields(_run(visit).plan))
+
+
+def slowdowns(visit: Visit) -> Response:
+    repository, which = visit.repository, {} if visit.params.show else {"state": State.OPEN.value}
+    with visit.board.database.read() as connection:
+        listed = [
+            slowdown_fields(one)
+            | {
+                "bisections": list(
+                    map(bisection_fields, bisections.find(connection, slowdown=one.id))
+                )
+            }
+            for one in stored_slowdowns.find(connection, repository=repository, **which)
+        ]
+    return answer(slowdowns=listed)
+
+
+def bisection(visit: Visit) -> Response:
+    return answer(**bisection_fields(stored_bisection(visit)))
 
 
 def costs(visit: Visit) -> Response:

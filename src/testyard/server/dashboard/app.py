@@ -70,6 +70,8 @@ VIEWS: dict[str, View] = {
     "/api/runs": api.runs,
     "/api/runs/{number}": api.run,
     "/api/runs/{number}/plan": api.plan,
+    "/api/slowdowns": api.slowdowns,
+    "/api/bisections/{number}": api.bisection,
     "/api/costs": api.costs,
     "/api/audit": api.audit_log,
     "/metrics": prometheus.metrics,

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from testyard.model.bisection import Bisection
 from testyard.model.results import Outcome
-from testyard.model.slowdown import Change, Slowdown, Subject
+from testyard.model.slowdown import Change, Slowdown, State, Subject
 from testyard.server.dashboard.charts import Chart, Dot, Mark, chart
 from testyard.server.dashboard.rendering import quantity, ratio
 from testyard.server.dashboard.visit import Visit
@@ -28,7 +28,7 @@ class Plotter:
     @cached_property
     def _steps(self) -> dict[Subject, list[tuple[Slowdown, Change]]]:
         steps: dict[Subject, list[tuple[Slowdown, Change]]] = {}
-        for slowdown in (one for one in self.slowdowns if one.state != "dismissed"):
+        for slowdown in (one for one in self.slowdowns if one.state is not State.DISMISSED):
             for change in slowdown.changes:
                 steps.setdefault(change.subject, []).append((slowdown, change))
         return steps

@@ -6,6 +6,7 @@ from sqlalchemy import Connection
 
 from testyard.model.bisection import Bisection, Sample
 from testyard.model.slowdown import Change, Slowdown
+from testyard.report.slowdowns import advice
 from testyard.server.dashboard.charts import Chart, Dot, Mark, chart
 from testyard.server.dashboard.plots import Plotter, culprit_of
 from testyard.server.dashboard.rendering import quantity
@@ -52,7 +53,7 @@ def slowdown(visit: Visit) -> Page:
     values = {
         "slowdown": found,
         "bisections": searches,
-        "command": None,
+        "advice": advice(found, any(one.is_certain for one in found.changes)),
         "charts": [(one, plotter.plot(one.subject, own, one.unit)) for one, own in series if own],
         "commits": visit.board.clone(found.repository).commits([found.good, found.bad]),
     }
