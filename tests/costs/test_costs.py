@@ -188,7 +188,7 @@ def test_without_gpus_the_ranking_is_by_time(project, past):
     assert "GPU" not in project("costs").stdout
 
 
-def test_a_resumed_run_counts_once(project, either_database, past):
+def test_a_resumed_run_counts_once(past):
     past.run(("a", 1))
     fixtures = [FixtureResult("load", 5, 1)]
     run = past.run(("a", 10), ("b", 20, "flaky"), fixtures=fixtures)

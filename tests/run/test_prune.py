@@ -9,11 +9,12 @@ from sqlalchemy import update
 
 from testyard.cli.workbench import Workbench
 from testyard.engine.supplies import run_folder_name
+from testyard.model.pipeline import Order, Phase, Purpose
 from testyard.model.plan import Plan
 from testyard.model.request import Request
 from testyard.model.results import Outcome, Report, Result, Verdict
 from testyard.model.run import Attempt, AttemptState, Provenance, Snapshot
-from testyard.store import pruning
+from testyard.store import pipelines, pruning
 from testyard.store.artifacts import Artifacts
 from testyard.store.results import save_report
 from testyard.store.runs import Runs
@@ -168,6 +169,27 @@ def test_a_cancelled_run_is_either_resumed_or_pruned(project):
     assert prune(project)["runs"] == [2]
     answer = project("resume", 2)
     assert (answer.status, "the files of run 2 have been pruned" in answer.stderr) == (2, True)
+
+
+def test_a_servers_run_stays_until_the_bot_has_reported_it(project, monkeypatch):
+    config = """
+        state = "state"
+        prune = { keep = 0 }
+        pool.local.trusted = true
+        repository = [{ forge = "github", name = "acme/kernels", token_env = "TOKEN" }]
+    """
+    path = project.write("server.toml", config)
+    monkeypatch.setenv("TESTYARD_HOME", "state")
+    stored(0, purpose="branch")
+    database = Workbench().database
+    monkeypatch.delenv("TESTYARD_HOME")
+    with database.write() as connection:
+        order = Order(purpose=Purpose.BRANCH, head="a" * 40, git_ref="main", branch="main")
+        pipelines.add(connection, "acme/kernels", order, reports=True)
+    for phase, gone in ((Phase.RUNNING, []), (Phase.ENDED, [1])):
+        with database.write() as connection:
+            pipelines.change(connection, 1, run=1, phase=phase)
+        assert prune(project, "--config", path)["runs"] == gone
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])

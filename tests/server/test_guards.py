@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness import missing
+from harness import missing, wait_for
 from services.hosted import BOT
 from services.yard import CONFIG, SECRET, Pull, Yard, files
 
@@ -94,7 +94,8 @@ def test_jobs_run_under_another_account(host, project):
         # The tests' own interpreter may lie in root's home.
         yard.python, yard.env["PYTHONPATH"] = python, os.pathsep.join(own)
         jobs = f"run_as = {json.dumps(run_as)}\npython = '{python}'"
-        yard.configure(hosted, jobs=jobs, pools='[pool.local]\nworkdir = "work"')
+        prune = '[prune]\nkeep = 0\nevery = "0.5s"'
+        yard.configure(hosted, top=prune, jobs=jobs, pools='[pool.local]\nworkdir = "work"')
         yard.state.mkdir()
         assert f"jobs can read {yard.state}" in yard.refusal()
         yard.state.chmod(0o700)
@@ -102,6 +103,8 @@ def test_jobs_run_under_another_account(host, project):
             yard.start()
             comment = Pull(hosted, {"a.py": "1"}).ask("/bot run", " after ")
             assert "Run 1 passed" in comment, comment
+            wait_for(lambda: "pruned the files of 1 run" in yard.log.read_text())
+            assert not list(folder.glob("work/runs/*"))
         finally:
             yard.kill()
 
