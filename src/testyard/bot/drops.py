@@ -7,12 +7,24 @@ from datetime import date
 from msgspec import Struct
 
 from testyard.catalog.catalog import Catalog
+from testyard.model.entry import Entry
 from testyard.model.errors import UsageError
 from testyard.model.stage import Stage
+from testyard.planning.serving.gates import rules_for, settings_of
 
 # Any other key can make a stage test less, or less often. What it lists is compared by entry.
 _HARMLESS = {
-    *("tests", "list", "scripts", "terms", "waivers", "after", "backend", "debug_hold"),
+    *(
+        "tests",
+        "list",
+        "scripts",
+        "benchmarks",
+        "terms",
+        "waivers",
+        "after",
+        "backend",
+        "debug_hold",
+    ),
     *("budget", "shards", "shard_names", "durations", "timeout", "import_timeout"),
 }
 
@@ -22,6 +34,7 @@ class Coverage(Struct, frozen=True):
     entries: frozenset[str] | None  # None: its lists cannot be read
     waived: frozenset[str]
     requirements: frozenset[tuple[str, str]] = frozenset()  # which can make a test unfit
+    benchmarks: dict[str, str] = {}  # by id: all that decides its gate
 
 
 def coverage_of(catalog: Catalog, today: date) -> dict[str, Coverage]:
@@ -40,8 +53,22 @@ def coverage_of(catalog: Catalog, today: date) -> dict[str, Coverage]:
                 if (line.skip, line.xfail, line.unstable) != (None, None, None)
                 if not line.has_expired(today)
             )
-            found[stage.name] = Coverage(stage, frozenset(one.id for one in entries), waived, asked)
+            ids, gates = frozenset(one.id for one in entries), _gates(catalog, stage, entries)
+            found[stage.name] = Coverage(stage, ids, waived, asked, gates)
     return found
+
+
+def _gates(catalog: Catalog, stage: Stage, entries: list[Entry]) -> dict[str, str]:
+    """Other settings leave a benchmark without a baseline, and then it cannot fail."""
+    shelf, gates = catalog.serving, {}
+    for entry in entries:
+        if case := shelf.case_of(entry, stage):
+            engine, pool = shelf.engine_name(stage), catalog.pool(stage)
+            settings = [(c.name, settings_of(case, c, engine, pool)) for c in case.clients]
+            gates[entry.id] = repr(
+                (settings, rules_for(case, shelf.perf.limit), shelf.engines[engine])
+            )
+    return gates
 
 
 def drops(base: dict[str, Coverage], tested: dict[str, Coverage]) -> tuple[str, ...]:
@@ -70,4 +97,7 @@ def _losses(before: Coverage, after: Coverage) -> Iterator[str]:
     yield from (f"drops {entry}" for entry in sorted(before.entries - after.entries))
     for tests in sorted({tests for tests, _ in after.requirements - before.requirements}):
         yield f"changes the hardware that {tests} requires"
+    for name, gate in before.benchmarks.items():
+        if name in after.entries and after.benchmarks.get(name) != gate:
+            yield f"changes the settings, limits or engine of {name}"
     yield from (f"waives {entry}" for entry in sorted(after.waived - before.waived))

@@ -1,7 +1,7 @@
 """Everything that planning may know about a repository. Lists are read when first asked for."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -15,6 +15,8 @@ from testyard.catalog.lists import Block, TestList, read_lists
 from testyard.catalog.pools import facts_of, read_pools
 from testyard.catalog.requirements import Requirements
 from testyard.catalog.scripts import read_script
+from testyard.catalog.serving.settings import require_engine
+from testyard.catalog.serving.shelf import Shelf, name_in
 from testyard.catalog.stack import read_stack
 from testyard.catalog.stages import Definition, read_defaults, read_stages
 from testyard.catalog.toml import Document, key_types
@@ -35,6 +37,8 @@ _TABLES = [
     "fit",
     "stack",
     "trigger",
+    "perf",
+    "engine",
 ]
 
 
@@ -66,6 +70,8 @@ class Catalog:
         else:
             self.pools = {"local": Pool(name="local"), **server_pools}
         self.requirements = Requirements(config, root, self._is_confined)
+        self.serving = Shelf(config, root, self._file, self._expand)
+        self._adopted: dict[str, tuple[Entry, ...]] = {}
         self._defaults = read_defaults(config)
         self._definitions = {
             one.stage.name: one for one in read_stages(config, self._defaults, self.pools)
@@ -97,6 +103,11 @@ class Catalog:
     def _with_gpus(self, stage: Stage) -> Stage:
         """A stage of scripts takes as many GPUs as the greediest asks for, if a node has them."""
         pool = self.pool(stage)
+        if stage.engine:
+            source = self.definition(stage).source_of("engine")
+            require_engine(stage.engine, self.serving.engines, source)
+        if stage.benchmarks:
+            return self._as_large_as_its_cases(stage)
         if not stage.scripts or stage.gpus is not None or not pool.has_gpus:
             return stage
         asked = []
@@ -105,6 +116,27 @@ class Catalog:
                 asked.append(self._script(path).gpus or 1)
         possible = [gpus for gpus in asked if gpus <= (pool.gpus_per_node or gpus)]
         return structs.replace(stage, gpus=max(possible, default=1))
+
+    def _as_large_as_its_cases(self, stage: Stage) -> Stage:
+        """For selectors and reports. Each shard gets what its own cases need."""
+        with contextlib.suppress(UsageError):  # it concerns only those who plan this stage
+            entries = (entry for block in self.blocks(stage) for entry in block.entries)
+            cases = [case for entry in entries if (case := self.serving.case_of(entry, stage))]
+            if cases and self.pool(stage).executor == "local":
+                return structs.replace(stage, nodes=1, gpus=max(one.gpus_used for one in cases))
+            if largest := max(cases, key=lambda case: case.gpus_held, default=None):
+                return structs.replace(stage, nodes=largest.nodes, gpus=largest.gpus_held)
+        return stage
+
+    def bare_stage(self) -> Stage:
+        """One with nothing but the defaults of `[tests]`."""
+        return read_stages(Document("", CONFIG), self._defaults, self.pools)[0].stage
+
+    def adopt(self, stage: Stage, entries: Iterable[Entry]) -> None:
+        """Add a stage that the command line describes, in place of any of its name."""
+        self._adopted[stage.name] = tuple(entries)
+        self._definitions[stage.name] = Definition(stage, Source("the command line"), {})
+        self.stages = [*(s for s in self.stages if s.name != stage.name), self._with_gpus(stage)]
 
     def pool(self, stage: Stage) -> Pool:
         return self.pools[stage.pool]
@@ -115,7 +147,7 @@ class Catalog:
     def check_root(self, stage: Stage) -> None:
         """Only where the folder is all that says what to run, and no earlier stage can make it."""
         is_bare = not (
-            stage.tests or stage.list or stage.scripts or stage.is_command or stage.needs
+            stage.tests or stage.list or stage.lists_files or stage.is_command or stage.needs
         )
         if is_bare and not self._file(stage.root).is_dir():
             fix = f"Give it relative to {CONFIG}."
@@ -148,6 +180,12 @@ class Catalog:
     def blocks(self, stage: Stage) -> tuple[Block, ...]:
         """All that the stage lists, whether or not the conditions hold for it."""
         definition = self.definition(stage)
+        if adopted := self._adopted.get(stage.name):
+            return (Block(definition.source, (), adopted),)
+        if stage.benchmarks:
+            setting = definition.settings["benchmarks"]
+            items = zip(stage.benchmarks, setting.sources_of(stage.benchmarks), strict=True)
+            return (Block(setting.source, (), tuple(self.serving.entries(items))),)
         if stage.list:
             found = self._list(stage.list, definition.source_of("list"))
             if found.errors:
@@ -225,8 +263,15 @@ class Catalog:
             if isinstance(line, UsageError):
                 raise line
             if self.applies(line, stage):
-                waivers.append(line)
+                waivers += self._for_cases(line, stage) if stage.benchmarks else [line]
         return waivers
+
+    def _for_cases(self, waiver: Entry, stage: Stage) -> list[Entry]:
+        """One of TensorRT-LLM's ids waives a case that the stage names by its file."""
+        name = "::test_e2e[" in waiver.id and name_in(waiver.id)
+        cases = (self.serving.case_of(one, stage) for one in self.entries(stage)) if name else ()
+        ids = [case.id for case in cases if case and case.name == name]
+        return [structs.replace(waiver, id=one, paths=(one,)) for one in ids] or [waiver]
 
     def durations(self, stage: Stage) -> dict[str, float]:
         path = self._file(stage.durations or str(Path(stage.root, _DEFAULT_DURATIONS)))

@@ -16,7 +16,7 @@ from testyard.model.stage import Pool, Stage, Strings
 
 Settings = dict[str, Setting]
 
-_WHAT_TO_RUN = ("tests", "list", "scripts", "command", "dockerfile")
+_WHAT_TO_RUN = ("tests", "list", "scripts", "benchmarks", "command", "dockerfile")
 _COMPANIONS = {
     **dict.fromkeys(("ranks", "bind", "launcher_args"), "launcher"),
     **dict.fromkeys(("target", "build_args"), "dockerfile"),
@@ -113,7 +113,7 @@ def _sized(stage: Stage, pool: Pool, settings: Settings) -> Stage:
     """Fills in the kind, the GPUs and the nodes where the others imply them."""
     if stage.dockerfile and "kind" not in settings:
         stage = structs.replace(stage, kind="build")
-    if stage.gpus is None and pool.has_gpus and not stage.scripts:
+    if stage.gpus is None and pool.has_gpus and not stage.lists_files:
         stage = structs.replace(stage, gpus=0 if stage.kind == "build" else stage.nodes)
     if "nodes" not in settings and pool.executor == "slurm" and stage.gpus and pool.gpus_per_node:
         stage = structs.replace(stage, nodes=math.ceil(stage.gpus / pool.gpus_per_node))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from testyard.catalog.catalog import Catalog
 from testyard.checks.fit import check_fit
 from testyard.checks.lists import check_lists
+from testyard.checks.perf import check_perf
 from testyard.checks.stack import check_stack
 from testyard.checks.subject import Subject
 from testyard.model.errors import UsageError, suggest
@@ -15,6 +16,7 @@ GROUPS: dict[str, Callable[[Subject, Catalog], Iterable[Finding]]] = {
     "lists": check_lists,
     "fit": check_fit,
     "stack": check_stack,
+    "perf": check_perf,
 }
 
 

@@ -60,7 +60,7 @@ def _complete_stage(_: click.Context, __: click.Parameter, typed: str) -> list[C
     return [CompletionItem(stage.name) for stage in stages if stage.name.startswith(typed)]
 
 
-def _group(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+def group(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         for option in reversed(options):
             function = option(function)
@@ -90,8 +90,16 @@ repository = click.option(
     help="Whose history to read, in a state that holds several. Default: this folder's.",
 )
 python = click.option("--python", metavar="PATH", help="The interpreter that runs the tests.")
+slots = click.option(
+    "-j",
+    "--jobs",
+    "slots",
+    metavar="N",
+    callback=_slots,
+    help="Shards to run at once on this machine, or auto for one a core.",
+)
 run_id = click.argument("run_id", metavar="[RUN]", type=click.IntRange(1, 2**31), required=False)
-results = _group(
+results = group(
     click.option(
         "--junit",
         type=click.Path(dir_okay=False, writable=True, path_type=Path),
@@ -99,7 +107,7 @@ results = _group(
     ),
     json_flag,
 )
-selection = _group(
+selection = group(
     _list("--stage-list", "NAMES", "Only these stages or shards.", shell_complete=_complete_stage),
     _list("--extra-stage", "NAMES", "These as well.", shell_complete=_complete_stage),
     _list("--gpu-type", "TYPES", "Only stages on these GPUs."),
@@ -122,16 +130,9 @@ selection = _group(
     click.option("--base", metavar="REV", help="Apply path rules to what changed since REV."),
     site,
 )
-request = _group(
+request = group(
     click.argument("targets", metavar="[TARGET]...", nargs=-1, type=click.Path()),
-    click.option(
-        "-j",
-        "--jobs",
-        "slots",
-        metavar="N",
-        callback=_slots,
-        help="Shards to run at once on this machine, or auto for one a core.",
-    ),
+    slots,
     click.option(
         "--timeout", metavar="DURATION", callback=_duration, help="For each test, as in 90s or 30m."
     ),

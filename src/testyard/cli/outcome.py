@@ -16,6 +16,7 @@ from testyard.model.run import Progress, Run
 from testyard.report.as_json import document, report_fields
 from testyard.report.live import progress_display
 from testyard.report.logs import LogPrinter
+from testyard.report.plan_text import summary
 from testyard.report.terminal import remark_lines, report_lines
 
 if TYPE_CHECKING:
@@ -61,6 +62,15 @@ def follow(database: "Database", run: Run, interruption: Interruption) -> Report
             show_progress(progress)
 
         return drive(database, run, show, interruption)
+
+
+def see_through(
+    database: "Database", run: Run, interruption: Interruption, junit: Path | None, as_json: bool
+) -> NoReturn:
+    """Announce a new run, follow it and give its verdict."""
+    plan = run.plan
+    click.echo("\n".join([*remark_lines(plan.remarks), f"run {run.id}: {summary(plan)}"]), err=True)
+    conclude(plan, follow(database, run, interruption), run.root, junit, as_json)
 
 
 def clear_output(path: Path | None) -> None:

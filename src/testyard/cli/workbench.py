@@ -10,16 +10,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from msgspec import structs
 
 from testyard.catalog.catalog import Catalog
+from testyard.catalog.serving.shelf import name_in
 from testyard.executors.devices import found_gpus
 from testyard.model.errors import UsageError
+from testyard.model.gate import Precedent
 from testyard.model.history import History
 from testyard.model.plan import Plan
 from testyard.model.request import Request, Selection
+from testyard.model.roots import in_project
 from testyard.model.run import Run
 from testyard.model.stage import FoundGpus
 from testyard.planning.planner import Planner
+from testyard.planning.serving.gates import Baselines
 from testyard.worker.gpus import ProbeError
 from testyard.workspace import git
 from testyard.workspace.checkout import check_out, complete
@@ -39,8 +44,8 @@ def _find_gpus() -> FoundGpus | None:
 
 
 class Workbench:
-    def __init__(self, site: str | None = None) -> None:
-        self.project = Project(Path.cwd())
+    def __init__(self, site: str | None = None, start: Path | None = None) -> None:
+        self.project = Project(start or Path.cwd())
         self.source = self.project  # whose files are tested
         self.today = datetime.now(UTC).date()
         self.histories: dict[str, History] = {}
@@ -98,7 +103,7 @@ class Workbench:
         python = options["python"]
         return Request(
             selection=Selection(**{name: options[name] for name in Selection.__struct_fields__}),
-            targets=tuple(self.source.target(text, list(roots)) for text in options["targets"]),
+            targets=tuple(self._target(text, list(roots)) for text in options["targets"]),
             pytest_args=options["pytest_args"],
             slots=options["slots"],
             timeout=options["timeout"],
@@ -109,6 +114,21 @@ class Workbench:
             commit=git.commit_of(self.source.root) if self.source is not self.project else None,
         )
 
+    def _target(self, text: str, roots: list[str]) -> str:
+        """A benchmark's id or name need not start with a file."""
+        catalog, name = self.catalog, name_in(text)
+        found = {}
+        for stage in catalog.stages if name else ():
+            with contextlib.suppress(UsageError):
+                for entry in catalog.entries(stage):
+                    case = catalog.serving.case_of(entry, stage)
+                    if case and case.name == name:
+                        found[entry.id] = in_project(entry.id, stage.root_of_test(entry.id))
+        exact = (path for id, path in found.items() if text.endswith(id))
+        return (
+            next(exact, None) or next(iter(found.values()), None) or self.source.target(text, roots)
+        )
+
     def merge_base(self, revision: str | None) -> str | None:
         if revision is None:
             return None
@@ -117,12 +137,31 @@ class Workbench:
             self.source.root, git.commit_of(self.project.root, revision) or revision
         )
 
-    def planner(self, request: Request) -> Planner:
-        return Planner(self.catalog, request, self.history, self.today)
+    def _precedents(self, settings: str, metric: str) -> list[Precedent]:
+        if not self.has_state:
+            return []
+        from testyard.store.precedents import load_precedents
+
+        with self.database.read() as connection:
+            return load_precedents(connection, self.project.repository, "", settings, metric)
+
+    def planner(self, request: Request, base: str | None = None) -> Planner:
+        """What is measured against a base is not merged yet, whichever tiers it runs."""
+        baselines = Baselines(self._precedents, request.selection.post_merge and not base)
+        return Planner(self.catalog, request, self.history, self.today, baselines)
 
     def plan(self, request: Request, base: str | None) -> Plan:
         changed = git.changed_paths(self.source.root, base) if base else None
-        return self.planner(request).plan(changed)
+        return self.planner(request, base).plan(changed)
+
+    def submit(self, plan: Plan, base: str | None) -> Run:
+        from testyard.engine.submit import submit
+
+        database, project, source = self.database, self.project, self.source
+        provenance = source.provenance(base, plan.artifact_patterns)
+        provenance = structs.replace(provenance, repository=project.repository)
+        home, python = project if source is not project else None, self.default_python()
+        return submit(database, plan, provenance, source, self.catalog.checkout, python, home)
 
     def default_python(self) -> str:
         project = self.project

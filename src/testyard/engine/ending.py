@@ -13,6 +13,7 @@ from testyard.model.run import Run
 from testyard.store.cost_totals import counting
 from testyard.store.database import Database
 from testyard.store.history import load_history, save_history
+from testyard.store.precedents import save_precedents
 from testyard.store.results import save_report
 from testyard.store.reuse import Record, save_record
 from testyard.store.runs import Runs
@@ -40,5 +41,6 @@ def conclude(
             save_record(connection, run.id, name, record)
         seconds = report.seconds or time.time() - run.created
         report = structs.replace(report, run=run.id, seconds=seconds, remarks=remarks)
+        save_precedents(connection, run, report)
         save_report(connection, database.home, run, report)
     return report

@@ -18,7 +18,7 @@ from testyard.store.runs import Runs
 
 
 def merge(database: Database, run: Run, saved: SavedPlan, folders: Sequence[Path]) -> Report:
-    stages = {shard.name: stage for stage in run.plan.stages for shard in stage.shards}
+    stages = {s.name: stage.sized_for(s) for stage in run.plan.stages for s in stage.shards}
     ledgers = {name: Ledger(stage.name) for name, stage in stages.items()}
     attempts: dict[str, list[Attempt]] = {name: [] for name in stages}
     foreign = []

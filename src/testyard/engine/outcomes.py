@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from testyard.engine.gates import gated
 from testyard.engine.ledger import Ledger
 from testyard.model.plan import Shard, StagePlan
 from testyard.model.results import Outcome, Result
@@ -38,7 +39,7 @@ def shard_results(stage: StagePlan, shard: Shard, ledger: Ledger, stop: str) -> 
             yield _result(stage, shard, ledger, tries)
     for test in owned:
         if test in ledger.tries:
-            yield _result(stage, shard, ledger, ledger.tries[test])
+            yield gated(stage, _result(stage, shard, ledger, ledger.tries[test]))
         else:
             yield not_run(test, stop or "the job ended without running it")
 

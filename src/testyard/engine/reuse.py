@@ -123,10 +123,12 @@ class Reuser:
             for step in stage.steps
         )
         is_sound = is_sound and not any(one.has_unknown_input for one in ledgers)
+        benchmarks = stage.benchmarks  # whose baselines move, and whose machines vary
         passed = {
             one.id: self._run.id if one.outcome is Outcome.PASSED else ev.run_of(one.reason)
             for one in results
             if is_sound and one.outcome in (Outcome.PASSED, Outcome.REUSED)
+            if one.id not in benchmarks
         }
         collections = {}
         owned = {t for one in ledgers for found in one.collections.values() for t in found.tests}

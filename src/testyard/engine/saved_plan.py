@@ -56,7 +56,7 @@ def only_shard(plan: Plan, name: str) -> Plan:
             # The other CI has placed the job, so it is a local one with the GPUs that it got.
             pool = structs.replace(stage.pool, executor="local")
             stage = structs.replace(stage, pool=pool, shards=shards, whole=False, left_out=())
-            return structs.replace(plan, stages=(stage,), remarks=())
+            return structs.replace(plan, stages=(stage.sized_for(shards[0]),), remarks=())
     names = (shard.name for stage in plan.stages for shard in stage.shards)
     raise UsageError(f"the plan has no shard {name!r}", suggest(name, names))
 
@@ -68,7 +68,7 @@ def supplies_in_place(plan: Plan, name: str) -> Supplies:
     if any(one.dockerfile and one.name == stage.stage.image for one in needed):
         fix = "Let the other CI build the image and run the job in it, or name a pushed image."
         raise UsageError(f"{name} runs in the image that {stage.stage.image} builds", fix)
-    numbers = ",".join(map(str, range(stage.devices)))
+    numbers = ",".join(map(str, range(only_shard(plan, name).stages[0].devices)))
     return Supplies(
         wheels=tuple(pattern for one in needed for pattern in one.artifacts),
         env={VISIBLE: numbers} if stage.pool.simulated else {},

@@ -71,7 +71,7 @@ class RunState:
         self.cancelled = cancelled
         stages = {stage.name: stage for stage in run.plan.stages}
         self.by_stage = {
-            name: [ShardState(stage, shard) for shard in stage.shards]
+            name: [ShardState(stage.sized_for(shard), shard) for shard in stage.shards]
             for name, stage in stages.items()
         }
         self.shards = {one.shard.name: one for group in self.by_stage.values() for one in group}

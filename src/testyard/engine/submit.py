@@ -23,8 +23,22 @@ _NO_PLAIN_JOB = re.compile(r"--(array|wait|test-only|wrap)(=|$)|-[aW]")
 def check_runnable(plan: Plan) -> None:
     """Not part of planning, which must work on a machine that can run none of it."""
     for stage in plan.stages:
-        for message, fix in _obstacles(stage) if stage.shards else ():
-            raise UsageError(f"{stage.name}: {message}", fix)
+        for shard in stage.shards if stage.benchmarks else stage.shards[:1]:
+            sized = stage.sized_for(shard)
+            for message, fix in _obstacles(sized) if sized is stage else _of_benchmarks(sized):
+                raise UsageError(f"{stage.name}: {message}", fix)
+
+
+def _of_benchmarks(sized: StagePlan) -> Iterator[tuple[str, str]]:
+    pool, has = sized.pool, sized.pool.gpus_per_node
+    if pool.executor == "local" and not (pool.has_gpus or pool.simulated):
+        has = pool.found.count if pool.found else 0
+    if has is not None and sized.devices > has:
+        fix = "Use a pool with larger nodes, or lower gpus_per_node in the serving config."
+        if pool.executor == "local":
+            fix = "Use a Slurm pool. For an engine that needs no GPU, make the pool simulated."
+        yield f"a case takes {count(sized.devices, 'GPU')} a node, and {pool.name} has {has}", fix
+    yield from _obstacles(sized)
 
 
 def _obstacles(planned: StagePlan) -> Iterator[tuple[str, str]]:

@@ -84,6 +84,8 @@ class Supplier:
 
     def _wheels(self, stage: StagePlan) -> list[str]:
         """Not those that an older build left beside the new one."""
+        if given := self._plan.request.submission.wheels:
+            return list(given)
         needed = self._plan.needed_by(stage)
         shards = (shard for one in needed for shard in self._state.by_stage[one.name])
         built = (artifact for shard in shards for artifact in shard.ledger.artifacts.values())

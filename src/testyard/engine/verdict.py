@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct, structs
 
+from testyard.engine.gates import gate_remarks
 from testyard.engine.ledger import Ledger
 from testyard.engine.outcomes import is_related, shard_results
 from testyard.model.plan import Plan, StagePlan
@@ -84,6 +85,7 @@ def account_for(plan: Plan, stage: StagePlan, ledgers: Ledgers, stops: Stops) ->
     for result in found:
         if result.id not in results or _gravity(result) > _gravity(results[result.id]):
             results[result.id] = result
+    remarks += gate_remarks(stage, results.values()) if stage.gates else ()
     remarks += _collection_faults(stage, ledgers)
     remarks += _unfit_everywhere(plan, stage, results.values())
     unique = {(remark.severity, remark.message): remark for remark in remarks}

@@ -7,6 +7,7 @@ import shlex
 from msgspec import Struct
 
 from testyard.executors.protocol import Launch
+from testyard.model.plan import Shard, StagePlan
 from testyard.model.run import Attempt
 from testyard.model.stage import Pool
 from testyard.worker.folder import AttemptFolder
@@ -59,17 +60,24 @@ def batch_script(folder: AttemptFolder, python: str) -> str:
     return f"#!/bin/sh\nexec {shlex.join(command)}\n"
 
 
-def sbatch_command(launch: Launch, script: str, exclude: list[str]) -> list[str]:
-    stage, pool = launch.stage.stage, launch.stage.pool
-    folder = AttemptFolder(launch.attempt.folder)
+def resources(planned: StagePlan, shard: Shard, extra_seconds: float = 0) -> list[str]:
+    stage, pool = planned.stage, planned.pool
     options = {
         "nodes": stage.nodes,
         "ntasks-per-node": stage.rank_count // stage.nodes if stage.launcher else 1,
-        "gres": launch.stage.devices and pool.gres and f"{pool.gres}:{launch.stage.devices}",
+        "gres": planned.devices and pool.gres and f"{pool.gres}:{planned.devices}",
         "partition": pool.partition,
         "account": pool.account,
-        "time": _minutes(launch),
+        "time": _minutes(planned, shard, extra_seconds),
     }
+    return [
+        *(f"--{name}={value}" for name, value in options.items() if value),
+        *(arg.replace("{nodes}", str(stage.nodes)) for arg in pool.sbatch_args),
+    ]
+
+
+def sbatch_command(launch: Launch, script: str, exclude: list[str]) -> list[str]:
+    pool, folder = launch.stage.pool, AttemptFolder(launch.attempt.folder)
     # After the user's arguments, since the engine depends on these.
     own = {
         "job-name": job_name(launch.attempt),
@@ -80,8 +88,7 @@ def sbatch_command(launch: Launch, script: str, exclude: list[str]) -> list[str]
     exclude = excluded_by(pool) + exclude  # of two --exclude, sbatch keeps the last
     return [
         "sbatch",
-        *(f"--{name}={value}" for name, value in options.items() if value),
-        *pool.sbatch_args,
+        *resources(launch.stage, launch.shard, launch.extra_seconds),
         *([f"--exclude={','.join(exclude)}"] if exclude else []),
         *(f"--{name}={value}" for name, value in own.items()),
         "--no-requeue",  # a retry is ours to make, with a fresh folder and the unfinished tests
@@ -94,9 +101,9 @@ def excluded_by(pool: Pool) -> list[str]:
     return re.findall(r"(?:^|\0)(?:--exclude[=\0]|-x\0?)([^\0]+)", "\0".join(pool.sbatch_args))
 
 
-def _minutes(launch: Launch) -> int | None:
-    budget = launch.stage.stage.budget
+def _minutes(planned: StagePlan, shard: Shard, extra_seconds: float) -> int | None:
+    budget = planned.stage.budget
     if not budget:
         return None
-    expected = launch.shard.seconds * _MARGIN if launch.stage.measured else 0
-    return math.ceil((max(budget, expected) + launch.extra_seconds) / 60)
+    expected = shard.seconds * _MARGIN if planned.measured else 0
+    return math.ceil((max(budget, expected) + extra_seconds) / 60)

@@ -1,7 +1,8 @@
 """The plan: stages, shards and left-out entries. It is stored with its run and can be saved."""
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from testyard.model.gate import Gate
 from testyard.model.refuge import Refuge
 from testyard.model.request import Request
 from testyard.model.results import Outcome, Remark
@@ -48,6 +49,7 @@ class StagePlan(Struct, frozen=True, kw_only=True):
     needs: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
     listed: tuple[str, ...] = ()  # the lines for `{list_file}`
+    gates: dict[str, Gate] = {}  # by test
 
     @property
     def name(self) -> str:
@@ -61,6 +63,33 @@ class StagePlan(Struct, frozen=True, kw_only=True):
     @property
     def hardware(self) -> str:
         return hardware_of(self.stage, self.pool)
+
+    @property
+    def benchmarks(self) -> set[str]:
+        return {step.name for step in self.steps if step.serving}
+
+    def sized_for(self, shard: Shard) -> "StagePlan":
+        """A shard of benchmarks takes what its cases need, whatever the stage says."""
+        if not self.benchmarks:
+            return self
+        cases = [case for at in shard.steps if (case := self.steps[at].serving)]
+        if not cases:
+            return self
+        nodes, devices = 1, max(case.gpus_used for case in cases)
+        is_slurm = self.pool.executor == "slurm"
+        if is_slurm:
+            nodes = max(case.nodes for case in cases)
+            devices = max(case.gpus_per_node for case in cases)
+        uses_srun = is_slurm and (not self.stage.image or self.pool.runtime == "pyxis")
+        keys = structs.replace(
+            self.stage,
+            gpus=nodes * devices,
+            nodes=nodes,
+            ranks=None,
+            launcher="srun" if uses_srun else None,
+            launcher_args=self.stage.launcher_args if self.stage.launcher == "srun" else (),
+        )
+        return structs.replace(self, stage=keys, devices=devices)
 
 
 class Plan(Struct, frozen=True, kw_only=True):

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from testyard.model.pytest_options import without_selection
 from testyard.model.units import Seconds
@@ -48,6 +48,17 @@ class Selection(Struct, frozen=True, kw_only=True, omit_defaults=True):
         )
 
 
+class Submission(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What `perf submit` asks for that no key of a stage can say."""
+
+    words: tuple[str, ...] | None = None  # its flags, but for those that select
+    models_root: str = ""
+    mpi: str = ""
+    front_port: int = 0
+    profile: dict[str, str] = {}  # the steps to profile, by kind of server
+    wheels: tuple[str, ...] = ()
+
+
 class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     selection: Selection = Selection()
     targets: tuple[str, ...] = ()  # paths or ids, relative to the project
@@ -59,6 +70,7 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     site: str | None = None
     install_mode: Literal["wheel", "source"] | None = None
     commit: str | None = None  # to test instead of the working tree
+    submission: Submission = field(default_factory=Submission)
 
     @property
     def deselects(self) -> bool:

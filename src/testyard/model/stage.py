@@ -68,6 +68,8 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     tests: Strings = ()
     list: str | None = None
     scripts: Strings = ()
+    benchmarks: Strings = ()
+    engine: str | None = None
     command: str | None = None
     dockerfile: str | None = None
     target: str | None = None
@@ -127,6 +129,11 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return bool(self.command or self.dockerfile)
 
     @property
+    def lists_files(self) -> bool:
+        """Its entries are no pytest tests, and are named from the project's root."""
+        return bool(self.scripts or self.benchmarks)
+
+    @property
     def rank_count(self) -> int:
         return self.ranks or self.gpus or self.nodes
 
@@ -143,8 +150,8 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return [*self.shard_names[:count]] or [*numbered]
 
     def root_of_test(self, test: str) -> str:
-        """Scripts are named from the project's root, and `roots` applies only to entries."""
-        if self.scripts:
+        """`roots` applies only to entries."""
+        if self.lists_files:
             return "."
         return self.root_of(test) if self.tests or self.list else self.root
 

@@ -91,7 +91,7 @@ class Explainer:
         best: dict[str, Placement] = {}
         for block in blocks:
             for entry in block.entries:
-                root = "." if stage.scripts else stage.root_of((*entry.paths, EVERYTHING)[0])
+                root = "." if stage.lists_files else stage.root_of((*entry.paths, EVERYTHING)[0])
                 for test in _named(query, entry, root, known):
                     placement = self._place(test, entry, block, stage, test in known)
                     if test not in best or _rank(placement) < _rank(best[test]):
@@ -119,7 +119,7 @@ class Explainer:
             reason += ", if those options select it" * bool(entry.args)
         elif inner := [w for w in waivers.inside(key_of(entry)) if w.skip is not None]:
             reason = "without " + ", ".join(f"{w.id} (waived at {w.source})" for w in inner[:3])
-        broad = () if is_one or stage.scripts else entry.paths if test == entry.id else (test,)
+        broad = () if is_one or stage.lists_files else entry.paths if test == entry.id else (test,)
         if unfit := fit.inside(broad):
             parts = (f"without any {pattern}, as unfit: {why}" for pattern, why in unfit.items())
             reason = ", ".join(filter(None, (reason, *parts)))

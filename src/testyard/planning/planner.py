@@ -2,35 +2,48 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from datetime import date
+from functools import partial
 
 from msgspec import structs
 
 from testyard.catalog.catalog import Catalog
 from testyard.catalog.stages import stages_before
 from testyard.model.errors import UsageError
+from testyard.model.gate import Gate
 from testyard.model.history import History
 from testyard.model.plan import Plan, StagePlan
 from testyard.model.refuge import Refuge, fits_somewhere, unfit_everywhere
 from testyard.model.request import Request, Selection
 from testyard.model.results import Outcome, Remark, Severity
 from testyard.model.roots import as_id, in_project
+from testyard.model.serving import Case
 from testyard.model.stage import Stage, hardware_of
 from testyard.model.units import count, format_duration
 from testyard.planning.costs import Costs
 from testyard.planning.fit.measured import Measurements
 from testyard.planning.fit.refuges import Refuges
 from testyard.planning.selection import Choice, Selector
-from testyard.planning.shards import cut
+from testyard.planning.serving.gates import Baselines, Gatekeeper
+from testyard.planning.serving.shards import cut_with_cases
 from testyard.planning.steps import Drafter
 from testyard.worker.ids import EVERYTHING
+from testyard.worker.job import Step
 
 HistoryOf = Callable[[str], History]  # by hardware
 
 
 class Planner:
     def __init__(
-        self, catalog: Catalog, request: Request, history_of: HistoryOf, today: date
+        self,
+        catalog: Catalog,
+        request: Request,
+        history_of: HistoryOf,
+        today: date,
+        baselines: Baselines | None = None,
     ) -> None:
+        """Without `baselines`, benchmarks are only measured: none is gated or feeds one."""
+        self._baselines = baselines
+        self._cases: dict[str, dict[str, Case]] = {}  # by stage and id
         self._catalog = catalog
         self._request = request
         self._history_of = history_of
@@ -90,13 +103,14 @@ class Planner:
         drafter = Drafter(self._catalog, stage, request, self._today, self._refuges)
         self._unfit[stage.name] = drafter.unfit
         history = self._history_of(hardware_of(stage, pool))
-        costs = Costs(stage, drafter.drafts, history, self._catalog.durations(stage))
+        self._cases[stage.name] = drafter.cases
+        costs_of = partial(Costs, stage, history=history, durations=self._catalog.durations(stage))
         slots = (request.slots or 1) if pool.executor == "local" else 1
         devices = (stage.gpus or 0) // stage.nodes
         if stage.gpus is None and pool.found and not stage.is_command:
             slots = min(slots, pool.found.count)
             devices = pool.found.count // slots
-        steps, shards = cut(stage, drafter.drafts, costs, slots)
+        steps, shards, measured = cut_with_cases(stage, drafter.drafts, costs_of, slots)
         wants_list = any("{list_file}" in arg for arg in stage.args)
         return StagePlan(
             stage=stage,
@@ -104,12 +118,25 @@ class Planner:
             reason="",
             steps=steps,
             shards=shards,
-            measured=costs.measured,
+            measured=measured,
             devices=devices,
             left_out=tuple(drafter.left_out),
             needs=stage.needs,
             listed=tuple(entry.id for entry in drafter.entries if wants_list),
+            gates=self._gates(stage, steps) if drafter.cases else {},
         )
+
+    def _gates(self, stage: Stage, steps: Sequence[Step]) -> dict[str, Gate]:
+        if not self._baselines or self._request.submission.profile:
+            return {}
+        shelf, pool, cases = (
+            self._catalog.serving,
+            self._catalog.pool(stage),
+            self._cases[stage.name],
+        )
+        engine = shelf.engine_name(stage)
+        keeper = Gatekeeper(self._baselines, shelf.perf.limit, stage.name, engine, pool)
+        return {s.name: keeper.gate(cases[s.name], s.serving) for s in steps if s.serving}
 
     def _shard_names(self, stage: Stage) -> list[str]:
         return [shard.name for shard in self.plan_stage(stage).shards]
@@ -169,6 +196,14 @@ class Planner:
             yield Remark(Severity.INCOMPLETE, "it lists no test that matches it", stage.name)
         for pattern in self._catalog.unmatched_scripts(stage) if planned.shards else ():
             yield Remark(Severity.INCOMPLETE, f"no script matches {pattern}", stage.name)
+        for case in self._cases[stage.name].values():
+            if not case.runs_on(planned.pool.gpu):
+                gpus = " or ".join(case.supported_gpus)
+                message = f"{case.name} is meant for {gpus}, and runs on {planned.pool.gpu}"
+                yield Remark(Severity.NOTE, message, stage.name)
+            for key in case.unsupported:
+                message = f"{case.name} sets {key}, which testyard does not carry out"
+                yield Remark(Severity.NOTE, message, stage.name)
         found = planned.pool.found
         if (
             found

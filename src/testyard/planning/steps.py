@@ -14,9 +14,11 @@ from testyard.model.pytest_options import without_selection
 from testyard.model.request import Request
 from testyard.model.results import Outcome
 from testyard.model.roots import as_id, in_project
+from testyard.model.serving import Case
 from testyard.model.stage import Stage
 from testyard.planning.fit.refuges import Refuges
 from testyard.planning.fit.rules import FitRules
+from testyard.planning.serving.roles import lay_out
 from testyard.planning.waivers import Waivers, reason_of
 from testyard.worker.ids import EVERYTHING, file_of, is_within
 from testyard.worker.job import Mark, Step, Suite
@@ -54,6 +56,7 @@ class Drafter:
         self._waivers = Waivers(
             [*skips, *([] if stage.is_command else catalog.waivers(stage))], today
         )
+        self.cases: dict[str, Case] = {}  # by id
         self.left_out: list[LeftOut] = []
         self.unfit: dict[str, list[str]] = {}  # the scopes of each unfit id, in the project
         self._fit = FitRules(catalog, stage)
@@ -76,14 +79,16 @@ class Drafter:
             if stage.command:
                 command = ("bash", "-e", "-o", "pipefail", "-c", stage.command)
             return [Draft(Step(stage.name, stage.timeout, 0, command), {stage.name: stage.name})]
-        if not (stage.tests or stage.list or stage.scripts):
+        if not (stage.tests or stage.list or stage.lists_files):
             return self._whatever_pytest_collects()
         by_root: dict[str, list[tuple[Entry, list[str]]]] = defaultdict(list)
         drafts = []
         for entry in self.entries:
-            root = "." if stage.scripts else stage.root_of((entry.paths or (EVERYTHING,))[0])
+            root = stage.root_of_test((entry.paths or (EVERYTHING,))[0])
             scopes = self._chosen_parts(entry, root)
-            if scopes and stage.scripts:
+            if scopes and (case := self._catalog.serving.case_of(entry, stage)):
+                drafts.append(self._benchmark(entry, case))
+            elif scopes and stage.scripts:
                 drafts.append(self._script(entry))
             elif scopes and entry.args:
                 drafts.append(self._command_line(entry, root, scopes))
@@ -111,7 +116,7 @@ class Drafter:
         if not self._fit.misfit(entry, scopes):
             return False
         paths = {scope: in_project(scope, root) for scope in scopes}
-        if not self._stage.scripts and any(map(self._refuges.take_only_part, paths.values())):
+        if not self._stage.lists_files and any(map(self._refuges.take_only_part, paths.values())):
             return False  # its shard reports each test as unfit
         is_whole = scopes == list(entry.paths or (EVERYTHING,))
         for name, parts in ({entry.id: scopes} if is_whole else {s: [s] for s in scopes}).items():
@@ -199,11 +204,19 @@ class Drafter:
         return " ".join(word for word in without_selection(entry.args) if word not in paths)
 
     def _script(self, entry: Entry) -> Draft:
-        lines = (*self._waivers.covering(entry), entry)
-        timeout = next((line.timeout for line in lines if line.timeout), self._stage.timeout)
         runner = {".sh": ["bash"], ".bash": ["bash"], ".py": ["{python}"]}
         command = (*runner.get(posixpath.splitext(entry.id)[1], []), f"./{entry.id}")
-        return Draft(Step(entry.id, timeout, 0, command), {entry.id: entry.id})
+        return Draft(Step(entry.id, self._timeout(entry), 0, command), {entry.id: entry.id})
+
+    def _benchmark(self, entry: Entry, case: Case) -> Draft:
+        shelf = self._catalog.serving
+        serving = lay_out(case, shelf, shelf.engine_name(self._stage), self._request.submission)
+        self.cases[entry.id] = case
+        return Draft(Step(entry.id, self._timeout(entry), serving=serving), {entry.id: entry.id})
+
+    def _timeout(self, entry: Entry) -> float:
+        lines = (*self._waivers.covering(entry), entry)
+        return next((line.timeout for line in lines if line.timeout), self._stage.timeout)
 
     def _args(self) -> tuple[str, ...]:
         return (*self._stage.args, *self._request.pytest_args)

@@ -7,6 +7,7 @@ import msgspec
 
 from testyard.model.plan import Plan, Share, StagePlan
 from testyard.model.results import Remark, Report, Result
+from testyard.report.benchmarks import comparison_fields
 from testyard.worker.ids import scopes_of
 
 FORMAT = 1
@@ -31,6 +32,7 @@ def report_fields(plan: Plan, report: Report) -> dict[str, Any]:
         "counts": Counter(result.outcome.value for result in report.tests),
         "remarks": [_remark(remark) for remark in report.remarks],
         "tests": [_result(result) for result in report.tests],
+        "comparisons": comparison_fields(plan, report),
     }
 
 
@@ -49,13 +51,14 @@ def matrix_rows(plan: Plan) -> list[dict[str, Any]]:
             "shard": shard.name,
             "stage": stage.name,
             "pool": stage.pool.name,
-            "gpus": stage.stage.gpus or 0,
-            "nodes": stage.stage.nodes,
+            "gpus": sized.gpus or 0,
+            "nodes": sized.nodes,
             "seconds": shard.seconds,
             "needs": stage.needs,
         }
         for stage in plan.stages
         for shard in stage.shards
+        for sized in [stage.sized_for(shard).stage]
     ]
 
 

@@ -11,11 +11,13 @@ from testyard.model.plan import Plan, StagePlan
 from testyard.model.results import Outcome, Report, Result, Severity, Verdict
 from testyard.model.run import Progress
 from testyard.model.units import count, format_duration
+from testyard.report.benchmarks import TABLE_HEADER, comparison_rows
 from testyard.report.markdown_text import code_block, inline_code, table_cell
 from testyard.report.reproduce import reproduce
 
 # With these shares the comment stays below GitHub's limit, and is never cut inside a fence.
-_STAGES_ROOM, _FAILURES_ROOM, _LIST_ROOM, _IMAGES_ROOM = 14_000, 26_000, 6_000, 4_000
+_STAGES_ROOM, _FAILURES_ROOM, _LIST_ROOM, _IMAGES_ROOM = 14_000, 23_000, 6_000, 4_000
+_BENCHMARKS_ROOM = 3_000
 _TESTS_A_GROUP, _EXCERPT_LINES = 8, 20
 _VERDICTS = {Verdict.INCOMPLETE: "is incomplete", Verdict.CANCELLED: "was cancelled"}
 
@@ -129,6 +131,12 @@ def _state(view: View, stage: StagePlan, results: list[Result]) -> str:
     return "not finished" if is_short else "passed"
 
 
+def _benchmarks(view: View) -> Iterator[str]:
+    if rows := list(_within(comparison_rows(view.plan, view.report), _BENCHMARKS_ROOM)):
+        yield "#### Benchmarks"
+        yield "\n".join([TABLE_HEADER, *rows])
+
+
 def _failures(view: View) -> Iterator[str]:
     if not view.groups:
         return
@@ -197,6 +205,7 @@ _SECTIONS: tuple[Callable[[View], Iterator[str]], ...] = (
     _heading,
     _drops,
     _stages,
+    _benchmarks,
     _failures,
     _images,
     _remarks,

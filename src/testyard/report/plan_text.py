@@ -51,6 +51,10 @@ def stage_lines(stage: StagePlan, entries: bool) -> Iterator[str]:
 def _content(stage: StagePlan, shard: Shard) -> str:
     if stage.stage.is_command:
         return one_line(stage.stage.command or f"builds {stage.stage.dockerfile}", 70)
+    if (sized := stage.sized_for(shard)) is not stage:
+        what = shard.entries[0].id if len(shard.entries) == 1 else f"{len(shard.entries)} cases"
+        size = f"{count(sized.stage.gpus or 0, 'GPU')} on {count(sized.stage.nodes, 'node')}"
+        return f"{one_line(what)} ({size})"
     if [share.id for share in shard.entries] == [EVERYTHING]:
         return "what pytest collects" if len(stage.shards) == 1 else "its share of the collection"
     if shard.tests > len(shard.entries) or not (stage.stage.tests or stage.stage.list):
@@ -63,7 +67,9 @@ def summary(plan: Plan) -> str:
     line = f"{count(len(plan.stages), 'stage')}, {count(len(shards), 'shard')}"
     if shards and all(stage.measured for stage, _ in shards):
         line += f", the longest about {format_duration(max(shard.seconds for _, shard in shards))}"
-        gpu_hours = sum((stage.stage.gpus or 0) * shard.seconds for stage, shard in shards) / 3600
+        gpu_hours = (
+            sum((s.sized_for(one).stage.gpus or 0) * one.seconds for s, one in shards) / 3600
+        )
         line += f", {gpu_hours:.1f} GPU hours" * (gpu_hours >= 0.05)
     facts = ["partial"] * plan.partial + ["simulated GPUs"] * plan.simulated
     return line + (f" ({', '.join(facts)})" if facts else "")

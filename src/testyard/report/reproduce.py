@@ -12,6 +12,11 @@ from testyard.worker.ids import without_variant
 def reproduce(plan: Plan, stage: StagePlan, result: Result, root: Path) -> str:
     """For the current folder. `root` is the project's."""
     request, keys = plan.request, stage.stage
+    if (flags := request.submission.words) is not None:
+        cases = [result.id] if keys.benchmarks else plan.stages[-1].stage.benchmarks
+        return shlex.join(
+            ["testyard", "perf", "submit", *(os.path.relpath(root / c) for c in cases), *flags]
+        )
     words = ["testyard", "run"]
     if stage.name != "tests" or len(plan.stages) > 1 or request.selection.stage_list:
         words += ["--stage-list", stage.name]
@@ -23,7 +28,7 @@ def reproduce(plan: Plan, stage: StagePlan, result: Result, root: Path) -> str:
         words.append("--waived")
     file, separator, rest = without_variant(result.id).partition("::")
     if not keys.is_command and os.path.basename(file) != "conftest.py":
-        path = os.path.relpath(root / ("." if keys.scripts else keys.root_of(file)) / file)
+        path = os.path.relpath(root / ("." if keys.lists_files else keys.root_of(file)) / file)
         words.append(
             f"./{path}{separator}{rest}" if path.startswith("-") else path + separator + rest
         )

@@ -11,6 +11,7 @@ from testyard.model.plan import Plan
 from testyard.model.results import Outcome, Remark, Report, Result, Severity, Verdict
 from testyard.model.run import IMPORTED
 from testyard.model.units import count, format_duration
+from testyard.report.benchmarks import comparison_lines
 from testyard.report.reproduce import reproduce
 from testyard.report.text import one_line, printable, read_span
 from testyard.worker.output import STACKS_HEADING, without_own_frames
@@ -36,7 +37,8 @@ def report_lines(plan: Plan, report: Report, root: Path, everything: bool = Fals
     failures = by_outcome["failure"]
     listing = functools.partial(_listing, name_stage=len(stages) > 1)
     for result in failures if everything else failures[:_IN_FULL]:
-        yield from _failure(result, len(stages) > 1)
+        is_benchmark = result.id in stages[result.stage].benchmarks
+        yield from _failure(result, len(stages) > 1, with_output=not is_benchmark)
         if stages[result.stage].reason != IMPORTED:  # which may have been no pytest test
             command = reproduce(plan, stages[result.stage], result, root)
             yield f"  {style('Reproduce:', bold=True)} {one_line(command)}\n"
@@ -54,6 +56,7 @@ def report_lines(plan: Plan, report: Report, root: Path, everything: bool = Fals
         needed = {name for stage in plan.stages for name in stage.needs}
         passing = [one for one in by_outcome[Outcome.PASSED] if one.stage not in needed]
         yield from listing("Waived, and passing now", passing, len(passing))
+    yield from comparison_lines(plan, report, everything)
     yield from _leaks(report.tests, len(stages) > 1)
     yield from remark_lines(report.remarks, len(stages) > 1)
     if len(stages) > 1:
@@ -65,7 +68,7 @@ def _paint(word: str, text: str | None = None, bold: bool = False) -> str:
     return style(text or word, fg=_COLOURS.get(word), bold=bold or None)
 
 
-def _failure(result: Result, name_stage: bool) -> Iterator[str]:
+def _failure(result: Result, name_stage: bool, with_output: bool) -> Iterator[str]:
     facts = [result.stage] * name_stage + [format_duration(result.seconds)]
     facts += [f"{result.attempts} attempts"] * (result.attempts > 1)
     heading = _paint(result.outcome, result.outcome.upper().replace("_", " "), bold=True)
@@ -73,7 +76,7 @@ def _failure(result: Result, name_stage: bool) -> Iterator[str]:
     yield f"  {one_line(result.reason)}\n"
     if result.detail:
         yield _excerpt(result.detail, _DETAIL_LINES) + "\n"
-    output = read_span(span, 64 << 10) if (span := result.leading_output) else ""
+    output = read_span(span, 64 << 10) if with_output and (span := result.leading_output) else ""
     # The log ends with the stacks, which have just been shown.
     if output := without_own_frames(output.partition(STACKS_HEADING)[0]).strip("\n"):
         yield f"  {style('Output:', bold=True)}\n{_excerpt(output, _OUTPUT_LINES)}\n"

@@ -229,6 +229,20 @@ history = Table(
     Column("value", Text, nullable=False),
 )
 
+# The gated metrics of benchmarks. They outlive their runs, and lapse by themselves.
+precedents = Table(
+    "precedents",
+    metadata,
+    Column("repository", Text, nullable=False),
+    Column("branch", Text, nullable=False),
+    Column("settings", Text, nullable=False, index=True),
+    Column("metric", Text, nullable=False),
+    Column("run", Integer, nullable=False),
+    Column("at", Double, nullable=False),
+    Column("value", Double, nullable=False),
+    Column("merged", Boolean, nullable=False),
+)
+
 # The rest is the server's.
 
 inbox = Table(

@@ -91,6 +91,14 @@ class Measured(Event):
 
 
 @dataclass
+class Healthy(Event):
+    """A server of a benchmark answers."""
+
+    host: str
+    port: int
+
+
+@dataclass
 class Holding(Event):
     """After `Ended`: the allocation is kept for debugging."""
 

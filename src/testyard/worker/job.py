@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .ids import covers
+from .serving.spec import Serving, load_serving
 
 FORMAT = 1
 FAILURES = ("failed", "crashed", "timed_out")
@@ -47,13 +48,14 @@ class Suite:
 
 @dataclass(frozen=True)
 class Step:
-    """A suite, or a command that counts as one test whose id is `name`."""
+    """A suite, or else a command or a benchmark that counts as one test whose id is `name`."""
 
     name: str
     timeout: float
     import_timeout: float = 0
     command: tuple[str, ...] = ()
     suite: Suite | None = None
+    serving: Serving | None = None
 
 
 @dataclass(frozen=True)
@@ -145,7 +147,7 @@ class Job:
     setup: str | None = None
     setup_picks_python: bool = False
     install: str | None = None
-    wheels: tuple[str, ...] = ()  # patterns, relative to the tree
+    wheels: tuple[str, ...] = ()  # patterns, absolute or relative to the tree
     inputs: tuple[Input, ...] = ()
     artifacts: tuple[str, ...] = ()
 
@@ -162,7 +164,8 @@ def load_step(fields: dict[str, Any]) -> Step:
     suite = fields["suite"]
     if suite:
         suite = Suite(**{**suite, "marks": tuple(Mark(**mark) for mark in suite["marks"])})
-    return Step(**{**fields, "suite": suite})
+    serving = load_serving(fields["serving"]) if fields.get("serving") else None
+    return Step(**{**fields, "suite": suite, "serving": serving})
 
 
 def load_job(fields: dict[str, Any]) -> Job:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import select
+import shlex
 import signal
 import subprocess
 import sys
@@ -92,7 +93,8 @@ class Keeper:
             return
         output = self._log.last_output
         self._events.write(Exited(self._status, ended, killed, stacks, output, survivors))
-        if order != INTERRUPT and (self._status < 0 or survivors):
+        is_client = self._task.part and not self._task.part.gpus  # whose servers still hold theirs
+        if order != INTERRUPT and not is_client and (self._status < 0 or survivors):
             for problem in self._node.wait_for_gpu_memory(lambda: self._terminated):
                 self._events.write(problem)
 
@@ -101,7 +103,16 @@ class Keeper:
 
     def _start(self) -> subprocess.Popen[bytes]:
         task, python = self._task, self._node.python
-        if task.step.suite:
+        env, player = self._node.environment_of_rank(), None
+        if task.part:
+            from .serving.player import Player  # which imports an HTTP client
+
+            player = self._player = Player(task, self._events)
+            (command, env), cwd = player.prepare(python, env), task.tree
+            self._log.feed(
+                marker(task.token, task.step.name) + f"$ {shlex.join(command)}\n".encode()
+            )
+        elif task.step.suite:
             command = [python, str(task.attempt.worker), "pytest", task.folder]
             cwd = os.path.join(task.tree, task.step.suite.cwd)
         else:
@@ -112,7 +123,7 @@ class Keeper:
         child = subprocess.Popen(
             command,
             cwd=cwd,
-            env={**self._node.environment_of_rank(), "PWD": os.path.normpath(cwd)},
+            env={**env, "PWD": os.path.normpath(cwd)},
             stdin=subprocess.DEVNULL,
             stdout=self._pipe_input,
             stderr=self._pipe_input,
@@ -120,6 +131,8 @@ class Keeper:
             preexec_fn=processes.die_with_parent,
         )
         os.close(self._pipe_input)
+        if player:
+            player.report_health(lambda: self._status is None)
         return child
 
     def _obey(self) -> str:

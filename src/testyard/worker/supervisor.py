@@ -157,6 +157,9 @@ class Supervisor:
         before = progress.mark
         if step.suite is None:
             self._events.write(ev.Started(step.name, step.timeout))
+        if step.serving:
+            self._benchmark(step)
+            return progress.mark > before
         watch = self._watch(self._new_task(step))
         importing = {account.file for account in watch.accounts}
         for event in watch.conclusions():
@@ -171,6 +174,24 @@ class Supervisor:
             progress.harmless.update(s.kind for s in account.spawned if str(s.pid) not in survivors)
         got_going = step.suite is None or any(a.collected or a.file for a in watch.accounts)
         return got_going and progress.mark > before
+
+    def _benchmark(self, step: Step) -> None:
+        from .serving.conductor import Conductor
+
+        self._check_cancelled()
+        conductor = Conductor(self._job, step, self._new_task, self._start, self._is_cancelled)
+        events = list(conductor.run())
+        self._end_leftovers()
+        self._check_cancelled()
+        for event in events:
+            self._emit(event)
+        if any(isinstance(one, ev.Problem) and one.blame == "infrastructure" for one in events):
+            raise Stopped
+
+    def _end_leftovers(self) -> None:
+        if not self._site.container:  # whose own processes must stay
+            processes.end(lambda: processes.descendants(os.getpid()))
+            processes.reap()
 
     def _new_task(self, step: Step) -> Task:
         job, progress, launcher = self._job, self._progress, self._job.launcher

@@ -11,6 +11,7 @@ from pathlib import Path
 from .folder import AttemptFolder
 from .job import Step, load_step
 from .ranks import rank_under
+from .serving.spec import Part, load_part
 
 # The supervisor's orders to a running task.
 INTERRUPT = "interrupt"  # as Ctrl-C, so that fixtures are torn down
@@ -46,6 +47,7 @@ class Task:
     failed_before: list[str] = field(default_factory=list)
     broken_files: list[str] = field(default_factory=list)  # importing these kills pytest
     harmless: list[str] = field(default_factory=list)  # kinds of process that end with pytest
+    part: Part | None = None  # of a benchmark, whose roles run side by side
 
     @property
     def path(self) -> Path:
@@ -62,10 +64,16 @@ class Task:
 
     def stream(self, rank: int) -> Path:
         """A lone process writes the attempt's events itself, so that no crash can lose one."""
-        return self.path / f"events-{rank}.jsonl" if self.ranks > 1 else self.attempt.events
+        is_lone = self.ranks == 1 and not self.part
+        return self.attempt.events if is_lone else self.path / f"events-{rank}.jsonl"
 
     def log(self, rank: int) -> Path:
-        return self.attempt.path / (f"output-{rank}.log" if self.ranks > 1 else "output.log")
+        role = f"-{self.part.role.name}" if self.part else ""
+        return self.attempt.path / f"output{role}{f'-{rank}' if self.ranks > 1 else ''}.log"
+
+    @property
+    def address(self) -> Path:
+        return self.path / "address"
 
     def stacks(self, rank: int) -> Path:
         return self.path / f"stacks-{rank}"
@@ -77,12 +85,17 @@ class Task:
         self.give_turn("0")
         for rank in range(self.ranks):
             self.stream(rank).touch()
-        (self.path / "task.json").write_text(json.dumps({**vars(self), "step": asdict(self.step)}))
+        fields = {**vars(self), "step": asdict(self.step)}
+        if self.part:
+            self.address.touch()
+            fields["part"] = asdict(self.part)
+        (self.path / "task.json").write_text(json.dumps(fields))
 
     @classmethod
     def load(cls, folder: str) -> Task:
         fields = json.loads(Path(folder, "task.json").read_text())
-        return cls(**{**fields, "step": load_step(fields["step"])})
+        part = load_part(fields["part"]) if fields["part"] else None
+        return cls(**{**fields, "step": load_step(fields["step"]), "part": part})
 
     def order(self, order: str) -> None:
         (self.path / "order").write_text(order)

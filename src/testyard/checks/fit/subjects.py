@@ -67,7 +67,7 @@ class Subjects:
         found: dict[str, None] = {}
         seen = set()
         for scope, listing, root in self._fates.scopes():
-            if listing.stage.scripts:
+            if listing.stage.lists_files:
                 found[scope] = None
             elif (key := (scope, root, listing.stage.args)) not in seen:
                 seen.add(key)

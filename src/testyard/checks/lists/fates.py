@@ -110,7 +110,7 @@ class Fates:
 
     def _on(self, holder: _Holder, test: str) -> Fate:
         stage, waivers, entry = holder.listing.stage, holder.listing.waivers, holder.entry
-        args = (*entry.args, *stage.args) if not stage.scripts else ()
+        args = (*entry.args, *stage.args) if not stage.lists_files else ()
         own = test if holder.root == "." else as_id(test, holder.root)
         if args and self._is_left_out(own, holder.root, args):
             return Fate(State.UNLISTED)

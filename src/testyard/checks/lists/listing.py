@@ -31,10 +31,10 @@ class Listing:
     @property
     def holds_everything(self) -> bool:
         stage = self.stage
-        return not (stage.list or stage.tests or stage.scripts or stage.command)
+        return not (stage.list or stage.tests or stage.lists_files or stage.command)
 
     def root_of(self, line: Entry) -> str:
-        return "." if self.stage.scripts else self.stage.root_of((*line.paths, EVERYTHING)[0])
+        return "." if self.stage.lists_files else self.stage.root_of((*line.paths, EVERYTHING)[0])
 
 
 class Listings:
@@ -75,6 +75,12 @@ class Listings:
             named = catalog.lists.get(stage.list, [])
             blocks = [block for one in named for block in one.blocks]
             return blocks, len(named) == 1 and not named[0].errors
+        if stage.benchmarks:
+            try:
+                return list(catalog.blocks(stage)), True
+            except UsageError as error:
+                self.faults.append(error)
+                return [], False
         definition, faults = catalog.definition(stage), len(self.faults)
         entries: list[Entry | None] = []
         sources = definition.settings["tests"].sources_of(stage.tests) if stage.tests else ()

@@ -57,12 +57,12 @@ class NameCheck:
             yield Finding("cannot-tell", Level.NOTE, first.source, f"cannot tell if {what}: {why}")
 
     def _entries(self) -> Iterator[Finding]:
-        stages = [one for one in self._listings.stages if not one.stage.scripts]
+        stages = [one for one in self._listings.stages if not one.stage.lists_files]
         takers: dict[Entry, list[Listing]] = defaultdict(list)
         for listing in stages:
             for entry in listing.entries:
                 takers[entry].append(listing)
-        scripts = {e for one in self._listings.stages if one.stage.scripts for e in one.entries}
+        scripts = {e for one in self._listings.stages if one.stage.lists_files for e in one.entries}
         for entry in self._listings.entries():
             if entry in takers:  # it must be there for each stage that gets it
                 verdict = max(self._verdicts(entry, takers[entry]), key=_rank)
@@ -109,6 +109,9 @@ class NameCheck:
 
     def _verdicts(self, line: Entry, stages: list[Listing]) -> Iterator[_Verdict]:
         """One for each way in which the stages read the line."""
+        if self._listings.catalog.serving.knows(line):
+            yield None
+            return
         hardware: dict[tuple[str, Words, bool], set[str]] = defaultdict(set)
         for one in stages:
             stage = one.stage

@@ -61,9 +61,9 @@ class Reach:
             stage = listing.stage
             for entry in listing.entries:
                 root = listing.root_of(entry)
-                collector = None if stage.scripts else tree.collector(root, stage.args)
+                collector = None if stage.lists_files else tree.collector(root, stage.args)
                 listed |= {file_of(in_project(path, root)): collector for path in entry.paths}
-            if not stage.scripts:
+            if not stage.lists_files:
                 collector = tree.collector(stage.root, stage.args)
                 places |= dict.fromkeys(collector.files.starts(), collector)
                 for prefix, root in stage.roots.items():

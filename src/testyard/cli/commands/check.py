@@ -11,7 +11,7 @@ from testyard.cli import options
     "--only",
     multiple=True,
     metavar="GROUPS",
-    help="Only these groups of rules. Of: lists, fit, stack.",
+    help="Only these groups of rules. Of: lists, fit, stack, perf.",
 )
 @click.option(
     "--format",
@@ -26,7 +26,7 @@ from testyard.cli import options
 def command(
     only: tuple[str, ...], form: str, base: str | None, site: str | None, as_json: bool
 ) -> None:
-    """Find faults in lists, waivers, stages and pins, without importing any test."""
+    """Find faults in lists, waivers, stages, pins and serving configs. No test is imported."""
     from testyard.checks.baseline import against_base
     from testyard.checks.groups import choose_groups, run_checks
     from testyard.checks.stack import folder_to_read

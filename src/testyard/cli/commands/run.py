@@ -20,13 +20,9 @@ def command(commit: str | None, junit: Path | None, as_json: bool, **chosen: Any
     A TARGET is a folder, a file or a test id. Exits with 0 if the run passed, 1 if it failed,
     2 after wrong use, 3 if it is incomplete and 130 if it was cancelled.
     """
-    from msgspec import structs
-
     from testyard.cli import outcome
     from testyard.cli.workbench import Workbench
-    from testyard.engine.submit import check_runnable, submit
-    from testyard.report.plan_text import summary
-    from testyard.report.terminal import remark_lines
+    from testyard.engine.submit import check_runnable
 
     bench = Workbench(chosen["site"])
     outcome.clear_output(junit)
@@ -38,14 +34,9 @@ def command(commit: str | None, junit: Path | None, as_json: bool, **chosen: Any
             bench.stored_run(chosen["reuse_from"])
         if _survey(bench, plan):
             plan = bench.plan(plan.request, base)
-        database, project, python = bench.database, bench.project, bench.default_python()
-        provenance = bench.source.provenance(base, plan.artifact_patterns)
-        provenance = structs.replace(provenance, repository=project.repository)
         interruption = outcome.Interruption()
-        home = project if commit else None
-        run = submit(database, plan, provenance, bench.source, bench.catalog.checkout, python, home)
-    click.echo("\n".join([*remark_lines(plan.remarks), f"run {run.id}: {summary(plan)}"]), err=True)
-    outcome.conclude(plan, outcome.follow(database, run, interruption), run.root, junit, as_json)
+        run = bench.submit(plan, base)
+    outcome.see_through(bench.database, run, interruption, junit, as_json)
 
 
 def _survey(bench: "Workbench", plan: "Plan") -> bool:

@@ -41,7 +41,7 @@ class Refuges:
         return inside
 
     def _scopes(self, stage: Stage, rules: FitRules) -> Iterator[tuple[str, str]]:
-        if not (stage.is_command or stage.list or stage.tests or stage.scripts):
+        if not (stage.is_command or stage.list or stage.tests or stage.lists_files):
             yield stage.root, EVERYTHING
         for entry in self._catalog.entries(stage):
             scopes = entry.paths or (EVERYTHING,)

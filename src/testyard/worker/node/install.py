@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import glob
 import json
 import os
 import re
@@ -46,6 +47,9 @@ def install(job: Job, python: str, folder: Path, lock: Path, env: dict[str, str]
     wheel = _the_wheel(job, python, env) if job.install == "wheel" else None
     layered = _layer(python, folder, wheel, env)
     pip = [layered, "-I", "-m", "pip", "install", "--disable-pip-version-check", "--no-user"]
+    files = {file for step in job.steps if step.serving for file in step.serving.requirements}
+    for path in filter(os.path.exists, sorted(os.path.join(job.tree, one) for one in files)):
+        _run([*pip, "--requirement", path], env)
     if wheel:
         # The user's environment may hold the same version, and pip would be content with that.
         _run([*pip, "--ignore-installed", "--no-deps", wheel], env)
@@ -75,7 +79,8 @@ def point_at_copy(python: str, original: str, copy: str, env: dict[str, str]) ->
 
 
 def _the_wheel(job: Job, python: str, env: dict[str, str]) -> str:
-    built = sorted({str(path) for pattern in job.wheels for path in Path(job.tree).glob(pattern)})
+    patterns = (os.path.join(glob.escape(job.tree), pattern) for pattern in job.wheels)
+    built = sorted({path for pattern in patterns for path in glob.glob(pattern, recursive=True)})
     built = [path for path in built if path.endswith(".whl")]
     supported = set(json.loads(_ask(python, _TAGS, env)))
     compatible = [path for path in built if supported & _tags_of(path)]

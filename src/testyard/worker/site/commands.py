@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import random
 import shutil
@@ -43,7 +44,7 @@ class Site:
         # Not in the attempt's folder: the path of a Unix socket must be short, and its disk local.
         self.scratch = tempfile.mkdtemp(prefix="testyard-")
         stack.callback(shutil.rmtree, self.scratch, ignore_errors=True)
-        port = str(stack.enter_context(_reserved_port()))
+        port = str(stack.enter_context(reserved_port()))
         self.env = {
             MARKER_VARIABLE: str(self._folder.path),
             "TESTYARD_ARTIFACTS": str(self._folder.inputs),
@@ -80,7 +81,8 @@ class Site:
             # From Slurm 22.05 to 23.11, srun does not take this over from sbatch.
             cpus = os.environ.get("SLURM_CPUS_PER_TASK")
             share = [f"--cpus-per-task={cpus}"] if cpus else []
-            return [*self._srun(nodes, task.ranks), *share, *extra, *self._worker("keep", task)]
+            srun = self._srun_of_role(task) if task.part else self._srun(nodes, task.ranks)
+            return [*srun, *share, *extra, *self._worker("keep", task)]
         worker = self._worker("launch" if task.launcher else "keep", task)
         if task.launcher == "torchrun" and nodes > 1:
             return [*self._srun(nodes, nodes), *worker]
@@ -96,14 +98,23 @@ class Site:
     def _on_first_node(self) -> list[str]:
         if self.container:
             return self.container.exec_command()
-        return self._srun(1, 1) if self._pyxis else []
+        return [*self._srun(1, 1), "--relative=0"] if self._pyxis else []
+
+    def _srun_of_role(self, task: Task) -> list[str]:
+        assert task.part and task.step.serving
+        role, serving = task.part.role, task.step.serving
+        return [
+            *self._srun(role.nodes, task.ranks),
+            f"--relative={role.first_node}",
+            *([f"--mpi={serving.mpi}"] if serving.mpi else []),
+        ]
 
     def _srun(self, nodes: int, tasks: int, contained: bool = True) -> list[str]:
         return [
             "srun",
             f"--nodes={nodes}",
             f"--ntasks={tasks}",
-            f"--ntasks-per-node={tasks // nodes}",
+            f"--ntasks-per-node={math.ceil(tasks / nodes)}",
             "--overlap",
             "--export=ALL",
             "--kill-on-bad-exit=1",  # a keeper exits with 0, whatever becomes of its tests
@@ -119,17 +130,26 @@ class Site:
         return [*self._python(), str(self._folder.worker), role, task.folder]
 
 
+def is_free(port: int) -> bool:
+    with socket.socket() as trial:
+        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # as servers do
+        try:
+            trial.bind(("", port))
+        except OSError:
+            return False
+    return True
+
+
 @contextlib.contextmanager
-def _reserved_port() -> Iterator[int]:
+def reserved_port() -> Iterator[int]:
     """A free port. Other jobs pass it over while we hold an abstract socket of its name."""
     for port in random.sample(_PORTS, 200):
         with socket.socket(socket.AF_UNIX) as reservation:
             try:
                 reservation.bind(f"\0testyard-port-{port}")
-                with socket.socket() as trial:
-                    trial.bind(("127.0.0.1", port))
             except OSError:
                 continue
-            yield port
-            return
+            if is_free(port):
+                yield port
+                return
     raise Unavailable(f"found no free port from {_PORTS.start} to {_PORTS.stop}")

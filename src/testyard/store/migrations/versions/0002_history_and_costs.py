@@ -113,6 +113,17 @@ def upgrade() -> None:
         sa.Column("run", sa.Integer(), sa.ForeignKey("runs.id"), nullable=False),
     )
     op.add_column("runs", sa.Column("pruned", sa.Text(), nullable=True))
+    op.create_table(
+        "precedents",
+        sa.Column("repository", sa.Text(), nullable=False),
+        sa.Column("branch", sa.Text(), nullable=False),
+        sa.Column("settings", sa.Text(), nullable=False, index=True),
+        sa.Column("metric", sa.Text(), nullable=False),
+        sa.Column("run", sa.Integer(), nullable=False),
+        sa.Column("at", sa.Double(), nullable=False),
+        sa.Column("value", sa.Double(), nullable=False),
+        sa.Column("merged", sa.Boolean(), nullable=False),
+    )
     op.add_column("attempts", sa.Column("stored", sa.Double(), nullable=True))
     op.add_column("attempts", sa.Column("driver", sa.Text(), nullable=True))
     op.create_index("ix_results_test", "results", ["test", "run"], unique=False)

@@ -1,0 +1,1 @@
+"""Serving benchmarks: configs in TensorRT-LLM's perf-sanity format, engines, and `[perf]`."""

@@ -1,0 +1,195 @@
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.core import ParameterSource
+
+from testyard.cli import options
+
+if TYPE_CHECKING:
+    from testyard.cli.workbench import Workbench
+    from testyard.model.plan import Plan
+
+_FILE = click.Path(exists=True, dir_okay=False)
+_SELECTS = ("words", "test_list", "config_file", "test_name", "mode")
+_OF_THIS_CALL = ("dry_run", "launch_sh", "in_allocation", "llm_src")
+_WITHOUT_EFFECT = ("test_prefix", "draft_launch_sh", "run_sh")
+
+_selection = options.group(
+    click.argument("words", metavar="[FILE|ID]...", nargs=-1),
+    click.option("--config-file", metavar="FILE", help="The same as FILE."),
+    click.option("--test-name", metavar="NAMES", help="These servers of an aggregated config."),
+    click.option(
+        "--benchmark-mode",
+        "--mode",
+        "mode",
+        type=click.Choice(["e2e", "ctx_only", "gen_only"]),
+        help="For a disaggregated config. Default: e2e.",
+    ),
+    click.option("--test-list", metavar="ID", help="A test id, or a file of them. It wins."),
+    click.option(
+        "--llm-src",
+        metavar="DIR",
+        type=click.Path(exists=True, file_okay=False, path_type=Path),
+        help="The repository, if it is not the current one.",
+    ),
+    options.site,
+)
+
+
+def _range(flag: str, name: str, whose: str) -> Callable[[options.F], options.F]:
+    return click.option(flag, name, default="1-100", metavar="A-B", help=f"The steps of {whose}.")
+
+
+@click.group("perf")
+def command() -> None:
+    """Serving benchmarks, from configs in TensorRT-LLM's perf-sanity format."""
+
+
+@command.command("plan")
+@_selection
+@options.json_flag
+def plan(as_json: bool, **flags: Any) -> None:
+    """Show each case with its servers, ranks, nodes, and GPUs held and used."""
+    from testyard.cli.submission import chosen_cases
+    from testyard.cli.workbench import Workbench
+    from testyard.report.as_json import document
+    from testyard.report.benchmarks import case_fields, case_lines
+
+    cases = [case for case, _ in chosen_cases(Workbench(flags["site"], flags["llm_src"]), flags)]
+    if as_json:
+        click.echo(document(cases=list(map(case_fields, cases))))
+    else:
+        click.echo("\n".join(case_lines(cases)))
+
+
+@command.command("submit")
+@_selection
+@click.option(
+    "--install-mode",
+    type=click.Choice(["source", "wheel", "none"]),
+    help="What each node installs. Default: source.",
+)
+@click.option("--wheel-path", type=click.Path(exists=True), help="The wheel, or its folder.")
+@click.option("--build-wheel", is_flag=True, help="Build the wheel first, once.")
+@click.option("--install-sh", type=_FILE, help="A script to source once a node.")
+@click.option("--engine", metavar="NAME", help="tensorrt-llm, vllm or one of testyard.toml.")
+@click.option("--llm-models-root", metavar="DIR", help="Default: $LLM_MODELS_ROOT.")
+@click.option("--waives-file", type=_FILE, help="Leave out the cases that it waives.")
+@click.option("--post-merge", is_flag=True, help="Feed the baseline, and only warn.")
+@click.option("--pool", metavar="NAME", help="Of testyard.toml or the site file.")
+@click.option("--cluster-name", metavar="NAME", help="The pool, if one has that name.")
+@click.option("--simulated", is_flag=True, help="Number the GPUs, and never probe them.")
+@click.option("--partition", metavar="NAME", help="Use Slurm. unspecified takes its default.")
+@click.option("--account", metavar="NAME", help="Slurm's account.")
+@click.option("--job-name", metavar="NAME", default="perf-submit", help="Names stage and jobs.")
+@click.option("--time", metavar="TIME", help="For each job. Default: 02:00:00.")
+@click.option("--segment", is_flag=True, help="Keep a job's nodes in one block of the topology.")
+@click.option("--image", metavar="IMAGE", help="The container's; on Slurm, by pyxis.")
+@click.option("--mounts", metavar="A:B,...", help="For the container.")
+@click.option("--work-dir", metavar="DIR", help="For jobs and logs; every node must see it.")
+@click.option("--mpi-type", metavar="TYPE", help="For srun --mpi. Default: the engine's.")
+@click.option("--disagg-server-port", type=click.IntRange(1, 65535), help="Default: a free one.")
+@click.option("--capture-nsys", is_flag=True, help="Profile the servers; nothing is gated.")
+@_range("--nsys-start-stop", "server_nsys", "an aggregated server to profile")
+@_range("--ctx-nsys-start-stop", "ctx_nsys", "context workers")
+@_range("--gen-nsys-start-stop", "gen_nsys", "generation workers")
+@click.option("--dry-run", is_flag=True, help="Print a batch script instead.")
+@click.option(
+    "--launch-sh", type=click.Path(dir_okay=False, path_type=Path), help="Write it to this file."
+)
+@click.option("--in-allocation", is_flag=True, help="Run in this Slurm job, as that script does.")
+@click.option("--test-prefix", hidden=True)
+@click.option("--draft-launch-sh", hidden=True)
+@click.option("--run-sh", hidden=True)
+@options.slots
+@options.python
+@options.results
+def submit(junit: Path | None, as_json: bool, **flags: Any) -> None:
+    """Run cases on Slurm or on this machine, and hold them against their baselines.
+
+    Exits as `run` does. FILE::NAME picks one server, or one mode.
+    """
+    from testyard.cli import outcome
+    from testyard.cli.submission import request_for
+    from testyard.cli.workbench import Workbench
+    from testyard.engine.submit import check_runnable
+
+    for name in (name for name in _WITHOUT_EFFECT if flags[name]):
+        click.echo(f"warning: --{name.replace('_', '-')} has no effect here", err=True)
+    bench = Workbench(flags["site"], flags["llm_src"])
+    only_prints = flags["dry_run"] or flags["launch_sh"]
+    again = _words(*_SELECTS, *_OF_THIS_CALL, *_WITHOUT_EFFECT, "junit", "as_json")
+    request = request_for(bench, flags, again, bool(only_prints or flags["in_allocation"]))
+    plan = bench.plan(request, None)
+    if only_prints:
+        _print_script(plan, flags, as_json)
+        return
+    check_runnable(plan)
+    outcome.clear_output(junit)
+    if flags["in_allocation"]:
+        _run_here(bench, plan, junit, as_json)
+    interruption = outcome.Interruption()
+    outcome.see_through(bench.database, bench.submit(plan, None), interruption, junit, as_json)
+
+
+def _words(*left_out: str) -> list[str]:
+    """The command line that gave this call's parameters."""
+    context, words = click.get_current_context(), []
+    for one in context.command.params:
+        name = one.name or ""
+        if (
+            name in left_out
+            or context.get_parameter_source(name) is not ParameterSource.COMMANDLINE
+        ):
+            continue
+        if isinstance(one, click.Argument):
+            words += context.params[name]
+        else:
+            flag, value = max(one.opts, key=len), context.params[name]
+            words.append(flag if value is True else f"{flag}={value}")
+    return words
+
+
+def _print_script(plan: "Plan", flags: dict[str, Any], as_json: bool) -> None:
+    from testyard.cli.outcome import clear_output
+    from testyard.model.errors import UsageError
+    from testyard.report.as_json import document
+    from testyard.report.batch_script import batch_script
+
+    stage = next(one for one in plan.stages if one.name == flags["job_name"])
+    if not stage.shards:
+        raise UsageError(f"every case is left out: {stage.left_out[0].reason}")
+    words = _words("dry_run", "launch_sh", "in_allocation", "as_json", "site")
+    words += [f"--site={flags['site']}"] * bool(flags["site"])
+    command = [sys.executable, "-m", "testyard", "perf", "submit", *words, "--in-allocation"]
+    script = batch_script(stage, Path.cwd(), command)
+    if file := flags["launch_sh"]:
+        clear_output(file)
+        file.write_text(script, encoding="utf-8")
+        click.echo(f"Submit it with: sbatch {file}", err=True)
+    if as_json or not file:
+        click.echo(document(script=script) if as_json else script, nl=as_json)
+
+
+def _run_here(bench: "Workbench", plan: "Plan", junit: Path | None, as_json: bool) -> None:
+    from testyard.cli.outcome import conclude
+    from testyard.engine.allocation import run_in_allocation
+    from testyard.engine.jobs import new_seed
+    from testyard.model.errors import UsageError
+    from testyard.store.runs import Runs
+
+    if "SLURM_JOB_ID" not in os.environ:
+        raise UsageError("--in-allocation works only in a Slurm job", "Use sbatch, or drop it.")
+    if builder := next((one.name for one in plan.stages if one.stage.dockerfile), None):
+        raise UsageError(f"a batch script cannot build {builder}", "Name an image with --image.")
+    project, workdir = bench.project, plan.stages[-1].pool.workdir
+    origin = project.provenance(None, plan.artifact_patterns)
+    run = Runs(bench.database).create(
+        plan, origin, project.root, bench.default_python(), new_seed()
+    )
+    folder = project.root / os.path.expanduser(workdir) if workdir else project.home
+    conclude(plan, run_in_allocation(bench.database, run, folder), project.root, junit, as_json)

@@ -1,0 +1,115 @@
+"""A case of a serving benchmark, and the engine that serves it."""
+
+import math
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from testyard.model.errors import Source
+
+Mode = Literal["aggregated", "e2e", "ctx_only", "gen_only"]
+MODES: tuple[Mode, ...] = ("e2e", "ctx_only", "gen_only")  # of a disaggregated file
+Words = tuple[Any, ...]  # a template: see `worker/serving/templates.py`
+
+
+class Server(Struct, frozen=True, kw_only=True):
+    """`count` servers that are alike. None shares a node with another."""
+
+    kind: Literal["server", "ctx", "gen"]
+    count: int
+    ranks: int
+    nodes: int
+    options: dict[str, Any]
+    backend: str
+    env: dict[str, str]
+    source: Source
+
+
+class Client(Struct, frozen=True, kw_only=True):
+    name: str
+    concurrency: int
+    iterations: int
+    isl: int
+    osl: int
+    random_range_ratio: float
+    backend: str
+    streaming: bool
+    dataset_file: str
+    use_chat_template: bool = False
+    trust_remote_code: bool = True
+    env: dict[str, str] = {}
+
+    @property
+    def requests(self) -> int:
+        return self.concurrency * self.iterations
+
+
+class Case(Struct, frozen=True, kw_only=True):
+    name: str  # as in TensorRT-LLM's test ids
+    key: str  # within its file: the server's name, or the mode
+    mode: Mode
+    source: Source
+    model: str
+    model_folder: str = ""
+    supported_gpus: tuple[str, ...]
+    gpus_per_node: int
+    servers: tuple[Server, ...]  # in the order in which they start
+    clients: tuple[Client, ...]
+    front_env: dict[str, str] = {}
+    front_values: dict[str, Any] = {}
+    patience: float = 5400
+    numa_bind: bool = False
+    unsupported: tuple[str, ...] = ()  # extras that it asks for, and that are not carried out
+
+    @property
+    def id(self) -> str:
+        return f"{self.source.path}::{self.key}"
+
+    @property
+    def is_disaggregated(self) -> bool:
+        return self.mode in ("e2e", "gen_only")
+
+    @property
+    def nodes(self) -> int:
+        return sum(one.count * one.nodes for one in self.servers)
+
+    @property
+    def gpus_held(self) -> int:
+        return self.nodes * self.gpus_per_node
+
+    @property
+    def gpus_used(self) -> int:
+        return sum(one.count * one.ranks for one in self.servers)
+
+    @property
+    def is_speculative(self) -> bool:
+        configs = (one.options.get("speculative_config") for one in self.servers)
+        return any(isinstance(one, dict) and one.get("decoding_type") for one in configs)
+
+    def runs_on(self, gpu: str | None) -> bool:
+        """Unless it is known not to. The table's A100-80GB is an A100."""
+        names = {name.upper() for name in self.supported_gpus}
+        return not (gpu and names) or bool(names & {gpu.upper(), gpu.upper().partition("-")[0]})
+
+
+def nodes_for(ranks: int, gpus_per_node: int) -> int:
+    return math.ceil(ranks / gpus_per_node)
+
+
+class Engine(Struct, frozen=True, kw_only=True):
+    """Its fields are the keys of `[engine.NAME]`."""
+
+    server: Words = ()
+    client: Words = ()
+    front: Words = ()
+    front_config: dict[str, Any] = {}
+    env: Words = ()
+    health: str = "/health"
+    front_health: str = "/health"
+    tasks: Literal["node", "rank"] = "node"
+    mpi: str = ""
+    hide_gpus: bool = True
+    lacks: tuple[str, ...] = ()
+    requirements: tuple[str, ...] = ()
+    build: str = "python -m pip wheel --no-deps --wheel-dir dist ."
+    wheels: tuple[str, ...] = ("dist/*.whl",)

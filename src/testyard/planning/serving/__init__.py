@@ -1,0 +1,1 @@
+"""Turns the cases of serving benchmarks into steps, gates and shards."""

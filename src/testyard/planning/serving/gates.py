@@ -1,0 +1,115 @@
+"""Finds the limits of each case's gated metrics."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct, structs
+
+from testyard.catalog.serving.settings import Rule
+from testyard.model.gate import AFTER_MERGE, BEFORE_MERGE, Gate, Limit, Precedent, baseline_of
+from testyard.model.patterns import matches_name
+from testyard.model.serving import Case, Client
+from testyard.model.stage import Pool
+from testyard.model.units import count
+from testyard.planning.serving.roles import prefix_of
+from testyard.worker.serving.readings import ACCEPTED_LENGTH, KNOWN, STEP_TIMES
+from testyard.worker.serving.spec import Serving
+
+_GATED = ("token_throughput", "total_token_throughput", ACCEPTED_LENGTH)
+_ONLY_WARNS = "FUNCTIONAL-ONLY"
+# With other values of these it is another benchmark. Any other option is part of what is tested.
+_MAIN_OPTIONS = (
+    *("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size"),
+    *("moe_expert_parallel_size", "enable_attention_dp", "max_batch_size", "max_num_tokens"),
+    *("max_num_seqs", "max_num_batched_tokens", "kv_cache_config.dtype"),
+    *("speculative_config.decoding_type", "speculative_config.max_draft_len"),
+    *("speculative_config.num_nextn_predict_layers", "cache_transceiver_config.backend"),
+)
+
+
+class Baselines(Struct, frozen=True):
+    """What a run's benchmarks are held against."""
+
+    precedents: Callable[[str, str], Sequence[Precedent]]  # by settings and metric, oldest first
+    merged: bool = False  # what the run tests is merged already
+
+
+def settings_of(case: Case, client: Client, engine: str, pool: Pool) -> str:
+    gpu = pool.gpu or (pool.found.name if pool.found else pool.name)
+    servers = [
+        (one.kind, one.count, one.ranks, [_option(one.options, key) for key in _MAIN_OPTIONS])
+        for one in case.servers
+    ]
+    load = structs.replace(client, name="", env={})
+    machine = (gpu, pool.simulated, pool.executor, case.gpus_per_node)
+    text = repr((case.name, case.model, engine, machine, servers, msgspec.to_builtins(load)))
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _option(options: Any, dotted: str) -> Any:
+    for key in dotted.split("."):
+        options = options.get(key) if isinstance(options, dict) else None
+    return options
+
+
+def rules_for(case: Case, rules: Sequence[Rule]) -> list[Rule]:
+    return [r for r in rules if matches_name(r.cases, case.name) or matches_name(r.cases, case.id)]
+
+
+class Gatekeeper:
+    def __init__(
+        self, baselines: Baselines, rules: Sequence[Rule], stage: str, engine: str, pool: Pool
+    ) -> None:
+        self._baselines = baselines
+        self._rules = rules
+        self._stage, self._engine, self._pool = stage, engine, pool
+
+    def gate(self, case: Case, serving: Serving) -> Gate:
+        rules = rules_for(case, self._rules)
+        measured = (*serving.metrics, *STEP_TIMES * serving.times_steps)
+        gated = {*(STEP_TIMES if serving.times_steps else _GATED), *(r.metric for r in rules)}
+        found = [
+            self._limit(case, client, metric, [one for one in rules if one.metric == metric])
+            for client in case.clients
+            for metric in measured
+            if metric in gated
+        ]
+        leniency = next((excuse for _, excuse in found if excuse), "")
+        if self._baselines.merged:
+            leniency = "after a merge a regression only warns"
+        elif _ONLY_WARNS in self._stage:
+            leniency = f"the stage is {_ONLY_WARNS}"
+        limits = tuple(limit for limit, _ in found)
+        return Gate(limits=limits, merged=self._baselines.merged, leniency=leniency)
+
+    def _limit(
+        self, case: Case, client: Client, metric: str, rules: list[Rule]
+    ) -> tuple[Limit, str]:
+        """With the reason to exempt the case, if the base has regressed too."""
+
+        def ruled(key: str, default: float | None) -> Any:
+            values = (getattr(rule, key) for rule in reversed(rules))
+            return next((value for value in values if value is not None), default)
+
+        better = KNOWN[metric].better
+        settings = settings_of(case, client, self._engine, self._pool)
+        precedents = self._baselines.precedents(settings, metric)
+        merged = [one for one in precedents if one.merged]
+        baseline, origin = ruled("baseline", None), "testyard.toml"
+        if baseline is None and (used := merged or precedents):
+            baseline = baseline_of(used, better) or None
+            origin = count(len(used), "post-merge run" if merged else "earlier local run")
+        tolerance = ruled("before_merge", BEFORE_MERGE)
+        limit = Limit(
+            metric=prefix_of(case, client) + metric,
+            better=better,
+            settings=settings,
+            tolerance=ruled("after_merge", AFTER_MERGE) if self._baselines.merged else tolerance,
+            baseline=baseline,
+            origin=origin if baseline else "",
+        )
+        if merged and limit.is_missed_by(merged[-1].value):
+            return limit, f"the base has regressed too, in run {merged[-1].run}"
+        return limit, ""

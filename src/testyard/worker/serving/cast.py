@@ -1,0 +1,53 @@
+"""A running role, as the supervisor sees it through its keepers' events."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Protocol
+
+from .. import events as ev
+from ..task import Task
+
+
+class Child(Protocol):
+    def poll(self) -> int | None: ...
+
+
+class Running:
+    def __init__(self, task: Task, start: Callable[[Task], Child]) -> None:
+        assert task.part
+        self.task, self.role = task, task.part.role
+        self.address: ev.Healthy | None = None
+        self.exits: dict[int, ev.Exited] = {}  # by rank
+        self.outputs: dict[int, ev.Output] = {}
+        self.problems: list[ev.Problem] = []
+        self.is_gone = False
+        task.save()
+        self._tails = [ev.Tail(task.stream(rank)) for rank in range(task.ranks)]
+        self._child = start(task)
+
+    def poll(self) -> None:
+        self.is_gone = self._child.poll() is not None  # first, so that its last events are read
+        for rank, tail in enumerate(self._tails):
+            for event in map(ev.parse, tail.lines()):
+                if isinstance(event, ev.Healthy):
+                    self.address = event
+                elif isinstance(event, ev.Exited):
+                    self.exits[rank] = event
+                elif isinstance(event, ev.Output):
+                    self.outputs[rank] = event
+                elif isinstance(event, ev.Problem):
+                    self.problems.append(event)
+
+    @property
+    def is_lost(self) -> bool:
+        """Its keepers went without a word, so the machine is to blame."""
+        return self.is_gone and not self.exits
+
+    def output(self, rank: int = 0) -> str:
+        """Whole only once the role has ended."""
+        if not (span := self.outputs.get(rank)):
+            return ""
+        with open(ev.open_plain_file(self.task.log(rank)), "rb") as file:
+            return os.pread(file.fileno(), span.length, span.offset).decode(errors="replace")

@@ -1,0 +1,136 @@
+"""A keeper's side of a role: its address, files, devices and command line, and its health."""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ..events import Healthy, Problem, Writer
+from ..gpus import VISIBLE
+from ..site.commands import is_free, reserved_port
+from ..task import KILL, Task
+from .spec import MODELS_ROOT
+from .templates import fill, fill_words
+
+# With these, a process that imports an MPI library would try to join the step that started it.
+_RANK_IDENTITY = re.compile(r"PMIX?_|OMPI_COMM_WORLD_|SLURM_(PROCID|LOCALID|NODEID|GTIDS|STEP_?ID)")
+_PROBE_PAUSE, _PROBE_PATIENCE = 0.1, 10
+
+
+class Player:
+    def __init__(self, task: Task, events: Writer) -> None:
+        assert task.part and task.step.serving
+        self._task, self._part, self._role = task, task.part, task.part.role
+        self._serving = task.step.serving
+        self._events = events
+        self._reservations = contextlib.ExitStack()  # which last as long as the keeper
+
+    def prepare(self, python: str, env: dict[str, str]) -> tuple[list[str], dict[str, str]]:
+        """The command line and its environment."""
+        task, role = self._task, self._role
+        models = self._serving.models_root or env.get("LLM_MODELS_ROOT", "")
+        is_rank = bool(task.launcher and self._serving.task_per_rank)
+        node_rank = int(os.environ["SLURM_NODEID"]) if self._part.nodes > 1 else 0
+        values = {
+            **role.values,
+            **self._part.values,
+            **({} if role.is_client else self._agree_on_address()),
+            **self._paths(models),
+            "python": python,
+            "role": role.name,
+            "rank": task.rank,
+            "is_rank": is_rank,
+            "nodes": self._part.nodes,
+            "multi_node": self._part.nodes > 1,
+            "node_rank": node_rank,
+            "folder": str(task.attempt.path),
+        }
+        self._address = values["host"], values["port"]
+        values["config"] = self._write_config(values, models)
+        env = {name: to for name, to in env.items() if is_rank or not _RANK_IDENTITY.match(name)}
+        env |= {"PYTHONUNBUFFERED": "1", "TESTYARD_ROLE": role.name, **self._devices(env)}
+        env |= {"LLM_MODELS_ROOT": models} if models else {}
+        env |= {"MASTER_ADDR": values["host"], "MASTER_PORT": str(values.get("master_port", ""))}
+        settings = (word.partition("=") for word in fill_words(role.engine_env, values))
+        env |= {name: value for name, _, value in settings} | role.env
+        return fill_words(role.command, values), env
+
+    def report_health(self, is_alive: Callable[[], bool]) -> None:
+        """From here, since a container's ports cannot be reached from outside it."""
+
+        def probe() -> None:
+            while is_alive():
+                if self._is_healthy():
+                    self._events.write(Healthy(*self._address))
+                    return
+                time.sleep(_PROBE_PAUSE)
+
+        if self._task.rank == 0 and not self._role.is_client:
+            threading.Thread(target=probe, daemon=True).start()
+
+    def _is_healthy(self) -> bool:
+        connection = http.client.HTTPConnection(*self._address, timeout=_PROBE_PATIENCE)
+        try:
+            connection.request("GET", self._role.health)
+            return connection.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False
+        finally:
+            connection.close()
+
+    def _agree_on_address(self) -> dict[str, Any]:
+        """Rank 0 picks the ports, since only its node knows which are free."""
+        task, fixed = self._task, self._role.port
+        if task.rank == 0:
+            if fixed and not is_free(fixed):  # whatever holds it would be measured instead
+                raise OSError(0, f"its port {fixed} is in use", self._role.name)
+            names = ("port", "side_port", "master_port")
+            ports = {name: self._reservations.enter_context(reserved_port()) for name in names}
+            host = "127.0.0.1" if self._part.is_alone else socket.gethostname()
+            address = {"host": host, **ports, "port": fixed or ports["port"]}
+            task.address.write_text(json.dumps(address) + "\n")
+        while not (text := task.address.read_text()).endswith("\n"):
+            if task.current_order() == KILL:
+                raise SystemExit
+            time.sleep(0.05)
+        return dict(json.loads(text))
+
+    def _paths(self, models: str) -> dict[str, str]:
+        def first_there(*paths: str) -> str:
+            whole = (os.path.join(self._task.tree, path) for path in paths)
+            return next(filter(os.path.exists, whole), "")
+
+        values = self._role.values
+        folders = (os.path.join(models, one) for one in self._serving.model_folders if models)
+        file = values.get("dataset_file")
+        dataset = first_there(os.path.join(models, file), file) if file else ""
+        if file and not dataset:
+            message = f"the dataset {file} is not there, so the prompts are random"
+            self._events.write(Problem("note", message))
+        return {"model": first_there(*folders) or values["model_name"], "dataset": dataset}
+
+    def _write_config(self, values: dict[str, Any], models: str) -> str:
+        """Each task writes its own, so that none reads one half written."""
+        role, path = self._role, self._task.path / f"config-{self._task.rank}.yaml"
+        # The mark makes YAML set its text in single quotes.
+        root = os.path.join(models, "").replace("'", "''")
+        text = role.options.replace(f"{MODELS_ROOT}/", root)
+        text = text or json.dumps({**values.get("extra", {}), **fill(role.config, values)})
+        path.write_text(text, encoding="utf-8")
+        return str(path)
+
+    def _devices(self, env: dict[str, str]) -> dict[str, str]:
+        part = self._part
+        if not part.gpus:
+            return {VISIBLE: ""} if self._role.hides_gpus else {}
+        end = part.first_gpu + part.gpus
+        devices = env[VISIBLE].split(",") if env.get(VISIBLE) else list(map(str, range(end)))
+        return {VISIBLE: ",".join(devices[part.first_gpu : end])}

@@ -1,0 +1,119 @@
+"""The gate, with figures that the tests set. `test_on_slurm.py` measures real ones."""
+
+import sqlite3
+from datetime import date
+
+import pytest
+
+from testyard.bot.drops import coverage_of, drops
+from testyard.catalog.catalog import Catalog
+from testyard.model.gate import Limit, Precedent, baseline_of
+
+DAY = 86400
+
+
+def states(run):
+    return {one["state"] for one in run.json["comparisons"]}
+
+
+def test_the_baseline_is_the_95th_percentile_of_smoothed_daily_means():
+    values = [(0, 99), (0.5, 101), (1, 102), (2, 98), (5, 104)]
+    history = [Precedent(0, day * DAY, value, True) for day, value in values]
+    baseline = baseline_of(history, "higher")
+    assert round(baseline, 3) == 101.283
+    assert baseline_of(history, "lower") == 100
+
+    def limit(tolerance, better="higher", baseline=baseline):
+        return Limit(metric="", better=better, settings="", tolerance=tolerance, baseline=baseline)
+
+    assert [round(limit(share).worst, 3) for share in (0.1, 0.05)] == [91.155, 96.219]
+    assert [limit(0.1, "higher", 100).is_missed_by(v) for v in (90, 89.99)] == [False, True]
+    assert [limit(0.1, "lower", 100).is_missed_by(v) for v in (110, 110.01)] == [False, True]
+
+
+def test_a_regression_fails_before_a_merge_warns_after_and_then_excuses_others(bench):
+    project = bench.project
+    first = bench.run(100)
+    assert (first.status, states(first)) == (0, {"no_baseline"})
+    assert "has no baseline" in first.remarks
+    for _ in range(2):  # a failure is no precedent, so running again does not help
+        slow = bench.run(89, "--reuse-test", "--retries=1")
+        assert (slow.status, slow.tests[bench.ID]["attempts"]) == (1, 1)
+    assert slow.tests[bench.ID]["reason"] == (
+        "token_throughput is 89.00 tok/s, 11.0% below its baseline of 100.00, where 10% is allowed"
+    )
+    assert "-11.0% against 100.00 from 1 earlier local run: regressed" in project("show").stdout
+
+    assert bench.run(200, "--post-merge").status == 0
+    with sqlite3.connect(project.root / ".testyard/testyard.db") as database:
+        database.execute(f"UPDATE precedents SET at = at - {DAY}")
+    project.commit()
+    assert bench.run(170, "--post-merge", "--base=HEAD").status == 1  # not merged, then
+    merged = bench.run(170, "--post-merge")
+    assert (merged.status, states(merged)) == (0, {"warned"})
+    assert "15.0% below its baseline of 200.00, where 5% is allowed" in merged.remarks
+    excused = bench.run(100)
+    assert excused.status == 0
+    assert f"the base has regressed too, in run {merged.json['run']}" in excused.remarks
+
+    with sqlite3.connect(project.root / ".testyard/testyard.db") as database:
+        database.execute(f"UPDATE precedents SET at = at - {91 * DAY}")
+    assert states(bench.run(1)) == {"no_baseline"}
+
+
+def test_only_equal_settings_share_a_baseline(bench):
+    project, text = bench.project, (bench.project.root / "one.yaml").read_text()
+    bench.run(100)
+    before = coverage_of(Catalog(project.root), date.today())
+
+    def baseline_with(old, new):
+        project.write("one.yaml", text.replace(old, new))
+        project("plan", "--output", "plan.json")
+        lost = drops(before, coverage_of(Catalog(project.root), date.today()))
+        return '"baseline":100.0' in (project.root / "plan.json").read_text(), lost
+
+    changed = (False, (f"changes the settings, limits or engine of {bench.ID}: Perf",))
+    assert baseline_with("    client", "    stream_interval: 2\n    client") == (True, ())
+    assert baseline_with("    client", "    max_batch_size: 2\n    client") == changed
+    assert baseline_with("iterations: 5", "iterations: 6") == changed
+    assert baseline_with("tiny", "large") == changed
+
+
+@pytest.mark.parametrize(("name", "status"), [("Perf", 1), ("Perf-FUNCTIONAL-ONLY", 0)])
+def test_stated_limits_hold_in_another_ci_too(bench, name, status):
+    project = bench.project
+    bench.config(
+        f"""
+        [[perf.limit]]
+        cases = "aggr-one-*"
+        metric = "p99_ttft"
+        baseline = 7
+        before_merge = "2%"
+        [[stage]]
+        name = "{name}"
+        benchmarks = ["one.yaml"]
+        """
+    )
+    project("plan", "--output", "plan.json")
+    assert project("run-shard", "plan.json", f"{name}-1", "--output", "out").status == status
+    merged = project("merge", "plan.json", "out")
+    assert merged.status == status
+    assert "p99_ttft is 7.50 ms, 7.1% above its baseline of 7.00, where 2% is" in merged.stdout
+
+
+def test_a_regression_stops_the_stages_after_it(bench):
+    bench.config(
+        """
+        [[perf.limit]]
+        metric = "token_throughput"
+        baseline = 200
+        [[stage]]
+        name = "Perf"
+        benchmarks = ["one.yaml"]
+        [[stage]]
+        name = "Later"
+        command = "true"
+        after = ["Perf"]
+        """
+    )
+    assert bench.run(100).by_stage == {("Perf", bench.ID): "failed", ("Later", "Later"): "not_run"}
