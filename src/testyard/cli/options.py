@@ -24,7 +24,7 @@ class PytestCommand(click.Command):
         return [*super().collect_usage_pieces(ctx), "[-- PYTEST_ARG...]"]
 
 
-def _duration(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
+def duration(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
     from testyard.model.units import parse_duration
 
     try:
@@ -134,7 +134,7 @@ request = group(
     click.argument("targets", metavar="[TARGET]...", nargs=-1, type=click.Path()),
     slots,
     click.option(
-        "--timeout", metavar="DURATION", callback=_duration, help="For each test, as in 90s or 30m."
+        "--timeout", metavar="DURATION", callback=duration, help="For each test, as in 90s or 30m."
     ),
     click.option(
         "--retries",

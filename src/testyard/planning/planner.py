@@ -26,6 +26,7 @@ from testyard.planning.selection import Choice, Selector
 from testyard.planning.serving.gates import Baselines, Gatekeeper
 from testyard.planning.serving.shards import cut_with_cases
 from testyard.planning.steps import Drafter
+from testyard.planning.waivers import WaiverShelf
 from testyard.worker.ids import EVERYTHING
 from testyard.worker.job import Step
 
@@ -47,7 +48,7 @@ class Planner:
         self._catalog = catalog
         self._request = request
         self._history_of = history_of
-        self._today = today
+        self._waivers = WaiverShelf(catalog, today)
         self._stages = {stage.name: stage for stage in catalog.stages}
         self._planned: dict[str, StagePlan] = {}
         self._dropped_by_paths: list[str] = []
@@ -100,7 +101,7 @@ class Planner:
         self._catalog.check_root(stage)
         pool = self._catalog.pool(stage)
         stage = _with_overrides(stage, request)
-        drafter = Drafter(self._catalog, stage, request, self._today, self._refuges)
+        drafter = Drafter(self._catalog, stage, request, self._waivers, self._refuges)
         self._unfit[stage.name] = drafter.unfit
         history = self._history_of(hardware_of(stage, pool))
         self._cases[stage.name] = drafter.cases
@@ -110,7 +111,8 @@ class Planner:
         if stage.gpus is None and pool.found and not stage.is_command:
             slots = min(slots, pool.found.count)
             devices = pool.found.count // slots
-        steps, shards, measured = cut_with_cases(stage, drafter.drafts, costs_of, slots)
+        spares = not request.exact_shards
+        steps, shards, measured = cut_with_cases(stage, drafter.drafts, costs_of, slots, spares)
         wants_list = any("{list_file}" in arg for arg in stage.args)
         return StagePlan(
             stage=stage,

@@ -13,16 +13,20 @@ from testyard.worker.job import Step
 
 
 def cut_with_cases(
-    stage: Stage, drafts: list[Draft], costs_of: Callable[[list[Draft]], Costs], slots: int
+    stage: Stage,
+    drafts: list[Draft],
+    costs_of: Callable[[list[Draft]], Costs],
+    slots: int,
+    spares: bool,
 ) -> tuple[tuple[Step, ...], tuple[Shard, ...], bool]:
     """Also says whether the estimates rest on measurements."""
     cases = [draft for draft in drafts if draft.step.serving]
     others = [draft for draft in drafts if not draft.step.serving]
     if not cases or (stage.fixed_shards and not others):
         costs = costs_of(drafts)
-        return *cut(stage, drafts, costs, slots), costs.measured
+        return *cut(stage, drafts, costs, slots, spares=spares), costs.measured
     of_others, of_cases = costs_of(others), costs_of(cases)
-    steps, shards = cut(stage, others, of_others, slots)
+    steps, shards = cut(stage, others, of_others, slots, spares=spares)
     unnamed = structs.replace(stage, shard_names=())
     names = unnamed.names_of_shards(len(shards) + len(cases))
     for unit in of_cases.units:
