@@ -125,7 +125,7 @@ def test_srun_is_told_what_it_does_not_take_over(tmp_path, monkeypatch):
     job = Job("s-1", 0, ".", "python", (), secrets=("KEY",), hardware=hardware, container=container)
     site = Site(job, AttemptFolder(tmp_path), Writer(tmp_path / "events"))
     site.open()
-    command = site.command(SimpleNamespace(launcher="srun", ranks=2, folder="task"))
+    command = site.command(SimpleNamespace(launcher="srun", ranks=2, folder="task", part=None))
     site.close()
     assert {"--cpus-per-task=16", "--container-env=KEY"} < set(command)
     assert (

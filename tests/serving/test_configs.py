@@ -102,7 +102,7 @@ def test_an_id_picks_the_file_and_the_mode(project):
         ("4 16", "4 many", "a.yaml:4: benchmark.concurrency_list must be whole numbers"),
         ("  gen:", "\tgen:", "a.yaml:7: not valid YAML"),
         ("slurm:", "environment: {worker_env_var: A=1 ; reboot}\nslurm:", "NAME=VALUE pairs"),
-        ("slurm:", "loop: &a [*a]\nslurm:", "a.yaml:3: it has over 50,000 values or 30 levels"),
+        ("slurm:", "loop: &a [*a]\nslurm:", "a.yaml:3: *a stands inside what it names"),
         ("slurm:", "x: !!python/object/apply:os.getpid []\nslurm:", "a.yaml:3: not valid YAML"),
     ],
 )

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from testyard.catalog.yaml_nodes import compose
 from testyard.model.errors import Source, UsageError
 
 MAX_BYTES = 1 << 20
@@ -14,7 +15,6 @@ MAX_DEPTH = 30
 Key = tuple[str | int, ...]
 
 PLACEHOLDER = re.compile(r"<[A-Za-z_][\w-]*>")
-_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _MERGE = "tag:yaml.org,2002:merge"
 
 
@@ -27,18 +27,10 @@ class Document:
         self._visits = 0
         if len(text) > MAX_BYTES:
             raise UsageError("the config is larger than 1 MiB", "Split it.", Source(name))
-        try:
-            loader = _Loader(text)
-            node = loader.get_single_node()
-            if node:
-                self._walk(node, (), 0)
-            self.values: Any = node and loader.construct_document(node)
-        except (yaml.YAMLError, ValueError, RecursionError) as error:
-            mark = getattr(error, "problem_mark", None)
-            problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
-            fix = "Check the indentation, which must be spaces, and the quotes."
-            source = Source(name, mark.line + 1 if mark else 0)
-            raise UsageError(f"not valid YAML: {problem}", fix, source) from None
+        self.values: Any = None
+        if node := compose(text, name):
+            self._walk(node, (), 0)
+            self.values = _construct(node, name)
 
     @property
     def top(self) -> "Section":
@@ -69,6 +61,15 @@ class Document:
                     self.repeats[line] = key.value, seen[key.value]
                 seen[key.value] = self.lines[*path, key.value] = line
                 self._walk(value, (*path, key.value), depth + 1)
+
+
+def _construct(node: yaml.Node, name: str) -> Any:
+    try:
+        return yaml.SafeLoader("").construct_document(node)
+    except (yaml.YAMLError, ValueError) as error:  # such as a tag, or the date 2026-13-01
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+        source = Source(name, mark.line + 1 if mark else 0)
+        raise UsageError(f"not valid YAML: {problem}", "Put the value in quotes.", source) from None
 
 
 class Section:
