@@ -141,6 +141,8 @@ def test_the_gate_guards_the_merge_and_webhooks_tell_the_story(hosted, receiver)
     with pytest.raises(Refused, match=r"[Nn]o commit"):
         forge.set_status("1" * 40, green)
 
+    commits = (hosted.fetch("main"), old, "1" * 40)
+    assert list(map(forge.merged_by, commits)) == [number, None, None]
     merged = BranchPushed(hosted.name, "main", hosted.fetch("main"), WRITER)
     wait_for(lambda: merged in events(BranchPushed) and changes(PullChange.CLOSED))
     assert [pull.state for pull in changes(PullChange.CLOSED)] == [PullState.MERGED]

@@ -86,6 +86,14 @@ def pull(call, number):
     return _found(call.repository.pulls, int(number))
 
 
+@route("GET", "/commits/([0-9a-f]+)/pulls", "pull_requests")
+def pulls_of_commit(call, sha):
+    if not call.repository.resolve(sha):
+        raise Rejected(422, f"No commit found for SHA: {sha}")
+    pulls = call.repository.pulls.values()
+    return [pull for pull in pulls if sha in (pull.get("merge_commit_sha"), pull["head"]["sha"])]
+
+
 @route("GET", "/issues/comments", "pull_requests")
 def all_comments(call):
     since = call.query.get("since", "")

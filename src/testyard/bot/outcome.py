@@ -7,10 +7,12 @@ from testyard.bot.posts import say, set_status, title_of
 from testyard.bot.served import Served
 from testyard.bot.triage import triage
 from testyard.forge.values import StatusState
-from testyard.model.pipeline import Phase, Pipeline
+from testyard.investigate.comparison import shifts
+from testyard.model.pipeline import Phase, Pipeline, Purpose
 from testyard.model.plan import Plan
 from testyard.model.results import Report, Verdict
 from testyard.model.run import Progress
+from testyard.model.slowdown import Shift
 from testyard.report.pipeline_comment import Group, View, pipeline_comment, tally
 from testyard.store import pipelines
 
@@ -37,6 +39,7 @@ def tell_progress(
 def conclude(served: Served, pipeline: Pipeline, plan: Plan, report: Report) -> None:
     order, verdict, run = pipeline.order, report.verdict, pipeline.run
     groups = _groups(served, pipeline, report) if order.pull else []
+    moved = _shifts(served, pipeline, plan, report) if order.pull else []
     is_full = not (plan.partial or plan.simulated)
     # Also in a run that was cancelled before its verdict.
     counted = {one.name for one in plan.stages if not one.stage.allow_failure}
@@ -57,10 +60,17 @@ def conclude(served: Served, pipeline: Pipeline, plan: Plan, report: Report) -> 
             ground = "run" if state is StatusState.SUCCESS else ""
             set_status(connection, served, order, state, text, run=run, ground=ground)
         if order.pull:
-            comment = pipeline_comment(View(now, plan, report, groups))
+            comment = pipeline_comment(View(now, plan, report, groups, shifts=moved))
             say(connection, served, order.pull, f"pipeline {now.id}", comment)
+    if order.purpose is Purpose.BRANCH:
+        served.has_results.set()
     if not (now.reports and order.pull):
         _log.info("%s: %s", title_of(served, order), text)
+
+
+def _shifts(served: Served, pipeline: Pipeline, plan: Plan, report: Report) -> list[Shift]:
+    with served.database.read() as connection:
+        return shifts(connection, served.key, pipeline.order.branch, plan, report.tests)
 
 
 def _groups(served: Served, pipeline: Pipeline, report: Report) -> list[Group]:

@@ -36,6 +36,7 @@ class Repository(Struct, frozen=True, kw_only=True):
     poll: Seconds = Seconds(30)
     overriders: Strings | None = None
     secrets: Strings = ()
+    bisect_budget: Seconds | None = None  # of GPU time a day
 
     @property
     def address(self) -> Address:

@@ -25,6 +25,7 @@ from testyard.server.preparing import Preparer
 from testyard.server.pruning import start_pruning
 from testyard.server.running import Runner
 from testyard.server.sending import Pace, Sender
+from testyard.server.watching import Watcher
 from testyard.store.database import Database
 from testyard.worker.gpus import ProbeError
 from testyard.worker.masking import Mask
@@ -84,7 +85,11 @@ def _repositories(config: Config, vault: Vault, database: Database) -> list[Serv
     return [
         Served(
             Forge(one.address, vault.credentials(one)),
-            Policy(one.overriders, {name: vault.values[name] for name in one.secrets}),
+            Policy(
+                one.overriders,
+                {name: vault.values[name] for name in one.secrets},
+                one.bisect_budget,
+            ),
             site,
             database,
         )
@@ -109,5 +114,6 @@ def _start_loops(config: Config, repositories: list[Served], runner: Runner) -> 
         start_loop(f"{key}: inbox", Dispatcher(served).step, served.has_events)
         start_loop(f"{key}: preparing", Preparer(served, runner.has_runs).step, served.has_orders)
         start_loop(f"{key}: outbox", sender.step, served.has_writes)
+        start_loop(f"{key}: slowdowns", Watcher(served, runner.has_runs).step, served.has_results)
         how = "webhooks and polling" if one.webhook_secret_env else "polling alone"
         _log.info("serving %s on %s by %s", one.name, one.url, how)
