@@ -98,7 +98,7 @@ class WaiverShelf:
         """A list's own SKIP is a waiver too, also for a broad entry that holds the same test."""
         catalog = self._catalog
         skips = [entry for entry in entries if entry.skip is not None]
-        if skips or stage.is_command:
+        if skips or stage.is_command or stage.benchmarks:
             return Waivers(
                 [*skips, *([] if stage.is_command else catalog.waivers(stage))], self._today
             )
