@@ -1,19 +1,12 @@
 """The dashboard in Chromium. The `page` fixture fails a test on any console error."""
 
-import pytest
 from playwright.sync_api import expect
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
 SECTIONS = ["Commits", "Tests", "Slowdowns", "Benchmarks", "Costs", "Waivers", "Pools", "Audit"]
 
 
-@pytest.fixture
-def tab(page, project, serve):
-    """In this order, so that the browser outlives the project and its server."""
-    return page
-
-
-def test_from_a_red_run_to_its_log_in_two_clicks_and_markup_stays_text(tab, project, serve):
+def test_from_a_red_run_to_its_log_in_two_clicks_and_markup_stays_text(page, project, serve):
     project.tests(
         f"""
         def test_quiet(): pass
@@ -28,34 +21,34 @@ def test_from_a_red_run_to_its_log_in_two_clicks_and_markup_stays_text(tab, proj
     project.git("switch", "-c", "<b>bold</b>")
     assert project.run().status == 1
     site = serve()
-    tab.goto(site.url)
-    expect(tab.get_by_role("link", name="<b>bold</b>")).to_be_visible()
-    tab.get_by_role("row").filter(has_text="failed").get_by_role("link").first.click()
-    expect(tab.locator(".failure li")).to_contain_text(f"test_kernel[{MARKUP}]")
-    tab.get_by_role("link", name="Log", exact=True).click()
-    expect(tab.locator("mark")).to_contain_text(f"the log says {MARKUP}")
-    expect(tab.locator("mark")).to_be_in_viewport()
+    page.goto(site.url)
+    expect(page.get_by_role("link", name="<b>bold</b>")).to_be_visible()
+    page.get_by_role("row").filter(has_text="failed").get_by_role("link").first.click()
+    expect(page.locator(".failure li")).to_contain_text(f"test_kernel[{MARKUP}]")
+    page.get_by_role("link", name="Log", exact=True).click()
+    expect(page.locator("mark")).to_contain_text(f"the log says {MARKUP}")
+    expect(page.locator("mark")).to_be_in_viewport()
 
-    tab.set_viewport_size({"width": 360, "height": 700})
-    tab.emulate_media(color_scheme="dark")
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.emulate_media(color_scheme="dark")
     for path in ("runs/1", "runs/1/tests", *map(str.lower, SECTIONS)):
-        tab.goto(f"{site.url}/{path}")
-        assert tab.locator("main img, main script").count() == 0
-        assert tab.evaluate("document.documentElement.scrollWidth") == 360, path
+        page.goto(f"{site.url}/{path}")
+        assert page.locator("main img, main script").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth") == 360, path
 
-    tab.keyboard.press("Tab")
-    expect(tab.get_by_role("link", name="Skip to the content")).to_be_focused()
+    page.keyboard.press("Tab")
+    expect(page.get_by_role("link", name="Skip to the content")).to_be_focused()
 
     requests = []
     assert project("show", "--html", "out/run.html").status == 1
-    tab.on("request", lambda request: requests.append(request.url))
-    tab.goto((project.root / "out/run.html").as_uri())
-    expect(tab.locator(".failure")).to_contain_text(f"the log says {MARKUP}")
-    expect(tab.locator(".failure")).to_have_css("border-left-width", "3px")
-    assert requests == [tab.url]
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto((project.root / "out/run.html").as_uri())
+    expect(page.locator(".failure")).to_contain_text(f"the log says {MARKUP}")
+    expect(page.locator(".failure")).to_have_css("border-left-width", "3px")
+    assert requests == [page.url]
 
 
-def test_a_running_run_updates_with_its_log(tab, project, serve):
+def test_a_running_run_updates_with_its_log(page, project, serve):
     project.tests(
         """
         def test_first():
@@ -68,15 +61,15 @@ def test_a_running_run_updates_with_its_log(tab, project, serve):
     )
     run = project.spawn("run")
     project.held("first")
-    tab.goto(f"{serve().url}/runs/1")
-    tab.evaluate("window.isTheSamePage = true")
-    expect(tab.locator("h1")).to_contain_text("running")
-    expect(tab.locator("#tails")).to_contain_text("loading the weights")
+    page.goto(f"{serve().url}/runs/1")
+    page.evaluate("window.isTheSamePage = true")
+    expect(page.locator("h1")).to_contain_text("running")
+    expect(page.locator("#tails")).to_contain_text("loading the weights")
     project.release("first")
-    expect(tab.locator("#failures")).to_contain_text("test_first")
-    expect(tab.locator("#tails")).to_contain_text("the weights are wrong")
-    expect(tab.locator("#counts")).to_contain_text("1 pending")
+    expect(page.locator("#failures")).to_contain_text("test_first")
+    expect(page.locator("#tails")).to_contain_text("the weights are wrong")
+    expect(page.locator("#counts")).to_contain_text("1 pending")
     project.release("second")
-    expect(tab.locator("h1")).to_contain_text("failed")
-    expect(tab.locator("#counts")).to_contain_text("1 passed")
-    assert tab.evaluate("window.isTheSamePage") and project.finish(run).status == 1
+    expect(page.locator("h1")).to_contain_text("failed")
+    expect(page.locator("#counts")).to_contain_text("1 passed")
+    assert page.evaluate("window.isTheSamePage") and project.finish(run).status == 1

@@ -48,7 +48,7 @@ class Plotter:
         return sorted(points, key=moment)
 
     def plot(self, subject: Subject, points: Sequence[Point], unit: str) -> Chart:
-        points = self.in_order(points)
+        points = self.in_order([one for one in points if one.outcome is not Outcome.REUSED])
         dots = [self._dot(slot, point, subject, unit) for slot, point in enumerate(points)]
         slots = [point.commit[:7] if point.commit else f"run {point.run}" for point in points]
         return chart(dots, slots, unit, self._marks(subject, [one.commit for one in points]))

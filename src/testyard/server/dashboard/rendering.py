@@ -41,7 +41,7 @@ def quantity(value: float, unit: str = "") -> str:
 def ratio(before: float, after: float) -> str:
     if before <= 0:
         return ""
-    return f"{after / before:.1f}x" if after >= 2 * before else f"{after / before - 1:+.0%}"
+    return f"{after / before:.1f}x" if after >= 2 * before else f"{after / before - 1:+z.0%}"
 
 
 def _tidy(value: object) -> object:

@@ -10,9 +10,11 @@ from msgspec import Struct
 
 from testyard.bot.triage import triage_against
 from testyard.engine.verdict import by_stage
+from testyard.model.gate import Comparison
 from testyard.model.plan import StagePlan
-from testyard.model.results import Outcome, Remark, Result, Severity
+from testyard.model.results import Outcome, Remark, Report, Result, Severity, Verdict
 from testyard.model.run import Attempt, ShardProgress
+from testyard.report.benchmarks import comparisons_of
 from testyard.report.pipeline_comment import Group
 from testyard.report.reproduce import reproduce
 from testyard.server.dashboard.board import Board
@@ -23,6 +25,7 @@ from testyard.store.run_lists import RunRow
 from testyard.store.runs import Runs
 
 _EARLIER_RUNS = 50
+_BENCHMARKS_SHOWN = 40
 _TIME_TO_TAKE_A_LEASE = 30
 _URGENCY = ("failed", "incomplete", "running", "waiting", "passed")
 
@@ -101,6 +104,14 @@ class RunView:
             )
             known = [one.id for one in earlier if one.verdict and not one.provenance.edited]
             return triage_against(connection, known, results, has_base=bool(origin.change))
+
+    def comparisons(self) -> list[tuple[Result, list[Comparison]]]:
+        """Of its benchmarks with their baselines."""
+        gated = [(name, test) for name, stage in self.planned.items() for test in stage.gates]
+        wanted = (Wanted(stage=name, test=test) for name, test in gated[:_BENCHMARKS_SHOWN])
+        found = tuple(one for each in wanted for one in self.results(each, 0, 1))
+        report = Report(verdict=Verdict.INCOMPLETE, tests=found)
+        return comparisons_of(self.board.run(self.id).plan, report)
 
     def reproduce(self, result: Result) -> str | None:
         stage = self.planned.get(result.stage)

@@ -8,7 +8,7 @@ from testyard.model.bisection import Bisection, Sample
 from testyard.model.slowdown import Change, Slowdown
 from testyard.report.slowdowns import advice
 from testyard.server.dashboard.charts import Chart, Dot, Mark, chart
-from testyard.server.dashboard.plots import Plotter, culprit_of
+from testyard.server.dashboard.plots import RAN, Plotter, culprit_of
 from testyard.server.dashboard.rendering import quantity
 from testyard.server.dashboard.visit import Page, Visit, missing
 from testyard.store import bisections, points, slowdowns
@@ -76,7 +76,8 @@ def _around(connection: Connection, found: Slowdown, change: Change) -> list[Poi
     else:
         key = MetricKey(subject.metric, change.unit, change.better)
         own = points.of_metric(connection, span, stage, test, key)
-    return [one for one in own if one.hardware == subject.hardware and not one.is_edited]
+    ran = (one for one in own if one.outcome in RAN and not one.is_edited)
+    return [one for one in ran if one.hardware == subject.hardware]
 
 
 def stored_bisection(visit: Visit) -> Bisection:
@@ -119,4 +120,5 @@ def _search_chart(visit: Visit, found: Bisection) -> Chart | None:
     at = slots.get(found.answer.commit or "") if found.answer else None
     marks = [Mark(at - 1, at, f"culprit {found.commits[at][:8]}")] if at else []
     labels = [commit[:7] for commit in found.commits]
-    return chart(sorted(dots, key=lambda one: one.slot), labels, unit, marks) if dots else None
+    dots.sort(key=lambda one: one.slot)
+    return chart(dots, labels, unit, marks) if dots and len(labels) > 2 else None
