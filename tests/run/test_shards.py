@@ -1,10 +1,13 @@
 """Sharding changes neither which tests run nor how they end."""
 
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from testyard.cli.workbench import Workbench
 from testyard.model.history import job_key
+from testyard.store.runs import Runs
 
 TRACED = """
     import os, pytest
@@ -170,8 +173,6 @@ def test_nested_parametrised_and_class_fixtures_and_the_job_have_their_own_price
             def test_method(self): pass
     """)
     assert project.run().status == 0
-    from testyard.cli.workbench import Workbench
-
     history = Workbench().history("cpu")
     price = {key: timing.seconds for key, timing in history.fixtures.items()}
     assert 0.1 <= price["weights@session[weights=small]"] < 0.5
@@ -195,6 +196,21 @@ def test_a_test_that_ends_early_keeps_its_estimate(project, body):
     run = project.run()
     assert estimate() == before
     assert ("passed before" in run.remarks) == ("skip" in body)
+
+
+def test_a_cancelled_test_keeps_its_estimate(project):
+    project.tests("def test_slow(): hold('slow')\ndef test_other(): pass")
+    project.release("slow")
+    assert project.run().status == 0
+    before = Workbench().history("cpu")
+    for name in ("slow", "slow.released"):
+        (project.trace / name).unlink()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(lambda: (project.held("slow"), Runs(Workbench().database).request_cancel(2)))
+        assert project.run().json["verdict"] == "cancelled"
+    after = Workbench().history("cpu")
+    assert len(before.tests) == 2 and after.tests == before.tests
+    assert after.startups[job_key("tests")] == before.startups[job_key("tests")]
 
 
 def test_a_stage_whose_tests_all_skip_fails_but_a_shard_of_skips_does_not(project):

@@ -1,5 +1,6 @@
 import ast
 import json
+import math
 import os
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 import testyard.worker
 from testyard.worker import output
-from testyard.worker.events import Tail, Writer
+from testyard.worker.events import Finished, Started, Tail, Writer, encode, parse
 
 TOKEN = os.urandom(8).hex()
 
@@ -63,3 +64,9 @@ def test_a_line_that_has_arrived_in_part_is_read_once_it_is_whole(tmp_path):
     assert list(tail.lines()) == []
     file.write_bytes(b"one\ntwo\nthree\n")
     assert list(tail.lines()) == [b"two\n", b"three\n"]
+
+
+@given(st.text(), st.integers(0, 10**9), st.sampled_from([3600, 0.5, 1e-7, math.inf]))
+def test_the_events_of_a_plain_pass_read_back_as_they_were(test, microseconds, timeout):
+    for event in (Started(test, timeout), Finished(test, "passed", microseconds / 1e6)):
+        assert parse(encode(event)) == event

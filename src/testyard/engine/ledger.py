@@ -3,6 +3,7 @@
 import re
 import time
 from collections import Counter, defaultdict
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -27,10 +28,18 @@ class _Kind(msgspec.Struct):
     event: str
 
 
+_KIND = msgspec.json.Decoder(_Kind)
+
+
+@cache
+def _decoder(kind: str) -> msgspec.json.Decoder[ev.Event]:
+    return msgspec.json.Decoder(ev.KINDS[kind])
+
+
 def decode(line: bytes) -> ev.Event:
     """The code under test can write these files, so each field's type is checked."""
-    kind = ev.KINDS[msgspec.json.decode(line, type=_Kind).event]
-    return msgspec.json.decode(line, type=kind)
+    event: ev.Event = _decoder(_KIND.decode(line).event).decode(line)
+    return event
 
 
 class Ledger:

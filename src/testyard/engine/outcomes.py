@@ -11,6 +11,7 @@ from testyard.worker.ids import EVERYTHING, is_within
 from testyard.worker.job import FAILURES
 
 _CREDIT = ("passed", "xfailed", "reused")
+_OUTCOMES = {outcome.value: outcome for outcome in Outcome}  # quicker than calling the class
 _NO_ATTEMPT = ("waived", "unfit", "reused")
 
 
@@ -47,8 +48,12 @@ def _result(stage: StagePlan, shard: Shard, ledger: Ledger, tries: list[Finished
     if early := ledger.cut_short.get(tries[0].test):
         tries = [Finished(tries[0].test, "failed", 0, early.reason, early.detail), *tries]
     last = told = tries[-1]
-    failures = [one for one in tries if one.outcome in FAILURES]
-    outcome, reason = Outcome(last.outcome), last.reason
+    failures, attempts = [], 0
+    for one in tries:
+        attempts += 0 if one.outcome in _NO_ATTEMPT else 1 + one.reruns
+        if one.outcome in FAILURES:
+            failures.append(one)
+    outcome, reason = _OUTCOMES[last.outcome], last.reason
     if last.outcome == "passed" and (failures or last.reruns):
         told = failures[0] if failures else last
         outcome, reason = Outcome.FLAKY, f"passed after: {told.reason or 'a failure'}"
@@ -62,7 +67,7 @@ def _result(stage: StagePlan, shard: Shard, ledger: Ledger, tries: list[Finished
         stage=stage.name,
         outcome=outcome,
         seconds=last.seconds,
-        attempts=sum(1 + one.reruns for one in tries if one.outcome not in _NO_ATTEMPT),
+        attempts=attempts,
         reason=reason,
         detail=told.detail,
         shard=shard.name,
@@ -70,7 +75,7 @@ def _result(stage: StagePlan, shard: Shard, ledger: Ledger, tries: list[Finished
         output=tuple(ledger.output.get(last.test, ())),
         gpu_memory=ledger.peaks[last.test].mib * MIB if last.test in ledger.peaks else None,
         metrics=tuple(ledger.metrics[last.test].values()) if last.test in ledger.metrics else (),
-        retried=sum(one.seconds for one in tries if one is not last),
+        retried=sum(one.seconds for one in tries if one is not last) if len(tries) > 1 else 0,
     )
 
 

@@ -39,9 +39,9 @@ def _shard_progress(one: ShardState, stops: dict[str, str]) -> ShardProgress:
     ledger = one.ledger
     total = one.shard.tests
     if ledger.collections:
-        collected = {at for at in one.shard.steps if one.stage.steps[at].name in ledger.collections}
         total = sum(len(found.tests) for found in ledger.collections.values())
-        total += sum(share.step not in collected for share in one.shard.entries)
+        for at, entries in one.entries_by_step.items():
+            total += 0 if one.stage.steps[at].name in ledger.collections else entries
     if one.is_over or (one.stage.name in stops and not one.active):
         state, activity = "done", ""
     elif ledger.holding:
@@ -57,9 +57,11 @@ def _shard_progress(one: ShardState, stops: dict[str, str]) -> ShardProgress:
 
 
 def _seconds_left(one: ShardState, shown: ShardProgress) -> float | None:
-    """From history until the shard is overdue, and from its pace so far after that."""
+    """From history until the attempt is overdue, and from its pace so far after that."""
     began = one.ledger.began
     elapsed = max(0, time.time() - began.at) if began and one.is_running else 0
-    if one.stage.measured and elapsed < one.shard.seconds:
-        return one.shard.seconds - elapsed
-    return elapsed * (shown.total - shown.done) / shown.done if shown.done and elapsed else None
+    done, total = shown.done - one.done_before, shown.total - one.done_before
+    expected = one.shard.seconds * total / shown.total if one.done_before else one.shard.seconds
+    if one.stage.measured and elapsed < expected:
+        return expected - elapsed
+    return elapsed * (total - done) / done if done and elapsed else None

@@ -1,6 +1,7 @@
 """Where a run stands: its stored attempts, their events, and what follows from both."""
 
 import graphlib
+from collections import Counter
 
 from msgspec import structs
 
@@ -19,10 +20,12 @@ class ShardState:
     def __init__(self, stage: StagePlan, shard: Shard) -> None:
         self.stage = stage
         self.shard = shard
+        self.entries_by_step = Counter(share.step for share in shard.entries)
         self.attempts: list[Attempt] = []
         self.ledger = Ledger(stage.name)
         self.waiting = ""  # why it is not running yet
         self.suspects: tuple[str, ...] = ()  # its tests that failed last time
+        self.done_before = 0  # tests with a result when its latest attempt began
         self.is_running = False
         self.has_told_of_hold = False
         self.gone_since: float | None = None  # while its last events are awaited
@@ -30,6 +33,7 @@ class ShardState:
 
     def add(self, attempt: Attempt) -> None:
         self.attempts.append(attempt)
+        self.done_before = len(self.ledger.tries)
         self.ledger.open(attempt.folder, attempt.events_end)
 
     def close(self, attempt: Attempt) -> None:
@@ -100,6 +104,8 @@ class RunState:
 
     def stage_stops(self) -> dict[str, str]:
         """For each stage that must not run, or not go on: why."""
+        if all(one.is_over for one in self.shards.values()):
+            return {}
         plan = self.run.plan
         verdicts = {stage.name: self._verdict(stage) for stage in plan.stages}
         failed = [
@@ -107,7 +113,7 @@ class RunState:
             for stage in plan.stages
             if plan.fail_fast and not stage.stage.allow_failure
             if verdicts[stage.name] is Verdict.FAILED
-            or any(one.has_failed for one in self.by_stage[stage.name])
+            or (not verdicts[stage.name] and any(s.has_failed for s in self.by_stage[stage.name]))
         ]
         stops: dict[str, str] = {}
         for stage in self._ordered:

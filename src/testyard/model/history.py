@@ -10,6 +10,7 @@ from testyard.worker.ids import EVERYTHING, scopes_of
 from testyard.worker.job import Suite
 
 SAMPLES_KEPT = 5
+_WHOLE = {EVERYTHING}
 
 
 class Timing(Struct, frozen=True, gc=False):
@@ -64,7 +65,7 @@ def members_by_key(suite: Suite, tests: Iterable[str]) -> dict[str, tuple[str, .
     scopes = set(suite.scopes or [EVERYTHING])
     members = defaultdict(list)
     for test in tests:
-        for scope in scopes.intersection(scopes_of(test)):
+        for scope in scopes.intersection(scopes_of(test)) if scopes != _WHOLE else _WHOLE:
             members[scope].append(test)
     return {
         collection_key(suite, scope): tuple(found)

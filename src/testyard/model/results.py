@@ -23,7 +23,10 @@ class Outcome(StrEnum):
 
     @property
     def is_failure(self) -> bool:
-        return self in (Outcome.FAILED, Outcome.CRASHED, Outcome.TIMED_OUT)
+        return self in _FAILURES
+
+
+_FAILURES = frozenset((Outcome.FAILED, Outcome.CRASHED, Outcome.TIMED_OUT))
 
 
 class Verdict(StrEnum):

@@ -8,7 +8,7 @@ from msgspec import Struct
 from testyard.model.history import History, Timing, collection_key, job_key, startup_key
 from testyard.model.stage import Stage
 from testyard.planning.steps import Draft
-from testyard.worker.ids import EVERYTHING, file_of, scopes_of
+from testyard.worker.ids import EVERYTHING, file_of, narrowest_of, scopes_of
 from testyard.worker.job import Suite
 
 _UNKNOWN = Timing()
@@ -75,13 +75,12 @@ class Costs:
             found = False
             if members and not waived:
                 waived = {mark.scope for mark in suite.marks if mark.waived is not None}
+            has_rivals = len(draft.entries) > 1
             for test in members:
-                scopes = scopes_of(test)
-                narrowest = next(scope for scope in scopes if scope in draft.entries)
-                if (
-                    narrowest == entry
-                    and waived.isdisjoint(scopes)
-                    and not suite.unfit_reason(test)
+                if not (
+                    (has_rivals and narrowest_of(test, draft.entries) != entry)
+                    or (waived and narrowest_of(test, waived))
+                    or (suite.unfit and suite.unfit_reason(test))
                 ):
                     found = True
                     yield test, entry, False

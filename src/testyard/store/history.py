@@ -3,9 +3,10 @@
 from collections import defaultdict
 
 import msgspec
-from sqlalchemy import Connection, bindparam, delete, insert, select
+from sqlalchemy import Connection, select
 
 from testyard.model.history import History
+from testyard.store.bulk import insert_rows
 from testyard.store.schema import history
 
 _LONGEST_NAME = 2000  # PostgreSQL cannot index much more
@@ -23,19 +24,12 @@ def load_history(connection: Connection, repository: str, hardware: str) -> Hist
 
 def save_history(connection: Connection, repository: str, hardware: str, changes: History) -> None:
     """Replaces the items that `changes` holds, and leaves the others."""
+    encode = msgspec.json.Encoder().encode
     rows = [
-        {
-            "repository": repository,
-            "hardware": hardware,
-            "field": field,
-            "name": name,
-            "value": msgspec.json.encode(value).decode(),
-        }
+        (repository, hardware, field, name, encode(value).decode())
         for field, items in msgspec.structs.asdict(changes).items()
         for name, value in items.items()
         if len(name.encode()) <= _LONGEST_NAME
     ]
-    if rows:
-        same_key = (column == bindparam(column.name) for column in history.primary_key)
-        connection.execute(delete(history).where(*same_key), rows)
-        connection.execute(insert(history), rows)
+    columns = ("repository", "hardware", "field", "name", "value")
+    insert_rows(connection, history, columns, rows, replace="value")

@@ -9,9 +9,12 @@ from sqlalchemy import Connection, delete, insert, select, update
 from testyard.model.metric import Metric
 from testyard.model.results import LogSpan, Outcome, Remark, Report, Result, Verdict
 from testyard.model.run import Run
+from testyard.store.bulk import insert_rows
 from testyard.store.database import Database
 from testyard.store.runs import portable
 from testyard.store.schema import metrics, results, runs, tests
+
+_COLUMNS = ("run", "test", "position", "outcome", "seconds", "attempts", "shard", "details")
 
 
 class _Details(msgspec.Struct, omit_defaults=True):
@@ -23,19 +26,22 @@ class _Details(msgspec.Struct, omit_defaults=True):
     retried: float = 0
 
 
+_NO_DETAILS = _Details()
+
+
 def save_report(connection: Connection, home: Path, run: Run, report: Report) -> None:
     ids = _test_ids(connection, run.provenance.repository, report.tests)
     rows = [
-        {
-            "run": run.id,
-            "test": ids[result.stage, result.id],
-            "position": position,
-            "outcome": result.outcome.value,
-            "seconds": result.seconds,
-            "attempts": result.attempts,
-            "shard": result.shard,
-            "details": _pack(result, home),
-        }
+        (
+            run.id,
+            ids[result.stage, result.id],
+            position,
+            str(result.outcome),
+            result.seconds,
+            result.attempts,
+            result.shard,
+            _pack(result, home),
+        )
         for position, result in enumerate(report.tests)
     ]
     measured = [
@@ -43,10 +49,11 @@ def save_report(connection: Connection, home: Path, run: Run, report: Report) ->
         for result in report.tests
         for metric in result.metrics
     ]
-    for table, new in ((results, rows), (metrics, measured)):
+    for table in (results, metrics):
         connection.execute(delete(table).where(table.c.run == run.id))
-        if new:
-            connection.execute(insert(table), new)
+    insert_rows(connection, results, _COLUMNS, rows)
+    if measured:
+        connection.execute(insert(metrics), measured)
     remarks = msgspec.json.encode(report.remarks).decode()
     ending = {"verdict": report.verdict.value, "seconds": report.seconds, "remarks": remarks}
     connection.execute(update(runs).where(runs.c.id == run.id).values(ending))
@@ -88,24 +95,21 @@ def _test_ids(
     connection: Connection, repository: str, wanted: tuple[Result, ...]
 ) -> dict[tuple[str, str], int]:
     stages = {result.stage for result in wanted}
-    query = select(tests).where(tests.c.repository == repository, tests.c.stage.in_(stages))
-    known = {(row.stage, row.name) for row in connection.execute(query)}
-    new = [
-        {"repository": repository, "stage": result.stage, "name": result.id}
-        for result in wanted
-        if (result.stage, result.id) not in known
-    ]
-    if new:
-        connection.execute(insert(tests), new)
-    return {(row.stage, row.name): row.id for row in connection.execute(query)}
+    query = select(tests.c.stage, tests.c.name, tests.c.id)
+    query = query.where(tests.c.repository == repository, tests.c.stage.in_(stages))
+    ids = {(stage, name): id for stage, name, id in connection.execute(query)}
+    if new := [(repository, one.stage, one.id) for one in wanted if (one.stage, one.id) not in ids]:
+        insert_rows(connection, tests, ("repository", "stage", "name"), new)
+        ids = {(stage, name): id for stage, name, id in connection.execute(query)}
+    return ids
 
 
 def _pack(result: Result, home: Path) -> str | None:
-    spans = (LogSpan(portable(Path(s.path), home), s.offset, s.length) for s in result.output)
+    spans = [LogSpan(portable(Path(s.path), home), s.offset, s.length) for s in result.output]
     details = _Details(
         result.reason, result.detail, result.leaked, tuple(spans), result.gpu_memory, result.retried
     )
-    return None if details == _Details() else msgspec.json.encode(details).decode()
+    return None if details == _NO_DETAILS else msgspec.json.encode(details).decode()
 
 
 def _unpack(text: str | None, home: Path) -> _Details:

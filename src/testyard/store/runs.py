@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, RowMapping, insert, or_, select, update
+from sqlalchemy import Connection, RowMapping, bindparam, insert, or_, select, update
 
 from testyard.model.errors import UsageError
 from testyard.model.plan import Plan
@@ -19,6 +19,8 @@ from testyard.store.schema import attempts, environments, plans, runs
 Packages = dict[str, str]  # name to version
 # Gets a new run's id, and stores what must be stored with it. If it raises, there is no run.
 Alongside = Callable[[Connection, int], None]
+# Built once, since each tick of each run asks.
+_CANCEL_REQUESTED = select(runs.c.cancel_requested).where(runs.c.id == bindparam("run"))
 
 
 class Runs:
@@ -89,8 +91,7 @@ class Runs:
 
     def is_cancel_requested(self, run_id: int) -> bool:
         with self._database.read() as connection:
-            query = select(runs.c.cancel_requested).where(runs.c.id == run_id)
-            return bool(connection.scalar(query))
+            return bool(connection.scalar(_CANCEL_REQUESTED, {"run": run_id}))
 
     def reopen(self, run_id: int) -> None:
         with self._database.write() as connection:

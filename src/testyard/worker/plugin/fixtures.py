@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Generator
 from typing import Any
 
 import pytest
 
 from ..events import FixtureTimed, Writer
+from .hooks import Wrapper
 from .leaks import LeakWatch
 from .naming import Namer
-
-Wrapper = Generator[None, Any, None]
 
 
 class FixtureClock:
@@ -41,12 +39,13 @@ class FixtureClock:
     def end(self) -> tuple[float, list[str]]:
         return round(max(0, self._own_time() - self._test_began), 6), sorted(self._used)
 
-    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtest_teardown(self, item: pytest.Item) -> Wrapper:
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> None:
+        if not self._keys:
+            return
         # A cached fixture fires no hook, so ask the request which ones this test had.
         used = getattr(getattr(item, "_request", None), "_fixture_defs", {}).values()
         self._used.update(self._keys[fixture] for fixture in used if fixture in self._keys)
-        yield
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Wrapper:

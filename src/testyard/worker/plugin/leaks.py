@@ -45,7 +45,8 @@ class LeakWatch:
 
     def end(self) -> bool:
         """True if the test left something that later tests should not have to live with."""
-        suspects = self._new_roots()
+        if not (suspects := self._new_roots()):
+            return False
         suspects -= {pid for pid in suspects if self._is_harmless(pid)}
         for pause in _PAUSES:
             if not suspects:

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import io
 import logging
-from collections.abc import Generator
 from typing import Any
 
 import pytest
 
 from ..events import MAX_TEXT, clip
+from .hooks import Wrapper
 
 MAX_RECORDS = 10_000  # of one phase of a test
 MAX_CHARACTERS = 4 << 20
 _KEPT_OF_A_PASS = 4 << 10
-
-Wrapper = Generator[None, Any, None]
 
 
 class RecordLimit:
@@ -47,7 +45,8 @@ class RecordLimit:
         return "caplog" in getattr(request, "fixturenames", ())
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._reports.append(report)
+        if report.sections:
+            self._reports.append(report)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Wrapper:

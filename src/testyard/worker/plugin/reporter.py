@@ -6,8 +6,6 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Generator
-from typing import Any
 
 import pytest
 
@@ -16,11 +14,12 @@ from ..metrics import metrics_of
 from ..output import marker
 from ..task import STOP, Task
 from .fixtures import FixtureClock
+from .hooks import Wrapper
 from .leaks import LeakWatch
 from .outcomes import failure_reason, quiet_ending, spoils_cuda_context
 from .selector import Selector
 
-Wrapper = Generator[None, Any, None]
+_CLOSED_BY_A_TEST = contextlib.suppress(ValueError, AttributeError)
 
 
 class _Try:
@@ -65,6 +64,7 @@ class Reporter:
         self._previous, self._try = self._try.test, _Try(test)
         self._leaks.begin(test)
         self._events.write(Started(test, self._selector.timeout(item)))
+        self._mark_output(test)
         streams = sys.stdin, sys.stdout, sys.stderr
         self._clock.begin()
         outcome = yield
@@ -116,15 +116,12 @@ class Reporter:
         detail = clip(one.detail or one.rerun_detail)
         return Finished(one.test, outcome, seconds, reason, detail, fixtures, one.reruns, restart)
 
-    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtest_logstart(self) -> Wrapper:
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Wrapper:
+        if terminal := session.config.pluginmanager.get_plugin("terminalreporter"):
+            terminal.showfspath = False  # the log names each test anyway
         yield
-        self._mark_output(self._try.test)  # after the terminal has printed the file's name
-
-    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtest_logfinish(self) -> Wrapper:
         self._mark_output("")
-        yield
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_report_teststatus(self) -> Wrapper:
@@ -165,7 +162,7 @@ class Reporter:
 
     def _mark_output(self, test: str) -> None:
         for stream in (sys.__stdout__, sys.__stderr__):
-            with contextlib.suppress(ValueError, AttributeError):  # closed or detached by a test
+            with _CLOSED_BY_A_TEST:
                 stream.flush()  # type: ignore[union-attr]
         self._pipe.write(marker(self._task.token, test))
 

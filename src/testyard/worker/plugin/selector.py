@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import pytest
@@ -14,10 +14,10 @@ from ..ids import EVERYTHING, assign, digest_of, file_of, is_within, scopes_of, 
 from ..job import Mark, Suite
 from ..task import Task
 from .fixtures import declared_fixtures
+from .hooks import Wrapper
 from .naming import Namer
 from .outcomes import skip_reason
 
-Wrapper = Generator[None, Any, None]
 _PLUGIN_TIMEOUT_LEAD = 10  # pytest-timeout gets the first chance, since it can spare the process
 
 
@@ -128,8 +128,10 @@ class Selector:
         """The last moment to choose: each of the user's hooks has seen the whole collection."""
         named = self._namer.items(session.items)
         items = {with_variant(test, self._suite.variant): item for test, item in named.items()}
-        places = {test: place for test in items if (place := self._place(test)) is not None}
-        tests = sorted(places, key=places.__getitem__) if self._suite.ordered else list(places)
+        tests = list(items)
+        if list(self._rank) != [EVERYTHING]:
+            places = {test: place for test in items if (place := self._place(test)) is not None}
+            tests = sorted(places, key=places.__getitem__) if self._suite.ordered else list(places)
         owner = assign(tests, self._suite.owners)
         own = [test for test in tests if owner[test] == self._task.index]
         digest = digest_of(tests)
@@ -206,5 +208,6 @@ class Selector:
     def _isolation(self, test: str) -> str:
         if self._suite.isolate == "test":
             return test
-        entry = next((mark.scope for mark in self._marks_of(test) if mark.isolate), "")
+        marks = self._marks_of(test)
+        entry = next((mark.scope for mark in marks if mark.isolate), "") if marks else ""
         return f"{entry} {file_of(test)}" if self._suite.isolate == "file" else entry

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import platform
 import sys
 import traceback
-from collections.abc import Generator
 from typing import Any
 
 import pytest
@@ -16,13 +16,13 @@ from ..events import Environment, Finished, Problem, SessionEnded, Writer, clip
 from ..packages import installed_packages
 from ..task import Task
 from .fixtures import FixtureClock
+from .hooks import Wrapper
 from .leaks import LeakWatch
 from .naming import Namer
 from .records import RecordLimit
 from .reporter import Reporter
 from .selector import Selector
 
-Wrapper = Generator[None, Any, None]
 _RUNS_NO_TEST = (
     "help",
     "version",
@@ -32,6 +32,7 @@ _RUNS_NO_TEST = (
     "setuponly",
     "setupplan",
 )
+_GC_PATIENCE = 50
 _BY_CACHE = ("lf", "stepwise", "stepwise_skip", "stepwise_reset")
 
 
@@ -103,6 +104,16 @@ class Options:
         yield
         self.is_status_pytests = session.exitstatus is before
         self.counted_failures = session.testsfailed
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_collection(self) -> Wrapper:
+        """Collecting makes many objects and little garbage. The tests get the usual collector."""
+        usual = gc.get_threshold()
+        relaxed = (usual[0] * _GC_PATIENCE, *usual[1:])
+        gc.set_threshold(*relaxed)
+        yield
+        if gc.get_threshold() == relaxed:  # else an imported module has made its own choice
+            gc.set_threshold(*usual)
 
     def pytest_collection_finish(self) -> None:
         """With such a torch each GPU test skips itself, and the rest would make a pass."""
