@@ -123,7 +123,7 @@ class Explainer:
             reason += ", if those options select it" * bool(entry.args)
         elif inner := [w for w in waivers.inside(key_of(entry)) if w.skip is not None]:
             reason = "without " + ", ".join(f"{w.id} (waived at {w.source})" for w in inner[:3])
-        broad = () if is_one or stage.scripts else entry.paths if test == entry.id else (test,)
+        broad = () if is_one or stage.lists_files else entry.paths if test == entry.id else (test,)
         if unfit := fit.inside(broad):
             parts = (f"without any {pattern}, as unfit: {why}" for pattern, why in unfit.items())
             reason = ", ".join(filter(None, (reason, *parts)))
@@ -136,7 +136,7 @@ def _matches(
 ) -> Iterator[tuple[Block, Entry, str]]:
     for block in blocks:
         for entry in block.entries:
-            root = "." if stage.scripts else stage.root_of((*entry.paths, EVERYTHING)[0])
+            root = "." if stage.lists_files else stage.root_of((*entry.paths, EVERYTHING)[0])
             for test in _named(query, entry, root, known):
                 yield block, entry, test
 

@@ -10,12 +10,17 @@ from testyard.model.pipeline import Pipeline
 from testyard.model.plan import Plan, StagePlan
 from testyard.model.results import Outcome, Report, Result, Severity, Verdict
 from testyard.model.run import Progress
+from testyard.model.slowdown import Shift
 from testyard.model.units import count, format_duration
+from testyard.report.benchmarks import TABLE_HEADER, comparison_rows
 from testyard.report.markdown_text import code_block, inline_code, table_cell
 from testyard.report.reproduce import reproduce
+from testyard.report.slowdowns import shift
 
 # With these shares the comment stays below GitHub's limit, and is never cut inside a fence.
-_STAGES_ROOM, _FAILURES_ROOM, _LIST_ROOM, _IMAGES_ROOM = 14_000, 26_000, 6_000, 4_000
+_STAGES_ROOM, _FAILURES_ROOM, _LIST_ROOM, _IMAGES_ROOM = 13_000, 21_500, 6_000, 4_000
+_SHIFTS_ROOM = 2_500
+_BENCHMARKS_ROOM = 3_000
 _TESTS_A_GROUP, _EXCERPT_LINES = 8, 20
 _VERDICTS = {Verdict.INCOMPLETE: "is incomplete", Verdict.CANCELLED: "was cancelled"}
 
@@ -38,6 +43,7 @@ class View(Struct, frozen=True):
     groups: Sequence[Group]
     progress: Progress | None = None  # None once it has ended
     news: Sequence[str] = ()
+    shifts: Sequence[Shift] = ()
 
 
 def pipeline_comment(view: View) -> str:
@@ -96,6 +102,18 @@ def _images(view: View) -> Iterator[str]:
         )
 
 
+def _shifts(view: View) -> Iterator[str]:
+    lines = (
+        f"| {table_cell(one.test)} | {table_cell(one.stage, 80)} |"
+        f" {shift(one.before, one.after, 's')} | {one.runs} |"
+        for one in view.shifts
+    )
+    if view.shifts:
+        yield "#### Clearly slower or faster than on the base"
+        header = "| Test | Stage | Base -> here | Runs of the base |\n|---|---|---|---|\n"
+        yield header + "\n".join(_within(lines, _SHIFTS_ROOM))
+
+
 def _stages(view: View) -> Iterator[str]:
     results: dict[str, list[Result]] = {stage.name: [] for stage in view.plan.stages}
     for result in view.report.tests:
@@ -127,6 +145,12 @@ def _state(view: View, stage: StagePlan, results: list[Result]) -> str:
         return "failed, which is allowed" if stage.stage.allow_failure else "**failed**"
     is_short = said - {Severity.NOTE} or any(one.outcome is Outcome.NOT_RUN for one in results)
     return "not finished" if is_short else "passed"
+
+
+def _benchmarks(view: View) -> Iterator[str]:
+    if rows := list(_within(comparison_rows(view.plan, view.report), _BENCHMARKS_ROOM)):
+        yield "#### Benchmarks"
+        yield "\n".join([TABLE_HEADER, *rows])
 
 
 def _failures(view: View) -> Iterator[str]:
@@ -197,7 +221,9 @@ _SECTIONS: tuple[Callable[[View], Iterator[str]], ...] = (
     _heading,
     _drops,
     _stages,
+    _benchmarks,
     _failures,
+    _shifts,
     _images,
     _remarks,
 )
