@@ -31,6 +31,7 @@ class Site(Struct, frozen=True):
     python: str
     gpus: FoundGpus | None
     mask: Mask  # of the forges' tokens and the jobs' secrets
+    dashboard: str | None = None  # its URL
 
     def read_catalog(self, root: Path) -> Catalog:
         return Catalog(root, find_gpus=lambda: self.gpus, server_pools=self.pools)
@@ -61,6 +62,9 @@ class Served:
         except ForgeError:
             return False
         return True
+
+    def page_of(self, run: int | None) -> str | None:
+        return f"{self.site.dashboard}/runs/{run}" if self.site.dashboard and run else None
 
     def may_override(self, writer: str) -> bool:
         named = self.policy.overriders

@@ -6,7 +6,8 @@ from typing import Any
 import msgspec
 
 from testyard.model.plan import Plan, Share, StagePlan
-from testyard.model.results import Remark, Report, Result
+from testyard.model.results import Remark, Report, Result, Verdict
+from testyard.model.run import Provenance
 from testyard.report.benchmarks import comparison_fields
 from testyard.worker.ids import scopes_of
 
@@ -34,6 +35,12 @@ def report_fields(plan: Plan, report: Report) -> dict[str, Any]:
         "tests": [_result(result) for result in report.tests],
         "comparisons": comparison_fields(plan, report),
     }
+
+
+def listed_run(
+    run: int, verdict: Verdict | None, created: float, provenance: Provenance
+) -> dict[str, Any]:
+    return {"run": run, "verdict": verdict, "created": created, "provenance": provenance}
 
 
 def plan_fields(plan: Plan) -> dict[str, Any]:

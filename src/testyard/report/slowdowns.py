@@ -72,7 +72,7 @@ def slowdown_lines(slowdown: Slowdown, verdict: str = "") -> Iterator[str]:
     if verdict:
         lines.append(f"bisected      {verdict}")
     elif slowdown.state is State.OPEN:
-        lines.append(f"next          {_advice(slowdown, is_certain)}")
+        lines.append(f"next          {advice(slowdown, is_certain)}")
     yield from (f"  {one_line(line)}" for line in lines)
 
 
@@ -100,7 +100,7 @@ def _threats(changes: Iterable[Change]) -> Iterator[str]:
             yield f"budget        {stage} takes {used} (was {was}), {share} its {limit}"
 
 
-def _advice(slowdown: Slowdown, is_certain: bool) -> str:
+def advice(slowdown: Slowdown, is_certain: bool) -> str:
     if not slowdown.suspects:
         return "no commit is suspect, so look at the machines and at what the stage downloads"
     if all(one.subject.kind == "stage" for one in slowdown.changes):

@@ -23,6 +23,9 @@ class Artifacts:
             os.utime(self.path(digest))
         return self.path(digest).exists()
 
+    def size(self, digest: str) -> int | None:
+        return self.path(digest).stat().st_size if self.path(digest).exists() else None
+
     def take(self, source: Path, digest: str) -> bool:
         """Move a job's file in. False if it is not what the job said. Safe to repeat."""
         if not self.has(digest):

@@ -37,7 +37,7 @@ runs = Table(
     Column("root", Text, nullable=False),
     Column("python", Text, nullable=False),
     Column("seed", Integer, nullable=False),
-    Column("created", Double, nullable=False),
+    Column("created", Double, nullable=False, index=True),
     Column("owner", Text),
     Column("lease_until", Double),
     Column("cancel_requested", Boolean, nullable=False),

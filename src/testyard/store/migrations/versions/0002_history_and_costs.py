@@ -131,7 +131,7 @@ def upgrade() -> None:
         "runs", sa.Column("edited", sa.Boolean(), server_default=sa.false(), nullable=False)
     )
     op.add_column("runs", sa.Column("scope", sa.Text(), server_default="full", nullable=False))
-    for column in ("commit", "change", "verdict"):
+    for column in ("commit", "change", "created", "verdict"):
         op.create_index(f"ix_runs_{column}", "runs", [column])
     op.create_index("ix_runs_branch", "runs", ["repository", "branch", "id"])
     op.create_index("ix_tests_name", "tests", ["name"], postgresql_using="hash")

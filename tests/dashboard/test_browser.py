@@ -1,0 +1,82 @@
+"""The dashboard in Chromium. The `page` fixture fails a test on any console error."""
+
+import pytest
+from playwright.sync_api import expect
+
+MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
+SECTIONS = ["Commits", "Tests", "Slowdowns", "Benchmarks", "Costs", "Waivers", "Pools", "Audit"]
+
+
+@pytest.fixture
+def tab(page, project, serve):
+    """In this order, so that the browser outlives the project and its server."""
+    return page
+
+
+def test_from_a_red_run_to_its_log_in_two_clicks_and_markup_stays_text(tab, project, serve):
+    project.tests(
+        f"""
+        def test_quiet(): pass
+        @pytest.mark.parametrize("name", [{MARKUP!r}])
+        def test_kernel(name, record_property):
+            record_property(name, 3)
+            print("the log says", name)
+            assert name == "plain"
+        """
+    )
+    project.commit()
+    project.git("switch", "-c", "<b>bold</b>")
+    assert project.run().status == 1
+    site = serve()
+    tab.goto(site.url)
+    expect(tab.get_by_role("link", name="<b>bold</b>")).to_be_visible()
+    tab.get_by_role("row").filter(has_text="failed").get_by_role("link").first.click()
+    expect(tab.locator(".failure li")).to_contain_text(f"test_kernel[{MARKUP}]")
+    tab.get_by_role("link", name="Log", exact=True).click()
+    expect(tab.locator("mark")).to_contain_text(f"the log says {MARKUP}")
+    expect(tab.locator("mark")).to_be_in_viewport()
+
+    tab.set_viewport_size({"width": 360, "height": 700})
+    tab.emulate_media(color_scheme="dark")
+    for path in ("runs/1", "runs/1/tests", *map(str.lower, SECTIONS)):
+        tab.goto(f"{site.url}/{path}")
+        assert tab.locator("main img, main script").count() == 0
+        assert tab.evaluate("document.documentElement.scrollWidth") == 360, path
+
+    tab.keyboard.press("Tab")
+    expect(tab.get_by_role("link", name="Skip to the content")).to_be_focused()
+
+    requests = []
+    assert project("show", "--html", "out/run.html").status == 1
+    tab.on("request", lambda request: requests.append(request.url))
+    tab.goto((project.root / "out/run.html").as_uri())
+    expect(tab.locator(".failure")).to_contain_text(f"the log says {MARKUP}")
+    expect(tab.locator(".failure")).to_have_css("border-left-width", "3px")
+    assert requests == [tab.url]
+
+
+def test_a_running_run_updates_with_its_log(tab, project, serve):
+    project.tests(
+        """
+        def test_first():
+            print("loading the weights", flush=True)
+            hold("first")
+            print("the weights are wrong", flush=True)
+            assert False
+        def test_second(): hold("second")
+        """
+    )
+    run = project.spawn("run")
+    project.held("first")
+    tab.goto(f"{serve().url}/runs/1")
+    tab.evaluate("window.isTheSamePage = true")
+    expect(tab.locator("h1")).to_contain_text("running")
+    expect(tab.locator("#tails")).to_contain_text("loading the weights")
+    project.release("first")
+    expect(tab.locator("#failures")).to_contain_text("test_first")
+    expect(tab.locator("#tails")).to_contain_text("the weights are wrong")
+    expect(tab.locator("#counts")).to_contain_text("1 pending")
+    project.release("second")
+    expect(tab.locator("h1")).to_contain_text("failed")
+    expect(tab.locator("#counts")).to_contain_text("1 passed")
+    assert tab.evaluate("window.isTheSamePage") and project.finish(run).status == 1

@@ -1,0 +1,144 @@
+"""The pages that look across runs, on a history that is stored without running it."""
+
+import re
+
+import pytest
+from services.dashboard import words
+
+from testyard.model.bisection import Answer, Bisection, Conclusion, Question, Sample
+from testyard.model.metric import Metric
+from testyard.model.plan import Plan
+from testyard.model.request import Request
+from testyard.model.results import Outcome, Report, Result, Verdict
+from testyard.model.run import Provenance
+from testyard.model.stage_result import StageResult
+from testyard.server.dashboard.app import VIEWS
+from testyard.store import bisections
+from testyard.store.results import save_report
+from testyard.store.runs import Runs
+from testyard.store.stage_results import save_stage_result
+
+TEST = "test_a.py::test_model"
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def site(request, serve, monkeypatch):
+    if request.param == "postgres":
+        monkeypatch.setenv("TESTYARD_DATABASE", request.getfixturevalue("postgres"))
+    return serve()
+
+
+def store(site, project, results, targets=(), **origin):
+    origin = {"repository": project.root.name, "branch": "main"} | origin
+    plan = Plan(request=Request(targets=targets), stages=())
+    run = Runs(site.database).create(plan, Provenance(**origin), project.root, "python", 1)
+    failed = sum(one.outcome.is_failure for one in results)
+    verdict, seconds = Verdict.FAILED if failed else Verdict.PASSED, results[0].seconds
+    place = {"stage": "unit", "pool": "h100", "hardware": "1x H100", "gpus": 1, "shards": 1}
+    stage = StageResult(
+        **place, verdict=verdict, tests=len(results), failed=failed, seconds=seconds
+    )
+    with site.database.write() as connection:
+        save_stage_result(connection, run.id, stage)
+        report = Report(verdict=verdict, tests=tuple(results))
+        save_report(connection, site.database.home, run, report)
+    return run.id
+
+
+def result(outcome="passed", seconds=1, id=TEST, **more):
+    return Result(id, "unit", Outcome(outcome), seconds, attempts=1, **more)
+
+
+def test_an_empty_history_says_what_to_do_and_a_wrong_address_what_is_wrong(site):
+    for path in (one for one in VIEWS if "{" not in one and one != "/test"):
+        assert site.get(path).status_code == 200, path
+    assert "Start one with testyard run" in site.text("/")
+    for path in ("/runs/1", "/slowdowns/1", "/bisections/1", "/test", "/nowhere/at/all"):
+        answer = site.get(path)
+        assert answer.status_code == 404 and "There is no" in answer.text
+    for path in ("/runs/x", f"/runs/{2**70}", "/?verdict=red", "/?pull=-1", "/tests?q=%00"):
+        assert site.get(path).status_code == 400, path
+    assert site.get("/api/runs/7").json() == {"format": 1, "error": "There is no run 7."}
+
+
+def test_the_grid_shows_where_a_breakage_starts_and_no_pass_hides_it(site, project):
+    commits = [str(digit) * 40 for digit in range(5)]
+
+    def cells():
+        return re.findall('title="unit: ([^,"]*)', site.get("/commits").text)
+
+    for commit, outcome in zip(commits, ("passed", "passed", "failed", "failed"), strict=False):
+        store(site, project, [result(outcome)], commit=commit)
+    store(site, project, [result()], commit=commits[3], targets=("test_b.py",))
+    store(site, project, [result()], commit=commits[3], purpose="bisect")
+    store(site, project, [result()], commit=commits[4], purpose="pull_request", change="pull 5")
+    store(site, project, [result()], commit=commits[4], targets=("test_b.py",))
+    started = "started to fail here"
+    assert cells() == ["passed in a partial run", "failed", started, "passed", "passed"]
+    assert "unit has failed since 22222222 . The last pass was at 11111111" in site.text("/commits")
+    assert "new since run 2" in site.text("/runs/3")
+    assert "failed before (run 3)" in site.text("/runs/4")
+
+    def listed(**filters):
+        return [one["run"] for one in site.get("/api/runs", **filters).json()["runs"]]
+
+    assert listed() == [8, 7, 5, 4, 3, 2, 1] and listed(purpose="bisect") == [6]
+    assert listed(verdict="failed") == [4, 3] and listed(pull=5) == [7]
+    assert listed(before=3) == [2, 1] and listed(branch="other") == []
+
+    store(site, project, [result()], commit=commits[3])
+    assert cells()[1] == "failed" and "has failed since" not in site.text("/commits")
+    assert 'title="unit: failed, then passed' in site.get("/commits").text
+
+
+def test_a_large_run_is_paged_with_its_failures_first(site, project):
+    results = [result(id=f"t.py::test_{n:03}", seconds=n) for n in range(249)]
+    store(site, project, [*results, result("crashed", 0.5, "t.py::test_100%")])
+
+    def listed(**params):
+        return re.findall(r"t\.py::test_(\S+)", site.text("/runs/1/tests", **params))
+
+    pages = [listed(page=page) for page in (1, 2, 3)]
+    assert list(map(len, pages)) == [100, 100, 50]
+    assert [one for page in pages for one in page] == ["100%", *(f"{n:03}" for n in range(249))]
+    assert listed(sort="slowest")[:2] == ["248", "247"]
+    assert listed(q="0%") == ["100%"] and listed(q="TEST_007", stage="unit") == ["007"]
+    assert listed(stage="other") == listed(page=9) == []
+
+
+def test_a_step_is_marked_with_its_culprit(site, project):
+    commits = [project.commit() for _ in range(12)]
+    for at, commit in enumerate(commits):
+        seconds, outcome = (100 if at < 6 else 500) + at % 3, "flaky" if at == 2 else "passed"
+        speed = Metric("decode", 6000 / seconds, "tokens/s", "higher")
+        ended = result(outcome, seconds, gpu_memory=3 << 30, metrics=(speed,))
+        store(site, project, [ended], commit=commit)
+    (found,) = project("slowdowns", "--json").json["slowdowns"]
+    assert site.get("/api/slowdowns").json()["slowdowns"] == [found]
+    assert "testyard bisect --slowdown 1" in site.text("/slowdowns/1")
+    good, bad = commits[5:7]
+    samples = [Sample(commit=good, role="check", value=100), Sample(commit=bad, role="check")]
+    samples += (
+        Sample(commit=bad, role=role, suspect=bad, is_reverted=role == "without", value=value)
+        for role, value in (("with", 500), ("without", 101))
+    )
+    search = Bisection(
+        repository=project.root.name,
+        question=Question(test=TEST, stage="unit", hardware="1x H100", good=good, bad=bad),
+        commits=(good, bad),
+        samples=tuple(samples),
+        answer=Answer(conclusion=Conclusion.CULPRIT, reason="a revert confirms it", commit=bad),
+        slowdown=found["id"],
+    )
+    with site.database.write() as connection:
+        bisections.save(connection, search)
+
+    history = site.get("/test", id=TEST).text
+    assert "unit 1x H100 8m21s 12 0 8.3% 3 GiB" in words(history)
+    assert '<rect class="step" x="45.83%" width="8.34%"' in history
+    assert f"5.0x, by {bad[:8]}" in history and "Peak GPU memory" in history
+    assert f"culprit {bad[:8]}" in site.text("/slowdowns")
+    assert f"with {bad[:8]} 8m20s 8m20s without {bad[:8]} 1m41s" in site.text("/bisections/1")
+    assert site.get("/api/bisections/1").json()["commit"] == bad
+    assert "decode 1x H100 · higher is better slowdown 1 11.95 tokens/s" in site.text("/benchmarks")
+    assert len(site.crawl()) > 20

@@ -1,0 +1,155 @@
+"""The pages of real runs."""
+
+import html
+import re
+import shutil
+
+from prometheus_client.parser import text_string_to_metric_families
+from services.dashboard import links
+
+from testyard.server.dashboard import logs
+
+CONFIG = """
+[tests]
+waivers = "waives.txt"
+
+[pool.H100]
+gpu = "H100"
+gpus_per_node = 2
+simulated = true
+
+[[stage]]
+name = "unit"
+pool = "H100"
+gpus = 2
+retries = 1
+artifacts = ["out/*"]
+"""
+
+
+def figures(site):
+    families = text_string_to_metric_families(site.get("/metrics").text)
+    return {(s.name, *s.labels.values()): s.value for one in families for s in one.samples}
+
+
+def test_a_red_run_and_all_that_leads_from_it(project, serve, tmp_path):
+    project.config(CONFIG)
+    project.write(
+        "waives.txt",
+        "test_a.py::test_mended SKIP (<i>was</i> slow)\ntest_a.py::test_broken SKIP (still)\n",
+    )
+    project.tests(
+        """
+        @pytest.mark.parametrize("name", ["<i>a/../b?c#d&e</i>"])
+        def test_red(name):
+            note("tries")
+            print("try", noted("tries"), name)
+            assert 1 == 2
+        def test_report():
+            os.makedirs("out", exist_ok=True)
+            open("out/<i>report.html", "w").write("<script>alert(1)</script>")
+        def test_mended(): pass
+        def test_broken(): assert False
+        """
+    )
+    project.commit()
+    assert project.run().status == 1
+    assert project.run("--waived", "--retries", "0").status == 1
+    site, red = serve(), "test_a.py::test_red[<i>a/../b?c#d&e</i>]"
+
+    summary = site.text("/runs/1")
+    assert f"1 failure assert 1 == 2 failed {red} unit" in summary
+    assert "no earlier result" in summary and "H100 at most 2 GPUs" in summary
+    assert f"testyard run --stage-list unit '{red}'" in summary
+    result = site.text("/runs/1/result", stage="unit", id=red)
+    assert re.search("try 1 .* try 1 <i>.* try 2 .* try 2 <i>", result)
+    waived = site.text("/runs/1/tests", outcome="waived")
+    assert "test_mended <i>was</i> slow (waives.txt:1)" in waived and "test_red" not in waived
+    assert "waived tests" in site.text("/") and "1 failure" in site.text("/runs/2")
+    assert re.search(
+        "Waivers 2 Pass again 1 .* passes again test_a.py::test_mended .* failed test_a.py::test_b",
+        site.text("/waivers"),
+    )
+
+    answers = site.crawl()
+    for answer in answers:
+        assert "default-src 'none'" in answer.headers["content-security-policy"]
+        if "html" in answer.headers["content-type"]:
+            assert "<i>" not in answer.text and " style=" not in answer.text, answer.url
+    (download,) = (one for one in answers if "/artifact?" in str(one.url))
+    assert download.text == "<script>alert(1)</script>"
+    assert download.headers["content-disposition"].startswith("attachment; ")
+    assert download.headers["content-type"] == "application/octet-stream"
+
+    assert site.get("/api/runs/1").json() == project("show", 1, "--json").json
+    assert site.get("/api/runs").json()["runs"] == project("show", "--list", "--json").json["runs"]
+    assert site.get("/api/costs").json() == project("costs", "--json").json
+    assert site.get("/api/runs/1/plan").json()["stages"][0]["name"] == "unit"
+    assert site.http.post("/api/runs/1").status_code == 405
+    assert figures(site)["testyard_last_day_runs", project.root.name, "failed"] == 2
+
+    (folder,) = project.root.glob(".testyard/runs/1-*/*")
+    (outside := tmp_path / "outside.log").write_text("not the run's")
+    (folder / "output-9.log").symlink_to(outside)
+    for name in ("output-9.log", "../../../../../outside.log", outside, "job.json"):
+        for path in ("log", "log/raw", "artifact"):
+            assert site.get(f"/runs/1/{path}", shard="unit-1", file=str(name)).status_code == 404
+
+    shutil.rmtree(folder)
+    assert "Its logs are gone" in site.text("/runs/1")
+    assert "Gone: testyard prune" in site.text("/runs/1/files")
+    folder.symlink_to(tmp_path)
+    assert site.get("/runs/1/log", shard="unit-1", file="outside.log").status_code == 404
+
+
+def test_a_run_under_way_then_abandoned_and_its_log_in_pages(project, serve, monkeypatch):
+    monkeypatch.setattr(logs, "PAGE", 8192)
+    project.config(
+        """
+        [pool.H100]
+        gpu = "H100"
+        gpus_per_node = 2
+        simulated = true
+
+        [[stage]]
+        name = "one"
+        pool = ["H100"]
+        gpus = 2
+        command = "echo begun; echo $$ > $TRACE/held; sleep 600"
+
+        [[stage]]
+        name = "later"
+        needs = ["H100-one"]
+        command = "true"
+        """
+    )
+    run = project.spawn("run")
+    project.held("held")
+    site = serve()
+    assert re.search("running H100-one .* waiting later for H100-one", site.text("/runs/1"))
+    assert "Running 1 2 GPUs held" in site.text("/pools")
+    now = figures(site)
+    assert now["testyard_gpus_held", "H100"] == 2
+    assert now["testyard_shards", "local", "waiting"] == 1
+    assert site.get("/api/runs/1").json()["finished"] is False
+
+    (log,) = project.root.glob(".testyard/runs/1-*/*/output.log")
+    text = "".join(f"line {number} é\n" for number in range(2000)) + "é" * 9000 + "\n\nend\n"
+    log.write_text(text)
+    answer, pages = site.get("/runs/1/log", shard="H100-one-1", file=log.name, offset=0), []
+    while True:
+        pages += re.findall(r'(?s)id="log">\n(.*)</pre>', answer.text)
+        if not (later := re.search('rel="next" href="[^"]*(offset=\\d+)', answer.text)):
+            break
+        answer = site.http.get(next(one for one in links(answer) if one.endswith(later[1])))
+    assert len(pages) == 6 and html.unescape("".join(pages)) == text
+    assert site.get("/runs/1/log/raw", shard="H100-one-1", file=log.name).text == text
+    last = site.text("/runs/1/log", shard="H100-one-1", file=log.name)
+    assert "following" in last and last.endswith("é end") and "line 0" not in last
+
+    run.kill()
+    run.wait()
+    with site.database.write() as connection:
+        connection.exec_driver_sql("UPDATE runs SET created = created - 99, lease_until = created")
+    assert "Finish it with testyard resume 1" in site.text("/runs/1")
+    assert figures(site)["testyard_runs", "stalled"] == 1
