@@ -37,6 +37,8 @@ def test_the_example_configs_load(project, name):
 @pytest.mark.parametrize("source", PAGES, ids=lambda path: path.name)
 def test_links_lead_somewhere(source):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", source.read_text()):
-        text = (source.parent / file if file else source).read_text()
+        target = source.parent / file if file else source
+        assert target.is_file()
+        text = target.read_text() if anchor else ""
         headings = [re.sub(r"[^\w -]", "", one) for one in re.findall(r"(?m)^#+ (.*)", text)]
         assert not anchor or anchor in [one.lower().replace(" ", "-") for one in headings]

@@ -55,7 +55,9 @@ def test_without_a_token_it_answers_no_proxy_and_no_other_name(serve):
 
 @pytest.mark.parametrize("host", ["github"], indirect=True)
 def test_the_bot_links_to_its_dashboard(yard, host):
-    hosted, table = host(files()), '[dashboard]\nurl = "https://ci.example.org/gpu/"\n'
+    waived = {"waives.txt": "test_a.py::test_old SKIP (hangs)\n"}
+    hosted = host(files(config='[tests]\nwaivers = "waives.txt"') | waived)
+    table = '[dashboard]\nurl = "https://ci.example.org/gpu/"\n'
     assert "anyone could read every log" in yard.configure(hosted, top=table, hooks=False).refusal()
     yard.env["READERS"] = "word"
     yard.configure(hosted, top=table + 'token_env = "READERS"').start()
@@ -74,3 +76,4 @@ def test_the_bot_links_to_its_dashboard(yard, host):
     assert "new in this change" in text("/runs/1") and "the kernel is wrong" in text("/runs/1")
     assert "<b>known</b> on main" in text("/audit") and "Run 1 failed" not in text("/audit")
     assert "Run 1 failed" in text("/audit?show=all")
+    assert "not tried test_a.py::test_old hangs · waives.txt:1 new" in text("/waivers")

@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from services.dashboard import links
 
 from testyard.server.dashboard import logs
+from testyard.worker import events
 
 CONFIG = """
 [tests]
@@ -127,11 +128,17 @@ def test_a_run_under_way_then_abandoned_and_its_log_in_pages(project, serve, mon
     project.held("held")
     site = serve()
     assert re.search("running H100-one .* waiting later for H100-one", site.text("/runs/1"))
-    assert "Running 1 2 GPUs held" in site.text("/pools")
+    assert re.search("simulated 1 2 0 0 .* On H100 .* running H100-one-1", site.text("/pools"))
     now = figures(site)
     assert now["testyard_gpus_held", "H100"] == 2
     assert now["testyard_shards", "local", "waiting"] == 1
     assert site.get("/api/runs/1").json()["finished"] is False
+
+    (stream,) = project.root.glob(".testyard/runs/1-*/*/events.jsonl")
+    for ending, shown in (("failed", "1 failed"), ("passed", "1 flaky"), ("failed", "1 failed")):
+        with stream.open("ab") as file:
+            file.write(events.encode(events.Finished("H100-one", ending)))
+        assert f"All 2 {shown} 1 pending" in site.text("/runs/1/tests")
 
     (log,) = project.root.glob(".testyard/runs/1-*/*/output.log")
     text = "".join(f"line {number} é\n" for number in range(2000)) + "é" * 9000 + "\n\nend\n"

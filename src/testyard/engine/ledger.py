@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from testyard.model.metric import Metric
-from testyard.model.results import LogSpan, Remark, Severity
+from testyard.model.results import LogSpan, Remark, Result, Severity
 from testyard.model.run import Attempt
 from testyard.worker import events as ev
 from testyard.worker.folder import AttemptFolder
@@ -60,6 +60,8 @@ class Ledger:
         self.has_unknown_input = False
         self.failing: set[str] = set()  # tests whose latest try failed
         self.fresh_failures: list[ev.Finished] = []  # for whoever shows progress to take
+        # For a watcher who asks again and again, and sets it: results that no event has touched.
+        self.unchanged: dict[str, Result] | None = None
         self._tail: ev.Tail | None = None
         self._begin()
 
@@ -113,6 +115,8 @@ class Ledger:
         )
 
     def _apply(self, event: ev.Event) -> None:
+        if self.unchanged:
+            self.unchanged.pop(getattr(event, "test", self.running), None)
         match event:
             case ev.Finished():
                 self._finish(event)

@@ -38,9 +38,13 @@ def shard_results(stage: StagePlan, shard: Shard, ledger: Ledger, stop: str) -> 
         # Beyond its own tests, a shard can speak only of files that it could not collect.
         if test not in owned and all(one.outcome not in _CREDIT for one in tries):
             yield _result(stage, shard, ledger, tries)
+    known = {} if ledger.unchanged is None else ledger.unchanged
     for test in owned:
-        if test in ledger.tries:
-            yield gated(stage, _result(stage, shard, ledger, ledger.tries[test]))
+        if test in known:
+            yield known[test]
+        elif test in ledger.tries:
+            known[test] = gated(stage, _result(stage, shard, ledger, ledger.tries[test]))
+            yield known[test]
         else:
             yield not_run(test, stop or "the job ended without running it")
 

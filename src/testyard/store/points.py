@@ -14,6 +14,7 @@ from testyard.store.schema import fixture_results, metrics, results, runs, stage
 
 POINTS = 80
 _RUNS_FOR_METRICS = 40
+_SUMMARY = stage_results.alias()
 
 
 class Span(Struct, frozen=True):
@@ -42,6 +43,9 @@ class Point(Struct, frozen=True, gc=False):
 
 
 class MetricKey(Struct, frozen=True):
+    test: str
+    stage: str
+    number: int  # of that test on that stage
     name: str
     unit: str
     better: Direction | None
@@ -80,10 +84,11 @@ def of_test(
 
 
 def of_metric(
-    connection: Connection, span: Span, stage: str, test: int, key: MetricKey, limit: int = POINTS
+    connection: Connection, span: Span, key: MetricKey, limit: int = POINTS
 ) -> list[Point]:
-    same = (metrics.c.test == test) & (metrics.c.name == key.name) & (metrics.c.unit == key.unit)
-    rows = _latest(connection, span, stage, metrics, (metrics.c.value,), same, limit)
+    own = metrics.c
+    same = (own.test == key.number) & (own.name == key.name) & (own.unit == key.unit)
+    rows = _latest(connection, span, key.stage, metrics, (own.value,), same, limit)
     return [Point(*row) for row in rows]
 
 
@@ -110,9 +115,8 @@ def _latest(
     limit: int = POINTS,
 ) -> list[Any]:
     """Latest first."""
-    summary = stage_results.alias()
-    hardware = select(summary.c.hardware).where(
-        summary.c.run == runs.c.id, summary.c.stage == stage
+    hardware = select(_SUMMARY.c.hardware).where(
+        _SUMMARY.c.run == runs.c.id, _SUMMARY.c.stage == stage
     )
     origin = (runs.c.id, runs.c.commit, runs.c.edited, runs.c.created)
     query = select(*origin, func.coalesce(hardware.scalar_subquery(), literal("")), *columns)
@@ -120,11 +124,16 @@ def _latest(
     return list(connection.execute(query.order_by(table.c.run.desc()).limit(limit)))
 
 
-def metrics_of(connection: Connection, test: int, among: Collection[int]) -> list[MetricKey]:
-    """As the latest of these runs has each."""
-    query = select(metrics).filter_by(test=test).where(metrics.c.run.in_(among))
-    rows = connection.execute(query.order_by(metrics.c.run))
-    return list({row.name: MetricKey(row.name, row.unit, row.better) for row in rows}.values())
+def metrics_in(
+    connection: Connection, among: Collection[int], test: int | None = None
+) -> list[MetricKey]:
+    """Those that the runs measured. A test's rates come before its delays."""
+    query = select(metrics.c.test, metrics.c.name, metrics.c.unit, metrics.c.better)
+    query = query.where(metrics.c.run.in_(among), *([metrics.c.test == test] if test else []))
+    keys = query.distinct().subquery()
+    named = select(tests.c.name, tests.c.stage, keys).join(keys, keys.c.test == tests.c.id)
+    found = (MetricKey(*row) for row in connection.execute(named))
+    return sorted(found, key=lambda one: (one.test, one.stage, one.better != "higher", one.name))
 
 
 def runs_with_metrics(connection: Connection, span: Span) -> list[int]:
@@ -133,15 +142,6 @@ def runs_with_metrics(connection: Connection, span: Span) -> list[int]:
         return []
     query = select(runs.c.id).where(span.where, exists().where(metrics.c.run == runs.c.id))
     return list(connection.scalars(query.order_by(runs.c.id.desc()).limit(_RUNS_FOR_METRICS)))
-
-
-def tests_with_metrics(
-    connection: Connection, among: Collection[int]
-) -> list[tuple[str, str, int]]:
-    """Each one's name, stage and number, in that order."""
-    measured = tests.c.id.in_(select(metrics.c.test).where(metrics.c.run.in_(among)))
-    query = select(tests.c.name, tests.c.stage, tests.c.id).where(measured)
-    return sorted((name, stage, number) for name, stage, number in connection.execute(query))
 
 
 def run_after(connection: Connection, span: Span, commit: str, later: int) -> int | None:

@@ -1,7 +1,7 @@
 """A part of one run's results, for runs too large to load whole."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,13 +29,17 @@ class Wanted(Struct, frozen=True, kw_only=True):
     text: str | None = None  # part of the id, in any case
     slowest_first: bool = False
 
-    def admits(self, result: Result) -> bool:
-        return (
-            (not self.outcomes or result.outcome in self.outcomes)
-            and self.stage in (None, result.stage)
-            and self.test in (None, result.id)
-            and (not self.text or self.text.lower() in result.id.lower())
-        )
+    def among(self, found: Sequence[Result]) -> Sequence[Result]:
+        """As the query would choose them, for results that are not stored yet."""
+        if outcomes := set(self.outcomes):
+            found = [one for one in found if one.outcome in outcomes]
+        if self.test is not None:
+            found = [one for one in found if one.id == self.test]
+        if self.stage is not None:
+            found = [one for one in found if one.stage == self.stage]
+        if text := (self.text or "").lower():
+            found = [one for one in found if text in one.id.lower()]
+        return found
 
     def rank(self, result: Result) -> float:
         return -result.seconds if self.slowest_first else _RANKS.get(result.outcome, len(_RANKS))
@@ -43,8 +47,14 @@ class Wanted(Struct, frozen=True, kw_only=True):
 
 def counts(connection: Connection, run_id: int, wanted: Wanted) -> Counter[Outcome]:
     query = _narrowed(select(results.c.outcome, func.count()), run_id, wanted)
-    found = connection.execute(query.group_by(results.c.outcome))
-    return Counter({Outcome(outcome): number for outcome, number in found})
+    # Grouping sorts, so the passes of a whole run, which are most of it, are counted apart.
+    is_whole, passed = wanted == Wanted(), results.c.outcome == Outcome.PASSED.value
+    rows = connection.execute((query.where(~passed) if is_whole else query).group_by("outcome"))
+    found = Counter({Outcome(outcome): number for outcome, number in rows})
+    if is_whole:
+        passes = query.where(passed).with_only_columns(func.count())
+        found[Outcome.PASSED] = connection.execute(passes).scalar_one()
+    return found
 
 
 def page(

@@ -109,7 +109,8 @@ class Runs:
     def faults_by_node(self, since: float) -> dict[str, list[str]]:
         """Why attempts were lost through each node's fault, in all runs."""
         query = select(attempts.c.faulty_node, attempts.c.reason).where(
-            attempts.c.faulty_node.is_not(None), attempts.c.ended > since
+            attempts.c.faulty_node > "",  # SQLite uses no index for IS NOT NULL
+            attempts.c.ended > since,
         )
         faults: dict[str, list[str]] = {}
         with self._database.read() as connection:

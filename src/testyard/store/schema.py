@@ -48,6 +48,7 @@ runs = Table(
     Column("edited", Boolean, nullable=False, server_default=false()),
     Column("scope", Text, nullable=False, server_default="full"),  # of its plan's request
     Index("ix_runs_branch", "repository", "branch", "id"),
+    Index("ix_runs_ending", "repository", "verdict", "id"),
     sqlite_autoincrement=True,  # an id also names a folder, so none may come back
 )
 

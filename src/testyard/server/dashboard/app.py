@@ -123,4 +123,5 @@ def _answer(view: View, visit: Visit) -> Response:
 
 def _render(page: Page, visit: Visit, status: int = 200) -> Response:
     template = templates.get_template(page.template)
-    return HTMLResponse(template.render(page.values, visit=visit, link=visit.link), status)
+    text = template.render(page.values, visit=visit, link=visit.link)
+    return HTMLResponse(text.encode(errors="replace"), status)

@@ -1,6 +1,7 @@
 """What git knows and the database does not. Pages do without it where there is no clone."""
 
 import functools
+import posixpath
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -45,7 +46,9 @@ class Clone:
     def dated_file(self, path: str, commit: str | None) -> tuple[str, list[int]] | None:
         """The text, and when each line was last changed. A working tree's is as it is now."""
         if self._is_bare:
-            text = self._git("cat-file", "blob", f"{commit}:{path}") if commit else None
+            if not _HASH.fullmatch(commit or ""):
+                return None
+            text = self._git("cat-file", "blob", f"{commit}:{posixpath.normpath(path)}")
             return None if text is None else (text, self._blame(path, commit, None))
         file = self._folder and self._folder / path
         if not (self._folder and file and file.is_file() and stays_inside(file, self._folder)):

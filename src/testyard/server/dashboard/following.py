@@ -26,12 +26,17 @@ class Follower:
         self._states: dict[int, RunState] = {}
         self._lock = threading.Lock()
 
+    def forget(self, run_id: int) -> None:
+        self._states.pop(run_id, None)
+
     def standing(self, run: Run, attempts: list[Attempt]) -> Standing:
         with self._lock:
             state = self._states.pop(run.id, None)
             # What was read of an attempt before it was given up may not count.
             if state is None or set(_known_losses(state)) != set(_losses(attempts)):
                 state = RunState(run, [], cancelled=False)
+                for ledger in state.ledgers.values():
+                    ledger.unchanged = {}
             state.catch_up(attempts)
             self._states = dict([*self._states.items(), (run.id, state)][-_RUNS_KEPT:])
             for shard in state.shards.values():

@@ -57,12 +57,11 @@ class Plotter:
         value = point.value if point.outcome in RAN else None
         facts = [f"Run {point.run}", (point.commit or "")[:8] + " with edits" * point.is_edited]
         facts += [point.outcome.replace("_", " "), "" if value is None else quantity(value, unit)]
-        href = self._visit.link(f"runs/{point.run}")
+        path, query = f"runs/{point.run}", {}
         if subject.kind in ("test", "metric"):
-            href = self._visit.link(
-                f"runs/{point.run}/result", stage=subject.stage, id=subject.name
-            )
-        return Dot(slot, value, point.outcome, " · ".join(filter(None, facts)), href)
+            path, query = f"{path}/result", {"stage": subject.stage, "id": subject.name}
+        text = " · ".join(filter(None, facts))
+        return Dot(slot, value, point.outcome, text, self._visit.link(path, **query))
 
     def _marks(self, subject: Subject, commits: list[str | None]) -> Iterator[Mark]:
         last = {commit: slot for slot, commit in enumerate(commits)}

@@ -1,8 +1,8 @@
 """One run as its pages show it, alike whether it has ended or goes on."""
 
-import heapq
 import time
 from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -64,6 +64,8 @@ class RunView:
         self.attempts = Runs(board.database).attempts(run_id)
         is_live = row.verdict is None
         self.live = board.follower.standing(board.run(run_id), self.attempts) if is_live else None
+        if not is_live:
+            board.follower.forget(run_id)
         self.seconds = time.time() - row.created if is_live else row.seconds or 0
 
     @cached_property
@@ -86,14 +88,14 @@ class RunView:
 
     def results(self, wanted: Wanted, start: int, limit: int) -> list[Result]:
         if self.live:
-            return heapq.nsmallest(start + limit, self._live_results(wanted), wanted.rank)[start:]
+            return sorted(self._live_results(wanted), key=wanted.rank)[start : start + limit]
         with self.board.database.read() as connection:
             home = self.board.database.home
             return result_pages.page(connection, home, self.id, wanted, start, limit)
 
-    def _live_results(self, wanted: Wanted) -> tuple[Result, ...]:
+    def _live_results(self, wanted: Wanted) -> Sequence[Result]:
         found = self.live.report.tests if self.live else ()
-        return found if wanted == Wanted() else tuple(filter(wanted.admits, found))
+        return wanted.among(found)
 
     def triage(self, results: list[Result]) -> list[Group]:
         """Against what was known when the run began."""
@@ -177,5 +179,6 @@ class RunView:
 
     def began(self, attempt: Attempt) -> float | None:
         """The database learns it only when the attempt ends."""
-        is_unknown = self.live and attempt.is_active
-        return self.live.began.get(attempt.shard) if self.live and is_unknown else attempt.began
+        if self.live and attempt.is_active:
+            return self.live.began.get(attempt.shard)
+        return attempt.began

@@ -34,6 +34,7 @@ class Params(Struct, frozen=True):
     page: Number = 1
     stage: Text | None = None
     id: Text | None = None
+    metric: Text | None = None
     q: Text | None = None
     outcome: Outcome | None = None
     sort: Literal["slowest"] | None = None

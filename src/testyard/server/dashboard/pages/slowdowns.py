@@ -74,8 +74,8 @@ def _around(connection: Connection, found: Slowdown, change: Change) -> list[Poi
     elif subject.kind == "test":
         own = points.of_test(connection, span, stage, test)
     else:
-        key = MetricKey(subject.metric, change.unit, change.better)
-        own = points.of_metric(connection, span, stage, test, key)
+        key = MetricKey(subject.name, stage, test, subject.metric, change.unit, change.better)
+        own = points.of_metric(connection, span, key)
     ran = (one for one in own if one.outcome in RAN and not one.is_edited)
     return [one for one in ran if one.hardware == subject.hardware]
 

@@ -1,6 +1,7 @@
 """Finding a test, and its history on each kind of hardware."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from statistics import median
 
 from msgspec import Struct, structs
@@ -8,7 +9,6 @@ from msgspec import Struct, structs
 from testyard.investigate.costs import costs_since
 from testyard.model.results import Outcome
 from testyard.model.slowdown import Subject
-from testyard.server.dashboard.charts import Chart
 from testyard.server.dashboard.pages.costs import since_of
 from testyard.server.dashboard.plots import RAN, Plotter
 from testyard.server.dashboard.visit import Page, Visit, missing
@@ -18,7 +18,7 @@ from testyard.store.points import MetricKey, Point, Span
 _FOUND_SHOWN = 100
 _RANKED_SHOWN = 15
 _STAGES_CHARTED = 6
-_METRICS_CHARTED = 12
+_METRICS_CHARTED = 6
 _RESULTS_LISTED = 20
 
 
@@ -68,51 +68,52 @@ def history(visit: Visit) -> Page:
     params, name = visit.params, visit.params.id or ""
     span = Span(visit.repository, visit.branch, params.before)
     places: list[Place] = []
-    measured: list[tuple[Subject, MetricKey, list[Point]]] = []
+    keys: list[MetricKey] = []
     with visit.board.database.read() as connection:
         if not (stages := stored.stages_of_test(connection, span.repository, name)):
             raise missing(f"test {name or 'without an id'} in any run that has ended")
-        charted = [params.stage] if params.stage in stages else list(stages)[:_STAGES_CHARTED]
         for stage, number in stages.items():
             points = stored.of_test(connection, span, stage, number)
             for hardware, own in by_hardware(points).items():
                 subject = Subject(kind="test", stage=stage, hardware=hardware, name=name)
                 places.append(Place(subject, own))
-            among = [one.run for one in points[:_RESULTS_LISTED]] if stage in charted else []
-            keys = stored.metrics_of(connection, number, among) if among else []
-            for key in keys[: _METRICS_CHARTED * (len(charted) == 1) or 2]:
-                series = stored.of_metric(connection, span, stage, number, key)
-                for hardware, own in by_hardware(series).items():
-                    subject = Subject(kind="metric", stage=stage, hardware=hardware, name=name)
-                    measured.append((structs.replace(subject, metric=key.name), key, own))
-    plotter, shown = (
-        Plotter(visit, span.repository),
-        [p for p in places if p.subject.stage in charted],
-    )
-    charts: list[tuple[str, Subject, Chart]] = [
-        ("Duration", one.subject, plotter.plot(one.subject, one.points, "s"))
-        for one in shown
-        if one.ran
-    ]
-    for subject, key, points in measured:
-        charts.append((title_of(key), subject, plotter.plot(subject, points, key.unit)))
-    for one in (one for one in shown if one.peak):
-        peaks = [structs.replace(p, value=p.gpu_memory) for p in one.points if p.gpu_memory]
-        subject = structs.replace(one.subject, kind="metric")
-        charts.append(("Peak GPU memory", subject, plotter.plot(subject, peaks, "B")))
-    latest = [(point, one.subject.stage) for one in shown for point in one.points[:_RESULTS_LISTED]]
-    subjects = [*(one.subject for one in places), *(subject for subject, _, _ in measured)]
+            if params.stage in (None, stage):
+                recent = [one.run for one in points[:_RESULTS_LISTED]]
+                keys += stored.metrics_in(connection, recent, number)
+        chosen = [one for one in keys if params.metric in (None, one.name)][:_METRICS_CHARTED]
+        measured = {key: stored.of_metric(connection, span, key) for key in chosen}
+    own_places = [one for one in places if params.stage in (None, one.subject.stage)]
+    shown = sorted(own_places, key=lambda one: not one.ran)[:_STAGES_CHARTED]
+    plotter = Plotter(visit, span.repository)
+    series = list(_series(shown, measured))
+    latest = [(point, one.subject.stage) for one in own_places for point in one.points]
     full = [one.points[-1].run for one in shown if len(one.points) == stored.POINTS]
     values = {
         "name": name,
         "places": places,
-        "charts": charts,
-        "is_abridged": len(charted) < len(stages) and not params.stage,
-        "steps": [step for subject in subjects for step in plotter.steps_of(subject)],
+        "charts": [(title, one, plotter.plot(one, own, unit)) for title, one, own, unit in series],
+        "is_abridged": len(shown) < len(own_places),
+        "metrics": list(dict.fromkeys(key.name for key in keys)) if keys != chosen else [],
+        "steps": [step for _, subject, _, _ in series for step in plotter.steps_of(subject)],
         "latest": sorted(latest, key=lambda one: -one[0].run)[:_RESULTS_LISTED],
         "older": max(full, default=None),
     }
     return Page("test.html", values)
+
+
+def _series(
+    places: list[Place], measured: dict[MetricKey, list[Point]]
+) -> Iterator[tuple[str, Subject, list[Point], str]]:
+    """Each with its title and its unit."""
+    yield from (("Duration", one.subject, one.points, "s") for one in places if one.ran)
+    for key, points in measured.items():
+        facts = ", ".join(filter(None, (key.unit, key.better and f"{key.better} is better")))
+        title = f"{key.name} ({facts})" if facts else key.name
+        for hardware, own in by_hardware(points).items():
+            yield title, subject_of(key, hardware), own, key.unit
+    for place in (one for one in places if one.peak):
+        peaks = [structs.replace(p, value=p.gpu_memory) for p in place.points if p.gpu_memory]
+        yield "Peak GPU memory", structs.replace(place.subject, kind="metric"), peaks, "B"
 
 
 def by_hardware(points: list[Point]) -> dict[str, list[Point]]:
@@ -122,6 +123,6 @@ def by_hardware(points: list[Point]) -> dict[str, list[Point]]:
     return found
 
 
-def title_of(key: MetricKey) -> str:
-    facts = ", ".join(filter(None, (key.unit, key.better and f"{key.better} is better")))
-    return f"{key.name} ({facts})" if facts else key.name
+def subject_of(key: MetricKey, hardware: str) -> Subject:
+    place = {"stage": key.stage, "hardware": hardware}
+    return Subject(kind="metric", name=key.test, metric=key.name, **place)

@@ -45,11 +45,15 @@ def listing(visit: Visit) -> Page:
     board, repository, branch = visit.board, visit.repository, visit.branch
     with board.database.read() as connection:
         rows = run_lists.of_branch(connection, repository, branch, _RUNS_FOR_FILES, None)
+        # A bot may test nothing but pull requests, whose bases are then all that is known.
+        rows = rows or run_lists.find(connection, _RUNS_FOR_FILES, repository=repository)
     files = {one.stage.waivers for row in rows for one in board.run(row.id).plan.stages}
     trials, waivers, problems = _trials(visit), [], []
     for path in sorted(filter(None, files)):
         try:
-            found = board.clone(repository).dated_file(path, rows[0].provenance.commit)
+            origin = rows[0].provenance
+            commit = origin.base if origin.change else origin.commit
+            found = board.clone(repository).dated_file(path, commit)
         except UsageError as error:
             problems.append(str(error))
             continue

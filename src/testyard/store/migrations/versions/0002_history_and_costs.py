@@ -134,6 +134,7 @@ def upgrade() -> None:
     for column in ("commit", "change", "created", "verdict"):
         op.create_index(f"ix_runs_{column}", "runs", [column])
     op.create_index("ix_runs_branch", "runs", ["repository", "branch", "id"])
+    op.create_index("ix_runs_ending", "runs", ["repository", "verdict", "id"])
     op.create_index("ix_tests_name", "tests", ["name"], postgresql_using="hash")
     op.create_index("ix_pipelines_run", "pipelines", ["run"])
     _note_scopes()
