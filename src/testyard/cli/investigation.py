@@ -82,8 +82,10 @@ def see_through(lab: Lab, bisection: Bisection, interruption: Interruption) -> B
         Bisector(lab, bisection.id, git.commit_of(lab.folder) or bisection.question.bad),
         0,
     )
-    click.echo(opening_line(bisection), err=True)
+    opening = ""
     while True:
+        if opening != (opening := opening_line(bisection)):  # its samples may change the question
+            click.echo(opening, err=True)
         for sample in (one for one in bisection.samples[told:] if not one.is_pending):
             told += 1
             click.echo(f"{told:>3} {sample_text(bisection.question, sample)}", err=True)

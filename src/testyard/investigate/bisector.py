@@ -58,10 +58,10 @@ class Bisector:
                         )
             elif not bisection.answer:
                 step = next_step(bisection, self._history(bisection))
-                if isinstance(step, Answer):
-                    self._conclude(bisection, step)
-                else:
+                if isinstance(step, Sample):
                     self._launch(bisection, step)
+                else:
+                    self._conclude(bisection, step)
         return self.load()
 
     def give_up(self, reason: str) -> None:

@@ -175,11 +175,10 @@ def _commits(lab: Lab, question: Question) -> tuple[str, ...]:
 
 def _is_same(stored: Question, asked: Question) -> bool:
     """Apart from the limits, and from what its samples have taught the stored one."""
-    keys = ("test", "stage", "hardware", "good", "bad", "suspect", "metric", "fixture", "request")
-    is_same_symptom = stored.symptom == asked.symptom or asked.may_be_failure
-    is_same_way = asked.better in (None, stored.better)
+    keys = ("test", "stage", "hardware", "good", "bad", "suspect", "metric", "request")
     return (
-        is_same_symptom
-        and is_same_way
-        and all(getattr(stored, k) == getattr(asked, k) for k in keys)
+        all(getattr(stored, key) == getattr(asked, key) for key in keys)
+        and (asked.symptom == stored.symptom or asked.may_be_failure)
+        and asked.fixture in ("", stored.fixture)
+        and asked.better in (None, stored.better)
     )

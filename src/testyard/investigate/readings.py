@@ -1,6 +1,7 @@
 """What a sample's run says about the question."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 from msgspec import structs
 from sqlalchemy import Connection
@@ -14,6 +15,8 @@ from testyard.store import series
 from testyard.worker.ids import is_within
 
 CANCELLED = "its run was cancelled"
+_CLEARLY, _LEAST_RISE = 1.1, 0.1  # a factor, and seconds beyond it
+_EACH_SIDE = 3  # samples, before which nothing is concluded
 _UNCOLLECTED = "it cannot be collected"
 _TIMED = (Outcome.PASSED, Outcome.FLAKY, Outcome.XFAILED, Outcome.TIMED_OUT)
 
@@ -48,7 +51,43 @@ def with_reading(connection: Connection, bisection: Bisection, report: Report) -
         sample = _failure(sample, own)
     else:
         sample = _duration(connection, question, sample, own)
-    return structs.replace(bisection, question=question, samples=(*earlier, sample))
+    bisection = structs.replace(bisection, question=question, samples=(*earlier, sample))
+    return _about_a_fixture(connection, bisection) or bisection
+
+
+def _about_a_fixture(connection: Connection, bisection: Bisection) -> Bisection | None:
+    """The same samples, read for a shared fixture, if that is slower where the test is not.
+
+    pytest charges a fixture to the first test that uses it, so that is the test that people name.
+    """
+    question = bisection.question
+    if question.symptom != "duration" or question.fixture:
+        return None
+    taken = {one.run: one for one in bisection.samples if one.run and one.value is not None}
+    is_bad = {
+        run: one.role == "with" or (one.role, one.commit) == ("check", question.bad)
+        for run, one in taken.items()
+    }
+    if any(one.role == "search" for one in bisection.samples) or len(taken) != 2 * _EACH_SIDE:
+        return None
+
+    def rise(values: Mapping[int, float]) -> float:
+        good, bad = (
+            [values[run] for run in taken if is_bad[run] is side] for side in (False, True)
+        )
+        return min(bad) - _CLEARLY * max(good) if good and bad else 0
+
+    times: dict[str, dict[int, float]] = defaultdict(lambda: dict.fromkeys(taken, NEGLIGIBLE))
+    for key, run, seconds in series.fixtures(connection, question.stage, taken):
+        times[key][run] = seconds
+    slowest = max(times, key=lambda key: rise(times[key]), default="")
+    own = {run: one.value or 0 for run, one in taken.items()}
+    if rise(times[slowest]) < _LEAST_RISE or rise(own) > 0:
+        return None
+    values = times[slowest]
+    samples = (structs.replace(one, value=values.get(one.run or 0)) for one in bisection.samples)
+    question = structs.replace(question, fixture=slowest, may_be_failure=False)
+    return structs.replace(bisection, question=question, samples=tuple(samples))
 
 
 def _is_telling_failure(result: Result) -> bool:

@@ -71,7 +71,7 @@ def branch_tip(
         ended.group_by(runs.c.branch).order_by(func.count().desc())
     )
     query = ended.add_columns(runs.c.commit).filter_by(branch=branch).order_by(runs.c.id.desc())
-    return connection.execute(query.limit(1)).tuples().first()
+    return connection.execute(query.limit(1)).first()
 
 
 def durations(
@@ -82,7 +82,7 @@ def durations(
     long = select(results.c.test).where(*timed, results.c.seconds >= least)
     long = long.where(results.c.test.in_(_tests_of(repository, stage))).correlate(None)
     query = select(tests.c.name, results.c.run, results.c.seconds).select_from(results.join(tests))
-    yield from connection.execute(query.where(*timed, results.c.test.in_(long))).tuples()
+    yield from connection.execute(query.where(*timed, results.c.test.in_(long)))
 
 
 def outcomes(
