@@ -30,7 +30,8 @@ def tell_progress(
 ) -> None:
     if pipeline.order.pull:
         groups = _groups(served, pipeline, report)
-        text = pipeline_comment(View(pipeline, plan, report, groups, progress, news))
+        page = served.page_of(pipeline.run)
+        text = pipeline_comment(View(pipeline, plan, report, groups, progress, news, page=page))
         with served.write() as connection:
             key = f"pipeline {pipeline.id}"
             say(connection, served, pipeline.order.pull, key, text, can_wait=True)
@@ -60,7 +61,8 @@ def conclude(served: Served, pipeline: Pipeline, plan: Plan, report: Report) -> 
             ground = "run" if state is StatusState.SUCCESS else ""
             set_status(connection, served, order, state, text, run=run, ground=ground)
         if order.pull:
-            comment = pipeline_comment(View(now, plan, report, groups, shifts=moved))
+            view = View(now, plan, report, groups, shifts=moved, page=served.page_of(run))
+            comment = pipeline_comment(view)
             say(connection, served, order.pull, f"pipeline {now.id}", comment)
     if order.purpose is Purpose.BRANCH:
         served.has_results.set()

@@ -1,5 +1,6 @@
 """Runs as rows of a list. No query here reads more as the history grows."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -79,11 +80,13 @@ def of_branch(
     return _rows(connection, limit, before, *where)
 
 
-def of_waived_tests(connection: Connection, repository: str, since: int) -> list[int]:
-    """The ended runs with `--waived`, latest first. A pull request's say nothing of a branch."""
-    query = select(runs.c.id).filter_by(repository=repository, scope="waived")
-    query = query.where(runs.c.id > since, runs.c.purpose.not_in(_OF_NO_BRANCH))
-    return list(connection.scalars(query.where(runs.c.seconds >= 0).order_by(runs.c.id.desc())))
+def of_waived_tests(
+    connection: Connection, repository: str, branch: str | None, limit: int
+) -> list[int]:
+    """The branch's latest runs with `--waived`."""
+    query = select(runs.c.id).filter_by(repository=repository, branch=branch, scope="waived")
+    query = query.where(runs.c.purpose.not_in(_OF_NO_BRANCH)).order_by(runs.c.id.desc())
+    return list(connection.scalars(query.limit(limit)))
 
 
 def unended(connection: Connection, limit: int) -> list[RunRow]:
@@ -135,3 +138,20 @@ def branches(connection: Connection, repository: str) -> list[str | None]:
     query = select(runs.c.branch).filter_by(repository=repository).where(OF_A_BRANCH)
     recent = connection.scalars(query.order_by(runs.c.id.desc()).limit(_RUNS_FOR_BRANCHES))
     return list(dict.fromkeys(recent))
+
+
+def verdicts(connection: Connection, since: float) -> Counter[tuple[str, str | None]]:
+    """By repository and verdict."""
+    query = select(runs.c.repository, runs.c.verdict, runs.c.purpose).where(runs.c.created > since)
+    rows = connection.execute(query)
+    return Counter((name, verdict) for name, verdict, why in rows if why != bisection.PURPOSE)
+
+
+def use_of_pools(connection: Connection, since: float) -> list[tuple[str, float, float, int]]:
+    """Each pool's name, GPU time, queue time and shards."""
+    own = stage_results.c
+    sums = map(func.sum, (own.gpus * own.seconds, own.queued, own.shards))
+    recent = own.run.in_(select(runs.c.id).where(runs.c.created > since))
+    return list(
+        map(tuple, connection.execute(select(own.pool, *sums).where(recent).group_by(own.pool)))
+    )

@@ -113,6 +113,17 @@ def upgrade() -> None:
         sa.Column("run", sa.Integer(), sa.ForeignKey("runs.id"), nullable=False),
     )
     op.add_column("runs", sa.Column("pruned", sa.Text(), nullable=True))
+    op.create_table(
+        "precedents",
+        sa.Column("repository", sa.Text(), nullable=False),
+        sa.Column("branch", sa.Text(), nullable=False),
+        sa.Column("settings", sa.Text(), nullable=False, index=True),
+        sa.Column("metric", sa.Text(), nullable=False),
+        sa.Column("run", sa.Integer(), nullable=False),
+        sa.Column("at", sa.Double(), nullable=False),
+        sa.Column("value", sa.Double(), nullable=False),
+        sa.Column("merged", sa.Boolean(), nullable=False),
+    )
     op.add_column("attempts", sa.Column("stored", sa.Double(), nullable=True))
     op.add_column("attempts", sa.Column("driver", sa.Text(), nullable=True))
     op.create_index("ix_results_test", "results", ["test", "run"], unique=False)
@@ -120,7 +131,7 @@ def upgrade() -> None:
         "runs", sa.Column("edited", sa.Boolean(), server_default=sa.false(), nullable=False)
     )
     op.add_column("runs", sa.Column("scope", sa.Text(), server_default="full", nullable=False))
-    for column in ("commit", "change", "verdict"):
+    for column in ("commit", "change", "created", "verdict"):
         op.create_index(f"ix_runs_{column}", "runs", [column])
     op.create_index("ix_runs_branch", "runs", ["repository", "branch", "id"])
     op.create_index("ix_tests_name", "tests", ["name"], postgresql_using="hash")
