@@ -2,7 +2,6 @@
 
 import html
 import re
-import shutil
 
 from prometheus_client.parser import text_string_to_metric_families
 from services.dashboard import links
@@ -96,11 +95,26 @@ def test_a_red_run_and_all_that_leads_from_it(project, serve, tmp_path):
         for path in ("log", "log/raw", "artifact"):
             assert site.get(f"/runs/1/{path}", shard="unit-1", file=str(name)).status_code == 404
 
-    shutil.rmtree(folder)
+    assert project("prune", "--keep", 1).status == 0
     assert "Its logs are gone" in site.text("/runs/1")
     assert "Gone: testyard prune" in site.text("/runs/1/files")
+    folder.parent.mkdir(exist_ok=True)
     folder.symlink_to(tmp_path)
     assert site.get("/runs/1/log", shard="unit-1", file="outside.log").status_code == 404
+
+
+def test_an_imported_run_has_results_and_no_logs(project, serve):
+    project.tests("def test_red(): pass")
+    project.commit()
+    case = (
+        '<testcase classname="test_a" name="test_red" time="2"><failure message="no"/></testcase>'
+    )
+    project.write("report.xml", f'<testsuite name="pytest">{case}</testsuite>')
+    assert project("import", "junit", "report.xml").status == 0
+    site = serve()
+    assert "1 failure no failed test_a.py::test_red" in site.text("/runs/1")
+    assert "this run was imported" in site.text("/runs/1/files")
+    assert len(site.crawl()) > 15
 
 
 def test_a_run_under_way_then_abandoned_and_its_log_in_pages(project, serve, monkeypatch):
