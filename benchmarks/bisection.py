@@ -10,6 +10,7 @@ import argparse
 import json
 import math
 import random
+import re
 import statistics
 from dataclasses import dataclass
 from itertools import pairwise
@@ -36,15 +37,16 @@ class Case:
     symptom: Symptom = Symptom.HIGHER
     history: tuple[float, float] | None = None  # the levels of ten old values at each end
     drifting: bool = False  # the noise comes in its real order, so slow days come together
+    target: bool = False  # the other cases get a fifth of the trials
 
 
 CASES = [
-    Case("5-fold", 1, 5),
-    Case("20%", 1, 1.2),
-    Case("20%, with history", 1, 1.2, history=(1, 1.2)),
+    Case("5-fold", 1, 5, target=True),
+    Case("20%", 1, 1.2, target=True),
+    Case("20%, with history", 1, 1.2, history=(1, 1.2), target=True),
     Case("20%, drifting noise", 1, 1.2, drifting=True),
-    Case("3-fold over 32 commits", 1, 3, commits=32),
-    Case("no step", 1, 1),
+    Case("3-fold over 32 commits", 1, 3, commits=32, target=True),
+    Case("no step", 1, 1, target=True),
     Case("no step, but 20% in history", 1.2, 1.2, history=(1, 1.2)),
     Case("no step, drifting noise", 1, 1, drifting=True),
     Case("a failure", 0, 1, symptom=Symptom.FAILURE),
@@ -145,13 +147,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("series", type=Path)
     parser.add_argument("--trials", type=int, default=1000)
-    parser.add_argument("--only", default="", help="the cases whose name holds this")
+    parser.add_argument("--only", default="", help="a pattern for the cases' names")
     args = parser.parse_args()
     noises = read_noises(args.series)
-    print("Case | Found | Wrong blame | Environment | Search | In all | Within 25 | Most | Plain")
+    print("Case | Found | Wrong | Environment | Search | In all | Within 25 | Most | Plain | Trials")
     for case in CASES:
-        if args.only in case.name:
-            print(" | ".join(simulate(case, noises, args.trials)), flush=True)
+        if re.search(args.only, case.name):
+            trials = max(args.trials // (1 if case.target else 5), 1)
+            print(" | ".join([*simulate(case, noises, trials), str(trials)]), flush=True)
 
 
 if __name__ == "__main__":

@@ -209,3 +209,9 @@ def test_a_failure_is_found_even_if_it_is_flaky(rate, samples):
 def test_a_failure_at_every_commit_or_none_blames_nobody(rate, kind):
     end = Bisection({0: rate}, symptom=Symptom.FAILURE).end
     assert (end.kind, end.suspects) == (kind, None)
+
+
+def test_three_lucky_runs_a_side_do_not_convict_a_suspect_of_a_failure():
+    samples = [Sample(Trial(5, True), 0.0), Sample(Trial(5, False), 1.0)] * 3
+    evidence = Evidence(commits=9, symptom=Symptom.FAILURE, limit=50, suspect=5, samples=samples)
+    assert next_move(evidence) == Trial(5, True)

@@ -111,6 +111,7 @@ def believe(
     better = ((second @ model.step) * first).sum(axis=2) * weights
     same = (whole[:, 0] * model.flat).sum(axis=1) * noises * np.exp(whole_log[:, 0] - top)
     cut_prior = np.bincount(cut_of, prior)
+    # Good and bad are seldom the wrong way round.
     by_noise = np.array([worse @ cut_prior, same, better @ cut_prior / 10])
     chances = _normalised(by_noise.sum(axis=1)).tolist()
     return Belief(

@@ -154,7 +154,9 @@ class _Search:
 
     def _unfinished(self, suspect: int) -> bool:
         counts = [self.reading.count(Trial(suspect, reverted)) for reverted in (True, False)]
-        return min(counts) < REPEATS or counts[0] != counts[1]
+        # A test that fails every other time passes thrice and fails thrice in 1 trial of 64.
+        least = REPEATS + (self.evidence.symptom is Symptom.FAILURE)
+        return min(counts) < least or counts[0] != counts[1]
 
     def _blame(self, suspect: int) -> Conclusion:
         reason = "Its revert undoes the change."
