@@ -5,13 +5,12 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from testyard.bot.prepare import refuse
 from testyard.bot.served import Served
 from testyard.executors.protocol import Executor, Launch, Refused, Status, Waiting
 from testyard.model.run import Attempt
-from testyard.server.flight import Flight
+from testyard.server.flight import Flight, RunFlight
 from testyard.server.loops import Backoff
-from testyard.store import pipelines
+from testyard.store import bisections, pipelines
 from testyard.store.database import Database, StoreError
 from testyard.store.runs import Runs
 
@@ -53,7 +52,7 @@ class Runner:
         self._served = {served.key: served for served in repositories}
         self._launched: Counter[str] = Counter()  # by pool
         self._executors = {name: _Rationed(one, self._launched) for name, one in executors.items()}
-        self._flights: dict[int, Flight] = {}
+        self._flights: dict[int, RunFlight] = {}  # by run
         self._backoff = Backoff("a run")
 
     def step(self) -> float:
@@ -65,37 +64,41 @@ class Runner:
         # A new run need not wait for a whole round, unless it could take an older one's slot.
         is_rationed = any(s.pool.max_parallel or s.devices for f in fresh for s in f.plan.stages)
         for flight in [*older, *fresh] if is_rationed else [*fresh, *older]:
-            if self._backoff.is_due(flight.pipeline.id):
+            if self._backoff.is_due(flight.run):
                 self._tick(flight)
         # Most of the time is left to the other threads, however many runs there are.
         return min(max(_TICK, 2 * (time.monotonic() - began)), 2) if self._flights else _IDLE
 
-    def _take_up(self) -> list[Flight]:
+    def _take_up(self) -> list[RunFlight]:
+        known = {one.pipeline.id for one in self._flights.values() if isinstance(one, Flight)}
         with self._database.read() as connection:
-            new = [one for one in pipelines.running(connection) if one not in self._flights]
+            new = [one for one in pipelines.running(connection) if one not in known]
             found = [pipelines.get(connection, one) for one in new]
-        fresh = [
+            samples = bisections.samples_under_way(connection)
+        fresh: list[RunFlight] = [
             Flight(self._served[one.repository], one, self._executors)
             for one in found
             if one.repository in self._served
         ]
-        self._flights |= {flight.pipeline.id: flight for flight in fresh}
+        fresh += (
+            RunFlight(self._served[repository], run, self._executors)
+            for run, repository in samples.items()
+            if repository in self._served and run not in self._flights
+        )
+        self._flights |= {flight.run: flight for flight in fresh}
         return fresh
 
-    def _tick(self, flight: Flight) -> None:
-        pipeline = flight.pipeline
+    def _tick(self, flight: RunFlight) -> None:
         try:
             has_ended = flight.tick()
         except StoreError:
             raise
         except Exception as error:
-            failures = self._backoff.failed(pipeline.id, error)
-            if failures == _TRIES_TO_CANCEL and pipeline.run:
-                Runs(self._database).request_cancel(pipeline.run)
-            if failures < _TRIES:
+            failures = self._backoff.failed(flight.run, error)
+            if failures == _TRIES_TO_CANCEL:
+                Runs(self._database).request_cancel(flight.run)
+            if not (has_ended := failures >= _TRIES and flight.abandon()):
                 return
-            refuse(flight.served, pipeline, "the server lost track of its run; its log says why")
-            has_ended = True
-        self._backoff.forget(pipeline.id)
+        self._backoff.forget(flight.run)
         if has_ended:
-            del self._flights[pipeline.id]
+            del self._flights[flight.run]

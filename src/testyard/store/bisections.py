@@ -5,7 +5,7 @@ from msgspec import structs
 from sqlalchemy import Connection, insert, select, update
 
 from testyard.model.bisection import Bisection
-from testyard.store.schema import bisections
+from testyard.store.schema import bisections, runs
 
 
 def save(connection: Connection, bisection: Bisection) -> Bisection:
@@ -20,6 +20,15 @@ def save(connection: Connection, bisection: Bisection) -> Bisection:
         return bisection
     new = insert(bisections).values(row).returning(bisections.c.id)
     return structs.replace(bisection, id=connection.execute(new).scalar_one())
+
+
+def samples_under_way(connection: Connection) -> dict[int, str]:
+    """The runs that a server must see through, each with its repository."""
+    own = (one for one in find(connection, has_ended=False) if one.by_server)
+    if not (pending := [one.pending_run for one in own if one.pending_run]):
+        return {}
+    query = select(runs.c.id, runs.c.repository).where(runs.c.id.in_(pending))
+    return {row.id: row.repository for row in connection.execute(query.filter_by(verdict=None))}
 
 
 def find(connection: Connection, **equal: object) -> list[Bisection]:

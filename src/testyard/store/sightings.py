@@ -39,7 +39,13 @@ class Cursor(Struct):
     reached: float = 0
 
 
-Seen = TypeVar("Seen", SeenPull, SeenBranch, Cursor)
+class Told(Struct):
+    """A bisection whose answer has been passed on."""
+
+    commit: str | None = None
+
+
+Seen = TypeVar("Seen", SeenPull, SeenBranch, Cursor, Told)
 
 
 def load(connection: Connection, repository: str, kind: type[Seen], name: object) -> Seen:

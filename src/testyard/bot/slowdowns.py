@@ -1,0 +1,161 @@
+"""Watches the default branch for slowdowns, bisects them within a budget, and tells the culprit."""
+
+import logging
+import math
+import time
+from functools import cached_property
+from pathlib import Path
+
+from msgspec import structs
+
+from testyard.bot.admission import admit
+from testyard.bot.posts import say
+from testyard.bot.prepare import CHECKOUTS
+from testyard.bot.served import Served
+from testyard.investigate.bisector import Bisector
+from testyard.investigate.changes import NOTICEABLE
+from testyard.investigate.findings import refresh
+from testyard.investigate.lab import Lab
+from testyard.investigate.questions import begin, question_about
+from testyard.investigate.readings import CANCELLED
+from testyard.model.bisection import Bisection, Question
+from testyard.model.pipeline import Order, Purpose
+from testyard.model.slowdown import Slowdown, State
+from testyard.report.bisection import culprit_comment, opening_line, verdict_text
+from testyard.store import baselines, bisections, sightings, slowdowns
+from testyard.store.series import branch_tip
+from testyard.store.sightings import Told
+from testyard.workspace.lineage import Lineage
+from testyard.workspace.project import Project
+
+_DAY = 86400
+_TO_MEASURE_AGAIN, _TO_CONFIRM = 4, 6  # samples
+_log = logging.getLogger(__name__)
+
+
+class Watch:
+    """Each method is safe to repeat, after an error or a crash."""
+
+    def __init__(self, served: Served) -> None:
+        self._served = served
+        self._database = served.database
+        self._runs_seen: list[int] = []
+        self._bisector: Bisector | None = None
+
+    @cached_property
+    def _branch(self) -> str:
+        return self._served.forge.repository().default_branch
+
+    @cached_property
+    def _lab(self) -> Lab:
+        served = self._served
+        order = Order(purpose=Purpose.BRANCH, head="", git_ref="", branch=self._branch)
+        return Lab(
+            database=served.database,
+            repository=served.key,
+            home=Project(served.mirror.path),
+            python=served.site.python,
+            read_catalog=served.site.read_catalog,
+            admit=lambda plan: admit(plan, order, served, {}),
+            git_environment=served.mirror.environment,
+            scratch=Path(served.database.home, CHECKOUTS),
+        )
+
+    def look(self) -> None:
+        """Bring the findings up to date, if a run of the branch has ended since the last look."""
+        key = self._served.key
+        with self._database.read() as connection:
+            if not branch_tip(connection, key):  # and so the forge need not be asked
+                return
+        branch = self._branch
+        with self._database.read() as connection:
+            runs = baselines.latest_runs(connection, key, branch)
+            tip = branch_tip(connection, key, branch)
+        if tip and runs != self._runs_seen:
+            refresh(self._database, key, Lineage(self._served.mirror.path, tip[1]), branch)
+            self._runs_seen = runs
+
+    def investigate(self) -> bool:
+        """One step of one bisection. True if another can follow at once."""
+        own = self._own()
+        bisection = next((one for one in own if not one.answer), None) or self._begin(own)
+        if bisection is None:
+            return False
+        bisector = self._bisector_of(bisection)
+        if any(one.reason == CANCELLED for one in bisection.samples):
+            bisector.give_up("One of its runs was cancelled.")
+        elif not (self._served.policy.bisect_budget or bisection.pending_run):
+            bisector.give_up("The server no longer has a budget for it.")
+        return not bisector.step().pending_run
+
+    def give_up(self, reason: str) -> None:
+        for one in (one for one in self._own() if not (one.answer or one.pending_run)):
+            self._bisector_of(one).give_up(reason)
+
+    def tell(self) -> None:
+        """Each culprit once, however many findings lead to it."""
+        served = self._served
+        with self._database.read() as connection:
+            told = sightings.load_all(connection, served.key, Told)
+        for one in (one for one in self._own() if one.answer and str(one.id) not in told):
+            assert one.answer
+            culprit = one.answer.commit
+            is_new = culprit and culprit not in {earlier.commit for earlier in told.values()}
+            pull = served.forge.merged_by(culprit) if culprit and is_new else None
+            told[str(one.id)] = Told(culprit)
+            with served.write() as connection:
+                sightings.save(connection, served.key, one.id, Told(culprit))
+                if pull:
+                    say(connection, served, pull, f"culprit {culprit}", culprit_comment(one))
+            said = served.site.mask.text(verdict_text(one))
+            _log.info("%s: bisection %d of slowdown %s: %s", served.key, one.id, one.slowdown, said)
+
+    def _own(self) -> list[Bisection]:
+        with self._database.read() as connection:
+            found = bisections.find(connection, repository=self._served.key)
+        return [one for one in found if one.by_server]
+
+    def _bisector_of(self, bisection: Bisection) -> Bisector:
+        if not self._bisector or self._bisector.number != bisection.id:
+            with self._database.read() as connection:
+                tip = branch_tip(connection, self._served.key, self._branch)
+            self._bisector = Bisector(
+                self._lab, bisection.id, tip[1] if tip else bisection.question.bad
+            )
+        return self._bisector
+
+    def _begin(self, own: list[Bisection]) -> Bisection | None:
+        """For the costliest finding that what is left of the day's budget should suffice for."""
+        if not (budget := self._served.policy.bisect_budget):
+            return None
+        left = budget - sum(one.gpu_seconds for one in own if one.created > time.time() - _DAY)
+        with self._database.read() as connection:
+            found = slowdowns.find(connection, repository=self._served.key, state=State.OPEN.value)
+        tried = {one.slowdown for one in own}
+        for slowdown in sorted(found, key=lambda one: -one.hours_a_week):
+            if slowdown.id in tried or not (question := self._question(slowdown)):
+                continue
+            each = self._sample_seconds(slowdown, question)
+            samples = _TO_MEASURE_AGAIN + math.log2(max(slowdown.suspects, 1)) + _TO_CONFIRM
+            if max(min(samples * each, budget), _TO_MEASURE_AGAIN * each) <= left > 0:
+                question = structs.replace(question, max_gpu_hours=left / 3600)
+                bisection = begin(self._lab, question, slowdown.id, afresh=True, by_server=True)
+                _log.info("%s: %s", self._served.key, opening_line(bisection))
+                return bisection
+        return None
+
+    def _question(self, slowdown: Slowdown) -> Question | None:
+        """Nobody is told of a fraction of a second, or of a number that has no better side."""
+        worthwhile = tuple(
+            one
+            for one in slowdown.changes
+            if (one.better if one.subject.metric else one.after - one.before > NOTICEABLE)
+        )
+        return question_about(self._lab, structs.replace(slowdown, changes=worthwhile))
+
+    def _sample_seconds(self, slowdown: Slowdown, question: Question) -> float:
+        """Of GPU time, without builds."""
+        change = next(one for one in slowdown.changes if one.subject == question.subject)
+        timing = self._lab.history(question.hardware).tests.get(question.test)
+        seconds = (timing and timing.seconds) or 0 if question.metric else change.after
+        return seconds * max(change.gpus, 1)
