@@ -150,7 +150,9 @@ def main():
     parser.add_argument("--only", default="", help="a pattern for the cases' names")
     args = parser.parse_args()
     noises = read_noises(args.series)
-    print("Case | Found | Wrong | Environment | Search | In all | Within 25 | Most | Plain | Trials")
+    print(
+        "Case | Found | Wrong | Environment | Search | In all | Within 25 | Most | Plain | Trials"
+    )
     for case in CASES:
         if re.search(args.only, case.name):
             trials = max(args.trials // (1 if case.target else 5), 1)
