@@ -240,6 +240,11 @@ def test_a_test_that_fails_and_passes_on_one_commit_is_flaky(project):
         ("y", 1, 5),
         ("x", 0.5, 0),
     ]
+    project.write("../other.xml", suite(case("test_x", 3), days_ago=2))
+    load(project, "../other.xml", "--commit", "f" * 40)
+    flaky = project("costs", "--json").json["flaky"]
+    load(project, "../b/{build}-{commit}/*.xml", "--replace")
+    assert project("costs", "--json").json["flaky"] == flaky
 
 
 def test_stage_and_hardware_are_those_of_the_config_or_it_is_said(project):

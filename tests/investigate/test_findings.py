@@ -1,6 +1,11 @@
 """`slowdowns` on imported history."""
 
 import pytest
+from sqlalchemy import update
+
+from testyard.cli.workbench import Workbench
+from testyard.store.schema import runs, stage_results
+from testyard.store.series import stage_runs
 
 TESTS = "def test_a(): pass\ndef test_b(): pass\ndef test_c(): pass\n"
 STAGES = """
@@ -113,6 +118,45 @@ def test_other_branches_and_uncommitted_edits_do_not_count(history, project):
     answer = project("slowdowns", "--all")
     assert answer.stdout.startswith("No open finding"), answer
     assert "from 6 runs. 3 runs tested commits that are not on this branch" in answer.stdout
+
+
+def as_own_runs(first, overhead):
+    """Makes the runs from `first` on testyard's own, whose jobs take time to start."""
+    with Workbench().database.write() as connection:
+        connection.execute(update(runs).where(runs.c.id >= first).values(purpose="local"))
+        longer = {name: stage_results.c[name] + overhead for name in ("seconds", "longest")}
+        connection.execute(update(stage_results).where(stage_results.c.run >= first).values(longer))
+
+
+def test_an_imported_stage_has_steps_but_none_where_own_runs_follow(history, project):
+    for numbers in (range(6), range(6, 10)):
+        added = {number: 40 for number in numbers if number >= 3}
+        history.report({"test_a": dict.fromkeys(numbers, 50), "test_b": added})
+    as_own_runs(7, overhead=60)
+    (finding,) = history.findings()
+    assert (history.range_of(finding), subjects(finding)) == ((2, 3), [("stage", "")])
+    assert "stage tests, as imported [simulated 4x H100]: 50" in project("slowdowns").stdout
+    (stage,) = project("costs", "--json").json["stages"]
+    assert stage["mean_seconds"] == 150
+
+
+def test_a_finding_from_imports_recovers_in_own_runs(history):
+    history.report({"test_a": at(range(6), [100, 100, 100, 500, 500, 500])})
+    (finding,) = history.findings()
+    assert [kind for kind, _ in subjects(finding)] == ["test", "stage"]
+    history.report({"test_a": dict.fromkeys([6, 7, 8], 100)})
+    as_own_runs(7, overhead=60)
+    assert [one["state"] for one in history.findings("--all")] == ["recovered"]
+
+
+def test_old_builds_that_are_imported_late_are_not_the_latest_runs(history, project):
+    for day in (2, 1):
+        case = f'<testcase classname="test_a" name="test_a" time="{day}"/>'
+        project.write("r.xml", f'<testsuite timestamp="2020-01-0{day}">{case}</testsuite>')
+        project("import", "junit", "r.xml", "--stage", "tests")
+    bench = Workbench()
+    with bench.database.read() as connection:
+        assert [one.run for one in stage_runs(connection, bench.project.repository)] == [2, 1]
 
 
 def test_a_metric_has_steps_too(history):

@@ -5,9 +5,10 @@ import time
 from pathlib import Path
 
 import pytest
-from sqlalchemy import update
+from sqlalchemy import insert, update
 
 from testyard.cli.workbench import Workbench
+from testyard.engine.pruning import pruner
 from testyard.engine.supplies import run_folder_name
 from testyard.model.pipeline import Order, Phase, Purpose
 from testyard.model.plan import Plan
@@ -18,7 +19,7 @@ from testyard.store import pipelines, pruning
 from testyard.store.artifacts import Artifacts
 from testyard.store.results import save_report
 from testyard.store.runs import Runs
-from testyard.store.schema import runs
+from testyard.store.schema import bisections, runs
 
 DAY = 86400
 BUILD_AND_TEST = """
@@ -42,12 +43,12 @@ def prune(project, *args):
     return answer.json
 
 
-def stored(days_ago, verdict=Verdict.PASSED, size=0, folder=None, purpose="local"):
+def stored(days_ago, verdict=Verdict.PASSED, size=0, folder=None, purpose="local", change=None):
     """A run with a log and a snapshot. Returns its folder."""
     bench = Workbench()
     database, created = bench.database, time.time() - days_ago * DAY
     archive = database.home / "snapshots" / f"{os.urandom(16).hex()}.tar"
-    origin = Provenance(repository=bench.project.repository, purpose=purpose)
+    origin = Provenance(repository=bench.project.repository, purpose=purpose, change=change)
     plan, snapshot = Plan(request=Request(), stages=()), Snapshot(str(archive), ".")
     run = Runs(database).create(plan, origin, bench.project.root, "python", 1, snapshot)
     folder = folder or database.home / "runs" / run_folder_name(run.id, created)
@@ -207,6 +208,48 @@ def test_old_results_go_but_for_the_latest_of_a_branch(project, monkeypatch, req
     shown = project("show", 1, "--json", "--junit", "old.xml")
     assert (shown.status, shown.tests, "results, logs" in shown.remarks) == (1, {}, True)
     assert "<error" in (project.root / "old.xml").read_text()
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+def test_a_bisection_under_way_keeps_its_builds(project, monkeypatch, request, database):
+    if database == "postgres":
+        monkeypatch.setenv("TESTYARD_DATABASE", request.getfixturevalue("postgres"))
+    for days_ago, number in ((3, 1), (0.1, 1), (0.1, 2), (3, 3)):  # the third was abandoned
+        stored(days_ago, purpose="bisect", change=f"bisection {number}")
+    stored(4)
+    with Workbench().database.write() as connection:
+        rows = [{"repository": "r", "has_ended": one, "body": ""} for one in (False, True, False)]
+        connection.execute(insert(bisections), rows)
+    pruned = prune(project, "--keep", 0)
+    assert (pruned["active"], pruned["runs"]) == ([2, 1], [3, 4, 5])
+
+
+def test_an_image_stays_if_another_state_or_a_new_run_has_taken_it_up(project, monkeypatch):
+    stored(50)
+    archives = [project.write(f"../images/{name}.tar", "") for name in ("idle", "new", "theirs")]
+    for path in archives[:2]:
+        os.utime(path, (0, 0))
+    holdings_of = pruner.holdings_of
+
+    def with_images(database, run):
+        holdings = holdings_of(database, run)
+        if run.id == 1:
+            stored(0, None)  # begins while the others are decided
+        holdings.images = {"sha256:a"}
+        holdings.archives = set(archives if run.id == 1 else archives[1:2])
+        return holdings
+
+    monkeypatch.setattr(pruner, "holdings_of", with_images)
+    prune(project)
+    assert [path.exists() for path in archives] == [False, True, True]
+
+
+def test_a_database_without_runs_claims_no_file(project):
+    """As in a server's folder, when TESTYARD_DATABASE was forgotten."""
+    Workbench().database.close()
+    artifact = project.write(f".testyard/artifacts/{'a' * 64}", "")
+    os.utime(artifact, (0, 0))
+    assert (prune(project)["paths"], artifact.exists()) == ([], True)
 
 
 def test_without_a_state_none_is_made(project):

@@ -58,6 +58,8 @@ def test_each_role_has_its_own_devices_port_options_and_log(bench):
     assert "the dataset absent.json is not there" in run.remarks
     logs = project("logs", "split.yaml").stdout
     assert all(f"output-{name}.log" in logs for name in (*names, "client-con2", "client-con5"))
+    cost = project("costs", "--json").json["total"]
+    assert cost["gpu_hours"] == pytest.approx(4 * cost["seconds"] / 3600, abs=1e-6)
     assert not project.processes()
 
 

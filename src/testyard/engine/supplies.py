@@ -1,5 +1,6 @@
 """What flows between the stages of a run: its snapshot, artifacts and images."""
 
+import contextlib
 import errno
 import glob
 import hashlib
@@ -26,6 +27,13 @@ from testyard.worker.site.image import archive_name
 def run_folder_name(run_id: int, created: float) -> str:
     """With the time, a folder of another database's run is never mistaken for this one's."""
     return f"{run_id}-{int(created * 1e6):x}"
+
+
+def _note_use(store: Path, image: str) -> None:
+    """For the `prune` of another state that has the same workdir."""
+    for squashfs in (False, True):
+        with contextlib.suppress(OSError):
+            os.utime(store / archive_name(image, squashfs))
 
 
 class Supplier:
@@ -59,6 +67,8 @@ class Supplier:
         store = builder and self.image_store(builder)
         is_pyxis = stage.pool.runtime == "pyxis"
         own_store = self.image_store(stage)
+        if store and image:
+            _note_use(store, image)
         commit = self._run.provenance.commit
         supplies = Supplies(
             inputs=tuple(inputs),

@@ -9,6 +9,7 @@ from msgspec import Struct, structs
 from sqlalchemy import Connection
 
 from testyard.model.bisection import PURPOSE as BISECT
+from testyard.model.run import IMPORTED
 from testyard.store import costs as stored
 from testyard.store.cost_totals import DAY, Sums
 from testyard.store.costs import StageTotals
@@ -123,8 +124,10 @@ def _sum(name: str, totals: Sequence[StageTotals]) -> Cost:
 
 
 def _stage(name: str, totals: Sequence[StageTotals]) -> Cost:
-    """A run of part of a stage says little of its budget, so whole runs are preferred."""
-    sums = [one.sums for one in totals if one.place.purpose != BISECT]
+    """A run of part of a stage says little of its budget, and an import lacks its start."""
+    judged = [one for one in totals if one.place.purpose != BISECT]
+    own = [one.sums for one in judged if one.place.purpose != IMPORTED and one.sums.whole_runs]
+    sums = own or [one.sums for one in judged]
     mean = _ratio(sum(one.whole_longest for one in sums), sum(one.whole_runs for one in sums))
     mean = mean or _ratio(sum(one.longest for one in sums), sum(one.runs for one in sums))
     return structs.replace(_sum(name, totals), mean_seconds=mean)

@@ -14,7 +14,8 @@ def regroup(
 ) -> list[Slowdown]:
     """Each new change joins a finding, or starts one from `blank`."""
     findings = [_summed_up(one, positions) for one in findings]
-    for change in sorted(new, key=lambda one: positions[one.bad] - positions[one.good]):
+    tests_first = sorted(new, key=lambda one: one.subject.kind == "stage")  # which follows them
+    for change in sorted(tests_first, key=lambda one: positions[one.bad] - positions[one.good]):
         at = next((n for n, one in enumerate(findings) if _belongs(change, one, positions)), None)
         if at is None:
             findings.append(_summed_up(structs.replace(blank, changes=(change,)), positions))
@@ -56,7 +57,9 @@ def _summed_up(finding: Slowdown, positions: Positions) -> Slowdown:
     if positions[good] > positions[bad]:  # later runs have moved them apart
         good, bad = changes[0].good, changes[0].bad
     state = finding.state
-    if all(one.has_recovered for one in changes):
+    # An imported stage's series ends with the imports, so it might never show the recovery.
+    followed = [one for one in changes if not one.subject.is_imported] or changes
+    if all(one.has_recovered for one in followed):
         state = State.RECOVERED
     elif state is State.RECOVERED or (
         state is State.DISMISSED and any(one.is_certain for one in changes)

@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 
 from testyard.catalog.catalog import Catalog
 from testyard.engine.submit import check_runnable, submit
-from testyard.model.bisection import PURPOSE, Bisection, Question, Sample
+from testyard.model.bisection import CHANGE_PREFIX, PURPOSE, Bisection, Question, Sample
 from testyard.model.errors import UsageError
 from testyard.model.history import History
 from testyard.model.plan import Plan, StagePlan
@@ -88,7 +88,7 @@ class Lab(Struct, frozen=True, kw_only=True):
                 repository=self.repository,
                 purpose=PURPOSE,
                 trusted=False,
-                change=f"bisection {bisection.id}",
+                change=f"{CHANGE_PREFIX}{bisection.id}",
             )
             made = (plan, provenance, source, catalog.checkout, self.python, self.home)
             submit(self.database, *made, alongside)

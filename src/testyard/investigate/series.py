@@ -44,7 +44,12 @@ def series_of(
     """`runs` are those of one stage on one kind of hardware, in order."""
     stage, hardware, ids = runs[0].stage, runs[0].hardware, [one.run for one in runs]
     values: dict[tuple[Kind, str], dict[int, float]] = defaultdict(dict)
-    values["stage", ""] = {one.run: one.seconds for one in runs if one.is_whole}
+    whole = [one for one in runs if one.is_whole]
+    values["stage", ""] = {one.run: one.seconds for one in whole if not one.is_imported}
+    # A report leaves out the start of its job, so one series of both would rise where they meet.
+    if imported := {one.run: one.seconds for one in whole if one.is_imported}:
+        subject = Subject(kind="stage", stage=stage, hardware=hardware, is_imported=True)
+        yield _in_order(subject, runs, imported)
     for test, run, seconds in stored.durations(connection, repository, stage, ids, NEGLIGIBLE):
         values["test", test][run] = seconds
     for fixture, run, seconds in stored.fixtures(connection, stage, ids):

@@ -10,6 +10,7 @@ from testyard.model.request import Request
 from testyard.model.slowdown import Difference, Kind, Subject
 
 PURPOSE = "bisect"  # of its runs
+CHANGE_PREFIX = "bisection "  # with its id, their change
 Symptom = Literal["duration", "metric", "failure"]
 
 

@@ -18,9 +18,12 @@ class Subject(Struct, frozen=True, kw_only=True, order=True):
     hardware: str
     name: str = ""  # of the test or the fixture
     metric: str = ""
+    is_imported: bool = False  # of a stage: its time in another CI's reports, without its start
 
     @property
     def title(self) -> str:
+        if self.is_imported:
+            return f"stage {self.stage}, as imported"
         if self.kind == "metric":
             return f"{self.metric} of {self.name}"
         return self.name if self.kind == "test" else f"{self.kind} {self.name or self.stage}"
@@ -96,9 +99,9 @@ class Slowdown(Struct, frozen=True, kw_only=True):
 
     @property
     def hours_a_week(self) -> float:
-        """A stage's step holds those of its tests and fixtures, so the larger of the two counts."""
+        """A stage's step holds those of its tests and fixtures, so only the largest sum counts."""
         parts: dict[tuple[str, str], list[float]] = {}
         for one in self.changes:
-            sums = parts.setdefault((one.subject.stage, one.subject.hardware), [0, 0])
-            sums[one.subject.kind == "stage"] += one.hours_a_week
+            sums = parts.setdefault((one.subject.stage, one.subject.hardware), [0, 0, 0])
+            sums[(one.subject.kind == "stage") + one.subject.is_imported] += one.hours_a_week
         return sum(map(max, parts.values()))

@@ -9,6 +9,7 @@ from sqlalchemy import ColumnElement, Connection, Table, exists, func, literal, 
 
 from testyard.model.metric import Direction
 from testyard.model.results import Outcome
+from testyard.model.run import IMPORTED
 from testyard.store.run_lists import OF_A_BRANCH
 from testyard.store.schema import fixture_results, metrics, results, runs, stage_results, tests
 
@@ -98,9 +99,10 @@ def of_fixture(connection: Connection, span: Span, stage: str, name: str) -> lis
     return [Point(*r) for r in _latest(connection, span, stage, fixture_results, (each,), same)]
 
 
-def of_stage(connection: Connection, span: Span, stage: str) -> list[Point]:
+def of_stage(connection: Connection, span: Span, stage: str, is_imported: bool) -> list[Point]:
     own = stage_results.c
-    whole = (own.stage == stage) & own.is_whole
+    origin = runs.c.purpose == IMPORTED if is_imported else runs.c.purpose != IMPORTED
+    whole = (own.stage == stage) & own.is_whole & origin
     rows = _latest(connection, span, stage, stage_results, (own.seconds,), whole)
     return [Point(*row) for row in rows]
 

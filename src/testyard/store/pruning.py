@@ -7,8 +7,9 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct, structs
-from sqlalchemy import ColumnElement, Connection, delete, func, or_, select, update
+from sqlalchemy import ColumnElement, Connection, Text, cast, delete, func, or_, select, update
 
+from testyard.model.bisection import CHANGE_PREFIX
 from testyard.model.pipeline import Phase, Purpose
 from testyard.model.plan import Plan
 from testyard.model.results import Remark, Severity, Verdict
@@ -18,6 +19,7 @@ from testyard.store.baselines import RUNS_READ
 from testyard.store.reuse import withdraw_passes
 from testyard.store.schema import (
     attempts,
+    bisections,
     fixture_results,
     metrics,
     pipelines,
@@ -27,6 +29,7 @@ from testyard.store.schema import (
 )
 
 _BASELINES = (Purpose.BRANCH, IMPORTED, "local", "merge")
+_ABANDONED = 86400  # a bisection that has begun no sample for so long
 _NOTES = {
     Gone.FILES: "its logs and artifacts have been pruned",
     Gone.RESULTS: "its tests' results, logs and artifacts have been pruned",
@@ -76,12 +79,19 @@ def stored_runs(connection: Connection, home: Path) -> list[StoredRun]:
 
 
 def _is_active() -> ColumnElement[bool]:
-    """Its jobs may run, its owner is at work, or the bot has yet to report it."""
+    """Its jobs may run, its owner is at work, the bot has yet to report it, or it holds
+    builds for a bisection."""
     reporting = select(pipelines).where(
         pipelines.c.run == runs.c.id, pipelines.c.phase != Phase.ENDED
     )
     is_leased = func.coalesce(runs.c.lease_until, 0) > time.time()
-    return or_(runs.c.verdict.is_(None), is_leased, reporting.exists())
+    unanswered = select(CHANGE_PREFIX + cast(bisections.c.id, Text)).filter_by(has_ended=False)
+    sample = runs.alias()
+    under_way = select(sample.c.change).where(
+        sample.c.change.in_(unanswered), sample.c.created > time.time() - _ABANDONED
+    )
+    is_sample = runs.c.change.is_not(None) & runs.c.change.in_(under_way)
+    return or_(runs.c.verdict.is_(None), is_leased, reporting.exists(), is_sample)
 
 
 def mark_pruned(connection: Connection, run_id: int, gone: Gone) -> bool:

@@ -10,6 +10,7 @@ from testyard.model.bisection import PURPOSE as BISECT
 from testyard.model.metric import Metric
 from testyard.model.pipeline import Purpose
 from testyard.model.results import Outcome
+from testyard.model.run import IMPORTED
 from testyard.store.schema import (
     attempts,
     environments,
@@ -22,7 +23,7 @@ from testyard.store.schema import (
 )
 
 _RUNS_READ = 2000
-_OF_A_BRANCH = ("local", "imported", Purpose.BRANCH.value)
+_OF_A_BRANCH = ("local", IMPORTED, Purpose.BRANCH.value)
 # A test that timed out took at least that long, and hiding it would hide the worst steps.
 TIMED = (Outcome.PASSED.value, Outcome.FLAKY.value, Outcome.TIMED_OUT.value)
 
@@ -30,6 +31,7 @@ TIMED = (Outcome.PASSED.value, Outcome.FLAKY.value, Outcome.TIMED_OUT.value)
 class StageRun(Struct, frozen=True, gc=False):
     run: int
     commit: str
+    is_imported: bool
     stage: str
     hardware: str
     gpus: int
@@ -49,16 +51,20 @@ class Surroundings(Struct, frozen=True):
 def stage_runs(connection: Connection, repository: str, **equal: object) -> list[StageRun]:
     """Of the latest runs that tested a commit as it is, and no pull request. Oldest first."""
     latest = (
-        select(runs.c.id, runs.c.commit)
+        select(runs.c.id, runs.c.commit, runs.c.purpose, runs.c.created)
         .filter_by(repository=repository, **equal)
         .where(runs.c.purpose.in_(_OF_A_BRANCH), runs.c.commit.is_not(None), ~runs.c.edited)
-        .order_by(runs.c.id.desc())
+        .order_by(runs.c.created.desc(), runs.c.id.desc())  # an import's id says nothing of its age
         .limit(_RUNS_READ)
         .subquery()
     )
-    columns = (stage_results.c[name] for name in StageRun.__struct_fields__[2:])
-    query = select(*latest.c, *columns).join(stage_results, stage_results.c.run == latest.c.id)
-    return [StageRun(*row) for row in connection.execute(query.order_by(latest.c.id))]
+    columns = (stage_results.c[name] for name in StageRun.__struct_fields__[3:])
+    query = (
+        select(latest.c.id, latest.c.commit, latest.c.purpose == IMPORTED, *columns)
+        .join_from(latest, stage_results, stage_results.c.run == latest.c.id)
+        .order_by(latest.c.created, latest.c.id)
+    )
+    return [StageRun(*row) for row in connection.execute(query)]
 
 
 def branch_tip(

@@ -19,6 +19,7 @@ from testyard.store.database import Database
 from testyard.store.pruning import StoredRun, mark_pruned, stored_runs
 
 _GRACE = 3600  # for a file whose run may be about to record it
+_SKEW = 300  # between our clock and a file server's
 _NAMES = {"artifacts": r"[0-9a-f]{64}|\.[0-9a-f]{32}", "snapshots": r"[0-9a-f]{32}\.tar"}
 
 
@@ -44,21 +45,34 @@ class Pruner:
         self._dry_run = dry_run
         self._began = time.time()
         self._kept, self._going = Holdings(), Holdings()
+        self._last_used: dict[Path, float] = {}  # each going archive, by our runs
         self._kept_runs = self._kept_bytes = 0
         self._done = Pruned(problems=remover.problems)
 
     def prune(self) -> Pruned:
-        with self._database.read() as connection:
-            runs = stored_runs(connection, self._database.home)
+        if not (runs := self._stored()):  # then the files are those of another database
+            return self._done
         for run in sorted(runs, key=lambda run: not run.is_active):
             self._decide(run)
-        self._remove_tags()
-        self._remove(path for path in self._going.archives - self._kept.archives if path.exists())
+        if self._going.images:
+            self._keep_newly_used({run.id for run in runs if not run.is_active})
+            self._remove_tags()
+            self._remove_archives()
         # An active run may have taken up an artifact since its events were read.
         self._remove_unheld("artifacts", self._began - _GRACE * bool(self._done.active))
         self._remove_unheld("snapshots", self._began - _GRACE)
         self._remove(self._going.own)
         return self._done
+
+    def _stored(self) -> list[StoredRun]:
+        with self._database.read() as connection:
+            return stored_runs(connection, self._database.home)
+
+    def _keep_newly_used(self, ended: set[int]) -> None:
+        """Deciding can take minutes, in which a build may have come to an old image again."""
+        for run in self._stored():
+            if run.is_active or run.id not in ended:
+                self._kept.add(holdings_of(self._database, run))
 
     def _decide(self, run: StoredRun) -> None:
         """Active runs come first, and then the others from the latest on."""
@@ -77,6 +91,8 @@ class Pruner:
             self._kept_runs += 1
         elif self._mark(run, Gone.RESULTS if loses_results else Gone.FILES):
             self._going.add(holdings)
+            for path in holdings.archives:
+                self._last_used[path] = max(run.ended, self._last_used.get(path, 0))
             self._done.runs += [run.id] * has_files
             self._done.results += [run.id] * loses_results
         else:
@@ -110,6 +126,13 @@ class Pruner:
             return True
         with self._database.write() as connection:
             return mark_pruned(connection, run.id, gone)
+
+    def _remove_archives(self) -> None:
+        """One that was used later is another state's too, and goes when that state is pruned."""
+        for path in sorted(self._going.archives - self._kept.archives):
+            with contextlib.suppress(FileNotFoundError):
+                if path.lstat().st_mtime < self._last_used[path] + _SKEW:
+                    self._remove([path])
 
     def _remove_unheld(self, folder: str, unused_since: float) -> None:
         held = self._kept.own | self._kept.artifacts | self._going.own

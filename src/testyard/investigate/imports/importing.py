@@ -91,7 +91,8 @@ def _replace(
         if run in earlier and digest not in given:
             raise UsageError(f"run {run} was imported from more files than these", "Give them all.")
     with database.write() as connection:
-        for run in () if dry_run else earlier:
+        # Latest first, since a run's flakes are told by the failures of those before it.
+        for run in () if dry_run else sorted(earlier, reverse=True):
             imports.remove(connection, run)
 
 

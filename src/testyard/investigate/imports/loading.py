@@ -11,7 +11,7 @@ from testyard.engine.verdict import StageReport
 from testyard.investigate.imports.builds import Build, BuiltStage
 from testyard.model.plan import Plan
 from testyard.model.request import Request, Selection
-from testyard.model.results import Outcome, Remark, Report, Severity
+from testyard.model.results import Outcome, Remark, Report, Severity, Verdict
 from testyard.model.run import IMPORTED, Provenance, Run
 from testyard.model.stage_result import StageResult
 from testyard.model.units import count
@@ -68,20 +68,22 @@ def store_build(
 
 
 def _summary(built: BuiltStage) -> StageResult:
-    """Never whole: a report leaves out the start of its job, so its time compares with no run's."""
+    """A report leaves out the start of its job, so its time compares only with other reports'."""
     plan, results = built.plan, built.results
-
+    verdict = StageReport(results, []).verdict
+    ran_once = all(one.attempts < 2 and one.outcome is not Outcome.REUSED for one in results)
     return StageResult(
         stage=plan.name,
         pool=plan.pool.name,
         hardware=plan.hardware,
         gpus=plan.devices * plan.stage.nodes,
         shards=len(built.shard_seconds),
-        verdict=StageReport(results, []).verdict,
+        verdict=verdict,
         tests=len(results),
         failed=sum(one.outcome.is_failure for one in results),
         seconds=sum(built.shard_seconds),
         longest=max(built.shard_seconds),
         budget=plan.stage.budget,
         retried=sum(one.retried for one in results),
+        is_whole=ran_once and verdict is Verdict.PASSED,
     )

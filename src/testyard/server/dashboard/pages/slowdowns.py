@@ -66,7 +66,7 @@ def _around(connection: Connection, found: Slowdown, change: Change) -> list[Poi
     until = points.run_after(connection, whole, change.bad, points.POINTS // 2)
     span, stage = Span(found.repository, found.branch, until), subject.stage
     if subject.kind == "stage":
-        own = points.of_stage(connection, span, stage)
+        own = points.of_stage(connection, span, stage, subject.is_imported)
     elif subject.kind == "fixture":
         own = points.of_fixture(connection, span, stage, subject.name)
     elif not (test := points.stages_of_test(connection, span.repository, subject.name).get(stage)):
