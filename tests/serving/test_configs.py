@@ -89,6 +89,8 @@ def test_an_id_picks_the_file_and_the_mode(project):
         "perf-sanity/a-b.yaml", SPLIT.replace("{conc", "{mode: gen_only_no_context, conc")
     )
     assert sizes(plan("disagg-gen_only-a-b")) == [(both[:1], 2, 8, 6, 12)]
+    elsewhere = project.write("../a-z.yaml", SPLIT)
+    assert len(sizes(plan(elsewhere, "--test-list", "aggr-ctx_only-a-z"))) == 1
     assert "no serving config for disagg-e2e-a-c" in plan("disagg-e2e-a-c").stderr
 
 

@@ -99,6 +99,8 @@ def test_stated_limits_hold_in_another_ci_too(bench, name, status):
     merged = project("merge", "plan.json", "out")
     assert merged.status == status
     assert "p99_ttft is 7.50 ms, 7.1% above its baseline of 7.00, where 2% is" in merged.stdout
+    with sqlite3.connect(project.root / ".testyard/testyard.db") as database:
+        assert database.execute("SELECT * FROM precedents").fetchall() == []
 
 
 def test_a_regression_stops_the_stages_after_it(bench):

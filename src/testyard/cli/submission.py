@@ -34,6 +34,7 @@ _CASE_SHARE = 0.9  # of the job's time, so that a hung case is told from a lost 
 def chosen_cases(bench: Workbench, flags: Flags) -> list[tuple[Case, Entry]]:
     """Each with the line that names it, which may carry a TIMEOUT."""
     words = [*flags["words"], *filter(None, [flags["config_file"]])]
+    bench.catalog.serving.preferred = [_in_project(bench, w) for w in words if os.path.isfile(w)]
     if listed := flags["test_list"]:
         is_file = os.path.isfile(listed)
         lines = parse_lines(read_text(Path(listed), listed), listed) if is_file else [_line(listed)]
@@ -45,6 +46,10 @@ def chosen_cases(bench: Workbench, flags: Flags) -> list[tuple[Case, Entry]]:
     if not found:
         raise UsageError(f"{listed} lists no test")
     return list({case.id: (case, line) for case, line in found}.values())
+
+
+def _in_project(bench: Workbench, file: str) -> str:
+    return os.path.relpath(Path(file).resolve(), bench.project.root)
 
 
 def _line(text: str) -> Entry | UsageError:
@@ -71,7 +76,7 @@ def _by_word(bench: Workbench, word: str, flags: Flags) -> list[tuple[Case, Entr
         if name_in(word.partition(" ")[0]):
             return _by_id(bench, _line(word))
         raise UsageError(f"there is no file {file!r}", "Give a serving config, or a test id.")
-    name = os.path.relpath(Path.cwd().resolve() / file, bench.project.root)
+    name = _in_project(bench, file)
     shelf = bench.catalog.serving
     is_aggregated = shelf.cases(name)[0].mode == "aggregated"
     if flags["mode"] not in (None, "e2e") and is_aggregated:
@@ -92,6 +97,7 @@ def request_for(bench: Workbench, flags: Flags, words: list[str], as_one_job: bo
     model = _stage_that_lists(bench, cases[0]) or catalog.bare_stage()
     pool = _pool(bench, flags, model, cases[0], as_one_job)
     stage = _stage(bench, flags, model, pool, cases, as_one_job)
+    stage = _timed(stage, model, flags["time"], [line for _, line in chosen])
     wheels = _wheels(bench, flags, stage)
     if wheels and stage.image:
         pool = structs.replace(
@@ -185,7 +191,6 @@ def _stage(
         require_engine(flags["engine"], bench.catalog.serving.engines, None)
     if not re.fullmatch(r"[\w.+=@-]{1,150}", flags["job_name"], re.ASCII):
         raise UsageError("--job-name takes at most 150 letters, digits and . _ - + = @")
-    time = slurm_time(flags["time"]) if flags["time"] else model.budget or _DEFAULT_TIME
     script, waivers = flags["install_sh"], flags["waives_file"]
     setup = [model.setup, script and f"source {shlex.quote(os.path.abspath(script))}"]
     return structs.replace(
@@ -204,9 +209,18 @@ def _stage(
         setup="\n".join(filter(None, setup)) or None,
         install=None if install == "none" else install,
         waivers=os.path.abspath(waivers) if waivers else model.waivers,
-        budget=time,
-        timeout=Seconds(time * _CASE_SHARE),
     )
+
+
+def _timed(stage: Stage, model: Stage, given: str | None, lines: list[Entry]) -> Stage:
+    """Without --time, the job's limit leaves room for each case's own."""
+    time = slurm_time(given) if given else _DEFAULT_TIME
+    is_listed = model.benchmarks or model.list or model.tests
+    timeout = model.timeout if is_listed and not given else Seconds(time * _CASE_SHARE)
+    timeouts = [line.timeout or timeout for line in lines]
+    needed = max(timeouts) / _CASE_SHARE
+    budget = time if given else model.budget or max(time, Seconds(round(needed)))
+    return structs.replace(stage, budget=budget, timeout=timeout)
 
 
 def slurm_time(text: str) -> Seconds:

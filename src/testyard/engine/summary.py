@@ -35,7 +35,7 @@ def summarize(
         stage=stage.name,
         pool=stage.pool.name,
         hardware=stage.hardware,
-        gpus=stage.devices * stage.stage.nodes,
+        gpus=_gpus(stage, by_shard),
         shards=len(stage.shards),
         verdict=verdict,
         tests=len(report.results),
@@ -50,6 +50,14 @@ def summarize(
         is_whole=bool(began and ran_once and stage.whole and not is_narrowed)
         and verdict is Verdict.PASSED,
     )
+
+
+def _gpus(stage: StagePlan, seconds: dict[str, float]) -> int:
+    """Shards of benchmarks differ in size, so this is their mean over the time that they ran."""
+    if not (stage.benchmarks and (total := sum(seconds.values()))):
+        return stage.devices * stage.stage.nodes
+    sized = ((stage.sized_for(shard), seconds.get(shard.name, 0)) for shard in stage.shards)
+    return round(sum(one.devices * one.stage.nodes * wall for one, wall in sized) / total)
 
 
 def fixture_results(stage: StagePlan, ledgers: Ledgers) -> list[FixtureResult]:

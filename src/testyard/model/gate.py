@@ -49,6 +49,7 @@ class Gate(Struct, frozen=True, kw_only=True):
 
     limits: tuple[Limit, ...]
     merged: bool = False
+    feeds_baselines: bool = True
     leniency: str = ""  # why a regression only warns
 
 

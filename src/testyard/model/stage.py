@@ -182,4 +182,5 @@ def hardware_of(stage: Stage, pool: Pool) -> str:
         return found
     if not stage.gpus:
         return "cpu" if pool.name == "local" else f"cpu {pool.name}"
-    return f"{'simulated ' * pool.simulated}{stage.gpus}x {pool.gpu or found or pool.name}"
+    number = "" if stage.benchmarks else f"{stage.gpus}x "  # a new case must not end the history
+    return f"{'simulated ' * pool.simulated}{number}{pool.gpu or found or pool.name}"

@@ -33,7 +33,7 @@ def save_precedents(connection: Connection, run: Run, report: Report) -> None:
     rows = []
     for result in (one for one in report.tests if one.outcome in (Outcome.PASSED, Outcome.FLAKY)):
         gate = gates[result.stage].get(result.id)
-        comparisons = compare(gate, result.metrics) if gate else []
+        comparisons = compare(gate, result.metrics) if gate and gate.feeds_baselines else []
         if gate and (gate.merged or all(one.state != "warned" for one in comparisons)):
             rows += [
                 {

@@ -107,7 +107,7 @@ class Keeper:
         if task.part:
             from .serving.player import Player  # which imports an HTTP client
 
-            player = self._player = Player(task, self._events)
+            player = self._player = Player(task, self._events)  # kept, as it holds the ports
             (command, env), cwd = player.prepare(python, env), task.tree
             self._log.feed(
                 marker(task.token, task.step.name) + f"$ {shlex.join(command)}\n".encode()

@@ -49,6 +49,7 @@ class Shelf:
         self._root, self._file, self._expand = root, file, expand
         self._config = config
         self._cases: dict[str, list[Case]] = {}
+        self.preferred: list[str] = []  # files that an id means, wherever they are
         self.documents: dict[str, Document] = {}
         if {"perf", "engine"} & config.values.keys():
             _ = self.perf  # a fault there is one of the whole config
@@ -136,6 +137,8 @@ class Shelf:
         return False
 
     def _file_of(self, stem: str, source: Source | None) -> str | None:
+        if named := next((name for name in self.preferred if Path(name).stem == stem), None):
+            return named
         found = [name for name in self._by_stem.get(stem, ()) if self._is_config(name)]
         # TensorRT-LLM keeps configs of the same names for another harness.
         found = [name for name in found if "perf-sanity" in name.split("/")] or found

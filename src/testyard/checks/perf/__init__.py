@@ -14,6 +14,8 @@ from testyard.model.finding import Finding
 
 def check_perf(subject: Subject, catalog: Catalog) -> Iterator[Finding]:
     shelf = catalog.serving
+    if not (shelf.all_files() or shelf.perf.limit or any(s.benchmarks for s in catalog.stages)):
+        return
     uses = Uses(Listings(catalog, subject.today))
     yield from map(unreadable, uses.faults)
     for file in dict.fromkeys([*shelf.all_files(), *uses.files]):

@@ -82,7 +82,10 @@ class Gatekeeper:
         elif _ONLY_WARNS in self._stage:
             leniency = f"the stage is {_ONLY_WARNS}"
         limits = tuple(limit for limit, _ in found)
-        return Gate(limits=limits, merged=self._baselines.merged, leniency=leniency)
+        feeds = _ONLY_WARNS not in self._stage
+        return Gate(
+            limits=limits, merged=self._baselines.merged, feeds_baselines=feeds, leniency=leniency
+        )
 
     def _limit(
         self, case: Case, client: Client, metric: str, rules: list[Rule]
@@ -110,6 +113,7 @@ class Gatekeeper:
             baseline=baseline,
             origin=origin if baseline else "",
         )
-        if merged and limit.is_missed_by(merged[-1].value):
+        latest = [one.value for one in merged if one.run == merged[-1].run]  # one for each stage
+        if latest and all(map(limit.is_missed_by, latest)):
             return limit, f"the base has regressed too, in run {merged[-1].run}"
         return limit, ""

@@ -191,4 +191,4 @@ class Conductor:
 
 def _how_it_ended(one: Running, rank: int) -> str:
     refusal = next((p.message for p in one.problems if p.blame == "misuse"), None)
-    return f"did not start: {refusal}" if refusal else describe_status(one.exits[rank].status)
+    return f"failed: {refusal}" if refusal else describe_status(one.exits[rank].status)

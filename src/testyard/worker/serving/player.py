@@ -91,7 +91,7 @@ class Player:
         task, fixed = self._task, self._role.port
         if task.rank == 0:
             if fixed and not is_free(fixed):  # whatever holds it would be measured instead
-                raise OSError(0, f"its port {fixed} is in use", self._role.name)
+                raise OSError(0, f"its port {fixed} is in use", "the server")
             names = ("port", "side_port", "master_port")
             ports = {name: self._reservations.enter_context(reserved_port()) for name in names}
             host = "127.0.0.1" if self._part.is_alone else socket.gethostname()
