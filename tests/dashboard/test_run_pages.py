@@ -2,12 +2,12 @@
 
 import html
 import re
-import shutil
 
 from prometheus_client.parser import text_string_to_metric_families
 from services.dashboard import links
 
 from testyard.server.dashboard import logs
+from testyard.worker import events
 
 CONFIG = """
 [tests]
@@ -95,11 +95,26 @@ def test_a_red_run_and_all_that_leads_from_it(project, serve, tmp_path):
         for path in ("log", "log/raw", "artifact"):
             assert site.get(f"/runs/1/{path}", shard="unit-1", file=str(name)).status_code == 404
 
-    shutil.rmtree(folder)
+    assert project("prune", "--keep", 1).status == 0
     assert "Its logs are gone" in site.text("/runs/1")
     assert "Gone: testyard prune" in site.text("/runs/1/files")
+    folder.parent.mkdir(exist_ok=True)
     folder.symlink_to(tmp_path)
     assert site.get("/runs/1/log", shard="unit-1", file="outside.log").status_code == 404
+
+
+def test_an_imported_run_has_results_and_no_logs(project, serve):
+    project.tests("def test_red(): pass")
+    project.commit()
+    case = (
+        '<testcase classname="test_a" name="test_red" time="2"><failure message="no"/></testcase>'
+    )
+    project.write("report.xml", f'<testsuite name="pytest">{case}</testsuite>')
+    assert project("import", "junit", "report.xml").status == 0
+    site = serve()
+    assert "1 failure no failed test_a.py::test_red" in site.text("/runs/1")
+    assert "this run was imported" in site.text("/runs/1/files")
+    assert len(site.crawl()) > 15
 
 
 def test_a_run_under_way_then_abandoned_and_its_log_in_pages(project, serve, monkeypatch):
@@ -127,11 +142,17 @@ def test_a_run_under_way_then_abandoned_and_its_log_in_pages(project, serve, mon
     project.held("held")
     site = serve()
     assert re.search("running H100-one .* waiting later for H100-one", site.text("/runs/1"))
-    assert "Running 1 2 GPUs held" in site.text("/pools")
+    assert re.search("simulated 1 2 0 0 .* On H100 .* running H100-one-1", site.text("/pools"))
     now = figures(site)
     assert now["testyard_gpus_held", "H100"] == 2
     assert now["testyard_shards", "local", "waiting"] == 1
     assert site.get("/api/runs/1").json()["finished"] is False
+
+    (stream,) = project.root.glob(".testyard/runs/1-*/*/events.jsonl")
+    for ending, shown in (("failed", "1 failed"), ("passed", "1 flaky"), ("failed", "1 failed")):
+        with stream.open("ab") as file:
+            file.write(events.encode(events.Finished("H100-one", ending)))
+        assert f"All 2 {shown} 1 pending" in site.text("/runs/1/tests")
 
     (log,) = project.root.glob(".testyard/runs/1-*/*/output.log")
     text = "".join(f"line {number} é\n" for number in range(2000)) + "é" * 9000 + "\n\nend\n"
