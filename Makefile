@@ -22,6 +22,7 @@ lint: $(READY)
 format: $(READY)
 	"$(BIN)/ruff" format -q
 	"$(BIN)/ruff" check --fix -q
+	"$(BIN)/python" -m testyard.catalog.json_schema > src/testyard/testyard.schema.json
 
 bench: $(BENCH)/ready
 	$(BENCH)/bin/python benchmarks/overhead.py

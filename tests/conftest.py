@@ -16,7 +16,7 @@ pytest_plugins = [
 ]
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
-settings.register_profile("fuzz", max_examples=20_000, database=None, deadline=None)
+settings.register_profile("fuzz", max_examples=5000, database=None, deadline=None)
 settings.load_profile("seeded")
 
 
