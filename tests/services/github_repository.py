@@ -224,7 +224,7 @@ class GitHubRepository(Hosted):
         ref = f"refs/heads/{pull['base']['ref']}"
         before = self.resolve(ref)
         git(self.bare, "update-ref", ref, sha)
-        pull["merged_at"] = stamp(self.site.now())
+        pull["merged_at"], pull["merge_commit_sha"] = stamp(self.site.now()), sha
         self.close_pull(number, user=user)
         self._announce("push", user, ref=ref, before=before, after=sha)
 

@@ -6,7 +6,9 @@ from typing import Any
 import msgspec
 
 from testyard.model.plan import Plan, Share, StagePlan
-from testyard.model.results import Remark, Report, Result
+from testyard.model.results import Remark, Report, Result, Verdict
+from testyard.model.run import Provenance
+from testyard.report.benchmarks import comparison_fields
 from testyard.worker.ids import scopes_of
 
 FORMAT = 1
@@ -31,7 +33,14 @@ def report_fields(plan: Plan, report: Report) -> dict[str, Any]:
         "counts": Counter(result.outcome.value for result in report.tests),
         "remarks": [_remark(remark) for remark in report.remarks],
         "tests": [_result(result) for result in report.tests],
+        "comparisons": comparison_fields(plan, report),
     }
+
+
+def listed_run(
+    run: int, verdict: Verdict | None, created: float, provenance: Provenance
+) -> dict[str, Any]:
+    return {"run": run, "verdict": verdict, "created": created, "provenance": provenance}
 
 
 def plan_fields(plan: Plan) -> dict[str, Any]:
@@ -49,13 +58,14 @@ def matrix_rows(plan: Plan) -> list[dict[str, Any]]:
             "shard": shard.name,
             "stage": stage.name,
             "pool": stage.pool.name,
-            "gpus": stage.stage.gpus or 0,
-            "nodes": stage.stage.nodes,
+            "gpus": sized.gpus or 0,
+            "nodes": sized.nodes,
             "seconds": shard.seconds,
             "needs": stage.needs,
         }
         for stage in plan.stages
         for shard in stage.shards
+        for sized in [stage.sized_for(shard).stage]
     ]
 
 

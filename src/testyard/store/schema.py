@@ -37,7 +37,7 @@ runs = Table(
     Column("root", Text, nullable=False),
     Column("python", Text, nullable=False),
     Column("seed", Integer, nullable=False),
-    Column("created", Double, nullable=False),
+    Column("created", Double, nullable=False, index=True),
     Column("owner", Text),
     Column("lease_until", Double),
     Column("cancel_requested", Boolean, nullable=False),
@@ -227,6 +227,20 @@ history = Table(
     Column("field", Text, primary_key=True),
     Column("name", Text, primary_key=True),
     Column("value", Text, nullable=False),
+)
+
+# The gated metrics of benchmarks. They outlive their runs, and lapse by themselves.
+precedents = Table(
+    "precedents",
+    metadata,
+    Column("repository", Text, nullable=False),
+    Column("branch", Text, nullable=False),
+    Column("settings", Text, nullable=False, index=True),
+    Column("metric", Text, nullable=False),
+    Column("run", Integer, nullable=False),
+    Column("at", Double, nullable=False),
+    Column("value", Double, nullable=False),
+    Column("merged", Boolean, nullable=False),
 )
 
 # The rest is the server's.
