@@ -17,7 +17,7 @@ from testyard.images.dockerfile import parse_dockerfile
 from testyard.images.text import Text
 from testyard.worker import events
 
-MOST = 15  # a square would give 100; the rest is for caches and noise
+MOST = 20  # a square would give 100; small inputs fit the caches, and so flatter the base
 ROUNDS = 3
 
 

@@ -49,6 +49,9 @@ def cases():
     yield "10,000 templates in a chain", config(chain + stage), "100 deep"
     stages = "".join(f'[[stage]]\nname = "s{n}"\nshards = 10000\n' for n in range(10_000))
     yield "100 million shards", config(stages), "100,000 shards"
+    serving = ("perf", "plan", "c.yaml")
+    yield "a serving config's aliases", (serving, {"c.yaml": bomb}), "those of aliases"
+    yield "a serving config of 60 MiB", (serving, {"c.yaml": "a: " + "x" * (60 << 20)}), "1 MiB"
     deep = (PLAN, {".test_durations": "[" * 1_000_000})
     yield "durations a million deep", deep, "too deep"
     entities = doubling('<!DOCTYPE a [<!ENTITY e0 "x">', '<!ENTITY e{0} "&e{1};&e{1};">')

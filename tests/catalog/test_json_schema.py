@@ -9,8 +9,10 @@ from jsonschema import Draft7Validator
 from testyard.catalog.catalog import Catalog
 from testyard.catalog.json_schema import schema_text
 from testyard.model.errors import UsageError
+from testyard.server import config
 
 SCHEMA = json.loads(schema_text())
+OF_THE_SERVER = {*config._SCALARS, *config._TABLES} - {"pool"}
 
 
 def complaints(text):
@@ -28,7 +30,7 @@ def test_it_accepts_the_examples_and_the_manuals_configs(project):
     texts = [file.read_text() for file in files]
     for page in (REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")):
         blocks = re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL)
-        texts += [one for one in blocks if not re.search(r"(?m)^\[(jobs|\[repository|dashboard)", one)]
+        texts += [one for one in blocks if not tomllib.loads(one).keys() & OF_THE_SERVER]
     assert len(texts) > 10
     assert {text: complaints(text) for text in texts if complaints(text)} == {}
 

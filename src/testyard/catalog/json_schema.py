@@ -8,7 +8,9 @@ import msgspec
 from msgspec import Struct, structs
 
 from testyard.catalog import pools, requirements, stages, triggers
+from testyard.catalog.serving.settings import Perf, Rule
 from testyard.catalog.toml import key_types
+from testyard.model.serving import Engine
 from testyard.model.stack import Coupling, CudaRelease, KnownImage, Place, TorchRelease
 from testyard.model.stage import Checkout, Pool, Stage, Strings
 from testyard.model.units import Bytes, Seconds
@@ -34,6 +36,8 @@ def schema_text() -> str:
         "cuda": _array(_of_struct(CudaRelease)),
     }
     workers = _array(_table(requirements.WORKER_KEYS))
+    share = {"type": "string", "pattern": r"^[0-9]{1,3}(\.[0-9]+)? ?%$"}
+    limits = _array(_of_struct(Rule, before_merge=share, after_merge=share))
     tables = {
         "tests": _table(stages.TESTS_KEYS, Stage),
         "pool": _named(_table(pools.KEYS, Pool)),
@@ -44,6 +48,8 @@ def schema_text() -> str:
         "fit": _table(requirements.FIT_KEYS),
         "stack": _table(stack),
         "trigger": _array(_of_struct(triggers.Trigger)),
+        "perf": _of_struct(Perf, limit=limits),
+        "engine": _named(_of_struct(Engine, extends=str)),
     }
     # Draft 7, which editors know best.
     head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "testyard.toml"}

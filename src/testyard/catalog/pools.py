@@ -9,8 +9,8 @@ from testyard.model.errors import Source, UsageError, suggest
 from testyard.model.stage import Fact, Pool, Stage
 from testyard.model.units import MIB
 
-_KEYS = {name: kind for name, kind in key_types(Pool).items() if name not in ("name", "found")}
-_KEYS["compute_capability"] = str | float
+KEYS = {name: kind for name, kind in key_types(Pool).items() if name not in ("name", "found")}
+KEYS["compute_capability"] = str | float
 _FEATURES = {"supports_int8": 6.1, "supports_tf32": 8.0, "supports_fp8": 8.9}
 
 
@@ -21,7 +21,7 @@ def read_pools(config: Document, site: Document | None) -> dict[str, Pool]:
         site.top.allow_only(["pool"], "a site file")
     for document in filter(None, (config, site)):
         for name, table in document.top.named_tables("pool").items():
-            own = table.settings(_KEYS, f"[pool.{name}]")
+            own = table.settings(KEYS, f"[pool.{name}]")
             settings[name] = merge_settings([settings.get(name, {}), own])
     return {name: _pool(name, keys) for name, keys in settings.items()}
 
@@ -29,7 +29,7 @@ def read_pools(config: Document, site: Document | None) -> dict[str, Pool]:
 def read_server_pools(config: Document) -> Iterator[tuple[Pool, bool, Source]]:
     """Each with whether it is marked `trusted`."""
     for name, table in config.top.named_tables("pool").items():
-        settings = table.settings(_KEYS | {"trusted": bool}, f"[pool.{name}]")
+        settings = table.settings(KEYS | {"trusted": bool}, f"[pool.{name}]")
         trusted = settings.pop("trusted", None)
         yield _pool(name, settings), bool(trusted and trusted.value), table.source
 

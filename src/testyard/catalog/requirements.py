@@ -28,9 +28,9 @@ _MODEL_KEYS: dict[str, Any] = {
 }
 # At the top of a requirement, these hold for each worker that does not set them.
 _SHARED_KEYS = _MODEL_KEYS | {"tp": Positive, "pp": Positive, "attn_backend": str}
-_WORKER_KEYS = _SHARED_KEYS | {"memory": Bytes, "count": Positive}
-_FIT_KEYS = {"models": Strings, "attn_backends": dict[str, _Capabilities]}
-_KEYS = _SHARED_KEYS | {
+WORKER_KEYS = _SHARED_KEYS | {"memory": Bytes, "count": Positive}
+FIT_KEYS = {"models": Strings, "attn_backends": dict[str, _Capabilities]}
+KEYS = _SHARED_KEYS | {
     "tests": str | Strings,
     "workers": tuple[dict[str, Any], ...],
     "memory": Bytes,
@@ -56,7 +56,7 @@ class Requirement(Struct, frozen=True, eq=False, kw_only=True):
 
 class Requirements:
     def __init__(self, config: Document, root: Path, is_confined: bool = False) -> None:
-        fit = config.top.table("fit").settings(_FIT_KEYS, "[fit]")
+        fit = config.top.table("fit").settings(FIT_KEYS, "[fit]")
         folders = fit["models"].value if "models" in fit else ()
         self.folders = [root, *(root / os.path.expanduser(folder) for folder in folders)]
         self.backends = _backends(fit)
@@ -115,7 +115,7 @@ def make_worker(keys: dict[str, Any], shelf: Shelf) -> Worker:
 
 
 def _requirement(table: Table, backends: dict[str, Capabilities]) -> Requirement:
-    settings = table.settings(_KEYS, "[[requirement]]")
+    settings = table.settings(KEYS, "[[requirement]]")
     values = _values(settings)
     tests = values.get("tests", ())
     tests = (tests,) if isinstance(tests, str) else tests
@@ -124,7 +124,7 @@ def _requirement(table: Table, backends: dict[str, Capabilities]) -> Requirement
         raise UsageError("a requirement must name its tests", fix, table.source)
     shared = {key: values[key] for key in _SHARED_KEYS if key in values}
     workers = [
-        _worker(one.settings(_WORKER_KEYS, "a worker"), shared, one.source)
+        _worker(one.settings(WORKER_KEYS, "a worker"), shared, one.source)
         for one in table.array("workers")
     ]
     if workers or "serving_config" in values:
@@ -132,7 +132,7 @@ def _requirement(table: Table, backends: dict[str, Capabilities]) -> Requirement
             fix = 'Move it into a worker: workers = [{ memory = "38GiB" }].'
             raise UsageError("memory here is for a lone worker", fix, settings["memory"].source)
     elif shared or "memory" in values:
-        own = {key: settings[key] for key in _WORKER_KEYS if key in settings}
+        own = {key: settings[key] for key in WORKER_KEYS if key in settings}
         workers = [_worker(own, {}, table.source)]
     elif not values.keys() & {"gpus", "compute_capability", "fills_gpu"}:
         fix = "Add workers, model, memory, serving_config, gpus or compute_capability."

@@ -28,12 +28,10 @@ _WHERE_POOLS_ARE = "here or in the site file; for the bot, in the server's confi
 # Of the defaults in `[tests]`, a build takes none of these.
 _TESTS_ONLY = ("install", "gpus", "nodes", "launcher", "ranks", "bind", "launcher_args")
 _OWN_KEYS = ("name", "shard_names", "needs", "after", *_WHAT_TO_RUN)
-_STAGE_KEYS: dict[str, Any] = key_types(Stage) | {"pool": str | Strings, "extends": str | Strings}
-_TEMPLATE_KEYS = {
-    key: _STAGE_KEYS[key] for key in _STAGE_KEYS if key not in ("name", "shard_names")
-}
-_TESTS_KEYS = {key: _STAGE_KEYS[key] for key in key_types(Stage) if key not in _OWN_KEYS}
-_TESTS_KEYS["lists"] = Strings
+STAGE_KEYS: dict[str, Any] = key_types(Stage) | {"pool": str | Strings, "extends": str | Strings}
+TEMPLATE_KEYS = {key: STAGE_KEYS[key] for key in STAGE_KEYS if key not in ("name", "shard_names")}
+TESTS_KEYS = {key: STAGE_KEYS[key] for key in key_types(Stage) if key not in _OWN_KEYS}
+TESTS_KEYS["lists"] = Strings
 
 
 class Definition(Struct, frozen=True):
@@ -48,7 +46,7 @@ class Definition(Struct, frozen=True):
 
 
 def read_defaults(config: Document) -> Settings:
-    settings = config.top.table("tests").settings(_TESTS_KEYS, "[tests]")
+    settings = config.top.table("tests").settings(TESTS_KEYS, "[tests]")
     _check_globs(settings.get("lists"))
     return settings
 
@@ -56,7 +54,7 @@ def read_defaults(config: Document) -> Settings:
 def read_stages(config: Document, defaults: Settings, pools: dict[str, Pool]) -> list[Definition]:
     defaults = {key: setting for key, setting in defaults.items() if key != "lists"}
     templates = {
-        name: table.settings(_TEMPLATE_KEYS, f"[template.{name}]")
+        name: table.settings(TEMPLATE_KEYS, f"[template.{name}]")
         for name, table in config.top.named_tables("template").items()
     }
     resolved: dict[str, Settings] = {}
@@ -64,7 +62,7 @@ def read_stages(config: Document, defaults: Settings, pools: dict[str, Pool]) ->
     definitions: list[Definition] = []
     shards = 0
     for table in tables:
-        own = table.settings(_STAGE_KEYS, "[[stage]]")
+        own = table.settings(STAGE_KEYS, "[[stage]]")
         own = merge_settings([*_inherited(own, templates, resolved, ()), own])
         is_build = "dockerfile" in own or ("kind" in own and own["kind"].value == "build")
         fitting = {key: defaults[key] for key in defaults if not (is_build and key in _TESTS_ONLY)}
