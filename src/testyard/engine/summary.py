@@ -52,6 +52,14 @@ def summarize(
     )
 
 
+def _gpus(stage: StagePlan, seconds: dict[str, float]) -> int:
+    """Shards of benchmarks differ in size, so this is their mean over the time that they ran."""
+    if not (stage.benchmarks and (total := sum(seconds.values()))):
+        return stage.devices * stage.stage.nodes
+    sized = ((stage.sized_for(shard), seconds.get(shard.name, 0)) for shard in stage.shards)
+    return round(sum(one.devices * one.stage.nodes * wall for one, wall in sized) / total)
+
+
 def fixture_results(stage: StagePlan, ledgers: Ledgers) -> list[FixtureResult]:
     seconds: dict[str, float] = defaultdict(float)
     events = [event for shard in stage.shards for event in ledgers[shard.name].fixtures]
