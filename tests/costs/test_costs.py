@@ -152,6 +152,12 @@ def first_schema(folder):
     return folder / "old.db"
 
 
+def test_a_stages_mean_is_of_imports_only_until_it_has_run_here(project, past):
+    for purpose, seconds in (("imported", 90), ("local", 150)):
+        past.run(("t", 90), seconds=seconds, longest=seconds, is_whole=True, purpose=purpose)
+        assert project("costs", "--json").json["stages"][0]["mean_seconds"] == seconds
+
+
 def test_the_ranking_is_by_gpu_hours_with_shares_of_the_total_and_the_budget(
     project, either_database, past
 ):

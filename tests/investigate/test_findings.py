@@ -136,8 +136,6 @@ def test_an_imported_stage_has_steps_but_none_where_own_runs_follow(history, pro
     (finding,) = history.findings()
     assert (history.range_of(finding), subjects(finding)) == ((2, 3), [("stage", "")])
     assert "stage tests, as imported [simulated 4x H100]: 50" in project("slowdowns").stdout
-    (stage,) = project("costs", "--json").json["stages"]
-    assert stage["mean_seconds"] == 150
 
 
 def test_a_finding_from_imports_recovers_in_own_runs(history):
