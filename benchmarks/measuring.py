@@ -77,6 +77,7 @@ def medians(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[
     for number in range(rounds):
         for name in list(contenders)[:: -1 if number % 2 else 1]:
             times[name].append(contenders[name]())
+            print(f"  round {number + 1}: {name}: {times[name][-1]:.2f} s", file=sys.stderr)
     return {name: show_median(name, found) for name, found in times.items()}
 
 

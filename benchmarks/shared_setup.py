@@ -31,7 +31,7 @@ SLOTS = (4, 8)
 MODELS = {"large": 24, "medium": 14, "small": 8, "tiny": 4}  # seconds to load
 ERROR = 0.3
 LATE = 0.5  # of the time that the run would take with all its slots
-STAGGER = 3
+STAGGER = 6
 CONFTEST = f"""\
 import json, pathlib, time, pytest
 

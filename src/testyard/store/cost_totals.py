@@ -68,7 +68,7 @@ class _Tally:
         self.budget: float | None = None
         self.sums: Sequence[float] = Sums()
         self.fixtures: dict[str, Sequence[float]] = {}  # setups and seconds
-        self.tests: dict[int, Sequence[float]] = {}
+        self.tests: dict[int, bytes] = {}  # each as `_TEST`, in a quarter of a tuple's memory
 
     @classmethod
     def of_row(cls, row: Row[Any]) -> "_Tally":
@@ -76,7 +76,11 @@ class _Tally:
         tally.budget = row.budget
         tally.sums = msgspec.msgpack.decode(row.sums)
         tally.fixtures = msgspec.msgpack.decode(row.fixtures)
-        tally.tests = {record[0]: record[1:] for record in _TEST.iter_unpack(row.tests)}
+        packed, size = row.tests, _TEST.size
+        tally.tests = {
+            record[0]: packed[at * size : (at + 1) * size]
+            for at, record in enumerate(_TEST.iter_unpack(packed))
+        }
         return tally
 
     def as_row(self) -> dict[str, object]:
@@ -84,14 +88,24 @@ class _Tally:
             "budget": self.budget,
             "sums": msgspec.msgpack.encode(self.sums),
             "fixtures": msgspec.msgpack.encode(self.fixtures),
-            "tests": b"".join(_TEST.pack(test, *sums) for test, sums in self.tests.items()),
+            "tests": b"".join(self.tests.values()),
         }
 
     def add(self, other: "_Tally", sign: int = 1) -> None:
         self.budget = other.budget
         self.sums = _plus(self.sums, other.sums, sign)
         _merge(self.fixtures, other.fixtures, sign)
-        _merge(self.tests, other.tests, sign)
+        for test, packed in other.tests.items():
+            if test not in self.tests:
+                if sign > 0:
+                    self.tests[test] = packed
+                continue
+            a, b = _TEST.unpack(self.tests[test]), _TEST.unpack(packed)
+            if (runs := a[1] + sign * b[1]) > 0:
+                rest = a[2] + sign * b[2], a[3] + sign * b[3], a[4] + sign * b[4]
+                self.tests[test] = _TEST.pack(test, runs, *rest)
+            else:
+                del self.tests[test]
 
 
 @contextlib.contextmanager
@@ -149,10 +163,11 @@ def _tallies(connection: Connection, run: Row[Any]) -> dict[Place, _Tally]:
     columns = (results.c[name] for name in ("test", "outcome", "seconds", "attempts", "details"))
     query = select(tests.c.stage, *columns).join_from(results, tests)
     query = query.where(results.c.run == run.id, results.c.attempts > 0)
-    for stage, test, outcome, seconds, attempts, details in connection.execute(query).all():
+    parts = connection.execute(query).partitions(1000)
+    for stage, test, outcome, seconds, attempts, details in itertools.chain.from_iterable(parts):
         retried = _decode(details).retried if attempts > 1 else 0
         has_flaked = outcome == "flaky" or (outcome == "passed" and test in suspects)
-        tallies[stage].tests[test] = (1, has_flaked, seconds + retried, retried)
+        tallies[stage].tests[test] = _TEST.pack(test, 1, has_flaked, seconds + retried, retried)
     return {
         Place(one.stage, one.hardware, one.pool, run.purpose, one.gpus): tallies[one.stage]
         for one in stages

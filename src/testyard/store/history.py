@@ -1,6 +1,6 @@
 """Estimates and collections, for each repository and kind of hardware."""
 
-from collections import defaultdict
+from typing import Any, get_args
 
 import msgspec
 from sqlalchemy import Connection, select
@@ -10,26 +10,33 @@ from testyard.store.bulk import insert_rows
 from testyard.store.schema import history
 
 _LONGEST_NAME = 2000  # PostgreSQL cannot index much more
+_DECODERS = {
+    field.name: msgspec.json.Decoder(get_args(field.type)[1]).decode
+    for field in msgspec.structs.fields(History)
+}
 
 
 def load_history(connection: Connection, repository: str, hardware: str) -> History:
     query = select(history.c.field, history.c.name, history.c.value).where(
-        history.c.repository == repository, history.c.hardware == hardware
+        history.c.repository == repository,
+        history.c.hardware == hardware,
+        history.c.field.in_(_DECODERS),
     )
-    fields: dict[str, dict[str, msgspec.Raw]] = defaultdict(dict)
-    for field, name, value in connection.execute(query):
-        fields[field][name] = msgspec.Raw(value)
-    return msgspec.json.decode(msgspec.json.encode(fields), type=History)
+    fields: dict[str, dict[str, Any]] = {field: {} for field in _DECODERS}
+    for rows in connection.execute(query).partitions(1000):
+        for field, name, value in rows:
+            fields[field][name] = _DECODERS[field](value)
+    return History(**fields)
 
 
 def save_history(connection: Connection, repository: str, hardware: str, changes: History) -> None:
     """Replaces the items that `changes` holds, and leaves the others."""
     encode = msgspec.json.Encoder().encode
-    rows = [
+    rows = (
         (repository, hardware, field, name, encode(value).decode())
         for field, items in msgspec.structs.asdict(changes).items()
         for name, value in items.items()
         if len(name.encode()) <= _LONGEST_NAME
-    ]
+    )
     columns = ("repository", "hardware", "field", "name", "value")
     insert_rows(connection, history, columns, rows, replace="value")

@@ -31,7 +31,7 @@ _NO_DETAILS = _Details()
 
 def save_report(connection: Connection, home: Path, run: Run, report: Report) -> None:
     ids = _test_ids(connection, run.provenance.repository, report.tests)
-    rows = [
+    rows = (
         (
             run.id,
             ids[result.stage, result.id],
@@ -43,7 +43,7 @@ def save_report(connection: Connection, home: Path, run: Run, report: Report) ->
             _pack(result, home),
         )
         for position, result in enumerate(report.tests)
-    ]
+    )
     measured = [
         {"run": run.id, "test": ids[result.stage, result.id], **msgspec.structs.asdict(metric)}
         for result in report.tests
@@ -94,13 +94,18 @@ def result_of(row: Any, home: Path, measured: tuple[Metric, ...] = ()) -> Result
 def _test_ids(
     connection: Connection, repository: str, wanted: tuple[Result, ...]
 ) -> dict[tuple[str, str], int]:
-    stages = {result.stage for result in wanted}
+    stages = {result.stage: result.stage for result in wanted}  # one string for all its rows
     query = select(tests.c.stage, tests.c.name, tests.c.id)
     query = query.where(tests.c.repository == repository, tests.c.stage.in_(stages))
-    ids = {(stage, name): id for stage, name, id in connection.execute(query)}
+
+    def known() -> dict[tuple[str, str], int]:
+        parts = connection.execute(query).partitions(1000)
+        return {(stages[stage], name): id for rows in parts for stage, name, id in rows}
+
+    ids = known()
     if new := [(repository, one.stage, one.id) for one in wanted if (one.stage, one.id) not in ids]:
         insert_rows(connection, tests, ("repository", "stage", "name"), new)
-        ids = {(stage, name): id for stage, name, id in connection.execute(query)}
+        ids = known()
     return ids
 
 

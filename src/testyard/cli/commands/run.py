@@ -36,6 +36,9 @@ def command(commit: str | None, junit: Path | None, as_json: bool, **chosen: Any
             plan = bench.plan(plan.request, base)
         interruption = outcome.Interruption()
         run = bench.submit(plan, base)
+    # The run holds its own plan, and with many tests these are much of our memory.
+    del plan
+    bench.histories.clear()
     outcome.see_through(bench.database, run, interruption, junit, as_json)
 
 
