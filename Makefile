@@ -23,6 +23,7 @@ lint: $(READY)
 format: $(READY)
 	"$(BIN)/ruff" format -q
 	"$(BIN)/ruff" check --fix -q
+	"$(BIN)/python" -m testyard.catalog.json_schema > src/testyard/testyard.schema.json
 
 bench: $(BENCH)/ready
 	$(BENCH)/bin/python benchmarks/overhead.py
@@ -34,6 +35,7 @@ bench: $(BENCH)/ready
 	$(BENCH)/bin/python benchmarks/planning.py
 	"$(BIN)/python" benchmarks/slurm_scale.py
 	"$(BIN)/python" benchmarks/webhooks.py
+	"$(BIN)/python" benchmarks/dashboard.py
 	$(if $(SERIES),$(MAKE) bench-steps,@echo "Skipped the step benchmarks: give SERIES=FILE.")
 
 bench-steps: $(BENCH)-steps/ready

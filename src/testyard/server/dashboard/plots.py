@@ -48,7 +48,7 @@ class Plotter:
         return sorted(points, key=moment)
 
     def plot(self, subject: Subject, points: Sequence[Point], unit: str) -> Chart:
-        points = self.in_order(points)
+        points = self.in_order([one for one in points if one.outcome is not Outcome.REUSED])
         dots = [self._dot(slot, point, subject, unit) for slot, point in enumerate(points)]
         slots = [point.commit[:7] if point.commit else f"run {point.run}" for point in points]
         return chart(dots, slots, unit, self._marks(subject, [one.commit for one in points]))
@@ -57,12 +57,11 @@ class Plotter:
         value = point.value if point.outcome in RAN else None
         facts = [f"Run {point.run}", (point.commit or "")[:8] + " with edits" * point.is_edited]
         facts += [point.outcome.replace("_", " "), "" if value is None else quantity(value, unit)]
-        href = self._visit.link(f"runs/{point.run}")
+        path, query = f"runs/{point.run}", {}
         if subject.kind in ("test", "metric"):
-            href = self._visit.link(
-                f"runs/{point.run}/result", stage=subject.stage, id=subject.name
-            )
-        return Dot(slot, value, point.outcome, " · ".join(filter(None, facts)), href)
+            path, query = f"{path}/result", {"stage": subject.stage, "id": subject.name}
+        text = " · ".join(filter(None, facts))
+        return Dot(slot, value, point.outcome, text, self._visit.link(path, **query))
 
     def _marks(self, subject: Subject, commits: list[str | None]) -> Iterator[Mark]:
         last = {commit: slot for slot, commit in enumerate(commits)}

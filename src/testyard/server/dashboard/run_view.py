@@ -1,8 +1,8 @@
 """One run as its pages show it, alike whether it has ended or goes on."""
 
-import heapq
 import time
 from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -10,9 +10,11 @@ from msgspec import Struct
 
 from testyard.bot.triage import triage_against
 from testyard.engine.verdict import by_stage
+from testyard.model.gate import Comparison
 from testyard.model.plan import StagePlan
-from testyard.model.results import Outcome, Remark, Result, Severity
+from testyard.model.results import Outcome, Remark, Report, Result, Severity, Verdict
 from testyard.model.run import Attempt, ShardProgress
+from testyard.report.benchmarks import comparisons_of
 from testyard.report.pipeline_comment import Group
 from testyard.report.reproduce import reproduce
 from testyard.server.dashboard.board import Board
@@ -23,6 +25,7 @@ from testyard.store.run_lists import RunRow
 from testyard.store.runs import Runs
 
 _EARLIER_RUNS = 50
+_BENCHMARKS_SHOWN = 40
 _TIME_TO_TAKE_A_LEASE = 30
 _URGENCY = ("failed", "incomplete", "running", "waiting", "passed")
 
@@ -61,6 +64,8 @@ class RunView:
         self.attempts = Runs(board.database).attempts(run_id)
         is_live = row.verdict is None
         self.live = board.follower.standing(board.run(run_id), self.attempts) if is_live else None
+        if not is_live:
+            board.follower.forget(run_id)
         self.seconds = time.time() - row.created if is_live else row.seconds or 0
 
     @cached_property
@@ -83,14 +88,14 @@ class RunView:
 
     def results(self, wanted: Wanted, start: int, limit: int) -> list[Result]:
         if self.live:
-            return heapq.nsmallest(start + limit, self._live_results(wanted), wanted.rank)[start:]
+            return sorted(self._live_results(wanted), key=wanted.rank)[start : start + limit]
         with self.board.database.read() as connection:
             home = self.board.database.home
             return result_pages.page(connection, home, self.id, wanted, start, limit)
 
-    def _live_results(self, wanted: Wanted) -> tuple[Result, ...]:
+    def _live_results(self, wanted: Wanted) -> Sequence[Result]:
         found = self.live.report.tests if self.live else ()
-        return found if wanted == Wanted() else tuple(filter(wanted.admits, found))
+        return wanted.among(found)
 
     def triage(self, results: list[Result]) -> list[Group]:
         """Against what was known when the run began."""
@@ -101,6 +106,14 @@ class RunView:
             )
             known = [one.id for one in earlier if one.verdict and not one.provenance.edited]
             return triage_against(connection, known, results, has_base=bool(origin.change))
+
+    def comparisons(self) -> list[tuple[Result, list[Comparison]]]:
+        """Of its benchmarks with their baselines."""
+        gated = [(name, test) for name, stage in self.planned.items() for test in stage.gates]
+        wanted = (Wanted(stage=name, test=test) for name, test in gated[:_BENCHMARKS_SHOWN])
+        found = tuple(one for each in wanted for one in self.results(each, 0, 1))
+        report = Report(verdict=Verdict.INCOMPLETE, tests=found)
+        return comparisons_of(self.board.run(self.id).plan, report)
 
     def reproduce(self, result: Result) -> str | None:
         stage = self.planned.get(result.stage)
@@ -166,5 +179,6 @@ class RunView:
 
     def began(self, attempt: Attempt) -> float | None:
         """The database learns it only when the attempt ends."""
-        is_unknown = self.live and attempt.is_active
-        return self.live.began.get(attempt.shard) if self.live and is_unknown else attempt.began
+        if self.live and attempt.is_active:
+            return self.live.began.get(attempt.shard)
+        return attempt.began
