@@ -23,6 +23,7 @@ from .task import INTERRUPT, KILL, STACKS_SIGNAL, Task
 
 _HELPER_GRACE = 0.5  # helpers such as multiprocessing's notice by themselves that pytest ended
 _TICK = 0.05
+_CALM_TICK = 0.1  # while there is nothing to do but wait for the tests
 
 
 def main(folder: str) -> int:
@@ -35,8 +36,10 @@ class Forked:
 
     def __init__(self, task: Task) -> None:
         self._status: int | None = None
+        self._lifeline, held = os.pipe()  # reads as ended once the keeper has
         self._pid = os.fork()
         if self._pid:
+            os.close(held)
             return
         try:
             os.setsid()
@@ -52,7 +55,13 @@ class Forked:
     def poll(self) -> int | None:
         if self._status is None and (child := os.waitpid(self._pid, os.WNOHANG))[0]:
             self._status = os.waitstatus_to_exitcode(child[1])
+            os.close(self._lifeline)
         return self._status
+
+    def rest(self) -> None:
+        """Each look takes processor time from the tests, so look seldom, but at once at the end."""
+        if select.select([self._lifeline], [], [], _CALM_TICK)[0]:
+            time.sleep(0.001)  # its files close just before it can be reaped
 
 
 class Keeper:
@@ -152,7 +161,7 @@ class Keeper:
         return stacks
 
     def _wait_for_order(self, obeyed: str) -> str:
-        while not self._pump_until(self._has_exited, _TICK):
+        while not self._pump_until(self._has_exited, _CALM_TICK, _CALM_TICK):
             if self._terminated or os.getppid() != self._parent:
                 self._terminated = True
                 return KILL
@@ -188,14 +197,14 @@ class Keeper:
             self._status = self._child.returncode = status
         return self._status is not None
 
-    def _pump_until(self, done: Callable[[], bool], seconds: float) -> bool:
+    def _pump_until(self, done: Callable[[], bool], seconds: float, tick: float = _TICK) -> bool:
         deadline = time.monotonic() + seconds
         while not done():
             if time.monotonic() >= deadline:
                 return False
             if not self._pipe_open:
                 time.sleep(0.005)
-            elif select.select([self._pipe], [], [], _TICK)[0]:
+            elif select.select([self._pipe], [], [], tick)[0]:
                 chunk = os.read(self._pipe, 1 << 16)
                 self._log.feed(chunk)
                 self._pipe_open = bool(chunk)

@@ -53,6 +53,10 @@ def main(path: str) -> int:
     return 0
 
 
+def _short_rest() -> None:
+    time.sleep(0.02)
+
+
 class Supervisor:
     def __init__(self, folder: AttemptFolder, job: Job) -> None:
         self._folder = folder
@@ -229,7 +233,10 @@ class Supervisor:
         child = self._start(task)
         try:
             with self._sampler.sampling(watch.current_test):
-                watch.follow(lambda: child.poll() is None, self._is_cancelled)
+                # A sample of GPU memory must know promptly which test it belongs to.
+                is_calm = not self._job.hardware.has_real_gpus
+                rest = child.rest if is_calm and isinstance(child, Forked) else _short_rest
+                watch.follow(lambda: child.poll() is None, self._is_cancelled, rest)
         finally:
             if not self._site.container:  # whose own processes must stay
                 processes.end(lambda: processes.descendants(os.getpid()))

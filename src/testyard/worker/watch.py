@@ -40,7 +40,12 @@ class Watch:
         started = self._overall.test
         return started.test if started else ""
 
-    def follow(self, is_running: Callable[[], bool], is_cancelled: Callable[[], bool]) -> None:
+    def follow(
+        self,
+        is_running: Callable[[], bool],
+        is_cancelled: Callable[[], bool],
+        rest: Callable[[], None],
+    ) -> None:
         while is_running():
             self._read()
             overdue = time.monotonic() - self._since > self._allowed
@@ -54,7 +59,7 @@ class Watch:
             elif overdue:
                 self._overall.timed_out = not self._order
                 self._give(KILL, _KEEPER_GRACE)
-            time.sleep(0.02)
+            rest()
         self._read()
 
     def conclusions(self) -> Iterator[ev.Event]:
