@@ -162,7 +162,7 @@ class Conductor:
         if self._is_cancelled():
             raise _Cancelled
         if lost := next((one for one in self._started if one.is_lost), None):
-            raise Unavailable(f"{ev.NO_KEEPER}: that of {lost.role.name}")
+            raise Unavailable(f"{lost.role.name} could not be launched, or its keeper was lost")
         servers = (one for one in self._started if not one.role.is_client)
         deaths = [(exit.at, one, rank) for one in servers for rank, exit in one.exits.items()]
         if deaths:  # the first is the likely cause of the others
