@@ -20,7 +20,7 @@ COLLECTIVE = """
 """
 
 
-def test_a_fault_on_one_rank_costs_that_test_and_the_rest_resume(project, slurm):
+def test_a_fault_on_one_rank_costs_that_test_and_the_rest_resume(project, slurm, serve):
     project.config(RANKED)
     project.tests(
         COLLECTIVE
@@ -69,6 +69,9 @@ def test_a_fault_on_one_rank_costs_that_test_and_the_rest_resume(project, slurm)
     assert len(list(project.root.glob(".testyard/runs/*/*/output-*.log"))) == 4
     assert (len(project.notes("before")), len(project.notes("after"))) == (4, 4)
     assert not project.processes()
+    site = serve()
+    assert "Output of rank 2 what rank 2 saw" in site.text("/runs/1")
+    assert all(f"rank {rank}" in site.text("/runs/1/files") for rank in range(4))
 
 
 @pytest.mark.parametrize("change", ["items.reverse()", "items.pop()"])

@@ -3,6 +3,7 @@
 import os
 import socket
 
+import httpx
 import pytest
 from services.dashboard import words
 from services.yard import FAIL, Pull, files
@@ -51,6 +52,15 @@ def test_without_a_token_it_answers_no_proxy_and_no_other_name(serve):
     with socket.create_connection(("127.0.0.1", site.http.base_url.port)) as connection:
         connection.sendall(b"GET / HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n")
         assert b" 403 " in connection.recv(100)
+
+
+def test_serve_needs_no_config(project):
+    server = project.spawn("serve", "--listen", "127.0.0.1:0", env=os.environ | {READ_TOKEN: "a"})
+    url = server.stderr.readline().partition("listening on ")[2].strip()
+    with httpx.Client(base_url=url, verify=False, trust_env=False, timeout=60) as http:
+        assert http.get("/healthz").text == "ok\n" and http.get("/").status_code == 401
+        assert "No run yet" in http.get("/", auth=("", "a")).text
+        assert http.post("/webhook", auth=("", "a")).status_code == 404
 
 
 @pytest.mark.parametrize("host", ["github"], indirect=True)

@@ -3,13 +3,21 @@
 from collections.abc import Collection
 
 from msgspec import Struct
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, bindparam, select
 
 from testyard.model.pipeline import Purpose
 from testyard.model.results import Outcome
 from testyard.store.schema import results, runs, tests
 
 RUNS_READ = 50
+# Built once, since that takes longer than to run them, which is done for each failure.
+_NAMED = select(tests.c.id, tests.c.stage).where(tests.c.name == bindparam("name"))
+_PRECEDENTS = (
+    select(runs.c.id, runs.c.commit, results.c.outcome, results.c.details)
+    .select_from(results.join(runs))
+    .where(results.c.run.in_(bindparam("among")), results.c.test.in_(bindparam("ids")))
+    .order_by(results.c.run.desc())
+)
 
 
 class Precedent(Struct, frozen=True):
@@ -31,13 +39,7 @@ def precedents(
     connection: Connection, among: Collection[int], stage: str, test: str
 ) -> list[Precedent]:
     """Latest first."""
-    named = connection.execute(select(tests.c.id, tests.c.stage).filter_by(name=test))
-    query = (
-        select(runs.c.id, runs.c.commit, results.c.outcome, results.c.details)
-        .select_from(results.join(runs))
-        .where(results.c.run.in_(among))
-        .where(results.c.test.in_([one.id for one in named if one.stage == stage]))
-        .order_by(runs.c.id.desc())
-    )
-    rows = connection.execute(query)
+    named = connection.execute(_NAMED, {"name": test})
+    ids = [one.id for one in named if one.stage == stage]
+    rows = connection.execute(_PRECEDENTS, {"among": list(among), "ids": ids})
     return [Precedent(run, sha, Outcome(end), details or "{}") for run, sha, end, details in rows]

@@ -3,7 +3,8 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
+from operator import attrgetter
 from pathlib import Path
 
 from msgspec import Struct
@@ -80,7 +81,7 @@ class RunView:
     def counts(self, wanted: Wanted | None = None) -> dict[Outcome, int]:
         wanted = wanted or Wanted()
         if self.live:
-            found = Counter(one.outcome for one in self._live_results(wanted))
+            found = Counter(map(attrgetter("outcome"), self._live_results(wanted)))
         else:
             with self.board.database.read() as connection:
                 found = result_pages.counts(connection, self.id, wanted)
@@ -154,14 +155,15 @@ class RunView:
 
     def _live_stages(self) -> list[StageLine]:
         assert self.live
-        reports, lines = by_stage(self.board.run(self.id).plan, self.live.report), []
+        plan, report, lines = self.board.run(self.id).plan, self.live.report, []
+        reports = cache(lambda: by_stage(plan, report))
         for name, stage in self.planned.items():
             shards = [self.shards[one.name] for one in stage.shards]
             busy = sorted((s for s in shards if s.state != "done"), key=lambda s: s.state)
             lines.append(
                 StageLine(
                     name=name,
-                    state=busy[0].state if busy else reports[name].verdict,
+                    state=busy[0].state if busy else reports()[name].verdict,
                     hardware=stage.hardware,
                     tests=sum(one.total for one in shards),
                     failed=sum(one.failed for one in shards),

@@ -50,9 +50,9 @@ def listing(visit: Visit) -> Page:
     files = {one.stage.waivers for row in rows for one in board.run(row.id).plan.stages}
     trials, waivers, problems = _trials(visit), [], []
     for path in sorted(filter(None, files)):
+        origin = rows[0].provenance
+        commit = origin.base if origin.change else origin.commit
         try:
-            origin = rows[0].provenance
-            commit = origin.base if origin.change else origin.commit
             found = board.clone(repository).dated_file(path, commit)
         except UsageError as error:
             problems.append(str(error))
@@ -96,7 +96,10 @@ def _trials(visit: Visit) -> dict[str, list[Trial]]:
                 latest[one.stage, one.id] = Trial(run, stages[one.stage], one)
     found = defaultdict(list)
     for trial in latest.values():
-        for node in nodes_of(trial.result.id):
+        request, result = board.run(trial.run).plan.request, trial.result
+        # A pass of a test that was picked out says nothing of the others in its file.
+        is_picked = result.outcome is Outcome.PASSED and (request.targets or request.pytest_args)
+        for node in [result.id] if is_picked else nodes_of(result.id):
             found[node].append(trial)
     return found
 
