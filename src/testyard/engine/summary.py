@@ -1,7 +1,7 @@
 """Sums up each stage of a run: its verdict and where its time went."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from testyard.engine.learning import NEGLIGIBLE
 from testyard.engine.verdict import Ledgers, StageReport
@@ -67,13 +67,6 @@ def fixture_results(stage: StagePlan, ledgers: Ledgers) -> list[FixtureResult]:
         seconds[event.key] += event.seconds
     setups = Counter(event.key for event in events)
     return [FixtureResult(key, s, setups[key]) for key, s in seconds.items() if s >= NEGLIGIBLE]
-
-
-def _gpus(stage: StagePlan, seconds: Mapping[str, float]) -> int:
-    """Shards of benchmarks differ in size, so each counts by its time."""
-    sized = ((stage.sized_for(shard), seconds.get(shard.name, 0)) for shard in stage.shards)
-    held = sum(one.devices * one.stage.nodes * wall for one, wall in sized)
-    return round(held / sum(seconds.values())) if held else stage.devices * stage.stage.nodes
 
 
 def _wall(attempts: Iterable[Attempt]) -> float:

@@ -124,5 +124,6 @@ def by_hardware(points: list[Point]) -> dict[str, list[Point]]:
 
 
 def subject_of(key: MetricKey, hardware: str) -> Subject:
-    place = {"stage": key.stage, "hardware": hardware}
-    return Subject(kind="metric", name=key.test, metric=key.name, **place)
+    return Subject(
+        kind="metric", stage=key.stage, hardware=hardware, name=key.test, metric=key.name
+    )
