@@ -87,7 +87,7 @@ def serving(project: Path, home: Path) -> Iterator[Server]:
 
 def main() -> None:
     options = parser(__doc__, rounds=7)
-    kept = "where the histories are made, or kept from an earlier time (4 GB)"
+    kept = "where the histories are made, or kept from an earlier time (3 GB)"
     options.add_argument("--folder", type=Path, default=WORK / "dashboard", help=kept)
     options.add_argument("--only", default="", help="the pages whose name holds this")
     args = options.parse_args()
