@@ -2,9 +2,14 @@
 
 import signal
 
+import pytest
 from harness import PRELUDE
 from packaged import BACKEND, BUILD
 from services.podman import BASE
+
+from testyard.model.errors import UsageError
+from testyard.workspace.checkout import check_out
+from testyard.workspace.lineage import commits_between
 
 DOCKERFILE = f"FROM {BASE}\nENV NCCL_DEBUG=WARN\nENV COPIES=%d\n"
 IN_AN_IMAGE = """
@@ -117,13 +122,36 @@ def test_a_suspect_is_tried_though_the_test_is_waived_and_the_config_is_new(hist
     assert project.plan().status == 0 and history.findings("--all") == []
 
 
-def test_a_slow_shared_fixture_is_not_taken_for_the_environment(history, project):
+def test_a_slow_fixture_is_found_though_its_revert_breaks_the_test(history, project):
     test = PRELUDE + "@pytest.fixture(scope='module')\ndef model(): time.sleep(%s)\n"
     test += "def test_a(model): time.sleep(0.05)\n"
-    history.grow(3, {0: {"test_a.py": test % 0.2}, 1: {"test_a.py": test % 1}})
+    slow = {"test_a.py": test % 0.7, "added.txt": ""}
+    later = {"conftest.py": "def pytest_runtest_call(): open('added.txt')"}
+    history.grow(3, {0: {"test_a.py": test % 0.1}, 1: slow, 2: later})
     answer = project("bisect", "test_a.py::test_a", "--suspect", history.commits[1], "--json").json
-    assert answer["commit"] == history.commits[1], answer
+    assert (answer["commit"], answer["question"]["symptom"]) == (history.commits[1], "duration")
     assert answer["question"]["fixture"].startswith("model")
+
+
+def test_a_good_commit_on_a_merged_branch_gives_way_to_where_that_branch_began(history, project):
+    history.grow(2)
+    project.git("switch", "-c", "release", history.commits[0])
+    release = project.commit()
+    project.git("switch", "main")
+    project.git("merge", "--no-ff", "--no-edit", "release")
+    merge = project.git("rev-parse", "HEAD")
+    assert commits_between(project.root, release, merge) == (*history.commits, merge)
+
+
+def test_a_partial_clone_gives_whole_checkouts_or_none(history, project, tmp_path):
+    history.grow(2, {0: {"data": "old"}, 1: {"data": "new"}})
+    project.git("config", "uploadpack.allowFilter", "true")
+    project.git("clone", "--filter=blob:none", project.root.as_uri(), clone := tmp_path / "clone")
+    check_out(clone, history.commits[0], tmp_path / "whole")
+    assert (tmp_path / "whole/data").read_text() == "old"
+    project.git("config", "remote.origin.url", tmp_path / "gone", cwd=clone)
+    with pytest.raises(UsageError):
+        check_out(clone, history.commits[0], tmp_path / "short")
 
 
 def test_wrong_use_is_refused_before_anything_runs(history, project):

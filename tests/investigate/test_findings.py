@@ -94,6 +94,28 @@ def test_a_jump_is_told_at_once_and_dismissed_if_it_does_not_last(history, proje
     assert [history.range_of(one) for one in history.findings()] == [(6, 7)]
 
 
+def test_a_jump_that_was_measured_again_stays_dismissed(history, project):
+    history.report({"test_a": at(range(5), [104, 106, 103, 105, 540])}, "nightly")
+    history.findings()
+    assert project("bisect", "--slowdown", 1, "--max-samples", 4, "--json").json["samples"] == 4
+    assert [one["state"] for one in history.findings("--all")] == ["dismissed"]
+
+
+def test_an_accepted_finding_hides_no_further_step(history, project):
+    history.report({"test_a": at(range(5), [100, 101, 99, 100, 200])})
+    project("slowdowns", "--accept", history.findings()[0]["id"])
+    history.report({"test_a": at(range(5, 11), [201, 900, 905, 899, 900, 901])})
+    assert [one["changes"][0]["after"] for one in history.findings()] == [pytest.approx(900, abs=5)]
+
+
+def test_a_second_slow_point_does_not_dismiss_a_jump(history, project):
+    history.report({"test_a": at(range(8), [100] * 5 + [200] * 3)})
+    project("slowdowns", "--accept", history.findings()[0]["id"])
+    for number in (8, 9):
+        history.report({"test_a": {number: 500}})
+        assert [history.range_of(one) for one in history.findings()] == [(7, 8)]
+
+
 def test_each_hardware_has_its_own_series_and_only_related_steps_join(history):
     steps = [10, 10, 10, 30, 30, 30]
     history.report({"test_a": at([2, 3, 4, 5, 6, 7], steps)})

@@ -15,6 +15,7 @@ from testyard.model.run import Progress
 from testyard.model.slowdown import Shift
 from testyard.report.pipeline_comment import Group, View, pipeline_comment, tally
 from testyard.store import pipelines
+from testyard.store.series import stage_runs
 
 _STATES = {Verdict.PASSED: StatusState.SUCCESS, Verdict.FAILED: StatusState.FAILURE}
 _log = logging.getLogger(__name__)
@@ -72,7 +73,8 @@ def conclude(served: Served, pipeline: Pipeline, plan: Plan, report: Report) -> 
 
 def _shifts(served: Served, pipeline: Pipeline, plan: Plan, report: Report) -> list[Shift]:
     with served.database.read() as connection:
-        return shifts(connection, served.key, pipeline.order.branch, plan, report.tests)
+        of_base = stage_runs(connection, served.key, branch=pipeline.order.branch)
+        return shifts(connection, served.key, of_base, plan, report.tests)
 
 
 def _groups(served: Served, pipeline: Pipeline, report: Report) -> list[Group]:

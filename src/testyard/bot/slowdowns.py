@@ -128,7 +128,8 @@ class Watch:
         """For the costliest finding that what is left of the day's budget should suffice for."""
         if not (budget := self._served.policy.bisect_budget):
             return None
-        left = budget - sum(one.gpu_seconds for one in own if one.created > time.time() - _DAY)
+        samples = (sample for one in own for sample in one.samples)
+        left = budget - sum(one.gpu_seconds for one in samples if one.ended > time.time() - _DAY)
         with self._database.read() as connection:
             found = slowdowns.find(connection, repository=self._served.key, state=State.OPEN.value)
         tried = {one.slowdown for one in own}
@@ -136,8 +137,8 @@ class Watch:
             if slowdown.id in tried or not (question := self._question(slowdown)):
                 continue
             each = self._sample_seconds(slowdown, question)
-            samples = _TO_MEASURE_AGAIN + math.log2(max(slowdown.suspects, 1)) + _TO_CONFIRM
-            if max(min(samples * each, budget), _TO_MEASURE_AGAIN * each) <= left > 0:
+            needed = _TO_MEASURE_AGAIN + math.log2(max(slowdown.suspects, 1)) + _TO_CONFIRM
+            if max(min(needed * each, budget), _TO_MEASURE_AGAIN * each) <= left > 0:
                 question = structs.replace(question, max_gpu_hours=left / 3600)
                 bisection = begin(self._lab, question, slowdown.id, afresh=True, by_server=True)
                 _log.info("%s: %s", self._served.key, opening_line(bisection))

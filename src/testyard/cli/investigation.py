@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 import click
 
 from testyard.catalog.catalog import CONFIG
+from testyard.checks.stack import folder_to_read
 from testyard.cli import EXIT_CANCELLED
 from testyard.cli.outcome import Interruption
 from testyard.cli.workbench import Workbench
@@ -28,17 +28,17 @@ from testyard.workspace.lineage import Lineage
 from testyard.workspace.mirror import mirror_path
 
 
-def git_folder(bench: Workbench) -> Path:
+def _require_git(bench: Workbench) -> None:
     if not bench.project.top:
         raise UsageError("this folder is not in a git repository", "History follows commits.")
-    return bench.project.top
 
 
 def survey(bench: Workbench, repository: str | None = None, branch: str | None = None) -> Survey:
     database, repository = bench.database, repository or bench.project.repository
     folder = mirror_path(database.home, repository)
     if not folder.is_dir():
-        folder = git_folder(bench)
+        _require_git(bench)
+        folder = folder_to_read(bench.project)
         lineage = Lineage(folder, branch or "HEAD")
         return refresh(database, repository, lineage, branch or git.branch_of(folder) or "HEAD")
     with database.read() as connection:  # a server's, whose mirror names no branch
@@ -49,7 +49,7 @@ def survey(bench: Workbench, repository: str | None = None, branch: str | None =
 
 
 def lab_of(bench: Workbench) -> Lab:
-    git_folder(bench)
+    _require_git(bench)
     catalog = bench.catalog
     files = (CONFIG, *catalog.list_files, *(one.waivers for one in catalog.stages if one.waivers))
     return Lab(
@@ -67,17 +67,19 @@ def bisect_open(bench: Workbench, findings: Sequence[Slowdown]) -> None:
     lab, interruption = lab_of(bench), Interruption()
     for slowdown in sorted(findings, key=lambda one: -one.hours_a_week):
         with lab.database.read() as connection:
-            answered = bisections.find(connection, slowdown=slowdown.id, has_ended=True)
+            answered = any(
+                one.is_answer for one in bisections.find(connection, slowdown=slowdown.id)
+            )
         if (
             slowdown.state is State.OPEN
             and not answered
             and (question := question_about(lab, slowdown))
         ):
-            ended = see_through(lab, begin(lab, question, slowdown.id), interruption)
+            ended = carry_on(lab, begin(lab, question, slowdown.id), interruption)
             click.echo("\n".join(answer_lines(ended)) + "\n", err=True)
 
 
-def see_through(lab: Lab, bisection: Bisection, interruption: Interruption) -> Bisection:
+def carry_on(lab: Lab, bisection: Bisection, interruption: Interruption) -> Bisection:
     bisector, told = (
         Bisector(lab, bisection.id, git.commit_of(lab.folder) or bisection.question.bad),
         0,

@@ -70,7 +70,16 @@ def see_through(
     """Announce a new run, follow it and give its verdict."""
     plan = run.plan
     click.echo("\n".join([*remark_lines(plan.remarks), f"run {run.id}: {summary(plan)}"]), err=True)
-    conclude(plan, follow(database, run, interruption), run.root, junit, as_json)
+    report = against_base(database, run, follow(database, run, interruption))
+    conclude(plan, report, run.root, junit, as_json)
+
+
+def against_base(database: "Database", run: Run, report: Report) -> Report:
+    if not run.provenance.base:
+        return report
+    from testyard.cli.base_notes import with_base_notes
+
+    return with_base_notes(database, run, report)
 
 
 def clear_output(path: Path | None) -> None:

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from testyard.engine.learning import NEGLIGIBLE
 from testyard.engine.verdict import Ledgers, StageReport
 from testyard.model.history import History, Timing
 from testyard.model.plan import Plan, StagePlan
@@ -66,7 +65,7 @@ def fixture_results(stage: StagePlan, ledgers: Ledgers) -> list[FixtureResult]:
     for event in events:
         seconds[event.key] += event.seconds
     setups = Counter(event.key for event in events)
-    return [FixtureResult(key, s, setups[key]) for key, s in seconds.items() if s >= NEGLIGIBLE]
+    return [FixtureResult(key, total, setups[key]) for key, total in seconds.items()]
 
 
 def _wall(attempts: Iterable[Attempt]) -> float:

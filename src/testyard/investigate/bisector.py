@@ -11,6 +11,7 @@ from functools import cached_property
 from msgspec import structs
 from sqlalchemy import Connection
 
+from testyard.checks.stack import folder_to_read
 from testyard.investigate.differences import differences, image_changes
 from testyard.investigate.findings import finding
 from testyard.investigate.lab import Lab, Unmeasurable
@@ -57,7 +58,7 @@ class Bisector:
                             connection, bisection, with_reading(connection, bisection, report)
                         )
             elif not bisection.answer:
-                step = next_step(bisection, self._history(bisection))
+                step = next_step(bisection, self._history(bisection), self._gpus)
                 if isinstance(step, Sample):
                     self._launch(bisection, step)
                 else:
@@ -109,6 +110,10 @@ class Bisector:
         before, after = [p for p in past if p[0] <= 0], [p for p in past if p[0] > 0]
         return before[-RUNS_KEPT:] + after[:RUNS_KEPT]
 
+    @property
+    def _gpus(self) -> int:
+        return max((run.gpus for _, run in self._past), default=0)
+
     def _history(self, bisection: Bisection) -> History:
         runs = [run.run for _, run in self._past]
         with self._database.read() as connection:
@@ -131,7 +136,7 @@ class Bisector:
                 self._lab.folder,
                 bisection.commits[bisection.commits.index(culprit) - 1],
             )
-            lines = image_changes(folder, parent, culprit)
+            lines = image_changes(folder_to_read(self._lab.home), parent, culprit)
             answer = structs.replace(answer, title=title_of(folder, culprit), image_changes=lines)
             before, after = (runs(role=side, suspect=culprit) for side in ("without", "with"))
         elif answer.conclusion is Conclusion.ENVIRONMENT:  # the good commit, then and now
@@ -149,9 +154,7 @@ def _settle_jump(connection: Connection, bisection: Bisection) -> None:
     """The bad commit has been measured again, so a jump is now either real or not."""
     slowdown, question = finding(connection, bisection.slowdown or 0), bisection.question
     again = [
-        one.value
-        for one in bisection.samples
-        if one.commit == question.bad and not one.is_reverted and one.value is not None
+        one.value for one in bisection.samples if one.is_of(question.bad) and one.value is not None
     ]
     changes = []
     for one in slowdown.changes:

@@ -1,4 +1,4 @@
-"""The tests that a change makes clearly slower or faster than its base."""
+"""A run against its base: the tests that it makes slower or faster, and failures that both have."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,27 +12,55 @@ from testyard.model.plan import Plan
 from testyard.model.results import Outcome, Result
 from testyard.model.slowdown import Shift
 from testyard.store import series
+from testyard.store.series import StageRun
 
 _BASE_RUNS = 10
+_MOST_FAILURES = 300
 
 
 def shifts(
-    connection: Connection, repository: str, branch: str, plan: Plan, results: Sequence[Result]
+    connection: Connection,
+    repository: str,
+    of_base: Sequence[StageRun],
+    plan: Plan,
+    results: Sequence[Result],
 ) -> list[Shift]:
-    """Against the latest runs of the branch on the same hardware. The largest first."""
-    base: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for run in series.stage_runs(connection, repository, branch=branch):
-        base[run.stage, run.hardware].append(run.run)
+    """Against the last runs of the base on the same hardware. The largest first."""
+    base = _latest(of_base)
     passed: dict[str, list[Result]] = defaultdict(list)
     for result in (one for one in results if one.outcome is Outcome.PASSED):
         passed[result.stage].append(result)
     found = [
         shift
         for stage in plan.stages
-        if (runs := base[stage.name, stage.hardware][-_BASE_RUNS:])
+        if (runs := base.get((stage.name, stage.hardware)))
         for shift in _of_stage(connection, repository, stage.name, runs, passed[stage.name])
     ]
     return sorted(found, key=lambda one: -abs(one.after - one.before))
+
+
+def shared_failures(
+    connection: Connection,
+    repository: str,
+    of_base: Sequence[StageRun],
+    plan: Plan,
+    results: Sequence[Result],
+) -> Iterator[tuple[Result, int]]:
+    """Each with the run in which the base, when it last ran that test, failed it too."""
+    base, hardware = _latest(of_base), {stage.name: stage.hardware for stage in plan.stages}
+    for result in [one for one in results if one.outcome.is_failure][:_MOST_FAILURES]:
+        runs = base.get((result.stage, hardware[result.stage]), [])
+        found = series.outcomes(connection, repository, result.stage, runs, result.id)
+        ends = {run: end for run, end, _ in found if end.is_failure or end in series.TIMED}
+        if (last := next((run for run in runs[::-1] if run in ends), 0)) and ends[last].is_failure:
+            yield result, last
+
+
+def _latest(of_base: Sequence[StageRun]) -> dict[tuple[str, str], list[int]]:
+    runs: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for one in of_base:
+        runs[one.stage, one.hardware].append(one.run)
+    return {key: own[-_BASE_RUNS:] for key, own in runs.items()}
 
 
 def _of_stage(
@@ -46,6 +74,6 @@ def _of_stage(
         if not by_run and result.seconds > NOTICEABLE:
             ends = series.outcomes(connection, repository, stage, runs, result.id)
             by_run = {run: seconds for run, end, seconds in ends if end in series.TIMED}
-        before = [by_run[run] for run in sorted(by_run)]
+        before = [by_run[run] for run in runs if run in by_run]
         if differs(before, result.seconds) and abs(result.seconds - median(before)) > NOTICEABLE:
             yield Shift(result.id, stage, median(before), result.seconds, len(before))

@@ -119,7 +119,11 @@ class _Reader:
 
     def _follow(self, old: Change, series: Series, fresh: dict[int, Change]) -> Change:
         """Takes the step that `old` has become out of `fresh`. More runs can move a step."""
-        if old.has_recovered and not old.is_certain:
+        if old.has_recovered and not old.is_certain:  # dismissed, though its points stay
+            for at in [
+                at for at, new in fresh.items() if (new.bad, new.is_certain) == (old.bad, False)
+            ]:
+                del fresh[at]
             return old
         places = [self._positions[one.commit] for one in series.runs]
         first = bisect.bisect_left(places, self._positions[old.bad])
@@ -134,7 +138,9 @@ class _Reader:
                 self._sightings[kept] = self._sightings[new]
                 return kept
         is_over = old.has_recovered or has_recovered(old, series.values[first:])
-        return structs.replace(old, has_recovered=is_over or not old.is_certain)
+        if not old.is_certain and (latest := series.values[-1:]):
+            is_over = abs(latest[0] - old.before) < abs(latest[0] - old.after)
+        return structs.replace(old, has_recovered=is_over)
 
     def merge(
         self, connection: Connection, stored: Sequence[Slowdown], blank: Slowdown
@@ -159,6 +165,8 @@ class _Reader:
 def _is_same(old: Change, new: Change, is_near: bool) -> bool:
     step = old.after - old.before
     if step * (new.after - new.before) <= 0:
+        return False
+    if old.bad != new.bad and (new.after - old.after) / step > 0.5:  # a further step, soon after
         return False
     if old.has_recovered and not new.has_recovered:  # or else it has become slow once more
         return old.good != old.bad and (old.good, old.bad) == (new.good, new.bad)

@@ -1,5 +1,6 @@
 """What a sample's run says about the question."""
 
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -29,7 +30,7 @@ def with_reading(connection: Connection, bisection: Bisection, report: Report) -
     its = [one for one in report.tests if one.stage == question.stage]
     own = [one for one in its if is_within(one.id, question.test) and one.attempts]
     above = [one for one in its if one not in own and one.outcome.is_failure]
-    if report.verdict is not Verdict.CANCELLED and sample.commit == question.bad:
+    if report.verdict is not Verdict.CANCELLED and sample.is_of(question.bad):
         failed = [one for one in own + above if _is_telling_failure(one)]
         timed_out = all(one.outcome is Outcome.TIMED_OUT for one in failed)
         if question.may_be_failure and sample.role != "search" and not timed_out:
@@ -39,6 +40,7 @@ def with_reading(connection: Connection, bisection: Bisection, report: Report) -
         sample,
         is_pending=False,
         has_run=bool(own),
+        ended=time.time(),
         gpu_seconds=series.gpu_seconds(connection, sample.run),
     )
     if report.verdict is Verdict.CANCELLED:
@@ -127,12 +129,13 @@ def _duration(
     if question.fixture:
         assert sample.run
         found = values_of(connection, "", question, [sample.run])
-        if not found and sample.commit == question.bad:
-            reason = f"it spends no time in a shared fixture {question.fixture}"
+        if not found and sample.is_of(question.bad):
+            reason = f"it uses no shared fixture {question.fixture}"
             return structs.replace(sample, reason=reason)
         value = found.get(sample.run, NEGLIGIBLE)
     reason = next((one.reason for one in timed if _is_telling_failure(one)), "")
-    return structs.replace(sample, value=value, reason=reason)
+    is_cut_off = any(one.outcome is Outcome.TIMED_OUT for one in timed)
+    return structs.replace(sample, value=value, reason=reason, has_timed_out=is_cut_off)
 
 
 def _metric(question: Question, sample: Sample, own: Sequence[Result]) -> tuple[Question, Sample]:
@@ -171,7 +174,7 @@ def _without_result(
         is_outage = bool(outside_cause(failed.reason, failed.detail))
         sample = structs.replace(sample, reason=f"{what}: {failed.reason}", may_repeat=is_outage)
         # A broken import is the failure that is sought only if the bad commit has it too.
-        of_bad = (one.reason for one in (*earlier, sample) if one.commit == question.bad)
+        of_bad = (one.reason for one in (*earlier, sample) if one.is_of(question.bad))
         is_sought = bool(above) and any(reason.startswith(_UNCOLLECTED) for reason in of_bad)
         if is_sought and question.symptom == "failure" and not is_outage:
             return structs.replace(sample, value=1.0)

@@ -57,6 +57,8 @@ def series_of(
     if ("test", stage) in values:  # a command, which is its stage's one test
         del values["stage", ""]
     for (kind, name), by_run in values.items():
+        if max(by_run.values(), default=0) < NEGLIGIBLE:
+            continue
         subject = Subject(kind=kind, stage=stage, hardware=hardware, name=name)
         yield _in_order(subject, runs, by_run)
     metrics: dict[tuple[str, str], dict[int, Metric]] = defaultdict(dict)

@@ -55,6 +55,11 @@ class Sample(Struct, frozen=True, kw_only=True):
     reason: str = ""  # why not, or why it failed
     may_repeat: bool = False  # what kept it from a value need not be the commit's doing
     gpu_seconds: float = 0  # a stage without GPUs counts as one
+    has_timed_out: bool = False  # so its value is only the least that it would have taken
+    ended: float = 0
+
+    def is_of(self, commit: str) -> bool:
+        return self.commit == commit and not self.is_reverted
 
 
 class Conclusion(StrEnum):
@@ -89,6 +94,11 @@ class Bisection(Struct, frozen=True, kw_only=True):
     @property
     def pending_run(self) -> int | None:
         return self.samples[-1].run if self.samples and self.samples[-1].is_pending else None
+
+    @property
+    def is_answer(self) -> bool:
+        """To its finding. A suspect that was cleared leaves that as open as it was."""
+        return bool(self.answer and (self.answer.commit or not self.question.suspect))
 
     @property
     def times_run(self) -> int:

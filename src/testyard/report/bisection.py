@@ -1,13 +1,14 @@
 """A bisection's samples and its answer: for the terminal, for scripts and for a comment."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 from click import style
 
 from testyard.model.bisection import Bisection, Conclusion, Question, Sample
+from testyard.model.slowdown import Slowdown, State
 from testyard.model.units import count
 from testyard.report.markdown_text import code_block, inline_code
 from testyard.report.slowdowns import amount, gpu_time, shift, surroundings_lines
@@ -40,7 +41,7 @@ def sample_text(question: Question, sample: Sample) -> str:
     elif sample.value is None:
         value = f"no value: {sample.reason}"
     else:
-        value = _value(question, sample.value)
+        value = _value(question, sample.value) + ", timed out" * sample.has_timed_out
     run = f" (run {sample.run})" if sample.run else ""
     return one_line(f"{side_of(question, sample)}: {value}", 300) + run
 
@@ -63,6 +64,21 @@ def verdict_text(bisection: Bisection) -> str:
     if answer.commit:
         return f"culprit {answer.commit[:10]} {answer.title}"
     return f"{answer.conclusion}: {answer.reason}"
+
+
+def bisected_lines(slowdown: Slowdown, bisections: Sequence[Bisection]) -> Iterator[str]:
+    """One range of commits can hold a culprit for each of a finding's tests."""
+    latest = {one.question.subject: one for one in bisections if one.is_answer or not one.answer}
+    changes = [one for one in slowdown.changes if one.subject.kind in ("test", "metric")]
+    for subject, one in latest.items():
+        yield "bisected      " + f"{subject.title}: " * (len(changes) > 1) + verdict_text(one)
+    culprits = [one.answer.commit for one in latest.values() if one.answer and one.answer.commit]
+    others = [one.subject for one in changes if one.subject not in latest and not one.has_recovered]
+    if culprits and others and slowdown.suspects > 1 and slowdown.state is State.OPEN:
+        words = ["testyard", "bisect", others[0].name, "--stage", others[0].stage]
+        words += ["--metric", others[0].metric] if others[0].metric else []
+        command = shlex.join([*words, "--suspect", culprits[0][:10]])
+        yield f"next          the others may have another cause; to see: {command}"
 
 
 def evidence_lines(bisection: Bisection) -> Iterator[str]:
@@ -100,7 +116,7 @@ def answer_lines(bisection: Bisection) -> Iterator[str]:
         yield f"{word} {answer.commit} {one_line(answer.title, 100)}"
         yield one_line(f"With it, {_effect(bisection)}. {_cost(bisection)}")
     else:
-        yield f"{word} {one_line(answer.reason, 400)} No commit is blamed. {_cost(bisection)}"
+        yield f"{word} {one_line(answer.reason, 600)} No commit is blamed. {_cost(bisection)}"
 
 
 def culprit_comment(bisection: Bisection) -> str:

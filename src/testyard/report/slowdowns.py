@@ -55,8 +55,8 @@ def surroundings_lines(
         yield f"differs       {count(len(rest), 'more package')}"
 
 
-def slowdown_lines(slowdown: Slowdown, verdict: str = "") -> Iterator[str]:
-    """`verdict` is what its latest bisection has said."""
+def slowdown_lines(slowdown: Slowdown, bisected: Sequence[str] = ()) -> Iterator[str]:
+    """`bisected` is what its bisections have said."""
     is_certain = any(one.is_certain for one in slowdown.changes)
     title = f"{'Slowdown' if is_certain else 'Jump'} {slowdown.id}"
     if slowdown.state is not State.OPEN:
@@ -69,9 +69,8 @@ def slowdown_lines(slowdown: Slowdown, verdict: str = "") -> Iterator[str]:
         lines.append(f"and {len(rest):,} more; --json has them all")
     lines += _threats(slowdown.changes)
     lines += surroundings_lines(slowdown.image_changes, slowdown.differences)
-    if verdict:
-        lines.append(f"bisected      {verdict}")
-    elif slowdown.state is State.OPEN:
+    lines += bisected
+    if not bisected and slowdown.state is State.OPEN:
         lines.append(f"next          {advice(slowdown, is_certain)}")
     yield from (f"  {one_line(line)}" for line in lines)
 

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 from sqlalchemy import Connection, RowMapping, bindparam, insert, or_, select, update
 
+from testyard.model.bisection import PURPOSE as BISECT
 from testyard.model.errors import UsageError
 from testyard.model.plan import Plan
 from testyard.model.run import Attempt, Provenance, Run, Snapshot
@@ -64,6 +65,7 @@ class Runs:
 
     def latest(self, repository: str, root: Path, limit: int = 1) -> list[int]:
         ours = or_(runs.c.repository == repository, runs.c.root == str(root))
+        ours &= runs.c.purpose != BISECT
         with self._database.read() as connection:
             query = select(runs.c.id).where(ours).order_by(runs.c.id.desc()).limit(limit)
             return list(connection.scalars(query))

@@ -23,7 +23,7 @@ from testyard.store.schema import (
 )
 
 _RUNS_READ = 2000
-_OF_A_BRANCH = ("local", IMPORTED, Purpose.BRANCH.value)
+_OF_A_BRANCH = ("local", "merge", IMPORTED, Purpose.BRANCH.value)
 # A test that timed out took at least that long, and hiding it would hide the worst steps.
 TIMED = (Outcome.PASSED.value, Outcome.FLAKY.value, Outcome.TIMED_OUT.value)
 
@@ -65,6 +65,14 @@ def stage_runs(connection: Connection, repository: str, **equal: object) -> list
         .order_by(latest.c.created, latest.c.id)
     )
     return [StageRun(*row) for row in connection.execute(query)]
+
+
+def runs_ended(connection: Connection, repository: str) -> tuple[int, int | None]:
+    """How many that series are made of, and the latest."""
+    query = select(func.count(), func.max(runs.c.id)).filter_by(repository=repository)
+    query = query.where(runs.c.purpose.in_(_OF_A_BRANCH), runs.c.verdict.is_not(None))
+    number, latest = connection.execute(query).one()
+    return number, latest
 
 
 def branch_tip(

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from testyard.model.errors import UsageError
 from testyard.model.stage import Checkout
-from testyard.workspace.git import git, run_git
+from testyard.workspace.git import git, git_list, run_git
 
 _NO_LFS = {"GIT_LFS_SKIP_SMUDGE": "1"}
 
@@ -12,10 +13,16 @@ _NO_LFS = {"GIT_LFS_SKIP_SMUDGE": "1"}
 def check_out(repository: Path, commit: str, folder: Path) -> None:
     """The commit's own files, which say what else it needs. `repository` may be bare."""
     run_git(repository, "clone", "--quiet", "--shared", "--no-checkout", "--", ".", str(folder))
-    run_git(folder, "checkout", "--quiet", "--detach", commit, "--", env=_NO_LFS)
-    # Relative submodule addresses and LFS both start from the true origin.
+    # Relative submodule addresses, LFS and a partial clone's missing files all need the origin.
     if origin := git(repository, "config", "--get", "remote.origin.url"):
         run_git(folder, "config", "remote.origin.url", origin)
+    if git(repository, "config", "--type=bool", "--get", "remote.origin.promisor") == "true":
+        run_git(folder, "config", "remote.origin.promisor", "true")
+    run_git(folder, "checkout", "--quiet", "--detach", commit, "--", env=_NO_LFS)
+    # git leaves out a file that it cannot read, and still exits with 0.
+    if lacking := git_list(folder, "ls-files", "--deleted"):
+        fix = "If this is a partial clone, run: git fetch --refetch --no-filter"
+        raise UsageError(f"git cannot read {lacking[0]} of {commit[:10]}", fix)
     common = repository / run_git(repository, "rev-parse", "--git-common-dir")
     run_git(folder, "config", "lfs.storage", str(common.resolve() / "lfs"))
 

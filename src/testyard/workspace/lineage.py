@@ -30,16 +30,16 @@ def is_ancestor(folder: Path, older: str, newer: str) -> bool:
 
 
 def commits_between(folder: Path, good: str, bad: str) -> tuple[str, ...]:
-    """Both ends included, oldest first."""
+    """Both ends included, oldest first, and each the first parent of the next.
+
+    If the good commit came in by a merge, it starts where that commit's branch began.
+    """
     if good == bad or not is_ancestor(folder, good, bad):
         fix = "The good commit must be the older one, on the bad one's branch."
         raise UsageError(f"{good[:10]} does not come before {bad[:10]}", fix)
     listed = ("rev-list", "--first-parent", "--reverse", bad, f"^{good}", "--")
     commits = run_git(folder, *listed).split()
-    # If the good commit came in by a merge, those before that merge do not hold it.
-    while not is_ancestor(folder, good, commits[0]):
-        del commits[0]
-    return (good, *commits)
+    return (require_commit(folder, f"{commits[0]}^"), *commits)
 
 
 def title_of(folder: Path, commit: str) -> str:

@@ -41,7 +41,7 @@ def command(as_json: bool, restart: bool, **chosen: Any) -> None:
     """
     from msgspec import structs
 
-    from testyard.cli.investigation import lab_of, see_through
+    from testyard.cli.investigation import carry_on, lab_of
     from testyard.cli.outcome import Interruption
     from testyard.cli.workbench import Workbench
     from testyard.investigate.questions import begin
@@ -66,7 +66,7 @@ def command(as_json: bool, restart: bool, **chosen: Any) -> None:
         max_samples=chosen["max_samples"],
         max_gpu_hours=budget and budget / 3600,
     )
-    bisection = see_through(lab, begin(lab, question, slowdown, restart), Interruption())
+    bisection = carry_on(lab, begin(lab, question, slowdown, restart), Interruption())
     assert bisection.answer
     lines = [document(**bisection_fields(bisection))] if as_json else answer_lines(bisection)
     click.echo("\n".join(lines))
@@ -76,6 +76,9 @@ def command(as_json: bool, restart: bool, **chosen: Any) -> None:
 def _check_flags(chosen: dict[str, Any]) -> None:
     if not (chosen["test"] or chosen["slowdown"]):
         raise click.UsageError("Name a TEST, or a finding with --slowdown.")
+    own = ("test", "stage", "failure", "metric", "fixture")
+    if chosen["slowdown"] and any(chosen[name] for name in own):
+        raise click.UsageError("--slowdown names the test and what to measure, so give neither.")
     if sum(bool(chosen[name]) for name in ("failure", "metric", "fixture")) > 1:
         raise click.UsageError("Give only one of --failure, --metric and --fixture.")
     if chosen["better"] and not chosen["metric"]:

@@ -14,7 +14,7 @@ def command(plan_file: Path, folders: tuple[Path, ...], junit: Path | None, as_j
 
     Each DIR is searched at any depth. A missing or foreign shard makes the run incomplete.
     """
-    from testyard.cli.outcome import clear_output, conclude
+    from testyard.cli.outcome import against_base, clear_output, conclude
     from testyard.cli.workbench import Workbench
     from testyard.engine.merge import merge
     from testyard.engine.saved_plan import read_plan
@@ -29,4 +29,5 @@ def command(plan_file: Path, folders: tuple[Path, ...], junit: Path | None, as_j
     )
     python = bench.default_python()
     run = Runs(bench.database).create(saved.plan, provenance, project.root, python, saved.seed)
-    conclude(run.plan, merge(bench.database, run, saved, folders), project.root, junit, as_json)
+    report = against_base(bench.database, run, merge(bench.database, run, saved, folders))
+    conclude(run.plan, report, project.root, junit, as_json)

@@ -31,5 +31,7 @@ def command(run_id: int | None, force: bool, junit: Path | None, as_json: bool) 
     interruption = outcome.Interruption()
     if run.verdict is Verdict.CANCELLED:
         Runs(bench.database).reopen(run.id)
-    report = outcome.follow(bench.database, run, interruption)
+    report = outcome.against_base(
+        bench.database, run, outcome.follow(bench.database, run, interruption)
+    )
     outcome.conclude(run.plan, report, run.root, junit, as_json)

@@ -38,7 +38,7 @@ def command(
     as_json: bool,
 ) -> None:
     """Show a run, by default the latest. Exits as that run did."""
-    from testyard.cli.outcome import clear_output, conclude
+    from testyard.cli.outcome import against_base, clear_output, conclude
     from testyard.cli.workbench import Workbench
     from testyard.engine.driver import report_of
     from testyard.model.errors import UsageError
@@ -67,7 +67,7 @@ def command(
         click.echo(f"To follow or finish it: testyard resume {run.id}", err=True)
     # The server's runs have no working tree, so their ids are given as in any checkout.
     root = run.root if run.provenance.purpose in ("local", "merge") else Path()
-    conclude(run.plan, report, root, junit, as_json, everything)
+    conclude(run.plan, against_base(bench.database, run, report), root, junit, as_json, everything)
 
 
 def _list_runs(bench: "Workbench", as_json: bool) -> None:

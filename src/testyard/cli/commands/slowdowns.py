@@ -67,7 +67,7 @@ def command(
 def _print(bench: "Workbench", found: "Survey", everything: bool, as_json: bool) -> None:
     from testyard.model.slowdown import State
     from testyard.report.as_json import document
-    from testyard.report.bisection import bisection_fields, verdict_text
+    from testyard.report.bisection import bisected_lines, bisection_fields
     from testyard.report.slowdowns import slowdown_fields, slowdown_lines, survey_line
     from testyard.store import bisections
 
@@ -83,8 +83,7 @@ def _print(bench: "Workbench", found: "Survey", everything: bool, as_json: bool)
         click.echo(document(slowdowns=fields, runs=found.runs, series=found.series))
         return
     for one in shown:
-        verdict = verdict_text(its[one.id][-1]) if its[one.id] else ""
-        click.echo("\n".join(slowdown_lines(one, verdict)) + "\n")
+        click.echo("\n".join(slowdown_lines(one, list(bisected_lines(one, its[one.id])))) + "\n")
     click.echo(survey_line(found))
 
 

@@ -26,6 +26,7 @@ class Board:
     ) -> None:
         """It stands either in a `project`, or for the bot's `forges`, by repository."""
         self.database = database
+        self.project = project
         self.forges = forges or {}
         self.pools = pools
         self.own = [project.repository] if project else list(self.forges)
