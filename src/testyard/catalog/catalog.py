@@ -24,9 +24,9 @@ from testyard.catalog.toml import Document, key_types
 from testyard.catalog.triggers import read_triggers
 from testyard.model.entry import Entry
 from testyard.model.errors import Source, UsageError, suggest
+from testyard.model.stage import CONFIG as CONFIG
 from testyard.model.stage import Checkout, FoundGpus, Pool, Stage, is_on_platform
 
-CONFIG = "testyard.toml"
 _DEFAULT_DURATIONS = ".test_durations"
 _TABLES = [
     "tests",

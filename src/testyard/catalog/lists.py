@@ -10,6 +10,7 @@ from msgspec import Struct
 from testyard.catalog.conditions import BOUNDS, Constraint, Range, Term, Wildcard, number
 from testyard.catalog.files import read_text
 from testyard.catalog.lines import parse_line, parse_lines
+from testyard.catalog.yaml_nodes import MAX_NODES as MAX_NODES
 from testyard.catalog.yaml_nodes import compose
 from testyard.model.entry import Entry
 from testyard.model.errors import Source, UsageError, suggest

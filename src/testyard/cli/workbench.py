@@ -25,6 +25,7 @@ from testyard.model.stage import FoundGpus
 from testyard.planning.planner import Planner
 from testyard.planning.serving.gates import Baselines
 from testyard.store.quick_history import peek_history
+from testyard.store.revision import FILE
 from testyard.workspace import git
 from testyard.workspace.checkout import check_out, complete
 from testyard.workspace.interpreter import default_python, require_python
@@ -88,7 +89,7 @@ class Workbench:
     @property
     def has_state(self) -> bool:
         is_remote = bool(os.environ.get("TESTYARD_DATABASE"))
-        return is_remote or (self.project.home / "testyard.db").exists()
+        return is_remote or (self.project.home / FILE).exists()
 
     def history(self, hardware: str) -> History:
         """Reading creates no state."""

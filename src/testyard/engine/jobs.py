@@ -42,9 +42,9 @@ class Supplies(Struct, frozen=True):
     squashfs: bool = False
     reuse: dict[str, int] = {}
     failed_before: tuple[str, ...] = ()
-    suspects: tuple[str, ...] = ()
     hold: float = 0
     env: dict[str, str] = {}
+    suspects: tuple[str, ...] = ()
 
 
 _NOTHING = Supplies()

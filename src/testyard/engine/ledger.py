@@ -138,7 +138,8 @@ class Ledger:
                 said = " ".join(event.detail.split())[-300:]
                 self.fault = self.fault or event.message + (f" ({said})" if said else "")
                 self.faulty_node = self.faulty_node or event.node or None
-            case ev.Failing() if self.running:
+            # A cancel's interrupt is no failure. One that a test raises itself gets a `Finished`.
+            case ev.Failing() if self.running and event.reason != KeyboardInterrupt.__name__:
                 self.cut_short.setdefault(self.running, event)
                 self._failing_now = self.running
             case ev.OtherPython():

@@ -12,6 +12,7 @@ Positive = Annotated[int, Meta(ge=1, le=10_000)]
 Fact = str | bool | int | float
 Strings = tuple[str, ...]
 
+CONFIG = "testyard.toml"
 PRE_MERGE = "pre_merge"
 POST_MERGE = "post_merge"
 

@@ -48,6 +48,7 @@ class Planner:
         self._catalog = catalog
         self._request = request
         self._history_of = history_of
+        self._today = today
         self._waivers = WaiverShelf(catalog, today)
         self._stages = {stage.name: stage for stage in catalog.stages}
         self._planned: dict[str, StagePlan] = {}
@@ -101,7 +102,7 @@ class Planner:
         self._catalog.check_root(stage)
         pool = self._catalog.pool(stage)
         stage = _with_overrides(stage, request)
-        drafter = Drafter(self._catalog, stage, request, self._waivers, self._refuges)
+        drafter = Drafter(self._catalog, stage, request, self._today, self._refuges, self._waivers)
         self._unfit[stage.name] = drafter.unfit
         history = self._history_of(hardware_of(stage, pool))
         self._cases[stage.name] = drafter.cases

@@ -3,6 +3,7 @@
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable
+from datetime import date
 
 from msgspec import Struct
 
@@ -42,14 +43,21 @@ def overlap(scope: str, others: Iterable[str]) -> list[str]:
 
 class Drafter:
     def __init__(
-        self, catalog: Catalog, stage: Stage, request: Request, shelf: WaiverShelf, refuges: Refuges
+        self,
+        catalog: Catalog,
+        stage: Stage,
+        request: Request,
+        today: date,
+        refuges: Refuges,
+        shelf: WaiverShelf | None = None,
     ) -> None:
+        """Stages that share a `shelf` index their waivers once."""
         self._refuges = refuges
         self._catalog = catalog
         self._stage = stage
         self._request = request
         self.entries = catalog.entries(stage)
-        self._waivers = shelf.of(stage, self.entries)
+        self._waivers = (shelf or WaiverShelf(catalog, today)).of(stage, self.entries)
         self.cases: dict[str, Case] = {}  # by id
         self.left_out: list[LeftOut] = []
         self.unfit: dict[str, list[str]] = {}  # the scopes of each unfit id, in the project

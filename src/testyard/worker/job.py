@@ -156,9 +156,9 @@ class Job:
     to_retry: tuple[str, ...] = ()
     fatal: tuple[str, ...] = ()  # each of these has killed its keeper twice
     failed_before: tuple[str, ...] = ()  # in the runs whose passes are reused
-    first: tuple[str, ...] = ()  # files that failed last time, and so go before the others
     reuse: dict[str, int] = field(default_factory=dict)  # the run in which each test passed
     format: int = FORMAT
+    first: tuple[str, ...] = ()  # files that failed last time, and so go before the others
 
 
 def load_step(fields: dict[str, Any]) -> Step:

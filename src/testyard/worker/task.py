@@ -45,10 +45,10 @@ class Task:
     retry: list[str] = field(default_factory=list)
     reuse: dict[str, int] = field(default_factory=dict)
     failed_before: list[str] = field(default_factory=list)
-    first: list[str] = field(default_factory=list)
     broken_files: list[str] = field(default_factory=list)  # importing these kills pytest
     harmless: list[str] = field(default_factory=list)  # kinds of process that end with pytest
     part: Part | None = None  # of a benchmark, whose roles run side by side
+    first: list[str] = field(default_factory=list)
 
     @property
     def path(self) -> Path:

@@ -8,10 +8,10 @@ from pathlib import Path
 from testyard.model.errors import UsageError
 from testyard.model.patterns import matches_path
 from testyard.model.run import Provenance
+from testyard.model.stage import CONFIG
 from testyard.workspace import git
 from testyard.workspace.tree import TreeFile, digest_of, folder_files, tree_files
 
-_CONFIG = ("testyard.toml",)
 _PYTEST_ROOTS = ("pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg", "setup.py")
 
 
@@ -20,7 +20,7 @@ class Project:
         self.start = start.resolve()
         self.top = git.top_folder(self.start)
         # Test ids are relative to the root, so without a config it is where pytest would put its.
-        self.root = self._nearest(_CONFIG) or self._nearest(_PYTEST_ROOTS) or self.start
+        self.root = self._nearest((CONFIG,)) or self._nearest(_PYTEST_ROOTS) or self.start
         home = os.environ.get("TESTYARD_HOME")
         self.home = Path(home).resolve() if home else (self.top or self.start) / ".testyard"
 

@@ -23,9 +23,10 @@ def command() -> None:
     """Write a testyard.toml to start from."""
     from testyard.cli.workbench import Workbench
     from testyard.model.errors import UsageError
+    from testyard.model.stage import CONFIG
 
     project = Workbench().project
-    path = project.root / "testyard.toml"
+    path = project.root / CONFIG
     try:
         with path.open("x") as file:
             file.write(_TEMPLATE)

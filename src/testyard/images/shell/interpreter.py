@@ -15,6 +15,7 @@ from tree_sitter import Node
 from testyard.images.disk import Disk, resolve
 from testyard.images.files import Unreadable
 from testyard.images.shell.calls import UNPARSED, Call, unwrap
+from testyard.images.shell.children import child_script
 from testyard.images.shell.conditions import any_of, decide, matches
 from testyard.images.shell.filters import output_of
 from testyard.images.shell.state import Jump, Process, Status
@@ -26,8 +27,6 @@ _MAX_STEPS = 20_000
 _MAX_STEPS_IN_ALL = 1_000_000
 _MAX_DEPTH = 10
 _MAX_ROUNDS = 50
-_SHELLS = ("bash", "sh", "zsh", "dash")
-_SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 _QUESTIONS = {"grep", "which", "command", "type", "hash", "dpkg", "rpm", "nvcc", "nvidia-smi", "ls"}
 _TEST_WORD = r"""(?:\\.|\$\((?:[^()]|\([^()]*\))*\)|\$\{[^{}]*\}|"(?:\\.|[^"\\])*"|'[^']*'|\S)+"""
 
@@ -417,7 +416,7 @@ class Shell:
             return status
         variables = process.variables.items()
         env = {k: v for k, v in variables if k in process.exported and isinstance(v, Text)} | prefix
-        if self._child_shell(name, words, env):
+        if self._child_shell(words, env):
             return Status.LIKELY
         self._observe(Call(name, words, env, prefix, process.folder, self.guards, self._stdin))
         output = output_of(name, args, self._stdin, self._read)
@@ -487,37 +486,13 @@ class Shell:
             self._set("BASH_SOURCE", outer)
         return Status.LIKELY
 
-    def _child_shell(self, name: str, words: list[Text], env: dict[str, Text]) -> bool:
-        """Follow `bash FILE`, `bash -c TEXT` or `./FILE`, if that is what the words are."""
-        is_inline = False
-        if name in _SHELLS:
-            words = words[1:]
-            while words and words[0].startswith(("-", "+")):
-                is_inline |= re.fullmatch(r"-[a-z]*c[a-z]*", words[0]) is not None
-                words = words[2 if re.fullmatch(r"[-+][a-z]*o", words[0]) else 1 :]
-        if not words or is_inline:
-            script, words = (words[0] if words else self._stdin), words[1:] or [Text(name)]
-        else:
-            path = self._locate(words[0], env, is_operand=name in _SHELLS)
-            script, words = self._disk.read(path), [Text(path), *words[1:]]
-            if script and name not in _SHELLS and not _is_shell_script(path, script):
-                return False
-        if script is None or (re.fullmatch(r"\S*", script) and not script.known):
+    def _child_shell(self, words: list[Text], env: dict[str, Text]) -> bool:
+        folder = self._process.folder
+        if not (found := child_script(words, env, folder, self._stdin, self._disk)):
             return False
+        script, (name, *arguments) = found
         with self._subshell():
-            own = {"0": words[0], "BASH_SOURCE": words[0]}
-            self._process = Process({**env, **own}, set(env), self._process.folder, words[1:])
+            own = {"0": name, "BASH_SOURCE": name}
+            self._process = Process({**env, **own}, set(env), folder, arguments)
             self._run_text(script)
         return True
-
-    def _locate(self, program: Text, env: dict[str, Text], is_operand: bool) -> str:
-        """A shell looks for its operand in the current folder first."""
-        folders = [self._process.folder] if is_operand or "/" in program else []
-        if "/" not in program:
-            folders += [*env.get("PATH", "").split(":"), *_SYSTEM_PATH]
-        paths = [resolve(folder, program) for folder in folders if folder]
-        return next(filter(self._disk.exists, paths), paths[0])
-
-
-def _is_shell_script(path: str, script: str) -> bool:
-    return bool(re.match(r"#!.*sh\b", script)) if script.startswith("#!/") else path.endswith("sh")

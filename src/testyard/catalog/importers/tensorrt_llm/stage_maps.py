@@ -1,6 +1,6 @@
 """Reads the stages from the maps in `jenkins/L0_Test.groovy`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from testyard.catalog.importers.tensorrt_llm.groovy import Assignment, Item, Script
 from testyard.catalog.importers.tensorrt_llm.rows import ARM, MAX_COUNT, X86, Row
@@ -47,11 +47,26 @@ def _test_rows(script: Script) -> Iterator[Row | Source]:
 def _entry(assignment: Assignment, item: Item) -> Row | Source:
     values = [one.value for one in item.items]
     defaults = [1, 2 if assignment.name.startswith("multiNodes") else 1]
-    match [item.key, *values[:6], *defaults[max(0, len(values) - 4) :]]:
+    fields = [item.key, *values[:6], *defaults[max(0, len(values) - 4) :]]
+    return _row(assignment, item.source, fields)
+
+
+def _generated(assignment: Assignment, arguments: list[Item]) -> Iterator[Row | Source]:
+    match [argument.value for argument in arguments[:6]]:
+        case [str(stem), str(platform), str(tests), int(count), int(gpus), int(nodes)]:
+            for index in range(1, min(count, MAX_COUNT) + 1):
+                fields = [f"{stem}-{index}", platform, tests, index, count, gpus, nodes]
+                yield _row(assignment, assignment.source, fields)
+        case _:
+            yield assignment.source
+
+
+def _row(assignment: Assignment, source: Source, fields: Sequence[object]) -> Row | Source:
+    match fields:
         case [str(name), str(platform), str(tests), int(index), int(count), int(gpus), int(nodes)]:
             return Row(
                 name=name,
-                source=item.source,
+                source=source,
                 platform=platform,
                 list=tests,
                 index=index,
@@ -60,26 +75,7 @@ def _entry(assignment: Assignment, item: Item) -> Row | Source:
                 nodes=nodes,
                 known_cpu=_cpu(assignment),
             )
-    return item.source
-
-
-def _generated(assignment: Assignment, arguments: list[Item]) -> Iterator[Row | Source]:
-    match [argument.value for argument in arguments[:6]]:
-        case [str(stem), str(platform), str(tests), int(count), int(gpus), int(nodes)]:
-            for index in range(1, min(count, MAX_COUNT) + 1):
-                yield Row(
-                    name=f"{stem}-{index}",
-                    source=assignment.source,
-                    platform=platform,
-                    list=tests,
-                    index=index,
-                    count=count,
-                    gpus=gpus,
-                    nodes=nodes,
-                    known_cpu=_cpu(assignment),
-                )
-        case _:
-            yield assignment.source
+    return source
 
 
 def _docs_rows(script: Script) -> Iterator[Row | Source]:
