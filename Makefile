@@ -6,10 +6,16 @@ READY := .venv/ready
 BENCH := benchmarks/.work/env
 SERIES ?= $(wildcard ../shared/corpus/series/dev.jsonl)
 
-.PHONY: fuzz soak demo test lint format pins bench bench-steps
+.PHONY: fuzz soak demo cases test lint format pins bench bench-steps
 
 demo: $(READY)
 	PATH="$(BIN):$$PATH" VIRTUAL_ENV="$(CURDIR)/.venv" examples/demo.sh
+
+CASE ?= slowdown costly-test stack-upgrade benchmarks wrong-gpu
+cases: $(READY)
+	for case in $(CASE); do \
+		PATH="$(BIN):$$PATH" VIRTUAL_ENV="$(CURDIR)/.venv" examples/cases/$$case.sh || exit; \
+	done
 
 test: $(READY)
 	"$(BIN)/pytest" -n $(WORKERS) --dist worksteal $(ARGS)
