@@ -1,0 +1,54 @@
+"""What each release has stored opens, whole, in this one."""
+
+import json
+import sqlite3
+import sys
+
+import pytest
+from upgrades.record import RELEASES, make_repository
+
+from testyard.store.schema import REVISION
+
+
+@pytest.fixture(params=sorted(RELEASES.glob("*.json")), ids=lambda path: path.stem)
+def release(request, project):
+    text = request.param.read_text().replace("<ROOT>", str(project.root))
+    release = json.loads(text.replace("<PREFIX>", sys.prefix))
+    make_repository(project.root, release["project"])
+    for name, content in release["files"].items():
+        (project.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (project.root / name).write_text(content)
+    project.write(".testyard/.gitignore", "*")
+    with sqlite3.connect(project.root / ".testyard/testyard.db") as database:
+        database.executescript("\n".join(release["database"]))
+    return release
+
+
+def with_keys_of(old, new):
+    """Later releases may add fields."""
+    if isinstance(old, dict):
+        return {key: with_keys_of(old[key], new[key]) for key in old}
+    if isinstance(old, list):
+        return [with_keys_of(*pair) for pair in zip(old, new, strict=True)]
+    return new
+
+
+def test_its_runs_history_saved_plan_and_attempts_open(release, project):
+    for shown in release["shown"]:
+        assert with_keys_of(shown, project("show", shown["run"], "--json").json) == shown
+    assert "what it printed" in project("logs", 1, "test_fails").stdout
+    assert project("show", 1, "--artifacts", "dist/kept").status == 1
+    assert (project.root / "dist/kept/Build-1/dist/built").read_text() == "kernels\n"
+    assert all(stage["measured"] for stage in project.plan().json["stages"])
+    costs = project("costs", "--json", "--since", "36500d").json
+    assert {one["name"] for one in costs["stages"]} == {"Build", "Unit"}
+
+    outcomes = {"test_fails": "failed", "test_waived": "waived", "test_holds": "passed"}
+    outcomes |= {"test_passes[a b]": "passed", r"test_passes[caf\xe9]": "passed"}
+    assert project("resume", 2, "--json").outcomes == outcomes | {"Build": "passed"}
+    project("run-shard", "plan.json", "Unit-2", "--output", "out/Unit-2")
+    assert project("merge", "plan.json", "out", "--json").outcomes == outcomes
+
+
+def test_this_schema_is_recorded():
+    assert (RELEASES / f"{REVISION}.json").exists(), "see tests/upgrades/record.py"
