@@ -79,6 +79,10 @@ def stored_by_this_release(root):
     def answer(*args):
         return json.loads(start(*args, "--json").communicate()[0])
 
+    def under_way(attempts):
+        files = root.glob(f".testyard/runs/{attempts}/events.jsonl")
+        return [file for file in files if '"Started"' in file.read_text()]
+
     def text_of(path):
         """Events point into a log, so its length must stay."""
         text = path.read_text()
@@ -88,7 +92,8 @@ def stored_by_this_release(root):
     assert answer("run")["verdict"] == "failed"
     (root / "hold").touch()
     cancelled = start("run", "--disable-fail-fast")
-    while not (root / "held").exists():
+    # A shard that is interrupted while Python starts would print this machine's paths.
+    while not (root / "held").exists() or len(under_way("2-*/Unit-*")) < 2:
         time.sleep(0.05)
     cancelled.send_signal(signal.SIGINT)
     assert cancelled.wait() == 130
