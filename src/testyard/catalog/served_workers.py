@@ -7,6 +7,7 @@ import yaml
 
 from testyard.catalog.files import read_text
 from testyard.catalog.sizes.precision import CACHE_DTYPES, FLOATS
+from testyard.catalog.yaml_nodes import compose
 from testyard.model.errors import Source, UsageError
 from testyard.model.size import MAX_LAYERS
 
@@ -19,14 +20,7 @@ _LAYERS = ("model_kwargs", "num_hidden_layers")
 
 def read_served_workers(path: Path, name: str) -> list[dict[str, Any]]:
     """Each with the keys of a requirement's worker. A role's keys override those at the top."""
-    try:
-        # The C composer has no limit on depth, and these files are small.
-        top = yaml.compose(read_text(path, name), yaml.SafeLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        message = f"not valid YAML: {getattr(error, 'problem', None) or 'it cannot be parsed'}"
-        source = Source(name, mark.line + 1 if mark else 0)
-        raise UsageError(message, "Check the indentation.", source) from None
+    top = compose(read_text(path, name), name)
     if not isinstance(top, yaml.MappingNode):
         raise UsageError("a serving config must hold keys", "Start with model: NAME.", Source(name))
     keys = _keys(top)
