@@ -1,6 +1,8 @@
 """The pages that look across runs, on a history that is stored without running it."""
 
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from services.dashboard import words
@@ -13,6 +15,7 @@ from testyard.model.results import Outcome, Report, Result, Verdict
 from testyard.model.run import Provenance
 from testyard.model.stage_result import StageResult
 from testyard.server.dashboard.app import VIEWS
+from testyard.server.intake import health_route
 from testyard.store import bisections
 from testyard.store.results import save_report
 from testyard.store.runs import Runs
@@ -28,13 +31,13 @@ def site(request, serve, monkeypatch):
     return serve()
 
 
-def store(site, project, results, targets=(), **origin):
+def store(site, project, results, targets=(), hardware="1x H100", **origin):
     origin = {"repository": project.root.name, "branch": "main"} | origin
     plan = Plan(request=Request(targets=targets), stages=())
     run = Runs(site.database).create(plan, Provenance(**origin), project.root, "python", 1)
     failed = sum(one.outcome.is_failure for one in results)
     verdict, seconds = Verdict.FAILED if failed else Verdict.PASSED, results[0].seconds
-    place = {"stage": "unit", "pool": "h100", "hardware": "1x H100", "gpus": 1, "shards": 1}
+    place = {"stage": "unit", "pool": "h100", "hardware": hardware, "gpus": 1, "shards": 1}
     stage = StageResult(
         **place, verdict=verdict, tests=len(results), failed=failed, seconds=seconds
     )
@@ -89,6 +92,46 @@ def test_the_grid_shows_where_a_breakage_starts_and_no_pass_hides_it(site, proje
     store(site, project, [result()], commit=commits[3])
     assert cells()[1] == "failed" and "has failed since" not in site.text("/commits")
     assert 'title="unit: failed, then passed' in site.get("/commits").text
+
+
+def test_a_simulated_pass_ends_no_breakage_and_a_failures_metric_is_no_pass(site, project):
+    speed = Metric("decode", 3, "tokens/s", "higher")
+    store(site, project, [result("failed", metrics=(speed,))], commit="1" * 40)
+    store(site, project, [result()], commit="2" * 40, hardware="simulated 1x H100")
+    assert "unit has failed at least since 11111111" in site.text("/commits")
+    assert 'title="simulated unit: passed"' in site.get("/commits").text
+    assert site.text("/").count("simulated GPUs") == 1
+    assert "Run 1 · 11111111 · failed · 3 tokens/s" in site.text("/test", id=TEST)
+    assert "higher is better failed 3 tokens/s" in site.text("/benchmarks")
+
+
+def test_a_broken_database_is_unhealthy(project, serve):
+    site = serve()
+    (site.database.home / "testyard.db").write_text("not a database" * 100)
+    assert site.get("/").status_code == site.get("/metrics").status_code == 503
+    assert health_route(site.database).endpoint(None).status_code == 503
+
+
+def test_readers_cannot_crowd_out_the_bot(project, serve, monkeypatch):
+    inside, crowds = [], []
+
+    def slow(visit):
+        inside.append(visit)
+        crowds.append(len(inside))
+        time.sleep(0.1)
+        inside.remove(visit)
+        return VIEWS["/static/icon.svg"](visit)
+
+    monkeypatch.setitem(VIEWS, "/", slow)
+    with ThreadPoolExecutor(12) as readers:
+        list(readers.map(serve().get, ["/"] * 12))
+    assert len(crowds) == 12 and max(crowds) <= 4
+
+
+def test_the_largest_numbers_are_charted(project, serve):
+    site, huge = serve(), tuple(Metric(unit, 1.7e308, unit, None) for unit in "sB")
+    store(site, project, [result(metrics=huge)])
+    assert "s 1x H100 1.7e+308 s" in site.text("/benchmarks")
 
 
 def test_a_large_run_is_paged_with_its_failures_first(site, project):

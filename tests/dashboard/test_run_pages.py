@@ -103,6 +103,38 @@ def test_a_red_run_and_all_that_leads_from_it(project, serve, tmp_path):
     assert site.get("/runs/1/log", shard="unit-1", file="outside.log").status_code == 404
 
 
+def test_a_pass_says_what_it_leaves_out(project, serve):
+    project.config(
+        """
+        [tests]
+        lists = ["list.txt"]
+
+        [pool.H100]
+        gpu = "H100"
+        gpus_per_node = 1
+        simulated = true
+
+        [[stage]]
+        name = "unit"
+        pool = "H100"
+        gpus = 1
+        list = "list"
+        allow_failure = true
+        """
+    )
+    project.write("list.txt", "test_a.py::test_skips\ntest_a.py::test_old SKIP (bug (7))\n")
+    project.tests("def test_skips(): pytest.skip()\ndef test_old(): pass")
+    project.commit()
+    assert project.run().status == 0
+    site = serve()
+    for path in ("/", "/runs/1"):
+        assert "simulated GPUs with allowed failures" in site.text(path)
+    assert "incomplete unit may fail" in site.text("/runs/1")
+    assert "status good" not in site.get("/runs/1").text.partition("</h1>")[2]
+    assert 'title="simulated unit: incomplete"' in site.get("/commits").text
+    assert "not tried test_a.py::test_old bug (7) · list.txt:2" in site.text("/waivers")
+
+
 def test_an_imported_run_has_results_and_no_logs(project, serve):
     project.tests("def test_red(): pass")
     project.commit()

@@ -17,6 +17,7 @@ Stops = Mapping[str, str]  # by shard: why it did not finish
 _LEFT_OUT = (Outcome.WAIVED, Outcome.UNFIT)
 # When two steps or shards report one test, the later of these wins.
 _GRAVITY = ["unfit", "waived", "skipped", "xfailed", "reused", "passed", "flaky", "not_run"]
+_EXCUSED = "not a pass, but allow_failure"
 
 
 class StageReport(Struct, frozen=True):
@@ -25,7 +26,10 @@ class StageReport(Struct, frozen=True):
 
     @property
     def verdict(self) -> Verdict:
-        return _verdict(self.results, self.remarks)
+        """`allow_failure` turns a stage's remarks into notes, but does not make it a pass."""
+        verdict = _verdict(self.results, self.remarks)
+        is_excused = any(one.message == _EXCUSED for one in self.remarks)
+        return Verdict.INCOMPLETE if is_excused and verdict is Verdict.PASSED else verdict
 
 
 def judge(plan: Plan, ledgers: Ledgers, stops: Stops, cancelled: bool = False) -> Report:
@@ -41,7 +45,7 @@ def judge(plan: Plan, ledgers: Ledgers, stops: Stops, cancelled: bool = False) -
         else:
             remarks += (structs.replace(one, severity=Severity.NOTE) for one in report.remarks)
             if report.verdict is not Verdict.PASSED:
-                remarks.append(Remark(Severity.NOTE, "not a pass, but allow_failure", stage.name))
+                remarks.append(Remark(Severity.NOTE, _EXCUSED, stage.name))
     verdict = _verdict(counted, remarks)
     if verdict is Verdict.PASSED and plan.stages:
         remarks += _nothing_ran(plan, results)

@@ -30,3 +30,7 @@ class StageResult(Struct, frozen=True, kw_only=True):
     retried: float = 0  # in tries of a test that were followed by another
     reused: float = 0  # what its reused tests would have taken
     is_whole: bool = False  # all of it ran once and passed, so its time compares with other runs'
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.hardware.startswith("simulated ")

@@ -15,7 +15,7 @@ from testyard.forge import webhooks
 from testyard.forge.errors import BadPayload
 from testyard.forge.events import Ignored
 from testyard.server.throttle import Throttle, TurnedAway
-from testyard.store import inbox
+from testyard.store import inbox, run_lists
 from testyard.store.database import Database, StoreError
 
 _log = logging.getLogger(__name__)
@@ -24,8 +24,9 @@ _log = logging.getLogger(__name__)
 def health_route(database: Database) -> Route:
     def health(_: Request) -> Response:
         try:
-            with database.read():
-                return PlainTextResponse("ok\n")
+            with database.read() as connection:
+                run_lists.get(connection, 1)  # SQLite opens nothing before the first query
+            return PlainTextResponse("ok\n")
         except StoreError:
             return PlainTextResponse("the database cannot be used\n", 503)
 

@@ -4,12 +4,13 @@ from collections.abc import Collection
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 from sqlalchemy import ColumnElement, Connection, Table, exists, func, literal, select
 
 from testyard.model.metric import Direction
 from testyard.model.results import Outcome
 from testyard.model.run import IMPORTED
+from testyard.store.result_pages import FAILURES
 from testyard.store.run_lists import OF_A_BRANCH
 from testyard.store.schema import fixture_results, metrics, results, runs, stage_results, tests
 
@@ -89,8 +90,14 @@ def of_metric(
 ) -> list[Point]:
     own = metrics.c
     same = (own.test == key.number) & (own.name == key.name) & (own.unit == key.unit)
-    rows = _latest(connection, span, key.stage, metrics, (own.value,), same, limit)
-    return [Point(*row) for row in rows]
+    failure = select(results.c.outcome).filter_by(run=own.run, test=own.test)
+    failure = failure.where(results.c.outcome.in_([one.value for one in FAILURES]))
+    columns = (own.value, failure.scalar_subquery())
+    rows = _latest(connection, span, key.stage, metrics, columns, same, limit)
+    return [
+        structs.replace(Point(*fields), outcome=Outcome(failed or "passed"))
+        for *fields, failed in rows
+    ]
 
 
 def of_fixture(connection: Connection, span: Span, stage: str, name: str) -> list[Point]:

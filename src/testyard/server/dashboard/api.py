@@ -50,6 +50,7 @@ def plan(visit: Visit) -> Response:
 def slowdowns(visit: Visit) -> Response:
     repository, which = visit.repository, {} if visit.params.show else {"state": State.OPEN.value}
     with visit.board.database.read() as connection:
+        found = stored_slowdowns.find(connection, repository=repository, **which)
         listed = [
             slowdown_fields(one)
             | {
@@ -57,7 +58,9 @@ def slowdowns(visit: Visit) -> Response:
                     map(bisection_fields, bisections.find(connection, slowdown=one.id))
                 )
             }
-            for one in stored_slowdowns.find(connection, repository=repository, **which)
+            for one in sorted(
+                found, key=lambda one: (one.state is not State.OPEN, -one.hours_a_week)
+            )
         ]
     return answer(slowdowns=listed)
 

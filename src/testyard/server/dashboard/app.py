@@ -1,7 +1,9 @@
 """The dashboard's addresses, and what holds for every answer."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Awaitable, Callable
 
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
@@ -30,6 +32,8 @@ from testyard.store.database import StoreError
 
 View = Callable[[Visit], Page | Response]
 
+# On SQLite the bot queues for the database behind every page that is being made.
+_PAGES_AT_ONCE = 4
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'self'; script-src 'self'; "
     "img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; "
@@ -85,16 +89,19 @@ class Dashboard:
     def __init__(self, board: Board, access: Access) -> None:
         self._board = board
         self._access = access
+        self._turns = asyncio.Semaphore(_PAGES_AT_ONCE)
 
     def routes(self) -> list[Route]:
         return [Route(path, self._endpoint(view)) for path, view in VIEWS.items()]
 
-    def not_found(self, request: Request, _: Exception) -> Response:
-        return self._endpoint(_nowhere)(request)
+    async def not_found(self, request: Request, _: Exception) -> Response:
+        return await self._endpoint(_nowhere)(request)
 
-    def _endpoint(self, view: View) -> Callable[[Request], Response]:
-        def endpoint(request: Request) -> Response:
-            response = self._access.refusal(request) or _answer(view, Visit(self._board, request))
+    def _endpoint(self, view: View) -> Callable[[Request], Awaitable[Response]]:
+        async def endpoint(request: Request) -> Response:
+            if not (response := self._access.refusal(request)):
+                async with self._turns:
+                    response = await run_in_threadpool(_answer, view, Visit(self._board, request))
             for name, value in _HEADERS.items():
                 response.headers.setdefault(name, value)
             return response

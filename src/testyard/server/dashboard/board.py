@@ -9,6 +9,7 @@ from testyard.server.dashboard.clones import Clone
 from testyard.server.dashboard.following import Follower
 from testyard.store.database import Database
 from testyard.store.runs import Runs
+from testyard.workspace.mirror import mirror_path
 from testyard.workspace.project import Project
 
 _PLANS_KEPT = 16
@@ -46,11 +47,9 @@ class Board:
 
     def clone(self, repository: str) -> Clone:
         if repository not in self._clones:
-            mirrors = self.database.home / "mirrors"
-            mirror = mirrors / f"{repository}.git"
-            if ".." in mirror.parts[len(mirrors.parts) :] or mirrors not in mirror.parents:
+            if repository.startswith("/") or ".." in repository.split("/"):
                 return Clone(None)
-            self._clones[repository] = Clone(mirror)
+            self._clones[repository] = Clone(mirror_path(self.database.home, repository))
         return self._clones[repository]
 
     def forge_url(self, repository: str, *, commit: str = "", pull: int = 0) -> str | None:

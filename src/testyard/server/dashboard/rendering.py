@@ -33,6 +33,8 @@ def gpu_time(seconds: float) -> str:
 
 
 def quantity(value: float, unit: str = "") -> str:
+    if abs(value) >= 1e15:
+        return f"{value:.4g} {unit}".strip()
     if unit in ("s", "B") and value >= 0:
         return duration(value) if unit == "s" else format_size(value)
     return f"{value:,.0f} {unit}".strip() if abs(value) >= 1000 else f"{value:.4g} {unit}".strip()

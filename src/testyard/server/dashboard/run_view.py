@@ -78,6 +78,20 @@ class RunView:
     def planned(self) -> dict[str, StagePlan]:
         return {stage.name: stage for stage in self.board.run(self.id).plan.stages}
 
+    @property
+    def is_simulated(self) -> bool:
+        return self.board.run(self.id).plan.simulated
+
+    def may_fail(self, stage: str) -> bool:
+        return stage in self.planned and self.planned[stage].stage.allow_failure
+
+    @property
+    def has_allowed_failures(self) -> bool:
+        """Once it has ended."""
+        if self.live or not any(map(self.may_fail, self.planned)):
+            return False
+        return any(one.state != "passed" and self.may_fail(one.name) for one in self.stages())
+
     def counts(self, wanted: Wanted | None = None) -> dict[Outcome, int]:
         wanted = wanted or Wanted()
         if self.live:

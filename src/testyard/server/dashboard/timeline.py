@@ -66,14 +66,19 @@ def timeline(view: RunView, failed_shards: set[str]) -> Timeline | None:
 
     lanes: dict[str, list[Lane]] = defaultdict(list)
     changes: dict[str, Counter[float]] = defaultdict(Counter)
+    passed = {one.name for one in view.stages() if one.state == "passed"}
     for stage in view.planned.values():
         gpus = stage.devices * stage.stage.nodes
         for name in (shard.name for shard in stage.shards if shard.name in by_shard):
             own = by_shard[name]
+            # A stage can fail with no test failing, so only its verdict makes a shard green.
+            ending = "passed" if stage.name in passed else "finished"
             bars = [
                 Bar(kind, place(since), round(place(until) - place(since), 2), text)
                 for span in own
-                for kind, since, until, text in _parts(span, name in failed_shards)
+                for kind, since, until, text in _parts(
+                    span, "failed" if name in failed_shards else ending
+                )
             ]
             for span in own:
                 changes[stage.pool.name][span.began] += gpus
@@ -99,14 +104,14 @@ def _span(view: RunView, attempt: Attempt) -> _Span | None:
     return _Span(attempt, min(attempt.stored or began, began), began, ended)
 
 
-def _parts(span: _Span, has_failed: bool) -> Iterator[tuple[str, float, float, str]]:
+def _parts(span: _Span, ending: str) -> Iterator[tuple[str, float, float, str]]:
     attempt, waited, ran = span.attempt, span.began - span.stored, span.ended - span.began
     title = f"Attempt {attempt.number}"
     yield "queued", span.stored, span.began, f"{title} was queued for {format_duration(waited)}"
     if ran or not attempt.is_active:
         kind = "running" if attempt.is_active else attempt.state.value
-        if attempt.state is AttemptState.FINISHED and has_failed:
-            kind = "failed"
+        if attempt.state is AttemptState.FINISHED:
+            kind = ending
         text = f"{title}, {format_duration(ran)}: {kind} {attempt.reason}"
         yield kind, span.began, span.ended, text.strip()
 

@@ -77,13 +77,15 @@ def _cells(runs: list[RunRow], stages: dict[int, list[StageResult]]) -> dict[str
         for one in stages[run.id]:
             is_partial = one.verdict is Verdict.PASSED and run.scope != "full"
             state = "partial" if is_partial else one.verdict
-            known = cells.get(one.stage)
+            # In a column of its own, so that it says nothing of the real GPUs.
+            name = "simulated " * one.is_simulated + one.stage
+            known = cells.get(name)
             if known and state in ("partial", "incomplete") and known.state != "incomplete":
                 continue
             if known and state == "passed" and known.state in ("failed", "flaky"):
                 known.state = "flaky"
             else:
-                cells[one.stage] = Cell(state, run.id, one.failed)
+                cells[name] = Cell(state, run.id, one.failed)
     return cells
 
 

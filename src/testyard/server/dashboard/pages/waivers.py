@@ -1,14 +1,16 @@
 """The waivers by age, and what the latest runs with `--waived` made of their tests."""
 
 import math
+import re
 from collections import defaultdict
+from collections.abc import Iterable
 from datetime import UTC, datetime
 
 from msgspec import Struct
 
 from testyard.catalog.lines import parse_lines
 from testyard.model.entry import Entry
-from testyard.model.errors import UsageError
+from testyard.model.errors import Source, UsageError
 from testyard.model.plan import StagePlan
 from testyard.model.results import Outcome, Result
 from testyard.model.stage import is_on_platform
@@ -23,6 +25,7 @@ _WAIVERS_A_PAGE = 100
 _RUNS_FOR_FILES = 3
 _WAIVED_RUNS_READ = 3
 _RESULTS_READ = 10_000
+_REASON = re.compile(r"(.*) \((.+):(\d+)\)")  # as `reason_of` words it
 
 
 class Trial(Struct, frozen=True):
@@ -47,9 +50,11 @@ def listing(visit: Visit) -> Page:
         rows = run_lists.of_branch(connection, repository, branch, _RUNS_FOR_FILES, None)
         # A bot may test nothing but pull requests, whose bases are then all that is known.
         rows = rows or run_lists.find(connection, _RUNS_FOR_FILES, repository=repository)
-    files = {one.stage.waivers for row in rows for one in board.run(row.id).plan.stages}
+    stages = {one.name: one for row in rows[::-1] for one in board.run(row.id).plan.stages}
+    files = {one.stage.waivers for one in stages.values() if one.stage.waivers}
+    skips = _planned_skips(stages.values())
     trials, waivers, problems = _trials(visit), [], []
-    for path in sorted(filter(None, files)):
+    for path in sorted(files | skips.keys()):
         origin = rows[0].provenance
         commit = origin.base if origin.change else origin.commit
         try:
@@ -57,10 +62,11 @@ def listing(visit: Visit) -> Page:
         except UsageError as error:
             problems.append(str(error))
             continue
-        if found is None:
+        if found is None and path in files:
             problems.append(f"{path} cannot be read from here.")
         text, times = found or ("", [])
-        for line in parse_lines(text.removeprefix("\ufeff"), path):
+        lines = parse_lines(text.removeprefix("\ufeff"), path) if path in files else skips[path]
+        for line in lines:
             if isinstance(line, UsageError):
                 problems.append(str(line))
             elif (line.skip, line.xfail, line.unstable) != (None, None, None):
@@ -80,18 +86,27 @@ def listing(visit: Visit) -> Page:
     return Page("waivers.html", values)
 
 
+def _planned_skips(stages: Iterable[StagePlan]) -> dict[str, list[Entry]]:
+    """By file. A SKIP within a list is known only by the reason that it leaves in a plan."""
+    skips: dict[str, list[Entry]] = defaultdict(list)
+    for one in dict.fromkeys(one for stage in stages for one in stage.left_out):
+        if one.outcome is Outcome.WAIVED and (said := _REASON.fullmatch(one.reason)):
+            source = Source(said[2], int(said[3]))
+            skips[said[2]].append(Entry(id=one.id, source=source, paths=(one.id,), skip=said[1]))
+    return skips
+
+
 def _trials(visit: Visit) -> dict[str, list[Trial]]:
     """Each test's latest result on each stage, under every id that a waiver could name it by."""
     board, span = visit.board, (visit.repository, visit.branch)
     with board.database.read() as connection:
-        results = {
-            run: result_pages.page(connection, board.database.home, run, Wanted(), 0, _RESULTS_READ)
-            for run in run_lists.of_waived_tests(connection, *span, _WAIVED_RUNS_READ)
-        }
-    latest = {}
-    for run in sorted(results):
+        runs = run_lists.of_waived_tests(connection, *span, _WAIVED_RUNS_READ)
+    latest, home = {}, board.database.home
+    for run in sorted(runs):
+        with board.database.read() as connection:
+            results = result_pages.page(connection, home, run, Wanted(), 0, _RESULTS_READ)
         stages = {stage.name: stage for stage in board.run(run).plan.stages}
-        for one in results[run]:
+        for one in results:
             if one.outcome in RAN or (one.stage, one.id) not in latest:
                 latest[one.stage, one.id] = Trial(run, stages[one.stage], one)
     found = defaultdict(list)

@@ -174,7 +174,11 @@ def _summarize_stages() -> None:
             outcomes[stage][outcome] = number
         for planned in plan["stages"]:
             name = planned["stage"]["name"]
-            severities = {one["severity"] for one in json.loads(remarks) if one["stage"] == name}
+            severities = {
+                "incomplete" if one["message"].endswith("but allow_failure") else one["severity"]
+                for one in json.loads(remarks)
+                if one["stage"] == name
+            }
             own = [one for one in attempts if one.stage == name]
             row = _summary(plan["request"], planned, own, outcomes[name], severities)
             op.get_bind().execute(table.insert(), {"run": run, "stage": name, **row})
