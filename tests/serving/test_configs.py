@@ -167,6 +167,12 @@ def test_the_batch_script_shows_each_role_with_the_default_engines_commands(proj
     assert not (project.root / ".testyard").exists()
 
 
+def test_a_batch_script_has_time_for_its_cases_in_turn(project):
+    project.write("split.yaml", SPLIT)
+    ids = [f"disagg-{mode}-split TIMEOUT (90)" for mode in ("e2e", "gen_only")]
+    assert "#SBATCH --time=200\n" in project("perf", "submit", "--dry-run", *ids).stdout
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -4,12 +4,16 @@ import sqlite3
 from datetime import date
 
 import pytest
+from msgspec import structs
 
 from testyard.bot.drops import coverage_of, drops
 from testyard.catalog.catalog import Catalog
-from testyard.model.gate import Limit, Precedent, baseline_of
+from testyard.model.gate import Limit, PastValue, baseline_of
+from testyard.model.stage import Pool
+from testyard.planning.serving.gates import settings_of
 
 DAY = 86400
+STAGE = '[[stage]]\nname = "Perf"\nbenchmarks = ["one.yaml"]\n'
 
 
 def states(run):
@@ -18,7 +22,7 @@ def states(run):
 
 def test_the_baseline_is_the_95th_percentile_of_smoothed_daily_means():
     values = [(0, 99), (0.5, 101), (1, 102), (2, 98), (5, 104)]
-    history = [Precedent(0, day * DAY, value, True) for day, value in values]
+    history = [PastValue(0, day * DAY, value, True) for day, value in values]
     baseline = baseline_of(history, "higher")
     assert round(baseline, 3) == 101.283
     assert baseline_of(history, "lower") == 100
@@ -36,7 +40,7 @@ def test_a_regression_fails_before_a_merge_warns_after_and_then_excuses_others(b
     first = bench.run(100)
     assert (first.status, states(first)) == (0, {"no_baseline"})
     assert "has no baseline" in first.remarks
-    for _ in range(2):  # a failure is no precedent, so running again does not help
+    for _ in range(2):  # a failure is not kept, so running again does not help
         slow = bench.run(89, "--reuse-test", "--retries=1")
         assert (slow.status, slow.tests[bench.ID]["attempts"]) == (1, 1)
     assert slow.tests[bench.ID]["reason"] == (
@@ -46,7 +50,7 @@ def test_a_regression_fails_before_a_merge_warns_after_and_then_excuses_others(b
 
     assert bench.run(200, "--post-merge").status == 0
     with sqlite3.connect(project.root / ".testyard/testyard.db") as database:
-        database.execute(f"UPDATE precedents SET at = at - {DAY}")
+        database.execute(f"UPDATE past_values SET at = at - {DAY}")
     project.commit()
     assert bench.run(170, "--post-merge", "--base=HEAD").status == 1  # not merged, then
     merged = bench.run(170, "--post-merge")
@@ -57,7 +61,7 @@ def test_a_regression_fails_before_a_merge_warns_after_and_then_excuses_others(b
     assert f"the base has regressed too, in run {merged.json['run']}" in excused.remarks
 
     with sqlite3.connect(project.root / ".testyard/testyard.db") as database:
-        database.execute(f"UPDATE precedents SET at = at - {91 * DAY}")
+        database.execute(f"UPDATE past_values SET at = at - {91 * DAY}")
     assert states(bench.run(1)) == {"no_baseline"}
 
 
@@ -77,6 +81,23 @@ def test_only_equal_settings_share_a_baseline(bench):
     assert baseline_with("    client", "    max_batch_size: 2\n    client") == changed
     assert baseline_with("iterations: 5", "iterations: 6") == changed
     assert baseline_with("tiny", "large") == changed
+    bench.config('[perf.models]\ntiny = "tinier"\n' + STAGE)
+    assert baseline_with("", "")[1] == changed[1]
+
+    (case,) = Catalog(project.root).serving.cases("one.yaml")
+    pools = [Pool(name="slurm", executor="slurm", partition=name) for name in "ab"]
+    pools += [structs.replace(pool, gpu="H100") for pool in pools]
+    a, b, named_a, named_b = (settings_of(case, case.clients[0], "", pool) for pool in pools)
+    assert a != b and named_a == named_b
+
+
+def test_uncommitted_edits_excuse_no_later_regression(bench):
+    bench.project.commit()
+    bench.run(100, "--post-merge")
+    with (bench.project.root / "server.py").open("a") as file:
+        file.write("# slower")
+    assert states(bench.run(50, "--post-merge")) == {"warned"}
+    assert states(bench.run(50)) == {"regressed"}
 
 
 @pytest.mark.parametrize(("name", "status"), [("Perf", 1), ("Perf-FUNCTIONAL-ONLY", 0)])
@@ -100,7 +121,7 @@ def test_stated_limits_hold_in_another_ci_too(bench, name, status):
     assert merged.status == status
     assert "p99_ttft is 7.50 ms, 7.1% above its baseline of 7.00, where 2% is" in merged.stdout
     with sqlite3.connect(project.root / ".testyard/testyard.db") as database:
-        assert database.execute("SELECT * FROM precedents").fetchall() == []
+        assert database.execute("SELECT * FROM past_values").fetchall() == []
 
 
 def test_a_regression_stops_the_stages_after_it(bench):

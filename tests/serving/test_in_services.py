@@ -1,4 +1,4 @@
-"""Benchmarks under the bot, and in a container."""
+"""Benchmarks under the bot, in a container, and on PostgreSQL."""
 
 import pytest
 from services.podman import BASE
@@ -37,3 +37,20 @@ def test_the_roles_find_each_other_in_a_container(bench, podman):
     run = bench.project("perf", "submit", "one.yaml", *flags)
     assert run.outcomes == {"tp2": "passed"}, run
     assert '"container": "podman"' in bench.project.notes("server")[0]
+
+
+def test_postgresql_gives_baselines_and_a_step_that_names_changed_settings(
+    bench, postgres, monkeypatch
+):
+    monkeypatch.setenv("TESTYARD_DATABASE", postgres)
+    project, baselines = bench.project, []
+    for at, throughput in enumerate((1000, 1001, 999, 500, 501, 499)):
+        if at == 3:
+            text = (project.root / "one.yaml").read_text()
+            project.write("one.yaml", text.replace("iterations: 5", "iterations: 5, osl: 8"))
+        project.commit()
+        baselines.append(bench.run(throughput, "--post-merge").json["comparisons"][0]["baseline"])
+    assert baselines[:2] + baselines[3:5] == [None, 1000, None, 500]
+    told = project("slowdowns").stdout
+    assert "total_token_throughput" in told
+    assert f"differs       settings of {bench.ID} " in told, told

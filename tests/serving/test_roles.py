@@ -131,6 +131,13 @@ def test_only_a_whole_and_clean_report_is_read():
     for sign in ("Failed requests: 1", "Successful requests: 3", "=!FAILED REQUESTS!="):
         with pytest.raises(Unusable, match="requests fail"):
             read(good + sign)
+    with pytest.raises(Unusable, match="2 of 4 requests fail"):
+        read(f"Failed requests: 0\n{good}Failed requests: 2")
+    for sign in ("Failed requests: 1,024", "Failed requests: 1/4", "Successful requests: nan"):
+        with pytest.raises(Unusable, match="no count"):
+            read(good + sign)
+    with pytest.raises(Unusable, match="no tokens"):
+        read_metrics("Total token throughput (tok/s): 0.00", ["total_token_throughput"], 4)
 
 
 def test_step_times_are_those_of_the_steady_state():
@@ -145,3 +152,5 @@ def test_step_times_are_those_of_the_steady_state():
     assert list(read_step_times([one, log((4, 20))]).values()) == [16, 15.5]
     with pytest.raises(Unusable, match="print_iter_log"):
         read_step_times([one, "ready"])
+    with pytest.raises(Unusable, match="time of 0"):
+        read_step_times([one, log((4, 0))])

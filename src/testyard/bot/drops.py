@@ -65,9 +65,9 @@ def _gates(catalog: Catalog, stage: Stage, entries: list[Entry]) -> dict[str, st
         if case := shelf.case_of(entry, stage):
             engine, pool = shelf.engine_name(stage), catalog.pool(stage)
             settings = [(c.name, settings_of(case, c, engine, pool)) for c in case.clients]
-            gates[entry.id] = repr(
-                (settings, rules_for(case, shelf.perf.limit), shelf.engines[engine])
-            )
+            rules = rules_for(case, shelf.perf.limit)
+            model = shelf.perf.models_root, shelf.model_folders(case)
+            gates[entry.id] = repr((settings, rules, shelf.engines[engine], model))
     return gates
 
 

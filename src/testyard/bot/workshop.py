@@ -14,7 +14,7 @@ from testyard.bot.triggers import check_flags
 from testyard.catalog.catalog import Catalog
 from testyard.engine.submit import check_runnable, submit
 from testyard.model.errors import UsageError
-from testyard.model.gate import Precedent
+from testyard.model.gate import PastValue
 from testyard.model.history import History
 from testyard.model.pipeline import Order, Pipeline, Purpose, Tested
 from testyard.model.plan import Plan
@@ -22,7 +22,7 @@ from testyard.model.request import Request
 from testyard.planning.planner import Planner
 from testyard.planning.serving.gates import Baselines
 from testyard.store.history import load_history
-from testyard.store.precedents import load_precedents
+from testyard.store.past_values import load_past_values
 from testyard.store.runs import Alongside
 from testyard.workspace.checkout import check_out, complete
 from testyard.workspace.git import changed_paths, run_git
@@ -83,7 +83,7 @@ class Workshop:
         reuse = order.selection.reuse_test or order.purpose is not Purpose.BRANCH
         request = Request(selection=structs.replace(order.selection, reuse_test=reuse))
         changed = changed_paths(self._folder, tested.base) if tested.base else None
-        baselines = Baselines(self._precedents, merged=order.purpose is Purpose.BRANCH)
+        baselines = Baselines(self._past_values, merged=order.purpose is Purpose.BRANCH)
         planner = Planner(catalog, request, self._history, self._today, baselines)
         plan = admit(planner.plan(changed), order, served, self._base)
         check_runnable(plan)
@@ -93,10 +93,10 @@ class Workshop:
         with self._served.database.read() as connection:
             return load_history(connection, self._served.key, hardware)
 
-    def _precedents(self, settings: str, metric: str) -> list[Precedent]:
+    def _past_values(self, settings: str, metric: str) -> list[PastValue]:
         served, branch = self._served, self._order.branch
         with served.database.read() as connection:
-            return load_precedents(connection, served.key, branch, settings, metric)
+            return load_past_values(connection, served.key, branch, settings, metric)
 
     def submit(self, plan: Plan, tested: Tested, alongside: Alongside) -> None:
         order, served, source = self._order, self._served, Project(self._folder)

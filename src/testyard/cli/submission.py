@@ -218,7 +218,8 @@ def _timed(stage: Stage, model: Stage, given: str | None, lines: list[Entry]) ->
     is_listed = model.benchmarks or model.list or model.tests
     timeout = model.timeout if is_listed and not given else Seconds(time * _CASE_SHARE)
     timeouts = [line.timeout or timeout for line in lines]
-    needed = max(timeouts) / _CASE_SHARE
+    in_turn = sum(line.timeout or 0 for line in lines) if stage.shards == 1 else 0
+    needed = max(*timeouts, in_turn) / _CASE_SHARE
     budget = time if given else model.budget or max(time, Seconds(round(needed)))
     return structs.replace(stage, budget=budget, timeout=timeout)
 

@@ -15,7 +15,7 @@ from msgspec import structs
 from testyard.catalog.catalog import Catalog
 from testyard.catalog.serving.shelf import name_in
 from testyard.model.errors import UsageError
-from testyard.model.gate import Precedent
+from testyard.model.gate import PastValue
 from testyard.model.history import History
 from testyard.model.plan import Plan
 from testyard.model.request import Request, Selection
@@ -148,17 +148,17 @@ class Workbench:
             self.source.root, git.commit_of(self.project.root, revision) or revision
         )
 
-    def _precedents(self, settings: str, metric: str) -> list[Precedent]:
+    def _past_values(self, settings: str, metric: str) -> list[PastValue]:
         if not self.has_state:
             return []
-        from testyard.store.precedents import load_precedents
+        from testyard.store.past_values import load_past_values
 
         with self.database.read() as connection:
-            return load_precedents(connection, self.project.repository, "", settings, metric)
+            return load_past_values(connection, self.project.repository, "", settings, metric)
 
     def planner(self, request: Request, base: str | None = None) -> Planner:
         """What is measured against a base is not merged yet, whichever tiers it runs."""
-        baselines = Baselines(self._precedents, request.selection.post_merge and not base)
+        baselines = Baselines(self._past_values, request.selection.post_merge and not base)
         return Planner(self.catalog, request, self.history, self.today, baselines)
 
     def plan(self, request: Request, base: str | None) -> Plan:

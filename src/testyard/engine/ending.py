@@ -14,7 +14,7 @@ from testyard.model.run import Attempt, Run
 from testyard.store.cost_totals import counting
 from testyard.store.database import Database
 from testyard.store.history import load_history, save_history
-from testyard.store.precedents import save_precedents
+from testyard.store.past_values import save_past_values
 from testyard.store.results import save_report
 from testyard.store.reuse import Record, save_record
 from testyard.store.runs import Runs
@@ -31,7 +31,7 @@ def conclude(
             save_record(connection, run.id, name, record)
         seconds = report.seconds or time.time() - run.created
         report = structs.replace(report, run=run.id, seconds=seconds, remarks=remarks)
-        save_precedents(connection, run, report)
+        save_past_values(connection, run, report)
         save_report(connection, database.home, run, report)
     return report
 

@@ -1,4 +1,4 @@
-"""What else than the code differs between two sides: image, packages, driver and node."""
+"""What else than the code differs between two sides: settings, image, packages, driver, node."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,11 +8,12 @@ from sqlalchemy import Connection
 
 from testyard.checks.stack.revisions import image_differences
 from testyard.model.slowdown import Difference
-from testyard.store.series import Surroundings, surroundings
+from testyard.store.series import Surroundings, gates, surroundings
 from testyard.workspace.git import git
 
 _LINES_KEPT = 40
 _NAMED = 4  # values of one side
+_Digests = dict[tuple[str, str], set[str]]  # of settings, by benchmark and metric
 
 
 def differences(
@@ -23,7 +24,7 @@ def differences(
         [one for run in runs for one in surroundings(connection, stage, run)]
         for runs in (before, after)
     )
-    found = []
+    found = _of_settings(*(_settings(connection, stage, runs) for runs in (before, after)))
     for kind in ("image", "driver", "node"):
         sides = [{getattr(one, kind) for one in side} - {None, ""} for side in (old, new)]
         if all(sides) and not sides[0] & sides[1]:
@@ -35,6 +36,24 @@ def differences(
             if not olds[name] & news[name]
         )
     return tuple(found)
+
+
+def _settings(connection: Connection, stage: str, runs: Sequence[int]) -> _Digests:
+    digests = defaultdict(set)
+    for run in runs:
+        for case, gate in gates(connection, stage, run).items():
+            for limit in gate.limits:
+                digests[case, limit.metric].add(limit.settings[:8])
+    return digests
+
+
+def _of_settings(old: _Digests, new: _Digests) -> list[Difference]:
+    """With other settings a benchmark does other work, so its step may be no slowdown."""
+    changed = {key[0]: key for key in old if key in new and not old[key] & new[key]}
+    return [
+        Difference("settings", f"settings of {case}", _named(old[key]), _named(new[key]))
+        for case, key in changed.items()
+    ]
 
 
 def _versions(side: list[Surroundings]) -> dict[str, set[str]]:

@@ -15,7 +15,7 @@ BEFORE_MERGE, AFTER_MERGE = 0.10, 0.05
 _SMOOTHED_DAYS = 3
 
 
-class Precedent(Struct, frozen=True):
+class PastValue(Struct, frozen=True):
     """A metric in an earlier run with equal settings."""
 
     run: int
@@ -87,10 +87,10 @@ def compare(gate: Gate, metrics: Iterable[Metric]) -> list[Comparison]:
     return [Comparison(limit, measured[limit.metric], state(limit)) for limit in limits]
 
 
-def baseline_of(precedents: Iterable[Precedent], better: Direction) -> float:
+def baseline_of(past_values: Iterable[PastValue], better: Direction) -> float:
     """Near the best that the smoothed daily means have been, so that a slow drift shows too."""
     by_day = defaultdict(list)
-    for one in precedents:
+    for one in past_values:
         by_day[one.at // 86400].append(one.value)
     days = [fmean(by_day[day]) for day in sorted(by_day)]
     ends = range(1, len(days) + 1)

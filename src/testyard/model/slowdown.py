@@ -68,7 +68,7 @@ class Shift(Struct, frozen=True):
 class Difference(Struct, frozen=True):
     """Something other than the commit that the two sides of a step do not share."""
 
-    kind: Literal["image", "package", "driver", "node"]
+    kind: Literal["image", "package", "driver", "node", "settings"]
     name: str
     before: str | None
     after: str | None

@@ -231,8 +231,8 @@ history = Table(
 )
 
 # The gated metrics of benchmarks. They outlive their runs, and lapse by themselves.
-precedents = Table(
-    "precedents",
+past_values = Table(
+    "past_values",
     metadata,
     Column("repository", Text, nullable=False),
     Column("branch", Text, nullable=False),

@@ -1,5 +1,6 @@
 """What the runs of a repository measured, for series over its commits."""
 
+import zlib
 from collections.abc import Collection, Iterator
 
 import msgspec
@@ -7,6 +8,7 @@ from msgspec import Struct
 from sqlalchemy import Connection, Select, func, select
 
 from testyard.model.bisection import PURPOSE as BISECT
+from testyard.model.gate import Gate
 from testyard.model.metric import Metric
 from testyard.model.pipeline import Purpose
 from testyard.model.results import Outcome
@@ -16,6 +18,7 @@ from testyard.store.schema import (
     environments,
     fixture_results,
     metrics,
+    plans,
     results,
     runs,
     stage_results,
@@ -46,6 +49,21 @@ class Surroundings(Struct, frozen=True):
     driver: str | None
     node: str
     packages: dict[str, str]
+
+
+class _Named(Struct):
+    name: str
+
+
+class _GatedStage(Struct):
+    stage: _Named
+    gates: dict[str, Gate] = {}
+
+
+class _GatedPlan(Struct):
+    """A plan without its tests, which may be many."""
+
+    stages: list[_GatedStage]
 
 
 def stage_runs(connection: Connection, repository: str, **equal: object) -> list[StageRun]:
@@ -161,6 +179,14 @@ def surroundings(connection: Connection, stage: str, run: int) -> list[Surroundi
         for row in connection.execute(query.where(attempts.c.state == "finished"))
         if row.began
     ]
+
+
+def gates(connection: Connection, stage: str, run: int) -> dict[str, Gate]:
+    """By the ids of its benchmarks."""
+    if not (packed := connection.scalar(select(plans.c.plan).filter_by(run=run))):
+        return {}
+    plan = msgspec.json.decode(zlib.decompress(packed), type=_GatedPlan)
+    return next((one.gates for one in plan.stages if one.stage.name == stage), {})
 
 
 def _tests_of(repository: str, stage: str, **equal: str) -> Select[tuple[int]]:

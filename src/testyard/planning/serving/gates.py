@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from testyard.catalog.serving.settings import Rule
-from testyard.model.gate import AFTER_MERGE, BEFORE_MERGE, Gate, Limit, Precedent, baseline_of
+from testyard.model.gate import AFTER_MERGE, BEFORE_MERGE, Gate, Limit, PastValue, baseline_of
 from testyard.model.patterns import matches_name
 from testyard.model.serving import Case, Client
 from testyard.model.stage import Pool
@@ -32,12 +32,13 @@ _MAIN_OPTIONS = (
 class Baselines(Struct, frozen=True):
     """What a run's benchmarks are held against."""
 
-    precedents: Callable[[str, str], Sequence[Precedent]]  # by settings and metric, oldest first
+    past_values: Callable[[str, str], Sequence[PastValue]]  # by settings and metric, oldest first
     merged: bool = False  # what the run tests is merged already
 
 
 def settings_of(case: Case, client: Client, engine: str, pool: Pool) -> str:
-    gpu = pool.gpu or (pool.found.name if pool.found else pool.name)
+    # Where no GPU is named, each partition may have another.
+    gpu = pool.gpu or (pool.found.name if pool.found else (pool.name, pool.partition))
     servers = [
         (one.kind, one.count, one.ranks, [_option(one.options, key) for key in _MAIN_OPTIONS])
         for one in case.servers
@@ -98,10 +99,10 @@ class Gatekeeper:
 
         better = KNOWN[metric].better
         settings = settings_of(case, client, self._engine, self._pool)
-        precedents = self._baselines.precedents(settings, metric)
-        merged = [one for one in precedents if one.merged]
+        past_values = self._baselines.past_values(settings, metric)
+        merged = [one for one in past_values if one.merged]
         baseline, origin = ruled("baseline", None), "testyard.toml"
-        if baseline is None and (used := merged or precedents):
+        if baseline is None and (used := merged or past_values):
             baseline = baseline_of(used, better) or None
             origin = count(len(used), "post-merge run" if merged else "earlier local run")
         tolerance = ruled("before_merge", BEFORE_MERGE)

@@ -45,24 +45,36 @@ class Unusable(Exception):
 
 
 def read_metrics(output: str, wanted: Iterable[str], requests: int) -> dict[str, float]:
-    failed = _number(output, "Failed requests") or 0
-    done = _number(output, "Successful requests")
-    if failed := max(failed, 0 if done is None else requests - done):
-        raise Unusable(f"had {failed:g} of {requests} requests fail")
+    done = _counts(output, "Successful requests")[:1]
+    if failed := max([0, *_counts(output, "Failed requests"), *(requests - n for n in done)]):
+        raise Unusable(f"had {failed} of {requests} requests fail")
     if "!FAILED REQUESTS!" in output:
         raise Unusable("had requests fail")
     found = {name: _number(output, KNOWN[name].label) for name in wanted}
     if missing := [name for name, value in found.items() if value is None]:
         more = f", nor {len(missing) - 1} more metrics" if missing[1:] else ""
         raise Unusable(f'printed no number for "{KNOWN[missing[0]].label}"{more}')
+    if found.get("total_token_throughput") == 0:  # which, as a baseline, would pass anything
+        raise Unusable("measured no tokens")
     return {name: value for name, value in found.items() if value is not None}
 
 
+def _counts(output: str, label: str) -> list[int]:
+    """One that cannot be read may hide a failure."""
+    words = _words_after(output, label)
+    if odd := [word for word in words if not re.fullmatch(r"\d{1,15}(\.0+)?", word)]:
+        raise Unusable(f'printed {odd[0][:40]!r} for "{label}", which is no count')
+    return [int(float(word)) for word in words]
+
+
 def _number(output: str, label: str) -> float | None:
-    """After no other word, since "Peak output token throughput" is another metric."""
-    line = rf"(?<![a-z] )\b{re.escape(label)}:[ \t]*(\S*)"
-    found = re.search(line, output, re.IGNORECASE)
-    return float(found[1]) if found and re.fullmatch(_DECIMAL, found[1]) else None
+    first = next(iter(_words_after(output, label)), "")
+    return float(first) if re.fullmatch(_DECIMAL, first) else None
+
+
+def _words_after(output: str, label: str) -> list[str]:
+    """The label follows no other word, since "Peak output token throughput" is another metric."""
+    return re.findall(rf"(?<![a-z] )\b{re.escape(label)}:[ \t]*(\S*)", output, re.IGNORECASE)
 
 
 def read_step_times(logs: Iterable[str]) -> dict[str, float]:
@@ -70,6 +82,8 @@ def read_step_times(logs: Iterable[str]) -> dict[str, float]:
     workers = [_steady_state(log) for log in logs]
     if not all(workers):
         raise Unusable("logged no prev_device_step_time; it needs print_iter_log: true")
+    if not all(map(statistics.median, workers)):  # which would beat any baseline
+        raise Unusable("logged a prev_device_step_time of 0")
     return {
         name: statistics.fmean(summarize(times) for times in workers)
         for name, summarize in zip(STEP_TIMES, (statistics.mean, statistics.median))

@@ -114,7 +114,7 @@ def upgrade() -> None:
     )
     op.add_column("runs", sa.Column("pruned", sa.Text(), nullable=True))
     op.create_table(
-        "precedents",
+        "past_values",
         sa.Column("repository", sa.Text(), nullable=False),
         sa.Column("branch", sa.Text(), nullable=False),
         sa.Column("settings", sa.Text(), nullable=False, index=True),

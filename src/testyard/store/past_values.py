@@ -4,29 +4,32 @@ import time
 
 from sqlalchemy import Connection, delete, insert, select
 
-from testyard.model.gate import HISTORY_SECONDS, Precedent, compare
+from testyard.model.gate import HISTORY_SECONDS, PastValue, compare
 from testyard.model.pipeline import Purpose
 from testyard.model.results import Outcome, Report
 from testyard.model.run import Run
-from testyard.store.schema import precedents
+from testyard.store.schema import past_values
 
 
-def load_precedents(
+def load_past_values(
     connection: Connection, repository: str, branch: str, settings: str, metric: str
-) -> list[Precedent]:
+) -> list[PastValue]:
     """Oldest first. Only the server keeps branches apart: elsewhere `branch` is empty."""
-    columns = precedents.c
+    columns = past_values.c
     query = (
         select(columns.run, columns.at, columns.value, columns.merged)
         .filter_by(repository=repository, branch=branch, settings=settings, metric=metric)
         .where(columns.at > time.time() - HISTORY_SECONDS)
         .order_by(columns.run)
     )
-    return [Precedent(*row) for row in connection.execute(query)]
+    return [PastValue(*row) for row in connection.execute(query)]
 
 
-def save_precedents(connection: Connection, run: Run, report: Report) -> None:
-    """Before a merge a regression is none of the base's, so it is not kept even if it passes."""
+def save_past_values(connection: Connection, run: Run, report: Report) -> None:
+    """Before a merge a regression is none of the base's, so it is not kept even if it passes.
+
+    Uncommitted edits are not merged, whatever the run was called.
+    """
     origin, gates = run.provenance, {stage.name: stage.gates for stage in run.plan.stages}
     if not origin.trusted or not any(gates.values()):
         return
@@ -34,7 +37,8 @@ def save_precedents(connection: Connection, run: Run, report: Report) -> None:
     for result in (one for one in report.tests if one.outcome in (Outcome.PASSED, Outcome.FLAKY)):
         gate = gates[result.stage].get(result.id)
         comparisons = compare(gate, result.metrics) if gate and gate.feeds_baselines else []
-        if gate and (gate.merged or all(one.state != "warned" for one in comparisons)):
+        merged = bool(gate and gate.merged and not origin.edited)
+        if merged or all(one.state != "warned" for one in comparisons):
             rows += [
                 {
                     "repository": origin.repository,
@@ -44,11 +48,11 @@ def save_precedents(connection: Connection, run: Run, report: Report) -> None:
                     "run": run.id,
                     "at": run.created,
                     "value": one.measured.value,
-                    "merged": gate.merged,
+                    "merged": merged,
                 }
                 for one in comparisons
             ]
-    is_spent = (precedents.c.at < time.time() - HISTORY_SECONDS) | (precedents.c.run == run.id)
-    connection.execute(delete(precedents).where(is_spent))
+    is_spent = (past_values.c.at < time.time() - HISTORY_SECONDS) | (past_values.c.run == run.id)
+    connection.execute(delete(past_values).where(is_spent))
     if rows:
-        connection.execute(insert(precedents), rows)
+        connection.execute(insert(past_values), rows)
