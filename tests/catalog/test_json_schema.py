@@ -48,7 +48,7 @@ def tables(schema, header="", path=()):
             yield from tables(one, f"[{name}]", (*path, key))
 
 
-@pytest.mark.parametrize(("header", "keys"), list(tables(SCHEMA)), ids=lambda one: str(one)[:20])
+@pytest.mark.parametrize(("header", "keys"), list(tables(SCHEMA)))
 def test_it_has_the_keys_that_are_read(project, header, keys):
     project.config(f"{header}\nzzzz = 1")
     with pytest.raises(UsageError, match="unknown key") as error:
