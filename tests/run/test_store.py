@@ -1,3 +1,4 @@
+import random
 import sqlite3
 
 import pytest
@@ -58,3 +59,12 @@ def test_runs_and_attempts_record_where_they_came_from(project):
         query = "SELECT hardware, packages FROM attempts JOIN environments ON environment = digest"
         ((hardware, packages),) = database.execute(query)
     assert (hardware, '"pytest":' in packages) == ("cpu", True)
+
+
+def test_a_new_postgresql_database_indexes_names_of_any_length(postgres, tmp_path):
+    database = Database(tmp_path, postgres)
+    with database.write() as connection:
+        row = {"repository": "r", "stage": "s", "name": random.Random(0).randbytes(9000).hex()}
+        connection.execute(metadata.tables["tests"].insert(), row)
+        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+    database.close()

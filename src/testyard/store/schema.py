@@ -4,6 +4,7 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    Connection,
     Double,
     ForeignKey,
     Index,
@@ -13,6 +14,7 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    event,
     false,
 )
 
@@ -98,8 +100,16 @@ tests = Table(
     Column("stage", Text, nullable=False),
     Column("name", Text, nullable=False),
     Index("ix_tests_stage", "repository", "stage"),  # a name can be too long for PostgreSQL's
-    Index("ix_tests_name", "name", postgresql_using="hash"),  # but not for this kind
 )
+_by_name = Index("ix_tests_name", tests.c.name)
+
+
+@event.listens_for(tests, "before_create")
+def _hash_names(_: Table, connection: Connection, **__: object) -> None:
+    """A hash index takes any length. As an argument this would import the dialect for each run."""
+    if connection.dialect.name == "postgresql":
+        _by_name.dialect_kwargs["postgresql_using"] = "hash"
+
 
 results = Table(
     "results",
