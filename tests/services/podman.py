@@ -25,7 +25,13 @@ events_logger = "none"
 runtime = "runc"
 tmp_dir = "{folder}/tmp"
 """
-STORAGE_CONF = '[storage]\ndriver = "vfs"\ngraphroot = "{folder}/graph"\nrunroot = "{folder}/run"\n'
+STORAGE_CONF = """
+[storage]
+driver = "vfs"
+graphroot = "{folder}/graph"
+rootless_storage_path = "{folder}/graph"
+runroot = "{folder}/run"
+"""
 
 
 def call(*args, **options):
@@ -59,6 +65,8 @@ def podman(monkeypatch):
         for variable, text in files.items():
             Path(folder, variable).write_text(text.format(folder=folder))
             monkeypatch.setenv(variable, f"{folder}/{variable}")
+        # Else the images that are removed at the end would be the developer's own.
+        assert call("info", "--format={{.Store.GraphRoot}}").startswith(folder)
         changes = ["--change=ENV=PYTHONPATH=/opt/python", "--change=ENV=PATH=/usr/bin"]
         call("import", *changes, "-", BASE, input=base_files())
         try:
