@@ -89,6 +89,23 @@ def test_a_waiver_applies_within_its_scope(tree, scope, stages):
     assert [stage["name"] for stage in tree.plan().json["stages"] if stage["left_out"]] == stages
 
 
+def test_a_scope_in_another_case_is_named_as_the_cause(tree):
+    assert "case counts" not in tree("plan").stdout
+    tree.write("waives.txt", "full:H100/a.py::test_x86 SKIP\nfull:l40s/models SKIP")
+    tree.write("ci/lists.yml", LISTS.replace("full:sm90", "full:SM89"))
+    assert tree.plan().remarks.split(" \n") == [
+        "waives.txt:2: full:l40s/ does not apply, since case counts; write full:L40S/",
+        "ci/lists.yml:17: full:SM89/ does not apply, since case counts; write full:sm89/ ",
+    ]
+
+
+def test_a_term_names_a_gpu_in_any_case(tree):
+    tree.write("ci/lists.yml", LISTS.replace("{stage: post_merge}", "{gpu: l40s}"))
+    assert [name for name, own in tree.plan().shards.items() if "a.py::test_later" in own] == [
+        "L40S-unit-1"
+    ]
+
+
 def test_a_stage_that_matches_no_block_is_no_pass(tree):
     tree.config(
         CONFIG

@@ -124,6 +124,14 @@ def test_stated_limits_hold_in_another_ci_too(bench, name, status):
         assert database.execute("SELECT * FROM past_values").fetchall() == []
 
 
+def test_a_limit_on_a_metric_that_the_case_lacks_is_said_aloud(bench):
+    limits = '[[perf.limit]]\nmetric = "al"\n[[perf.limit]]\nmetric = "p99_ttft"\n'
+    bench.config(limits + STAGE)
+    remarks = bench.run(100).remarks
+    assert "does not measure al, so its limit gates nothing" in remarks
+    assert "p99_ttft" not in remarks
+
+
 def test_a_regression_stops_the_stages_after_it(bench):
     bench.config(
         """

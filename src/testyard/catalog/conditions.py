@@ -19,7 +19,7 @@ class Term(Struct, frozen=True):
     value: str
 
     def holds(self, fact: Fact) -> bool:
-        if isinstance(fact, bool):
+        if isinstance(fact, bool) or self.key == "gpu":
             return self.value.lower() == str(fact).lower()
         return self.value == str(fact) or (not isinstance(fact, str) and number(self.value) == fact)
 

@@ -168,12 +168,15 @@ def platform_names(stage: Stage, pool: Pool) -> set[str]:
     return {stage.name, stage.name.partition("-")[0], *pool.aliases}
 
 
+def scope_names(stage: Stage, pool: Pool) -> set[str]:
+    """Those, and the `smNN` that only `full:` takes."""
+    sm = [f"sm{pool.compute_capability.replace('.', '')}"] if pool.compute_capability else []
+    return platform_names(stage, pool).union(sm)
+
+
 def is_on_platform(platform: str | None, stage: Stage, pool: Pool) -> bool:
     """Whether a line's `full:` scope, if it has one, takes in the stage."""
-    if platform is None:
-        return True
-    sm = f"sm{pool.compute_capability.replace('.', '')}" if pool.compute_capability else None
-    return platform == sm or platform in platform_names(stage, pool)
+    return platform is None or platform in scope_names(stage, pool)
 
 
 def hardware_of(stage: Stage, pool: Pool) -> str:

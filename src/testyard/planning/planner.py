@@ -23,7 +23,7 @@ from testyard.planning.costs import Costs
 from testyard.planning.fit.measured import Measurements
 from testyard.planning.fit.refuges import Refuges
 from testyard.planning.selection import Choice, Selector
-from testyard.planning.serving.gates import Baselines, Gatekeeper
+from testyard.planning.serving.gates import Baselines, Gatekeeper, idle_limits
 from testyard.planning.serving.shards import cut_with_cases
 from testyard.planning.steps import Drafter
 from testyard.planning.waivers import WaiverShelf
@@ -199,6 +199,7 @@ class Planner:
             yield Remark(Severity.INCOMPLETE, "it lists no test that matches it", stage.name)
         for pattern in self._catalog.unmatched_scripts(stage) if planned.shards else ():
             yield Remark(Severity.INCOMPLETE, f"no script matches {pattern}", stage.name)
+        yield from self._waivers.miscased(stage)
         for case in self._cases[stage.name].values():
             if not case.runs_on(planned.pool.gpu):
                 gpus = " or ".join(case.supported_gpus)
@@ -206,6 +207,9 @@ class Planner:
                 yield Remark(Severity.NOTE, message, stage.name)
             for key in case.unsupported:
                 message = f"{case.name} sets {key}, which testyard does not carry out"
+                yield Remark(Severity.NOTE, message, stage.name)
+            for metric in idle_limits(case, planned, self._catalog.serving.perf.limit):
+                message = f"{case.name} does not measure {metric}, so its limit gates nothing"
                 yield Remark(Severity.NOTE, message, stage.name)
         found = planned.pool.found
         if (

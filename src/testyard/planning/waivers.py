@@ -1,11 +1,13 @@
 """Which waiver covers what."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import date
+from itertools import chain
 
 from testyard.catalog.catalog import Catalog
 from testyard.model.entry import Entry
-from testyard.model.stage import Stage
+from testyard.model.results import Remark, Severity
+from testyard.model.stage import Stage, scope_names
 from testyard.worker.ids import EVERYTHING, nodes_of, scopes_of
 from testyard.worker.job import Mark
 
@@ -102,13 +104,29 @@ class WaiverShelf:
             return Waivers(
                 [*skips, *([] if stage.is_command else catalog.waivers(stage))], self._today
             )
-        if stage.waivers not in self._scoped:
-            lines = (line for line in catalog.waiver_lines(stage) if isinstance(line, Entry))
-            self._scoped[stage.waivers] = list({line.platform: line for line in lines}.values())
-        key = (stage.waivers, *(catalog.applies(one, stage) for one in self._scoped[stage.waivers]))
+        key = (stage.waivers, *(catalog.applies(one, stage) for one in self._scopes(stage)))
         if key not in self._made:
             self._made[key] = Waivers(catalog.waivers(stage), self._today)
         return self._made[key]
+
+    def _scopes(self, stage: Stage) -> list[Entry]:
+        if stage.waivers not in self._scoped:
+            lines = (line for line in self._catalog.waiver_lines(stage) if isinstance(line, Entry))
+            self._scoped[stage.waivers] = list({line.platform: line for line in lines}.values())
+        return self._scoped[stage.waivers]
+
+    def miscased(self, stage: Stage) -> Iterator[Remark]:
+        """Case counts in a scope, as it does for TensorRT-LLM, and is easily overlooked."""
+        if stage.is_command:
+            return
+        blocks = self._catalog.blocks(stage) if stage.list or stage.tests else ()
+        lines = chain(self._scopes(stage), *(block.entries for block in blocks))
+        names = scope_names(stage, self._catalog.pool(stage))
+        by_lower_case = {name.lower(): name for name in names}
+        for scope, line in {one.platform: one for one in lines if one.platform}.items():
+            if scope not in names and (meant := by_lower_case.get(scope.lower())):
+                message = f"{line.source}: full:{scope}/ does not apply, since case counts"
+                yield Remark(Severity.NOTE, f"{message}; write full:{meant}/", stage.name)
 
 
 def _names_tests(line: Entry) -> bool:

@@ -44,7 +44,7 @@ class Watch:
         self,
         is_running: Callable[[], bool],
         is_cancelled: Callable[[], bool],
-        rest: Callable[[], None],
+        rest: Callable[[], None] = lambda: time.sleep(0.02),
     ) -> None:
         while is_running():
             self._read()

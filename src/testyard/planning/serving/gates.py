@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 from testyard.catalog.serving.settings import Rule
 from testyard.model.gate import AFTER_MERGE, BEFORE_MERGE, Gate, Limit, PastValue, baseline_of
 from testyard.model.patterns import matches_name
+from testyard.model.plan import StagePlan
 from testyard.model.serving import Case, Client
 from testyard.model.stage import Pool
 from testyard.model.units import count
@@ -59,6 +60,17 @@ def rules_for(case: Case, rules: Sequence[Rule]) -> list[Rule]:
     return [r for r in rules if matches_name(r.cases, case.name) or matches_name(r.cases, case.id)]
 
 
+def idle_limits(case: Case, stage: StagePlan, rules: Sequence[Rule]) -> list[str]:
+    """The metrics that have a limit for the case, and that its engine or its mode lacks."""
+    servings = (step.serving for step in stage.steps if step.name == case.id and step.serving)
+    limited = {rule.metric for rule in rules_for(case, rules)}
+    return [metric for one in servings for metric in sorted(limited - set(_measured(one)))]
+
+
+def _measured(serving: Serving) -> tuple[str, ...]:
+    return (*serving.metrics, *STEP_TIMES * serving.times_steps)
+
+
 class Gatekeeper:
     def __init__(
         self, baselines: Baselines, rules: Sequence[Rule], stage: str, engine: str, pool: Pool
@@ -69,12 +81,11 @@ class Gatekeeper:
 
     def gate(self, case: Case, serving: Serving) -> Gate:
         rules = rules_for(case, self._rules)
-        measured = (*serving.metrics, *STEP_TIMES * serving.times_steps)
         gated = {*(STEP_TIMES if serving.times_steps else _GATED), *(r.metric for r in rules)}
         found = [
             self._limit(case, client, metric, [one for one in rules if one.metric == metric])
             for client in case.clients
-            for metric in measured
+            for metric in _measured(serving)
             if metric in gated
         ]
         leniency = next((excuse for _, excuse in found if excuse), "")
