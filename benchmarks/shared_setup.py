@@ -1,7 +1,8 @@
 """A suite whose cost is shared setup, as when tests load models, on 4 and 8 slots.
 
-Sleeps imitate the loads and the tests, and the GPUs are simulated. So the contenders hardly use the
-processor, and all run at once, each started a few seconds after the one before.
+Sleeps imitate the loads and the tests, and the GPUs are simulated. The peers use the processor
+only as they start, so they run at once, a few seconds apart. testyard starts shards all along, so
+it runs alone.
 """
 
 import json
@@ -166,7 +167,7 @@ def peers(suite: Suite, slots: int) -> Iterator[tuple[str, Callable[[], Outcome]
 
 def one_round(suite: Suite, number: int, state: Path) -> tuple[dict[str, Outcome], Costs]:
     """Each contender's outcome, and the bound for each of testyard's."""
-    contenders = dict(pair for slots in SLOTS for pair in peers(suite, slots))
+    outcomes = staggered(dict(pair for slots in SLOTS for pair in peers(suite, slots)))
     bounds = {}
     for slots in SLOTS:
         wrong, late = suite.misjudged(number), LATE * suite.bound(suite.costs, slots)
@@ -178,9 +179,9 @@ def one_round(suite: Suite, number: int, state: Path) -> tuple[dict[str, Outcome
         ]:
             folder = suite.write(f"testyard-{len(bounds)}", costs, slots)
             shutil.copytree(state, folder / ".testyard")
-            contenders[f"{slots}: {case}"] = partial(testyard, folder, slots, delay)
+            outcomes[f"{slots}: {case}"] = testyard(folder, slots, delay)
             bounds[f"{slots}: {case}"] = suite.bound(costs, slots, delay)
-    return staggered(contenders), bounds
+    return outcomes, bounds
 
 
 def main() -> None:
