@@ -135,6 +135,7 @@ def test_a_spare_repeats_no_setup_and_another_ci_gets_none(project):
         save_history(connection, bench.project.repository, "cpu", history)
     project.config(f"[[stage]]\nname = 'tests'\ntests = {list(tests)}")
     assert len(project.plan("-j", "2").shards) == 6
+    assert "6 shards, at most 2 at a time, the longest" in project("plan", "-j", "2").stdout
     assert len(project("plan", "-j", "2", "--matrix").json["include"]) == 2
 
 
