@@ -139,6 +139,12 @@ def test_a_spare_repeats_no_setup_and_another_ci_gets_none(project):
     assert len(project("plan", "-j", "2", "--matrix").json["include"]) == 2
 
 
+def test_only_shards_that_take_turns_here_are_said_to(project):
+    project.config("[tests]\nshards = 3")
+    assert project("plan", "-j", "2").stdout.endswith("3 shards, at most 2 at a time\n")
+    assert project("plan", "-j", "2", "--output", "plan.json").stdout.endswith("3 shards\n")
+
+
 def test_a_budget_counts_the_start_of_each_shard_and_yields_to_one_that_fills_it(project):
     tests = {f"test_{n}.py::test": (60, ()) for n in range(60)}
     assert seconds_of(plan(project, '[tests]\nbudget = "30m"', tests, start=600)) == [1800] * 3

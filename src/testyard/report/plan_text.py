@@ -65,9 +65,9 @@ def _content(stage: StagePlan, shard: Shard) -> str:
 def summary(plan: Plan) -> str:
     shards = [(stage, shard) for stage in plan.stages for shard in stage.shards]
     line = f"{count(len(plan.stages), 'stage')}, {count(len(shards), 'shard')}"
-    slots = plan.request.slots
+    slots = None if plan.request.exact_shards else plan.request.slots
     if slots and slots < len(shards) and all(s.pool.executor == "local" for s, _ in shards):
-        line += f", at most {slots} at a time"  # else the longest is taken for the whole run
+        line += f", at most {slots} at a time"  # so the run outlasts its longest shard
     if shards and all(stage.measured for stage, _ in shards):
         line += f", the longest about {format_duration(max(shard.seconds for _, shard in shards))}"
         gpu_hours = (
