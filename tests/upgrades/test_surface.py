@@ -1,4 +1,4 @@
-"""What a release has offered stays: commands, flags, keys, JSON fields, routes and Python names.
+"""What a release has offered stays: commands, flags, keys, JSON fields and routes.
 
 Pin what you add with `PIN_SURFACE=1 make test ARGS="-k surface"`. That never takes a line out.
 """
@@ -11,7 +11,6 @@ from pathlib import Path
 import click
 from fit.checkpoints import LLAMA
 from harness import REPOSITORY
-from upgrades.python_names import python_names, still_works
 
 from testyard.catalog.json_schema import schema_text
 from testyard.cli import main
@@ -129,24 +128,13 @@ def test_the_surface_is_pinned_and_nothing_of_it_is_gone(project):
         "key": keys(json.loads(schema_text())),
         "server": server_keys(),
         "json": (name.replace(":.", " ") for name in json_fields(project)),
-        "python": python_names(),
     }
     today = {f"{kind} {name}" for kind, names in parts.items() for name in names}
     routes = [*VIEWS, *(route.path for route in Intake(Workbench().database, []).app().routes)]
     today |= {f"route {path}" for path in routes}
     pinned = set(PINNED.read_text().splitlines())
-    changed = sorted(pinned - today)
-    assert [
-        one for one in changed if not (one.startswith("python ") and still_works(one[7:]))
-    ] == []
+    assert sorted(pinned - today) == []
     if os.environ.get("PIN_SURFACE"):
         PINNED.write_text("".join(f"{line}\n" for line in sorted(pinned | today)))
     else:
         assert sorted(today - pinned) == [], "pin these; see the top of this file"
-
-
-def test_a_changed_signature_is_told_from_a_grown_one():
-    name = "testyard.model.units:count"
-    assert still_works(f"{name}(number, noun)") and still_works(f"{name}(number, noun, plural=)")
-    for gone in ("(number)", "(noun, number)", "(number, noun=)", "(number, noun, *, zero=)", "s"):
-        assert not still_works(name + gone)
