@@ -50,6 +50,7 @@ bench-steps: $(BENCH)-steps/ready
 
 fuzz: $(READY)
 	"$(BIN)/pytest" --hypothesis-profile=fuzz -k 'test_any_line or test_any_text or test_any_values' $(ARGS)
+	SUITES=300 "$(BIN)/pytest" -n $(WORKERS) tests/run/test_against_pytest.py $(ARGS)
 
 soak: $(READY)
 	"$(BIN)/python" benchmarks/soak $(ARGS)

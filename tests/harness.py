@@ -181,4 +181,5 @@ class Project:
     def close(self):
         processes.end(self.processes, grace=0)
         for process in self._spawned:
-            process.communicate()
+            with process:  # which closes its pipes, and waits for it
+                pass

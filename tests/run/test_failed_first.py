@@ -23,7 +23,7 @@ CONFIG = """
 """
 
 
-def test_its_stage_its_step_and_its_file_go_first_until_it_has_passed(project, monkeypatch):
+def test_it_gets_a_trial_ahead_of_all_else_and_a_pass_counts_only_in_its_turn(project, monkeypatch):
     project.config(CONFIG)
     for name in "abc":
         project.tests(TESTS, f"test_{name}.py")
@@ -41,6 +41,7 @@ def test_its_stage_its_step_and_its_file_go_first_until_it_has_passed(project, m
     assert order("7") == "build a1 a2 c1 c2 b2 x y"
     assert order("8", "--stage-list", "scripts") == "x y"
     assert order("7", "--stage-list", "build") == "build"
+    assert order("7") == "c2 a1 a2 c1 b2 y x build"
     (project.trace / "mended").write_text("\n")
-    assert order("7") == "c1 c2 a1 a2 b2 y x build"
+    assert order("7") == "c2 a1 a2 c1 c2 b2 y x y build"
     assert order("7", "--stage-list", "scripts") == "x y"

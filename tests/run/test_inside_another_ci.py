@@ -71,3 +71,11 @@ def test_run_shard_refuses_what_the_plan_is_not_for(project, planned):
     assert "tracked files differ" in refusal("plan.json", "tests-1")
     project.commit()
     assert "is checked out" in refusal("plan.json", "tests-1")
+
+
+def test_a_shard_knows_its_commit(project):
+    project.tests("def test_a(): note('commit', os.environ['TESTYARD_COMMIT'])")
+    commit = project.commit()
+    project("plan", "--output", "plan.json")
+    project("run-shard", "plan.json", "tests-1", "--output", "out")
+    assert project.notes("commit") == [commit]

@@ -186,6 +186,41 @@ def test_resume_of_a_run_that_has_an_owner_only_follows_it(project):
     assert project.notes("ran") == ["first", "last"]
 
 
+def test_a_test_that_writes_its_attempts_cancel_file_is_not_launched_for_ever(project):
+    project.tests("""
+        def test_a():
+            note("ran")
+            open(os.environ["TESTYARD_ATTEMPT"] + "/cancel", "w").write("cancelled")
+            time.sleep(600)
+    """)
+    assert (project.run().status, len(project.notes("ran"))) == (3, 3)
+
+
+def test_a_run_outlasts_a_restart_of_postgresql(project, postgres, postgres_server, monkeypatch):
+    monkeypatch.setenv("TESTYARD_DATABASE", postgres)
+    project.tests(HELD_IN_THE_MIDDLE)
+    command = project.spawn("run", "--json")
+    project.held("middle")
+    postgres_server.stop()
+    try:
+        project.release("middle")
+        assert any("waiting for the database" in line for line in command.stderr)
+    finally:
+        postgres_server.start()
+    assert (project.finish(command).status, project.notes("ran")) == (0, ["first", "last"])
+
+
+def test_a_run_ends_though_nobody_reads_its_output(project):
+    project.tests(HELD_IN_THE_MIDDLE)
+    command = project.spawn("run", "--detailed-log")
+    project.held("middle")
+    command.stdout.close()
+    command.stderr.close()
+    project.release("middle")
+    assert command.wait(60) == 0
+    assert project("show").status == 0
+
+
 def test_a_terminal_gets_live_progress(project):
     project.tests(HELD_IN_THE_MIDDLE)
     screen, terminal = os.openpty()

@@ -28,22 +28,23 @@ def test_after_one_failure_in_a_thousand_the_next_run_has_one_test_and_no_build(
     project.commit()
     assert counts(project.run("-j", "2")) == {"passed": 1000, "failed": 1}
     (project.trace / "ran").unlink()
-    (project.trace / "mended").write_text("\n")
     shutil.rmtree(project.root / "dist")
 
     run = project.run("--reuse-test")
-    assert (run.status, run.json["partial"], counts(run)) == (
-        0,
-        False,
-        {"reused": 1000, "passed": 1},
-    )
+    assert (run.status, counts(run)) == (1, {"reused": 1000, "failed": 1})
     assert (project.notes("ran"), len(project.notes("builds"))) == (["617"], 1)
     assert len(launched(project, 2)) == 1
 
+    (project.trace / "mended").write_text("\n")
     run = project.run("--reuse-test")
-    assert (run.status, counts(run), launched(project, 3)) == (0, {"reused": 1001}, [])
+    assert (run.status, run.json["partial"], len(launched(project, 3))) == (0, False, 1)
+    again = counts(run)["passed"]  # those that came before it in its shard
+    assert 1 < again < 618
+
+    run = project.run("--reuse-test")
+    assert (run.status, counts(run), launched(project, 4)) == (0, {"reused": 1001}, [])
     reasons = Counter(test["reason"] for test in run.json["tests"])
-    assert reasons == {"passed in run 1": 1000, "passed in run 2": 1}
+    assert reasons == {"passed in run 1": 1001 - again, "passed in run 3": again}
 
 
 @pytest.fixture
@@ -150,4 +151,4 @@ def test_reuse_does_not_let_a_skip_lift_a_failure(project):
     """)
     project.commit()
     assert project.run().status == 1
-    assert project.run("--reuse-test").outcomes == {"test_build": "reused", "test_use": "failed"}
+    assert project.run("--reuse-test").outcomes == {"test_build": "passed", "test_use": "failed"}

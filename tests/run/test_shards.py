@@ -84,7 +84,7 @@ def test_explicit_targets_and_hostile_addopts_lose_and_double_nothing(project):
         "test_3": "passed",
     }
     assert len(ran(project)) == 3
-    assert len(list((project.root / "scratch").glob("shard-*"))) == 2
+    assert len(list((project.root / "scratch").glob("tests-*"))) == 2
 
 
 def test_parameters_from_a_set_reach_one_shard_each(project):
@@ -230,3 +230,11 @@ def test_an_outage_of_a_model_hub_gives_no_estimate(project):
     project.tests("def test_download(): raise OSError('429 Client Error: Too Many Requests')")
     assert project.run().status == 1
     assert not project.plan().json["stages"][0]["measured"]
+
+
+def test_numbered_shards_pass_over_a_name_that_another_stage_has_given(project):
+    project.config('[[stage]]\nname = "A"\n[[stage]]\nname = "B"\nshard_names = ["A-2"]')
+    project.tests("def test_1(): pass\ndef test_2(): pass")
+    run = project.run("-j", "2")
+    shards = {(test["stage"], test["shard"]) for test in run.json["tests"]}
+    assert (run.status, shards) == (0, {("A", "A-1"), ("A", "A-3"), ("B", "A-2")})

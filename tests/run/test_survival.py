@@ -1,7 +1,6 @@
 """Whatever a test does to its process costs that one test."""
 
 import pytest
-from harness import is_running
 
 
 def test_crashes_and_deadlocks_cost_one_test_each(project):
@@ -44,6 +43,46 @@ def test_crashes_and_deadlocks_cost_one_test_each(project):
     assert not project.processes()
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "ctypes.CDLL(None).sleep(600)",  # which any signal wakes
+        "[signal.signal(n, print) for n in signal.valid_signals() - {9, 19}]; signal.pause()",
+        "os.kill(os.getppid(), signal.SIGSTOP); time.sleep(1.5); os.kill(os.getppid(), 18)",
+    ],
+)
+def test_past_its_deadline_a_test_has_timed_out_whatever_it_reports(project, body):
+    project.tests(f"import ctypes\ndef test_stuck(): {body}\ndef test_next(): note('ran')")
+    run = project.run("--timeout", "1s")
+    assert (run.status, run.outcomes) == (1, {"test_stuck": "timed_out", "test_next": "passed"})
+
+
+def test_a_command_that_exits_with_0_when_signalled_has_timed_out(project):
+    project.config("""
+        [[stage]]
+        name = "s"
+        timeout = "1s"
+        command = "trap 'exit 0' TERM INT USR1 USR2; sleep 600 & wait"
+    """)
+    assert project.run().outcomes == {"s": "timed_out"}
+
+
+def test_a_timeout_mark_may_be_infinite(project):
+    project.tests("@pytest.mark.timeout(float('inf'))\ndef test_a(): pass")
+    run = project.run()
+    assert (run.status, run.remarks) == (0, "")
+
+
+def test_a_conftest_may_leave_by_os_exit_but_hides_nothing_so(project):
+    project.write("conftest.py", "import os\ndef pytest_sessionfinish(): os._exit(0)")
+    project.tests("def test_a(): pass")
+    run = project.run()
+    assert (run.status, run.remarks) == (0, "")
+    project.tests("def test_b(): assert 0", "test_b.py")
+    run = project.run()
+    assert (run.status, run.outcomes) == (1, {"test_a": "passed", "test_b": "failed"})
+
+
 def test_a_failure_keeps_its_traceback_when_teardown_hangs(project):
     project.tests("""
         @pytest.fixture
@@ -84,6 +123,7 @@ def test_files_that_cannot_be_imported_cost_only_themselves(project):
         ("import os; os._exit(0)", "before it had collected"),
         ("def pytest_sessionfinish(session): session.exitstatus = 1", "status 1 outside any test"),
         ("import atexit, os; atexit.register(os.abort)", "SIGABRT outside any test"),
+        ("import os\ndef pytest_sessionfinish(): os._exit(4)", "status 4 outside any test"),
         ("def pytest_collection_modifyitems(): 1 / 0", "ZeroDivisionError"),
     ],
 )
@@ -132,62 +172,18 @@ def test_a_spoilt_cuda_context_costs_one_test_and_names_the_one_before(project):
     assert len(set(project.notes("pid"))) == 1, "an error that is not sticky needs no restart"
 
 
-def test_leaked_processes_end_before_the_next_test_and_their_tests_are_named(project):
+def test_xfail_covers_a_spoilt_cuda_context_only_in_a_process_of_its_own(project):
     project.tests("""
-        def gone(name):
-            pid = open(os.path.join(os.environ["TRACE"], name)).read().split()[0]
-            return not os.path.exists(f"/proc/{pid}")
-        def test_own_session():
-            note("session", subprocess.Popen(["sleep", "601"], start_new_session=True).pid)
-        def test_daemon():
-            assert gone("session")
-            script = "trap '' TERM; env -i setsid sleep 602 & echo $! > \\"$TRACE/daemon\\""
-            subprocess.run(["sh", "-c", script])
-        def test_tidy():
-            assert gone("daemon")
-            subprocess.Popen(["sleep", "603"]).terminate()
+        def test_bad_kernel(): pass
+        @pytest.mark.xfail
+        def test_x(): raise RuntimeError("CUDA error: an illegal memory access was encountered")
     """)
     run = project.run()
-    assert (run.status, set(run.outcomes.values())) == (0, {"passed"})
-    assert [test["leaked"] for test in run.tests.values()] == [["sleep 601"], ["sleep 602"], []]
-    assert not any(is_running(*project.notes(name)) for name in ("session", "daemon"))
-    assert "test_a.py::test_own_session: sleep 601" in project("show").stdout
-
-
-def test_the_servers_of_shared_fixtures_and_library_helpers_are_no_leak(project):
-    project.tests("""
-        import multiprocessing
-        @pytest.fixture(scope="module")
-        def server():
-            process = subprocess.Popen(["sleep", "600"], start_new_session=True)
-            yield process
-            process.kill()
-            process.wait()
-        @pytest.mark.parametrize("number", range(3))
-        def test_served(server, number):
-            note("pid", os.getpid())
-            child = multiprocessing.get_context("spawn").Process(target=print)
-            child.start()
-            child.join()
-            assert (server.poll(), child.exitcode) == (None, 0)
-    """)
+    assert (run.status, run.outcomes["test_x"]) == (1, "failed")
+    assert "test_bad_kernel ran just before" in run.tests["test_a.py::test_x"]["reason"]
+    project.config('[tests]\nisolate = "test"')
     run = project.run()
-    assert (run.status, run.remarks) == (0, "")
-    assert not any(test["leaked"] for test in run.tests.values())
-    assert len(set(project.notes("pid"))) == 1
-
-
-def test_tests_that_hand_a_process_on_can_turn_the_restart_off(project):
-    project.config("[tests]\nrestart_after_leak = false")
-    project.tests("""
-        started = []
-        def test_start(): started.append(subprocess.Popen(["sleep", "600"]))
-        def test_use(): assert started[0].poll() is None
-    """)
-    run = project.run()
-    assert run.status == 0
-    assert run.tests["test_a.py::test_start"]["leaked"] == ["sleep 600"]
-    assert not project.processes()
+    assert (run.status, run.outcomes["test_x"]) == (0, "xfailed")
 
 
 def test_only_a_pass_in_a_fresh_process_lifts_a_failure(project):
@@ -215,6 +211,7 @@ def test_only_a_pass_in_a_fresh_process_lifts_a_failure(project):
         ("passed", 1),
     ]
     assert len(set(project.notes("broken"))) == 3
+    assert "only in a fresh process" in run.tests["test_a.py::test_flaky"]["reason"]
 
 
 def test_a_timeout_outlasts_the_retries_that_pass(project):
@@ -229,17 +226,38 @@ def test_a_timeout_outlasts_the_retries_that_pass(project):
     assert run.tests["test_a.py::test_hangs"]["attempts"] == 1
 
 
-def test_a_rerun_by_a_plugin_is_flaky_and_never_a_clean_pass(project):
+@pytest.mark.parametrize(
+    "options",
+    [
+        "-p pytest_rerunfailures --reruns 2",
+        "-p flaky.flaky_pytest_plugin --force-flaky --max-runs 3",
+        "-p pytest_retry.retry_plugin --retries 2",
+    ],
+)
+def test_a_rerun_by_a_plugin_is_flaky_and_never_a_clean_pass(project, options):
     project.tests("""
         def test_flaky(): note("a"); assert noted("a") > 1
+        def test_steady(): pass
         def test_broken(): assert 0
         def test_skips():
             note("b")
             assert noted("b") > 1
             pytest.skip()
     """)
-    run = project.run("--", "-p", "pytest_rerunfailures", "--reruns", "2")
-    assert run.outcomes == {"test_flaky": "flaky", "test_broken": "failed", "test_skips": "failed"}
+    run = project.run("--", *options.split())
+    assert list(run.outcomes.values()) == ["flaky", "passed", "failed", "failed"]
+
+
+def test_a_subtest_that_passes_in_a_rerun_is_flaky(project):
+    project.tests("""
+        def test_shapes(subtests):
+            note("tries")
+            for width in (32, 64):
+                with subtests.test(width=width):
+                    assert width == 32 or noted("tries") > 1
+    """)
+    run = project.run("--", "-p", "pytest_rerunfailures", "--reruns", "1")
+    assert (run.status, run.outcomes) == (0, {"test_shapes": "flaky"})
 
 
 def test_a_forked_child_and_an_inner_pytest_report_nothing(project):
@@ -294,21 +312,6 @@ def test_a_gigabyte_of_output_fills_neither_memory_nor_disk(project):
     log = project("logs", "test_chatty").stdout
     assert all(text in log for text in ("the beginning", "left out 1,069,", "the end"))
     assert len(project("show").stdout) < 10_000
-
-
-def test_a_process_that_a_module_fixture_owns_lasts_for_its_module(project):
-    project.tests("""
-        @pytest.fixture(scope="module")
-        def servers():
-            started = []
-            yield started
-            started[0].kill()
-            started[0].wait()
-        def test_start(servers): servers.append(subprocess.Popen(["sleep", "600"]))
-        def test_query(servers): assert servers[0].poll() is None
-    """)
-    run = project.run()
-    assert (run.status, [test["leaked"] for test in run.tests.values()]) == (0, [[], []])
 
 
 def test_a_flaky_test_does_not_hide_a_plugins_verdict(project):

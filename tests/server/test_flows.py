@@ -141,3 +141,12 @@ def test_with_polling_a_skip_does_not_pass_what_was_pushed_after_it(yard, host):
     pull.push({"unit.sh": FAIL})
     yard.start()
     assert pull.reply("may have been pushed after") and pull.states() == []
+
+
+def test_a_jobs_copy_is_a_repository_without_a_remote_or_the_token(yard, host, project):
+    hosted = host(files())
+    yard.configure(hosted).start()
+    looks = '(git ls-files; git status --short; git remote; cat .git/config) > "$TRACE/git"'
+    Pull(hosted, {"unit.sh": f"{looks}; git reset -q --hard"}).ask("/bot run", "Run 1 passed")
+    assert project.notes("git")[:3] == ["testyard.toml", "unit.sh", "[core]"]
+    assert hosted.token not in "".join(project.notes("git"))

@@ -41,6 +41,13 @@ class Machine:
         (self._folder / "state.json").write_text(json.dumps({"gpus": rows, "faults": faults}))
         return rows
 
+    def hide_pids(self):
+        (self._folder / "in a container").touch()
+
+
+def holders(folder):
+    return [file.name for file in folder.glob("[0-9]*") if Path("/proc", file.name).exists()]
+
 
 def used(folder, index):
     total = 0
@@ -62,6 +69,11 @@ def main(arguments):
     if not state["gpus"]:
         print("No devices were found")
         return 6
+    if arguments[0] == "--query-compute-apps=pid":
+        # In a container it lists the host's numbers, which mean nothing there.
+        offset = 1 << 23 if (folder / "in a container").exists() else 0
+        print("".join(f"{int(pid) + offset}\n" for pid in holders(folder)), end="")
+        return 0
     for gpu in state["gpus"]:
         gpu.setdefault("memory.used", used(folder, gpu["index"]))
         if arguments == ["-L"]:

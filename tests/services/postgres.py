@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from harness import missing
@@ -19,7 +20,7 @@ _numbers = itertools.count(1)
 
 @pytest.fixture(scope="session")
 def postgres_server():
-    """The URL without a database."""
+    """With the `url` that lacks a database, and a way to `stop` and `start` it."""
     found = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default="")
     if not found:
         missing("PostgreSQL")
@@ -38,11 +39,16 @@ def postgres_server():
             shutil.chown(folder, user)
         call("initdb", "-U", "yard", "--pwfile=password", "-A", "scram-sha-256", "-E", "UTF8", "-N")
         options = f"-h 127.0.0.1 -p {port} -k {folder} -F"
-        call("pg_ctl", "start", "-w", "-l", "log", "-o", options)
+        server = SimpleNamespace(
+            url=f"postgresql://yard:{password}@127.0.0.1:{port}",
+            start=lambda: call("pg_ctl", "start", "-w", "-l", "log", "-o", options),
+            stop=lambda: call("pg_ctl", "stop", "-w", "-m", "fast"),
+        )
+        server.start()
         try:
-            yield f"postgresql://yard:{password}@127.0.0.1:{port}"
+            yield server
         finally:
-            call("pg_ctl", "stop", "-w", "-m", "immediate")
+            server.stop()
 
 
 @pytest.fixture
@@ -51,6 +57,6 @@ def postgres(postgres_server):
     import psycopg
 
     name = f"test_{next(_numbers)}"
-    with psycopg.connect(f"{postgres_server}/postgres", autocommit=True) as connection:
+    with psycopg.connect(f"{postgres_server.url}/postgres", autocommit=True) as connection:
         connection.execute(f"CREATE DATABASE {name}")
-    return f"{postgres_server}/{name}"
+    return f"{postgres_server.url}/{name}"

@@ -42,7 +42,7 @@ def conclude(served: Served, pipeline: Pipeline, plan: Plan, report: Report) -> 
     order, verdict, run = pipeline.order, report.verdict, pipeline.run
     groups = _groups(served, pipeline, report) if order.pull else []
     moved = _shifts(served, pipeline, plan, report) if order.pull else []
-    is_full = not (plan.partial or plan.simulated)
+    is_full = not (plan.was_partial(report) or plan.simulated)
     # Also in a run that was cancelled before its verdict.
     counted = {one.name for one in plan.stages if not one.stage.allow_failure}
     is_red = any(one.outcome.is_failure and one.stage in counted for one in report.tests)
@@ -61,6 +61,9 @@ def conclude(served: Served, pipeline: Pipeline, plan: Plan, report: Report) -> 
             state = _STATES.get(verdict, StatusState.ERROR)
             ground = "run" if state is StatusState.SUCCESS else ""
             set_status(connection, served, order, state, text, run=run, ground=ground)
+        elif now.reports:  # only its jobs could tell that it is partial
+            text = f"Run {run} is partial, so it cannot pass the gate"
+            set_status(connection, served, order, StatusState.ERROR, text, run=run)
         if order.pull:
             view = View(now, plan, report, groups, shifts=moved, page=served.page_of(run))
             comment = pipeline_comment(view)

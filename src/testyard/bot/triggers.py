@@ -108,7 +108,9 @@ class Triggers:
 def check_flags(triggers: list[Trigger]) -> None:
     for trigger in triggers:
         try:
-            parse_selection(trigger.run)
+            if parse_selection(trigger.run).accept_lost:
+                fix = "A writer gives it in a comment, for the tests that one run has lost."
+                raise UsageError("a trigger cannot have `--accept-lost`.", fix)
         except UsageError as error:
             raise UsageError(error.message, error.fix, trigger.source) from None
 

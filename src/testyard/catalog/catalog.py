@@ -2,13 +2,15 @@
 
 import contextlib
 import posixpath
+import re
 from collections.abc import Callable, Iterable, Mapping
+from difflib import SequenceMatcher
 from functools import cached_property
 from pathlib import Path
 
 from msgspec import structs
 
-from testyard.catalog.conditions import are_met
+from testyard.catalog.conditions import Term, are_met, unmet
 from testyard.catalog.durations import read_durations
 from testyard.catalog.files import confine, expand, read_text, shown
 from testyard.catalog.lines import parse_line, parse_lines
@@ -25,9 +27,10 @@ from testyard.catalog.triggers import read_triggers
 from testyard.model.entry import Entry
 from testyard.model.errors import Source, UsageError, suggest
 from testyard.model.stage import CONFIG as CONFIG
-from testyard.model.stage import Checkout, FoundGpus, Pool, Stage, is_on_platform
+from testyard.model.stage import Checkout, Fact, FoundGpus, Pool, Stage, is_on_platform
 
 _DEFAULT_DURATIONS = ".test_durations"
+_NEAR = 0.8  # post_merge is 0.74 like pre_merge
 _TABLES = [
     "tests",
     "pool",
@@ -231,10 +234,25 @@ class Catalog:
         facts = facts_of(stage, self.pool(stage))
         entries: dict[str, Entry] = {}
         for block in self.blocks(stage):
+            self._check_terms(block, facts)
             for entry in block.entries if are_met(block.constraints, facts) else ():
                 if self.applies(entry, stage) and (entry.id not in entries or _is_marked(entry)):
                     entries[entry.id] = entry
         return list(entries.values())
+
+    def _check_terms(self, block: Block, facts: Mapping[str, Fact]) -> None:
+        """A block that misses the stage by a slip of the pen would be dropped in silence."""
+        missed = unmet(block.constraints, facts)
+        if len(missed) != 1 or not isinstance(term := missed[0], Term):
+            return
+        fact, message = str(facts[term.key]), f"no stage has {term}"
+        if "*" in term.value or "," in term.value:
+            raise UsageError(message, "A term is one exact value. Use wildcards.", term.source)
+        is_near = SequenceMatcher(None, term.value.lower(), fact.lower()).ratio() >= _NEAR
+        if is_near and term.key in ("stage", "backend") and not re.search(r"\d", fact + term.value):
+            others = (facts_of(one, self.pool(one)).get(term.key, "") for one in self.stages)
+            if not any(map(term.holds, others)):
+                raise UsageError(message, f"Did you mean {fact!r}?", term.source)
 
     def applies(self, entry: Entry, stage: Stage) -> bool:
         """Whether a line's `full:` scope takes in the stage."""

@@ -1,11 +1,13 @@
 """The conditions of a test-db block."""
 
 import operator
+import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 from msgspec import Struct
 
+from testyard.catalog.gpus import find_gpu
 from testyard.model.errors import Source
 from testyard.model.stage import Fact
 
@@ -19,9 +21,10 @@ class Term(Struct, frozen=True):
     value: str
 
     def holds(self, fact: Fact) -> bool:
-        if isinstance(fact, bool) or self.key == "gpu":
-            return self.value.lower() == str(fact).lower()
-        return self.value == str(fact) or (not isinstance(fact, str) and number(self.value) == fact)
+        if self.key == "gpu" and (model := find_gpu(self.value)) and model.product == fact:
+            return True
+        is_number = not isinstance(fact, str | bool) and number(self.value) == fact
+        return is_number or _plain(self.value) == _plain(str(fact))
 
     def __str__(self) -> str:
         return f"{self.key} = {self.value}"
@@ -48,7 +51,11 @@ class Wildcard(Struct, frozen=True):
     patterns: tuple[str, ...]
 
     def holds(self, fact: Fact) -> bool:
-        return any(fnmatchcase(str(fact).lower(), pattern.lower()) for pattern in self.patterns)
+        return any(
+            fnmatchcase(str(fact).lower(), one.lower())
+            or Term(self.key, self.source, one).holds(fact)
+            for one in self.patterns
+        )
 
     def __str__(self) -> str:
         return f"{self.key} like {' or '.join(self.patterns)}"
@@ -64,6 +71,11 @@ def unmet(constraints: tuple[Constraint, ...], facts: Mapping[str, Fact]) -> lis
 
 def are_met(constraints: tuple[Constraint, ...], facts: Mapping[str, Fact]) -> bool:
     return all(one.key not in facts or one.holds(facts[one.key]) for one in constraints)
+
+
+def _plain(text: str) -> str:
+    """`Pre-Merge` means `pre_merge`."""
+    return re.sub(r"(?<=\D)[-_ ]|[-_ ](?=\D)", "", text.lower()).strip()
 
 
 def number(text: str) -> float | None:

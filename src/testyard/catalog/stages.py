@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 
 from testyard.catalog.toml import Document, Setting, Table, key_types, merge_settings
 from testyard.model.errors import Source, UsageError, suggest
-from testyard.model.patterns import matches_name
+from testyard.model.patterns import flaw_of, matches_name
 from testyard.model.stage import Pool, Stage, Strings
 
 Settings = dict[str, Setting]
@@ -19,6 +19,7 @@ Settings = dict[str, Setting]
 MAX_EXTENDS = 100
 MAX_SHARDS = 100_000  # of all stages
 
+PATH_RULES = ("when_changed", "skip_when_only")
 _WHAT_TO_RUN = ("tests", "list", "scripts", "benchmarks", "command", "dockerfile")
 _COMPANIONS = {
     **dict.fromkeys(("ranks", "bind", "launcher_args"), "launcher"),
@@ -157,6 +158,11 @@ def _check_keys(settings: Settings) -> None:
         if ".." in pattern.split("/"):
             message = f"the artifact {pattern!r} lies outside the project"
             raise UsageError(message, "Write it below testyard.toml.", settings["artifacts"].source)
+    for setting in (settings[key] for key in PATH_RULES if key in settings):
+        for at, pattern in enumerate(setting.value):
+            if fix := flaw_of(setting.value, at):
+                source = list(setting.sources_of(setting.value))[at]
+                raise UsageError(f"{pattern!r} cannot match as it is meant to", fix, source)
     for key, needed in _COMPANIONS.items():
         if key in settings and needed not in settings:
             fix = f"Add {needed}, or remove {key}."

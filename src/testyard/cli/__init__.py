@@ -3,6 +3,7 @@
 import atexit
 import gc
 import importlib
+import io
 import itertools
 import pkgutil
 import sys
@@ -44,6 +45,10 @@ class _Commands(click.Group):
         from testyard.report.text import printable
 
         wants_json = "--json" in itertools.takewhile(lambda word: word != "--", ctx.args)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(
+                encoding="utf-8" if wants_json else None, errors="backslashreplace"
+            )
         try:
             return super().invoke(ctx)
         except UsageError as error:

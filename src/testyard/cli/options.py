@@ -130,6 +130,7 @@ selection = group(
         "--reuse-from", metavar="RUN", type=click.IntRange(1, 2**31), help="The same, of one run."
     ),
     _flag("--disable-reuse-test", "Reuse nothing, whatever the other flags say."),
+    _flag("--accept-lost", "Agree that tests which passed before now skip or are gone."),
     _flag("--detailed-log", "Stream all that the tests print."),
     _flag("--debug", "Keep one shard's allocation after a failure, to attach to it."),
     click.option("--base", metavar="REV", help="Apply path rules to what changed since REV."),

@@ -14,7 +14,7 @@ from testyard.model.plan import Plan
 from testyard.model.results import Report, Severity, Verdict
 from testyard.model.run import Progress, Run
 from testyard.report.as_json import document, report_fields
-from testyard.report.live import progress_display
+from testyard.report.live import progress_display, say
 from testyard.report.logs import LogPrinter
 from testyard.report.plan_text import summary
 from testyard.report.terminal import remark_lines, report_lines
@@ -54,7 +54,7 @@ def follow(database: "Database", run: Run, interruption: Interruption) -> Report
     from testyard.store.runs import Runs
 
     is_detailed = run.plan.request.selection.detailed_log
-    logs = LogPrinter(lambda text: click.echo(text, nl=False, err=True))
+    logs = LogPrinter(lambda text: say(text, nl=False, err=True))
     with progress_display(plain=is_detailed) as show_progress:
 
         def show(progress: Progress) -> None:
@@ -69,7 +69,7 @@ def see_through(
 ) -> NoReturn:
     """Announce a new run, follow it and give its verdict."""
     plan = run.plan
-    click.echo("\n".join([*remark_lines(plan.remarks), f"run {run.id}: {summary(plan)}"]), err=True)
+    say("\n".join([*remark_lines(plan.remarks), f"run {run.id}: {summary(plan)}"]), err=True)
     report = against_base(database, run, follow(database, run, interruption))
     conclude(plan, report, run.root, junit, as_json)
 
@@ -107,9 +107,9 @@ def conclude(
         write_junit(junit, plan, report)
     if report.is_misuse:
         errors = [remark for remark in report.remarks if remark.severity is Severity.MISUSE]
-        click.echo("\n".join(remark_lines(errors, len(plan.stages) > 1)).rstrip(), err=True)
+        say("\n".join(remark_lines(errors, len(plan.stages) > 1)).rstrip(), err=True)
     if as_json:
-        click.echo(document(**report_fields(plan, report)))
+        say(document(**report_fields(plan, report)))
     elif not report.is_misuse or any(result.attempts for result in report.tests):
-        click.echo("\n".join(report_lines(plan, report, root, everything)))
+        say("\n".join(report_lines(plan, report, root, everything)))
     sys.exit(EXIT_MISUSE if report.is_misuse else _EXIT[report.verdict])

@@ -26,6 +26,7 @@ from testyard.planning.planner import Planner
 from testyard.planning.serving.gates import Baselines
 from testyard.store.quick_history import peek_history
 from testyard.store.revision import FILE
+from testyard.worker.narrowing import narrowing_variables
 from testyard.workspace import git
 from testyard.workspace.checkout import check_out, complete
 from testyard.workspace.interpreter import default_python, require_python
@@ -68,9 +69,8 @@ class Workbench:
         if revision is None:
             yield
             return
-        top = self.project.top
-        if not top or not (commit := git.commit_of(top, revision)):
-            raise UsageError(f"--commit {revision!r} is no commit here", "Fetch it first.")
+        top = self.project.top or self.project.root
+        commit = git.require_commit(top, "--commit", revision)
         with tempfile.TemporaryDirectory(prefix="testyard-checkout-") as folder:
             check_out(top, commit, Path(folder))
             start = Path(folder, self.project.start.relative_to(top))
@@ -116,6 +116,7 @@ class Workbench:
             selection=Selection(**{name: options[name] for name in Selection.__struct_fields__}),
             targets=tuple(self._target(text, list(roots)) for text in options["targets"]),
             pytest_args=options["pytest_args"],
+            inherited={name: os.environ[name] for name in narrowing_variables(os.environ)},
             slots=options["slots"],
             timeout=options["timeout"],
             retries=options["retries"],

@@ -17,7 +17,7 @@ from testyard.store.database import Database
 
 def run_in_allocation(database: Database, run: Run, workdir: Path) -> Report:
     """One shard after another, in the working tree. Needed stages come first."""
-    plan, setting = run.plan, Setting(run.root, run.python, run.seed)
+    plan, setting = run.plan, Setting(run.root, run.python, run.seed, commit=run.provenance.commit)
     saved = SavedPlan(
         id=uuid.uuid4().hex, commit=None, edits=None, base=None, seed=run.seed, plan=plan
     )

@@ -1,5 +1,6 @@
 """Sees a run through from a command: holds its lease and ticks its reconciler."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -20,7 +21,7 @@ from testyard.model.errors import UsageError
 from testyard.model.results import Report, Verdict
 from testyard.model.run import Progress, Run
 from testyard.store.artifacts import Artifacts
-from testyard.store.database import Database
+from testyard.store.database import Database, StoreError, Unreachable
 from testyard.store.disk import full_disk_as_outage
 from testyard.store.results import load_report
 from testyard.store.runs import Runs
@@ -28,6 +29,7 @@ from testyard.store.runs import Runs
 _TICK = 0.05
 _TICKS_UNTIL_SLOW = 200  # a run that has taken this long does not mind a slower answer
 _SLOW_TICK = 0.15
+_OUTAGE_PATIENCE = 600
 
 
 def executors(env: Mapping[str, str], account: Account = OWN_ACCOUNT) -> dict[str, Executor]:
@@ -69,30 +71,57 @@ def drive(
     is_interrupted: Callable[[], bool],
 ) -> Report:
     """Returns when the run has ended. While another process owns it, this one only follows."""
-    runs = Runs(database)
-    lease = Lease(runs, run.id)
-    reconciler: Reconciler | None = None
-    asked_to_cancel, told_of, ticks = False, "", 0
+    lease, down_since = Lease(Runs(database), run.id), 0.0
+
+    def show_and_note_life(progress: Progress) -> None:
+        nonlocal down_since
+        down_since = 0
+        show(progress)
+
     try:
         while True:
-            if is_interrupted() and not asked_to_cancel:
-                asked_to_cancel = True
-                runs.request_cancel(run.id)
-            is_owner = lease.hold()
-            if not (is_owner and reconciler) and (stored := load_report(database, run.id)):
-                return stored
-            if is_owner:
-                # Made anew after each spell without the lease, since the other owner moved on.
-                reconciler = reconciler or Reconciler(database, run, executors(os.environ))
-                is_finished = reconciler.tick()
-                show(progress_of(reconciler.state, reconciler.news))
-                if is_finished:
-                    return reconciler.finish()
-            else:
-                if told_of != lease.holder:
-                    show(Progress((), None, (f"waiting for {lease.holder}, which owns the run",)))
-                reconciler, told_of = None, lease.holder
-            ticks += 1
-            time.sleep(_TICK if is_owner and ticks < _TICKS_UNTIL_SLOW else _SLOW_TICK)
+            try:
+                return _drive(database, run, lease, show_and_note_life, is_interrupted)
+            except Unreachable as error:
+                if not down_since:
+                    down_since = time.monotonic()
+                    show(Progress((), None, ("waiting for the database; the jobs go on",)))
+                if time.monotonic() - down_since > _OUTAGE_PATIENCE:
+                    fix = f"When it is back, finish the run with: testyard resume {run.id}"
+                    raise StoreError(error.message, fix) from None
+                time.sleep(0.5)
     finally:
-        lease.release()
+        with contextlib.suppress(Unreachable):  # the lease then lapses by itself
+            lease.release()
+
+
+def _drive(
+    database: Database,
+    run: Run,
+    lease: Lease,
+    show: Callable[[Progress], None],
+    is_interrupted: Callable[[], bool],
+) -> Report:
+    runs = Runs(database)
+    reconciler: Reconciler | None = None
+    asked_to_cancel, told_of, ticks = False, "", 0
+    while True:
+        if is_interrupted() and not asked_to_cancel:
+            asked_to_cancel = True
+            runs.request_cancel(run.id)
+        is_owner = lease.hold()
+        if not (is_owner and reconciler) and (stored := load_report(database, run.id)):
+            return stored
+        if is_owner:
+            # Made anew after each spell without the lease, since the other owner moved on.
+            reconciler = reconciler or Reconciler(database, run, executors(os.environ))
+            is_finished = reconciler.tick()
+            show(progress_of(reconciler.state, reconciler.news))
+            if is_finished:
+                return reconciler.finish()
+        else:
+            news = (f"waiting for {lease.holder}, which owns the run",)
+            show(Progress((), None, news if told_of != lease.holder else ()))
+            reconciler, told_of = None, lease.holder
+        ticks += 1
+        time.sleep(_TICK if is_owner and ticks < _TICKS_UNTIL_SLOW else _SLOW_TICK)

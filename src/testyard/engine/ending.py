@@ -6,50 +6,86 @@ from collections.abc import Mapping
 from msgspec import structs
 from sqlalchemy import Connection
 
-from testyard.engine.learning import learn, newly_skipped
+from testyard.engine.learning import flakes, learn
+from testyard.engine.lost import LostTests
+from testyard.engine.standing import Standing, failures_of, unlifted
 from testyard.engine.summary import fixture_results, summarize
-from testyard.engine.verdict import Ledgers, by_stage
+from testyard.engine.verdict import Ledgers, by_stage, with_remarks
+from testyard.model.history import History
 from testyard.model.results import Remark, Report
 from testyard.model.run import Attempt, Run
 from testyard.store.cost_totals import counting
 from testyard.store.database import Database
+from testyard.store.failures import save_failures
 from testyard.store.history import load_history, save_history
 from testyard.store.past_values import save_past_values
 from testyard.store.results import save_report
 from testyard.store.reuse import Record, save_record
 from testyard.store.runs import Runs
 from testyard.store.stage_results import save_stage_result
+from testyard.workspace.snapshot import TestedFiles
 
 
 def conclude(
-    database: Database, run: Run, ledgers: Ledgers, report: Report, records: Mapping[str, Record]
+    database: Database,
+    run: Run,
+    ledgers: Ledgers,
+    report: Report,
+    records: Mapping[str, Record],
+    standing: Mapping[str, Standing],
 ) -> Report:
+    """`records` and `standing`, the failures that the run could lift, are by stage."""
     attempts = Runs(database).attempts(run.id)
-    with database.write() as connection, counting(connection, run.id):
-        remarks = (*report.remarks, *_save_stages(connection, run, attempts, ledgers, report))
+    with TestedFiles(run) as files, database.write() as connection, counting(connection, run.id):
+        lost = LostTests(run, ledgers, report, files)
+        repository, kinds = run.provenance.repository, {one.hardware for one in run.plan.stages}
+        known = {hardware: load_history(connection, repository, hardware) for hardware in kinds}
+        report = with_remarks(run.plan, report, lost.settle(connection, known))
+        report = _save_failures(connection, run, ledgers, report, standing, known)
+        _save_stages(connection, run, attempts, ledgers, report, known)
         for name, record in records.items():
             save_record(connection, run.id, name, record)
         seconds = report.seconds or time.time() - run.created
-        report = structs.replace(report, run=run.id, seconds=seconds, remarks=remarks)
+        report = structs.replace(report, run=run.id, seconds=seconds)
         save_past_values(connection, run, report)
         save_report(connection, database.home, run, report)
     return report
 
 
+def _save_failures(
+    connection: Connection,
+    run: Run,
+    ledgers: Ledgers,
+    report: Report,
+    standing: Mapping[str, Standing],
+    known: Mapping[str, History],
+) -> Report:
+    reports, remarks = by_stage(run.plan, report), list[Remark]()
+    for stage in run.plan.stages:
+        results, before = reports[stage.name].results, standing.get(stage.name, {})
+        failures = failures_of(stage, ledgers, results, before)
+        save_failures(connection, run.id, stage.name, failures)
+        remarks += unlifted(results, before, failures)
+        if run.provenance.trusted:
+            news = flakes(stage, ledgers, failures.lifted, known[stage.hardware])
+            save_history(connection, run.provenance.repository, stage.hardware, news)
+    return with_remarks(run.plan, report, remarks)
+
+
 def _save_stages(
-    connection: Connection, run: Run, attempts: list[Attempt], ledgers: Ledgers, report: Report
-) -> list[Remark]:
-    """Their summaries and what they taught. Returns what history has to say of their results."""
+    connection: Connection,
+    run: Run,
+    attempts: list[Attempt],
+    ledgers: Ledgers,
+    report: Report,
+    known: Mapping[str, History],
+) -> None:
+    """Their summaries and what they taught."""
     repository, reports = run.provenance.repository, by_stage(run.plan, report)
-    kinds = {stage.hardware for stage in run.plan.stages}
-    known = {hardware: load_history(connection, repository, hardware) for hardware in kinds}
-    remarks: list[Remark] = []
     for stage in run.plan.stages:
         own, history = reports[stage.name], known[stage.hardware]
-        remarks += newly_skipped(stage, tuple(own.results), history)
         launched = [one for one in attempts if one.stage == stage.name]
         summary = summarize(run.plan, stage, own, launched, ledgers, history)
         save_stage_result(connection, run.id, summary, fixture_results(stage, ledgers))
         if run.provenance.trusted:
             save_history(connection, repository, stage.hardware, learn(stage, ledgers, history))
-    return remarks

@@ -11,14 +11,14 @@ from pathlib import Path
 from msgspec import Struct
 
 from testyard.engine.ledger import Ledger
-from testyard.engine.suspects import steps_in_order
+from testyard.engine.standing import Standing, as_suspects, cut_short
+from testyard.engine.suspects import holds
 from testyard.model.plan import Shard, StagePlan
 from testyard.model.run import Snapshot
 from testyard.model.units import MIB
 from testyard.worker import job as jobs
 from testyard.worker.folder import AttemptFolder
 from testyard.worker.gpus import VISIBLE
-from testyard.worker.ids import file_of
 from testyard.workspace.interpreter import locate_python
 
 
@@ -29,6 +29,7 @@ class Setting(Struct, frozen=True):
     python: str
     seed: int
     snapshot: Snapshot | None = None
+    commit: str | None = None
 
 
 class Supplies(Struct, frozen=True):
@@ -41,10 +42,13 @@ class Supplies(Struct, frozen=True):
     image_store: str | None = None  # for a stage that builds one
     squashfs: bool = False
     reuse: dict[str, int] = {}
+    reuse_driver: str | None = None
     failed_before: tuple[str, ...] = ()
+    overridden: str = ""  # what was changed after planning
     hold: float = 0
     env: dict[str, str] = {}
-    suspects: tuple[str, ...] = ()
+    suspects: Standing = {}
+    suspects_first: bool = False
 
 
 _NOTHING = Supplies()
@@ -83,7 +87,6 @@ def write_job(
 ) -> None:
     folder, keys, snapshot = AttemptFolder(path), stage.stage, setting.snapshot
     tree = folder.copy / snapshot.prefix if snapshot else setting.root
-    retries = jobs.Retries(keys.retries, keys.retry_under)
     path.mkdir(parents=True, exist_ok=True)
     list_file = path / "list.txt"
     if any("{list_file}" in arg for arg in keys.args):
@@ -93,35 +96,45 @@ def write_job(
     again = {
         step.name for step in stage.steps if makes_something and not step.suite
     } - ledger.failing
-    steps = steps_in_order(stage, shard, supplies.suspects)
+    steps = [stage.steps[at] for at in shard.steps]
+    suspects, companies = as_suspects(supplies.suspects | cut_short(ledger))
+    in_company = {test for company in companies for test in company}
+    first = [
+        step.name for step in steps if any(holds(step, shard.index, t) for t in supplies.suspects)
+    ]
+    finished = (one for tries in (ledger.trials.values(), *ledger.tries.values()) for one in tries)
     job = jobs.Job(
         shard=shard.name,
         index=shard.index,
         tree=str(tree),
         python=python_of(stage, setting, tree),
         steps=tuple(_with_list_file(step, list_file) for step in steps),
-        env={**_own_variables(stage, shard), **supplies.env, **keys.env},
+        env={**_own_variables(setting, stage, shard), **supplies.env, **keys.env},
         secrets=keys.secrets,
         seed=setting.seed,
-        retries=retries,
+        retries=jobs.Retries(keys.retries, keys.retry_under),
         restart_after_leak=keys.restart_after_leak,
         survey=survey,
         hardware=jobs.Hardware() if survey else _hardware(stage),
+        overridden=supplies.overridden,
         hold=supplies.hold,
         snapshot=snapshot.archive if snapshot else None,
         original=snapshot.original if snapshot else None,
         inputs=supplies.inputs,
         artifacts=() if survey else keys.artifacts,
-        tries={test: len(tries) for test, tries in ledger.tries.items() if test not in again},
-        to_retry=tuple(
-            test
-            for test, tries in ledger.tries.items()
-            if retries.left(len(tries), tries[-1].outcome, tries[-1].seconds)
+        finished=tuple(
+            dataclasses.replace(one, detail="", fixtures=[])
+            for one in finished
+            if one.test not in again
         ),
         fatal=tuple(t for t, n in ledger.keepers_lost.items() if n > 1 and t not in ledger.tries),
         reuse=supplies.reuse,
         failed_before=supplies.failed_before,
-        first=tuple(dict.fromkeys(map(file_of, supplies.suspects))),
+        reuse_driver=supplies.reuse_driver,
+        suspects=suspects,
+        companies=companies,
+        company_steps=tuple(s for s in stage.steps if s.command and s.name in in_company),
+        first_steps=tuple(first) if supplies.suspects_first else (),
     )
     job = _building(job, stage, supplies) if keys.dockerfile else _testing(job, stage, supplies)
     folder.create(json.dumps(job, default=vars).encode())
@@ -173,8 +186,10 @@ def _hardware(stage: StagePlan) -> jobs.Hardware:
     )
 
 
-def _own_variables(stage: StagePlan, shard: Shard) -> dict[str, str]:
+def _own_variables(setting: Setting, stage: StagePlan, shard: Shard) -> dict[str, str]:
     env = {"TESTYARD_STAGE": stage.name, "TESTYARD_SHARD": shard.name}
+    if setting.commit:
+        env["TESTYARD_COMMIT"] = setting.commit
     if stage.pool.simulated:
         env["TESTYARD_SIMULATED"] = "1"
     is_unnumbered = stage.pool.simulated and stage.pool.executor == "slurm" and not stage.pool.gres

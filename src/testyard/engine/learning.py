@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable
 
 from testyard.engine.ledger import Ledger
 from testyard.engine.verdict import Ledgers
@@ -17,8 +18,6 @@ from testyard.model.history import (
     startup_key,
 )
 from testyard.model.plan import StagePlan
-from testyard.model.results import Remark, Result, Severity
-from testyard.model.units import count
 from testyard.worker.events import Finished
 from testyard.worker.job import FAILURES
 
@@ -97,17 +96,14 @@ def _ran_out_of_memory(failure: Finished) -> bool:
     return any(map(_OUT_OF_MEMORY.search, (failure.reason, *messages)))
 
 
-def newly_skipped(
-    stage: StagePlan, results: tuple[Result, ...], known: History
-) -> Iterator[Remark]:
-    """A CPU-only torch or a missing model turns passes into skips, and nothing fails."""
-    tests = [
-        result
-        for result in results
-        if result.stage == stage.name and result.outcome == "skipped"
-        if known.tests.get(result.id, Timing()).samples
-    ]
-    if tests:
-        message = f"skipped {count(len(tests), 'test')} that passed before on this hardware"
-        detail = "\n".join(f"{result.id}: {result.reason}" for result in tests[:10])
-        yield Remark(Severity.NOTE, message, stage.name, detail)
+def flakes(stage: StagePlan, ledgers: Ledgers, lifted: Iterable[str], known: History) -> History:
+    """A pass in a fresh process proves no flake: the tests before it may have broken it."""
+    tests = set(lifted)
+    for ledger in (ledgers[shard.name] for shard in stage.shards):
+        leading = {sequence[0] for sequence in ledger.sequences if sequence}
+        following = {test for sequence in ledger.sequences for test in sequence[1:]}
+        for test, tries in ledger.tries.items():
+            was_retried = tries[0].outcome in FAILURES and test in leading and test not in following
+            if tries[-1].outcome == "passed" and (tries[-1].reruns or was_retried):
+                tests.add(test)
+    return History(flakes={test: (*known.flakes.get(test, ())[-1:], time.time()) for test in tests})

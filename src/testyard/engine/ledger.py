@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from testyard.model.metric import Metric
-from testyard.model.results import LogSpan, Remark, Result, Severity
+from testyard.model.results import KeptFiles, LogSpan, Remark, Result, Severity
 from testyard.model.run import Attempt
 from testyard.worker import events as ev
 from testyard.worker.folder import AttemptFolder
@@ -49,6 +49,14 @@ class Ledger:
         self.sessions = 0  # of pytest
         self.digests: dict[str, set[str]] = defaultdict(set)
         self.tries: dict[str, list[ev.Finished]] = {}
+        self.trials: dict[str, ev.Finished] = {}  # that did not fail, and so prove nothing
+        self.sequences: list[list[str]] = [
+            []
+        ]  # what each process started; or an attempt's commands
+        self.loaded: dict[str, set[str]] = defaultdict(set)  # each file's digests
+        self.loaded_since: dict[str, int] = {}  # the start of the last process that loaded it
+        self.narrowed_by: set[str] = set()
+        self.kept: dict[str, KeptFiles] = {}
         self.output: dict[str, list[LogSpan]] = defaultdict(list)
         self.leaks: dict[str, list[str]] = defaultdict(list)
         self.fixtures: list[ev.FixtureTimed] = []
@@ -57,7 +65,8 @@ class Ledger:
         self.metrics: dict[str, dict[str, Metric]] = {}  # of each test's latest try
         self.cut_short: dict[str, ev.Failing] = {}  # failures whose attempt ended in teardown
         self.keepers_lost: Counter[str] = Counter()  # by the test that was running
-        self.has_unknown_input = False
+        self.has_other_python = False
+        self.has_had_children = False
         self.failing: set[str] = set()  # tests whose latest try failed
         self.fresh_failures: list[ev.Finished] = []  # for whoever shows progress to take
         # For a watcher who asks again and again, and sets it: results that no event has touched.
@@ -122,6 +131,7 @@ class Ledger:
                 self._finish(event)
             case ev.Started():
                 self.running = event.test
+                self.sequences[-1].append(event.test)
                 self.metrics.pop(event.test, None)
             case ev.Output() if Path(event.log).name == event.log:
                 span = LogSpan(str(self._folder / event.log), event.offset, event.length)
@@ -130,8 +140,19 @@ class Ledger:
                 self.fixtures.append(event)
             case ev.Collected():
                 self.sessions += 1
+                self.sequences.append([])
                 self.collections.setdefault(event.step, event)
                 self.digests[event.step].add(event.digest)
+            case ev.Loaded():
+                self.has_had_children |= event.has_children
+                self.loaded_since |= dict.fromkeys(event.files, event.since)
+                for path, digest in event.files.items():
+                    self.loaded[path].add(digest)
+            case ev.Kept() if "/" not in event.name and _is_inside(event.name):
+                path = str(AttemptFolder(self._folder).tmp / event.name)
+                self.kept.setdefault(event.test, KeptFiles(path, event.original, event.whole))
+            case ev.Narrowed():
+                self.narrowed_by.add(event.cause)
             case ev.Leaked():
                 self.leaks[event.test].append(event.command)
             case ev.Problem(blame="infrastructure"):
@@ -143,7 +164,7 @@ class Ledger:
                 self.cut_short.setdefault(self.running, event)
                 self._failing_now = self.running
             case ev.OtherPython():
-                self.has_unknown_input = True
+                self.has_other_python = True
             case ev.GpuMemory():
                 self.peaks[event.test] = event
             case ev.Measured():
@@ -167,6 +188,7 @@ class Ledger:
                 raise ValueError("a newer testyard wrote it")
             case ev.Began():
                 self.began = event
+                self.sequences.append([])
             case ev.Ended():
                 self.ended = event
 
@@ -174,6 +196,9 @@ class Ledger:
         if event.test == self._failing_now:
             self.cut_short.pop(event.test, None)
         self.running = self._failing_now = ""
+        if event.trial and event.outcome not in FAILURES:
+            self.trials[event.test] = event
+            return
         self.tries.setdefault(event.test, []).append(event)
         if event.outcome in FAILURES:
             self.failing.add(event.test)

@@ -54,7 +54,7 @@ def merge(database: Database, run: Run, saved: SavedPlan, folders: Sequence[Path
     report = structs.replace(
         report, verdict=verdict, seconds=seconds, remarks=(*report.remarks, *foreign)
     )
-    return conclude(database, run, ledgers, report, {})
+    return conclude(database, run, ledgers, report, {}, {})
 
 
 def _labelled(folders: Sequence[Path]) -> Iterator[tuple[Path, Label | None]]:

@@ -13,7 +13,7 @@ from testyard.worker.job import FAILURES
 
 _CREDIT = ("passed", "xfailed", "reused")
 _OUTCOMES = {outcome.value: outcome for outcome in Outcome}  # quicker than calling the class
-_NO_ATTEMPT = ("waived", "unfit", "reused")
+_NO_ATTEMPT = ("waived", "unfit", "reused", "not_run")
 
 
 def shard_results(stage: StagePlan, shard: Shard, ledger: Ledger, stop: str) -> Iterator[Result]:
@@ -35,8 +35,9 @@ def shard_results(stage: StagePlan, shard: Shard, ledger: Ledger, stop: str) -> 
             reason = stop or "pytest did not get to collect it"
             yield from (not_run(entry, reason) for entry in planned if entry not in ledger.tries)
     for test, tries in ledger.tries.items():
-        # Beyond its own tests, a shard can speak only of files that it could not collect.
-        if test not in owned and all(one.outcome not in _CREDIT for one in tries):
+        # Beyond its own tests, a shard can speak only of files that it could not collect,
+        # and of a failure in a test that it ran for the sake of one of its own.
+        if test not in owned and _is_news(tries):
             yield _result(stage, shard, ledger, tries)
     known = {} if ledger.unchanged is None else ledger.unchanged
     for test in owned:
@@ -49,11 +50,17 @@ def shard_results(stage: StagePlan, shard: Shard, ledger: Ledger, stop: str) -> 
             yield not_run(test, stop or "the job ended without running it")
 
 
+def _is_news(tries: list[Finished]) -> bool:
+    outcomes = {one.outcome for one in tries}
+    return outcomes.isdisjoint(_CREDIT) or not outcomes.isdisjoint(FAILURES)
+
+
 def _result(stage: StagePlan, shard: Shard, ledger: Ledger, tries: list[Finished]) -> Result:
     if early := ledger.cut_short.get(tries[0].test):
         tries = [Finished(tries[0].test, "failed", 0, early.reason, early.detail), *tries]
     last = told = tries[-1]
-    failures, attempts = [], 0
+    trial = ledger.trials.get(last.test)
+    failures, attempts = [], int(trial is not None)
     for one in tries:
         attempts += 0 if one.outcome in _NO_ATTEMPT else 1 + one.reruns
         if one.outcome in FAILURES:
@@ -61,10 +68,12 @@ def _result(stage: StagePlan, shard: Shard, ledger: Ledger, tries: list[Finished
     outcome, reason = _OUTCOMES[last.outcome], last.reason
     if last.outcome == "passed" and (failures or last.reruns):
         told = failures[0] if failures else last
-        outcome, reason = Outcome.FLAKY, f"passed after: {told.reason or 'a failure'}"
+        outcome, reason = Outcome.FLAKY, f"passed {_how(told)}: {told.reason or 'a failure'}"
     elif failures and last is not failures[-1]:  # only a pass lifts a failure
         last = told = failures[-1]
         outcome, reason = Outcome(told.outcome), f"{told.reason} (then {outcome} when retried)"
+    elif last.blocked_by and ledger.tries.get(last.blocked_by, [last])[-1].outcome == "passed":
+        outcome, reason = Outcome.NOT_RUN, f"it depends on {last.blocked_by}, which passed too late"
     elif outcome is Outcome.SKIPPED and stage.stage.fail_on_skip:
         outcome, reason = Outcome.FAILED, f"skipped, and the stage has fail_on_skip: {reason}"
     return Result(
@@ -80,8 +89,15 @@ def _result(stage: StagePlan, shard: Shard, ledger: Ledger, tries: list[Finished
         output=tuple(ledger.output.get(last.test, ())),
         gpu_memory=ledger.peaks[last.test].mib * MIB if last.test in ledger.peaks else None,
         metrics=tuple(ledger.metrics[last.test].values()) if last.test in ledger.metrics else (),
-        retried=sum(one.seconds for one in tries if one is not last) if len(tries) > 1 else 0,
+        retried=sum(one.seconds for one in (*tries, trial) if one and one is not last),
+        tmp_path=ledger.kept.get(last.test),
     )
+
+
+def _how(failure: Finished) -> str:
+    if failure.outcome == "passed":  # a plugin ran it again
+        return "after"
+    return "in its turn, and failed alone" if failure.trial else "only in a fresh process, after"
 
 
 def is_related(test: str, scope: str) -> bool:

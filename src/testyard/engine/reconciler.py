@@ -8,17 +8,22 @@ import re
 import shutil
 import time
 from collections.abc import Mapping
+from pathlib import Path
 
 from msgspec import structs
 
 from testyard.engine.ending import conclude
-from testyard.engine.jobs import folder_name
+from testyard.engine.in_place import Disturbance, disturbance_of
+from testyard.engine.jobs import Supplies, folder_name
 from testyard.engine.nodes import avoided_nodes, nodes_tried
 from testyard.engine.reuse import Reuser
+from testyard.engine.standing import Earlier, load_standing
 from testyard.engine.state import RunState, ShardState
 from testyard.engine.supplies import Supplier
 from testyard.engine.suspects import suspects_of
+from testyard.engine.verdict import with_remarks
 from testyard.executors.protocol import Executor, Launch, Refused, Status, Waiting
+from testyard.model.plan import StagePlan
 from testyard.model.results import Remark, Report, Severity, Verdict
 from testyard.model.run import Attempt, AttemptState, Run
 from testyard.store.database import Database
@@ -27,10 +32,8 @@ from testyard.store.failures import last_failures
 from testyard.store.runs import Runs
 from testyard.worker.events import Event, encode
 from testyard.worker.folder import AttemptFolder, write_whole
-from testyard.workspace.project import Project
 
 _LAUNCHING_TIME = 3  # seconds a tick, so that the lease is renewed and a cancel is heard
-_CANCELLED, _LOST = b"cancelled", b"lost"  # why a folder says to stop
 
 
 class Reconciler:
@@ -51,14 +54,20 @@ class Reconciler:
         self._executors = executors
         self.state = RunState(run, self._runs.attempts(run.id), cancelled=False)
         self._supplier = Supplier(database.home, self.state)
-        self._reuser = Reuser(database, self.state, self._supplier)
+        self._standing = load_standing(database, run)
+        self._reuser = Reuser(database, self.state, self._supplier, self._standing)
         with database.read() as connection:
-            for name, tests in suspects_of(run.plan, last_failures(connection, run)).items():
-                self.state.shards[name].suspects = tests
+            self._last_failures = last_failures(connection, run)
+        self._suspects_go_first = bool(run.provenance.change or run.plan.request.selection.reuses)
+        names = {*self._standing, *self._last_failures} if self._suspects_go_first else ()
+        failures = {n: {*self._standing.get(n, ()), *self._last_failures.get(n, ())} for n in names}
+        for name, tests in suspects_of(run.plan, failures).items():
+            self.state.shards[name].suspects = tests
+        self._cancelled: set[Path] = set()  # the folders of the attempts that we have told to stop
         stages = self.state.by_stage
         self._order = sorted(stages, key=lambda name: not any(s.suspects for s in stages[name]))
         self._avoided: dict[str, str] = {}
-        self.news = self._reuser.news
+        self.news: list[str] = []
 
     def tick(self) -> bool:
         """True once nothing runs and nothing is left to launch."""
@@ -80,14 +89,14 @@ class Reconciler:
         notes = [
             f"the node {node} is avoided for now: {why}" for node, why in self._avoided.items()
         ]
-        in_place = run.provenance.sources and not run.snapshot and run.root.is_dir()
-        now = Project(run.root).provenance(None, run.plan.artifact_patterns) if in_place else None
-        has_changed = now is not None and now.sources != run.provenance.sources
-        if has_changed:
-            notes.append("the working tree changed during the run, which tests it in place")
+        attempts = self._runs.attempts(run.id)
+        is_in_place = run.provenance.sources and not run.snapshot and run.root.is_dir()
+        tree = disturbance_of(run, attempts, self.state.ledgers) if is_in_place else Disturbance()
         report = self.state.report(tuple(Remark(Severity.NOTE, note) for note in notes))
-        records = {} if has_changed else self._reuser.records(report)
-        report = conclude(self._database, run, self.state.ledgers, report, records)
+        report = with_remarks(run.plan, report, (*self._reuser.remarks, *tree.remarks))
+        records = self._reuser.records(report, tree)
+        standing = {} if tree.has_changed else self._standing
+        report = conclude(self._database, run, self.state.ledgers, report, records, standing)
         if not (resumable and report.verdict is Verdict.CANCELLED):
             self._supplier.discard_snapshot()
         return report
@@ -110,11 +119,14 @@ class Reconciler:
     def _fence(self, attempt: Attempt, status: Status) -> None:
         """A job on a node that Slurm has lost may still run, and would double the retry's tests."""
         if status.linger and not AttemptFolder(attempt.folder).cancel.exists():
-            _tell_to_stop(attempt, _LOST)
+            _tell_to_stop(attempt)
 
     def _wind_up(self, shard: ShardState, status: Status) -> None:
         ledger, folder = shard.ledger, AttemptFolder(shard.attempts[-1].folder)
-        was_cancelled = folder.cancel.is_file() and folder.cancel.stat().st_size == len(_CANCELLED)
+        # The tests can write that file too, so it counts only if we had reason to.
+        was_cancelled = folder.path in self._cancelled or (
+            folder.cancel.exists() and shard.stage.name in self.state.stage_stops()
+        )
         lacking = self._supplier.take_artifacts(shard) if ledger.ended else []
         shard.gone_since = shard.gone_since or time.monotonic()
         has_last_word = (ledger.ended and not lacking) or ledger.fault or was_cancelled
@@ -149,8 +161,9 @@ class Reconciler:
         ]
         for shard in doomed:
             attempt = shard.attempts[-1]
+            self._cancelled.add(attempt.folder)
             if not AttemptFolder(attempt.folder).cancel.exists():
-                _tell_to_stop(attempt, _CANCELLED)  # a job that begins after this ends at once
+                _tell_to_stop(attempt)  # a job that begins after this ends at once
             if shard.is_launched:
                 continue
             if (found := self._executors[executor].find(attempt)) is None:
@@ -167,15 +180,14 @@ class Reconciler:
                 shard.waiting = f"for {awaited}"
             elif time.monotonic() > self._deadline:
                 return
-            elif not shard.attempts and (stream := self._stream_for(shard)):
+            elif not shard.attempts and self._reuser.awaits_driver(shard):
+                shard.waiting = "for another job to show the pool's driver"
+            elif not shard.attempts and (stream := self._reuser.stream_for(shard)):
                 self._replay(shard, stream)
             elif shard.active or self.state.has_room(shard):
                 self._launch(shard)
             else:
                 shard.waiting = "for a free slot"
-
-    def _stream_for(self, shard: ShardState) -> list[Event] | None:
-        return self._reuser.offer(shard.stage).streams.get(shard.shard.name)
 
     def _replay(self, shard: ShardState, stream: list[Event]) -> None:
         """A shard with nothing left to run gets an attempt that is never launched."""
@@ -203,8 +215,7 @@ class Reconciler:
         attempt, stage = shard.attempts[-1], shard.stage
         try:
             if not AttemptFolder(attempt.folder).job.exists():
-                offer = self._reuser.offer(stage)
-                self._supplier.write(shard, attempt, offer.passed, offer.failed)
+                self._supplier.write(shard, attempt, self._from_earlier_runs(stage))
         except OSError as error:
             if is_out_of_room(error):
                 return Waiting("for room on the disk")
@@ -217,6 +228,19 @@ class Reconciler:
         hold = self._supplier.hold(stage)
         secrets = {k: v for k, v in self._secrets.items() if k in stage.stage.secrets}
         return executor.launch(Launch(attempt, stage, shard.shard, avoid, hold, slots, secrets))
+
+    def _from_earlier_runs(self, stage: StagePlan) -> Supplies:
+        offer = self._reuser.offer(stage)
+        # With passes on offer the tree is unchanged, and what does not stand needs no trial.
+        last = {} if offer.passed else self._last_failures.get(stage.name, {})
+        suspects = {test: Earlier(0, reason) for test, reason in last.items()}
+        return Supplies(
+            reuse=offer.passed,
+            reuse_driver=offer.driver,
+            failed_before=offer.failed,
+            suspects=suspects | self._standing.get(stage.name, {}),
+            suspects_first=self._suspects_go_first,
+        )
 
     def _next_attempt(self, shard: ShardState, state: AttemptState) -> Attempt:
         number = len(shard.attempts) + 1
@@ -244,6 +268,6 @@ class Reconciler:
             shard.attempts[-1], shard.waiting = attempt, ""
 
 
-def _tell_to_stop(attempt: Attempt, why: bytes) -> None:
+def _tell_to_stop(attempt: Attempt) -> None:
     attempt.folder.mkdir(parents=True, exist_ok=True)
-    write_whole(AttemptFolder(attempt.folder).cancel, why)
+    write_whole(AttemptFolder(attempt.folder).cancel, b"")

@@ -2,17 +2,20 @@
 
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from testyard.engine.inputs import Inputs, digest_of
-from testyard.engine.state import RunState
+from testyard.engine.in_place import Disturbance
+from testyard.engine.inputs import Inputs, Unseen, digest_of, has_real_gpus
+from testyard.engine.standing import Standing, unfinished_reports
+from testyard.engine.state import RunState, ShardState
 from testyard.engine.supplies import Supplier
 from testyard.engine.verdict import by_stage
 from testyard.model.bisection import PURPOSE as BISECT
 from testyard.model.plan import Shard, StagePlan
-from testyard.model.results import Outcome, Report, Result, Severity
+from testyard.model.results import Outcome, Remark, Report, Result, Severity
 from testyard.store import reuse as stored
 from testyard.store.database import Database
 from testyard.store.reuse import Record
@@ -29,17 +32,26 @@ class Offer(Struct, frozen=True):
     passed: dict[str, int] = {}
     failed: tuple[str, ...] = ()
     streams: dict[str, list[ev.Event]] = {}  # for the shards that need not be launched at all
+    driver: str | None = None  # of those passes, where only a job can see today's
 
 
 class Reuser:
-    def __init__(self, database: Database, state: RunState, supplier: Supplier) -> None:
+    def __init__(
+        self,
+        database: Database,
+        state: RunState,
+        supplier: Supplier,
+        standing: Mapping[str, Standing],
+    ) -> None:
+        self._standing = standing
         self._database = database
         self._state = state
         self._run = state.run
         self._supplier = supplier
         self._inputs = Inputs(state.run, supplier)
+        self._loaded: dict[str, dict[str, str]] = {}  # by stage: what its reused passes rest on
         self._offers: dict[str, Offer] = {}
-        self.news: list[str] = []
+        self.remarks: list[Remark] = []
 
     def offer(self, stage: StagePlan) -> Offer:
         """To be asked once the stage's needs are met. Notes its inputs for later runs, too."""
@@ -47,42 +59,90 @@ class Reuser:
             self._offers[stage.name] = self._make_offer(stage)
         return self._offers[stage.name]
 
+    def stream_for(self, shard: ShardState) -> list[ev.Event] | None:
+        """The events of a shard that need not be launched."""
+        offer = self.offer(shard.stage)
+        if offer.driver is not None and self._drivers(shard) != {offer.driver}:
+            return None
+        return offer.streams.get(shard.shard.name)
+
+    def awaits_driver(self, shard: ShardState) -> bool:
+        """One job shows a pool's driver, so the other shards with nothing to run wait for it."""
+        offer = self.offer(shard.stage)
+        if offer.driver is None or shard.shard.name not in offer.streams or self._drivers(shard):
+            return False
+        return any(one.active for one in self._on_same_pool(shard))
+
+    def _drivers(self, shard: ShardState) -> set[str]:
+        return {one.ledger.driver for one in self._on_same_pool(shard) if one.ledger.driver}
+
+    def _on_same_pool(self, shard: ShardState) -> Iterator[ShardState]:
+        shards, pool = self._state.shards.values(), shard.stage.pool.name
+        return (one for one in shards if one.stage.pool.name == pool and one.stage.devices)
+
     def _make_offer(self, stage: StagePlan) -> Offer:
         run, flags = self._run, self._run.plan.request.selection
-        digest = self._inputs.digest(stage)
+        try:
+            digest, unseen = self._inputs.digest(stage), "its inputs changed while the run waited"
+        except Unseen as error:
+            digest, unseen = None, str(error)
         with self._database.write() as connection:
             is_steady = stored.note_inputs(connection, run.id, stage.name, digest)
-            if flags.disable_reuse_test or not (flags.reuse_test or flags.reuse_from):
-                return Offer()
-            is_needed = any(stage.name in other.needs for other in run.plan.stages)
-            if run.provenance.purpose == BISECT and not is_needed:  # it is there to be measured
-                return Offer()
+            is_needed = self._is_needed(stage)
+            if not flags.reuses or (run.provenance.purpose == BISECT and not is_needed):
+                return Offer()  # a bisection's stage is there to be measured
             if not (digest and is_steady):
-                self.news.append(f"{stage.name} reuses nothing, since one of its inputs is unknown")
-                return Offer()
+                return self._nothing(stage, unseen)
             records = stored.records(connection, run, digest, flags.reuse_from)
             # What such a stage left in the working tree is from its last run, whichever that was.
             leaves_files = is_needed and not run.snapshot and not stage.stage.dockerfile
             if leaves_files and stored.previous_inputs(connection, run, stage.name) != digest:
                 records = []
-        return self._offer_from(stage, records) if records else Offer()
+        if not records:
+            return Offer()
+        reasons = [one.unseen or self._inputs.changed_file(one.loaded) for one in records]
+        usable = [
+            one.without_passes() if why or not self._may_take(one, records[0]) else one
+            for one, why in zip(records, reasons, strict=True)
+        ]
+        offer = self._offer_from(stage, usable)
+        return self._nothing(stage, reasons[0]) if reasons[0] and not offer.passed else offer
+
+    def _nothing(self, stage: StagePlan, why: str) -> Offer:
+        self.remarks.append(Remark(Severity.NOTE, f"nothing is reused, since {why}", stage.name))
+        return Offer()
+
+    def _may_take(self, record: Record, latest: Record) -> bool:
+        has_company = record.targets in ((), self._run.plan.request.targets)
+        return has_company and record.driver == latest.driver
 
     def _offer_from(self, stage: StagePlan, records: list[Record]) -> Offer:
         passed: dict[str, int] = {}
         failed: dict[str, bool] = {}
         collections: dict[str, dict[str, str | None]] = {}
+        groups: dict[str, list[list[str]]] = {}
+        loaded = self._loaded[stage.name] = {}
         for record in reversed(records):  # the latest word on a test counts
             passed |= record.passed
             passed = {test: passed[test] for test in passed.keys() - set(record.not_passed)}
             collections |= record.collections
+            groups |= record.groups
+            loaded |= record.loaded
             failed |= dict.fromkeys(record.passed, False) | record.not_passed
+        for state, report in self._unfinished:
+            if _has_fault(r for s in state.by_stage.get(stage.name, ()) for r in s.ledger.remarks):
+                return self._nothing(stage, f"run {report.run} had a fault outside its tests")
+            found = (one for one in report.tests if one.stage == stage.name)
+            failed |= {one.id: True for one in found if one.outcome.is_failure}
+        barred = {*self._standing.get(stage.name, ()), *(test for test in failed if failed[test])}
+        passed = {test: run for test, run in passed.items() if test not in barred}
         latest = records[0]
         streams = {}
         for shard in stage.shards:
             events = [
                 e
                 for at in shard.steps
-                for e in _replay(stage.steps[at], shard, passed, collections)
+                for e in _replay(stage.steps[at], shard, passed, collections, groups)
             ]
             if None not in events:
                 streams[shard.name] = [
@@ -92,13 +152,20 @@ class Reuser:
                     *([ev.Image(latest.image)] if latest.image else []),
                     ev.Ended(time.time()),
                 ]
+        is_remote = has_real_gpus(stage) and stage.pool.executor != "local"
+        driver = latest.driver or "" if is_remote else None
         if stage.stage.artifacts or stage.stage.dockerfile:  # half of what it makes is no use
             is_whole = (
                 len(streams) == len(stage.shards) and streams.keys() == latest.artifacts.keys()
             )
-            if not is_whole or not self._products_exist(stage, latest):
-                return Offer()
-        return Offer(passed, tuple(test for test in failed if failed[test] and passed), streams)
+            is_usable = is_whole and self._products_exist(stage, latest)
+            return Offer(streams=streams, driver=driver) if is_usable else Offer()
+        failed_before = tuple(test for test in failed if failed[test] and passed)
+        return Offer(passed, failed_before, streams, driver)
+
+    @cached_property
+    def _unfinished(self) -> list[tuple[RunState, Report]]:
+        return unfinished_reports(self._database, self._run)
 
     def _products_exist(self, stage: StagePlan, record: Record) -> bool:
         artifacts = (artifact for found in record.artifacts.values() for artifact in found)
@@ -111,21 +178,32 @@ class Reuser:
             return all((store / archive_name(record.image, kind)).exists() for kind in kinds)
         return bool(image_id(find_runtime(stage.pool.runtime), record.image))
 
-    def records(self, report: Report) -> dict[str, Record]:
+    def records(self, report: Report, tree: Disturbance) -> dict[str, Record]:
         """What each stage of this run leaves for later ones."""
-        plan = self._run.plan
-        reports = by_stage(plan, report)
-        return {one.name: self._record(one, reports[one.name].results) for one in plan.stages}
+        records = {}
+        for name, own in by_stage(self._run.plan, report).items():
+            stage = next(one for one in self._run.plan.stages if one.name == name)
+            record = self._record(stage, own.results)
+            ledgers = [shard.ledger for shard in self._state.by_stage[name]]
+            try:
+                if tree.was_written:
+                    raise Unseen(f"the working tree was written during run {self._run.id}")
+                loaded = self._loaded.get(name, {}) | self._inputs.loaded(
+                    stage, ledgers, tree.files
+                )
+                records[name] = structs.replace(record, loaded=loaded)
+            except Unseen as error:
+                records[name] = structs.replace(record.without_passes(), unseen=str(error))
+        return records
 
     def _record(self, stage: StagePlan, results: list[Result]) -> Record:
         shards = self._state.by_stage[stage.name]
         ledgers = [shard.ledger for shard in shards]
         # A fault outside any test would vanish if the tests around it were not run again.
-        is_sound = all(r.severity is Severity.NOTE for one in ledgers for r in one.remarks) and all(
+        is_sound = not _has_fault(r for one in ledgers for r in one.remarks) and all(
             len({digest for one in ledgers for digest in one.digests.get(step.name, ())}) < 2
             for step in stage.steps
         )
-        is_sound = is_sound and not any(one.has_unknown_input for one in ledgers)
         benchmarks = stage.benchmarks  # whose baselines move, and whose machines vary
         passed = {
             one.id: self._run.id if one.outcome is Outcome.PASSED else ev.run_of(one.reason)
@@ -133,7 +211,7 @@ class Reuser:
             if is_sound and one.outcome in (Outcome.PASSED, Outcome.REUSED)
             if one.id not in benchmarks
         }
-        collections = {}
+        collections, groups = {}, {}
         owned = {t for one in ledgers for found in one.collections.values() for t in found.tests}
         waivers = {one.id: one.reason for one in results if one.outcome is Outcome.WAIVED}
         # With a file that could not be collected, only collecting again gives the same results.
@@ -144,6 +222,9 @@ class Reuser:
             is_complete = found and len(tests) == found[0].total
             if step.suite and is_complete and not any(one.missing for one in found):
                 collections[_suite_key(step.suite)] = {t: waivers.get(t) for t in tests}
+                groups[_suite_key(step.suite)] = found[0].groups
+        is_remote = stage.pool.executor != "local"  # or else the driver is among the inputs
+        drivers = {one.driver for one in ledgers if one.driver and is_remote}
         return Record(
             passed=passed,
             not_passed={
@@ -156,7 +237,17 @@ class Reuser:
                 s.shard.name: tuple(s.ledger.artifacts.values()) for s in shards if s.ledger.ended
             },
             image=ledgers[0].image if ledgers else None,
+            groups=groups,
+            targets=() if self._is_needed(stage) else self._run.plan.request.targets,
+            driver=min(drivers, default=self._offers.get(stage.name, Offer()).driver),
         )
+
+    def _is_needed(self, stage: StagePlan) -> bool:
+        return any(stage.name in other.needs for other in self._run.plan.stages)
+
+
+def _has_fault(remarks: Iterable[Remark]) -> bool:
+    return any(remark.severity is not Severity.NOTE for remark in remarks)
 
 
 def _suite_key(suite: Suite) -> str:
@@ -168,6 +259,7 @@ def _replay(
     shard: Shard,
     passed: dict[str, int],
     collections: dict[str, dict[str, str | None]],
+    groups: dict[str, list[list[str]]],
 ) -> Iterator[ev.Event | None]:
     """The events that a shard would report, with None for each thing that it must really do."""
     own: dict[str, str | None] = {step.name: None}
@@ -175,9 +267,12 @@ def _replay(
         if not (tests := collections.get(_suite_key(step.suite))):
             yield None
             return
-        owners = ids.assign(tests, step.suite.owners)
+        together = groups.get(_suite_key(step.suite), [])
+        owners = ids.assign(tests, step.suite.owners, together)
         own = {test: waiver for test, waiver in tests.items() if owners[test] == shard.index}
-        yield ev.Collected(step.name, ids.digest_of(tests), len(tests), 0, list(own))
+        yield ev.Collected(
+            step.name, ids.digest_of(tests), len(tests), 0, list(own), groups=together
+        )
     for test, waiver in own.items():
         if waiver is not None:
             yield ev.Finished(test, "waived", reason=waiver)

@@ -26,9 +26,9 @@ def summarize(
         by_shard[one.shard] += _wall([one])
     tries = (tries for shard in stage.shards for tries in ledgers[shard.name].tries.values())
     retried = sum(one.seconds for some in tries for one in some[:-1])
+    retried += sum(t.seconds for s in stage.shards for t in ledgers[s.name].trials.values())
     reused = [one.id for one in report.results if one.outcome is Outcome.REUSED]
-    request, verdict = plan.request, report.verdict
-    is_narrowed = request.targets or request.pytest_args or request.selection.waived
+    verdict = report.verdict
     ran_once = len(attempts) == len(began) == len(stage.shards) and not (reused or retried)
     return StageResult(
         stage=stage.name,
@@ -46,7 +46,7 @@ def summarize(
         lost=_wall(one for one in began if one.state is AttemptState.LOST),
         retried=retried,
         reused=sum(known.tests.get(test, Timing()).seconds or 0 for test in reused),
-        is_whole=bool(began and ran_once and stage.whole and not is_narrowed)
+        is_whole=bool(began and ran_once and stage.whole and not plan.request.picks_tests)
         and verdict is Verdict.PASSED,
     )
 

@@ -38,22 +38,22 @@ def _note_use(store: Path, image: str) -> None:
 
 class Supplier:
     def __init__(self, home: Path, state: RunState) -> None:
-        self._home = home
+        self.home = home
         self._state = state
         self._run = state.run
         self._plan = state.run.plan
         self.artifacts = Artifacts(home)
-        self.setting = Setting(self._run.root, self._run.python, self._run.seed)
+        run = self._run
+        self.setting = Setting(run.root, run.python, run.seed, commit=run.provenance.commit)
 
     def _workdir(self, pool: Pool) -> Path:
-        return self._run.root / os.path.expanduser(pool.workdir) if pool.workdir else self._home
+        return self._run.root / os.path.expanduser(pool.workdir) if pool.workdir else self.home
 
     def run_folder(self, pool: Pool) -> Path:
         return self._workdir(pool) / "runs" / run_folder_name(self._run.id, self._run.created)
 
-    def write(
-        self, shard: ShardState, attempt: Attempt, reuse: dict[str, int], failed: tuple[str, ...]
-    ) -> None:
+    def write(self, shard: ShardState, attempt: Attempt, earlier: Supplies) -> None:
+        """`earlier` holds what comes from earlier runs."""
         stage, folder = shard.stage, AttemptFolder(attempt.folder)
         inputs = []
         for name, artifact in self.arriving(stage):
@@ -69,22 +69,16 @@ class Supplier:
         own_store = self.image_store(stage)
         if store and image:
             _note_use(store, image)
-        commit = self._run.provenance.commit
-        supplies = Supplies(
+        supplies = structs.replace(
+            earlier,
             inputs=tuple(inputs),
             wheels=tuple(map(glob.escape, self._wheels(stage))),
             image=image,
             archive=str(store / archive_name(image, is_pyxis)) if store and image else None,
             image_store=str(own_store) if own_store else None,
             squashfs=any(user.pool.runtime == "pyxis" for user in self._users(stage)),
-            reuse=reuse,
-            failed_before=failed,
-            suspects=shard.suspects,
             hold=self.hold(stage),
-            env={
-                "TESTYARD_RUN": str(self._run.id),
-                **({"TESTYARD_COMMIT": commit} if commit else {}),
-            },
+            env={"TESTYARD_RUN": str(self._run.id)},
         )
         setting = structs.replace(self.setting, snapshot=self._snapshot_for(stage.pool))
         write_job(attempt.folder, setting, stage, shard.shard, shard.ledger, supplies)

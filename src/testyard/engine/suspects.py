@@ -1,19 +1,19 @@
 """Finds the shards and steps that hold what failed last time, so that they can go first."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 
-from testyard.model.plan import Plan, Shard, StagePlan
+from testyard.model.plan import Plan
 from testyard.worker.ids import EVERYTHING, narrowest_of
 from testyard.worker.job import Step
 
 
-def suspects_of(plan: Plan, failures: Mapping[str, Sequence[str]]) -> dict[str, tuple[str, ...]]:
+def suspects_of(plan: Plan, failures: Mapping[str, Collection[str]]) -> dict[str, tuple[str, ...]]:
     """By shard, for those that may hold any of their stage's failures."""
     found = {
         shard.name: tuple(
             test
             for test in failures[stage.name]
-            if any(_holds(stage.steps[at], shard.index, test) for at in shard.steps)
+            if any(holds(stage.steps[at], shard.index, test) for at in shard.steps)
         )
         for stage in plan.stages
         if stage.name in failures
@@ -22,12 +22,7 @@ def suspects_of(plan: Plan, failures: Mapping[str, Sequence[str]]) -> dict[str, 
     return {name: tests for name, tests in found.items() if tests}
 
 
-def steps_in_order(stage: StagePlan, shard: Shard, suspects: Sequence[str]) -> list[Step]:
-    steps = [stage.steps[at] for at in shard.steps]
-    return sorted(steps, key=lambda step: not any(_holds(step, shard.index, t) for t in suspects))
-
-
-def _holds(step: Step, shard: int, test: str) -> bool:
+def holds(step: Step, shard: int, test: str) -> bool:
     if not (suite := step.suite):
         return step.name == test
     # A command line's paths stand among its arguments.

@@ -9,7 +9,16 @@ from testyard.engine.ledger import Ledger
 from testyard.engine.outcomes import is_related, shard_results
 from testyard.model.plan import Plan, StagePlan
 from testyard.model.refuge import fits_somewhere, unfit_everywhere
-from testyard.model.results import Outcome, Remark, Report, Result, Severity, Verdict
+from testyard.model.results import (
+    Outcome,
+    Remark,
+    Report,
+    Result,
+    Severity,
+    Verdict,
+    partial_because,
+)
+from testyard.worker.events import XFAIL_NOT_RUN
 
 Ledgers = Mapping[str, Ledger]  # by shard
 Stops = Mapping[str, str]  # by shard: why it did not finish
@@ -55,6 +64,16 @@ def judge(plan: Plan, ledgers: Ledgers, stops: Stops, cancelled: bool = False) -
     return Report(verdict=verdict, tests=tuple(results), remarks=tuple(remarks))
 
 
+def with_remarks(plan: Plan, report: Report, remarks: Iterable[Remark]) -> Report:
+    """For what the events alone do not show. None of it is worse than incomplete."""
+    excused = {stage.name for stage in plan.stages if stage.stage.allow_failure}
+    added = [
+        structs.replace(r, severity=Severity.NOTE) if r.stage in excused else r for r in remarks
+    ]
+    verdict = _verdict((), added) if report.verdict is Verdict.PASSED else report.verdict
+    return structs.replace(report, verdict=verdict, remarks=(*report.remarks, *added))
+
+
 def by_stage(plan: Plan, report: Report) -> dict[str, StageReport]:
     reports = {stage.name: StageReport([], []) for stage in plan.stages}
     for result in report.tests:
@@ -80,6 +99,8 @@ def account_for(plan: Plan, stage: StagePlan, ledgers: Ledgers, stops: Stops) ->
         stop = "" if ledger.ended else stops.get(shard.name) or "its events end too soon"
         found += shard_results(stage, shard, ledger, stop)
         remarks += ledger.remarks
+        for cause in sorted(ledger.narrowed_by - plan.request.inherited.keys()):
+            remarks.append(partial_because(f"a job was given {cause}", stage.name))
         if stop:
             remarks.append(Remark(Severity.INCOMPLETE, f"not finished: {stop}", stage.name))
         for command in ledger.leaks.get("", ()):
@@ -143,13 +164,18 @@ def _collection_faults(stage: StagePlan, ledgers: Ledgers) -> Iterator[Remark]:
             yield Remark(Severity.INCOMPLETE, message, stage.name)
 
 
+def _is_skip(result: Result) -> bool:
+    is_unrun = result.outcome is Outcome.XFAILED and result.reason.startswith(XFAIL_NOT_RUN)
+    return is_unrun or result.outcome is Outcome.SKIPPED
+
+
 def _empty_pass(plan: Plan, stage: StagePlan, results: list[Result]) -> Iterator[Remark]:
     ran = {result.outcome for result in results}.difference(_LEFT_OUT)
     request = plan.request
     is_narrowed = request.targets or request.deselects or request.selection.waived
-    if ran - {Outcome.XFAILED} == {Outcome.SKIPPED}:
-        reason = next(one.reason for one in results if one.outcome is Outcome.SKIPPED)
-        detail = f"The first gave this reason: {reason}"
+    skip = next(filter(_is_skip, results), None)
+    if skip and ran <= {Outcome.XFAILED, Outcome.SKIPPED}:
+        detail = f"The first gave this reason: {skip.reason}"
         yield Remark(Severity.FAILURE, "all its tests skipped themselves", stage.name, detail)
     elif stage.shards and stage.whole and not is_narrowed and not any(r.shard for r in results):
         detail = "pytest looks for test_*.py and *_test.py. Check the folder, and -k or -m options."

@@ -42,6 +42,7 @@ class History(Struct, frozen=True):
     members: dict[str, tuple[str, ...]] = {}  # by `collection_key`: the tests last found there
     peaks: dict[str, Peak] = {}
     out_of_memory: dict[str, int] = {}  # runs that a test has failed so since its last pass
+    flakes: dict[str, tuple[float, ...]] = {}  # when it last failed and then passed in one company
 
 
 def startup_key(stage: str, step: str) -> str:

@@ -1,6 +1,7 @@
 """The two kinds of pattern that users write: for names and for changed paths."""
 
 import re
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 from testyard.worker.ids import matches_name as matches_name
@@ -11,12 +12,43 @@ def matches_path(pattern: str, path: str) -> bool:
     return _path_expression(pattern).fullmatch(path) is not None
 
 
+def matches_paths(patterns: Sequence[str], path: str) -> bool:
+    """The last pattern that matches decides, and one that starts with `!` says no."""
+    for pattern in reversed(patterns):
+        if matches_path(pattern.removeprefix("!"), path):
+            return not pattern.startswith("!")
+    return False
+
+
+def flaw_of(patterns: Sequence[str], at: int) -> str:
+    """Why the pattern at this place can never work, if it cannot."""
+    plain = patterns[at].removeprefix("!")
+    if patterns[at].startswith("!") and all(one.startswith("!") for one in patterns[:at]):
+        return 'A "!" only takes paths out of the patterns before it. Begin with "**" for all.'
+    if not plain.strip("./ ") or plain != plain.strip() or re.search(r"//|[^.]/\.\.?(/|$)", plain):
+        return "Write it as git prints paths, relative to testyard.toml."
+    if re.search(r"\\|^[!^]|\$$|\{.*,.*\}|\[.+\]|\(.*\|.*\)|, ", plain):
+        return "Only *, ** and ? are special, and a leading !. Give each alternative on its own."
+    return ""
+
+
+def likely_meanings(pattern: str, paths: Iterable[str]) -> Iterable[tuple[str, str]]:
+    """Other readings of the pattern, each with one of the paths that it would match."""
+    plain = pattern.removeprefix("./").strip("/")
+    deep = re.sub(r"\*+", "**", plain)
+    readings = (f"{plain}*", f"{plain}**", f"**/{plain}", deep, plain.replace(".*", "**"))
+    for path in paths:
+        yield from ((reading, path) for reading in readings if matches_path(reading, path))
+        if matches_path(plain.lower(), path.lower()):
+            yield f"the letter case of {path}", path
+
+
 @cache
 def _path_expression(pattern: str) -> re.Pattern[str]:
     special = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
     plain = pattern.removeprefix("./").strip("/")
     parts = re.split(r"(\*\*/|\*\*|\*|\?)", plain)
-    inside = "" if "*" in plain.rpartition("/")[2] else "(?:/.*)?"
+    inside = "" if "*" in plain.rpartition("/")[2] and not pattern.endswith("/") else "(?:/.*)?"
     return re.compile(
         "".join(special.get(part) or re.escape(part) for part in parts) + inside, re.S
     )

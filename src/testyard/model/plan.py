@@ -5,7 +5,7 @@ from msgspec import Struct, structs
 from testyard.model.gate import Gate
 from testyard.model.refuge import Refuge
 from testyard.model.request import Request
-from testyard.model.results import Outcome, Remark
+from testyard.model.results import Outcome, Remark, Report
 from testyard.model.stage import Pool, Stage, hardware_of
 from testyard.worker.job import Step
 
@@ -101,7 +101,11 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     @property
     def partial(self) -> bool:
-        return self.request.is_partial
+        return self.request.is_partial or any(remark.partial for remark in self.remarks)
+
+    def was_partial(self, report: Report) -> bool:
+        """A job can meet what the plan knew nothing of."""
+        return self.partial or any(remark.partial for remark in report.remarks)
 
     @property
     def simulated(self) -> bool:

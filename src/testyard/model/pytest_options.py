@@ -1,10 +1,18 @@
 """Tells pytest's options that only choose tests from those that may change them."""
 
 import re
+import shlex
 from collections.abc import Iterable
 
 _WITH_VALUE = ("-k", "-m", "--deselect", "--ignore", "--ignore-glob")
 _ATTACHED = re.compile(r"-[km].+|--(deselect|ignore|ignore-glob)=.*", re.DOTALL)
+
+
+def words_of(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError:  # pytest will say what is wrong with it
+        return [text]
 
 
 def without_selection(args: Iterable[str]) -> list[str]:

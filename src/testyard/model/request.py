@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from testyard.model.pytest_options import without_selection
+from testyard.model.pytest_options import without_selection, words_of
 from testyard.model.units import Seconds
 
 # How much a run covers: all, some stages, some of their tests, or only the waived ones.
@@ -31,6 +31,11 @@ class Selection(Struct, frozen=True, kw_only=True, omit_defaults=True):
     disable_reuse_test: bool = False
     detailed_log: bool = False
     debug: bool = False
+    accept_lost: bool = False
+
+    @property
+    def reuses(self) -> bool:
+        return bool(self.reuse_test or self.reuse_from) and not self.disable_reuse_test
 
     @property
     def can_narrow(self) -> bool:
@@ -63,6 +68,7 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     selection: Selection = Selection()
     targets: tuple[str, ...] = ()  # paths or ids, relative to the project
     pytest_args: tuple[str, ...] = ()
+    inherited: dict[str, str] = {}  # the variables of the shell that add to pytest's arguments
     slots: int | None = None
     exact_shards: bool = False  # no more than `slots`, since another CI gives each a machine
     timeout: Seconds | None = None
@@ -76,16 +82,25 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def deselects(self) -> bool:
         """Whether the user's pytest arguments ask for tests to be left out."""
-        return len(without_selection(self.pytest_args)) < len(self.pytest_args)
+        return len(without_selection(self.all_pytest_args)) < len(self.all_pytest_args)
+
+    @property
+    def all_pytest_args(self) -> tuple[str, ...]:
+        return (*(w for text in self.inherited.values() for w in words_of(text)), *self.pytest_args)
+
+    @property
+    def picks_tests(self) -> bool:
+        """Whether a stage may run fewer tests than it holds, or run them in another way."""
+        return bool(self.targets or self.all_pytest_args or self.selection.waived)
 
     @property
     def scope(self) -> Scope:
         if self.selection.waived:
             return "waived"
-        if self.targets or self.pytest_args:
+        if self.picks_tests:
             return "tests"
         return "stages" if self.selection.can_narrow else "full"
 
     @property
     def is_partial(self) -> bool:
-        return self.selection.can_narrow or bool(self.targets or self.pytest_args)
+        return self.selection.can_narrow or self.picks_tests

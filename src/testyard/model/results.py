@@ -52,6 +52,19 @@ class Remark(Struct, frozen=True):
     message: str
     stage: str = ""
     detail: str = ""
+    partial: bool = False  # it names something that has narrowed or overridden the run
+
+
+def partial_because(cause: str, stage: str = "") -> Remark:
+    return Remark(Severity.NOTE, f"the run is partial, since {cause}", stage, partial=True)
+
+
+class KeptFiles(Struct, frozen=True):
+    """A copy of a failed test's `tmp_path`."""
+
+    path: str
+    original: str
+    whole: bool
 
 
 class LogSpan(Struct, frozen=True, array_like=True):
@@ -74,6 +87,7 @@ class Result(Struct, frozen=True, gc=False):
     gpu_memory: int | None = None  # the peak in bytes, if it was sampled
     metrics: tuple[Metric, ...] = ()  # of its last try
     retried: float = 0  # the seconds of the tries before it
+    tmp_path: KeptFiles | None = None
 
     @property
     def leading_output(self) -> LogSpan | None:

@@ -119,7 +119,7 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     retries: Count = 0
     retry_under: Seconds = Seconds(600)
     isolate: Literal["file", "test"] | None = None
-    restart_after_leak: bool = True
+    restart_after_leak: bool = False
     fail_on_skip: bool = False
     allow_failure: bool = False
     debug_hold: Seconds = Seconds(1800)

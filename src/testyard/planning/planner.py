@@ -1,5 +1,6 @@
 """Makes the plan."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from datetime import date
 from functools import partial
@@ -11,10 +12,10 @@ from testyard.catalog.stages import stages_before
 from testyard.model.errors import UsageError
 from testyard.model.gate import Gate
 from testyard.model.history import History
-from testyard.model.plan import Plan, StagePlan
+from testyard.model.plan import Plan, Shard, StagePlan
 from testyard.model.refuge import Refuge, fits_somewhere, unfit_everywhere
 from testyard.model.request import Request, Selection
-from testyard.model.results import Outcome, Remark, Severity
+from testyard.model.results import Outcome, Remark, Severity, partial_because
 from testyard.model.roots import as_id, in_project
 from testyard.model.serving import Case
 from testyard.model.stage import Stage, hardware_of
@@ -31,6 +32,12 @@ from testyard.worker.ids import EVERYTHING
 from testyard.worker.job import Step
 
 HistoryOf = Callable[[str], History]  # by hardware
+_OVERRIDES = {
+    "python": "--python",
+    "timeout": "--timeout",
+    "retries": "--retries",
+    "install": "--install-mode",
+}
 
 
 class Planner:
@@ -51,6 +58,7 @@ class Planner:
         self._today = today
         self._waivers = WaiverShelf(catalog, today)
         self._stages = {stage.name: stage for stage in catalog.stages}
+        self._given_names = {name for stage in catalog.stages for name in stage.shard_names}
         self._planned: dict[str, StagePlan] = {}
         self._dropped_by_paths: list[str] = []
         self._unfit: dict[str, dict[str, list[str]]] = {}  # by stage, as its drafter found
@@ -82,6 +90,7 @@ class Planner:
         if not any(stage.shards or stage.left_out for stage in stages):
             self._check_emptiness(stages)
         remarks = [remark for stage in stages for remark in self._remarks(stage)]
+        remarks += self._overrides(stages)
         refuges = self._refuges_for(stages)
         remarks += (one for stage in stages for one in self._unfit_everywhere(stage, refuges))
         if dropped := [name for name in self._dropped_by_paths if name not in chosen]:
@@ -114,6 +123,7 @@ class Planner:
             devices = pool.found.count // slots
         spares = not request.exact_shards
         steps, shards, measured = cut_with_cases(stage, drafter.drafts, costs_of, slots, spares)
+        shards = self._with_free_names(stage, shards)
         wants_list = any("{list_file}" in arg for arg in stage.args)
         return StagePlan(
             stage=stage,
@@ -128,6 +138,33 @@ class Planner:
             listed=tuple(entry.id for entry in drafter.entries if wants_list),
             gates=self._gates(stage, steps) if drafter.cases else {},
         )
+
+    def _with_free_names(self, stage: Stage, shards: tuple[Shard, ...]) -> tuple[Shard, ...]:
+        """Numbers pass over the names that other stages have given their shards."""
+        taken = self._given_names
+        if stage.shard_names or taken.isdisjoint(shard.name for shard in shards):
+            return shards
+        names = (n for n in stage.names_of_shards(len(shards) + len(taken)) if n not in taken)
+        return tuple(structs.replace(shard, name=next(names)) for shard in shards)
+
+    def _overrides(self, stages: Sequence[StagePlan]) -> Iterator[Remark]:
+        """What makes a run partial, apart from its selection and its arguments."""
+        request, start = self._request, self._catalog.start
+        yield from (partial_because(f"{name} is set") for name in request.inherited)
+        if start not in (None, ".") and not request.targets:
+            yield partial_because(f"it starts in {start}, and pytest collects only that folder")
+        for planned in stages:
+            own = self._stages[planned.name]
+            for key, flag in _OVERRIDES.items():
+                before, now = getattr(own, key), getattr(planned.stage, key)
+                is_same = before == now or (key == "python" and self._names_python(before, now))
+                if key in self._catalog.definition(own).settings and not is_same:
+                    yield partial_because(f"{flag} overrides the stage's {key}", own.name)
+
+    def _names_python(self, name: str | None, path: str) -> bool:
+        """As a path to it or to its environment."""
+        named = os.path.normpath(self._catalog.root / os.path.expanduser(name or ""))
+        return path in (named, f"{named}/bin/python")
 
     def _gates(self, stage: Stage, steps: Sequence[Step]) -> dict[str, Gate]:
         if not self._baselines or self._request.submission.profile:
@@ -155,7 +192,9 @@ class Planner:
 
     def _with_needs(self, chosen: dict[str, StagePlan]) -> tuple[StagePlan, ...]:
         """A needed stage runs whole, whatever narrows the run."""
-        whole = structs.replace(self._request, targets=(), pytest_args=(), selection=Selection())
+        whole = structs.replace(
+            self._request, targets=(), pytest_args=(), inherited={}, selection=Selection()
+        )
         pending, needed = list(chosen.values()), set()
         for stage in pending:
             for name in stage.needs if stage.shards else ():

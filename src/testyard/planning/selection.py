@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 
 from testyard.catalog.catalog import Catalog
+from testyard.catalog.path_rules import misreadings
 from testyard.model.errors import UsageError, suggest
-from testyard.model.patterns import matches_name, matches_path
+from testyard.model.patterns import matches_name, matches_paths
 from testyard.model.request import Selection
 from testyard.model.stage import POST_MERGE, PRE_MERGE, Stage, platform_names
 
@@ -35,6 +36,8 @@ class Selector:
         """Without the stages that these need."""
         flags = self._flags
         self._check_values()
+        for error in misreadings(self._catalog, self._changed):
+            raise error
         if flags.stage_list:
             chosen = self._named("--stage-list", flags.stage_list, {})
         else:
@@ -89,8 +92,7 @@ class Selector:
         return chosen
 
     def _is_triggered(self, stage: Stage) -> bool:
-        patterns = stage.when_changed
-        return any(matches_path(pattern, path) for pattern in patterns for path in self._changed)
+        return any(matches_paths(stage.when_changed, path) for path in self._changed)
 
     def _has_wanted_platform(self, stage: Stage) -> bool:
         types = {name.lower() for name in self._flags.gpu_type}
@@ -110,10 +112,8 @@ class Selector:
         return [stage for stage in stages if stage.name not in self.dropped_by_paths]
 
     def _is_untouched(self, stage: Stage) -> bool:
-        return bool(self._changed) and all(
-            any(matches_path(pattern, path) for pattern in stage.skip_when_only)
-            for path in self._changed
-        )
+        paths = self._changed
+        return bool(paths) and all(matches_paths(stage.skip_when_only, path) for path in paths)
 
     def _named(
         self, flag: str, patterns: Sequence[str], chosen: dict[str, Choice]

@@ -120,13 +120,17 @@ class WaiverShelf:
         if stage.is_command:
             return
         blocks = self._catalog.blocks(stage) if stage.list or stage.tests else ()
-        lines = chain(self._scopes(stage), *(block.entries for block in blocks))
+        listed = [entry for block in blocks for entry in block.entries if entry.platform]
+        dropping = {entry.platform for entry in listed if entry.skip is None}
+        lines = chain(self._scopes(stage), listed)
         names = scope_names(stage, self._catalog.pool(stage))
         by_lower_case = {name.lower(): name for name in names}
         for scope, line in {one.platform: one for one in lines if one.platform}.items():
             if scope not in names and (meant := by_lower_case.get(scope.lower())):
                 message = f"{line.source}: full:{scope}/ does not apply, since case counts"
-                yield Remark(Severity.NOTE, f"{message}; write full:{meant}/", stage.name)
+                # A waiver that misses lets a test run. An entry that misses keeps one from running.
+                severity = Severity.INCOMPLETE if scope in dropping else Severity.NOTE
+                yield Remark(severity, f"{message}; write full:{meant}/", stage.name)
 
 
 def _names_tests(line: Entry) -> bool:

@@ -27,7 +27,7 @@ def report_fields(plan: Plan, report: Report) -> dict[str, Any]:
         "run": report.run,
         "verdict": report.verdict,
         "finished": report.finished,
-        "partial": plan.partial,
+        "partial": plan.was_partial(report),
         "simulated": plan.simulated,
         "seconds": round(report.seconds, 3),
         "counts": Counter(result.outcome.value for result in report.tests),
@@ -76,6 +76,7 @@ def _remark(remark: Remark) -> dict[str, Any]:
 def _result(result: Result) -> dict[str, Any]:
     fields = msgspec.structs.asdict(result)
     del fields["output"]
+    fields["tmp_path"] = result.tmp_path and result.tmp_path.path
     return fields
 
 

@@ -1,6 +1,7 @@
 """Progress on standard error: redrawn in a terminal, plain lines anywhere else."""
 
 import contextlib
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,14 @@ from testyard.report.text import one_line
 _PLAIN_INTERVAL = 15
 _MAX_FAILURES = 100  # a thousand are better read in the report
 _ROWS = 12
+
+
+def say(text: str, nl: bool = True, err: bool = False) -> None:
+    """A reader that has left, as `head` does, must not end a run or change its status."""
+    try:
+        click.echo(text, nl=nl, err=err)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), (sys.stderr if err else sys.stdout).fileno())
 
 
 @contextlib.contextmanager
@@ -81,7 +90,7 @@ class _Plain:
             self._told = time.monotonic()
             lines.append(_overall(progress))
         for line in lines:
-            click.echo(line, err=True)
+            say(line, err=True)
 
 
 def _state(shard: ShardProgress) -> str:

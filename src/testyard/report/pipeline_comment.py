@@ -78,8 +78,8 @@ def _heading(view: View) -> Iterator[str]:
         yield f"[Logs, timeline and every test]({view.page})"
     if pipeline.stopped:
         yield f"It was stopped, and cannot pass the gate: {inline_code(pipeline.stopped)}."
-    elif view.plan.partial or view.plan.simulated:
-        kind = "is partial" if view.plan.partial else "uses simulated GPUs"
+    elif view.plan.was_partial(report) or view.plan.simulated:
+        kind = "is partial" if view.plan.was_partial(report) else "uses simulated GPUs"
         yield f"This run {kind}, so it does not set the gate."
     elif not pipeline.reports:
         yield "A newer command has taken over this commit's gate."

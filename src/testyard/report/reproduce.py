@@ -32,6 +32,8 @@ def reproduce(plan: Plan, stage: StagePlan, result: Result, root: Path) -> str:
         words.append(
             f"./{path}{separator}{rest}" if path.startswith("-") else path + separator + rest
         )
+    if request.inherited:
+        words = ["env", *map("=".join, request.inherited.items()), *words]
     if request.pytest_args:
         words += ["--", *request.pytest_args]
     return shlex.join(words)

@@ -73,9 +73,15 @@ def _failure(result: Result, name_stage: bool, with_output: bool) -> Iterator[st
     facts += [f"{result.attempts} attempts"] * (result.attempts > 1)
     heading = _paint(result.outcome, result.outcome.upper().replace("_", " "), bold=True)
     yield f"{heading} {style(one_line(result.id), bold=True)} ({', '.join(facts)})"
-    yield f"  {one_line(result.reason)}\n"
-    if result.detail:
-        yield _excerpt(result.detail, _DETAIL_LINES) + "\n"
+    reason, detail, kept = result.reason, result.detail, result.tmp_path
+    if kept:
+        reason, detail = (text.replace(kept.original, kept.path) for text in (reason, detail))
+    yield f"  {one_line(reason)}\n"
+    if detail:
+        yield _excerpt(detail, _DETAIL_LINES) + "\n"
+    if kept:
+        cut = "" if kept.whole else " (some were left out, for their size)"
+        yield f"  {style('Files:', bold=True)} {one_line(kept.path)}{cut}\n"
     output = read_span(span, 64 << 10) if with_output and (span := result.leading_output) else ""
     # The log ends with the stacks, which have just been shown.
     if output := without_own_frames(output.partition(STACKS_HEADING)[0]).strip("\n"):
@@ -151,7 +157,7 @@ def _stage_table(plan: Plan, report: Report) -> Iterator[str]:
 def _last_line(plan: Plan, report: Report) -> str:
     word = report.verdict.upper() if report.finished else "NOT FINISHED"
     facts = [f"run {report.run}"] if report.run else []
-    facts += ["partial"] * plan.partial + ["simulated GPUs"] * plan.simulated
+    facts += ["partial"] * plan.was_partial(report) + ["simulated GPUs"] * plan.simulated
     return (
         f"{_paint(report.verdict, word, bold=True)} {count(len(report.tests), 'test')}: "
         f"{_counts(report.tests)} in {format_duration(report.seconds)}"

@@ -42,6 +42,10 @@ class StoreError(UsageError):
     """The database cannot be used just now."""
 
 
+class Unreachable(StoreError):
+    """PostgreSQL does not answer, and may well be restarting."""
+
+
 class Database:
     """Writes take turns on either database, so that none acts on what another has changed."""
 
@@ -80,7 +84,8 @@ class Database:
             fix = "Check its disk's space and permissions. Moving it away loses only the history."
             if not self._is_sqlite:
                 fix = "Check that PostgreSQL runs, and the URL's host, account and database."
-            raise StoreError(f"cannot use {self._name}: {error.orig}", fix) from None
+            kind = StoreError if self._is_sqlite else Unreachable
+            raise kind(f"cannot use {self._name}: {error.orig}", fix) from None
 
     def _create(self) -> bool:
         """A new database needs no migrations, nor the time to import Alembic."""

@@ -1,19 +1,63 @@
-"""What still failed when a pull request last ran."""
+"""Failures that later runs must know of: those of a pull request, and those that stand."""
 
+import zlib
 from collections import defaultdict
 
-from sqlalchemy import Connection, exists, select
+import msgspec
+from sqlalchemy import Connection, delete, exists, insert, select
 
 from testyard.model.results import Outcome
 from testyard.model.run import Run
-from testyard.store.schema import results, runs, tests
+from testyard.store.reuse import serves
+from testyard.store.schema import results, runs, standing_failures, tests
 
 _RUNS_READ = 5  # the very last may have been stopped before it got to the failure
 _MOST = 1000  # with more, any order shows one soon
 
 
-def last_failures(connection: Connection, run: Run) -> dict[str, list[str]]:
-    """By stage. Nothing for a run that belongs to no pull request."""
+class Failure(msgspec.Struct, frozen=True):
+    reason: str
+    company: int  # its place in `companies`
+    before: int  # how many tests of that stand before it
+
+
+class Failures(msgspec.Struct, frozen=True):
+    """What a run changed about the failures that stand on one stage."""
+
+    new: dict[str, Failure]
+    companies: tuple[tuple[str, ...], ...]
+    lifted: tuple[str, ...]
+
+
+class _Details(msgspec.Struct):
+    reason: str = ""
+
+
+def save_failures(connection: Connection, run: int, stage: str, failures: Failures) -> None:
+    connection.execute(delete(standing_failures).filter_by(run=run, stage=stage))
+    if failures.new or failures.lifted:
+        body = zlib.compress(msgspec.json.encode(failures), 1)
+        connection.execute(insert(standing_failures).values(run=run, stage=stage, body=body))
+
+
+def failures_on_tree(connection: Connection, run: Run) -> list[tuple[int, str, Failures]]:
+    """With run and stage, oldest first."""
+    query = select(standing_failures).join(runs).where(serves(run))
+    query = query.where(runs.c.sources == run.provenance.sources).order_by(runs.c.id)
+    return [
+        (row.run, row.stage, msgspec.json.decode(zlib.decompress(row.body), type=Failures))
+        for row in connection.execute(query)
+    ]
+
+
+def unfinished_on_tree(connection: Connection, run: Run) -> list[int]:
+    """Their failures are in their events alone."""
+    same = (serves(run), runs.c.sources == run.provenance.sources, runs.c.verdict.is_(None))
+    return list(connection.scalars(select(runs.c.id).where(*same).order_by(runs.c.id)))
+
+
+def last_failures(connection: Connection, run: Run) -> dict[str, dict[str, str]]:
+    """By stage and test, the reasons of those that have not passed since. For pull requests."""
     origin = run.provenance
     if origin.change is None:
         return {}
@@ -29,11 +73,13 @@ def last_failures(connection: Connection, run: Run) -> dict[str, list[str]]:
     )
     failures = [outcome.value for outcome in Outcome if outcome.is_failure]
     query = (
-        select(tests.c.stage, tests.c.name)
+        select(tests.c.stage, tests.c.name, results.c.details)
         .join(results)
         .where(results.c.run.in_(recent), results.c.outcome.in_(failures), ~has_passed_since)
     )
-    found = defaultdict(list)
-    for stage, test in connection.execute(query.distinct().limit(_MOST)):
-        found[stage].append(test)
+    found: dict[str, dict[str, str]] = defaultdict(dict)
+    for stage, test, details in connection.execute(
+        query.order_by(results.c.run.desc()).limit(_MOST)
+    ):
+        found[stage].setdefault(test, msgspec.json.decode(details or "{}", type=_Details).reason)
     return dict(found)

@@ -1,5 +1,6 @@
 """Estimates and collections, for each repository and kind of hardware."""
 
+from collections.abc import Collection
 from typing import Any, get_args
 
 import msgspec
@@ -16,11 +17,14 @@ _DECODERS = {
 }
 
 
-def load_history(connection: Connection, repository: str, hardware: str) -> History:
+def load_history(
+    connection: Connection, repository: str, hardware: str, only: Collection[str] = _DECODERS
+) -> History:
+    """`only` names the fields to fill."""
     query = select(history.c.field, history.c.name, history.c.value).where(
         history.c.repository == repository,
         history.c.hardware == hardware,
-        history.c.field.in_(_DECODERS),
+        history.c.field.in_(only),
     )
     fields: dict[str, dict[str, Any]] = {field: {} for field in _DECODERS}
     for rows in connection.execute(query).partitions(1000):

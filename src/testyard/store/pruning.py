@@ -26,6 +26,7 @@ from testyard.store.schema import (
     plans,
     results,
     runs,
+    standing_failures,
 )
 
 _BASELINES = (Purpose.BRANCH, IMPORTED, "local", "merge")
@@ -114,7 +115,7 @@ def mark_pruned(connection: Connection, run_id: int, gone: Gone) -> bool:
 
 def _delete_results(connection: Connection, run_id: int) -> None:
     """All that grows with the number of tests. Pipelines and findings still refer to the rest."""
-    for table in (results, metrics, fixture_results):
+    for table in (results, metrics, fixture_results, standing_failures):
         connection.execute(delete(table).filter_by(run=run_id))
     packed = connection.execute(select(plans.c.plan).filter_by(run=run_id)).scalar_one()
     plan = msgspec.json.decode(zlib.decompress(packed), type=Plan)

@@ -7,7 +7,7 @@ import msgspec
 from sqlalchemy import Connection, delete, insert, select, update
 
 from testyard.model.metric import Metric
-from testyard.model.results import LogSpan, Outcome, Remark, Report, Result, Verdict
+from testyard.model.results import KeptFiles, LogSpan, Outcome, Remark, Report, Result, Verdict
 from testyard.model.run import Run
 from testyard.store.bulk import insert_rows
 from testyard.store.database import Database
@@ -24,6 +24,7 @@ class _Details(msgspec.Struct, omit_defaults=True):
     output: tuple[LogSpan, ...] = ()
     gpu_memory: int | None = None
     retried: float = 0
+    tmp_path: KeptFiles | None = None
 
 
 _NO_DETAILS = _Details()
@@ -114,10 +115,14 @@ def _pack(result: Result, home: Path) -> str | None:
     details = _Details(
         result.reason, result.detail, result.leaked, tuple(spans), result.gpu_memory, result.retried
     )
+    if kept := result.tmp_path:
+        details.tmp_path = msgspec.structs.replace(kept, path=portable(Path(kept.path), home))
     return None if details == _NO_DETAILS else msgspec.json.encode(details).decode()
 
 
 def _unpack(text: str | None, home: Path) -> _Details:
     details = msgspec.json.decode(text, type=_Details) if text else _Details()
     details.output = tuple(LogSpan(str(home / s.path), s.offset, s.length) for s in details.output)
+    if kept := details.tmp_path:
+        details.tmp_path = msgspec.structs.replace(kept, path=str(home / kept.path))
     return details

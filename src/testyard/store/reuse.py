@@ -3,7 +3,7 @@
 import zlib
 
 import msgspec
-from sqlalchemy import Connection, false, insert, or_, select, update
+from sqlalchemy import ColumnElement, Connection, and_, false, insert, or_, select, update
 
 from testyard.model.bisection import PURPOSE as BISECT
 from testyard.model.run import Run
@@ -19,6 +19,15 @@ class Record(msgspec.Struct, frozen=True):
     collections: dict[str, dict[str, str | None]]  # by suite: each test, and its waiver if any
     artifacts: dict[str, tuple[Artifact, ...]]  # by shard
     image: str | None
+    groups: dict[str, list[list[str]]] = {}  # by suite: the tests that depend on each other
+    targets: tuple[str, ...] = ()  # its passes lacked the other tests, so they serve only these
+    loaded: dict[str, str] = {}  # the stamps of the files beyond the tree that its tests imported
+    driver: str | None = None
+    unseen: str = ""  # why it lends no pass
+
+    def without_passes(self) -> "Record":
+        """What did not pass stays, or an older pass of the same test would count again."""
+        return Record({}, self.not_passed, {}, {}, None, driver=self.driver)
 
 
 def note_inputs(connection: Connection, run: int, stage: str, digest: str | None) -> bool:
@@ -40,23 +49,26 @@ def save_record(connection: Connection, run: int, stage: str, record: Record) ->
 
 
 def withdraw_passes(connection: Connection, run: int) -> None:
-    """What did not pass stays on record, or an older pass of the same test would count again."""
     query = select(stage_inputs.c.stage, stage_inputs.c.record).where(stage_inputs.c.run == run)
     for stage, packed in connection.execute(query.where(stage_inputs.c.record.is_not(None))).all():
-        save_record(connection, run, stage, Record({}, _unpack(packed).not_passed, {}, {}, None))
+        save_record(connection, run, stage, _unpack(packed).without_passes())
 
 
-def records(connection: Connection, run: Run, digest: str, only_run: int | None) -> list[Record]:
-    """Latest first. A pull request's results, and untrusted ones, serve only that pull request."""
+def serves(run: Run) -> ColumnElement[bool]:
+    """The other runs that this one may go by. A pull request's serve only that pull request."""
     origin = run.provenance
     # A bisection takes only its own: an older build would hide what has changed outside the tree.
     may_serve = false() if origin.purpose == BISECT else runs.c.change.is_(None) & runs.c.trusted
+    own = runs.c.change == origin.change if origin.change else false()
+    return and_(runs.c.repository == origin.repository, runs.c.id != run.id, or_(may_serve, own))
+
+
+def records(connection: Connection, run: Run, digest: str, only_run: int | None) -> list[Record]:
+    """Latest first."""
     query = (
         select(stage_inputs.c.record)
         .join(runs)
-        .where(stage_inputs.c.digest == digest, stage_inputs.c.record.is_not(None))
-        .where(runs.c.repository == origin.repository, runs.c.id != run.id)
-        .where(or_(may_serve, runs.c.change == origin.change) if origin.change else may_serve)
+        .where(stage_inputs.c.digest == digest, stage_inputs.c.record.is_not(None), serves(run))
         .order_by(runs.c.id.desc())
     )
     if not only_run:

@@ -229,6 +229,26 @@ stage_inputs = Table(
     Column("record", LargeBinary),
 )
 
+# What a stage of a run added to the failures that stand on its tree, and what it lifted.
+standing_failures = Table(
+    "standing_failures",
+    metadata,
+    Column("run", Integer, ForeignKey("runs.id"), primary_key=True),
+    Column("stage", Text, primary_key=True),
+    Column("body", LargeBinary, nullable=False),
+)
+
+# The tests that have passed on a stage, by which lost ones are told.
+passed_tests = Table(
+    "passed_tests",
+    metadata,
+    Column("repository", Text, primary_key=True),
+    Column("hardware", Text, primary_key=True),
+    Column("stage", Text, primary_key=True),
+    Column("options", Text, primary_key=True),  # a digest of the command line's, if there are any
+    Column("body", LargeBinary, nullable=False),
+)
+
 # One row for each item of each field of `History`.
 history = Table(
     "history",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from . import events as ev
+from .job import FAILURES
 
 
 @dataclass
@@ -14,6 +15,9 @@ class Account:
     failing: ev.Failing | None = None
     collected: bool = False
     restart: bool = False
+    has_failed: bool = False  # its latest test
+    is_trial: bool = False
+    ending: ev.SessionEnding | None = None
     session: ev.SessionEnded | None = None
     exit: ev.Exited | None = None
     problems: list[ev.Problem] = field(default_factory=list)
@@ -26,17 +30,30 @@ class Account:
     def has_reported(self) -> bool:
         return any(problem.blame != "note" for problem in self.problems)
 
+    @property
+    def has_ended_in_order(self) -> bool:
+        """Its exit status is the one that its results explain."""
+        if self.exit is None:
+            return False
+        if self.session:
+            return self.session.explained and self.exit.status == self.session.status
+        ending = self.ending
+        return bool(ending and ending.explained and self.exit.status in (0, ending.status))
+
     def note(self, event: ev.Event) -> None:
         if isinstance(event, ev.Started):
             self.test, self.failing, self.seconds = event, None, 0
         elif isinstance(event, ev.Finished):
             self.test, self.restart = None, event.restart
+            self.has_failed = event.outcome in FAILURES
         elif isinstance(event, ev.Collecting):
             self.file = event.file
         elif isinstance(event, ev.Collected):
-            self.collected = True
+            self.collected, self.is_trial = True, event.trial
         elif isinstance(event, ev.Failing):
             self.failing = self.failing or event
+        elif isinstance(event, ev.SessionEnding):
+            self.ending = event
         elif isinstance(event, ev.SessionEnded):
             self.session = event
         elif isinstance(event, ev.Exited):

@@ -8,7 +8,7 @@ from . import events as ev
 from .account import Account
 from .job import Step
 from .output import without_own_frames
-from .processes import describe_status
+from .processes import describe_status, is_library_helper
 
 _INTERRUPTED = 2
 _USAGE_ERROR = 4
@@ -29,7 +29,7 @@ def conclude(step: Step, account: Account, exit: ev.Exited) -> Iterator[ev.Event
 def _command_result(step: Step, account: Account, exit: ev.Exited) -> ev.Finished:
     outcome: ev.Ending = "passed"
     reason = ""
-    if account.timed_out:
+    if account.timed_out or exit.seconds > step.timeout:
         outcome, reason = "timed_out", f"still running after {step.timeout:g}s"
     elif exit.status:
         outcome = "crashed" if exit.status < 0 else "failed"
@@ -41,7 +41,7 @@ def _unfinished_test(test: ev.Started, account: Account, exit: ev.Exited) -> ev.
     outcome: ev.Ending = "crashed"
     if account.timed_out:
         outcome, reason = "timed_out", f"still running after {test.timeout:g}s"
-    elif account.session:
+    elif account.ending or account.session:
         reason = "the test stopped pytest"
     else:
         reason = f"the test's process {describe_status(exit.status)}"
@@ -59,20 +59,18 @@ def _unfinished_import(step: Step, account: Account, exit: ev.Exited) -> ev.Fini
 
 def _unexplained_end(account: Account, exit: ev.Exited) -> ev.Problem | None:
     """An exit status never makes a pass, but one that no result explains must prevent it."""
-    session, how = account.session, describe_status(exit.status)
-    output = without_own_frames(exit.last_output)
-    if session and session.explained:
-        if account.timed_out:
-            return ev.Problem("note", "Python did not exit after the last test", stacks_of(exit))
-        if exit.status == session.status:
-            return None
+    how, output = describe_status(exit.status), without_own_frames(exit.last_output)
+    # After a spoilt CUDA context even tearing down may abort, and the run has its failure.
+    if account.has_ended_in_order or (account.restart and account.has_failed):
+        return None
+    if account.timed_out and account.session:
+        message = "Python did not exit after the last test, so plain pytest would hang"
+        return ev.Problem("failure", message, stacks_of(exit))
     if account.timed_out:
         when = "between tests" if account.collected else "at start (see import_timeout)"
         return ev.Problem("failure", f"pytest hung {when}", stacks_of(exit))
     if account.collected:
-        # After a spoilt CUDA context even tearing down may abort.
-        spoilt = account.restart and account.failing
-        return None if spoilt else ev.Problem("failure", f"pytest {how} outside any test", output)
+        return ev.Problem("failure", f"pytest {how} outside any test", output)
     if exit.status == _USAGE_ERROR:
         return ev.Problem("misuse", "pytest could not start", output)
     return ev.Problem("failure", f"pytest {how} before it had collected the tests", output)
@@ -81,14 +79,15 @@ def _unexplained_end(account: Account, exit: ev.Exited) -> ev.Problem | None:
 def _leaks(account: Account, exit: ev.Exited) -> Iterator[ev.Event]:
     starter = {str(spawned.pid): spawned.test for spawned in account.spawned}
     was_cut_short = account.session and account.session.status == _INTERRUPTED and account.restart
-    if was_cut_short and starter and not exit.survivors and not account.failing:
+    if was_cut_short and starter and not account.has_failed:
         message = (
-            f"pytest was restarted, since {account.spawned[-1].test} left a process running; "
-            "if later tests need it, set restart_after_leak = false"
+            f"pytest was restarted, since {account.spawned[-1].test} left a process running, "
+            "so the later tests ran without the state of the earlier ones"
         )
         yield ev.Problem("note", message)
     for pid, command in exit.survivors.items():
-        yield ev.Leaked(starter.get(pid, account.test.test if account.test else ""), command)
+        if not is_library_helper(command):
+            yield ev.Leaked(starter.get(pid, account.test.test if account.test else ""), command)
 
 
 def stacks_of(exit: ev.Exited | None) -> str:

@@ -20,8 +20,11 @@ _PROSE = {"reason", "detail", "message", "stacks", "last_output", "command"}
 NO_KEEPER = "the tests' keeper process was lost"
 
 Ending = Literal[
-    "passed", "failed", "crashed", "timed_out", "skipped", "xfailed", "waived", "unfit", "reused"
-]
+    "passed", "failed", "crashed", "timed_out", "skipped", "xfailed",
+    "waived", "unfit", "reused", "not_run",
+]  # fmt: skip
+UNEXPECTED_PASS = "passed, though it is marked xfail"
+XFAIL_NOT_RUN = "[NOTRUN]"  # how pytest begins the reason of `xfail(run=False)`
 # failure: the code is at fault. misuse: the command line or the environment is.
 # infrastructure: the machine is, so another attempt may succeed. note: nothing is.
 Blame = Literal["failure", "misuse", "infrastructure", "note"]
@@ -48,6 +51,22 @@ class Environment(Event):
 @dataclass
 class OtherPython(Event):
     """`setup` activated an environment of which the engine knows nothing."""
+
+
+@dataclass
+class Narrowed(Event):
+    """The job was given something that may choose or change its tests."""
+
+    cause: str
+
+
+@dataclass
+class Loaded(Event):
+    """More files that a process has imported, apart from the standard library's."""
+
+    since: int  # when the process was started, by the clock of the attempt's file system
+    files: dict[str, str]  # with a digest if they lie in a working tree
+    has_children: bool = False  # a test ran a program, which may have loaded anything
 
 
 @dataclass
@@ -122,6 +141,8 @@ class Collected(Event):
     tests: list[str]  # this shard's; left out once an equal collection has named them
     missing: list[str] = field(default_factory=list)
     fixtures: dict[str, list[str]] = field(default_factory=dict)  # only in a survey
+    groups: list[list[str]] = field(default_factory=list)  # of tests that depend on each other
+    trial: bool = False  # this process runs only what failed last time
 
 
 @dataclass
@@ -149,6 +170,18 @@ class Finished(Event):
     fixtures: list[str] = field(default_factory=list)
     reruns: int = 0  # by a plugin, inside this try
     restart: bool = False  # the process must not run another test
+    trial: bool = False  # it ran ahead of its turn, where only a failure counts
+    blocked_by: str = ""  # the test that it depends on, and that had not passed
+
+
+@dataclass
+class Kept(Event):
+    """A failed test's `tmp_path` has been copied into the attempt's folder."""
+
+    test: str
+    original: str
+    name: str  # below `tmp/`
+    whole: bool
 
 
 @dataclass
@@ -181,9 +214,22 @@ class Leaked(Event):
 
 
 @dataclass
+class SessionEnding(Event):
+    """The tests are through. A plugin may now leave by `os._exit`, with this status."""
+
+    status: int
+    explained: bool
+
+
+@dataclass
 class SessionEnded(Event):
     status: int
     explained: bool  # by the events before this one
+
+
+@dataclass
+class Signalled(Event):
+    """The keeper is about to signal its process. `Tail` drops the results that follow."""
 
 
 @dataclass
@@ -196,6 +242,7 @@ class Exited(Event):
     stacks: str = ""
     last_output: str = ""
     survivors: dict[str, str] = field(default_factory=dict)  # pid to command
+    seconds: float = 0
 
 
 @dataclass
@@ -237,7 +284,7 @@ _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 def _is_plain_pass(event: Finished) -> bool:
     more = event.reason or event.detail or event.fixtures or event.reruns or event.restart
-    return event.outcome == "passed" and not more
+    return event.outcome == "passed" and not (more or event.trial)
 
 
 def encode(event: Event) -> bytes:
@@ -280,13 +327,26 @@ def open_plain_file(path: Path) -> int:
     return descriptor
 
 
+def _starts(*kinds: type[Event]) -> tuple[bytes, ...]:
+    return tuple(f'{{"event":"{kind.__name__}"'.encode() for kind in kinds)
+
+
+_SIGNALLED, _EXITED = _starts(Signalled), _starts(Exited)
+_RESULTS = _starts(Collecting, Collected, Started, Failing, Finished, SessionEnding, SessionEnded)
+
+
 class Tail:
-    """Reads the whole lines that were added to a file since the last call."""
+    """Reads the whole lines that were added to a file since the last call.
+
+    A signal can wake a hung test, which then passes. So no reader sees what a process reports
+    of its tests after its keeper has signalled it.
+    """
 
     def __init__(self, path: Path, end: int | None = None) -> None:
         self.path = path
         self.offset = 0
         self._end = end
+        self._is_signalled = False
 
     def lines(self) -> Iterator[bytes]:
         try:
@@ -306,6 +366,12 @@ class Tail:
                 if not line.endswith(b"\n") or b"\0" in line:
                     return
                 self.offset += len(line)
+                if not self._is_signalled:
+                    self._is_signalled = line.startswith(_SIGNALLED)
+                elif line.startswith(_RESULTS):
+                    continue
+                elif line.startswith(_EXITED):
+                    self._is_signalled = False
                 yield line
 
 

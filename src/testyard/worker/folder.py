@@ -11,6 +11,11 @@ from typing import Any
 from .job import Job, load_job
 
 MARKER_VARIABLE = "TESTYARD_ATTEMPT"  # set for all that an attempt starts
+# Git sets these for its hooks. They would lead any git command to the user's repository.
+REPOSITORY_VARIABLES = (
+    *("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX"),
+    *("GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES", "GIT_SHALLOW_FILE"),
+)
 _PACKAGE = "testyard_worker"
 
 
@@ -25,6 +30,7 @@ class AttemptFolder:
         self.copy = path / "tree"  # of the snapshot
         self.inputs = path / "inputs"
         self.artifacts = path / "artifacts"
+        self.tmp = path / "tmp"  # what failed tests left in their `tmp_path`
         self._claim = path / "claim"
 
     def create(self, job: bytes) -> None:

@@ -81,6 +81,12 @@ def memory_used() -> dict[str, int]:
     return {uuid: mib for uuid, mib in used.items() if mib is not None}
 
 
+def compute_pids() -> set[int]:
+    """The processes that hold GPU memory. In a container these may be the host's numbers."""
+    text = _run("--query-compute-apps=pid", "--format=csv,noheader,nounits")
+    return {int(line) for line in map(str.strip, text.splitlines()) if line.isdecimal()}
+
+
 def _run(*args: str) -> str:
     try:
         done = subprocess.run(

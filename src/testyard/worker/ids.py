@@ -99,8 +99,18 @@ def digest_of(tests: Iterable[str]) -> str:
     return digest.hexdigest()[:24]
 
 
-def assign(tests: Iterable[str], owners: Mapping[str, Sequence[int]]) -> dict[str, int]:
-    """Give each test to one shard: the owner of its narrowest owned scope."""
+def assign(
+    tests: Iterable[str], owners: Mapping[str, Sequence[int]], groups: Iterable[Sequence[str]] = ()
+) -> dict[str, int]:
+    """Give each test to one shard. The tests of a group stay together."""
+    shard_of = _by_scope(tests, owners)
+    for group in groups:
+        shard_of.update(dict.fromkeys(group, shard_of[min(group)]))
+    return shard_of
+
+
+def _by_scope(tests: Iterable[str], owners: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    """A test goes to the owner of its narrowest owned scope."""
     if len(owners) == 1:  # nothing is narrower than `EVERYTHING`
         return _divide(list(tests), owners[EVERYTHING])
     scoped = defaultdict(list)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from .events import Finished
 from .ids import covers
 from .serving.spec import Serving, load_serving
 
@@ -63,11 +64,18 @@ class Retries:
     count: int = 0
     under: float = 0
 
-    def left(self, tries: int, outcome: str, seconds: float) -> int:
-        """How many more tries a test gets, whose latest of `tries` ended so."""
-        if outcome not in FAILURES or seconds >= self.under:
-            return 0
-        return max(0, self.count + 1 - tries)
+    def allow(self, failures: int, latest: Finished) -> bool:
+        """Whether a test that has failed so often gets another try."""
+        return latest.outcome in FAILURES and latest.seconds < self.under and failures <= self.count
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A test that failed last time. It stands in its company after `before` other tests."""
+
+    reason: str
+    company: int = 0
+    before: int = 0
 
 
 @dataclass(frozen=True)
@@ -131,7 +139,8 @@ class Job:
     secrets: tuple[str, ...] = ()  # the names of variables that it inherits, and masks
     seed: int = 0  # shared by a run's shards, so that they collect alike
     retries: Retries = Retries()
-    restart_after_leak: bool = True
+    restart_after_leak: bool = False
+    overridden: str = ""  # what was changed after planning
     survey: bool = False  # collect, report shared fixtures, and run nothing
 
     # Where and how it runs.
@@ -152,13 +161,22 @@ class Job:
     artifacts: tuple[str, ...] = ()
 
     # What earlier attempts and runs have done.
-    tries: dict[str, int] = field(default_factory=dict)
-    to_retry: tuple[str, ...] = ()
+    finished: tuple[Finished, ...] = ()
     fatal: tuple[str, ...] = ()  # each of these has killed its keeper twice
     failed_before: tuple[str, ...] = ()  # in the runs whose passes are reused
     reuse: dict[str, int] = field(default_factory=dict)  # the run in which each test passed
+    reuse_driver: str | None = None  # those passes hold only on a node with this driver
+    suspects: dict[str, Suspect] = field(default_factory=dict)
+    companies: tuple[tuple[str, ...], ...] = ()  # tests, as one process ran them
+    company_steps: tuple[Step, ...] = ()  # the scripts among those, whichever shard owns them
+    first_steps: tuple[str, ...] = ()  # their suspects get a trial before all else
     format: int = FORMAT
-    first: tuple[str, ...] = ()  # files that failed last time, and so go before the others
+
+    def company_of(self, test: str) -> tuple[str, ...]:
+        suspect = self.suspects.get(test)
+        return (
+            self.companies[suspect.company][: suspect.before] if suspect and suspect.before else ()
+        )
 
 
 def load_step(fields: dict[str, Any]) -> Step:
@@ -179,5 +197,8 @@ def load_job(fields: dict[str, Any]) -> Job:
     }
     nested = {name: kind(**fields[name]) for name, kind in parts.items() if fields[name]}
     nested["steps"] = tuple(map(load_step, fields["steps"]))
+    nested["company_steps"] = tuple(map(load_step, fields["company_steps"]))
+    nested["finished"] = tuple(Finished(**one) for one in fields["finished"])
+    nested["suspects"] = {test: Suspect(**one) for test, one in fields["suspects"].items()}
     nested["inputs"] = tuple(Input(**one) for one in fields["inputs"])
     return Job(**{**fields, **nested})

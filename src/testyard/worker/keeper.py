@@ -15,11 +15,11 @@ import time
 import traceback
 from collections.abc import Callable
 
-from . import processes
-from .events import Exited, Problem, Writer, clip
+from . import processes, tmp_paths
+from .events import Exited, Problem, Signalled, Writer, clip
 from .node.state import Node
 from .output import STACKS_HEADING, Log, marker
-from .task import INTERRUPT, KILL, STACKS_SIGNAL, Task
+from .task import END_LEAKS, INTERRUPT, KILL, STACKS_SIGNAL, Task
 
 _HELPER_GRACE = 0.5  # helpers such as multiprocessing's notice by themselves that pytest ended
 _TICK = 0.05
@@ -75,6 +75,7 @@ class Keeper:
         self._pipe_open = True
         self._status: int | None = None
         self._terminated = False
+        self._survivors: dict[str, str] = {}
 
     def keep(self) -> None:
         processes.adopt_orphans()
@@ -88,20 +89,27 @@ class Keeper:
             )
             self._events.write(Exited(127, time.time()))
             return
+        began = time.monotonic()
         order = self._obey()
+        seconds = time.monotonic() - began
         ended, killed = time.time(), not self._has_exited()
         stacks = self._kill() if killed else ""
+        if not self._has_exited():
+            message = f"SIGKILL did not end the process {self._child.pid}"
+            self._events.write(Problem("infrastructure", message))
         survivors = self._end_descendants()
         if stacks:
             self._log.feed(f"{STACKS_HEADING}\n{stacks}".encode())
         self._log.close()
+        for kept in tmp_paths.keep(self._task, self._node.folder):
+            self._events.write(kept)
         if self._status == -signal.SIGTERM:
             time.sleep(0.5)  # Slurm signals a job's processes one by one, and we may be next
         # After a signal from outside, the tests are not to blame for how they ended.
         if self._status is None or self._terminated:
             return
         output = self._log.last_output
-        self._events.write(Exited(self._status, ended, killed, stacks, output, survivors))
+        self._events.write(Exited(self._status, ended, killed, stacks, output, survivors, seconds))
         is_client = self._task.part and not self._task.part.gpus  # whose servers still hold theirs
         if order != INTERRUPT and not is_client and (self._status < 0 or survivors):
             for problem in self._node.wait_for_gpu_memory(lambda: self._terminated):
@@ -145,9 +153,13 @@ class Keeper:
         return child
 
     def _obey(self) -> str:
-        """Wait until the child has ended or must be killed. Returns the first order, if any."""
+        """Wait until the child has ended or must be killed. Returns the order that ended it."""
         order = self._wait_for_order("")
+        if order == END_LEAKS:
+            self._end_leaks()
+            order = self._wait_for_order(END_LEAKS)
         if order == INTERRUPT:
+            self._events.write(Signalled())
             # Only pytest itself: a test whose servers died first would report a false failure.
             pid = self._child.pid
             processes.send(pid if self._task.step.suite else -pid, signal.SIGINT)
@@ -155,6 +167,7 @@ class Keeper:
         return order
 
     def _kill(self) -> str:
+        self._events.write(Signalled())
         stacks = self._take_stacks()
         processes.send(self._child.pid, signal.SIGKILL)
         self._pump_until(self._has_exited, 30)
@@ -165,7 +178,8 @@ class Keeper:
             if self._terminated or os.getppid() != self._parent:
                 self._terminated = True
                 return KILL
-            if (order := self._task.current_order()) in (INTERRUPT, KILL) and order != obeyed:
+            order = self._task.current_order()
+            if order in (END_LEAKS, INTERRUPT, KILL) and order != obeyed:
                 return order
         return obeyed
 
@@ -179,18 +193,22 @@ class Keeper:
         return clip(file.read_text(errors="replace"))
 
     def _end_descendants(self) -> dict[str, str]:
-        def alive() -> list[processes.Process]:
-            self._has_exited()
-            return processes.descendants(os.getpid())
+        self._pump_until(lambda: not self._leaks(), _HELPER_GRACE)
+        self._end_leaks()
+        self._pump_until(lambda: not self._pipe_open, 1)
+        return self._survivors
 
-        self._pump_until(lambda: not alive(), _HELPER_GRACE)
-        orphans = [process.pid for process in alive() if process.parent == os.getpid()]
-        survivors = {str(pid): clip(processes.command_of(pid), 200) for pid in orphans}
-        if stuck := processes.end(alive):
+    def _leaks(self) -> list[processes.Process]:
+        self._has_exited()
+        return [one for one in processes.descendants(os.getpid()) if one.pid != self._child.pid]
+
+    def _end_leaks(self) -> None:
+        for one in self._leaks():
+            if one.parent in (os.getpid(), self._child.pid):
+                self._survivors[str(one.pid)] = clip(processes.command_of(one.pid), 200)
+        if stuck := processes.end(self._leaks):
             pids = ", ".join(str(process.pid) for process in stuck)
             self._events.write(Problem("infrastructure", f"SIGKILL did not end the process {pids}"))
-        self._pump_until(lambda: not self._pipe_open, 1)
-        return survivors
 
     def _has_exited(self) -> bool:
         if (status := processes.reap().get(self._child.pid)) is not None:

@@ -12,8 +12,8 @@ from .blame import conclude, stacks_of
 from .job import FAILURES
 from .task import STOP, Task
 
-_PASSED_ON = (ev.Output, ev.Problem, ev.Failing, ev.Collecting)
-_OF_RANK_0 = (ev.Environment, ev.FixtureTimed, ev.OtherPython, ev.Measured)
+_PASSED_ON = (ev.Output, ev.Problem, ev.Failing, ev.Collecting, ev.Kept)
+_OF_RANK_0 = (ev.Environment, ev.FixtureTimed, ev.OtherPython, ev.Measured, ev.Loaded)
 
 
 class Lockstep:
@@ -130,4 +130,5 @@ class Lockstep:
 def _left_early(account: Account, exit: ev.Exited, is_suite: bool) -> bool:
     if not is_suite:
         return exit.status != 0
-    return account.test is not None or not (account.session and account.session.explained)
+    is_through = account.has_ended_in_order or (account.session and account.session.explained)
+    return account.test is not None or not is_through

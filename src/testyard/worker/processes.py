@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import time
 from collections import defaultdict
@@ -16,6 +17,10 @@ from typing import NamedTuple
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_HELPERS = re.compile(
+    r"multiprocessing\.(resource_tracker|forkserver)|loky\.backend|_inductor/compile_worker"
+    r"|torch_shm_manager|\b[op]rted\b"
+)
 
 
 class Process(NamedTuple):
@@ -51,6 +56,11 @@ def is_alive(pid: int, born: int) -> bool:
 
 def command_of(pid: int) -> str:
     return " ".join(_read(pid, "cmdline").decode(errors="replace").replace("\0", " ").split())
+
+
+def is_library_helper(command: str) -> bool:
+    """Libraries start these once, on first use, and they end by themselves after their parent."""
+    return bool(_HELPERS.search(command))
 
 
 def all_pids() -> set[int]:

@@ -1,49 +1,96 @@
-"""Which of a job's tests have been tried, and which are to be tried again."""
+"""Which of a job's tests have a result, and which are to be tried again."""
 
 from __future__ import annotations
+
+import re
+from collections import Counter
 
 from . import events as ev
 from .job import FAILURES, Job
 
+_VARYING = re.compile(r"^rank \d+: | \((then|this spoils) .*|/tmp/\S+|0x[0-9a-f]+|\d+")
+
 
 class Progress:
     def __init__(self, job: Job) -> None:
-        self._retries = job.retries
-        self.tries = dict(job.tries)
-        self.to_retry = set(job.to_retry)
+        self._job = job
+        self._failures: Counter[str] = Counter()
+        self._news = 0
+        self.latest: dict[str, ev.Finished] = {}
         self.failing: set[str] = set()
+        self.owed_a_trial = set(job.suspects if job.first_steps else ())
         self.has_problem = False
         self.harmless: set[str] = set()
-        self._results = 0
-        self.begin_step()
+        self.loaded: set[str] = set()  # outside the working tree
+        self.driver: str | None = None
+        self._collections: dict[str, ev.Collected] = {}  # the first of each step
+        self._broken_files: dict[str, list[str]] = {}
+        self.begin_step("")
+        for event in job.finished:
+            self.record(event)
 
-    def begin_step(self) -> None:
-        self.collected: ev.Collected | None = None
-        self.broken_files: list[str] = []
+    def begin_step(self, name: str) -> None:
+        self.collected = self._collections.get(name)
+        self.broken_files = self._broken_files.setdefault(name, [])
         self.round: set[str] = set()  # the tests that the current round of retries still owes
 
     @property
     def mark(self) -> int:
         """Grows whenever a process brings the job any further."""
-        return self._results + len(self.broken_files)
+        return self._news + len(self.broken_files)
 
     @property
     def has_untried_tests(self) -> bool:
-        return self.collected is None or any(t not in self.tries for t in self.collected.tests)
+        return self.collected is None or any(t not in self.latest for t in self.collected.tests)
+
+    def may_retry(self, test: str) -> bool:
+        return test in self.failing and self._job.retries.allow(
+            self._failures[test], self.latest[test]
+        )
+
+    def begin_round(self) -> bool:
+        """Of the failures that get another try, and the tests that those have held up."""
+        own = (
+            [test for test in self.collected.tests if test in self.latest] if self.collected else []
+        )
+        self.round = set(filter(self.may_retry, own))
+        for test in own:  # a test stands after those that it depends on
+            blocker = self.latest.get(self.latest[test].blocked_by)
+            # An earlier attempt may have ended between a test's retry and those that wait for it.
+            was_lifted = blocker and blocker.outcome == "passed" and self._failures[blocker.test]
+            if blocker and (blocker.test in self.round or was_lifted):
+                self.round.add(test)
+        return bool(self.round)
 
     def record(self, event: ev.Event) -> None:
         if isinstance(event, ev.Collected):
-            self.collected = self.collected or event
+            self.collected = self._collections.setdefault(event.step, event)
         elif isinstance(event, ev.Problem) and event.blame != "note":
             self.has_problem = True
+        elif isinstance(event, ev.Loaded):
+            self.loaded.update(path for path, digest in event.files.items() if not digest)
+        elif isinstance(event, ev.Driver):
+            self.driver = event.version
         elif isinstance(event, ev.Finished):
-            self._results += 1
-            tries = self.tries[event.test] = self.tries.get(event.test, 0) + 1
-            self.round.discard(event.test)
-            self.to_retry.discard(event.test)
-            if self._retries.left(tries, event.outcome, event.seconds):
-                self.to_retry.add(event.test)
-            if event.outcome in FAILURES:
-                self.failing.add(event.test)
-            elif event.outcome == "passed":
-                self.failing.discard(event.test)
+            self._finish(event)
+
+    def _finish(self, event: ev.Finished) -> None:
+        test, has_failed = event.test, event.outcome in FAILURES
+        # A test that runs again only for another's sake is no news, or a job might never end.
+        is_first = test in self.owed_a_trial or not (event.trial or test in self.latest)
+        self._news += is_first or has_failed or test in self.round
+        self.owed_a_trial.discard(test)
+        if event.trial and not (has_failed and self._is_expected(event)):
+            return
+        self.latest[test] = event
+        self.round.discard(test)
+        if has_failed:
+            self._failures[test] += 1
+            self.failing.add(test)
+        elif event.outcome == "passed":
+            self.failing.discard(test)
+
+    def _is_expected(self, failure: ev.Finished) -> bool:
+        """A suspect that now fails in another way may only lack the tests that come before it."""
+        suspect = self._job.suspects.get(failure.test)
+        return not suspect or _VARYING.sub("", suspect.reason) == _VARYING.sub("", failure.reason)

@@ -17,6 +17,7 @@ from .folder import MARKER_VARIABLE, AttemptFolder
 from .job import FORMAT, Job, Step
 from .keeper import Forked
 from .masking import NAMES_VARIABLE
+from .narrowing import narrowing_variables
 from .node.health import node_name
 from .progress import Progress
 from .sampler import Sampler
@@ -66,6 +67,8 @@ class Supervisor:
         self._site = Site(job, folder, self._events)
         self._progress = Progress(job)
         self._sampler = Sampler(self._events)
+        self._reuse = job.reuse
+        self._commands_run: set[str] = set()
         self._is_prepared = False
         self._launches = 0
         self._signalled = False
@@ -85,14 +88,22 @@ class Supervisor:
     def _work(self) -> None:
         job, progress = self._job, self._progress
         self._check_cancelled()
+        if not job.container and any(step.suite for step in job.steps):
+            for name in narrowing_variables(os.environ, job.env):
+                self._events.write(ev.Narrowed(name))
+        if job.overridden:
+            self._events.write(ev.Narrowed(job.overridden))
         files.lay_out(job, self._folder)
         stamps = files.stamps(job)
         self._site.open()
         if self._prepare():
             if job.hardware.has_real_gpus:
                 self._sampler.calibrate()
+            self._check_driver()
             for test in job.fatal:
                 self._emit(ev.Finished(test, "crashed", 0, "it killed its parent process"))
+            for step in job.steps:
+                self._try_ahead(step)
             for step in job.steps:
                 self._run_step(step)
             is_build = not progress.failing and all(step.suite is None for step in job.steps)
@@ -134,43 +145,75 @@ class Supervisor:
         self._is_prepared = not failed and not self._progress.has_problem
         return self._is_prepared
 
-    def _run_step(self, step: Step) -> None:
-        progress = self._progress
-        progress.begin_step()
-        if step.suite is None:
-            if step.name in self._job.reuse and step.name not in progress.tries:
-                self._emit(ev.reused(step.name, self._job.reuse[step.name]))
-            while step.name not in progress.tries or step.name in progress.to_retry:
-                if not self._launch(step):
-                    return
+    def _check_driver(self) -> None:
+        before, now = self._job.reuse_driver, self._progress.driver
+        if self._reuse and before is not None and before != now:
+            self._reuse = {}
+            message = f"nothing is reused, since the driver is {now or 'unknown'}, not {before}"
+            self._emit(ev.Problem("note", message))
+
+    def _try_ahead(self, step: Step) -> None:
+        """What failed last time is likely to fail again, and the sooner that shows the better."""
+        job, progress = self._job, self._progress
+        owed = progress.owed_a_trial if step.suite else step.name in progress.owed_a_trial
+        if step.name not in job.first_steps or not owed or step.serving:
             return
-        while self._launch(step) and progress.has_untried_tests:
+        before = (one.name for one in job.steps[: job.steps.index(step)])
+        if job.company_of(step.name) or any(name not in self._reuse for name in before):
+            progress.begin_step(step.name)
+            self._launch(step, is_trial=True)
+
+    def _run_step(self, step: Step) -> None:
+        self._progress.begin_step(step.name)
+        if step.suite:
+            self._run_suite(step)
+        else:
+            self._run_command(step)
+
+    def _run_suite(self, step: Step) -> None:
+        progress = self._progress
+        while progress.has_untried_tests and self._launch(step):
             if self._job.survey and progress.collected:
                 return
-        while progress.collected and not self._job.survey:
-            progress.round = progress.to_retry.intersection(progress.collected.tests)
-            if not progress.round:
-                return
+        while not self._job.survey and progress.begin_round():
             while progress.round:
                 if not self._launch(step):
                     return
 
-    def _launch(self, step: Step) -> bool:
+    def _run_command(self, step: Step) -> None:
+        job, progress, name = self._job, self._progress, step.name
+        if name in self._reuse and name not in progress.latest:
+            self._emit(ev.reused(name, self._reuse[name]))
+        if name not in progress.latest:
+            lacking = set(job.company_of(name)) - self._commands_run - progress.failing
+            for other in (one for one in job.company_steps if one.name in lacking):
+                self._launch(other)
+        while name not in progress.latest or progress.may_retry(name):
+            if not self._launch(step):
+                return
+
+    def _launch(self, step: Step, is_trial: bool = False) -> bool:
         """Run the step in a fresh process. False if another would bring it no further."""
         progress = self._progress
         before = progress.mark
         if step.suite is None:
             self._events.write(ev.Started(step.name, step.timeout))
+            self._commands_run.update(() if is_trial else [step.name])
         if step.serving:
             self._benchmark(step)
             return progress.mark > before
-        watch = self._watch(self._new_task(step))
+        task = self._new_task(step)
+        task.is_ahead = is_trial
+        watch = self._watch(task)
         importing = {account.file for account in watch.accounts}
+        is_trial = is_trial or any(account.is_trial for account in watch.accounts)
         for event in watch.conclusions():
             if isinstance(event, ev.Finished) and event.test in importing:
                 progress.broken_files.append(event.test)
-                if event.test in progress.tries:  # an earlier attempt has said so
+                if event.test in progress.latest:  # an earlier attempt has said so
                     continue
+            elif isinstance(event, ev.Finished):
+                event.trial = is_trial
             self._emit(event)
         self._stop_after_fault(watch)
         for account in watch.accounts:
@@ -215,13 +258,19 @@ class Supervisor:
             seed=job.seed,
             survey=job.survey,
             restart_after_leak=job.restart_after_leak,
+            in_place=not job.snapshot,
+            keeps_files=not job.secrets,  # a file may hold one, and would not be masked
+            has_gpus=job.hardware.has_real_gpus,
             expects_cuda=job.hardware.has_real_gpus and job.hardware.mode == "checked",
             announced=progress.collected.digest if progress.collected else "",
-            done=list(progress.tries),
+            done={test: latest.outcome for test, latest in progress.latest.items()},
             retry=sorted(progress.round),
-            reuse=job.reuse,
+            reuse=self._reuse,
             failed_before=list(job.failed_before),
-            first=list(job.first),
+            suspects=job.suspects,
+            companies=job.companies,
+            first=sorted(progress.owed_a_trial),
+            loaded=sorted(progress.loaded),
             broken_files=progress.broken_files,
             harmless=sorted(progress.harmless),
         )

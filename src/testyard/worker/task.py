@@ -5,16 +5,17 @@ from __future__ import annotations
 import json
 import os
 import signal
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from .folder import AttemptFolder
-from .job import Step, load_step
+from .job import Step, Suspect, load_step
 from .ranks import rank_under
 from .serving.spec import Part, load_part
 
 # The supervisor's orders to a running task.
 INTERRUPT = "interrupt"  # as Ctrl-C, so that fixtures are torn down
+END_LEAKS = "end leaks"  # Python may be waiting for one of them before it exits
 KILL = "kill"  # take the threads' stacks, then kill
 # What ranks read between tests, besides the number of tests that all of them have finished.
 STOP = "stop"
@@ -38,17 +39,24 @@ class Task:
     index: int = 0
     seed: int = 0
     survey: bool = False
-    restart_after_leak: bool = True
+    restart_after_leak: bool = False
+    in_place: bool = False
+    keeps_files: bool = False  # of failed tests
+    has_gpus: bool = False
     expects_cuda: bool = False
     announced: str = ""  # digest of the collection whose tests are already named
-    done: list[str] = field(default_factory=list)
+    done: dict[str, str] = field(default_factory=dict)  # with the latest outcome
     retry: list[str] = field(default_factory=list)
     reuse: dict[str, int] = field(default_factory=dict)
     failed_before: list[str] = field(default_factory=list)
     broken_files: list[str] = field(default_factory=list)  # importing these kills pytest
     harmless: list[str] = field(default_factory=list)  # kinds of process that end with pytest
     part: Part | None = None  # of a benchmark, whose roles run side by side
-    first: list[str] = field(default_factory=list)
+    suspects: dict[str, Suspect] = field(default_factory=dict)
+    companies: tuple[tuple[str, ...], ...] = ()
+    first: list[str] = field(default_factory=list)  # suspects that are yet to have their trial
+    is_ahead: bool = False  # of its step's turn, so it runs nothing but those
+    loaded: list[str] = field(default_factory=list)  # files that need not be reported again
 
     @property
     def path(self) -> Path:
@@ -73,6 +81,10 @@ class Task:
         return self.attempt.path / f"output{role}{f'-{rank}' if self.ranks > 1 else ''}.log"
 
     @property
+    def file(self) -> Path:
+        return self.path / "task.json"
+
+    @property
     def address(self) -> Path:
         return self.path / "address"
 
@@ -86,17 +98,17 @@ class Task:
         self.give_turn("0")
         for rank in range(self.ranks):
             self.stream(rank).touch()
-        fields = {**vars(self), "step": asdict(self.step)}
         if self.part:
             self.address.touch()
-            fields["part"] = asdict(self.part)
-        (self.path / "task.json").write_text(json.dumps(fields))
+        self.file.write_text(json.dumps(self, default=vars))
 
     @classmethod
     def load(cls, folder: str) -> Task:
         fields = json.loads(Path(folder, "task.json").read_text())
         part = load_part(fields["part"]) if fields["part"] else None
-        return cls(**{**fields, "step": load_step(fields["step"]), "part": part})
+        suspects = {test: Suspect(**one) for test, one in fields["suspects"].items()}
+        step = load_step(fields["step"])
+        return cls(**{**fields, "step": step, "part": part, "suspects": suspects})
 
     def order(self, order: str) -> None:
         (self.path / "order").write_text(order)

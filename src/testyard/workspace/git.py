@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from testyard.model.errors import UsageError
+from testyard.worker.folder import REPOSITORY_VARIABLES
 
 
 class GitError(UsageError):
@@ -16,16 +17,16 @@ class GitError(UsageError):
 
 def environment() -> dict[str, str]:
     # Inside a hook these name the user's repository, which would hide its submodules.
-    return {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_INDEX_FILE")}
+    return {k: v for k, v in os.environ.items() if k not in REPOSITORY_VARIABLES}
 
 
-def run_git(folder: Path, *args: str, env: Mapping[str, str] | None = None) -> str:
+def run_git(folder: Path, *args: str, env: Mapping[str, str] | None = None, input: str = "") -> str:
     try:
         done = subprocess.run(
             ["git", "--no-optional-locks", *args],
             cwd=folder,
             env={**environment(), **(env or {})},
-            stdin=subprocess.DEVNULL,
+            input=os.fsencode(input),
             capture_output=True,
         )
     except OSError as error:
@@ -53,8 +54,37 @@ def top_folder(folder: Path) -> Path | None:
     return Path(top) if top else None
 
 
+def refusal(folder: Path) -> str:
+    """Why git will not work in a folder that does lie in a repository, such as another user's."""
+    if not any((one / ".git").exists() for one in (folder, *folder.parents)):
+        return ""
+    try:
+        run_git(folder, "rev-parse", "--git-dir")
+    except GitError as error:
+        return f"git refuses to work here: {' '.join((error.fix or error.message).split())}"
+    return ""
+
+
+def require_commit(folder: Path, flag: str, revision: str) -> str:
+    if not (commit := commit_of(folder, revision)):
+        if why := refusal(folder):
+            raise UsageError(f"{flag} needs git", why)
+        raise UsageError(f"{flag} {revision!r} is no commit here", "Fetch it first.")
+    return commit
+
+
 def commit_of(folder: Path, revision: str = "HEAD") -> str | None:
     return git(folder, "rev-parse", "--verify", "-q", "--end-of-options", f"{revision}^{{commit}}")
+
+
+def moves_of_head(folder: Path, since: float) -> list[tuple[int, str]]:
+    """When HEAD was set, in whole seconds, and to which commit. Oldest first."""
+    log = git(folder, "rev-parse", "--git-path", "logs/HEAD")
+    if log and (folder / log).exists() and (folder / log).stat().st_ctime < since:
+        return []
+    text = git(folder, "log", "-g", "-n200", "--date=unix", "--format=%gd %H", "HEAD", "--") or ""
+    moves = [(int(at), commit) for at, commit in re.findall(r"@\{(\d+)\} (\w+)", text)]
+    return [move for move in reversed(moves) if move[0] >= int(since)]
 
 
 def edits_of(folder: Path) -> str | None:
@@ -74,10 +104,7 @@ def origin_of(folder: Path) -> str | None:
 
 
 def merge_base(folder: Path, revision: str) -> str:
-    commit = commit_of(folder, revision)
-    if not commit:
-        raise UsageError(f"--base {revision!r} is no commit here", "Fetch it first.")
-    base = git(folder, "merge-base", commit, "HEAD")
+    base = git(folder, "merge-base", require_commit(folder, "--base", revision), "HEAD")
     if not base:
         fix = "If this is a shallow clone, run: git fetch --unshallow"
         raise UsageError(f"{revision} and HEAD have no commit in common", fix)

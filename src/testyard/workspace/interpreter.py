@@ -27,6 +27,11 @@ def locate_python(name: str, folder: Path) -> str:
     return os.path.abspath(path) if "/" in name else name
 
 
+def is_same_python(name: str, path: str, folder: Path) -> bool:
+    found = shutil.which(locate_python(name, folder))
+    return found is not None and os.path.abspath(found) == path
+
+
 def require_python(name: str, folder: Path) -> str:
     found = shutil.which(locate_python(name, folder))
     if not found:

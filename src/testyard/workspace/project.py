@@ -1,7 +1,7 @@
 """Finds the project that the current folder belongs to, and its state."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -10,7 +10,8 @@ from testyard.model.patterns import matches_path
 from testyard.model.run import Provenance
 from testyard.model.stage import CONFIG
 from testyard.workspace import git
-from testyard.workspace.tree import TreeFile, digest_of, folder_files, tree_files
+from testyard.workspace.stamps import TooMany, stamp_of_all
+from testyard.workspace.tree import TreeFile, digest_of, digest_of_sources, folder_files, tree_files
 
 _PYTEST_ROOTS = ("pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg", "setup.py")
 
@@ -38,19 +39,33 @@ class Project:
 
     def provenance(self, base: str | None = None, generated: Sequence[str] = ()) -> Provenance:
         """`generated` holds patterns for what builds write, which is no input."""
+        files = self.sources(generated)
         if not self.top:
-            sources = digest_of(folder_files(self.root, ".py"))
-            return Provenance(repository=self.repository, sources=sources)
-        files = self.files(generated)
+            return Provenance(repository=self.repository, sources=digest_of_sources(files))
+        try:
+            tree = digest_of([*files, *self._behind_links(self.top, files)])
+        except TooMany:
+            tree = None
         return Provenance(
             repository=self.repository,
             commit=git.commit_of(self.top),
             branch=git.branch_of(self.top),
             base=base,
             edited=bool(git.edits_of(self.top)),
-            tree=digest_of(files),
-            sources=digest_of(file for file in files if file.tracked or file.path.endswith(".py")),
+            tree=tree,
+            sources=digest_of_sources(files),
         )
+
+    def sources(self, generated: Sequence[str]) -> list[TreeFile]:
+        """Outside git, where nothing says what to ignore, only the Python files."""
+        return self.files(generated) if self.top else list(folder_files(self.root, ".py"))
+
+    def _behind_links(self, top: Path, files: list[TreeFile]) -> Iterator[TreeFile]:
+        for link in (file for file in files if file.is_link):
+            target = Path(os.path.realpath(top / link.path))
+            inside = f"{os.path.relpath(target, top)}/"
+            if target != top and not any(f"{file.path}/".startswith(inside) for file in files):
+                yield TreeFile(f"{link.path}/", stamp_of_all(target, (top, self.home)), False)
 
     def files(self, generated: Sequence[str] = ()) -> list[TreeFile]:
         """Relative to the repository's top, or to the root outside git."""
@@ -68,10 +83,18 @@ class Project:
         file, separator, rest = text.partition("::")
         for base in (self.start, *(self.root / root for root in (*roots, "."))):
             if file and os.path.exists(base / file):
-                return os.path.relpath(base / file, self.root) + separator + rest
+                return self._relative(base / file) + separator + rest
         raise UsageError(
             f"there is no file or folder {file!r}", "Arguments for pytest go after a lone --."
         )
+
+    def _relative(self, path: Path) -> str:
+        """The way into the project may lead through a link. Links within it stay as they are."""
+        path = Path(os.path.abspath(path))
+        for outer in () if path.is_relative_to(self.root) else (*reversed(path.parents), path):
+            if (resolved := outer.resolve()).is_relative_to(self.top or self.root):
+                return os.path.relpath(resolved / path.relative_to(outer), self.root)
+        return os.path.relpath(path, self.root)
 
     def create_home(self) -> None:
         try:

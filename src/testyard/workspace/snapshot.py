@@ -1,13 +1,19 @@
 """Archives of what a run tests, from which each attempt unpacks a copy of its own."""
 
+import contextlib
+import hashlib
+import posixpath
 import tarfile
+import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from testyard.model.errors import UsageError
-from testyard.model.run import Snapshot
+from testyard.model.run import Run, Snapshot
 from testyard.model.stage import Checkout
+from testyard.workspace.git import refusal
+from testyard.workspace.own_repository import make_own_repository
 from testyard.workspace.project import Project
 from testyard.workspace.tree import TreeFile
 
@@ -19,6 +25,8 @@ def take_snapshot(
     project: Project, checkout: Checkout, generated: Sequence[str], folder: Path
 ) -> Snapshot:
     top = project.top or project.root
+    if not project.top and (why := refusal(top)):
+        raise UsageError("cannot tell which files to copy", why)
     files = project.files(generated)
     archive = folder / f"{uuid.uuid4().hex}.tar"
     try:
@@ -26,6 +34,11 @@ def take_snapshot(
         with tarfile.open(archive, "w", format=tarfile.GNU_FORMAT) as tar:
             for file in _wanted(top, files, checkout):
                 tar.add(top / file.path, file.path, recursive=False)
+            submodules = [one.path for one in files if one.is_submodule and checkout.submodules]
+            for path in (".", *submodules) if project.top else ():
+                with tempfile.TemporaryDirectory(prefix="testyard-git-") as scratch:
+                    make_own_repository(top / path, Path(scratch), checkout.lfs)
+                    tar.add(Path(scratch, ".git"), str(Path(path, ".git")))
         # The run's digest must describe what was archived, or reuse would take the wrong results.
         if _tracked(project.files(generated)) != _tracked(files):
             raise UsageError("the working tree changed while it was copied", "Try again.")
@@ -35,6 +48,29 @@ def take_snapshot(
             raise UsageError(f"cannot copy {error.filename}: {error.strerror}") from None
         raise
     return Snapshot(str(archive), str(project.root.relative_to(top)), str(top))
+
+
+class TestedFiles(contextlib.ExitStack):
+    """Reads the files of a run, from its snapshot or else from the working tree."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self._run = run
+        self._tar = None
+        if run.snapshot and Path(run.snapshot.archive).exists():
+            self._tar = self.enter_context(tarfile.open(run.snapshot.archive))  # noqa: SIM115
+            self._members = {member.name: member for member in self._tar}
+
+    def digest(self, path: str) -> str | None:
+        """`path` is relative to the project. None if there is no such file."""
+        with contextlib.suppress(OSError, ValueError, KeyError, RecursionError):
+            if snapshot := self._run.snapshot:
+                name = posixpath.normpath(posixpath.join(snapshot.prefix, path))
+                file = self._tar and self._tar.extractfile(self._members[name])
+                return hashlib.sha256(file.read()).hexdigest()[:16] if file else None
+            if (self._run.root / path).is_file():
+                return hashlib.sha256((self._run.root / path).read_bytes()).hexdigest()[:16]
+        return None
 
 
 def _tracked(files: list[TreeFile]) -> set[TreeFile]:

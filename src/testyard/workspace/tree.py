@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from testyard.workspace.git import git_list, is_litter
 
-_SUBMODULE = "160000"
+_SUBMODULE, _LINK = "160000", "120000"
 _MAX_HASHED = 64 << 20  # beyond it, size and time stand for the content
 
 
@@ -21,15 +21,22 @@ class TreeFile(Struct, frozen=True, gc=False):
     tracked: bool
     is_submodule: bool = False
 
+    @property
+    def is_link(self) -> bool:
+        return self.identity.startswith(f"{_LINK} ")
+
 
 def tree_files(top: Path, prefix: str = "") -> Iterator[TreeFile]:
     """Tracked files, and untracked ones that are neither ignored nor in a virtual environment."""
     folder = top / prefix
     modified = set(git_list(folder, "ls-files", "--modified"))
     staged = {}
-    for line in git_list(folder, "ls-files", "--stage"):
+    for line in git_list(folder, "ls-files", "--stage", "-v"):
         fields, _, path = line.partition("\t")
-        staged[path] = fields.split()
+        tag, *staged[path] = fields.split()
+        # Git does not look at a file that is marked assume-unchanged or skip-worktree.
+        if tag.islower() or (tag == "S" and os.path.lexists(folder / path)):
+            modified.add(path)
     for path, (mode, object_id, _) in staged.items():
         if mode == _SUBMODULE:
             yield TreeFile(prefix + path, object_id, tracked=True, is_submodule=True)
@@ -65,7 +72,8 @@ def folder_files(top: Path, suffix: str = "") -> Iterator[TreeFile]:
         folders[:] = [
             name
             for name in folders
-            if not is_litter(f"{name}/") and not Path(folder, name, "pyvenv.cfg").exists()
+            if name != ".git" and not is_litter(f"{name}/")
+            if not Path(folder, name, "pyvenv.cfg").exists()
         ]
         for path in (Path(folder, name) for name in (*files, *links) if name.endswith(suffix)):
             if identity := _identity(path):
@@ -76,7 +84,7 @@ def _identity(path: Path) -> str | None:
     try:
         status = path.lstat()
         if stat.S_ISLNK(status.st_mode):
-            mode, content = "120000", os.fsencode(path.readlink())
+            mode, content = _LINK, os.fsencode(path.readlink())
         elif not stat.S_ISREG(status.st_mode):
             return None
         elif status.st_size > _MAX_HASHED or not os.access(path, os.R_OK):
@@ -88,6 +96,11 @@ def _identity(path: Path) -> str | None:
         return None
     blob = hashlib.sha1(b"blob %d\0" % len(content) + content, usedforsecurity=False)
     return f"{mode} {blob.hexdigest()}"
+
+
+def digest_of_sources(files: Iterable[TreeFile]) -> str:
+    """Without the untracked files that tests may write."""
+    return digest_of(file for file in files if file.tracked or file.path.endswith(".py"))
 
 
 def digest_of(files: Iterable[TreeFile]) -> str:

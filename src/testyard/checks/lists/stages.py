@@ -9,6 +9,7 @@ from msgspec import structs
 from testyard.catalog.catalog import Catalog
 from testyard.catalog.conditions import unmet
 from testyard.catalog.lists import Block
+from testyard.catalog.path_rules import misreadings
 from testyard.catalog.pools import facts_of
 from testyard.catalog.stages import stages_before
 from testyard.checks.lists.listing import Listing, Listings
@@ -20,6 +21,7 @@ from testyard.model.errors import Source
 from testyard.model.finding import Finding, Level
 from testyard.model.stage import Stage
 from testyard.model.units import count
+from testyard.workspace.git import git
 
 
 def _users(listings: Listings) -> dict[str, list[Stage]]:
@@ -109,6 +111,14 @@ def _why_empty(listing: Listing, catalog: Catalog, tree: SourceTree) -> str:
     if why:
         return f"no block of {stage.list} matches it; the nearest, at {block.source}, {why}"
     return "each of its entries is scoped to another platform"
+
+
+def misread_paths(catalog: Catalog) -> Iterator[Finding]:
+    has_rules = any(stage.when_changed or stage.skip_when_only for stage in catalog.stages)
+    listed = git(catalog.root, "ls-files", "-z") if has_rules else None
+    for error in misreadings(catalog, listed.split("\0")[:-1] if listed else ()):
+        assert error.source
+        yield Finding("unmatched-path", Level.ERROR, error.source, f"{error.message}. {error.fix}")
 
 
 def idle_afters(listings: Listings) -> Iterator[Finding]:

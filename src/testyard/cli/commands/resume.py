@@ -25,7 +25,8 @@ def command(run_id: int | None, force: bool, junit: Path | None, as_json: bool) 
         if not run.root.is_dir():
             raise UsageError(f"run {run.id} tested {run.root}, which is gone", "Start a new run.")
         now = Project(run.root).provenance(None, run.plan.artifact_patterns)
-        if now.sources != run.provenance.sources and not force:
+        before = run.provenance
+        if (now.sources, now.commit) != (before.sources, before.commit) and not force:
             fix = "Its results so far may be for other code. Start a new run, or pass --force."
             raise UsageError(f"the working tree has changed since run {run.id} began", fix)
     interruption = outcome.Interruption()

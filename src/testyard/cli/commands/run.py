@@ -46,6 +46,7 @@ def _survey(bench: "Workbench", plan: "Plan") -> bool:
     """Collect the stages that are to be shared out and that history does not know."""
     from testyard.engine.jobs import Setting, new_seed
     from testyard.engine.survey import needs_survey, survey
+    from testyard.report.live import say
 
     setting = Setting(bench.source.root, bench.default_python(), new_seed())
     unknown = [
@@ -55,6 +56,6 @@ def _survey(bench: "Workbench", plan: "Plan") -> bool:
         if needs_survey(stage, bench.history(stage.hardware))
     ]
     for stage in unknown:
-        click.echo(f"{stage.name}: collecting, since there is no history to plan from", err=True)
+        say(f"{stage.name}: collecting, since there is no history to plan from", err=True)
         bench.histories[stage.hardware] = survey(stage, setting, bench.history(stage.hardware))
     return bool(unknown)

@@ -29,7 +29,7 @@ def command(
     from testyard.engine.submit import check_runnable
     from testyard.model.errors import UsageError
     from testyard.workspace.git import commit_of, edits_of
-    from testyard.workspace.interpreter import require_python
+    from testyard.workspace.interpreter import is_same_python, require_python
 
     bench, saved = Workbench(), read_plan(plan_file)
     root = bench.project.root
@@ -41,12 +41,16 @@ def command(
     if commit and saved.commit and edits_of(root) != saved.edits:
         fix = "See `git status`, and make the same changes before planning."
         raise UsageError("the tracked files differ from those that the plan is for", fix)
+    supplies = supplies_in_place(saved.plan, shard)
     if python:
         (stage,) = plan.stages
-        keys = structs.replace(stage.stage, python=require_python(python, bench.project.start))
+        python = require_python(python, bench.project.start)
+        if stage.stage.python and not is_same_python(stage.stage.python, python, root):
+            supplies = structs.replace(supplies, overridden=f"--python over {stage.stage.python}")
+        keys = structs.replace(stage.stage, python=python)
         plan = structs.replace(plan, stages=(structs.replace(stage, stage=keys),))
     check_runnable(plan)
     clear_output(junit)
-    setting = Setting(root, bench.default_python(), saved.seed)
-    report = run_shard(saved.id, plan, setting, supplies_in_place(saved.plan, shard), output)
+    setting = Setting(root, bench.default_python(), saved.seed, commit=commit or saved.commit)
+    report = run_shard(saved.id, plan, setting, supplies, output)
     conclude(plan, report, root, junit, as_json)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from .. import gpus
 from ..job import Hardware
 
-_NOISE_MIB = 256
+NOISE_MIB = 256
 _BUSY_PATIENCE = 20  # the last job's memory may still be on its way back
 _SMALLER = 0.9  # cards of one model differ a little, with ECC for instance
 
@@ -58,7 +58,7 @@ def memory_still_held(idle: Mapping[str, int], patience: float, give_up: Callabl
         if lost := idle.keys() - used.keys():
             return f"{min(lost)} no longer answers"
         held = max(used[uuid] - mib for uuid, mib in idle.items())
-        if held <= _NOISE_MIB:
+        if held <= NOISE_MIB:
             break
         if time.monotonic() > deadline:
             return f"{held} MiB of GPU memory had not returned {patience:g}s after a test ended"

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from ..events import Problem
+from ..folder import REPOSITORY_VARIABLES
 from ..gpus import VISIBLE
 from ..ranks import rank_under
 from ..task import Task
@@ -32,7 +33,7 @@ class Node:
         self._file = self.folder / "prepared.json"
         saved = json.loads(self._file.read_text()) if task.prepared else {"python": task.python}
         self._prepared = Prepared(**saved)
-        self.python = self._prepared.python
+        self.python, self.idle_mib = self._prepared.python, self._prepared.idle_mib
 
     def save(self, prepared: Prepared) -> None:
         self._file.write_text(json.dumps(asdict(prepared)))
@@ -41,6 +42,9 @@ class Node:
         task = self._task
         env = {"PYTHONHASHSEED": str(task.seed), **os.environ, "TMPDIR": str(self.folder / "tmp")}
         env.pop("PYTEST_CURRENT_TEST", None)
+        if not task.in_place:  # git must find the private copy, and nothing around or instead of it
+            env = {name: value for name, value in env.items() if name not in REPOSITORY_VARIABLES}
+            env["GIT_CEILING_DIRECTORIES"] = os.path.realpath(task.attempt.path)
         env.update(task.env)
         put_on_path(task.python, env)
         merged = {**env, **self._prepared.exports}

@@ -19,7 +19,8 @@ def main(folder: str) -> int:
     task = Task.load(folder)
     events = Writer(task.stream(task.rank))
     stacks = os.open(task.stacks(task.rank), os.O_WRONLY | os.O_CREAT, 0o644)
-    faulthandler.register(STACKS_SIGNAL, stacks)
+    # With `chain` the signal then ends the process, and does not wake a call that hangs.
+    faulthandler.register(STACKS_SIGNAL, stacks, chain=True)
     for stream in (sys.stdout, sys.stderr):
         assert isinstance(stream, io.TextIOWrapper)
         # As under pytest's capture, and so that a crash loses no line.

@@ -1,7 +1,7 @@
 """Notices the processes that a test leaves behind.
 
-Killing one here could break later tests: it may belong to a pool or to a cached server. Instead
-pytest ends in order, and the keeper ends whatever outlives it.
+Killing one here could break later tests: it may belong to a pool or to a cached server. The keeper
+ends whatever outlives pytest.
 """
 
 from __future__ import annotations
@@ -13,15 +13,12 @@ import resource
 from collections.abc import Iterator
 from time import sleep
 
-from .. import processes
+from .. import gpus, processes
 from ..events import Spawned, Writer
+from ..node.health import NOISE_MIB
+from ..node.state import Node
 from ..task import Task
 
-# Libraries start these once, on first use, and they end with the process.
-_HELPERS = re.compile(
-    r"multiprocessing\.(resource_tracker|forkserver)|loky\.backend|_inductor/compile_worker"
-    r"|torch_shm_manager|\b[op]rted\b"
-)
 _PAUSES = (0.01, 0.04, 0.15, 0.3)  # for a process that was told to end and not waited for
 
 
@@ -33,7 +30,9 @@ class LeakWatch:
         self._waitid, self._getrusage = os.waitid, resource.getrusage
         self._usage: object = None
         self._foreign: set[int] = set()
-        self._any_alive = False
+        self._any_alive = self._has_spawned = False
+        self._idle_mib = Node(task).idle_mib if task.has_gpus else {}
+        self._usage_at_first_test: object = None
         self._test = ""
         self._known: set[int] = set()
         self._held: dict[str, set[int]] = {}  # by a shared fixture
@@ -41,6 +40,7 @@ class LeakWatch:
     def begin(self, test: str) -> None:
         if not self._test:
             self._known = self._roots()  # started while importing
+            self._usage_at_first_test = self._usage
         self._test = test
 
     def end(self) -> bool:
@@ -48,13 +48,37 @@ class LeakWatch:
         if not (suspects := self._new_roots()):
             return False
         suspects -= {pid for pid in suspects if self._is_harmless(pid)}
+        if not self._task.restart_after_leak:
+            suspects = self._holding_gpu_memory(suspects)
         for pause in _PAUSES:
             if not suspects:
                 break
             sleep(pause)
             suspects &= self._roots()
         self._announce(self._new_roots())
-        return bool(suspects) and self._task.restart_after_leak
+        return bool(suspects)
+
+    @property
+    def has_had_children(self) -> bool:
+        """Whether a test has started a process."""
+        return bool(self._test) and (self._has_spawned or self._usage != self._usage_at_first_test)
+
+    def _holding_gpu_memory(self, roots: set[int]) -> set[int]:
+        if not (roots and self._task.has_gpus):
+            return set()
+        with contextlib.suppress(gpus.ProbeError, OSError):
+            holders = gpus.compute_pids()
+            families = {pid: {pid, *(p.pid for p in processes.descendants(pid))} for pid in roots}
+            if holders & processes.all_pids():
+                return {pid for pid in roots if families[pid] & holders}
+        # In a container nvidia-smi cannot name our processes. A fork of pytest, such as a
+        # DataLoader's worker, cannot use CUDA once pytest has.
+        with contextlib.suppress(gpus.ProbeError, OSError):
+            used = gpus.memory_used()
+            if any(used.get(uuid, 0) - idle > NOISE_MIB for uuid, idle in self._idle_mib.items()):
+                own = processes.command_of(self._me)
+                return {pid for pid in roots if processes.command_of(pid) != own}
+        return set()
 
     @contextlib.contextmanager
     def holding(self, fixture: str) -> Iterator[None]:
@@ -72,10 +96,12 @@ class LeakWatch:
     def _announce(self, pids: set[int]) -> None:
         self._known |= pids
         for pid in pids:
+            self._has_spawned = True
             self._events.write(Spawned(self._test, pid, _kind(pid)))
 
     def _is_harmless(self, pid: int) -> bool:
-        return _kind(pid) in self._task.harmless or bool(_HELPERS.search(processes.command_of(pid)))
+        is_helper = processes.is_library_helper(processes.command_of(pid))
+        return is_helper or _kind(pid) in self._task.harmless
 
     def _roots(self) -> set[int]:
         """Our children, and the orphans that the keeper has adopted."""

@@ -7,7 +7,7 @@ from unittest import SkipTest
 
 import pytest
 
-from ..events import Ending, clip
+from ..events import UNEXPECTED_PASS, Ending, clip
 
 # After one of these, every CUDA call in the process fails. The texts are those of
 # cudaGetErrorString; the names are the runtime's and the driver's.
@@ -25,8 +25,8 @@ _STICKY_CUDA_ERROR = re.compile(
 _TORCH_ADVICE = "to enable device-side assertions"
 
 
-def spoils_cuda_context(error: BaseException | None) -> bool:
-    """Looks at messages alone, since a traceback also quotes source code."""
+def sticky_cuda_error(error: BaseException | None) -> str:
+    """Its words, if there is one. Looks at messages alone, since a traceback also quotes code."""
     pending, seen = [error], set()
     while pending:
         error = pending.pop()
@@ -36,14 +36,13 @@ def spoils_cuda_context(error: BaseException | None) -> bool:
         texts = [part for part in error.args if isinstance(part, str)] + [getattr(error, "msg", "")]
         # The reason for a skip may well quote the error that it avoids.
         is_reason = isinstance(error, (pytest.skip.Exception, pytest.xfail.Exception, SkipTest))
-        if not is_reason and _STICKY_CUDA_ERROR.search(
-            " ".join(map(str, texts)).replace(_TORCH_ADVICE, "")
-        ):
-            return True
+        text = " ".join(map(str, texts)).replace(_TORCH_ADVICE, "")
+        if not is_reason and (found := _STICKY_CUDA_ERROR.search(text)):
+            return found[0]
         pending += [error.__cause__, error.__context__]
         if type(error).__name__.endswith("ExceptionGroup"):
             pending += getattr(error, "exceptions", ())
-    return False
+    return ""
 
 
 def skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:
@@ -67,4 +66,6 @@ def quiet_ending(report: pytest.TestReport) -> tuple[Ending, str] | None:
         return "xfailed", clip(report.wasxfail, 500)
     if report.skipped:
         return "skipped", skip_reason(report)
-    return ("passed", "") if report.passed and report.when == "call" else None
+    if report.passed and report.when == "call":
+        return "passed", UNEXPECTED_PASS if hasattr(report, "wasxfail") else ""
+    return None

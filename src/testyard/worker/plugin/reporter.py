@@ -6,19 +6,25 @@ import contextlib
 import os
 import sys
 import time
+from typing import Any
 
 import pytest
 
+from .. import tmp_paths
 from ..events import MAX_TEXT, Ending, Failing, Finished, Started, Writer, clip
+from ..job import FAILURES
 from ..metrics import metrics_of
+from ..node.state import Node
 from ..output import marker
 from ..task import STOP, Task
 from .fixtures import FixtureClock
 from .hooks import Wrapper
 from .leaks import LeakWatch
-from .outcomes import failure_reason, quiet_ending, spoils_cuda_context
+from .outcomes import failure_reason, quiet_ending, sticky_cuda_error
 from .selector import Selector
+from .sources import SourceWatch
 
+_UNTESTED = ("skipped", "xfailed")
 _CLOSED_BY_A_TEST = contextlib.suppress(ValueError, AttributeError)
 
 
@@ -28,19 +34,28 @@ class _Try:
         self.ending: tuple[Ending, str] | None = None
         self.reason = ""  # of the first failure
         self.detail = ""
+        self.has_failed = False  # also if a plugin that runs it again has not said so
         self.reruns = 0
-        self.rerun_detail = ""
-        self.spoilt = False
+        self.rerun_reason = self.rerun_detail = ""
+        self.spoilt = ""  # by which error
 
 
 class Reporter:
     def __init__(
-        self, task: Task, selector: Selector, clock: FixtureClock, leaks: LeakWatch, events: Writer
+        self,
+        task: Task,
+        selector: Selector,
+        clock: FixtureClock,
+        leaks: LeakWatch,
+        sources: SourceWatch,
+        events: Writer,
     ) -> None:
         self._task = task
         self._selector = selector
         self._clock = clock
         self._leaks = leaks
+        self._sources = sources
+        self._tmp_paths = tmp_paths.Register(task, Node(task).folder)
         self._events = events
         # Bound now, since tests patch `os` and redirect their output.
         self._pipe = open(os.dup(1), "wb", buffering=0)  # noqa: SIM115
@@ -51,6 +66,7 @@ class Reporter:
         self._previous = ""
         self._finished = 0
         self._has_leaked = False
+        self._outcomes: dict[str, str] = {}  # in this process
         self._failed_before = set(task.failed_before)
         self.failures = 0
         self.asked_to_stop = False
@@ -63,7 +79,9 @@ class Reporter:
         test = self._selector.ids[item]
         self._previous, self._try = self._try.test, _Try(test)
         self._leaks.begin(test)
-        self._events.write(Started(test, self._selector.timeout(item)))
+        timeout, began = self._selector.timeout(item), self._clock.now()
+        failures_before = item.session.testsfailed
+        self._events.write(Started(test, timeout))
         self._mark_output(test)
         streams = sys.stdin, sys.stdout, sys.stderr
         self._clock.begin()
@@ -76,12 +94,22 @@ class Reporter:
             self._events.write(Failing(type(error).__name__, clip(detail), self._now()))
             return
         sys.stdin, sys.stdout, sys.stderr = streams  # as pytest's capture would restore them
+        one, is_late = self._try, self._clock.now() - began > timeout
+        if one.rerun_reason and not one.reason and item.session.testsfailed > failures_before:
+            one.reason = one.rerun_reason  # it was run again, but pytest still counts the failure
         self._has_leaked = self._leaks.end() or self._has_leaked
+        self._sources.look(self._leaks.has_had_children)
         # A class's or a module's fixture may own the process, and later tests may need it.
-        restart = self._try.spoilt or (self._has_leaked and not self._clock.narrow)
+        may_restart = not self._clock.narrow and test not in self._selector.batch.tied
+        restart = bool(one.spoilt) or is_late or (self._has_leaked and may_restart)
         for event in metrics_of(test, item.user_properties):
             self._events.write(event)
-        self._events.write(self._result(seconds, fixtures, restart))
+        result = self._result(item, seconds, fixtures, restart)
+        if is_late:
+            result.outcome, result.reason = "timed_out", f"still running after {timeout:g}s"
+        self._outcomes[test] = result.outcome
+        self._tmp_paths.settle(keep=result.outcome in FAILURES)
+        self._events.write(result)
         if item is not item.session.items[-1] and (restart or not self._may_go_on()):
             item.session.shouldstop = "testyard continues in a fresh process"
             self.asked_to_stop = True
@@ -95,31 +123,49 @@ class Reporter:
             self._sleep(0.01)
         return True
 
-    def _result(self, seconds: float, fixtures: list[str], restart: bool) -> Finished:
-        one = self._try
+    def _result(
+        self, item: pytest.Item, seconds: float, fixtures: list[str], restart: bool
+    ) -> Finished:
+        one, batch, blocker = self._try, self._selector.batch, ""
         outcome, reason = one.ending or ("failed", "pytest reported no result")
         if one.reason:
             outcome, reason = "failed", one.reason
         elif one.reruns and outcome != "passed":
             outcome, reason = "failed", f"failed, then {outcome} when run again"
-        elif outcome == "skipped" and one.test in self._failed_before:
-            outcome, reason = (
-                "failed",
-                f"failed before, and skipped now that others are reused: {reason}",
-            )
-        if one.spoilt and outcome != "xfailed":
+        elif one.reruns:
+            reason = one.rerun_reason
+        elif outcome == "skipped":
+            blocker = self._selector.dependencies.blocker(item, reason, self._outcomes)
+        if blocker and blocker not in self._outcomes:
+            outcome, reason = "not_run", f"it depends on {blocker}, which did not run before it"
+        elif outcome in _UNTESTED and one.test in self._failed_before and not batch.is_trial:
+            reason = f"failed before, and {outcome} now that others are reused: {reason}"
             outcome = "failed"
-            reason += " (this spoils the CUDA context"
-            if self._previous:
-                reason += f"; such errors can surface late, and {self._previous} ran just before"
-            reason += ")"
+        if one.spoilt:
+            outcome, reason = self._spoilt(outcome, reason)
         detail = clip(one.detail or one.rerun_detail)
-        return Finished(one.test, outcome, seconds, reason, detail, fixtures, one.reruns, restart)
+        return Finished(
+            *(one.test, outcome, seconds, reason, detail, fixtures, one.reruns, restart),
+            trial=batch.is_trial,
+            blocked_by=blocker,
+        )
+
+    def _spoilt(self, outcome: Ending, reason: str) -> tuple[Ending, str]:
+        """Under pytest the next GPU test would fail, so even an xfail does not cover this."""
+        if outcome == "xfailed" and self._selector.batch.is_isolated:
+            return outcome, f"{reason} (it spoils the CUDA context of its own process)".strip()
+        if outcome == "xfailed":
+            reason = f"xfail does not cover {self._try.spoilt}; waive the test, or isolate it"
+        reason += " (this spoils the CUDA context"
+        if self._previous:
+            reason += f"; such errors can surface late, and {self._previous} ran just before"
+        return "failed", f"{reason})"
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Wrapper:
         if terminal := session.config.pluginmanager.get_plugin("terminalreporter"):
             terminal.showfspath = False  # the log names each test anyway
+        self._sources.look_at_collection(session)
         yield
         self._mark_output("")
 
@@ -129,19 +175,38 @@ class Reporter:
         if not outcome.excinfo and (status := outcome.get_result()):
             outcome.force_result((status[0], "", status[2]))  # no dots amid the tests' output
 
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Wrapper:
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self) -> Wrapper:
+        """Each plugin that reruns tests reports them in its own way, but all set them up anew."""
+        if (one := self._try).has_failed:
+            one.reruns += 1
+            one.rerun_reason = one.rerun_reason or one.reason
+            one.rerun_detail = one.rerun_detail or one.detail
+            one.ending, one.reason, one.detail = None, "", ""
         yield
-        if call.excinfo and spoils_cuda_context(call.excinfo.value):
-            self._try.spoilt = True
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Wrapper:
+        outcome = yield
+        is_wanted = fixturedef.argname == "tmp_path" and not request.config.option.basetemp
+        if is_wanted and not outcome.excinfo:
+            self._tmp_paths.add(self._try.test, str(outcome.get_result()))
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Wrapper:
+        outcome = yield
+        one = self._try
+        if call.excinfo:
+            one.spoilt = one.spoilt or sticky_cuda_error(call.excinfo.value)
+            one.has_failed |= not outcome.excinfo and outcome.get_result().failed
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._end_forked_child(report.failed)
         one = self._try
-        if str(report.outcome) == "rerun":  # pytest-rerunfailures
-            one.reruns += 1
-            one.ending, one.rerun_detail = None, one.rerun_detail or report.longreprtext
+        if not (report.passed or report.failed or report.skipped):  # such as "rerun" or "retried"
+            one.has_failed, one.ending = True, None
+            one.rerun_detail = one.rerun_detail or report.longreprtext
         elif report.failed:
             self.failures += 1
             if len(one.detail) < MAX_TEXT:

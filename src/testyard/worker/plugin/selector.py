@@ -13,12 +13,15 @@ from ..events import Collected, Collecting, Finished, Writer, clip, reused
 from ..ids import EVERYTHING, assign, digest_of, file_of, is_within, scopes_of, with_variant
 from ..job import Mark, Suite
 from ..task import Task
+from .batch import Batch, Chooser
+from .dependencies import Dependencies
 from .fixtures import declared_fixtures
 from .hooks import Wrapper
 from .naming import Namer
 from .outcomes import skip_reason
 
 _PLUGIN_TIMEOUT_LEAD = 10  # pytest-timeout gets the first chance, since it can spare the process
+_NO_LIMIT = 1e8  # three years, since JSON has no infinity
 
 
 class Selector:
@@ -39,6 +42,8 @@ class Selector:
         self._seen: set[str] = set()  # scopes with a test, before any hook deselected it
         self._uncollected = list(task.broken_files)  # nodes that failed or skipped as a whole
         self.ids: dict[pytest.Item, str] = {}
+        self.batch = Batch([])
+        self.dependencies = Dependencies({}, [])
         self.has_collected = False
         self.failures = 0
 
@@ -50,7 +55,7 @@ class Selector:
             seconds = marker.args[0] if marker.args else marker.kwargs.get("timeout")
             if isinstance(seconds, (int, float)) and seconds > 0:
                 has_plugin = item.config.pluginmanager.hasplugin("timeout")
-                return seconds + _PLUGIN_TIMEOUT_LEAD * has_plugin
+                return min(seconds, _NO_LIMIT) + _PLUGIN_TIMEOUT_LEAD * has_plugin
         return self._task.step.timeout
 
     def _marks_of(self, test: str) -> list[Mark]:
@@ -132,8 +137,15 @@ class Selector:
         if list(self._rank) != [EVERYTHING]:
             places = {test: place for test in items if (place := self._place(test)) is not None}
             tests = sorted(places, key=places.__getitem__) if self._suite.ordered else list(places)
-        owner = assign(tests, self._suite.owners)
+        self.dependencies = Dependencies(items, tests)
+        owner = assign(tests, self._suite.owners, self.dependencies.groups)
         own = [test for test in tests if owner[test] == self._task.index]
+        settled: list[Finished] = []
+        if not (self._task.survey or session.config.getoption("setuponly", False)):
+            pending, settled = self._pending(own)
+            self.batch = Chooser(
+                self._task, tests, pending, self.dependencies, self._isolation, self._is_left_out
+            ).choose()
         digest = digest_of(tests)
         survey = {test: declared_fixtures(items[test]) for test in own if self._task.survey}
         self._events.write(
@@ -145,14 +157,16 @@ class Selector:
                 tests=[] if digest == self._task.announced else own,
                 missing=self._missing(tests),
                 fixtures=survey,
+                groups=[] if digest == self._task.announced else self.dependencies.groups,
+                trial=self.batch.is_trial,
             )
         )
         self.has_collected = True
-        only_looks = self._task.survey or session.config.getoption("setuponly", False)
-        chosen = [] if only_looks else self._next_batch(self._pending(own))
-        self.ids = {items[test]: test for test in chosen}
+        for event in (*settled, *self.batch.blocked):
+            self._events.write(event)
+        self.ids = {items[test]: test for test in self.batch.tests}
         session.items[:] = self.ids
-        session.testscollected = len(chosen)
+        session.testscollected = len(self.ids)
         yield
 
     def _place(self, test: str) -> int | None:
@@ -176,36 +190,29 @@ class Selector:
         missing = [entry for entry in owner if owner[entry] == self._task.index]
         return [self._task.step.name if entry == EVERYTHING else entry for entry in missing]
 
-    def _pending(self, own: list[str]) -> list[str]:
+    def _pending(self, own: list[str]) -> tuple[list[str], list[Finished]]:
+        """The tests that are yet to run, and the results of those that need not."""
         if retry := set(self._task.retry):
-            return [test for test in own if test in retry]
-        pending = []
+            return [test for test in own if test in retry], []
+        pending, settled = [], []
         for test in own:
             if test in self._done:
                 continue
             if (waiver := self._waiver(test)) is not None:
-                self._events.write(Finished(test, "waived", reason=waiver))
+                settled.append(Finished(test, "waived", reason=waiver))
             elif reason := self._suite.unfit_reason(test):
-                self._events.write(Finished(test, "unfit", reason=reason))
+                settled.append(Finished(test, "unfit", reason=reason))
             elif test in self._task.reuse:
-                self._events.write(reused(test, self._task.reuse[test]))
+                settled.append(reused(test, self._task.reuse[test]))
             else:
                 pending.append(test)
-        return pending
+        return pending, settled
 
-    def _next_batch(self, pending: list[str]) -> list[str]:
-        """The tests that may share a process, or else the first of those that must have one."""
-        first = set(self._task.first)
-        if first:  # whole files, since their tests may lean on each other
-            pending = sorted(pending, key=lambda test: file_of(test) not in first)
-        batches = defaultdict(list)
-        for test in pending:
-            batches[self._isolation(test)].append(test)
-        if pending and file_of(pending[0]) in first:
-            return batches[self._isolation(pending[0])]
-        return batches.get("") or next(iter(batches.values()), [])
+    def _is_left_out(self, test: str) -> bool:
+        return self._waiver(test) is not None or bool(self._suite.unfit_reason(test))
 
     def _isolation(self, test: str) -> str:
+        """Tests may share a process if this is equal."""
         if self._suite.isolate == "test":
             return test
         marks = self._marks_of(test)

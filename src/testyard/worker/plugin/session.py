@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 from _pytest.capture import DontReadFromInput
 
-from ..events import Environment, Finished, Problem, SessionEnded, Writer, clip
+from ..events import Environment, Finished, Problem, SessionEnded, SessionEnding, Writer, clip
 from ..packages import installed_packages
 from ..task import Task
 from .fixtures import FixtureClock
@@ -22,6 +22,7 @@ from .naming import Namer
 from .records import RecordLimit
 from .reporter import Reporter
 from .selector import Selector
+from .sources import SourceWatch
 
 _RUNS_NO_TEST = (
     "help",
@@ -41,32 +42,67 @@ def run(task: Task, events: Writer) -> int:
     assert suite
     namer = Namer(task.tree, suite.root)
     paths = [os.path.join(namer.root, path) for path in suite.paths]
-    present = [os.path.relpath(path) for path in paths if os.path.exists(path)]
+    present = [_as_argument(os.path.relpath(path)) for path in paths if os.path.exists(path)]
     selector = Selector(task, suite, namer, events, nothing_to_collect=bool(paths) and not present)
     leaks = LeakWatch(task, events)
     clock = FixtureClock(namer, events, leaks)
-    reporter = Reporter(task, selector, clock, leaks, events)
+    reporter = Reporter(task, selector, clock, leaks, SourceWatch(task, events), events)
     options = Options(task, namer, events)
+    ending = Ending(selector, reporter, options, events)
     if not task.announced and not task.survey:
         events.write(Environment(platform.python_version(), installed_packages()))
     # Paths first: an option that takes any number of values would swallow them.
     args = [*present, *suite.args]
     sys.argv[:] = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *args]
-    status = int(pytest.main(args, plugins=[options, selector, clock, reporter, RecordLimit()]))
-    expected = {
-        pytest.ExitCode.OK: selector.has_collected,
-        pytest.ExitCode.NO_TESTS_COLLECTED: selector.has_collected,
-        pytest.ExitCode.TESTS_FAILED: options.is_status_pytests
-        and 0 < options.counted_failures <= reporter.failures + selector.failures,
-        pytest.ExitCode.INTERRUPTED: reporter.asked_to_stop,
-        pytest.ExitCode.USAGE_ERROR: options.conftest_failed,
-    }
-    events.write(SessionEnded(status, any(status == code for code in expected if expected[code])))
+    plugins = [options, selector, clock, reporter, RecordLimit(), ending]
+    status = int(pytest.main(args, plugins=plugins))
+    events.write(SessionEnded(status, ending.explains(status)))
     return status
+
+
+def _as_argument(path: str) -> str:
+    return f"./{path}" if path.startswith(("-", "@")) else path
 
 
 class _Status(int):
     """Equal to pytest's status, but told from any that a plugin assigns."""
+
+
+class Ending:
+    """Tells whether the results explain pytest's exit status."""
+
+    def __init__(
+        self, selector: Selector, reporter: Reporter, options: Options, events: Writer
+    ) -> None:
+        self._selector = selector
+        self._reporter = reporter
+        self._options = options
+        self._events = events
+        self._counted_failures = 0
+        self._is_status_pytests = True
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Wrapper:
+        """A plugin's own verdict must not hide behind a test's failure, which a retry may lift."""
+        if session.exitstatus == pytest.ExitCode.TESTS_FAILED:
+            session.exitstatus = _Status(session.exitstatus)
+        before, self._counted_failures = session.exitstatus, session.testsfailed
+        self._events.write(SessionEnding(int(before), self.explains(before)))
+        yield
+        self._is_status_pytests = session.exitstatus is before
+        self._counted_failures = session.testsfailed
+
+    def explains(self, status: int) -> bool:
+        selector, reporter = self._selector, self._reporter
+        expected = {
+            pytest.ExitCode.OK: selector.has_collected,
+            pytest.ExitCode.NO_TESTS_COLLECTED: selector.has_collected,
+            pytest.ExitCode.TESTS_FAILED: self._is_status_pytests
+            and 0 < self._counted_failures <= reporter.failures + selector.failures,
+            pytest.ExitCode.INTERRUPTED: reporter.asked_to_stop,
+            pytest.ExitCode.USAGE_ERROR: self._options.conftest_failed,
+        }
+        return any(status == code for code in expected if expected[code])
 
 
 class Options:
@@ -75,8 +111,6 @@ class Options:
         self._namer = namer
         self._events = events
         self.conftest_failed = False
-        self.counted_failures = 0
-        self.is_status_pytests = True
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Wrapper:
@@ -94,16 +128,6 @@ class Options:
             reason = clip(f"collection error: {lines[-1].strip()}", 500)
             file = self._namer.file(error.path)
             self._events.write(Finished(file, "failed", 0, reason, clip("".join(own))))
-
-    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_sessionfinish(self, session: pytest.Session) -> Wrapper:
-        """A plugin's own verdict must not hide behind a test's failure, which a retry may lift."""
-        if session.exitstatus == pytest.ExitCode.TESTS_FAILED:
-            session.exitstatus = _Status(session.exitstatus)
-        before = session.exitstatus
-        yield
-        self.is_status_pytests = session.exitstatus is before
-        self.counted_failures = session.testsfailed
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_collection(self) -> Wrapper:
@@ -140,8 +164,9 @@ class Options:
             option.distload = option.looponfail = False
         if getattr(option, "randomly_seed", None) == "default":  # pytest-randomly
             option.randomly_seed = self._task.seed
-        if option.basetemp:  # pytest empties it at start, under the other shards' feet
-            name = f"shard-{self._task.index + 1}-{self._task.rank}"
+        if option.basetemp:  # pytest empties it at start, so each process needs its own
+            task = self._task
+            name = f"{task.attempt.path.name}-{task.path.name.rpartition('-')[2]}-{task.rank}"
             os.makedirs(option.basetemp, exist_ok=True)
             option.basetemp = os.path.join(option.basetemp, name)
         yield

@@ -15,6 +15,7 @@ from ..job import Job
 from . import Unavailable
 
 Stamps = dict[Path, tuple[int, int]]
+_STATE = {".testyard", ".git"}
 
 
 def digest_of(path: Path) -> str:
@@ -28,7 +29,9 @@ def digest_of(path: Path) -> str:
 def lay_out(job: Job, folder: AttemptFolder) -> None:
     if job.snapshot:
         folder.copy.mkdir()
-        if subprocess.call(["tar", "-x", "--no-same-owner", "-f", job.snapshot, "-C", folder.copy]):
+        unpack = ["tar", "-x", "--no-same-owner", "-f", job.snapshot, "-C", str(folder.copy)]
+        # The repository differs with each commit, and `COPY . .` would never find its cache.
+        if subprocess.call([*unpack, *(["--exclude=.git"] if job.image_build else [])]):
             raise Unavailable(f"cannot unpack {job.snapshot}")
     for one in job.inputs:
         source, target = folder.inputs / one.shard / one.path, Path(job.tree, one.path)
@@ -46,7 +49,7 @@ def _matches(job: Job, pattern: str) -> list[Path]:
     """A folder stands for its files."""
     found = sorted(Path(job.tree).glob(pattern))
     paths = (path for one in found for path in (sorted(one.rglob("*")) if one.is_dir() else [one]))
-    return [p for p in paths if p.is_file() and ".testyard" not in p.relative_to(job.tree).parts]
+    return [p for p in paths if p.is_file() and _STATE.isdisjoint(p.relative_to(job.tree).parts)]
 
 
 def stamps(job: Job) -> Stamps:

@@ -1,0 +1,175 @@
+"""Lost tests: they passed before, and now skip or are gone though their file is unchanged."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import msgspec
+from sqlalchemy import Connection
+
+from testyard.engine.inputs import digest_of
+from testyard.engine.verdict import Ledgers, by_stage
+from testyard.model.history import History, Timing
+from testyard.model.plan import StagePlan
+from testyard.model.pytest_options import without_selection
+from testyard.model.results import Outcome, Remark, Report, Result, Severity
+from testyard.model.run import Run
+from testyard.model.units import count
+from testyard.store.passed_tests import FilePasses, Key, Passes, load_passes, save_passes
+from testyard.worker.events import UNEXPECTED_PASS
+from testyard.worker.ids import EVERYTHING, file_of, narrowest_of, scopes_of
+from testyard.worker.job import Step, Suite
+from testyard.workspace.snapshot import TestedFiles
+
+_VERSIONS_KEPT = 4  # of a file, for those who switch between branches
+_LISTED = 20
+_GONE = "they are no longer collected"
+_FIX = "If that is meant, waive them or run once with --accept-lost."
+_PASSES = (Outcome.PASSED, Outcome.FLAKY)
+
+
+class LostTests:
+    def __init__(self, run: Run, ledgers: Ledgers, report: Report, files: TestedFiles) -> None:
+        self._run = run
+        self._files = files
+        self._ledgers = ledgers
+        self._reports = by_stage(run.plan, report)
+        self._request = run.plan.request
+
+    def settle(self, connection: Connection, known: Mapping[str, History]) -> list[Remark]:
+        """Tells of the lost tests, and stores them together with those that have passed."""
+        remarks: list[Remark] = []
+        # Other options may let other tests pass, so they have a record of their own.
+        options = without_selection(self._request.all_pytest_args)
+        for stage in (one for one in self._run.plan.stages if any(s.suite for s in one.steps)):
+            plain = Key(self._run.provenance.repository, stage.hardware, stage.name, "")
+            key = plain._replace(options=digest_of(options)) if options else plain
+            passes = load_passes(connection, key) or load_passes(connection, plain) or {}
+            before = msgspec.json.encode(passes, order="sorted")
+            results = {one.id: one for one in self._reports[stage.name].results}
+            lost: dict[str, str] = {}
+            for step in (one for one in stage.steps if one.suite):
+                lost |= self._settle_step(stage, step, results, passes)
+            if msgspec.json.encode(passes, order="sorted") != before:
+                save_passes(connection, key, passes)
+            remarks += self._remarks(stage, lost)
+            remarks += _newly_skipped(stage, results, lost, known[stage.hardware])
+        return remarks
+
+    def _settle_step(
+        self, stage: StagePlan, step: Step, results: Mapping[str, Result], passes: Passes
+    ) -> dict[str, str]:
+        """The lost tests, each with the reason."""
+        assert step.suite
+        origin, files = self._run.provenance, passes.setdefault(step.name, {})
+        sharing = (self._ledgers[s.name].collections.get(step.name) for s in stage.shards)
+        collections = [one for one in sharing if one]
+        collected = [test for one in collections for test in one.tests]
+        is_whole = bool(collections) and len(collected) == collections[0].total
+        fate = _Fate(step.suite, results, is_whole and self._sees_all(step.suite))
+        passed = defaultdict(set)
+        for result in filter(None, map(results.get, collected)):
+            if result.outcome in _PASSES and result.reason != UNEXPECTED_PASS:
+                passed[file_of(result.id)].add(result.id)
+        lost: dict[str, str] = {}
+        for file in {*files, *passed}:
+            known, digest = (
+                files.get(file, FilePasses()),
+                self._files.digest(posixpath.join(step.suite.root, file)),
+            )
+            if not digest:
+                continue
+            expected = (known.versions.get(digest, set()) | known.lost) - passed[file]
+            reasons = {test: why for test in sorted(expected) if (why := fate.of(test))}
+            agreed = {t for t in reasons if known.accepted.get(t, "") == origin.sources}
+            agreed = set(reasons) if self._request.selection.accept_lost else agreed
+            lost |= {t: why for t, why in reasons.items() if t not in agreed or self._accepts}
+            if origin.trusted:
+                _learn(files.setdefault(file, known), digest, passed[file], reasons.keys() - agreed)
+                known.lost -= {test for test in known.lost if fate.is_excused(test)}
+                _forget(known, agreed)
+            elif agreed and self._accepts:
+                # What the branch has lost too is accepted for good, and the rest for this tree.
+                known.accepted |= dict.fromkeys(agreed - known.lost, origin.sources or "")
+                _forget(known, agreed & known.lost)
+        return lost
+
+    @property
+    def _accepts(self) -> bool:
+        return self._request.selection.accept_lost
+
+    def _sees_all(self, suite: Suite) -> bool:
+        """Whether a test that was not collected is gone, and not just left out of this run."""
+        is_from_root = suite.cwd == suite.root or bool(suite.paths)
+        is_narrowed = any(one.narrowed_by for one in self._ledgers.values())
+        return is_from_root and not (self._request.all_pytest_args or is_narrowed)
+
+    def _remarks(self, stage: StagePlan, lost: Mapping[str, str]) -> Iterator[Remark]:
+        by_reason = defaultdict(list)
+        for test, reason in lost.items():
+            by_reason[reason].append(test)
+        counts = bool(stage.devices) and not self._accepts
+        for reason, tests in sorted(by_reason.items(), key=lambda item: -len(item[1])):
+            what = "accepted the loss of" if self._accepts else "lost"
+            message = f"{what} {count(len(tests), 'test')} that passed before on this hardware"
+            lines = sorted(tests)[:_LISTED]
+            lines += [f"and {len(tests) - _LISTED:,} more"] * (len(tests) > _LISTED)
+            detail = "\n".join([*lines, *([] if self._accepts else [_FIX])])
+            severity = Severity.INCOMPLETE if counts else Severity.NOTE
+            yield Remark(severity, f"{message}: {reason}", stage.name, detail)
+
+
+class _Fate:
+    """What became, in this run, of a test that has passed before."""
+
+    def __init__(self, suite: Suite, results: Mapping[str, Result], sees_all: bool) -> None:
+        self._suite = suite
+        self._results = results
+        self._sees_all = sees_all
+        self._scopes = set(suite.scopes or [EVERYTHING])
+        self._marked = {m.scope for m in suite.marks if (m.waived, m.xfail) != (None, None)}
+
+    def is_excused(self, test: str) -> bool:
+        return bool(narrowest_of(test, self._marked) or self._suite.unfit_reason(test))
+
+    def of(self, test: str) -> str:
+        """Why it is lost, if it is."""
+        if self.is_excused(test) or not narrowest_of(test, self._scopes):
+            return ""
+        # A module that skips or fails at import has one result for all its tests.
+        result = next(filter(None, map(self._results.get, scopes_of(test))), None)
+        if result is None:
+            return _GONE if self._sees_all else ""
+        if result.outcome in (Outcome.SKIPPED, Outcome.XFAILED):
+            return f"{result.outcome}: {result.reason or 'no reason given'}"
+        return ""
+
+
+def _learn(known: FilePasses, digest: str, passed: set[str], lost: set[str]) -> None:
+    if passed:
+        known.versions[digest] = known.versions.pop(digest, set()) | passed
+        known.versions = dict(list(known.versions.items())[-_VERSIONS_KEPT:])
+    known.lost = (known.lost | lost) - passed
+
+
+def _forget(known: FilePasses, tests: set[str]) -> None:
+    for test in tests:
+        known.accepted.pop(test, None)
+    for some in (known.lost, *known.versions.values()):
+        some -= tests
+
+
+def _newly_skipped(
+    stage: StagePlan, results: Mapping[str, Result], lost: Mapping[str, str], known: History
+) -> Iterator[Remark]:
+    """The other skips of tests that have passed, such as in a file that has changed."""
+    tests = [
+        one
+        for one in results.values()
+        if one.outcome is Outcome.SKIPPED and one.id not in lost
+        if known.tests.get(one.id, Timing()).samples
+    ]
+    if tests:
+        message = f"skipped {count(len(tests), 'test')} that passed before on this hardware"
+        detail = "\n".join(f"{result.id}: {result.reason}" for result in tests[:10])
+        yield Remark(Severity.NOTE, message, stage.name, detail)

@@ -1,0 +1,140 @@
+"""Chooses the tests that one process runs, so that none lacks those that must come before it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+
+from ..events import Finished
+from ..ids import file_of
+from ..job import FAILURES
+from ..task import Task
+from .dependencies import Dependencies
+
+_NOT_AGAIN = (*FAILURES, "not_run")  # running it for another's sake would be a retry in disguise
+
+
+@dataclass
+class Batch:
+    tests: list[str]
+    is_trial: bool = False
+    is_isolated: bool = False  # one test, to which the user has given a process of its own
+    tied: set[str] = field(default_factory=set)  # a restart after these would part two tests
+    blocked: list[Finished] = field(default_factory=list)
+
+
+class Chooser:
+    def __init__(
+        self,
+        task: Task,
+        tests: Sequence[str],
+        pending: list[str],
+        dependencies: Dependencies,
+        isolation: Callable[[str], str],
+        is_left_out: Callable[[str], bool],
+    ) -> None:
+        """`tests` are those of all shards, in order, and `pending` those that this one owes."""
+        self._task = task
+        self._position = {test: at for at, test in enumerate(tests)}
+        self._pending = dict.fromkeys(pending)
+        self._dependencies = dependencies
+        self._isolation = isolation
+        self._is_left_out = is_left_out
+        self._process_of_group: dict[str, str] = {}
+        for group in dependencies.groups:
+            process = next(filter(None, map(isolation, group)), "")
+            self._process_of_group.update(dict.fromkeys(group, process))
+
+    def choose(self) -> Batch:
+        blocked = self._take_blocked()
+        if not self._pending:
+            return Batch([], blocked=blocked)
+        owed = set(self._task.first)
+        first = [test for test in self._pending if test in owed]
+        if first:
+            process = self._process_of(first[0])
+        else:
+            processes = dict.fromkeys(map(self._process_of, self._pending))
+            process = "" if "" in processes else next(iter(processes))
+        own = [test for test in self._pending if self._process_of(test) == process]
+        in_turn = self._with_prerequisites(own) if self._task.retry else self._in_company(own)
+        trial = self._with_prerequisites(owed.intersection(own))
+        if self._task.is_ahead or in_turn[: len(trial)] != trial:
+            return Batch(trial, is_trial=True, tied=self._tied(trial), blocked=blocked)
+        is_isolated = bool(process) and len(in_turn) == 1
+        return Batch(in_turn, False, is_isolated, self._tied(in_turn), blocked)
+
+    def _process_of(self, test: str) -> str:
+        return (
+            self._process_of_group[test]
+            if test in self._process_of_group
+            else self._isolation(test)
+        )
+
+    def _is_spent(self, test: str) -> bool:
+        return test not in self._pending and self._task.done.get(test) in _NOT_AGAIN
+
+    def _may_run(self, test: str) -> bool:
+        return test in self._position and not (self._is_spent(test) or self._is_left_out(test))
+
+    def _take_blocked(self) -> list[Finished]:
+        """The tests whose prerequisite failed in an earlier process."""
+        prerequisites = self._dependencies.prerequisites
+        cause: dict[str, str] = {}
+        for test in sorted(prerequisites, key=self._position.__getitem__):
+            causes = (one if self._is_spent(one) else cause.get(one) for one in prerequisites[test])
+            if found := next(filter(None, causes), None):
+                cause[test] = found
+        blocked = [
+            Finished(
+                test, "not_run", reason=f"it depends on {one}, which did not pass", blocked_by=one
+            )
+            for test, one in cause.items()
+            if test in self._pending
+        ]
+        for event in blocked:
+            del self._pending[event.test]
+        return blocked
+
+    def _with_prerequisites(self, tests: Collection[str]) -> list[str]:
+        position, dependencies = self._position, self._dependencies
+        queue = sorted(tests, key=position.__getitem__)
+        last = {file_of(test): position[test] for test in queue if dependencies.nameable}
+        for file, nameable in dependencies.nameable.items():
+            queue += (t for t in nameable if position[t] < last.get(file, 0) and self._may_run(t))
+        chosen = set(queue)
+        for test in queue if dependencies.prerequisites else ():
+            new = set(filter(self._may_run, dependencies.prerequisites.get(test, ()))) - chosen
+            chosen |= new
+            queue += new
+        return sorted(chosen, key=position.__getitem__)
+
+    def _in_company(self, own: list[str]) -> list[str]:
+        """Adds the tests after which any of these failed last time."""
+        task, process = self._task, self._process_of(own[0])
+        suspects = [task.suspects[test] for test in own if test in task.suspects]
+        reach = {s.company: s.before for s in sorted(suspects, key=lambda s: s.before) if s.before}
+        companies = [
+            [
+                test
+                for test in task.companies[at][: before + 1]
+                if self._may_run(test) and self._process_of(test) == process
+            ]
+            for at, before in reach.items()
+        ]
+        tests = self._with_prerequisites(set(own).union(*companies))
+        if all(one == sorted(one, key=self._position.__getitem__) for one in companies):
+            return tests
+        # A plugin has put them in another order this time, so the old one leads.
+        return list(dict.fromkeys(test for some in (*companies, tests) for test in some))
+
+    def _tied(self, tests: list[str]) -> set[str]:
+        if not (self._dependencies.groups or self._task.suspects):
+            return set()
+        place = {test: at for at, test in enumerate(tests)}
+        tied: set[str] = set()
+        for group in self._dependencies.groups:
+            if places := [place[test] for test in group if test in place]:
+                tied.update(tests[min(places) : max(places)])
+        after = [place[t] for t, one in self._task.suspects.items() if one.before and t in place]
+        return tied.union(tests[: max(after, default=0)])

@@ -1,0 +1,92 @@
+"""Reports the files that the tests import, so that the engine can tell if one has changed."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+from collections.abc import Iterable
+
+# Bound now, since tests patch these.
+from io import FileIO
+from os import fstat
+from types import ModuleType
+
+import pytest
+
+from ..events import Loaded, Writer
+from ..task import Task
+
+_WRITTEN = "written"  # in place of a digest: what was imported may have been something else
+
+
+class SourceWatch:
+    def __init__(self, task: Task, events: Writer) -> None:
+        self._events = events
+        self._since = task.file.stat().st_ctime_ns
+        self._reported = set(task.loaded)
+        self._modules: set[str] = set()
+        self._count = 0
+        self._has_children = False
+        self._standard = os.path.dirname(os.__file__) + os.sep
+        self._ours = _prefixes(task.scratch, str(task.attempt.path))
+        self._tree = _prefixes(_top_of(task.tree)) if task.in_place else ()
+
+    def look_at_collection(self, session: pytest.Session) -> None:
+        """Each conftest takes the place of the one before it in `sys.modules`."""
+        self._report(session.config.pluginmanager.get_plugins())
+        self.look(has_children=False)
+
+    def look(self, has_children: bool) -> None:
+        if len(sys.modules) != self._count or has_children != self._has_children:
+            modules = sys.modules.copy()
+            new = [modules[name] for name in modules.keys() - self._modules]
+            self._modules, self._count = set(modules), len(modules)
+            self._report(new, has_children)
+
+    def _report(self, modules: Iterable[object], has_children: bool = False) -> None:
+        paths = set(filter(self._matters, map(_file_of, modules))) - self._reported
+        self._reported |= paths
+        if paths or has_children > self._has_children:
+            files = {path: self._digest(path) for path in paths}
+            self._events.write(Loaded(self._since, files, has_children))
+        self._has_children = has_children
+
+    def _matters(self, path: str) -> bool:
+        is_standard = path.startswith(self._standard) and not _is_installed(path)
+        return path.startswith(os.sep) and not (is_standard or path.startswith(self._ours))
+
+    def _digest(self, path: str) -> str:
+        if not path.startswith(self._tree) or _is_installed(path) or not path.endswith(".py"):
+            return ""
+        try:
+            with FileIO(path) as file:
+                digest = hashlib.sha256(file.readall()).hexdigest()
+                return digest if fstat(file.fileno()).st_ctime_ns <= self._since else _WRITTEN
+        except OSError:
+            return _WRITTEN
+
+
+def _file_of(module: object) -> str:
+    """Without `getattr`, at which a lazy module would import itself."""
+    if not issubclass(type(module), ModuleType):
+        return ""
+    path = object.__getattribute__(module, "__dict__").get("__file__")
+    return path if isinstance(path, str) else ""
+
+
+def _is_installed(path: str) -> bool:
+    return "/site-packages/" in path or "/dist-packages/" in path
+
+
+def _prefixes(*folders: str) -> tuple[str, ...]:
+    return tuple(os.path.join(one, "") for f in folders for one in {f, os.path.realpath(f)})
+
+
+def _top_of(tree: str) -> str:
+    """The project may be one folder of its repository."""
+    folder = tree
+    while not os.path.exists(os.path.join(folder, ".git")):
+        if folder == (folder := os.path.dirname(folder)):
+            return tree
+    return folder

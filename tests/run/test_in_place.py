@@ -1,0 +1,75 @@
+"""The working tree changes while a run tests it."""
+
+import pytest
+
+TESTS = """
+    def test_1(): hold("before")
+    def test_2():
+        import lib
+        assert lib.OK
+    def test_3(): hold("after")
+"""
+
+
+def run_amid(project, before, after=lambda: None):
+    command = project.spawn("run", "--json")
+    for name, act in {"before": before, "after": after}.items():
+        project.held(name)
+        act()
+        project.release(name)
+    return project.finish(command)
+
+
+@pytest.fixture
+def broken(project):
+    project.tests(TESTS)
+    project.write("notes.md", "")
+    project.write("lib.py", "OK = True")
+    project.commit()
+    project.git("checkout", "-b", "broken")
+    project.write("lib.py", "OK = False")
+    project.commit()
+
+
+@pytest.mark.parametrize("back", ["main", "broken"])
+def test_a_checkout_gives_no_pass_even_there_and_back(project, broken, back):
+    run = run_amid(
+        project, lambda: project.git("checkout", "main"), lambda: project.git("checkout", back)
+    )
+    assert (run.status, "HEAD moved" in run.remarks) == (3, True)
+    project.git("checkout", "broken")
+    assert project.run("--reuse-test").outcomes["test_2"] == "failed"
+
+
+def test_nor_does_an_edit_that_is_taken_back(project, broken):
+    run = run_amid(
+        project,
+        lambda: project.write("lib.py", "OK = True"),
+        lambda: project.write("lib.py", "OK = False"),
+    )
+    assert (run.status, "were written during the run lib.py" in run.remarks) == (3, True)
+    assert project.run("--reuse-test").outcomes["test_2"] == "failed"
+
+
+def test_a_source_that_only_a_child_or_a_command_loads_counts_too(project):
+    project.write("tool.py", "raise SystemExit(1)")
+    project.tests("""
+        def test_a():
+            open("tool.py", "w").close()
+            subprocess.check_call([sys.executable, "tool.py"])
+    """)
+    project.commit()
+    assert project.run().status == 3
+    project.config('[[stage]]\nname = "s"\ncommand = "echo > tool.py; python tool.py"')
+    assert project.run().status == 3
+
+
+def test_files_that_are_left_behind_or_never_loaded_do_no_harm(project, broken):
+    project.git("checkout", "main")
+
+    def work():
+        project.write("notes.md", "edited")
+        project.write("results/out.py", "")
+
+    run = run_amid(project, work)
+    assert (run.status, [one["severity"] for one in run.json["remarks"]]) == (0, ["note"])

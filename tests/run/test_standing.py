@@ -1,0 +1,114 @@
+"""A failure stands until the test passes in the company in which it failed."""
+
+import os
+import signal
+
+import pytest
+from harness import wait_for
+
+POLLUTED = """
+    state = []
+    def test_pollutes(): note("ran", "pollutes"); state.append(1)
+    def test_victim(): note("ran", "victim"); assert noted("mended") or not state
+    def test_later(): note("ran", "later")
+"""
+
+
+def ran(project):
+    tests = project.notes("ran")
+    (project.trace / "ran").unlink(missing_ok=True)
+    return " ".join(tests)
+
+
+@pytest.fixture
+def polluted(project):
+    project.tests(POLLUTED)
+    project.commit()
+    assert (project.run().status, ran(project)) == (1, "pollutes victim later")
+
+
+def test_a_pass_alone_counts_only_after_the_tests_that_came_before(project, polluted):
+    for _ in range(2):
+        run = project.run("--reuse-test")
+        assert (run.status, ran(project)) == (1, "victim pollutes victim")
+    (project.trace / "mended").write_text("\n")
+    assert project.run("--reuse-test").status == 0
+    assert project.run("--reuse-test").json["counts"] == {"reused": 3}
+
+
+def test_other_shards_do_not_lift_it(project, polluted):
+    run = project.run("-j", "3", "--disable-fail-fast")
+    assert (run.status, run.outcomes["test_victim"]) == (1, "failed")
+
+
+def test_running_less_does_not_lift_it(project, polluted):
+    run = project.run("test_a.py::test_victim")
+    assert (run.status, run.json["partial"], "the failure stands" in run.remarks) == (0, True, True)
+    assert project.run("--reuse-test").outcomes["test_victim"] == "failed"
+
+
+def test_it_stands_across_files_and_among_scripts(project):
+    project.config('[[stage]]\nname = "unit"\n[[stage]]\nname = "scripts"\nscripts = ["*.sh"]')
+    project.tests("def test_pollutes(): os.environ['DTYPE'] = 'half'")
+    project.tests("def test_victim(): assert 'DTYPE' not in os.environ", "test_b.py")
+    project.write("a.sh", 'touch "$TMPDIR/lock"')
+    project.write("b.sh", 'test ! -e "$TMPDIR/lock"')
+    project.commit()
+    for _ in range(2):
+        run = project.run("--reuse-test", "--disable-fail-fast")
+        assert (run.outcomes["test_victim"], run.outcomes["b.sh"]) == ("failed", "failed")
+
+
+def test_a_trial_that_fails_for_want_of_its_company_does_not_fail_the_run(project):
+    project.tests("""
+        state = {}
+        def test_prepares(): state["engine"] = 1
+        def test_uses(): assert state["engine"] and noted("mended")
+    """)
+    project.commit()
+    assert project.run().status == 1
+    (project.trace / "mended").write_text("\n")
+    run = project.run("--reuse-test")
+    assert (run.status, run.outcomes["test_uses"]) == (0, "flaky")
+    assert "passed in its turn, and failed alone" in run.tests["test_a.py::test_uses"]["reason"]
+
+
+def test_an_outage_needs_no_company(project):
+    project.tests("""
+        def test_before(): note("ran", "before")
+        def test_fetches():
+            note("ran", "fetches")
+            if not noted("mended"):
+                raise OSError(28, "No space left on device")
+    """)
+    project.commit()
+    assert (project.run().status, ran(project)) == (1, "before fetches")
+    (project.trace / "mended").write_text("\n")
+    assert (project.run("--reuse-test").status, ran(project)) == (0, "fetches")
+
+
+def test_a_known_flaky_test_needs_no_company(project):
+    project.tests("""
+        def test_before(): note("ran", "before")
+        def test_flaky(): note("ran", "flaky"); note("n"); assert noted("n") % 2 == 0
+    """)
+    project.commit()
+    assert [project.run().status for _ in range(5)] == [1, 0, 1, 0, 1]
+    ran(project)
+    assert (project.run("--reuse-test").status, ran(project)) == (0, "flaky")
+
+
+def test_the_failure_of_a_run_that_never_ended_bars_an_older_pass(project):
+    project.tests("""
+        def test_race(): assert not noted("lose")
+        def test_slow(): noted("lose") and hold("slow")
+    """)
+    project.commit()
+    assert project.run().status == 0
+    (project.trace / "lose").write_text("\n")
+    command = project.spawn("run")
+    project.held("slow")
+    os.killpg(command.pid, signal.SIGKILL)
+    project.release("slow")
+    wait_for(lambda: not project.processes())
+    assert project.run("--reuse-test").outcomes["test_race"] == "failed"
