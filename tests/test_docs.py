@@ -12,7 +12,7 @@ from testyard.cli import COMMANDS, main
 from testyard.model.request import Selection
 from testyard.model.stage import Checkout, Pool, Stage
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = [*sorted(REPOSITORY.glob("*.md")), *sorted((REPOSITORY / "docs").glob("*.md"))]
 CONFIG_PAGES = ["getting-started", "configuration", "lists", "hardware", "stack", "serving"]
 
 
