@@ -90,6 +90,21 @@ def test_without_gpus_they_are_a_note(project, run_with):
     assert (run.status, messages(run)) == (0, ["lost 50 tests: skipped: no cudalib"])
 
 
+def test_gpus_that_break_do_not_let_their_stage_pass_on_the_cpu(project, machine, monkeypatch):
+    project.tests("def test_a(): pass")
+    machine.has({}, here="Failed to initialize NVML: Driver/library version mismatch")
+    assert project.run().status == 0, "nothing says yet that it needs a GPU"
+    machine.has({})
+    assert project.run().status == 0
+    machine.has({}, here="Failed to initialize NVML: Driver/library version mismatch")
+    run = project.run()
+    assert (run.status, "version mismatch" in run.remarks) == (3, True)
+    machine.has({"ecc.errors.uncorrected.volatile.total": "2"})
+    assert project.run().status == 3
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert project.run().status == 0
+
+
 def test_a_stage_whose_tests_are_all_marked_not_to_run_is_no_pass(project):
     project.tests("@pytest.mark.xfail(run=False)\ndef test_a(): pass")
     assert project.run().status == 1

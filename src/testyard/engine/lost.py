@@ -1,5 +1,6 @@
 """Lost tests: they passed before, and now skip or are gone though their file is unchanged."""
 
+import os
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -9,13 +10,22 @@ from sqlalchemy import Connection
 
 from testyard.engine.inputs import digest_of
 from testyard.engine.verdict import Ledgers, by_stage
+from testyard.executors.devices import why_no_gpu
 from testyard.model.history import History, Timing
 from testyard.model.plan import StagePlan
 from testyard.model.pytest_options import without_selection
 from testyard.model.results import Outcome, Remark, Report, Result, Severity
 from testyard.model.run import Run
 from testyard.model.units import count
-from testyard.store.passed_tests import FilePasses, Key, Passes, load_passes, save_passes
+from testyard.store.database import Database
+from testyard.store.passed_tests import (
+    FilePasses,
+    Key,
+    Passes,
+    hardware_with_passes,
+    load_passes,
+    save_passes,
+)
 from testyard.worker.events import UNEXPECTED_PASS
 from testyard.worker.ids import EVERYTHING, file_of, narrowest_of, scopes_of
 from testyard.worker.job import Step, Suite
@@ -35,6 +45,7 @@ class LostTests:
         self._ledgers = ledgers
         self._reports = by_stage(run.plan, report)
         self._request = run.plan.request
+        self._accepts = self._request.selection.accept_lost
 
     def settle(self, connection: Connection, known: Mapping[str, History]) -> list[Remark]:
         """Tells of the lost tests, and stores them together with those that have passed."""
@@ -61,7 +72,7 @@ class LostTests:
     ) -> dict[str, str]:
         """The lost tests, each with the reason."""
         assert step.suite
-        origin, files = self._run.provenance, passes.setdefault(step.name, {})
+        files = passes.get(step.name, {})
         sharing = (self._ledgers[s.name].collections.get(step.name) for s in stage.shards)
         collections = [one for one in sharing if one]
         collected = [test for one in collections for test in one.tests]
@@ -73,30 +84,28 @@ class LostTests:
                 passed[file_of(result.id)].add(result.id)
         lost: dict[str, str] = {}
         for file in {*files, *passed}:
-            known, digest = (
-                files.get(file, FilePasses()),
-                self._files.digest(posixpath.join(step.suite.root, file)),
-            )
-            if not digest:
-                continue
-            expected = (known.versions.get(digest, set()) | known.lost) - passed[file]
-            reasons = {test: why for test in sorted(expected) if (why := fate.of(test))}
-            agreed = {t for t in reasons if known.accepted.get(t, "") == origin.sources}
-            agreed = set(reasons) if self._request.selection.accept_lost else agreed
-            lost |= {t: why for t, why in reasons.items() if t not in agreed or self._accepts}
-            if origin.trusted:
-                _learn(files.setdefault(file, known), digest, passed[file], reasons.keys() - agreed)
-                known.lost -= {test for test in known.lost if fate.is_excused(test)}
-                _forget(known, agreed)
-            elif agreed and self._accepts:
-                # What the branch has lost too is accepted for good, and the rest for this tree.
-                known.accepted |= dict.fromkeys(agreed - known.lost, origin.sources or "")
-                _forget(known, agreed & known.lost)
+            if digest := self._files.digest(posixpath.join(step.suite.root, file)):
+                known = files.setdefault(file, FilePasses())
+                lost |= self._settle_file(known, digest, passed[file], fate)
+        passes[step.name] = {file: one for file, one in files.items() if one != FilePasses()}
         return lost
 
-    @property
-    def _accepts(self) -> bool:
-        return self._request.selection.accept_lost
+    def _settle_file(
+        self, known: FilePasses, digest: str, passed: set[str], fate: "_Fate"
+    ) -> dict[str, str]:
+        origin = self._run.provenance
+        expected = (known.versions.get(digest, set()) | known.lost) - passed
+        lost = {test: why for test in sorted(expected) if (why := fate.of(test))}
+        agreed = {t for t in lost if self._accepts or known.accepted.get(t, "") == origin.sources}
+        if origin.trusted:
+            _learn(known, digest, passed, lost.keys() - agreed)
+            known.lost -= {test for test in known.lost if fate.is_excused(test)}
+            _forget(known, agreed)
+        elif self._accepts:
+            # What the branch has lost too is accepted for good, and the rest for this tree.
+            known.accepted |= dict.fromkeys(agreed - known.lost, origin.sources or "")
+            _forget(known, agreed & known.lost)
+        return {test: why for test, why in lost.items() if self._accepts or test not in agreed}
 
     def _sees_all(self, suite: Suite) -> bool:
         """Whether a test that was not collected is gone, and not just left out of this run."""
@@ -117,6 +126,21 @@ class LostTests:
             detail = "\n".join([*lines, *([] if self._accepts else [_FIX])])
             severity = Severity.INCOMPLETE if counts else Severity.NOTE
             yield Remark(severity, f"{message}: {reason}", stage.name, detail)
+
+
+def lost_gpus(database: Database, run: Run) -> Iterator[Remark]:
+    """A stage that takes whatever GPUs it finds must not pass on the CPU since they have broken."""
+    for planned in run.plan.stages:
+        stage, pool = planned.stage, planned.pool
+        if stage.gpus is not None or planned.devices or pool.executor != "local":
+            continue
+        with database.read() as connection:
+            kinds = hardware_with_passes(connection, run.provenance.repository, stage.name)
+        kinds -= {planned.hardware}
+        if kinds and (fault := why_no_gpu(os.environ)):
+            message = f"it passed on {min(kinds)} before, and now no GPU can be used: {fault}"
+            fix = 'To test without a GPU, set CUDA_VISIBLE_DEVICES="".'
+            yield Remark(Severity.INCOMPLETE, message, stage.name, fix)
 
 
 class _Fate:

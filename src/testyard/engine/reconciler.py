@@ -15,6 +15,7 @@ from msgspec import structs
 from testyard.engine.ending import conclude
 from testyard.engine.in_place import Disturbance, disturbance_of
 from testyard.engine.jobs import Supplies, folder_name
+from testyard.engine.lost import lost_gpus
 from testyard.engine.nodes import avoided_nodes, nodes_tried
 from testyard.engine.reuse import Reuser
 from testyard.engine.standing import Earlier, load_standing
@@ -93,7 +94,8 @@ class Reconciler:
         is_in_place = run.provenance.sources and not run.snapshot and run.root.is_dir()
         tree = disturbance_of(run, attempts, self.state.ledgers) if is_in_place else Disturbance()
         report = self.state.report(tuple(Remark(Severity.NOTE, note) for note in notes))
-        report = with_remarks(run.plan, report, (*self._reuser.remarks, *tree.remarks))
+        remarks = (*self._reuser.remarks, *tree.remarks, *lost_gpus(self._database, run))
+        report = with_remarks(run.plan, report, remarks)
         records = self._reuser.records(report, tree)
         standing = {} if tree.has_changed else self._standing
         report = conclude(self._database, run, self.state.ledgers, report, records, standing)

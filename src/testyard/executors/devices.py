@@ -33,6 +33,15 @@ def usable_gpus(env: Mapping[str, str]) -> dict[str, gpus.Gpu]:
     return {token: gpu for token, gpu in found.items() if not gpu.fault}
 
 
+def why_no_gpu(env: Mapping[str, str]) -> str:
+    """Empty unless the machine has GPUs that are meant to be used, and they are broken."""
+    try:
+        found = gpus.visible(gpus.probe(), env) if env.get(gpus.VISIBLE) != "" else {}
+    except gpus.ProbeError as error:
+        return str(error)
+    return next((gpu.fault for gpu in found.values() if gpu.fault), "")
+
+
 def found_gpus(env: Mapping[str, str]) -> FoundGpus | None:
     found = list(usable_gpus(env).values())
     if not found:

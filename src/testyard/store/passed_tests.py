@@ -34,6 +34,11 @@ def load_passes(connection: Connection, key: Key) -> Passes | None:
     return msgspec.json.decode(zlib.decompress(body), type=Passes) if body else None
 
 
+def hardware_with_passes(connection: Connection, repository: str, stage: str) -> set[str]:
+    query = select(passed_tests.c.hardware).filter_by(repository=repository, stage=stage)
+    return set(connection.scalars(query))
+
+
 def save_passes(connection: Connection, key: Key, passes: Passes) -> None:
     row = (*key, zlib.compress(msgspec.json.encode(passes), 1))
     insert_rows(connection, passed_tests, (*Key._fields, "body"), [row], replace="body")
