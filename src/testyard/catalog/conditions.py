@@ -2,6 +2,7 @@
 
 import operator
 import re
+import unicodedata
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
@@ -75,7 +76,8 @@ def are_met(constraints: tuple[Constraint, ...], facts: Mapping[str, Fact]) -> b
 
 def _plain(text: str) -> str:
     """`Pre-Merge` means `pre_merge`."""
-    return re.sub(r"(?<=\D)[-_ ]|[-_ ](?=\D)", "", text.lower()).strip()
+    text = unicodedata.normalize("NFKC", text).lower()
+    return re.sub(r"(?<=\D)[-_ ]|[-_ ](?=\D)", "", text).strip()
 
 
 def number(text: str) -> float | None:

@@ -50,9 +50,8 @@ class Ledger:
         self.digests: dict[str, set[str]] = defaultdict(set)
         self.tries: dict[str, list[ev.Finished]] = {}
         self.trials: dict[str, ev.Finished] = {}  # that did not fail, and so prove nothing
-        self.sequences: list[list[str]] = [
-            []
-        ]  # what each process started; or an attempt's commands
+        # The tests that each process started, or an attempt's commands.
+        self.sequences: list[list[str]] = [[]]
         self.loaded: dict[str, set[str]] = defaultdict(set)  # each file's digests
         self.loaded_since: dict[str, int] = {}  # the start of the last process that loaded it
         self.narrowed_by: set[str] = set()

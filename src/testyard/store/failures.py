@@ -76,10 +76,9 @@ def last_failures(connection: Connection, run: Run) -> dict[str, dict[str, str]]
         select(tests.c.stage, tests.c.name, results.c.details)
         .join(results)
         .where(results.c.run.in_(recent), results.c.outcome.in_(failures), ~has_passed_since)
+        .order_by(results.c.run.desc())
     )
     found: dict[str, dict[str, str]] = defaultdict(dict)
-    for stage, test, details in connection.execute(
-        query.order_by(results.c.run.desc()).limit(_MOST)
-    ):
+    for stage, test, details in connection.execute(query.limit(_MOST)):
         found[stage].setdefault(test, msgspec.json.decode(details or "{}", type=_Details).reason)
     return dict(found)
