@@ -1,4 +1,7 @@
-"""Running again with reuse, after one failure in 1,000 tests of 0.1 s."""
+"""Running again with reuse, after one failure in 1,000 tests of 0.1 s.
+
+The failure first repeats. Then it is gone, and the test must pass after the 627 before it.
+"""
 
 import json
 
@@ -20,16 +23,23 @@ def main() -> None:
     folder = fresh_folder("rerun", files | {".gitignore": "__pycache__\n"})
     output(folder, ["git", "init"])
 
-    def whole_and_again() -> tuple[float, float]:
-        whole = seconds(folder, [TESTYARD, "run"], status=1, WEATHER="foul")
-        again = seconds(folder, [TESTYARD, "run", "--reuse-test"], WEATHER="fine")
-        counts = json.loads(output(folder, [TESTYARD, "show", "--json"]))["counts"]
-        assert counts == {"passed": 1, "reused": 999}, counts
-        return whole, again
+    def again(status: int, weather: str, counts: dict[str, int]) -> float:
+        took = seconds(folder, [TESTYARD, "run", "--reuse-test"], status, WEATHER=weather)
+        found = json.loads(output(folder, [TESTYARD, "show", "--json"], status))["counts"]
+        assert found == counts, found
+        return took
 
-    wholes, agains = zip(*(whole_and_again() for _ in range(rounds)), strict=True)
-    whole, again = show_median("the whole run", wholes), show_median("again, with reuse", agains)
-    show_ratio("again to the whole run", again / whole, 0.05)
+    def one_round() -> tuple[float, float, float]:
+        return (
+            seconds(folder, [TESTYARD, "run"], status=1, WEATHER="foul"),
+            again(1, "foul", {"failed": 1, "reused": 999}),
+            again(0, "fine", {"passed": 628, "reused": 372}),
+        )
+
+    wholes, failing, passing = zip(*(one_round() for _ in range(rounds)), strict=True)
+    whole = show_median("the whole run", wholes)
+    for name, times in {"it fails again": failing, "it passes": passing}.items():
+        show_ratio(f"{name}, to the whole run", show_median(name, times) / whole, 0.05)
 
 
 if __name__ == "__main__":

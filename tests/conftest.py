@@ -1,6 +1,8 @@
 import os
 import signal
+import site
 import sys
+import venv
 
 import pytest
 from harness import Project
@@ -34,6 +36,17 @@ def clean_environment(monkeypatch):
     for role in ("AUTHOR", "COMMITTER"):
         monkeypatch.setenv(f"GIT_{role}_NAME", "test")
         monkeypatch.setenv(f"GIT_{role}_EMAIL", "test@example.org")
+
+
+@pytest.fixture
+def packages(tmp_path, monkeypatch):
+    """The site-packages of an active environment that lies over ours."""
+    venv.create(tmp_path / "env", symlinks=True)
+    monkeypatch.setenv("VIRTUAL_ENV", str(tmp_path / "env"))
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    (folder,) = (tmp_path / "env").glob("lib/*/site-packages")
+    (folder / "ours.pth").write_text(site.getsitepackages([sys.prefix])[0])
+    return folder
 
 
 @pytest.fixture

@@ -72,3 +72,44 @@ def test_a_copy_of_the_working_tree_shows_its_edits(project, slurm):
     (project.root / "deleted").unlink()
     assert project.run().status == 0
     assert project.notes("status") == [" D deleted", " M edited", "M  staged", "?? untracked"]
+
+
+def test_a_submodule_comes_from_the_working_tree_and_git_knows_it(project):
+    stage(project, "git ls-files --recurse-submodules | grep lib/kernel.cu")
+    project.write("lib/kernel.cu", "")
+    project.write(".gitmodules", '[submodule "lib"]\npath = lib\nurl = ../never-pushed')
+    for command in (["init"], ["add", "."], ["commit", "-m", "first"]):
+        project.git(*command, cwd=project.root / "lib")
+    project.commit()
+    assert project.run("--commit", "HEAD").status == 0
+
+
+@pytest.mark.parametrize("own", ["README", "pyproject.toml", "setup.py"])
+def test_pytest_takes_no_configuration_from_the_working_tree(project, own):
+    project.write(own, "")
+    project.tests("""
+        def test_root(request): assert request.node.nodeid == "test_a.py::test_root"
+        def test_fails(): assert 0
+    """)
+    project.commit()
+    project.write("pytest.ini", "[pytest]\naddopts = -k root")
+    project.write("conftest.py", "1 / 0")
+    run = project.run("--commit", "HEAD")
+    assert run.outcomes == {"test_root": "passed", "test_fails": "failed"}
+
+
+def test_an_editable_install_does_not_lend_it_the_working_trees_files(project, packages):
+    renamed = {"kernels": str(project.root / "python/impl")}
+    (packages / "__editable___finder.py").write_text(f"MAPPING = {renamed}")
+    (packages / "own.pth").write_text(f"{project.root / 'src'}\nimport __editable___finder")
+    project.write("src/lib.py", "import forgotten")
+    project.write("python/impl/__init__.py", "OK = False")
+    project.tests("def test_lib(): import lib")
+    project.tests("def test_renamed(): import kernels; assert kernels.OK, 'own'", "test_b.py")
+    project.commit()
+    project.write("src/forgotten.py", "")
+    project.write("python/impl/__init__.py", "OK = True")
+    run = project.run("--commit", "HEAD", "test_a.py")
+    assert (run.status, "src/forgotten.py" in run.remarks) == (3, True)
+    run = project.run("--commit", "HEAD", "test_b.py")
+    assert run.tests["test_b.py::test_renamed"]["reason"] == "AssertionError: own"

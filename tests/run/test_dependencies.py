@@ -82,3 +82,19 @@ def test_a_skip_that_pytest_would_give_too_stays_one(project, chain, build, outc
     chain(build=build)
     outcomes = project.run("-j", "2").outcomes
     assert (outcomes["test_build"], outcomes["test_use"]) == (outcome, "skipped")
+
+
+def test_a_call_that_names_a_test_in_another_file_keeps_the_two_together(project, chain):
+    project.tests("@pytest.mark.dependency()\ndef test_a(): os.environ['BUILT'] = '1'")
+    project.tests(
+        """
+        from pytest_dependency import depends
+        def test_b(request):
+            depends(request, ["test_a.py::test_a"], scope="session")
+            assert "BUILT" not in os.environ
+        """,
+        "test_b.py",
+    )
+    project.commit()
+    for flags in (["-j", 2, "--", "--ignore-unknown-dependency"], ["-j", 2], ["--reuse-test"]):
+        assert project.run(*flags).outcomes["test_b"] == "failed"

@@ -73,3 +73,46 @@ def test_files_that_are_left_behind_or_never_loaded_do_no_harm(project, broken):
 
     run = run_amid(project, work)
     assert (run.status, [one["severity"] for one in run.json["remarks"]]) == (0, ["note"])
+
+
+@pytest.mark.parametrize(
+    "load", ["runpy.run_path('lib.py')", "machinery.SourceFileLoader('x', 'lib.py').get_code('x')"]
+)
+def test_a_source_that_is_loaded_by_its_path_counts_too(project, load):
+    project.write("lib.py", "")
+    project.tests(f"""
+        import runpy
+        from importlib import machinery
+        def test_a(): {load}
+        def test_b(): open("lib.py", "w").write("1 / 0")
+    """)
+    project.commit()
+    assert project.run().status == 3
+
+
+def test_a_test_file_that_is_away_while_pytest_collects_gives_no_pass(project):
+    project.tests("def test_a(): os.rename('../away', 'test_b.py')")
+    project.tests("def test_b(): assert 0", "test_b.py")
+    project.tests("os.rename('test_b.py', '../away')", "conftest.py")
+    project.commit()
+    assert project.run().status == 3
+
+
+def test_a_mode_or_a_link_is_no_write_but_a_copy_that_keeps_its_time_is(project):
+    project.write("lib.py", "")
+    project.write("run.sh", "true")
+    project.write("../old.sh", "true # other")
+    project.tests(
+        "import lib\ndef test_a(): os.link('lib.py', '../link'); os.system('chmod +x run.sh')"
+    )
+    project.commit()
+    assert project.run().status == 0
+    project.config('[[stage]]\nname = "s"\ncommand = "cp -p ../old.sh run.sh; sh run.sh"')
+    assert project.run().status == 3
+
+
+def test_a_run_whose_state_is_cleaned_away_says_so(project):
+    project.tests("def test_a(): os.system('git clean -qfdx')")
+    project.commit()
+    run = project("run")
+    assert (run.status, "Its folder is gone" in run.stderr) == (2, True)

@@ -112,7 +112,7 @@ def test_only_a_leak_that_holds_gpu_memory_restarts_pytest(project, machine, is_
     assert "restarted, since test_a.py::test_server left a process" in run.remarks
 
 
-def test_a_python_that_never_exits_is_no_pass_unless_it_only_waits_for_a_leak(project):
+def test_a_python_that_never_exits_is_no_pass(project):
     project.config("""
         [[stage]]
         name = "thread"
@@ -127,7 +127,6 @@ def test_a_python_that_never_exits_is_no_pass_unless_it_only_waits_for_a_leak(pr
         def test_child(): multiprocessing.Process(target=time.sleep, args=[600]).start()
     """)
     run = project.run("-j", "2", "--disable-fail-fast")
-    (remark,) = run.json["remarks"]
-    assert (run.status, remark["stage"], remark["severity"]) == (1, "thread", "failure")
-    assert "plain pytest would hang" in remark["message"]
+    hung = {one["stage"] for one in run.json["remarks"] if "pytest would hang" in one["message"]}
+    assert (run.status, hung) == (1, {"thread", "child"})
     assert run.tests["test_a.py::test_child"]["leaked"]

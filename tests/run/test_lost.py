@@ -1,5 +1,7 @@
 """Tests that passed before, and now skip or are gone though their file is unchanged."""
 
+import shutil
+
 import pytest
 
 GPU = '[pool.local]\ngpu = "H100"\nsimulated = true\ngpus_per_node = 2\n[tests]\ngpus = 1\n'
@@ -101,10 +103,68 @@ def test_gpus_that_break_do_not_let_their_stage_pass_on_the_cpu(project, machine
     assert (run.status, "version mismatch" in run.remarks) == (3, True)
     machine.has({"ecc.errors.uncorrected.volatile.total": "2"})
     assert project.run().status == 3
+    machine.has({})
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
+    assert project.run().status == 3
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert project.run().status == 0
+    project.tests("def test_a(): pass\ndef test_b(): pytest.skip()")
+    run = project.run()
+    assert (run.status, "has no GPU here; 1 test skipped" in run.remarks) == (0, True)
 
 
 def test_a_stage_whose_tests_are_all_marked_not_to_run_is_no_pass(project):
     project.tests("@pytest.mark.xfail(run=False)\ndef test_a(): pass")
     assert project.run().status == 1
+
+
+def test_an_older_pass_on_the_same_tree_does_not_hide_them(project):
+    project.config(GPU)
+    project.tests("noted('gone') and pytest.importorskip('flash_attn')\ndef test_a(): pass")
+    project.tests("def test_b(): pass", "test_b.py")
+    project.commit()
+    assert project.run().status == 0
+    (project.trace / "gone").write_text("\n")
+    for flags in (["--timeout", "5m"], ["--reuse-test"], ["--reuse-from", 1]):
+        assert project.run(*flags).status == 3
+
+
+def test_a_verbose_runs_passes_count_and_subtests_that_all_skip_are_lost(project):
+    project.config(GPU)
+    project.tests("""
+        import unittest
+        class Test(unittest.TestCase):
+            def test_shapes(self):
+                for size in (1, 2):
+                    with self.subTest(size=size):
+                        if size <= noted("old"):
+                            self.skipTest("needs sm100")
+    """)
+    assert project.run("--", "-v").status == 0
+    (project.trace / "old").write_text("\n\n")
+    assert messages(project.run()) == ["lost 1 test: all its subtests skipped: needs sm100"]
+    (project.trace / "old").write_text("\n")
+    assert project.run().status == 0
+
+
+def test_a_file_that_is_not_checked_out_is_not_deleted(project):
+    project.config(GPU)
+    project.tests("def test_a(): pass")
+    project.tests("def test_b(): pass", "sparse/test_b.py")
+    project.tests("def test_c(): pass", "lib/test_c.py")
+    for command in (["init"], ["add", "."], ["commit", "-m", "first"]):
+        project.git(*command, cwd=project.root / "lib")
+    project.commit()
+    assert project.run().status == 0
+    project.git("update-index", "--skip-worktree", "sparse/test_b.py")
+    for name in ("lib", "sparse"):
+        shutil.rmtree(project.root / name)
+    (project.root / "lib").mkdir()
+    assert messages(project.run()) == ["lost 2 tests: they are no longer collected"]
+
+
+def test_ids_that_hold_the_private_copys_path_are_those_of_the_working_tree(project):
+    project.config(GPU)
+    project.tests("@pytest.mark.parametrize('n', [pytest.param(1, id=__file__)])\ndef test_a(n): 1")
+    project.commit()
+    runs = [project.run(*flags) for flags in ([], ["--commit", "HEAD"])]
+    assert (runs[1].remarks, runs[1].outcomes) == ("", runs[0].outcomes)

@@ -1,9 +1,8 @@
 """Reuse sees what is installed, and what the tests import from beyond the tree."""
 
 import json
-import site
-import sys
-import venv
+import shutil
+from pathlib import Path
 
 import pytest
 from services.slurm import POOLS
@@ -15,17 +14,6 @@ USES = """
         import kernels
         assert kernels.OK
 """
-
-
-@pytest.fixture
-def packages(tmp_path, monkeypatch):
-    """The site-packages of an active environment that lies over ours."""
-    venv.create(tmp_path / "env", symlinks=True)
-    monkeypatch.setenv("VIRTUAL_ENV", str(tmp_path / "env"))
-    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
-    (folder,) = (tmp_path / "env").glob("lib/*/site-packages")
-    (folder / "ours.pth").write_text(site.getsitepackages([sys.prefix])[0])
-    return folder
 
 
 def assert_change_is_seen(project, change):
@@ -104,3 +92,38 @@ def test_what_cannot_be_seen_forbids_reuse_and_the_run_says_why(project, tmp_pat
     run = project.run("--reuse-test")
     assert run.outcomes == {"test_a": "passed"}
     assert f"nothing is reused, since Python imports from {tmp_path}/vast" in run.remarks
+
+
+def test_an_edit_of_a_module_that_leaves_no_trace_in_sys_modules(project, tmp_path):
+    (module := tmp_path / "kernels.py").write_text("OK = True")
+    project.tests(f"""
+        from unittest import mock
+        def test_a(monkeypatch):
+            monkeypatch.syspath_prepend({str(tmp_path)!r})
+            with mock.patch.dict(sys.modules):
+                import kernels
+                assert kernels.OK
+    """)
+    assert assert_change_is_seen(project, lambda: module.write_text("OK = False")).status == 1
+
+
+def test_an_edit_in_a_folder_that_setup_puts_on_the_path(project, tmp_path):
+    module = project.write("../outside/kernels.py", "")
+    project.config(f"""
+        [[stage]]
+        name = "s"
+        setup = "export PYTHONPATH={tmp_path}/outside"
+        command = "python -c 'import kernels'"
+    """)
+    assert assert_change_is_seen(project, lambda: module.write_text("1 / 0")).status == 1
+
+
+def test_a_new_test_or_library_in_an_ignored_folder(project):
+    project.write(".gitignore", "generated/\nbuild/")
+    (library := project.root / "build/libk.so").parent.mkdir()
+    loaded = Path("/proc/self/maps").read_text().split()
+    shutil.copy(next(path for path in loaded if "/libm." in path), library)
+    project.tests("import ctypes\ndef test_a(): ctypes.CDLL('build/libk.so')")
+    assert_change_is_seen(project, library.touch)
+    project.tests("def test_b(): assert 0", "generated/test_b.py")
+    assert project.run("--reuse-test").status == 1

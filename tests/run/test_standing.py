@@ -93,7 +93,8 @@ def test_a_known_flaky_test_needs_no_company(project):
         def test_flaky(): note("ran", "flaky"); note("n"); assert noted("n") % 2 == 0
     """)
     project.commit()
-    assert [project.run().status for _ in range(5)] == [1, 0, 1, 0, 1]
+    assert [project.run().status for _ in range(4)] == [1, 0, 1, 0]
+    assert project.run("--timeout", "5m").status == 1, "under other inputs, but on the same tree"
     ran(project)
     assert (project.run("--reuse-test").status, ran(project)) == (0, "flaky")
 
@@ -112,3 +113,73 @@ def test_the_failure_of_a_run_that_never_ended_bars_an_older_pass(project):
     project.release("slow")
     wait_for(lambda: not project.processes())
     assert project.run("--reuse-test").outcomes["test_race"] == "failed"
+
+
+def test_a_crash_at_exit_stands_as_a_failure_of_the_last_test(project):
+    project.tests("def test_a(): os.environ['HALF'] = '1'")
+    abort = "'HALF' in os.environ and not noted('mended') and atexit.register(os.abort)"
+    project.tests(f"import atexit\ndef test_b(): {abort}", "test_b.py")
+    project.commit()
+    assert [project.run(*flags).status for flags in ([], ["-j", 2], ["--reuse-test"])] == [1, 1, 1]
+    (project.trace / "mended").write_text("\n")
+    assert (project.run().status, project.run("--reuse-test").json["counts"]) == (0, {"reused": 2})
+
+
+def test_passes_after_a_restart_count_only_while_the_crash_lasts(project):
+    project.tests("""
+        state = []
+        def test_pollutes(): state.append(1)
+        def test_crashes(): noted("mended") or os.abort()
+        def test_victim(): assert not state
+    """)
+    project.commit()
+    assert project.run().outcomes["test_victim"] == "passed"
+    assert project.run("--reuse-test").outcomes["test_victim"] == "reused"
+    (project.trace / "mended").write_text("\n")
+    assert project.run("--reuse-test").outcomes["test_victim"] == "failed"
+
+
+def test_an_outage_that_a_test_handles_or_names_is_none(project):
+    project.tests("""
+        state = []
+        def test_pollutes(): state.append(1)
+        def test_handles():
+            try:
+                raise OSError(28, "No space left on device")
+            except OSError:
+                1 / (1 - len(state))
+    """)
+    project.tests(
+        "def test_names(): assert 'X' not in os.environ, 'Stale file handle'", "test_c.py"
+    )
+    project.tests("def test_sets(): os.environ['X'] = '1'", "test_b.py")
+    project.commit()
+    for _ in range(2):
+        outcomes = project.run("--reuse-test").outcomes
+        assert (outcomes["test_handles"], outcomes["test_names"]) == ("failed", "failed")
+
+
+def test_a_skip_does_not_lift_it_but_a_person_can(project):
+    project.tests("def test_a(): pass\ndef test_b(): assert noted('away'); pytest.skip()")
+    project.commit()
+    assert project.run().status == 1
+    (project.trace / "away").write_text("\n")
+    run = project.run()
+    assert (run.status, "test_a.py::test_b failed in run 1" in run.remarks) == (3, True)
+    assert [project.run(*flags).status for flags in (["--accept-lost"], [])] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("file", "fault"),
+    [("test_a.py", "1 / 0"), ("conftest.py", "1 / 0"), ("conftest.py", "os.abort()")],
+)
+def test_a_failure_outside_any_test_bars_the_older_passes(project, file, fault):
+    project.tests("def test_b(): pass", "test_b.py")
+    project.tests(f"noted('broken') and {fault}\ndef test_a(): pass", file)
+    project.commit()
+    assert project.run().status == 0
+    (project.trace / "broken").write_text("\n")
+    assert [project.run(*flags).status for flags in ([], ["--reuse-test"])] == [1, 1]
+    (project.trace / "broken").unlink()
+    assert project.run().status == 0
+    assert set(project.run("--reuse-test").outcomes.values()) == {"reused"}

@@ -67,6 +67,17 @@ def test_a_command_that_exits_with_0_when_signalled_has_timed_out(project):
     assert project.run().outcomes == {"s": "timed_out"}
 
 
+def test_a_mark_for_the_function_alone_spares_its_fixtures(project):
+    project.write("pytest.ini", "[pytest]\naddopts = -p pytest_timeout")
+    project.tests("""
+        @pytest.fixture
+        def model(): time.sleep(0.6)
+        @pytest.mark.timeout(0.3, func_only=True)
+        def test_a(model): pass
+    """)
+    assert project.run().status == 0
+
+
 def test_a_timeout_mark_may_be_infinite(project):
     project.tests("@pytest.mark.timeout(float('inf'))\ndef test_a(): pass")
     run = project.run()

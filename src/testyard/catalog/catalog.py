@@ -243,11 +243,11 @@ class Catalog:
     def _check_terms(self, block: Block, facts: Mapping[str, Fact]) -> None:
         """A block that misses the stage by a slip of the pen would be dropped in silence."""
         missed = unmet(block.constraints, facts)
+        if missed and all(one.flaw for one in missed):
+            raise UsageError(f"no stage has {missed[0]}", missed[0].flaw, missed[0].source)
         if len(missed) != 1 or not isinstance(term := missed[0], Term):
             return
         fact, message = str(facts[term.key]), f"no stage has {term}"
-        if "*" in term.value or "," in term.value:
-            raise UsageError(message, "A term is one exact value. Use wildcards.", term.source)
         is_near = SequenceMatcher(None, term.value.lower(), fact.lower()).ratio() >= _NEAR
         if is_near and term.key in ("stage", "backend") and not re.search(r"\d", fact + term.value):
             others = (facts_of(one, self.pool(one)).get(term.key, "") for one in self.stages)

@@ -3,7 +3,7 @@
 import operator
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from msgspec import Struct
@@ -14,6 +14,8 @@ from testyard.model.stage import Fact
 
 BOUNDS = {"gte": operator.ge, "lte": operator.le, "gt": operator.gt, "lt": operator.lt}
 _SIGNS = {"gte": ">=", "lte": "<=", "gt": ">", "lt": "<"}
+_FOREIGN = re.compile(r"^[!^<>=~]|[|,{}\\]|\$$")  # the signs of other languages of patterns
+_CAPABILITY = "compute_capability"
 
 
 class Term(Struct, frozen=True):
@@ -24,8 +26,17 @@ class Term(Struct, frozen=True):
     def holds(self, fact: Fact) -> bool:
         if self.key == "gpu" and (model := find_gpu(self.value)) and model.product == fact:
             return True
+        if self.key == _CAPABILITY:
+            fact = number(str(fact)) or fact
         is_number = not isinstance(fact, str | bool) and number(self.value) == fact
         return is_number or _plain(self.value) == _plain(str(fact))
+
+    @property
+    def flaw(self) -> str:
+        """Why it may miss what its writer meant."""
+        if "*" in self.value or _FOREIGN.search(self.value):
+            return "A term is one exact value. Use wildcards or ranges."
+        return _flaw_of_capability(self.key, [number(self.value) or 0])
 
     def __str__(self) -> str:
         return f"{self.key} = {self.value}"
@@ -40,6 +51,10 @@ class Range(Struct, frozen=True):
         value = number(str(fact))
         return value is not None and all(BOUNDS[op](value, to) for op, to in self.bounds.items())
 
+    @property
+    def flaw(self) -> str:
+        return _flaw_of_capability(self.key, self.bounds.values())
+
     def __str__(self) -> str:
         if self.bounds.get("gte", "") == self.bounds.get("lte"):
             return f"{self.key} = {self.bounds['gte']:g}"
@@ -52,11 +67,21 @@ class Wildcard(Struct, frozen=True):
     patterns: tuple[str, ...]
 
     def holds(self, fact: Fact) -> bool:
+        name = str(fact).lower()
+        # nvidia-smi prints the maker too.
+        names = (_plain(name), f"nvidia{_plain(name)}") if self.key == "gpu" else ()
         return any(
-            fnmatchcase(str(fact).lower(), one.lower())
+            fnmatchcase(name, one.lower())
+            or any(fnmatchcase(plain, _plain(one)) for plain in names if "nvidia" in one.lower())
             or Term(self.key, self.source, one).holds(fact)
             for one in self.patterns
         )
+
+    @property
+    def flaw(self) -> str:
+        if any(_FOREIGN.search(one) or re.search(r"(?<!\d)\.\*", one) for one in self.patterns):
+            return "Only *, ? and [] are special. List each alternative on its own."
+        return ""
 
     def __str__(self) -> str:
         return f"{self.key} like {' or '.join(self.patterns)}"
@@ -72,6 +97,11 @@ def unmet(constraints: tuple[Constraint, ...], facts: Mapping[str, Fact]) -> lis
 
 def are_met(constraints: tuple[Constraint, ...], facts: Mapping[str, Fact]) -> bool:
     return all(one.key not in facts or one.holds(facts[one.key]) for one in constraints)
+
+
+def _flaw_of_capability(key: str, values: Iterable[float]) -> str:
+    is_scaled = key == _CAPABILITY and any(value >= 50 for value in values)
+    return "Write a compute capability with its point, as 9.0." if is_scaled else ""
 
 
 def _plain(text: str) -> str:

@@ -28,7 +28,7 @@ from testyard.store.quick_history import peek_history
 from testyard.store.revision import FILE
 from testyard.worker.narrowing import narrowing_variables
 from testyard.workspace import git
-from testyard.workspace.checkout import check_out, complete
+from testyard.workspace.checkout import borrow_submodules, check_out, complete
 from testyard.workspace.interpreter import default_python, require_python
 from testyard.workspace.project import Project
 
@@ -76,6 +76,8 @@ class Workbench:
             start = Path(folder, self.project.start.relative_to(top))
             start.mkdir(parents=True, exist_ok=True)
             self.source = Project(start)
+            if self.catalog.checkout.submodules:
+                borrow_submodules(top, Path(folder))
             complete(Path(folder), self.catalog.checkout)
             yield
 

@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from testyard.engine.learning import flakes, learn
 from testyard.engine.lost import LostTests
-from testyard.engine.standing import Standing, failures_of, unlifted
+from testyard.engine.standing import Standing, failures_of, unlifted, untested
 from testyard.engine.summary import fixture_results, summarize
 from testyard.engine.verdict import Ledgers, by_stage, with_remarks
 from testyard.model.history import History
@@ -64,11 +64,14 @@ def _save_failures(
     for stage in run.plan.stages:
         results, before = reports[stage.name].results, standing.get(stage.name, {})
         failures = failures_of(stage, ledgers, results, before)
-        save_failures(connection, run.id, stage.name, failures)
-        remarks += unlifted(results, before, failures)
         if run.provenance.trusted:
             news = flakes(stage, ledgers, failures.lifted, known[stage.hardware])
             save_history(connection, run.provenance.repository, stage.hardware, news)
+        if run.plan.request.selection.accept_lost:
+            lifted = (*failures.lifted, *untested(results, before))
+            failures = structs.replace(failures, lifted=lifted)
+        save_failures(connection, run.id, stage.name, failures)
+        remarks += unlifted(stage.name, results, before, failures)
     return with_remarks(run.plan, report, remarks)
 
 

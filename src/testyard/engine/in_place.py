@@ -1,5 +1,6 @@
-"""Whether the working tree stayed as it was while a run tested it in place."""
+"""Whether a run tested its own sources: the working tree as it was, or else its private copy."""
 
+import contextlib
 import hashlib
 import os
 import time
@@ -14,7 +15,8 @@ from testyard.model.results import Remark, Severity
 from testyard.model.run import Attempt, Run
 from testyard.workspace import git
 from testyard.workspace.project import Project
-from testyard.workspace.tree import digest_of_sources
+from testyard.workspace.snapshot import TestedFiles
+from testyard.workspace.tree import TEST_FILE, digest_of_sources
 
 _FIX = "To edit while tests run, commit and use: testyard run --commit HEAD"
 _PROGRAMS = (".py", ".sh", ".bash")
@@ -33,12 +35,19 @@ def disturbance_of(run: Run, attempts: Sequence[Attempt], ledgers: Ledgers) -> D
     differs = digest_of_sources(files) != run.provenance.sources
     tracked = [f"{top}/{file.path}" for file in files if file.tracked and not file.is_submodule]
     tracked += (f"{top}/{path}" for path in _deleted(project) if differs)
-    written = {path: at for path in tracked if (at := _written_at(path)) > run.created * 1e9}
+    touched = {path: at for path in tracked if (at := _touched_at(path)) > run.created * 1e9}
+    # `chmod` and `ln` touch a file too. `cp -p` writes one, and sets its time back.
+    edited = _edited(project) if touched and differs else ()
+    written = {p: at for p, at in touched.items() if p in edited or _modified_since(p, run.created)}
     remarks = []
     if project.top and _has_moved(run, project.top, attempts):
         remarks.append(Remark(Severity.INCOMPLETE, "HEAD moved during the run", detail=_FIX))
     elif used := sorted(
-        {*_loaded(written, ledgers, differs), *_unseen(run, written, attempts, ledgers)}
+        {
+            *_loaded(touched, written, ledgers, differs),
+            *_unseen(run, written, attempts, ledgers),
+            *(() if differs or run.plan.request.targets else _missed(touched, ledgers)),
+        }
     ):
         names = "".join(f"{os.path.relpath(path, run.root)}\n" for path in used[:10])
         message = "sources that the tests use were written during the run"
@@ -48,14 +57,24 @@ def disturbance_of(run: Run, attempts: Sequence[Attempt], ledgers: Ledgers) -> D
         message = "the working tree changed during the run, which tests it in place"
         remarks.append(Remark(Severity.NOTE, message))
     paths = frozenset(f"{top}/{file.path}" for file in files)
-    return Disturbance(tuple(remarks), has_changed, has_changed or bool(written), paths)
+    return Disturbance(tuple(remarks), has_changed, has_changed or bool(touched), paths)
 
 
 def _deleted(project: Project) -> list[str]:
     return git.git_list(project.top, "ls-files", "--deleted") if project.top else []
 
 
-def _written_at(path: str) -> int:
+def _edited(project: Project) -> set[str]:
+    listing = ("-c", "core.fileMode=false", "diff", "-z", "--name-only")
+    names = git.git(project.top, *listing) if project.top else None
+    return {f"{project.top}/{name}" for name in (names or "").split("\0")}
+
+
+def _modified_since(path: str, seconds: float) -> bool:
+    return not os.path.lexists(path) or os.lstat(path).st_mtime > seconds
+
+
+def _touched_at(path: str) -> int:
     """No program can set the change time back. A deleted file's is that of its folder."""
     while not os.path.lexists(path):
         path = os.path.dirname(path)
@@ -73,14 +92,25 @@ def _has_moved(run: Run, top: Path, attempts: Sequence[Attempt]) -> bool:
     return any(began < back and left <= ended for left, back in away for began, ended in spans)
 
 
-def _loaded(written: dict[str, int], ledgers: Ledgers, differs: bool) -> Iterator[str]:
+def _loaded(
+    touched: dict[str, int], written: dict[str, int], ledgers: Ledgers, differs: bool
+) -> Iterator[str]:
     """One that was written before its last import, and is as it was, has done no harm."""
-    for ledger in ledgers.values() if written else ():
+    for ledger in ledgers.values() if touched else ():
         for name, since in ledger.loaded_since.items():
-            if "\0" not in name and (path := os.path.realpath(name)) in written:
-                is_as_loaded = not differs and ledger.loaded[name] == {_digest(path)}
-                if written[path] > since or not is_as_loaded:
+            if "\0" not in name and (path := os.path.realpath(name)) in touched:
+                is_harmless = path not in written or not (differs or written[path] > since)
+                if not (is_harmless and ledger.loaded[name] <= {"", _digest(path)}):
                     yield path
+
+
+def _missed(touched: dict[str, int], ledgers: Ledgers) -> set[str]:
+    """A test file that is back as it was may have been away while pytest collected."""
+    files = set(filter(TEST_FILE.search, touched))
+    if not (files and any(ledger.collections for ledger in ledgers.values())):
+        return set()
+    names = (name for ledger in ledgers.values() for name in ledger.loaded if "\0" not in name)
+    return files.difference(map(os.path.realpath, names))
 
 
 def _unseen(
@@ -96,6 +126,29 @@ def _unseen(
             yield from (p for p, at in written.items() if p.endswith(_PROGRAMS) and at > began)
 
 
+def borrowed_sources(run: Run, ledgers: Ledgers) -> Iterator[Remark]:
+    """An import hook, or a path behind the copy's, can lead its tests to the working tree."""
+    if not (run.snapshot and (top := run.snapshot.original) and os.path.isdir(top)):
+        return
+    loaded = {name for ledger in ledgers.values() for name in ledger.loaded if "\0" not in name}
+    inside = {os.path.relpath(name, top) for name in loaded if name.startswith(f"{top}/")}
+    if not (inside := {name for name in inside if "/site-packages/" not in name}):
+        return
+    with TestedFiles(run) as files:
+        names = [
+            one.path
+            for one in Project(Path(top)).files()
+            if one.path in inside
+            if files.digest(os.path.relpath(f"{top}/{one.path}", run.root))
+            != _digest(f"{top}/{one.path}")[:16]
+        ]
+    if names:
+        message = "the tests imported files of the working tree that are not as in their copy"
+        fix = 'Commit them, or give the stage install = "source".'
+        yield Remark(Severity.INCOMPLETE, message, detail="\n".join([*names[:10], fix]))
+
+
 def _digest(path: str) -> str:
-    with open(path, "rb") as file:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+    return ""

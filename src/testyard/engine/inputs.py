@@ -51,7 +51,7 @@ class Inputs:
         self._run = run
         self._supplier = supplier
         self._installed = cache(_installed)
-        self._stamp = cache(stamp_of)
+        self._stamp = cache(self._stamp_of_loaded)
         self._stamp_of_folder = cache(self._folder_stamp)
 
     def digest(self, stage: StagePlan) -> str:
@@ -86,12 +86,16 @@ class Inputs:
                 path = self._on_host(stage, inside)
                 if not path or path in tree or any(matches_path(a, path[1:]) for a in artifacts):
                     continue
-                stamps[path] = stamp_of(path)
+                stamps[path] = self._stamp_of_loaded(path)
                 if not stamps[path] and stage.pool.executor != "local":
                     raise Unseen(f"it imports {path}, which this machine cannot see")
-                if stamps[path] and int(stamps[path].split()[-1]) > since:
+                if since and stamps[path] and int(stamps[path].split()[-1]) > since:
                     raise Unseen(f"{path} was written while run {run.id} used it")
         return stamps
+
+    def _stamp_of_loaded(self, path: str) -> str:
+        """A folder is one that `setup` has put on `PYTHONPATH`."""
+        return self._folder_stamp(path, is_needed=False) if os.path.isdir(path) else stamp_of(path)
 
     def _on_host(self, stage: StagePlan, path: str) -> str | None:
         """None for a file of the image."""

@@ -63,6 +63,7 @@ class Ledger:
         self.peaks: dict[str, ev.GpuMemory] = {}
         self.metrics: dict[str, dict[str, Metric]] = {}  # of each test's latest try
         self.cut_short: dict[str, ev.Failing] = {}  # failures whose attempt ended in teardown
+        self.bad_endings: dict[str, ev.Problem] = {}  # by the last test of their process
         self.keepers_lost: Counter[str] = Counter()  # by the test that was running
         self.has_other_python = False
         self.has_had_children = False
@@ -181,6 +182,8 @@ class Ledger:
                 self.holding = event
             case ev.Problem():
                 self._remark(_SEVERITY[event.blame], event.message, event.detail)
+                if event.after:
+                    self.bad_endings[event.after] = event
             case ev.Environment():
                 self.environment = event
             case ev.Began() if event.format > FORMAT:

@@ -13,7 +13,7 @@ from testyard.engine.verdict import Ledgers, by_stage
 from testyard.executors.devices import why_no_gpu
 from testyard.model.history import History, Timing
 from testyard.model.plan import StagePlan
-from testyard.model.pytest_options import without_selection
+from testyard.model.pytest_options import without_display, without_selection
 from testyard.model.results import Outcome, Remark, Report, Result, Severity
 from testyard.model.run import Run
 from testyard.model.units import count
@@ -26,7 +26,7 @@ from testyard.store.passed_tests import (
     load_passes,
     save_passes,
 )
-from testyard.worker.events import UNEXPECTED_PASS
+from testyard.worker.events import SUBTESTS_SKIPPED, UNEXPECTED_PASS
 from testyard.worker.ids import EVERYTHING, file_of, narrowest_of, scopes_of
 from testyard.worker.job import Step, Suite
 from testyard.workspace.snapshot import TestedFiles
@@ -36,6 +36,7 @@ _LISTED = 20
 _GONE = "they are no longer collected"
 _FIX = "If that is meant, waive them or run once with --accept-lost."
 _PASSES = (Outcome.PASSED, Outcome.FLAKY)
+_NO_PROOF = (UNEXPECTED_PASS, SUBTESTS_SKIPPED)
 
 
 class LostTests:
@@ -50,12 +51,8 @@ class LostTests:
     def settle(self, connection: Connection, known: Mapping[str, History]) -> list[Remark]:
         """Tells of the lost tests, and stores them together with those that have passed."""
         remarks: list[Remark] = []
-        # Other options may let other tests pass, so they have a record of their own.
-        options = without_selection(self._request.all_pytest_args)
         for stage in (one for one in self._run.plan.stages if any(s.suite for s in one.steps)):
-            plain = Key(self._run.provenance.repository, stage.hardware, stage.name, "")
-            key = plain._replace(options=digest_of(options)) if options else plain
-            passes = load_passes(connection, key) or load_passes(connection, plain) or {}
+            key, passes = _passes_of(connection, self._run, stage)
             before = msgspec.json.encode(passes, order="sorted")
             results = {one.id: one for one in self._reports[stage.name].results}
             lost: dict[str, str] = {}
@@ -80,12 +77,18 @@ class LostTests:
         fate = _Fate(step.suite, results, is_whole and self._sees_all(step.suite))
         passed = defaultdict(set)
         for result in filter(None, map(results.get, collected)):
-            if result.outcome in _PASSES and result.reason != UNEXPECTED_PASS:
+            if result.outcome in _PASSES and not result.reason.startswith(_NO_PROOF):
                 passed[file_of(result.id)].add(result.id)
         lost: dict[str, str] = {}
         for file in {*files, *passed}:
-            if digest := self._files.digest(posixpath.join(step.suite.root, file)):
-                known = files.setdefault(file, FilePasses())
+            path, known = (
+                posixpath.join(step.suite.root, file),
+                files.setdefault(file, FilePasses()),
+            )
+            digest = self._files.digest(path)
+            if not digest and self._files.is_not_checked_out(path):
+                digest = next(reversed(known.versions), None)
+            if digest:
                 lost |= self._settle_file(known, digest, passed[file], fate)
         passes[step.name] = {file: one for file, one in files.items() if one != FilePasses()}
         return lost
@@ -111,7 +114,7 @@ class LostTests:
         """Whether a test that was not collected is gone, and not just left out of this run."""
         is_from_root = suite.cwd == suite.root or bool(suite.paths)
         is_narrowed = any(one.narrowed_by for one in self._ledgers.values())
-        return is_from_root and not (self._request.all_pytest_args or is_narrowed)
+        return is_from_root and not (without_display(self._request.all_pytest_args) or is_narrowed)
 
     def _remarks(self, stage: StagePlan, lost: Mapping[str, str]) -> Iterator[Remark]:
         by_reason = defaultdict(list)
@@ -128,7 +131,21 @@ class LostTests:
             yield Remark(severity, f"{message}: {reason}", stage.name, detail)
 
 
-def lost_gpus(database: Database, run: Run) -> Iterator[Remark]:
+def _passes_of(connection: Connection, run: Run, stage: StagePlan) -> tuple[Key, Passes]:
+    """Other options may let other tests pass, so they have a record of their own."""
+    options = without_selection(without_display(run.plan.request.all_pytest_args))
+    plain = Key(run.provenance.repository, stage.hardware, stage.name, "")
+    key = plain._replace(options=digest_of(options)) if options else plain
+    return key, load_passes(connection, key) or load_passes(connection, plain) or {}
+
+
+def lost_tests(connection: Connection, run: Run, stage: StagePlan) -> set[str]:
+    """Those that earlier runs have lost."""
+    steps = _passes_of(connection, run, stage)[1].values()
+    return {test for files in steps for file in files.values() for test in file.lost}
+
+
+def lost_gpus(database: Database, run: Run, report: Report) -> Iterator[Remark]:
     """A stage that takes whatever GPUs it finds must not pass on the CPU since they have broken."""
     for planned in run.plan.stages:
         stage, pool = planned.stage, planned.pool
@@ -136,11 +153,18 @@ def lost_gpus(database: Database, run: Run) -> Iterator[Remark]:
             continue
         with database.read() as connection:
             kinds = hardware_with_passes(connection, run.provenance.repository, stage.name)
-        kinds -= {planned.hardware}
-        if kinds and (fault := why_no_gpu(os.environ)):
+        if not (kinds := {one for one in kinds if not one.startswith(("cpu", "simulated "))}):
+            continue
+        skips = sum(
+            one.stage == stage.name and one.outcome is Outcome.SKIPPED for one in report.tests
+        )
+        if fault := why_no_gpu(os.environ):
             message = f"it passed on {min(kinds)} before, and now no GPU can be used: {fault}"
             fix = 'To test without a GPU, set CUDA_VISIBLE_DEVICES="".'
             yield Remark(Severity.INCOMPLETE, message, stage.name, fix)
+        elif skips:
+            message = f"it passed on {min(kinds)} before, and has no GPU here"
+            yield Remark(Severity.NOTE, f"{message}; {count(skips, 'test')} skipped", stage.name)
 
 
 class _Fate:
@@ -166,7 +190,7 @@ class _Fate:
             return _GONE if self._sees_all else ""
         if result.outcome in (Outcome.SKIPPED, Outcome.XFAILED):
             return f"{result.outcome}: {result.reason or 'no reason given'}"
-        return ""
+        return result.reason if result.reason.startswith(SUBTESTS_SKIPPED) else ""
 
 
 def _learn(known: FilePasses, digest: str, passed: set[str], lost: set[str]) -> None:

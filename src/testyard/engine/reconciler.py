@@ -13,7 +13,7 @@ from pathlib import Path
 from msgspec import structs
 
 from testyard.engine.ending import conclude
-from testyard.engine.in_place import Disturbance, disturbance_of
+from testyard.engine.in_place import Disturbance, borrowed_sources, disturbance_of
 from testyard.engine.jobs import Supplies, folder_name
 from testyard.engine.lost import lost_gpus
 from testyard.engine.nodes import avoided_nodes, nodes_tried
@@ -94,7 +94,10 @@ class Reconciler:
         is_in_place = run.provenance.sources and not run.snapshot and run.root.is_dir()
         tree = disturbance_of(run, attempts, self.state.ledgers) if is_in_place else Disturbance()
         report = self.state.report(tuple(Remark(Severity.NOTE, note) for note in notes))
-        remarks = (*self._reuser.remarks, *tree.remarks, *lost_gpus(self._database, run))
+        remarks = [*self._reuser.remarks, *tree.remarks, *lost_gpus(self._database, run, report)]
+        remarks += (borrowed := list(borrowed_sources(run, self.state.ledgers)))
+        if borrowed:
+            tree = Disturbance(has_changed=True, was_written=True)
         report = with_remarks(run.plan, report, remarks)
         records = self._reuser.records(report, tree)
         standing = {} if tree.has_changed else self._standing

@@ -9,6 +9,7 @@ from msgspec import Struct, structs
 
 from testyard.engine.in_place import Disturbance
 from testyard.engine.inputs import Inputs, Unseen, digest_of, has_real_gpus
+from testyard.engine.lost import lost_tests
 from testyard.engine.standing import Standing, unfinished_reports
 from testyard.engine.state import RunState, ShardState
 from testyard.engine.supplies import Supplier
@@ -94,18 +95,22 @@ class Reuser:
             if not (digest and is_steady):
                 return self._nothing(stage, unseen)
             records = stored.records(connection, run, digest, flags.reuse_from)
+            lost = lost_tests(connection, run, stage)
             # What such a stage left in the working tree is from its last run, whichever that was.
             leaves_files = is_needed and not run.snapshot and not stage.stage.dockerfile
             if leaves_files and stored.previous_inputs(connection, run, stage.name) != digest:
                 records = []
         if not records:
             return Offer()
-        reasons = [one.unseen or self._inputs.changed_file(one.loaded) for one in records]
+        try:
+            reasons = [one.unseen or self._inputs.changed_file(one.loaded) for one in records]
+        except Unseen as error:
+            return self._nothing(stage, str(error))
         usable = [
             one.without_passes() if why or not self._may_take(one, records[0]) else one
             for one, why in zip(records, reasons, strict=True)
         ]
-        offer = self._offer_from(stage, usable)
+        offer = self._offer_from(stage, usable, lost)
         return self._nothing(stage, reasons[0]) if reasons[0] and not offer.passed else offer
 
     def _nothing(self, stage: StagePlan, why: str) -> Offer:
@@ -116,26 +121,25 @@ class Reuser:
         has_company = record.targets in ((), self._run.plan.request.targets)
         return has_company and record.driver == latest.driver
 
-    def _offer_from(self, stage: StagePlan, records: list[Record]) -> Offer:
-        passed: dict[str, int] = {}
+    def _offer_from(self, stage: StagePlan, records: list[Record], lost: set[str]) -> Offer:
         failed: dict[str, bool] = {}
         collections: dict[str, dict[str, str | None]] = {}
         groups: dict[str, list[list[str]]] = {}
         loaded = self._loaded[stage.name] = {}
         for record in reversed(records):  # the latest word on a test counts
-            passed |= record.passed
-            passed = {test: passed[test] for test in passed.keys() - set(record.not_passed)}
             collections |= record.collections
             groups |= record.groups
             loaded |= record.loaded
             failed |= dict.fromkeys(record.passed, False) | record.not_passed
+        barred = {*lost, *self._standing.get(stage.name, ())}
         for state, report in self._unfinished:
             if _has_fault(r for s in state.by_stage.get(stage.name, ()) for r in s.ledger.remarks):
                 return self._nothing(stage, f"run {report.run} had a fault outside its tests")
             found = (one for one in report.tests if one.stage == stage.name)
-            failed |= {one.id: True for one in found if one.outcome.is_failure}
-        barred = {*self._standing.get(stage.name, ()), *(test for test in failed if failed[test])}
-        passed = {test: run for test, run in passed.items() if test not in barred}
+            failures = {one.id: True for one in found if one.outcome.is_failure}
+            failed |= failures
+            barred.update(failures)
+        passed = _latest_passes(records, barred)
         latest = records[0]
         streams = {}
         for shard in stage.shards:
@@ -225,13 +229,14 @@ class Reuser:
                 groups[_suite_key(step.suite)] = found[0].groups
         is_remote = stage.pool.executor != "local"  # or else the driver is among the inputs
         drivers = {one.driver for one in ledgers if one.driver and is_remote}
+        not_passed = {
+            one.id: one.outcome.is_failure
+            for one in results
+            if one.id not in passed and one.outcome not in _NO_NEWS
+        }
         return Record(
             passed=passed,
-            not_passed={
-                one.id: one.outcome.is_failure
-                for one in results
-                if one.id not in passed and one.outcome not in _NO_NEWS
-            },
+            not_passed=not_passed if is_sound else {**not_passed, ids.EVERYTHING: False},
             collections=collections,
             artifacts={
                 s.shard.name: tuple(s.ledger.artifacts.values()) for s in shards if s.ledger.ended
@@ -244,6 +249,18 @@ class Reuser:
 
     def _is_needed(self, stage: StagePlan) -> bool:
         return any(stage.name in other.needs for other in self._run.plan.stages)
+
+
+def _latest_passes(records: list[Record], barred: set[str]) -> dict[str, int]:
+    """A file that has failed or skipped as a whole speaks for each of its tests."""
+    passed: dict[str, int] = {}
+    scopes = set(map(ids.reach_of, barred))
+    for record in records:
+        scopes.update(map(ids.reach_of, record.not_passed))
+        for test in record.passed.keys() - passed.keys():
+            if not (scopes and ids.narrowest_of(test, scopes)):
+                passed[test] = record.passed[test]
+    return passed
 
 
 def _has_fault(remarks: Iterable[Remark]) -> bool:

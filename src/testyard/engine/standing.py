@@ -4,12 +4,12 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from testyard.engine.ledger import Ledger
 from testyard.engine.state import RunState
 from testyard.engine.verdict import Ledgers, by_stage
-from testyard.model.causes import outside_cause
+from testyard.model.causes import is_outage
 from testyard.model.plan import StagePlan
 from testyard.model.results import Outcome, Remark, Report, Result, Severity
 from testyard.model.run import Run
@@ -18,7 +18,8 @@ from testyard.store.database import Database
 from testyard.store.failures import Failure, Failures, failures_on_tree, unfinished_on_tree
 from testyard.store.history import load_history
 from testyard.store.runs import Runs
-from testyard.worker.job import Suspect
+from testyard.worker.ids import narrowest_of, reach_of, scopes_of
+from testyard.worker.job import FAILURES, Suspect
 
 _FLAKY_FOR = 30 * 86400  # a test that has flaked twice within this time is known to be flaky
 _PASSES = (Outcome.PASSED, Outcome.FLAKY)
@@ -33,13 +34,14 @@ class Earlier(Struct, frozen=True):
     reason: str
     company: Company = ()
     before: int = 0  # how many tests of the company stand before it
+    ended_process: bool = False
 
 
 Standing = dict[str, Earlier]  # by test
 
 
 def load_standing(database: Database, run: Run) -> dict[str, Standing]:
-    """By stage, without the failures of tests that are known to be flaky."""
+    """By stage. A test that is known to be flaky needs no company."""
     with database.read() as connection:
         changes = failures_on_tree(connection, run)
     for state, report in unfinished_reports(database, run):
@@ -56,17 +58,17 @@ def load_standing(database: Database, run: Run) -> dict[str, Standing]:
         for test, failure in change.new.items():
             company = change.companies[failure.company]
             if test in found and found[test].before > failure.before:  # it failed in its trial
-                found[test] = Earlier(
-                    number, failure.reason, found[test].company, found[test].before
-                )
+                found[test] = structs.replace(found[test], run=number, reason=failure.reason)
             else:
-                found[test] = Earlier(number, failure.reason, company, failure.before)
+                place = company, failure.before, failure.ended_process
+                found[test] = Earlier(number, failure.reason, *place)
     with database.read() as connection:
         for stage in (one for one in run.plan.stages if standing.get(one.name)):
             known = load_history(connection, run.provenance.repository, stage.hardware, ["flakes"])
+            found = standing[stage.name]
             for test, times in known.flakes.items():
-                if len(times) > 1 and time.time() - times[0] < _FLAKY_FOR:
-                    standing[stage.name].pop(test, None)
+                if test in found and len(times) > 1 and time.time() - times[0] < _FLAKY_FOR:
+                    found[test] = Earlier(found[test].run, found[test].reason)
     return dict(standing)
 
 
@@ -80,22 +82,40 @@ def unfinished_reports(database: Database, run: Run) -> list[tuple[RunState, Rep
 
 
 def failures_of(
-    stage: StagePlan, ledgers: Ledgers, results: Iterable[Result], standing: Standing
+    stage: StagePlan, ledgers: Ledgers, results: list[Result], standing: Standing
 ) -> Failures:
     """What the stage's results add to the failures that stand, and what they lift."""
-    failed: dict[str, str] = {}
-    passed = set()
-    for one in results:
-        if one.outcome.is_failure and not outside_cause(one.reason, one.detail):
-            failed[one.id] = one.reason
-        elif one.id in standing and one.outcome in _PASSES:
-            passed.add(one.id)
-    sequences = [one for shard in stage.shards for one in ledgers[shard.name].sequences]
+    own = [ledgers[shard.name] for shard in stage.shards]
+    # A crash or a hang at exit stands as a failure of the last test before it.
+    failed = {test: one.message for ledger in own for test, one in ledger.bad_endings.items()}
+    failed |= {r.id: r.reason for r in results if r.outcome.is_failure and not is_outage(r.reason)}
+    passed = {one.id for one in results if standing and one.outcome in _PASSES} - failed.keys()
+    sequences = [one for ledger in own for one in ledger.sequences]
     if benchmarks := stage.benchmarks:  # each has its own servers, and none is reused
+        failed = {test: why for test, why in failed.items() if test not in benchmarks}
         sequences = [[test for test in one if test not in benchmarks] for one in sequences]
-    suspects, companies = as_suspects(_with_company(failed, sequences))
-    new = {test: Failure(one.reason, one.company, one.before) for test, one in suspects.items()}
-    return Failures(new, companies, tuple(sorted(_lifted(passed, standing, sequences))))
+    found = {test: Earlier(0, reason) for test, reason in failed.items()}
+    suspects, companies = as_suspects(found | _with_company(failed, sequences))
+    enders = {test for ledger in own for test in _process_enders(ledger)}
+    new = {t: Failure(s.reason, s.company, s.before, t in enders) for t, s in suspects.items()}
+    lifted = _lifted(passed & standing.keys(), standing, sequences)
+    lifted |= _collected_again(standing, results)
+    return Failures(new, companies, tuple(sorted(lifted)))
+
+
+def _process_enders(ledger: Ledger) -> Iterator[str]:
+    for test in ledger.failing:
+        failures = (one for one in ledger.tries[test] if one.outcome in FAILURES)
+        if any(one.restart or one.outcome != "failed" for one in failures):
+            yield test
+
+
+def _collected_again(standing: Standing, results: list[Result]) -> set[str]:
+    """The files that could not be collected, and whose tests have now run."""
+    if not (files := standing and standing.keys() - {one.id for one in results}):
+        return set()
+    ran = {scope for one in results if one.attempts for scope in scopes_of(one.id)[1:]}
+    return {file for file in files if reach_of(file) in ran}
 
 
 def _with_company(failed: Mapping[str, str], sequences: Iterable[list[str]]) -> Standing:
@@ -122,15 +142,28 @@ def _lifted(passed: set[str], standing: Standing, sequences: Iterable[list[str]]
     return {test for test in had_company if had_company[test]}
 
 
-def unlifted(results: list[Result], standing: Standing, failures: Failures) -> Iterator[Remark]:
-    lifted = set(failures.lifted)
-    passes = [one for one in results if one.id in standing and one.outcome is Outcome.PASSED]
-    if passes := [one for one in passes if one.id not in lifted]:
+def unlifted(
+    stage: str, results: list[Result], standing: Standing, failures: Failures
+) -> Iterator[Remark]:
+    def listed(tests: list[str]) -> str:
+        return "\n".join(f"{test} failed in run {standing[test].run}" for test in tests[:10])
+
+    left = standing.keys() - failures.lifted - failures.new.keys()
+    if passes := [one.id for one in results if one.id in left and one.outcome is Outcome.PASSED]:
         message = (
             f"{count(len(passes), 'test')} passed without some that came before when it failed"
         )
-        detail = "\n".join(f"{one.id} failed in run {standing[one.id].run}" for one in passes[:10])
-        yield Remark(Severity.NOTE, f"{message}, so the failure stands", passes[0].stage, detail)
+        yield Remark(Severity.NOTE, f"{message}, so the failure stands", stage, listed(passes))
+    if skips := [test for test in untested(results, standing) if test in left]:
+        message = f"skipped {count(len(skips), 'test')} whose failure stands on this tree"
+        fix = "If that is meant, run once with --accept-lost."
+        yield Remark(Severity.INCOMPLETE, message, stage, f"{listed(skips)}\n{fix}")
+
+
+def untested(results: list[Result], standing: Standing) -> list[str]:
+    """The failures that stand, and whose tests now skip."""
+    skipped = {one.id for one in results if standing and one.outcome is Outcome.SKIPPED}
+    return [test for test in standing if narrowest_of(test, skipped)]
 
 
 def cut_short(ledger: Ledger) -> Standing:
@@ -143,5 +176,8 @@ def as_suspects(standing: Standing) -> tuple[dict[str, Suspect], tuple[Company, 
     """Each company once, since a thousand tests can fail in the same one."""
     companies = {id(one.company): one.company for one in standing.values()}
     place = {key: at for at, key in enumerate(companies)}
-    suspects = {t: Suspect(s.reason, place[id(s.company)], s.before) for t, s in standing.items()}
+    suspects = {
+        test: Suspect(one.reason, place[id(one.company)], one.before, one.ended_process)
+        for test, one in standing.items()
+    }
     return suspects, tuple(companies.values())

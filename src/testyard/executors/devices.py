@@ -35,10 +35,14 @@ def usable_gpus(env: Mapping[str, str]) -> dict[str, gpus.Gpu]:
 
 def why_no_gpu(env: Mapping[str, str]) -> str:
     """Empty unless the machine has GPUs that are meant to be used, and they are broken."""
+    if env.get(gpus.VISIBLE) in ("", "-1"):
+        return ""
     try:
-        found = gpus.visible(gpus.probe(), env) if env.get(gpus.VISIBLE) != "" else {}
+        found = gpus.visible(present := gpus.probe(), env)
     except gpus.ProbeError as error:
         return str(error)
+    if present and not found:
+        return f"{gpus.VISIBLE}={env[gpus.VISIBLE]} names none of this machine's"
     return next((gpu.fault for gpu in found.values() if gpu.fault), "")
 
 

@@ -23,7 +23,7 @@ from testyard.store.database import Database, StoreError
 from testyard.store.history import load_history
 from testyard.store.runs import Alongside
 from testyard.worker.ids import is_within, without_variant
-from testyard.workspace.checkout import check_out, complete
+from testyard.workspace.checkout import borrow_submodules, check_out, complete
 from testyard.workspace.merge import revert
 from testyard.workspace.project import Project
 
@@ -65,6 +65,8 @@ class Lab(Struct, frozen=True, kw_only=True):
                     self._lend(root)
                     catalog = self.read_catalog(root)
                 if catalog.checkout.lfs or (top / ".gitmodules").exists():
+                    if catalog.checkout.submodules:
+                        borrow_submodules(self.folder, top)
                     complete(top, catalog.checkout, self.git_environment())
                     catalog = self.read_catalog(root)  # anew, since a submodule may hold lists
             yield Project(root), catalog

@@ -12,12 +12,28 @@ def matches_path(pattern: str, path: str) -> bool:
     return _path_expression(pattern).fullmatch(path) is not None
 
 
-def matches_paths(patterns: Sequence[str], path: str) -> bool:
-    """The last pattern that matches decides, and one that starts with `!` says no."""
+def matches_paths(patterns: Sequence[str], path: str, in_doubt: bool) -> bool:
+    """The last pattern that matches decides, and one that starts with `!` says no.
+
+    A path that ends in a slash stands for files that are not known, and so may leave doubt.
+    """
     for pattern in reversed(patterns):
-        if matches_path(pattern.removeprefix("!"), path):
-            return not pattern.startswith("!")
+        plain, says = pattern.removeprefix("!"), not pattern.startswith("!")
+        if matches_path(plain, path.removesuffix("/")):
+            return says
+        if says == in_doubt and path.endswith("/") and _reaches_into(plain, path):
+            return says
     return False
+
+
+def _reaches_into(pattern: str, folder: str) -> bool:
+    parts = pattern.removeprefix("./").strip("/").split("/")
+    for part, name in zip(parts, folder.strip("/").split("/"), strict=False):
+        if "**" in part:
+            return matches_path(f"{part.partition('**')[0]}*", name)
+        if not matches_path(part, name):
+            return False
+    return len(parts) > folder.count("/")
 
 
 def flaw_of(patterns: Sequence[str], at: int) -> str:

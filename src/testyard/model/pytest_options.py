@@ -4,6 +4,8 @@ import re
 import shlex
 from collections.abc import Iterable
 
+from testyard.worker.narrowing import ONLY_DISPLAY
+
 _WITH_VALUE = ("-k", "-m", "--deselect", "--ignore", "--ignore-glob")
 _ATTACHED = re.compile(r"-[km].+|--(deselect|ignore|ignore-glob)=.*", re.DOTALL)
 
@@ -13,6 +15,10 @@ def words_of(text: str) -> list[str]:
         return shlex.split(text)
     except ValueError:  # pytest will say what is wrong with it
         return [text]
+
+
+def without_display(args: Iterable[str]) -> list[str]:
+    return words_of(ONLY_DISPLAY.sub("", shlex.join(args)))
 
 
 def without_selection(args: Iterable[str]) -> list[str]:

@@ -92,7 +92,7 @@ class Selector:
         return chosen
 
     def _is_triggered(self, stage: Stage) -> bool:
-        return any(matches_paths(stage.when_changed, path) for path in self._changed)
+        return any(matches_paths(stage.when_changed, p, in_doubt=True) for p in self._changed)
 
     def _has_wanted_platform(self, stage: Stage) -> bool:
         types = {name.lower() for name in self._flags.gpu_type}
@@ -112,8 +112,8 @@ class Selector:
         return [stage for stage in stages if stage.name not in self.dropped_by_paths]
 
     def _is_untouched(self, stage: Stage) -> bool:
-        paths = self._changed
-        return bool(paths) and all(matches_paths(stage.skip_when_only, path) for path in paths)
+        paths, patterns = self._changed, stage.skip_when_only
+        return bool(paths) and all(matches_paths(patterns, p, in_doubt=False) for p in paths)
 
     def _named(
         self, flag: str, patterns: Sequence[str], chosen: dict[str, Choice]

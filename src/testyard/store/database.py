@@ -82,7 +82,9 @@ class Database:
             if type(error) not in (DatabaseError, OperationalError):  # the rest are our own faults
                 raise
             fix = "Check its disk's space and permissions. Moving it away loses only the history."
-            if not self._is_sqlite:
+            if self._is_sqlite and not self.home.exists():
+                fix = "Its folder is gone, as after `git clean -x`. Set TESTYARD_HOME to another."
+            elif not self._is_sqlite:
                 fix = "Check that PostgreSQL runs, and the URL's host, account and database."
             kind = StoreError if self._is_sqlite else Unreachable
             raise kind(f"cannot use {self._name}: {error.orig}", fix) from None

@@ -19,6 +19,7 @@ class Failure(msgspec.Struct, frozen=True):
     reason: str
     company: int  # its place in `companies`
     before: int  # how many tests of that stand before it
+    ended_process: bool = False
 
 
 class Failures(msgspec.Struct, frozen=True):

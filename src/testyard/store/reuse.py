@@ -73,11 +73,11 @@ def records(connection: Connection, run: Run, digest: str, only_run: int | None)
     )
     if not only_run:
         return list(map(_unpack, connection.scalars(query.limit(_RECORDS_READ))))
-    # Naming an old run must not lift what has failed since.
+    # Naming an old run must not lift what has failed or skipped since.
     later = map(_unpack, connection.scalars(query.where(runs.c.id > only_run)))
-    failed = {test: True for one in later for test, is_red in one.not_passed.items() if is_red}
+    since = {test: is_red for one in later for test, is_red in one.not_passed.items()}
     named = map(_unpack, connection.scalars(query.where(runs.c.id == only_run)))
-    return [msgspec.structs.replace(one, not_passed=one.not_passed | failed) for one in named]
+    return [msgspec.structs.replace(one, not_passed=one.not_passed | since) for one in named]
 
 
 def _unpack(packed: bytes) -> Record:

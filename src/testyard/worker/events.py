@@ -24,6 +24,7 @@ Ending = Literal[
     "waived", "unfit", "reused", "not_run",
 ]  # fmt: skip
 UNEXPECTED_PASS = "passed, though it is marked xfail"
+SUBTESTS_SKIPPED = "all its subtests skipped"  # how the reason of such a pass begins
 XFAIL_NOT_RUN = "[NOTRUN]"  # how pytest begins the reason of `xfail(run=False)`
 # failure: the code is at fault. misuse: the command line or the environment is.
 # infrastructure: the machine is, so another attempt may succeed. note: nothing is.
@@ -64,7 +65,7 @@ class Narrowed(Event):
 class Loaded(Event):
     """More files that a process has imported, apart from the standard library's."""
 
-    since: int  # when the process was started, by the clock of the attempt's file system
+    since: int  # when the process was started, by the clock of the attempt's file system; or 0
     files: dict[str, str]  # with a digest if they lie in a working tree
     has_children: bool = False  # a test ran a program, which may have loaded anything
 
@@ -251,6 +252,7 @@ class Problem(Event):
     message: str
     detail: str = ""
     node: str = ""  # whose hardware is at fault
+    after: str = ""  # the last test of a process that ended badly outside any test
 
 
 @dataclass

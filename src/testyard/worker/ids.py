@@ -58,6 +58,12 @@ def narrowest_of(test: str, scopes: Container[str]) -> str | None:
     return None
 
 
+def reach_of(result: str) -> str:
+    """The scope that a result under this id speaks for. A conftest's is its folder."""
+    folder, _, name = result.rpartition("/")
+    return folder or EVERYTHING if name == "conftest.py" else result
+
+
 def is_within(test: str, scope: str) -> bool:
     return scope == EVERYTHING or (test.startswith(scope) and scope in scopes_of(test))
 

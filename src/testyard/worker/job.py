@@ -76,6 +76,7 @@ class Suspect:
     reason: str
     company: int = 0
     before: int = 0
+    ended_process: bool = False  # so the tests after it lacked those before it
 
 
 @dataclass(frozen=True)

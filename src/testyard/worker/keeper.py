@@ -19,7 +19,7 @@ from . import processes, tmp_paths
 from .events import Exited, Problem, Signalled, Writer, clip
 from .node.state import Node
 from .output import STACKS_HEADING, Log, marker
-from .task import END_LEAKS, INTERRUPT, KILL, STACKS_SIGNAL, Task
+from .task import INTERRUPT, KILL, STACKS_SIGNAL, Task
 
 _HELPER_GRACE = 0.5  # helpers such as multiprocessing's notice by themselves that pytest ended
 _TICK = 0.05
@@ -75,7 +75,6 @@ class Keeper:
         self._pipe_open = True
         self._status: int | None = None
         self._terminated = False
-        self._survivors: dict[str, str] = {}
 
     def keep(self) -> None:
         processes.adopt_orphans()
@@ -155,9 +154,6 @@ class Keeper:
     def _obey(self) -> str:
         """Wait until the child has ended or must be killed. Returns the order that ended it."""
         order = self._wait_for_order("")
-        if order == END_LEAKS:
-            self._end_leaks()
-            order = self._wait_for_order(END_LEAKS)
         if order == INTERRUPT:
             self._events.write(Signalled())
             # Only pytest itself: a test whose servers died first would report a false failure.
@@ -179,7 +175,7 @@ class Keeper:
                 self._terminated = True
                 return KILL
             order = self._task.current_order()
-            if order in (END_LEAKS, INTERRUPT, KILL) and order != obeyed:
+            if order in (INTERRUPT, KILL) and order != obeyed:
                 return order
         return obeyed
 
@@ -194,21 +190,20 @@ class Keeper:
 
     def _end_descendants(self) -> dict[str, str]:
         self._pump_until(lambda: not self._leaks(), _HELPER_GRACE)
-        self._end_leaks()
+        survivors = {
+            str(one.pid): clip(processes.command_of(one.pid), 200)
+            for one in self._leaks()
+            if one.parent in (os.getpid(), self._child.pid)
+        }
+        if stuck := processes.end(self._leaks):
+            pids = ", ".join(str(process.pid) for process in stuck)
+            self._events.write(Problem("infrastructure", f"SIGKILL did not end the process {pids}"))
         self._pump_until(lambda: not self._pipe_open, 1)
-        return self._survivors
+        return survivors
 
     def _leaks(self) -> list[processes.Process]:
         self._has_exited()
         return [one for one in processes.descendants(os.getpid()) if one.pid != self._child.pid]
-
-    def _end_leaks(self) -> None:
-        for one in self._leaks():
-            if one.parent in (os.getpid(), self._child.pid):
-                self._survivors[str(one.pid)] = clip(processes.command_of(one.pid), 200)
-        if stuck := processes.end(self._leaks):
-            pids = ", ".join(str(process.pid) for process in stuck)
-            self._events.write(Problem("infrastructure", f"SIGKILL did not end the process {pids}"))
 
     def _has_exited(self) -> bool:
         if (status := processes.reap().get(self._child.pid)) is not None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Container, Mapping
 
 _VARIABLES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS")
-_ONLY_DISPLAY = re.compile(
+ONLY_DISPLAY = re.compile(
     r"(?<!\S)(-[qvsl]+|-r ?\w+|--(quiet|verbose|no-header|showlocals)|-p ?no:cacheprovider"
     r"|--(color|tb|durations|durations-min|code-highlight|show-capture)[= ]\S+)(?!\S)"
 )
@@ -17,5 +17,5 @@ def narrowing_variables(inherited: Mapping[str, str], own: Container[str] = ()) 
     return [
         name
         for name in _VARIABLES
-        if name not in own and _ONLY_DISPLAY.sub("", inherited.get(name, "")).strip()
+        if name not in own and ONLY_DISPLAY.sub("", inherited.get(name, "")).strip()
     ]

@@ -259,6 +259,7 @@ class Supervisor:
             survey=job.survey,
             restart_after_leak=job.restart_after_leak,
             in_place=not job.snapshot,
+            original=job.original,
             keeps_files=not job.secrets,  # a file may hold one, and would not be masked
             has_gpus=job.hardware.has_real_gpus,
             expects_cuda=job.hardware.has_real_gpus and job.hardware.mode == "checked",

@@ -15,7 +15,6 @@ from .serving.spec import Part, load_part
 
 # The supervisor's orders to a running task.
 INTERRUPT = "interrupt"  # as Ctrl-C, so that fixtures are torn down
-END_LEAKS = "end leaks"  # Python may be waiting for one of them before it exits
 KILL = "kill"  # take the threads' stacks, then kill
 # What ranks read between tests, besides the number of tests that all of them have finished.
 STOP = "stop"
@@ -41,6 +40,7 @@ class Task:
     survey: bool = False
     restart_after_leak: bool = False
     in_place: bool = False
+    original: str | None = None  # the working tree that a private copy stands for
     keeps_files: bool = False  # of failed tests
     has_gpus: bool = False
     expects_cuda: bool = False

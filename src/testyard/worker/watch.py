@@ -9,10 +9,9 @@ from . import events as ev
 from .account import Account
 from .blame import conclude
 from .lockstep import Lockstep
-from .task import END_LEAKS, INTERRUPT, KILL, Task
+from .task import INTERRUPT, KILL, Task
 
-_LEAK_GRACE = 10  # for Python to exit after pytest has ended, before what it leaked is ended
-_EXIT_GRACE = 20  # and from then on
+_EXIT_GRACE = 30  # for Python to exit after pytest has ended
 _CANCEL_GRACE = 3
 _PEER_GRACE = 3  # for the other ranks to report what they saw
 _KEEPER_GRACE = 150  # to end every process, and to see their GPU memory return
@@ -30,7 +29,7 @@ class Watch:
         self._overall = Account()
         self._order = ""
         self._broken_at: float | None = None
-        self._is_ending = self._has_ended_leaks = False
+        self._is_ending = False
         self._allow(task.step.import_timeout or task.step.timeout)
 
     @property
@@ -57,10 +56,6 @@ class Watch:
                 self._give(INTERRUPT, _CANCEL_GRACE)
             elif self._peers_have_had_their_time():
                 self._give(KILL, _KEEPER_GRACE)
-            elif overdue and self._may_wait_for_a_leak():
-                self._has_ended_leaks = True
-                self._task.order(END_LEAKS)
-                self._allow(_EXIT_GRACE)
             elif overdue:
                 self._overall.timed_out = not self._order
                 self._give(KILL, _KEEPER_GRACE)
@@ -74,10 +69,6 @@ class Watch:
         elif overall.exit:
             overall.timed_out = overall.timed_out and overall.exit.killed
             yield from conclude(self._task.step, overall, overall.exit)
-
-    def _may_wait_for_a_leak(self) -> bool:
-        is_first = not (self._order or self._has_ended_leaks)
-        return is_first and all(account.session for account in self.accounts)
 
     def _peers_have_had_their_time(self) -> bool:
         if self._order or not (self._ranks and self._ranks.is_broken):
@@ -102,7 +93,7 @@ class Watch:
                 self._events.write(event)
             if self._ranks.has_ended and not self._is_ending and not self._order:
                 self._is_ending = True
-                self._allow(_LEAK_GRACE)
+                self._allow(_EXIT_GRACE)
         for event in map(ev.parse, self._tail.lines()):
             self._record(event)
             self._overall.note(event)
@@ -119,5 +110,5 @@ class Watch:
         if isinstance(event, ev.Collecting) and not self._overall.test:
             return step.import_timeout
         if isinstance(event, ev.SessionEnded):
-            return _LEAK_GRACE
+            return _EXIT_GRACE
         return _KEEPER_GRACE if isinstance(event, ev.Exited) else None

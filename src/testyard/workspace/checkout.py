@@ -5,7 +5,7 @@ from pathlib import Path
 
 from testyard.model.errors import UsageError
 from testyard.model.stage import Checkout
-from testyard.workspace.git import git, git_list, run_git
+from testyard.workspace.git import commit_of, git, git_list, run_git
 
 _NO_LFS = {"GIT_LFS_SKIP_SMUDGE": "1"}
 
@@ -25,6 +25,17 @@ def check_out(repository: Path, commit: str, folder: Path) -> None:
         raise UsageError(f"git cannot read {lacking[0]} of {commit[:10]}", fix)
     common = repository / run_git(repository, "rev-parse", "--git-common-dir")
     run_git(folder, "config", "lfs.storage", str(common.resolve() / "lfs"))
+
+
+def borrow_submodules(repository: Path, folder: Path) -> None:
+    """From those that are checked out, whose commits may not be pushed, or far away."""
+    for line in git_list(folder, "ls-files", "--stage"):
+        fields, _, path = line.partition("\t")
+        mode, commit, _ = fields.split()
+        own = repository / path
+        if mode == "160000" and (own / ".git").exists() and commit_of(own, commit):
+            check_out(own, commit, folder / path)
+            borrow_submodules(own, folder / path)
 
 
 def complete(folder: Path, checkout: Checkout, env: Mapping[str, str] | None = None) -> None:

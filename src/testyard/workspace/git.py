@@ -114,9 +114,17 @@ def merge_base(folder: Path, revision: str) -> str:
 def changed_paths(folder: Path, base: str) -> list[str]:
     """Committed or not, relative to `folder`. A renamed file counts under both its names."""
     top = top_folder(folder) or folder
-    paths = git_list(top, "diff", "--name-only", "--no-renames", base, "--")
-    paths += git_list(top, "ls-files", "--others", "--exclude-standard")
-    return sorted({os.path.relpath(top / p, folder) for p in paths if not is_litter(p)})
+    paths = differences(top, base) + git_list(top, "ls-files", "--others", "--exclude-standard")
+    paths = [path for path in paths if not is_litter(path)]
+    return sorted({os.path.relpath(top / p, folder) + "/" * p.endswith("/") for p in paths})
+
+
+def differences(folder: Path, *commits: str) -> list[str]:
+    """A submodule ends in a slash, and stands for any of its files."""
+    options = ("--raw", "--no-renames", "--ignore-submodules=untracked")
+    words = git_list(folder, "diff", *options, *commits, "--")
+    changes = zip(words[::2], words[1::2], strict=True)
+    return [path + "/" * ("160000" in modes[1:].split()[:2]) for modes, path in changes]
 
 
 def is_litter(path: str) -> bool:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from testyard.workspace.git import GitError, git, git_list, run_git
+from testyard.workspace.git import GitError, differences, git, run_git
 
 _GIVES_UP_ON_SILENCE = {"GIT_HTTP_LOW_SPEED_LIMIT": "1", "GIT_HTTP_LOW_SPEED_TIME": "120"}
 
@@ -61,4 +61,4 @@ class Mirror:
         return git(self.path, "cat-file", "blob", f"{commit}:{path}")
 
     def differences(self, before: str, after: str) -> list[str]:
-        return git_list(self.path, "diff", "--name-only", "--no-renames", before, after, "--")
+        return differences(self.path, before, after)

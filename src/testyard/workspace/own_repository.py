@@ -1,4 +1,4 @@
-"""The `.git` of a private copy: the tested commit and the index, with no remote and no config."""
+"""The `.git` of a private copy: the tested commit and the index, with no remote and no hook."""
 
 import subprocess
 from pathlib import Path
@@ -18,6 +18,7 @@ def make_own_repository(source: Path, folder: Path, has_lfs: bool) -> None:
     kind = run_git(source, "rev-parse", "--show-object-format")
     run_git(folder, "init", "--quiet", "--template=", f"--object-format={kind}")
     run_git(folder, "config", "core.logAllRefUpdates", "false")
+    run_git(folder, "config", "submodule.active", ".")
     commit, branch = commit_of(source), branch_of(source)
     entries = [line.partition("\t") for line in git_list(source, "ls-files", "--stage", "-t")]
     staged = [(*fields.split(), path) for fields, _, path in entries]

@@ -7,12 +7,13 @@ import tarfile
 import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 
 from testyard.model.errors import UsageError
 from testyard.model.run import Run, Snapshot
 from testyard.model.stage import Checkout
-from testyard.workspace.git import refusal
+from testyard.workspace.git import git, refusal
 from testyard.workspace.own_repository import make_own_repository
 from testyard.workspace.project import Project
 from testyard.workspace.tree import TreeFile
@@ -71,6 +72,23 @@ class TestedFiles(contextlib.ExitStack):
             if (self._run.root / path).is_file():
                 return hashlib.sha256((self._run.root / path).read_bytes()).hexdigest()[:16]
         return None
+
+    def is_not_checked_out(self, path: str) -> bool:
+        """A sparse checkout or an empty submodule lacks files that nobody has deleted."""
+        return f"{posixpath.normpath(path)}/".startswith(self._absent)
+
+    @cached_property
+    def _absent(self) -> tuple[str, ...]:
+        run = self._run
+        is_users = not run.snapshot or (run.snapshot.original and not run.plan.request.commit)
+        listed = git(run.root, "ls-files", "-z", "-t", "--stage") if is_users else ""
+        entries = (line.partition("\t") for line in (listed or "").split("\0"))
+        return tuple(
+            f"{path}/"
+            for fields, _, path in entries
+            if fields.startswith("S ")
+            or (" 160000 " in fields and not (run.root / path / ".git").exists())
+        )
 
 
 def _tracked(files: list[TreeFile]) -> set[TreeFile]:

@@ -5,6 +5,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 from msgspec import Struct
@@ -13,6 +14,10 @@ from testyard.workspace.git import git_list, is_litter
 
 _SUBMODULE, _LINK = "160000", "120000"
 _MAX_HASHED = 64 << 20  # beyond it, size and time stand for the content
+_MODULE = re.compile(r"\.(py|so(\.\d+)*)$|(^|/)\.?pytest\.(ini|toml)$")
+TEST_FILE = re.compile(r"(^|/)(test_[^/]*|[^/]*_test|conftest)\.py$")
+_NOT_COLLECTED = re.compile(r"\..*|.*\.egg|__pycache__|build|dist|node_modules|venv")  # by pytest
+_FOLDERS_SEARCHED = 1000  # of each that is ignored, which may hold a data set
 
 
 class TreeFile(Struct, frozen=True, gc=False):
@@ -56,13 +61,25 @@ def tree_files(top: Path, prefix: str = "") -> Iterator[TreeFile]:
 
 
 def ignored_modules(folder: Path) -> list[tuple[str, int, int]]:
-    """Path, size and time. Not within folders that are ignored whole, such as an environment."""
+    """Path, size and time. In a folder that is ignored whole, only what pytest would collect."""
     ignored = git_list(
         folder, "ls-files", "--others", "--ignored", "--exclude-standard", "--directory"
     )
-    modules = [path for path in ignored if re.search(r"\.(py|so(\.\d+)*)$", path)]
+    modules = [path for path in ignored if _MODULE.search(path)]
+    for one in (folder / path for path in ignored if path.endswith("/")):
+        modules += sorted(os.path.relpath(path, folder) for path in _test_files(one))
     found = [(path, (folder / path).stat()) for path in modules if (folder / path).exists()]
     return [(path, status.st_size, status.st_mtime_ns) for path, status in found]
+
+
+def _test_files(top: Path) -> Iterator[str]:
+    for folder, folders, files in islice(os.walk(top), _FOLDERS_SEARCHED):
+        folders.sort()
+        is_environment = "pyvenv.cfg" in files or "conda-meta" in folders
+        if is_environment or _NOT_COLLECTED.fullmatch(os.path.basename(folder)):
+            folders.clear()
+        else:
+            yield from (os.path.join(folder, name) for name in files if TEST_FILE.search(name))
 
 
 def folder_files(top: Path, suffix: str = "") -> Iterator[TreeFile]:

@@ -33,8 +33,8 @@ print(json.dumps([str(tag) for tag in sys_tags()]))"""
 _IMPORT_FOLDERS = """\
 import json, os, sys
 finders = [module for name, module in sys.modules.items() if name.startswith("__editable__")]
-mapped = [os.path.dirname(p) for one in finders for p in getattr(one, "MAPPING", {}).values()]
-print(json.dumps([os.path.realpath(entry) for entry in sys.path + mapped if entry]))"""
+mapped = {name: p for one in finders for name, p in getattr(one, "MAPPING", {}).items()}
+print(json.dumps([[entry for entry in sys.path if entry], mapped]))"""
 _NOT_THE_PROJECT = {"tests", "test", "conftest"}  # which many wheels hold by mistake
 
 
@@ -64,7 +64,7 @@ def install(job: Job, python: str, folder: Path, lock: Path, env: dict[str, str]
     return layered
 
 
-def point_at_copy(python: str, original: str, copy: str, env: dict[str, str]) -> None:
+def point_at_copy(python: str, original: str, copy: str, links: Path, env: dict[str, str]) -> None:
     """An editable install leads to the working tree, which is not what this run tests."""
 
     def moved(entry: str) -> str | None:
@@ -72,7 +72,15 @@ def point_at_copy(python: str, original: str, copy: str, env: dict[str, str]) ->
         inside = os.path.normpath(os.path.join(copy, relative))
         return inside if not relative.startswith("..") and os.path.isdir(inside) else None
 
-    entries = filter(None, map(moved, json.loads(_ask(python, _IMPORT_FOLDERS, env))))
+    folders, mapped = json.loads(_ask(python, _IMPORT_FOLDERS, env))
+    entries = list(filter(None, map(moved, folders)))
+    for name, place in mapped.items():
+        if os.path.basename(place) == name:
+            entries += filter(None, [moved(os.path.dirname(place))])
+        elif name.isidentifier() and (package := moved(place)):  # `package-dir` has renamed it
+            links.mkdir(exist_ok=True)
+            (links / name).symlink_to(package)
+            entries.append(str(links))
     others = [one for one in env.get("PYTHONPATH", "").split(os.pathsep) if one and not moved(one)]
     if path := os.pathsep.join(dict.fromkeys([*entries, *others])):
         env["PYTHONPATH"] = path

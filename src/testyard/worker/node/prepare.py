@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from .. import gpus
-from ..events import Driver, OtherPython, Problem, Writer
+from ..events import Driver, Loaded, OtherPython, Problem, Writer
 from ..job import Hardware, Job
 from ..processes import describe_status
 from ..task import Task
@@ -42,12 +42,14 @@ def main(folder: str) -> int:
             env = _after_setup(job.setup, node.folder)
             if (python := _python_after_setup(job, env)) != job.python:
                 Writer(task.stream(task.rank)).write(OtherPython())
+            if folders := dict.fromkeys(_added_to_python_path(task, env), ""):
+                Writer(task.stream(task.rank)).write(Loaded(0, folders))
         if job.install:
             python = install(job, python, node.folder / "env", task.path / "install.lock", env)
             env["VIRTUAL_ENV"] = str(node.folder / "env")
             put_on_path(python, env)
         if job.original and not job.container and shutil.which(python):
-            point_at_copy(python, job.original, str(task.attempt.copy), env)
+            point_at_copy(python, job.original, str(task.attempt.copy), node.folder / "links", env)
     except Failed as error:
         print(error, flush=True)  # the supervisor reports the last line
         return 1
@@ -82,6 +84,14 @@ def _after_setup(setup: str, scratch: Path) -> dict[str, str]:
     if not dump.exists():
         raise Failed("setup left its shell with exit or exec, so its exports are lost")
     return dict(json.loads(dump.read_text()))
+
+
+def _added_to_python_path(task: Task, env: dict[str, str]) -> list[str]:
+    """Beyond the tree. A process that a test starts may import from these unseen."""
+    before, after = (one.get("PYTHONPATH", "").split(os.pathsep) for one in (os.environ, env))
+    added = {os.path.abspath(entry) for entry in after if entry not in before}
+    ours = (task.tree, task.scratch, str(task.attempt.path))
+    return sorted(one for one in added if not any(map(Path(one).is_relative_to, ours)))
 
 
 def _python_after_setup(job: Job, env: dict[str, str]) -> str:

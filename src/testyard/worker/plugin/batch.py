@@ -28,14 +28,16 @@ class Chooser:
         self,
         task: Task,
         tests: Sequence[str],
+        own: list[str],
         pending: list[str],
         dependencies: Dependencies,
         isolation: Callable[[str], str],
         is_left_out: Callable[[str], bool],
     ) -> None:
-        """`tests` are those of all shards, in order, and `pending` those that this one owes."""
+        """`tests` are those of all shards, in order. Of its `own`, this one owes the `pending`."""
         self._task = task
         self._position = {test: at for at, test in enumerate(tests)}
+        self._own = own
         self._pending = dict.fromkeys(pending)
         self._dependencies = dependencies
         self._isolation = isolation
@@ -122,11 +124,19 @@ class Chooser:
             ]
             for at, before in reach.items()
         ]
-        tests = self._with_prerequisites(set(own).union(*companies))
+        tests = self._with_prerequisites(set(own).union(*companies, self._once_parted(own)))
         if all(one == sorted(one, key=self._position.__getitem__) for one in companies):
             return tests
         # A plugin has put them in another order this time, so the old one leads.
         return list(dict.fromkeys(test for some in (*companies, tests) for test in some))
+
+    def _once_parted(self, own: list[str]) -> list[str]:
+        """After a crash these passed in a fresh process. If it is gone, they must pass here."""
+        task, process = self._task, self._process_of(own[0])
+        enders = (t for t in own if t in task.suspects and task.suspects[t].ended_process)
+        first = min(map(self._position.__getitem__, enders), default=len(self._position))
+        later = (t for t in self._own if t in task.reuse and self._position[t] > first)
+        return [test for test in later if self._may_run(test) and self._process_of(test) == process]
 
     def _tied(self, tests: list[str]) -> set[str]:
         if not (self._dependencies.groups or self._task.suspects):

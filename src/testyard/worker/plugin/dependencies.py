@@ -5,10 +5,13 @@ Names are resolved loosely. A link too many only keeps two tests in one process.
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -47,9 +50,10 @@ class Dependencies:
         for test in tests:
             by_file[file_of(test)].append(test)
         for file, own in by_file.items():
-            if _calls_depends([self._items[test] for test in own]):
-                self.nameable[file] = [test for test in own if marks_all or test in marked]
-                links += ((own[0], test) for test in own)
+            if callers := _callers_of_depends([self._items[test] for test in own]):
+                reach = tests[: position[own[-1]]] if any(map(_reaches_out, callers)) else own
+                self.nameable[file] = [test for test in reach if marks_all or test in marked]
+                links += ((own[0], test) for test in (*own, *self.nameable[file]))
         group_of: dict[str, list[str]] = {}
         for link in links:
             small, large = sorted((group_of.setdefault(test, [test]) for test in link), key=len)
@@ -140,15 +144,30 @@ def _names(*values: object) -> Iterator[str]:
         yield from (name for name in names if isinstance(name, str))
 
 
-def _calls_depends(items: list[pytest.Item]) -> bool:
-    """Whether the file of these tests, or that of one of their fixtures, imports the function."""
+def _callers_of_depends(items: list[pytest.Item]) -> list[str]:
+    """Of the file of these tests and those of their fixtures, the ones that import the function."""
     functions: list[object] = []
     for item in items:
         fixtures = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
         functions += (one[-1].func for one in fixtures.values() if one)
     spaces = {id(one): one for one in (getattr(f, "__globals__", {}) for f in functions)}
     module = getattr(items[0], "module", None)
-    return any(
-        _PLUGIN in space or getattr(space.get("depends"), "__module__", "") == _PLUGIN
+    return [
+        space.get("__file__", "")
         for space in (*spaces.values(), vars(module) if isinstance(module, ModuleType) else {})
-    )
+        if _PLUGIN in space or getattr(space.get("depends"), "__module__", "") == _PLUGIN
+    ]
+
+
+@cache
+def _reaches_out(file: str) -> bool:
+    """Whether a call in it gives a scope that may hold other files."""
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        scopes = [
+            getattr(scope, "value", None)
+            for call in ast.walk(ast.parse(Path(file).read_bytes()))
+            if isinstance(call, ast.Call) and ast.unparse(call.func).endswith("depends")
+            for scope in (*call.args[2:], *(k.value for k in call.keywords if k.arg == "scope"))
+        ]
+        return any(scope not in ("module", "class") for scope in scopes)
+    return True

@@ -7,10 +7,14 @@ from collections.abc import Iterable
 
 import pytest
 
+from ..task import Task
+
 
 class Namer:
-    def __init__(self, tree: str, root: str) -> None:
-        self.root = os.path.realpath(os.path.join(tree, root))
+    def __init__(self, task: Task, root: str) -> None:
+        self.root = os.path.realpath(os.path.join(task.tree, root))
+        # A parameter may hold the path of the private copy, which each attempt has elsewhere.
+        self._copy = os.path.realpath(task.attempt.copy), task.original or "."
         self._files: dict[os.PathLike[str], str] = {}
 
     def file(self, path: os.PathLike[str]) -> str:
@@ -20,7 +24,7 @@ class Namer:
 
     def node(self, node: pytest.Item | pytest.Collector) -> str:
         _, separator, names = node.nodeid.partition("::")
-        return self.file(node.path) + separator + _as_text(names)
+        return self.file(node.path) + separator + _as_text(names.replace(*self._copy))
 
     def items(self, items: Iterable[pytest.Item]) -> dict[str, pytest.Item]:
         """Each test once, under an id of its own: pytest can give two tests the same one."""

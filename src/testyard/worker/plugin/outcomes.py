@@ -60,8 +60,6 @@ def failure_reason(report: pytest.TestReport) -> str:
 
 def quiet_ending(report: pytest.TestReport) -> tuple[Ending, str] | None:
     """What a report that is no failure says about the whole test, if anything."""
-    if hasattr(report, "context"):  # a subtest's
-        return None
     if report.skipped and hasattr(report, "wasxfail"):
         return "xfailed", clip(report.wasxfail, 500)
     if report.skipped:

@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from .. import tmp_paths
-from ..events import MAX_TEXT, Ending, Failing, Finished, Started, Writer, clip
+from ..events import MAX_TEXT, SUBTESTS_SKIPPED, Ending, Failing, Finished, Started, Writer, clip
 from ..job import FAILURES
 from ..metrics import metrics_of
 from ..node.state import Node
@@ -20,7 +20,7 @@ from ..task import STOP, Task
 from .fixtures import FixtureClock
 from .hooks import Wrapper
 from .leaks import LeakWatch
-from .outcomes import failure_reason, quiet_ending, sticky_cuda_error
+from .outcomes import failure_reason, quiet_ending, skip_reason, sticky_cuda_error
 from .selector import Selector
 from .sources import SourceWatch
 
@@ -38,6 +38,8 @@ class _Try:
         self.reruns = 0
         self.rerun_reason = self.rerun_detail = ""
         self.spoilt = ""  # by which error
+        self.has_passed_subtest = False
+        self.subtest_skip = ""
 
 
 class Reporter:
@@ -134,6 +136,8 @@ class Reporter:
             outcome, reason = "failed", f"failed, then {outcome} when run again"
         elif one.reruns:
             reason = one.rerun_reason
+        elif outcome == "passed" and one.subtest_skip and not one.has_passed_subtest:
+            reason = one.subtest_skip
         elif outcome == "skipped":
             blocker = self._selector.dependencies.blocker(item, reason, self._outcomes)
         if blocker and blocker not in self._outcomes:
@@ -167,6 +171,7 @@ class Reporter:
             terminal.showfspath = False  # the log names each test anyway
         self._sources.look_at_collection(session)
         yield
+        self._sources.look_at_libraries()
         self._mark_output("")
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
@@ -217,6 +222,10 @@ class Reporter:
             if not one.reason:
                 one.reason = failure_reason(report)
                 self._events.write(Failing(one.reason, clip(one.detail), self._now()))
+        elif hasattr(report, "context"):  # a subtest's
+            one.has_passed_subtest |= report.passed
+            if report.skipped and not hasattr(report, "wasxfail"):
+                one.subtest_skip = f"{SUBTESTS_SKIPPED}: {skip_reason(report)}"
         elif report.when != "teardown":
             one.ending = quiet_ending(report) or one.ending
 

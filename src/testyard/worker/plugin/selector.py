@@ -24,6 +24,11 @@ _PLUGIN_TIMEOUT_LEAD = 10  # pytest-timeout gets the first chance, since it can 
 _NO_LIMIT = 1e8  # three years, since JSON has no infinity
 
 
+def _has_timeout_plugin(config: pytest.Config) -> bool:
+    """Its name depends on how it was loaded."""
+    return "timeout_method" in config.option
+
+
 class Selector:
     def __init__(
         self, task: Task, suite: Suite, namer: Namer, events: Writer, nothing_to_collect: bool
@@ -54,8 +59,13 @@ class Selector:
         if marker := item.get_closest_marker("timeout"):
             seconds = marker.args[0] if marker.args else marker.kwargs.get("timeout")
             if isinstance(seconds, (int, float)) and seconds > 0:
-                has_plugin = item.config.pluginmanager.hasplugin("timeout")
-                return min(seconds, _NO_LIMIT) + _PLUGIN_TIMEOUT_LEAD * has_plugin
+                has_plugin = _has_timeout_plugin(item.config)
+                seconds = min(seconds, _NO_LIMIT) + _PLUGIN_TIMEOUT_LEAD * has_plugin
+                by_default = has_plugin and item.config.getini("timeout_func_only")
+                spares_fixtures = marker.kwargs.get("func_only", by_default)
+                if has_plugin and spares_fixtures:  # which the plugin alone can tell from the call
+                    return max(seconds, self._task.step.timeout)
+                return seconds
         return self._task.step.timeout
 
     def _marks_of(self, test: str) -> list[Mark]:
@@ -68,7 +78,7 @@ class Selector:
 
     def pytest_configure(self, config: pytest.Config) -> None:
         config.addinivalue_line("markers", "unstable(reason): marked UNSTABLE in a test list")
-        if not config.pluginmanager.hasplugin("timeout"):
+        if not _has_timeout_plugin(config):
             config.addinivalue_line("markers", "timeout(seconds): this test's time limit")
 
     @pytest.hookimpl(tryfirst=True)
@@ -143,9 +153,8 @@ class Selector:
         settled: list[Finished] = []
         if not (self._task.survey or session.config.getoption("setuponly", False)):
             pending, settled = self._pending(own)
-            self.batch = Chooser(
-                self._task, tests, pending, self.dependencies, self._isolation, self._is_left_out
-            ).choose()
+            rules = self.dependencies, self._isolation, self._is_left_out
+            self.batch = Chooser(self._task, tests, own, pending, *rules).choose()
         digest = digest_of(tests)
         survey = {test: declared_fixtures(items[test]) for test in own if self._task.survey}
         self._events.write(

@@ -15,6 +15,7 @@ from _pytest.capture import DontReadFromInput
 from ..events import Environment, Finished, Problem, SessionEnded, SessionEnding, Writer, clip
 from ..packages import installed_packages
 from ..task import Task
+from .configuration import own_configuration
 from .fixtures import FixtureClock
 from .hooks import Wrapper
 from .leaks import LeakWatch
@@ -40,7 +41,7 @@ _BY_CACHE = ("lf", "stepwise", "stepwise_skip", "stepwise_reset")
 def run(task: Task, events: Writer) -> int:
     suite = task.step.suite
     assert suite
-    namer = Namer(task.tree, suite.root)
+    namer = Namer(task, suite.root)
     paths = [os.path.join(namer.root, path) for path in suite.paths]
     present = [_as_argument(os.path.relpath(path)) for path in paths if os.path.exists(path)]
     selector = Selector(task, suite, namer, events, nothing_to_collect=bool(paths) and not present)
@@ -53,6 +54,8 @@ def run(task: Task, events: Writer) -> int:
         events.write(Environment(platform.python_version(), installed_packages()))
     # Paths first: an option that takes any number of values would swallow them.
     args = [*present, *suite.args]
+    if not task.in_place:
+        args[:0] = own_configuration(task.attempt.copy.resolve(), args)
     sys.argv[:] = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *args]
     plugins = [options, selector, clock, reporter, RecordLimit(), ending]
     status = int(pytest.main(args, plugins=plugins))

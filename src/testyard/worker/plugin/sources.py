@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import io
 import os
 import sys
 from collections.abc import Iterable
+from importlib.machinery import SourceFileLoader
 
 # Bound now, since tests patch these.
 from io import FileIO
 from os import fstat
 from types import ModuleType
+from typing import Any
 
 import pytest
 
@@ -31,25 +35,52 @@ class SourceWatch:
         self._standard = os.path.dirname(os.__file__) + os.sep
         self._ours = _prefixes(task.scratch, str(task.attempt.path))
         self._tree = _prefixes(_top_of(task.tree)) if task.in_place else ()
+        self._read: set[str] = set()
+        self._watch_reading()
+
+    def _watch_reading(self) -> None:
+        """`runpy`, a loader by path and `patch.dict(sys.modules)` leave no module behind."""
+        get_code, open_code = SourceFileLoader.get_code, io.open_code
+
+        def noting_get_code(loader: SourceFileLoader, fullname: str) -> Any:
+            self._read.add(os.path.abspath(loader.path))
+            return get_code(loader, fullname)
+
+        def noting_open_code(path: str) -> Any:
+            file = open_code(path)
+            self._read.add(os.path.abspath(path))
+            return file
+
+        SourceFileLoader.get_code = noting_get_code  # type: ignore[method-assign,assignment]
+        io.open_code = noting_open_code
 
     def look_at_collection(self, session: pytest.Session) -> None:
         """Each conftest takes the place of the one before it in `sys.modules`."""
-        self._report(session.config.pluginmanager.get_plugins())
+        self._report(map(_file_of, session.config.pluginmanager.get_plugins()))
         self.look(has_children=False)
 
     def look(self, has_children: bool) -> None:
-        if len(sys.modules) != self._count or has_children != self._has_children:
+        if self._read or len(sys.modules) != self._count or has_children != self._has_children:
             modules = sys.modules.copy()
             new = [modules[name] for name in modules.keys() - self._modules]
             self._modules, self._count = set(modules), len(modules)
-            self._report(new, has_children)
+            read, self._read = self._read, set()
+            self._report([*read, *map(_file_of, new)], has_children)
 
-    def _report(self, modules: Iterable[object], has_children: bool = False) -> None:
-        paths = set(filter(self._matters, map(_file_of, modules))) - self._reported
+    def look_at_libraries(self) -> None:
+        """Those in the working tree, which git may ignore as it does `build/`."""
+        with contextlib.suppress(OSError), FileIO("/proc/self/maps") as maps:
+            lines = os.fsdecode(maps.readall()).splitlines()
+            paths = {line.split(maxsplit=5)[-1] for line in lines if " r-xp " in line}
+            own = (one for one in paths if one.startswith(self._tree) and os.path.exists(one))
+            self._report(own, self._has_children)
+
+    def _report(self, files: Iterable[str], has_children: bool = False) -> None:
+        paths = set(filter(self._matters, files)) - self._reported
         self._reported |= paths
         if paths or has_children > self._has_children:
-            files = {path: self._digest(path) for path in paths}
-            self._events.write(Loaded(self._since, files, has_children))
+            digests = {path: self._digest(path) for path in paths}
+            self._events.write(Loaded(self._since, digests, has_children))
         self._has_children = has_children
 
     def _matters(self, path: str) -> bool:
@@ -62,9 +93,13 @@ class SourceWatch:
         try:
             with FileIO(path) as file:
                 digest = hashlib.sha256(file.readall()).hexdigest()
-                return digest if fstat(file.fileno()).st_ctime_ns <= self._since else _WRITTEN
+                return digest if not self._was_written(fstat(file.fileno())) else _WRITTEN
         except OSError:
             return _WRITTEN
+
+    def _was_written(self, status: os.stat_result) -> bool:
+        """`chmod` and `ln` move the change time alone."""
+        return min(status.st_ctime_ns, status.st_mtime_ns) > self._since
 
 
 def _file_of(module: object) -> str:
