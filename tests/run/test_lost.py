@@ -168,3 +168,11 @@ def test_ids_that_hold_the_private_copys_path_are_those_of_the_working_tree(proj
     project.commit()
     runs = [project.run(*flags) for flags in ([], ["--commit", "HEAD"])]
     assert (runs[1].remarks, runs[1].outcomes) == ("", runs[0].outcomes)
+
+
+def test_a_parameter_of_one_branch_is_not_lost_on_another_that_never_had_it(project, run_with):
+    assert run_with("fewer", "--accept-lost").status == 0
+    project.git("checkout", "-b", "more")
+    assert run_with("fine").status == 0
+    project.git("checkout", "main")
+    assert [run_with(state).status for state in ("fewer", "fine", "fewer")] == [0, 0, 3]

@@ -183,3 +183,20 @@ def test_a_failure_outside_any_test_bars_the_older_passes(project, file, fault):
     (project.trace / "broken").unlink()
     assert project.run().status == 0
     assert set(project.run("--reuse-test").outcomes.values()) == {"reused"}
+
+
+def test_a_shared_teardown_that_fails_at_an_interrupt_fails_after_the_resume(project):
+    project.tests("""
+        @pytest.fixture(scope="session")
+        def memory():
+            yield
+            assert 0
+        def test_uses(memory): pass
+        def test_waits(): hold("waits")
+    """)
+    command = project.spawn("run")
+    project.held("waits")
+    command.send_signal(signal.SIGINT)
+    project.finish(command)
+    project.release("waits")
+    assert project("resume", "--json").outcomes == {"test_uses": "passed", "test_waits": "failed"}

@@ -64,6 +64,7 @@ class Ledger:
         self.metrics: dict[str, dict[str, Metric]] = {}  # of each test's latest try
         self.cut_short: dict[str, ev.Failing] = {}  # failures whose attempt ended in teardown
         self.bad_endings: dict[str, ev.Problem] = {}  # by the last test of their process
+        self.need_company: set[str] = set()  # interrupted, and a shared teardown then failed
         self.keepers_lost: Counter[str] = Counter()  # by the test that was running
         self.has_other_python = False
         self.has_had_children = False
@@ -163,6 +164,8 @@ class Ledger:
             case ev.Failing() if self.running and event.reason != KeyboardInterrupt.__name__:
                 self.cut_short.setdefault(self.running, event)
                 self._failing_now = self.running
+            case ev.TeardownFailed() if self.running:
+                self.need_company.add(self.running)
             case ev.OtherPython():
                 self.has_other_python = True
             case ev.GpuMemory():

@@ -32,6 +32,7 @@ from testyard.worker.job import Step, Suite
 from testyard.workspace.snapshot import TestedFiles
 
 _VERSIONS_KEPT = 4  # of a file, for those who switch between branches
+_BRANCHES_KEPT = 10
 _LISTED = 20
 _GONE = "they are no longer collected"
 _FIX = "If that is meant, waive them or run once with --accept-lost."
@@ -99,8 +100,12 @@ class LostTests:
         origin = self._run.provenance
         expected = (known.versions.get(digest, set()) | known.lost) - passed
         lost = {test: why for test in sorted(expected) if (why := fate.of(test))}
+        for test in known.absent_on.keys() & lost.keys():
+            if lost[test] == _GONE and origin.branch in known.absent_on[test]:
+                del lost[test]
         agreed = {t for t in lost if self._accepts or known.accepted.get(t, "") == origin.sources}
         if origin.trusted:
+            _learn_branch(known, digest, passed, origin.branch)
             _learn(known, digest, passed, lost.keys() - agreed)
             known.lost -= {test for test in known.lost if fate.is_excused(test)}
             _forget(known, agreed)
@@ -198,6 +203,20 @@ def _learn(known: FilePasses, digest: str, passed: set[str], lost: set[str]) -> 
         known.versions[digest] = known.versions.pop(digest, set()) | passed
         known.versions = dict(list(known.versions.items())[-_VERSIONS_KEPT:])
     known.lost = (known.lost | lost) - passed
+
+
+def _learn_branch(known: FilePasses, digest: str, passed: set[str], branch: str | None) -> None:
+    """A parameter that one branch adds in another file is not lost on those that never had it."""
+    if not (branch and passed):
+        return
+    others = [one for one in known.branches if one != branch][-_BRANCHES_KEPT:]
+    known.branches = [*others, branch]
+    new = (
+        passed.difference(*known.versions.values(), known.lost) if digest in known.versions else ()
+    )
+    absent = known.absent_on | {test: set(others) for test in new}
+    left = {test: on - {branch} if test in passed else on for test, on in absent.items()}
+    known.absent_on = {test: on for test, on in left.items() if on}
 
 
 def _forget(known: FilePasses, tests: set[str]) -> None:

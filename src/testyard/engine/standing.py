@@ -168,7 +168,8 @@ def untested(results: list[Result], standing: Standing) -> list[str]:
 
 def cut_short(ledger: Ledger) -> Standing:
     """The tests that had failed when their attempt ended, and will run again."""
-    failed = {test: one.reason for test, one in ledger.cut_short.items()}
+    failed = dict.fromkeys(ledger.need_company, "")
+    failed |= {test: one.reason for test, one in ledger.cut_short.items()}
     return _with_company(failed, ledger.sequences)
 
 

@@ -24,6 +24,8 @@ class FilePasses(Struct, omit_defaults=True):
     versions: dict[str, set[str]] = {}  # by the file's digest, latest last
     lost: set[str] = set()
     accepted: dict[str, str] = {}  # tests that a pull request may lose, with its tree
+    branches: list[str] = []  # that have run the file, latest last
+    absent_on: dict[str, set[str]] = {}  # those that ran it before another branch added a test
 
 
 Passes = dict[str, dict[str, FilePasses]]  # by step and file

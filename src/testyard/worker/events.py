@@ -223,6 +223,11 @@ class SessionEnding(Event):
 
 
 @dataclass
+class TeardownFailed(Event):
+    """Of the shared fixtures that an interrupted test left set up."""
+
+
+@dataclass
 class SessionEnded(Event):
     status: int
     explained: bool  # by the events before this one

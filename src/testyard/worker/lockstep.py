@@ -12,7 +12,7 @@ from .blame import conclude, stacks_of
 from .job import FAILURES
 from .task import STOP, Task
 
-_PASSED_ON = (ev.Output, ev.Problem, ev.Failing, ev.Collecting, ev.Kept)
+_PASSED_ON = (ev.Output, ev.Problem, ev.Failing, ev.Collecting, ev.Kept, ev.TeardownFailed)
 _OF_RANK_0 = (ev.Environment, ev.FixtureTimed, ev.OtherPython, ev.Measured, ev.Loaded)
 
 

@@ -12,7 +12,16 @@ from typing import Any
 import pytest
 from _pytest.capture import DontReadFromInput
 
-from ..events import Environment, Finished, Problem, SessionEnded, SessionEnding, Writer, clip
+from ..events import (
+    Environment,
+    Finished,
+    Problem,
+    SessionEnded,
+    SessionEnding,
+    TeardownFailed,
+    Writer,
+    clip,
+)
 from ..packages import installed_packages
 from ..task import Task
 from .configuration import own_configuration
@@ -91,7 +100,9 @@ class Ending:
             session.exitstatus = _Status(session.exitstatus)
         before, self._counted_failures = session.exitstatus, session.testsfailed
         self._events.write(SessionEnding(int(before), self.explains(before)))
-        yield
+        outcome = yield
+        if outcome.excinfo:
+            self._events.write(TeardownFailed())
         self._is_status_pytests = session.exitstatus is before
         self._counted_failures = session.testsfailed
 
