@@ -113,3 +113,12 @@ def test_an_editable_install_does_not_lend_it_the_working_trees_files(project, p
     assert (run.status, "src/forgotten.py" in run.remarks) == (3, True)
     run = project.run("--commit", "HEAD", "test_b.py")
     assert run.tests["test_b.py::test_renamed"]["reason"] == "AssertionError: own"
+
+
+def test_a_configuration_that_the_stage_names_holds(project):
+    project.config('[tests]\nenv = {PYTEST_ADDOPTS = "-c strict.ini"}')
+    project.write("pyproject.toml", "")
+    project.write("strict.ini", "[pytest]\nfilterwarnings = error")
+    project.tests("import warnings\ndef test_a(): warnings.warn('old')")
+    project.commit()
+    assert project.run("--commit", "HEAD").outcomes == {"test_a": "failed"}

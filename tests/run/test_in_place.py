@@ -116,3 +116,19 @@ def test_a_run_whose_state_is_cleaned_away_says_so(project):
     project.commit()
     run = project("run")
     assert (run.status, "Its folder is gone" in run.stderr) == (2, True)
+
+
+def test_an_imported_source_that_is_swapped_and_restored_with_its_time_counts(project):
+    project.write("lib.py", "1 / 0")
+    project.write("../other.py", "")
+    project.tests("""
+        from unittest import mock
+        def test_a():
+            os.system("cp -p lib.py ../own.py; cp -p ../other.py lib.py")
+            with mock.patch("os.path.abspath") as mocked:
+                import lib
+            os.system("cp -p ../own.py lib.py")
+            mocked.assert_not_called()
+    """)
+    project.commit()
+    assert project.run().status == 3

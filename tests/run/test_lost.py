@@ -176,3 +176,15 @@ def test_a_parameter_of_one_branch_is_not_lost_on_another_that_never_had_it(proj
     assert run_with("fine").status == 0
     project.git("checkout", "main")
     assert [run_with(state).status for state in ("fewer", "fine", "fewer")] == [0, 0, 3]
+
+
+def test_a_branch_that_only_left_a_test_out_can_still_lose_it(project):
+    project.config(GPU)
+    project.tests("def test_a(): pass\nif not noted('gone'):\n    def test_b(): pass")
+    project.commit()
+    for branch, flags in (("main", ["test_a.py::test_a"]), ("other", [])):
+        project.git("checkout", "-B", branch)
+        assert project.run(*flags).status == 0
+    project.git("checkout", "main")
+    (project.trace / "gone").write_text("\n")
+    assert project.run().status == 3

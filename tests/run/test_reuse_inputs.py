@@ -116,6 +116,8 @@ def test_an_edit_in_a_folder_that_setup_puts_on_the_path(project, tmp_path):
         command = "python -c 'import kernels'"
     """)
     assert assert_change_is_seen(project, lambda: module.write_text("1 / 0")).status == 1
+    module.write_text(f"open({str(module)!r}, 'w').write('1 / 0')")
+    assert [project.run(*flags).status for flags in ([], ["--reuse-test"])] == [0, 1]
 
 
 def test_a_new_test_or_library_in_an_ignored_folder(project):

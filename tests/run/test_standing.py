@@ -115,14 +115,15 @@ def test_the_failure_of_a_run_that_never_ended_bars_an_older_pass(project):
     assert project.run("--reuse-test").outcomes["test_race"] == "failed"
 
 
-def test_a_crash_at_exit_stands_as_a_failure_of_the_last_test(project):
+def test_a_crash_at_exit_stands_as_a_failure_of_the_last_pass(project):
     project.tests("def test_a(): os.environ['HALF'] = '1'")
     abort = "'HALF' in os.environ and not noted('mended') and atexit.register(os.abort)"
-    project.tests(f"import atexit\ndef test_b(): {abort}", "test_b.py")
+    skips = "def test_c(): pytest.skip()"
+    project.tests(f"import atexit\ndef test_b(): {abort}\n{skips}", "test_b.py")
     project.commit()
     assert [project.run(*flags).status for flags in ([], ["-j", 2], ["--reuse-test"])] == [1, 1, 1]
     (project.trace / "mended").write_text("\n")
-    assert (project.run().status, project.run("--reuse-test").json["counts"]) == (0, {"reused": 2})
+    assert (project.run().status, project.run("--reuse-test").json["counts"]["reused"]) == (0, 2)
 
 
 def test_passes_after_a_restart_count_only_while_the_crash_lasts(project):
@@ -136,6 +137,7 @@ def test_passes_after_a_restart_count_only_while_the_crash_lasts(project):
     assert project.run().outcomes["test_victim"] == "passed"
     assert project.run("--reuse-test").outcomes["test_victim"] == "reused"
     (project.trace / "mended").write_text("\n")
+    assert project.run("test_a.py::test_pollutes", "test_a.py::test_crashes").status == 0
     assert project.run("--reuse-test").outcomes["test_victim"] == "failed"
 
 

@@ -63,7 +63,10 @@ def _save_failures(
     reports, remarks = by_stage(run.plan, report), list[Remark]()
     for stage in run.plan.stages:
         results, before = reports[stage.name].results, standing.get(stage.name, {})
-        failures = failures_of(stage, ledgers, results, before)
+        # Only a whole run has the tests that a crash had parted from those before it.
+        is_whole = not run.plan.request.picks_tests
+        liftable = {test: one for test, one in before.items() if is_whole or not one.ended_process}
+        failures = failures_of(stage, ledgers, results, liftable)
         if run.provenance.trusted:
             news = flakes(stage, ledgers, failures.lifted, known[stage.hardware])
             save_history(connection, run.provenance.repository, stage.hardware, news)

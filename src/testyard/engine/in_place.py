@@ -46,7 +46,7 @@ def disturbance_of(run: Run, attempts: Sequence[Attempt], ledgers: Ledgers) -> D
         {
             *_loaded(touched, written, ledgers, differs),
             *_unseen(run, written, attempts, ledgers),
-            *(() if differs or run.plan.request.targets else _missed(touched, ledgers)),
+            *(() if differs or run.plan.request.targets else _missed(run, touched, ledgers)),
         }
     ):
         names = "".join(f"{os.path.relpath(path, run.root)}\n" for path in used[:10])
@@ -104,9 +104,10 @@ def _loaded(
                     yield path
 
 
-def _missed(touched: dict[str, int], ledgers: Ledgers) -> set[str]:
+def _missed(run: Run, touched: dict[str, int], ledgers: Ledgers) -> set[str]:
     """A test file that is back as it was may have been away while pytest collected."""
-    files = set(filter(TEST_FILE.search, touched))
+    tests = filter(TEST_FILE.search, touched)
+    files = {path for path in tests if _modified_since(os.path.dirname(path), run.created)}
     if not (files and any(ledger.collections for ledger in ledgers.values())):
         return set()
     names = (name for ledger in ledgers.values() for name in ledger.loaded if "\0" not in name)

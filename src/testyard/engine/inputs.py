@@ -89,7 +89,7 @@ class Inputs:
                 stamps[path] = self._stamp_of_loaded(path)
                 if not stamps[path] and stage.pool.executor != "local":
                     raise Unseen(f"it imports {path}, which this machine cannot see")
-                if since and stamps[path] and int(stamps[path].split()[-1]) > since:
+                if stamps[path] and int(stamps[path].split()[-1]) > since:
                     raise Unseen(f"{path} was written while run {run.id} used it")
         return stamps
 

@@ -63,7 +63,7 @@ class Ledger:
         self.peaks: dict[str, ev.GpuMemory] = {}
         self.metrics: dict[str, dict[str, Metric]] = {}  # of each test's latest try
         self.cut_short: dict[str, ev.Failing] = {}  # failures whose attempt ended in teardown
-        self.bad_endings: dict[str, ev.Problem] = {}  # by the last test of their process
+        self.bad_endings: dict[str, ev.Problem] = {}  # by the last pass of their process
         self.need_company: set[str] = set()  # interrupted, and a shared teardown then failed
         self.keepers_lost: Counter[str] = Counter()  # by the test that was running
         self.has_other_python = False

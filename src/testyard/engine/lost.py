@@ -76,11 +76,14 @@ class LostTests:
         collected = [test for one in collections for test in one.tests]
         is_whole = bool(collections) and len(collected) == collections[0].total
         fate = _Fate(step.suite, results, is_whole and self._sees_all(step.suite))
-        passed = defaultdict(set)
+        passed, others = defaultdict(set), defaultdict(set)
         for result in filter(None, map(results.get, collected)):
             if result.outcome in _PASSES and not result.reason.startswith(_NO_PROOF):
                 passed[file_of(result.id)].add(result.id)
+            elif result.outcome is not Outcome.REUSED:
+                others[file_of(result.id)].add(result.id)
         lost: dict[str, str] = {}
+        origin = self._run.provenance
         for file in {*files, *passed}:
             path, known = (
                 posixpath.join(step.suite.root, file),
@@ -89,6 +92,9 @@ class LostTests:
             digest = self._files.digest(path)
             if not digest and self._files.is_not_checked_out(path):
                 digest = next(reversed(known.versions), None)
+            if digest and origin.trusted and origin.branch and passed[file]:
+                known.unpassed |= others[file]
+                _learn_branch(known, digest, passed[file], origin.branch, fate.sees_all_of(file))
             if digest:
                 lost |= self._settle_file(known, digest, passed[file], fate)
         passes[step.name] = {file: one for file, one in files.items() if one != FilePasses()}
@@ -105,7 +111,6 @@ class LostTests:
                 del lost[test]
         agreed = {t for t in lost if self._accepts or known.accepted.get(t, "") == origin.sources}
         if origin.trusted:
-            _learn_branch(known, digest, passed, origin.branch)
             _learn(known, digest, passed, lost.keys() - agreed)
             known.lost -= {test for test in known.lost if fate.is_excused(test)}
             _forget(known, agreed)
@@ -182,6 +187,9 @@ class _Fate:
         self._scopes = set(suite.scopes or [EVERYTHING])
         self._marked = {m.scope for m in suite.marks if (m.waived, m.xfail) != (None, None)}
 
+    def sees_all_of(self, file: str) -> bool:
+        return self._sees_all and bool(narrowest_of(file, self._scopes))
+
     def is_excused(self, test: str) -> bool:
         return bool(narrowest_of(test, self._marked) or self._suite.unfit_reason(test))
 
@@ -205,15 +213,15 @@ def _learn(known: FilePasses, digest: str, passed: set[str], lost: set[str]) -> 
     known.lost = (known.lost | lost) - passed
 
 
-def _learn_branch(known: FilePasses, digest: str, passed: set[str], branch: str | None) -> None:
+def _learn_branch(
+    known: FilePasses, digest: str, passed: set[str], branch: str, is_whole: bool
+) -> None:
     """A parameter that one branch adds in another file is not lost on those that never had it."""
-    if not (branch and passed):
-        return
     others = [one for one in known.branches if one != branch][-_BRANCHES_KEPT:]
-    known.branches = [*others, branch]
-    new = (
-        passed.difference(*known.versions.values(), known.lost) if digest in known.versions else ()
-    )
+    known.branches = [*others, branch] if is_whole else known.branches
+    seen = (*known.versions.values(), known.lost, known.unpassed)
+    new = passed.difference(*seen) if digest in known.versions else ()
+    known.unpassed -= passed
     absent = known.absent_on | {test: set(others) for test in new}
     left = {test: on - {branch} if test in passed else on for test, on in absent.items()}
     known.absent_on = {test: on for test, on in left.items() if on}

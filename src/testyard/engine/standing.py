@@ -86,7 +86,7 @@ def failures_of(
 ) -> Failures:
     """What the stage's results add to the failures that stand, and what they lift."""
     own = [ledgers[shard.name] for shard in stage.shards]
-    # A crash or a hang at exit stands as a failure of the last test before it.
+    # A crash or a hang at exit stands as a failure of the last test that passed before it.
     failed = {test: one.message for ledger in own for test, one in ledger.bad_endings.items()}
     failed |= {r.id: r.reason for r in results if r.outcome.is_failure and not is_outage(r.reason)}
     passed = {one.id for one in results if standing and one.outcome in _PASSES} - failed.keys()
@@ -150,9 +150,7 @@ def unlifted(
 
     left = standing.keys() - failures.lifted - failures.new.keys()
     if passes := [one.id for one in results if one.id in left and one.outcome is Outcome.PASSED]:
-        message = (
-            f"{count(len(passes), 'test')} passed without some that came before when it failed"
-        )
+        message = f"{count(len(passes), 'test')} passed without the company in which it failed"
         yield Remark(Severity.NOTE, f"{message}, so the failure stands", stage, listed(passes))
     if skips := [test for test in untested(results, standing) if test in left]:
         message = f"skipped {count(len(skips), 'test')} whose failure stands on this tree"

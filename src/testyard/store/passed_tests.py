@@ -24,7 +24,8 @@ class FilePasses(Struct, omit_defaults=True):
     versions: dict[str, set[str]] = {}  # by the file's digest, latest last
     lost: set[str] = set()
     accepted: dict[str, str] = {}  # tests that a pull request may lose, with its tree
-    branches: list[str] = []  # that have run the file, latest last
+    branches: list[str] = []  # that have run the whole file, latest last
+    unpassed: set[str] = set()  # collected, but never passed
     absent_on: dict[str, set[str]] = {}  # those that ran it before another branch added a test
 
 

@@ -11,7 +11,7 @@ from .job import FAILURES
 @dataclass
 class Account:
     test: ev.Started | None = None
-    last_test: str = ""
+    last_pass: str = ""
     file: str = ""
     failing: ev.Failing | None = None
     collected: bool = False
@@ -44,10 +44,10 @@ class Account:
     def note(self, event: ev.Event) -> None:
         if isinstance(event, ev.Started):
             self.test, self.failing, self.seconds = event, None, 0
-            self.last_test = event.test
         elif isinstance(event, ev.Finished):
             self.test, self.restart = None, event.restart
             self.has_failed = event.outcome in FAILURES
+            self.last_pass = event.test if event.outcome == "passed" else self.last_pass
         elif isinstance(event, ev.Collecting):
             self.file = event.file
         elif isinstance(event, ev.Collected):

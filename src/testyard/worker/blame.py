@@ -22,7 +22,7 @@ def conclude(step: Step, account: Account, exit: ev.Exited) -> Iterator[ev.Event
     elif account.file:
         yield _unfinished_import(step, account, exit)
     elif not account.has_reported and (problem := _unexplained_end(account, exit)):
-        problem.after = account.last_test
+        problem.after = account.last_pass
         yield problem
     yield from _leaks(account, exit)
 

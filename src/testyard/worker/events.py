@@ -65,7 +65,7 @@ class Narrowed(Event):
 class Loaded(Event):
     """More files that a process has imported, apart from the standard library's."""
 
-    since: int  # when the process was started, by the clock of the attempt's file system; or 0
+    since: int  # when the process was started, by the clock of the attempt's file system
     files: dict[str, str]  # with a digest if they lie in a working tree
     has_children: bool = False  # a test ran a program, which may have loaded anything
 
@@ -257,7 +257,7 @@ class Problem(Event):
     message: str
     detail: str = ""
     node: str = ""  # whose hardware is at fault
-    after: str = ""  # the last test of a process that ended badly outside any test
+    after: str = ""  # the last pass of a process that ended badly outside any test
 
 
 @dataclass

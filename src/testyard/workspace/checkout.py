@@ -33,9 +33,15 @@ def borrow_submodules(repository: Path, folder: Path) -> None:
         fields, _, path = line.partition("\t")
         mode, commit, _ = fields.split()
         own = repository / path
-        if mode == "160000" and (own / ".git").exists() and commit_of(own, commit):
+        if mode == "160000" and (own / ".git").exists() and _can_lend(own, commit):
             check_out(own, commit, folder / path)
             borrow_submodules(own, folder / path)
+
+
+def _can_lend(repository: Path, commit: str) -> bool:
+    """A clone of a shallow repository gets only what its references reach."""
+    is_shallow = git(repository, "rev-parse", "--is-shallow-repository") == "true"
+    return commit == commit_of(repository, "HEAD" if is_shallow else commit)
 
 
 def complete(folder: Path, checkout: Checkout, env: Mapping[str, str] | None = None) -> None:

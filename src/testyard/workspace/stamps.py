@@ -15,7 +15,7 @@ class TooMany(Exception):
 
 
 def stamp_of(path: str) -> str:
-    """Empty if there is no such file."""
+    """Empty if there is no such file. Any other stamp ends in the time of the last write."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -25,7 +25,7 @@ def stamp_of(path: str) -> str:
 
 def stamp_of_all(top: Path, leave_out: Iterable[Path | None] = ()) -> str:
     """Of a file, or of a folder's files. Follows links, but enters no cache or environment."""
-    digest, count = hashlib.sha256(os.fsencode(top)), 0
+    digest, count, latest = hashlib.sha256(os.fsencode(top)), 0, 0
     seen = {str(path) for path in (top, *leave_out)}
     if not top.is_dir():
         digest.update(stamp_of(str(top)).encode())
@@ -33,11 +33,13 @@ def stamp_of_all(top: Path, leave_out: Iterable[Path | None] = ()) -> str:
         if (count := count + len(files) + len(folders)) > MAX_FILES:
             raise TooMany
         for path in sorted(os.path.join(folder, name) for name in files):
-            digest.update(os.fsencode(f"{path}\0{stamp_of(path)}\0"))
+            stamp = stamp_of(path)
+            digest.update(os.fsencode(f"{path}\0{stamp}\0"))
+            latest = max(latest, int(stamp.rpartition(" ")[2] or 0))
         real = {os.path.realpath(os.path.join(folder, name)): name for name in sorted(folders)}
         folders[:] = [real[path] for path in real if path not in seen and _matters(path)]
         seen.update(real)
-    return digest.hexdigest()
+    return f"{digest.hexdigest()} {latest}"
 
 
 def _matters(folder: str) -> bool:

@@ -9,6 +9,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from .. import gpus
@@ -43,7 +44,7 @@ def main(folder: str) -> int:
             if (python := _python_after_setup(job, env)) != job.python:
                 Writer(task.stream(task.rank)).write(OtherPython())
             if folders := dict.fromkeys(_added_to_python_path(task, env), ""):
-                Writer(task.stream(task.rank)).write(Loaded(0, folders))
+                Writer(task.stream(task.rank)).write(Loaded(time.time_ns(), folders))
         if job.install:
             python = install(job, python, node.folder / "env", task.path / "install.lock", env)
             env["VIRTUAL_ENV"] = str(node.folder / "env")

@@ -104,6 +104,8 @@ class Chooser:
         last = {file_of(test): position[test] for test in queue if dependencies.nameable}
         for file, nameable in dependencies.nameable.items():
             queue += (t for t in nameable if position[t] < last.get(file, 0) and self._may_run(t))
+        reach = max((last.get(file, 0) for file in dependencies.far_reaching), default=0)
+        queue += (t for t in dependencies.recorded if position[t] < reach and self._may_run(t))
         chosen = set(queue)
         for test in queue if dependencies.prerequisites else ():
             new = set(filter(self._may_run, dependencies.prerequisites.get(test, ()))) - chosen

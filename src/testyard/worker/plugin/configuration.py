@@ -19,7 +19,8 @@ _FILES = {
 def own_configuration(copy: Path, args: list[str]) -> list[str]:
     """The options that make pytest choose as it would in a clone with nothing around it."""
     is_surrounded = _first(copy.parents, [*_FILES, "setup.py"])
-    if not is_surrounded or any(arg.startswith(("-c", "--config-file")) for arg in args):
+    given = [*os.environ.get("PYTEST_ADDOPTS", "").split(), *args]
+    if not is_surrounded or any(arg.startswith(("-c", "--config-file")) for arg in given):
         return []
     names = (arg.partition("::")[0] for arg in args if not arg.startswith("-"))
     paths = [Path(name).resolve() for name in names if os.path.exists(name)]
@@ -37,7 +38,8 @@ def own_configuration(copy: Path, args: list[str]) -> list[str]:
     if file:
         return ["-c", str(file)]
     root = setup.parent if setup else os.path.commonpath([Path.cwd(), *paths])
-    return ["-c", os.devnull, f"--rootdir={root}", f"--confcutdir={root}"]
+    lacking = (o for o in ("--rootdir", "--confcutdir") if not any(a.startswith(o) for a in given))
+    return ["-c", os.devnull, *(f"{option}={root}" for option in lacking)]
 
 
 def _first(folders: Iterable[Path], names: list[str]) -> Path | None:

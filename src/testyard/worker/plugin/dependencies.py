@@ -31,6 +31,8 @@ class Dependencies:
         self.prerequisites: dict[str, list[str]] = defaultdict(list)  # each stands earlier
         # Where tests call `depends()` as they run: by file, the tests that such a call may name.
         self.nameable: dict[str, list[str]] = {}
+        self.far_reaching: set[str] = set()  # those files whose calls may name any of `recorded`
+        self.recorded: list[str] = []  # the tests whose results the plugin keeps
         self.groups: list[list[str]] = []
         marked = {test for test, item in items.items() if _is_marked(item)}
         config = next(iter(items.values())).config if items else None
@@ -51,9 +53,13 @@ class Dependencies:
             by_file[file_of(test)].append(test)
         for file, own in by_file.items():
             if callers := _callers_of_depends([self._items[test] for test in own]):
-                reach = tests[: position[own[-1]]] if any(map(_reaches_out, callers)) else own
-                self.nameable[file] = [test for test in reach if marks_all or test in marked]
-                links += ((own[0], test) for test in (*own, *self.nameable[file]))
+                self.nameable[file] = [test for test in own if marks_all or test in marked]
+                links += ((own[0], test) for test in own)
+                self.far_reaching.update([file] if any(map(_reaches_out, callers)) else ())
+        if ends := [by_file[file][-1] for file in sorted(self.far_reaching)]:
+            earlier = tests[: max(map(position.__getitem__, ends))]
+            self.recorded = [test for test in earlier if marks_all or test in marked]
+            links += ((ends[0], test) for test in (*ends, *self.recorded))
         group_of: dict[str, list[str]] = {}
         for link in links:
             small, large = sorted((group_of.setdefault(test, [test]) for test in link), key=len)

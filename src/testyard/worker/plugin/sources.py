@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import io
 import os
 import sys
 from collections.abc import Iterable
-from importlib.machinery import SourceFileLoader
 
 # Bound now, since tests patch these.
+from hashlib import sha256
+from importlib.machinery import SourceFileLoader
 from io import FileIO
 from os import fstat
+from os.path import abspath
 from types import ModuleType
 from typing import Any
 
@@ -35,7 +36,7 @@ class SourceWatch:
         self._standard = os.path.dirname(os.__file__) + os.sep
         self._ours = _prefixes(task.scratch, str(task.attempt.path))
         self._tree = _prefixes(_top_of(task.tree)) if task.in_place else ()
-        self._read: set[str] = set()
+        self._read: dict[str, str] = {}  # since the last look, with their digests at the time
         self._watch_reading()
 
     def _watch_reading(self) -> None:
@@ -43,16 +44,21 @@ class SourceWatch:
         get_code, open_code = SourceFileLoader.get_code, io.open_code
 
         def noting_get_code(loader: SourceFileLoader, fullname: str) -> Any:
-            self._read.add(os.path.abspath(loader.path))
+            self._note(str(loader.path))
             return get_code(loader, fullname)
 
         def noting_open_code(path: str) -> Any:
             file = open_code(path)
-            self._read.add(os.path.abspath(path))
+            self._note(path)
             return file
 
         SourceFileLoader.get_code = noting_get_code  # type: ignore[method-assign,assignment]
         io.open_code = noting_open_code
+
+    def _note(self, path: str) -> None:
+        path = path if path.startswith("/") else abspath(path)
+        if path not in self._reported and path not in self._read:
+            self._read[path] = self._digest(path)
 
     def look_at_collection(self, session: pytest.Session) -> None:
         """Each conftest takes the place of the one before it in `sys.modules`."""
@@ -64,8 +70,8 @@ class SourceWatch:
             modules = sys.modules.copy()
             new = [modules[name] for name in modules.keys() - self._modules]
             self._modules, self._count = set(modules), len(modules)
-            read, self._read = self._read, set()
-            self._report([*read, *map(_file_of, new)], has_children)
+            self._report([*self._read, *map(_file_of, new)], has_children)
+            self._read = {}
 
     def look_at_libraries(self) -> None:
         """Those in the working tree, which git may ignore as it does `build/`."""
@@ -79,7 +85,7 @@ class SourceWatch:
         paths = set(filter(self._matters, files)) - self._reported
         self._reported |= paths
         if paths or has_children > self._has_children:
-            digests = {path: self._digest(path) for path in paths}
+            digests = {path: self._read.get(path) or self._digest(path) for path in paths}
             self._events.write(Loaded(self._since, digests, has_children))
         self._has_children = has_children
 
@@ -92,7 +98,7 @@ class SourceWatch:
             return ""
         try:
             with FileIO(path) as file:
-                digest = hashlib.sha256(file.readall()).hexdigest()
+                digest = sha256(file.readall()).hexdigest()
                 return digest if not self._was_written(fstat(file.fileno())) else _WRITTEN
         except OSError:
             return _WRITTEN
