@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from testyard.catalog.conditions import Term, are_met, unmet
+from testyard.catalog.conditions import Constraint, Term, unmet
 from testyard.catalog.durations import read_durations
 from testyard.catalog.files import confine, expand, read_text, shown
 from testyard.catalog.lines import parse_line, parse_lines
@@ -234,16 +234,17 @@ class Catalog:
         facts = facts_of(stage, self.pool(stage))
         entries: dict[str, Entry] = {}
         for block in self.blocks(stage):
-            self._check_terms(block, facts)
-            for entry in block.entries if are_met(block.constraints, facts) else ():
+            if missed := unmet(block.constraints, facts):
+                self._check_terms(missed, facts)
+                continue
+            for entry in block.entries:
                 if self.applies(entry, stage) and (entry.id not in entries or _is_marked(entry)):
                     entries[entry.id] = entry
         return list(entries.values())
 
-    def _check_terms(self, block: Block, facts: Mapping[str, Fact]) -> None:
+    def _check_terms(self, missed: list[Constraint], facts: Mapping[str, Fact]) -> None:
         """A block that misses the stage by a slip of the pen would be dropped in silence."""
-        missed = unmet(block.constraints, facts)
-        if missed and all(one.flaw for one in missed):
+        if all(one.flaw for one in missed):
             raise UsageError(f"no stage has {missed[0]}", missed[0].flaw, missed[0].source)
         if len(missed) != 1 or not isinstance(term := missed[0], Term):
             return

@@ -95,10 +95,6 @@ def unmet(constraints: tuple[Constraint, ...], facts: Mapping[str, Fact]) -> lis
     return [one for one in constraints if one.key in facts and not one.holds(facts[one.key])]
 
 
-def are_met(constraints: tuple[Constraint, ...], facts: Mapping[str, Fact]) -> bool:
-    return all(one.key not in facts or one.holds(facts[one.key]) for one in constraints)
-
-
 def _flaw_of_capability(key: str, values: Iterable[float]) -> str:
     is_scaled = key == _CAPABILITY and any(value >= 50 for value in values)
     return "Write a compute capability with its point, as 9.0." if is_scaled else ""

@@ -1,7 +1,6 @@
 """Whether a run tested its own sources: the working tree as it was, or else its private copy."""
 
 import contextlib
-import hashlib
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ from msgspec import Struct
 from testyard.engine.verdict import Ledgers
 from testyard.model.results import Remark, Severity
 from testyard.model.run import Attempt, Run
+from testyard.worker.site.files import digest_of
 from testyard.workspace import git
 from testyard.workspace.project import Project
 from testyard.workspace.snapshot import TestedFiles
@@ -110,8 +110,11 @@ def _missed(run: Run, touched: dict[str, int], ledgers: Ledgers) -> set[str]:
     files = {path for path in tests if _modified_since(os.path.dirname(path), run.created)}
     if not (files and any(ledger.collections for ledger in ledgers.values())):
         return set()
-    names = (name for ledger in ledgers.values() for name in ledger.loaded if "\0" not in name)
-    return files.difference(map(os.path.realpath, names))
+    return files.difference(map(os.path.realpath, _all_loaded(ledgers)))
+
+
+def _all_loaded(ledgers: Ledgers) -> set[str]:
+    return {name for ledger in ledgers.values() for name in ledger.loaded if "\0" not in name}
 
 
 def _unseen(
@@ -131,7 +134,7 @@ def borrowed_sources(run: Run, ledgers: Ledgers) -> Iterator[Remark]:
     """An import hook, or a path behind the copy's, can lead its tests to the working tree."""
     if not (run.snapshot and (top := run.snapshot.original) and os.path.isdir(top)):
         return
-    loaded = {name for ledger in ledgers.values() for name in ledger.loaded if "\0" not in name}
+    loaded = _all_loaded(ledgers)
     inside = {os.path.relpath(name, top) for name in loaded if name.startswith(f"{top}/")}
     if not (inside := {name for name in inside if "/site-packages/" not in name}):
         return
@@ -150,6 +153,6 @@ def borrowed_sources(run: Run, ledgers: Ledgers) -> Iterator[Remark]:
 
 
 def _digest(path: str) -> str:
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    with contextlib.suppress(OSError):
+        return digest_of(Path(path))
     return ""

@@ -126,12 +126,9 @@ class Inputs:
             return Path(snapshot.original) if snapshot.original else None
         return git.top_folder(self._run.root)
 
-    def _is_needed(self, stage: StagePlan) -> bool:
-        return any(stage.name in other.needs for other in self._run.plan.stages)
-
     def _compiled_in_place(self, stage: StagePlan) -> list[tuple[str, int, int]]:
         """Modules that git ignores are tested too. To a needed stage they are output."""
-        is_input = not (self._run.snapshot or self._is_needed(stage))
+        is_input = not (self._run.snapshot or self._run.plan.is_needed(stage))
         return ignored_modules(self._run.root) if is_input else []
 
     def _software(self, stage: StagePlan) -> object:
@@ -145,7 +142,7 @@ class Inputs:
                 raise Unseen(f"the server does not run {python} to ask for its packages")
             installed = self._installed(python)
             folders = dict.fromkeys((*installed.folders, *self._python_path(stage)))
-            is_needed = self._is_needed(stage)
+            is_needed = self._run.plan.is_needed(stage)
             return python, installed.digest, [self._stamp_of_folder(f, is_needed) for f in folders]
         if built := self._supplier.built_image(stage):
             return built

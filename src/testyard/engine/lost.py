@@ -9,6 +9,7 @@ import msgspec
 from sqlalchemy import Connection
 
 from testyard.engine.inputs import digest_of
+from testyard.engine.standing import PASSES
 from testyard.engine.verdict import Ledgers, by_stage
 from testyard.executors.devices import why_no_gpu
 from testyard.model.history import History, Timing
@@ -36,7 +37,6 @@ _BRANCHES_KEPT = 10
 _LISTED = 20
 _GONE = "they are no longer collected"
 _FIX = "If that is meant, waive them or run once with --accept-lost."
-_PASSES = (Outcome.PASSED, Outcome.FLAKY)
 _NO_PROOF = (UNEXPECTED_PASS, SUBTESTS_SKIPPED)
 
 
@@ -78,7 +78,7 @@ class LostTests:
         fate = _Fate(step.suite, results, is_whole and self._sees_all(step.suite))
         passed, others = defaultdict(set), defaultdict(set)
         for result in filter(None, map(results.get, collected)):
-            if result.outcome in _PASSES and not result.reason.startswith(_NO_PROOF):
+            if result.outcome in PASSES and not result.reason.startswith(_NO_PROOF):
                 passed[file_of(result.id)].add(result.id)
             elif result.outcome is not Outcome.REUSED:
                 others[file_of(result.id)].add(result.id)

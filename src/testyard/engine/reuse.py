@@ -89,7 +89,7 @@ class Reuser:
             digest, unseen = None, str(error)
         with self._database.write() as connection:
             is_steady = stored.note_inputs(connection, run.id, stage.name, digest)
-            is_needed = self._is_needed(stage)
+            is_needed = self._run.plan.is_needed(stage)
             if not flags.reuses or (run.provenance.purpose == BISECT and not is_needed):
                 return Offer()  # a bisection's stage is there to be measured
             if not (digest and is_steady):
@@ -184,10 +184,10 @@ class Reuser:
 
     def records(self, report: Report, tree: Disturbance) -> dict[str, Record]:
         """What each stage of this run leaves for later ones."""
-        records = {}
-        for name, own in by_stage(self._run.plan, report).items():
-            stage = next(one for one in self._run.plan.stages if one.name == name)
-            record = self._record(stage, own.results)
+        records, reports = {}, by_stage(self._run.plan, report)
+        for stage in self._run.plan.stages:
+            name = stage.name
+            record = self._record(stage, reports[name].results)
             ledgers = [shard.ledger for shard in self._state.by_stage[name]]
             try:
                 if tree.was_written:
@@ -243,12 +243,9 @@ class Reuser:
             },
             image=ledgers[0].image if ledgers else None,
             groups=groups,
-            targets=() if self._is_needed(stage) else self._run.plan.request.targets,
+            targets=() if self._run.plan.is_needed(stage) else self._run.plan.request.targets,
             driver=min(drivers, default=self._offers.get(stage.name, Offer()).driver),
         )
-
-    def _is_needed(self, stage: StagePlan) -> bool:
-        return any(stage.name in other.needs for other in self._run.plan.stages)
 
 
 def _latest_passes(records: list[Record], barred: set[str]) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """A failure stands on its tree until the test passes after the tests that came before it."""
 
+import dataclasses
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,14 +16,14 @@ from testyard.model.results import Outcome, Remark, Report, Result, Severity
 from testyard.model.run import Run
 from testyard.model.units import count
 from testyard.store.database import Database
-from testyard.store.failures import Failure, Failures, failures_on_tree, unfinished_on_tree
+from testyard.store.failures import Failures, failures_on_tree, unfinished_on_tree
 from testyard.store.history import load_history
 from testyard.store.runs import Runs
 from testyard.worker.ids import narrowest_of, reach_of, scopes_of
 from testyard.worker.job import FAILURES, Suspect
 
 _FLAKY_FOR = 30 * 86400  # a test that has flaked twice within this time is known to be flaky
-_PASSES = (Outcome.PASSED, Outcome.FLAKY)
+PASSES = (Outcome.PASSED, Outcome.FLAKY)
 
 Company = tuple[str, ...]  # tests, as one process ran them
 
@@ -89,7 +90,7 @@ def failures_of(
     # A crash or a hang at exit stands as a failure of the last test that passed before it.
     failed = {test: one.message for ledger in own for test, one in ledger.bad_endings.items()}
     failed |= {r.id: r.reason for r in results if r.outcome.is_failure and not is_outage(r.reason)}
-    passed = {one.id for one in results if standing and one.outcome in _PASSES} - failed.keys()
+    passed = {one.id for one in results if standing and one.outcome in PASSES} - failed.keys()
     sequences = [one for ledger in own for one in ledger.sequences]
     if benchmarks := stage.benchmarks:  # each has its own servers, and none is reused
         failed = {test: why for test, why in failed.items() if test not in benchmarks}
@@ -97,7 +98,7 @@ def failures_of(
     found = {test: Earlier(0, reason) for test, reason in failed.items()}
     suspects, companies = as_suspects(found | _with_company(failed, sequences))
     enders = {test for ledger in own for test in _process_enders(ledger)}
-    new = {t: Failure(s.reason, s.company, s.before, t in enders) for t, s in suspects.items()}
+    new = {t: dataclasses.replace(s, ended_process=t in enders) for t, s in suspects.items()}
     lifted = _lifted(passed & standing.keys(), standing, sequences)
     lifted |= _collected_again(standing, results)
     return Failures(new, companies, tuple(sorted(lifted)))

@@ -103,6 +103,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     def partial(self) -> bool:
         return self.request.is_partial or any(remark.partial for remark in self.remarks)
 
+    def is_needed(self, stage: StagePlan) -> bool:
+        return any(stage.name in other.needs for other in self.stages)
+
     def was_partial(self, report: Report) -> bool:
         """A job can meet what the plan knew nothing of."""
         return self.partial or any(remark.partial for remark in report.remarks)

@@ -10,22 +10,16 @@ from testyard.model.results import Outcome
 from testyard.model.run import Run
 from testyard.store.reuse import serves
 from testyard.store.schema import results, runs, standing_failures, tests
+from testyard.worker.job import Suspect
 
 _RUNS_READ = 5  # the very last may have been stopped before it got to the failure
 _MOST = 1000  # with more, any order shows one soon
 
 
-class Failure(msgspec.Struct, frozen=True):
-    reason: str
-    company: int  # its place in `companies`
-    before: int  # how many tests of that stand before it
-    ended_process: bool = False
-
-
 class Failures(msgspec.Struct, frozen=True):
     """What a run changed about the failures that stand on one stage."""
 
-    new: dict[str, Failure]
+    new: dict[str, Suspect]
     companies: tuple[tuple[str, ...], ...]
     lifted: tuple[str, ...]
 

@@ -16,7 +16,7 @@ from testyard.model.stage import Checkout
 from testyard.workspace.git import git, refusal
 from testyard.workspace.own_repository import make_own_repository
 from testyard.workspace.project import Project
-from testyard.workspace.tree import TreeFile
+from testyard.workspace.tree import TreeFile, digest_of_sources
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
 _LFS_POINTER_SIZES = range(100, 1024)
@@ -41,7 +41,7 @@ def take_snapshot(
                     make_own_repository(top / path, Path(scratch), checkout.lfs)
                     tar.add(Path(scratch, ".git"), str(Path(path, ".git")))
         # The run's digest must describe what was archived, or reuse would take the wrong results.
-        if _tracked(project.files(generated)) != _tracked(files):
+        if digest_of_sources(project.files(generated)) != digest_of_sources(files):
             raise UsageError("the working tree changed while it was copied", "Try again.")
     except BaseException as error:
         archive.unlink(missing_ok=True)
@@ -89,10 +89,6 @@ class TestedFiles(contextlib.ExitStack):
             if fields.startswith("S ")
             or (" 160000 " in fields and not (run.root / path / ".git").exists())
         )
-
-
-def _tracked(files: list[TreeFile]) -> set[TreeFile]:
-    return {file for file in files if file.tracked or file.path.endswith(".py")}
 
 
 def _wanted(top: Path, files: list[TreeFile], checkout: Checkout) -> Iterator[TreeFile]:
