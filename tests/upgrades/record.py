@@ -84,9 +84,11 @@ def stored_by_this_release(root):
         return [file for file in files if '"Started"' in file.read_text()]
 
     def text_of(path):
-        """Events point into a log, so its length must stay."""
+        """Events point into a log, and the database into the events, so their lengths must stay."""
         text = path.read_text()
-        return text.replace(str(root), "." * len(str(root))) if path.suffix == ".log" else text
+        for local in (str(root), sys.prefix) if path.suffix in (".log", ".jsonl") else ():
+            text = text.replace(local, "." * len(local))
+        return text
 
     make_repository(root, PROJECT)
     assert answer("run")["verdict"] == "failed"
