@@ -44,12 +44,11 @@ FROM past;
 
 INSERT INTO plans SELECT id, (SELECT plan FROM model) FROM past;
 
-INSERT INTO pipelines (repository, pull, head, purpose, "order", phase, created, run, reports,
-    full_pass, has_failed)
+INSERT INTO pipelines (repository, pull, head, purpose, "order", phase, created, run, is_full)
 SELECT 'project', n / 6 + 1, hash, 'pull_request',
     json_object('purpose', 'pull_request', 'head', hash, 'git_ref', '', 'branch', 'main',
         'pull', n / 6 + 1),
-    'ended', at, id, 0, 0, 0
+    'ended', at, id, 1
 FROM past WHERE n % 2;
 
 INSERT INTO audit (at, repository, pull, sha, branch, state, ground, who, run, text)

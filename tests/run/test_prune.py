@@ -186,7 +186,7 @@ def test_a_servers_run_stays_until_the_bot_has_reported_it(project, monkeypatch)
     monkeypatch.delenv("TESTYARD_HOME")
     with database.write() as connection:
         order = Order(purpose=Purpose.BRANCH, head="a" * 40, git_ref="main", branch="main")
-        pipelines.add(connection, "acme/kernels", order, reports=True)
+        pipelines.add(connection, "acme/kernels", order, is_full=True)
     for phase, gone in ((Phase.RUNNING, []), (Phase.ENDED, [1])):
         with database.write() as connection:
             pipelines.change(connection, 1, run=1, phase=phase)

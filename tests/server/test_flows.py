@@ -96,25 +96,43 @@ def test_reuse_pipeline_is_an_override_unless_the_trees_are_equal(yard, host, pr
     assert grounds == ["run", "reuse", "override"]
 
 
-def test_a_fork_needs_approval_and_gets_no_secret(yard, host, project):
+def test_a_fork_needs_approval_and_a_writers_word_for_secrets(yard, host, project):
     look = 'echo "${HUB_TOKEN:-none}" | tee -a "$TRACE/saw"\n'
-    hosted = host(files(config='secrets = ["HUB_TOKEN"]\n'), private=False)
+    stages = """secrets = ["HUB_TOKEN"]
+        [[stage]]
+        name = "after"
+        needs = ["unit"]
+        command = "true"
+        [[stage]]
+        name = "lint"
+        command = "source unit.sh"
+    """
+    hosted = host(files(config=stages), private=False)
     yard.env["HUB_TOKEN"] = "hub-3f9a71c2"
     yard.configure(hosted, keys='secrets = ["HUB_TOKEN"]').start()
     pull = Pull(hosted, {"unit.sh": look}, user=STRANGER)
     pull.say(f"/ok to test {pull.head}", user=STRANGER)
     pull.say('/bot skip --comment "trust me"', user=STRANGER)
-    pull.ask("/bot run", "must approve its head")
+    pull.ask("/bot run", f"`/ok to test {pull.head}`")
     assert len(pull.replies()) == 2 and "no write access" in pull.replies()[0]
     assert not yard.jobs() and pull.states() == []
 
-    assert "a fork gets no secrets" in pull.ask(f"/ok to test {pull.head}", "Run 1 passed")
-    assert pull.gate("success") and project.notes("saw") == ["none"]
-    approved = pull.head
+    comment = pull.ask(f"/ok to test {pull.head}", "Run 1 is incomplete")
+    release = f"/ok to test {pull.head} --with-secrets"
+    assert release in comment and "new in this change" not in comment
+    assert "unit needs HUB_TOKEN" in comment and "after needs HUB_TOKEN" in comment
+    assert pull.gate("error") and project.notes("saw") == ["none"]
+    pull.ask(release, "Run 2 passed")
+    assert pull.gate("success") and project.notes("saw") == ["none", "hub-3f9a71c2"]
+    assert "Approved by alice, with secrets" in [one["text"] for one in yard.audit(project)]
+
+    approved, jobs = pull.head, len(yard.jobs())
     pull.push({"unit.sh": look + "# more"})
     pull.ask(f"/ok to test {approved}", "is not this pull request's head")
     pull.ask("/bot run", "must approve its head")
-    assert len(yard.jobs()) == 1 and pull.states() == []
+    assert len(yard.jobs()) == jobs and pull.states() == []
+    pull.ask(f"/ok to test {pull.head}", "Run 3 is incomplete")
+    assert project.notes("saw")[2:] == ["none"]
 
 
 def test_polling_alone(yard, host, project):

@@ -86,6 +86,14 @@ def pull(call, number):
     return _found(call.repository.pulls, int(number))
 
 
+@route("PATCH", r"/pulls/(\d+)", "pull_requests")
+def update_pull(call, number):
+    found = _found(call.repository.pulls, int(number))
+    if call.body.get("state") == "closed":
+        call.repository.close_pull(int(number), user=call.login)
+    return found
+
+
 @route("GET", "/commits/([0-9a-f]+)/pulls", "pull_requests")
 def pulls_of_commit(call, sha):
     if not call.repository.resolve(sha):

@@ -210,8 +210,8 @@ class GitHubRepository(Hosted):
             self._land(number, merged, user)
         return bool(merged)
 
-    def _merge_commit(self, pull):
-        base, head = self.resolve(pull["base"]["ref"]), pull["head"]["sha"]
+    def _merge_commit(self, pull, onto=None):
+        base, head = onto or self.resolve(pull["base"]["ref"]), pull["head"]["sha"]
         try:
             tree = git(self.bare, "merge-tree", "--write-tree", base, head)
         except GitFailed:
@@ -230,10 +230,14 @@ class GitHubRepository(Hosted):
 
     @locked
     def enqueue(self, number, *, user=WRITER):
-        """Put a pull request in the merge queue. Returns the commit that waits for the gate."""
+        """Put a pull request in the merge queue. Returns the commit that waits for the gate.
+
+        It is merged onto the entry ahead of it, which its event and its branch name as the base.
+        """
         pull = self.pulls[number]
-        branch, sha = pull["base"]["ref"], self._merge_commit(pull)
-        base = self.resolve(branch)
+        branch = pull["base"]["ref"]
+        base = [self.resolve(branch), *self.queue(branch)][-1]
+        sha = self._merge_commit(pull, base)
         ref = f"refs/heads/gh-readonly-queue/{branch}/pr-{number}-{base}"
         git(self.bare, "update-ref", ref, sha)
         group = {"head_sha": sha, "head_ref": ref, "base_sha": base}
@@ -244,17 +248,35 @@ class GitHubRepository(Hosted):
         return sha
 
     @locked
+    def queue(self, branch="main"):
+        """The commits of its entries, the oldest first."""
+        ref = f"refs/heads/{branch}"
+        return [sha for sha, (_, group, _) in self._groups.items() if group["base_ref"] == ref]
+
+    @locked
     def add_status(self, sha, status):
+        """As without "Only merge non-failing pull requests": a pass merges all that is ahead."""
         self.all_statuses.setdefault(sha, []).append(status)
-        if sha in self._groups and status["context"] == GATE and status["state"] != "pending":
-            number, group, user = self._groups.pop(sha)
-            reason = "merged" if status["state"] == "success" else "dequeued"
-            if reason == "merged":
-                self._land(number, sha, user)
-            git(self.bare, "update-ref", "-d", group["head_ref"])
-            self._announce(
-                "merge_group", user, action="destroyed", reason=reason, merge_group=group
-            )
+        if sha not in self._groups or status["context"] != GATE or status["state"] == "pending":
+            return
+        queue = self.queue(self.pulls[self._groups[sha][0]]["base"]["ref"])
+        if status["state"] == "success":
+            for entry in queue[: queue.index(sha) + 1]:
+                self._leave_queue(entry, "merged")
+        elif all(self.gate(entry) in ("failure", "error") for entry in queue):
+            behind = [self._groups[entry] for entry in queue[1:]]
+            self._leave_queue(queue[0], "dequeued")
+            for entry in queue[1:]:
+                self._leave_queue(entry, "invalidated")
+            for number, _, user in behind:
+                self.enqueue(number, user=user)
+
+    def _leave_queue(self, sha, reason):
+        number, group, user = self._groups.pop(sha)
+        if reason == "merged":
+            self._land(number, sha, user)
+        git(self.bare, "update-ref", "-d", group["head_ref"])
+        self._announce("merge_group", user, action="destroyed", reason=reason, merge_group=group)
 
     @locked
     def statuses(self, sha, context=GATE):

@@ -1,6 +1,6 @@
 """Holds a plan against what the server allows: its pools, its secrets, and labels."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from msgspec import structs
 
@@ -13,48 +13,45 @@ from testyard.model.results import Remark, Severity
 
 
 def admit(plan: Plan, order: Order, served: Served, base: Mapping[str, Coverage]) -> Plan:
-    plan = _without_guarded(plan, order, base) if order.pull else plan
+    plan = _without_held(plan, order, base) if order.pull else plan
     for one in plan.stages:
         if one.shards and one.pool.name not in served.site.pools:
             fix = f"The server's pools are: {', '.join(served.site.pools)}."
             raise UsageError(f"{one.name}: the server has no pool {one.pool.name!r}", fix)
-        for name in () if order.is_fork else one.stage.secrets:
+        for name in one.stage.secrets:
             if name not in served.policy.secrets:
                 fix = "Ask the operator to add it to this repository's secrets."
                 raise UsageError(f"{one.name}: the server gives no secret {name}", fix)
-    return _without_secrets(plan) if order.is_fork else plan
+    return plan
 
 
-def _without_guarded(plan: Plan, order: Order, base: Mapping[str, Coverage]) -> Plan:
+def _without_held(plan: Plan, order: Order, base: Mapping[str, Coverage]) -> Plan:
     """The rest runs, but cannot pass. The base's guard holds even if the change removes it."""
 
-    def lacking(one: StagePlan) -> list[str]:
-        stages = (one.stage, *([base[one.name].stage] if one.name in base else []))
-        labels = (stage.requires_label for stage in stages)
-        return [label for label in labels if label and label not in order.labels]
+    def lacks(one: StagePlan) -> Iterator[tuple[str, str]]:
+        for stage in (one.stage, *([base[one.name].stage] if one.name in base else [])):
+            if stage.requires_label and stage.requires_label not in order.labels:
+                yield f"the label {stage.requires_label!r}", "Add the label, and run again."
+        if one.stage.secrets and order.is_fork and not order.with_secrets:
+            what = f"{', '.join(one.stage.secrets)}, which a fork does not get"
+            command = f"/ok to test {order.head} --with-secrets"
+            yield what, f"A writer who trusts this commit with secrets can comment: {command}"
 
     held = {
-        one.name: labels[0]
+        one.name: found[0]
         for one in plan.stages
-        if (labels := [label for s in (one, *plan.needed_by(one)) for label in lacking(s)])
+        if (found := [lack for stage in (one, *plan.needed_by(one)) for lack in lacks(stage)])
     }
-    told = [f"{name} needs the label {label!r}" for name, label in held.items()]
+    told = {f"{name} needs {what}": fix for name, (what, fix) in held.items()}
     if held and len(held) == len(plan.stages):
-        raise UsageError("; ".join(told), "Add the label, and run again.")
+        raise UsageError("; ".join(told), "\n".join(dict.fromkeys(told.values())))
     stages = tuple(
         structs.replace(one, after=tuple(name for name in one.after if name not in held))
         for one in plan.stages
         if one.name not in held
     )
-    remarks = (Remark(Severity.INCOMPLETE, f"{text}, and did not run") for text in told)
-    return structs.replace(plan, stages=stages, remarks=(*plan.remarks, *remarks))
-
-
-def _without_secrets(plan: Plan) -> Plan:
     remarks = (
-        Remark(Severity.NOTE, f"a fork gets no secrets: {', '.join(one.stage.secrets)}", one.name)
-        for one in plan.stages
-        if one.stage.secrets
+        Remark(Severity.INCOMPLETE, f"{text}, and did not run", detail=fix)
+        for text, fix in told.items()
     )
-    stages = (structs.replace(s, stage=structs.replace(s.stage, secrets=())) for s in plan.stages)
-    return structs.replace(plan, stages=tuple(stages), remarks=(*plan.remarks, *remarks))
+    return structs.replace(plan, stages=stages, remarks=(*plan.remarks, *remarks))

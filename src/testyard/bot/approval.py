@@ -13,7 +13,7 @@ def note_head(seen: SeenPull, pull: PullRequest, when: float) -> None:
 
 
 def why_not_approved(sha: str, seen: SeenPull, comment: Comment) -> str | None:
-    """For `/ok to test SHA`. No reply spells out a commit, lest it be pasted unreviewed."""
+    """For `/ok to test SHA`. No refusal names the head, which the writer has not reviewed."""
     if sha == seen.head:
         return None
     if not seen.head.startswith(sha):

@@ -23,6 +23,7 @@ class ReusePipeline(Struct, frozen=True, tag="reuse-pipeline"):
 
 class OkToTest(Struct, frozen=True, tag="ok-to-test"):
     sha: str  # in lower case; seven digits or more
+    with_secrets: bool = False
 
 
 class Help(Struct, frozen=True, tag="help"):

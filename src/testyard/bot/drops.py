@@ -1,7 +1,10 @@
 """What a pull request takes away from the testing that its base asks for."""
 
 import contextlib
-from collections.abc import Iterator
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from datetime import date
 
 from msgspec import Struct
@@ -9,8 +12,9 @@ from msgspec import Struct
 from testyard.catalog.catalog import Catalog
 from testyard.model.entry import Entry
 from testyard.model.errors import UsageError
-from testyard.model.stage import Stage
+from testyard.model.stage import Pool, Stage
 from testyard.planning.serving.gates import rules_for, settings_of
+from testyard.workspace.mirror import Mirror
 
 # Any other key can make a stage test less, or less often. What it lists is compared by entry.
 _HARMLESS = {
@@ -27,18 +31,32 @@ _HARMLESS = {
     ),
     *("budget", "shards", "shard_names", "durations", "timeout", "import_timeout"),
 }
+# They choose a list's blocks, a waiver's platform and the tests that fit.
+_POOL_FACTS = (
+    "gpu",
+    "gpu_memory",
+    "compute_capability",
+    "gpus_per_node",
+    "simulated",
+    "facts",
+    "aliases",
+)
+_PYTEST_FILES = ("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini")
+_SHARED_FILES = ("pyproject.toml", "tox.ini", "setup.cfg")
+_PYTEST_TABLES = re.compile(r"^\[[^]\n]*pytest.*?(?=^\[|\Z)", re.DOTALL | re.MULTILINE)
 
 
 class Coverage(Struct, frozen=True):
     stage: Stage
-    entries: frozenset[str] | None  # None: its lists cannot be read
-    waived: frozenset[str]
+    pool: Pool
+    entries: frozenset[str] | None = None  # None: its lists cannot be read
+    lines: dict[str, list[Entry]] = {}  # by id: its entries and the waivers in force
     requirements: frozenset[tuple[str, str]] = frozenset()  # which can make a test unfit
     benchmarks: dict[str, str] = {}  # by id: all that decides its gate
 
 
 def coverage_of(catalog: Catalog, today: date) -> dict[str, Coverage]:
-    found = {stage.name: Coverage(stage, None, frozenset()) for stage in catalog.stages}
+    found = {stage.name: Coverage(stage, catalog.pool(stage)) for stage in catalog.stages}
     asked = frozenset(
         (tests, repr((one.gpus, one.capabilities, one.backends, one.workers, one.shared)))
         for one in catalog.requirements.all
@@ -47,14 +65,12 @@ def coverage_of(catalog: Catalog, today: date) -> dict[str, Coverage]:
     for stage in catalog.stages:
         with contextlib.suppress(UsageError):  # it is reported if the stage is selected
             entries = catalog.entries(stage)
-            waived = frozenset(
-                line.id
-                for line in (*entries, *([] if stage.is_command else catalog.waivers(stage)))
-                if (line.skip, line.xfail, line.unstable) != (None, None, None)
-                if not line.has_expired(today)
-            )
+            lines = defaultdict(list)
+            for line in (*entries, *([] if stage.is_command else catalog.waivers(stage))):
+                if not line.has_expired(today):
+                    lines[line.id].append(line)
             ids, gates = frozenset(one.id for one in entries), _gates(catalog, stage, entries)
-            found[stage.name] = Coverage(stage, ids, waived, asked, gates)
+            found[stage.name] = Coverage(stage, catalog.pool(stage), ids, dict(lines), asked, gates)
     return found
 
 
@@ -83,10 +99,33 @@ def drops(base: dict[str, Coverage], tested: dict[str, Coverage]) -> tuple[str, 
     )
 
 
+def configures_pytest(path: str) -> bool:
+    return posixpath.basename(path) in (*_PYTEST_FILES, *_SHARED_FILES, "conftest.py")
+
+
+def changed_options(mirror: Mirror, base: str, commit: str, paths: Sequence[str]) -> Iterator[str]:
+    """pytest's own options can leave out any test, as a stage's `args` can."""
+
+    def options(commit: str, path: str) -> list[str]:
+        text = (mirror.read(commit, path) or "").removeprefix("\ufeff")
+        return "".join(_PYTEST_TABLES.findall(text)).split()
+
+    for path in paths:
+        name = posixpath.basename(path)
+        # Even an empty file of pytest's own hides the options in another.
+        if name in _PYTEST_FILES or (
+            name in _SHARED_FILES and options(base, path) != options(commit, path)
+        ):
+            yield f"changes pytest's options: {path}"
+
+
 def _losses(before: Coverage, after: Coverage) -> Iterator[str]:
     for key in Stage.__struct_fields__:
         if key not in _HARMLESS and getattr(before.stage, key) != getattr(after.stage, key):
             yield f"changes {key}"
+    if before.stage.pool == after.stage.pool:
+        changed = (k for k in _POOL_FACTS if getattr(before.pool, k) != getattr(after.pool, k))
+        yield from (f"changes {key} of the pool {after.pool.name}" for key in changed)
     if before.entries is None:
         return
     if after.entries is None:
@@ -100,4 +139,26 @@ def _losses(before: Coverage, after: Coverage) -> Iterator[str]:
     for name, gate in before.benchmarks.items():
         if name in after.entries and after.benchmarks.get(name) != gate:
             yield f"changes the settings, limits or engine of {name}"
-    yield from (f"waives {entry}" for entry in sorted(after.waived - before.waived))
+    for name in sorted(after.lines):
+        weakened = (_weakening(before.lines.get(name, []), line) for line in after.lines[name])
+        yield from (f"{what} {name}" for what in dict.fromkeys(filter(None, weakened)))
+
+
+def _weakening(before: list[Entry], line: Entry) -> str:
+    """How the line excuses more than those that the base has for the same test."""
+    marked = [one for one in before if _marker(one)]
+    if marker := _marker(line):
+        alike = [one for one in marked if _marker(one) in (marker, "SKIP")]
+        if not alike:
+            return f"changes {_marker(marked[0])} to {marker} for" if marked else "waives"
+        if all((one.until or date.max) < (line.until or date.max) for one in alike):
+            return "prolongs the waiver of"
+    if before and line.isolate and not any(one.isolate for one in before):
+        return "isolates"
+    longest = max((one.timeout or 0 for one in before), default=0)
+    return "gives more time to" if before and (line.timeout or 0) > longest else ""
+
+
+def _marker(line: Entry) -> str:
+    reasons = {"SKIP": line.skip, "XFAIL": line.xfail, "UNSTABLE": line.unstable}
+    return next((marker for marker, reason in reasons.items() if reason is not None), "")

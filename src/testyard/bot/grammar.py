@@ -20,6 +20,7 @@ Put a command on the first line of a new comment.
 | `/bot skip --comment "REASON"` | Passes the gate without testing, in your name. |
 | `/bot reuse-pipeline` | Passes the gate on the strength of an earlier full pass. |
 | `/ok to test SHA` | Approves that commit and starts a plain run. |
+| `/ok to test SHA --with-secrets` | Also gives that commit of a fork its stages' secrets. |
 
 Flags of `run`: {", ".join(f"`{usage}`" for usage in USAGE.values())}.
 """
@@ -38,6 +39,7 @@ _BOT = re.compile(r"/bot(?:\s+|$|(?=run\b|kill\b|skip\b))(\S*)\s*(.*)", re.IGNOR
 _OK = re.compile(r"/ok[\s-]+to[\s-]+test(?:\s+|$)(.*)", re.IGNORECASE)
 _ASKS_HELP = re.compile(f"(?:{DASHES}help|-h)", re.IGNORECASE)
 _REASON = re.compile(rf"{DASHES}comment(?:[\s=]+|$|(?=[{''.join(QUOTES)}]))(.*)", re.IGNORECASE)
+_WITH_SECRETS = re.compile(rf"\s+{DASHES}with-secrets$", re.IGNORECASE)
 _FENCE = re.compile(r" {0,3}(`{3,}(?=[^`]*$)|~{3,})")
 
 
@@ -107,11 +109,13 @@ def _unquote(text: str, later: list[str]) -> str:
 
 
 def _ok_to_test(rest: str) -> OkToTest | Mistake:
-    sha = rest.rstrip(".").strip("".join(QUOTES)).lower()
+    rest, with_secrets = _WITH_SECRETS.subn("", rest.rstrip("."))
+    sha = rest.strip("".join(QUOTES)).lower()
     if re.fullmatch("[0-9a-f]{7,64}", sha):
-        return OkToTest(sha)
+        return OkToTest(sha, bool(with_secrets))
     return Mistake(
-        "Write `/ok to test SHA`, with seven or more digits of the commit that you have reviewed."
+        "Write `/ok to test SHA`, with seven or more digits of the commit that you have reviewed. "
+        "Only `--with-secrets` may follow it."
     )
 
 

@@ -10,16 +10,17 @@ from sqlalchemy import Connection
 from testyard.bot.approval import was_head_at, why_not_approved
 from testyard.bot.commands import Command, Help, Kill, Mistake, OkToTest, ReusePipeline, Run, Skip
 from testyard.bot.grammar import HELP, parse_comment
-from testyard.bot.lifecycle import order_for, silence_others, start, stop
-from testyard.bot.posts import MARKER, record, say, set_status, title_of
-from testyard.bot.pulls import NEEDS_APPROVAL, catch_up
-from testyard.bot.reuse_pipeline import NO_PASS, has_full_pass
+from testyard.bot.lifecycle import order_for, start, stop
+from testyard.bot.posts import MARKER, put_into_effect, record, say, title_of
+from testyard.bot.pulls import catch_up, needs_approval
+from testyard.bot.reuse_pipeline import NO_PASS, full_passes
 from testyard.bot.served import Served
 from testyard.bot.triggers import Triggers
 from testyard.forge.events import CommentCreated
-from testyard.forge.values import Comment, PullRequest, StatusState
+from testyard.forge.values import Comment, PullRequest
+from testyard.model.pipeline import Conclusion, Ending, Order, Phase
 from testyard.report.markdown_text import inline_code
-from testyard.store import sightings
+from testyard.store import pipelines, sightings
 from testyard.store.sightings import Cursor, SeenPull
 
 _MAYBE_PUSHED_SINCE = (
@@ -72,7 +73,7 @@ class _Turn:
         self._seen = seen
         self._comment = comment
         self._writer = comment.author
-        self._order = order_for(pull, comment.author)
+        self._order = order_for(pull, seen, comment.author)
 
     def take(self, command: Command | Mistake, head_then: str | None) -> None:
         served, number = self._served, self._pull.number
@@ -103,11 +104,13 @@ class _Turn:
         if isinstance(command, Skip) and not self._served.may_override(self._writer):
             return f"{inline_code(self._writer)} is not among those who may override the gate."
         if isinstance(command, Run):
-            if not pull.is_fork or seen.approved == seen.head:
+            is_approved = not pull.is_fork or seen.approved == seen.head
+            if not (is_approved or self._served.forge.permission(pull.author).can_write):
+                return needs_approval(seen.head)
+            if is_approved and not command.selection.accept_lost:
                 return None
-            if not self._served.forge.permission(pull.author).can_write:
-                return NEEDS_APPROVAL
-        elif seen.base_since > self._comment.created.timestamp():
+        is_a_word = not isinstance(command, Run) or command.selection.accept_lost
+        if is_a_word and seen.base_since > self._comment.created.timestamp():
             return _MAYBE_RETARGETED_SINCE
         dates_pushes = self._served.forge.address.kind == "github"
         is_meant = was_head_at(self._comment, seen, pull.is_fork, head_then, dates_pushes)
@@ -118,7 +121,7 @@ class _Turn:
         served, order = self._served, self._order
         if isinstance(command, Mistake | Help):
             return command.reply if isinstance(command, Mistake) else HELP
-        if isinstance(command, ReusePipeline) and not has_full_pass(connection, served, order):
+        if isinstance(command, ReusePipeline) and not full_passes(connection, served, order):
             return NO_PASS  # and what is running goes on
         verb = {Kill: "killed it", Skip: "skipped testing", ReusePipeline: "reused a pipeline"}
         why = f"{self._writer} {verb.get(type(command), 'started another run')}"
@@ -128,22 +131,29 @@ class _Turn:
                 runs = [f"run {one.run}" if one.run else "a run about to start" for one in stopped]
                 return f"Cancelled {', '.join(runs)}." if runs else "Nothing is running."
             case Skip(reason):
-                silence_others(connection, served, order)
-                text = f"Override by {self._writer}, untested: {reason}"
-                set_status(connection, served, order, StatusState.SUCCESS, text, ground="override")
-                return (
-                    f"**Override.** {inline_code(self._writer)} passed the gate of "
-                    f"{order.head[:10]} into {inline_code(order.branch)} without testing: "
-                    + inline_code(reason, 1000)
-                )
+                return self._skip(connection, order, reason)
             case ReusePipeline():
                 may_override = served.may_override(self._writer)
                 order = structs.replace(order, reuses_pass=True, may_override=may_override)
             case OkToTest():
                 self._seen.approved = order.head
-                text = f"Approved by {self._writer}"
+                if command.with_secrets:
+                    self._seen.released = order.head
+                    order = structs.replace(order, with_secrets=True)
+                text = f"Approved by {self._writer}" + ", with secrets" * command.with_secrets
                 record(connection, served, order, "approved", text, ground="approval")
             case Run(selection):
                 order = structs.replace(order, selection=selection)
         start(connection, served, order)
         return None
+
+    def _skip(self, connection: Connection, order: Order, reason: str) -> str:
+        served, text = self._served, f"Override by {self._writer}, untested: {reason}"
+        ended = {"phase": Phase.ENDED, "conclusion": Conclusion(Ending.OVERRIDDEN, text)}
+        skip = pipelines.change(connection, start(connection, served, order), **ended)
+        note = put_into_effect(connection, served, skip)
+        return (
+            f"**Override.** {inline_code(self._writer)} passed the gate of "
+            f"{order.head[:10]} into {inline_code(order.branch)} without testing: "
+            f"{inline_code(reason, 1000)}{note}"
+        )

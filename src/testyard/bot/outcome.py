@@ -3,21 +3,25 @@
 import logging
 from collections.abc import Sequence
 
-from testyard.bot.posts import say, set_status, title_of
+from msgspec import structs
+
+from testyard.bot.lost import accepted_in, faults_of, losses_of
+from testyard.bot.posts import record, refresh, say, title_of
 from testyard.bot.served import Served
+from testyard.bot.standing import failures_in, lifted_by, rerun_command, standing
 from testyard.bot.triage import triage
-from testyard.forge.values import StatusState
 from testyard.investigate.comparison import shifts
-from testyard.model.pipeline import Phase, Pipeline, Purpose
+from testyard.model.pipeline import Conclusion, Ending, Phase, Pipeline, Purpose
 from testyard.model.plan import Plan
 from testyard.model.results import Report, Verdict
 from testyard.model.run import Progress
 from testyard.model.slowdown import Shift
+from testyard.model.units import count
 from testyard.report.pipeline_comment import Group, View, pipeline_comment, tally
 from testyard.store import pipelines
 from testyard.store.series import stage_runs
 
-_STATES = {Verdict.PASSED: StatusState.SUCCESS, Verdict.FAILED: StatusState.FAILURE}
+_ENDINGS = {Verdict.PASSED: Ending.PASSED, Verdict.FAILED: Ending.FAILED}
 _log = logging.getLogger(__name__)
 
 
@@ -29,6 +33,13 @@ def tell_progress(
     progress: Progress,
     news: Sequence[str],
 ) -> None:
+    # Stored at once, so that they stand even if the run is never concluded.
+    so_far = Conclusion(faults=tuple(one for one in failures_in(plan, report) if one.tests))
+    with served.write() as connection:
+        if pipelines.get(connection, pipeline.id).conclusion != so_far:
+            refresh(
+                connection, served, pipelines.change(connection, pipeline.id, conclusion=so_far)
+            )
     if pipeline.order.pull:
         groups = _groups(served, pipeline, report)
         page = served.page_of(pipeline.run)
@@ -39,39 +50,53 @@ def tell_progress(
 
 
 def conclude(served: Served, pipeline: Pipeline, plan: Plan, report: Report) -> None:
-    order, verdict, run = pipeline.order, report.verdict, pipeline.run
+    order, run = pipeline.order, pipeline.run
     groups = _groups(served, pipeline, report) if order.pull else []
     moved = _shifts(served, pipeline, plan, report) if order.pull else []
-    is_full = not (plan.was_partial(report) or plan.simulated)
-    # Also in a run that was cancelled before its verdict.
-    counted = {one.name for one in plan.stages if not one.stage.allow_failure}
-    is_red = any(one.outcome.is_failure and one.stage in counted for one in report.tests)
-    ending = "is incomplete" if verdict is Verdict.INCOMPLETE else verdict
-    text = f"Run {run} {ending}: {tally(report.tests)}"
+    losses = losses_of(served, pipeline, plan, report) if order.pull else []
+    conclusion = Conclusion(
+        *_ending(pipeline, plan, report),
+        faults=(*failures_in(plan, report), *faults_of(order, losses or [])),
+        accepted=accepted_in(order, losses or []),
+    )
     with served.write() as connection:
+        stands = standing(order, pipelines.around(connection, served.key, order.head))
+        lifts = tuple(lifted_by(pipeline, plan, report, stands))
+        conclusion = structs.replace(conclusion, lifts=lifts)
         # Read again, since a command may have stopped it this very moment.
-        now = pipelines.change(
-            connection,
-            pipeline.id,
-            phase=Phase.ENDED,
-            full_pass=is_full and verdict is Verdict.PASSED,
-            has_failed=verdict is Verdict.FAILED or is_red,
-        )
-        if now.reports and is_full:
-            state = _STATES.get(verdict, StatusState.ERROR)
-            ground = "run" if state is StatusState.SUCCESS else ""
-            set_status(connection, served, order, state, text, run=run, ground=ground)
-        elif now.reports:  # only its jobs could tell that it is partial
-            text = f"Run {run} is partial, so it cannot pass the gate"
-            set_status(connection, served, order, StatusState.ERROR, text, run=run)
+        now = pipelines.change(connection, pipeline.id, phase=Phase.ENDED, conclusion=conclusion)
+        if order.selection.accept_lost:
+            lost = count(sum(map(len, conclusion.accepted.values())), "test")
+            text = f"{order.writer} accepted the loss of {lost} that the base passes"
+            record(connection, served, order, "accepted", text, run=run, ground="approval")
+        gate = refresh(connection, served, now)
         if order.pull:
-            view = View(now, plan, report, groups, shifts=moved, page=served.page_of(run))
-            comment = pipeline_comment(view)
-            say(connection, served, order.pull, f"pipeline {now.id}", comment)
+            stands = standing(order, pipelines.around(connection, served.key, order.head))
+            view = View(
+                now,
+                plan,
+                report,
+                groups,
+                shifts=moved,
+                page=served.page_of(run),
+                losses=losses,
+                stands=stands,
+                command=rerun_command(stands, now),
+                held=gate.text if gate and not gate.ground and gate.run != run else "",
+            )
+            say(connection, served, order.pull, f"pipeline {now.id}", pipeline_comment(view))
     if order.purpose is Purpose.BRANCH:
         served.has_results.set()
-    if not (now.reports and order.pull):
-        _log.info("%s: %s", title_of(served, order), text)
+    if not (order.pull and gate and gate.run == run):
+        _log.info("%s: %s", title_of(served, order), conclusion.text)
+
+
+def _ending(pipeline: Pipeline, plan: Plan, report: Report) -> tuple[Ending, str]:
+    verdict, run = report.verdict, pipeline.run
+    if pipeline.is_full and plan.was_partial(report):  # only its jobs could tell
+        return Ending.ERROR, f"Run {run} is partial, so it cannot pass the gate"
+    how = "is incomplete" if verdict is Verdict.INCOMPLETE else verdict
+    return _ENDINGS.get(verdict, Ending.ERROR), f"Run {run} {how}: {tally(report.tests)}"
 
 
 def _shifts(served: Served, pipeline: Pipeline, plan: Plan, report: Report) -> list[Shift]:

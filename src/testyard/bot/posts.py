@@ -6,18 +6,29 @@ import time
 import msgspec
 from sqlalchemy import Connection
 
+from testyard.bot.gate import Gate, decide, decide_branch
 from testyard.bot.served import Served
-from testyard.forge.values import Status, StatusState
-from testyard.model.pipeline import Order, Purpose
+from testyard.forge.values import Status
+from testyard.model.pipeline import Ending, Order, Pipeline, Purpose
+from testyard.report.markdown_text import inline_code
 from testyard.report.text import one_line
-from testyard.store import audit, outbox
+from testyard.store import audit, outbox, pipelines, sightings
 
 GATE = "testyard"
 # Not the gate: a branch's tip can be a pull request's head, and was tested without the base.
 BRANCH_STATUS = "testyard/branch"
 MARKER = "<!-- testyard "
 
-_STATUS, _REPLY, _PROGRESS = range(3)
+_HOLD, _STATUS, _REPLY, _PROGRESS = range(-1, 3)
+_HELD = (
+    "Another pull request has the same head, and has passed against another base. A commit has "
+    "only one status, so this one would look green too. To keep it from merging, I {did}. "
+    "Push a commit of its own, or have a writer {undo} and comment `/bot run`."
+)
+_HOLDS = {
+    "github": {"did": "closed it", "undo": "reopen it"},
+    "gitea": {"did": "made it a draft", "undo": "review it"},
+}
 _log = logging.getLogger(__name__)
 
 
@@ -30,27 +41,54 @@ def say(
     outbox.put(connection, served.key, f"{pull} {key}", body, rank, pull=pull)
 
 
-def set_status(
-    connection: Connection,
-    served: Served,
-    order: Order,
-    state: StatusState,
-    text: str,
-    *,
-    run: int | None = None,
-    ground: str = "",
-) -> None:
-    """On the order's head. No gate turns green but through here, and none without its ground."""
-    if state is StatusState.SUCCESS and not ground:
-        raise ValueError("a green status needs its ground")
-    text = one_line(served.site.mask.text(text))
-    context = BRANCH_STATUS if order.purpose is Purpose.BRANCH else GATE
-    body = msgspec.json.encode(
-        Status(state, text, served.page_of(run) or order.url, context)
-    ).decode()
-    outbox.put(connection, served.key, f"{context} {order.head}", body, _STATUS, sha=order.head)
-    if context == GATE:
-        record(connection, served, order, state, text, run=run, ground=ground)
+def refresh(connection: Connection, served: Served, pipeline: Pipeline) -> Gate | None:
+    """Every status that the pipeline has a part in. Returns that of its own commit."""
+    order = pipeline.order
+    around = pipelines.around(connection, served.key, order.head)
+    others = {one.order.head for one in around if one.order.pull}
+    if order.purpose is not Purpose.BRANCH:
+        gate = refresh_gate(connection, served, order.head)
+        others.discard(order.head)
+    elif gate := decide_branch(order.head, around):
+        _put_status(connection, served, gate, BRANCH_STATUS)
+    for head in sorted(others):
+        if sightings.open_at(connection, served.key, head):
+            refresh_gate(connection, served, head)
+    return gate
+
+
+def put_into_effect(connection: Connection, served: Served, pipeline: Pipeline) -> str:
+    """For an override or a reuse. Returns what to add to the reply if the gate stays shut."""
+    gate, conclusion = refresh(connection, served, pipeline), pipeline.conclusion
+    if conclusion.ending is Ending.OVERRIDDEN and not (gate and gate.text == conclusion.text):
+        record(connection, served, pipeline.order, "overridden", conclusion.text, ground="approval")
+    if gate is None or gate.ground:
+        return ""
+    return f"\n\nThe commit's status is not green yet: {inline_code(gate.text, 400)}."
+
+
+def refresh_gate(connection: Connection, served: Served, head: str) -> Gate | None:
+    """No gate changes but through here. Call it after storing anything that a gate goes by."""
+    pulls = sightings.open_at(connection, served.key, head)
+    gate = decide(head, pulls, pipelines.around(connection, served.key, head))
+    if gate is None:
+        return None
+    for number in gate.unfit:
+        key, now = f"{number} hold {head}", str(time.time())
+        outbox.put(connection, served.key, key, now, _HOLD, pull=number, sha=head)
+        text = _HELD.format(**_HOLDS[served.forge.address.kind])
+        say(connection, served, number, f"held {head}", text)
+    if _put_status(connection, served, gate, GATE):
+        order, run = gate.order, gate.run
+        record(connection, served, order, gate.state, gate.text, run=run, ground=gate.ground)
+    return gate
+
+
+def _put_status(connection: Connection, served: Served, gate: Gate, context: str) -> bool:
+    text, head = one_line(served.site.mask.text(gate.text)), gate.order.head
+    status = Status(gate.state, text, served.page_of(gate.run) or gate.order.url, context)
+    body = msgspec.json.encode(status).decode()
+    return outbox.put(connection, served.key, f"{context} {head}", body, _STATUS, sha=head)
 
 
 def record(
@@ -63,6 +101,7 @@ def record(
     run: int | None = None,
     ground: str = "",
 ) -> None:
+    text = one_line(served.site.mask.text(text))
     entry = audit.Entry(
         at=time.time(),
         repository=served.key,

@@ -4,16 +4,16 @@ import logging
 import tempfile
 from pathlib import Path
 
+from msgspec import structs
 from sqlalchemy import Connection
 
 from testyard.bot.image_news import with_image_news
-from testyard.bot.posts import say, set_status, title_of
+from testyard.bot.posts import refresh, say, title_of
 from testyard.bot.reuse_pipeline import reuse_pipeline
 from testyard.bot.served import Served
 from testyard.bot.workshop import Workshop
-from testyard.forge.values import StatusState
 from testyard.model.errors import UsageError
-from testyard.model.pipeline import Phase, Pipeline
+from testyard.model.pipeline import Ending, Phase, Pipeline
 from testyard.report.pipeline_comment import refusal_comment
 from testyard.store import pipelines
 from testyard.store.database import StoreError
@@ -58,12 +58,9 @@ def _prepare(served: Served, pipeline: Pipeline, workshop: Workshop) -> None:
         now = pipelines.get(connection, pipeline.id)
         if now.phase is not Phase.WAITING:
             raise _Overtaken
-        reports = now.reports and not (plan.partial or plan.simulated)
-        state = {"phase": Phase.RUNNING, "run": run, "tested": tested, "reports": reports}
-        pipelines.change(connection, pipeline.id, **state)
-        if reports:
-            text = f"Run {run} is under way"
-            set_status(connection, served, order, StatusState.PENDING, text, run=run)
+        is_full = now.is_full and not (plan.partial or plan.simulated)
+        state = {"phase": Phase.RUNNING, "run": run, "tested": tested, "is_full": is_full}
+        refresh(connection, served, pipelines.change(connection, pipeline.id, **state))
 
     workshop.submit(plan, tested, begin)
     served.has_writes.set()
@@ -85,10 +82,10 @@ def refuse(served: Served, pipeline: Pipeline, problem: str) -> None:
         now = pipelines.get(connection, pipeline.id)
         if now.phase is Phase.ENDED:
             return
-        pipelines.change(connection, pipeline.id, phase=Phase.ENDED)
-        if now.reports:
-            text = f"Not tested: {problem.splitlines()[0]}"
-            set_status(connection, served, order, StatusState.ERROR, text, run=now.run)
+        text = f"Not tested: {served.site.mask.text(problem).splitlines()[0]}"
+        conclusion = structs.replace(now.conclusion, ending=Ending.ERROR, text=text)
+        now = pipelines.change(connection, pipeline.id, phase=Phase.ENDED, conclusion=conclusion)
+        refresh(connection, served, now)
         if order.pull:
             say(connection, served, order.pull, f"pipeline {now.id}", refusal_comment(now, problem))
     _log.warning("%s is not tested: %s", title_of(served, order), served.site.mask.text(problem))

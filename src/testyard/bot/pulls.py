@@ -1,21 +1,30 @@
 """Holds a pull request against what was last seen of it, and acts on the difference."""
 
-from sqlalchemy import Connection
+from functools import reduce
+
+from msgspec import structs
 
 from testyard.bot.approval import note_head
-from testyard.bot.lifecycle import order_for, silence_others, start, stop
-from testyard.bot.posts import say, set_status
+from testyard.bot.flags import parse_selection
+from testyard.bot.lifecycle import order_for, start, stop
+from testyard.bot.posts import refresh_gate, say
 from testyard.bot.served import Served
-from testyard.bot.triggers import Triggers, triggered
+from testyard.bot.triggers import Triggers
 from testyard.catalog.triggers import Trigger
-from testyard.forge.values import PullRequest, PullState, StatusState
-from testyard.store import audit, sightings
+from testyard.forge.values import PullRequest, PullState
+from testyard.model.pipeline import Order
+from testyard.model.request import Selection
+from testyard.store import sightings
 from testyard.store.sightings import SeenPull
 
-NEEDS_APPROVAL = (
-    "This change comes from a fork, so someone with write access must approve its head: "
-    "review it, then write `/ok to test SHA`."
-)
+_HEADS_TOLD = 10  # or anyone could use up the bot's quota of comments
+
+
+def needs_approval(head: str) -> str:
+    return (
+        "This change comes from a fork, so someone with write access must approve its head: "
+        f"review {head}, then write `/ok to test {head}`."
+    )
 
 
 def is_as_seen(pull: PullRequest, seen: SeenPull) -> bool:
@@ -25,7 +34,7 @@ def is_as_seen(pull: PullRequest, seen: SeenPull) -> bool:
 
 def take_in(seen: SeenPull, pull: PullRequest, when: float) -> None:
     if pull.head_sha != seen.head:
-        seen.approved = None
+        seen.approved = seen.released = None
     if seen.base_ref and pull.base_ref != seen.base_ref:
         seen.base_since = int(when) + 1
     elif not seen.base_ref and pull.is_fork:  # whose author can change it without being a writer
@@ -36,26 +45,35 @@ def take_in(seen: SeenPull, pull: PullRequest, when: float) -> None:
     note_head(seen, pull, when)
     seen.head, seen.base_ref, seen.labels = pull.head_sha, pull.base_ref, pull.labels
     seen.is_open, seen.is_draft = pull.state is PullState.OPEN, pull.is_draft
+    if pull.state is PullState.MERGED:
+        seen.merged = seen.merged or when
 
 
 def catch_up(
     served: Served, triggers: Triggers, pull: PullRequest, seen: SeenPull, when: float
 ) -> None:
     """`pull` is fresh from the forge. `seen` is brought up to date, and stored."""
-    trigger = None if is_as_seen(pull, seen) else _trigger_for(pull, seen, triggers)
-    why = _why_stop(pull, seen)
+    started = [] if is_as_seen(pull, seen) else _triggers_for(pull, seen, triggers)
+    why, before = _why_stop(pull, seen), seen.head
     take_in(seen, pull, when)
+    if seen.is_open:
+        seen.asks = _widened(Selection(), _of_labels(pull, triggers))
+    if seen.is_open and not seen.author:
+        seen.is_strangers = not served.forge.permission(pull.author).can_write
+        seen.author = pull.author
     with served.write() as connection:
         sightings.save(connection, served.key, pull.number, seen)
         if why:
             stop(connection, served, why, pull=pull.number)
-        if why and seen.is_open:
-            _withdraw_foreign_pass(connection, served, pull)
-        if trigger and pull.is_fork and seen.approved != seen.head:
-            say(connection, served, pull.number, "needs approval", NEEDS_APPROVAL)
-        elif trigger:
+        if started and (not pull.is_fork or seen.approved == seen.head):
             stop(connection, served, "a label started another run", pull=pull.number)
-            start(connection, served, triggered(order_for(pull), trigger))
+            start(connection, served, _order(pull, seen, started))
+        elif started and len(seen.heads) <= _HEADS_TOLD:
+            # A comment for each head, so that no edit changes the commit under its reader's eyes.
+            key = f"needs approval {seen.head}"
+            say(connection, served, pull.number, key, needs_approval(seen.head))
+        for head in filter(None, dict.fromkeys((before, seen.head))):
+            refresh_gate(connection, served, head)
 
 
 def _why_stop(pull: PullRequest, seen: SeenPull) -> str | None:
@@ -68,23 +86,30 @@ def _why_stop(pull: PullRequest, seen: SeenPull) -> str | None:
     return None if seen.is_open else "the pull request was reopened"
 
 
-def _trigger_for(pull: PullRequest, seen: SeenPull, triggers: Triggers) -> Trigger | None:
+def _triggers_for(pull: PullRequest, seen: SeenPull, triggers: Triggers) -> list[Trigger]:
+    """The one that starts a run comes first. A label's run does no less than a push's."""
     added = set(pull.labels) - set(seen.labels)
     is_new = not pull.is_draft and (seen.is_draft or _why_stop(pull, seen))
     if pull.state is not PullState.OPEN or not pull.head_sha or not (added or is_new):
-        return None
-    found = triggers.of(pull.base_ref, "label", "pull_request")
-    found = [one for one in found if one.covers(pull.base_ref)]
-    by_label = [one for one in found if one.label in added]
-    return next(iter(by_label or [one for one in found if is_new and one.label is None]), None)
+        return []
+    by_label = [one for one in _of_labels(pull, triggers) if one.label in added][:1]
+    on_push = [t for t in triggers.of(pull.base_ref, "pull_request") if t.covers(pull.base_ref)]
+    if is_new and on_push and by_label and parse_selection(by_label[0].run).can_narrow:
+        return on_push[:1]
+    return [*by_label, *on_push[:1]] if by_label or is_new else []
 
 
-def _withdraw_foreign_pass(connection: Connection, served: Served, pull: PullRequest) -> None:
-    """A status belongs to a commit, but a pass only to the base that it was merged into."""
-    entries = audit.entries(connection, repository=served.key, sha=pull.head_sha)
-    last = next((one for one in reversed(entries) if one.ground != "approval"), None)
-    if last and last.branch != pull.base_ref and last.state in ("success", "pending"):
-        order = order_for(pull)
-        silence_others(connection, served, order)
-        text = f"Not tested against {pull.base_ref} yet"
-        set_status(connection, served, order, StatusState.PENDING, text)
+def _of_labels(pull: PullRequest, triggers: Triggers) -> list[Trigger]:
+    found = triggers.of(pull.base_ref, "label") if pull.labels else []
+    return [one for one in found if one.label in pull.labels and one.covers(pull.base_ref)]
+
+
+def _order(pull: PullRequest, seen: SeenPull, triggers: list[Trigger]) -> Order:
+    first, *others = triggers
+    selection = parse_selection(first.run)
+    selection = selection if selection.can_narrow else _widened(selection, others)
+    return structs.replace(order_for(pull, seen), selection=selection, trigger=first.on)
+
+
+def _widened(selection: Selection, triggers: list[Trigger]) -> Selection:
+    return reduce(Selection.widened_by, (parse_selection(one.run) for one in triggers), selection)

@@ -79,7 +79,6 @@ class Triggers:
             head=event.head_sha,
             git_ref=event.git_ref,
             branch=event.base_ref,
-            base=event.base_sha,
         )
         with served.write() as connection:
             if not pipelines.find(connection, repository=served.key, **this):

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import structs
 
 from testyard.bot.admission import admit
-from testyard.bot.drops import Coverage, coverage_of, drops
+from testyard.bot.drops import Coverage, changed_options, coverage_of, drops
 from testyard.bot.served import Served
 from testyard.bot.triggers import check_flags
 from testyard.catalog.catalog import Catalog
@@ -18,14 +18,15 @@ from testyard.model.gate import PastValue
 from testyard.model.history import History
 from testyard.model.pipeline import Order, Pipeline, Purpose, Tested
 from testyard.model.plan import Plan
-from testyard.model.request import Request
+from testyard.model.request import Request, Selection
 from testyard.planning.planner import Planner
+from testyard.planning.selection import Selector
 from testyard.planning.serving.gates import Baselines
 from testyard.store.history import load_history
 from testyard.store.past_values import load_past_values
 from testyard.store.runs import Alongside
 from testyard.workspace.checkout import check_out, complete
-from testyard.workspace.git import changed_paths, run_git
+from testyard.workspace.git import changed_paths, merge_base, run_git
 from testyard.workspace.merge import merge
 from testyard.workspace.project import Project
 
@@ -40,6 +41,7 @@ class Workshop:
         self._folder = folder
         self._today = datetime.now(UTC).date()
         self._base: dict[str, Coverage] = {}
+        self._base_catalog: Catalog | None = None
 
     def make_tree(self) -> Tested:
         order, mirror, folder = self._order, self._served.mirror, self._folder
@@ -48,20 +50,23 @@ class Workshop:
         check_out(mirror.path, base if base and order.pull else order.head, folder)
         if order.pull:
             with contextlib.suppress(UsageError):  # a change must be able to mend a broken base
-                self._base = coverage_of(self._read_catalog(), self._today)
+                catalog = self._read_catalog()
+                self._base, self._base_catalog = coverage_of(catalog, self._today), catalog
             files = {one.stage.waivers for one in self._base.values()}
             merge(folder, order.head, {posixpath.normpath(file) for file in files if file})
             mirror.keep(folder, str(self._pipeline.id))
+        elif base:  # A merge group holds those ahead of it in the queue, which may merge with it.
+            base = merge_base(folder, base)
         commit, tree = run_git(folder, "rev-parse", "HEAD", "HEAD^{tree}").split()
         return Tested(base=base, commit=commit, tree=tree)
 
     def _pinned_base(self) -> str | None:
         order, served = self._order, self._served
-        base = served.forge.branch_head(order.branch) if order.pull else order.base
-        if base:
-            served.mirror.fetch(f"refs/heads/{order.branch}", base)
-        elif order.pull:
+        if order.purpose is Purpose.BRANCH:
+            return None
+        if not (base := served.forge.branch_head(order.branch)):
             raise UsageError(f"its base branch {order.branch} is gone")
+        served.mirror.fetch(f"refs/heads/{order.branch}", base)
         return base
 
     def _read_catalog(self) -> Catalog:
@@ -74,7 +79,10 @@ class Workshop:
             complete(self._folder, self._checkout, served.mirror.environment())
         catalog = self._read_catalog()  # anew, since a submodule may hold lists
         check_flags(catalog.triggers)
+        changed = changed_paths(self._folder, tested.base) if tested.base else None
         lost = drops(self._base, coverage_of(catalog, self._today)) if self._base else ()
+        if order.pull and tested.base and changed:
+            lost += tuple(changed_options(served.mirror, tested.base, tested.commit, changed))
         if lost and not order.writer:
             message = "it changes what is tested, so a trigger does not start it"
             told = "\n".join(lost[:50])
@@ -82,12 +90,26 @@ class Workshop:
         # A branch run is the baseline, so by default it takes nothing on trust.
         reuse = order.selection.reuse_test or order.purpose is not Purpose.BRANCH
         request = Request(selection=structs.replace(order.selection, reuse_test=reuse))
-        changed = changed_paths(self._folder, tested.base) if tested.base else None
         baselines = Baselines(self._past_values, merged=order.purpose is Purpose.BRANCH)
         planner = Planner(catalog, request, self._history, self._today, baselines)
-        plan = admit(planner.plan(changed), order, served, self._base)
+        planned = planner.plan(changed)
+        plan = admit(planned, order, served, self._base)
         check_runnable(plan)
-        return plan, structs.replace(tested, drops=lost)
+        withdrawn = self._chosen_by_base(changed) - {one.name for one in planned.stages}
+        stages = tuple(one.name for one in catalog.stages)
+        return plan, structs.replace(
+            tested, drops=lost, stages=stages, withdrawn=tuple(sorted(withdrawn))
+        )
+
+    def _chosen_by_base(self, changed: list[str] | None) -> set[str]:
+        """The stages that the base's config would have run for this change."""
+        flags = self._order.selection
+        if self._base_catalog is None or flags.can_narrow:
+            return set()
+        for selection in (flags, Selection()):  # the flags may name what only the change has
+            with contextlib.suppress(UsageError):
+                return set(Selector(self._base_catalog, selection, changed, lambda _: []).select())
+        return set()
 
     def _history(self, hardware: str) -> History:
         with self._served.database.read() as connection:

@@ -13,6 +13,7 @@ from testyard.engine.standing import PASSES
 from testyard.engine.verdict import Ledgers, by_stage
 from testyard.executors.devices import why_no_gpu
 from testyard.model.history import History, Timing
+from testyard.model.pipeline import Purpose
 from testyard.model.plan import StagePlan
 from testyard.model.pytest_options import without_display, without_selection
 from testyard.model.results import Outcome, Remark, Report, Result, Severity
@@ -110,6 +111,8 @@ class LostTests:
             if lost[test] == _GONE and origin.branch in known.absent_on[test]:
                 del lost[test]
         agreed = {t for t in lost if self._accepts or known.accepted.get(t, "") == origin.sources}
+        if origin.purpose == Purpose.MERGE_GROUP:  # whose tree no writer has seen
+            agreed |= lost.keys() & known.accepted.keys()
         if origin.trusted:
             _learn(known, digest, passed, lost.keys() - agreed)
             known.lost -= {test for test in known.lost if fate.is_excused(test)}
@@ -153,6 +156,14 @@ def lost_tests(connection: Connection, run: Run, stage: StagePlan) -> set[str]:
     """Those that earlier runs have lost."""
     steps = _passes_of(connection, run, stage)[1].values()
     return {test for files in steps for file in files.values() for test in file.lost}
+
+
+def is_left_out(stage: StagePlan, test: str, result: Result | None) -> bool:
+    """Whether the stage's lists, waivers or requirements say that the test need not pass."""
+    if result and result.outcome in (Outcome.WAIVED, Outcome.UNFIT):
+        return True
+    fates = [_Fate(step.suite, {}, sees_all=True) for step in stage.steps if step.suite]
+    return not any(fate.of(test) for fate in fates) if fates else result is None
 
 
 def lost_gpus(database: Database, run: Run, report: Report) -> Iterator[Remark]:

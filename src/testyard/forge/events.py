@@ -40,7 +40,6 @@ class MergeGroupChanged(Struct, frozen=True, tag="merge_group", kw_only=True):
     is_waiting: bool  # for a status on `head_sha`; otherwise the group was merged or dropped
     head_sha: str
     git_ref: str  # where the head is fetched from
-    base_sha: str
     base_ref: str  # a branch's name
 
 

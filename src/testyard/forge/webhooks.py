@@ -106,7 +106,6 @@ class _PushPayload(Struct):
 class _Group(Struct):
     head_sha: wire.Sha
     head_ref: str
-    base_sha: wire.Sha
     base_ref: str
 
 
@@ -157,7 +156,6 @@ def _merge_group(envelope: _Envelope, body: bytes) -> Event | None:
         is_waiting=envelope.action == "checks_requested",
         head_sha=group.head_sha,
         git_ref=_HEADS + group.head_ref.removeprefix(_HEADS),
-        base_sha=group.base_sha,
         base_ref=group.base_ref.removeprefix(_HEADS),
     )
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from testyard.model.pytest_options import without_selection, words_of
 from testyard.model.units import Seconds
@@ -50,6 +50,31 @@ class Selection(Struct, frozen=True, kw_only=True, omit_defaults=True):
                 self.waived,
                 self.debug,
             )
+        )
+
+    def widened_by(self, other: "Selection") -> "Selection":
+        """With all that the other's flags add to a plain run, and none that they take away."""
+        named = (*self.extra_stage, *other.extra_stage, *other.stage_list)
+        multi_gpu = self.add_multi_gpu_test or other.add_multi_gpu_test or other.only_multi_gpu_test
+        return structs.replace(
+            self,
+            extra_stage=tuple(dict.fromkeys(named)),
+            tier=tuple(dict.fromkeys((*self.tier, *other.tier))),
+            post_merge=self.post_merge or other.post_merge,
+            add_multi_gpu_test=multi_gpu,
+            disable_fail_fast=self.disable_fail_fast or other.disable_fail_fast,
+            disable_reuse_test=self.disable_reuse_test or other.disable_reuse_test,
+            detailed_log=self.detailed_log or other.detailed_log,
+        )
+
+    def covers(self, other: "Selection") -> bool:
+        """Whether it selects every stage that the other's flags add."""
+        wider = self.widened_by(other)
+        return (
+            set(wider.extra_stage) == set(self.extra_stage)
+            and set(wider.tier) == set(self.tier)
+            and wider.post_merge == self.post_merge
+            and wider.add_multi_gpu_test == self.add_multi_gpu_test
         )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from testyard.model.pipeline import Pipeline
+from testyard.model.pipeline import Loss, Pipeline, Standing
 from testyard.model.plan import Plan, StagePlan
 from testyard.model.results import Outcome, Report, Result, Severity, Verdict
 from testyard.model.run import Progress
@@ -18,7 +18,8 @@ from testyard.report.reproduce import reproduce
 from testyard.report.slowdowns import shift
 
 # With these shares the comment stays below GitHub's limit, and is never cut inside a fence.
-_STAGES_ROOM, _FAILURES_ROOM, _LIST_ROOM, _IMAGES_ROOM = 13_000, 21_500, 6_000, 4_000
+_STAGES_ROOM, _FAILURES_ROOM, _LIST_ROOM, _IMAGES_ROOM = 10_000, 19_000, 5_000, 3_000
+_LOST_ROOM, _STANDING_ROOM, _FLAKY_ROOM = 4_000, 2_000, 1_500
 _SHIFTS_ROOM = 2_500
 _BENCHMARKS_ROOM = 3_000
 _TESTS_A_GROUP, _EXCERPT_LINES = 8, 20
@@ -45,6 +46,10 @@ class View(Struct, frozen=True):
     news: Sequence[str] = ()
     shifts: Sequence[Shift] = ()
     page: str | None = None  # the run's, on the dashboard
+    losses: Sequence[Loss] | None = ()  # None: the base has had no run to compare with
+    stands: Sequence[Standing] = ()
+    command: str = ""  # that runs all that stands
+    held: str = ""  # what the gate says, if it is shut and does not speak of this run
 
 
 def pipeline_comment(view: View) -> str:
@@ -81,10 +86,61 @@ def _heading(view: View) -> Iterator[str]:
     elif view.plan.was_partial(report) or view.plan.simulated:
         kind = "is partial" if view.plan.was_partial(report) else "uses simulated GPUs"
         yield f"This run {kind}, so it does not set the gate."
-    elif not pipeline.reports:
-        yield "A newer command has taken over this commit's gate."
+    elif view.held and report.verdict is Verdict.PASSED:
+        yield f"The gate is not green: {inline_code(view.held, 400)}."
     if not view.progress:
         yield f"**{tally(report.tests)}**"
+
+
+def _standing(view: View) -> Iterator[str]:
+    """This run's own failures have a section of their own."""
+    earlier = [one for one in view.stands if one.pipeline.id != view.pipeline.id]
+    if earlier:
+        yield "#### What still stands"
+        yield "\n".join(_within(map(_fault, earlier), _STANDING_ROOM))
+    if view.stands and not view.pipeline.stopped:
+        if all(one.fault.is_loss for one in view.stands):
+            lead = "Lost tests hold the gate. If they are meant to go, comment"
+        else:
+            lead = "A failure holds the gate until it passes on this tree. To run it, comment"
+        yield f"{lead} {inline_code(view.command, 1000)}."
+
+
+def _fault(stands: Standing) -> str:
+    fault = stands.fault
+    tests = [inline_code(test, 200) for test in fault.tests[:3] if test != fault.stage]
+    more = f" and {len(fault.tests) - 3:,} more" * (len(fault.tests) > 3)
+    what = f"{'lost tests' if fault.is_loss else 'failed'} in run {stands.pipeline.run}"
+    return f"- {inline_code(fault.stage, 200)} {what}" + f": {', '.join(tests)}{more}" * bool(tests)
+
+
+def _losses(view: View) -> Iterator[str]:
+    if view.losses is None:
+        yield "The base has had no run, so I cannot tell whether this change hides tests."
+    if not view.losses:
+        return
+    groups: dict[tuple[str, str, int, str], list[str]] = {}
+    for one in view.losses:
+        groups.setdefault((one.excuse, one.stage, one.run, one.fate), []).append(one.test)
+    accepts = view.pipeline.order.selection.accept_lost
+
+    def lines() -> Iterator[str]:
+        for (excuse, stage, run, fate), tests in sorted(groups.items()):
+            weight = excuse or ("**accepted**" if accepts else "**holds the gate**")
+            what = f"{count(len(tests), 'test')} of {inline_code(stage, 200)} from run {run}"
+            named = [f"  - {inline_code(test, 200)}" for test in tests[:_TESTS_A_GROUP]]
+            named += [f"  - and {len(tests) - len(named):,} more"] * (len(tests) > len(named))
+            yield "\n".join([f"- {what}, {inline_code(fate, 200)}: {weight}", *named])
+
+    yield "#### Passed on the base, and not run here"
+    yield "\n".join(_within(lines(), _LOST_ROOM))
+
+
+def _flaky(view: View) -> Iterator[str]:
+    if flaky := [one for one in view.report.tests if one.outcome is Outcome.FLAKY]:
+        yield "#### Flaky: passed on a retry"
+        lines = (f"- {inline_code(one.id, 300)} in {inline_code(one.stage, 80)}" for one in flaky)
+        yield "\n".join(_within(lines, _FLAKY_ROOM))
 
 
 def _drops(view: View) -> Iterator[str]:
@@ -139,10 +195,14 @@ def _counts(view: View, results: list[Result]) -> str:
 def _state(view: View, stage: StagePlan, results: list[Result]) -> str:
     names = {shard.name for shard in stage.shards}
     shards = [one for one in view.progress.shards if one.name in names] if view.progress else []
+    states = []
     if any(one.state == "running" for one in shards):
-        return f"running, {sum(s.done for s in shards)} of {sum(s.total for s in shards)}"
-    if waiting := next((one for one in shards if one.state == "waiting"), None):
-        return f"waiting {table_cell(waiting.activity, 80)}".strip()
+        states.append(f"running, {sum(s.done for s in shards)} of {sum(s.total for s in shards)}")
+    if waiting := [one.activity for one in shards if one.state == "waiting"]:
+        some = f"{count(len(waiting), 'shard')} " * bool(states)
+        states.append(f"{some}waiting {table_cell(max(waiting, key=len), 120)}".strip())
+    if states:
+        return "; ".join(states)
     said = {one.severity for one in view.report.remarks if one.stage == stage.name}
     if Severity.FAILURE in said or any(one.outcome.is_failure for one in results):
         return "failed, which is allowed" if stage.stage.allow_failure else "**failed**"
@@ -222,10 +282,13 @@ def _within(parts: Iterable[str], room: int) -> Iterator[str]:
 # From top to bottom. A section yields blocks of Markdown, and keeps within a share of its own.
 _SECTIONS: tuple[Callable[[View], Iterator[str]], ...] = (
     _heading,
+    _standing,
+    _losses,
     _drops,
     _stages,
     _benchmarks,
     _failures,
+    _flaky,
     _shifts,
     _images,
     _remarks,

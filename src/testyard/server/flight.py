@@ -104,7 +104,8 @@ class Flight(RunFlight):
             return
         progress = progress_of(reconciler.state, reconciler.news)
         self._news = [*self._news, *progress.news][-_NEWS_KEPT:]
-        shown = ([(one.state, one.failed) for one in progress.shards], self._news)
+        waits = {one.activity for one in progress.shards if one.state == "waiting"}
+        shown = ([(one.state, one.failed) for one in progress.shards], waits, self._news)
         self._looked = now
         if shown != self._shown or now - self._told > _LATEST:
             report = reconciler.state.report()

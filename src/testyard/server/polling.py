@@ -18,7 +18,7 @@ from testyard.store import inbox, sightings
 from testyard.store.sightings import Cursor, SeenBranch, SeenPull
 
 _OVERLAP = 120  # seconds; a forge may list a comment only after a later one
-_QUEUED = re.compile(r"gh-readonly-queue/(.+)/pr-\d+-([0-9a-f]{40,64})")
+_QUEUED = re.compile(r"gh-readonly-queue/(.+)/pr-\d+-[0-9a-f]{40,64}")
 
 
 def has_baseline(served: Served) -> bool:
@@ -105,7 +105,6 @@ class Poller:
                         is_waiting=True,
                         head_sha=sha,
                         git_ref=f"refs/heads/{name}",
-                        base_sha=found[2],
                         base_ref=found[1],
                     ),
                 )

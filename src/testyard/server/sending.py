@@ -9,7 +9,7 @@ import msgspec
 from testyard.bot.posts import MARKER
 from testyard.bot.served import Served
 from testyard.forge.errors import NotFound, Refused
-from testyard.forge.values import Status
+from testyard.forge.values import PullState, Status
 from testyard.server.loops import Backoff
 from testyard.store import outbox
 from testyard.store.outbox import Write
@@ -63,6 +63,11 @@ class Sender:
 
     def _send(self, write: Write) -> None:
         forge = self._served.forge
+        if write.sha and write.pull:
+            pull = forge.pull_request(write.pull)
+            if (pull.state, pull.head_sha, pull.is_draft) == (PullState.OPEN, write.sha, False):
+                forge.hold_back(pull)
+            return
         if write.sha:
             forge.set_status(write.sha, msgspec.json.decode(write.body, type=Status))
             return

@@ -1,4 +1,4 @@
-"""The audit log: every change of a gate and every approval. Entries are only ever added."""
+"""The audit log: every change of a gate and every person's word. Entries are only ever added."""
 
 from msgspec import Struct, structs
 from sqlalchemy import Connection, insert, select
@@ -12,8 +12,8 @@ class Entry(Struct, frozen=True, kw_only=True):
     pull: int | None
     sha: str
     branch: str  # that the commit is to be merged into
-    state: str  # the gate's, or "approved"
-    ground: str  # "run", "reuse", "override" or "approval"; empty if the gate is not green
+    state: str  # the gate's, or "approved", "accepted" or "overridden"
+    ground: str  # a green gate's "run", "reuse" or "override"; "approval" for the other three
     who: str | None
     run: int | None
     text: str

@@ -7,7 +7,8 @@ from sqlalchemy import Connection, bindparam, select
 
 from testyard.model.pipeline import Purpose
 from testyard.model.results import Outcome
-from testyard.store.schema import results, runs, tests
+from testyard.model.retention import Gone
+from testyard.store.schema import results, runs, stage_results, tests
 
 RUNS_READ = 50
 # Built once, since that takes longer than to run them, which is done for each failure.
@@ -33,6 +34,26 @@ def latest_runs(connection: Connection, repository: str, branch: str) -> list[in
     )
     query = query.where(runs.c.verdict.is_not(None)).order_by(runs.c.id.desc())
     return list(connection.scalars(query.limit(RUNS_READ)))
+
+
+def runs_of_stage(
+    connection: Connection, repository: str, branch: str, stage: str
+) -> list[tuple[int, str]]:
+    """Each with its commit, latest first. One of only the waived tests does not count."""
+    query = (
+        select(runs.c.id, runs.c.commit)
+        .filter_by(repository=repository, branch=branch, purpose=Purpose.BRANCH)
+        .join(stage_results)
+        .where(stage_results.c.stage == stage, runs.c.scope != "waived")
+        .where(runs.c.pruned.is_distinct_from(Gone.RESULTS.value))
+    )
+    return list(connection.execute(query.order_by(runs.c.id.desc()).limit(RUNS_READ)).tuples())
+
+
+def outcomes(connection: Connection, run: int, stage: str) -> dict[str, Outcome]:
+    query = select(tests.c.name, results.c.outcome).join(results)
+    rows = connection.execute(query.where(results.c.run == run, tests.c.stage == stage))
+    return {test: Outcome(outcome) for test, outcome in rows}
 
 
 def precedents(

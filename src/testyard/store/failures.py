@@ -4,14 +4,16 @@ import zlib
 from collections import defaultdict
 
 import msgspec
-from sqlalchemy import Connection, delete, exists, insert, select
+from sqlalchemy import ColumnElement, Connection, delete, exists, insert, select
 
+from testyard.model.pipeline import Purpose
 from testyard.model.results import Outcome
 from testyard.model.run import Run
 from testyard.store.reuse import serves
 from testyard.store.schema import results, runs, standing_failures, tests
 from testyard.worker.job import Suspect
 
+_GATED = (Purpose.PULL_REQUEST.value, Purpose.MERGE_GROUP.value)
 _RUNS_READ = 5  # the very last may have been stopped before it got to the failure
 _MOST = 1000  # with more, any order shows one soon
 
@@ -37,8 +39,7 @@ def save_failures(connection: Connection, run: int, stage: str, failures: Failur
 
 def failures_on_tree(connection: Connection, run: Run) -> list[tuple[int, str, Failures]]:
     """With run and stage, oldest first."""
-    query = select(standing_failures).join(runs).where(serves(run))
-    query = query.where(runs.c.sources == run.provenance.sources).order_by(runs.c.id)
+    query = select(standing_failures).join(runs).where(_on_tree(run)).order_by(runs.c.id)
     return [
         (row.run, row.stage, msgspec.json.decode(zlib.decompress(row.body), type=Failures))
         for row in connection.execute(query)
@@ -47,8 +48,17 @@ def failures_on_tree(connection: Connection, run: Run) -> list[tuple[int, str, F
 
 def unfinished_on_tree(connection: Connection, run: Run) -> list[int]:
     """Their failures are in their events alone."""
-    same = (serves(run), runs.c.sources == run.provenance.sources, runs.c.verdict.is_(None))
-    return list(connection.scalars(select(runs.c.id).where(*same).order_by(runs.c.id)))
+    query = select(runs.c.id).where(_on_tree(run), runs.c.verdict.is_(None))
+    return list(connection.scalars(query.order_by(runs.c.id)))
+
+
+def _on_tree(run: Run) -> ColumnElement[bool]:
+    """A pass serves only its own pull request, but a failure stands in all with that tree."""
+    origin, counts = run.provenance, serves(run)
+    if origin.purpose in _GATED:
+        same = runs.c.repository == origin.repository
+        counts |= same & runs.c.purpose.in_(_GATED) & (runs.c.id != run.id)
+    return counts & (runs.c.sources == origin.sources)
 
 
 def last_failures(connection: Connection, run: Run) -> dict[str, dict[str, str]]:

@@ -11,7 +11,7 @@ from testyard.store.schema import outbox
 class Write(Struct, frozen=True):
     id: int
     pull: int | None  # for a comment
-    sha: str | None  # for a status
+    sha: str | None  # for a status; with both, the pull request is to be kept from merging
     body: str
     version: int
     marker: str  # random; finds a comment whose creation got no answer
@@ -28,8 +28,8 @@ def put(
     *,
     pull: int | None = None,
     sha: str | None = None,
-) -> None:
-    """Lower ranks are sent first."""
+) -> bool:
+    """Lower ranks are sent first. False if it says what it said before."""
     this = (outbox.c.repository == repository, outbox.c.key == key)
     before = connection.scalar(select(outbox.c.body).where(*this))
     values = {"body": body, "rank": rank, "is_due": True}
@@ -41,6 +41,7 @@ def put(
         connection.execute(
             update(outbox).where(*this).values(**values, version=outbox.c.version + 1)
         )
+    return bool(before != body)
 
 
 def due(connection: Connection, repository: str) -> list[int]:

@@ -4,13 +4,13 @@ import time
 from collections.abc import Collection
 
 import msgspec
-from sqlalchemy import Connection, insert, select, update
+from sqlalchemy import ColumnElement, Connection, insert, or_, select, update
 
-from testyard.model.pipeline import Order, Phase, Pipeline, Tested
+from testyard.model.pipeline import Conclusion, Order, Phase, Pipeline, Tested
 from testyard.store.schema import pipelines
 
 
-def add(connection: Connection, repository: str, order: Order, reports: bool) -> None:
+def add(connection: Connection, repository: str, order: Order, is_full: bool) -> int:
     new = insert(pipelines).values(
         repository=repository,
         pull=order.pull,
@@ -19,18 +19,36 @@ def add(connection: Connection, repository: str, order: Order, reports: bool) ->
         order=msgspec.json.encode(order).decode(),
         phase=Phase.WAITING,
         created=time.time(),
-        reports=reports,
-        full_pass=False,
-        has_failed=False,
+        is_full=is_full,
     )
-    connection.execute(new)
+    key = connection.execute(new).inserted_primary_key
+    assert key
+    return int(key[0])
 
 
 def find(
     connection: Connection, phases: Collection[Phase] = tuple(Phase), /, **equal: object
 ) -> list[Pipeline]:
     """Oldest first."""
-    query = select(pipelines).where(pipelines.c.phase.in_(list(phases))).filter_by(**equal)
+    return _find(connection, pipelines.c.phase.in_(list(phases)), **equal)
+
+
+def around(connection: Connection, repository: str, head: str) -> list[Pipeline]:
+    """Those of the commit, and all others that have tested one of their trees. Oldest first."""
+    of_head = select(pipelines.c.tree).filter_by(repository=repository, head=head)
+    trees = set(connection.scalars(of_head)) - {None}
+    near = or_(pipelines.c.head == head, pipelines.c.tree.in_(trees))
+    return _find(connection, near, repository=repository)
+
+
+def accepting(connection: Connection, repository: str, branch: str) -> list[Pipeline]:
+    """Those in which a writer has accepted that tests are lost."""
+    found = _find(connection, pipelines.c.conclusion.contains('"accepted":'), repository=repository)
+    return [one for one in found if one.order.branch == branch]
+
+
+def _find(connection: Connection, where: ColumnElement[bool], **equal: object) -> list[Pipeline]:
+    query = select(pipelines).where(where).filter_by(**equal)
     return [
         Pipeline(
             id=row.id,
@@ -40,10 +58,9 @@ def find(
             created=row.created,
             run=row.run,
             tested=msgspec.json.decode(row.tested, type=Tested) if row.tested else None,
-            reports=row.reports,
+            is_full=row.is_full,
             stopped=row.stopped,
-            full_pass=row.full_pass,
-            has_failed=row.has_failed,
+            conclusion=msgspec.json.decode(row.conclusion or "{}", type=Conclusion),
         )
         for row in connection.execute(query.order_by(pipelines.c.id))
     ]
@@ -59,7 +76,9 @@ def running(connection: Connection) -> list[int]:
 
 
 def change(connection: Connection, pipeline: int, **values: object) -> Pipeline:
-    if "tested" in values:
-        values["tested"] = msgspec.json.encode(values["tested"]).decode()
+    if isinstance(tested := values.get("tested"), Tested):
+        values["tree"] = tested.tree
+    for name in values.keys() & {"tested", "conclusion"}:
+        values[name] = msgspec.json.encode(values[name]).decode()
     connection.execute(update(pipelines).where(pipelines.c.id == pipeline).values(values))
     return get(connection, pipeline)

@@ -307,10 +307,10 @@ pipelines = Table(
     Column("created", Double, nullable=False),
     Column("run", Integer, ForeignKey("runs.id"), index=True),
     Column("tested", Text),
-    Column("reports", Boolean, nullable=False),
+    Column("is_full", Boolean, nullable=False),
     Column("stopped", Text),
-    Column("full_pass", Boolean, nullable=False),
-    Column("has_failed", Boolean, nullable=False),
+    Column("tree", Text, index=True),
+    Column("conclusion", Text),
 )
 
 outbox = Table(

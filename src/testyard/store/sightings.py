@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 from sqlalchemy import Connection, delete, insert, select
 
+from testyard.model.request import Selection
 from testyard.store.schema import sightings
 
 
@@ -25,6 +26,11 @@ class SeenPull(Struct):
     is_draft: bool = False
     heads: dict[str, Head] = {}
     approved: str | None = None
+    released: str | None = None  # the head of a fork that gets secrets
+    asks: Selection = Selection()  # what the triggers of its labels add to every run
+    author: str = ""
+    is_strangers: bool = False  # its author is known to have no write access
+    merged: float | None = None  # when the server learnt of it
     last_command: int = 0  # the id of its comment
 
 
@@ -57,6 +63,14 @@ def load_all(connection: Connection, repository: str, kind: type[Seen]) -> dict[
     query = select(sightings.c.name, sightings.c.value)
     rows = connection.execute(query.filter_by(repository=repository, kind=kind.__name__))
     return {name: msgspec.json.decode(value, type=kind) for name, value in rows}
+
+
+def open_at(connection: Connection, repository: str, head: str) -> dict[int, SeenPull]:
+    """The open pull requests whose head is this commit, by number."""
+    query = select(sightings.c.name, sightings.c.value).where(sightings.c.value.contains(head))
+    rows = connection.execute(query.filter_by(repository=repository, kind=SeenPull.__name__))
+    found = {int(name): msgspec.json.decode(value, type=SeenPull) for name, value in rows}
+    return {n: found[n] for n in sorted(found) if found[n].is_open and found[n].head == head}
 
 
 def save(connection: Connection, repository: str, name: object, seen: Seen) -> None:

@@ -60,5 +60,8 @@ class Mirror:
     def read(self, commit: str, path: str) -> str | None:
         return git(self.path, "cat-file", "blob", f"{commit}:{path}")
 
+    def is_ancestor(self, older: str, newer: str) -> bool:
+        return git(self.path, "merge-base", "--is-ancestor", older, newer) is not None
+
     def differences(self, before: str, after: str) -> list[str]:
         return differences(self.path, before, after)
