@@ -17,25 +17,26 @@ PRIVATE = "SOAK_HAS_PRIVATE_MOUNTS"
 
 
 def soak(world, faults, options):
-    waiting, flying, moved = list(world.changes), [], time.monotonic()
+    waiting, flying, moved = list(world.pulls), [], time.monotonic()
     while (waiting or flying) and time.monotonic() - moved < PATIENCE:
         faults.step(may_begin=bool(waiting))
         world.keep_server_up()
         if world.is_forge_up:
             if waiting and len(flying) < options.at_once:
-                flying.append(world.propose(waiting.pop(0)))
-            change = flying.pop(0)  # one a turn, which spares the forge
-            if gate := world.close_if_ended(change):
+                flying.append((waiting[0], world.propose(waiting.pop(0))))
+            change, steps = flying.pop(0)  # one a turn, which spares the forge
+            try:
+                next(steps)
+                flying.append((change, steps))
+            except StopIteration as end:
                 moved = time.monotonic()
-                print(f"#{change.number}: {gate}", file=sys.stderr)
-            else:
-                flying.append(change)
+                print(f"#{change.number}, {change.habit}: {end.value}", file=sys.stderr)
         time.sleep(0.2)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"pipelines": 200, "at-once": 10, "seed": 1}.items():
+    for name, default in {"pulls": 200, "at-once": 10, "seed": 1}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--keep", type=Path, help="a folder for the server's log and database")
     options = parser.parse_args()
@@ -43,7 +44,7 @@ def main():
         sys.exit("The soak needs root, to mount the small file system that it fills.")
     if PRIVATE not in os.environ:  # so that the mount ends with this process, however that ends
         os.execvpe("unshare", ["unshare", "--mount", *sys.orig_argv], os.environ | {PRIVATE: "1"})
-    with running_world(options.pipelines, options.keep) as world:
+    with running_world(options.pulls, options.keep) as world:
         began, faults = time.monotonic(), Faults(world, options.seed)
         try:
             soak(world, faults, options)

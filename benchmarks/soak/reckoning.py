@@ -15,7 +15,7 @@ FAULTS = (
     *("false green", "false red", "lost command", "doubled reply", "doubled job"),
     *("process left", "traceback"),
 )
-LAST_WORD = re.compile(r"Run \d+ (passed|failed|is incomplete)|[Nn]ot tested")
+LAST_WORD = re.compile(r"Run \d+ (passed|failed|is incomplete|was cancelled)|[Nn]ot tested")
 
 
 def reckon(world):
@@ -28,10 +28,13 @@ def reckon(world):
             found[fault].append(where)
     last = [world.hosted.statuses(change.head)[-1:] for change in world.changes]
     gates = Counter(status.state for statuses in last for status in statuses)
-    print(f"{len(last)} pipelines, {sum(one.is_sound for one in world.changes)} of them sound")
+    print(f"{len(world.pulls)} pull requests:", dict(Counter(one.habit for one in world.pulls)))
+    print(f"{len(last)} heads, {sum(one.is_sound for one in world.changes)} of them sound")
+    print(f"{sum(one.runs for one in world.changes)} runs")
     print("gates:", dict(gates))
-    for status in (one for statuses in last for one in statuses if one.state == "error"):
-        print(f"  {status.description}")
+    errors = (one.description for statuses in last for one in statuses if one.state == "error")
+    for text, times in Counter(re.sub(r"^Run \d+ ", "", one) for one in errors).items():
+        print(f"  {times}: {text}")
     print("attempts:", dict(_ask(world, "SELECT state, count(*) FROM attempts GROUP BY state")))
     for fault in FAULTS:
         print(f"{fault}: {len(found[fault])}", *found[fault][:10], sep="\n  ")
@@ -62,7 +65,7 @@ def _gates(world):
     for change in world.changes:
         states = [status.state for status in world.hosted.statuses(change.head)]
         ran = {test for test, _ in _notes(world, change)}
-        if "success" in states and not (change.is_sound and ran == {"first", "second"}):
+        if "success" in states and not (change.is_sound and ran == change.tests):
             yield "false green", change
         if "failure" in states and change.is_sound:
             yield "false red", change
@@ -71,12 +74,13 @@ def _gates(world):
 
 
 def _replies(world):
-    for change in (one for one in world.changes if one.number):
+    for change in (one for one in world.pulls if one.number):
+        runs = change.runs + (change.successor.runs if change.successor else 0)
         said = [one.body for one in world.hosted.comments(change.number) if one.author == BOT]
         helps = sum("Put a command on the first line" in body for body in said)
-        if len(said) > 1 + change.asks_for_help:
+        if len(said) > runs + change.asks_for_help:
             yield "doubled reply", change
-        if helps < change.asks_for_help or not any(map(LAST_WORD.search, said)):
+        if helps < change.asks_for_help or sum(map(bool, map(LAST_WORD.search, said))) < runs:
             yield "lost command", f"{change} lacks a reply"
 
 
@@ -89,13 +93,14 @@ def _jobs(world):
             yield "doubled job", f"Slurm ran {name} {times} times"
     lost = _ask(world, "SELECT folder FROM attempts WHERE state = 'lost'")
     lost = {str(world.yard.state / folder) for (folder,) in lost}
+    pipelines = dict(_ask(world, "SELECT head, count(*) FROM pipelines GROUP BY head"))
     for change in world.changes:
         notes = _notes(world, change)
-        counted = {folder for _, folder in notes} - lost
-        if len(set(notes)) < len(notes) or len(counted) > 1:
+        counted = Counter(test for test, folder in notes if folder not in lost)
+        if len(set(notes)) < len(notes) or max(counted.values(), default=0) > change.runs:
             yield "doubled job", f"{change} ran {notes}"
-    for (pull,) in _ask(world, "SELECT pull FROM pipelines GROUP BY pull HAVING count(*) > 1"):
-        yield "doubled job", f"#{pull} has several pipelines"
+        if pipelines.get(change.head, 0) > change.runs:
+            yield "doubled job", f"{change} has too many pipelines"
 
 
 def _leftovers(world):

@@ -39,6 +39,7 @@ def run(**flags):
         ('/bot skip --comment "never closed', Skip("never closed")),
         ("/bot skip --comment `test_a` fails on main", Skip("`test_a` fails on main")),
         ("/ok to test ABC1234", OkToTest("abc1234")),
+        ("/ok to test `abc1234` \u2014with-secrets.", OkToTest("abc1234", with_secrets=True)),
         (f"/ok to test `{'a' * 40}`", OkToTest("a" * 40)),
         *((text, Help()) for text in ("/bot", "/bot -h", "/bot \u2014help", "/bot run --help")),
     ],

@@ -139,26 +139,28 @@ def _losses(before: Coverage, after: Coverage) -> Iterator[str]:
     for name, gate in before.benchmarks.items():
         if name in after.entries and after.benchmarks.get(name) != gate:
             yield f"changes the settings, limits or engine of {name}"
-    for name in sorted(after.lines):
-        weakened = (_weakening(before.lines.get(name, []), line) for line in after.lines[name])
-        yield from (f"{what} {name}" for what in dict.fromkeys(filter(None, weakened)))
+    for name, lines in sorted(after.lines.items()):
+        had, limit = before.lines.get(name, []), after.stage.timeout
+        weakened = (what for line in lines for what in _weakenings(had, line, limit))
+        yield from (f"{what} {name}" for what in dict.fromkeys(weakened))
 
 
-def _weakening(before: list[Entry], line: Entry) -> str:
+def _weakenings(before: list[Entry], line: Entry, timeout: float) -> Iterator[str]:
     """How the line excuses more than those that the base has for the same test."""
-    marked = [one for one in before if _marker(one)]
-    if marker := _marker(line):
-        alike = [one for one in marked if _marker(one) in (marker, "SKIP")]
+    had = [marker for one in before for marker in _markers(one)]
+    for marker in _markers(line):
+        alike = [one for one in before if {marker, "SKIP"}.intersection(_markers(one))]
         if not alike:
-            return f"changes {_marker(marked[0])} to {marker} for" if marked else "waives"
-        if all((one.until or date.max) < (line.until or date.max) for one in alike):
-            return "prolongs the waiver of"
+            yield f"changes {had[0]} to {marker} for" if had else "waives"
+        elif all((one.until or date.max) < (line.until or date.max) for one in alike):
+            yield "prolongs the waiver of"
     if before and line.isolate and not any(one.isolate for one in before):
-        return "isolates"
-    longest = max((one.timeout or 0 for one in before), default=0)
-    return "gives more time to" if before and (line.timeout or 0) > longest else ""
+        yield "isolates"
+    is_longer = all((one.timeout or timeout) < (line.timeout or timeout) for one in before)
+    if before and is_longer and line.skip is None:
+        yield "gives more time to"
 
 
-def _marker(line: Entry) -> str:
+def _markers(line: Entry) -> list[str]:
     reasons = {"SKIP": line.skip, "XFAIL": line.xfail, "UNSTABLE": line.unstable}
-    return next((marker for marker, reason in reasons.items() if reason is not None), "")
+    return [marker for marker, reason in reasons.items() if reason is not None]

@@ -1,0 +1,102 @@
+"""A pull request cannot run fewer tests than its base without a writer's word."""
+
+import pytest
+from harness import wait_for
+from services.yard import Pull
+
+pytestmark = pytest.mark.parametrize("host", ["gitea"], indirect=True)
+CONFIG = """
+[tests]
+waivers = "waives.txt"
+[[stage]]
+name = "unit"
+[[stage]]
+name = "lint"
+command = "true"
+[[trigger]]
+on = "push"
+branch = "main"
+"""
+TRIGGER = '[[trigger]]\non = "pull_request"\n'
+GPU = """
+import lib, pytest
+@pytest.mark.skipif(not lib.HAS_KERNEL, reason="no kernel")
+@pytest.mark.parametrize("n", range(lib.SIZES))
+def test_gpu(n): pass
+"""
+FILES = {"test_a.py": "def test_a(): pass\ndef test_b(): pass\n", "test_gpu.py": GPU}
+FILES |= {"lib.py": "HAS_KERNEL, SIZES = True, 40\n", "waives.txt": ""}
+HIDES = 'collect_ignore = ["test_gpu.py"]\n'
+
+
+@pytest.fixture
+def based(yard, host):
+    """A repository whose `main` has passed as run 1."""
+
+    def make(config=CONFIG):
+        hosted = host({"README": "1"})
+        yard.configure(hosted).start()
+        base = hosted.push("main", FILES | {"testyard.toml": config})
+        wait_for(lambda: "success" in [s.state for s in hosted.statuses(base, "testyard/branch")])
+        return hosted
+
+    return make
+
+
+def test_hidden_tests_hold_the_gate_until_a_writer_accepts_them(based, yard, project):
+    hosted = based(CONFIG + TRIGGER)
+    pull = Pull(hosted, {"conftest.py": HIDES, "test_a.py": "def test_a(): pass\n"})
+    comment = pull.reply("Run 2 passed")
+    assert "40 tests of `unit` from run 1, `not collected`: **holds the gate**" in comment
+    assert "the change edits its file\n  - `test_a.py::test_b`" in comment
+    words = "Run 2 did not run 40 tests that the base passes: /bot run --accept-lost"
+    assert pull.gate("error") == words
+    pull.ask("/bot run", "Run 3 passed")
+    pull.ask("/bot run --stage-list lint --accept-lost", "Run 4 passed")
+    assert "success" not in pull.states()
+
+    assert "**accepted**" in pull.ask("/bot run --accept-lost", "Run 5 passed")
+    assert pull.gate("success")
+    accepted = [one for one in yard.audit(project) if one["state"] == "accepted"][-1]
+    assert (accepted["who"], accepted["run"]) == ("alice", 5) and "40 tests" in accepted["text"]
+    pull.ask("/bot run", "Run 6 passed")
+    assert pull.gate("success").startswith("Run 6")
+
+    pull.push({"a.py": "1"})
+    assert "40 tests" in pull.gate("error")
+
+
+def test_each_way_to_run_less_is_a_loss(based):
+    hosted = based()
+    ways = {
+        "`skipped: no kernel`": {"lib.py": "HAS_KERNEL, SIZES = False, 40\n"},
+        "39 tests": {"lib.py": "HAS_KERNEL, SIZES = True, 1\n"},
+        "changes pytest's options: pytest.ini": {"pytest.ini": '[pytest]\naddopts = -k "not gpu"'},
+        "`waived: ": {"waives.txt": "test_a.py::test_b SKIP (a bug)\n"},
+        "its stage did not run": {
+            "testyard.toml": CONFIG.replace('"true"', '"true"\ntier = "post_merge"')
+        },
+    }
+    for run, (words, change) in enumerate(ways.items(), 2):
+        pull = Pull(hosted, change, branch=f"way-{run}")
+        comment = pull.ask("/bot run", f"Run {run} passed")
+        assert words in comment and "**holds the gate**" in comment
+        assert "--accept-lost" in pull.gate("error") and "success" not in pull.states()
+    pull.ask("/bot run --accept-lost", "Run 7 passed")
+    assert pull.gate("success")
+
+
+def test_what_the_base_has_dropped_since_its_run_holds_no_change(based):
+    hosted = based()
+    no_push = CONFIG.partition("[[trigger]]")[0]
+    waiver = "test_gpu.py::test_gpu[0] SKIP (a bug)\n"
+    one_test = "def test_a(): pass\n"
+    hosted.push("main", {"testyard.toml": no_push, "waives.txt": waiver, "test_a.py": one_test})
+    first = Pull(hosted, {"lib.py": "HAS_KERNEL, SIZES = True, 30\n"})
+    first.ask("/bot run --accept-lost", "Run 2 passed")
+    assert first.gate("success") and hosted.merge(first.number)
+    second = Pull(hosted, {"a.py": "1"}, branch="second")
+    comment = second.ask("/bot run", "Run 3 passed")
+    for excuse in ("has edited its file since", "has left it out since", "its loss was accepted"):
+        assert excuse in comment
+    assert second.gate("success")
