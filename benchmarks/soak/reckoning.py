@@ -96,8 +96,10 @@ def _jobs(world):
     pipelines = dict(_ask(world, "SELECT head, count(*) FROM pipelines GROUP BY head"))
     for change in world.changes:
         notes = _notes(world, change)
-        counted = Counter(test for test, folder in notes if folder not in lost)
-        if len(set(notes)) < len(notes) or max(counted.values(), default=0) > change.runs:
+        counted = Counter(test for test, folder in set(notes) if folder not in lost)
+        # A test that has failed, or was cut short, runs first and again in its place.
+        once = [one for one in notes if one[0] == "first"]
+        if len(set(once)) < len(once) or max(counted.values(), default=0) > change.runs:
             yield "doubled job", f"{change} ran {notes}"
         if pipelines.get(change.head, 0) > change.runs:
             yield "doubled job", f"{change} has too many pipelines"

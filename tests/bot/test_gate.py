@@ -198,7 +198,7 @@ class Forge(RuleBasedStateMachine):
             is_own = failed.id in [one.id for one in own]
             if outcome is not Outcome.FAILED or failed.id < max(words, default=0):
                 continue
-            later = [(p, o) for p, s, o in self.log[at + 1 :] if s == stage]
+            later = [(p, o) for p, s, o in self.log[at + 1 :] if s == stage and p.id > failed.id]
             if failed.tree == last.tree:
                 assert any(p.tree == failed.tree and o is Outcome.PASSED for p, o in later)
             elif is_own:

@@ -114,10 +114,10 @@ class GiteaRepository(Hosted):
         return self.site.call(method, f"/repos/{self.name}{path}", body, user=user)
 
     def git(self, command, *refs, user, repository=None):
-        """Push or fetch as that user."""
+        """Push, fetch or list refs as that user."""
         header = f"http.extraHeader=Authorization: Bearer {self.site.tokens[user]}"
         remote = f"{self.url}/{repository or self.name}.git"
-        git(self.work, "-c", header, command, "-q", remote, *refs)
+        return git(self.work, "-c", header, command, "-q", remote, *refs)
 
     def _publish(self, branch, sha, user):
         if user == STRANGER and not self._is_forked:

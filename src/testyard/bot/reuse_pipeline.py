@@ -36,15 +36,10 @@ def reuse_pipeline(served: Served, pipeline: Pipeline, tested: Tested) -> None:
             where = "the same" if stands[0].pipeline.tree == tested.tree else "an earlier"
             summary = f"run {stands[0].pipeline.run} {what} on {where} tree"
         conclusion, reply = _answer(order, source, summary, paths)
-        now = pipelines.change(connection, pipeline.id, conclusion=conclusion)
+        passes_gate = bool(conclusion.ending)
+        now = pipelines.change(connection, pipeline.id, conclusion=conclusion, is_full=passes_gate)
         note = put_into_effect(connection, served, now)
-        say(
-            connection,
-            served,
-            order.pull,
-            f"pipeline {now.id}",
-            reply + note * bool(conclusion.ending),
-        )
+        say(connection, served, order.pull, f"pipeline {now.id}", reply + note * passes_gate)
 
 
 def _difference(served: Served, source: Pipeline, order: Order, tested: Tested) -> tuple[str, str]:

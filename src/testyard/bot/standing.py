@@ -21,14 +21,14 @@ def is_own(pipeline: Pipeline, target: Order) -> bool:
 
 
 def standing(target: Order, pipelines: Sequence[Pipeline]) -> list[Standing]:
-    """On the tree that was last tested for the target.
+    """On the tree that was last tested in full for the target.
 
     Faults of the commit's older trees stand too, or any push to the base would lift them. Only a
     pull request answers for the faults of other commits, since only there can one be overridden.
     """
     own = [one for one in pipelines if is_own(one, target)]
     trees = [one.tree for one in own if one.tree]
-    tree = trees[-1] if trees else None
+    tree = next((one.tree for one in reversed(own) if one.tree and one.is_full), None)
     shares_tree = (one for one in pipelines if target.pull and one.tree in trees)
     related = {one.id: one for one in (*own, *shares_tree)}
     overridden = max((p.id for p in own if p.conclusion.ending is Ending.OVERRIDDEN), default=0)
@@ -66,7 +66,7 @@ def lifted_by(
     for one in stands if runs_whole_stages(plan, report) else ():
         fault, stage = one.fault, stages.get(one.fault.stage)
         is_older = one.pipeline.tree != pipeline.tree
-        if one.pipeline.phase is not Phase.ENDED or one.pipeline.id == pipeline.id:
+        if one.pipeline.phase is not Phase.ENDED or one.pipeline.id >= pipeline.id:
             continue
         if stage is None:
             is_gone = is_older and fault.stage not in pipeline.tested.stages
