@@ -61,10 +61,12 @@ def _repositories(config: Config, vault: Vault, database: Database) -> list[Serv
     named = config.jobs.python
     python = require_python(named, config.state) if named else default_python()
     hooks = {one.webhook_secret_env for one in config.repositories}  # no job comes near these
-    mask = Mask(value for name, value in vault.values.items() if name not in hooks)
-    site = Site(
-        config.pools, python, _gpus(), mask, config.dashboard.url if config.dashboard else None
-    )
+    secrets = (value for name, value in vault.values.items() if name not in hooks)
+    dashboard = config.dashboard.url if config.dashboard else None
+    # A secret that is an address shares pieces with the links that comments must keep.
+    links = [f"{one.url}/{one.name}/" for one in config.repositories]
+    links += [f"{dashboard}/runs/"] if dashboard else []
+    site = Site(config.pools, python, _gpus(), Mask(secrets, " ".join(links)), dashboard)
     return [
         Served(
             Forge(one.address, vault.credentials(one)),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -26,6 +27,12 @@ Ending = Literal[
 UNEXPECTED_PASS = "passed, though it is marked xfail"
 SUBTESTS_SKIPPED = "all its subtests skipped"  # how the reason of such a pass begins
 XFAIL_NOT_RUN = "[NOTRUN]"  # how pytest begins the reason of `xfail(run=False)`
+# The engine reads these starts of a text, so they stay, whatever words a secret holds.
+_OWN_START = re.compile(
+    r"(rank \d+: )?(error in (setup|teardown): |collection error: )?"
+    r"(passed in run \d+$|KeyboardInterrupt$|AssertionError\b|assert |%s)?"
+    % "|".join(map(re.escape, (UNEXPECTED_PASS, SUBTESTS_SKIPPED, XFAIL_NOT_RUN, NO_KEEPER)))
+)
 # failure: the code is at fault. misuse: the command line or the environment is.
 # infrastructure: the machine is, so another attempt may succeed. note: nothing is.
 Blame = Literal["failure", "misuse", "infrastructure", "note"]
@@ -118,6 +125,13 @@ class Healthy(Event):
 
     host: str
     port: int
+
+
+@dataclass
+class Figures(Event):
+    """More of the numbers that a role of a benchmark has printed, each with its label."""
+
+    text: str
 
 
 @dataclass
@@ -318,11 +332,16 @@ class Writer:
             raise OSError(f"no space left for {self._file.name}")
 
     def _masked(self, event: Event) -> Event:
-        fields = vars(event)
-        texts: dict[str, Any] = {key: self._mask.text(fields[key]) for key in _PROSE & set(fields)}
+        """Ids and other names are masked where they are made, since they must stay apart."""
+        fields = {} if isinstance(event, Holding) else vars(event)  # whose command is our own
+        texts: dict[str, Any] = {key: self._prose(fields[key]) for key in _PROSE & set(fields)}
         if isinstance(event, Exited):
             texts["survivors"] = {pid: self._mask.text(s) for pid, s in event.survivors.items()}
-        return replace(event, **texts)
+        return replace(event, **texts) if texts else event
+
+    def _prose(self, text: str) -> str:
+        own = _OWN_START.match(text)
+        return self._mask.text(text, keep=own.end() if own else 0)
 
 
 def open_plain_file(path: Path) -> int:

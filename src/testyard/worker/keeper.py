@@ -17,6 +17,7 @@ from collections.abc import Callable
 
 from . import processes, tmp_paths
 from .events import Exited, Problem, Signalled, Writer, clip
+from .masking import replaced_in
 from .node.state import Node
 from .output import STACKS_HEADING, Log, marker
 from .task import INTERRUPT, KILL, STACKS_SIGNAL, Task
@@ -100,6 +101,8 @@ class Keeper:
         if stacks:
             self._log.feed(f"{STACKS_HEADING}\n{stacks}".encode())
         self._log.close()
+        if self._task.part:
+            self._player.hear(b"")
         for kept in tmp_paths.keep(self._task, self._node.folder):
             self._events.write(kept)
         if self._status == -signal.SIGTERM:
@@ -131,6 +134,7 @@ class Keeper:
         elif task.step.suite:
             command = [python, str(task.attempt.worker), "pytest", task.folder]
             cwd = os.path.join(task.tree, task.step.suite.cwd)
+            env |= replaced_in(env)
         else:
             words = {"{python}": python, "{worker_python}": sys.executable, "{task}": task.folder}
             words["{worker}"] = str(task.attempt.worker)
@@ -220,6 +224,8 @@ class Keeper:
             elif select.select([self._pipe], [], [], tick)[0]:
                 chunk = os.read(self._pipe, 1 << 16)
                 self._log.feed(chunk)
+                if self._task.part:
+                    self._player.hear(chunk)
                 self._pipe_open = bool(chunk)
                 if len(chunk) < 1024:
                     time.sleep(0.005)  # lets quick tests share one wake-up

@@ -43,7 +43,7 @@ class Log:
         return self._last.decode(errors="replace").strip()
 
     def feed(self, chunk: bytes) -> None:
-        data, at = self._unread + self._mask.feed(chunk), 0
+        data, at = self._unread + chunk, 0
         while (start := data.find(self._opening, at)) >= 0:
             end = data.find(b"\0", start + len(self._opening))
             if end < 0:
@@ -61,7 +61,6 @@ class Log:
         self._file.flush()
 
     def close(self) -> None:
-        self.feed(b"")
         self._add(self._unread)
         self._close_section()
         self._file.close()
@@ -76,7 +75,12 @@ class Log:
         self._size = 0
         self._tail = bytearray()
 
-    def _add(self, data: bytes) -> None:
+    def _add(self, output: bytes) -> None:
+        """Markers are taken out first: they hold ids, which must stay as they are."""
+        if output:
+            self._keep(self._mask.feed(output))
+
+    def _keep(self, data: bytes) -> None:
         room = max(0, self._allowance - self._size)
         self._file.write(data[:room])
         self._tail += data[room:]
@@ -85,6 +89,7 @@ class Log:
         self._last = (self._last + data[-_LAST_OUTPUT:])[-_LAST_OUTPUT:]
 
     def _close_section(self) -> None:
+        self._keep(self._mask.feed(b""))
         if not self._size or not self._allowance:
             return
         dropped = self._size - 2 * self._allowance

@@ -16,7 +16,7 @@ from . import processes
 from .folder import MARKER_VARIABLE, AttemptFolder
 from .job import FORMAT, Job, Step
 from .keeper import Forked
-from .masking import NAMES_VARIABLE
+from .masking import NAMES_VARIABLE, Mask
 from .narrowing import narrowing_variables
 from .node.health import node_name
 from .progress import Progress
@@ -49,6 +49,7 @@ def main(path: str) -> int:
         return 1
     finally:
         processes.end(lambda: processes.descendants(os.getpid()))
+        Mask.of_job().file(folder.supervisor_log)
         for spent in (folder.copy, folder.inputs):
             shutil.rmtree(spent, ignore_errors=True)
     return 0

@@ -12,12 +12,14 @@ import os
 import sys
 
 from ..events import Problem, Writer
+from ..masking import REPLACED_VARIABLE, job_secrets
 from ..task import STACKS_SIGNAL, WHEEL_VARIABLE, Task
 
 
 def main(folder: str) -> int:
     task = Task.load(folder)
-    events = Writer(task.stream(task.rank))
+    events, secrets = Writer(task.stream(task.rank)), job_secrets()
+    os.environ.pop(REPLACED_VARIABLE, None)
     stacks = os.open(task.stacks(task.rank), os.O_WRONLY | os.O_CREAT, 0o644)
     # With `chain` the signal then ends the process, and does not wake a call that hangs.
     faulthandler.register(STACKS_SIGNAL, stacks, chain=True)
@@ -38,7 +40,7 @@ def main(folder: str) -> int:
     # the user's is frozen: a test may count on `gc.collect()` to free a model.
     gc.freeze()
     gc.enable()
-    return run(task, events)
+    return run(task, events, secrets)
 
 
 def _lack_of_pytest() -> str:

@@ -88,13 +88,14 @@ class FixtureClock:
         parameters = {one for used in fixture.argnames for one in self._parameters.get(used, ())}
         if hasattr(request, "param"):
             plain = isinstance(request.param, (str, int, float)) and len(str(request.param)) < 60
+            plain = plain and not self._namer.holds_secret(str(request.param), request.node)
             parameters.add(f"{name}={request.param if plain else request.param_index}")
         self._parameters[name] = parameters
         scope = "session" if request.node is request.session else self._namer.node(request.node)
         return f"{name}@{scope}" + (f"[{','.join(sorted(parameters))}]" if parameters else "")
 
 
-def declared_fixtures(item: pytest.Item) -> list[str]:
+def declared_fixtures(item: pytest.Item, namer: Namer) -> list[str]:
     """The shared fixtures of a test that has not run, keyed to tell who shares an instance."""
     definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
     indices = item.callspec.indices if hasattr(item, "callspec") else {}
@@ -104,5 +105,5 @@ def declared_fixtures(item: pytest.Item) -> list[str]:
         node = item.getparent(kind) if kind else None
         # A plain session fixture groups nothing: as a rule every shard needs it.
         if node or (fixture.scope != "function" and name in indices):
-            keys.append(f"{name}@{node.nodeid if node else fixture.baseid}[{indices.get(name)}]")
+            keys.append(f"{name}@{namer.node(node) if node else fixture.baseid}[{indices.get(name)}]")
     return keys

@@ -15,6 +15,7 @@ from time import sleep
 
 from .. import gpus, processes
 from ..events import Spawned, Writer
+from ..masking import Mask
 from ..node.health import NOISE_MIB
 from ..node.state import Node
 from ..task import Task
@@ -23,7 +24,8 @@ _PAUSES = (0.01, 0.04, 0.15, 0.3)  # for a process that was told to end and not 
 
 
 class LeakWatch:
-    def __init__(self, task: Task, events: Writer) -> None:
+    def __init__(self, task: Task, events: Writer, mask: Mask) -> None:
+        self._mask = mask
         self._task = task
         self._events = events
         self._me, self._keeper = os.getpid(), os.getppid()
@@ -97,11 +99,11 @@ class LeakWatch:
         self._known |= pids
         for pid in pids:
             self._has_spawned = True
-            self._events.write(Spawned(self._test, pid, _kind(pid)))
+            self._events.write(Spawned(self._test, pid, self._kind(pid)))
 
     def _is_harmless(self, pid: int) -> bool:
         is_helper = processes.is_library_helper(processes.command_of(pid))
-        return is_helper or _kind(pid) in self._task.harmless
+        return is_helper or self._kind(pid) in self._task.harmless
 
     def _roots(self) -> set[int]:
         """Our children, and the orphans that the keeper has adopted."""
@@ -124,7 +126,6 @@ class LeakWatch:
             return self._any_alive or usage != self._usage
         return True
 
-
-def _kind(pid: int) -> str:
-    """The command without its ports and other numbers."""
-    return re.sub(r"\d+", "", processes.command_of(pid))[:200]
+    def _kind(self, pid: int) -> str:
+        """The command without its numbers. A secret without its digits would go unrecognised."""
+        return re.sub(r"\d+", "", self._mask.text(processes.command_of(pid)))[:200]

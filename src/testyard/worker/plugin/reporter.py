@@ -20,6 +20,7 @@ from ..task import STOP, Task
 from .fixtures import FixtureClock
 from .hooks import Wrapper
 from .leaks import LeakWatch
+from .naming import Namer
 from .outcomes import failure_reason, quiet_ending, skip_reason, sticky_cuda_error
 from .selector import Selector
 from .sources import SourceWatch
@@ -46,6 +47,7 @@ class Reporter:
     def __init__(
         self,
         task: Task,
+        namer: Namer,
         selector: Selector,
         clock: FixtureClock,
         leaks: LeakWatch,
@@ -53,6 +55,7 @@ class Reporter:
         events: Writer,
     ) -> None:
         self._task = task
+        self._namer = namer
         self._selector = selector
         self._clock = clock
         self._leaks = leaks
@@ -104,7 +107,7 @@ class Reporter:
         # A class's or a module's fixture may own the process, and later tests may need it.
         may_restart = not self._clock.narrow and test not in self._selector.batch.tied
         restart = bool(one.spoilt) or is_late or (self._has_leaked and may_restart)
-        for event in metrics_of(test, item.user_properties):
+        for event in metrics_of(test, self._namer.properties(item)):
             self._events.write(event)
         result = self._result(item, seconds, fixtures, restart)
         if is_late:

@@ -103,7 +103,9 @@ class Selector:
             return
         if is_file:
             self._events.write(Collecting(""))
-        if not (report := outcome.get_result()).passed:
+        if (report := outcome.get_result()).passed:
+            self._namer.meet(report.result)
+        else:
             self._report_uncollected(node, report)
 
     def _report_uncollected(self, node: str, report: pytest.CollectReport) -> None:
@@ -156,7 +158,7 @@ class Selector:
             rules = self.dependencies, self._isolation, self._is_left_out
             self.batch = Chooser(self._task, tests, own, pending, *rules).choose()
         digest = digest_of(tests)
-        survey = {test: declared_fixtures(items[test]) for test in own if self._task.survey}
+        survey = {test: declared_fixtures(items[test], self._namer) for test in own if self._task.survey}
         self._events.write(
             Collected(
                 step=self._task.step.name,

@@ -22,8 +22,10 @@ from ..events import (
     Writer,
     clip,
 )
+from ..masking import Secrets
 from ..packages import installed_packages
 from ..task import Task
+from .cache import CacheFilter
 from .configuration import own_configuration
 from .fixtures import FixtureClock
 from .hooks import Wrapper
@@ -47,16 +49,16 @@ _GC_PATIENCE = 50
 _BY_CACHE = ("lf", "stepwise", "stepwise_skip", "stepwise_reset")
 
 
-def run(task: Task, events: Writer) -> int:
+def run(task: Task, events: Writer, secrets: Secrets) -> int:
     suite = task.step.suite
     assert suite
-    namer = Namer(task, suite.root)
+    namer = Namer(task, suite, secrets)
     paths = [os.path.join(namer.root, path) for path in suite.paths]
     present = [_as_argument(os.path.relpath(path)) for path in paths if os.path.exists(path)]
     selector = Selector(task, suite, namer, events, nothing_to_collect=bool(paths) and not present)
-    leaks = LeakWatch(task, events)
+    leaks = LeakWatch(task, events, namer.mask)
     clock = FixtureClock(namer, events, leaks)
-    reporter = Reporter(task, selector, clock, leaks, SourceWatch(task, events), events)
+    reporter = Reporter(task, namer, selector, clock, leaks, SourceWatch(task, events), events)
     options = Options(task, namer, events)
     ending = Ending(selector, reporter, options, events)
     if not task.announced and not task.survey:
@@ -66,7 +68,7 @@ def run(task: Task, events: Writer) -> int:
     if not task.in_place:
         args[:0] = own_configuration(task.attempt.copy.resolve(), args)
     sys.argv[:] = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *args]
-    plugins = [options, selector, clock, reporter, RecordLimit(), ending]
+    plugins = [options, selector, clock, reporter, RecordLimit(), CacheFilter(namer.mask), ending]
     status = int(pytest.main(args, plugins=plugins))
     events.write(SessionEnded(status, ending.explains(status)))
     return status

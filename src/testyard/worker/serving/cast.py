@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from typing import Protocol
 
@@ -22,6 +21,7 @@ class Running:
         self.exits: dict[int, ev.Exited] = {}  # by rank
         self.outputs: dict[int, ev.Output] = {}
         self.problems: list[ev.Problem] = []
+        self._figures: list[str] = []
         self.is_gone = False
         task.save()
         self._tails = [ev.Tail(task.stream(rank)) for rank in range(task.ranks)]
@@ -37,6 +37,8 @@ class Running:
                     self.exits[rank] = event
                 elif isinstance(event, ev.Output):
                     self.outputs[rank] = event
+                elif isinstance(event, ev.Figures):
+                    self._figures.append(event.text)
                 elif isinstance(event, ev.Problem):
                     self.problems.append(event)
 
@@ -45,9 +47,7 @@ class Running:
         """Its keepers went without a word, so the machine is to blame."""
         return self.is_gone and not self.exits
 
-    def output(self, rank: int = 0) -> str:
-        """Whole only once the role has ended."""
-        if not (span := self.outputs.get(rank)):
-            return ""
-        with open(ev.open_plain_file(self.task.log(rank)), "rb") as file:
-            return os.pread(file.fileno(), span.length, span.offset).decode(errors="replace")
+    @property
+    def figures(self) -> str:
+        """That its rank 0 has printed. They are whole only once the role has ended."""
+        return "".join(self._figures)

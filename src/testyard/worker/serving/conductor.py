@@ -123,7 +123,7 @@ class Conductor:
             if client.exits[0].status:
                 raise Unusable(_how_it_ended(client, 0))
             requests = client.role.values["requests"]
-            self._keep(client, read_metrics(client.output(), self._serving.metrics, requests))
+            self._keep(client, read_metrics(client.figures, self._serving.metrics, requests))
         except Unusable as error:
             until = time.monotonic() + _BLAME_GRACE
             while time.monotonic() < until:
@@ -134,7 +134,7 @@ class Conductor:
     def _time_steps(self) -> None:
         workers = [one for one in self._started if one.role.kind == "gen"]
         try:
-            self._keep(self._started[-1], read_step_times(one.output() for one in workers))
+            self._keep(self._started[-1], read_step_times(one.figures for one in workers))
         except Unusable as error:
             raise _Failed(workers[0], str(error)) from None
 

@@ -13,16 +13,19 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ..events import Healthy, Problem, Writer
+from ..events import Figures, Healthy, Problem, Writer
 from ..gpus import VISIBLE
+from ..masking import Mask
 from ..site.commands import is_free, reserved_port
 from ..task import KILL, Task
+from .readings import figures_in
 from .spec import MODELS_ROOT
 from .templates import fill, fill_words
 
 # With these, a process that imports an MPI library would try to join the step that started it.
 _RANK_IDENTITY = re.compile(r"PMIX?_|OMPI_COMM_WORLD_|SLURM_(PROCID|LOCALID|NODEID|GTIDS|STEP_?ID)")
 _PROBE_PAUSE, _PROBE_PATIENCE = 0.1, 10
+_LONGEST_LINE = 1 << 20
 
 
 class Player:
@@ -32,6 +35,10 @@ class Player:
         self._serving = task.step.serving
         self._events = events
         self._reservations = contextlib.ExitStack()  # which last as long as the keeper
+        is_measured = self._role.is_client or (self._role.kind == "gen" and self._serving.times_steps)
+        self._is_heard = is_measured and task.rank == 0
+        self._mask = Mask.of_job()
+        self._unfinished_line = b""
 
     def prepare(self, python: str, env: dict[str, str]) -> tuple[list[str], dict[str, str]]:
         """The command line and its environment."""
@@ -62,6 +69,16 @@ class Player:
         settings = (word.partition("=") for word in fill_words(role.engine_env, values))
         env |= {name: value for name, _, value in settings} | role.env
         return fill_words(role.command, values), env
+
+    def hear(self, chunk: bytes) -> None:
+        """The log is masked and cut short, so figures are read before. An empty chunk is the end."""
+        if not self._is_heard:
+            return
+        data = self._unfinished_line + chunk
+        end = max(map(data.rfind, b"\r\n")) + 1 if chunk else len(data)
+        self._unfinished_line = data[end:][-_LONGEST_LINE:]
+        if text := figures_in(data[:end].decode(errors="replace"), self._mask.text):
+            self._events.write(Figures(text))
 
     def report_health(self, is_alive: Callable[[], bool]) -> None:
         """From here, since a container's ports cannot be reached from outside it."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 
@@ -38,17 +38,34 @@ KNOWN = {
 
 _WARM_UP_STEPS = 5
 _DECIMAL = r"\d{1,15}(?:\.\d+)?"
+_DONE, _FAILED, _ALARM = "Successful requests", "Failed requests", "!FAILED REQUESTS!"
+_STEP_TIME = "prev_device_step_time"
+_LABELS = (_DONE, _FAILED, *(KNOWN[name].label for name in (*STANDARD, ACCEPTED_LENGTH)))
+_OF_A_STEP = {"iter", "global_rank", "num_scheduled_requests", "num_generation_tokens", _STEP_TIME}
 
 
 class Unusable(Exception):
     """The message completes the client's name."""
 
 
+def figures_in(output: str, mask: Callable[[str], str]) -> str:
+    """All that is read of these whole lines. Only what is no number goes through the mask."""
+    lines = [_ALARM] * (_ALARM in output)
+    lower = output.lower()
+    for label in (label for label in _LABELS if label.lower() in lower):
+        words = _words_after(output, label)
+        lines += (f"{label}: {w if re.fullmatch(_DECIMAL, w) else mask(w)}" for w in words)
+    for line in (line for line in output.splitlines() if _STEP_TIME in line):
+        fields = (f"{name} = {to}" for name, to in _fields(line).items() if name in _OF_A_STEP)
+        lines.append(", ".join([_STEP_TIME, *fields]))
+    return "".join(f"{line}\n" for line in lines)
+
+
 def read_metrics(output: str, wanted: Iterable[str], requests: int) -> dict[str, float]:
-    done = _counts(output, "Successful requests")[:1]
-    if failed := max([0, *_counts(output, "Failed requests"), *(requests - n for n in done)]):
+    done = _counts(output, _DONE)[:1]
+    if failed := max([0, *_counts(output, _FAILED), *(requests - n for n in done)]):
         raise Unusable(f"had {failed} of {requests} requests fail")
-    if "!FAILED REQUESTS!" in output:
+    if _ALARM in output:
         raise Unusable("had requests fail")
     found = {name: _number(output, KNOWN[name].label) for name in wanted}
     if missing := [name for name, value in found.items() if value is None]:
@@ -101,13 +118,17 @@ def _steady_state(log: str) -> list[float]:
 
 def _steps(log: str) -> Iterator[tuple[float, float]]:
     idle = set()
-    for line in (line for line in log.splitlines() if "prev_device_step_time" in line):
-        fields = dict(re.findall(rf"\b(\w+)'? ?[=:] ?({_DECIMAL})", line))
+    for line in (line for line in log.splitlines() if _STEP_TIME in line):
+        fields = _fields(line)
         rank, step = fields.get("global_rank"), float(fields.get("iter", 0))
         if fields.get("num_scheduled_requests") == "0":
             idle.add((rank, step))
         # A line gives the time of the step before, and an idle step's is only a wait.
         is_work = step >= _WARM_UP_STEPS and (rank, step - 1) not in idle
-        if is_work and "prev_device_step_time" in fields:
+        if is_work and _STEP_TIME in fields:
             tokens = float(fields.get("num_generation_tokens", -1))
-            yield tokens, float(fields["prev_device_step_time"])
+            yield tokens, float(fields[_STEP_TIME])
+
+
+def _fields(line: str) -> dict[str, str]:
+    return dict(re.findall(rf"\b(\w+)'? ?[=:] ?({_DECIMAL})", line))
