@@ -18,6 +18,7 @@ from testyard.catalog.lists import Block, TestList, read_lists
 from testyard.catalog.pools import facts_of, read_pools
 from testyard.catalog.requirements import Requirements
 from testyard.catalog.scripts import read_script
+from testyard.catalog.server_pools import Dispute, merge_pools, refusal, yielding
 from testyard.catalog.serving.settings import require_engine
 from testyard.catalog.serving.shelf import Shelf, name_in
 from testyard.catalog.stack import read_stack
@@ -27,7 +28,15 @@ from testyard.catalog.triggers import read_triggers
 from testyard.model.entry import Entry
 from testyard.model.errors import Source, UsageError, suggest
 from testyard.model.stage import CONFIG as CONFIG
-from testyard.model.stage import Checkout, Fact, FoundGpus, Pool, Stage, is_on_platform
+from testyard.model.stage import (
+    Checkout,
+    Fact,
+    FoundGpus,
+    Pool,
+    Stage,
+    is_on_platform,
+    platform_names,
+)
 
 _DEFAULT_DURATIONS = ".test_durations"
 _NEAR = 0.8  # post_merge is 0.74 like pre_merge
@@ -57,7 +66,7 @@ class Catalog:
     ) -> None:
         """`start` is where pytest runs if there is no config: the user's folder, within `root`.
 
-        With `server_pools`, the tree's own pools do not count, and no file outside it is read.
+        With `server_pools`, the tree gives only its facts of those, and no file outside it is read.
         """
         self.root = root
         self._is_confined = server_pools is not None
@@ -68,11 +77,12 @@ class Catalog:
         self.triggers = read_triggers(config)
         self.checkout = read_checkout(config)
         self.stack = read_stack(config)
+        disputes: list[Dispute] = []
         if server_pools is None:
             overrides = Document.read(site, shown(site, root)) if site else None
             self.pools = read_pools(config, overrides)
         else:
-            self.pools = {"local": Pool(name="local"), **server_pools}
+            self.pools, disputes = merge_pools(config, server_pools)
         self.requirements = Requirements(config, root, self._is_confined)
         self.serving = Shelf(config, root, self._file, self._expand)
         self._adopted: dict[str, tuple[Entry, ...]] = {}
@@ -88,6 +98,29 @@ class Catalog:
         if bare := [pool for pool in bare if not pool.simulated]:
             found = find_gpus()
             self.pools |= {pool.name: structs.replace(pool, found=found) for pool in bare}
+        if server_pools and disputes:
+            as_in_tree = Catalog(root, None, start, find_gpus, yielding(server_pools, disputes))
+            self._check_disputes(disputes, as_in_tree)
+
+    def _check_disputes(self, disputes: list[Dispute], as_in_tree: "Catalog") -> None:
+        """The server's word holds, but not where it would run other tests than the tree means."""
+        for stage, meant in zip(self.stages, as_in_tree.stages, strict=True):
+            own = [one for one in disputes if one.pool == stage.pool]
+            if own and self._what_runs(stage) != as_in_tree._what_runs(meant):
+                raise refusal(stage.name, own)
+
+    def _what_runs(self, stage: Stage) -> list[object]:
+        """All that a pool's facts decide of it."""
+        pool = self.pool(stage)
+        found: list[object] = [stage.gpus, stage.nodes]
+        if stage.gpus and self.requirements.all:  # what fits is known only to the planner
+            found += [pool.gpu_memory, pool.compute_capability]
+        if any("--gpu-type" in trigger.run for trigger in self.triggers):
+            found.append(platform_names(stage, pool))
+        for read in (self.entries, self.waivers):
+            with contextlib.suppress(UsageError):  # it concerns only those who plan this stage
+                found.append(read(stage))
+        return found
 
     def _file(self, name: str) -> Path:
         self._confine(self.root / name, name)
