@@ -56,7 +56,8 @@ def test_a_regression_fails_before_a_merge_warns_after_and_then_excuses_others(b
     merged = bench.run(170, "--post-merge")
     assert (merged.status, states(merged)) == (0, {"warned"})
     assert "15.0% below its baseline of 200.00, where 5% is allowed" in merged.remarks
-    excused = bench.run(100)
+    assert bench.run(150).status == 1  # over 10% worse than the base itself
+    excused = bench.run(160)
     assert excused.status == 0
     assert f"the base has regressed too, in run {merged.json['run']}" in excused.remarks
 

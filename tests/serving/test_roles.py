@@ -13,7 +13,7 @@ from testyard.worker.serving.readings import Unusable, read_metrics, read_step_t
 SPLIT = """
 metadata: {model_name: "$(touch hacked) {port}; x", supported_gpus: [H100]}
 hardware: {gpus_per_node: 2, num_ctx_servers: 2, num_gen_servers: 1}
-benchmark: {concurrency_list: [2, 5], multi_round: 2, dataset_file: absent.json}
+benchmark: {concurrency_list: [2, 5], multi_round: 2}
 environment: {worker_env_var: "A=1 B=`id`", gen_worker_env_var: A=2, server_env_var: C=3}
 gen_router_config: {type: load}
 worker_config:
@@ -55,7 +55,6 @@ def test_each_role_has_its_own_devices_port_options_and_log(bench):
     metrics = {one["name"]: one for one in run.tests["split.yaml::e2e"]["metrics"]}
     assert len(metrics) == 32
     assert list(metrics["con5/mean_tpot"].values()) == ["con5/mean_tpot", 7.5, "ms", "lower"]
-    assert "the dataset absent.json is not there" in run.remarks
     logs = project("logs", "split.yaml").stdout
     assert all(f"output-{name}.log" in logs for name in (*names, "client-con2", "client-con5"))
     cost = project("costs", "--json").json["total"]

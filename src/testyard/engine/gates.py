@@ -33,9 +33,11 @@ def gate_remarks(stage: StagePlan, results: Iterable[Result]) -> Iterator[Remark
     for result in (one for one in results if one.id in stage.gates and one.outcome in _PASSES):
         gate = stage.gates[result.id]
         comparisons = compare(gate, result.metrics)
-        if warned := [str(one) for one in comparisons if one.state == "warned"]:
-            message = f"{result.id} has regressed, and passes since {gate.leniency}"
-            yield Remark(Severity.NOTE, message, stage.name, "\n".join(warned))
+        if warned := [one for one in comparisons if one.state == "warned"]:
+            base = warned[0].limit.on_base
+            why = gate.leniency or f"the base has regressed too, in run {base and base.run}"
+            message = f"{result.id} has regressed, and passes since {why}"
+            yield Remark(Severity.NOTE, message, stage.name, "\n".join(map(str, warned)))
         if not comparisons or any(one.state == "no_baseline" for one in comparisons):
             message = f"{result.id} has no baseline with equal settings, so it passes unchecked"
             yield Remark(Severity.NOTE, message, stage.name)

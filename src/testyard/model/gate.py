@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from testyard.model.metric import Direction, Metric
 
@@ -31,6 +31,7 @@ class Limit(Struct, frozen=True, kw_only=True):
     tolerance: float
     baseline: float | None = None
     origin: str = ""  # of the baseline
+    on_base: PastValue | None = None  # the latest after a merge, if that misses the limit too
 
     @property
     def worst(self) -> float | None:
@@ -42,6 +43,11 @@ class Limit(Struct, frozen=True, kw_only=True):
         if self.worst is None or math.isclose(value, self.worst):
             return False
         return value < self.worst if self.better == "higher" else value > self.worst
+
+    def excuses(self, value: float) -> bool:
+        """A regression of the base is no cover for another on top of it."""
+        base = self.on_base
+        return bool(base and not structs.replace(self, baseline=base.value).is_missed_by(value))
 
 
 class Gate(Struct, frozen=True, kw_only=True):
@@ -79,8 +85,8 @@ def compare(gate: Gate, metrics: Iterable[Metric]) -> list[Comparison]:
     measured = {one.name: one for one in metrics}
 
     def state(limit: Limit) -> State:
-        if limit.is_missed_by(measured[limit.metric].value):
-            return "warned" if gate.leniency else "regressed"
+        if limit.is_missed_by(value := measured[limit.metric].value):
+            return "warned" if gate.leniency or limit.excuses(value) else "regressed"
         return "no_baseline" if limit.baseline is None else "passed"
 
     limits = (limit for limit in gate.limits if limit.metric in measured)

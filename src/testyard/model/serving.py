@@ -59,7 +59,7 @@ class Case(Struct, frozen=True, kw_only=True):
     front_values: dict[str, Any] = {}
     patience: float = 5400
     numa_bind: bool = False
-    unsupported: tuple[str, ...] = ()  # extras that it asks for, and that are not carried out
+    unsupported: tuple[str, ...] = ()  # extras that it asks for, and for which it is refused
 
     @property
     def id(self) -> str:

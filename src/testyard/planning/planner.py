@@ -244,9 +244,6 @@ class Planner:
                 gpus = " or ".join(case.supported_gpus)
                 message = f"{case.name} is meant for {gpus}, and runs on {planned.pool.gpu}"
                 yield Remark(Severity.NOTE, message, stage.name)
-            for key in case.unsupported:
-                message = f"{case.name} sets {key}, which testyard does not carry out"
-                yield Remark(Severity.NOTE, message, stage.name)
             for metric in idle_limits(case, planned, self._catalog.serving.perf.limit):
                 message = f"{case.name} does not measure {metric}, so its limit gates nothing"
                 yield Remark(Severity.NOTE, message, stage.name)

@@ -134,7 +134,12 @@ def _tables(document: Document) -> Iterator[tuple[str, dict[str, Setting]]]:
         yield name, settings
 
 
-def _conditions(words: Any, source: Source) -> Iterator[str]:
+def placeholders_of_client(engine: Engine) -> set[str]:
+    words = (*engine.client, *engine.env)
+    return {*_conditions(words, None), *names_in(words)}
+
+
+def _conditions(words: Any, source: Source | None) -> Iterator[str]:
     for word in words:
         if isinstance(word, list) and re.fullmatch(r"[?!]\w+", str(word[0]) if word else ""):
             yield word[0][1:]

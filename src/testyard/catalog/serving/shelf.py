@@ -174,9 +174,9 @@ class Shelf:
             yield from (Path(folder, one) for one in files if one.endswith((".yaml", ".yml")))
 
     def model_folders(self, case: Case) -> tuple[str, ...]:
-        """Where the model may be below the models' root, the likeliest first."""
+        """The model's folder below the models' root, if one is named."""
         known = (table.get(case.model) for table in (self.perf.models, self._upstream_models))
-        return tuple(dict.fromkeys(filter(None, (*known, case.model_folder, case.model))))
+        return tuple(filter(None, (*known, case.model_folder)))[:1]
 
     @cached_property
     def _upstream_models(self) -> dict[str, str]:

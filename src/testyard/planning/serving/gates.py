@@ -82,28 +82,23 @@ class Gatekeeper:
     def gate(self, case: Case, serving: Serving) -> Gate:
         rules = rules_for(case, self._rules)
         gated = {*(STEP_TIMES if serving.times_steps else _GATED), *(r.metric for r in rules)}
-        found = [
+        limits = tuple(
             self._limit(case, client, metric, [one for one in rules if one.metric == metric])
             for client in case.clients
             for metric in _measured(serving)
             if metric in gated
-        ]
-        leniency = next((excuse for _, excuse in found if excuse), "")
+        )
+        leniency = ""
         if self._baselines.merged:
             leniency = "after a merge a regression only warns"
         elif _ONLY_WARNS in self._stage:
             leniency = f"the stage is {_ONLY_WARNS}"
-        limits = tuple(limit for limit, _ in found)
         feeds = _ONLY_WARNS not in self._stage
         return Gate(
             limits=limits, merged=self._baselines.merged, feeds_baselines=feeds, leniency=leniency
         )
 
-    def _limit(
-        self, case: Case, client: Client, metric: str, rules: list[Rule]
-    ) -> tuple[Limit, str]:
-        """With the reason to exempt the case, if the base has regressed too."""
-
+    def _limit(self, case: Case, client: Client, metric: str, rules: list[Rule]) -> Limit:
         def ruled(key: str, default: float | None) -> Any:
             values = (getattr(rule, key) for rule in reversed(rules))
             return next((value for value in values if value is not None), default)
@@ -125,7 +120,8 @@ class Gatekeeper:
             baseline=baseline,
             origin=origin if baseline else "",
         )
-        latest = [one.value for one in merged if one.run == merged[-1].run]  # one for each stage
-        if latest and all(map(limit.is_missed_by, latest)):
-            return limit, f"the base has regressed too, in run {merged[-1].run}"
-        return limit, ""
+        latest = [one for one in merged if one.run == merged[-1].run]  # one for each stage
+        if latest and all(limit.is_missed_by(one.value) for one in latest):
+            best = max if better == "higher" else min
+            return structs.replace(limit, on_base=best(latest, key=lambda one: one.value))
+        return limit

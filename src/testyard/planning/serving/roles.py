@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import yaml
 
-from testyard.catalog.serving.settings import STEP_TIME_METRICS
+from testyard.catalog.serving.settings import STEP_TIME_METRICS, placeholders_of_client
 from testyard.catalog.serving.shelf import Shelf
 from testyard.model.errors import UsageError
 from testyard.model.request import Submission
@@ -14,7 +14,12 @@ from testyard.model.serving import Case, Client, Engine, Server
 from testyard.worker.serving.readings import ACCEPTED_LENGTH, STANDARD
 from testyard.worker.serving.spec import MODELS_ROOT, Role, Serving
 
-_OTHER_WORKLOADS = ("benchmark_client", "only_run_accuracy")
+_ASKED = {
+    "dataset": "a dataset",
+    "random_range_ratio": "prompts of varying length",
+    "use_chat_template": "a chat template",
+    "streaming": "no streaming",
+}
 
 
 def lay_out(case: Case, shelf: Shelf, engine_name: str, asked: Submission) -> Serving:
@@ -51,9 +56,26 @@ def _check(case: Case, engine_name: str, engine: Engine) -> None:
     if case.is_disaggregated and not engine.front:
         fix = f"Add front = [...] under [engine.{engine_name}]."
         raise UsageError(f"the engine {engine_name} has no front server", fix, case.source)
-    for key in (key for key in case.unsupported if key in _OTHER_WORKLOADS):
+    for key in case.unsupported:
         fix = "testyard runs only the engine's own client. Remove the key, or waive the case."
         raise UsageError(f"{case.name} sets {key}, which asks for other work", fix, case.source)
+    used = placeholders_of_client(engine)
+    used |= {"dataset"} if "dataset_file" in used else set()
+    for key in (key for client in case.clients for key in _asked_by(client) if key not in used):
+        message = f"{case.name} asks for {_ASKED[key]}, which the engine {engine_name} would ignore"
+        fix = f"Use {{{key}}} in the engine's client, or take the setting out of the config."
+        raise UsageError(message, fix, case.source)
+
+
+def _asked_by(client: Client) -> list[str]:
+    """The placeholders without which it would send another load than the config describes."""
+    asked = {
+        "dataset": client.dataset_file,
+        "random_range_ratio": client.random_range_ratio and not client.dataset_file,
+        "use_chat_template": client.use_chat_template,
+        "streaming": not client.streaming,
+    }
+    return [key for key, is_asked in asked.items() if is_asked]
 
 
 def _servers(

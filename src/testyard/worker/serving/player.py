@@ -13,13 +13,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ..events import Figures, Healthy, Problem, Writer
+from ..events import Figures, Healthy, Writer
 from ..gpus import VISIBLE
 from ..masking import Mask
 from ..site.commands import is_free, reserved_port
 from ..task import KILL, Task
 from .readings import figures_in
-from .spec import MODELS_ROOT
+from .spec import MODELS_ROOT, Role
 from .templates import fill, fill_words
 
 # With these, a process that imports an MPI library would try to join the step that started it.
@@ -35,7 +35,9 @@ class Player:
         self._serving = task.step.serving
         self._events = events
         self._reservations = contextlib.ExitStack()  # which last as long as the keeper
-        is_measured = self._role.is_client or (self._role.kind == "gen" and self._serving.times_steps)
+        is_measured = self._role.is_client or (
+            self._role.kind == "gen" and self._serving.times_steps
+        )
         self._is_heard = is_measured and task.rank == 0
         self._mask = Mask.of_job()
         self._unfinished_line = b""
@@ -71,7 +73,7 @@ class Player:
         return fill_words(role.command, values), env
 
     def hear(self, chunk: bytes) -> None:
-        """The log is masked and cut short, so figures are read before. An empty chunk is the end."""
+        """Figures are read before the log is masked and cut short. An empty chunk is the end."""
         if not self._is_heard:
             return
         data = self._unfinished_line + chunk
@@ -121,18 +123,29 @@ class Player:
         return dict(json.loads(text))
 
     def _paths(self, models: str) -> dict[str, str]:
-        def first_there(*paths: str) -> str:
-            whole = (os.path.join(self._task.tree, path) for path in paths)
-            return next(filter(os.path.exists, whole), "")
+        """Anything else in place of what is missing would be held against the wrong baseline."""
+        role, serving = self._role, self._serving
+        # The first server shares the clients' node, and can say so before it loads a model.
+        if role.name == serving.roles[0].name and self._task.rank == 0:
+            for other in serving.roles:
+                self._dataset(other, models)
+        model = role.values["model_name"]
+        if serving.model_folders:
+            model = self._find("model", [os.path.join(models, f) for f in serving.model_folders])
+        elif models and os.path.exists(folder := os.path.join(self._task.tree, models, model)):
+            model = folder
+        return {"model": model, "dataset": self._dataset(role, models)}
 
-        values = self._role.values
-        folders = (os.path.join(models, one) for one in self._serving.model_folders if models)
-        file = values.get("dataset_file")
-        dataset = first_there(os.path.join(models, file), file) if file else ""
-        if file and not dataset:
-            message = f"the dataset {file} is not there, so the prompts are random"
-            self._events.write(Problem("note", message))
-        return {"model": first_there(*folders) or values["model_name"], "dataset": dataset}
+    def _dataset(self, role: Role, models: str) -> str:
+        file = role.values.get("dataset_file")
+        return self._find("dataset", [os.path.join(models, file), file]) if file else ""
+
+    def _find(self, what: str, paths: list[str]) -> str:
+        """The first that is there. A relative one starts at the project's root."""
+        for path in (os.path.join(self._task.tree, path) for path in paths):
+            if os.path.exists(path):
+                return path
+        raise OSError(0, f"there is no {what} at {' or '.join(dict.fromkeys(paths))}", "the case")
 
     def _write_config(self, values: dict[str, Any], models: str) -> str:
         """Each task writes its own, so that none reads one half written."""
