@@ -14,6 +14,7 @@ from msgspec import structs
 
 from testyard.catalog.catalog import Catalog
 from testyard.catalog.serving.shelf import name_in
+from testyard.cli.typed_secrets import refuse_typed_secrets
 from testyard.model.errors import UsageError
 from testyard.model.gate import PastValue
 from testyard.model.history import History
@@ -166,7 +167,9 @@ class Workbench:
 
     def plan(self, request: Request, base: str | None) -> Plan:
         changed = git.changed_paths(self.source.root, base) if base else None
-        return self.planner(request, base).plan(changed)
+        plan = self.planner(request, base).plan(changed)
+        refuse_typed_secrets(plan)
+        return plan
 
     def submit(self, plan: Plan, base: str | None) -> Run:
         from testyard.engine.submit import submit

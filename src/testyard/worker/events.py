@@ -28,10 +28,10 @@ UNEXPECTED_PASS = "passed, though it is marked xfail"
 SUBTESTS_SKIPPED = "all its subtests skipped"  # how the reason of such a pass begins
 XFAIL_NOT_RUN = "[NOTRUN]"  # how pytest begins the reason of `xfail(run=False)`
 # The engine reads these starts of a text, so they stay, whatever words a secret holds.
+_OWN_WORDS = map(re.escape, (UNEXPECTED_PASS, SUBTESTS_SKIPPED, XFAIL_NOT_RUN, NO_KEEPER))
 _OWN_START = re.compile(
     r"(rank \d+: )?(error in (setup|teardown): |collection error: )?"
-    r"(passed in run \d+$|KeyboardInterrupt$|AssertionError\b|assert |%s)?"
-    % "|".join(map(re.escape, (UNEXPECTED_PASS, SUBTESTS_SKIPPED, XFAIL_NOT_RUN, NO_KEEPER)))
+    rf"(passed in run \d+$|KeyboardInterrupt$|AssertionError\b|assert |{'|'.join(_OWN_WORDS)})?"
 )
 # failure: the code is at fault. misuse: the command line or the environment is.
 # infrastructure: the machine is, so another attempt may succeed. note: nothing is.

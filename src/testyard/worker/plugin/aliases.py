@@ -40,7 +40,7 @@ class Aliases:
         self._distinct = [as_bytes(line) for line in lines if is_distinct(line)]
 
     def public(self, sources: Iterable[bytes]) -> bytes:
-        """What anyone can read in these, also as pytest escapes it. `setup` may have written one."""
+        """These, also as pytest escapes them, without a secret that `setup` has written there."""
         text = b"\0".join(sources)
         for secret in self._distinct:
             text = text.replace(secret, b"\0")
@@ -61,8 +61,8 @@ class Aliases:
             name, at, _ = max(whole, key=lambda one: len(one[2]))
             return Found(False, name, at, 0, len(piece), start)
         # It may be made of two pieces that overlap, or have been widened to whole characters.
-        core = piece.strip(b".") or piece
-        parts = (core[at : at + size] for size in (len(core), 8, 3) for at in range(len(core)))
+        sizes = (len(piece), 8, 3)
+        parts = (piece[at : at + size] for size in sizes for at in range(len(piece) - size + 1))
         return next(
             Found(True, name, at, spelling.find(part), len(piece), start)
             for part in parts

@@ -105,5 +105,7 @@ def declared_fixtures(item: pytest.Item, namer: Namer) -> list[str]:
         node = item.getparent(kind) if kind else None
         # A plain session fixture groups nothing: as a rule every shard needs it.
         if node or (fixture.scope != "function" and name in indices):
-            keys.append(f"{name}@{namer.node(node) if node else fixture.baseid}[{indices.get(name)}]")
+            keys.append(
+                f"{name}@{namer.node(node) if node else fixture.baseid}[{indices.get(name)}]"
+            )
     return keys

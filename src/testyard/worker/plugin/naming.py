@@ -76,7 +76,7 @@ class Namer:
         found = {name: self._find(name, item) for name in dict(given) if self.mask}
         names: dict[str, str] = {}
         for name in sorted(found, key=found.__getitem__):
-            names[name] = alias_of(name, found[name], names.values().__contains__)
+            names[name] = alias_of(name, found[name], lambda alias: alias in names.values())
         return [(names.get(name, name), value) for name, value in given]
 
     def holds_secret(self, text: str, node: Node) -> bool:

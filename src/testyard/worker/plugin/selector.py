@@ -158,7 +158,9 @@ class Selector:
             rules = self.dependencies, self._isolation, self._is_left_out
             self.batch = Chooser(self._task, tests, own, pending, *rules).choose()
         digest = digest_of(tests)
-        survey = {test: declared_fixtures(items[test], self._namer) for test in own if self._task.survey}
+        survey = {
+            test: declared_fixtures(items[test], self._namer) for test in own if self._task.survey
+        }
         self._events.write(
             Collected(
                 step=self._task.step.name,

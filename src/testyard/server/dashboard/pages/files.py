@@ -32,11 +32,23 @@ def listing(visit: Visit) -> Page:
             "run": view,
             "attempts": [(one, logs_of(one)) for one in attempts],
             "artifacts": [(shard, one, store.size(one.digest)) for shard, one in shown],
+            "withheld": _near_secrets(view),
             "total": len(made),
             "size": _ARTIFACTS_A_PAGE,
             "makes_artifacts": bool(shards),
         },
     )
+
+
+def _near_secrets(view: RunView) -> set[str]:
+    """The shards whose artifacts may hold a secret. No search could tell, as many are packed."""
+    plan = view.board.run(view.id).plan
+    return {
+        shard.name
+        for one in plan.stages
+        if any(stage.stage.secrets for stage in (one, *plan.needed_by(one)))
+        for shard in one.shards
+    }
 
 
 def _artifacts(view: RunView, shard: str) -> dict[str, Artifact]:
@@ -54,6 +66,8 @@ def artifact(visit: Visit) -> Response:
     store = Artifacts(visit.board.database.home)
     if not found or store.size(found.digest) is None:
         raise missing(f"such artifact in run {view.id}")
+    if params.shard in _near_secrets(view):
+        raise missing("way to download the artifacts of a stage with secrets")
     return _attachment(store.path(found.digest).open("rb"), PurePosixPath(found.path).name)
 
 

@@ -1,0 +1,215 @@
+"""A stage's secrets are in nothing that a run keeps, and the run works as it would without."""
+
+import shlex
+import shutil
+
+import pytest
+from harness import missing
+
+TOKEN = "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"
+ROTATED = "hf_aZ9yX8wV7uT6sR5qP4oN3mL2kJ1iH0gFeDcBa42"
+OTHER = "pä55-w'rd\\mit/ünd-Weiterem"
+CONFIG = '[tests]\nsecrets = ["TOKEN", "OTHER"]\n'
+READ = 'T, OTHER = os.environ["TOKEN"], os.environ["OTHER"]\n'
+CASES = """
+@pytest.mark.parametrize("key", [T[12:24], T[:12], T, OTHER, "<TOKEN>", None])
+def test_key(key):
+    note("ran", ascii(key))
+    assert key != T[12:24] or noted("mended")
+"""
+OUTCOMES = {
+    "test_key[<TOKEN:part:2>]": "failed",
+    "test_key[<TOKEN:part>]": "passed",
+    "test_key[<TOKEN:2>]": "passed",
+    "test_key[<OTHER>]": "passed",
+    "test_key[<TOKEN>]": "passed",
+    "test_key[None]": "passed",
+}
+FAILING = "test_a.py::test_key[<TOKEN:part:2>]"
+
+
+@pytest.fixture(autouse=True)
+def secrets(project, monkeypatch):
+    monkeypatch.setenv("TOKEN", TOKEN)
+    monkeypatch.setenv("OTHER", OTHER)
+    project.config(CONFIG)
+
+
+def leaks(folder, *answers):
+    """The files and answers that hold eight characters of a secret."""
+    spellings = [TOKEN.encode(), OTHER.encode(), OTHER.encode("unicode_escape")]
+    pieces = {one[at : at + 8] for one in spellings for at in range(len(one) - 7)}
+    texts = {str(file): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+    texts |= {repr(answer): repr(answer).encode() for answer in answers}
+    return [name for name, text in texts.items() if any(piece in text for piece in pieces)]
+
+
+def test_nothing_that_is_kept_or_shown_holds_a_piece(project):
+    project.tests(
+        READ
+        + """
+@pytest.fixture(scope="module", params=[T, OTHER])
+def client(request): return request.param
+def test_fixture(client, tmp_path):
+    (tmp_path / "key").write_text(client)
+    assert not tmp_path
+def test_shortened(): assert {"Authorization": "Bearer " + T} == {}
+def test_diff(): assert T + OTHER == T[:20] + "x" + OTHER
+def test_skip(): pytest.skip(T)
+def test_metrics(record_property):
+    record_property(f"time of {T[:12]} (ms)", 1)
+    record_property(f"time of {T[12:]} (ms)", 2)
+def test_slow_output():
+    for letter in T:
+        os.write(1, letter.encode())
+        time.sleep(0.01)
+def test_leak(): subprocess.Popen([sys.executable, "-c", "import time; time.sleep(99)", T])
+@pytest.mark.parametrize("key", [T])
+def test_crash(key): os.abort()
+for part in (T[:12], T[12:]):
+    globals()["Test_" + part] = type("Test_" + part, (), {"test_in": lambda self: None})
+"""
+    )
+    run = project.run("-j2", "--junit", "junit.xml")
+    assert run.outcomes == {
+        "test_fixture[<TOKEN>]": "failed",
+        "test_fixture[<OTHER>]": "failed",
+        "test_shortened": "failed",
+        "test_diff": "failed",
+        "test_skip": "skipped",
+        "test_metrics": "passed",
+        "test_slow_output": "passed",
+        "test_leak": "passed",
+        "test_crash[<TOKEN>]": "crashed",
+        "Test_<TOKEN:part>::test_in": "passed",
+        "Test_<TOKEN:part:2>::test_in": "passed",
+    }
+    metrics = run.tests["test_a.py::test_metrics"]["metrics"]
+    assert {one["name"]: one["value"] for one in metrics} == {
+        "time of <TOKEN:part>": 1,
+        "time of <TOKEN:part:2>": 2,
+    }
+    shown = [project(*line.split()) for line in ("show --all", "logs", "costs", "plan --output p")]
+    assert "==> test_a.py::test_crash[<TOKEN>]" in shown[1].stdout
+    assert (project.root / ".pytest_cache/v/cache/nodeids").exists()
+    assert leaks(project.root, run, *shown) == []
+    assert "hf_Q" not in repr([run, shown]) and "BnMq" not in repr([run, shown])
+
+
+def test_ids_stay_apart_and_outlast_a_new_value_and_another_order(project, monkeypatch):
+    project.tests(READ + CASES)
+    assert project.run("-j2").outcomes == OUTCOMES
+    monkeypatch.setenv("TOKEN", ROTATED)
+    project.write("conftest.py", "def pytest_collection_modifyitems(items): items.reverse()")
+    again = project.run("-j2")
+    assert again.outcomes == OUTCOMES and "lost" not in again.remarks
+    assert project.run("--", "-k", f"{ROTATED[12:24]} and not hf_").outcomes == {
+        "test_key[<TOKEN:part:2>]": "failed"
+    }
+
+
+def test_reproduce_reuse_retries_and_waivers_go_by_the_masked_id(project):
+    project.tests(READ + CASES)
+    project.commit()
+    assert project.run("--retries=1").tests[FAILING]["attempts"] == 2
+    (line,) = (one for one in project("show").stdout.splitlines() if "testyard run" in one)
+    words = shlex.split(line[line.index("testyard run") :])
+    assert project.run(*words[2:]).outcomes == {"test_key[<TOKEN:part:2>]": "failed"}
+
+    (project.trace / "mended").write_text("\n")
+    assert project.run().status == 0
+    assert set(project.run("--reuse-test").outcomes.values()) == {"reused"}
+
+    project.config(CONFIG + 'waivers = "waives.txt"')
+    project.write("waives.txt", f"{FAILING} SKIP (the hub is down)")
+    assert project.run().outcomes == OUTCOMES | {"test_key[<TOKEN:part:2>]": "waived"}
+
+
+def test_ranks_agree_on_the_ids(project):
+    if not shutil.which("mpirun"):
+        missing("mpirun")
+    options = '["--allow-run-as-root", "--oversubscribe"]'
+    project.config(CONFIG + f'launcher = "mpirun"\nranks = 2\nlauncher_args = {options}')
+    project.tests(READ + CASES)
+    assert project.run().outcomes == OUTCOMES
+    assert leaks(project.root) == []
+
+
+@pytest.mark.parametrize("secret", ["test_download", "my-password-1", 'https://u:p@h/{"a":[1]}'])
+def test_a_word_that_a_secret_shares_with_the_source_stays_in_ids(project, monkeypatch, secret):
+    monkeypatch.setenv("TOKEN", secret)
+    project.tests(
+        """
+        @pytest.mark.parametrize("user", ["me"])
+        @pytest.mark.parametrize("how", ["password", "https://hub"])
+        def test_download(how, user): print(os.environ["TOKEN"])
+        """,
+        "test_download.py",
+    )
+    run = project.run()
+    assert run.outcomes == {
+        "test_download[password-me]": "passed",
+        "test_download[https://hub-me]": "passed",
+    }
+    assert project("logs").stdout.count("me]\n***\n") == 2
+
+
+def test_a_listed_id_stays_as_the_list_has_it(project, monkeypatch):
+    monkeypatch.setenv("TOKEN", "my-password-1")
+    project.config(CONFIG + '[[stage]]\nname = "S"\ntests = ["test_a.py::test_a[password]"]')
+    project.tests('@pytest.mark.parametrize("how", ["pass" + "word"])\ndef test_a(how): pass')
+    assert project.run().outcomes == {"test_a[password]": "passed"}
+
+
+def test_a_secret_that_setup_moves_or_writes_into_a_test_is_masked(project):
+    write = "echo \"KEY = '$TOKEN'\" > conftest.py"
+    project.config(CONFIG + f"setup = '''{write}; export MOVED=$TOKEN; unset TOKEN'''")
+    project.tests(
+        """
+        @pytest.mark.parametrize("key", [os.environ["MOVED"]])
+        def test_a(key):
+            assert [name for name, value in os.environ.items() if key in value] == []
+        """
+    )
+    run = project.run("--commit", project.commit())
+    assert run.outcomes == {"test_a[<TOKEN>]": "failed"}
+    assert "REPLACED" not in run.stdout and leaks(project.root, run) == []
+
+
+def test_a_shard_in_another_ci_leaves_none(project):
+    project.tests(READ + CASES)
+    (shard,) = project.plan("--output", "plan.json").shards
+    run = project("run-shard", "plan.json", shard, "--output", "out", "--json")
+    assert run.outcomes == OUTCOMES and leaks(project.root, run) == []
+
+
+def test_a_command_line_that_holds_a_secret_is_refused(project):
+    project.tests(READ + CASES)
+    for words in (["--", "-k", TOKEN], [f"test_a.py::test_key[{TOKEN}]"]):
+        run = project("run", *words)
+        assert run.status == 2 and "hold the value of TOKEN" in run.stderr
+        assert leaks(project.root, run) == []
+
+
+def test_the_dashboard_serves_no_artifact_that_may_hold_one(project, serve):
+    project.config("""
+        [[stage]]
+        name = "keyed"
+        secrets = ["TOKEN"]
+        command = "echo $TOKEN > keyed"
+        artifacts = ["keyed"]
+        [[stage]]
+        name = "packed"
+        needs = ["keyed"]
+        command = "gzip < keyed > packed"
+        artifacts = ["packed"]
+        [[stage]]
+        name = "plain"
+        command = "echo fine > plain"
+        artifacts = ["plain"]
+    """)
+    assert project.run().status == 0
+    site = serve()
+    for name, status in (("keyed", 404), ("packed", 404), ("plain", 200)):
+        assert site.get("/runs/1/artifact", shard=f"{name}-1", file=name).status_code == status
+    assert site.text("/runs/1/files").count("may hold a secret") == 2
