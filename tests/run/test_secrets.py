@@ -2,6 +2,8 @@
 
 import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 from harness import missing
@@ -181,6 +183,53 @@ def test_a_shard_in_another_ci_leaves_none(project):
     (shard,) = project.plan("--output", "plan.json").shards
     run = project("run-shard", "plan.json", shard, "--output", "out", "--json")
     assert run.outcomes == OUTCOMES and leaks(project.root, run) == []
+
+
+def test_a_stage_masks_the_secret_of_another_that_it_inherits_from_the_shell(project, monkeypatch):
+    project.config("""
+        [[stage]]
+        name = "hub"
+        secrets = ["TOKEN", "OTHER"]
+        command = "true"
+        [[stage]]
+        name = "unit"
+    """)
+    project.tests("""
+        def test_a(tmp_path):
+            (tmp_path / "env").write_text(os.getenv("TOKEN", "none"))
+            subprocess.run(["printenv", "TOKEN"])
+            assert False
+    """)
+    run = project.run("--stage-list", "unit")
+    assert "***" in project("logs").stdout and leaks(project.root, run) == []
+    monkeypatch.delenv("TOKEN")
+    monkeypatch.delenv("OTHER")
+    project.run("--stage-list", "unit")
+    assert [file.read_text() for file in project.root.rglob("env")] == ["none"]
+
+
+def test_a_secret_that_is_a_number_is_no_metric(project, monkeypatch):
+    monkeypatch.setenv("TOKEN", "4830571926648")
+    monkeypatch.setenv("OTHER", "1024")
+    project.tests("""
+        def test_a(record_property):
+            record_property("account", int(os.environ["TOKEN"]))
+            record_property("batch", 1024)
+    """)
+    metrics = project.run().tests["test_a.py::test_a"]["metrics"]
+    assert [(one["name"], one["value"]) for one in metrics] == [("batch", 1024)]
+
+
+def test_an_imported_report_is_masked_and_has_the_ids_of_a_run(project, tmp_path):
+    project.tests(READ + CASES + "def test_time(record_property): record_property(T, 1)")
+    project.commit()
+    report = tmp_path / "elsewhere.xml"
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", f"--junitxml={report}"]
+    subprocess.run(command, capture_output=True)
+    assert TOKEN in report.read_text()
+    answers = project("import", "junit", str(report)), project("show", "--json")
+    assert answers[1].outcomes == OUTCOMES | {"test_time": "passed"}
+    assert leaks(project.root, *answers) == []
 
 
 def test_a_command_line_that_holds_a_secret_is_refused(project):

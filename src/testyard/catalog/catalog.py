@@ -175,6 +175,11 @@ class Catalog:
         self._definitions[stage.name] = Definition(stage, Source("the command line"), {})
         self.stages = [*(s for s in self.stages if s.name != stage.name), self._with_gpus(stage)]
 
+    @property
+    def secrets(self) -> set[str]:
+        """The variables that any stage names as secret."""
+        return {name for stage in self.stages for name in stage.secrets}
+
     def pool(self, stage: Stage) -> Pool:
         return self.pools[stage.pool]
 

@@ -11,7 +11,8 @@ def refuse_typed_secrets(plan: Plan) -> None:
     request = plan.request
     words = (*request.targets, *request.pytest_args, *request.inherited.values())
     typed = "\n".join((*words, *(request.submission.words or ())))
-    for name in sorted({name for one in plan.stages for name in one.stage.secrets}):
+    names = {name for one in plan.stages for name in (*one.stage.secrets, *one.masked)}
+    for name in sorted(names):
         if any(is_distinct(line) and line in typed for line in lines_of(os.environ.get(name, ""))):
             raise UsageError(
                 f"the arguments hold the value of {name}, and would be stored with it",

@@ -111,6 +111,7 @@ def write_job(
         steps=tuple(_with_list_file(step, list_file) for step in steps),
         env={**_own_variables(setting, stage, shard), **supplies.env, **keys.env},
         secrets=keys.secrets,
+        masked=stage.masked,
         seed=setting.seed,
         retries=jobs.Retries(keys.retries, keys.retry_under),
         restart_after_leak=keys.restart_after_leak,

@@ -50,6 +50,7 @@ class StagePlan(Struct, frozen=True, kw_only=True):
     after: tuple[str, ...] = ()
     listed: tuple[str, ...] = ()  # the lines for `{list_file}`
     gates: dict[str, Gate] = {}  # by test
+    masked: tuple[str, ...] = ()  # other stages' secrets, which it may inherit from the shell
 
     @property
     def name(self) -> str:

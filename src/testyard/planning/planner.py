@@ -59,6 +59,7 @@ class Planner:
         self._waivers = WaiverShelf(catalog, today)
         self._stages = {stage.name: stage for stage in catalog.stages}
         self._given_names = {name for stage in catalog.stages for name in stage.shard_names}
+        self._secrets = catalog.secrets
         self._planned: dict[str, StagePlan] = {}
         self._dropped_by_paths: list[str] = []
         self._unfit: dict[str, dict[str, list[str]]] = {}  # by stage, as its drafter found
@@ -137,6 +138,7 @@ class Planner:
             needs=stage.needs,
             listed=tuple(entry.id for entry in drafter.entries if wants_list),
             gates=self._gates(stage, steps) if drafter.cases else {},
+            masked=tuple(sorted(self._secrets - {*stage.secrets, *stage.env})),
         )
 
     def _with_free_names(self, stage: Stage, shards: tuple[Shard, ...]) -> tuple[Shard, ...]:

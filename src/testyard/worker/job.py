@@ -138,6 +138,7 @@ class Job:
     steps: tuple[Step, ...]
     env: dict[str, str] = field(default_factory=dict)
     secrets: tuple[str, ...] = ()  # the names of variables that it inherits, and masks
+    masked: tuple[str, ...] = ()  # more that it masks, but that no container is given
     seed: int = 0  # shared by a run's shards, so that they collect alike
     retries: Retries = Retries()
     restart_after_leak: bool = False

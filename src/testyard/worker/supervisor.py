@@ -16,7 +16,7 @@ from . import processes
 from .folder import MARKER_VARIABLE, AttemptFolder
 from .job import FORMAT, Job, Step
 from .keeper import Forked
-from .masking import NAMES_VARIABLE, Mask
+from .masking import NAMES_VARIABLE, Mask, job_secrets
 from .narrowing import narrowing_variables
 from .node.health import node_name
 from .progress import Progress
@@ -43,7 +43,7 @@ def main(path: str) -> int:
     os.environ[MARKER_VARIABLE] = path
     try:
         job = folder.load_job()
-        os.environ[NAMES_VARIABLE] = " ".join(job.secrets)
+        os.environ[NAMES_VARIABLE] = " ".join((*job.secrets, *filter(os.getenv, job.masked)))
         Supervisor(folder, job).supervise()
     except Stopped:
         return 1
@@ -261,7 +261,7 @@ class Supervisor:
             restart_after_leak=job.restart_after_leak,
             in_place=not job.snapshot,
             original=job.original,
-            keeps_files=not job.secrets,  # a file may hold one, and would not be masked
+            keeps_files=not job_secrets(),  # a file may hold one, and would not be masked
             has_gpus=job.hardware.has_real_gpus,
             expects_cuda=job.hardware.has_real_gpus and job.hardware.mode == "checked",
             announced=progress.collected.digest if progress.collected else "",

@@ -5,12 +5,13 @@ import hashlib
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
+from testyard.catalog.importers.junit.masking import masked
 from testyard.catalog.importers.junit.names import Files, Namer
 from testyard.catalog.importers.junit.paths import Found, Labels
 from testyard.catalog.importers.junit.reader import NotJunit, Suite, read_junit
@@ -49,7 +50,8 @@ class BuiltStage(Struct, frozen=True):
 class Builds:
     """Each file is read twice, so that all are checked first and one build is in memory at once."""
 
-    def __init__(self, project: Project, stages: Stages) -> None:
+    def __init__(self, project: Project, stages: Stages, secrets: Collection[str]) -> None:
+        self._secrets = secrets
         self._project = project
         self._stages = stages
         self._commit = functools.cache(self._resolve)
@@ -144,6 +146,9 @@ class Builds:
         for name, plan in plans.items():
             namer, shards = Namer(tree, plan.stage), suites[name].values()
             results = results_of((suite for shard in shards for suite in shard), name, namer)
+            results = masked(
+                results, self._secrets, (self._project.root / plan.stage.root).resolve()
+            )
             self._guessed |= namer.guessed
             yield BuiltStage(plan, results, [sum(map(_seconds, shard)) for shard in shards])
 

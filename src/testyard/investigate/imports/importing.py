@@ -59,7 +59,7 @@ def import_reports(
     with database.read() as connection:
         last_ran = imports.last_ran(connection, repository)
         known = imports.runs_by_file(connection, repository)
-    builds = Builds(project, Stages(catalog, last_ran))
+    builds = Builds(project, Stages(catalog, last_ran), catalog.secrets)
     files = builds.survey(found, options.skip_broken)
     if options.replace:
         _replace(database, files, known, options.dry_run)

@@ -11,11 +11,11 @@ from typing import Union
 
 import pytest
 
+from ..aliases import Aliases, Found, alias_of
 from ..ids import nodes_of
 from ..job import Suite
 from ..masking import Secrets
 from ..task import Task
-from .aliases import Aliases, Found, alias_of
 
 Node = Union[pytest.Item, pytest.Collector]
 
@@ -71,8 +71,9 @@ class Namer:
         return test
 
     def properties(self, item: pytest.Item) -> list[tuple[str, object]]:
-        """What a test has recorded, under names that hold no secret."""
-        given = [(str(name), value) for name, value in item.user_properties]
+        """What a test has recorded, under names that hold no secret, and without one as a value."""
+        recorded = item.user_properties
+        given = [(str(name), to) for name, to in recorded if not self._aliases.is_secret_number(to)]
         found = {name: self._find(name, item) for name in dict(given) if self.mask}
         names: dict[str, str] = {}
         for name in sorted(found, key=found.__getitem__):

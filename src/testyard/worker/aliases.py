@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 from itertools import count
 from typing import NamedTuple
 
-from ..masking import Mask, Secrets
-from ..spellings import as_bytes, as_text, is_distinct, lines_of, spellings_of
+from .masking import Mask, Secrets
+from .spellings import as_bytes, as_text, is_distinct, lines_of, spellings_of
 
 _PYTESTS_OWN = b"-[]:"  # what it puts around the names and parameters of an id
 _LEAST_CORE = 4
@@ -45,6 +45,12 @@ class Aliases:
         for secret in self._distinct:
             text = text.replace(secret, b"\0")
         return text + text.decode(errors="replace").encode("unicode_escape")
+
+    def is_secret_number(self, value: object) -> bool:
+        """Only a whole and long one counts, or a measurement could vanish by chance."""
+        if not (isinstance(value, (int, float)) and 0 < value < 1e300):
+            return False
+        return not value % 1 and b"%d" % value in self._distinct
 
     def find(self, text: str, public: Callable[[], bytes]) -> list[Found]:
         """A word that a secret merely shares with the source is left, and lists still match."""
