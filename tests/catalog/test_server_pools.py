@@ -33,7 +33,9 @@ def catalog(project, tree, server, more=""):
     project.write("waives.txt", "full:DGX/test_any.py SKIP (slow there)")
     config = Document(f'[pool.big]\nexecutor = "slurm"\n{server}', "/etc/testyard/server.toml")
     pools = {pool.name: pool for pool, _, _ in read_server_pools(config)}
-    return Catalog(project.root, server_pools=pools)
+    found = Catalog(project.root, server_pools=pools)
+    found.check_pools()
+    return found
 
 
 def test_facts_come_from_the_tree_and_nothing_else_does(project):

@@ -1,7 +1,7 @@
 """What the server takes from a tree's pools, and what it says of a stage's secrets."""
 
 import pytest
-from services.yard import CONFIG, Pull, files
+from services.yard import CONFIG, TRUSTED, Pull, files
 
 on_gitea = pytest.mark.parametrize("host", ["gitea"], indirect=True)
 
@@ -31,6 +31,16 @@ def test_a_job_gets_the_gpu_that_only_the_tree_names(slurm, yard, host, project,
     said = pull.ask("/bot run", "two descriptions")
     assert "gpus_per_node is 4 at testyard.toml:11, but 2 under" in said
     assert str(yard.config.parent) not in said and pull.gate("error")
+
+
+@on_gitea
+def test_a_base_that_disagrees_with_the_server_still_guards_its_stages(yard, host):
+    trigger = '[[trigger]]\non = "pull_request"\n'
+    big = '[[stage]]\nname = "big"\ncommand = "false"\npool = "big"\ngpus = 4\n'
+    hosted = host(files(config=f"{big}[pool.big]\ngpus_per_node = 4\n{trigger}"))
+    yard.configure(hosted, pools=TRUSTED + CLUSTER).start()
+    pull = Pull(hosted, {"testyard.toml": CONFIG + trigger})
+    assert "drops the stage: big" in pull.reply("changes what is tested")
 
 
 @on_gitea

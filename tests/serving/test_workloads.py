@@ -23,7 +23,7 @@ def models(bench, tmp_path, monkeypatch):
     return folder
 
 
-def test_a_missing_dataset_fails_the_case_before_its_server_starts(bench, models):
+def test_a_missing_dataset_fails_the_case_before_its_server_starts(bench, models, monkeypatch):
     project = bench.project
     bench.config(ENGINE + '[[stage]]\nname = "Perf"\nengine = "mine"\nbenchmarks = ["one.yaml"]')
     ask(bench, "dataset_file: chat.json")
@@ -32,6 +32,9 @@ def test_a_missing_dataset_fails_the_case_before_its_server_starts(bench, models
     assert (
         f"there is no dataset at {models}/chat.json or chat.json" in run.tests[bench.ID]["reason"]
     )
+    with monkeypatch.context() as patch:
+        patch.delenv("LLM_MODELS_ROOT")
+        assert "nor LLM_MODELS_ROOT is set" in project.run().tests[bench.ID]["reason"]
     (models / "chat.json").touch()
     assert project.run().status == 0
     assert project.notes("dataset") == [f"{models}/chat.json"]

@@ -77,12 +77,13 @@ class Catalog:
         self.triggers = read_triggers(config)
         self.checkout = read_checkout(config)
         self.stack = read_stack(config)
-        disputes: list[Dispute] = []
+        self._server_pools, self._find_gpus = server_pools or {}, find_gpus
+        self._disputes: list[Dispute] = []
         if server_pools is None:
             overrides = Document.read(site, shown(site, root)) if site else None
             self.pools = read_pools(config, overrides)
         else:
-            self.pools, disputes = merge_pools(config, server_pools)
+            self.pools, self._disputes = merge_pools(config, server_pools)
         self.requirements = Requirements(config, root, self._is_confined)
         self.serving = Shelf(config, root, self._file, self._expand)
         self._adopted: dict[str, tuple[Entry, ...]] = {}
@@ -98,14 +99,18 @@ class Catalog:
         if bare := [pool for pool in bare if not pool.simulated]:
             found = find_gpus()
             self.pools |= {pool.name: structs.replace(pool, found=found) for pool in bare}
-        if server_pools and disputes:
-            as_in_tree = Catalog(root, None, start, find_gpus, yielding(server_pools, disputes))
-            self._check_disputes(disputes, as_in_tree)
 
-    def _check_disputes(self, disputes: list[Dispute], as_in_tree: "Catalog") -> None:
-        """The server's word holds, but not where it would run other tests than the tree means."""
+    def check_pools(self) -> None:
+        """The server's word holds, but not where it would run other tests than the tree means.
+
+        Not part of reading, since a change is still held against a base that has this fault.
+        """
+        if not self._disputes:
+            return
+        pools = yielding(self._server_pools, self._disputes)
+        as_in_tree = Catalog(self.root, None, self.start or ".", self._find_gpus, pools)
         for stage, meant in zip(self.stages, as_in_tree.stages, strict=True):
-            own = [one for one in disputes if one.pool == stage.pool]
+            own = [one for one in self._disputes if one.pool == stage.pool]
             if own and self._what_runs(stage) != as_in_tree._what_runs(meant):
                 raise refusal(stage.name, own)
 

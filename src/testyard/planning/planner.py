@@ -77,6 +77,7 @@ class Planner:
         }
 
     def plan(self, changed: Sequence[str] | None = None) -> Plan:
+        self._catalog.check_pools()
         request = self._request
         chosen = self.selected(changed)
         if request.targets or request.selection.waived:

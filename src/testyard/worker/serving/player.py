@@ -131,21 +131,23 @@ class Player:
                 self._dataset(other, models)
         model = role.values["model_name"]
         if serving.model_folders:
-            model = self._find("model", [os.path.join(models, f) for f in serving.model_folders])
+            model = self._find("model", models, serving.model_folders[0])
         elif models and os.path.exists(folder := os.path.join(self._task.tree, models, model)):
             model = folder
         return {"model": model, "dataset": self._dataset(role, models)}
 
     def _dataset(self, role: Role, models: str) -> str:
         file = role.values.get("dataset_file")
-        return self._find("dataset", [os.path.join(models, file), file]) if file else ""
+        return self._find("dataset", models, file, file) if file else ""
 
-    def _find(self, what: str, paths: list[str]) -> str:
-        """The first that is there. A relative one starts at the project's root."""
+    def _find(self, what: str, models: str, name: str, *others: str) -> str:
+        """Below the models' root, or else at one of the others, from the project's root."""
+        paths = dict.fromkeys([os.path.join(models, name), *others])
         for path in (os.path.join(self._task.tree, path) for path in paths):
             if os.path.exists(path):
                 return path
-        raise OSError(0, f"there is no {what} at {' or '.join(dict.fromkeys(paths))}", "the case")
+        hint = "" if models else ", and neither models_root nor LLM_MODELS_ROOT is set"
+        raise OSError(0, f"there is no {what} at {' or '.join(paths)}{hint}", "the case")
 
     def _write_config(self, values: dict[str, Any], models: str) -> str:
         """Each task writes its own, so that none reads one half written."""

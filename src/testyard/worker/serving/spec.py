@@ -43,7 +43,7 @@ class Serving:
     task_per_rank: bool = False  # under srun; else one a node
     mpi: str = ""
     models_root: str = ""
-    model_folders: tuple[str, ...] = ()  # one of which must be there; none: the model goes by name
+    model_folders: tuple[str, ...] = ()  # the first must be there; none: the model goes by name
     requirements: tuple[str, ...] = ()  # files to install with the project, if they exist
 
     @property
