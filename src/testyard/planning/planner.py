@@ -59,6 +59,7 @@ class Planner:
         self._waivers = WaiverShelf(catalog, today)
         self._stages = {stage.name: stage for stage in catalog.stages}
         self._given_names = {name for stage in catalog.stages for name in stage.shard_names}
+        self._secrets = catalog.secrets
         self._planned: dict[str, StagePlan] = {}
         self._dropped_by_paths: list[str] = []
         self._unfit: dict[str, dict[str, list[str]]] = {}  # by stage, as its drafter found
@@ -76,6 +77,7 @@ class Planner:
         }
 
     def plan(self, changed: Sequence[str] | None = None) -> Plan:
+        self._catalog.check_pools()
         request = self._request
         chosen = self.selected(changed)
         if request.targets or request.selection.waived:
@@ -137,6 +139,7 @@ class Planner:
             needs=stage.needs,
             listed=tuple(entry.id for entry in drafter.entries if wants_list),
             gates=self._gates(stage, steps) if drafter.cases else {},
+            masked=tuple(sorted(self._secrets - {*stage.secrets, *stage.env})),
         )
 
     def _with_free_names(self, stage: Stage, shards: tuple[Shard, ...]) -> tuple[Shard, ...]:
@@ -243,9 +246,6 @@ class Planner:
             if not case.runs_on(planned.pool.gpu):
                 gpus = " or ".join(case.supported_gpus)
                 message = f"{case.name} is meant for {gpus}, and runs on {planned.pool.gpu}"
-                yield Remark(Severity.NOTE, message, stage.name)
-            for key in case.unsupported:
-                message = f"{case.name} sets {key}, which testyard does not carry out"
                 yield Remark(Severity.NOTE, message, stage.name)
             for metric in idle_limits(case, planned, self._catalog.serving.perf.limit):
                 message = f"{case.name} does not measure {metric}, so its limit gates nothing"
