@@ -22,12 +22,23 @@ MAX_SHARDS = 100_000  # of all stages
 PATH_RULES = ("when_changed", "skip_when_only")
 _WHAT_TO_RUN = ("tests", "list", "scripts", "benchmarks", "command", "dockerfile")
 _COMPANIONS = {
-    **dict.fromkeys(("ranks", "bind", "launcher_args"), "launcher"),
+    **dict.fromkeys(("ranks", "bind", "launcher_args", "pytest_ranks"), "launcher"),
     **dict.fromkeys(("target", "build_args"), "dockerfile"),
 }
 _WHERE_POOLS_ARE = "here or in the site file; for the bot, in the server's config"
 # Of the defaults in `[tests]`, a build takes none of these.
-_TESTS_ONLY = ("install", "gpus", "nodes", "launcher", "ranks", "bind", "launcher_args")
+_TESTS_ONLY = (
+    *("install", "gpus", "nodes", "launcher", "ranks", "bind", "launcher_args"),
+    *("wrapper", "pytest_ranks", "verify"),
+)
+# For each kind of stage, the keys that make no sense there, each with what to do instead.
+_NO_PYTEST = dict.fromkeys(("wrapper", "pytest_ranks"), "Remove it: the stage starts no pytest.")
+_SENSELESS = {
+    "scripts": _NO_PYTEST,
+    "benchmarks": _NO_PYTEST | {"verify": "Give the cases limits under [perf] instead."},
+    "command": _NO_PYTEST | {"verify": "Make it the command's last line."},
+    "dockerfile": _NO_PYTEST | {"verify": "Check the image in a stage that needs this one."},
+}
 _OWN_KEYS = ("name", "shard_names", "needs", "after", *_WHAT_TO_RUN)
 STAGE_KEYS: dict[str, Any] = key_types(Stage) | {"pool": str | Strings, "extends": str | Strings}
 TEMPLATE_KEYS = {key: STAGE_KEYS[key] for key in STAGE_KEYS if key not in ("name", "shard_names")}
@@ -45,9 +56,13 @@ class Definition(Struct, frozen=True):
     def source_of(self, key: str) -> Source:
         return self.settings[key].source if key in self.settings else self.source
 
+    @property
+    def todos(self) -> dict[str, Source]:
+        return dict(self.settings["todo"].value) if "todo" in self.settings else {}
+
 
 def read_defaults(config: Document) -> Settings:
-    settings = config.top.table("tests").settings(TESTS_KEYS, "[tests]")
+    settings = _settings(config.top.table("tests"), TESTS_KEYS, "[tests]")
     _check_globs(settings.get("lists"))
     return settings
 
@@ -55,7 +70,7 @@ def read_defaults(config: Document) -> Settings:
 def read_stages(config: Document, defaults: Settings, pools: dict[str, Pool]) -> list[Definition]:
     defaults = {key: setting for key, setting in defaults.items() if key != "lists"}
     templates = {
-        name: table.settings(TEMPLATE_KEYS, f"[template.{name}]")
+        name: _settings(table, TEMPLATE_KEYS, f"[template.{name}]")
         for name, table in config.top.named_tables("template").items()
     }
     resolved: dict[str, Settings] = {}
@@ -63,10 +78,12 @@ def read_stages(config: Document, defaults: Settings, pools: dict[str, Pool]) ->
     definitions: list[Definition] = []
     shards = 0
     for table in tables:
-        own = table.settings(STAGE_KEYS, "[[stage]]")
+        own = _settings(table, STAGE_KEYS, "[[stage]]")
         own = merge_settings([*_inherited(own, templates, resolved, ()), own])
         is_build = "dockerfile" in own or ("kind" in own and own["kind"].value == "build")
-        fitting = {key: defaults[key] for key in defaults if not (is_build and key in _TESTS_ONLY)}
+        unfit = {key for kind in _SENSELESS if kind in own for key in _SENSELESS[kind]}
+        unfit.update(_TESTS_ONLY if is_build else ())
+        fitting = {key: defaults[key] for key in defaults if key not in unfit}
         settings = merge_settings([fitting, own])
         for one in _expand(settings, table.source, pools):
             definitions.append(one)
@@ -82,6 +99,17 @@ def read_stages(config: Document, defaults: Settings, pools: dict[str, Pool]) ->
     definitions = [_resolve_needs(one, named) for one in definitions]
     _check_order(definitions)
     return definitions
+
+
+def _settings(table: Table, keys: dict[str, Any], where: str) -> Settings:
+    """`todo` becomes a table of its items' lines, so that no layer replaces another's items."""
+    settings = table.settings(keys, where)
+    if todo := settings.get("todo"):
+        if not all(text.strip() for text in todo.value):
+            raise UsageError("an item of todo is empty", "Say what is left to do.", todo.source)
+        lines = dict(zip(todo.value, todo.sources_of(todo.value), strict=True))
+        settings["todo"] = structs.replace(todo, value=lines)
+    return settings
 
 
 def _strings(value: str | Strings) -> Strings:
@@ -113,9 +141,11 @@ def _expand(settings: Settings, source: Source, pools: dict[str, Pool]) -> Itera
     if "name" not in settings:
         raise UsageError("this stage has no name", 'Add name = "...".', source)
     _check_keys(settings)
+    _check_wrapper_and_verify(settings)
     values = {key: setting.value for key, setting in settings.items() if key != "extends"}
     values["root"] = posixpath.normpath(values.get("root", "."))
     values["roots"] = {key: posixpath.normpath(to) for key, to in values.get("roots", {}).items()}
+    values["todo"] = tuple(values.get("todo", ()))
     chosen = values.pop("pool", "local")
     for pool in _strings(chosen):
         if pool not in pools:
@@ -148,7 +178,7 @@ def _check_keys(settings: Settings) -> None:
     if len(kinds) > 1:
         message = f"a stage cannot have both {kinds[0]} and {kinds[1]}"
         raise UsageError(message, "Make it two stages.", settings[kinds[1]].source)
-    for key in (*kinds, "pool", "name"):
+    for key in (*kinds, "pool", "name", "verify"):
         value = settings[key].value if key in settings else "unset"
         if not (value.strip() if isinstance(value, str) else value):
             raise UsageError(f"{key} is empty", "Fill it in or remove it.", settings[key].source)
@@ -178,6 +208,24 @@ def _check_keys(settings: Settings) -> None:
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             fix = "Give the variable's name, not its value."
             raise UsageError("secrets holds what is no name", fix, settings["secrets"].source)
+
+
+def _check_wrapper_and_verify(settings: Settings) -> None:
+    for kind in (kind for kind in _SENSELESS if kind in settings):
+        for key in (key for key in _SENSELESS[kind] if key in settings):
+            message = f"a stage cannot have both {kind} and {key}"
+            raise UsageError(message, _SENSELESS[kind][key], settings[key].source)
+    wrapper, ranks = settings.get("wrapper"), settings.get("pytest_ranks")
+    if wrapper and wrapper.value and not re.fullmatch(r"\S+|\S*/.*\S", wrapper.value[0]):
+        fix = 'Give each word on its own, as in wrapper = ["nsys", "profile"].'
+        raise UsageError(f"{wrapper.value[0]!r} cannot name a program", fix, wrapper.source)
+    if ranks and ranks.value == "first" and not (wrapper and wrapper.value):
+        fix = "Add the wrapper that runs on the other ranks, or remove pytest_ranks."
+        raise UsageError("pytest_ranks has no effect without wrapper", fix, ranks.source)
+    if "verify" in settings and (restart := settings.get("restart_after_leak")) and restart.value:
+        message = "a stage cannot have both verify and restart_after_leak"
+        fix = "Remove one of them: a restart may lose output that verify has to judge."
+        raise UsageError(message, fix, restart.source)
 
 
 def _check_globs(setting: Setting | None) -> None:

@@ -23,6 +23,7 @@ from testyard.store.results import save_report
 from testyard.store.reuse import Record, save_record
 from testyard.store.runs import Runs
 from testyard.store.stage_results import save_stage_result
+from testyard.worker.job import VERIFY
 from testyard.workspace.snapshot import TestedFiles
 
 
@@ -66,6 +67,8 @@ def _save_failures(
         # Only a whole run has the tests that a crash had parted from those before it.
         is_whole = not run.plan.request.picks_tests
         liftable = {test: one for test, one in before.items() if is_whole or not one.ended_process}
+        if not (is_whole and stage.whole):  # `verify` has then judged only a part
+            liftable.pop(VERIFY, None)
         failures = failures_of(stage, ledgers, results, liftable)
         if run.provenance.trusted:
             news = flakes(stage, ledgers, failures.lifted, known[stage.hardware])

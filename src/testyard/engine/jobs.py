@@ -52,6 +52,7 @@ class Supplies(Struct, frozen=True):
 
 
 _NOTHING = Supplies()
+_OUTPUT_VARIABLE = "TESTYARD_OUTPUT_DIR"
 
 
 def folder_name(shard: str) -> str:
@@ -97,19 +98,24 @@ def write_job(
         step.name for step in stage.steps if makes_something and not step.suite
     } - ledger.failing
     steps = [stage.steps[at] for at in shard.steps]
-    suspects, companies = as_suspects(supplies.suspects | cut_short(ledger))
+    standing = supplies.suspects | cut_short(ledger)
+    suspects, companies = as_suspects({t: one for t, one in standing.items() if t != jobs.VERIFY})
     in_company = {test for company in companies for test in company}
     first = [
         step.name for step in steps if any(holds(step, shard.index, t) for t in supplies.suspects)
     ]
     finished = (one for tries in (ledger.trials.values(), *ledger.tries.values()) for one in tries)
+    has_output = keys.verify or any("{output_dir}" in arg for arg in keys.args)
+    output = {_OUTPUT_VARIABLE: str(path / "output")} if has_output else {}
+    places = {"{list_file}": list_file, "{output_dir}": path / "output"}
+    verify = jobs.Step(jobs.VERIFY, keys.timeout, command=(*jobs.SHELL, keys.verify or ""))
     job = jobs.Job(
         shard=shard.name,
         index=shard.index,
         tree=str(tree),
         python=python_of(stage, setting, tree),
-        steps=tuple(_with_list_file(step, list_file) for step in steps),
-        env={**_own_variables(setting, stage, shard), **supplies.env, **keys.env},
+        steps=tuple(_with_places(step, places) for step in steps),
+        env={**_own_variables(setting, stage, shard), **output, **supplies.env, **keys.env},
         secrets=keys.secrets,
         seed=setting.seed,
         retries=jobs.Retries(keys.retries, keys.retry_under),
@@ -122,6 +128,8 @@ def write_job(
         original=snapshot.original if snapshot else None,
         inputs=supplies.inputs,
         artifacts=() if survey else keys.artifacts,
+        output_dir=output.get(_OUTPUT_VARIABLE),
+        verify=verify if keys.verify and not survey else None,
         finished=tuple(
             dataclasses.replace(one, detail="", fixtures=[])
             for one in finished
@@ -134,7 +142,7 @@ def write_job(
         suspects=suspects,
         companies=companies,
         company_steps=tuple(s for s in stage.steps if s.command and s.name in in_company),
-        first_steps=tuple(first) if supplies.suspects_first else (),
+        first_steps=tuple(first) if supplies.suspects_first and not keys.verify else (),
     )
     job = _building(job, stage, supplies) if keys.dockerfile else _testing(job, stage, supplies)
     folder.create(json.dumps(job, default=vars).encode())
@@ -158,7 +166,10 @@ def _testing(job: jobs.Job, stage: StagePlan, supplies: Supplies) -> jobs.Job:
     keys, pool = stage.stage, stage.pool
     launcher = container = None
     if keys.launcher:
-        launcher = jobs.Launcher(keys.launcher, keys.rank_count, keys.launcher_args, keys.bind)
+        alone = keys.pytest_ranks == "first"
+        launcher = jobs.Launcher(
+            keys.launcher, keys.rank_count, keys.launcher_args, keys.bind, alone
+        )
     if image := supplies.image or keys.image:
         mounts = tuple(mount if ":" in mount else f"{mount}:{mount}" for mount in pool.mounts)
         container = jobs.Container(
@@ -167,6 +178,7 @@ def _testing(job: jobs.Job, stage: StagePlan, supplies: Supplies) -> jobs.Job:
     return dataclasses.replace(
         job,
         launcher=launcher,
+        wrapper=keys.wrapper,
         container=container,
         setup=keys.setup,
         setup_picks_python=not keys.python,
@@ -198,8 +210,10 @@ def _own_variables(setting: Setting, stage: StagePlan, shard: Shard) -> dict[str
     return env
 
 
-def _with_list_file(step: jobs.Step, list_file: Path) -> jobs.Step:
+def _with_places(step: jobs.Step, places: dict[str, Path]) -> jobs.Step:
     if step.suite is None:
         return step
-    args = tuple(arg.replace("{list_file}", str(list_file)) for arg in step.suite.args)
+    args = step.suite.args
+    for placeholder, path in places.items():
+        args = tuple(arg.replace(placeholder, str(path)) for arg in args)
     return dataclasses.replace(step, suite=dataclasses.replace(step.suite, args=args))

@@ -19,7 +19,7 @@ from testyard.model.history import (
 )
 from testyard.model.plan import StagePlan
 from testyard.worker.events import Finished
-from testyard.worker.job import FAILURES
+from testyard.worker.job import FAILURES, VERIFY
 
 NEGLIGIBLE = 0.005  # a shared fixture below this is not worth a row
 _OUT_OF_MEMORY = re.compile(
@@ -39,6 +39,8 @@ def learn(stage: StagePlan, ledgers: Ledgers, known: History) -> History:
         if seconds >= NEGLIGIBLE or key in known.fixtures:
             changes.fixtures[key] = known.fixtures.get(key, Timing()).with_sample(seconds)
     for test, tries in (item for ledger in own for item in ledger.tries.items()):
+        if test == VERIFY:  # each shard pays for it, so it counts with the job's overhead
+            continue
         last, timing = tries[-1], known.tests.get(test, Timing())
         costly = tuple(k for k in last.fixtures if k in changes.fixtures or k in known.fixtures)
         if last.outcome in ("passed", "xfailed") and not last.reruns:
@@ -85,7 +87,7 @@ def _overhead(ledger: Ledger) -> float | None:
     is_plain = ledger.sessions == len(collecting) and not (ledger.failing or ledger.remarks)
     if not (began and ended and collecting and all(collecting) and is_plain):
         return None
-    testing = sum(one.seconds for tries in ledger.tries.values() for one in tries)
+    testing = sum(one.seconds for t, tries in ledger.tries.items() if t != VERIFY for one in tries)
     rest = ended.at - began.at - sum(collecting) - testing - sum(f.seconds for f in ledger.fixtures)
     return round(rest, 3) if 0 < rest < math.inf else None
 

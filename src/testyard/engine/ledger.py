@@ -13,7 +13,7 @@ from testyard.model.results import KeptFiles, LogSpan, Remark, Result, Severity
 from testyard.model.run import Attempt
 from testyard.worker import events as ev
 from testyard.worker.folder import AttemptFolder
-from testyard.worker.job import FAILURES, FORMAT
+from testyard.worker.job import FAILURES, FORMAT, VERIFY
 
 _SEVERITY = {"failure": Severity.FAILURE, "misuse": Severity.MISUSE, "note": Severity.NOTE}
 _DIGEST = re.compile("[0-9a-f]{64}")
@@ -132,6 +132,8 @@ class Ledger:
                 self._finish(event)
             case ev.Started():
                 self.running = event.test
+                if event.test == VERIFY:  # whose company is its whole stage
+                    self.sequences.append([])
                 self.sequences[-1].append(event.test)
                 self.metrics.pop(event.test, None)
             case ev.Output() if Path(event.log).name == event.log:

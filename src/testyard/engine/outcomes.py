@@ -9,7 +9,7 @@ from testyard.model.results import Outcome, Result
 from testyard.model.units import MIB
 from testyard.worker.events import Finished
 from testyard.worker.ids import EVERYTHING, is_within
-from testyard.worker.job import FAILURES
+from testyard.worker.job import FAILURES, VERIFY
 
 _CREDIT = ("passed", "xfailed", "reused")
 _OUTCOMES = {outcome.value: outcome for outcome in Outcome}  # quicker than calling the class
@@ -34,6 +34,8 @@ def shard_results(stage: StagePlan, shard: Shard, ledger: Ledger, stop: str) -> 
             planned = (s.id for s in shard.entries if s.step == at and s.id != EVERYTHING)
             reason = stop or "pytest did not get to collect it"
             yield from (not_run(entry, reason) for entry in planned if entry not in ledger.tries)
+    if stage.stage.verify:
+        owned[VERIFY] = None
     for test, tries in ledger.tries.items():
         # Beyond its own tests, a shard can speak only of files that it could not collect,
         # and of a failure in a test that it ran for the sake of one of its own.

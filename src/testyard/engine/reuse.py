@@ -22,7 +22,7 @@ from testyard.store.database import Database
 from testyard.store.reuse import Record
 from testyard.worker import events as ev
 from testyard.worker import ids
-from testyard.worker.job import FORMAT, Step, Suite
+from testyard.worker.job import FORMAT, VERIFY, Step, Suite
 from testyard.worker.site.container import find_runtime, image_id
 from testyard.worker.site.image import archive_name
 
@@ -148,6 +148,8 @@ class Reuser:
                 for at in shard.steps
                 for e in _replay(stage.steps[at], shard, passed, collections, groups)
             ]
+            if stage.stage.verify:
+                events.append(ev.reused(VERIFY, passed[VERIFY]) if VERIFY in passed else None)
             if None not in events:
                 streams[shard.name] = [
                     ev.Began(FORMAT, "", time.time()),
@@ -164,6 +166,8 @@ class Reuser:
             )
             is_usable = is_whole and self._products_exist(stage, latest)
             return Offer(streams=streams, driver=driver) if is_usable else Offer()
+        if stage.stage.verify:  # a shard that runs at all must give it the output of every test
+            return Offer(streams=streams, driver=driver)
         failed_before = tuple(test for test in failed if failed[test] and passed)
         return Offer(passed, failed_before, streams, driver)
 
@@ -215,8 +219,12 @@ class Reuser:
             if is_sound and one.outcome in (Outcome.PASSED, Outcome.REUSED)
             if one.id not in benchmarks
         }
+        is_whole = stage.whole and not self._run.plan.request.picks_tests
+        if stage.stage.verify and not (is_whole and VERIFY in passed):
+            passed = {}  # no pass counts until all the output has been judged
         collections, groups = {}, {}
         owned = {t for one in ledgers for found in one.collections.values() for t in found.tests}
+        owned.add(VERIFY)
         waivers = {one.id: one.reason for one in results if one.outcome is Outcome.WAIVED}
         # With a file that could not be collected, only collecting again gives the same results.
         is_clean = is_sound and all(test in owned for one in ledgers for test in one.tries)

@@ -26,7 +26,7 @@ def needs_survey(stage: StagePlan, known: History) -> bool:
     keys = stage.stage
     if stage.pool.executor != "local" or stage.needs or stage.after or not stage.whole:
         return False
-    if keys.image or keys.setup or keys.install or keys.launcher:
+    if keys.image or keys.setup or keys.install or keys.launcher or keys.wrapper:
         return False
     return any(_is_unknown(step, known) for step in stage.steps)
 

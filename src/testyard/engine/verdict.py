@@ -19,6 +19,7 @@ from testyard.model.results import (
     partial_because,
 )
 from testyard.worker.events import XFAIL_NOT_RUN
+from testyard.worker.job import VERIFY
 
 Ledgers = Mapping[str, Ledger]  # by shard
 Stops = Mapping[str, str]  # by shard: why it did not finish
@@ -57,7 +58,7 @@ def judge(plan: Plan, ledgers: Ledgers, stops: Stops, cancelled: bool = False) -
                 remarks.append(Remark(Severity.NOTE, _EXCUSED, stage.name))
     verdict = _verdict(counted, remarks)
     if verdict is Verdict.PASSED and plan.stages:
-        remarks += _nothing_ran(plan, results)
+        remarks += _nothing_ran(plan, _tests_of(results))
         verdict = _verdict(counted, remarks)
     if cancelled and any(stops.values()):
         verdict = Verdict.CANCELLED
@@ -86,7 +87,7 @@ def by_stage(plan: Plan, report: Report) -> dict[str, StageReport]:
 def judge_stage(plan: Plan, stage: StagePlan, ledgers: Ledgers, stops: Stops) -> StageReport:
     report = account_for(plan, stage, ledgers, stops)
     if report.verdict is Verdict.PASSED:
-        report.remarks.extend(_empty_pass(plan, stage, report.results))
+        report.remarks.extend(_empty_pass(plan, stage, _tests_of(report.results)))
     return report
 
 
@@ -110,11 +111,30 @@ def account_for(plan: Plan, stage: StagePlan, ledgers: Ledgers, stops: Stops) ->
     for result in found:
         if result.id not in results or _gravity(result) > _gravity(results[result.id]):
             results[result.id] = result
+    if VERIFY in results:
+        results[VERIFY] = _joined(results.pop(VERIFY), [one for one in found if one.id == VERIFY])
     remarks += gate_remarks(stage, results.values()) if stage.gates else ()
     remarks += _collection_faults(stage, ledgers)
     remarks += _unfit_everywhere(plan, stage, results.values())
     unique = {(remark.severity, remark.message): remark for remark in remarks}
     return StageReport(list(results.values()), list(unique.values()))
+
+
+def _joined(gravest: Result, of_shards: list[Result]) -> Result:
+    """A stage has one result for `verify`, since a shard's tests change from run to run."""
+    failed = [one for one in of_shards if one.outcome.is_failure]
+    reason = gravest.reason
+    if failed and len(of_shards) > 1:
+        reason += f", in {', '.join(one.shard for one in failed)}"
+    # The last output leads in reports.
+    output = tuple(span for one in reversed(failed or of_shards) for span in one.output)
+    seconds = sum(one.seconds for one in of_shards)
+    return structs.replace(gravest, reason=reason, output=output, seconds=seconds)
+
+
+def _tests_of(results: list[Result]) -> list[Result]:
+    """That `verify` passed does not show that anything was tested."""
+    return [one for one in results if one.id != VERIFY]
 
 
 def _gravity(result: Result) -> int:

@@ -105,5 +105,6 @@ def _minutes(planned: StagePlan, shard: Shard, extra_seconds: float) -> int | No
     budget = planned.stage.budget
     if not budget:
         return None
-    expected = shard.seconds * _MARGIN if planned.measured else 0
+    # Scripts that are not measured yet count with their timeouts.
+    expected = shard.seconds * _MARGIN if planned.measured or planned.stage.scripts else 0
     return math.ceil((max(budget, expected) + extra_seconds) / 60)

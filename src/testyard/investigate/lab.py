@@ -23,6 +23,7 @@ from testyard.store.database import Database, StoreError
 from testyard.store.history import load_history
 from testyard.store.runs import Alongside
 from testyard.worker.ids import is_within, without_variant
+from testyard.worker.job import VERIFY
 from testyard.workspace.checkout import borrow_submodules, check_out, complete
 from testyard.workspace.merge import revert
 from testyard.workspace.project import Project
@@ -105,7 +106,8 @@ class Lab(Struct, frozen=True, kw_only=True):
     def plan(self, catalog: Catalog, stage: Stage, test: str, request: Request) -> Plan:
         """Of that test alone, even if it is waived: people waive what has become slow."""
         name = without_variant(test)
-        targets = () if stage.is_command else (in_project(name, stage.root_of_test(name)),)
+        is_whole = stage.is_command or test == VERIFY
+        targets = () if is_whole else (in_project(name, stage.root_of_test(name)),)
         # The engine lets a bisection reuse only its own builds.
         flags = Selection(stage_list=(stage.name,), reuse_test=bool(stage.needs))
         request = structs.replace(request, targets=targets, retries=0)

@@ -89,6 +89,8 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     launcher_args: Strings = ()
     ranks: Positive | None = None
     bind: bool = False
+    wrapper: Strings = ()
+    pytest_ranks: Literal["all", "first"] = "all"
 
     # When.
     tier: str = PRE_MERGE
@@ -99,6 +101,7 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     needs: Strings = ()
     after: Strings = ()
     requires_label: str | None = None
+    todo: Strings = ()
 
     # In how many pieces.
     budget: Seconds | None = None
@@ -110,6 +113,7 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     roots: dict[str, str] = {}
     python: str | None = None
     args: Strings = ()
+    verify: str | None = None
     env: dict[str, str] = {}
     secrets: Strings = ()
     waivers: str | None = None

@@ -37,6 +37,8 @@ class Costs:
         self, stage: Stage, drafts: list[Draft], history: History, durations: Mapping[str, float]
     ) -> None:
         self._shards = stage.fixed_shards or 1
+        # A script that has never passed may take all its time, and its shard must allow for that.
+        self._goes_by_timeouts = bool(stage.scripts and stage.budget)
         self._history = history
         self._durations = durations
         self._inside: dict[str, list[str]] | None = None
@@ -51,12 +53,14 @@ class Costs:
         known = [seconds for some in pieces for *_, seconds in some if seconds is not None]
         self.measured = bool(known)
         self._guess = sum(known) / len(known) if known else 1.0
+        self.has_estimates = self.measured or self._goes_by_timeouts
         self.units: list[Unit] = []
         for at, draft in enumerate(drafts):
             startup = history.startups.get(startup_key(stage.name, draft.step.name), _UNKNOWN)
             shared_by = self._sharing(at, draft.step.suite, startup.seconds or 0)
+            guess = draft.step.timeout if self._goes_by_timeouts else self._guess
             for scope, entry, is_open, seconds in pieces[at]:
-                seconds = self._guess if seconds is None else seconds
+                seconds = guess if seconds is None else seconds
                 self.units.append(Unit(at, scope, entry, seconds, shared_by(scope), is_open))
 
     def _pieces(self, draft: Draft) -> Iterator[tuple[str, str, bool]]:
@@ -107,7 +111,7 @@ class Costs:
         if timing.samples:
             return timing.seconds
         text = draft.entries.get(scope, scope)
-        for seconds in (self._durations.get(text), timing.hint):
+        for seconds in (self._durations.get(text), None if self._goes_by_timeouts else timing.hint):
             if seconds is not None:
                 return seconds
         if scope == EVERYTHING and text != scope:

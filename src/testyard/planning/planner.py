@@ -84,6 +84,7 @@ class Planner:
             fix = "Name one stage with --stage-list, or one shard if it has several."
             raise UsageError("--debug keeps one allocation, so it takes exactly one shard", fix)
         stages = self._with_needs(chosen)
+        self._refuse_unfinished(stages)
         if request.install_mode and not any(one.stage.install for one in stages):
             fix = f'Add install = "{request.install_mode}" to the stages that should install.'
             raise UsageError("--install-mode overrides install, which no selected stage sets", fix)
@@ -213,6 +214,16 @@ class Planner:
             )
             for stage in selected
         )
+
+    def _refuse_unfinished(self, stages: tuple[StagePlan, ...]) -> None:
+        if not (unfinished := [one.stage for one in stages if one.stage.todo]):
+            return
+        text, source = next(iter(self._catalog.definition(unfinished[0]).todos.items()))
+        fix = "Do that and remove the item from todo, or select other stages with --stage-list."
+        if len(unfinished) > 1:
+            fix += f" {len(unfinished)} selected stages have a todo; see them with: testyard check"
+        message = f"the stage {unfinished[0].name} cannot run until this is done: {text}"
+        raise UsageError(message, fix, source)
 
     def _check_emptiness(self, stages: tuple[StagePlan, ...]) -> None:
         request = self._request

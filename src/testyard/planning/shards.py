@@ -67,7 +67,7 @@ def _loads(stage: Stage, costs: Costs, slots: int) -> list[Load]:
     if stage.fixed_shards:
         return divide(stage.fixed_shards, fill=True)
     loads = divide(slots)
-    if not stage.budget or not costs.measured:
+    if not stage.budget or not costs.has_estimates:
         return loads
     if all(load.seconds <= stage.budget for load in loads):
         return loads

@@ -21,7 +21,7 @@ from testyard.planning.fit.rules import FitRules
 from testyard.planning.serving.roles import lay_out
 from testyard.planning.waivers import WaiverShelf, reason_of
 from testyard.worker.ids import EVERYTHING, file_of, is_within
-from testyard.worker.job import Mark, Step, Suite
+from testyard.worker.job import SHELL, Mark, Step, Suite
 
 _MIN_IMPORT_TIMEOUT = 30
 
@@ -79,7 +79,7 @@ class Drafter:
                 "{task}",
             )
             if stage.command:
-                command = ("bash", "-e", "-o", "pipefail", "-c", stage.command)
+                command = (*SHELL, stage.command)
             return [Draft(Step(stage.name, stage.timeout, 0, command), {stage.name: stage.name})]
         if not (stage.tests or stage.list or stage.lists_files):
             return self._whatever_pytest_collects()

@@ -7,6 +7,7 @@ from pathlib import Path
 from testyard.model.plan import Plan, StagePlan
 from testyard.model.results import Result
 from testyard.worker.ids import without_variant
+from testyard.worker.job import VERIFY
 
 
 def reproduce(plan: Plan, stage: StagePlan, result: Result, root: Path) -> str:
@@ -27,7 +28,7 @@ def reproduce(plan: Plan, stage: StagePlan, result: Result, root: Path) -> str:
     if request.selection.waived:
         words.append("--waived")
     file, separator, rest = without_variant(result.id).partition("::")
-    if not keys.is_command and os.path.basename(file) != "conftest.py":
+    if not keys.is_command and result.id != VERIFY and os.path.basename(file) != "conftest.py":
         path = os.path.relpath(root / ("." if keys.lists_files else keys.root_of(file)) / file)
         words.append(
             f"./{path}{separator}{rest}" if path.startswith("-") else path + separator + rest

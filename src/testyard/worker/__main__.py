@@ -1,4 +1,4 @@
-"""Entry point of the copied worker: `python __main__.py ROLE PATH`."""
+"""Entry point of the copied worker: `python __main__.py ROLE PATH [ARG...]`."""
 
 import gc
 import importlib
@@ -29,4 +29,4 @@ if __name__ == "__main__":
     role = importlib.import_module(package.__name__ + "." + ROLES[sys.argv[1]])
     gc.freeze()
     gc.enable()
-    sys.exit(role.main(sys.argv[2]))
+    sys.exit(role.main(*sys.argv[2:]))

@@ -10,6 +10,7 @@ from .job import FAILURES
 
 @dataclass
 class Account:
+    is_wrapped: bool = False  # so the exit status is the wrapper's, which may be 0 in any case
     test: ev.Started | None = None
     last_pass: str = ""
     file: str = ""
@@ -37,7 +38,9 @@ class Account:
         if self.exit is None:
             return False
         if self.session:
-            return self.session.explained and self.exit.status == self.session.status
+            is_swallowed = self.is_wrapped and self.exit.status == 0
+            is_same = self.exit.status == self.session.status
+            return self.session.explained and (is_same or is_swallowed)
         ending = self.ending
         return bool(ending and ending.explained and self.exit.status in (0, ending.status))
 

@@ -64,6 +64,10 @@ def _unexplained_end(account: Account, exit: ev.Exited) -> ev.Problem | None:
     # After a spoilt CUDA context even tearing down may abort, and the run has its failure.
     if account.has_ended_in_order or (account.restart and account.has_failed):
         return None
+    if account.is_wrapped and account.session and account.session.explained:
+        how = "did not exit" if account.timed_out else how
+        message = f"the wrapper, or the Python in it, {how} after the last test"
+        return ev.Problem("failure", message, stacks_of(exit) or output)
     if account.timed_out and account.session:
         message = "Python did not exit after the last test, so plain pytest would hang"
         return ev.Problem("failure", message, stacks_of(exit))

@@ -11,6 +11,8 @@ from .serving.spec import Serving, load_serving
 
 FORMAT = 1
 FAILURES = ("failed", "crashed", "timed_out")
+SHELL = ("bash", "-e", "-o", "pipefail", "-c")
+VERIFY = "(verify)"  # the id under which a stage's `verify` is reported
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,7 @@ class Launcher:
     ranks: int
     args: tuple[str, ...] = ()
     bind: bool = False
+    first_tests_alone: bool = False  # on the other ranks the wrapper starts no pytest
 
 
 @dataclass(frozen=True)
@@ -147,6 +150,7 @@ class Job:
     # Where and how it runs.
     hardware: Hardware = Hardware()
     launcher: Launcher | None = None
+    wrapper: tuple[str, ...] = ()
     container: Container | None = None
     image_build: ImageBuild | None = None
     hold: float = 0  # seconds to keep the allocation after a failure
@@ -160,6 +164,8 @@ class Job:
     wheels: tuple[str, ...] = ()  # patterns, absolute or relative to the tree
     inputs: tuple[Input, ...] = ()
     artifacts: tuple[str, ...] = ()
+    output_dir: str | None = None  # for the tests to write in, and for `verify` to read
+    verify: Step | None = None
 
     # What earlier attempts and runs have done.
     finished: tuple[Finished, ...] = ()
@@ -199,6 +205,7 @@ def load_job(fields: dict[str, Any]) -> Job:
     nested = {name: kind(**fields[name]) for name, kind in parts.items() if fields[name]}
     nested["steps"] = tuple(map(load_step, fields["steps"]))
     nested["company_steps"] = tuple(map(load_step, fields["company_steps"]))
+    nested["verify"] = load_step(fields["verify"]) if fields.get("verify") else None
     nested["finished"] = tuple(Finished(**one) for one in fields["finished"])
     nested["suspects"] = {test: Suspect(**one) for test, one in fields["suspects"].items()}
     nested["inputs"] = tuple(Input(**one) for one in fields["inputs"])

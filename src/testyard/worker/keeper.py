@@ -18,6 +18,7 @@ from collections.abc import Callable
 from . import processes, tmp_paths
 from .events import Exited, Problem, Signalled, Writer, clip
 from .node.state import Node
+from .node.wrapper import never_started, pytest_below, wrapped
 from .output import STACKS_HEADING, Log, marker
 from .task import INTERRUPT, KILL, STACKS_SIGNAL, Task
 
@@ -108,7 +109,10 @@ class Keeper:
         if self._status is None or self._terminated:
             return
         output = self._log.last_output
-        self._events.write(Exited(self._status, ended, killed, stacks, output, survivors, seconds))
+        exit = Exited(self._status, ended, killed, stacks, output, survivors, seconds)
+        if order != INTERRUPT and (unstarted := never_started(self._task, exit)):
+            self._events.write(unstarted)
+        self._events.write(exit)
         is_client = self._task.part and not self._task.part.gpus  # whose servers still hold theirs
         if order != INTERRUPT and not is_client and (self._status < 0 or survivors):
             for problem in self._node.wait_for_gpu_memory(lambda: self._terminated):
@@ -129,7 +133,8 @@ class Keeper:
                 marker(task.token, task.step.name) + f"$ {shlex.join(command)}\n".encode()
             )
         elif task.step.suite:
-            command = [python, str(task.attempt.worker), "pytest", task.folder]
+            where = task.folder, str(task.rank), task.node
+            command = wrapped(task, [python, str(task.attempt.worker), "pytest", *where])
             cwd = os.path.join(task.tree, task.step.suite.cwd)
         else:
             words = {"{python}": python, "{worker_python}": sys.executable, "{task}": task.folder}
@@ -157,7 +162,7 @@ class Keeper:
         if order == INTERRUPT:
             self._events.write(Signalled())
             # Only pytest itself: a test whose servers died first would report a false failure.
-            pid = self._child.pid
+            pid = pytest_below(self._task, self._child.pid)
             processes.send(pid if self._task.step.suite else -pid, signal.SIGINT)
             self._wait_for_order(INTERRUPT)
         return order
@@ -183,7 +188,7 @@ class Keeper:
         file = self._task.stacks(self._task.rank)
         if self._terminated or not file.exists():
             return ""
-        processes.send(self._child.pid, STACKS_SIGNAL)
+        processes.send(pytest_below(self._task, self._child.pid), STACKS_SIGNAL)
         self._pump_until(lambda: file.stat().st_size > 0, 2)
         self._pump_until(lambda: False, 0.1)  # the other threads follow the first
         return clip(file.read_text(errors="replace"))

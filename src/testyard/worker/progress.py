@@ -6,7 +6,7 @@ import re
 from collections import Counter
 
 from . import events as ev
-from .job import FAILURES, Job
+from .job import FAILURES, Job, Step
 
 _VARYING = re.compile(r"^rank \d+: | \((then|this spoils) .*|/tmp/\S+|0x[0-9a-f]+|\d+")
 
@@ -42,6 +42,16 @@ class Progress:
     @property
     def has_untried_tests(self) -> bool:
         return self.collected is None or any(t not in self.latest for t in self.collected.tests)
+
+    def is_through(self, step: Step) -> bool:
+        if step.suite is None:
+            return step.name in self.latest
+        found = self._collections.get(step.name)
+        return found is not None and all(test in self.latest for test in found.tests)
+
+    def start_over(self) -> None:
+        """Every test is owed again. Its failures so far still count against its retries."""
+        self.latest = {}
 
     def may_retry(self, test: str) -> bool:
         return test in self.failing and self._job.retries.allow(

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from . import events as ev
-from . import processes
+from . import processes, verify
 from .folder import MARKER_VARIABLE, AttemptFolder
 from .job import FORMAT, Job, Step
 from .keeper import Forked
@@ -84,6 +84,8 @@ class Supervisor:
             raise Stopped from None
         finally:
             self._site.close()
+            if self._job.output_dir and self._job.secrets:  # nothing in it is masked
+                shutil.rmtree(self._job.output_dir, ignore_errors=True)
 
     def _work(self) -> None:
         job, progress = self._job, self._progress
@@ -94,6 +96,8 @@ class Supervisor:
         if job.overridden:
             self._events.write(ev.Narrowed(job.overridden))
         files.lay_out(job, self._folder)
+        if job.output_dir:
+            os.mkdir(job.output_dir)
         stamps = files.stamps(job)
         self._site.open()
         if self._prepare():
@@ -102,10 +106,14 @@ class Supervisor:
             self._check_driver()
             for test in job.fatal:
                 self._emit(ev.Finished(test, "crashed", 0, "it killed its parent process"))
-            for step in job.steps:
-                self._try_ahead(step)
-            for step in job.steps:
-                self._run_step(step)
+            if job.verify:
+                self._run_rounds()
+                self._verify(job.verify)
+            else:
+                for step in job.steps:
+                    self._try_ahead(step)
+                for step in job.steps:
+                    self._run_step(step)
             is_build = not progress.failing and all(step.suite is None for step in job.steps)
             for event in files.collect(job, self._folder, stamps, required=is_build):
                 self._emit(event)
@@ -135,7 +143,7 @@ class Supervisor:
         command = ("{worker_python}", "-I", "{worker}", "prepare", "{task}")
         task = self._new_task(Step("setup", _PREPARE_TIMEOUT, command=command))
         task.ranks, task.bind = job.hardware.nodes, False
-        task.launcher = "srun" if task.ranks > 1 else ""
+        task.launcher, task.launcher_args = "srun" if task.ranks > 1 else "", ()
         watch = self._watch(task)
         self._stop_after_fault(watch)
         failed = [one.exit for one in watch.accounts if one.exit and one.exit.status]
@@ -151,6 +159,30 @@ class Supervisor:
             self._reuse = {}
             message = f"nothing is reused, since the driver is {now or 'unknown'}, not {before}"
             self._emit(ev.Problem("note", message))
+
+    def _run_rounds(self) -> None:
+        """For `verify`: neither a retry nor a later attempt runs only some of the tests."""
+        job, progress = self._job, self._progress
+        assert job.output_dir
+        for number in range(job.retries.count + 1):
+            if number and not (progress.failing and verify.may_start_over(job, progress)):
+                return
+            if number:
+                verify.empty(Path(job.output_dir))
+            if verify.may_start_over(job, progress):
+                progress.start_over()
+            for step in job.steps:
+                progress.begin_step(step.name)
+                while not progress.is_through(step) and self._launch(step):
+                    pass
+
+    def _verify(self, step: Step) -> None:
+        if step.name in self._progress.failing:  # in an earlier attempt, and it has no retries
+            return
+        if why := verify.obstacle(self._job, self._progress):
+            self._emit(ev.Finished(step.name, "not_run", reason=why))
+        else:
+            self._launch(step)
 
     def _try_ahead(self, step: Step) -> None:
         """What failed last time is likely to fail again, and the sooner that shows the better."""
@@ -241,7 +273,8 @@ class Supervisor:
             processes.reap()
 
     def _new_task(self, step: Step) -> Task:
-        job, progress, launcher = self._job, self._progress, self._job.launcher
+        job, progress = self._job, self._progress
+        launcher = None if step is job.verify else job.launcher
         self._launches += 1
         return Task(
             folder=str(self._folder.path / f"task-{self._launches}"),
@@ -252,12 +285,16 @@ class Supervisor:
             env=self._site.env,
             prepared=self._is_prepared,
             launcher=launcher.name if launcher else "",
+            launcher_args=launcher.args if launcher else (),
             ranks=launcher.ranks if launcher else 1,
             bind=launcher.bind if launcher else False,
+            wrapper=job.wrapper if step.suite else (),
+            first_tests_alone=bool(step.suite and launcher and launcher.first_tests_alone),
             index=job.index,
             seed=job.seed,
             survey=job.survey,
             restart_after_leak=job.restart_after_leak,
+            is_verified=job.verify is not None,
             in_place=not job.snapshot,
             original=job.original,
             keeps_files=not job.secrets,  # a file may hold one, and would not be masked

@@ -33,12 +33,18 @@ class Task:
     token: str = field(default_factory=lambda: os.urandom(8).hex())  # of its log's markers
     prepared: bool = False  # each node has saved its state
     launcher: str = ""
+    launcher_args: tuple[str, ...] = ()
     ranks: int = 1
     bind: bool = False
+    wrapper: tuple[str, ...] = ()
+    first_tests_alone: bool = False  # on the other ranks the wrapper starts no pytest
+    # The rank and the node of a pytest, whose wrapper may remove the variables that tell them.
+    place: tuple[int, str] | None = None
     index: int = 0
     seed: int = 0
     survey: bool = False
     restart_after_leak: bool = False
+    is_verified: bool = False  # so no leak may cost it its process
     in_place: bool = False
     original: str | None = None  # the working tree that a private copy stands for
     keeps_files: bool = False  # of failed tests
@@ -69,7 +75,18 @@ class Task:
     @property
     def rank(self) -> int:
         """Of the calling process."""
+        if self.place:
+            return self.place[0]
         return rank_under(self.launcher, os.environ)[0] if self.launcher else 0
+
+    @property
+    def node(self) -> str:
+        """Of the calling process."""
+        return self.place[1] if self.place else os.environ.get("SLURMD_NODENAME", "node")
+
+    @property
+    def testing_ranks(self) -> int:
+        return 1 if self.first_tests_alone else self.ranks
 
     def stream(self, rank: int) -> Path:
         """A lone process writes the attempt's events itself, so that no crash can lose one."""
@@ -90,6 +107,9 @@ class Task:
 
     def stacks(self, rank: int) -> Path:
         return self.path / f"stacks-{rank}"
+
+    def pid_file(self, rank: int) -> Path:
+        return self.path / f"pid-{rank}"
 
     def save(self) -> None:
         self.path.mkdir()

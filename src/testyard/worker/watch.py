@@ -12,6 +12,7 @@ from .lockstep import Lockstep
 from .task import INTERRUPT, KILL, Task
 
 _EXIT_GRACE = 30  # for Python to exit after pytest has ended
+_WRAPPER_GRACE = 300  # the same with a wrapper, which may write a profile or stop its workers
 _CANCEL_GRACE = 3
 _PEER_GRACE = 3  # for the other ranks to report what they saw
 _KEEPER_GRACE = 150  # to end every process, and to see their GPU memory return
@@ -26,7 +27,9 @@ class Watch:
         self._events = events
         self._record = record
         self._ranks = Lockstep(task) if task.ranks > 1 else None
-        self._overall = Account()
+        self._overall = Account(is_wrapped=bool(task.wrapper))
+        wrapper_grace = min(_WRAPPER_GRACE, task.step.import_timeout)
+        self._exit_grace = wrapper_grace if task.wrapper else _EXIT_GRACE
         self._order = ""
         self._broken_at: float | None = None
         self._is_ending = False
@@ -93,7 +96,7 @@ class Watch:
                 self._events.write(event)
             if self._ranks.has_ended and not self._is_ending and not self._order:
                 self._is_ending = True
-                self._allow(_EXIT_GRACE)
+                self._allow(self._exit_grace)
         for event in map(ev.parse, self._tail.lines()):
             self._record(event)
             self._overall.note(event)
@@ -110,5 +113,5 @@ class Watch:
         if isinstance(event, ev.Collecting) and not self._overall.test:
             return step.import_timeout
         if isinstance(event, ev.SessionEnded):
-            return _EXIT_GRACE
+            return self._exit_grace
         return _KEEPER_GRACE if isinstance(event, ev.Exited) else None

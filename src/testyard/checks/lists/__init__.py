@@ -20,6 +20,7 @@ def check_lists(subject: Subject, catalog: Catalog) -> Iterator[Finding]:
     yield from stages.unused_lists(listings)
     yield from stages.unmatched_blocks(listings)
     yield from stages.empty_stages(listings, tree)
+    yield from stages.unfinished_stages(catalog)
     yield from stages.idle_afters(listings)
     yield from stages.misread_paths(catalog)
     yield from duplicates.of_lists(listings)

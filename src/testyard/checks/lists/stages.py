@@ -113,6 +113,17 @@ def _why_empty(listing: Listing, catalog: Catalog, tree: SourceTree) -> str:
     return "each of its entries is scoped to another platform"
 
 
+def unfinished_stages(catalog: Catalog) -> Iterator[Finding]:
+    """An item of a template is told once for all its stages."""
+    names: dict[tuple[str, Source], list[str]] = defaultdict(list)
+    for stage in catalog.stages:
+        for item in catalog.definition(stage).todos.items():
+            names[item].append(stage.name)
+    for (text, source), stages in names.items():
+        message = f"{some_of(stages)} cannot run until this is done: {text}"
+        yield Finding("todo", Level.ERROR, source, message, text)
+
+
 def misread_paths(catalog: Catalog) -> Iterator[Finding]:
     has_rules = any(stage.when_changed or stage.skip_when_only for stage in catalog.stages)
     listed = git(catalog.root, "ls-files", "-z") if has_rules else None

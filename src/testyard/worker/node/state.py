@@ -28,7 +28,7 @@ class Node:
     def __init__(self, task: Task) -> None:
         self._task = task
         # By node as well, in case the nodes share their temporary folder.
-        self.folder = Path(task.scratch, os.environ.get("SLURMD_NODENAME", "node"))
+        self.folder = Path(task.scratch, task.node)
         (self.folder / "tmp").mkdir(parents=True, exist_ok=True)
         self._file = self.folder / "prepared.json"
         saved = json.loads(self._file.read_text()) if task.prepared else {"python": task.python}

@@ -15,8 +15,11 @@ from ..events import Problem, Writer
 from ..task import STACKS_SIGNAL, WHEEL_VARIABLE, Task
 
 
-def main(folder: str) -> int:
+def main(folder: str, rank: str, node: str) -> int:
     task = Task.load(folder)
+    task.place = int(rank), node
+    if task.wrapper:
+        task.pid_file(task.rank).write_text(str(os.getpid()))
     events = Writer(task.stream(task.rank))
     stacks = os.open(task.stacks(task.rank), os.O_WRONLY | os.O_CREAT, 0o644)
     # With `chain` the signal then ends the process, and does not wake a call that hangs.

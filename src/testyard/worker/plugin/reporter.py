@@ -103,6 +103,7 @@ class Reporter:
         self._sources.look(self._leaks.has_had_children)
         # A class's or a module's fixture may own the process, and later tests may need it.
         may_restart = not self._clock.narrow and test not in self._selector.batch.tied
+        may_restart = may_restart and not self._task.is_verified
         restart = bool(one.spoilt) or is_late or (self._has_leaked and may_restart)
         for event in metrics_of(test, item.user_properties):
             self._events.write(event)

@@ -77,12 +77,11 @@ class Site:
     def command(self, task: Task) -> list[str]:
         nodes = self._job.hardware.nodes
         if task.launcher == "srun":
-            extra = self._job.launcher.args if self._job.launcher and task.prepared else ()
             # From Slurm 22.05 to 23.11, srun does not take this over from sbatch.
             cpus = os.environ.get("SLURM_CPUS_PER_TASK")
             share = [f"--cpus-per-task={cpus}"] if cpus else []
             srun = self._srun_of_role(task) if task.part else self._srun(nodes, task.ranks)
-            return [*srun, *share, *extra, *self._worker("keep", task)]
+            return [*srun, *share, *task.launcher_args, *self._worker("keep", task)]
         worker = self._worker("launch" if task.launcher else "keep", task)
         if task.launcher == "torchrun" and nodes > 1:
             return [*self._srun(nodes, nodes), *worker]
