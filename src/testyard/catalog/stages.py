@@ -4,7 +4,7 @@ import graphlib
 import math
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from msgspec import Struct, structs
@@ -59,6 +59,15 @@ class Definition(Struct, frozen=True):
     @property
     def todos(self) -> dict[str, Source]:
         return dict(self.settings["todo"].value) if "todo" in self.settings else {}
+
+
+def stages_by_todo(definitions: Iterable[Definition]) -> dict[tuple[str, Source], list[str]]:
+    """An item of a template is told once for all its stages."""
+    names: dict[tuple[str, Source], list[str]] = {}
+    for definition in definitions:
+        for item in definition.todos.items():
+            names.setdefault(item, []).append(definition.stage.name)
+    return names
 
 
 def read_defaults(config: Document) -> Settings:

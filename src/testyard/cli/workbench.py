@@ -164,9 +164,9 @@ class Workbench:
         baselines = Baselines(self._past_values, request.selection.post_merge and not base)
         return Planner(self.catalog, request, self.history, self.today, baselines)
 
-    def plan(self, request: Request, base: str | None) -> Plan:
+    def plan(self, request: Request, base: str | None, only_to_show: bool = False) -> Plan:
         changed = git.changed_paths(self.source.root, base) if base else None
-        return self.planner(request, base).plan(changed)
+        return self.planner(request, base).plan(changed, only_to_show)
 
     def submit(self, plan: Plan, base: str | None) -> Run:
         from testyard.engine.submit import submit

@@ -75,7 +75,8 @@ class Planner:
             for name, choice in choices.items()
         }
 
-    def plan(self, changed: Sequence[str] | None = None) -> Plan:
+    def plan(self, changed: Sequence[str] | None = None, only_to_show: bool = False) -> Plan:
+        """A plan that is only shown may hold stages with a `todo`."""
         request = self._request
         chosen = self.selected(changed)
         if request.targets or request.selection.waived:
@@ -84,7 +85,8 @@ class Planner:
             fix = "Name one stage with --stage-list, or one shard if it has several."
             raise UsageError("--debug keeps one allocation, so it takes exactly one shard", fix)
         stages = self._with_needs(chosen)
-        self._refuse_unfinished(stages)
+        if not only_to_show:
+            self._refuse_unfinished(stages)
         if request.install_mode and not any(one.stage.install for one in stages):
             fix = f'Add install = "{request.install_mode}" to the stages that should install.'
             raise UsageError("--install-mode overrides install, which no selected stage sets", fix)
@@ -247,6 +249,9 @@ class Planner:
         stage = planned.stage
         if planned.whole and not planned.shards and not planned.left_out:
             yield Remark(Severity.INCOMPLETE, "it lists no test that matches it", stage.name)
+        for text, source in self._catalog.definition(stage).todos.items():
+            message = f"it cannot run until this is done ({source}): {text}"
+            yield Remark(Severity.MISUSE, message, stage.name)
         for pattern in self._catalog.unmatched_scripts(stage) if planned.shards else ():
             yield Remark(Severity.INCOMPLETE, f"no script matches {pattern}", stage.name)
         yield from self._waivers.miscased(stage)

@@ -7,7 +7,7 @@ from msgspec import Struct
 from testyard.catalog.catalog import CONFIG
 from testyard.catalog.importers.writer import Section, render
 from testyard.catalog.pools import read_pools
-from testyard.catalog.stages import read_defaults, read_stages
+from testyard.catalog.stages import read_defaults, read_stages, stages_by_todo
 from testyard.catalog.toml import Document
 from testyard.model.errors import UsageError
 from testyard.model.stage import Pool, Stage
@@ -32,13 +32,18 @@ def load(heading: str, sections: Iterable[Section]) -> Imported:
         text.encode()
         config = Document(text, CONFIG)
         pools = read_pools(config, None)
-        stages = tuple(one.stage for one in read_stages(config, read_defaults(config), pools))
+        definitions = read_stages(config, read_defaults(config), pools)
     except UnicodeEncodeError as error:
         line = text.split("\n")[text.count("\n", 0, error.start)]
         raise UsageError(f"a name is not UTF-8 text: {line!a}", fix) from None
     except UsageError as error:
         raise UsageError(f"the imported config would not load: {error.message}", fix) from None
-    return Imported(text, stages, {stage.pool: pools[stage.pool] for stage in stages})
+    stages = tuple(one.stage for one in definitions)
+    notes = tuple(
+        f"{source}: {some_of(names, 2)} cannot run until this is done: {todo}"
+        for (todo, source), names in stages_by_todo(definitions).items()
+    )
+    return Imported(text, stages, {stage.pool: pools[stage.pool] for stage in stages}, notes)
 
 
 def some_of(names: Sequence[str], limit: int = 5) -> str:

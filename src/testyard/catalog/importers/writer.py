@@ -16,7 +16,6 @@ class Section(Struct, frozen=True):
     path: tuple[str, ...]  # ("pool", "h100"); ("stage",) is one of an array
     values: dict[str, Value]
     comment: str = ""
-    disabled: bool = False  # written as a comment, for the user to complete
 
 
 def render(heading: str, sections: Iterable[Section]) -> str:
@@ -29,7 +28,7 @@ def _section(section: Section) -> list[str]:
     lines = ["[[stage]]" if section.path == ("stage",) else f"[{header}]"]
     for key, value in section.values.items():
         lines += _assignment(key, value)
-    return _comment(section.comment) + [f"# {line}" if section.disabled else line for line in lines]
+    return _comment(section.comment) + lines
 
 
 def _comment(text: str) -> list[str]:

@@ -11,7 +11,7 @@ from testyard.catalog.conditions import unmet
 from testyard.catalog.lists import Block
 from testyard.catalog.path_rules import misreadings
 from testyard.catalog.pools import facts_of
-from testyard.catalog.stages import stages_before
+from testyard.catalog.stages import stages_before, stages_by_todo
 from testyard.checks.lists.listing import Listing, Listings
 from testyard.checks.lists.wording import some_of
 from testyard.checks.nearest import did_you_mean
@@ -114,12 +114,7 @@ def _why_empty(listing: Listing, catalog: Catalog, tree: SourceTree) -> str:
 
 
 def unfinished_stages(catalog: Catalog) -> Iterator[Finding]:
-    """An item of a template is told once for all its stages."""
-    names: dict[tuple[str, Source], list[str]] = defaultdict(list)
-    for stage in catalog.stages:
-        for item in catalog.definition(stage).todos.items():
-            names[item].append(stage.name)
-    for (text, source), stages in names.items():
+    for (text, source), stages in stages_by_todo(map(catalog.definition, catalog.stages)).items():
         message = f"{some_of(stages)} cannot run until this is done: {text}"
         yield Finding("todo", Level.ERROR, source, message, text)
 

@@ -27,7 +27,7 @@ def command(verbose: bool, output: Path | None, matrix: bool, as_json: bool, **c
     bench = Workbench(chosen["site"])
     base = bench.merge_base(chosen["base"])
     request = structs.replace(bench.request(chosen), exact_shards=bool(output or matrix))
-    plan = bench.plan(request, base)
+    plan = bench.plan(request, base, only_to_show=not (output or matrix))
     if output:
         import uuid
 

@@ -18,9 +18,11 @@ from ..task import STACKS_SIGNAL, WHEEL_VARIABLE, Task
 def main(folder: str, rank: str, node: str) -> int:
     task = Task.load(folder)
     task.place = int(rank), node
-    if task.wrapper:
-        task.pid_file(task.rank).write_text(str(os.getpid()))
     events = Writer(task.stream(task.rank))
+    if task.wrapper and not _is_first_to_start(task):
+        fix = "For several ranks use launcher, and for another try use retries."
+        events.write(Problem("misuse", "the wrapper starts pytest more than once", fix))
+        return 4
     stacks = os.open(task.stacks(task.rank), os.O_WRONLY | os.O_CREAT, 0o644)
     # With `chain` the signal then ends the process, and does not wake a call that hangs.
     faulthandler.register(STACKS_SIGNAL, stacks, chain=True)
@@ -42,6 +44,16 @@ def main(folder: str, rank: str, node: str) -> int:
     gc.freeze()
     gc.enable()
     return run(task, events)
+
+
+def _is_first_to_start(task: Task) -> bool:
+    """The pass of a second pytest would read as a retry that lifts the first one's failure."""
+    try:
+        with task.pid_file(task.rank).open("x") as file:
+            file.write(str(os.getpid()))
+    except FileExistsError:
+        return False
+    return True
 
 
 def _lack_of_pytest() -> str:

@@ -95,5 +95,7 @@ def _add(item: Item, token: re.Match[str]) -> None:
         item.key, item.parts = item.value, []
     elif token["text"]:
         item.parts.append(token[0][1:-1])
+    elif token[0] in ("true", "false"):
+        item.parts.append(token[0] == "true")
     elif token[0] not in _OPENERS:
         item.parts.append(int(token[0]) if token["number"] else None)

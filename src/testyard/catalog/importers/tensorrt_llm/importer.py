@@ -7,50 +7,55 @@ from msgspec import structs
 
 from testyard.catalog.files import read_text, shown
 from testyard.catalog.importers.result import SITE_NOTE, Imported, load, some_of
+from testyard.catalog.importers.tensorrt_llm import todos
 from testyard.catalog.importers.tensorrt_llm.coverage import list_notes
 from testyard.catalog.importers.tensorrt_llm.hardware import NO_GPU, Pools
 from testyard.catalog.importers.tensorrt_llm.path_rules import PathRules, read_path_rules
 from testyard.catalog.importers.tensorrt_llm.rows import Group, group_rows
 from testyard.catalog.importers.tensorrt_llm.stage_maps import read_maps
 from testyard.catalog.importers.tensorrt_llm.stage_table import read_table
-from testyard.catalog.importers.tensorrt_llm.templates import DEFAULT_TERMS, Templates
+from testyard.catalog.importers.tensorrt_llm.templates import DEFAULT_TERMS, ROOT, Templates
 from testyard.catalog.importers.writer import Section, Value
 from testyard.model.errors import Source, UsageError
 
 _STAGE_MAPS = "jenkins/L0_Test.groovy"
 _PATH_RULES = "jenkins/L0_MergeRequest.groovy"
-_ROOT = "tests/integration/defs"
 _LISTS = (
     "tests/integration/test_lists/test-db/*.yml",
     "tests/integration/test_lists/qa/**/*.txt",
 )
 _WAIVERS = "tests/integration/test_lists/waives.txt"
 _NOT_CARRIED = (
-    "Not carried over: builds, images and wheel installation (also of the package sanity stages), "
-    "mounts, credentials, approval labels and change-based test selection."
+    "Not carried over: builds, images and wheel installation, mounts, credentials, approval "
+    "labels and change-based test selection."
 )
+_NO_COMMAND_YET = "false"  # so that removing the todo alone makes no pass
 
 
 def import_tensorrt_llm(root: Path, table: Path | None) -> Imported:
-    groups, faults = (_from_table(root, table), []) if table else _from_maps(root)
+    groups, computed, faults = (_from_table(root, table), [], []) if table else _from_maps(root)
     listed = [group for group in groups if group.first.list]
     if not listed:
         fix = "Give the test stages a list, such as l0_a10."
         raise UsageError("no stage has a test list", fix, groups[0].first.source)
-    pipeline = read_text(root / _PATH_RULES, _PATH_RULES) if (root / _PATH_RULES).exists() else ""
-    rules = read_path_rules(pipeline, _PATH_RULES)
+    rules = read_path_rules(_text_if_any(root, _PATH_RULES), _PATH_RULES)
     pools = Pools([row for group in groups for row in group.rows])
-    templates = Templates(listed, rules)
+    templates = Templates(listed, rules, _text_if_any(root, f"{ROOT}/conftest.py"))
     stages = [_stage(group, pools, templates) for group in listed]
     commands = [_command_stage(group, pools) for group in groups if not group.first.list]
+    commands += [_stand_in(computed)] if computed else []
     heading = (
         f"Imported from {table.name if table else _STAGE_MAPS}. {SITE_NOTE} A pool's gpus_per_node "
         "is the most that one of its stages takes."
     )
     sections = [_defaults(root, rules), *pools.sections(), *templates.sections, *commands, *stages]
     imported = load(heading, sections)
-    notes = (*faults, *_notes(root, groups, pools, rules), *list_notes(root, _LISTS, imported))
+    notes = (*imported.notes, *faults, *_notes(root, pools), *list_notes(root, _LISTS, imported))
     return structs.replace(imported, notes=(*notes, _NOT_CARRIED, SITE_NOTE))
+
+
+def _text_if_any(root: Path, name: str) -> str:
+    return read_text(root / name, name) if (root / name).exists() else ""
 
 
 def _from_table(root: Path, table: Path) -> list[Group]:
@@ -61,7 +66,7 @@ def _from_table(root: Path, table: Path) -> list[Group]:
     return groups
 
 
-def _from_maps(root: Path) -> tuple[list[Group], list[str]]:
+def _from_maps(root: Path) -> tuple[list[Group], list[Source], list[str]]:
     """Jenkins runs this file with its faults, so they are told and do not stop the import."""
     if not (root / _STAGE_MAPS).exists():
         fix = "Run this in a TensorRT-LLM checkout, or give the stages with --stages FILE.csv."
@@ -69,22 +74,19 @@ def _from_maps(root: Path) -> tuple[list[Group], list[str]]:
     rows, computed = read_maps(read_text(root / _STAGE_MAPS, _STAGE_MAPS), _STAGE_MAPS)
     groups, faults = group_rows(rows)
     notes = [
-        f"{at}: left out, as it is not made of plain values. Add its stages." for at in computed
-    ]
-    notes += (
         f"{fault.source}: {fault.message}. Check that stage: it runs all that its list gives it."
         for fault in faults
-    )
-    return groups, notes
+    ]
+    return groups, computed, notes
 
 
 def _defaults(root: Path, rules: PathRules) -> Section:
     values: dict[str, Value] = {
-        "root": _ROOT,
+        "root": ROOT,
         "roots": {"unittest/": "tests"},
         "lists": _LISTS,
         "waivers": _WAIVERS,
-        "durations": f"{_ROOT}/.test_durations",
+        "durations": f"{ROOT}/.test_durations",
         "timeout": "60m",
         "retries": 2,
         "retry_under": "10m",
@@ -92,6 +94,8 @@ def _defaults(root: Path, rules: PathRules) -> Section:
         "terms": DEFAULT_TERMS,
         "skip_when_only": rules.dropping(),
     }
+    if todo := list(todos.of_every_stage(root, rules, _PATH_RULES)):
+        values["todo"] = todo
     if (root / _WAIVERS).exists():
         return Section(("tests",), values)
     del values["waivers"]
@@ -117,27 +121,34 @@ def _command_stage(group: Group, pools: Pools) -> Section:
         "name": group.name,
         "kind": "sanity",
         "pool": pools.name_of(group.first),
-        "command": "",
+        "command": _NO_COMMAND_YET,
         "skip_when_only": [],
+        "todo": [todos.COMMAND],
     }
-    comment = "TODO: this stage needs a command. Fill it in, and uncomment the stage."
-    return Section(("stage",), values, comment, disabled=True)
+    return Section(("stage",), values)
 
 
-def _notes(root: Path, groups: list[Group], pools: Pools, rules: PathRules) -> Iterator[str]:
-    for group in groups:
-        if not group.first.list:
-            what = "The docs build" if "Docs" in group.name else "The stage"
-            yield f"{what} {group.name} needs a command. It is commented out until you give one."
+def _stand_in(computed: list[Source]) -> Section:
+    """Nothing tells when those stages would run, so this one is in every plain run."""
+    values: dict[str, Value] = {
+        "name": "Not_imported",
+        "command": _NO_COMMAND_YET,
+        "skip_when_only": [],
+        "todo": [todos.computed(source) for source in computed],
+    }
+    return Section(("stage",), values)
+
+
+def _notes(root: Path, pools: Pools) -> Iterator[str]:
     if pools.unknown:
         yield (
             f"The GPU table lacks {some_of(pools.unknown)}. Without compute_capability, "
             "full:smNN/ waivers do not apply there."
         )
-    if rules.assumed:
+    if not (root / _PATH_RULES).exists():
         yield (
-            f"{_PATH_RULES} does not give {', '.join(rules.assumed)}, so when_changed and "
-            "skip_when_only hold only the main paths. Check them."
+            f"There is no {_PATH_RULES}, so when_changed and skip_when_only hold only the main "
+            "paths. Check them."
         )
     if not (root / _WAIVERS).exists():
         yield f"There is no {_WAIVERS}, so nothing is waived."

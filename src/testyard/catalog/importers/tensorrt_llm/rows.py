@@ -25,6 +25,7 @@ class Row(Struct, frozen=True, kw_only=True):
     gpus: int = 1
     nodes: int = 1
     known_cpu: str | None = None  # the stage maps say it; a CSV does not
+    sidecars: bool = False  # the same
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w[-+.\w\[\]]{0,179}", self.name):

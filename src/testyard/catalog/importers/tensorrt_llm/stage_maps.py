@@ -46,9 +46,13 @@ def _test_rows(script: Script) -> Iterator[Row | Source]:
 
 def _entry(assignment: Assignment, item: Item) -> Row | Source:
     values = [one.value for one in item.items]
+    # Where the Slurm maps count nodes, the Kubernetes map has a flag.
+    sidecars = values[5] if len(values) > 5 else None
+    if isinstance(sidecars, bool):
+        del values[5:]
     defaults = [1, 2 if assignment.name.startswith("multiNodes") else 1]
     fields = [item.key, *values[:6], *defaults[max(0, len(values) - 4) :]]
-    return _row(assignment, item.source, fields)
+    return _row(assignment, item.source, fields, sidecars is True)
 
 
 def _generated(assignment: Assignment, arguments: list[Item]) -> Iterator[Row | Source]:
@@ -61,7 +65,11 @@ def _generated(assignment: Assignment, arguments: list[Item]) -> Iterator[Row | 
             yield assignment.source
 
 
-def _row(assignment: Assignment, source: Source, fields: Sequence[object]) -> Row | Source:
+def _row(
+    assignment: Assignment, source: Source, fields: Sequence[object], sidecars: bool = False
+) -> Row | Source:
+    if any(isinstance(one, bool) for one in fields):  # which `int()` below would take for a count
+        return source
     match fields:
         case [str(name), str(platform), str(tests), int(index), int(count), int(gpus), int(nodes)]:
             return Row(
@@ -73,6 +81,7 @@ def _row(assignment: Assignment, source: Source, fields: Sequence[object]) -> Ro
                 count=count,
                 gpus=gpus,
                 nodes=nodes,
+                sidecars=sidecars,
                 known_cpu=_cpu(assignment),
             )
     return source

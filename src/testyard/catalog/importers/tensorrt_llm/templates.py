@@ -2,25 +2,30 @@
 
 import re
 
+from testyard.catalog.importers.tensorrt_llm import todos
 from testyard.catalog.importers.tensorrt_llm.path_rules import PathRules
 from testyard.catalog.importers.tensorrt_llm.rows import Group, Row
 from testyard.catalog.importers.writer import Section, Value
 from testyard.model.patterns import matches_name
 from testyard.model.stage import POST_MERGE
 
+ROOT = "tests/integration/defs"
 DEFAULT_TERMS = {"auto_trigger": "others", "orchestrator": "mpi"}
 
 _SELECTABLE_BACKENDS = ("PyTorch", "TensorRT", "CPP", "Triton", "FMHA")
 _OTHER_BACKENDS = ("AutoDeploy", "Verl", "Generic")
 _TRIGGERS = {"DeepSeek": "deepseek", "GptOss": "gpt_oss"}
+_ON_DEMAND = "on_demand"
+_CLOCK_LOCK = "--enable-gpu-clock-lock"
 
 
 class Templates:
     """Holds only those that some stage has asked for."""
 
-    def __init__(self, groups: list[Group], rules: PathRules) -> None:
+    def __init__(self, groups: list[Group], rules: PathRules, conftest: str) -> None:
         self._groups = groups
         self._rules = rules
+        self._conftest = conftest
         self._sections: dict[str, Section] = {}
 
     @property
@@ -31,7 +36,11 @@ class Templates:
         found = (
             self._backend(row),
             self._trigger(row),
-            self._mode(row),
+            self._ray(row),
+            self._perf(row),
+            self._perf_sanity(row),
+            self._sidecars(row),
+            self._multi_node(row),
             self._tier(row),
             self._multi_gpu(row),
             self._paths(row),
@@ -50,27 +59,68 @@ class Templates:
             comment = "As a term alone, so that --test-backend never drops these stages."
             return self._use(word.lower(), {"terms": {"backend": word.lower()}}, comment)
         if _first_word(row, ("PackageSanityCheck",)):
-            comment = "TODO: Jenkins runs each in an image of its own, on a freshly built wheel."
-            return self._use("sanity", {"kind": "sanity"}, comment)
+            return self._use("sanity", {"kind": "sanity", "todo": [todos.PACKAGE_SANITY]})
         return None
 
     def _trigger(self, row: Row) -> str | None:
         word = _first_word(row, tuple(_TRIGGERS))
         return word and self._use(_TRIGGERS[word], {"terms": {"auto_trigger": _TRIGGERS[word]}})
 
-    def _mode(self, row: Row) -> str | None:
-        if _first_word(row, ("Ray",)):
-            return self._use("ray", {"terms": {"orchestrator": "ray"}, "args": ["--run-ray"]})
-        if _first_word(row, ("Perf",)):
-            comment = (
-                "The conftest generates these tests from the list. Other stages go without "
-                "--test-list, which pytest under tests/unittest does not know."
-            )
-            return self._use("perf", {"args": ["--perf", "--test-list={list_file}"]}, comment)
-        return None
+    def _ray(self, row: Row) -> str | None:
+        values: dict[str, Value] = {"terms": {"orchestrator": "ray"}, "args": ["--run-ray"]}
+        return _first_word(row, ("Ray",)) and self._use("ray", values)
+
+    def _perf(self, row: Row) -> str | None:
+        if not _first_word(row, ("Perf",)):
+            return None
+        suffix = "_pytorch" if "PyTorch" in row.name else ""
+        args = ["--perf", "--test-list={list_file}", "--output-dir={output_dir}"]
+        args += ["--perf-log-formats=csv", *[_CLOCK_LOCK] * (_CLOCK_LOCK in self._conftest)]
+        is_ray = bool(_first_word(row, ("Ray",)))  # whose own args these replace
+        baseline = f"{ROOT}/perf/base_perf{suffix}.csv"
+        results = "$TESTYARD_OUTPUT_DIR/perf_script_test_results.csv"
+        check = f'python3 {ROOT}/perf/sanity_perf_check.py "{results}" {baseline}'
+        values: dict[str, Value] = {
+            "args": args + ["--run-ray"] * is_ray,
+            "verify": f"ls {baseline} && {check}",
+        }
+        comment = (
+            "The conftest generates these tests from the list. Other stages go without "
+            "--test-list, which pytest under tests/unittest does not know. The check would pass "
+            "without its baseline, so ls comes first."
+        )
+        return self._use(f"perf{suffix}{'_ray' * is_ray}", values, comment)
+
+    def _perf_sanity(self, row: Row) -> str | None:
+        if "PerfSanity" not in row.name or "FUNCTIONAL-ONLY" in row.name:
+            return None
+        return self._use("perf_sanity", {"todo": [todos.PERF_SANITY]})
+
+    def _sidecars(self, row: Row) -> str | None:
+        if not (row.sidecars or _first_word(row, ("ModelExpress",))):
+            return None
+        values: dict[str, Value] = {
+            "env": {"TRTLLM_MX_E2E_REQUIRED": "1"},
+            "todo": [todos.SIDECARS],
+        }
+        comment = "The variable makes these tests fail where they would skip themselves."
+        return self._use("model_express", values, comment)
+
+    def _multi_node(self, row: Row) -> str | None:
+        if row.nodes == 1:
+            return None
+        values: dict[str, Value] = {
+            "launcher": "srun",
+            "launcher_args": ["--mpi=pmix"],
+            "wrapper": ["trtllm-llmapi-launch"],
+            "pytest_ranks": "first",
+        }
+        comment = "One task a GPU. The wrapper starts pytest on rank 0, and workers on the others."
+        return self._use("multi_node", values, comment)
 
     def _tier(self, row: Row) -> str | None:
-        return self._use(POST_MERGE, {"tier": POST_MERGE}) if _is_post_merge(row) else None
+        tier = _tier_of(row)
+        return tier and self._use(tier, {"tier": tier})
 
     def _multi_gpu(self, row: Row) -> str | None:
         if not row.is_multi_gpu:
@@ -85,7 +135,7 @@ class Templates:
 
     def _paths(self, row: Row) -> str | None:
         """One template for each mix of rules, since a later list replaces an earlier one."""
-        multi_gpu = row.is_multi_gpu and not _is_post_merge(row)
+        multi_gpu = row.is_multi_gpu and not _tier_of(row)
         if not (paths := self._rules.adding(row.name, multi_gpu)):
             return None
         tags = {tag for tags in self._rules.tags_by_path.values() for tag in tags}
@@ -98,8 +148,11 @@ def _first_word(row: Row, words: tuple[str, ...]) -> str | None:
     return next((word for word in words if f"-{word}-" in row.name), None)
 
 
-def _is_post_merge(row: Row) -> bool:
-    return "Post-Merge" in row.name
+def _tier_of(row: Row) -> str | None:
+    """None for the stages of a plain run."""
+    if "Post-Merge" in row.name:
+        return POST_MERGE
+    return _ON_DEMAND if _first_word(row, ("OnDemand",)) else None
 
 
 def _single_gpu_patterns(groups: list[Group], cpu: str) -> list[str]:
