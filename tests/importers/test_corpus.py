@@ -9,6 +9,8 @@ import pytest
 import yaml
 from harness import CORPUS, needs_corpus
 
+from testyard.cli.workbench import Workbench
+
 pytestmark = needs_corpus
 
 LISTS = "tests/integration/test_lists"
@@ -46,11 +48,19 @@ def test_every_shard_keeps_its_name_and_its_place_in_the_selections(project, row
     tests = "".join(f"  - test_a.py::test_{number}\n" for number in range(12))
     for name in {row["test_list"] for row in rows}:
         project.write(f"{LISTS}/test-db/{name}.yml", f"{name}:\n- tests:\n{tests}")
-    assert "The docs build A10-Build_Docs needs a command" in imported.stderr
-    assert len(project.plan().shards) == 44
-    assert len(project.plan("--add-multi-gpu-test").shards) == 74
-    assert sorted(project.plan("--post-merge").shards) == sorted(row["stage"] for row in rows)
+    assert len(project.plan().shards) == 45
+    assert len(project.plan("--add-multi-gpu-test").shards) == 75
+    names = ["A10-Build_Docs-1", *(row["stage"] for row in rows)]
+    assert sorted(project.plan("--post-merge").shards) == sorted(names)
     assert len(rows) == 223
+
+
+def test_multi_node_stages_have_their_ranks_and_perf_stages_their_check(project, imported):
+    stages = Workbench().catalog.stages
+    launched = [one for one in stages if one.launcher and one.wrapper and one.ranks is None]
+    assert launched == [one for one in stages if one.nodes > 1]
+    assert len(launched) == 23
+    assert [one.name for one in stages if one.verify] == ["H100_PCIe-PyTorch-Perf"]
 
 
 def test_it_tells_of_the_lists_that_are_missing_and_the_stages_that_are_empty(imported):

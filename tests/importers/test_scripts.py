@@ -43,6 +43,26 @@ def test_tiers_timeouts_and_gpus_come_from_the_scripts(project, tree):
     assert planned(project, "--tier", "L2") == plain | {"L2_nightly": ("gb200", 2, 30)}
 
 
+def test_a_first_run_is_divided_by_the_timeouts_and_later_ones_by_history(project):
+    minutes = [*[30] * 22, 40, 40, 40, 90]
+    for number, timeout in enumerate(minutes):
+        project.write(f"ci/L0_{number}.sh", f"# CI_TIMEOUT={timeout}\n" * (timeout != 30))
+    project("import", "scripts", "ci")
+    shards = project.plan().json["stages"][0]["shards"]
+    sums = sorted(sum(one["timeout"] for one in shard["entries"]) / 60 for shard in shards)
+    assert (sum(sums), sums) == (870, [*[40] * 3, *[60] * 11, 90])
+    assert project.run().status == 0
+    assert len(project.plan().shards) == 1
+
+
+def test_a_script_that_has_only_failed_still_counts_with_its_timeout(project):
+    for name in "ab":
+        project.write(f"ci/{name}.sh", "# CI_TIMEOUT=50\nexit 1\n")
+    project("import", "scripts", "ci")
+    assert project.run("--disable-fail-fast").status == 1
+    assert len(project.plan().shards) == 2
+
+
 def test_it_warns_of_collisions_and_of_what_it_left_out(project, tree):
     notes = project("import", "scripts", "ci/launch_scripts").stderr
     assert "CUDA_VISIBLE_DEVICES is set by 4 scripts. Two such scripts on one host collide" in notes

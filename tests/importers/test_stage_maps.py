@@ -1,7 +1,10 @@
 """`import tensorrt-llm` on a tree with Jenkins files."""
 
+import re
+
 import pytest
 
+DEFS = "tests/integration/defs"
 LISTS = "tests/integration/test_lists"
 MAPS = """
 def launchTestJobs(pipeline, testFilter)
@@ -73,7 +76,8 @@ def groupFileMap = [
 ]
 """
 SANITY = {"B200_PCIe-PackageSanityCheck-PY312", "GH200-PackageSanityCheck-PY312"}
-SINGLE = {"A10-PyTorch", "A10-CPP", "A10-AutoDeploy", "GB10-PyTorch"} | SANITY
+DOCS = {"A10-Build_Docs"}
+SINGLE = {"A10-PyTorch", "A10-CPP", "A10-AutoDeploy", "GB10-PyTorch"} | SANITY | DOCS
 DEEPSEEK = "DGX_H100-4_GPUs-PyTorch-DeepSeek"
 MULTI = {DEEPSEEK, "DGX_H100-2_GPUs-PyTorch-Ray", "GB200-8_GPUs-2_Nodes-PyTorch"}
 
@@ -93,8 +97,7 @@ def map_of(*names):
 
 def test_it_reads_the_live_entries_of_every_map(project):
     answer = import_maps(project)
-    assert "A10-Build_Docs needs a command" in answer.stderr
-    assert "left out" not in answer.stderr
+    assert "A10-Build_Docs cannot run until this is done" in answer.stderr
     stages = project.plan("--post-merge").json["stages"]
     assert {s["name"]: (one["gpus"], one["nodes"]) for one in stages for s in one["shards"]} == {
         "A10-PyTorch-1": (1, 1),
@@ -104,6 +107,7 @@ def test_it_reads_the_live_entries_of_every_map(project):
         "A10-FMHA-Post-Merge-1": (1, 1),
         "DGX_H100-4_GPUs-PyTorch-DeepSeek-1": (4, 1),
         "DGX_H100-2_GPUs-PyTorch-Ray-1": (2, 1),
+        "A10-Build_Docs-1": (1, 1),
         "GB10-PyTorch-7": (1, 1),
         "GB200-8_GPUs-2_Nodes-PyTorch-1": (8, 2),
         "GB200-12_GPUs-3_Nodes-PyTorch-Post-Merge-1": (12, 3),
@@ -116,8 +120,8 @@ def test_it_reads_the_live_entries_of_every_map(project):
     [
         ([], SINGLE),
         (["--only-multi-gpu-test"], MULTI),
-        (["--skip-test"], SANITY),
-        (["--test-backend", "cpp"], {"A10-CPP", "A10-AutoDeploy"} | SANITY),
+        (["--skip-test"], SANITY | DOCS),
+        (["--test-backend", "cpp"], {"A10-CPP", "A10-AutoDeploy"} | SANITY | DOCS),
         (["--gpu-type", "GB10"], {"GB10-PyTorch"}),
     ],
 )
@@ -134,7 +138,7 @@ def test_flags_select_as_the_pipeline_does(project, flags, stages):
         ("kernels/fmha/a.cu", SINGLE | {"A10-FMHA-Post-Merge"}),
         ("models/deepseek.py", SINGLE | {DEEPSEEK}),
         ("torch/a.py", SINGLE - {"A10-CPP"}),
-        ("manual/a.md", set()),
+        ("manual/a.md", DOCS),
     ],
 )
 def test_the_pipelines_path_rules_hold(project, path, stages):
@@ -199,7 +203,7 @@ def test_an_unknown_gpu_is_told_and_a_site_file_can_describe_it(project):
     assert project.plan("--site", "site.toml").shards == {"Z900-CPP-1": ["test_a.py::test_1"]}
 
 
-def test_what_only_groovy_could_compute_is_told_by_line(project):
+def test_what_only_groovy_could_compute_is_told_by_line_and_stops_a_plain_run(project):
     maps = """
     x86TestConfigs = [
         "A10-CPP-1": ["a10", "l0_all", 1, 1],
@@ -211,9 +215,11 @@ def test_what_only_groovy_could_compute_is_told_by_line(project):
     SBSATestConfigs = loadStages("arm")
     SBSATestConfigs += buildStageConfigs("GB10-CPP", "gb10", "l0_all", shards, 1, 1)
     """
-    notes = import_maps(project, maps).stderr.splitlines()
-    assert [note.split(":")[2] for note in notes if "left out" in note] == [*"346789"]
-    assert project.plan().stages == ["A10-CPP"]
+    notes = import_maps(project, maps + 'SBSATestConfigs += ["L4-CPP-1": ["l4", "l", 1, 1, true]]')
+    assert re.findall(r"groovy:(\d+) defines stages", notes.stderr) == [*"346789", "10"]
+    assert project.plan().stages == ["Not_imported", "A10-CPP"]
+    refused = project("run")
+    assert (refused.status, "groovy:3 defines stages" in refused.stderr) == (2, True)
 
 
 def test_a_commented_out_shard_loses_no_test(project):
@@ -236,27 +242,99 @@ def test_a_tree_without_usable_maps_is_wrong_use(project, maps, error):
     assert error in answer.stderr
 
 
-def test_the_imported_stages_run_with_the_trees_own_conftest(project):
-    conftest = """
+def test_the_imported_stages_run_in_both_roots(project):
+    project.write(f"{DEFS}/test_a.py", "def test_a(): pass")
+    project.write("tests/unittest/test_b.py", "def test_b(): pass")
+    import_maps(project, map_of("A10-CPP-1"), "- tests: [test_a.py::test_a, unittest/test_b.py]")
+    project.write("site.toml", "[pool.A10]\nsimulated = true\n")
+    assert project.run("--site", "site.toml").outcomes == {"test_a": "passed", "test_b": "passed"}
+
+
+PERF_CONFTEST = """
     def pytest_addoption(parser):
-        parser.addoption("--test-list")
-        parser.addoption("--perf", action="store_true")
+        for name in ("--test-list", "--output-dir", "--perf-log-formats"):
+            parser.addoption(name)
+        for name in ("--perf", "--run-ray", "--enable-gpu-clock-lock"):
+            parser.addoption(name, action="store_true")
 
     def pytest_generate_tests(metafunc):
         if metafunc.config.getoption("--perf"):
             lines = open(metafunc.config.getoption("--test-list")).read().split()
             metafunc.parametrize("case", [line.split("[")[1][:-1] for line in lines])
-    """
-    project.write("tests/integration/defs/conftest.py", conftest)
-    project.write("tests/integration/defs/test_a.py", "def test_a(): pass")
-    project.write("tests/integration/defs/test_perf.py", "def test_perf(case): pass")
-    project.write("tests/unittest/test_b.py", "def test_b(): pass")
-    blocks = (
-        "- {condition: {terms: {backend: cpp}}, tests: [test_a.py::test_a, unittest/test_b.py]}\n"
-        "- {condition: {terms: {backend: pytorch}}, tests: ['test_perf.py::test_perf[big]']}"
-    )
-    import_maps(project, map_of("A10-CPP-1", "A10-PyTorch-Perf-1"), blocks)
+"""
+PERF_TEST = """
+    def test_perf(case, pytestconfig):
+        option = pytestconfig.getoption
+        assert option("--enable-gpu-clock-lock")
+        assert option("--run-ray") == ("Ray" in os.environ["TESTYARD_STAGE"])
+        name = f"perf_script_test_results.{option('--perf-log-formats')}"
+        with open(os.path.join(option("--output-dir"), name), "w") as file:
+            file.write("100")
+"""
+# Like the original, it passes without a baseline.
+PERF_CHECK = """
+    measured, base = sys.argv[1:]
+    sys.exit(os.path.exists(base) and int(open(measured).read()) < int(open(base).read()))
+"""
+
+
+@pytest.mark.parametrize(
+    ("stage", "baseline", "speed", "outcome"),
+    [
+        ("A10-PyTorch-Perf-1", "base_perf_pytorch.csv", "100", "passed"),
+        ("A10-PyTorch-Perf-1", "base_perf_pytorch.csv", "130", "failed"),
+        ("A10-PyTorch-Perf-1", "base_perf.csv", "100", "failed"),
+        ("A10-TensorRT-Ray-Perf-1", "base_perf.csv", "100", "passed"),
+    ],
+)
+def test_a_perf_stage_is_held_against_its_baseline(project, stage, baseline, speed, outcome):
+    project.write(f"{DEFS}/conftest.py", PERF_CONFTEST)
+    project.tests(PERF_TEST, f"{DEFS}/test_perf.py")
+    project.tests(PERF_CHECK, f"{DEFS}/perf/sanity_perf_check.py")
+    project.write(f"{DEFS}/perf/{baseline}", speed)
+    import_maps(project, map_of(stage), "- tests: ['test_perf.py::test_perf[big]']")
     project.write("site.toml", "[pool.A10]\nsimulated = true\n")
-    assert project.run("--site", "site.toml").outcomes == dict.fromkeys(
-        ["test_a", "test_b", "test_perf[big]"], "passed"
-    )
+    run = project.run("--site", "site.toml")
+    assert run.outcomes == {"test_perf[big]": "passed", "(verify)": outcome}
+    assert run.json["verdict"] == outcome
+
+
+def test_model_express_is_imported_and_on_demand_only_by_name(project):
+    maps = """
+    x86TestConfigs = [
+        "DGX_H100-2_GPUs-PyTorch-MX-1": ["dgx-h100-x4", "l0_all", 1, 1, 2, true],
+        "DGX_H100-2_GPUs-PyTorch-Plain-1": ["dgx-h100-x4", "l0_all", 1, 1, 2, false],
+        "DGX_H100-4_GPUs-PyTorch-OnDemand-1": ["dgx-h100-x4", "l0_all", 1, 1, 4],
+    ]
+    """
+    answer = import_maps(project, maps)
+    assert "DGX_H100-2_GPUs-PyTorch-MX cannot run until this is done: Jenkins" in answer.stderr
+    base = project.commit()
+    project.write("kernels/moe/a.cu", "")
+    project.commit()
+    stages = project.plan("--post-merge", "--base", base).json["stages"]
+    assert [(one["gpus"], one["nodes"]) for one in stages] == [(2, 1), (2, 1)]
+    assert len(project.plan("--stage-list", "*OnDemand*").stages) == 1
+
+
+@pytest.mark.parametrize(
+    ("stage", "file", "told"),
+    [
+        ("A10-PyTorch-ModelExpress-1", "", "Redis"),
+        ("A10-PyTorch-PerfSanity-1", "", "OpenSearch"),
+        ("A10-PackageSanityCheck-PY312", "", "test_pip_install.py"),
+        ("A10-CPP-1", "tensorrt_llm/__init__.py", "installs its wheel"),
+        ("A10-CPP-1", "jenkins/config/rerun_policy.yml", "retry_under"),
+        ("A10-CPP-1", "jenkins/L0_MergeRequest.groovy", "relatedFileList"),
+    ],
+)
+def test_what_could_hide_a_failure_stops_the_stage_at_its_line(project, stage, file, told):
+    import_maps(project, map_of(stage))
+    if file:
+        project.write(file, "")
+    imported = project("import", "tensorrt-llm", "--force")
+    refused = project("run")
+    line = int(re.search(r"testyard.toml:(\d+): the stage .* cannot run", refused.stderr)[1])
+    assert (refused.status, told in refused.stderr) == (2, True)
+    assert told in (project.root / "testyard.toml").read_text().splitlines()[line - 1]
+    assert f"note: testyard.toml:{line}: " in imported.stderr

@@ -46,6 +46,14 @@ def test_one_that_fails_or_leaves_pytest_out_is_no_pass(project, script, told):
     assert not project.processes()
 
 
+def test_a_second_pytest_cannot_lift_the_failure_of_the_first(project):
+    wrap(project, '"$@" || "$@"')
+    project.tests('def test_a(): note("tried"); assert noted("tried") > 1', "tests/test_a.py")
+    run = project.run()
+    assert (run.json["verdict"], run.outcomes) == ("failed", {"test_a": "failed"})
+    assert "the wrapper starts pytest more than once" in run.remarks
+
+
 def test_one_that_is_missing_is_wrong_use(project):
     project.config('[tests]\nwrapper = ["no-such-wrapper"]')
     project.tests("def test_a(): pass")

@@ -111,3 +111,23 @@ def test_sbatch_runs_the_printed_script_with_six_ranks_on_two_nodes(
     found = ranks(project, "*/*-server-*")
     assert [rank[0] for rank in found] == list("012345")
     assert {rank[2] for rank in found} == {"h100-1", "h100-2"}
+
+
+def test_submit_leaves_out_what_is_meant_for_the_pytest_of_an_imported_stage(bench, slurm):
+    bench.config(f"""{POOLS}
+[[stage]]
+name = "PerfSanity"
+pool = "h100"
+tests = ["perf/test_perf_sanity.py::test_e2e[aggr-one-tp2]"]
+launcher = "srun"
+launcher_args = ["--mpi=no-such-plugin"]
+wrapper = ["false"]
+pytest_ranks = "first"
+verify = "false"
+todo = ["Make baselines."]
+""")
+    options = ("--install-mode", "none", "--mpi-type", "none", "--json")
+    one_rank = (bench.project.root / "one.yaml").read_text().replace("size: 2", "size: 1")
+    bench.project.write("one.yaml", one_rank)
+    done = bench.project("perf", "submit", bench.ID, *options)
+    assert (done.status, done.outcomes) == (0, {"tp2": "passed"}), done

@@ -193,6 +193,7 @@ def _stage(
         raise UsageError("--job-name takes at most 150 letters, digits and . _ - + = @")
     script, waivers = flags["install_sh"], flags["waives_file"]
     setup = [model.setup, script and f"source {shlex.quote(os.path.abspath(script))}"]
+    overruled = "--mpi=" if flags["mpi_type"] else ()
     return structs.replace(
         model,
         name=flags["job_name"],
@@ -203,6 +204,9 @@ def _stage(
         shard_names=(),
         shards=1 if as_one_job else None,
         allow_failure=False,
+        todo=(),  # like verify, it speaks of the whole of the other stage
+        verify=None,
+        launcher_args=tuple(one for one in model.launcher_args if not one.startswith(overruled)),
         pool=pool.name,
         engine=flags["engine"] or model.engine,
         image=flags["image"] or model.image,
