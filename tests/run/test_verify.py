@@ -179,7 +179,9 @@ def test_its_failure_stands_until_the_whole_stage_passes(project, verified):
     mark(project, "regressed")
     reason = project.run().tests["(verify)"]["reason"]
     assert reason.endswith("status 1, in tests-2, tests-3")
-    for narrowed in (["test_a.py::test_a"], ["--stage-list", "tests-1"]):
+    # History decides which shard has the test, and the run of that shard adds to history.
+    shard = next(name for name, ids in project.plan().shards.items() if "test_a.py::test_a" in ids)
+    for narrowed in (["--stage-list", shard], ["test_a.py::test_a"]):
         run = project.run("--reuse-test", *narrowed)
         assert (run.status, standing()) == (0, ["(verify)"]), run
     mark(project, "mended")
