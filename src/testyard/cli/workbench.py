@@ -165,9 +165,9 @@ class Workbench:
         baselines = Baselines(self._past_values, request.selection.post_merge and not base)
         return Planner(self.catalog, request, self.history, self.today, baselines)
 
-    def plan(self, request: Request, base: str | None) -> Plan:
+    def plan(self, request: Request, base: str | None, only_to_show: bool = False) -> Plan:
         changed = git.changed_paths(self.source.root, base) if base else None
-        plan = self.planner(request, base).plan(changed)
+        plan = self.planner(request, base).plan(changed, only_to_show)
         refuse_typed_secrets(plan)
         return plan
 

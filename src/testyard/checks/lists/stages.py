@@ -11,7 +11,7 @@ from testyard.catalog.conditions import unmet
 from testyard.catalog.lists import Block
 from testyard.catalog.path_rules import misreadings
 from testyard.catalog.pools import facts_of
-from testyard.catalog.stages import stages_before
+from testyard.catalog.stages import stages_before, stages_by_todo
 from testyard.checks.lists.listing import Listing, Listings
 from testyard.checks.lists.wording import some_of
 from testyard.checks.nearest import did_you_mean
@@ -111,6 +111,12 @@ def _why_empty(listing: Listing, catalog: Catalog, tree: SourceTree) -> str:
     if why:
         return f"no block of {stage.list} matches it; the nearest, at {block.source}, {why}"
     return "each of its entries is scoped to another platform"
+
+
+def unfinished_stages(catalog: Catalog) -> Iterator[Finding]:
+    for (text, source), stages in stages_by_todo(map(catalog.definition, catalog.stages)).items():
+        message = f"{some_of(stages)} cannot run until this is done: {text}"
+        yield Finding("todo", Level.ERROR, source, message, text)
 
 
 def misread_paths(catalog: Catalog) -> Iterator[Finding]:
