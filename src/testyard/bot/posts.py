@@ -61,7 +61,7 @@ def put_into_effect(connection: Connection, served: Served, pipeline: Pipeline) 
     """For an override or a reuse. Returns what to add to the reply if the gate stays shut."""
     gate, conclusion = refresh(connection, served, pipeline), pipeline.conclusion
     if conclusion.ending is Ending.OVERRIDDEN and not (gate and gate.text == conclusion.text):
-        record(connection, served, pipeline.order, "overridden", conclusion.text, ground="approval")
+        record(connection, served, pipeline.order, "overridden", conclusion.text, ground="override")
     if gate is None or gate.ground:
         return ""
     return f"\n\nThe commit's status is not green yet: {inline_code(gate.text, 400)}."

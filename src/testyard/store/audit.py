@@ -13,7 +13,7 @@ class Entry(Struct, frozen=True, kw_only=True):
     sha: str
     branch: str  # that the commit is to be merged into
     state: str  # the gate's, or "approved", "accepted" or "overridden"
-    ground: str  # a green gate's "run", "reuse" or "override"; "approval" for the other three
+    ground: str  # "run", "reuse", "override" or "approval"; empty if the gate is not green
     who: str | None
     run: int | None
     text: str
