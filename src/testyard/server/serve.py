@@ -44,6 +44,8 @@ def serve(config: Config) -> None:
         repositories = _repositories(config, vault, database)
         startup.check_forges(repositories)
         startup.sweep_snapshots(database)
+        for served in repositories:
+            startup.refresh_gates(served)
         runner = Runner(database, repositories, executors(env, Account(config.jobs.run_as)))
         _start_loops(config, repositories, runner)
         start_pruning(config, database, env)

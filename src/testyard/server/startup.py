@@ -11,13 +11,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
+from testyard.bot.posts import refresh_gate
 from testyard.bot.prepare import CHECKOUTS
 from testyard.bot.served import Served
 from testyard.forge.errors import ForgeError, Unavailable
 from testyard.model.errors import UsageError
 from testyard.server.config import Config
 from testyard.server.polling import has_baseline, take_baseline
-from testyard.store import bisections, pipelines
+from testyard.store import bisections, pipelines, sightings
 from testyard.store.database import Database
 from testyard.store.runs import Runs
 
@@ -60,6 +61,13 @@ def sweep_snapshots(database: Database) -> None:
     needed = {Path(snapshot.archive) for snapshot in snapshots if snapshot}
     for archive in set(database.home.glob("snapshots/*.tar")) - needed:
         archive.unlink()
+
+
+def refresh_gates(served: Served) -> None:
+    """An older release may have set a status that the facts do not give."""
+    with served.database.write() as connection:
+        for head in sightings.tested_heads(connection, served.key):
+            refresh_gate(connection, served, head)
 
 
 def check_forges(repositories: list[Served]) -> None:

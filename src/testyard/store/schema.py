@@ -292,6 +292,7 @@ sightings = Table(
     Column("kind", Text, primary_key=True),
     Column("name", Text, primary_key=True),
     Column("value", Text, nullable=False),
+    Column("head", Text, index=True),  # of a pull request, while it is open
 )
 
 pipelines = Table(

@@ -7,7 +7,7 @@ from msgspec import Struct
 from sqlalchemy import Connection, delete, insert, select
 
 from testyard.model.request import Selection
-from testyard.store.schema import sightings
+from testyard.store.schema import pipelines, sightings
 
 
 class Head(Struct):
@@ -67,16 +67,23 @@ def load_all(connection: Connection, repository: str, kind: type[Seen]) -> dict[
 
 def open_at(connection: Connection, repository: str, head: str) -> dict[int, SeenPull]:
     """The open pull requests whose head is this commit, by number."""
-    query = select(sightings.c.name, sightings.c.value).where(sightings.c.value.contains(head))
-    rows = connection.execute(query.filter_by(repository=repository, kind=SeenPull.__name__))
-    found = {int(name): msgspec.json.decode(value, type=SeenPull) for name, value in rows}
-    return {n: found[n] for n in sorted(found) if found[n].is_open and found[n].head == head}
+    query = select(sightings.c.name, sightings.c.value).filter_by(repository=repository, head=head)
+    rows = sorted((int(name), value) for name, value in connection.execute(query))
+    return {number: msgspec.json.decode(value, type=SeenPull) for number, value in rows}
+
+
+def tested_heads(connection: Connection, repository: str) -> list[str]:
+    """Those of open pull requests that have had a pipeline."""
+    query = select(sightings.c.head).filter_by(repository=repository).distinct()
+    return list(connection.scalars(query.join(pipelines, pipelines.c.head == sightings.c.head)))
 
 
 def save(connection: Connection, repository: str, name: object, seen: Seen) -> None:
     key = _key(repository, type(seen), name)
+    head = seen.head if isinstance(seen, SeenPull) and seen.is_open else None
+    value = msgspec.json.encode(seen).decode()
     connection.execute(delete(sightings).filter_by(**key))
-    connection.execute(insert(sightings).values(**key, value=msgspec.json.encode(seen).decode()))
+    connection.execute(insert(sightings).values(**key, value=value, head=head))
 
 
 def _key(repository: str, kind: type, name: object) -> dict[str, str]:

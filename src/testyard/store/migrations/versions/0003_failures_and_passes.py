@@ -40,10 +40,23 @@ def upgrade() -> None:
         table.alter_column("is_full", nullable=False)
     op.create_index("ix_pipelines_tree", "pipelines", ["tree"])
     _keep_overrides()
+    op.add_column("sightings", sa.Column("head", sa.Text()))
+    op.create_index("ix_sightings_head", "sightings", ["head"])
+    _note_heads()
 
 
 def _rows(query: str, **values: object) -> list[Any]:
     return list(op.get_bind().execute(sa.text(query), values))
+
+
+def _note_heads() -> None:
+    this = "repository = :repository AND kind = :kind AND name = :name"
+    for row in _rows("SELECT * FROM sightings WHERE kind = 'SeenPull'"):
+        if (seen := json.loads(row.value))["is_open"]:
+            values = {**row._mapping, "head": seen["head"]}
+            op.get_bind().execute(
+                sa.text(f"UPDATE sightings SET head = :head WHERE {this}"), values
+            )
 
 
 def _conclude_pipelines() -> None:
