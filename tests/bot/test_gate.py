@@ -60,6 +60,7 @@ class Forge(RuleBasedStateMachine):
     def add(self, number, selection, writer="alice", **values):
         seen, id = self.pulls[number], len(self.pipelines) + 1
         self.stop(number)
+        seen.commanded = seen.head if writer else seen.commanded
         order = Order(
             purpose=Purpose.PULL_REQUEST,
             head=seen.head,
@@ -166,10 +167,7 @@ class Forge(RuleBasedStateMachine):
 
     def counts(self, number, head):
         """A stranger's does once a writer has given it a command."""
-        orders = (one.order for one in self.pipelines)
-        return self.open(number) and any(
-            o.writer for o in orders if (o.pull, o.head) == (number, head)
-        )
+        return self.open(number) and self.pulls[number].commanded == head
 
     @invariant()
     def what_can_merge_has_a_ground_and_hides_no_failure(self):

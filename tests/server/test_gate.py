@@ -55,7 +55,7 @@ def test_a_failure_of_an_extra_stage_stands_until_that_stage_passes(yard, host, 
     pull.ask("/bot run --post-merge", "Run 1 failed")
     command = '/bot run --extra-stage "nightly"'
     comment = pull.ask("/bot run", "Run 2 passed")
-    assert "`nightly` failed in run 1" in comment and f"`{command}`" in comment
+    assert "`nightly` failed in run 1" in comment and f"\n {command}\n" in comment
     assert pull.gate("failure") == f"nightly failed in run 1, and has not passed since: {command}"
     pull.ask("/bot reuse-pipeline", "may not override")
 
@@ -133,6 +133,50 @@ def test_a_strangers_twin_neither_blocks_the_first_nor_can_merge(yard, host):
     twin.reply("Another pull request has the same head")
     assert pull.states()[-1] == "success" and pull.states().count("pending") <= 1
     assert not hosted.merge(twin.number) and hosted.merge(pull.number)
+
+
+@ON_GITHUB
+def test_a_green_waits_for_the_hold_and_a_writer_can_take_the_twin_up(yard, host, github):
+    hosted = host(files())
+    yard.configure(hosted, hooks=False).start()
+    hosted.push("release", {})
+    pull = Pull(hosted, {"a.py": "1"})
+    twin = second_pull(pull, "release", user=STRANGER)
+    twin.ask("/bot --help", "/bot run")
+    github.fail(502, matching="PATCH .*/pulls/")
+    pull.say("/bot run")
+    assert pull.gate("success") and hosted.pulls[twin.number]["state"] == "closed"
+
+    def reopen():
+        hosted.pulls[twin.number]["state"] = "open"
+        hosted._changed(twin.number, "reopened", STRANGER)
+
+    reopen()
+    patiently(lambda: hosted.pulls[twin.number]["state"] == "closed")
+    twin.ask("/bot run", "This pull request is closed")
+    reopen()
+    assert pull.gate("pending") == "Into release: Not tested against release yet"
+    twin.ask(f"/ok to test {pull.head}", "Run 2 passed")
+    assert pull.gate("success") and hosted.pulls[twin.number]["state"] == "open"
+
+
+@ON_GITHUB
+def test_failures_that_pass_one_by_one_are_lifted(yard, host, project):
+    tests = """
+import os
+def is_mended(name): return os.path.exists(os.environ["TRACE"] + name)
+def test_a(): assert is_mended("/a")
+def test_b(): assert is_mended("/b")
+"""
+    hosted = host({"test_a.py": tests})
+    yard.configure(hosted).start()
+    pull = Pull(hosted, {"a.py": "1"})
+    pull.ask("/bot run --disable-fail-fast", "Run 1 failed")
+    (project.trace / "a").touch()
+    pull.ask("/bot run --disable-fail-fast", "Run 2 failed")
+    (project.trace / "b").touch()
+    pull.ask("/bot run", "Run 3 passed")
+    assert pull.gate("success")
 
 
 @ON_GITHUB

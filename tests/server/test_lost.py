@@ -2,6 +2,7 @@
 
 import pytest
 from harness import wait_for
+from services.hosted import WRITER
 from services.yard import Pull
 
 pytestmark = pytest.mark.parametrize("host", ["gitea"], indirect=True)
@@ -100,3 +101,24 @@ def test_what_the_base_has_dropped_since_its_run_holds_no_change(based):
     for excuse in ("has edited its file since", "has left it out since", "its loss was accepted"):
         assert excuse in comment
     assert second.gate("success")
+
+
+def test_a_run_against_a_copy_of_the_base_accepts_nothing(based):
+    hosted = based()
+    hosted._publish("copy", hosted.fetch("main"), WRITER)
+    pull = Pull(hosted, {"conftest.py": HIDES})
+    pull.ask("/bot run", "Run 2 passed")
+    hosted.retarget(pull.number, "copy")
+    pull.gate("pending")
+    assert "The base has had no run" in pull.ask("/bot run", "Run 3 passed")
+    hosted.retarget(pull.number, "main")
+    assert "40 tests" in pull.gate("error")
+
+
+def test_the_advice_settles_the_loss_of_a_stage_that_only_a_flag_runs(based):
+    nightly = '[[stage]]\nname = "nightly"\ntier = "post_merge"\ncommand = "true"\n'
+    hosted = based(f'{CONFIG}run = "--post-merge"\n{nightly}')
+    pull = Pull(hosted, {"testyard.toml": CONFIG})
+    pull.ask("/bot run --post-merge", "Run 2 passed")
+    pull.ask(pull.gate("error").partition(": ")[2], "Run 3 passed")
+    assert pull.gate("success")

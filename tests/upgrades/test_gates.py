@@ -34,7 +34,7 @@ def store_as_0002(connection):
     tables = sa.MetaData()
     tables.reflect(connection)
 
-    def add(name, **values):
+    def add(name, /, **values):
         table = tables.tables[name]
         rest = (c for c in table.c if not (c.nullable or c.name in (*values, "id")))
         row = {column.name: _EMPTY[column.type.python_type] for column in rest} | values

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct, structs
 
-from testyard.bot.standing import is_own, rerun_command, standing
+from testyard.bot.standing import is_own, related, rerun_command, standing
+from testyard.forge.limits import DESCRIPTION_LIMIT
 from testyard.forge.values import StatusState
 from testyard.model.pipeline import Ending, Order, Phase, Pipeline, Purpose, Standing
 from testyard.model.units import count
@@ -32,7 +33,10 @@ def decide(head: str, pulls: Pulls, pipelines: Sequence[Pipeline]) -> Gate | Non
     spoken = [one for one in of_head if _has_spoken(one)]
     if not spoken:
         return None
-    counted = _vouched(pulls, of_head)
+    # Anyone can open a pull request with this head, so a stranger's needs a writer's part.
+    counted = {
+        n for n, s in pulls.items() if not s.is_strangers or head in (s.approved, s.commanded)
+    }
     groups = [one for one in spoken if one.order.purpose is Purpose.MERGE_GROUP]
     groups = [one for one in groups if not counted or one.phase is Phase.RUNNING]
     if pulls and not (counted or groups):
@@ -62,12 +66,6 @@ def decide_branch(head: str, pipelines: Sequence[Pipeline]) -> Gate | None:
 
 def _has_spoken(pipeline: Pipeline) -> bool:
     return pipeline.is_full and bool(pipeline.run or pipeline.conclusion.ending)
-
-
-def _vouched(pulls: Pulls, of_head: Sequence[Pipeline]) -> set[int]:
-    """Anyone can open a pull request with this head. One counts if a writer has had a part."""
-    commanded = {one.order.pull for one in of_head if one.order.writer}
-    return {n for n, seen in pulls.items() if not seen.is_strangers or n in commanded}
 
 
 def _gravity(gate: Gate) -> int:
@@ -107,9 +105,8 @@ def _of_target(target: Order, pipelines: Sequence[Pipeline]) -> Gate:
         return Gate(state, text, order, run)
     if stands := standing(target, pipelines):
         return _held_by(stands, last)
-    overridden = max((p.id for p in own if p.conclusion.ending is Ending.OVERRIDDEN), default=0)
-    for one in own:  # its failures are not all known before it has ended
-        if one.stopped and one.phase is Phase.RUNNING and one.id > overridden:
+    for one in related(target, pipelines):
+        if one.stopped and one.phase is Phase.RUNNING:  # so not all its failures are known
             return Gate(StatusState.PENDING, f"Run {one.run} is being stopped", order, one.run)
     run = run or last.conclusion.source
     return Gate(StatusState.SUCCESS, text, order, run, _GROUNDS[ending])
@@ -132,5 +129,6 @@ def _held_by(stands: Sequence[Standing], last: Pipeline) -> Gate:
     if fault.is_loss:
         lost = count(len({test for one in stands for test in one.fault.tests}), "test")
         state, text = StatusState.ERROR, f"Run {run} did not run {lost} that the base passes"
-    command = f": {rerun_command(stands, last)}" if last.order.pull else ""
-    return Gate(state, text + command, last.order, run)
+    advice = f"{text}: {rerun_command(stands, last)}"
+    fits = last.order.pull and len(advice) <= DESCRIPTION_LIMIT  # a cut command would mislead
+    return Gate(state, advice if fits else text, last.order, run)

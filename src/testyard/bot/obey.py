@@ -11,7 +11,7 @@ from testyard.bot.approval import was_head_at, why_not_approved
 from testyard.bot.commands import Command, Help, Kill, Mistake, OkToTest, ReusePipeline, Run, Skip
 from testyard.bot.grammar import HELP, parse_comment
 from testyard.bot.lifecycle import order_for, start, stop
-from testyard.bot.posts import MARKER, put_into_effect, record, say, title_of
+from testyard.bot.posts import MARKER, put_into_effect, record, refresh_gate, say, title_of
 from testyard.bot.pulls import catch_up, needs_approval
 from testyard.bot.reuse_pipeline import NO_PASS, full_passes
 from testyard.bot.served import Served
@@ -80,6 +80,10 @@ class _Turn:
         can_write = served.forge.permission(self._writer).can_write
         refusal = self._refusal(command, head_then) if can_write else None
         with served.write() as connection:
+            if can_write and not isinstance(command, Mistake | Help | Kill):
+                self._seen.commanded = self._seen.head
+                sightings.save(connection, served.key, number, self._seen)
+                refresh_gate(connection, served, self._seen.head)
             if not can_write:  # once, or anyone could use up the bot's quota of comments
                 reply = f"{inline_code(self._writer)} has no write access, which commands need."
                 say(connection, served, number, f"stranger {self._writer}", reply)

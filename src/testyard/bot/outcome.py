@@ -66,7 +66,13 @@ def conclude(served: Served, pipeline: Pipeline, plan: Plan, report: Report) -> 
         # Read again, since a command may have stopped it this very moment.
         now = pipelines.change(connection, pipeline.id, phase=Phase.ENDED, conclusion=conclusion)
         if order.selection.accept_lost:
-            lost = count(sum(map(len, conclusion.accepted.values())), "test")
+            # A stage that is gone is in no run, so only its old fault names its tests.
+            gone = {
+                s.fault.stage: s.fault.tests
+                for s in stands
+                if s.fault.is_loss and (s.pipeline.id, s.fault.stage) in lifts
+            }
+            lost = count(sum(map(len, (gone | conclusion.accepted).values())), "test")
             text = f"{order.writer} accepted the loss of {lost} that the base passes"
             record(connection, served, order, "accepted", text, run=run, ground="approval")
         gate = refresh(connection, served, now)

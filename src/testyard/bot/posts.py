@@ -20,15 +20,6 @@ BRANCH_STATUS = "testyard/branch"
 MARKER = "<!-- testyard "
 
 _HOLD, _STATUS, _REPLY, _PROGRESS = range(-1, 3)
-_HELD = (
-    "Another pull request has the same head, and has passed against another base. A commit has "
-    "only one status, so this one would look green too. To keep it from merging, I {did}. "
-    "Push a commit of its own, or have a writer {undo} and comment `/bot run`."
-)
-_HOLDS = {
-    "github": {"did": "closed it", "undo": "reopen it"},
-    "gitea": {"did": "made it a draft", "undo": "review it"},
-}
 _log = logging.getLogger(__name__)
 
 
@@ -67,17 +58,18 @@ def put_into_effect(connection: Connection, served: Served, pipeline: Pipeline) 
     return f"\n\nThe commit's status is not green yet: {inline_code(gate.text, 400)}."
 
 
+def gate_of(connection: Connection, served: Served, head: str) -> Gate | None:
+    pulls = sightings.open_at(connection, served.key, head)
+    return decide(head, pulls, pipelines.around(connection, served.key, head))
+
+
 def refresh_gate(connection: Connection, served: Served, head: str) -> Gate | None:
     """No gate changes but through here. Call it after storing anything that a gate goes by."""
-    pulls = sightings.open_at(connection, served.key, head)
-    gate = decide(head, pulls, pipelines.around(connection, served.key, head))
-    if gate is None:
+    if (gate := gate_of(connection, served, head)) is None:
         return None
     for number in gate.unfit:
         key, now = f"{number} hold {head}", str(time.time())
         outbox.put(connection, served.key, key, now, _HOLD, pull=number, sha=head)
-        text = _HELD.format(**_HOLDS[served.forge.address.kind])
-        say(connection, served, number, f"held {head}", text)
     if _put_status(connection, served, gate, GATE):
         order, run = gate.order, gate.run
         record(connection, served, order, gate.state, gate.text, run=run, ground=gate.ground)

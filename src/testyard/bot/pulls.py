@@ -57,7 +57,8 @@ def catch_up(
     why, before = _why_stop(pull, seen), seen.head
     take_in(seen, pull, when)
     if seen.is_open:
-        seen.asks = _widened(Selection(), _of_labels(pull, triggers))
+        asks = _widened(Selection(), _of_labels(pull, triggers))
+        seen.asks = seen.asks if pull.labels and triggers.is_broken(pull.base_ref) else asks
     if seen.is_open and not seen.author:
         seen.is_strangers = not served.forge.permission(pull.author).can_write
         seen.author = pull.author

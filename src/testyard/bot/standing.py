@@ -1,6 +1,6 @@
 """The faults that a run leaves, those that it lifts, and those that stand."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from testyard.engine.standing import PASSES
 from testyard.engine.verdict import StageReport, by_stage
@@ -8,6 +8,7 @@ from testyard.model.pipeline import Ending, Fault, Order, Phase, Pipeline, Purpo
 from testyard.model.plan import Plan
 from testyard.model.request import Selection
 from testyard.model.results import Outcome, Report, Result, Verdict
+from testyard.worker.events import run_of
 from testyard.worker.ids import scopes_of
 
 _MOST_TESTS = 1000  # of one stage, which must pass as a whole in any case
@@ -20,29 +21,38 @@ def is_own(pipeline: Pipeline, target: Order) -> bool:
     return (order.head, order.purpose) == (target.head, target.purpose) and has_same_base
 
 
+def related(target: Order, pipelines: Sequence[Pipeline]) -> list[Pipeline]:
+    """Those whose faults the target answers for, but for any that an override has put behind it.
+
+    Only a pull request answers for other commits with its tree, since only it can be overridden.
+    """
+    own = [one for one in pipelines if is_own(one, target)]
+    trees = {one.tree for one in own if one.tree and target.pull}
+    overridden = max((p.id for p in own if p.conclusion.ending is Ending.OVERRIDDEN), default=0)
+    later = (one for one in pipelines if one.id > overridden)
+    return [one for one in later if is_own(one, target) or one.tree in trees]
+
+
 def standing(target: Order, pipelines: Sequence[Pipeline]) -> list[Standing]:
     """On the tree that was last tested in full for the target.
 
-    Faults of the commit's older trees stand too, or any push to the base would lift them. Only a
-    pull request answers for the faults of other commits, since only there can one be overridden.
+    Faults of the commit's older trees stand too, or any push to the base would lift them.
     """
-    own = [one for one in pipelines if is_own(one, target)]
-    trees = [one.tree for one in own if one.tree]
-    tree = next((one.tree for one in reversed(own) if one.tree and one.is_full), None)
-    shares_tree = (one for one in pipelines if target.pull and one.tree in trees)
-    related = {one.id: one for one in (*own, *shares_tree)}
-    overridden = max((p.id for p in own if p.conclusion.ending is Ending.OVERRIDDEN), default=0)
+    full = (one for one in reversed(pipelines) if one.is_full and is_own(one, target))
+    tree = next((one.tree for one in full if one.tree), None)
+    by_id = {one.id: one for one in related(target, pipelines)}
     lifted = {
         (number, stage)
-        for one in related.values()
+        for one in by_id.values()
         for number, stage in one.conclusion.lifts
-        if number in related and (one.tree == tree or related[number].tree != tree)
+        if number in by_id and (one.tree == tree or by_id[number].tree != tree)
     }
     return [
-        Standing(related[number], fault)
-        for number in sorted(related)
-        for fault in related[number].conclusion.faults
-        if number > overridden and (number, fault.stage) not in lifted
+        Standing(one, fault)
+        for one in by_id.values()
+        for fault in one.conclusion.faults
+        if (one.id, fault.stage) not in lifted
+        if not fault.is_loss or one.order.branch == target.branch
     ]
 
 
@@ -63,20 +73,23 @@ def lifted_by(
     """Only a pass of the whole stage lifts its fault. The run's own losses stand in their turn."""
     assert pipeline.tested
     reports, stages = by_stage(plan, report), {one.name: one for one in plan.stages}
+    tested, accepts = pipeline.tested, plan.request.selection.accept_lost
     for one in stands if runs_whole_stages(plan, report) else ():
         fault, stage = one.fault, stages.get(one.fault.stage)
         is_older = one.pipeline.tree != pipeline.tree
         if one.pipeline.phase is not Phase.ENDED or one.pipeline.id >= pipeline.id:
             continue
-        if stage is None:
-            is_gone = is_older and fault.stage not in pipeline.tested.stages
-            is_lifted = is_gone or (fault.is_loss and fault.stage in pipeline.tested.withdrawn)
+        if fault.is_loss and fault.stage in tested.withdrawn:
+            is_lifted = True
+        elif stage is None:
+            is_gone = bool(tested.stages) and fault.stage not in tested.stages
+            is_lifted = is_gone and (accepts if fault.is_loss else is_older)
         elif stage.stage.allow_failure or stage.pool.simulated or not stage.whole:
             is_lifted = stage.stage.allow_failure
         else:
             own = reports[stage.name]
             is_lifted = own.verdict is Verdict.PASSED and (
-                is_older or fault.is_loss or _ran_again(fault, own)
+                is_older or fault.is_loss or _ran_again(one, own)
             )
         if is_lifted:
             yield one.pipeline.id, fault.stage
@@ -110,15 +123,18 @@ def _is_evidence(plan: Plan) -> bool:
     return not plan.request.selection.waived
 
 
-def _ran_again(fault: Fault, report: StageReport) -> bool:
-    """A pass that is reused is older than the failure, and a skip is no pass."""
-    if not fault.tests:
-        return any(one.outcome is not Outcome.REUSED for one in report.results)
-    results = {one.id: one for one in report.results}
-    return all(_has_passed(test, results) for test in fault.tests)
+def _ran_again(stands: Standing, report: StageReport) -> bool:
+    """A skip is no pass, and nor is one that is reused from before the failure."""
 
+    def is_pass(result: Result) -> bool:
+        if result.outcome is Outcome.REUSED:
+            return run_of(result.reason) > (stands.pipeline.run or 0)
+        return result.outcome in PASSES
 
-def _has_passed(test: str, results: Mapping[str, Result]) -> bool:
-    result = next(filter(None, map(results.get, scopes_of(test))), None)
-    # A file that could not be collected has no result of its own once its tests have run.
-    return result.outcome in PASSES if result else "::" not in test
+    def has_passed(test: str) -> bool:
+        result = next(filter(None, map(results.get, scopes_of(test))), None)
+        # A file that could not be collected has no result of its own once its tests have run.
+        return is_pass(result) if result else "::" not in test
+
+    results, tests = {one.id: one for one in report.results}, stands.fault.tests
+    return all(map(has_passed, tests)) if tests else any(map(is_pass, report.results))

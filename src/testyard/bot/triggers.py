@@ -27,7 +27,7 @@ def triggered(order: Order, trigger: Trigger) -> Order:
 class Triggers:
     def __init__(self, served: Served) -> None:
         self._served = served
-        self._known: dict[str, tuple[str, list[Trigger]]] = {}  # by branch, with its tip
+        self._known: dict[str, tuple[str, list[Trigger] | None]] = {}  # by branch, with its tip
 
     def of(self, branch: str, *occasions: Occasion) -> list[Trigger]:
         """Those in the config at the branch's tip."""
@@ -36,9 +36,13 @@ class Triggers:
             return []
         if branch not in self._known or self._known[branch][0] != tip:
             self._known[branch] = tip, self._read(branch, tip)
-        return [one for one in self._known[branch][1] if one.on in occasions]
+        return [one for one in self._known[branch][1] or () if one.on in occasions]
 
-    def _read(self, branch: str, tip: str) -> list[Trigger]:
+    def is_broken(self, branch: str) -> bool:
+        """Whether the config could not be read, when `of` last looked."""
+        return branch in self._known and self._known[branch][1] is None
+
+    def _read(self, branch: str, tip: str) -> list[Trigger] | None:
         mirror = self._served.mirror
         mirror.fetch(f"refs/heads/{branch}", tip)
         try:
@@ -47,7 +51,7 @@ class Triggers:
             check_flags(triggers)
         except UsageError as error:
             _log.warning("%s: no trigger of %s counts: %s", self._served.key, branch, error)
-            return []
+            return None
         return triggers
 
     def branch_moved(self, branch: str) -> None:

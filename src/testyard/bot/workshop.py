@@ -95,7 +95,9 @@ class Workshop:
         planned = planner.plan(changed)
         plan = admit(planned, order, served, self._base)
         check_runnable(plan)
-        withdrawn = self._chosen_by_base(changed) - {one.name for one in planned.stages}
+        withdrawn = self._chosen_by_base(changed) - {
+            one.name for one in planned.stages if one.whole
+        }
         stages = tuple(one.name for one in catalog.stages)
         return plan, structs.replace(
             tested, drops=lost, stages=stages, withdrawn=tuple(sorted(withdrawn))

@@ -3,7 +3,7 @@
 import os
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import msgspec
 from sqlalchemy import Connection
@@ -158,12 +158,16 @@ def lost_tests(connection: Connection, run: Run, stage: StagePlan) -> set[str]:
     return {test for files in steps for file in files.values() for test in file.lost}
 
 
-def is_left_out(stage: StagePlan, test: str, result: Result | None) -> bool:
-    """Whether the stage's lists, waivers or requirements say that the test need not pass."""
-    if result and result.outcome in (Outcome.WAIVED, Outcome.UNFIT):
-        return True
+def left_out_by(stage: StagePlan) -> Callable[[str, Result | None], bool]:
+    """Tells whether the stage's lists, waivers or requirements say that a test need not pass."""
     fates = [_Fate(step.suite, {}, sees_all=True) for step in stage.steps if step.suite]
-    return not any(fate.of(test) for fate in fates) if fates else result is None
+
+    def is_left_out(test: str, result: Result | None) -> bool:
+        if result and result.outcome in (Outcome.WAIVED, Outcome.UNFIT):
+            return True
+        return not any(fate.of(test) for fate in fates) if fates else result is None
+
+    return is_left_out
 
 
 def lost_gpus(database: Database, run: Run, report: Report) -> Iterator[Remark]:

@@ -112,14 +112,14 @@ class Forge:
             return []  # Gitea has no such list until the first commit
         return [by_number[number] for number in sorted(by_number)]
 
-    def hold_back(self, pull: PullRequest) -> None:
+    def hold_back(self, pull: PullRequest) -> PullRequest:
         """Keeps it from merging. Gitea makes a draft by a title; GitHub's REST API makes none."""
         path = f"{self._repo}/pulls/{pull.number}"
         if self.address.kind == "gitea":
             title = {"title": f"WIP: {pull.title}"}
-            if self._api.write("PATCH", path, title, wire.PullRequest).draft:
-                return  # otherwise its operator has chosen other prefixes
-        self._api.write("PATCH", path, {"state": "closed"}, wire.PullRequest)
+            if (held := self._api.write("PATCH", path, title, wire.PullRequest)).draft:
+                return held.value()  # otherwise its operator has chosen other prefixes
+        return self._api.write("PATCH", path, {"state": "closed"}, wire.PullRequest).value()
 
     def merged_by(self, sha: str) -> int | None:
         """The pull request whose merge made the commit. Gitea knows only a merge's last one."""

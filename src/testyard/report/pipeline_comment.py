@@ -18,8 +18,8 @@ from testyard.report.reproduce import reproduce
 from testyard.report.slowdowns import shift
 
 # With these shares the comment stays below GitHub's limit, and is never cut inside a fence.
-_STAGES_ROOM, _FAILURES_ROOM, _LIST_ROOM, _IMAGES_ROOM = 10_000, 19_000, 5_000, 3_000
-_LOST_ROOM, _STANDING_ROOM, _FLAKY_ROOM = 4_000, 2_000, 1_500
+_STAGES_ROOM, _FAILURES_ROOM, _LIST_ROOM, _IMAGES_ROOM = 9_000, 18_000, 5_000, 3_000
+_LOST_ROOM, _STANDING_ROOM, _FLAKY_ROOM, _COMMAND_ROOM = 3_500, 1_500, 1_000, 4_000
 _SHIFTS_ROOM = 2_500
 _BENCHMARKS_ROOM = 3_000
 _TESTS_A_GROUP, _EXCERPT_LINES = 8, 20
@@ -102,8 +102,9 @@ def _standing(view: View) -> Iterator[str]:
         if all(one.fault.is_loss for one in view.stands):
             lead = "Lost tests hold the gate. If they are meant to go, comment"
         else:
-            lead = "A failure holds the gate until it passes on this tree. To run it, comment"
-        yield f"{lead} {inline_code(view.command, 1000)}."
+            lead = "A failure holds the gate until it passes or is overridden. To run it, comment"
+        yield f"{lead}:"
+        yield code_block(view.command, _COMMAND_ROOM)
 
 
 def _fault(stands: Standing) -> str:

@@ -6,10 +6,11 @@ import time
 
 import msgspec
 
+from testyard.bot.holding import hold_back
 from testyard.bot.posts import MARKER
 from testyard.bot.served import Served
 from testyard.forge.errors import NotFound, Refused
-from testyard.forge.values import PullState, Status
+from testyard.forge.values import Status, StatusState
 from testyard.server.loops import Backoff
 from testyard.store import outbox
 from testyard.store.outbox import Write
@@ -59,14 +60,16 @@ class Sender:
     def _next(self) -> Write | None:
         with self._served.database.read() as connection:
             due = filter(self._backoff.is_due, outbox.due(connection, self._served.key))
-            return next((outbox.get(connection, one) for one in due), None)
+            holding = outbox.holds_due(connection, self._served.key)
+            writes = (outbox.get(connection, one) for one in due)
+            return next(
+                (one for one in writes if not (one.sha in holding and _is_green(one))), None
+            )
 
     def _send(self, write: Write) -> None:
         forge = self._served.forge
         if write.sha and write.pull:
-            pull = forge.pull_request(write.pull)
-            if (pull.state, pull.head_sha, pull.is_draft) == (PullState.OPEN, write.sha, False):
-                forge.hold_back(pull)
+            hold_back(self._served, write.pull, write.sha)
             return
         if write.sha:
             forge.set_status(write.sha, msgspec.json.decode(write.body, type=Status))
@@ -97,3 +100,9 @@ class Sender:
     def _note(self, write: Write, comment: int | None) -> None:
         with self._served.database.write() as connection:
             outbox.note_comment(connection, write.id, comment, time.time())
+
+
+def _is_green(write: Write) -> bool:
+    """Such a status waits until those that must not merge on it are held back."""
+    status = None if write.pull else msgspec.json.decode(write.body, type=Status)
+    return status is not None and status.state is StatusState.SUCCESS

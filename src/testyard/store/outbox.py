@@ -44,6 +44,12 @@ def put(
     return bool(before != body)
 
 
+def holds_due(connection: Connection, repository: str) -> set[str]:
+    """The commits for which a pull request has yet to be kept from merging."""
+    query = select(outbox.c.sha).filter_by(repository=repository, is_due=True)
+    return set(connection.scalars(query.where(outbox.c.pull.is_not(None)))) - {None}
+
+
 def due(connection: Connection, repository: str) -> list[int]:
     query = select(outbox.c.id).where(outbox.c.repository == repository, outbox.c.is_due)
     return list(connection.scalars(query.order_by(outbox.c.rank, outbox.c.id)))

@@ -26,6 +26,7 @@ class SeenPull(Struct):
     is_draft: bool = False
     heads: dict[str, Head] = {}
     approved: str | None = None
+    commanded: str | None = None  # the head at a writer's last command
     released: str | None = None  # the head of a fork that gets secrets
     asks: Selection = Selection()  # what the triggers of its labels add to every run
     author: str = ""

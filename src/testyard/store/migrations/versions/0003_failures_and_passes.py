@@ -111,7 +111,7 @@ def _keep_overrides() -> None:
         "SELECT * FROM audit WHERE ground IN ('override', 'reuse') AND id IN ("
         "  SELECT max(id) FROM audit WHERE ground != 'approval' GROUP BY repository, sha"
         ") AND sha NOT IN ("  # a later command must stay the later one
-        "  SELECT head FROM pipelines WHERE phase != 'ended' AND stopped IS NULL"
+        "  SELECT head FROM pipelines WHERE phase != 'ended' AND stopped IS NULL AND is_full"
         ") ORDER BY id"
     ):
         known = {"purpose": "pull_request", "head": last.sha, "pull": last.pull}
