@@ -81,14 +81,14 @@ def test_an_id_picks_the_file_and_the_mode(project):
     both = [("gen", 1, 6, 2), ("ctx", 2, 2, 1)]
     assert sizes(plan("disagg-e2e-a-b")) == [(both, 4, 16, 10, 60)]
     gen_only = f"{PREFIX}[disagg_upload-gen_only-a-b] TIMEOUT (90)"
-    assert sizes(plan("absent.yaml", "--test-list", gen_only)) == [(both, 4, 16, 10, 12)]
+    assert sizes(plan("absent.yaml", "--test-list", gen_only)) == [(both, 4, 16, 10, 4)]
     ctx_only = plan(f"{PREFIX}[aggr_upload-ctx_only-a-b]")
     assert sizes(ctx_only) == [([("server", 1, 2, 1)], 1, 4, 2, 60)]
     assert [one["osl"] for one in ctx_only.json["cases"][0]["clients"]] == [1, 1]
     project.write(
         "perf-sanity/a-b.yaml", SPLIT.replace("{conc", "{mode: gen_only_no_context, conc")
     )
-    assert sizes(plan("disagg-gen_only-a-b")) == [(both[:1], 2, 8, 6, 12)]
+    assert sizes(plan("disagg-gen_only-a-b")) == [(both[:1], 2, 8, 6, 4)]
     elsewhere = project.write("../a-z.yaml", SPLIT)
     assert len(sizes(plan(elsewhere, "--test-list", "aggr-ctx_only-a-z"))) == 1
     assert "no serving config for disagg-e2e-a-c" in plan("disagg-e2e-a-c").stderr
@@ -161,7 +161,7 @@ def test_the_batch_script_shows_each_role_with_the_default_engines_commands(proj
         "TLLM_BENCHMARK_REQ_QUEUES_SIZE=4 trtllm-llmapi-launch numactl -m 0,1 trtllm-serve MODEL "
     ) in script
     assert "ctx-1: 2 ranks on node 3\n#     trtllm-llmapi-launch" in script
-    assert "--num-prompts 12 --max-concurrency 4" in script
+    assert "--num-prompts 4 --max-concurrency 4" in script
     vllm = project("perf", "submit", "split.yaml", "--dry-run", "--engine=vllm").stdout
     assert vllm.count("--nnodes 2") == 1 and vllm.count("kv_producer") == 2
     assert not (project.root / ".testyard").exists()

@@ -9,8 +9,10 @@ from msgspec import structs
 from testyard.bot.drops import coverage_of, drops
 from testyard.catalog.catalog import Catalog
 from testyard.model.gate import Limit, PastValue, baseline_of
+from testyard.model.request import Submission
 from testyard.model.stage import Pool
-from testyard.planning.serving.gates import settings_of
+from testyard.planning.serving.gates import Baselines, Gatekeeper, settings_of
+from testyard.planning.serving.roles import lay_out
 
 DAY = 86400
 STAGE = '[[stage]]\nname = "Perf"\nbenchmarks = ["one.yaml"]\n'
@@ -90,6 +92,32 @@ def test_only_equal_settings_share_a_baseline(bench):
     pools += [structs.replace(pool, gpu="H100") for pool in pools]
     a, b, named_a, named_b = (settings_of(case, case.clients[0], "", pool) for pool in pools)
     assert a != b and named_a == named_b
+
+
+def test_only_a_load_that_testyard_now_sends_differently_loses_its_stored_baseline(project):
+    split = """
+        metadata: {model_name: tiny}
+        hardware: {gpus_per_node: 2, num_ctx_servers: 1, num_gen_servers: 1}
+        benchmark: {concurrency_list: 2, multi_round: 5}
+        worker_config: {ctx: {}, gen: {tensor_parallel_size: 2, kv_cache_config: {dtype: fp8}}}
+        """
+
+    def settings(engine, mode, text=split):
+        project.write("split.yaml", text)
+        project.config(f'[[stage]]\nname = "P"\nengine = "{engine}"\nbenchmarks = ["split.yaml"]')
+        catalog = Catalog(project.root)
+        shelf, pool = catalog.serving, Pool(name="local", gpu="H100", simulated=True)
+        (case,) = shelf.chosen("split.yaml", mode)
+        keeper = Gatekeeper(Baselines(lambda *_: []), shelf, catalog.stages[0], pool)
+        return keeper.gate(case, lay_out(case, shelf, engine, Submission())).limits[0].settings
+
+    # Databases hold these, from when gen_only sent every round and vLLM was not warmed up.
+    assert settings("tensorrt-llm", "e2e") == "cd5ad9fc93b4525c8459d58305ab2bf9"
+    assert settings("tensorrt-llm", "gen_only") != "1830e7d4f4716ff6c60d56f1d5c76d11"
+    assert settings("vllm", "e2e") != "faea234479298b87da911551b5340978"
+    options = ("", "max-num-seqs: 8", "kv-cache-dtype: fp8", "enable_expert_parallel: true")
+    texts = (split.replace("ctx: {}", f"ctx: {{{option}}}") for option in options)
+    assert len({settings("vllm", "e2e", text) for text in texts}) == len(options)
 
 
 def test_uncommitted_edits_excuse_no_later_regression(bench):

@@ -49,6 +49,11 @@ def ranks(project, pattern):
     return sorted(rank for log in logs for rank in RANK.findall(log.read_text()))
 
 
+def configs_in_use(project):
+    logs = project.root.glob(".testyard/runs/*/*/output-*.log")
+    return [Path(one) for log in logs for one in re.findall(r"--config (\S+)", log.read_text())]
+
+
 def test_both_shapes_run_in_both_install_modes_and_a_slower_server_fails(project_on_slurm, slurm):
     project = project_on_slurm
     run = project.run("--post-merge")
@@ -78,11 +83,14 @@ def test_killing_a_worker_fails_the_case_at_once_and_frees_the_nodes(
     project = project_on_slurm
     monkeypatch.setenv("PYTHONPATH", "src")
     edit(project, "configs/disaggregated.yaml", "multi_round: 1", "multi_round: 600")
+    edit(project, "testyard.toml", "[engine.toy]", '[engine.toy]\nauth_option = "key"')
     process = project.spawn("perf", "submit", DISAGGREGATED, "--install-mode=none", "--json")
     logs = project.root / ".testyard/runs"
     wait_for(
         lambda: any("iter = 9" in log.read_text() for log in logs.glob("*/*/*-gen-0-0.log")), 120
     )
+    (key,) = {file.read_text() for file in logs.glob("*/*/task-*/auth-key")}
+    assert [key in file.read_text() for file in configs_in_use(project)] == [True] * 4
     os.kill(int(ranks(project, "*/*-gen-0-0.log")[0][1]), signal.SIGKILL)
     killed = time.monotonic()
     run = project.finish(process)
@@ -91,6 +99,7 @@ def test_killing_a_worker_fails_the_case_at_once_and_frees_the_nodes(
     assert (run.status, result["reason"]) == (1, "gen-0 (rank 0) was killed by SIGKILL"), run
     assert "prev_device_step_time" in result["detail"]
     assert (slurm.queue(), project.processes()) == ([], [])
+    assert not any(key.encode() in file.read_bytes() for file in logs.rglob("*") if file.is_file())
 
 
 def test_sbatch_runs_the_printed_script_with_six_ranks_on_two_nodes(

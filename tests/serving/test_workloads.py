@@ -59,6 +59,7 @@ def test_no_other_model_stands_in_for_a_missing_folder(bench, models):
         ("streaming: false", "Use {streaming}"),
         ("use_chat_template: true", "Use {use_chat_template}"),
         ("random_range_ratio: 0.5", "Use {random_range_ratio}"),
+        ("backend: openai-chat", "Use {backend}"),
         ("use_nv_sa_benchmark: true", "sets use_nv_sa_benchmark"),
         ("accuracy_config: {enable_accuracy_test: true}", "sets enable_accuracy_test"),
     ],

@@ -3,13 +3,14 @@
 import math
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from testyard.model.errors import Source
 
 Mode = Literal["aggregated", "e2e", "ctx_only", "gen_only"]
 MODES: tuple[Mode, ...] = ("e2e", "ctx_only", "gen_only")  # of a disaggregated file
 Words = tuple[Any, ...]  # a template: see `worker/serving/templates.py`
+_CHAT_ENDPOINTS = {"openai-chat": "/v1/chat/completions", "openai-responses": "/v1/responses"}
 
 
 class Server(Struct, frozen=True, kw_only=True):
@@ -23,6 +24,19 @@ class Server(Struct, frozen=True, kw_only=True):
     backend: str
     env: dict[str, str]
     source: Source
+
+    def option(self, dotted: str) -> Any:
+        """None if it is not set. A dot leads into a table."""
+        value: Any = self.options
+        for name in dotted.split("."):
+            table = value if isinstance(value, dict) else {}
+            value = next((to for key, to in table.items() if option_name(key) == name), None)
+        return value
+
+
+def option_name(key: Any) -> str:
+    """vLLM takes dashes and underscores alike."""
+    return str(key).replace("-", "_")
 
 
 class Client(Struct, frozen=True, kw_only=True):
@@ -42,6 +56,21 @@ class Client(Struct, frozen=True, kw_only=True):
     @property
     def requests(self) -> int:
         return self.concurrency * self.iterations
+
+    @property
+    def endpoint(self) -> str:
+        return _CHAT_ENDPOINTS.get(self.backend, "/v1/completions")
+
+    @property
+    def is_chat(self) -> bool:
+        """It sends messages, to which the server applies the chat template."""
+        return self.backend in _CHAT_ENDPOINTS
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """For the placeholders of its engine's templates."""
+        own = {key: value for key, value in structs.asdict(self).items() if key != "env"}
+        return own | {"requests": self.requests, "endpoint": self.endpoint}
 
 
 class Case(Struct, frozen=True, kw_only=True):
@@ -110,6 +139,10 @@ class Engine(Struct, frozen=True, kw_only=True):
     mpi: str = ""
     hide_gpus: bool = True
     lacks: tuple[str, ...] = ()
+    dashed_options: bool = False
+    refused_options: tuple[str, ...] = ()
+    auth_option: str = ""
+    revision: int = 0
     requirements: tuple[str, ...] = ()
     build: str = "python -m pip wheel --no-deps --wheel-dir dist ."
     wheels: tuple[str, ...] = ("dist/*.whl",)

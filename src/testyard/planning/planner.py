@@ -175,13 +175,8 @@ class Planner:
     def _gates(self, stage: Stage, steps: Sequence[Step]) -> dict[str, Gate]:
         if not self._baselines or self._request.submission.profile:
             return {}
-        shelf, pool, cases = (
-            self._catalog.serving,
-            self._catalog.pool(stage),
-            self._cases[stage.name],
-        )
-        engine = shelf.engine_name(stage)
-        keeper = Gatekeeper(self._baselines, shelf.perf.limit, stage.name, engine, pool)
+        catalog, cases = self._catalog, self._cases[stage.name]
+        keeper = Gatekeeper(self._baselines, catalog.serving, stage, catalog.pool(stage))
         return {s.name: keeper.gate(cases[s.name], s.serving) for s in steps if s.serving}
 
     def _shard_names(self, stage: Stage) -> list[str]:

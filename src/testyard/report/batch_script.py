@@ -13,6 +13,7 @@ from testyard.worker.serving.templates import fill_words
 
 _KNOWN_LATER = (
     *("python", "folder", "config", "model", "host", "port", "side_port", "master_port", "rank"),
+    "node_host",
     *(f"{kind}_{what}" for kind in ("ctx", "gen") for what in ("hosts", "ports", "urls")),
 )
 

@@ -70,7 +70,7 @@ class Keeper:
     def __init__(self, task: Task) -> None:
         self._task = task
         self._events = Writer(task.stream(task.rank))
-        self._log = Log(task.log(task.rank), task.token, self._events)
+        self._log = Log(task.log(task.rank), task.token, self._events, task.auth_key())
         self._node = Node(task)
         self._parent = os.getppid()
         self._pipe, self._pipe_input = os.pipe()

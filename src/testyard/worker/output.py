@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from .events import Output, Writer
-from .masking import Mask
+from .masking import Mask, job_secrets
 
 MAX_LOG = 256 << 20
 STACKS_HEADING = "[testyard is killing this process. Its threads stand here:]"
@@ -29,11 +29,11 @@ def marker(token: str, test: str) -> bytes:
 class Log:
     """Keeps the start and the end of each test's output, and says where in the file they are."""
 
-    def __init__(self, path: Path, token: str, events: Writer) -> None:
+    def __init__(self, path: Path, token: str, events: Writer, secret: str = "") -> None:
         self._file = open(path, "ab")  # noqa: SIM115 - closed by close()
         self._opening = f"\0{token}".encode()
         self._events = events
-        self._mask = Mask.of_job()
+        self._mask = Mask([secret, *(value for _, value in job_secrets())])
         self._unread = b""
         self._last = b""
         self._open_section("")

@@ -105,6 +105,17 @@ class Task:
     def address(self) -> Path:
         return self.path / "address"
 
+    @property
+    def auth_file(self) -> Path:
+        return self.path / "auth-key"
+
+    def auth_key(self) -> str:
+        """That a case's servers share. Its file is there only while they run."""
+        try:
+            return self.auth_file.read_text() if self.part else ""
+        except FileNotFoundError:
+            return ""
+
     def stacks(self, rank: int) -> Path:
         return self.path / f"stacks-{rank}"
 

@@ -1,5 +1,6 @@
 """The cases of an aggregated or a disaggregated config."""
 
+import math
 import re
 import shlex
 from collections.abc import Callable, Iterator
@@ -10,16 +11,30 @@ from msgspec import structs
 
 from testyard.catalog.serving.document import PLACEHOLDER, Document, Section
 from testyard.model.errors import Source, UsageError
-from testyard.model.serving import Case, Client, Server, nodes_for
+from testyard.model.serving import Case, Client, Server, nodes_for, option_name
 
 MAX_RANKS = 10_000
 MAX_SERVERS = MAX_CLIENTS = 256
-_PARALLEL = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size")
+# Expert and decode context parallelism divide these ranks anew, and add none.
+_PARALLEL = (
+    *("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size"),
+    *("data_parallel_size", "prefill_context_parallel_size"),
+)
+# The keys of the front server's config that only the running job knows.
+_OWN_FRONT_KEYS = (
+    *("hostname", "port", "context_servers", "generation_servers"),
+    "internal_request_auth_key",
+)
 # What a server's entry holds besides the engine's options.
 NOT_OPTIONS = {
     *("name", "model_name", "server_env_var", "client_configs", "backend", "mode", "concurrency"),
     *("gpus", "gpus_per_node", "match_mode", "disagg_run_type", "extra_llm_api_config_path"),
 }
+CLIENT_KEYS = {
+    *Client.__struct_fields__,
+    *("client_env_var", "accuracy_config", "use_nv_sa_benchmark", "benchmark_client"),
+    "only_run_accuracy",
+} - {"env"}
 _NAME = re.compile(r"[\w.+=@-]{1,200}", re.ASCII)  # it goes into ids and the names of logs
 
 Include = Callable[[str], Document]
@@ -83,21 +98,25 @@ def _disaggregated(top: Section, include: Include) -> Iterator[Case]:
 
     no_context = "gen_only_no_context" in benchmark.text("mode", "")
     gen, ctx = worker("gen", 1), worker("ctx", 0 if no_context else 1)
-    router = top.get("router_config")
+    router = top.get("router_config") or None
+    model = top.section("metadata").text("model_name")
+    workers = (top.section("worker_config").section(kind) for kind in ("ctx", "gen"))
+    for other in (one for one in workers if one.text("model_name", model) != model):
+        raise other.wrong("model_name", "the model of metadata.model_name")
     e2e = Case(
         name=f"disagg-e2e-{stem}",
         key="e2e",
         mode="e2e",
         source=top.source_of("worker_config"),
-        model=top.section("metadata").text("model_name"),
+        model=model,
         model_folder=top.section("metadata").text("model_dir_name", ""),
         servers=(gen, ctx),
         clients=_sweep(benchmark, _variables(environment, "benchmark_env_var", "client_env_var")),
         front_env=_variables(environment, "server_env_var"),
         front_values={
-            "ctx_router": top.get("ctx_router_config", router),
-            "gen_router": top.get("gen_router_config", router),
-            "extra": top.section("server_config_extra").values,
+            "ctx_router": top.get("ctx_router_config") or router,
+            "gen_router": top.get("gen_router_config") or router,
+            "extra": _front_extra(top.section("server_config_extra")),
         },
         numa_bind=top.section("slurm").flag("numa_bind", False),
         unsupported=tuple(_extras(benchmark, top.section("accuracy"))),
@@ -121,8 +140,16 @@ def _disaggregated(top: Section, include: Include) -> Iterator[Case]:
         key="gen_only",
         mode="gen_only",
         servers=(gen,) if no_context else (gen, ctx),
-        clients=e2e.clients[:1],
+        # The workers wait for one full batch, and its steps are what is timed.
+        clients=(structs.replace(e2e.clients[0], iterations=1),),
     )
+
+
+def _front_extra(extra: Section) -> dict[str, Any]:
+    for key in (key for key in _OWN_FRONT_KEYS if key in extra.values):
+        message = f"server_config_extra cannot set {key}"
+        raise UsageError(message, "Remove it: each job sets its own.", extra.source_of(key))
+    return extra.values
 
 
 def _server(
@@ -136,24 +163,34 @@ def _server(
     layers = [entry]
     if file := entry.text("extra_llm_api_config_path", ""):
         layers.insert(0, include(file).top)
-    ranks = 1
-    for key in _PARALLEL:
-        ranks *= next((one for one in layers[::-1] if key in one.values), entry).whole(key, 1)
+    # The last one wins, however it is spelled.
+    places = {option_name(key): (one, key) for one in layers for key in one.values}
+    ranks = _ranks(places)
     if ranks > MAX_RANKS:
-        fix = f"The limit is {MAX_RANKS:,}. Check {', '.join(_PARALLEL)}."
+        fix = f"The limit is {MAX_RANKS:,}. Check its parallel sizes."
         raise UsageError(f"this server has {ranks:,} ranks", fix, entry.source)
     return Server(
         kind=kind,
         count=count,
         ranks=ranks,
         nodes=nodes_for(ranks, gpus_per_node),
-        options={
-            key: one.get(key) for one in layers for key in one.values if key not in NOT_OPTIONS
-        },
+        options={key: one.get(key) for one, key in places.values() if key not in NOT_OPTIONS},
         backend=entry.text("backend", "pytorch"),
         env=env,
         source=entry.source,
     )
+
+
+def _ranks(places: dict[str, tuple[Section, str]]) -> int:
+    """AutoDeploy has only a `world_size`. `gpus` serves engines whose sizes have other names."""
+
+    def size(name: str, least: int) -> int:
+        section, key = places.get(name, (None, ""))
+        return section.whole(key, least, least) if section else least
+
+    is_parallel = places.keys() & _PARALLEL
+    product = math.prod(size(name, 1) for name in _PARALLEL)
+    return size("world_size", 0) or (product if is_parallel else size("gpus", 0) or 1)
 
 
 def _client(entry: Section) -> Client:
@@ -164,13 +201,9 @@ def _client(entry: Section) -> Client:
             "name", "con{concurrency}_iter{iterations}_isl{isl}_osl{osl}".format(**values)
         ),
         random_range_ratio=entry.number("random_range_ratio", 0, most=1),
-        backend=entry.text("backend", "openai"),
-        streaming=entry.flag("streaming", True),
-        dataset_file=_dataset(entry),
-        use_chat_template=entry.flag("use_chat_template", False),
-        trust_remote_code=entry.flag("trust_remote_code", True),
         env=_variables(entry, "client_env_var"),
         **values,
+        **_manner(entry),
     )
 
 
@@ -187,14 +220,23 @@ def _sweep(benchmark: Section, env: dict[str, str]) -> tuple[Client, ...]:
             isl=benchmark.whole("input_length", 1024),
             osl=benchmark.whole("output_length", 1024),
             random_range_ratio=benchmark.number("benchmark_ratio", 0, most=1),
-            backend="openai",
-            streaming=benchmark.flag("streaming", True),
-            dataset_file=_dataset(benchmark),
             env=env,
+            **_manner(benchmark),
         )
         for word in words
     ]
     return _distinct(clients, benchmark.source_of("concurrency_list"))
+
+
+def _manner(section: Section) -> dict[str, Any]:
+    """The settings that have one name in a client's entry and under `benchmark`."""
+    return {
+        "backend": section.text("backend", "openai"),
+        "streaming": section.flag("streaming", True),
+        "dataset_file": _dataset(section),
+        "use_chat_template": section.flag("use_chat_template", False),
+        "trust_remote_code": section.flag("trust_remote_code", True),
+    }
 
 
 def _distinct(clients: list[Client], source: Source) -> tuple[Client, ...]:

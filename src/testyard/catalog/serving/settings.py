@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from testyard.catalog.toml import Document, Setting, Table, key_types, merge_settings
 from testyard.model.errors import Source, UsageError, suggest
-from testyard.model.serving import Client, Engine
+from testyard.model.serving import Client, Engine, Words
 from testyard.model.stage import Strings
 from testyard.worker.serving.readings import KNOWN, STEP_TIMES
 from testyard.worker.serving.templates import names_in
@@ -21,14 +21,18 @@ _OF_ALL = {
 }
 _OF_SERVERS = {
     *("ranks", "rank", "is_rank", "nodes", "node_rank", "multi_node", "is_ctx", "is_gen"),
-    *("side_port", "master_port", "backend", "numa_bind", "profile"),
+    *("side_port", "master_port", "backend", "numa_bind", "profile", "node_host"),
+    "sets_kv_transfer",
 }
 _OF_FRONT = {
     f"{kind}_{what}"
     for kind in ("ctx", "gen")
     for what in ("count", "hosts", "ports", "urls", "router")
 }
-_OF_CLIENTS = {*Client.__struct_fields__, "requests", "dataset", "warm_up"} - {"env"}
+_OF_CLIENTS = {
+    *Client.__struct_fields__,
+    *("requests", "dataset", "warm_up", "endpoint", "served_model_name"),
+} - {"env"}
 PLACEHOLDERS = {
     "server": _OF_ALL | _OF_SERVERS,
     "front": _OF_ALL | _OF_FRONT,
@@ -134,8 +138,7 @@ def _tables(document: Document) -> Iterator[tuple[str, dict[str, Setting]]]:
         yield name, settings
 
 
-def placeholders_of_client(engine: Engine) -> set[str]:
-    words = (*engine.client, *engine.env)
+def placeholders_in(words: Words) -> set[str]:
     return {*_conditions(words, None), *names_in(words)}
 
 

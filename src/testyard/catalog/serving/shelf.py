@@ -26,9 +26,8 @@ _TEST_ID = re.compile(r"(?:.*::test_e2e\[)?((?:dis)?aggr?)(?:_upload)?(-[^\[\]/]
 _SHAPE = re.compile(r"""^["']?(server_configs|worker_config)["']? *:""", re.MULTILINE)
 _NOT_SOURCE = {"node_modules", "site-packages", "__pycache__", "3rdparty"}
 _TABLE = "MODEL_PATH_DICT"
-_MODEL_TABLES = [
-    f"tests/integration/defs/perf/{n}.py" for n in ("_model_paths", "test_perf_sanity")
-]
+_HARNESS = "tests/integration/defs/perf/test_perf_sanity.py"
+_MODEL_TABLES = ("tests/integration/defs/perf/_model_paths.py", _HARNESS)
 
 
 def name_in(test_id: str) -> str | None:
@@ -177,6 +176,16 @@ class Shelf:
         """The model's folder below the models' root, if one is named."""
         known = (table.get(case.model) for table in (self.perf.models, self._upstream_models))
         return tuple(filter(None, (*known, case.model_folder)))[:1]
+
+    def predates(self, option: str) -> bool:
+        """Whether this is a TensorRT-LLM from before the option, which its servers would refuse."""
+        return bool(self._harness) and option not in self._harness
+
+    @cached_property
+    def _harness(self) -> str:
+        with contextlib.suppress(UsageError):
+            return read_text(self._file(_HARNESS), _HARNESS)
+        return ""
 
     @cached_property
     def _upstream_models(self) -> dict[str, str]:

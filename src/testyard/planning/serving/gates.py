@@ -8,11 +8,12 @@ import msgspec
 from msgspec import Struct, structs
 
 from testyard.catalog.serving.settings import Rule
+from testyard.catalog.serving.shelf import Shelf
 from testyard.model.gate import AFTER_MERGE, BEFORE_MERGE, Gate, Limit, PastValue, baseline_of
 from testyard.model.patterns import matches_name
 from testyard.model.plan import StagePlan
-from testyard.model.serving import Case, Client
-from testyard.model.stage import Pool
+from testyard.model.serving import Case, Client, Server
+from testyard.model.stage import Pool, Stage
 from testyard.model.units import count
 from testyard.planning.serving.roles import prefix_of
 from testyard.worker.serving.readings import ACCEPTED_LENGTH, KNOWN, STEP_TIMES
@@ -28,6 +29,13 @@ _MAIN_OPTIONS = (
     *("speculative_config.decoding_type", "speculative_config.max_draft_len"),
     *("speculative_config.num_nextn_predict_layers", "cache_transceiver_config.backend"),
 )
+# These count only where they are set, so that cases without them keep their stored baselines.
+_FURTHER_OPTIONS = (
+    *("data_parallel_size", "prefill_context_parallel_size", "decode_context_parallel_size"),
+    *("enable_expert_parallel", "kv_cache_dtype", "kv_transfer_config.kv_connector"),
+    *("speculative_config.method", "speculative_config.num_speculative_tokens"),
+    *("spec_method", "spec_tokens"),
+)
 
 
 class Baselines(Struct, frozen=True):
@@ -37,23 +45,20 @@ class Baselines(Struct, frozen=True):
     merged: bool = False  # what the run tests is merged already
 
 
-def settings_of(case: Case, client: Client, engine: str, pool: Pool) -> str:
+def settings_of(case: Case, client: Client, engine: str, pool: Pool, revision: int = 0) -> str:
     # Where no GPU is named, each partition may have another.
     gpu = pool.gpu or (pool.found.name if pool.found else (pool.name, pool.partition))
-    servers = [
-        (one.kind, one.count, one.ranks, [_option(one.options, key) for key in _MAIN_OPTIONS])
-        for one in case.servers
-    ]
+    servers = [(one.kind, one.count, one.ranks, _main_options(one)) for one in case.servers]
+    engine = f"{engine} {revision}" if revision else engine
     load = structs.replace(client, name="", env={})
     machine = (gpu, pool.simulated, pool.executor, case.gpus_per_node)
     text = repr((case.name, case.model, engine, machine, servers, msgspec.to_builtins(load)))
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def _option(options: Any, dotted: str) -> Any:
-    for key in dotted.split("."):
-        options = options.get(key) if isinstance(options, dict) else None
-    return options
+def _main_options(server: Server) -> list[Any]:
+    further = ((key, server.option(key)) for key in _FURTHER_OPTIONS)
+    return [*map(server.option, _MAIN_OPTIONS), *(one for one in further if one[1] is not None)]
 
 
 def rules_for(case: Case, rules: Sequence[Rule]) -> list[Rule]:
@@ -72,12 +77,11 @@ def _measured(serving: Serving) -> tuple[str, ...]:
 
 
 class Gatekeeper:
-    def __init__(
-        self, baselines: Baselines, rules: Sequence[Rule], stage: str, engine: str, pool: Pool
-    ) -> None:
+    def __init__(self, baselines: Baselines, shelf: Shelf, stage: Stage, pool: Pool) -> None:
         self._baselines = baselines
-        self._rules = rules
-        self._stage, self._engine, self._pool = stage, engine, pool
+        self._rules = shelf.perf.limit
+        self._stage, self._engine, self._pool = stage.name, shelf.engine_name(stage), pool
+        self._revision = shelf.engines[self._engine].revision
 
     def gate(self, case: Case, serving: Serving) -> Gate:
         rules = rules_for(case, self._rules)
@@ -104,7 +108,7 @@ class Gatekeeper:
             return next((value for value in values if value is not None), default)
 
         better = KNOWN[metric].better
-        settings = settings_of(case, client, self._engine, self._pool)
+        settings = settings_of(case, client, self._engine, self._pool, self._revision)
         past_values = self._baselines.past_values(settings, metric)
         merged = [one for one in past_values if one.merged]
         baseline, origin = ruled("baseline", None), "testyard.toml"

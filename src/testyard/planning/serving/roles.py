@@ -6,25 +6,23 @@ from typing import Any
 import msgspec
 import yaml
 
-from testyard.catalog.serving.settings import STEP_TIME_METRICS, placeholders_of_client
+from testyard.catalog.serving.settings import STEP_TIME_METRICS, placeholders_in
 from testyard.catalog.serving.shelf import Shelf
 from testyard.model.errors import UsageError
 from testyard.model.request import Submission
-from testyard.model.serving import Case, Client, Engine, Server
+from testyard.model.serving import Case, Client, Engine, Server, option_name
+from testyard.planning.serving.refusals import check_case
 from testyard.worker.serving.readings import ACCEPTED_LENGTH, STANDARD
 from testyard.worker.serving.spec import MODELS_ROOT, Role, Serving
-
-_ASKED = {
-    "dataset": "a dataset",
-    "random_range_ratio": "prompts of varying length",
-    "use_chat_template": "a chat template",
-    "streaming": "no streaming",
-}
 
 
 def lay_out(case: Case, shelf: Shelf, engine_name: str, asked: Submission) -> Serving:
     engine = shelf.engines[engine_name]
-    _check(case, engine_name, engine)
+    check_case(case, engine_name, engine)
+    if asked.profile and "profile" not in placeholders_in((*engine.server, *engine.env)):
+        fix = "Use {profile} in the engine's server, or drop --capture-nsys."
+        raise UsageError(f"the engine {engine_name} would take no profile", fix)
+    needs_key = case.is_disaggregated and not shelf.predates(engine.auth_option)
     shared = {
         "model_name": case.model,
         "timeout": int(case.patience),
@@ -49,33 +47,8 @@ def lay_out(case: Case, shelf: Shelf, engine_name: str, asked: Submission) -> Se
         models_root=asked.models_root or shelf.perf.models_root,
         model_folders=shelf.model_folders(case),
         requirements=engine.requirements,
+        auth_option=engine.auth_option if needs_key else "",
     )
-
-
-def _check(case: Case, engine_name: str, engine: Engine) -> None:
-    if case.is_disaggregated and not engine.front:
-        fix = f"Add front = [...] under [engine.{engine_name}]."
-        raise UsageError(f"the engine {engine_name} has no front server", fix, case.source)
-    for key in case.unsupported:
-        fix = "testyard runs only the engine's own client. Remove the key, or waive the case."
-        raise UsageError(f"{case.name} sets {key}, which asks for other work", fix, case.source)
-    used = placeholders_of_client(engine)
-    used |= {"dataset"} if "dataset_file" in used else set()
-    for key in (key for client in case.clients for key in _asked_by(client) if key not in used):
-        message = f"{case.name} asks for {_ASKED[key]}, which the engine {engine_name} would ignore"
-        fix = f"Use {{{key}}} in the engine's client, or take the setting out of the config."
-        raise UsageError(message, fix, case.source)
-
-
-def _asked_by(client: Client) -> list[str]:
-    """The placeholders without which it would send another load than the config describes."""
-    asked = {
-        "dataset": client.dataset_file,
-        "random_range_ratio": client.random_range_ratio and not client.dataset_file,
-        "use_chat_template": client.use_chat_template,
-        "streaming": not client.streaming,
-    }
-    return [key for key, is_asked in asked.items() if is_asked]
 
 
 def _servers(
@@ -94,12 +67,13 @@ def _servers(
                     "backend": server.backend,
                     "is_ctx": server.kind == "ctx",
                     "is_gen": server.kind == "gen",
+                    "sets_kv_transfer": bool(server.option("kv_transfer_config")),
                     "numa_bind": case.numa_bind,
                     "profile": asked.profile.get(server.kind, ""),
                 },
                 engine_env=engine.env,
                 env=server.env,
-                options=_options(server),
+                options=_options(server, engine),
                 health=engine.health,
                 ranks=server.ranks,
                 nodes=server.nodes,
@@ -108,15 +82,23 @@ def _servers(
             node += server.nodes
 
 
-def _options(server: Server) -> str:
-    options = dict(server.options)
+def _options(server: Server, engine: Engine) -> str:
+    options = {k: to for k, to in server.options.items() if option_name(k) != engine.auth_option}
     speculation = options.get("speculative_config")
     draft = isinstance(speculation, dict) and speculation.get("speculative_model")
     if isinstance(speculation, dict) and isinstance(draft, str) and draft[:1] not in "/":
         options["speculative_config"] = speculation | {
             "speculative_model": f"{MODELS_ROOT}/{draft}"
         }
+    if engine.dashed_options:
+        options = {_dashed(str(key)): value for key, value in options.items()}
     return yaml.safe_dump(options, sort_keys=False, allow_unicode=True)
+
+
+def _dashed(key: str) -> str:
+    """What follows a dot is a key within the option's own table."""
+    name, dot, rest = key.partition(".")
+    return name.replace("_", "-") + dot + rest
 
 
 def _front(case: Case, engine: Engine, shared: dict[str, Any], asked: Submission) -> Role:
@@ -136,13 +118,16 @@ def _front(case: Case, engine: Engine, shared: dict[str, Any], asked: Submission
 
 
 def _client(case: Case, client: Client, engine: Engine, shared: dict[str, Any]) -> Role:
-    values = {key: to for key, to in msgspec.structs.asdict(client).items() if key != "env"}
-    warm_up = case.mode in ("e2e", "ctx_only")
+    served = case.servers[0].option("served_model_name") or ""
+    values = {
+        "warm_up": case.mode in ("e2e", "ctx_only"),
+        "served_model_name": str(served[0] if isinstance(served, list) else served),
+    }
     return Role(
         name=f"client-{client.name}",
         kind="client",
         command=engine.client,
-        values={**shared, **values, "requests": client.requests, "warm_up": warm_up},
+        values={**shared, **client.values, **values},
         engine_env=engine.env,
         env=client.env,
         hides_gpus=engine.hide_gpus,

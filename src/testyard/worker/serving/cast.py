@@ -14,7 +14,7 @@ class Child(Protocol):
 
 
 class Running:
-    def __init__(self, task: Task, start: Callable[[Task], Child]) -> None:
+    def __init__(self, task: Task, start: Callable[[Task], Child], auth_key: str) -> None:
         assert task.part
         self.task, self.role = task, task.part.role
         self.address: ev.Healthy | None = None
@@ -24,6 +24,9 @@ class Running:
         self._figures: list[str] = []
         self.is_gone = False
         task.save()
+        if auth_key:  # a file reaches other nodes and containers, and shows in no list of processes
+            task.auth_file.touch(mode=0o600)
+            task.auth_file.write_text(auth_key)
         self._tails = [ev.Tail(task.stream(rank)) for rank in range(task.ranks)]
         self._child = start(task)
 

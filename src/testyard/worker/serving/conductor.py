@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -50,6 +51,7 @@ class Conductor:
         self._is_cancelled = is_cancelled
         self._uses_srun = job.launcher is not None
         self._is_alone = job.hardware.nodes == 1
+        self._auth_key = os.urandom(32).hex() if step.serving.auth_option else ""
         self._started: list[Running] = []
         self._measured: list[ev.Measured] = []
 
@@ -65,6 +67,8 @@ class Conductor:
             return
         finally:
             self._stop(KILL, _KEEPER_GRACE)
+            for one in self._started:
+                one.task.auth_file.unlink(missing_ok=True)
         # The last output is the one that a report shows.
         lead = (failure.culprit, failure.rank) if failure else (self._started[-1], 0)
         spans = [((one, r), span) for one in self._started for r, span in one.outputs.items()]
@@ -114,7 +118,7 @@ class Conductor:
             taken = sum(one.role.ranks for one in self._started)
             part = dataclasses.replace(part, first_gpu=taken, gpus=role.ranks)
         task.part = part
-        self._started.append(Running(task, self._launch))
+        self._started.append(Running(task, self._launch, "" if role.is_client else self._auth_key))
         return self._started[-1]
 
     def _measure(self, client: Running) -> None:

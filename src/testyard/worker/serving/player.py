@@ -11,6 +11,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from ..events import Figures, Healthy, Writer
@@ -60,6 +61,7 @@ class Player:
             "nodes": self._part.nodes,
             "multi_node": self._part.nodes > 1,
             "node_rank": node_rank,
+            "node_host": self._own_host(),
             "folder": str(task.attempt.path),
         }
         self._address = values["host"], values["port"]
@@ -105,16 +107,20 @@ class Player:
         finally:
             connection.close()
 
+    def _own_host(self) -> str:
+        return "127.0.0.1" if self._part.is_alone else socket.gethostname()
+
     def _agree_on_address(self) -> dict[str, Any]:
         """Rank 0 picks the ports, since only its node knows which are free."""
         task, fixed = self._task, self._role.port
         if task.rank == 0:
             if fixed and not is_free(fixed):  # whatever holds it would be measured instead
                 raise OSError(0, f"its port {fixed} is in use", "the server")
-            names = ("port", "side_port", "master_port")
-            ports = {name: self._reservations.enter_context(reserved_port()) for name in names}
-            host = "127.0.0.1" if self._part.is_alone else socket.gethostname()
-            address = {"host": host, **ports, "port": fixed or ports["port"]}
+            # vLLM adds the number of each data-parallel replica to the side port.
+            widths = {"port": 1, "side_port": max(self._part.gpus, 1), "master_port": 1}
+            reserve = self._reservations.enter_context
+            ports = {name: reserve(reserved_port(width)) for name, width in widths.items()}
+            address = {"host": self._own_host(), **ports, "port": fixed or ports["port"]}
             task.address.write_text(json.dumps(address) + "\n")
         while not (text := task.address.read_text()).endswith("\n"):
             if task.current_order() == KILL:
@@ -151,13 +157,25 @@ class Player:
 
     def _write_config(self, values: dict[str, Any], models: str) -> str:
         """Each task writes its own, so that none reads one half written."""
-        role, path = self._role, self._task.path / f"config-{self._task.rank}.yaml"
+        task = self._task
+        path = task.path / f"config-{task.rank}.yaml"
+        key = task.auth_key()
+        path.write_text(self._config(values, models, key and "***"), encoding="utf-8")
+        if key:  # the attempt's folder is kept, while the node's is private and ends with the job
+            path = Path(task.scratch, task.node, f"{task.path.name}-{path.name}")
+            path.touch(mode=0o600)
+            path.write_text(self._config(values, models, key), encoding="utf-8")
+        return str(path)
+
+    def _config(self, values: dict[str, Any], models: str, key: str) -> str:
+        role, option = self._role, self._serving.auth_option
+        if not role.options:
+            auth = {option: key} if key else {}
+            return json.dumps({**fill(role.config, values), **values.get("extra", {}), **auth})
         # The mark makes YAML set its text in single quotes.
         root = os.path.join(models, "").replace("'", "''")
         text = role.options.replace(f"{MODELS_ROOT}/", root)
-        text = text or json.dumps({**values.get("extra", {}), **fill(role.config, values)})
-        path.write_text(text, encoding="utf-8")
-        return str(path)
+        return f"{option}: '{key}'\n" + text.removeprefix("{}\n") if key else text
 
     def _devices(self, env: dict[str, str]) -> dict[str, str]:
         part = self._part

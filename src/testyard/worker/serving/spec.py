@@ -45,6 +45,7 @@ class Serving:
     models_root: str = ""
     model_folders: tuple[str, ...] = ()  # the first must be there; none: the model goes by name
     requirements: tuple[str, ...] = ()  # files to install with the project, if they exist
+    auth_option: str = ""  # by which workers and front server get a key that the job makes
 
     @property
     def nodes(self) -> int:

@@ -140,15 +140,20 @@ def is_free(port: int) -> bool:
 
 
 @contextlib.contextmanager
-def reserved_port() -> Iterator[int]:
-    """A free port. Other jobs pass it over while we hold an abstract socket of its name."""
-    for port in random.sample(_PORTS, 200):
-        with socket.socket(socket.AF_UNIX) as reservation:
-            try:
-                reservation.bind(f"\0testyard-port-{port}")
-            except OSError:
-                continue
-            if is_free(port):
-                yield port
+def reserved_port(width: int = 1) -> Iterator[int]:
+    """The first of `width` free ports in a row."""
+    for first in random.sample(_PORTS, 200):
+        with contextlib.ExitStack() as held:
+            if all(_reserve(port, held) for port in range(first, first + width)):
+                yield first
                 return
     raise Unavailable(f"found no free port from {_PORTS.start} to {_PORTS.stop}")
+
+
+def _reserve(port: int, held: contextlib.ExitStack) -> bool:
+    """Other jobs pass a port over while we hold an abstract socket of its name."""
+    try:
+        held.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0testyard-port-{port}")
+    except OSError:
+        return False
+    return is_free(port)
