@@ -104,7 +104,9 @@ class Forge(RuleBasedStateMachine):
     @rule(number=numbers, flags=st.sampled_from(FLAGS), writer=st.sampled_from(["alice", None]))
     def start(self, number, flags, writer):
         if seen := self.open(number):
-            tested = model.Tested(base="", commit="", tree=self.tree(seen), stages=STAGES)
+            tested = model.Tested(
+                base="", commit="", tree=self.tree(seen), patch=TREES[seen.head], stages=STAGES
+            )
             run = len(self.pipelines) + 1
             self.add(number, flags, writer, phase=Phase.RUNNING, run=run, tested=tested)
 
@@ -193,7 +195,7 @@ class Forge(RuleBasedStateMachine):
         assert last.order.selection.post_merge or not seen.asks.post_merge
         words = [one.id for one in own if one.conclusion.ending is Ending.OVERRIDDEN]
         for at, (failed, stage, outcome) in enumerate(self.log):
-            is_own = failed.id in [one.id for one in own]
+            is_own = (TREES[failed.order.head], failed.order.branch) == (last.patch, seen.base_ref)
             if outcome is not Outcome.FAILED or failed.id < max(words, default=0):
                 continue
             later = [(p, o) for p, s, o in self.log[at + 1 :] if s == stage and p.id > failed.id]

@@ -29,7 +29,9 @@ def test_red_then_green_then_merged(yard, host, project):
     assert not hosted.merge(pull.number)
 
     pull.push({"unit.sh": PASS + "# mended"})
-    assert "does not set the gate" in pull.ask("/bot run --stage-list unit", "Run 2 passed")
+    assert "cannot pass the gate by itself" in pull.ask(
+        "/bot run --stage-list unit", "Run 2 passed"
+    )
     assert pull.states() == [] and not hosted.merge(pull.number)
     pull.ask("/bot run", "Run 3 passed")
     assert pull.gate("success") == "Run 3 passed: 1 reused"

@@ -66,9 +66,12 @@ def test_a_failure_of_an_extra_stage_stands_until_that_stage_passes(yard, host, 
     hosted.push("main", {"b.py": "1"})
     pull.ask("/bot run", "Run 4 passed")
     assert pull.gate("failure") and "success" not in pull.states() + pull.states(first)
+    pull.push({"a.py": "1"}, start=hosted.push("main", {"c.py": "1"}))  # nor a rebase
+    pull.ask("/bot run", "Run 5 passed")
+    assert pull.gate("failure") and "success" not in pull.states()
 
     (project.trace / "broken").unlink()
-    pull.ask(command, "Run 5 passed")
+    pull.ask(command, "Run 6 passed")
     assert pull.gate("success") and hosted.merge(pull.number)
 
 
@@ -158,6 +161,30 @@ def test_a_green_waits_for_the_hold_and_a_writer_can_take_the_twin_up(yard, host
     assert pull.gate("pending") == "Into release: Not tested against release yet"
     twin.ask(f"/ok to test {pull.head}", "Run 2 passed")
     assert pull.gate("success") and hosted.pulls[twin.number]["state"] == "open"
+
+
+@ON_GITHUB
+def test_a_failed_test_that_skips_needs_an_overriders_word(yard, host, project):
+    tests = """
+import os, pytest
+def test_a(): pass
+def test_gpu():
+    if os.path.exists(os.environ["TRACE"] + "/away"): pytest.skip("no GPU")
+    assert False
+"""
+    hosted = host({"README": "1"})
+    yard.configure(hosted, keys='overriders = ["alice"]').start()
+    pull = Pull(hosted, {"test_a.py": tests})
+    pull.ask("/bot run", "Run 1 failed")
+    (project.trace / "away").touch()
+    hosted.push("main", {"README": "2"})
+    command = '/bot run --extra-stage "tests" --disable-reuse-test --accept-lost'
+    assert command in pull.ask("/bot run", "Run 2 passed")
+    pull.ask(command, "Run 3 passed", user=OTHER_WRITER)
+    assert "success" not in pull.states()
+    pull.ask(command, "Run 4 passed")
+    assert pull.gate("success")
+    assert any("skip of what failed in run 1" in one["text"] for one in yard.audit(project))
 
 
 @ON_GITHUB

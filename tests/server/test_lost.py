@@ -50,7 +50,7 @@ def test_hidden_tests_hold_the_gate_until_a_writer_accepts_them(based, yard, pro
     comment = pull.reply("Run 2 passed")
     assert "40 tests of `unit` from run 1, `not collected`: **holds the gate**" in comment
     assert "the change edits its file\n  - `test_a.py::test_b`" in comment
-    words = "Run 2 did not run 40 tests that the base passes: /bot run --accept-lost"
+    words = "Run 2 did not run 40 tests that the base runs: /bot run --accept-lost"
     assert pull.gate("error") == words
     pull.ask("/bot run", "Run 3 passed")
     pull.ask("/bot run --stage-list lint --accept-lost", "Run 4 passed")
@@ -122,3 +122,30 @@ def test_the_advice_settles_the_loss_of_a_stage_that_only_a_flag_runs(based):
     pull.ask("/bot run --post-merge", "Run 2 passed")
     pull.ask(pull.gate("error").partition(": ")[2], "Run 3 passed")
     assert pull.gate("success")
+
+
+def test_a_red_base_is_not_mended_by_skipping_but_may_be_by_a_waiver(based):
+    hosted = based()
+    red = {"lib.py": "HAS_KERNEL = True\n", "test_a.py": "def test_a(): pass\ndef test_b(): 1 / 0"}
+    base = hosted.push("main", red)
+    wait_for(lambda: "failure" in [s.state for s in hosted.statuses(base, "testyard/branch")])
+    waiver = "test_a.py::test_b SKIP (a bug)\n"
+    pull = Pull(hosted, {"lib.py": "HAS_KERNEL, SIZES = False, 40\n", "waives.txt": waiver})
+    assert "it fails on the base\n  - `test_a.py::test_b`" in pull.ask("/bot run", "Run 3 passed")
+    assert "41 tests" in pull.gate("error")
+    pull.push({"lib.py": FILES["lib.py"]})
+    pull.ask("/bot run", "Run 4 passed")
+    assert pull.gate("success")
+
+
+def test_a_pass_under_other_options_does_not_stand_in(based):
+    other = '[[stage]]\nname = "triton"\nenv = { TRITON = "1" }\n'
+    hosted = based(CONFIG + other)
+    lib = "import os\nHAS_KERNEL, SIZES = not os.getenv('TRITON'), 40\n"
+    pull = Pull(hosted, {"lib.py": lib})
+    assert "40 tests of `triton`" in pull.ask("/bot run", "Run 2 passed") and pull.gate("error")
+    renamed = Pull(
+        hosted, {"testyard.toml": (CONFIG + other).replace('"unit"', '"new"')}, branch="b"
+    )
+    comment = renamed.ask("/bot run", "Run 3 passed")
+    assert "no run of `new`" in comment and "runs it alike" in comment and renamed.gate("success")

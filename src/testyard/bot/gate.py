@@ -128,7 +128,7 @@ def _held_by(stands: Sequence[Standing], last: Pipeline) -> Gate:
     )
     if fault.is_loss:
         lost = count(len({test for one in stands for test in one.fault.tests}), "test")
-        state, text = StatusState.ERROR, f"Run {run} did not run {lost} that the base passes"
+        state, text = StatusState.ERROR, f"Run {run} did not run {lost} that the base runs"
     advice = f"{text}: {rerun_command(stands, last)}"
     fits = last.order.pull and len(advice) <= DESCRIPTION_LIMIT  # a cut command would mislead
     return Gate(state, advice if fits else text, last.order, run)

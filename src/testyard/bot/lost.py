@@ -1,10 +1,12 @@
-"""The tests that the base's latest runs passed, and a pull request's run did not run."""
+"""The tests that the base's latest runs ran, and a pull request's run did not."""
 
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, cached_property
+from itertools import islice
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from testyard.bot.drops import configures_pytest
 from testyard.bot.served import Served
@@ -19,19 +21,22 @@ from testyard.store import baselines, pipelines, sightings
 from testyard.store.runs import Runs
 from testyard.store.sightings import SeenPull
 from testyard.worker.ids import file_of, scopes_of
+from testyard.worker.job import VERIFY
 
 _PASSES = (Outcome.PASSED, Outcome.FLAKY, Outcome.REUSED)
+_MANNER = ("env", "args", "image", "setup", "python", "install", "launcher", "wrapper")
 _RUNS_READ = 5  # of one stage, if the latest did not finish it
 _MOST_KEPT = 1000  # of one stage's fault
 
 
-def losses_of(served: Served, pipeline: Pipeline, plan: Plan, report: Report) -> list[Loss] | None:
-    """None if the base has had no run to compare with."""
-    if not runs_whole_stages(plan, report):
-        return []
+def losses_of(
+    served: Served, pipeline: Pipeline, plan: Plan, report: Report
+) -> tuple[list[Loss], list[str]]:
+    """And the stages of which the base has had no run to compare with."""
+    if not (pipeline.order.pull and runs_whole_stages(plan, report)):
+        return [], []
     comparison = _Comparison(served, pipeline, plan, report)
-    losses = list(comparison.losses())
-    return losses if comparison.has_base else None
+    return list(comparison.losses()), comparison.uncompared
 
 
 def faults_of(order: Order, losses: Iterable[Loss]) -> list[Fault]:
@@ -51,6 +56,12 @@ def _unexcused(losses: Iterable[Loss]) -> dict[str, tuple[str, ...]]:
     return {stage: tuple(some) for stage, some in tests.items()}
 
 
+class _Before(NamedTuple):
+    run: Run
+    stage: StagePlan
+    has_failed: bool
+
+
 class _Comparison:
     def __init__(self, served: Served, pipeline: Pipeline, plan: Plan, report: Report) -> None:
         assert pipeline.tested and pipeline.tested.base
@@ -66,19 +77,22 @@ class _Comparison:
         self._is_ancestor = cache(served.mirror.is_ancestor)
         self._accepted = cache(self._find_accepted)
         self._passed_on = cache(self._find_passed_on)
-        with served.database.read() as connection:
-            self.has_base = bool(baselines.latest_runs(connection, served.key, self._order.branch))
+        self.uncompared: list[str] = []
 
     def losses(self) -> Iterator[Loss]:
         final = [name for name, one in self._stages.items() if self._is_final(one)]
-        for name in dict.fromkeys((*final, *self._tested.withdrawn)) if self.has_base else ():
-            own = self._reports.get(name, StageReport([], []))
+        for name in dict.fromkeys((*final, *self._tested.withdrawn)):
+            now, own = self._stages.get(name), self._reports.get(name, StageReport([], []))
             results = {one.id: one for one in own.results}
-            for test, (run, before) in self._passes_of_base(name).items():
-                if before.stage.allow_failure and own.verdict is not Verdict.PASSED:
-                    continue
-                if fate := _fate(test, results, name in self._stages):
-                    yield Loss(name, test, run.id, fate, self._excuse(test, run, before, results))
+            ran = {s for one in own.results if one.outcome in _PASSES for s in scopes_of(one.id)}
+            expected = self._run_on_base(name)
+            if now and not (expected or now.stage.is_command):
+                self.uncompared.append(name)
+            for test, before in expected.items():
+                is_allowed = before.stage.stage.allow_failure and own.verdict is not Verdict.PASSED
+                if not (test in ran or is_allowed):
+                    fate = _fate(test, results) if now else "its stage did not run"
+                    yield Loss(name, test, before.run.id, fate, self._excuse(test, before, results))
 
     def _is_final(self, stage: StagePlan) -> bool:
         """Any other keeps the run from passing, and is compared when it does."""
@@ -87,44 +101,49 @@ class _Comparison:
         is_spoilt = (is_short or own.verdict is Verdict.FAILED) and not stage.stage.allow_failure
         return stage.whole and not (is_spoilt or stage.pool.simulated)
 
-    def _passes_of_base(self, name: str) -> dict[str, tuple[Run, StagePlan]]:
-        """A run that was cut short says nothing of the tests that it did not reach."""
-        served = self._served
-        passes: dict[str, tuple[Run, StagePlan]] = {}
+    def _run_on_base(self, name: str) -> dict[str, _Before]:
+        """With those that fail there, or a change could turn them green by skipping them."""
+        served, branch = self._served, self._order.branch
+        found: dict[str, _Before] = {}
         settled: set[str] = set()
         with served.database.read() as connection:
-            runs = baselines.runs_of_stage(connection, served.key, self._order.branch, name)
+            runs = baselines.runs_of_stage(connection, served.key, branch, name)
         earlier = (number for number, commit in runs if self._is_ancestor(commit, self._base))
-        for _, number in zip(range(_RUNS_READ), earlier, strict=False):
+        for number in islice(earlier, _RUNS_READ):
             with served.database.read() as connection:
                 outcomes = baselines.outcomes(connection, number, name)
             run = self._run(number)
             stage = next(one for one in run.plan.stages if one.name == name)
-            reached = {test for test, one in outcomes.items() if one is not Outcome.NOT_RUN}
-            passes |= {t: (run, stage) for t in sorted(reached - settled) if outcomes[t] in _PASSES}
-            settled |= reached
-            if stage.whole and len(reached) == len(outcomes):
+            reached = {test: one for test, one in outcomes.items() if one is not Outcome.NOT_RUN}
+            for test in sorted(reached.keys() - settled):
+                if reached[test] in _PASSES or (reached[test].is_failure and test != VERIFY):
+                    found[test] = _Before(run, stage, reached[test].is_failure)
+            settled |= reached.keys()
+            # A run says nothing of tests that it did not reach, or whose file did not import.
+            is_broken = any(one.is_failure and "::" not in test for test, one in reached.items())
+            if stage.whole and len(reached) == len(outcomes) and not is_broken:
                 break
-        return passes
+        return found
 
-    def _excuse(self, test: str, run: Run, before: StagePlan, results: Mapping[str, Result]) -> str:
-        now, tested = self._stages.get(before.name), self._tested
-        path = _path_of(before, test)
-        has_file = not before.stage.is_command
+    def _excuse(self, test: str, before: _Before, results: Mapping[str, Result]) -> str:
+        run, stage, has_failed = before
+        now, tested, path = self._stages.get(stage.name), self._tested, _path_of(stage, test)
+        has_file = not stage.stage.is_command
+        is_left_out = now and self._left_out(now.name)(test, results.get(test))
         if has_file and self._is_edited(path, self._base, tested.commit):
             return "the change edits its file"
-        if before.stage.allow_failure or before.pool.simulated:
+        if stage.stage.allow_failure or stage.pool.simulated:
             return "its stage does not count"
-        if has_file and (path, test) in self._passed_on(before.hardware):
-            return "it passed in another stage on the same hardware"
-        if (before.name, test) in self._accepted(run.created):
+        if has_failed and is_left_out:
+            return "it fails on the base"
+        if has_file and (path, test) in self._passed_on(_manner_of(stage)):
+            return "it passed in another stage that runs it alike"
+        if (stage.name, test) in self._accepted(run.created):
             return "its loss was accepted"
         commit = run.provenance.commit or self._base
         if has_file and self._is_edited(path, commit, self._base) and not self._may_hide_tests:
             return "the base has edited its file since"
-        if now and not tested.drops and self._left_out(now.name)(test, results.get(test)):
-            return "the base has left it out since"
-        return ""
+        return "the base has left it out since" if is_left_out and not tested.drops else ""
 
     def _is_edited(self, path: str, before: str, after: str) -> bool:
         paths = self._differences(before, after)
@@ -135,22 +154,23 @@ class _Comparison:
         paths = self._differences(self._base, self._tested.commit)
         return bool(self._tested.drops) or any(map(configures_pytest, paths))
 
-    def _find_passed_on(self, hardware: str) -> set[tuple[str, str]]:
+    def _find_passed_on(self, manner: str) -> set[tuple[str, str]]:
         """With their files, since stages with different roots can have equal ids."""
         return {
             (_path_of(stage, one.id), one.id)
             for stage in self._stages.values()
-            if stage.hardware == hardware and not stage.stage.allow_failure
+            if _manner_of(stage) == manner and not stage.stage.allow_failure
             for one in self._reports[stage.name].results
             if one.outcome in _PASSES
         }
 
     def _find_accepted(self, since: float) -> set[tuple[str, str]]:
-        """For this commit or tree, or in a pull request that was merged after the base's run."""
+        """For this change, or in a pull request that was merged after the base's run."""
         accepted = set()
         for one, seen in self._acceptances:
             is_merged = seen.head == one.order.head and (seen.merged or 0) > since
-            if is_merged or one.order.head == self._order.head or one.tree == self._tested.tree:
+            is_same = one.order.head == self._order.head or one.tree == self._tested.tree
+            if is_merged or is_same or (one.patch and one.patch == self._tested.patch):
                 by_name = one.conclusion.accepted.items()
                 accepted |= {(name, test) for name, tests in by_name for test in tests}
         return accepted
@@ -167,12 +187,14 @@ def _path_of(stage: StagePlan, test: str) -> str:
     return posixpath.normpath(posixpath.join(stage.stage.root_of_test(test), file_of(test)))
 
 
-def _fate(test: str, results: Mapping[str, Result], has_stage: bool) -> str:
-    """What became of it, if it did not run."""
+def _manner_of(stage: StagePlan) -> str:
+    """Under other options the same test may try another backend."""
+    return repr((stage.hardware, [getattr(stage.stage, key) for key in _MANNER]))
+
+
+def _fate(test: str, results: Mapping[str, Result]) -> str:
     # A module that skips at import has one result for all its tests.
     result = next(filter(None, map(results.get, scopes_of(test))), None)
-    if result is None or (result.outcome in _PASSES and result.id != test):
-        return "not collected" if has_stage else "its stage did not run"
-    if result.outcome in _PASSES:
-        return ""
+    if result is None or result.outcome in _PASSES:
+        return "not collected"
     return f"{result.outcome}: {result.reason}" if result.reason else str(result.outcome)

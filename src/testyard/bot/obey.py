@@ -122,7 +122,8 @@ class _Turn:
 
     def _act(self, connection: Connection, command: Command | Mistake) -> str | None:
         """Returns the reply. A pipeline speaks for itself."""
-        served, order = self._served, self._order
+        served = self._served
+        order = structs.replace(self._order, may_override=served.may_override(self._writer))
         if isinstance(command, Mistake | Help):
             return command.reply if isinstance(command, Mistake) else HELP
         if isinstance(command, ReusePipeline) and not full_passes(connection, served, order):
@@ -137,8 +138,7 @@ class _Turn:
             case Skip(reason):
                 return self._skip(connection, order, reason)
             case ReusePipeline():
-                may_override = served.may_override(self._writer)
-                order = structs.replace(order, reuses_pass=True, may_override=may_override)
+                order = structs.replace(order, reuses_pass=True)
             case OkToTest():
                 self._seen.approved = order.head
                 if command.with_secrets:

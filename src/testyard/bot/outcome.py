@@ -4,14 +4,15 @@ import logging
 from collections.abc import Sequence
 
 from msgspec import structs
+from sqlalchemy import Connection
 
 from testyard.bot.lost import accepted_in, faults_of, losses_of
 from testyard.bot.posts import record, refresh, say, title_of
 from testyard.bot.served import Served
-from testyard.bot.standing import failures_in, lifted_by, rerun_command, standing
+from testyard.bot.standing import failures_in, lifted_by, rerun_command, skips_a_failure, standing
 from testyard.bot.triage import triage
 from testyard.investigate.comparison import shifts
-from testyard.model.pipeline import Conclusion, Ending, Phase, Pipeline, Purpose
+from testyard.model.pipeline import Conclusion, Ending, Phase, Pipeline, Purpose, Standing
 from testyard.model.plan import Plan
 from testyard.model.results import Report, Verdict
 from testyard.model.run import Progress
@@ -53,11 +54,11 @@ def conclude(served: Served, pipeline: Pipeline, plan: Plan, report: Report) -> 
     order, run = pipeline.order, pipeline.run
     groups = _groups(served, pipeline, report) if order.pull else []
     moved = _shifts(served, pipeline, plan, report) if order.pull else []
-    losses = losses_of(served, pipeline, plan, report) if order.pull else []
+    losses, uncompared = losses_of(served, pipeline, plan, report)
     conclusion = Conclusion(
         *_ending(pipeline, plan, report),
-        faults=(*failures_in(plan, report), *faults_of(order, losses or [])),
-        accepted=accepted_in(order, losses or []),
+        faults=(*failures_in(plan, report), *faults_of(order, losses)),
+        accepted=accepted_in(order, losses),
     )
     with served.write() as connection:
         stands = standing(order, pipelines.around(connection, served.key, order.head))
@@ -66,15 +67,7 @@ def conclude(served: Served, pipeline: Pipeline, plan: Plan, report: Report) -> 
         # Read again, since a command may have stopped it this very moment.
         now = pipelines.change(connection, pipeline.id, phase=Phase.ENDED, conclusion=conclusion)
         if order.selection.accept_lost:
-            # A stage that is gone is in no run, so only its old fault names its tests.
-            gone = {
-                s.fault.stage: s.fault.tests
-                for s in stands
-                if s.fault.is_loss and (s.pipeline.id, s.fault.stage) in lifts
-            }
-            lost = count(sum(map(len, (gone | conclusion.accepted).values())), "test")
-            text = f"{order.writer} accepted the loss of {lost} that the base passes"
-            record(connection, served, order, "accepted", text, run=run, ground="approval")
+            _record_acceptance(connection, served, now, stands)
         gate = refresh(connection, served, now)
         if order.pull:
             stands = standing(order, pipelines.around(connection, served.key, order.head))
@@ -86,8 +79,10 @@ def conclude(served: Served, pipeline: Pipeline, plan: Plan, report: Report) -> 
                 shifts=moved,
                 page=served.page_of(run),
                 losses=losses,
+                uncompared=uncompared,
                 stands=stands,
                 command=rerun_command(stands, now),
+                excuse=rerun_command(stands, now, True) if skips_a_failure(report, stands) else "",
                 held=gate.text if gate and not gate.ground and gate.run != run else "",
             )
             say(connection, served, order.pull, f"pipeline {now.id}", pipeline_comment(view))
@@ -95,6 +90,20 @@ def conclude(served: Served, pipeline: Pipeline, plan: Plan, report: Report) -> 
         served.has_results.set()
     if not (order.pull and gate and gate.run == run):
         _log.info("%s: %s", title_of(served, order), conclusion.text)
+
+
+def _record_acceptance(
+    connection: Connection, served: Served, pipeline: Pipeline, stood: Sequence[Standing]
+) -> None:
+    """A stage that is gone is in no run, so only its old fault names its tests."""
+    order, conclusion = pipeline.order, pipeline.conclusion
+    lifted = [one for one in stood if (one.pipeline.id, one.fault.stage) in conclusion.lifts]
+    lost = {one.fault.stage: one.fault.tests for one in lifted if one.fault.is_loss}
+    number = sum(map(len, (lost | conclusion.accepted).values()))
+    text = f"{order.writer} accepted the loss of {count(number, 'test')} that the base runs"
+    if order.may_override and (runs := {s.pipeline.run for s in lifted if not s.fault.is_loss}):
+        text += f", and any skip of what failed in run {', '.join(sorted(map(str, runs)))}"
+    record(connection, served, order, "accepted", text, run=pipeline.run, ground="approval")
 
 
 def _ending(pipeline: Pipeline, plan: Plan, report: Report) -> tuple[Ending, str]:

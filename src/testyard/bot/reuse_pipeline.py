@@ -48,9 +48,9 @@ def _difference(served: Served, source: Pipeline, order: Order, tested: Tested) 
     if source.tree != tested.tree:
         paths = served.mirror.differences(source.tested.commit, tested.commit)
         where = ", counting the base's" * (source.tested.base != tested.base)
-        return f"{count(len(paths), 'file')} changed{where}", "\n".join(paths)
+        return f"since then {count(len(paths), 'file')} changed{where}", "\n".join(paths)
     if source.order.branch != order.branch:
-        return "the base branch was changed", ""
+        return "against another base branch", ""
     if not source.order.selection.covers(order.selection):
         return "a label has asked for more", ""
     return "", ""
@@ -67,11 +67,11 @@ def _answer(order: Order, source: Pipeline, summary: str, paths: str) -> tuple[C
     if not order.may_override:
         return (
             Conclusion(),
-            f"Since run {run} passed, {summary}. {who} may not override that.{listing}",
+            f"Run {run} passed, but {summary}. {who} may not override that.{listing}",
         )
-    text = f"Override by {order.writer}: run {run} passed, but since then {summary}"
+    text = f"Override by {order.writer}: run {run} passed, but {summary}"
     reply = (
         f"**Override.** {who} passed the gate of {head} on the strength of "
-        f"run {run}. Since that run, {summary}.{listing}"
+        f"run {run}. It passed, but {summary}.{listing}"
     )
     return Conclusion(Ending.OVERRIDDEN, text, source=run), reply

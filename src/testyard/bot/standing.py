@@ -8,7 +8,7 @@ from testyard.model.pipeline import Ending, Fault, Order, Phase, Pipeline, Purpo
 from testyard.model.plan import Plan
 from testyard.model.request import Selection
 from testyard.model.results import Outcome, Report, Result, Verdict
-from testyard.worker.events import run_of
+from testyard.worker.events import FAILED_BEFORE, run_of
 from testyard.worker.ids import scopes_of
 
 _MOST_TESTS = 1000  # of one stage, which must pass as a whole in any case
@@ -24,19 +24,25 @@ def is_own(pipeline: Pipeline, target: Order) -> bool:
 def related(target: Order, pipelines: Sequence[Pipeline]) -> list[Pipeline]:
     """Those whose faults the target answers for, but for any that an override has put behind it.
 
-    Only a pull request answers for other commits with its tree, since only it can be overridden.
+    A pull request also answers for other commits with its tree, and for its change before a rebase.
+    Branches and merge groups do not, since nobody can override their statuses.
     """
     own = [one for one in pipelines if is_own(one, target)]
     trees = {one.tree for one in own if one.tree and target.pull}
+    patches = {(one.patch, target.branch) for one in own if one.patch}
     overridden = max((p.id for p in own if p.conclusion.ending is Ending.OVERRIDDEN), default=0)
     later = (one for one in pipelines if one.id > overridden)
-    return [one for one in later if is_own(one, target) or one.tree in trees]
+    return [
+        one
+        for one in later
+        if is_own(one, target) or one.tree in trees or (one.patch, one.order.branch) in patches
+    ]
 
 
 def standing(target: Order, pipelines: Sequence[Pipeline]) -> list[Standing]:
     """On the tree that was last tested in full for the target.
 
-    Faults of the commit's older trees stand too, or any push to the base would lift them.
+    Faults of the change's older trees stand too, or any push to the base would lift them.
     """
     full = (one for one in reversed(pipelines) if one.is_full and is_own(one, target))
     tree = next((one.tree for one in full if one.tree), None)
@@ -74,6 +80,7 @@ def lifted_by(
     assert pipeline.tested
     reports, stages = by_stage(plan, report), {one.name: one for one in plan.stages}
     tested, accepts = pipeline.tested, plan.request.selection.accept_lost
+    excuses_skips = accepts and pipeline.order.may_override
     for one in stands if runs_whole_stages(plan, report) else ():
         fault, stage = one.fault, stages.get(one.fault.stage)
         is_older = one.pipeline.tree != pipeline.tree
@@ -89,7 +96,7 @@ def lifted_by(
         else:
             own = reports[stage.name]
             is_lifted = own.verdict is Verdict.PASSED and (
-                is_older or fault.is_loss or _ran_again(one, own)
+                fault.is_loss or _is_mended(one, own, is_older, excuses_skips)
             )
         if is_lifted:
             yield one.pipeline.id, fault.stage
@@ -100,18 +107,32 @@ def runs_whole_stages(plan: Plan, report: Report) -> bool:
     return _is_evidence(plan) and not any(one.partial for one in report.remarks)
 
 
-def rerun_command(stands: Sequence[Standing], latest: Pipeline) -> str:
+def rerun_command(stands: Sequence[Standing], latest: Pipeline, excuses_skips: bool = False) -> str:
     """`latest` is the pipeline that tells which stages there are now."""
     there = latest.tested.stages if latest.tested else ()
     stands_on = [one for one in stands if not there or one.fault.stage in there]
-    extra = (one for one in stands_on if not (one.fault.is_loss and _is_plain(one.pipeline)))
-    names = dict.fromkeys(one.fault.stage for one in extra)
+    in_plain_run = {
+        one.fault.stage
+        for one in stands_on
+        if _is_plain(one.pipeline) and (one.fault.is_loss or one.pipeline.id == latest.id)
+    }
+    names = dict.fromkeys(s.fault.stage for s in stands_on if s.fault.stage not in in_plain_run)
     flags = [f'--extra-stage "{", ".join(names)}"'] if names else []
-    if any(not one.fault.tests for one in stands_on):
+    if excuses_skips or any(not one.fault.tests for one in stands_on):
         flags.append("--disable-reuse-test")
-    if any(one.fault.is_loss for one in stands):
+    if excuses_skips or any(one.fault.is_loss for one in stands):
         flags.append("--accept-lost")
     return " ".join(["/bot run", *flags])
+
+
+def skips_a_failure(report: Report, stands: Sequence[Standing]) -> bool:
+    failed = {(s.fault.stage, t) for s in stands if not s.fault.is_loss for t in s.fault.tests}
+    scopes = {(stage, scope) for stage, test in failed for scope in scopes_of(test)}
+    return any(
+        one.outcome is Outcome.SKIPPED or one.reason.startswith(FAILED_BEFORE)
+        for one in report.tests
+        if (one.stage, one.id) in scopes
+    )
 
 
 def _is_plain(pipeline: Pipeline) -> bool:
@@ -123,18 +144,23 @@ def _is_evidence(plan: Plan) -> bool:
     return not plan.request.selection.waived
 
 
-def _ran_again(stands: Standing, report: StageReport) -> bool:
-    """A skip is no pass, and nor is one that is reused from before the failure."""
+def _is_mended(stands: Standing, report: StageReport, is_older: bool, excuses_skips: bool) -> bool:
+    """A skip is no pass, and nor is one that is reused from before the failure.
 
-    def is_pass(result: Result) -> bool:
+    On another tree a test may be gone or waived, and its passes are that tree's own.
+    """
+
+    def counts(result: Result) -> bool:
+        if result.outcome is Outcome.SKIPPED:
+            return excuses_skips
         if result.outcome is Outcome.REUSED:
-            return run_of(result.reason) > (stands.pipeline.run or 0)
-        return result.outcome in PASSES
+            return is_older or run_of(result.reason) > (stands.pipeline.run or 0)
+        return is_older or result.outcome in PASSES
 
     def has_passed(test: str) -> bool:
         result = next(filter(None, map(results.get, scopes_of(test))), None)
         # A file that could not be collected has no result of its own once its tests have run.
-        return is_pass(result) if result else "::" not in test
+        return counts(result) if result else is_older or "::" not in test
 
     results, tests = {one.id: one for one in report.results}, stands.fault.tests
-    return all(map(has_passed, tests)) if tests else any(map(is_pass, report.results))
+    return all(map(has_passed, tests)) if tests else any(map(counts, report.results))

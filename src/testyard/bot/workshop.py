@@ -26,7 +26,7 @@ from testyard.store.history import load_history
 from testyard.store.past_values import load_past_values
 from testyard.store.runs import Alongside
 from testyard.workspace.checkout import check_out, complete
-from testyard.workspace.git import changed_paths, merge_base, run_git
+from testyard.workspace.git import changed_paths, merge_base, patch_id, run_git
 from testyard.workspace.merge import merge
 from testyard.workspace.project import Project
 
@@ -58,7 +58,8 @@ class Workshop:
         elif base:  # A merge group holds those ahead of it in the queue, which may merge with it.
             base = merge_base(folder, base)
         commit, tree = run_git(folder, "rev-parse", "HEAD", "HEAD^{tree}").split()
-        return Tested(base=base, commit=commit, tree=tree)
+        patch = patch_id(folder, base) if base and order.pull else None
+        return Tested(base=base, commit=commit, tree=tree, patch=patch)
 
     def _pinned_base(self) -> str | None:
         order, served = self._order, self._served

@@ -34,6 +34,7 @@ class Tested(Struct, frozen=True, kw_only=True):
     base: str | None
     commit: str  # the head merged into the base
     tree: str
+    patch: str | None = None  # git's id of what a pull request changes, which a rebase keeps
     drops: tuple[str, ...] = ()  # what the base has and this tree does not
     images: str = ""  # what changes in those that CI builds
     findings: tuple[str, ...] = ()  # about the version stack, that the base does not have
@@ -60,7 +61,7 @@ class Fault(Struct, frozen=True):
 
     stage: str
     tests: tuple[str, ...] = ()  # none: the stage as a whole
-    is_loss: bool = False  # they did not fail, but the base passes them and this tree ran none
+    is_loss: bool = False  # they did not fail, but the base runs them and this tree does not
 
 
 class Conclusion(Struct, frozen=True, omit_defaults=True):
@@ -90,6 +91,10 @@ class Pipeline(Struct, frozen=True, kw_only=True):
     def tree(self) -> str | None:
         return self.tested.tree if self.tested else None
 
+    @property
+    def patch(self) -> str | None:
+        return self.tested.patch if self.tested else None
+
 
 class Standing(Struct, frozen=True):
     """A fault that nothing has lifted."""
@@ -99,7 +104,7 @@ class Standing(Struct, frozen=True):
 
 
 class Loss(Struct, frozen=True):
-    """A test that a run of the base passed, and a pull request's did not run."""
+    """A test that the base's run ran, and a pull request's did not."""
 
     stage: str
     test: str

@@ -19,7 +19,7 @@ from testyard.report.slowdowns import shift
 
 # With these shares the comment stays below GitHub's limit, and is never cut inside a fence.
 _STAGES_ROOM, _FAILURES_ROOM, _LIST_ROOM, _IMAGES_ROOM = 9_000, 18_000, 5_000, 3_000
-_LOST_ROOM, _STANDING_ROOM, _FLAKY_ROOM, _COMMAND_ROOM = 3_500, 1_500, 1_000, 4_000
+_LOST_ROOM, _STANDING_ROOM, _FLAKY_ROOM, _COMMAND_ROOM = 3_500, 1_500, 1_000, 2_500
 _SHIFTS_ROOM = 2_500
 _BENCHMARKS_ROOM = 3_000
 _TESTS_A_GROUP, _EXCERPT_LINES = 8, 20
@@ -46,9 +46,11 @@ class View(Struct, frozen=True):
     news: Sequence[str] = ()
     shifts: Sequence[Shift] = ()
     page: str | None = None  # the run's, on the dashboard
-    losses: Sequence[Loss] | None = ()  # None: the base has had no run to compare with
+    losses: Sequence[Loss] = ()
+    uncompared: Sequence[str] = ()  # the stages of which the base has had no run
     stands: Sequence[Standing] = ()
     command: str = ""  # that runs all that stands
+    excuse: str = ""  # the command that lets a failed test skip, if one now does
     held: str = ""  # what the gate says, if it is shut and does not speak of this run
 
 
@@ -85,7 +87,7 @@ def _heading(view: View) -> Iterator[str]:
         yield f"It was stopped, and cannot pass the gate: {inline_code(pipeline.stopped)}."
     elif view.plan.was_partial(report) or view.plan.simulated:
         kind = "is partial" if view.plan.was_partial(report) else "uses simulated GPUs"
-        yield f"This run {kind}, so it does not set the gate."
+        yield f"This run {kind}, so it cannot pass the gate by itself."
     elif view.held and report.verdict is Verdict.PASSED:
         yield f"The gate is not green: {inline_code(view.held, 400)}."
     if not view.progress:
@@ -105,6 +107,9 @@ def _standing(view: View) -> Iterator[str]:
             lead = "A failure holds the gate until it passes or is overridden. To run it, comment"
         yield f"{lead}:"
         yield code_block(view.command, _COMMAND_ROOM)
+    if view.excuse:
+        yield "A test that failed now skips. If that is meant, one who may override can comment:"
+        yield code_block(view.excuse, _COMMAND_ROOM)
 
 
 def _fault(stands: Standing) -> str:
@@ -116,8 +121,9 @@ def _fault(stands: Standing) -> str:
 
 
 def _losses(view: View) -> Iterator[str]:
-    if view.losses is None:
-        yield "The base has had no run, so I cannot tell whether this change hides tests."
+    if view.uncompared:
+        names = inline_code(", ".join(view.uncompared), 300)
+        yield f"The base has had no run of {names}, so I cannot tell whether tests are lost there."
     if not view.losses:
         return
     groups: dict[tuple[str, str, int, str], list[str]] = {}
@@ -133,7 +139,7 @@ def _losses(view: View) -> Iterator[str]:
             named += [f"  - and {len(tests) - len(named):,} more"] * (len(tests) > len(named))
             yield "\n".join([f"- {what}, {inline_code(fate, 200)}: {weight}", *named])
 
-    yield "#### Passed on the base, and not run here"
+    yield "#### Run on the base, and not here"
     yield "\n".join(_within(lines(), _LOST_ROOM))
 
 
@@ -260,7 +266,7 @@ def _remarks(view: View) -> Iterator[str]:
     for remark in sorted(remarks, key=lambda one: one.severity is Severity.NOTE):
         is_machines = " was lost: " in remark.message or "to the infrastructure" in remark.message
         text = f"{remark.stage}: " * bool(remark.stage) + remark.message
-        detail = f" {inline_code(remark.detail.strip()[-400:], 400)}" * bool(remark.detail)
+        detail = f" {inline_code(remark.detail, 400)}" * bool(remark.detail)
         lines.append(f"- {inline_code(text, 400)}{detail}" + ": *infrastructure*" * is_machines)
     if lines:
         yield "#### Notes"

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, insert, or_, select, update
+from sqlalchemy import ColumnElement, Connection, insert, select, update
 
 from testyard.model.pipeline import Conclusion, Order, Phase, Pipeline, Tested
 from testyard.store.schema import pipelines
@@ -34,10 +34,11 @@ def find(
 
 
 def around(connection: Connection, repository: str, head: str) -> list[Pipeline]:
-    """Those of the commit, and all others that have tested one of their trees. Oldest first."""
-    of_head = select(pipelines.c.tree).filter_by(repository=repository, head=head)
-    trees = set(connection.scalars(of_head)) - {None}
-    near = or_(pipelines.c.head == head, pipelines.c.tree.in_(trees))
+    """Those of the commit, and all that share a tree or a patch with one. Oldest first."""
+    near = pipelines.c.head == head
+    for column in (pipelines.c.tree, pipelines.c.patch):
+        own = connection.scalars(select(column).filter_by(repository=repository, head=head))
+        near |= column.in_(set(own) - {None})
     return _find(connection, near, repository=repository)
 
 
@@ -77,7 +78,7 @@ def running(connection: Connection) -> list[int]:
 
 def change(connection: Connection, pipeline: int, **values: object) -> Pipeline:
     if isinstance(tested := values.get("tested"), Tested):
-        values["tree"] = tested.tree
+        values |= {"tree": tested.tree, "patch": tested.patch}
     for name in values.keys() & {"tested", "conclusion"}:
         values[name] = msgspec.json.encode(values[name]).decode()
     connection.execute(update(pipelines).where(pipelines.c.id == pipeline).values(values))

@@ -311,6 +311,7 @@ pipelines = Table(
     Column("is_full", Boolean, nullable=False),
     Column("stopped", Text),
     Column("tree", Text, index=True),
+    Column("patch", Text, index=True),
     Column("conclusion", Text),
 )
 

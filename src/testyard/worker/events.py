@@ -24,6 +24,7 @@ Ending = Literal[
     "passed", "failed", "crashed", "timed_out", "skipped", "xfailed",
     "waived", "unfit", "reused", "not_run",
 ]  # fmt: skip
+FAILED_BEFORE = "failed before, and"
 UNEXPECTED_PASS = "passed, though it is marked xfail"
 SUBTESTS_SKIPPED = "all its subtests skipped"  # how the reason of such a pass begins
 XFAIL_NOT_RUN = "[NOTRUN]"  # how pytest begins the reason of `xfail(run=False)`

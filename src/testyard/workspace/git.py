@@ -127,6 +127,12 @@ def differences(folder: Path, *commits: str) -> list[str]:
     return [path + "/" * ("160000" in modes[1:].split()[:2]) for modes, path in changes]
 
 
+def patch_id(folder: Path, base: str) -> str | None:
+    """Of what HEAD changes, wherever in its files. None if it changes nothing."""
+    diff = run_git(folder, "diff-tree", "-p", "-U0", "--full-index", base, "HEAD")
+    return run_git(folder, "patch-id", "--stable", input=f"{diff}\n").partition(" ")[0] or None
+
+
 def is_litter(path: str) -> bool:
     """What running tests leaves behind, in a repository that does not ignore it."""
     return bool(re.search(r"(^|/)(__pycache__|\.pytest_cache|\.hypothesis|\.testyard)/", path))

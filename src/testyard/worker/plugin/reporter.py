@@ -11,7 +11,17 @@ from typing import Any
 import pytest
 
 from .. import tmp_paths
-from ..events import MAX_TEXT, SUBTESTS_SKIPPED, Ending, Failing, Finished, Started, Writer, clip
+from ..events import (
+    FAILED_BEFORE,
+    MAX_TEXT,
+    SUBTESTS_SKIPPED,
+    Ending,
+    Failing,
+    Finished,
+    Started,
+    Writer,
+    clip,
+)
 from ..job import FAILURES
 from ..metrics import metrics_of
 from ..node.state import Node
@@ -147,7 +157,7 @@ class Reporter:
         if blocker and blocker not in self._outcomes:
             outcome, reason = "not_run", f"it depends on {blocker}, which did not run before it"
         elif outcome in _UNTESTED and one.test in self._failed_before and not batch.is_trial:
-            reason = f"failed before, and {outcome} now that others are reused: {reason}"
+            reason = f"{FAILED_BEFORE} {outcome} now that others are reused: {reason}"
             outcome = "failed"
         if one.spoilt:
             outcome, reason = self._spoilt(outcome, reason)

@@ -31,14 +31,15 @@ def upgrade() -> None:
         sa.Column("body", sa.LargeBinary(), nullable=False),
     )
     op.add_column("pipelines", sa.Column("is_full", sa.Boolean()))
-    op.add_column("pipelines", sa.Column("tree", sa.Text()))
-    op.add_column("pipelines", sa.Column("conclusion", sa.Text()))
+    for name in ("tree", "patch", "conclusion"):
+        op.add_column("pipelines", sa.Column(name, sa.Text()))
     _conclude_pipelines()
     with op.batch_alter_table("pipelines") as table:
         for name in ("reports", "full_pass", "has_failed"):
             table.drop_column(name)
         table.alter_column("is_full", nullable=False)
-    op.create_index("ix_pipelines_tree", "pipelines", ["tree"])
+    for name in ("tree", "patch"):
+        op.create_index(f"ix_pipelines_{name}", "pipelines", [name])
     _keep_overrides()
     op.add_column("sightings", sa.Column("head", sa.Text()))
     op.create_index("ix_sightings_head", "sightings", ["head"])
