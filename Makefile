@@ -41,6 +41,7 @@ bench: $(BENCH)/ready
 	$(BENCH)/bin/python benchmarks/planning.py
 	"$(BIN)/python" benchmarks/slurm_scale.py
 	"$(BIN)/python" benchmarks/webhooks.py
+	"$(BIN)/python" benchmarks/polling.py
 	"$(BIN)/python" benchmarks/dashboard.py
 	$(if $(SERIES),$(MAKE) bench-steps,@echo "Skipped the step benchmarks: give SERIES=FILE.")
 

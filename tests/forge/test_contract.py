@@ -11,7 +11,7 @@ from testyard.forge import webhooks
 from testyard.forge.credentials import Token
 from testyard.forge.errors import NotFound, Refused
 from testyard.forge.events import BranchPushed, CommentCreated, PullChange, PullRequestChanged
-from testyard.forge.values import Branch, Permission, PullState, Status, StatusState
+from testyard.forge.values import Permission, PullState, Status, StatusState
 
 on_gitea = pytest.mark.parametrize("host", ["gitea"], indirect=True)
 
@@ -60,7 +60,6 @@ def test_pull_requests_branches_and_forks(hosted):
     assert forge.pull_request(second).is_fork
     remote = forge.address.clone_url
     assert git(hosted.work, "ls-remote", remote, pulls[1].git_ref).startswith(theirs)
-    assert set(forge.branches()) == {Branch("main", hosted.fetch("main")), Branch("fix/a#b", ours)}
     assert (forge.branch_head("fix/a#b"), forge.branch_head("theirs")) == (ours, None)
 
     hosted.close_pull(second)
@@ -197,6 +196,7 @@ def test_a_repository_without_a_commit_has_nothing_yet(hosted):
     hosted.site.call("POST", f"/orgs/{OWNER}/repos", {"name": "empty"})
     hosted.name, hosted.token = f"{OWNER}/empty", hosted.site.tokens[None]
     forge = hosted.client()
-    assert (forge.branches(), forge.branch_head("main")) == ([], None)
+    assert (forge.pull_requests_since(0), forge.branch_head("main")) == ([], None)
+    assert forge.page_of_open_pull_requests(1, 0) == ([], False)
     assert forge.comments_since(datetime.now(UTC)) == []
     assert forge.open_pull_requests() == []

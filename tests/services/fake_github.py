@@ -64,6 +64,19 @@ class Fault:
     after: bool
 
 
+@dataclass
+class Quota:
+    """An account's requests in the hour that began with the first of them."""
+
+    limit: int = 5000
+    used: int = 0
+    reset: int = 0
+
+    def headers(self):
+        said = vars(self) | {"remaining": self.limit - self.used, "resource": "core"}
+        return {f"X-RateLimit-{name.title()}": value for name, value in said.items()}
+
+
 class FakeGitHub:
     def __init__(self, folder):
         self.folder, self.lock, self.ids = folder, threading.RLock(), itertools.count(1000)
@@ -72,7 +85,9 @@ class FakeGitHub:
         self.app_permissions = dict(BOT_PERMISSIONS)  # None: the App is not installed
         self.page_limit = 100
         self.requests = []  # method, path and status of each call to the API
+        self.git_requests = 0
         self.webhooks = Webhooks()
+        self._quotas = {}
         self._ahead = 0
         self._server = Server(self._answer)
         self.url = self._server.url
@@ -86,6 +101,12 @@ class FakeGitHub:
 
     def advance(self, seconds):
         self._ahead += seconds
+
+    def quota(self, login=BOT):
+        quota = self._quotas.setdefault(login, Quota())
+        if self.now() >= quota.reset:
+            quota.used, quota.reset = 0, int(self.now()) + 3600
+        return quota
 
     def create_repository(self, work, files, *, private=False):
         name = f"{OWNER}/kernels-{len(self.repositories) + 1}"
@@ -118,7 +139,12 @@ class FakeGitHub:
         path = unquote(url.path.removeprefix("/api/v3"))
         with self.lock:
             fault = self._fault(f"{request.method} {path}")
-            if not fault or fault.after:
+            token = request.headers.get("Authorization", "").partition(" ")[2]
+            quota = self.quota(grant.login if (grant := self._grant(token)) else None)
+            is_spent = quota.used >= quota.limit
+            if is_spent:
+                status, headers, body = 403, {}, {"message": "API rate limit exceeded"}
+            elif not fault or fault.after:
                 try:
                     status, headers, body = self._rest(request, path, dict(parse_qsl(url.query)))
                 except Rejected as error:
@@ -127,9 +153,12 @@ class FakeGitHub:
                 status, headers, body = fault.status, fault.headers, {"message": fault.message}
             content = json.dumps(body).encode()
             if status == 200 and request.method == "GET":
-                headers = {**headers, "ETag": f'W/"{hashlib.sha256(content).hexdigest()}"'}
+                digest = hashlib.sha256(token.encode() + content)  # a new token voids every ETag
+                headers = {**headers, "ETag": f'W/"{digest.hexdigest()}"'}
                 if request.headers["If-None-Match"] == headers["ETag"]:
                     status, content = 304, b""
+            quota.used += status != 304 and not is_spent
+            headers = quota.headers() | headers
             self.requests.append((request.method, path, status))
         usual = {"Content-Type": "application/json", "Date": formatdate(self.now(), usegmt=True)}
         return status and (status, usual | headers, content)
@@ -208,6 +237,7 @@ class FakeGitHub:
         raise Rejected(404, "Not Found")
 
     def _git(self, request, url):
+        self.git_requests += 1
         repository = self.repositories.get(url.path[1:].partition(".git/")[0])
         if not repository:
             return 404, {}, b"Not Found"

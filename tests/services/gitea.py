@@ -145,6 +145,19 @@ class GiteaRepository(Hosted):
     def close_pull(self, number, *, user=WRITER):
         self._call("PATCH", f"/pulls/{number}", {"state": "closed"}, user)
 
+    def reopen_pull(self, number, *, user=WRITER):
+        self._call("PATCH", f"/pulls/{number}", {"state": "open"}, user)
+
+    def set_draft(self, number, is_draft, *, user=WRITER):
+        self._call("PATCH", f"/pulls/{number}", {"title": "WIP: " * is_draft + "A change"}, user)
+
+    def rename_branch(self, old, new):
+        self._call("PATCH", f"/branches/{old}", {"name": new})
+
+    def rename_label(self, old, new):
+        self._labels[new] = self._labels.pop(old)
+        self._call("PATCH", f"/labels/{self._labels[new]}", {"name": new})
+
     def retarget(self, number, base, *, user=WRITER):
         self._call("PATCH", f"/pulls/{number}", {"base": base}, user)
 

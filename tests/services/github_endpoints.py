@@ -64,21 +64,22 @@ def permission(call, login):
     return {"permission": base, "role_name": role, "user": account(login)}
 
 
-@route("GET", "/branches", "contents")
-def branches(call):
-    return [{"name": k, "commit": {"sha": v}} for k, v in call.repository.branches().items()]
-
-
 @route("GET", "/branches/(.+)", "contents")
 def branch(call, name):
-    return {"name": name, "commit": {"sha": _found(call.repository.branches(), name)}}
+    if not (sha := call.repository.resolve(f"refs/heads/{name}")):
+        raise Rejected(404, "Branch not found")
+    return {"name": name, "commit": {"sha": sha}}
 
 
 @route("GET", "/pulls", "pull_requests")
 def pulls(call):
-    wanted = call.query.get("state", "open")
-    newest_first = reversed(call.repository.pulls.values())
-    return [pull for pull in newest_first if wanted in ("all", pull["state"])]
+    wanted, sort = call.query.get("state", "open"), call.query.get("sort", "created")
+    found = [pull for pull in call.repository.pulls.values() if wanted in ("all", pull["state"])]
+    if sort == "updated":
+        found.sort(key=lambda pull: pull["updated_at"])
+    # The direction is descending by default only for the default sort.
+    direction = call.query.get("direction", "desc" if sort == "created" else "asc")
+    return found[::-1] if direction == "desc" else found
 
 
 @route("GET", r"/pulls/(\d+)", "pull_requests")

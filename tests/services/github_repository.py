@@ -52,6 +52,8 @@ class GitHubRepository(Hosted):
         self.roles = {WRITER: "write", OTHER_WRITER: "write", BOT: "write"}
         self.pulls, self.all_comments, self.all_statuses = {}, {}, {}
         self._hooks, self._groups, self._numbers = [], {}, itertools.count(1)
+        # Each pull request holds this, so any push changes every page of their list.
+        self._summary = {"full_name": name, "default_branch": "main", "private": private}
         self.bare = site.folder / f"{name}.git"
         self.bare.mkdir(parents=True)
         git(self.bare, "init", "-q", "--bare", "-b", "main")
@@ -60,7 +62,7 @@ class GitHubRepository(Hosted):
         self.push("main", files)
 
     def summary(self):
-        return {"full_name": self.name, "default_branch": "main", "private": self.private}
+        return self._summary
 
     def role(self, login):
         return self.roles.get(login, "none" if self.private else "read")
@@ -70,12 +72,6 @@ class GitHubRepository(Hosted):
             return git(self.bare, "rev-parse", "--verify", "-q", f"{revision}^{{commit}}")
         except GitFailed:
             return None
-
-    def branches(self):
-        listed = git(
-            self.bare, "for-each-ref", "--format=%(refname:strip=2) %(objectname)", "refs/heads"
-        )
-        return dict(line.split() for line in listed.splitlines())
 
     def fetch(self, branch):
         git(self.work, "fetch", "-q", self.bare, branch)
@@ -111,6 +107,7 @@ class GitHubRepository(Hosted):
         before = self.resolve(ref) or NO_COMMIT
         git(self.work, "push", "-q", self.bare, f"+{sha}:{ref}")
         if user != STRANGER:
+            self._summary["pushed_at"] = stamp(self.site.now())
             self._announce("push", user, ref=ref, before=before, after=sha)
         for number, pull in self.pulls.items():
             if pull["state"] == "open" and pull["head"]["label"] == self._label_of(branch, user):
@@ -125,6 +122,26 @@ class GitHubRepository(Hosted):
     def open_pull(self, branch, *, user=WRITER, base="main", title="A change"):
         number, sha = next(self._numbers), self.resolve(_ref(branch, user))
         git(self.bare, "update-ref", f"refs/pull/{number}/head", sha)
+        self._add_pull(number, branch, sha, {"ref": base, "sha": self.resolve(base)}, user, title)
+        return number
+
+    @locked
+    def crowd(self, count):
+        """Opens many pull requests at once, each from a branch and with a commit of its own."""
+        numbers, base = [next(self._numbers) for _ in range(count)], self.resolve("main")
+        script = "".join(
+            f"commit refs/heads/crowd-{n}\ncommitter {WRITER} <> {n} +0000\ndata 0\nfrom {base}\n"
+            f"reset refs/pull/{n}/head\nfrom refs/heads/crowd-{n}\n"
+            for n in numbers
+        )
+        git(self.bare, "fast-import", "--quiet", input=script)
+        git(self.bare, "pack-refs", "--all")
+        tips = git(self.bare, "rev-parse", *(f"refs/pull/{n}/head" for n in numbers)).split()
+        for n, sha in zip(numbers, tips, strict=True):
+            self._add_pull(n, f"crowd-{n}", sha, {"ref": "main", "sha": base}, WRITER, "A change")
+        return numbers
+
+    def _add_pull(self, number, branch, sha, base, user, title):
         label = self._label_of(branch, user)
         source = {"full_name": f"{label.split(':')[0]}/{self.name.split('/')[1]}"}
         self.pulls[number] = {
@@ -137,15 +154,39 @@ class GitHubRepository(Hosted):
             "labels": [],
             "html_url": f"{self.url}/{self.name}/pull/{number}",
             "head": {"label": label, "ref": branch, "sha": sha, "repo": source},
-            "base": {"ref": base, "sha": self.resolve(base), "repo": self.summary()},
+            "base": base | {"repo": self.summary()},
         }
         self._changed(number, "opened", user)
-        return number
 
     @locked
     def close_pull(self, number, *, user=WRITER):
         self.pulls[number]["state"] = "closed"
         self._changed(number, "closed", user)
+
+    @locked
+    def reopen_pull(self, number, *, user=WRITER):
+        self.pulls[number]["state"] = "open"
+        self._changed(number, "reopened", user)
+
+    @locked
+    def set_draft(self, number, is_draft, *, user=WRITER):
+        self.pulls[number]["draft"] = is_draft
+        self._changed(number, "converted_to_draft" if is_draft else "ready_for_review", user)
+
+    @locked
+    def rename_branch(self, old, new):
+        """GitHub does not promise that this moves a pull request's time of change."""
+        git(self.bare, "branch", "-m", old, new)
+        for pull in self.pulls.values():
+            if pull["base"]["ref"] == old:
+                pull["base"]["ref"] = new
+
+    @locked
+    def rename_label(self, old, new):
+        """Nor this."""
+        for label in (label for pull in self.pulls.values() for label in pull["labels"]):
+            if label["name"] == old:
+                label["name"] = new
 
     @locked
     def retarget(self, number, base, *, user=WRITER):
@@ -170,6 +211,8 @@ class GitHubRepository(Hosted):
             "html_url": f"{page}#issuecomment-{id}",
             "issue_url": f"{self.url}/api/v3/repos/{self.name}/issues/{number}",
         }
+        if number in self.pulls:
+            self.pulls[number]["updated_at"] = now
         self._commented(self.all_comments[id], "created", user)
         return id
 
@@ -270,6 +313,10 @@ class GitHubRepository(Hosted):
                 self._leave_queue(entry, "invalidated")
             for number, _, user in behind:
                 self.enqueue(number, user=user)
+
+    @locked
+    def dequeue(self, sha):
+        self._leave_queue(sha, "dequeued")
 
     def _leave_queue(self, sha, reason):
         number, group, user = self._groups.pop(sha)

@@ -14,12 +14,14 @@ WRITER, OTHER_WRITER, STRANGER, BOT = "alice", "bob", "mallory", "yard-bot"
 GATE = "testyard"
 
 
-def git(folder, *args, user=WRITER, env=None):
+def git(folder, *args, user=WRITER, env=None, input=None):
     variables = {k: v for k, v in os.environ.items() if not k.startswith("GIT_")}
     variables |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_TERMINAL_PROMPT": "0", **(env or {})}
     for role in ("AUTHOR", "COMMITTER"):
         variables |= {f"GIT_{role}_NAME": user, f"GIT_{role}_EMAIL": f"{user}@example.invalid"}
-    done = subprocess.run(["git", *args], cwd=folder, env=variables, capture_output=True, text=True)
+    done = subprocess.run(
+        ["git", *args], cwd=folder, env=variables, input=input, capture_output=True, text=True
+    )
     if done.returncode:
         raise GitFailed(done.stderr)
     return done.stdout.strip()
@@ -111,6 +113,18 @@ class Hosted(ABC):
 
     @abstractmethod
     def close_pull(self, number, *, user=WRITER): ...
+
+    @abstractmethod
+    def reopen_pull(self, number, *, user=WRITER): ...
+
+    @abstractmethod
+    def set_draft(self, number, is_draft, *, user=WRITER): ...
+
+    @abstractmethod
+    def rename_branch(self, old, new): ...
+
+    @abstractmethod
+    def rename_label(self, old, new): ...
 
     @abstractmethod
     def retarget(self, number, base, *, user=WRITER): ...

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Mapping
 
 from msgspec import structs
 
@@ -31,7 +32,10 @@ class Triggers:
 
     def of(self, branch: str, *occasions: Occasion) -> list[Trigger]:
         """Those in the config at the branch's tip."""
-        tip = self._served.forge.branch_head(branch)
+        return self.at(branch, self._served.forge.branch_head(branch), *occasions)
+
+    def at(self, branch: str, tip: str | None, *occasions: Occasion) -> list[Trigger]:
+        """For a caller that knows the tip."""
         if tip is None:
             return []
         if branch not in self._known or self._known[branch][0] != tip:
@@ -84,18 +88,17 @@ class Triggers:
             if not pipelines.find(connection, repository=served.key, **this):
                 start(connection, served, triggered(order, found[0]))
 
-    def keep_schedules(self) -> None:
+    def keep_schedules(self, default: str, tips: Mapping[str, str]) -> None:
         """Times that were missed while the server was down make one run."""
         served, now = self._served, time.time()
-        default = served.forge.repository().default_branch
-        for trigger in self.of(default, "schedule"):
+        for trigger in self.at(default, tips.get(default), "schedule"):
             branch = trigger.branch or default
             name = f"schedule {branch} {trigger.cron} {trigger.run}"
             with served.database.read() as connection:
                 reached = sightings.load(connection, served.key, Cursor, name).reached
             if reached and (trigger.last_due(now) or 0) <= reached:
                 continue
-            tip = served.forge.branch_head(branch) if reached else None  # a new one begins now
+            tip = tips.get(branch) if reached else None  # a new one begins now
             with served.write() as connection:
                 sightings.save(connection, served.key, name, Cursor(reached=now))
                 order = triggered(_branch_order(branch, tip), trigger) if tip else None

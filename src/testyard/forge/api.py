@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from itertools import count
 from types import GenericAlias
-from typing import TypeVar, cast
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import httpx
 
@@ -12,6 +12,7 @@ from testyard.forge.address import Address
 from testyard.forge.credentials import App, Installation, Token
 from testyard.forge.errors import Refused, Unavailable
 from testyard.forge.failures import OUTAGE_WAIT
+from testyard.forge.quota import Reserve
 from testyard.forge.transport import Clock, Transport, decode
 from testyard.model.errors import UsageError
 
@@ -19,6 +20,11 @@ T = TypeVar("T")
 
 _GITHUB_PAGE = 100
 _GITEA_PAGE = 50  # its default maximum; a site may set less
+
+
+class Page(NamedTuple, Generic[T]):
+    items: list[T]
+    has_more: bool
 
 
 class Api:
@@ -39,6 +45,15 @@ class Api:
     def close(self) -> None:
         self._transport.close()
 
+    def now(self) -> float:
+        return self._transport.now()
+
+    def is_down_to(self, reserve: Reserve) -> bool:
+        return self._transport.quota.is_down_to(reserve, self.now())
+
+    def leave(self, reserve: Reserve) -> None:
+        self._transport.quota.leave(reserve, self.now())
+
     def token(self) -> str:
         identity = self.identity
         return identity.secret if isinstance(identity, Token) else identity.grant().token
@@ -54,24 +69,33 @@ class Api:
     def write(self, method: str, path: str, body: object, shape: type[T]) -> T:
         return decode(self._send(method, path, body=body), shape)
 
-    def pages(self, path: str, shape: type[T], **query: str) -> Iterator[T]:
+    def pages(
+        self, path: str, shape: type[T], reserve: Reserve | None = None, /, **query: str
+    ) -> Iterator[T]:
         """Counts the pages itself, so that no `Link` leads the token to another host."""
+        seen = 0
+        for number in count(1):
+            if reserve:
+                self.leave(reserve)
+            page = self.page(path, shape, number, seen, **query)
+            yield from page.items
+            seen += len(page.items)
+            if not page.has_more:
+                return
+
+    def page(self, path: str, shape: type[T], number: int, seen: int, /, **query: str) -> Page[T]:
+        """`seen` items were on the pages before it."""
         is_github = self.address.kind == "github"
         query |= {"per_page": str(_GITHUB_PAGE)} if is_github else {"limit": str(_GITEA_PAGE)}
+        response = self._send("GET", path, query={**query, "page": str(number)})
         page_shape = cast(type[list[T] | None], GenericAlias(list, shape) | None)
-        seen = 0
-        for page in count(1):
-            response = self._send("GET", path, query={**query, "page": str(page)})
-            items = decode(response, page_shape) or []  # Gitea writes some empty lists as null
-            yield from items
-            seen += len(items)
-            total = response.headers.get("x-total-count", "")
-            if total.isdecimal():  # Gitea, some of whose lists have no Link or ignore paging
-                more = seen < int(total)
-            else:  # a full page that is remembered unchanged may have gained a next one
-                more = "next" in response.links or (is_github and len(items) == _GITHUB_PAGE)
-            if not (items and more):
-                return
+        items = decode(response, page_shape) or []  # Gitea writes some empty lists as null
+        total = response.headers.get("x-total-count", "")
+        if total.isdecimal():  # Gitea, some of whose lists have no Link or ignore paging
+            more = seen + len(items) < int(total)
+        else:  # a full page that is remembered unchanged may have gained a next one
+            more = "next" in response.links or (is_github and len(items) == _GITHUB_PAGE)
+        return Page(items, bool(items) and more)
 
     def _send(
         self, method: str, path: str, *, query: Mapping[str, str] | None = None, body: object = None

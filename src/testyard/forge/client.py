@@ -1,8 +1,9 @@
 """One repository on GitHub or Gitea."""
 
 import base64
+import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from urllib.parse import quote
 
@@ -12,9 +13,10 @@ from testyard.forge.api import Api
 from testyard.forge.credentials import App, Token
 from testyard.forge.errors import NotFound, Refused, Unavailable
 from testyard.forge.limits import fit_comment, fit_description
+from testyard.forge.quota import Reserve
 from testyard.forge.readiness import Problem, find_problems
 from testyard.forge.transport import Clock
-from testyard.forge.values import Branch, Comment, Permission, PullRequest, Repository, Status
+from testyard.forge.values import Comment, Permission, PullRequest, Repository, Status
 
 
 class Forge:
@@ -43,6 +45,18 @@ class Forge:
         """The seconds that the forge asks a client to leave between its writes."""
         return 1.0 if self.address.kind == "github" else 0.0
 
+    def now(self) -> float:
+        """By the forge's clock, which dates its changes."""
+        return self._api.now()
+
+    def is_down_to(self, reserve: Reserve) -> bool:
+        """Whether no more than this is left of the hour's quota."""
+        return self._api.is_down_to(reserve)
+
+    def leave(self, reserve: Reserve) -> None:
+        """Raises `Unavailable` if the quota is down to it."""
+        self._api.leave(reserve)
+
     def login(self) -> str:
         """The author of the bot's own comments."""
         return self._api.login()
@@ -67,9 +81,11 @@ class Forge:
         Ask anew for each fetch, since an App's token expires, and give them to git alone.
         """
         basic = base64.b64encode(f"x-access-token:{self._api.token()}".encode()).decode()
+        scope = f"http.{self.address.clone_url}"
         settings = {
-            f"http.{self.address.clone_url}.extraHeader": f"Authorization: Basic {basic}",
-            "http.followRedirects": "false",  # git would take the header along
+            f"{scope}.extraHeader": f"Authorization: Basic {basic}",
+            # git would take the header along. Other addresses get none, and so may redirect.
+            f"{scope}.followRedirects": "false",
             "credential.helper": "",
         }
         variables = {"GIT_TERMINAL_PROMPT": "0", "GIT_CONFIG_COUNT": str(len(settings))}
@@ -86,31 +102,58 @@ class Forge:
         except NotFound:
             return Permission.NONE
 
-    def branches(self) -> list[Branch]:
-        return [one.value() for one in self._api.pages(f"{self._repo}/branches", wire.Branch)]
-
     def branch_head(self, name: str) -> str | None:
         try:
-            branch = self._api.get(f"{self._repo}/branches/{quote(name)}", wire.Branch).value()
+            commit = self._api.get(f"{self._repo}/branches/{quote(name)}", wire.Branch).commit
         except Refused as error:
             if isinstance(error, NotFound) or error.status == 301:  # a renamed branch redirects
                 return None
             raise
-        return branch.sha
+        return commit.sha or commit.id
 
     def pull_request(self, number: int) -> PullRequest:
         return self._api.get(f"{self._repo}/pulls/{number}", wire.PullRequest).value()
 
     def open_pull_requests(self) -> list[PullRequest]:
         """By number. Pages shift as they are read, so ask after one that seems to have gone."""
-        found = self._api.pages(f"{self._repo}/pulls", wire.PullRequest, state="open")
-        try:
+        by_number = {}
+        with self._none_while_empty():
+            found = self._api.pages(f"{self._repo}/pulls", wire.PullRequest, state="open")
             by_number = {one.number: one.value() for one in found}
-        except NotFound:
-            if self.branches():
-                raise
-            return []  # Gitea has no such list until the first commit
         return [by_number[number] for number in sorted(by_number)]
+
+    def page_of_open_pull_requests(self, number: int, seen: int) -> tuple[list[PullRequest], bool]:
+        """And whether more follow, after the `seen` ones of earlier pages. The newest are first."""
+        with self._none_while_empty():
+            page = self._api.page(
+                f"{self._repo}/pulls", wire.PullRequest, number, seen, state="open"
+            )
+            return [one.value() for one in page.items], page.has_more
+        return [], False
+
+    def pull_requests_since(self, since: float) -> list[PullRequest]:
+        """Those, closed ones too, whose time of change is then or later. The latest is last."""
+        is_gitea = self.address.kind == "gitea"
+        order = {"sort": "recentupdate"} if is_gitea else {"sort": "updated", "direction": "desc"}
+        path, found = f"{self._repo}/pulls", {}
+        with self._none_while_empty():
+            # None ever leaves the list of all, so its shifting pages repeat some and skip none.
+            for one in self._api.pages(
+                path, wire.PullRequest, Reserve.STATUSES, state="all", **order
+            ):
+                if one.updated_at.timestamp() < since:
+                    break
+                found[one.number] = one.value()
+        return list(found.values())[::-1]
+
+    @contextlib.contextmanager
+    def _none_while_empty(self) -> Iterator[None]:
+        """Gitea has no list of pull requests until the first commit."""
+        try:
+            yield
+        except NotFound:
+            if not self._api.get(self._repo, wire.Repository).empty:
+                raise
 
     def hold_back(self, pull: PullRequest) -> None:
         """Keeps it from merging. Gitea makes a draft by a title; GitHub's REST API makes none."""
@@ -143,9 +186,8 @@ class Forge:
         """Those on any pull request that were written or edited then or later, oldest first."""
         # The forges do not promise to include the very second that is named.
         start = datetime.fromtimestamp(max(int(since.timestamp()) - 1, 0), UTC)
-        found = self._api.pages(
-            f"{self._repo}/issues/comments", wire.Comment, since=f"{start:%Y-%m-%dT%H:%M:%SZ}"
-        )
+        path, stamp = f"{self._repo}/issues/comments", f"{start:%Y-%m-%dT%H:%M:%SZ}"
+        found = self._api.pages(path, wire.Comment, Reserve.STATUSES, since=stamp)
         comments = [one.value(number) for one in found if (number := one.pull_request())]
         return _in_order([one for one in comments if one.updated > start])
 

@@ -19,7 +19,7 @@ def failure_of(response: httpx.Response, now: float) -> ForgeError:
     status, request = response.status_code, response.request
     message = f"{request.method} {request.url.path}: {status} {_complaint(response)}"
     # The forge's times are held against its own clock, which may differ from ours.
-    now = _time(response.headers.get("date", "")) or now
+    now = parse_time(response.headers.get("date", "")) or now
     if is_rate_limit(response):
         return Unavailable(message, _retry_after(response, now) or _until_reset(response, now))
     if status >= 500 or status == 408:
@@ -49,23 +49,23 @@ def _complaint(response: httpx.Response) -> str:
 def _retry_after(response: httpx.Response, now: float) -> float | None:
     text = response.headers.get("retry-after", "")
     if text.isdecimal():
-        return _bounded(float(text))
-    time = _time(text)
-    return None if time is None else _bounded(time - now)
+        return bounded(float(text))
+    time = parse_time(text)
+    return None if time is None else bounded(time - now)
 
 
 def _until_reset(response: httpx.Response, now: float) -> float:
     reset = response.headers.get("x-ratelimit-reset", "")
     if response.headers.get("x-ratelimit-remaining") == "0" and reset.isdecimal():
-        return _bounded(float(reset) - now)
+        return bounded(float(reset) - now)
     return _UNSTATED_WAIT
 
 
-def _bounded(wait: float) -> float:
+def bounded(wait: float) -> float:
     return min(max(wait, OUTAGE_WAIT), _LONGEST_WAIT)
 
 
-def _time(text: str) -> float | None:
+def parse_time(text: str) -> float | None:
     try:
         return parsedate_to_datetime(text).timestamp()
     except (ValueError, OverflowError):

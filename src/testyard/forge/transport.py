@@ -9,12 +9,13 @@ import msgspec
 
 from testyard import __version__
 from testyard.forge.errors import Unavailable
-from testyard.forge.failures import OUTAGE_WAIT, failure_of, is_rate_limit
+from testyard.forge.failures import OUTAGE_WAIT, failure_of, is_rate_limit, parse_time
+from testyard.forge.quota import Quota
 
 T = TypeVar("T")
 Clock = Callable[[], float]
 
-_REMEMBERED = 64  # answers; enough for the pages that polling reads again and again
+_REMEMBERED = 64  # answers; the few that polling asks for in each round are always among the latest
 
 
 class Transport:
@@ -30,12 +31,18 @@ class Transport:
                 "X-GitHub-Api-Version": "2022-11-28",
             },
         )
+        self.quota = Quota()
+        self._skew = 0.0
         self._quiet_until = 0.0
         self._answers: dict[httpx.URL, httpx.Response] = {}
         self._lock = threading.Lock()
 
     def close(self) -> None:
         self._http.close()
+
+    def now(self) -> float:
+        """By the forge's clock, as of its last answer."""
+        return self._clock() + self._skew
 
     def send(
         self,
@@ -82,7 +89,7 @@ class Transport:
 
     def _exchange(self, request: httpx.Request) -> httpx.Response:
         try:
-            return self._http.send(request)
+            response = self._http.send(request)
         except httpx.RequestError as error:
             unsent = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
             raise Unavailable(
@@ -90,6 +97,10 @@ class Transport:
                 OUTAGE_WAIT,
                 maybe_done=request.method != "GET" and not unsent,
             ) from None
+        self.quota.note(response.headers)
+        if date := parse_time(response.headers.get("date", "")):
+            self._skew = date - self._clock()
+        return response
 
 
 def decode(response: httpx.Response, shape: type[T]) -> T:

@@ -28,11 +28,6 @@ class Repository(Struct, frozen=True, kw_only=True):
     is_archived: bool
 
 
-class Branch(Struct, frozen=True):
-    name: str
-    sha: str
-
-
 class PullState(StrEnum):
     OPEN = "open"
     CLOSED = "closed"

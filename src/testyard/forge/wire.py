@@ -26,6 +26,7 @@ class Repository(Struct):
     default_branch: str = ""
     private: bool = False
     archived: bool = False
+    empty: bool = False  # only Gitea says so
     permissions: Access | None = None
 
 
@@ -45,11 +46,7 @@ class Commit(Struct):
 
 
 class Branch(Struct):
-    name: str
     commit: Commit
-
-    def value(self) -> values.Branch:
-        return values.Branch(self.name, self.commit.sha or self.commit.id or "")
 
 
 class Label(Struct):

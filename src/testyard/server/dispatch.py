@@ -14,9 +14,10 @@ from testyard.bot.triggers import Triggers
 from testyard.forge import events
 from testyard.forge.errors import NotFound
 from testyard.forge.events import Event
+from testyard.forge.quota import Reserve
 from testyard.forge.values import PullRequest
 from testyard.server.loops import Backoff
-from testyard.store import inbox, sightings
+from testyard.store import inbox, pipelines, sightings
 from testyard.store.sightings import SeenPull
 
 _AT_ONCE = 1000
@@ -39,9 +40,14 @@ class Dispatcher:
         held: set[object] = set()  # subjects whose later events must wait their turn
         with served.database.read() as connection:
             letters = inbox.waiting(connection, served.key)
+        urgent: set[object] | None = None  # known once the quota runs short
         for letter in letters:
             event = _decode(letter.event)
             subject = _subject(event)
+            if served.forge.is_down_to(Reserve.COMMANDS):
+                urgent = self._urgent(letters) if urgent is None else urgent
+                if _can_wait(event, urgent):
+                    continue
             if subject in held or not self._try(subject, event, letter.received):
                 held.add(subject)
                 continue
@@ -52,7 +58,16 @@ class Dispatcher:
             with served.database.write() as connection:
                 inbox.remove(connection, done)
             time.sleep(_GATHERING)
-        return 0 if len(done) == _AT_ONCE else self._backoff.pause()
+        # What was done may have made another event urgent.
+        return 0 if len(done) == _AT_ONCE or (done and urgent) else self._backoff.pause()
+
+    def _urgent(self, letters: list[inbox.Letter]) -> set[object]:
+        """The pull requests and heads that have a pipeline, or a command that may start one."""
+        found = (_decode(letter.event) for letter in letters)
+        comments = (one.comment for one in found if isinstance(one, events.CommentCreated))
+        with self._served.database.read() as connection:
+            pulls, heads = pipelines.pulls_and_heads(connection, self._served.key)
+        return {*pulls, *heads, *(one.pull_request for one in comments if command_in(one))}
 
     def _try(self, subject: object, event: Event, received: float) -> bool:
         if not self._backoff.is_due(subject):
@@ -92,6 +107,13 @@ class Dispatcher:
         if not is_as_seen(then, seen) or seen.heads[then.head_sha] != known:
             now = served.forge.pull_request(then.number)
             catch_up(served, self._triggers, now, seen, time.time())
+
+
+def _can_wait(event: Event, urgent: set[object]) -> bool:
+    """For the next hour's quota. Nothing waits that could change a gate or stop a run."""
+    if isinstance(event, events.PullRequestChanged):
+        return urgent.isdisjoint((event.pull_request.number, event.pull_request.head_sha))
+    return isinstance(event, events.BranchPushed)
 
 
 def _subject(event: Event) -> object:

@@ -9,6 +9,7 @@ import msgspec
 from testyard.bot.posts import MARKER
 from testyard.bot.served import Served
 from testyard.forge.errors import NotFound, Refused
+from testyard.forge.quota import Reserve
 from testyard.forge.values import PullState, Status
 from testyard.server.loops import Backoff
 from testyard.store import outbox
@@ -57,8 +58,10 @@ class Sender:
         return 0
 
     def _next(self) -> Write | None:
+        is_short = self._served.forge.is_down_to(Reserve.COMMANDS)
         with self._served.database.read() as connection:
-            due = filter(self._backoff.is_due, outbox.due(connection, self._served.key))
+            waiting = outbox.due(connection, self._served.key, only_urgent=is_short)
+            due = filter(self._backoff.is_due, waiting)
             return next((outbox.get(connection, one) for one in due), None)
 
     def _send(self, write: Write) -> None:

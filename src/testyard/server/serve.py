@@ -18,7 +18,7 @@ from testyard.server.dispatch import Dispatcher
 from testyard.server.environment import Vault, job_environment, take_secrets
 from testyard.server.intake import Intake
 from testyard.server.loops import start_loop
-from testyard.server.polling import Poller
+from testyard.server.polling.rounds import polling_steps
 from testyard.server.preparing import Preparer
 from testyard.server.pruning import start_pruning
 from testyard.server.running import Runner
@@ -95,7 +95,8 @@ def _start_loops(config: Config, repositories: list[Served], runner: Runner) -> 
     start_loop("runs", runner.step, runner.has_runs)
     for served, one in zip(repositories, config.repositories, strict=True):
         key, sender = served.key, Sender(served, paces[one.address.api_url])
-        start_loop(f"{key}: polling", Poller(served, one.poll).step)
+        for what, step in polling_steps(served, one.poll).items():
+            start_loop(f"{key}: polling for {what}", step)
         start_loop(f"{key}: inbox", Dispatcher(served).step, served.has_events)
         start_loop(f"{key}: preparing", Preparer(served, runner.has_runs).step, served.has_orders)
         start_loop(f"{key}: outbox", sender.step, served.has_writes)

@@ -16,10 +16,11 @@ from testyard.bot.served import Served
 from testyard.forge.errors import ForgeError, Unavailable
 from testyard.model.errors import UsageError
 from testyard.server.config import Config
-from testyard.server.polling import has_baseline, take_baseline
+from testyard.server.polling.baseline import has_baseline, take_baseline
 from testyard.store import bisections, pipelines
 from testyard.store.database import Database
 from testyard.store.runs import Runs
+from testyard.workspace.mirror import NotFetched
 
 _PROBE = """
 import json, os, sys
@@ -76,7 +77,7 @@ def _forge_problems(served: Served) -> Iterator[str]:
         yield from map(str, problems)
         if not (problems or is_known):
             take_baseline(served)
-    except ForgeError as error:
+    except (ForgeError, NotFetched) as error:
         if is_known and isinstance(error, Unavailable):
             _log.warning("%s cannot be reached, so its token is unchecked: %s", served.key, error)
         else:

@@ -7,6 +7,8 @@ from sqlalchemy import Connection, insert, select, update
 
 from testyard.store.schema import outbox
 
+_CAN_WAIT = 2  # the rank of a comment that only tells of progress
+
 
 class Write(Struct, frozen=True):
     id: int
@@ -44,8 +46,10 @@ def put(
     return bool(before != body)
 
 
-def due(connection: Connection, repository: str) -> list[int]:
+def due(connection: Connection, repository: str, *, only_urgent: bool = False) -> list[int]:
     query = select(outbox.c.id).where(outbox.c.repository == repository, outbox.c.is_due)
+    if only_urgent:
+        query = query.where(outbox.c.rank < _CAN_WAIT)
     return list(connection.scalars(query.order_by(outbox.c.rank, outbox.c.id)))
 
 

@@ -33,6 +33,13 @@ def find(
     return _find(connection, pipelines.c.phase.in_(list(phases)), **equal)
 
 
+def pulls_and_heads(connection: Connection, repository: str) -> tuple[set[int], set[str]]:
+    """Those that have a pipeline."""
+    query = select(pipelines.c.pull, pipelines.c.head).filter_by(repository=repository)
+    rows = connection.execute(query).all()
+    return {pull for pull, _ in rows if pull}, {head for _, head in rows}
+
+
 def around(connection: Connection, repository: str, head: str) -> list[Pipeline]:
     """Those of the commit, and all others that have tested one of their trees. Oldest first."""
     of_head = select(pipelines.c.tree).filter_by(repository=repository, head=head)

@@ -1,5 +1,6 @@
 """What the bot last saw of a repository's pull requests and branches."""
 
+from collections.abc import Sequence
 from typing import TypeVar
 
 import msgspec
@@ -8,6 +9,8 @@ from sqlalchemy import Connection, delete, insert, select
 
 from testyard.model.request import Selection
 from testyard.store.schema import sightings
+
+_AT_ONCE = 500  # a database limits the values in one statement
 
 
 class Head(Struct):
@@ -63,6 +66,19 @@ def load_all(connection: Connection, repository: str, kind: type[Seen]) -> dict[
     query = select(sightings.c.name, sightings.c.value)
     rows = connection.execute(query.filter_by(repository=repository, kind=kind.__name__))
     return {name: msgspec.json.decode(value, type=kind) for name, value in rows}
+
+
+def load_some(
+    connection: Connection, repository: str, kind: type[Seen], names: Sequence[object]
+) -> dict[str, Seen]:
+    """Those that are stored."""
+    query = select(sightings.c.name, sightings.c.value)
+    query, found = query.filter_by(repository=repository, kind=kind.__name__), {}
+    for start in range(0, len(names), _AT_ONCE):
+        some = sightings.c.name.in_([str(name) for name in names[start : start + _AT_ONCE]])
+        for name, value in connection.execute(query.where(some)):
+            found[name] = msgspec.json.decode(value, type=kind)
+    return found
 
 
 def open_at(connection: Connection, repository: str, head: str) -> dict[int, SeenPull]:

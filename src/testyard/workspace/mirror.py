@@ -1,6 +1,7 @@
 """The server's bare copy of a repository. It holds no credentials."""
 
 import hashlib
+import re
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 from testyard.workspace.git import GitError, differences, git, run_git
 
 _GIVES_UP_ON_SILENCE = {"GIT_HTTP_LOW_SPEED_LIMIT": "1", "GIT_HTTP_LOW_SPEED_TIME": "120"}
+# A name that is not UTF-8 can be neither stored nor asked after.
+_TIP = re.compile(r"^(\w+)\trefs/heads/([^\n\ud800-\udfff]+)$", re.MULTILINE)
 
 
 class NotFetched(Exception):
@@ -32,6 +35,14 @@ class Mirror:
         """For git. A tree's submodules must reach neither our files nor our SSH keys."""
         protocols = {"GIT_ALLOW_PROTOCOL": f"https:{self._url.partition(':')[0]}"}
         return {**self._credentials(), **_GIVES_UP_ON_SILENCE, **protocols}
+
+    def remote_tips(self) -> dict[str, str]:
+        """Where each branch stands on the forge."""
+        try:
+            listed = run_git(self.path, "ls-remote", "--heads", "origin", env=self.environment())
+        except GitError as error:
+            raise NotFetched(f"cannot list the branches: {error.fix or error.message}") from None
+        return {branch: tip for tip, branch in _TIP.findall(listed)}
 
     def fetch(self, ref: str, commit: str) -> None:
         """By the ref, and by its own name if the ref lags behind or has moved on."""

@@ -1,0 +1,62 @@
+"""The server's own loops in this process, a step at a time, so that a forge's clock can leap."""
+
+import sys
+
+from testyard.bot.served import Policy, Served, Site
+from testyard.server.dispatch import Dispatcher
+from testyard.server.polling.baseline import has_baseline, take_baseline
+from testyard.server.polling.rounds import polling_steps
+from testyard.server.sending import Sender
+from testyard.store import inbox, outbox, pipelines, sightings
+from testyard.store.database import Database
+from testyard.worker.masking import Mask
+
+INTERVAL = 30
+
+
+class Unpaced:
+    def wait(self, interval):
+        """A leaping clock cannot shorten the real second between two writes."""
+
+
+class Stepped:
+    """It polls, handles events and writes to the forge. Its pipelines only wait."""
+
+    def __init__(self, hosted, folder, **options):
+        folder.mkdir(exist_ok=True)
+        self.database = Database(folder)
+        site = Site({}, sys.executable, None, Mask([], ""))
+        self.served = Served(hosted.client(**options), Policy(), site, self.database)
+        if not has_baseline(self.served):
+            take_baseline(self.served)
+        self.polls = polling_steps(self.served, INTERVAL)
+        self._dispatcher, self._sender = Dispatcher(self.served), Sender(self.served, Unpaced())
+
+    def poll(self):
+        for step in self.polls.values():
+            step()
+
+    def act(self):
+        for step in (self._dispatcher.step, self._sender.step):
+            while step() == 0:
+                pass
+
+    def round(self):
+        self.poll()
+        self.act()
+
+    def _read(self, query, *args, **more):
+        with self.database.read() as connection:
+            return query(connection, *args, **more)
+
+    def seen(self, number):
+        return self._read(sightings.load, self.served.key, sightings.SeenPull, number)
+
+    def pipelines(self, **which):
+        return self._read(pipelines.find, **which)
+
+    def inbox(self):
+        return self._read(inbox.waiting, self.served.key)
+
+    def outbox(self):
+        return self._read(outbox.due, self.served.key)
