@@ -40,10 +40,23 @@ def upgrade() -> None:
         table.alter_column("is_full", nullable=False)
     op.create_index("ix_pipelines_tree", "pipelines", ["tree"])
     _keep_overrides()
+    op.add_column("sightings", sa.Column("head", sa.Text()))
+    op.create_index("ix_sightings_head", "sightings", ["head"])
+    _note_heads()
 
 
 def _rows(query: str, **values: object) -> list[Any]:
     return list(op.get_bind().execute(sa.text(query), values))
+
+
+def _note_heads() -> None:
+    this = "repository = :repository AND kind = :kind AND name = :name"
+    for row in _rows("SELECT * FROM sightings WHERE kind = 'SeenPull'"):
+        if (seen := json.loads(row.value))["is_open"]:
+            values = {**row._mapping, "head": seen["head"]}
+            op.get_bind().execute(
+                sa.text(f"UPDATE sightings SET head = :head WHERE {this}"), values
+            )
 
 
 def _conclude_pipelines() -> None:
@@ -98,7 +111,7 @@ def _keep_overrides() -> None:
         "SELECT * FROM audit WHERE ground IN ('override', 'reuse') AND id IN ("
         "  SELECT max(id) FROM audit WHERE ground != 'approval' GROUP BY repository, sha"
         ") AND sha NOT IN ("  # a later command must stay the later one
-        "  SELECT head FROM pipelines WHERE phase != 'ended' AND stopped IS NULL"
+        "  SELECT head FROM pipelines WHERE phase != 'ended' AND stopped IS NULL AND is_full"
         ") ORDER BY id"
     ):
         known = {"purpose": "pull_request", "head": last.sha, "pull": last.pull}
