@@ -10,6 +10,7 @@ from testyard.bot.holding import hold_back
 from testyard.bot.posts import MARKER
 from testyard.bot.served import Served
 from testyard.forge.errors import NotFound, Refused
+from testyard.forge.quota import Reserve
 from testyard.forge.values import Status, StatusState
 from testyard.server.loops import Backoff
 from testyard.store import outbox
@@ -58,8 +59,10 @@ class Sender:
         return 0
 
     def _next(self) -> Write | None:
+        is_short = self._served.forge.is_down_to(Reserve.COMMANDS)
         with self._served.database.read() as connection:
-            due = filter(self._backoff.is_due, outbox.due(connection, self._served.key))
+            waiting = outbox.due(connection, self._served.key, only_urgent=is_short)
+            due = filter(self._backoff.is_due, waiting)
             holding = outbox.holds_due(connection, self._served.key)
             writes = (outbox.get(connection, one) for one in due)
             return next(

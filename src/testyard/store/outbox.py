@@ -7,6 +7,8 @@ from sqlalchemy import Connection, insert, select, update
 
 from testyard.store.schema import outbox
 
+_CAN_WAIT = 2  # the rank of a comment that only tells of progress
+
 
 class Write(Struct, frozen=True):
     id: int
@@ -50,8 +52,10 @@ def holds_due(connection: Connection, repository: str) -> set[str]:
     return set(connection.scalars(query.where(outbox.c.pull.is_not(None)))) - {None}
 
 
-def due(connection: Connection, repository: str) -> list[int]:
+def due(connection: Connection, repository: str, *, only_urgent: bool = False) -> list[int]:
     query = select(outbox.c.id).where(outbox.c.repository == repository, outbox.c.is_due)
+    if only_urgent:
+        query = query.where(outbox.c.rank < _CAN_WAIT)
     return list(connection.scalars(query.order_by(outbox.c.rank, outbox.c.id)))
 
 
