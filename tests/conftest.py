@@ -7,11 +7,11 @@ import venv
 import pytest
 from harness import Project
 from hypothesis import settings
-from services.nvidia_smi import Machine
 
 pytest_plugins = [
     "services.dashboard",
     "services.forges",
+    "services.machine",
     "services.podman",
     "services.slurm",
     "services.postgres",
@@ -47,11 +47,6 @@ def packages(tmp_path, monkeypatch):
     (folder,) = (tmp_path / "env").glob("lib/*/site-packages")
     (folder / "ours.pth").write_text(site.getsitepackages([sys.prefix])[0])
     return folder
-
-
-@pytest.fixture
-def machine(tmp_path, monkeypatch):
-    return Machine(tmp_path / "gpus", monkeypatch)
 
 
 @pytest.fixture

@@ -2,8 +2,10 @@
 
 import pytest
 from harness import wait_for
+from services.machine import GB200, GB300, GH200
 
 from testyard.cli.workbench import Workbench
+from testyard.worker.gpus import probe
 
 POOL = '[pool.local]\ngpu = "H100"\n'
 ALLOCATE = """
@@ -104,6 +106,44 @@ def test_memory_is_back_before_the_next_test_and_peaks_reach_history(project, ma
     assert run.tests["test_a.py::test_innocent"]["gpu_memory"] == 1234 << 20
     peak = Workbench().history("1x H100").peaks["test_a.py::test_innocent"]
     assert (peak.samples_mib, peak.total_mib) == ((1234,), 81559)
+
+
+def test_the_page_cache_in_a_grace_gpu_is_neither_a_process_nor_a_leak(project, machine):
+    machine.has(GB200)
+    project.config('[pool.local]\ngpu = "GB200"')
+    project.tests(
+        ALLOCATE
+        + """
+    def test_crashes():
+        allocate(os.getpid(), 70_000)
+        os.abort()
+    def test_innocent():
+        allocate(os.getpid(), 1234)
+        while '"mib":1234' not in open(os.environ["TESTYARD_ATTEMPT"] + "/events.jsonl").read():
+            time.sleep(0.05)
+    """
+    )
+    run = project.run("--timeout", "60s")
+    assert (list(run.outcomes.values()), run.remarks) == (["crashed", "passed"], "")
+
+
+def test_only_a_process_makes_a_grace_gpu_busy(machine):
+    server = {"other program": 90_000}
+    untold = server | {"used_memory": "[N/A]"}
+    # In a container the processes of others are not listed, and an H100 has no page cache.
+    machine.has(GH200, GB200, GB300, GB200 | server, GB200 | untold, {"memory.used": "40000"})
+    assert [gpu.is_busy for gpu in probe()] == [False] * 3 + [True] * 3
+
+
+def test_the_gpus_that_a_stage_names_itself_are_those_locked(project, machine):
+    machine.has({}, {})
+    own = '[[stage]]\nname = "own"\nenv = { CUDA_VISIBLE_DEVICES = "1" }\n'
+    project.config(POOL + own + '[[stage]]\nname = "any"')
+    project.tests("def test_a(): note('devices', os.environ['CUDA_VISIBLE_DEVICES']); hold('held')")
+    command = project.spawn("run")
+    wait_for(lambda: len(project.notes("held")) == 2)
+    project.release("held")
+    assert (project.finish(command).status, sorted(project.notes("devices"))) == (0, ["0", "1"])
 
 
 def test_a_torch_without_cuda_fails_a_gpu_stage(project, machine):

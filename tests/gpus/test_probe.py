@@ -2,6 +2,7 @@ import shutil
 import sys
 
 import pytest
+from services.machine import GB10
 
 BROKEN = "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver."
 
@@ -24,11 +25,10 @@ def test_a_broken_driver_is_told_and_does_not_stop_a_run_without_config(project,
 
 
 def test_unknown_fields_mig_instances_and_faults(project, machine, monkeypatch):
-    unknown = dict.fromkeys(["memory.total", "memory.used", "mig.mode.current"], "[N/A]")
     machine.has(
         {},
-        unknown | {"name": "NVIDIA GB10", "ecc.errors.uncorrected.volatile.total": "[N/A]"},
-        {"mig.mode.current": "Enabled", "instances": ["MIG-aa", "MIG-bb"]},
+        GB10,
+        {"mig.mode.current": "Enabled", "instances": {"MIG-aa": "3g.40gb", "MIG-bb": "1c.3g.40gb"}},
         {"ecc.errors.uncorrected.volatile.total": "2"},
     )
     answer = project("gpus", "--json")
@@ -37,7 +37,7 @@ def test_unknown_fields_mig_instances_and_faults(project, machine, monkeypatch):
         (0, 81559, None, False),
         (1, None, None, False),
         (2, None, "3g.40gb", False),
-        (2, None, "3g.40gb", False),
+        (2, None, "1c.3g.40gb", False),
         (3, 81559, None, True),
     ]
     assert answer.status == 1

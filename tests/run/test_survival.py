@@ -183,6 +183,28 @@ def test_a_spoilt_cuda_context_costs_one_test_and_names_the_one_before(project):
     assert len(set(project.notes("pid"))) == 1, "an error that is not sticky needs no restart"
 
 
+def test_each_error_that_spoils_cuda_gets_a_fresh_process(project):
+    project.tests("""
+        @pytest.mark.parametrize("text", [
+            "CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error",
+            "CUDA error: tensor memory not completely freed",
+            "CUDA error: the MPS client has been terminated by the server",
+            "CUDA error: an async error has occured in external entity outside of CUDA",
+            "CUDA_ERROR_CONTAINED",
+            "cudaErrorMpsClientTerminated",
+            "Cuda failure 721",
+            "CUDA error 701, which is not one of them",
+            "the last",
+        ])
+        def test(text):
+            note("pid", os.getpid())
+            raise RuntimeError(text)
+    """)
+    project.run()
+    pids = project.notes("pid")
+    assert (len(pids), len(set(pids)), pids[-2]) == (9, 8, pids[-1])
+
+
 def test_xfail_covers_a_spoilt_cuda_context_only_in_a_process_of_its_own(project):
     project.tests("""
         def test_bad_kernel(): pass

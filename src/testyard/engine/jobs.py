@@ -13,9 +13,9 @@ from msgspec import Struct
 from testyard.engine.ledger import Ledger
 from testyard.engine.standing import Standing, as_suspects, cut_short
 from testyard.engine.suspects import holds
+from testyard.executors.devices import expected_hardware
 from testyard.model.plan import Shard, StagePlan
 from testyard.model.run import Snapshot
-from testyard.model.units import MIB
 from testyard.worker import job as jobs
 from testyard.worker.folder import AttemptFolder
 from testyard.worker.gpus import VISIBLE
@@ -122,7 +122,7 @@ def write_job(
         retries=jobs.Retries(keys.retries, keys.retry_under),
         restart_after_leak=keys.restart_after_leak,
         survey=survey,
-        hardware=jobs.Hardware() if survey else _hardware(stage),
+        hardware=jobs.Hardware() if survey else expected_hardware(stage),
         overridden=supplies.overridden,
         hold=supplies.hold,
         snapshot=snapshot.archive if snapshot else None,
@@ -185,17 +185,6 @@ def _testing(job: jobs.Job, stage: StagePlan, supplies: Supplies) -> jobs.Job:
         setup_picks_python=not keys.python,
         install=keys.install,
         wheels=supplies.wheels,
-    )
-
-
-def _hardware(stage: StagePlan) -> jobs.Hardware:
-    pool = stage.pool
-    return jobs.Hardware(
-        nodes=stage.stage.nodes,
-        gpus=stage.devices,
-        mode="simulated" if pool.simulated else "checked" if stage.stage.gpus else "found",
-        memory_mib=pool.gpu_memory and pool.gpu_memory // MIB,
-        compute_capability=pool.compute_capability,
     )
 
 

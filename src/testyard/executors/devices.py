@@ -4,14 +4,19 @@ import contextlib
 import hashlib
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
+from testyard.catalog.gpus import gpu_models
 from testyard.executors.protocol import Launch
-from testyard.model.stage import FoundGpus
+from testyard.model.plan import StagePlan
+from testyard.model.stage import FoundGpus, Pool
+from testyard.model.units import MIB
 from testyard.worker import gpus
 from testyard.worker.folder import MARKER_VARIABLE
+from testyard.worker.job import Hardware
+from testyard.worker.node.health import mismatch
 
 _PROBE_LIFE = 10
 
@@ -25,6 +30,17 @@ class Lease(Struct, frozen=True):
     def close(self) -> None:
         for one in self.sockets:
             one.close()
+
+
+def expected_hardware(stage: StagePlan) -> Hardware:
+    pool = stage.pool
+    return Hardware(
+        nodes=stage.stage.nodes,
+        gpus=stage.devices,
+        mode="simulated" if pool.simulated else "checked" if stage.stage.gpus else "found",
+        memory_mib=pool.gpu_memory and pool.gpu_memory // MIB,
+        compute_capability=pool.compute_capability,
+    )
 
 
 def usable_gpus(env: Mapping[str, str]) -> dict[str, gpus.Gpu]:
@@ -47,57 +63,72 @@ def why_no_gpu(env: Mapping[str, str]) -> str:
 
 
 def found_gpus(env: Mapping[str, str]) -> FoundGpus | None:
-    found = list(usable_gpus(env).values())
+    found = [gpu for gpu in usable_gpus(env).values() if not gpu.is_for_display]
     if not found:
         return None
-    name = f"{found[0].name.removeprefix('NVIDIA ')} {found[0].mig or ''}"
+    name = _model(max(found, key=lambda gpu: gpu.size_mib or 0))
     sizes = [gpu.memory_mib or 0 for gpu in found]
     memory = max(sizes) << 20 if all(sizes) else None
     capability, *others = {gpu.compute_capability for gpu in found}
-    return FoundGpus(name.strip(), len(found), memory, None if others else capability)
+    return FoundGpus(name, len(found), memory, None if others else capability)
+
+
+def _model(gpu: gpus.Gpu) -> str:
+    return f"{gpu.name.removeprefix('NVIDIA ')} {gpu.mig or ''}".strip()
+
+
+def _is_the_pools_model(gpu: gpus.Gpu, pool: Pool) -> bool:
+    if pool.found:
+        return _model(gpu) == pool.found.name
+    return any(one.name == pool.gpu and one.product == _model(gpu) for one in gpu_models())
 
 
 class Devices:
     def __init__(self, env: Mapping[str, str]) -> None:
         self._env = env
-        self._real: dict[str, str] = {}
-        self._busy: set[str] = set()
+        self._present: list[gpus.Gpu] = []
         self._probed = -float("inf")
 
     def lease(self, launch: Launch) -> Lease | None:
         """All that a shard needs or none. None while other shards hold too many."""
-        wanted = launch.stage.devices
-        if not wanted:
+        stage = launch.stage
+        if not stage.devices:
             return Lease()
-        is_simulated = launch.stage.pool.simulated
-        names = self._simulated(launch) if is_simulated else self._probe()
-        if len(names) < wanted:
+        if stage.pool.simulated:
+            free = self._lock_all(self._simulated(launch))
+            return _keep(free, list(free), stage.devices, {})
+        # Outside a container, a stage whose `env` names GPUs uses those, whichever it is given.
+        names_own = gpus.VISIBLE in stage.stage.env and not stage.stage.image
+        found = self._suitable(stage, stage.stage.env if names_own else self._env)
+        wanted = len(found) if names_own else stage.devices
+        if not 0 < wanted <= len(found):
             self._probed = -float("inf")
             return Lease()  # the worker's own check says what is wrong, as on any executor
-        free = {token: lock for token, name in names.items() if (lock := self._lock(name))}
-        # A full GPU that no shard holds is another program's, and would fail the health check.
-        foreign = set() if is_simulated or not launch.stage.stage.gpus else self._busy & free.keys()
-        if len(names) - len(foreign) < wanted:
-            foreign = set()
-        held = {token: free[token] for token in [t for t in free if t not in foreign][:wanted]}
-        Lease({}, [free[token] for token in free.keys() - held.keys()]).close()
-        env = {gpus.VISIBLE: ",".join(held)}
-        if gpus.VISIBLE not in self._env and not is_simulated:
-            env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # so that CUDA numbers them as nvidia-smi does
-        lease = Lease(env, list(held.values()))
-        if len(held) < wanted:
-            lease.close()
-            return None
-        return lease
+        free = self._lock_all({token: gpu.uuid for token, gpu in found.items()})
+        tokens = list(found)
+        if stage.stage.gpus:
+            # A full GPU that no shard holds is another program's, and would fail the health check.
+            ours = [one for one in tokens if not (one in free and found[one].is_busy)]
+            # A larger model passes that check too, but its times would go into the wrong history.
+            alike = [one for one in ours if _is_the_pools_model(found[one], stage.pool)]
+            tokens = next(some for some in (alike, ours, tokens) if len(some) >= wanted)
+        return _keep(free, tokens, wanted, gpus.PCI_ORDER)
 
-    def _probe(self) -> dict[str, str]:
+    def _suitable(self, stage: StagePlan, env: Mapping[str, str]) -> dict[str, gpus.Gpu]:
+        expected = expected_hardware(stage)
+        if env.get(gpus.VISIBLE) == "":
+            return {}
         if time.monotonic() - self._probed > _PROBE_LIFE:
-            self._real, self._probed = {}, time.monotonic()
+            self._present, self._probed = [], time.monotonic()
             with contextlib.suppress(gpus.ProbeError):
-                found = usable_gpus(self._env)
-                self._real = {token: gpu.uuid for token, gpu in found.items()}
-                self._busy = {token for token, gpu in found.items() if gpu.is_busy}
-        return self._real
+                self._present = gpus.probe()
+        return {
+            token: gpu
+            for token, gpu in gpus.visible(self._present, env).items()
+            if not (
+                gpu.fault or (mismatch(gpu, expected) if stage.stage.gpus else gpu.is_for_display)
+            )
+        }
 
     def _simulated(self, launch: Launch) -> dict[str, str]:
         stage = launch.stage
@@ -106,6 +137,9 @@ class Devices:
         tokens = own[:count] if len(own) >= stage.devices else map(str, range(count))
         all_runs = launch.attempt.folder.parents[1]
         return {token: f"{all_runs} {stage.pool.name} {token}" for token in tokens}
+
+    def _lock_all(self, names: Mapping[str, str]) -> dict[str, socket.socket]:
+        return {token: lock for token, name in names.items() if (lock := self._lock(name))}
 
     def _lock(self, name: str) -> socket.socket | None:
         """An abstract socket is seen by every user, and leaves no file behind."""
@@ -118,3 +152,15 @@ class Devices:
             lock.close()
             return None
         return lock
+
+
+def _keep(
+    free: Mapping[str, socket.socket], tokens: Sequence[str], wanted: int, env: Mapping[str, str]
+) -> Lease | None:
+    """Keeps the first free ones of `tokens`, if there are enough, and unlocks the rest."""
+    held = [token for token in tokens if token in free][:wanted]
+    held = held if len(held) == wanted else []
+    Lease({}, [lock for token, lock in free.items() if token not in held]).close()
+    return (
+        Lease({**env, gpus.VISIBLE: ",".join(held)}, [free[one] for one in held]) if held else None
+    )

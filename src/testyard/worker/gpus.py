@@ -9,11 +9,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
+PCI_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # so that CUDA numbers GPUs as nvidia-smi does
 _PATIENCE = 60  # the first call initialises every GPU, unless the driver is kept loaded
 _CORRUPT_INFOROM = 14  # a warning: the answer is whole, and the GPU computes as before
 _BASIC = ("index", "uuid", "name", "memory.total", "memory.used", "driver_version")
 _NEWER = ("compute_cap", "mig.mode.current", "ecc.errors.uncorrected.volatile.total")
 _BROKEN = re.compile(r"unknown error|gpu is lost|requires reset|ERR!", re.IGNORECASE)
+# Beside a Grace CPU the operating system manages the GPU's memory, and keeps its page cache there.
+_COHERENT = re.compile(r"\bG[HB]\d+\b")
 
 
 class ProbeError(Exception):
@@ -38,6 +41,17 @@ class Gpu:
         return bool(self.memory_mib and (self.used_mib or 0) > self.memory_mib / 4)
 
     @property
+    def size_mib(self) -> int | None:
+        """An instance's is read from its profile, such as 1g.10gb, which rounds it up."""
+        profile = re.search(r"(\d+)gb", self.mig or "")
+        return int(profile[1]) << 10 if profile else self.memory_mib
+
+    @property
+    def is_for_display(self) -> bool:
+        """A DGX Station lists the card of its monitor among the others."""
+        return self.name.endswith("DGX Display")
+
+    @property
     def token(self) -> str:
         """Its name in CUDA_VISIBLE_DEVICES, with CUDA_DEVICE_ORDER=PCI_BUS_ID."""
         return self.uuid if self.mig else str(self.index)
@@ -55,8 +69,9 @@ def probe() -> list[Gpu]:
     except FileNotFoundError:
         return []
     gpus = []
+    used = _used(rows)
     for row in rows:
-        gpu = _gpu(row)
+        gpu = _gpu(row, used.get(row["uuid"]))
         gpus += _instances(gpu) if row.get("mig.mode.current") == "Enabled" else [gpu]
     return gpus
 
@@ -77,8 +92,21 @@ def visible(gpus: Sequence[Gpu], env: Mapping[str, str]) -> dict[str, Gpu]:
 
 def memory_used() -> dict[str, int]:
     """MiB by UUID, for the GPUs that tell."""
-    used = {row["uuid"]: _number(row["memory.used"]) for row in _query(("uuid", "memory.used"))}
-    return {uuid: mib for uuid, mib in used.items() if mib is not None}
+    return _used(_query(("uuid", "name", "memory.used")))
+
+
+def _used(rows: Sequence[Mapping[str, str]]) -> dict[str, int]:
+    told = [row for row in rows if row["memory.used"].isdecimal()]
+    used = {row["uuid"]: int(row["memory.used"]) for row in told}
+    # Elsewhere the card's own figure is the better one, since a container hides others' processes.
+    if coherent := [row["uuid"] for row in told if _COHERENT.search(row["name"])]:
+        text = _run("--query-compute-apps=gpu_uuid,used_memory", "--format=csv,noheader,nounits")
+        holders = list(csv.reader(text.splitlines(), skipinitialspace=True))
+        for uuid in coherent:
+            held = [row[-1].strip() for row in holders if row[:1] == [uuid]]
+            if all(mib.isdecimal() for mib in held):
+                used[uuid] = sum(map(int, held))
+    return used
 
 
 def compute_pids() -> set[int]:
@@ -121,7 +149,7 @@ def _query(fields: Sequence[str]) -> list[dict[str, str]]:
     return found
 
 
-def _gpu(row: Mapping[str, str]) -> Gpu:
+def _gpu(row: Mapping[str, str], used_mib: int | None) -> Gpu:
     fault = next((f"nvidia-smi reports {v}" for v in row.values() if _BROKEN.search(v)), None)
     if errors := _number(row.get(_NEWER[2], "")):
         fault = f"{errors} uncorrected ECC errors since the last reset"
@@ -131,7 +159,7 @@ def _gpu(row: Mapping[str, str]) -> Gpu:
         uuid=row["uuid"],
         name=row["name"],
         memory_mib=_number(row["memory.total"]),
-        used_mib=_number(row["memory.used"]),
+        used_mib=used_mib,
         compute_capability=capability if capability[:1].isdecimal() else None,
         driver=driver if driver[:1].isdecimal() else None,
         fault=fault,

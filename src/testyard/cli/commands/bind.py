@@ -21,7 +21,7 @@ def command(words: tuple[str, ...]) -> None:
             devices = [token.strip() for token in env[gpus.VISIBLE].split(",") if token.strip()]
         else:
             devices = [gpu.token for gpu in gpus.probe()]
-            env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+            env.update(gpus.PCI_ORDER)
     except LookupError as error:
         raise UsageError(str(error), "Start it through torchrun, mpirun or srun.") from None
     except gpus.ProbeError as error:

@@ -1,8 +1,7 @@
-"""Once a node, before any test: check the GPUs, run `setup`, and install the project."""
+"""Once a node, before any test: check the GPUs, run `setup`, ask CUDA, and install the project."""
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import shlex
@@ -14,10 +13,12 @@ from pathlib import Path
 
 from .. import gpus
 from ..events import Driver, Loaded, OtherPython, Problem, Writer
-from ..job import Hardware, Job
+from ..job import Job
 from ..processes import describe_status
 from ..task import Task
-from .health import healthy_gpus, node_name
+from .cuda import CudaError
+from .devices import NodeDevices, SetupBrokeCuda
+from .health import node_name
 from .install import Failed, install, point_at_copy
 from .state import Node, Prepared, put_on_path
 
@@ -27,24 +28,33 @@ _DUMP = "import json, os, sys; json.dump(dict(os.environ), open(sys.argv[1], 'w'
 
 def main(folder: str) -> int:
     task = Task.load(folder)
-    job, node = task.attempt.load_job(), Node(task)
     try:
-        found = _own_gpus(job.hardware)
-    except gpus.ProbeError as error:
-        problem = Problem("infrastructure", f"{node_name()}: {error}", node=node_name())
-        Writer(task.stream(task.rank)).write(problem)
-        return 1
+        return _prepare(task)
+    except (gpus.ProbeError, CudaError) as error:
+        advice = error.advice if isinstance(error, CudaError) else ""
+        problem = Problem("infrastructure", f"{node_name()}: {error}", advice, node=node_name())
+    except SetupBrokeCuda as error:
+        problem = Problem("infrastructure", *error.args)
+    Writer(task.stream(task.rank)).write(problem)
+    return 1
+
+
+def _prepare(task: Task) -> int:
+    job, node = task.attempt.load_job(), Node(task)
+    devices = NodeDevices(task, job)
+    found = devices.given
     idle = {gpu.uuid: gpu.used_mib for gpu in found if gpu.used_mib is not None}
     if found and found[0].driver:
         Writer(task.stream(task.rank)).write(Driver(found[0].driver))
-    env, python = dict(os.environ), job.python
+    env, python = dict(devices.env), job.python
     try:
         if job.setup:
-            env = _after_setup(job.setup, node.folder)
+            env = _run_setup(job.setup, node.folder, devices)
             if (python := _python_after_setup(job, env)) != job.python:
                 Writer(task.stream(task.rank)).write(OtherPython())
             if folders := dict.fromkeys(_added_to_python_path(task, env), ""):
                 Writer(task.stream(task.rank)).write(Loaded(time.time_ns(), folders))
+        env.update(devices.confirm(python, env))
         if job.install:
             python = install(job, python, node.folder / "env", task.path / "install.lock", env)
             env["VIRTUAL_ENV"] = str(node.folder / "env")
@@ -60,23 +70,23 @@ def main(folder: str) -> int:
     return 0
 
 
-def _own_gpus(hardware: Hardware) -> list[gpus.Gpu]:
-    found: list[gpus.Gpu] = []
-    if hardware.has_real_gpus and hardware.mode == "checked":
-        found = healthy_gpus(hardware)
-    elif hardware.has_real_gpus:
-        with contextlib.suppress(gpus.ProbeError):
-            found = list(gpus.visible(gpus.probe(), os.environ).values())
-    return found
+def _run_setup(setup: str, scratch: Path, devices: NodeDevices) -> dict[str, str]:
+    try:
+        return _after_setup(setup, scratch, devices.env)
+    except Failed:
+        # A setup that uses CUDA fails on a broken node, and is not to blame.
+        if (fault := devices.fault_before_setup()) and fault.is_the_nodes:
+            raise fault from None
+        raise
 
 
-def _after_setup(setup: str, scratch: Path) -> dict[str, str]:
+def _after_setup(setup: str, scratch: Path, env: dict[str, str]) -> dict[str, str]:
     """The environment that the shell has when it is through."""
     dump = scratch / "environment.json"
     save = shlex.join([sys.executable, "-I", "-c", _DUMP, str(dump)])
     try:
         status = subprocess.call(
-            ["bash", "-e", "-o", "pipefail", "-c", f"{setup}\n\n{save}", "setup"]
+            ["bash", "-e", "-o", "pipefail", "-c", f"{setup}\n\n{save}", "setup"], env=env
         )
     except FileNotFoundError:
         raise Failed("setup needs bash, which is not installed") from None

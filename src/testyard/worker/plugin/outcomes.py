@@ -10,15 +10,20 @@ import pytest
 from ..events import UNEXPECTED_PASS, Ending, clip
 
 # After one of these, every CUDA call in the process fails. The texts are those of
-# cudaGetErrorString; the names are the runtime's and the driver's.
+# cudaGetErrorString; the names are the runtime's and the driver's. Some programs print the number.
 _STICKY_CUDA_ERROR = re.compile(
     r"an illegal memory access|an illegal instruction was encountered|device-side assert"
     r"|unspecified launch failure|misaligned address|hardware stack error"
     r"|invalid program counter|uncorrectable (ECC|NVLink) error"
     r"|the launch timed out and was terminated"
     r"|operation not supported on global/shared address space"
+    r"|invalid access of peer GPU memory|tensor memory not completely freed"
+    r"|MPS client has been terminated|async error has occurr?ed in external entity"
     r"|cuda_?error_?(illegal_?(address|instruction)|assert|launch_?(fail|timeout)|misaligned"
-    r"|hardware_?stack|invalid_?(pc|address_?space)|(ecc|nvlink)_?uncorrectable)",
+    r"|hardware_?stack|invalid_?(pc|address_?space)|(ecc|nvlink)_?uncorrectable|contained"
+    r"|tensor_?memory_?leak|mps_?client_?terminated|external_?device)"
+    r"|cuda (runtime |driver )?(error|failure)[ :=(]+(code[ :=]+)?"
+    r"(214|220|226|70[02]|71[04-9]|721|810|911)\b",
     re.IGNORECASE,
 )
 # torch adds this to every CUDA error, sticky or not.

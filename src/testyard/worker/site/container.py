@@ -111,7 +111,7 @@ class LocalContainer:
             flags = ["--gpus", f'"device={",".join(uuids)}"'] if uuids else []
         else:
             flags = [f"--device=nvidia.com/gpu={uuid}" for uuid in uuids]
-        return flags, {gpus.VISIBLE: ",".join(map(str, range(len(uuids))))}
+        return flags, {gpus.VISIBLE: ",".join(uuids)}
 
 
 def pyxis_flags(

@@ -1,0 +1,106 @@
+"""Whether CUDA starts for the tests, and on the GPUs that were checked.
+
+`nvidia-smi` does not use CUDA, and answers well on a node where each GPU test would skip itself.
+"""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..gpus import VISIBLE, Gpu
+from ..processes import describe_status
+
+MARK = "testyard-cuda: "  # before the child's answers, since a preloaded library may print too
+PATIENCE = 120  # without a persistent driver, the first call initialises every GPU
+_NO_SUCH_DEVICE = (100, 101)
+_OF_THE_NODE = (3, 46, 802, 999)  # no choice of library or variable mends these
+_ADVICE = {
+    34: "LD_LIBRARY_PATH leads to the toolkit's stubs folder.",
+    35: "The driver is too old for this CUDA.",
+    46: "Another process holds the GPU in exclusive mode, or its compute mode is Prohibited.",
+    802: "On a machine with NVSwitches, see whether Fabric Manager runs.",
+    803: "The library is not that of the kernel's driver; look for a compat folder on its path.",
+    804: "These GPUs cannot use a compat library; take its folder off the library path.",
+}
+
+
+class CudaError(Exception):
+    def __init__(self, message: str, code: int = 0) -> None:
+        super().__init__(f"CUDA cannot be used: {message}")
+        self.is_the_nodes = code in _OF_THE_NODE
+        self.advice = _ADVICE.get(code, "")
+
+
+class Cuda:
+    """Each question goes to a new process, since the driver reads its environment only once."""
+
+    def __init__(self, worker: Path, python: str, opens_contexts: bool) -> None:
+        self._worker = worker
+        self._python = python
+        self._opens_contexts = opens_contexts
+
+    def confirm(self, given: Sequence[Gpu], needed: int, env: Mapping[str, str]) -> dict[str, str]:
+        """Raises `CudaError`, or returns the variables with which CUDA takes only `given`.
+
+        Numbers stay where they lead to the right GPUs, since vLLM and others cannot read UUIDs.
+        """
+        wanted, changes = [_digits(gpu) for gpu in given], {}
+        by_uuid = ",".join(gpu.uuid for gpu in given)
+        seen = self._devices(wanted, env)
+        is_right = seen == wanted or seen == [""] * len(wanted)
+        if given and not is_right and env.get(VISIBLE) != by_uuid:
+            changes = {VISIBLE: by_uuid}
+            seen = self._devices(wanted, {**env, **changes})
+        if len(seen) < needed:
+            where = f"where nvidia-smi shows {len(given)}, and the stage needs {needed}"
+            raise CudaError(f"it finds {len(seen)} GPUs {where}")
+        return changes
+
+    def _devices(self, wanted: Sequence[str], env: Mapping[str, str]) -> list[str]:
+        to_open = wanted if self._opens_contexts else ()
+        # The tests' Python decides where libraries are found. It may lack ctypes, or be absent.
+        for python in dict.fromkeys((self._python, sys.executable)):
+            command = [python, "-I", "-S", str(self._worker), "ask-cuda", *to_open]
+            answer, ending = _ask(command, env)
+            if answer:
+                break
+        if answer.get("code") in _NO_SUCH_DEVICE:
+            return []
+        if "uuids" not in answer:
+            message = answer.get("error", f"the process that asked it {ending}")
+            raise CudaError(message, answer.get("code", 0))
+        return list(answer["uuids"])
+
+
+def _ask(command: Sequence[str], env: Mapping[str, str]) -> tuple[dict[str, Any], str]:
+    """What the child said last, and how it ended."""
+    try:
+        child = subprocess.Popen(
+            command,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+    except OSError as error:
+        return {}, f"did not start: {error.strerror}"
+    try:
+        lines = child.communicate(timeout=PATIENCE)[0].splitlines()
+    except subprocess.TimeoutExpired:
+        child.kill()  # and no waiting, since a process that is stuck in the driver may never end
+        raise CudaError(f"the driver did not answer within {PATIENCE}s") from None
+    answers = [json.loads(line[len(MARK) :]) for line in lines if line.startswith(MARK)]
+    others = [line for line in lines if line.strip() and not line.startswith(MARK)]
+    ending = ": ".join([describe_status(child.returncode), *others[-1:]])
+    return answers[-1] if answers else {}, ending[:300]
+
+
+def _digits(gpu: Gpu) -> str:
+    return gpu.uuid.partition("-")[2].replace("-", "").lower()
