@@ -6,7 +6,7 @@ READY := .venv/ready
 BENCH := benchmarks/.work/env
 SERIES ?= $(wildcard ../shared/corpus/series/dev.jsonl)
 
-.PHONY: fuzz soak demo cases test lint format pins bench bench-steps
+.PHONY: fuzz soak demo cases test gpu-test lint format pins bench bench-steps
 
 demo: $(READY)
 	PATH="$(BIN):$$PATH" VIRTUAL_ENV="$(CURDIR)/.venv" examples/demo.sh
@@ -19,6 +19,10 @@ cases: $(READY)
 
 test: $(READY)
 	"$(BIN)/pytest" -n $(WORKERS) --dist worksteal $(ARGS)
+
+TORCH_PYTHON ?= $(PYTHON)
+gpu-test: $(READY)
+	"$(BIN)/python" tests/real_gpu "$(TORCH_PYTHON)"
 
 lint: $(READY)
 	"$(BIN)/ruff" check
