@@ -13,13 +13,13 @@ from testyard.model.pipeline import Ending, Order, Pipeline, Purpose
 from testyard.report.markdown_text import inline_code
 from testyard.report.text import one_line
 from testyard.store import audit, outbox, pipelines, sightings
+from testyard.store.outbox import Rank
 
 GATE = "testyard"
 # Not the gate: a branch's tip can be a pull request's head, and was tested without the base.
 BRANCH_STATUS = "testyard/branch"
 MARKER = "<!-- testyard "
 
-_HOLD, _STATUS, _REPLY, _PROGRESS = range(-1, 3)
 _log = logging.getLogger(__name__)
 
 
@@ -28,7 +28,7 @@ def say(
 ) -> None:
     """One comment for each key, which a later text replaces."""
     body = served.site.mask.text(text).encode(errors="replace").decode()
-    rank = _PROGRESS if can_wait else _REPLY
+    rank = Rank.PROGRESS if can_wait else Rank.REPLY
     outbox.put(connection, served.key, f"{pull} {key}", body, rank, pull=pull)
 
 
@@ -69,7 +69,7 @@ def refresh_gate(connection: Connection, served: Served, head: str) -> Gate | No
         return None
     for number in gate.unfit:
         key, now = f"{number} hold {head}", str(time.time())
-        outbox.put(connection, served.key, key, now, _HOLD, pull=number, sha=head)
+        outbox.put(connection, served.key, key, now, Rank.HOLD, pull=number, sha=head)
     if _put_status(connection, served, gate, GATE):
         order, run = gate.order, gate.run
         record(connection, served, order, gate.state, gate.text, run=run, ground=gate.ground)
@@ -80,7 +80,7 @@ def _put_status(connection: Connection, served: Served, gate: Gate, context: str
     text, head = one_line(served.site.mask.text(gate.text)), gate.order.head
     status = Status(gate.state, text, served.page_of(gate.run) or gate.order.url, context)
     body = msgspec.json.encode(status).decode()
-    return outbox.put(connection, served.key, f"{context} {head}", body, _STATUS, sha=head)
+    return outbox.put(connection, served.key, f"{context} {head}", body, Rank.STATUS, sha=head)
 
 
 def record(

@@ -1,13 +1,21 @@
 """What each status and comment on the forge should say. Only the latest wording is ever sent."""
 
 import secrets
+from enum import IntEnum
 
 from msgspec import Struct
 from sqlalchemy import Connection, insert, select, update
 
 from testyard.store.schema import outbox
 
-_CAN_WAIT = 2  # the rank of a comment that only tells of progress
+
+class Rank(IntEnum):
+    """Lower ranks are sent first. They are stored."""
+
+    HOLD = -1
+    STATUS = 0
+    REPLY = 1
+    PROGRESS = 2
 
 
 class Write(Struct, frozen=True):
@@ -26,15 +34,15 @@ def put(
     repository: str,
     key: str,
     body: str,
-    rank: int,
+    rank: Rank,
     *,
     pull: int | None = None,
     sha: str | None = None,
 ) -> bool:
-    """Lower ranks are sent first. False if it says what it said before."""
+    """False if it says what it said before."""
     this = (outbox.c.repository == repository, outbox.c.key == key)
     before = connection.scalar(select(outbox.c.body).where(*this))
-    values = {"body": body, "rank": rank, "is_due": True}
+    values = {"body": body, "rank": rank.value, "is_due": True}
     if before is None:
         fixed = {"repository": repository, "key": key, "pull": pull, "sha": sha}
         new = insert(outbox).values(**fixed, **values, version=1, marker=secrets.token_hex(8))
@@ -55,7 +63,7 @@ def holds_due(connection: Connection, repository: str) -> set[str]:
 def due(connection: Connection, repository: str, *, only_urgent: bool = False) -> list[int]:
     query = select(outbox.c.id).where(outbox.c.repository == repository, outbox.c.is_due)
     if only_urgent:
-        query = query.where(outbox.c.rank < _CAN_WAIT)
+        query = query.where(outbox.c.rank < Rank.PROGRESS.value)
     return list(connection.scalars(query.order_by(outbox.c.rank, outbox.c.id)))
 
 
