@@ -12,6 +12,7 @@ from services.nvidia_smi import Machine
 pytest_plugins = [
     "services.dashboard",
     "services.forges",
+    "services.mpi",
     "services.podman",
     "services.slurm",
     "services.postgres",
@@ -32,6 +33,7 @@ def clean_environment(monkeypatch):
     monkeypatch.setenv("VIRTUAL_ENV", sys.prefix)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("SLURM_CONF", os.devnull)  # so Slurm's commands look for no real cluster
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
     for role in ("AUTHOR", "COMMITTER"):
         monkeypatch.setenv(f"GIT_{role}_NAME", "test")

@@ -1,5 +1,6 @@
 """Against real Podman."""
 
+import socket
 import sqlite3
 
 import pytest
@@ -94,6 +95,25 @@ def test_an_image_of_the_whole_tree_is_not_built_again_for_testyards_own_files(p
     project.write("private", "")
     assert [project.run().status for _ in range(2)] == [0, 0]
     assert len(podman("images", "-q", "localhost/testyard").split()) == 1
+
+
+def test_a_container_has_the_shared_memory_that_nccl_needs_unless_the_pool_says(project, podman):
+    stage = (
+        '[[stage]]\nname = "{0}"\npool = "{0}"\ncommand = "df -B1M --output=size /dev/shm >{0}"\n'
+    )
+    with socket.socket() as registry:  # so that a pull, if one is tried, goes nowhere
+        registry.bind(("127.0.0.1", 0))
+        image = f"127.0.0.1:{registry.getsockname()[1]}/ci:1"
+        podman("tag", BASE, image)
+        project.config(
+            f'[tests]\nimage = "docker://{image}"\n'  # as a site with pyxis may write it
+            '[pool.own]\ncontainer_args = ["--shm-size", "100m"]\n'
+            + "".join(map(stage.format, ("local", "own")))
+        )
+        run = project.run()
+    assert run.status == 0, run
+    usual, own = (int((project.root / name).read_text().split()[1]) for name in ("local", "own"))
+    assert (usual >= 1024, own) == (True, 100)
 
 
 @pytest.mark.parametrize("how", ["cancel", "kill the supervisor"])

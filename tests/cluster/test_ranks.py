@@ -1,13 +1,12 @@
 """pytest once a rank."""
 
 import importlib.util
-import os
-import shutil
 import subprocess
 import sys
 
 import pytest
-from harness import Answer, missing
+from harness import Answer
+from services.mpi import ISOLATED
 from services.slurm import POOLS
 
 RANKED = POOLS + '[tests]\npool = "h100"\ngpus = 4\nnodes = 2\nlauncher = "srun"\n'
@@ -96,20 +95,14 @@ def test_a_command_passes_only_if_it_does_on_every_rank(project, slurm):
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "mpirun"])
-def test_local_launchers_start_a_pytest_for_each_gpu(project, launcher):
-    is_installed = (
-        shutil.which("mpirun") if launcher == "mpirun" else importlib.util.find_spec("torch")
-    )
-    if not is_installed and launcher == "torchrun":
+def test_local_launchers_start_a_pytest_for_each_gpu(project, mpi, launcher):
+    if launcher == "mpirun":
+        mpi.use("openmpi")
+    elif not importlib.util.find_spec("torch"):
         pytest.skip("torch is not installed")  # too large to ask of CI
-    # Both listen on every interface, so they get a network of their own.
-    isolated = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    if not is_installed or subprocess.run([*isolated, "true"], capture_output=True).returncode:
-        missing("Open MPI, with a network namespace to run it in")
-    options = '["--allow-run-as-root", "--oversubscribe"]' if launcher == "mpirun" else "[]"
     project.config(
         '[pool.local]\ngpu = "L4"\nsimulated = true\n'
-        f'[tests]\ngpus = 2\nbind = true\nlauncher = "{launcher}"\nlauncher_args = {options}'
+        f'[tests]\ngpus = 2\nbind = true\nlauncher = "{launcher}"'
     )
     project.tests(
         COLLECTIVE
@@ -120,11 +113,20 @@ def test_local_launchers_start_a_pytest_for_each_gpu(project, launcher):
         barrier("met")
     """
     )
-    command = [*isolated, sys.executable, "-m", "testyard", "run", "--json"]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ)
+    command = [*ISOLATED, sys.executable, "-m", "testyard", "run", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True)
     run = Answer(done.returncode, done.stdout, done.stderr)
     assert (run.outcomes, run.remarks) == ({"test_fails": "failed", "test_meet": "passed"}, "")
     assert sorted(project.notes("devices")) == ["0:0", "1:1"]
+
+
+def test_ranks_are_bound_on_a_node_whose_gpus_slurm_does_not_hand_out(project, slurm, machine):
+    gpus = machine.has({}, {}, {}, {})
+    pool = POOLS.replace("gpu:h100", "").replace("true", "false")
+    project.config(pool + '[tests]\npool = "h100"\ngpus = 4\nlauncher = "srun"\nbind = true')
+    project.tests("def test_a(): note('devices', os.environ.get('CUDA_VISIBLE_DEVICES'))")
+    run = project.run()
+    assert sorted(project.notes("devices")) == sorted(gpu["uuid"] for gpu in gpus), run
 
 
 @pytest.mark.parametrize(
@@ -137,6 +139,7 @@ def test_local_launchers_start_a_pytest_for_each_gpu(project, launcher):
             "cannot start torchrun",
         ),
         ('[pool.local]\nsbatch_args = ["--wait-all-nodes=1", "--array=1-4"]', "with --array"),
+        ('secrets = ["HOME"]\n[pool.local]\nsbatch_args = ["--export-file=env"]', "not arrive"),
         ("ranks = 2", "no effect without launcher"),
     ],
 )

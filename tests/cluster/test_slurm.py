@@ -8,6 +8,7 @@ import sqlite3
 import time
 from collections import Counter
 
+import pytest
 from harness import wait_for
 from packaged import BUILD, write_package
 from services.slurm import POOLS
@@ -240,6 +241,22 @@ def test_a_retry_that_waits_for_a_drained_node_goes_back_to_the_first(project, o
     own_slurm.call("scontrol", "update", "NodeName=h100-2", "State=DRAIN", "Reason=test")
     assert project.finish(project.spawn("resume")).status == 0
     assert project.notes("nodes") == ["h100-1"] * 2
+
+
+@pytest.mark.parametrize("args", ["[]", '["--export=NONE"]', '["--export", "KEPT"]'])
+def test_secrets_arrive_whatever_the_site_exports(project, slurm, monkeypatch, args):
+    for name, value in {"SBATCH_EXPORT": "NONE", "TOKEN": "a,b=c d-0123456", "KEPT": "1"}.items():
+        monkeypatch.setenv(name, value)
+    kept = "" if "NONE" in args else "1"
+    project.config(f"""{POOLS}sbatch_args = {args}
+        [[stage]]
+        name = "s"
+        pool = "h100"
+        secrets = ["TOKEN"]
+        command = 'test "${{#TOKEN}} $KEPT" = "15 {kept}"'
+    """)
+    run = project.run()
+    assert run.status == 0, run
 
 
 def test_what_slurm_refuses_is_wrong_use(project, slurm):

@@ -19,12 +19,26 @@ from testyard.worker.site.container import enroot_name
 
 ATTEMPT = Attempt(run=1, stage="s", shard="s-1", number=1, folder=Path("/r/1/s-1.1"), handle="7")
 STUCK = "stuck in the state NEW_STATE"
-TOO_MUCH = "more than Slurm allows"
+TOO_MUCH = "would never start"
+FOR_GOOD = [
+    *("PartitionTimeLimit", "PartitionConfig", "BadConstraints", "MaxMemPerLimit"),
+    *("QOSMaxGRESPerJob", "QOSMaxCpuPerNode", "AssocMaxGRESPerNode", "QOSMaxGRESPerUser"),
+    *("QOSMinGRES", "QOSMinCpuNotSatisfied", "QOSNotAllowed", "AccountNotAllowed", "InvalidQOS"),
+    *("InvalidAccount", "DependencyNeverSatisfied", "Reservation ci was deleted"),
+    "Job's QOS not permitted to use this partition (gpu allows high not normal)",
+]
+FOR_NOW = [
+    *("QOSMaxJobsPerUserLimit", "QOSGrpGRES", "AssocMaxJobsLimit", "MaxGRESPerAccount"),
+    *("PartitionDown", "JobHeldUser", "ReqNodeNotAvail, Reserved for maintenance"),
+]
 DIGEST = "sha256:" + "0f" * 32
 
 
 class Recorded(SlurmExecutor):
-    """Takes each `squeue` answer from a list, 20 seconds after the last."""
+    """Takes each `squeue` answer from a list, 20 seconds after the last.
+
+    In a federation, `&` parts the record of the first cluster from those of its siblings.
+    """
 
     name = slurm_commands.job_name(ATTEMPT)
 
@@ -37,8 +51,10 @@ class Recorded(SlurmExecutor):
         state = next(self._states) if command[0] == "squeue" else ""
         if not state:
             return state
-        state, _, reason = state.partition(": ")
-        return f"7|{state}|n1|{self.name}|{reason or None}\n"
+        records = [one.partition(": ") for one in state.split(" & ")]
+        if "--sibling" not in command:
+            del records[1:]
+        return "".join(f"7|{one}|n1|{self.name}|{why or None}\n" for one, _, why in records)
 
     def status(self, attempts=1):
         self.now += 20
@@ -57,9 +73,12 @@ class Recorded(SlurmExecutor):
         (["RUNNING", "", "", "", ""], ["running", *["queued"] * 3, "gone"], "no longer knows"),
         (["NEW_STATE"] * 31, ["queued"] * 30 + ["gone"], STUCK),
         (["COMPLETING"] * 4, ["running"] * 3 + ["gone"], "stuck"),
-        (["PENDING: PartitionTimeLimit"] * 31, ["queued"] * 30 + ["gone"], TOO_MUCH),
-        (["PENDING: QOSMaxGRESPerJob"] * 31, ["queued"] * 30 + ["gone"], TOO_MUCH),
-        (["PENDING: QOSMaxJobsPerUserLimit"] * 40, ["queued"] * 40, "PerUser"),
+        *(([f"PENDING: {why}"] * 31, ["queued"] * 30 + ["gone"], TOO_MUCH) for why in FOR_GOOD),
+        *(([f"PENDING: {why}"] * 40, ["queued"] * 40, why) for why in FOR_NOW),
+        (["PENDING: InvalidQOS", "PENDING: Priority"] * 20, ["queued"] * 40, "Priority"),
+        (["REVOKED"] * 40, ["queued"] * 40, "another cluster"),
+        (["REVOKED & RUNNING & REVOKED", "REVOKED & COMPLETED"], ["running", "gone"], "ended"),
+        (["PENDING: Resources & PENDING: PartitionConfig"] * 40, ["queued"] * 40, "Resources"),
     ],
 )
 def test_each_sequence_of_states_ends_as_it_should(states, seen, reason):
@@ -69,6 +88,13 @@ def test_each_sequence_of_states_ends_as_it_should(states, seen, reason):
     assert reason in statuses[-1].reason
     assert ("scancel" in executor.calls) == (reason in ("no longer knows", STUCK, TOO_MUCH))
     assert executor.calls.count("squeue") == len(states)
+
+
+def test_a_limit_that_the_users_running_jobs_fill_is_waited_for():
+    executor = Recorded(["PENDING: QOSMaxGRESPerUser"] * 40)
+    call = executor._call
+    executor._call = lambda *command: call(*command) + "6|RUNNING|n2|training|None\n"
+    assert {executor.status().state for _ in range(40)} == {"queued"}
 
 
 def test_another_job_that_got_the_same_id_is_not_cancelled():
@@ -108,6 +134,10 @@ def test_only_passing_refusals_are_tried_again():
         ("ci/torch:1.2", "ci/torch:1.2"),
         ("/shared/ci.sqsh", "/shared/ci.sqsh"),
         ("./ci.sqsh", "./ci.sqsh"),
+        ("docker://nvcr.io/nvidia/pytorch:25.10-py3", "docker://nvcr.io#nvidia/pytorch:25.10-py3"),
+        ("docker://nvcr.io#nvidia/pytorch:25.10-py3", "docker://nvcr.io#nvidia/pytorch:25.10-py3"),
+        ("docker://ubuntu:24.04", "docker://ubuntu:24.04"),
+        ("dockerd://example.org/ci:1", "dockerd://example.org/ci:1"),
         ("docker.io/ci/torch:1", "ci/torch:1"),
         (f"example.org:5000/torch:1.2@{DIGEST}", f"example.org:5000#torch:{DIGEST}"),
         (f"example.org:5000/torch@{DIGEST}", f"example.org:5000#torch:{DIGEST}"),
@@ -118,16 +148,20 @@ def test_images_are_named_as_enroot_wants(image, name):
 
 
 def test_srun_is_told_what_it_does_not_take_over(tmp_path, monkeypatch):
-    environment = {"SLURM_CPUS_PER_TASK": "16", "NVIDIA_DRIVER_CAPABILITIES": "all"}
+    environment = {"SLURM_CPUS_PER_TASK": "16", "SLURM_TASKS_PER_NODE": "2"}
+    environment["NVIDIA_DRIVER_CAPABILITIES"] = "all"
     monkeypatch.setattr(os, "environ", environment)
     monkeypatch.setattr(subprocess, "call", lambda command: 0)  # there is no enroot to tidy up
     container, hardware = Container("python:3.12", "pyxis"), Hardware(gpus=2, mode="checked")
     job = Job("s-1", 0, ".", "python", (), secrets=("KEY",), hardware=hardware, container=container)
     site = Site(job, AttemptFolder(tmp_path), Writer(tmp_path / "events"))
     site.open()
-    command = site.command(SimpleNamespace(launcher="srun", ranks=2, folder="task", part=None))
+    task = {"ranks": 2, "folder": "task", "part": None, "launcher_args": ()}
+    command = site.command(SimpleNamespace(launcher="srun", **task))
+    around_torchrun = site.command(SimpleNamespace(launcher="torchrun", **task))
     site.close()
     assert {"--cpus-per-task=16", "--container-env=KEY"} < set(command)
+    assert "--cpus-per-task=32" in around_torchrun
     assert (
         environment["NVIDIA_VISIBLE_DEVICES"] == environment["NVIDIA_DRIVER_CAPABILITIES"] == "all"
     )

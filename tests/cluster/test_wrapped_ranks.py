@@ -1,12 +1,6 @@
 """`wrapper` and `verify` under launchers and in a container."""
 
-import os
-import shutil
-import subprocess
-import sys
-
 import pytest
-from harness import Answer, missing
 from services.podman import BASE
 from services.slurm import POOLS
 
@@ -101,18 +95,12 @@ def test_the_other_ranks_must_do_their_part(project, slurm, others, status, told
     assert (run.status, told in run.remarks) == (status, True), run
 
 
-def test_they_work_under_mpirun(project):
-    # It listens on every interface, so it gets a network of its own.
-    isolated = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    if not shutil.which("mpirun") or subprocess.run([*isolated, "true"]).returncode:
-        missing("Open MPI, with a network namespace to run it in")
-    options = 'launcher_args = ["--allow-run-as-root", "--oversubscribe"]'
-    project.config(f'[tests]\nranks = 2\nlauncher = "mpirun"\n{options}{WRAPPED}')
+def test_they_work_under_mpirun(project, mpi):
+    mpi.use("openmpi")
+    project.config(f'[tests]\nranks = 2\nlauncher = "mpirun"{WRAPPED}')
     project.write("wrap.sh", WITHOUT_LAUNCHERS_VARIABLES)
     project.tests(WRITES_ITS_RANK)
-    command = [*isolated, sys.executable, "-m", "testyard", "run", "--json"]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ)
-    run = Answer(done.returncode, done.stdout, done.stderr)
+    run = project.run()
     assert (run.status, project.notes("judged")) == (0, ["yes 0 1"]), run
 
 

@@ -1,12 +1,10 @@
 """A stage's secrets are in nothing that a run keeps, and the run works as it would without."""
 
 import shlex
-import shutil
 import subprocess
 import sys
 
 import pytest
-from harness import missing
 
 TOKEN = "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"
 ROTATED = "hf_aZ9yX8wV7uT6sR5qP4oN3mL2kJ1iH0gFeDcBa42"
@@ -127,11 +125,9 @@ def test_reproduce_reuse_retries_and_waivers_go_by_the_masked_id(project):
     assert project.run().outcomes == OUTCOMES | {"test_key[<TOKEN:part:2>]": "waived"}
 
 
-def test_ranks_agree_on_the_ids(project):
-    if not shutil.which("mpirun"):
-        missing("mpirun")
-    options = '["--allow-run-as-root", "--oversubscribe"]'
-    project.config(CONFIG + f'launcher = "mpirun"\nranks = 2\nlauncher_args = {options}')
+def test_ranks_agree_on_the_ids(project, mpi):
+    mpi.use("openmpi")
+    project.config(CONFIG + 'launcher = "mpirun"\nranks = 2')
     project.tests(READ + CASES)
     assert project.run().outcomes == OUTCOMES
     assert leaks(project.root) == []

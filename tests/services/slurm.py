@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,12 @@ class Cluster:
     def call(self, *command):
         env = os.environ | self.env
         return subprocess.run(command, env=env, check=True, capture_output=True, text=True).stdout
+
+    def partition(self, *settings):
+        """A new one, of all nodes unless the settings say otherwise. Returns its name."""
+        name = f"p{uuid.uuid4().hex[:8]}"
+        self.call("scontrol", "create", f"PartitionName={name}", "Nodes=ALL", *settings)
+        return name
 
     def queue(self, fields="%j"):
         return self.call("squeue", "-h", "-o", fields).splitlines()
@@ -70,7 +77,7 @@ def shared_cluster():
 def slurm(shared_cluster, monkeypatch):
     monkeypatch.setenv("SLURM_CONF", shared_cluster.env["SLURM_CONF"])
     yield shared_cluster
-    shared_cluster.call("scancel", "--partition=gpu")
+    shared_cluster.call("scancel", "--me")
     wait_for(lambda: not shared_cluster.queue())
 
 

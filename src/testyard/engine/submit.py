@@ -58,6 +58,8 @@ def _obstacles(planned: StagePlan) -> Iterator[tuple[str, str]]:
         yield "with --clusters in sbatch_args its jobs could not be followed", fix
     for arg in filter(_NO_PLAIN_JOB.match, pool.sbatch_args):
         yield f"with {arg} in sbatch_args, a shard would not be one plain job", "Remove it."
+    if stage.secrets and any(arg.startswith("--export-file") for arg in pool.sbatch_args):
+        yield "with --export-file in sbatch_args its secrets would not arrive", "Use --export."
     if pool.gpus_per_node is not None and planned.devices > pool.gpus_per_node:
         asked = count(planned.devices, "GPU")
         yield f"it takes {asked} a node, and {pool.name} has {pool.gpus_per_node}", "Lower gpus."

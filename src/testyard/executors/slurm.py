@@ -5,18 +5,23 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from msgspec import structs
+
 from testyard.executors import slurm_commands as slurm
+from testyard.executors import slurm_cpus, slurm_reasons
 from testyard.executors.account import OWN_ACCOUNT, Account
 from testyard.executors.protocol import Launch, Refused, Status, Waiting
+from testyard.model.plan import StagePlan
 from testyard.model.run import Attempt
 from testyard.worker.folder import AttemptFolder
 
 _ANSWER_PATIENCE = 15
 _POLL_SOONEST, _POLL_LATEST = 1.0, 15.0
 _ODD_STATE_PATIENCE = 600
+_CLUSTER_LIFETIME = 600  # of what we know about its nodes and partitions
 _COMPLETING_PATIENCE = 60  # on a dead node it lasts until the node is back
 _ACTIVE = {"RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING", "STAGE_OUT"}
 _ENDINGS = {
@@ -29,17 +34,11 @@ _ENDINGS = {
     "BOOT_FAIL": "a node did not boot",
     "OUT_OF_MEMORY": "its job ran out of host memory",
     "DEADLINE": "its job missed its deadline",
-    "REVOKED": "its job was revoked",
 }
-# Pending for these reasons, a job may have been left no node by those that it avoids.
-_NO_NODE = re.compile(
-    r"ReqNodeNotAvail|BadConstraints|PartitionNodeLimit|PartitionConfig|Nodes req"
-)
-# By default Slurm accepts a job that exceeds such a limit, and leaves it pending for good.
-_OVER_LIMIT = re.compile(r"Partition(Time|Node)Limit|\w+PerJob(Limit)?$")
 # What describes the submitting process and would mislead the job, or would not make one plain job.
 _NOT_PASSED_ON = re.compile(
-    r"SLURMD?_(?!CONF|JWT|CLUSTERS)|CUDA_VISIBLE_DEVICES$|PMIX?_|SRUN_|SBATCH_(WAIT|ARRAY_INX)$"
+    r"SLURMD?_(?!CONF|JWT|CLUSTERS)|CUDA_VISIBLE_DEVICES$|PMIX?_|SRUN_"
+    r"|SBATCH_(WAIT|ARRAY_INX|EXPORT|ERROR)$"
 )
 _UNREACHABLE = "for Slurm's controller to answer"
 
@@ -57,6 +56,8 @@ class SlurmExecutor:
             self._env["SLURM_CLUSTERS"] = cluster
         self._clock = clock
         self._jobs: dict[str, slurm.Job] = {}
+        self._cluster: tuple[float, slurm_cpus.Cluster] | None = None
+        self._others_run = False
         self._listings = 0
         self._is_reachable = True
         self._asked = self._held_back = self._cancelled = -float("inf")
@@ -71,12 +72,15 @@ class SlurmExecutor:
         folder = AttemptFolder(launch.attempt.folder)
         script = folder.path / "job.sh"
         script.write_text(slurm.batch_script(folder, sys.executable))
-        if exclude := sorted(launch.avoid):
+        if launch.avoid:
             _fallback(folder.path).write_text(",".join(slurm.excluded_by(launch.stage.pool)))
-        job, said = self._submit(launch, slurm.sbatch_command(launch, str(script), exclude))
-        if not job and exclude and not slurm.is_passing_refusal(said):
-            exclude = []  # a doubtful node is better than none
-            job, said = self._submit(launch, slurm.sbatch_command(launch, str(script), exclude))
+        stage = launch.stage.stage
+        for cpus, exclude in _requests(self.cpus_per_task(launch.stage), sorted(launch.avoid)):
+            _size(folder.path).write_text(f"{slurm.tasks_per_node(stage)} {stage.nodes} {cpus}")
+            command = slurm.sbatch_command(launch, str(script), cpus, exclude)
+            job, said = self._submit(launch, command)
+            if job or slurm.is_passing_refusal(said):
+                break
         if job:
             self._launched = self._clock()
             return job
@@ -84,6 +88,16 @@ class SlurmExecutor:
             return Refused(f"Slurm refused the job: {said}")
         self._held_back, self._refusal = self._clock() + 5, f"to submit: {said or 'no answer'}"
         return Waiting(self._refusal)
+
+    def cpus_per_task(self, planned: StagePlan) -> int:
+        if not slurm_cpus.is_left_to_us(planned, self._env):
+            return 1
+        is_stale = not self._cluster or self._clock() - self._cluster[0] > _CLUSTER_LIFETIME
+        if is_stale and (cluster := slurm_cpus.Cluster.ask(self._call)):
+            self._cluster = self._clock(), cluster
+        return (
+            slurm_cpus.cpus_per_task(planned, self._cluster[1], self._env) if self._cluster else 1
+        )
 
     def _submit(self, launch: Launch, command: list[str]) -> tuple[str | None, str]:
         """sbatch holds a lock on the file that gets its answer, even if we are killed meanwhile."""
@@ -124,7 +138,9 @@ class SlurmExecutor:
             self._held_back = max(self._held_back, self._asked + 5)
             return Waiting(self._refusal if self._is_reachable else _UNREACHABLE)
         name = slurm.job_name(attempt)
-        found = next((job.id for job in self._jobs.values() if job.name == name), None)
+        # A request that Slurm refused may have left a failed job of the same name.
+        named = (job.id for job in self._jobs.values() if job.name == name)
+        found = max(named, key=int, default=None)
         if not found:
             receipt.unlink()
         return found
@@ -153,7 +169,9 @@ class SlurmExecutor:
         text = self._call(*slurm.SQUEUE)
         self._asked, self._is_reachable = self._clock(), text is not None
         if text is not None:
-            self._jobs = {job.id: job for job in slurm.parse_jobs(text)}
+            jobs = slurm.parse_jobs(text)
+            self._others_run = any(job.state in (*_ACTIVE, "COMPLETING") for job in jobs)
+            self._jobs = {job.id: job for job in sorted(jobs, key=_progress)}
             self._listings += 1
             self._since = {key: at for key, at in self._since.items() if key[0] in self._jobs}
             self._missed = {job: at for job, at in self._missed.items() if self._listings < at + 99}
@@ -170,19 +188,11 @@ class SlurmExecutor:
             self.cancel([attempt])  # in case it is only hidden
             return Status("gone", "Slurm no longer knows its job", linger=10)
         self._missed.pop(job.id, None)
-        lasted = self._clock() - self._since.setdefault((job.id, job.state), self._clock())
+        lasted = self._lasted(job, job.state)
         if job.state == "PENDING":
-            if _NO_NODE.match(job.reason) and (fallback := _fallback(attempt.folder)).exists():
-                nodes = fallback.read_text()
-                self._call("scontrol", "update", f"JobId={job.id}", f"ExcNodeList={nodes}")
-                fallback.unlink()
-            if _OVER_LIMIT.match(job.reason):
-                since = self._since.setdefault((job.id, job.reason), self._clock())
-                if self._clock() - since >= _ODD_STATE_PATIENCE:
-                    self.cancel([attempt])
-                    return Status("gone", f"its job asks for more than Slurm allows: {job.reason}")
-            why = "" if job.reason == "None" else f": {job.reason}"
-            return Status("queued", f"in Slurm's queue{why}")
+            return self._pending(attempt, job)
+        if job.state == "REVOKED":  # it lasts until that cluster is through with the job
+            return Status("queued", "for another cluster of the federation, which has its job")
         if job.state in _ACTIVE or (job.state == "COMPLETING" and lasted < _COMPLETING_PATIENCE):
             return Status("running", node=job.nodes)
         if job.state not in (*_ENDINGS, "COMPLETING"):
@@ -198,6 +208,40 @@ class SlurmExecutor:
             # A job that completed has written all its events, however late NFS shows them.
             linger=70 if job.state == "COMPLETED" else 3,
         )
+
+    def _pending(self, attempt: Attempt, job: slurm.Job) -> Status:
+        is_hopeless = slurm_reasons.is_hopeless(job.reason, self._others_run)
+        if slurm_reasons.NO_NODE.match(job.reason) and _fallback(attempt.folder).exists():
+            nodes = _fallback(attempt.folder).read_text()
+            self._update(job, f"ExcNodeList={nodes}")
+            _fallback(attempt.folder).unlink()
+        elif is_hopeless and slurm_reasons.may_pass_with_fewer_cpus(job.reason):
+            self._halve_cpus(attempt, job)
+        if not is_hopeless:
+            self._since.pop((job.id, "hopeless"), None)
+        elif self._lasted(job, "hopeless") >= _ODD_STATE_PATIENCE:
+            self.cancel([attempt])
+            return Status("gone", f"Slurm would never start its job: {job.reason}")
+        why = "" if job.reason == "None" else f": {job.reason}"
+        return Status("queued", f"in Slurm's queue{why}")
+
+    def _halve_cpus(self, attempt: Attempt, job: slurm.Job) -> None:
+        """CPUs that were our own idea must not keep a job from starting."""
+        try:
+            tasks, nodes, cpus = map(int, _size(attempt.folder).read_text().split())
+        except (OSError, ValueError):  # an earlier release has launched it
+            return
+        if cpus > 1:
+            self._update(job, *slurm.cpu_settings(tasks, nodes, cpus // 2))
+            _size(attempt.folder).write_text(f"{tasks} {nodes} {cpus // 2}")
+
+    def _update(self, job: slurm.Job, *settings: str) -> None:
+        """scontrol fails if the job still cannot start, though it has made the change."""
+        self._call("scontrol", "update", f"JobId={job.id}", *settings)
+        self._jobs[job.id] = structs.replace(job, reason="None")  # until the next listing
+
+    def _lasted(self, job: slurm.Job, what: str) -> float:
+        return self._clock() - self._since.setdefault((job.id, what), self._clock())
 
     def _call(self, *command: str) -> str | None:
         # SQUEUE_PARTITION and its like would hide jobs.
@@ -216,6 +260,27 @@ class SlurmExecutor:
         except (OSError, subprocess.TimeoutExpired):
             return None
         return None if done.returncode else done.stdout
+
+
+def _requests(cpus: int, avoid: list[str]) -> Iterator[tuple[int, list[str]]]:
+    """From the best to the least. A doubtful node, or fewer CPUs, is better than a refusal."""
+    while cpus:
+        yield cpus, avoid
+        if avoid:
+            yield cpus, []
+        cpus //= 2
+
+
+def _progress(job: slurm.Job) -> int:
+    """Of a federation's records of one job, the one that is furthest along speaks for it."""
+    if job.state == "PENDING":
+        return 1 if slurm_reasons.is_hopeless(job.reason, others_run=False) else 2
+    return 0 if job.state == "REVOKED" else 4 if job.state in _ACTIVE else 3
+
+
+def _size(folder: Path) -> Path:
+    """Holds the job's tasks on a node, its nodes, and the CPUs that we chose for a task."""
+    return folder / "cpus"
 
 
 def _fallback(folder: Path) -> Path:

@@ -9,12 +9,15 @@ from msgspec import Struct
 from testyard.executors.protocol import Launch
 from testyard.model.plan import Shard, StagePlan
 from testyard.model.run import Attempt
-from testyard.model.stage import Pool
+from testyard.model.stage import Pool, Stage
 from testyard.worker.folder import AttemptFolder
 from testyard.worker.site.commands import ANY_PYTHON
 
-# The reason is last, since it is free text.
-SQUEUE = ["squeue", "--noheader", "--me", "--all", "--states=all", "--format=%i|%T|%N|%j|%r"]
+SQUEUE = [
+    *("squeue", "--noheader", "--me", "--all", "--states=all"),
+    "--sibling",  # a federation's clusters each have a record of the job
+    "--format=%i|%T|%N|%j|%r",  # the reason is last, since it is free text
+]
 _MARGIN = 1.25  # over an estimate, which the planner lets come up to the budget
 _PASSING_REFUSAL = re.compile(
     r"unable to contact|connection (refused|reset|timed out|failure|rejected|forced closed)"
@@ -60,11 +63,17 @@ def batch_script(folder: AttemptFolder, python: str) -> str:
     return f"#!/bin/sh\nexec {shlex.join(command)}\n"
 
 
-def resources(planned: StagePlan, shard: Shard, extra_seconds: float = 0) -> list[str]:
+def tasks_per_node(stage: Stage) -> int:
+    return max(1, stage.rank_count // stage.nodes) if stage.launcher else 1
+
+
+def resources(planned: StagePlan, shard: Shard, cpus: int, extra_seconds: float = 0) -> list[str]:
+    """`cpus` are those of a task. One goes unsaid, so that a site's default holds."""
     stage, pool = planned.stage, planned.pool
     options = {
         "nodes": stage.nodes,
-        "ntasks-per-node": stage.rank_count // stage.nodes if stage.launcher else 1,
+        "ntasks-per-node": tasks_per_node(stage),
+        "cpus-per-task": cpus > 1 and cpus,
         "gres": planned.devices and pool.gres and f"{pool.gres}:{planned.devices}",
         "partition": pool.partition,
         "account": pool.account,
@@ -76,7 +85,7 @@ def resources(planned: StagePlan, shard: Shard, extra_seconds: float = 0) -> lis
     ]
 
 
-def sbatch_command(launch: Launch, script: str, exclude: list[str]) -> list[str]:
+def sbatch_command(launch: Launch, script: str, cpus: int, exclude: list[str]) -> list[str]:
     pool, folder = launch.stage.pool, AttemptFolder(launch.attempt.folder)
     # After the user's arguments, since the engine depends on these.
     own = {
@@ -88,7 +97,8 @@ def sbatch_command(launch: Launch, script: str, exclude: list[str]) -> list[str]
     exclude = excluded_by(pool) + exclude  # of two --exclude, sbatch keeps the last
     return [
         "sbatch",
-        *resources(launch.stage, launch.shard, launch.extra_seconds),
+        *resources(launch.stage, launch.shard, cpus, launch.extra_seconds),
+        *_export_with_secrets(launch.stage),
         *([f"--exclude={','.join(exclude)}"] if exclude else []),
         *(f"--{name}={value}" for name, value in own.items()),
         "--no-requeue",  # a retry is ours to make, with a fresh folder and the unfinished tests
@@ -97,8 +107,28 @@ def sbatch_command(launch: Launch, script: str, exclude: list[str]) -> list[str]
     ]
 
 
+def cpu_settings(tasks: int, nodes: int, cpus: int) -> list[str]:
+    """For `scontrol update`, which derives none of these from another."""
+    return [f"CPUsPerTask={cpus}", f"MinCPUsNode={cpus * tasks}", f"NumCPUs={cpus * tasks * nodes}"]
+
+
+def option_values(pool: Pool, name: str, letter: str = "") -> list[str]:
+    """What `sbatch_args` gives an option, however it is written."""
+    spellings = f"--{name}[=\0]" + (f"|-{letter}\0?" if letter else "")
+    return re.findall(f"(?:^|\0)(?:{spellings})([^\0]+)", "\0".join(pool.sbatch_args))
+
+
 def excluded_by(pool: Pool) -> list[str]:
-    return re.findall(r"(?:^|\0)(?:--exclude[=\0]|-x\0?)([^\0]+)", "\0".join(pool.sbatch_args))
+    return option_values(pool, "exclude", "x")
+
+
+def _export_with_secrets(planned: StagePlan) -> list[str]:
+    """A pool may narrow the job's environment. Without their secrets, though, tests would skip."""
+    given, secrets = option_values(planned.pool, "export"), planned.stage.secrets
+    if not given or not secrets or given[-1].upper() == "ALL":
+        return []
+    kept = [] if given[-1].upper() in ("NONE", "NIL") else [given[-1]]
+    return [f"--export={','.join([*kept, *secrets])}"]  # by name, so that no value shows
 
 
 def _minutes(planned: StagePlan, shard: Shard, extra_seconds: float) -> int | None:

@@ -17,11 +17,11 @@ _KNOWN_LATER = (
 )
 
 
-def batch_script(stage: StagePlan, folder: Path, command: Sequence[str]) -> str:
+def batch_script(stage: StagePlan, folder: Path, command: Sequence[str], cpus: int) -> str:
     """The stage has one shard. `command` runs it, from `folder`, in the allocation."""
     (shard,) = stage.shards
     sized = stage.sized_for(shard)
-    options = [f"--job-name={stage.name}", *resources(sized, shard), "--no-requeue"]
+    options = [f"--job-name={stage.name}", *resources(sized, shard, cpus), "--no-requeue"]
     lines = ["#!/bin/sh", *(f"#SBATCH {_directive(option)}" for option in options), ""]
     install = {"source": "installs the source", "wheel": "installs the wheel", None: ""}
     facts = [f"runs in {stage.stage.image}" * bool(stage.stage.image), install[stage.stage.install]]

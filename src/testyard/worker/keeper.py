@@ -15,15 +15,16 @@ import time
 import traceback
 from collections.abc import Callable
 
-from . import processes, tmp_paths
+from . import mpi, processes, tmp_paths
 from .events import Exited, Problem, Signalled, Writer, clip
 from .masking import replaced_in
 from .node.state import Node
 from .node.wrapper import never_started, pytest_below, wrapped
 from .output import STACKS_HEADING, Log, marker
-from .task import INTERRUPT, KILL, STACKS_SIGNAL, Task
+from .task import INTERRUPT, KILL, LEAVE, STACKS_SIGNAL, Task
 
 _HELPER_GRACE = 0.5  # helpers such as multiprocessing's notice by themselves that pytest ended
+_PEERS_PATIENCE = 45  # for the other ranks to be ended, and to report it
 _TICK = 0.05
 _CALM_TICK = 0.1  # while there is nothing to do but wait for the tests
 
@@ -120,6 +121,16 @@ class Keeper:
         if order != INTERRUPT and not is_client and (self._status < 0 or survivors):
             for problem in self._node.wait_for_gpu_memory(lambda: self._terminated):
                 self._events.write(problem)
+        if self._task.ranks > 1 and not self._task.part:
+            self._wait_for_peers()
+
+    def _wait_for_peers(self) -> None:
+        """An MPI launcher kills every keeper once one leaves whose rank did not finalize."""
+        deadline = time.monotonic() + _PEERS_PATIENCE
+        while not self._terminated and os.getppid() == self._parent and time.monotonic() < deadline:
+            if self._task.current_order() == LEAVE or not self._task.path.exists():
+                return
+            time.sleep(0.02)
 
     def _on_signal(self, *_: object) -> None:
         self._terminated = True
@@ -152,6 +163,7 @@ class Keeper:
             stdin=subprocess.DEVNULL,
             stdout=self._pipe_input,
             stderr=self._pipe_input,
+            pass_fds=mpi.launcher_socket(env),
             start_new_session=True,  # a test that signals its own group must not reach us
             preexec_fn=processes.die_with_parent,
         )

@@ -105,8 +105,9 @@ class Supervisor:
             if job.hardware.has_real_gpus:
                 self._sampler.calibrate()
             self._check_driver()
+            how = "it killed its parent process" + (", as MPI_Abort does" if job.launcher else "")
             for test in job.fatal:
-                self._emit(ev.Finished(test, "crashed", 0, "it killed its parent process"))
+                self._emit(ev.Finished(test, "crashed", 0, how))
             if job.verify:
                 self._run_rounds()
                 self._verify(job.verify)
@@ -334,9 +335,7 @@ class Supervisor:
         self._check_cancelled()
         problems = [problem for account in watch.accounts for problem in account.problems]
         if not problems and not all(account.exit for account in watch.accounts):
-            raise Unavailable(
-                f"a rank of {task.launcher} was lost" if task.launcher else ev.NO_KEEPER
-            )
+            raise Unavailable(ev.NO_KEEPER + (f" under {task.launcher}" if task.launcher else ""))
         return watch
 
     def _start(self, task: Task) -> Forked | subprocess.Popen[bytes]:

@@ -16,6 +16,7 @@ from .serving.spec import Part, load_part
 # The supervisor's orders to a running task.
 INTERRUPT = "interrupt"  # as Ctrl-C, so that fixtures are torn down
 KILL = "kill"  # take the threads' stacks, then kill
+LEAVE = "leave"  # every rank has reported its exit
 # What ranks read between tests, besides the number of tests that all of them have finished.
 STOP = "stop"
 WHEEL_VARIABLE = "TESTYARD_WHEEL"  # the file name of the wheel under test

@@ -9,7 +9,7 @@ from . import events as ev
 from .account import Account
 from .blame import conclude
 from .lockstep import Lockstep
-from .task import INTERRUPT, KILL, Task
+from .task import INTERRUPT, KILL, LEAVE, Task
 
 _EXIT_GRACE = 30  # for Python to exit after pytest has ended
 _WRAPPER_GRACE = 300  # the same with a wrapper, which may write a profile or stop its workers
@@ -52,7 +52,9 @@ class Watch:
         while is_running():
             self._read()
             overdue = time.monotonic() - self._since > self._allowed
-            if self._order == KILL:
+            if self._ranks and self._order != LEAVE and all(one.exit for one in self.accounts):
+                self._give(LEAVE, _KEEPER_GRACE)
+            elif self._order in (KILL, LEAVE):
                 if overdue:
                     break
             elif not self._order and is_cancelled():

@@ -156,6 +156,7 @@ def _words(*left_out: str) -> list[str]:
 
 def _print_script(plan: "Plan", flags: dict[str, Any], as_json: bool) -> None:
     from testyard.cli.outcome import clear_output
+    from testyard.executors.slurm import SlurmExecutor
     from testyard.model.errors import UsageError
     from testyard.report.as_json import document
     from testyard.report.batch_script import batch_script
@@ -166,7 +167,8 @@ def _print_script(plan: "Plan", flags: dict[str, Any], as_json: bool) -> None:
     words = _words("dry_run", "launch_sh", "in_allocation", "as_json", "site")
     words += [f"--site={flags['site']}"] * bool(flags["site"])
     command = [sys.executable, "-m", "testyard", "perf", "submit", *words, "--in-allocation"]
-    script = batch_script(stage, Path.cwd(), command)
+    cpus = SlurmExecutor(os.environ).cpus_per_task(stage.sized_for(stage.shards[0]))
+    script = batch_script(stage, Path.cwd(), command, cpus)
     if file := flags["launch_sh"]:
         clear_output(file)
         file.write_text(script, encoding="utf-8")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from .. import mpi
 from ..events import Problem, Writer
 from ..task import Task
 from .state import Node
@@ -27,6 +28,7 @@ def main(folder: str) -> int:
         flags = [*(f"--{name}={value}" for name, value in options.items()), "--no_python"]
     else:
         flags = ["-n", str(task.ranks)]
+        env = mpi.for_mpirun(env, job.launcher.args, nodes)
     keeper = [sys.executable, "-I", str(task.attempt.worker), "keep", folder]
     try:
         os.execvpe(task.launcher, [task.launcher, *flags, *job.launcher.args, *keeper], env)

@@ -56,7 +56,8 @@ def main(folder: str) -> int:
         return 1
     names = {*env, *os.environ} - _SHELL_VARIABLES
     exports = {name: env.get(name) for name in names if env.get(name) != os.environ.get(name)}
-    node.save(Prepared(python, exports, idle, owns_gpus=job.hardware.mode == "checked"))
+    owns_gpus = job.hardware.mode == "checked"
+    node.save(Prepared(python, exports, idle, owns_gpus, gpus=[gpu.uuid for gpu in found]))
     return 0
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from .. import mpi
 from ..events import Problem
 from ..folder import REPOSITORY_VARIABLES
 from ..gpus import VISIBLE
@@ -22,6 +23,7 @@ class Prepared:
     exports: dict[str, str | None] = field(default_factory=dict)  # None: unset
     idle_mib: dict[str, int] = field(default_factory=dict)  # by UUID, before any test
     owns_gpus: bool = False
+    gpus: list[str] = field(default_factory=list)  # the UUIDs of those that were found
 
 
 class Node:
@@ -42,6 +44,8 @@ class Node:
         task = self._task
         env = {"PYTHONHASHSEED": str(task.seed), **os.environ, "TMPDIR": str(self.folder / "tmp")}
         env.pop("PYTEST_CURRENT_TEST", None)
+        if "SLURM_JOB_ID" in env:  # a job without a launcher is one task, and its tests may use MPI
+            env = {**mpi.MORE_SLOTS, **env}
         if not task.in_place:  # git must find the private copy, and nothing around or instead of it
             env = {name: value for name, value in env.items() if name not in REPOSITORY_VARIABLES}
             env["GIT_CEILING_DIRECTORIES"] = os.path.realpath(task.attempt.path)
@@ -52,11 +56,13 @@ class Node:
 
     def environment_of_rank(self) -> dict[str, str]:
         """Under any launcher, a rank has the variables that `torch.distributed` reads."""
-        task, env = self._task, self.environment()
+        task, env = self._task, mpi.for_rank(self.environment())
         if task.launcher:
             rank, local = rank_under(task.launcher, os.environ)
             env.update(RANK=str(rank), LOCAL_RANK=str(local), WORLD_SIZE=str(task.ranks))
-            if task.bind and (devices := env.get(VISIBLE, "").split(",")) != [""]:
+            # Slurm names no devices to a job that asked for none, as on a node that is all its own.
+            devices = env[VISIBLE].split(",") if VISIBLE in env else self._prepared.gpus
+            if task.bind and devices:
                 env[VISIBLE] = devices[local % len(devices)]
         return env
 

@@ -6,6 +6,7 @@ import contextlib
 import math
 import os
 import random
+import re
 import shutil
 import socket
 import subprocess
@@ -13,6 +14,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
+from .. import mpi
 from ..events import Writer
 from ..folder import MARKER_VARIABLE, AttemptFolder
 from ..job import Job
@@ -21,6 +23,7 @@ from . import Unavailable
 from .container import LocalContainer, enroot_variables, pyxis_flags, pyxis_secrets
 
 _PORTS = range(10_000, 20_000)  # below those that the kernel hands out, and torch's default
+_INSTEAD_OF_CPUS = ("--cpus-per-gpu", "--tres-per-task=cpu")  # srun refuses both at once
 # The worker needs just any Python. The tests' own may not exist until `setup` has run.
 ANY_PYTHON = (
     'python=$(command -v "$0" || command -v python3 || command -v python) || '
@@ -51,6 +54,7 @@ class Site:
             "TESTYARD_PORT": port,
             "MASTER_PORT": port,
             "MASTER_ADDR": socket.gethostname() if job.hardware.nodes > 1 else "127.0.0.1",
+            **(mpi.AS_ROOT if job.container else {}),  # in most, we are root
             **job.env,
         }
         each = self._srun(job.hardware.nodes, job.hardware.nodes, contained=False)
@@ -77,11 +81,10 @@ class Site:
     def command(self, task: Task) -> list[str]:
         nodes = self._job.hardware.nodes
         if task.launcher == "srun":
-            # From Slurm 22.05 to 23.11, srun does not take this over from sbatch.
-            cpus = os.environ.get("SLURM_CPUS_PER_TASK")
-            share = [f"--cpus-per-task={cpus}"] if cpus else []
             srun = self._srun_of_role(task) if task.part else self._srun(nodes, task.ranks)
-            return [*srun, *share, *task.launcher_args, *self._worker("keep", task)]
+            if any(arg.startswith(_INSTEAD_OF_CPUS) for arg in task.launcher_args):
+                srun = [arg for arg in srun if not arg.startswith("--cpus-per-task")]
+            return [*srun, *task.launcher_args, *self._worker("keep", task)]
         worker = self._worker("launch" if task.launcher else "keep", task)
         if task.launcher == "torchrun" and nodes > 1:
             return [*self._srun(nodes, nodes), *worker]
@@ -109,11 +112,13 @@ class Site:
         ]
 
     def _srun(self, nodes: int, tasks: int, contained: bool = True) -> list[str]:
+        per_node = math.ceil(tasks / nodes)
         return [
             "srun",
             f"--nodes={nodes}",
             f"--ntasks={tasks}",
-            f"--ntasks-per-node={math.ceil(tasks / nodes)}",
+            f"--ntasks-per-node={per_node}",
+            *_cpu_share(per_node),
             "--overlap",
             "--export=ALL",
             "--kill-on-bad-exit=1",  # a keeper exits with 0, whatever becomes of its tests
@@ -127,6 +132,20 @@ class Site:
 
     def _worker(self, role: str, task: Task) -> list[str]:
         return [*self._python(), str(self._folder.worker), role, task.folder]
+
+
+def _cpu_share(tasks: int) -> list[str]:
+    """Divides the job's CPUs on a node among a step's tasks there.
+
+    Before 23.11 srun does not take the job's count over. Since then it does, and a task that
+    starts several ranks, such as torchrun, would have the CPUs of one.
+    """
+    each = os.environ.get("SLURM_CPUS_PER_TASK", "")
+    if not each.isdecimal():
+        return []  # a step then has all of them
+    layout = re.sub(r"\(x\d+\)", "", os.environ.get("SLURM_TASKS_PER_NODE", "1"))  # as in 4(x2),3
+    on_node = int(each) * min(map(int, layout.split(",")))
+    return [f"--cpus-per-task={max(1, on_node // tasks)}"]
 
 
 def is_free(port: int) -> bool:

@@ -18,6 +18,7 @@ from . import Unavailable
 
 # The container lasts as long as its input is open, and so ends even if the supervisor is killed.
 _MAIN = "import sys; print('ready', flush=True); sys.stdin.read()"
+_AT_SHM = re.compile(r"(^|[:=])/dev/shm/?($|[:,])")
 
 
 def find_runtime(name: str | None) -> str:
@@ -37,6 +38,17 @@ def image_id(runtime: str, image: str) -> str | None:
 def _is_docker_rootless() -> bool:
     command = ["docker", "info", "--format", "{{.SecurityOptions}}"]
     return "name=rootless" in subprocess.run(command, capture_output=True, text=True).stdout
+
+
+def _shared_memory(container: Container) -> list[str]:
+    """NCCL crashes with the usual 64 MB. Half of the memory is what Linux allows on a host."""
+    own = ("--shm-size", "--ipc", "--pod")
+    given = (*container.args, *container.mounts)
+    if any(arg.partition("=")[0] in own or _AT_SHM.search(arg) for arg in given):
+        return []
+    size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    # Podman refuses a size if its configuration says to share the host's.
+    return ["--ipc=private", f"--shm-size={size}"]
 
 
 class LocalContainer:
@@ -61,6 +73,7 @@ class LocalContainer:
             env.update(HOME=scratch, USER=getpass.getuser())
         mounts = [*(f"{path}:{path}" for path in shared), *self._container.mounts]
         command = [self._runtime, "run", "--rm", "--interactive", f"--name={self._name}"]
+        command += _shared_memory(self._container)
         command += [f"--user={user}", *devices, *(f"--volume={mount}" for mount in mounts)]
         # By name alone, so that no value shows in the list of processes.
         secrets = (NAMES_VARIABLE, *self._job.secrets) if self._job.secrets else ()
@@ -90,7 +103,7 @@ class LocalContainer:
             subprocess.run([self._runtime, "rm", "--force", self._name], capture_output=True)
 
     def _fetch(self) -> str:
-        image, archive = self._container.image, self._container.archive
+        image, archive = docker_name(self._container.image), self._container.archive
         if not (found := image_id(self._runtime, image)):
             how = ["load", "--input", archive] if archive else ["pull", "--", image]
             subprocess.call([self._runtime, *how])
@@ -144,8 +157,16 @@ def enroot_variables(job: Job, env: Mapping[str, str]) -> dict[str, str]:
     return {k: env.get(k, v) for k, v in wanted.items()} if job.hardware.has_real_gpus else {}
 
 
+def docker_name(image: str) -> str:
+    """The same stage may run under pyxis on one site and under Docker on another."""
+    return re.sub(r"^(dockerd?|podman)://", "", image).replace("#", "/")
+
+
 def enroot_name(image: str) -> str:
     """enroot parts the registry from the rest with `#`. Before 4.0, a digest stands as the tag."""
+    scheme, separator, rest = image.partition("://")
+    if separator:  # any other scheme names an image of the node's own Docker or Podman
+        return f"docker://{enroot_name(rest)}" if scheme == "docker" else image
     image = re.sub(r"(:[\w.-]+)?@(?=sha256:[0-9a-f]{64}$)", ":", image)
     image = re.sub(r"^(index\.)?docker\.io/", "", image)  # a name that serves no images itself
     registry, slash, rest = image.partition("/")
