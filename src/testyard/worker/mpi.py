@@ -30,7 +30,8 @@ _HIDDEN = "TESTYARD_HIDDEN_"
 
 def for_mpirun(env: Mapping[str, str], args: Sequence[str], nodes: int) -> dict[str, str]:
     """The stage's own variables and `launcher_args` come before our defaults."""
-    is_placed = any(map(_PLACEMENT.search, args)) or "rmaps_base_mapping_policy" in " ".join(env)
+    policies = [value.lower() for name, value in env.items() if name.endswith("mapping_policy")]
+    is_placed = any(map(_PLACEMENT.search, args)) or any("pe=" in one for one in policies)
     result = {**AS_ROOT, **MORE_SLOTS, **({} if is_placed else _UNBOUND), **env}
     if nodes > 1:
         return result
