@@ -12,10 +12,10 @@ from services.nvidia_smi import Machine
 pytest_plugins = [
     "services.dashboard",
     "services.forges",
-    "services.mpi",
     "services.podman",
     "services.slurm",
     "services.postgres",
+    "services.mpi",
     "services.yard",
 ]
 

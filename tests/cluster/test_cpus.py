@@ -13,6 +13,7 @@ from testyard.model.stage import Pool
 
 # What Slurm gave the step of the calling task, on its node.
 NOTES_CPUS = """command = 'echo $SLURM_CPUS_ON_NODE >> "$TRACE/$TESTYARD_STAGE"'\n"""
+TWO_RANKS = 'launcher = "srun"\nranks = 2'
 
 
 def stage(name, gpus, pool="h100", more=""):
@@ -61,8 +62,8 @@ def test_a_limit_costs_cpus_and_not_the_job(project, own_slurm, enforced):
         print(f"EnforcePartLimits={enforced}", file=config)
     own_slurm.call("scontrol", "reconfigure")
     limited = own_slurm.partition("DefMemPerCPU=1000", "MaxMemPerNode=5000")
-    project.config(POOLS + f'partition = "{limited}"\n' + stage("s", 4))
-    assert cpus_of(project, "s") == [4]
+    project.config(POOLS + f'partition = "{limited}"\n' + stage("s", 4, more=TWO_RANKS))
+    assert cpus_of(project, "s") == [4, 4]
 
 
 def test_the_task_that_starts_a_nodes_ranks_has_the_cpus_of_them_all(project, slurm, monkeypatch):
