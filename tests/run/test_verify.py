@@ -117,6 +117,16 @@ def test_a_retry_runs_the_whole_shard_again_into_an_empty_folder(project, verifi
     assert (project.notes("judged"), project.notes("found")) == (["a b c"], ["[]", "[]"])
 
 
+def test_a_test_that_passed_and_skips_in_the_next_round_is_no_pass(project, verified):
+    tests = """
+    def test_a(): noted("tried") and pytest.skip()
+    def test_b(): note("tried"); assert noted("tried") > 1
+    """
+    verified(tests, "retries = 1")
+    run = project.run()
+    assert (run.json["verdict"], run.outcomes["test_a"]) == ("incomplete", "not_run")
+
+
 def test_after_a_failure_that_stays_it_is_not_run(project, verified):
     verified(THREE + "def test_d(): os.abort()\ndef test_e(): pass", "retries = 1")
     run = project.run()

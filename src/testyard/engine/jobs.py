@@ -135,6 +135,7 @@ def write_job(
             dataclasses.replace(one, detail="", fixtures=[])
             for one in finished
             if one.test not in again
+            if one.test not in ledger.unconfirmed.tests or one.outcome in jobs.FAILURES
         ),
         fatal=tuple(t for t, n in ledger.keepers_lost.items() if n > 1 and t not in ledger.tries),
         reuse=supplies.reuse,

@@ -14,6 +14,7 @@ from testyard.model.run import Attempt
 from testyard.worker import events as ev
 from testyard.worker.folder import AttemptFolder
 from testyard.worker.job import FAILURES, FORMAT, VERIFY
+from testyard.worker.unconfirmed import Unconfirmed
 
 _SEVERITY = {"failure": Severity.FAILURE, "misuse": Severity.MISUSE, "note": Severity.NOTE}
 _DIGEST = re.compile("[0-9a-f]{64}")
@@ -66,6 +67,7 @@ class Ledger:
         self.bad_endings: dict[str, ev.Problem] = {}  # by the last pass of their process
         self.need_company: set[str] = set()  # interrupted, and a shared teardown then failed
         self.keepers_lost: Counter[str] = Counter()  # by the test that was running
+        self.unconfirmed = Unconfirmed()
         self.has_other_python = False
         self.has_had_children = False
         self.failing: set[str] = set()  # tests whose latest try failed
@@ -77,6 +79,7 @@ class Ledger:
 
     def _begin(self) -> None:
         """Forget what holds for one attempt only."""
+        self.unconfirmed.end(has_judged=False)
         self.began: ev.Began | None = None
         self.ended: ev.Ended | None = None
         self.environment: ev.Environment | None = None
@@ -168,6 +171,12 @@ class Ledger:
                 self._failing_now = self.running
             case ev.TeardownFailed() if self.running:
                 self.need_company.add(self.running)
+            case ev.WrapperBegan():
+                self.unconfirmed.begin()
+            case ev.WrapperEnded():
+                self.unconfirmed.end(event.has_judged)
+                if self.unchanged:
+                    self.unchanged.clear()
             case ev.OtherPython():
                 self.has_other_python = True
             case ev.GpuMemory():
@@ -207,6 +216,7 @@ class Ledger:
             self.trials[event.test] = event
             return
         self.tries.setdefault(event.test, []).append(event)
+        self.unconfirmed.note(event)
         if event.outcome in FAILURES:
             self.failing.add(event.test)
             self.fresh_failures.append(event)

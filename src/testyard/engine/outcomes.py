@@ -68,7 +68,14 @@ def _result(stage: StagePlan, shard: Shard, ledger: Ledger, tries: list[Finished
         if one.outcome in FAILURES:
             failures.append(one)
     outcome, reason = _OUTCOMES[last.outcome], last.reason
-    if last.outcome == "passed" and (failures or last.reruns):
+    is_unconfirmed = last.test in ledger.unconfirmed.tests
+    if is_unconfirmed and not failures:
+        outcome, reason = Outcome.NOT_RUN, f"{outcome}, but its wrapper has not ended cleanly"
+    elif is_unconfirmed:
+        told = failures[-1]
+        reason = f"{told.reason} (then {outcome}, but its wrapper has not ended cleanly)"
+        outcome = Outcome(told.outcome)
+    elif last.outcome == "passed" and (failures or last.reruns):
         told = failures[0] if failures else last
         outcome, reason = Outcome.FLAKY, f"passed {_how(told)}: {told.reason or 'a failure'}"
     elif failures and last is not failures[-1]:  # only a pass lifts a failure
@@ -78,6 +85,8 @@ def _result(stage: StagePlan, shard: Shard, ledger: Ledger, tries: list[Finished
         outcome, reason = Outcome.NOT_RUN, f"it depends on {last.blocked_by}, which passed too late"
     elif outcome is Outcome.SKIPPED and stage.stage.fail_on_skip:
         outcome, reason = Outcome.FAILED, f"skipped, and the stage has fail_on_skip: {reason}"
+    elif outcome is Outcome.SKIPPED and _has_lost_its_pass(stage, tries):
+        outcome, reason = Outcome.NOT_RUN, f"passed, then skipped when it ran again: {reason}"
     return Result(
         id=last.test,
         stage=stage.name,
@@ -94,6 +103,12 @@ def _result(stage: StagePlan, shard: Shard, ledger: Ledger, tries: list[Finished
         retried=sum(one.seconds for one in (*tries, trial) if one and one is not last),
         tmp_path=ledger.kept.get(last.test),
     )
+
+
+def _has_lost_its_pass(stage: StagePlan, tries: list[Finished]) -> bool:
+    """`verify` or a wrapper has then not judged what the test did."""
+    is_judged = stage.stage.verify or stage.stage.wrapper
+    return bool(is_judged) and any(one.outcome == "passed" for one in tries)
 
 
 def _how(failure: Finished) -> str:

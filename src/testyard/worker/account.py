@@ -21,6 +21,7 @@ class Account:
     is_trial: bool = False
     ending: ev.SessionEnding | None = None
     session: ev.SessionEnded | None = None
+    python: ev.PythonExited | None = None
     exit: ev.Exited | None = None
     problems: list[ev.Problem] = field(default_factory=list)
     spawned: list[ev.Spawned] = field(default_factory=list)
@@ -37,12 +38,15 @@ class Account:
         """Its exit status is the one that its results explain."""
         if self.exit is None:
             return False
-        if self.session:
-            is_swallowed = self.is_wrapped and self.exit.status == 0
-            is_same = self.exit.status == self.session.status
-            return self.session.explained and (is_same or is_swallowed)
-        ending = self.ending
-        return bool(ending and ending.explained and self.exit.status in (0, ending.status))
+        status = self.exit.status
+        if self.is_wrapped:
+            if self.python is None or status not in (0, self.python.status):
+                return False
+            status = self.python.status
+        elif self.session:
+            return self.session.explained and status == self.session.status
+        ending = self.session or self.ending
+        return bool(ending and ending.explained and status in (0, ending.status))
 
     def note(self, event: ev.Event) -> None:
         if isinstance(event, ev.Started):
@@ -61,6 +65,8 @@ class Account:
             self.ending = event
         elif isinstance(event, ev.SessionEnded):
             self.session = event
+        elif isinstance(event, ev.PythonExited):
+            self.python = event
         elif isinstance(event, ev.Exited):
             self.exit = event
         elif isinstance(event, ev.Spawned):

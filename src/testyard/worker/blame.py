@@ -64,6 +64,9 @@ def _unexplained_end(account: Account, exit: ev.Exited) -> ev.Problem | None:
     # After a spoilt CUDA context even tearing down may abort, and the run has its failure.
     if account.has_ended_in_order or (account.restart and account.has_failed):
         return None
+    if account.is_wrapped and account.collected and not (exit.status or account.timed_out):
+        message = "pytest ended badly outside any test, though the wrapper exited with status 0"
+        return ev.Problem("failure", message, output)
     if account.is_wrapped and account.session and account.session.explained:
         how = "did not exit" if account.timed_out else how
         message = f"the wrapper, or the Python in it, {how} after the last test"

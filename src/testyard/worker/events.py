@@ -248,6 +248,23 @@ class SessionEnded(Event):
 
 
 @dataclass
+class PythonExited(Event):
+    """Only under a wrapper, whose own status is the one that the keeper sees."""
+
+    status: int
+
+
+@dataclass
+class WrapperBegan(Event):
+    """The passes that follow count once its `WrapperEnded` says so."""
+
+
+@dataclass
+class WrapperEnded(Event):
+    has_judged: bool  # it ended cleanly on each rank, or a problem has failed the stage
+
+
+@dataclass
 class Signalled(Event):
     """The keeper is about to signal its process. `Tail` drops the results that follow."""
 
@@ -359,6 +376,7 @@ def _starts(*kinds: type[Event]) -> tuple[bytes, ...]:
 
 _SIGNALLED, _EXITED = _starts(Signalled), _starts(Exited)
 _RESULTS = _starts(Collecting, Collected, Started, Failing, Finished, SessionEnding, SessionEnded)
+_RESULTS += _starts(PythonExited)
 
 
 class Tail:

@@ -7,6 +7,7 @@ from collections import Counter
 
 from . import events as ev
 from .job import FAILURES, Job, Step
+from .unconfirmed import Unconfirmed
 
 _VARYING = re.compile(r"^rank \d+: | \((then|this spoils) .*|/tmp/\S+|0x[0-9a-f]+|\d+")
 
@@ -19,7 +20,9 @@ class Progress:
         self.latest: dict[str, ev.Finished] = {}
         self.failing: set[str] = set()
         self.owed_a_trial = set(job.suspects if job.first_steps else ())
-        self.has_problem = False
+        self.problems = 0
+        self._unconfirmed = Unconfirmed()
+        self._confirmations: set[tuple[frozenset[str], int]] = set()
         self.harmless: set[str] = set()
         self.loaded: set[str] = set()  # outside the working tree
         self.driver: str | None = None
@@ -38,6 +41,10 @@ class Progress:
     def mark(self) -> int:
         """Grows whenever a process brings the job any further."""
         return self._news + len(self.broken_files)
+
+    @property
+    def has_problem(self) -> bool:
+        return self.problems > 0
 
     @property
     def has_untried_tests(self) -> bool:
@@ -70,13 +77,27 @@ class Progress:
             was_lifted = blocker and blocker.outcome == "passed" and self._failures[blocker.test]
             if blocker and (blocker.test in self.round or was_lifted):
                 self.round.add(test)
+        self.round = self.round or self._to_confirm(own)
         return bool(self.round)
+
+    def _to_confirm(self, own: list[str]) -> set[str]:
+        """These come last, so that no further crash costs them their pass again."""
+        tests = self._unconfirmed.tests.intersection(own)
+        state = frozenset(tests), sum(self._failures.values())
+        if state in self._confirmations:  # another round would end as the last one did
+            return set()
+        self._confirmations.add(state)
+        return tests
 
     def record(self, event: ev.Event) -> None:
         if isinstance(event, ev.Collected):
             self.collected = self._collections.setdefault(event.step, event)
         elif isinstance(event, ev.Problem) and event.blame != "note":
-            self.has_problem = True
+            self.problems += 1
+        elif isinstance(event, ev.WrapperBegan):
+            self._unconfirmed.begin()
+        elif isinstance(event, ev.WrapperEnded):
+            self._unconfirmed.end(event.has_judged)
         elif isinstance(event, ev.Loaded):
             self.loaded.update(path for path, digest in event.files.items() if not digest)
         elif isinstance(event, ev.Driver):
@@ -93,6 +114,7 @@ class Progress:
         if event.trial and not (has_failed and self._is_expected(event)):
             return
         self.latest[test] = event
+        self._unconfirmed.note(event)
         self.round.discard(test)
         if has_failed:
             self._failures[test] += 1

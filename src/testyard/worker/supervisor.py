@@ -236,7 +236,9 @@ class Supervisor:
             self._benchmark(step)
             return progress.mark > before
         task = self._new_task(step)
-        task.is_ahead = is_trial
+        task.is_ahead, problems = is_trial, progress.problems
+        if task.wrapper:
+            self._emit(ev.WrapperBegan())
         watch = self._watch(task)
         importing = {account.file for account in watch.accounts}
         is_trial = is_trial or any(account.is_trial for account in watch.accounts)
@@ -249,6 +251,8 @@ class Supervisor:
                 event.trial = is_trial
             self._emit(event)
         self._stop_after_fault(watch)
+        if task.wrapper:
+            self._emit(ev.WrapperEnded(watch.has_ended_cleanly or progress.problems > problems))
         for account in watch.accounts:
             survivors = account.exit.survivors if account.exit else {}
             progress.harmless.update(s.kind for s in account.spawned if str(s.pid) not in survivors)

@@ -39,6 +39,14 @@ class Watch:
     def accounts(self) -> list[Account]:
         return self._ranks.accounts if self._ranks else [self._overall]
 
+    @property
+    def has_ended_cleanly(self) -> bool:
+        """Each pytest ended in order, and each rank's wrapper with status 0."""
+        testers = self.accounts[: self._task.testing_ranks]
+        exits = [account.exit for account in self.accounts]
+        is_clean = all(exit and not (exit.status or exit.killed) for exit in exits)
+        return is_clean and all(account.has_ended_in_order for account in testers)
+
     def current_test(self) -> str:
         started = self._overall.test
         return started.test if started else ""

@@ -16,7 +16,7 @@ from ..masking import REPLACED_VARIABLE, job_secrets
 from ..task import STACKS_SIGNAL, WHEEL_VARIABLE, Task
 
 
-def main(folder: str, rank: str, node: str) -> int:
+def main(folder: str, rank: str, node: str, *added: str) -> int:
     task = Task.load(folder)
     task.place = int(rank), node
     events, secrets = Writer(task.stream(task.rank)), job_secrets()
@@ -24,6 +24,10 @@ def main(folder: str, rank: str, node: str) -> int:
     if task.wrapper and not _is_first_to_start(task):
         fix = "For several ranks use launcher, and for another try use retries."
         events.write(Problem("misuse", "the wrapper starts pytest more than once", fix))
+        return 4
+    if added:
+        message = f"the wrapper adds {' '.join(added)} to the command that it is given"
+        events.write(Problem("misuse", message, "Give pytest's options in args."))
         return 4
     stacks = os.open(task.stacks(task.rank), os.O_WRONLY | os.O_CREAT, 0o644)
     # With `chain` the signal then ends the process, and does not wake a call that hangs.
@@ -45,7 +49,11 @@ def main(folder: str, rank: str, node: str) -> int:
     # the user's is frozen: a test may count on `gc.collect()` to free a model.
     gc.freeze()
     gc.enable()
-    return run(task, events, secrets)
+    if not task.wrapper:
+        return run(task, events, secrets)
+    from .exiting import ExitReport
+
+    return ExitReport(task.stream(task.rank), events).of(lambda: run(task, events, secrets))
 
 
 def _is_first_to_start(task: Task) -> bool:

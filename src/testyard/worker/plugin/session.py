@@ -71,7 +71,8 @@ def run(task: Task, events: Writer, secrets: Secrets) -> int:
     plugins = [options, selector, clock, reporter, RecordLimit(), CacheFilter(namer.mask), ending]
     status = int(pytest.main(args, plugins=plugins))
     events.write(SessionEnded(status, ending.explains(status)))
-    return status
+    # A wrapper's own error must not pass for a test's failure, which a retry may lift.
+    return 0 if task.wrapper and ending.explains(status) else status
 
 
 def _as_argument(path: str) -> str:
