@@ -56,6 +56,8 @@ def test_no_other_model_stands_in_for_a_missing_folder(bench, models):
     ("setting", "said"),
     [
         ("dataset_file: chat.json", "a dataset, which the engine stand-in would ignore"),
+        ("dataset_file: <dataset_path>", "asks for a dataset"),
+        ("dataset_path: chat.json", "client_configs.dataset_path, which nothing reads"),
         ("streaming: false", "Use {streaming}"),
         ("use_chat_template: true", "Use {use_chat_template}"),
         ("random_range_ratio: 0.5", "Use {random_range_ratio}"),
@@ -68,6 +70,29 @@ def test_a_load_that_would_not_be_sent_is_refused(bench, setting, said):
     ask(bench, setting)
     plan = bench.project("plan")
     assert plan.status == 2 and said in plan.stderr and "one.yaml:4" in plan.stderr, plan
+
+
+@pytest.mark.parametrize(
+    ("before", "text", "key"),
+    [
+        ("hardware:", "benchmark: {dataset_file: a.json}\n", "benchmark.dataset_file"),
+        ("hardware:", "environment: {model_path: /models/a}\n", "environment.model_path"),
+        ("    client_configs:", "    dataset_file: a.json\n", "server_configs.dataset_file"),
+        ("    client_configs:", "    model_dir_name: a\n", "server_configs.model_dir_name"),
+    ],
+)
+def test_a_dataset_or_a_model_that_nothing_would_read_is_refused(bench, before, text, key):
+    config = (bench.project.root / "one.yaml").read_text()
+    bench.project.write("one.yaml", config.replace(before, text + before))
+    plan = bench.project("plan")
+    assert plan.status == 2 and f"sets {key}, which nothing reads" in plan.stderr, plan
+
+
+def test_an_aggregated_configs_model_folder_must_be_there(bench, models):
+    ask(bench, "model_dir_name: tiny-fp8", old="model_name: tiny")
+    assert (
+        f"there is no model at {models}/tiny-fp8" in bench.project.run().tests[bench.ID]["reason"]
+    )
 
 
 def test_a_secret_changes_no_figure_and_hides_no_failed_request(bench, monkeypatch):

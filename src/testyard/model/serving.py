@@ -89,6 +89,7 @@ class Case(Struct, frozen=True, kw_only=True):
     patience: float = 5400
     numa_bind: bool = False
     unsupported: tuple[str, ...] = ()  # extras that it asks for, and for which it is refused
+    unread: tuple[str, ...] = ()  # keys that name a dataset or a model where nothing looks for one
 
     @property
     def id(self) -> str:

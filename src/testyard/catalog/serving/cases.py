@@ -36,6 +36,8 @@ CLIENT_KEYS = {
     "only_run_accuracy",
 } - {"env"}
 _NAME = re.compile(r"[\w.+=@-]{1,200}", re.ASCII)  # it goes into ids and the names of logs
+_DATASET = re.compile(r"dataset(_(file|path|name|dir))?")
+_MODEL_FOLDER = re.compile(r"model_(dir_name|dir|path)")
 
 Include = Callable[[str], Document]
 
@@ -70,18 +72,22 @@ def _aggregated(top: Section, entry: Section, include: Include) -> Case:
     clients = entry.sections("client_configs")
     _check_names([one for one in clients if "name" in one.values])
     env = _variables(entry, "server_env_var")
-    owner = entry if entry.values.get("model_name") else top.section("metadata")
+    metadata = top.section("metadata")
+    model = (entry if entry.values.get("model_name") else metadata).text("model_name")
+    is_files_model = str(metadata.values.get("model_name") or model) == model
     return Case(
         name=f"aggr-{PurePath(top.source.path).stem}-{name}",
         key=name,
         mode="aggregated",
         source=entry.source,
-        model=owner.text("model_name"),
+        model=model,
+        model_folder=metadata.text("model_dir_name", "") if is_files_model else "",
         servers=(_server("server", 1, entry, common["gpus_per_node"], env, include),),
         clients=_distinct([_client(one) for one in clients], entry.source_of("client_configs")),
         unsupported=tuple(
             extra for one in clients for extra in _extras(one, one.section("accuracy_config"))
         ),
+        unread=tuple(_unread(top, [entry], clients)),
         **common,
     )
 
@@ -100,7 +106,7 @@ def _disaggregated(top: Section, include: Include) -> Iterator[Case]:
     gen, ctx = worker("gen", 1), worker("ctx", 0 if no_context else 1)
     router = top.get("router_config") or None
     model = top.section("metadata").text("model_name")
-    workers = (top.section("worker_config").section(kind) for kind in ("ctx", "gen"))
+    workers = [top.section("worker_config").section(kind) for kind in ("ctx", "gen")]
     for other in (one for one in workers if one.text("model_name", model) != model):
         raise other.wrong("model_name", "the model of metadata.model_name")
     e2e = Case(
@@ -120,6 +126,7 @@ def _disaggregated(top: Section, include: Include) -> Iterator[Case]:
         },
         numa_bind=top.section("slurm").flag("numa_bind", False),
         unsupported=tuple(_extras(benchmark, top.section("accuracy"))),
+        unread=tuple(_unread(top, workers, [benchmark])),
         **common,
     )
     if ctx.count:
@@ -249,8 +256,23 @@ def _distinct(clients: list[Client], source: Source) -> tuple[Client, ...]:
 
 def _dataset(section: Section) -> str:
     """The format's own way to name none is to leave the placeholder there."""
-    given = section.values.get("dataset_file")
-    return "" if PLACEHOLDER.fullmatch(str(given)) else section.text("dataset_file", "")
+    is_unset = section.values.get("dataset_file") == "<dataset_file>"
+    return "" if is_unset else section.text("dataset_file", "")
+
+
+def _unread(top: Section, servers: list[Section], loads: list[Section]) -> Iterator[str]:
+    """The keys that name a dataset or a model's folder in another place, or by another name."""
+    read = {("metadata", "model_dir_name"), *((*one.key, "dataset_file") for one in loads)}
+    general = ("metadata", "benchmark", "environment", "hardware", "worker_config")
+    tables = [top.section(name) for name in general if isinstance(top.values.get(name), dict)]
+    for section in (top, *tables, *servers, *loads):
+        for key, value in section.values.items():
+            name, is_given = option_name(key), value and not PLACEHOLDER.fullmatch(str(value))
+            # Some engines have an option such as `model_path`, and a server's go to its engine.
+            is_option = section in servers and name != "model_dir_name"
+            is_name = _DATASET.fullmatch(name) or (_MODEL_FOLDER.fullmatch(name) and not is_option)
+            if is_name and is_given and (*section.key, key) not in read:
+                yield ".".join(part for part in (*section.key, key) if isinstance(part, str))
 
 
 def _variables(section: Section, *names: str) -> dict[str, str]:

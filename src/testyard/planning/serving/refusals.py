@@ -16,6 +16,10 @@ def check_case(case: Case, name: str, engine: Engine) -> None:
     for key in case.unsupported:
         fix = "testyard runs only the engine's own client. Remove the key, or waive the case."
         raise UsageError(f"{case.name} sets {key}, which asks for other work", fix, case.source)
+    for key in case.unread:
+        place = "benchmark" if case.mode != "aggregated" else "each item of client_configs"
+        fix = f"A dataset is dataset_file in {place}. A model's folder is metadata.model_dir_name."
+        raise UsageError(f"{case.name} sets {key}, which nothing reads", fix, case.source)
     for server in case.servers:
         for key in map(option_name, engine.refused_options):
             if (value := server.option(key)) is not None and value is not False:
