@@ -1,5 +1,6 @@
 """`import scripts`."""
 
+import re
 from pathlib import PurePosixPath
 
 import pytest
@@ -130,3 +131,14 @@ def test_wrong_use_writes_nothing(project, name, text, folder, error):
     assert answer.status == 2
     assert error in answer.stderr
     assert not (project.root / "testyard.toml").exists()
+
+
+def test_what_may_be_a_test_and_is_not_imported_stops_a_run(project):
+    for name in ("ci/L0_a.sh", "ci/L0_b.py", "ci/L0_a.yaml", "ci/tool.py", "more/L0_c.sh"):
+        project.write(name, "")
+    (project.root / "ci/L0_d.sh").symlink_to("gone.sh")
+    (project.root / "ci/linked").symlink_to("../more")
+    notes = project("import", "scripts", "ci").stderr
+    assert re.findall(r"this is done: (\S+)", notes) == ["ci/linked", "ci/L0_b.py", "ci/L0_d.sh"]
+    refused = project("run")
+    assert (refused.status, "ci/linked is a link" in refused.stderr) == (2, True)

@@ -222,6 +222,46 @@ def test_what_only_groovy_could_compute_is_told_by_line_and_stops_a_plain_run(pr
     assert (refused.status, "groovy:3 defines stages" in refused.stderr) == (2, True)
 
 
+MORE = '["A30-CPP-1": ["a30", "l0_all", 1, 1]]'
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"SBSATestConfigs = [:] + {MORE}",
+        f"x86TestConfigs += [:] + {MORE}",
+        "SBSATestConfigs = [:] + moreStages()",
+        "x86TestConfigs = x86TestConfigs + moreStages()",
+        "x86TestConfigs = moreStages()",
+        "x86TestConfigs += (moreStages)",
+        "x86SanityCheckConfigs += moreStages()",
+        'if (c) { x86TestConfigs["A30-CPP-1"] = entry }',
+        f"if (c) x86TestConfigs += {MORE}",
+        "if (c) x86TestConfigs.putAll(moreStages())",
+        f"newStages = {MORE}",
+        'newStages = ["A30-CPP-1": [platform, list, 1, 1]]',
+        'newStages = buildStageConfigs("A30-CPP", "a30", "l0_all", 1, 1, 1)',
+        'lintJobs = ["CPU-Lint": [spec, { lint() }]]',
+        "pipeline.x86TestConfigs = moreStages()",
+    ],
+)
+def test_whatever_looks_like_a_stage_and_is_not_imported_is_a_todo(project, line):
+    notes = import_maps(project, map_of("A10-CPP-1") + line).stderr
+    assert re.findall(r"groovy:(\d+) defines stages", notes) == ["4"]
+
+
+def test_what_only_uses_the_maps_is_no_todo(project):
+    uses = f"""
+    def buildStageConfigs(name, platform, list, count, gpus, nodes) {{
+        configs[key] = [platform, list, k, count, gpus, nodes]
+    }}
+    echo "x86TestConfigs = ${{x86TestConfigs}}" // newStages = {MORE}
+    fullSet += x86TestConfigs.keySet()
+    sizes = [1, 2, 4, 8] + ["a", "b", "c", "d"]
+    """
+    assert "Not_imported" not in import_maps(project, MAPS + uses).stderr
+
+
 def test_a_commented_out_shard_loses_no_test(project):
     answer = import_maps(project, MAPS.replace('"A10-PyTorch-1"', '// "A10-PyTorch-1"'))
     assert "L0_Test.groovy:7: the shards of A10-PyTorch are not a whole set" in answer.stderr

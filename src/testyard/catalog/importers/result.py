@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from testyard.catalog.catalog import CONFIG
-from testyard.catalog.importers.writer import Section, render
+from testyard.catalog.importers.writer import Section, Value, render
 from testyard.catalog.pools import read_pools
 from testyard.catalog.stages import read_defaults, read_stages, stages_by_todo
 from testyard.catalog.toml import Document
@@ -15,6 +15,7 @@ from testyard.model.stage import Pool, Stage
 SITE_NOTE = (
     "Pools run on this machine until a site file (--site FILE) sets their executor and partition."
 )
+NO_COMMAND_YET = "false"  # so that removing the todo alone makes no pass
 
 
 class Imported(Struct, frozen=True):
@@ -44,6 +45,17 @@ def load(heading: str, sections: Iterable[Section]) -> Imported:
         for (todo, source), names in stages_by_todo(definitions).items()
     )
     return Imported(text, stages, {stage.pool: pools[stage.pool] for stage in stages}, notes)
+
+
+def not_imported(todos: list[str]) -> Section:
+    """Nothing tells when those tests would run, so this stage is in every plain run."""
+    values: dict[str, Value] = {
+        "name": "Not_imported",
+        "command": NO_COMMAND_YET,
+        "skip_when_only": [],
+        "todo": todos,
+    }
+    return Section(("stage",), values, "Remove this stage with its last item.")
 
 
 def some_of(names: Sequence[str], limit: int = 5) -> str:

@@ -9,13 +9,14 @@ from msgspec import Struct, structs
 
 from testyard.catalog.files import expand
 from testyard.catalog.gpus import find_gpu
-from testyard.catalog.importers.result import SITE_NOTE, Imported, load, some_of
+from testyard.catalog.importers.result import SITE_NOTE, Imported, load, not_imported, some_of
 from testyard.catalog.importers.script_files import (
     ScriptFile,
     hardware_of,
     read_script_file,
     tier_of,
 )
+from testyard.catalog.importers.strays import strays
 from testyard.catalog.importers.writer import Section, Value
 from testyard.model.errors import Source, UsageError
 from testyard.model.units import count
@@ -70,6 +71,7 @@ def import_scripts(root: Path, folder: Path) -> Imported:
         *_pools(batches),
         *_templates(batches),
         *(stage for batch in batches for stage in _stages(batch, uses_gpus)),
+        *([not_imported(todos)] if (todos := list(strays(root, top))) else []),
     ]
     heading = (
         f"Imported from {top}. A script's CI_TIMEOUT header overrides the timeout. New scripts "
@@ -79,6 +81,7 @@ def import_scripts(root: Path, folder: Path) -> Imported:
     imported = load(f"{heading} {SITE_NOTE}" if has_pools else heading, sections)
     helpers = [str(path) for path in paths if path not in tests]
     notes = {
+        **dict.fromkeys(imported.notes, True),
         collision: colliding,
         f"Left out, as their names have no tier such as L0_: {some_of(helpers)}.": helpers,
         _FLAKY_NOTE: any(_FLAKY in batch.templates for batch in batches),

@@ -16,6 +16,10 @@ _TOKEN = re.compile(
     |"{3}.*?"{3}|'{3}.*?'{3}|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|\w+|.""",
     re.VERBOSE | re.DOTALL,
 )
+_STRING = r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""
+# Within one line, so that a stray quote or `/*` cannot hide the lines after it.
+_STRING_OR_COMMENT = re.compile(rf"(?P<string>{_STRING})|//.*|/\*.*?\*/")
+_MORE = re.compile(r"\s*(?:[+?]|<<|\.(?:plus|collect\w*)\b)")
 _OPENERS, _CLOSERS = ("[", "(", "{"), ("]", ")", "}")
 
 
@@ -48,17 +52,35 @@ class Script:
     def __init__(self, text: str, name: str) -> None:
         self._text = _BLOCK_COMMENT.sub(lambda found: "\n" * found[0].count("\n"), text)
         self._name = name
+        self._code = _STRING_OR_COMMENT.sub(_blanked, self._text)
+        self._seen: list[range] = []  # what `assignments` and `items` have handed out
+
+    def _source(self, offset: int) -> Source:
+        return Source(self._name, self._text.count("\n", 0, offset) + 1)
+
+    def rest_of_line(self, assignment: Assignment) -> str:
+        return self._code[assignment.start :].partition("\n")[0]
+
+    def unseen(self, pattern: str) -> list[Source]:
+        """The matches outside all that has been read. Each string is `""`, with spaces after it."""
+        starts = (found.start() for found in re.finditer(pattern, self._code))
+        return [self._source(at) for at in starts if not any(at in one for one in self._seen)]
+
+    def continuations(self) -> list[Source]:
+        """Where an expression goes on after a literal or a call that has been read."""
+        ends = (one.stop for one in self._seen if self._code[one.stop - 1] in _CLOSERS)
+        return [self._source(more.end()) for at in ends if (more := _MORE.match(self._code, at))]
 
     def assignments(self, names: str) -> Iterator[Assignment]:
         """Those that begin a line, to the variables that the expression `names` matches."""
         statement = (
             rf"^[ \t]*(?:def[ \t]+)?(?P<name>{names})"
-            r"(?:[ \t]*(?P<sign>\+?=(?!=)|<<)\s*(?:(?P<function>\w*)[ \t]*(?=[\[(]))?"
+            r"(?:[ \t]*(?P<sign>\+?=(?!=)|<<)\s*(?:(?P<function>\w+(?=[ \t]*\()|(?=\[))[ \t]*)?"
             r"|\.put|\[.*\][ \t]*=(?!=))"
         )
         for found in re.finditer(statement, self._text, re.MULTILINE):
-            source = Source(self._name, self._text.count("\n", 0, found.start()) + 1)
-            extends = found["sign"] != "="
+            self._seen.append(range(*found.span()))
+            source, extends = self._source(found.start()), found["sign"] != "="
             yield Assignment(found["name"], source, extends, found["function"], found.end())
 
     def items(self, assignment: Assignment) -> list[Item]:
@@ -76,6 +98,7 @@ class Script:
             if word in _CLOSERS:
                 items, is_new = nested.pop(), False
                 if not nested:
+                    self._seen.append(range(assignment.start, token.end()))
                     return items
                 nested[-1][-1].parts.append(items)
                 continue
@@ -88,6 +111,10 @@ class Script:
                 nested.append([])
         message = f"the bracket after {assignment.name} is never closed"
         raise UsageError(message, "Add the closing bracket.", assignment.source)
+
+
+def _blanked(found: re.Match[str]) -> str:
+    return ('""' if found["string"] else "").ljust(len(found[0]))
 
 
 def _add(item: Item, token: re.Match[str]) -> None:

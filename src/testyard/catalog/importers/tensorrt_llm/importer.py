@@ -6,7 +6,14 @@ from pathlib import Path
 from msgspec import structs
 
 from testyard.catalog.files import read_text, shown
-from testyard.catalog.importers.result import SITE_NOTE, Imported, load, some_of
+from testyard.catalog.importers.result import (
+    NO_COMMAND_YET,
+    SITE_NOTE,
+    Imported,
+    load,
+    not_imported,
+    some_of,
+)
 from testyard.catalog.importers.tensorrt_llm import todos
 from testyard.catalog.importers.tensorrt_llm.coverage import list_notes
 from testyard.catalog.importers.tensorrt_llm.hardware import NO_GPU, Pools
@@ -29,7 +36,6 @@ _NOT_CARRIED = (
     "Not carried over: builds, images and wheel installation, mounts, credentials, approval "
     "labels and change-based test selection."
 )
-_NO_COMMAND_YET = "false"  # so that removing the todo alone makes no pass
 
 
 def import_tensorrt_llm(root: Path, table: Path | None) -> Imported:
@@ -43,7 +49,7 @@ def import_tensorrt_llm(root: Path, table: Path | None) -> Imported:
     templates = Templates(listed, rules, _text_if_any(root, f"{ROOT}/conftest.py"))
     stages = [_stage(group, pools, templates) for group in listed]
     commands = [_command_stage(group, pools) for group in groups if not group.first.list]
-    commands += [_stand_in(computed)] if computed else []
+    commands += [not_imported([*map(todos.computed, computed)])] if computed else []
     heading = (
         f"Imported from {table.name if table else _STAGE_MAPS}. {SITE_NOTE} A pool's gpus_per_node "
         "is the most that one of its stages takes."
@@ -121,20 +127,9 @@ def _command_stage(group: Group, pools: Pools) -> Section:
         "name": group.name,
         "kind": "sanity",
         "pool": pools.name_of(group.first),
-        "command": _NO_COMMAND_YET,
+        "command": NO_COMMAND_YET,
         "skip_when_only": [],
         "todo": [todos.COMMAND],
-    }
-    return Section(("stage",), values)
-
-
-def _stand_in(computed: list[Source]) -> Section:
-    """Nothing tells when those stages would run, so this one is in every plain run."""
-    values: dict[str, Value] = {
-        "name": "Not_imported",
-        "command": _NO_COMMAND_YET,
-        "skip_when_only": [],
-        "todo": [todos.computed(source) for source in computed],
     }
     return Section(("stage",), values)
 

@@ -1,5 +1,6 @@
 """Reads the stages from the maps in `jenkins/L0_Test.groovy`."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from testyard.catalog.importers.tensorrt_llm.groovy import Assignment, Item, Script
@@ -9,6 +10,16 @@ from testyard.model.errors import Source, UsageError
 # Each revision has its own few, such as x86SlurmTestConfigs and multiNodesSBSAConfigs.
 _TEST_MAPS = r"\w+TestConfigs|multiNodes\w*Configs"
 _SANITY_MAPS = r"(?:x86|aarch64)SanityCheckConfigs"
+_DOCS_MAPS = "docBuildConfigs"
+# Whatever matches these, and has not been read, may be a stage that would be lost.
+_STAGE_LIKE = (
+    r'\[\s*""\s*,\s*""\s*,\s*\w+\s*,\s*\w',  # a platform, a list, a shard and a count
+    r"\[(?!\s*\d)[^][,]+,[^][,]+,\s*\d+\s*,\s*\d",  # the same, with other values computed
+    r'[")]\s*:\s*\[\s*\w+\s*,\s*\{',  # a name, a pod and a closure, as the docs build has
+    r"(?<!def )\bbuildStageConfigs\s*\(",
+    rf"\b(?:{_TEST_MAPS}|{_SANITY_MAPS}|{_DOCS_MAPS})"
+    r"(?:(?:\[[^]\n]*\]|\.\w+|\.\"\")?\s*(?:\+?=(?![=~])|<<)|\.put)",
+)
 
 
 def read_maps(text: str, name: str) -> tuple[list[Row], list[Source]]:
@@ -20,7 +31,9 @@ def read_maps(text: str, name: str) -> tuple[list[Row], list[Source]]:
         raise UsageError("no stage map found", fix, Source(name))
     found += [*_docs_rows(script), *_sanity_rows(script)]
     rows = [one for one in found if isinstance(one, Row)]
-    return rows, [one for one in found if isinstance(one, Source)]
+    places = [one for one in found if isinstance(one, Source)] + script.continuations()
+    places += (source for pattern in _STAGE_LIKE for source in script.unseen(pattern))
+    return rows, sorted(set(places), key=lambda source: source.line)
 
 
 def _cpu(assignment: Assignment) -> str:
@@ -28,20 +41,20 @@ def _cpu(assignment: Assignment) -> str:
 
 
 def _entries(script: Script, assignment: Assignment) -> list[Item]:
-    items = script.items(assignment) if assignment.function == "" else []
-    return [item for item in items if item.parts != [None]]  # [:] is the empty map
+    """Anything but a literal is one entry that cannot be read, unless it only filters the map."""
+    if assignment.function == "":
+        return [one for one in script.items(assignment) if one.parts != [None]]  # [:] is empty
+    rest = script.rest_of_line(assignment)
+    only_filters = assignment.name in rest and not re.search(r"\+|<<|\.plus\b", rest)
+    return [] if only_filters and not assignment.extends else [Item(assignment.source)]
 
 
 def _test_rows(script: Script) -> Iterator[Row | Source]:
-    seen = set()
     for assignment in script.assignments(_TEST_MAPS):
         if assignment.function == "buildStageConfigs":
             yield from _generated(assignment, script.items(assignment))
-        elif assignment.function == "":
+        else:
             yield from (_entry(assignment, item) for item in _entries(script, assignment))
-        elif assignment.extends or assignment.name not in seen:
-            yield assignment.source  # a later `=` only resizes or filters the map
-        seen.add(assignment.name)
 
 
 def _entry(assignment: Assignment, item: Item) -> Row | Source:
@@ -88,7 +101,7 @@ def _row(
 
 
 def _docs_rows(script: Script) -> Iterator[Row | Source]:
-    for assignment in script.assignments("docBuildConfigs"):
+    for assignment in script.assignments(_DOCS_MAPS):
         for item in _entries(script, assignment):
             yield Row(name=item.key, source=item.source) if item.key else item.source
 

@@ -25,10 +25,7 @@ _RERUN_POLICY = "jenkins/config/rerun_policy.yml"
 
 
 def computed(source: Source) -> str:
-    return (
-        f"{source} defines stages by more than plain values. Add them to this file. "
-        "With its last item, remove this stage."
-    )
+    return f"{source} defines stages in a way that was not imported. Add them to this file."
 
 
 def of_every_stage(root: Path, rules: PathRules, rules_file: str) -> Iterator[str]:
