@@ -101,6 +101,21 @@ def test_the_other_ranks_must_do_their_part(project, slurm, others, status, told
     assert (run.status, told in run.remarks) == (status, True), run
 
 
+def test_a_workers_error_is_not_lifted_with_the_last_tests_failure(project, slurm):
+    keys = 'wrapper = ["bash", "wrap.sh"]\npytest_ranks = "first"\nretries = 1'
+    project.config(RANKED.replace(WRAPPED, keys).replace("gpus = 4", "gpus = 2"))
+    wrapper = """
+        over="$TRACE/over-$SLURM_STEP_ID"
+        if [ $RANK = 0 ]; then "$@"; touch "$over"; exit; fi
+        until [ -e "$over" ]; do sleep 0.05; done
+        ! rm "$TRACE/bad read"
+    """
+    project.write("wrap.sh", wrapper)
+    project.tests("def test_a(): note('bad read')\ndef test_b(): note('b'); assert noted('b') > 1")
+    run = project.run()
+    assert (run.status, "the wrapper of rank 1 exited" in run.remarks) == (1, True), run
+
+
 def test_they_work_under_mpirun(project):
     # It listens on every interface, so it gets a network of its own.
     isolated = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]

@@ -171,3 +171,10 @@ def test_one_that_adds_options_is_told_where_they_belong(project):
     run = project.run()
     told = "the wrapper adds -k a to the command that it is given Give pytest's options in args."
     assert (run.status, run.remarks) == (2, told)
+
+
+def test_wrong_use_that_shows_after_a_test_has_run_is_told_once(project):
+    wrap(project, '"$@"; "$@"; true')
+    project.tests("def test_a(): pass", "tests/test_a.py")
+    run = project("run")
+    assert (run.status, repr(run).count("starts pytest more than once")) == (2, 1), run

@@ -105,11 +105,12 @@ def conclude(
 
         clear_output(junit)
         write_junit(junit, plan, report)
-    if report.is_misuse:
+    has_report = not report.is_misuse or any(result.attempts for result in report.tests)
+    if report.is_misuse and (as_json or not has_report):  # a report holds the errors itself
         errors = [remark for remark in report.remarks if remark.severity is Severity.MISUSE]
         say("\n".join(remark_lines(errors, len(plan.stages) > 1)).rstrip(), err=True)
     if as_json:
         say(document(**report_fields(plan, report)))
-    elif not report.is_misuse or any(result.attempts for result in report.tests):
+    elif has_report:
         say("\n".join(report_lines(plan, report, root, everything)))
     sys.exit(EXIT_MISUSE if report.is_misuse else _EXIT[report.verdict])
