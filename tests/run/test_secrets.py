@@ -193,12 +193,13 @@ def test_a_stage_masks_the_secret_of_another_that_it_inherits_from_the_shell(pro
         command = "true"
         [[stage]]
         name = "unit"
+        args = ["--junitxml={output_dir}/report.xml"]
     """)
     project.tests("""
         def test_a(tmp_path):
             (tmp_path / "env").write_text(os.getenv("TOKEN", "none"))
             subprocess.run(["printenv", "TOKEN"])
-            assert False
+            assert not os.getenv("TOKEN", "none")
     """)
     run = project.run("--stage-list", "unit")
     assert "***" in project("logs").stdout and leaks(project.root, run) == []
@@ -206,6 +207,46 @@ def test_a_stage_masks_the_secret_of_another_that_it_inherits_from_the_shell(pro
     monkeypatch.delenv("OTHER")
     project.run("--stage-list", "unit")
     assert [file.read_text() for file in project.root.rglob("env")] == ["none"]
+
+
+@pytest.mark.parametrize(
+    ("setup", "test"),
+    [
+        ("export PYTHONPATH=$TRACE/$TOKEN", "pass"),
+        ("true", "sys.path.append(os.path.expandvars('$TRACE/$TOKEN')); import cached"),
+    ],
+)
+def test_a_path_that_holds_one_is_not_recorded_and_so_nothing_is_reused(project, setup, test):
+    (project.trace / TOKEN / f"built-1+{TOKEN}.dist-info").mkdir(parents=True)
+    (project.trace / TOKEN / "cached.py").touch()
+    project.config(CONFIG + f'setup = "{setup}"')
+    project.tests(f"def test_a(): {test}")
+    project.commit()
+    first, again = project.run(), project.run("--reuse-test")
+    assert again.outcomes == {"test_a": "passed"} and "a path that holds a secret" in again.remarks
+    assert leaks(project.root, first, again) == []
+
+
+def test_a_path_that_shares_a_word_with_one_is_reused(project, monkeypatch):
+    monkeypatch.setenv("TOKEN", "my-password-1")
+    project.tests("def test_a(): pass", "test_password.py")
+    project.commit()
+    project.run()
+    assert project.run("--reuse-test").outcomes == {"test_a": "reused"}
+
+
+def test_an_artifact_that_is_named_after_one_is_refused(project):
+    stage = '[[stage]]\nname = "S"\ncommand = "touch $TOKEN.whl"\nartifacts = ["*.whl"]'
+    project.config(CONFIG + stage)
+    run = project.run()
+    assert (run.status, "the artifact ***.whl holds a secret" in run.remarks) == (1, True)
+    assert leaks(project.root / ".testyard", run) == []
+
+
+def test_a_parameter_that_holds_one_as_json_leaves_none_of_it_in_the_id(project):
+    cases = '@pytest.mark.parametrize("key", [json.dumps(OTHER)])\ndef test_a(key): pass'
+    project.tests(f"import json\n{READ}{cases}")
+    assert project.run().outcomes == {'test_a["<OTHER>"]': "passed"}
 
 
 def test_a_secret_that_is_a_number_is_no_metric(project, monkeypatch):

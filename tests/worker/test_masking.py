@@ -1,8 +1,11 @@
 """What the mask finds, however it is written and wherever the output is cut."""
 
 import base64
+import html
 import json
 import random
+import shlex
+import subprocess
 import time
 from urllib.parse import quote, quote_plus
 
@@ -48,6 +51,11 @@ def test_a_short_secret_is_masked_whole_and_a_tiny_one_is_not():
         json.dumps,
         quote,
         quote_plus,
+        html.escape,
+        shlex.quote,
+        lambda text: json.dumps(json.dumps(text)[1:-1]),
+        lambda text: repr(repr(text)[1:-1]),
+        lambda text: repr(json.dumps(text)[1:-1]),
         lambda text: repr(text.encode()),
         lambda text: text.encode("unicode_escape").decode(),
         lambda text: base64.b64encode(text.encode()).decode(),
@@ -56,6 +64,14 @@ def test_a_short_secret_is_masked_whole_and_a_tiny_one_is_not():
 )
 def test_escapes_and_encodings_are_masked(write):
     assert Mask([ODD]).text(write(ODD)).strip("b'\"") == "***"
+
+
+@pytest.mark.parametrize("locale", ["C", "C.UTF-8"])
+@pytest.mark.parametrize("script", ['exec 2>&1; set -x; : "$T"', 'printf %q "$T"'])
+def test_bashs_quoting_is_masked(script, locale):
+    env = {"T": ODD, "LC_ALL": locale}
+    printed = subprocess.check_output(["bash", "-c", script], env=env, text=True)
+    assert Mask([ODD]).text(printed).strip("+ :$'\n") == "***"
 
 
 @pytest.mark.parametrize("user", ["a", "ab", "abc"])

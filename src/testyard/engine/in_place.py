@@ -126,7 +126,8 @@ def _unseen(
         stage = stages[attempt.stage]
         is_command = stage.stage.kind != "build" and not all(step.suite for step in stage.steps)
         is_command = is_command or bool(stage.stage.verify or stage.stage.wrapper)
-        if attempt.began and (is_command or ledgers[attempt.shard].has_had_children):
+        ledger = ledgers[attempt.shard]
+        if attempt.began and (is_command or ledger.has_had_children or ledger.has_hidden_files):
             began = attempt.began * 1e9
             yield from (p for p, at in written.items() if p.endswith(_PROGRAMS) and at > began)
 

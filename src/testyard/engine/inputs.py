@@ -82,6 +82,8 @@ class Inputs:
         for ledger in ledgers:
             if ledger.has_other_python:
                 raise Unseen("its setup activates another Python environment")
+            if ledger.has_hidden_files:
+                raise Unseen("it imports from a path that holds a secret")
             for inside, since in ledger.loaded_since.items():
                 path = self._on_host(stage, inside)
                 if not path or path in tree or any(matches_path(a, path[1:]) for a in artifacts):

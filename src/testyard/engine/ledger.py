@@ -70,6 +70,7 @@ class Ledger:
         self.unconfirmed = Unconfirmed()
         self.has_other_python = False
         self.has_had_children = False
+        self.has_hidden_files = False  # that it imported, and whose paths hold a secret
         self.failing: set[str] = set()  # tests whose latest try failed
         self.fresh_failures: list[ev.Finished] = []  # for whoever shows progress to take
         # For a watcher who asks again and again, and sets it: results that no event has touched.
@@ -151,6 +152,7 @@ class Ledger:
                 self.digests[event.step].add(event.digest)
             case ev.Loaded():
                 self.has_had_children |= event.has_children
+                self.has_hidden_files |= event.has_hidden
                 self.loaded_since |= dict.fromkeys(event.files, event.since)
                 for path, digest in event.files.items():
                     self.loaded[path].add(digest)

@@ -75,6 +75,7 @@ class Loaded(Event):
     since: int  # when the process was started, by the clock of the attempt's file system
     files: dict[str, str]  # with a digest if they lie in a working tree
     has_children: bool = False  # a test ran a program, which may have loaded anything
+    has_hidden: bool = False  # some are left out, since their paths hold a secret
 
 
 @dataclass

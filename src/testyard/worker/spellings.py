@@ -6,7 +6,7 @@ import json
 import os
 import re
 from binascii import b2a_base64
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 _UNRESERVED = b"-._~"
 _URL_SAFE = bytes.maketrans(b"+/", b"-_")
@@ -37,8 +37,7 @@ def spellings_of(secret: str) -> list[bytes]:
     """Each once, and always in the same order. None holds the end of a line."""
     found = [write(line) for line in lines_of(secret) for write in (as_bytes, os.fsencode)]
     text = secret.strip()
-    for escaped in _escapes(text):
-        found += map(as_bytes, re.split(r"(?<=\\n) +", escaped))  # indentation is no secret
+    found += _unindented(_escapes(text))
     if len(text) >= _LEAST_DISTINCT:
         data = os.fsencode(text)
         quoted = _quoted(data, _UNRESERVED)
@@ -46,7 +45,29 @@ def spellings_of(secret: str) -> list[bytes]:
         found.append(as_bytes(re.sub(r"\W", "_", text)))  # as in a generated test's name
         for encoded in _base64(data):
             found += (encoded, encoded.translate(_URL_SAFE))
+    quoted_lines = dict.fromkeys(one for line in lines_of(secret) for one in _quotings(line))
+    found += map(as_bytes, quoted_lines)
+    # An id or a traceback escapes once more what a test has escaped.
+    for once in dict.fromkeys((*_escapes(text), *quoted_lines)):
+        found += _unindented(_escapes(once))
     return list(dict.fromkeys(found))
+
+
+def _unindented(escapes: Iterable[str]) -> list[bytes]:
+    """Indentation is no secret."""
+    return [as_bytes(part) for one in escapes for part in re.split(r"(?<=\\n) +", one)]
+
+
+def _quotings(line: str) -> Iterator[str]:
+    """Those of HTML and XML, of `shlex.quote`, and of bash's `set -x` and `printf %q`."""
+    markup = line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    yield markup
+    for apostrophe in ("'", "&#x27;", "&#39;", "&apos;"):
+        yield markup.replace('"', "&quot;").replace("'", apostrophe)
+    yield from (line.replace("'", quote) for quote in ("'\\''", "'\"'\"'"))
+    yield re.sub(r"""[][ !"$&'()*,;<>?\\^`{|}]""", r"\\\g<0>", line)
+    escaped = os.fsencode(re.sub(r"['\\]", r"\\\g<0>", line))
+    yield re.sub(rb"[^ -~]", lambda found: b"\\%03o" % found[0][0], escaped).decode()
 
 
 def _escapes(text: str) -> Iterator[str]:

@@ -85,7 +85,7 @@ class Supervisor:
             raise Stopped from None
         finally:
             self._site.close()
-            if self._job.output_dir and self._job.secrets:  # nothing in it is masked
+            if self._job.output_dir and job_secrets():  # nothing in it is masked
                 shutil.rmtree(self._job.output_dir, ignore_errors=True)
 
     def _work(self) -> None:

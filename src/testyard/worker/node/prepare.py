@@ -15,6 +15,8 @@ from pathlib import Path
 from .. import gpus
 from ..events import Driver, Loaded, OtherPython, Problem, Writer
 from ..job import Hardware, Job
+from ..masking import Mask
+from ..names import without_secrets
 from ..processes import describe_status
 from ..task import Task
 from .health import healthy_gpus, node_name
@@ -44,7 +46,8 @@ def main(folder: str) -> int:
             if (python := _python_after_setup(job, env)) != job.python:
                 Writer(task.stream(task.rank)).write(OtherPython())
             if folders := dict.fromkeys(_added_to_python_path(task, env), ""):
-                Writer(task.stream(task.rank)).write(Loaded(time.time_ns(), folders))
+                loaded = without_secrets(Loaded(time.time_ns(), folders), task, Mask.of_job())
+                Writer(task.stream(task.rank)).write(loaded)
         if job.install:
             python = install(job, python, node.folder / "env", task.path / "install.lock", env)
             env["VIRTUAL_ENV"] = str(node.folder / "env")

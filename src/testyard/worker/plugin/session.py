@@ -23,6 +23,7 @@ from ..events import (
     clip,
 )
 from ..masking import Secrets
+from ..names import holds_secret
 from ..packages import installed_packages
 from ..task import Task
 from .cache import CacheFilter
@@ -58,11 +59,17 @@ def run(task: Task, events: Writer, secrets: Secrets) -> int:
     selector = Selector(task, suite, namer, events, nothing_to_collect=bool(paths) and not present)
     leaks = LeakWatch(task, events, namer.mask)
     clock = FixtureClock(namer, events, leaks)
-    reporter = Reporter(task, namer, selector, clock, leaks, SourceWatch(task, events), events)
+    sources = SourceWatch(task, events, namer.mask)
+    reporter = Reporter(task, namer, selector, clock, leaks, sources, events)
     options = Options(task, namer, events)
     ending = Ending(selector, reporter, options, events)
     if not task.announced and not task.survey:
-        events.write(Environment(platform.python_version(), installed_packages()))
+        packages = {
+            name: version
+            for name, version in installed_packages().items()
+            if not (namer.mask and holds_secret(namer.mask, f"{name} {version}"))
+        }
+        events.write(Environment(platform.python_version(), packages))
     # Paths first: an option that takes any number of values would swallow them.
     args = [*present, *suite.args]
     if not task.in_place:

@@ -20,13 +20,17 @@ from typing import Any
 import pytest
 
 from ..events import Loaded, Writer
+from ..masking import Mask
+from ..names import is_installed, without_secrets
 from ..task import Task
 
 _WRITTEN = "written"  # in place of a digest: what was imported may have been something else
 
 
 class SourceWatch:
-    def __init__(self, task: Task, events: Writer) -> None:
+    def __init__(self, task: Task, events: Writer, mask: Mask) -> None:
+        self._task = task
+        self._mask = mask
         self._events = events
         self._since = task.file.stat().st_ctime_ns
         self._reported = set(task.loaded)
@@ -86,15 +90,16 @@ class SourceWatch:
         self._reported |= paths
         if paths or has_children > self._has_children:
             digests = {path: self._read.get(path) or self._digest(path) for path in paths}
-            self._events.write(Loaded(self._since, digests, has_children))
+            loaded = Loaded(self._since, digests, has_children)
+            self._events.write(without_secrets(loaded, self._task, self._mask))
         self._has_children = has_children
 
     def _matters(self, path: str) -> bool:
-        is_standard = path.startswith(self._standard) and not _is_installed(path)
+        is_standard = path.startswith(self._standard) and not is_installed(path)
         return path.startswith(os.sep) and not (is_standard or path.startswith(self._ours))
 
     def _digest(self, path: str) -> str:
-        if not path.startswith(self._tree) or _is_installed(path) or not path.endswith(".py"):
+        if not path.startswith(self._tree) or is_installed(path) or not path.endswith(".py"):
             return ""
         try:
             with FileIO(path) as file:
@@ -114,10 +119,6 @@ def _file_of(module: object) -> str:
         return ""
     path = object.__getattribute__(module, "__dict__").get("__file__")
     return path if isinstance(path, str) else ""
-
-
-def _is_installed(path: str) -> bool:
-    return "/site-packages/" in path or "/dist-packages/" in path
 
 
 def _prefixes(*folders: str) -> tuple[str, ...]:

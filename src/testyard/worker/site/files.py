@@ -12,6 +12,8 @@ from pathlib import Path
 from ..events import Artifact, Event, Problem
 from ..folder import AttemptFolder
 from ..job import Job
+from ..masking import Mask
+from ..names import holds_secret
 from . import Unavailable
 
 Stamps = dict[Path, tuple[int, int]]
@@ -64,12 +66,14 @@ def collect(job: Job, folder: AttemptFolder, before: Stamps, required: bool) -> 
             yield Problem(
                 "failure" if required else "note", f"no file matches the artifact {pattern}"
             )
+    mask = Mask.of_job()
     for path, stamp in stamps(job).items():
+        if holds_secret(mask, name := os.path.relpath(path, job.tree)):
+            yield Problem("failure", f"the name of the artifact {name} holds a secret")
+            continue
         folder.artifacts.mkdir(exist_ok=True)
         draft = shutil.copyfile(path, folder.artifacts / "draft")
         digest = digest_of(draft)
         draft.replace(folder.artifacts / digest)
         executable = bool(path.stat().st_mode & 0o100)
-        yield Artifact(
-            os.path.relpath(path, job.tree), digest, executable, before.get(path) != stamp
-        )
+        yield Artifact(name, digest, executable, before.get(path) != stamp)
