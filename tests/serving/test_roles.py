@@ -31,7 +31,9 @@ def submit(project, *args):
 def test_each_role_has_its_own_devices_port_options_and_log(bench):
     project = bench.project
     project.write("split.yaml", SPLIT)
-    run = submit(project, "split.yaml", "--llm-models-root=/it's here")
+    (models := project.trace / "it's here").mkdir()
+    (models / "draft").mkdir()
+    run = submit(project, "split.yaml", f"--llm-models-root={models}")
     assert run.status == 0, run
     names = ("gen-0", "ctx-0", "ctx-1", "front")
     gen, ctx, other, front = roles = [json.loads(project.notes(name)[0]) for name in names]
@@ -44,7 +46,7 @@ def test_each_role_has_its_own_devices_port_options_and_log(bench):
     assert gen["argv"][2] == "$(touch hacked) {port}; x"
     assert yaml.safe_load(ctx["config"]) == {"cuda_graph_config": None, "ratio": 1e-05}
     assert yaml.safe_load(gen["config"])["speculative_config"] == {
-        "speculative_model": "/it's here/draft"
+        "speculative_model": f"{models}/draft"
     }
     urls = [f"127.0.0.1:{one['argv'][0]}" for one in (ctx, other, gen)]
     assert front["argv"][2:] == urls and len({one["argv"][0] for one in roles}) == 4

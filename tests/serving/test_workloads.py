@@ -95,6 +95,13 @@ def test_an_aggregated_configs_model_folder_must_be_there(bench, models):
     )
 
 
+def test_a_draft_model_must_be_below_the_models_root(bench, models):
+    config = (bench.project.root / "one.yaml").read_text()
+    draft = "    speculative_config: {speculative_model: eagle}\n    client_configs:"
+    bench.project.write("one.yaml", config.replace("    client_configs:", draft))
+    assert f"no draft model at {models}/eagle" in bench.project.run().tests[bench.ID]["reason"]
+
+
 def test_a_secret_changes_no_figure_and_hides_no_failed_request(bench, monkeypatch):
     monkeypatch.setenv("WORDS", "Failed requests: 3, of any throughput")
     monkeypatch.setenv("PIN", "2345")

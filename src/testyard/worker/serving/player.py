@@ -25,6 +25,7 @@ from .templates import fill, fill_words
 
 # With these, a process that imports an MPI library would try to join the step that started it.
 _RANK_IDENTITY = re.compile(r"PMIX?_|OMPI_COMM_WORLD_|SLURM_(PROCID|LOCALID|NODEID|GTIDS|STEP_?ID)")
+_DRAFT = re.compile(f"'{MODELS_ROOT}/([^'\\n]*)'(?!')")  # as YAML quotes it in the options
 _PROBE_PAUSE, _PROBE_PATIENCE = 0.1, 10
 _LONGEST_LINE = 1 << 20
 
@@ -135,6 +136,8 @@ class Player:
         if role.name == serving.roles[0].name and self._task.rank == 0:
             for other in serving.roles:
                 self._dataset(other, models)
+                for draft in _DRAFT.findall(other.options) if models else ():
+                    self._find("draft model", models, draft)
         model = role.values["model_name"]
         if serving.model_folders:
             model = self._find("model", models, serving.model_folders[0])
