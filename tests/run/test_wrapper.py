@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -176,5 +178,6 @@ def test_one_that_adds_options_is_told_where_they_belong(project):
 def test_wrong_use_that_shows_after_a_test_has_run_is_told_once(project):
     wrap(project, '"$@"; "$@"; true')
     project.tests("def test_a(): pass", "tests/test_a.py")
-    run = project("run")
-    assert (run.status, repr(run).count("starts pytest more than once")) == (2, 1), run
+    command = [sys.executable, "-m", "testyard", "run"]
+    run = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert (run.returncode, run.stdout.count("starts pytest more than once")) == (2, 1), run

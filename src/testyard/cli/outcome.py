@@ -1,5 +1,6 @@
 """How the commands that give a verdict follow a run, print it and exit."""
 
+import os
 import signal
 import sys
 import time
@@ -106,7 +107,8 @@ def conclude(
         clear_output(junit)
         write_junit(junit, plan, report)
     has_report = not report.is_misuse or any(result.attempts for result in report.tests)
-    if report.is_misuse and (as_json or not has_report):  # a report holds the errors itself
+    is_in_report = has_report and not as_json and _is_one_stream()
+    if report.is_misuse and not is_in_report:
         errors = [remark for remark in report.remarks if remark.severity is Severity.MISUSE]
         say("\n".join(remark_lines(errors, len(plan.stages) > 1)).rstrip(), err=True)
     if as_json:
@@ -114,3 +116,11 @@ def conclude(
     elif has_report:
         say("\n".join(report_lines(plan, report, root, everything)))
     sys.exit(EXIT_MISUSE if report.is_misuse else _EXIT[report.verdict])
+
+
+def _is_one_stream() -> bool:
+    """As on a terminal, where an error on both would show twice."""
+    try:
+        return os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
+    except (OSError, ValueError):
+        return False
