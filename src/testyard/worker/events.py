@@ -76,6 +76,7 @@ class Loaded(Event):
     since: int  # when the process was started, by the clock of the attempt's file system
     files: dict[str, str]  # with a digest if they lie in a working tree
     has_children: bool = False  # a test ran a program, which may have loaded anything
+    has_hidden: bool = False  # some are left out, since their paths hold a secret
 
 
 @dataclass
@@ -249,6 +250,23 @@ class SessionEnded(Event):
 
 
 @dataclass
+class PythonExited(Event):
+    """Only under a wrapper, whose own status is the one that the keeper sees."""
+
+    status: int
+
+
+@dataclass
+class WrapperBegan(Event):
+    """The passes that follow count once its `WrapperEnded` says so."""
+
+
+@dataclass
+class WrapperEnded(Event):
+    has_judged: bool  # it ended cleanly on each rank, or a problem has failed the stage
+
+
+@dataclass
 class Signalled(Event):
     """The keeper is about to signal its process. `Tail` drops the results that follow."""
 
@@ -360,6 +378,7 @@ def _starts(*kinds: type[Event]) -> tuple[bytes, ...]:
 
 _SIGNALLED, _EXITED = _starts(Signalled), _starts(Exited)
 _RESULTS = _starts(Collecting, Collected, Started, Failing, Finished, SessionEnding, SessionEnded)
+_RESULTS += _starts(PythonExited)
 
 
 class Tail:

@@ -14,6 +14,8 @@ from pathlib import Path
 from .. import gpus
 from ..events import Driver, Loaded, OtherPython, Problem, Writer
 from ..job import Job
+from ..masking import Mask
+from ..names import without_secrets
 from ..processes import describe_status
 from ..task import Task
 from .cuda import CudaError
@@ -53,7 +55,8 @@ def _prepare(task: Task) -> int:
             if (python := _python_after_setup(job, env)) != job.python:
                 Writer(task.stream(task.rank)).write(OtherPython())
             if folders := dict.fromkeys(_added_to_python_path(task, env), ""):
-                Writer(task.stream(task.rank)).write(Loaded(time.time_ns(), folders))
+                loaded = without_secrets(Loaded(time.time_ns(), folders), task, Mask.of_job())
+                Writer(task.stream(task.rank)).write(loaded)
         env.update(devices.confirm(python, env))
         if job.install:
             python = install(job, python, node.folder / "env", task.path / "install.lock", env)
@@ -67,7 +70,7 @@ def _prepare(task: Task) -> int:
     names = {*env, *os.environ} - _SHELL_VARIABLES
     exports = {name: env.get(name) for name in names if env.get(name) != os.environ.get(name)}
     owns_gpus = job.hardware.mode == "checked"
-    node.save(Prepared(python, exports, idle, owns_gpus, gpus=[gpu.uuid for gpu in found]))
+    node.save(Prepared(python, exports, idle, owns_gpus, gpus=[gpu.token for gpu in found]))
     return 0
 
 
