@@ -121,12 +121,12 @@ def test_local_launchers_start_a_pytest_for_each_gpu(project, mpi, launcher):
 
 
 def test_ranks_are_bound_on_a_node_whose_gpus_slurm_does_not_hand_out(project, slurm, machine):
-    gpus = machine.has({}, {}, {}, {})
+    machine.has({}, {}, {}, {})
     pool = POOLS.replace("gpu:h100", "").replace("true", "false")
     project.config(pool + '[tests]\npool = "h100"\ngpus = 4\nlauncher = "srun"\nbind = true')
     project.tests("def test_a(): note('devices', os.environ.get('CUDA_VISIBLE_DEVICES'))")
     run = project.run()
-    assert sorted(project.notes("devices")) == sorted(gpu["uuid"] for gpu in gpus), run
+    assert sorted(project.notes("devices")) == ["0", "1", "2", "3"], run
 
 
 @pytest.mark.parametrize(
