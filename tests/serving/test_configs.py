@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 from harness import CORPUS, needs_corpus
+from services.machine import A100
 from services.slurm import POOLS
 
 REAL = CORPUS / "perf-sanity"
@@ -17,6 +18,7 @@ worker_config:
   ctx: {tensor_parallel_size: 2, moe_expert_parallel_size: 2}
   gen: {tensor_parallel_size: 3, pipeline_parallel_size: 2}
 """
+CARDS = "environment: {{{}_env_var: CUDA_VISIBLE_DEVICES={}}}\nslurm:"
 
 
 def sizes(answer):
@@ -104,6 +106,12 @@ def test_an_id_picks_the_file_and_the_mode(project):
         ("4 16", "4 many", "a.yaml:4: benchmark.concurrency_list must be whole numbers"),
         ("  gen:", "\tgen:", "a.yaml:7: not valid YAML"),
         ("slurm:", "environment: {worker_env_var: A=1 ; reboot}\nslurm:", "NAME=VALUE pairs"),
+        ("slurm:", CARDS.format("worker", "0"), "a.yaml:3: worker_env_var cannot set CUDA_"),
+        ("slurm:", CARDS.format("ctx_worker", ""), "a.yaml:3: ctx_worker_env_var cannot set"),
+        ("slurm:", CARDS.format("server", "0"), "a.yaml:3: server_env_var cannot set"),
+        ("slurm:", CARDS.format("client", "0"), "a.yaml:3: client_env_var cannot set"),
+        ("size: 3", "size: 3, world_size: 2", "a.yaml:7: worker_config.gen.world_size must be 6"),
+        ("4 16", "4 16, request_rate: 2", "a.yaml:4: disagg-e2e-a sets benchmark.request_rate"),
         ("slurm:", "loop: &a [*a]\nslurm:", "a.yaml:3: *a stands inside what it names"),
         ("slurm:", "x: !!python/object/apply:os.getpid []\nslurm:", "a.yaml:3: not valid YAML"),
     ],
@@ -112,6 +120,17 @@ def test_a_bad_config_is_refused_at_its_line(project, old, new, message):
     project.write("a.yaml", SPLIT.replace(old, new))
     answer = project("perf", "plan", "a.yaml")
     assert (answer.status, message in answer.stderr) == (2, True), answer
+
+
+@pytest.mark.parametrize("pool", ["", "[pool.local]\ngpus_per_node = 2\n"])
+def test_a_note_names_this_machines_gpu_if_the_config_is_for_another(bench, machine, pool):
+    project, note = bench.project, "aggr-one-tp2 is meant for H100, and runs on A100-80GB"
+    project.config(pool + '[[stage]]\nname = "Perf"\nbenchmarks = ["one.yaml"]')
+    machine.has(A100, A100)
+    assert note in project("perf", "plan", "one.yaml").stderr
+    assert note in project("plan").stdout
+    machine.has({}, {})
+    assert project("perf", "plan", "one.yaml").stderr == ""
 
 
 def test_each_case_of_a_list_gets_a_job_of_its_own_size_beside_the_pytest_tests(project):
@@ -196,6 +215,7 @@ def test_submit_refuses_what_cannot_work(project, flags, message):
     [
         ('[engine.vllm]\nclient = ["x", "{isl}", "{ranks}"]', ":2: nothing fills the placeholder"),
         ('[engine.vllm]\nserver = [["x"]]', ":2: ['x'] is neither a word nor a condition"),
+        ('[engine.vllm]\nenv = [["?is_gen", "CUDA_VISIBLE_DEVICES=0"]]', ":2: an engine's env"),
         ('[engine.mine]\nserver = ["x"]', ":1: the engine mine has no client command"),
         ('[[perf.limit]]\nmetric = "al"\nbefore_merge = 5', ":3: before_merge must be a percent"),
         ('[[stage]]\nname = "a"\nbenchmarks = ["*.yml"]', ":3: no serving config matches '*.yml'"),

@@ -110,22 +110,39 @@ def noted(project, role):
 
 
 @pytest.mark.parametrize(
-    ("server", "gpus", "nodes"),
+    ("server", "gpus", "nodes", "engine"),
     [
-        ("tensor-parallel-size: 4, pipeline-parallel-size: 2", 8, 2),
-        ("tensor_parallel_size: 2, data_parallel_size: 3, prefill_context_parallel_size: 2", 12, 3),
-        ("tensor_parallel_size: 4, decode_context_parallel_size: 2, gpus: 1", 4, 1),
-        ("extra_llm_api_config_path: more.yaml, tensor_parallel_size: 1", 2, 1),
-        ("world_size: 8, tensor_parallel_size: 1", 8, 2),
-        ("world_size: 0, tensor_parallel_size: 2, data_parallel_size: null", 2, 1),
-        ("gpus: 2, tp-size: 2", 2, 1),
+        ("tensor-parallel-size: 4, pipeline-parallel-size: 2", 8, 2, "vllm"),
+        ("data_parallel_size: 6, prefill_context_parallel_size: 2", 12, 3, "vllm"),
+        ("tensor_parallel_size: 4, decode_context_parallel_size: 2, gpus: 1", 4, 1, "vllm"),
+        ("extra_llm_api_config_path: more.yaml, tensor_parallel_size: 1", 2, 1, "vllm"),
+        ("world_size: 8, tensor_parallel_size: 1", 8, 2, "tensorrt-llm"),
+        ("world_size: 2, tensor_parallel_size: 2", 2, 1, "tensorrt-llm"),
+        ("world_size: 0, tensor_parallel_size: 2, data_parallel_size: null", 2, 1, "tensorrt-llm"),
+        ("gpus: 2, tp-size: 2", 2, 1, "mine"),
     ],
 )
-def test_a_server_gets_the_gpus_that_its_engine_would_take(project, server, gpus, nodes):
+def test_a_server_gets_the_gpus_that_its_engine_would_take(project, server, gpus, nodes, engine):
     write(project, server)
     project.write("more.yaml", "{tensor-parallel-size: 8, data-parallel-size: 2}")
-    (case,) = project("perf", "plan", "--json", "a.yaml").json["cases"]
+    project.config('[engine.mine]\nserver = ["serve"]\nclient = ["load"]')
+    (case,) = project("perf", "plan", "--json", "a.yaml", f"--engine={engine}").json["cases"]
     assert (case["gpus_used"], case["nodes"]) == (gpus, nodes)
+
+
+@pytest.mark.parametrize(
+    ("engine", "server", "said"),
+    [
+        ("vllm", "gpus: 2", "2 GPUs for a server, and the engine vllm would use 1"),
+        ("vllm", "world_size: 2", "vllm would use 1"),
+        ("tensorrt-llm", "gpus: 2", "tensorrt-llm would use 1"),
+        ("vllm", "server_env_var: CUDA_VISIBLE_DEVICES=", "cannot set CUDA_VISIBLE_DEVICES"),
+    ],
+)
+def test_a_server_that_would_not_use_its_gpus_is_refused(project, engine, server, said):
+    write(project, server)
+    answer = project("perf", "plan", "a.yaml", f"--engine={engine}")
+    assert answer.status == 2 and "a.yaml:4" in answer.stderr and said in answer.stderr, answer
 
 
 def test_vllm_understands_an_aggregated_config_as_it_is_written(project_with_engines):
@@ -198,6 +215,13 @@ def test_check_names_a_setting_that_no_client_reads(project):
     (found,) = project("check", "--only", "perf", "--json").json["findings"]
     assert (found["rule"], found["line"]) == ("unknown-setting", 4)
     assert "'concurrency'" in found["message"]
+
+
+def test_check_names_what_a_disaggregated_config_sets_in_vain(project):
+    text = SPLIT.replace("multi_round", "num_prompts").replace("{}", "{gpus: 2}")
+    project.write("split.yaml", text + "profiling: {nsys_on: true}")
+    found = project("check", "--only", "perf", "--json").json["findings"]
+    assert [(one["rule"], one["line"]) for one in found] == [("unknown-setting", n) for n in (3, 7)]
 
 
 @needs_corpus

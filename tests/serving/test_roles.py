@@ -14,7 +14,8 @@ SPLIT = """
 metadata: {model_name: "$(touch hacked) {port}; x", supported_gpus: [H100]}
 hardware: {gpus_per_node: 2, num_ctx_servers: 2, num_gen_servers: 1}
 benchmark: {concurrency_list: [2, 5], multi_round: 2}
-environment: {worker_env_var: "A=1 B=`id`", gen_worker_env_var: A=2, server_env_var: C=3}
+environment: {worker_env_var: "A=1 B=`id`", gen_worker_env_var: A=2, server_env_var: C=3,
+  client_env_var: CUDA_VISIBLE_DEVICES=}
 gen_router_config: {type: load}
 worker_config:
   ctx: {cuda_graph_config: null, ratio: 1.0e-05}
@@ -31,6 +32,7 @@ def submit(project, *args):
 def test_each_role_has_its_own_devices_port_options_and_log(bench):
     project = bench.project
     project.write("split.yaml", SPLIT)
+    bench.config('env = ["CUDA_VISIBLE_DEVICES="]')  # of the engine, and no server heeds it
     (models := project.trace / "it's here").mkdir()
     (models / "draft").mkdir()
     run = submit(project, "split.yaml", f"--llm-models-root={models}")

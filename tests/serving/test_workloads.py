@@ -57,7 +57,6 @@ def test_no_other_model_stands_in_for_a_missing_folder(bench, models):
     [
         ("dataset_file: chat.json", "a dataset, which the engine stand-in would ignore"),
         ("dataset_file: <dataset_path>", "asks for a dataset"),
-        ("dataset_path: chat.json", "client_configs.dataset_path, which nothing reads"),
         ("streaming: false", "Use {streaming}"),
         ("use_chat_template: true", "Use {use_chat_template}"),
         ("random_range_ratio: 0.5", "Use {random_range_ratio}"),
@@ -78,14 +77,21 @@ def test_a_load_that_would_not_be_sent_is_refused(bench, setting, said):
         ("hardware:", "benchmark: {dataset_file: a.json}\n", "benchmark.dataset_file"),
         ("hardware:", "environment: {model_path: /models/a}\n", "environment.model_path"),
         ("    client_configs:", "    dataset_file: a.json\n", "server_configs.dataset_file"),
+        ("name: con2", "dataset_path: a.json, ", "server_configs.client_configs.dataset_path"),
+        ("name: con2", "num_prompts: 1000, ", "server_configs.client_configs.num_prompts"),
+        ("name: con2", "ignore_eos: false, ", "server_configs.client_configs.ignore_eos"),
+        ("hardware:", "benchmark: {multi_round: 8}\n", "benchmark.multi_round"),
+        ("hardware:", "request_rate: 2\n", "request_rate"),
         ("    client_configs:", "    model_dir_name: a\n", "server_configs.model_dir_name"),
     ],
 )
-def test_a_dataset_or_a_model_that_nothing_would_read_is_refused(bench, before, text, key):
+def test_a_load_or_a_model_that_nothing_would_read_is_refused(bench, before, text, key):
     config = (bench.project.root / "one.yaml").read_text()
     bench.project.write("one.yaml", config.replace(before, text + before))
     plan = bench.project("plan")
     assert plan.status == 2 and f"sets {key}, which nothing reads" in plan.stderr, plan
+    line = config.partition(before)[0].count("\n") + 1
+    assert f"one.yaml:{line}:" in plan.stderr
 
 
 def test_an_aggregated_configs_model_folder_must_be_there(bench, models):

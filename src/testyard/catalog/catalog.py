@@ -13,6 +13,7 @@ from msgspec import structs
 from testyard.catalog.conditions import Constraint, Term, unmet
 from testyard.catalog.durations import read_durations
 from testyard.catalog.files import confine, expand, read_text, shown
+from testyard.catalog.gpus import find_gpu
 from testyard.catalog.lines import parse_line, parse_lines
 from testyard.catalog.lists import Block, TestList, read_lists
 from testyard.catalog.pools import facts_of, read_pools
@@ -187,6 +188,14 @@ class Catalog:
 
     def pool(self, stage: Stage) -> Pool:
         return self.pools[stage.pool]
+
+    def gpu_of(self, pool: Pool) -> str | None:
+        """The model that it names, or else the one in this machine, if it runs here."""
+        if pool.gpu or pool.simulated or pool.executor != "local":
+            return pool.gpu
+        if not (found := self._find_gpus() if pool.has_gpus else pool.found):
+            return None
+        return model.name if (model := find_gpu(found.name)) else found.name
 
     def definition(self, stage: Stage) -> Definition:
         return self._definitions[stage.name]

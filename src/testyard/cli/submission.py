@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import subprocess
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from testyard.model.request import Request, Selection, Submission
 from testyard.model.serving import Case
 from testyard.model.stage import Pool, Stage
 from testyard.model.units import Seconds, parse_duration
+from testyard.planning.serving.refusals import check_case
 from testyard.workspace.interpreter import require_python
 
 Flags = dict[str, Any]
@@ -88,6 +90,18 @@ def _by_word(bench: Workbench, word: str, flags: Flags) -> list[tuple[Case, Entr
     keys = key or (flags["test_name"] if is_aggregated else flags["mode"]) or ""
     cases = [case for one in keys.split(",") for case in shelf.chosen(name, one.strip())]
     return [(case, Entry(id=case.id, source=case.source)) for case in cases]
+
+
+def vet(bench: Workbench, cases: list[Case], engine: str | None) -> list[str]:
+    """Refuses the cases that `perf submit` would, and gives its notes on the pool's GPU."""
+    catalog, shelf = bench.catalog, bench.catalog.serving
+    model = _stage_that_lists(bench, cases[0]) or catalog.bare_stage()
+    engine = engine or shelf.engine_name(model)
+    require_engine(engine, shelf.engines, None)
+    for case in cases:
+        check_case(case, engine, shelf.engines[engine])
+    gpu = catalog.gpu_of(_pool(bench, defaultdict(str), model, cases[0], needs_slurm=False))
+    return [note for case in cases if (note := case.misplacement(gpu))]
 
 
 def request_for(bench: Workbench, flags: Flags, words: list[str], as_one_job: bool) -> Request:

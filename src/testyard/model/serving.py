@@ -1,6 +1,7 @@
 """A case of a serving benchmark, and the engine that serves it."""
 
 import math
+import re
 from typing import Any, Literal
 
 from msgspec import Struct, structs
@@ -73,6 +74,14 @@ class Client(Struct, frozen=True, kw_only=True):
         return own | {"requests": self.requests, "endpoint": self.endpoint}
 
 
+class Unread(Struct, frozen=True):
+    """A key that would change the load or the model, in a place where nothing looks for it."""
+
+    key: str
+    fix: str
+    source: Source
+
+
 class Case(Struct, frozen=True, kw_only=True):
     name: str  # as in TensorRT-LLM's test ids
     key: str  # within its file: the server's name, or the mode
@@ -89,7 +98,7 @@ class Case(Struct, frozen=True, kw_only=True):
     patience: float = 5400
     numa_bind: bool = False
     unsupported: tuple[str, ...] = ()  # extras that it asks for, and for which it is refused
-    unread: tuple[str, ...] = ()  # keys that name a dataset or a model where nothing looks for one
+    unread: tuple[Unread, ...] = ()
 
     @property
     def id(self) -> str:
@@ -119,7 +128,12 @@ class Case(Struct, frozen=True, kw_only=True):
     def runs_on(self, gpu: str | None) -> bool:
         """Unless it is known not to. The table's A100-80GB is an A100."""
         names = {name.upper() for name in self.supported_gpus}
-        return not (gpu and names) or bool(names & {gpu.upper(), gpu.upper().partition("-")[0]})
+        return not (gpu and names) or bool(names & {gpu.upper(), re.split("[- ]", gpu.upper())[0]})
+
+    def misplacement(self, gpu: str | None) -> str:
+        """Empty if it runs on that GPU."""
+        wanted = " or ".join(self.supported_gpus)
+        return "" if self.runs_on(gpu) else f"{self.name} is meant for {wanted}, and runs on {gpu}"
 
 
 def nodes_for(ranks: int, gpus_per_node: int) -> int:
@@ -141,6 +155,7 @@ class Engine(Struct, frozen=True, kw_only=True):
     hide_gpus: bool = True
     lacks: tuple[str, ...] = ()
     dashed_options: bool = False
+    size_options: tuple[str, ...] = ()
     refused_options: tuple[str, ...] = ()
     auth_option: str = ""
     revision: int = 0

@@ -253,10 +253,9 @@ class Planner:
         for pattern in self._catalog.unmatched_scripts(stage) if planned.shards else ():
             yield Remark(Severity.INCOMPLETE, f"no script matches {pattern}", stage.name)
         yield from self._waivers.miscased(stage)
+        gpu = self._catalog.gpu_of(planned.pool) if self._cases[stage.name] else None
         for case in self._cases[stage.name].values():
-            if not case.runs_on(planned.pool.gpu):
-                gpus = " or ".join(case.supported_gpus)
-                message = f"{case.name} is meant for {gpus}, and runs on {planned.pool.gpu}"
+            if message := case.misplacement(gpu):
                 yield Remark(Severity.NOTE, message, stage.name)
             for metric in idle_limits(case, planned, self._catalog.serving.perf.limit):
                 message = f"{case.name} does not measure {metric}, so its limit gates nothing"

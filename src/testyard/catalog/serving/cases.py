@@ -10,8 +10,9 @@ from typing import Any, Literal
 from msgspec import structs
 
 from testyard.catalog.serving.document import PLACEHOLDER, Document, Section
-from testyard.model.errors import Source, UsageError
-from testyard.model.serving import Case, Client, Server, nodes_for, option_name
+from testyard.model.errors import Source, UsageError, suggest
+from testyard.model.serving import Case, Client, Server, Unread, nodes_for, option_name
+from testyard.worker.gpus import VISIBLE
 
 MAX_RANKS = 10_000
 MAX_SERVERS = MAX_CLIENTS = 256
@@ -30,11 +31,16 @@ NOT_OPTIONS = {
     *("name", "model_name", "server_env_var", "client_configs", "backend", "mode", "concurrency"),
     *("gpus", "gpus_per_node", "match_mode", "disagg_run_type", "extra_llm_api_config_path"),
 }
-CLIENT_KEYS = {
+_OTHER_WORK = ("use_nv_sa_benchmark", "benchmark_client", "only_run_accuracy")
+_CLIENT_KEYS = {
     *Client.__struct_fields__,
-    *("client_env_var", "accuracy_config", "use_nv_sa_benchmark", "benchmark_client"),
-    "only_run_accuracy",
+    *("client_env_var", "accuracy_config", *_OTHER_WORK),
 } - {"env"}
+_BENCHMARK_KEYS = {
+    *("mode", "concurrency_list", "multi_round", "input_length", "output_length"),
+    *("benchmark_ratio", "backend", "streaming", "dataset_file", "use_chat_template"),
+    *("trust_remote_code", *_OTHER_WORK),
+}
 _NAME = re.compile(r"[\w.+=@-]{1,200}", re.ASCII)  # it goes into ids and the names of logs
 _DATASET = re.compile(r"dataset(_(file|path|name|dir))?")
 _MODEL_FOLDER = re.compile(r"model_(dir_name|dir|path)")
@@ -71,7 +77,7 @@ def _aggregated(top: Section, entry: Section, include: Include) -> Case:
     name, common = entry.text("name"), _common(top)
     clients = entry.sections("client_configs")
     _check_names([one for one in clients if "name" in one.values])
-    env = _variables(entry, "server_env_var")
+    env = _variables(entry, "server_env_var", has_gpus=True)
     metadata = top.section("metadata")
     model = (entry if entry.values.get("model_name") else metadata).text("model_name")
     is_files_model = str(metadata.values.get("model_name") or model) == model
@@ -87,7 +93,7 @@ def _aggregated(top: Section, entry: Section, include: Include) -> Case:
         unsupported=tuple(
             extra for one in clients for extra in _extras(one, one.section("accuracy_config"))
         ),
-        unread=tuple(_unread(top, [entry], clients)),
+        unread=tuple(_unread(top, [entry], clients, _CLIENT_KEYS)),
         **common,
     )
 
@@ -98,7 +104,7 @@ def _disaggregated(top: Section, include: Include) -> Iterator[Case]:
 
     def worker(kind: Literal["ctx", "gen"], least: int) -> Server:
         count = top.section("hardware").whole(f"num_{kind}_servers", None, least, MAX_SERVERS)
-        env = _variables(environment, "worker_env_var", f"{kind}_worker_env_var")
+        env = _variables(environment, "worker_env_var", f"{kind}_worker_env_var", has_gpus=True)
         options = top.section("worker_config").section(kind)
         return _server(kind, count, options, common["gpus_per_node"], env, include)
 
@@ -126,7 +132,7 @@ def _disaggregated(top: Section, include: Include) -> Iterator[Case]:
         },
         numa_bind=top.section("slurm").flag("numa_bind", False),
         unsupported=tuple(_extras(benchmark, top.section("accuracy"))),
-        unread=tuple(_unread(top, workers, [benchmark])),
+        unread=tuple(_unread(top, workers, [benchmark], _BENCHMARK_KEYS)),
         **common,
     )
     if ctx.count:
@@ -197,7 +203,10 @@ def _ranks(places: dict[str, tuple[Section, str]]) -> int:
 
     is_parallel = places.keys() & _PARALLEL
     product = math.prod(size(name, 1) for name in _PARALLEL)
-    return size("world_size", 0) or (product if is_parallel else size("gpus", 0) or 1)
+    if (world := size("world_size", 0)) and product not in (1, world):
+        section, key = places["world_size"]
+        raise section.wrong(key, f"{product:,}, the product of the parallel sizes, or absent")
+    return world or (product if is_parallel else size("gpus", 0) or 1)
 
 
 def _client(entry: Section) -> Client:
@@ -260,22 +269,40 @@ def _dataset(section: Section) -> str:
     return "" if is_unset else section.text("dataset_file", "")
 
 
-def _unread(top: Section, servers: list[Section], loads: list[Section]) -> Iterator[str]:
-    """The keys that name a dataset or a model's folder in another place, or by another name."""
-    read = {("metadata", "model_dir_name"), *((*one.key, "dataset_file") for one in loads)}
+def _unread(
+    top: Section, servers: list[Section], loads: list[Section], known: set[str]
+) -> Iterator[Unread]:
+    """An engine refuses a server's option that it does not know, but never sees these keys."""
     general = ("metadata", "benchmark", "environment", "hardware", "worker_config")
     tables = [top.section(name) for name in general if isinstance(top.values.get(name), dict)]
-    for section in (top, *tables, *servers, *loads):
+    of_loads = {one.key for one in loads}
+    place = "benchmark" if ("benchmark",) in of_loads else "each item of client_configs"
+    for section in {one.key: one for one in (top, *tables, *servers, *loads)}.values():
+        is_load = section.key in of_loads
         for key, value in section.values.items():
-            name, is_given = option_name(key), value and not PLACEHOLDER.fullmatch(str(value))
+            name, path = option_name(key), (*section.key, key)
+            is_read = (is_load and key in known) or path == ("metadata", "model_dir_name")
+            if is_read or value in (None, "") or PLACEHOLDER.fullmatch(str(value)):
+                continue
             # Some engines have an option such as `model_path`, and a server's go to its engine.
             is_option = section in servers and name != "model_dir_name"
-            is_name = _DATASET.fullmatch(name) or (_MODEL_FOLDER.fullmatch(name) and not is_option)
-            if is_name and is_given and (*section.key, key) not in read:
-                yield ".".join(part for part in (*section.key, key) if isinstance(part, str))
+            if _DATASET.fullmatch(name):
+                fix = f"A dataset is dataset_file in {place}."
+            elif _MODEL_FOLDER.fullmatch(name) and not is_option:
+                fix = "A model's folder is metadata.model_dir_name."
+            elif is_load:
+                fix = suggest(
+                    name, known, "Remove it. Requests are the concurrency times the rounds."
+                )
+            elif section.key == ("benchmark",) or name in ("num_prompts", "request_rate"):
+                fix = f"Remove it. The load is set in {place}."
+            else:
+                continue
+            dotted = ".".join(part for part in path if isinstance(part, str))
+            yield Unread(dotted, fix, section.source_of(key))
 
 
-def _variables(section: Section, *names: str) -> dict[str, str]:
+def _variables(section: Section, *names: str, has_gpus: bool = False) -> dict[str, str]:
     env: dict[str, str] = {}
     for name in names:
         try:
@@ -285,13 +312,17 @@ def _variables(section: Section, *names: str) -> dict[str, str]:
         if not all(re.match(r"[A-Za-z_]\w*=", word) for word in words):
             raise section.wrong(name, "NAME=VALUE pairs with spaces between them")
         env |= {key: value for key, _, value in (word.partition("=") for word in words)}
+        if VISIBLE in env and (has_gpus or env[VISIBLE]):
+            fix = "Remove it: each role gets its own GPUs."
+            fix += " The empty value hides them all." * (not has_gpus)
+            raise UsageError(f"{name} cannot set {VISIBLE}", fix, section.source_of(name))
     return env
 
 
 def _extras(client: Section, accuracy: Section) -> Iterator[str]:
     if accuracy.values.get("enable_accuracy_test"):
         yield "enable_accuracy_test"
-    for key in ("use_nv_sa_benchmark", "benchmark_client", "only_run_accuracy"):
+    for key in _OTHER_WORK:
         if client.values.get(key):
             yield key
 

@@ -12,6 +12,7 @@ from testyard.catalog.toml import Document, Setting, Table, key_types, merge_set
 from testyard.model.errors import Source, UsageError, suggest
 from testyard.model.serving import Client, Engine, Words
 from testyard.model.stage import Strings
+from testyard.worker.gpus import VISIBLE
 from testyard.worker.serving.readings import KNOWN, STEP_TIMES
 from testyard.worker.serving.templates import names_in
 
@@ -131,6 +132,9 @@ def _tables(document: Document) -> Iterator[tuple[str, dict[str, Setting]]]:
                 if word not in PLACEHOLDERS[key]:
                     message = f"nothing fills the placeholder {word!r} in {key}"
                     raise UsageError(message, suggest(word, PLACEHOLDERS[key]), source)
+        if (env := settings.get("env")) and re.search(f"'{VISIBLE}=[^']", repr(env.value)):
+            fix = "Remove it: each role gets its own GPUs."
+            raise UsageError(f"an engine's env cannot set {VISIBLE}", fix, env.source)
         lacks, known = settings.get("lacks"), {*KNOWN, STEP_TIME_METRICS} - {*STEP_TIMES}
         if lacks and (unknown := sorted({*lacks.value} - known)):
             message = f"there is no metric {unknown[0]!r}"

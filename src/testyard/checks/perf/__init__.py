@@ -25,7 +25,7 @@ def check_perf(subject: Subject, catalog: Catalog) -> Iterator[Finding]:
             yield unreadable(error)
         else:
             yield from settings.missing_from_one_server(shelf.documents[file])
-            yield from settings.unknown_to_clients(shelf.documents[file])
+            yield from settings.unread(shelf.documents[file], cases)
             yield from settings.idle_gpus(cases)
             yield from uses.misplaced(cases)
             yield from uses.unused(file)

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from testyard.catalog.serving.cases import CLIENT_KEYS, NOT_OPTIONS
+from testyard.catalog.serving.cases import NOT_OPTIONS
 from testyard.catalog.serving.document import Document, Section
-from testyard.model.errors import Source, suggest
+from testyard.model.errors import Source
 from testyard.model.finding import Finding, Level
 from testyard.model.serving import Case
 from testyard.model.units import count
@@ -44,15 +44,17 @@ def unfilled(document: Document) -> Iterator[Finding]:
         yield Finding("unfilled-placeholder", Level.ERROR, source, message, key)
 
 
-def unknown_to_clients(document: Document) -> Iterator[Finding]:
-    """An engine refuses a server's option that it does not know, but never sees a client's."""
-    if "worker_config" in document.values:
-        return
-    for server in document.top.sections("server_configs"):
-        for client in server.sections("client_configs"):
-            for key in (str(key) for key in client.values if key not in CLIENT_KEYS):
-                message = f"no client reads {key}. {suggest(key, CLIENT_KEYS)}"
-                yield Finding("unknown-setting", Level.WARNING, client.source_of(key), message, key)
+def unread(document: Document, cases: list[Case]) -> Iterator[Finding]:
+    """No errors, since a waived case is not refused."""
+    for one in dict.fromkeys(one for case in cases for one in case.unread):
+        message = f"nothing reads {one.key}, so the case is refused. {one.fix}"
+        key = one.key.rpartition(".")[2]
+        yield Finding("unknown-setting", Level.WARNING, one.source, message, key)
+    profiling = document.values.get("profiling")
+    if isinstance(profiling, dict) and profiling.get("nsys_on"):
+        message = "nothing reads profiling.nsys_on. For a profile, use perf submit --capture-nsys."
+        source = document.source(("profiling", "nsys_on"))
+        yield Finding("unknown-setting", Level.WARNING, source, message, "nsys_on")
 
 
 def missing_from_one_server(document: Document) -> Iterator[Finding]:

@@ -38,6 +38,9 @@ _selection = options.group(
     ),
     options.site,
 )
+_engine = click.option(
+    "--engine", metavar="NAME", help="tensorrt-llm, vllm or one of testyard.toml."
+)
 
 
 def _range(flag: str, name: str, whose: str) -> Callable[[options.F], options.F]:
@@ -51,15 +54,20 @@ def command() -> None:
 
 @command.command("plan")
 @_selection
+@_engine
 @options.json_flag
 def plan(as_json: bool, **flags: Any) -> None:
     """Show each case with its servers, ranks, nodes, and GPUs held and used."""
-    from testyard.cli.submission import chosen_cases
+    from testyard.cli.submission import chosen_cases, vet
     from testyard.cli.workbench import Workbench
     from testyard.report.as_json import document
     from testyard.report.benchmarks import case_fields, case_lines
+    from testyard.report.text import one_line
 
-    cases = [case for case, _ in chosen_cases(Workbench(flags["site"], flags["llm_src"]), flags)]
+    bench = Workbench(flags["site"], flags["llm_src"])
+    cases = [case for case, _ in chosen_cases(bench, flags)]
+    for note in vet(bench, cases, flags["engine"]):
+        click.echo(f"note: {one_line(note)}", err=True)
     if as_json:
         click.echo(document(cases=list(map(case_fields, cases))))
     else:
@@ -76,7 +84,7 @@ def plan(as_json: bool, **flags: Any) -> None:
 @click.option("--wheel-path", type=click.Path(exists=True), help="The wheel, or its folder.")
 @click.option("--build-wheel", is_flag=True, help="Build the wheel first, once.")
 @click.option("--install-sh", type=_FILE, help="A script to source once a node.")
-@click.option("--engine", metavar="NAME", help="tensorrt-llm, vllm or one of testyard.toml.")
+@_engine
 @click.option("--llm-models-root", metavar="DIR", help="Default: $LLM_MODELS_ROOT.")
 @click.option("--waives-file", type=_FILE, help="Leave out the cases that it waives.")
 @click.option("--post-merge", is_flag=True, help="Feed the baseline, and only warn.")

@@ -1,11 +1,13 @@
 """Refuses a case that its engine would not run as the config describes it."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 from testyard.catalog.serving.settings import PLACEHOLDERS, placeholders_in
 from testyard.model.errors import UsageError
-from testyard.model.serving import Case, Client, Engine, option_name
+from testyard.model.serving import Case, Client, Engine, Server, option_name
+from testyard.model.units import count
 from testyard.worker.serving.templates import fill_words, names_in
 
 
@@ -16,11 +18,14 @@ def check_case(case: Case, name: str, engine: Engine) -> None:
     for key in case.unsupported:
         fix = "testyard runs only the engine's own client. Remove the key, or waive the case."
         raise UsageError(f"{case.name} sets {key}, which asks for other work", fix, case.source)
-    for key in case.unread:
-        place = "benchmark" if case.mode != "aggregated" else "each item of client_configs"
-        fix = f"A dataset is dataset_file in {place}. A model's folder is metadata.model_dir_name."
-        raise UsageError(f"{case.name} sets {key}, which nothing reads", fix, case.source)
+    for one in case.unread:
+        raise UsageError(f"{case.name} sets {one.key}, which nothing reads", one.fix, one.source)
     for server in case.servers:
+        if (used := _gpus_used(server, engine)) != server.ranks:
+            message = f"{case.name} asks for {count(server.ranks, 'GPU')} for a server, "
+            message += f"and the engine {name} would use {used}"
+            fix = f"Give its size by {' or '.join(engine.size_options)}."
+            raise UsageError(message, fix, server.source)
         for key in map(option_name, engine.refused_options):
             if (value := server.option(key)) is not None and value is not False:
                 message = f"{case.name} sets {key}, with which the engine {name} cannot be measured"
@@ -29,6 +34,15 @@ def check_case(case: Case, name: str, engine: Engine) -> None:
         message = f"{case.name} asks for {what}, which the engine {name} would ignore"
         fix = f"Use {{{key}}} in the engine's {command}, or take the setting out of the config."
         raise UsageError(message, fix, case.source)
+
+
+def _gpus_used(server: Server, engine: Engine) -> int:
+    """A command that is told the ranks is trusted to use them."""
+    if not engine.size_options or "ranks" in placeholders_in(engine.server):
+        return server.ranks
+    given = {name: server.option(name) for name in map(option_name, engine.size_options)}
+    sizes = {name: size for name, size in given.items() if isinstance(size, int) and size}
+    return sizes.get("world_size") or math.prod(sizes.values())
 
 
 def _ignored(case: Case, engine: Engine) -> Iterator[tuple[str, str, str]]:

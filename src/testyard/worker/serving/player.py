@@ -68,11 +68,12 @@ class Player:
         self._address = values["host"], values["port"]
         values["config"] = self._write_config(values, models)
         env = {name: to for name, to in env.items() if is_rank or not _RANK_IDENTITY.match(name)}
-        env |= {"PYTHONUNBUFFERED": "1", "TESTYARD_ROLE": role.name, **self._devices(env)}
+        devices = self._devices(env)
+        env |= {"PYTHONUNBUFFERED": "1", "TESTYARD_ROLE": role.name}
         env |= {"LLM_MODELS_ROOT": models} if models else {}
         env |= {"MASTER_ADDR": values["host"], "MASTER_PORT": str(values.get("master_port", ""))}
         settings = (word.partition("=") for word in fill_words(role.engine_env, values))
-        env |= {name: value for name, _, value in settings} | role.env
+        env |= {name: value for name, _, value in settings} | role.env | devices
         return fill_words(role.command, values), env
 
     def hear(self, chunk: bytes) -> None:
