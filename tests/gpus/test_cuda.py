@@ -4,7 +4,8 @@ import os
 import shutil
 
 import pytest
-from services.machine import A100, CRASH, DGX_STATION, H200, HANG, HERE, divided
+from harness import missing
+from services.machine import A100, CRASH, DGX_STATION, ECC, H200, HANG, HELD, HERE, divided
 from services.podman import BASE
 from services.slurm import POOLS
 
@@ -62,8 +63,8 @@ def test_cuda_that_does_not_start_is_no_pass(project, machine, config, error, to
 
 def test_a_missing_library_and_a_gpu_that_refuses_a_context(project, machine):
     machine.has({"context error": 46})
+    assert_refused(project, "GPU 0 (H100 80GB HBM3): cuDevicePrimaryCtxRetain failed with error 46")
     project.config(POOL)
-    assert_refused(project, "cuDevicePrimaryCtxRetain failed with error 46")
     machine.library.write_text("")
     assert_refused(project, "the driver's library does not load")
 
@@ -72,7 +73,7 @@ def test_a_driver_that_hangs_is_given_up(machine, monkeypatch):
     machine.cuda_fails(HANG)
     monkeypatch.setattr(cuda, "PATIENCE", 1)
     with pytest.raises(cuda.CudaError, match="did not answer within 1s"):
-        cuda.Cuda(worker.__file__, "absent-python", False).confirm([], 1, os.environ)
+        cuda.Cuda(worker.__file__, "absent-python").devices(os.environ)
 
 
 def test_cuda_is_not_asked_where_no_real_gpu_is_used(project, machine):
@@ -214,3 +215,81 @@ def test_setup_cannot_take_other_gpus_than_the_shards(project, machine):
     assert (run.status, project.notes("ran"), "GPUs are 0" in run.remarks) == (1, [], True)
     project.config('[tests]\nsetup = "export CUDA_VISIBLE_DEVICES=1"')
     assert (project.run().status, project.notes("variable")) == (0, ["1"])
+
+
+def test_an_old_driver_does_not_pass_one_card_for_another(project, machine):
+    machine.has(A100 | {"compute_cap": None})
+    project.config(POOL)
+    assert_refused(project, "its compute capability is 8.0, and the pool's is 9.0")
+
+
+def test_another_model_is_named_and_lends_no_pass(project, machine):
+    machine.has(H200)
+    project.config(POOL)
+    project.commit()
+    run = project.run()
+    assert (run.status, "GPU 0 (H200) of" in run.remarks) == (0, True)
+    machine.has({})
+    assert set(project.run("--reuse-test").outcomes.values()) == {"passed"}
+
+
+def test_a_card_that_another_program_holds_exclusively_is_passed_over(project, machine):
+    cards = machine.has(HELD, {})
+    project.config(POOL)
+    run = project.run()
+    assert (run.status, used(project, cards), run.remarks) == (0, [1], "")
+
+
+def test_without_gpus_the_cards_that_cannot_be_used_are_hidden_and_named(project, machine):
+    full, unknown = {"context error": 2}, {"unknown to CUDA": True}
+    cards = machine.has({ECC: "2"}, HELD, full, {}, unknown)
+    run = project.run()
+    assert (run.status, used(project, cards)) == (0, [2, 3])
+    assert [n for n in range(5) if f"do not get GPU {n}" in run.remarks] == [0, 1, 4]
+
+
+def test_the_only_card_is_hidden_too_if_it_is_faulty(project, machine, monkeypatch):
+    machine.has(divided())
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,2")
+    project.tests("def test_a(): assert os.environ['CUDA_VISIBLE_DEVICES'] == ''")
+    run = project.run()
+    assert (run.status, "it has no instance" in run.remarks) == (0, True)
+    assert "CUDA_VISIBLE_DEVICES=0,2 names 1 of" in run.remarks
+
+
+def test_a_command_is_checked_only_if_it_names_gpus(project, machine):
+    machine.has({})
+    machine.cuda_fails(802)
+    stage = '[[stage]]\nname = "{}"\ncommand = "true"\n'
+    named = stage.format("names") + 'env = { CUDA_VISIBLE_DEVICES = "0" }'
+    project.config(stage.format("sees") + named)
+    run = project.run()
+    assert (run.status, run.outcomes) == (3, {"sees": "passed", "names": "not_run"})
+
+
+@pytest.mark.parametrize(
+    ("keys", "devices", "status"),
+    [
+        ("gpus = 2", "0", 1),
+        ("gpus = 2", "1", 1),
+        ('gpus = 1\nwrapper = ["env", "CUDA_VISIBLE_DEVICES="]', None, 1),
+        ('gpus = 1\nwrapper = ["env", "-u", "CUDA_DEVICE_ORDER"]', None, 1),
+        ('gpus = 2\nlauncher = "mpirun"\nbind = true', "1", 1),
+        ('gpus = 2\nlauncher = "mpirun"', "{2 - int(os.environ['LOCAL_RANK'])}", 0),
+        ("gpus = 2", "2,1", 0),
+        ("", "", 0),
+    ],
+)
+def test_pytest_keeps_the_shards_gpus(project, machine, keys, devices, status):
+    if "mpirun" in keys and not shutil.which("mpirun"):
+        missing("mpirun")
+    machine.has(A100, {}, {})
+    project.config(f"{POOL if keys else ''}[tests]\n{keys}")
+    if devices is not None:
+        project.write(
+            "conftest.py", f'import os\nos.environ["CUDA_VISIBLE_DEVICES"] = f"{devices}"'
+        )
+    project.tests("def test_a(monkeypatch): monkeypatch.setenv('CUDA_VISIBLE_DEVICES', '')")
+    run = project.run()
+    assert (run.status, "the shard's GPUs are 1" in run.remarks) == (status, bool(status)), run
+    assert bool(run.outcomes) != bool(status)

@@ -2,7 +2,7 @@
 
 import pytest
 from harness import wait_for
-from services.machine import GB200, GB300, GH200
+from services.machine import GB10, GB200, GB300, GH200
 
 from testyard.cli.workbench import Workbench
 from testyard.worker.gpus import probe
@@ -135,15 +135,31 @@ def test_only_a_process_makes_a_grace_gpu_busy(machine):
     assert [gpu.is_busy for gpu in probe()] == [False] * 3 + [True] * 3
 
 
-def test_the_gpus_that_a_stage_names_itself_are_those_locked(project, machine):
+@pytest.mark.parametrize(("keys", "card"), [("", 1), ("gpus = 0", 0)])
+def test_the_gpus_that_a_stage_names_itself_are_those_locked(project, machine, keys, card):
     machine.has({}, {})
-    own = '[[stage]]\nname = "own"\nenv = { CUDA_VISIBLE_DEVICES = "1" }\n'
+    own = f'[[stage]]\nname = "own"\n{keys}\nenv = {{ CUDA_VISIBLE_DEVICES = "{card}" }}\n'
     project.config(POOL + own + '[[stage]]\nname = "any"')
     project.tests("def test_a(): note('devices', os.environ['CUDA_VISIBLE_DEVICES']); hold('held')")
     command = project.spawn("run")
     wait_for(lambda: len(project.notes("held")) == 2)
     project.release("held")
     assert (project.finish(command).status, sorted(project.notes("devices"))) == (0, ["0", "1"])
+
+
+@pytest.mark.parametrize(("gpus", "value"), [(1, ""), (1, "-1"), (2, "0")])
+def test_an_env_that_hides_the_stages_gpus_is_an_error(project, gpus, value):
+    project.config(POOL + f'[tests]\ngpus = {gpus}\nenv = {{ CUDA_VISIBLE_DEVICES = "{value}" }}')
+    answer = project("plan")
+    assert (answer.status, f'sets CUDA_VISIBLE_DEVICES="{value}"' in answer.stderr) == (2, True)
+
+
+def test_the_table_knows_a_gb10(project, machine):
+    machine.has(GB10)
+    project.config('[pool.local]\ngpu = "GB10"')
+    project.tests("def test_a(): pass")
+    run = project.run()
+    assert (run.status, run.remarks) == (0, "")
 
 
 def test_a_torch_without_cuda_fails_a_gpu_stage(project, machine):

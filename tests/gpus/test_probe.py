@@ -2,7 +2,7 @@ import shutil
 import sys
 
 import pytest
-from services.machine import GB10
+from services.machine import ECC, GB10
 
 BROKEN = "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver."
 
@@ -48,9 +48,10 @@ def test_unknown_fields_mig_instances_and_faults(project, machine, monkeypatch):
 
 
 def test_an_old_driver_without_the_newer_fields(project, machine):
-    machine.has({"compute_cap": None})
+    machine.has({"compute_cap": None, ECC: "2"})
     (gpu,) = project("gpus", "--json").json["gpus"]
     assert (gpu["memory_mib"], gpu["compute_capability"]) == (81559, None)
+    assert "ECC" in gpu["fault"]
 
 
 def bind(project, variables):

@@ -11,11 +11,11 @@
 #include <unistd.h>
 
 enum { HANG = -1, CRASH = -2, NOT_INITIALIZED = 3, NO_DEVICE = 100, INVALID_DEVICE = 101 };
-enum { MOST = 64, ILLEGAL_ADDRESS = 700 };
+enum { MOST = 64, ILLEGAL_ADDRESS = 700, MAJOR = 75, MINOR = 76 };
 
 struct device {
     char uuid[64], group[64];
-    int number, context_error;
+    int number, context_error, major, minor;
 };
 
 static struct device all[MOST], *visible[MOST];
@@ -60,8 +60,8 @@ int cuInit(unsigned flags) {
     }
     file = beside("cuda-", variable("CUDA_DEVICE_ORDER", "FASTEST_FIRST"));
     for (struct device *one = all; file && total < MOST; one++, total++)
-        if (fscanf(file, "%63s %63s %d %d", one->uuid, one->group, &one->number,
-                   &one->context_error) != 4)
+        if (fscanf(file, "%63s %63s %d %d %d.%d", one->uuid, one->group, &one->number,
+                   &one->context_error, &one->major, &one->minor) != 6)
             break;
     const char *names = getenv("CUDA_VISIBLE_DEVICES");
     for (int at = 0; !names && at < total; at++) show(all + at);
@@ -80,6 +80,12 @@ int cuDeviceGetCount(int *answer) {
 int cuDeviceGet(int *device, int ordinal) {
     *device = ordinal;
     return !is_started ? NOT_INITIALIZED : ordinal < count ? 0 : INVALID_DEVICE;
+}
+
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+    if (device >= count) return INVALID_DEVICE;
+    *value = attribute == MAJOR ? visible[device]->major : visible[device]->minor;
+    return attribute != MAJOR && attribute != MINOR;
 }
 
 int cuDeviceGetUuid_v2(unsigned char *uuid, int device) {

@@ -22,6 +22,7 @@ H100 = {
     "compute_cap": "9.0",
     "mig.mode.current": "Disabled",
     ECC: "0",
+    "compute_mode": "Default",
 }
 H200 = {"name": "NVIDIA H200", "memory.total": "143771"}
 A100 = {"name": "NVIDIA A100-SXM4-80GB", "memory.total": "81920", "compute_cap": "8.0"}
@@ -34,6 +35,8 @@ GB10 = _PLAIN | {"name": "NVIDIA GB10", "compute_cap": "12.1"}
 GB10 |= {"memory.total": "[N/A]", "memory.used": "[N/A]"}
 DISPLAY = _PLAIN | {"name": "NVIDIA DGX Display", "memory.total": "3911", "compute_cap": "7.5"}
 DGX_STATION = (A100, A100, A100, DISPLAY, A100)
+EXCLUSIVE = {"compute_mode": "Exclusive_Process"}
+HELD = EXCLUSIVE | {"other program": 500, "context error": 46}
 
 
 def divided(*profiles):
@@ -67,7 +70,7 @@ class Machine:
         ]
         (self.folder / "state.json").write_text(json.dumps({"gpus": rows, "faults": faults}))
         by_bus = [row for row in rows if not row.get("unknown to CUDA")]
-        by_speed = sorted(by_bus, key=lambda row: -float(row["compute_cap"] or 0))
+        by_speed = sorted(by_bus, key=lambda row: -float(_capability(row)))
         for order, cards in (("PCI_BUS_ID", by_bus), ("FASTEST_FIRST", by_speed)):
             lines = (line for number, card in enumerate(cards) for line in _devices(number, card))
             (self.folder / f"cuda-{order}").write_text("".join(lines))
@@ -85,7 +88,12 @@ def _devices(number, card):
     for name, profile in card.get("instances", {card["uuid"]: ""}).items():
         group = card["uuid"] if "c." in profile else name
         group = "MIG" if profile and card["driver_version"] < "570" else group
-        yield f"{name} {group} {number} {card.get('context error', 0)}\n"
+        yield f"{name} {group} {number} {card.get('context error', 0)} {_capability(card)}\n"
+
+
+def _capability(card):
+    """CUDA knows it even where `nvidia-smi` is too old to tell."""
+    return card["compute_cap"] or (A100 if "A100" in card["name"] else H100)["compute_cap"]
 
 
 @pytest.fixture(scope="session")

@@ -37,6 +37,7 @@ from testyard.model.stage import (
     is_on_platform,
     platform_names,
 )
+from testyard.worker.gpus import VISIBLE, names_in
 
 _DEFAULT_DURATIONS = ".test_durations"
 _NEAR = 0.8  # post_merge is 0.74 like pre_merge
@@ -190,6 +191,18 @@ class Catalog:
 
     def definition(self, stage: Stage) -> Definition:
         return self._definitions[stage.name]
+
+    def check_named_gpus(self, stage: Stage) -> None:
+        """A container is handed its GPUs whatever `env` says."""
+        if VISIBLE not in stage.env or not stage.gpus or stage.image or self.pool(stage).simulated:
+            return
+        needed = 1 if stage.benchmarks else stage.gpus // stage.nodes  # whose cases differ in size
+        if len(names_in(value := stage.env[VISIBLE])) < needed:
+            message = f'{stage.name} has gpus = {stage.gpus}, but its env sets {VISIBLE}="{value}"'
+            fix = (
+                "Remove the variable, or name enough GPUs. For tests that need none, set gpus = 0."
+            )
+            raise UsageError(message, fix, self.definition(stage).source_of("env"))
 
     def check_root(self, stage: Stage) -> None:
         """Only where the folder is all that says what to run, and no earlier stage can make it."""

@@ -82,6 +82,8 @@ class Inputs:
         for ledger in ledgers:
             if ledger.has_other_python:
                 raise Unseen("its setup activates another Python environment")
+            if ledger.other_model:
+                raise Unseen(f"run {run.id} had another GPU than the pool's: {ledger.other_model}")
             if ledger.has_hidden_files:
                 raise Unseen("it imports from a path that holds a secret")
             for inside, since in ledger.loaded_since.items():

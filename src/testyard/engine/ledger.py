@@ -3,6 +3,7 @@
 import re
 import time
 from collections import Counter, defaultdict
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -69,6 +70,7 @@ class Ledger:
         self.keepers_lost: Counter[str] = Counter()  # by the test that was running
         self.unconfirmed = Unconfirmed()
         self.has_other_python = False
+        self.other_model = ""  # of GPU than the pool's
         self.has_had_children = False
         self.has_hidden_files = False  # that it imported, and whose paths hold a secret
         self.failing: set[str] = set()  # tests whose latest try failed
@@ -181,6 +183,10 @@ class Ledger:
                     self.unchanged.clear()
             case ev.OtherPython():
                 self.has_other_python = True
+            case ev.OtherModel():
+                self.other_model = event.name
+            case ev.CudaLost():
+                self._withdraw(event)
             case ev.GpuMemory():
                 self.peaks[event.test] = event
             case ev.Measured():
@@ -224,6 +230,19 @@ class Ledger:
             self.fresh_failures.append(event)
         elif event.outcome == "passed":
             self.failing.discard(event.test)
+
+    def _withdraw(self, event: ev.CudaLost) -> None:
+        """The tests are owed again, but no failure is lifted: it may be what broke the GPU."""
+        for test in event.tests:
+            self.trials.pop(test, None)
+            self.metrics.pop(test, None)
+            self.unconfirmed.tests.discard(test)
+            if failures := [one for one in self.tries.pop(test, ()) if one.outcome in FAILURES]:
+                reason = f"{failures[-1].reason} (then CUDA could not be used on {event.node})"
+                self.tries[test] = [*failures[:-1], replace(failures[-1], reason=reason)]
+                self.failing.add(test)
+        if self.unchanged:
+            self.unchanged.clear()
 
     def _remark(self, severity: Severity, message: str, detail: str = "") -> None:
         self.remarks.append(Remark(severity, message, self._stage, detail))

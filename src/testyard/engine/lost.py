@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 from testyard.engine.inputs import digest_of
 from testyard.engine.standing import PASSES
 from testyard.engine.verdict import Ledgers, by_stage
-from testyard.executors.devices import why_no_gpu
+from testyard.executors.devices import passed_over, takes_what_it_finds, why_no_gpu
 from testyard.model.history import History, Timing
 from testyard.model.pipeline import Purpose
 from testyard.model.plan import StagePlan
@@ -172,6 +172,8 @@ def left_out_by(stage: StagePlan) -> Callable[[str, Result | None], bool]:
 
 def lost_gpus(database: Database, run: Run, report: Report) -> Iterator[Remark]:
     """A stage that takes whatever GPUs it finds must not pass on the CPU since they have broken."""
+    if any(map(takes_what_it_finds, run.plan.stages)):
+        yield from (Remark(Severity.NOTE, why) for why in passed_over(os.environ))
     for planned in run.plan.stages:
         stage, pool = planned.stage, planned.pool
         if stage.gpus is not None or planned.devices or pool.executor != "local":

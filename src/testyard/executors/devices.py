@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import socket
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -40,6 +40,7 @@ def expected_hardware(stage: StagePlan) -> Hardware:
         mode="simulated" if pool.simulated else "checked" if stage.stage.gpus else "found",
         memory_mib=pool.gpu_memory and pool.gpu_memory // MIB,
         compute_capability=pool.compute_capability,
+        models=_models(pool),
     )
 
 
@@ -62,25 +63,43 @@ def why_no_gpu(env: Mapping[str, str]) -> str:
     return next((gpu.fault for gpu in found.values() if gpu.fault), "")
 
 
+def passed_over(env: Mapping[str, str]) -> Iterator[str]:
+    """Why a stage that takes whatever GPUs it finds has fewer than it was meant to."""
+    with contextlib.suppress(gpus.ProbeError):  # of which planning has warned
+        present = gpus.probe() if env.get(gpus.VISIBLE) != "" else []
+        found = gpus.visible(present, env)
+        yield from (f"the tests do not get {g}: {g.fault}" for g in found.values() if g.fault)
+        value = env.get(gpus.VISIBLE, "")
+        if present and len(found) < len([one for one in value.split(",") if one not in ("", "-1")]):
+            yield f"{gpus.VISIBLE}={value} names {len(found)} of this machine's {len(present)} GPUs"
+
+
+def takes_what_it_finds(stage: StagePlan) -> bool:
+    keys, pool = stage.stage, stage.pool
+    is_here = pool.executor == "local" and not pool.simulated
+    return is_here and keys.gpus is None and not keys.is_command and not _names_own(stage)
+
+
+def _names_own(stage: StagePlan) -> bool:
+    """Outside a container, a stage whose `env` names GPUs uses those, whichever it is given."""
+    return gpus.VISIBLE in stage.stage.env and not (stage.stage.image or stage.stage.dockerfile)
+
+
 def found_gpus(env: Mapping[str, str]) -> FoundGpus | None:
     found = [gpu for gpu in usable_gpus(env).values() if not gpu.is_for_display]
     if not found:
         return None
-    name = _model(max(found, key=lambda gpu: gpu.size_mib or 0))
+    name = max(found, key=lambda gpu: gpu.size_mib or 0).model
     sizes = [gpu.memory_mib or 0 for gpu in found]
     memory = max(sizes) << 20 if all(sizes) else None
     capability, *others = {gpu.compute_capability for gpu in found}
     return FoundGpus(name, len(found), memory, None if others else capability)
 
 
-def _model(gpu: gpus.Gpu) -> str:
-    return f"{gpu.name.removeprefix('NVIDIA ')} {gpu.mig or ''}".strip()
-
-
-def _is_the_pools_model(gpu: gpus.Gpu, pool: Pool) -> bool:
+def _models(pool: Pool) -> tuple[str, ...]:
     if pool.found:
-        return _model(gpu) == pool.found.name
-    return any(one.name == pool.gpu and one.product == _model(gpu) for one in gpu_models())
+        return (pool.found.name,)
+    return tuple(one.product for one in gpu_models() if one.name == pool.gpu)
 
 
 class Devices:
@@ -92,13 +111,12 @@ class Devices:
     def lease(self, launch: Launch) -> Lease | None:
         """All that a shard needs or none. None while other shards hold too many."""
         stage = launch.stage
-        if not stage.devices:
-            return Lease()
+        names_own = _names_own(stage) and not stage.pool.simulated
+        if not (stage.devices or names_own):
+            return Lease(self._without_faulty() if takes_what_it_finds(stage) else {})
         if stage.pool.simulated:
             free = self._lock_all(self._simulated(launch))
             return _keep(free, list(free), stage.devices, {})
-        # Outside a container, a stage whose `env` names GPUs uses those, whichever it is given.
-        names_own = gpus.VISIBLE in stage.stage.env and not stage.stage.image
         found = self._suitable(stage, stage.stage.env if names_own else self._env)
         wanted = len(found) if names_own else stage.devices
         if not 0 < wanted <= len(found):
@@ -106,29 +124,38 @@ class Devices:
             return Lease()  # the worker's own check says what is wrong, as on any executor
         free = self._lock_all({token: gpu.uuid for token, gpu in found.items()})
         tokens = list(found)
+        # A closed or full GPU that no shard holds is another program's, and would fail the checks.
+        ours = alike = [one for one in tokens if not (one in free and found[one].seems_closed)]
         if stage.stage.gpus:
-            # A full GPU that no shard holds is another program's, and would fail the health check.
-            ours = [one for one in tokens if not (one in free and found[one].is_busy)]
-            # A larger model passes that check too, but its times would go into the wrong history.
-            alike = [one for one in ours if _is_the_pools_model(found[one], stage.pool)]
-            tokens = next(some for some in (alike, ours, tokens) if len(some) >= wanted)
+            ours = [one for one in ours if not (one in free and found[one].is_busy)]
+            # A larger model passes them too, but its times would go into the wrong history.
+            alike = [one for one in ours if found[one].model in _models(stage.pool)]
+        tokens = next(some for some in (alike, ours, tokens) if len(some) >= wanted)
         return _keep(free, tokens, wanted, gpus.PCI_ORDER)
+
+    def _without_faulty(self) -> dict[str, str]:
+        """Planning has found no sound GPU, but CUDA would still give the tests a faulty one."""
+        has_faulty = any(gpu.fault for gpu in self._visible(self._env).values())
+        return {gpus.VISIBLE: ""} if has_faulty else {}
 
     def _suitable(self, stage: StagePlan, env: Mapping[str, str]) -> dict[str, gpus.Gpu]:
         expected = expected_hardware(stage)
+        return {
+            token: gpu
+            for token, gpu in self._visible(env).items()
+            if not (
+                gpu.fault or (mismatch(gpu, expected) if stage.stage.gpus else gpu.is_for_display)
+            )
+        }
+
+    def _visible(self, env: Mapping[str, str]) -> dict[str, gpus.Gpu]:
         if env.get(gpus.VISIBLE) == "":
             return {}
         if time.monotonic() - self._probed > _PROBE_LIFE:
             self._present, self._probed = [], time.monotonic()
             with contextlib.suppress(gpus.ProbeError):
                 self._present = gpus.probe()
-        return {
-            token: gpu
-            for token, gpu in gpus.visible(self._present, env).items()
-            if not (
-                gpu.fault or (mismatch(gpu, expected) if stage.stage.gpus else gpu.is_for_display)
-            )
-        }
+        return gpus.visible(self._present, env)
 
     def _simulated(self, launch: Launch) -> dict[str, str]:
         stage = launch.stage

@@ -65,7 +65,7 @@ class LocalExecutor:
     def launch(self, launch: Launch) -> str | Waiting | Refused:
         lease = self._devices.lease(launch)
         if lease is None:
-            return Waiting(f"for {count(launch.stage.devices, 'free GPU')}")
+            return Waiting(f"for {count(launch.stage.devices or 1, 'free GPU')}")
         with contextlib.closing(lease):  # the supervisor holds it from here on
             locks = [one.fileno() for one in lease.sockets]
             folder = AttemptFolder(launch.attempt.folder)

@@ -28,6 +28,7 @@ from testyard.planning.serving.gates import Baselines, Gatekeeper, idle_limits
 from testyard.planning.serving.shards import cut_with_cases
 from testyard.planning.steps import Drafter
 from testyard.planning.waivers import WaiverShelf
+from testyard.worker.gpus import VISIBLE, names_in
 from testyard.worker.ids import EVERYTHING
 from testyard.worker.job import Step
 
@@ -114,6 +115,7 @@ class Planner:
 
     def _plan_stage(self, stage: Stage, request: Request) -> StagePlan:
         self._catalog.check_root(stage)
+        self._catalog.check_named_gpus(stage)
         pool = self._catalog.pool(stage)
         stage = _with_overrides(stage, request)
         drafter = Drafter(self._catalog, stage, request, self._today, self._refuges, self._waivers)
@@ -126,6 +128,8 @@ class Planner:
         if stage.gpus is None and pool.found and not stage.is_command:
             slots = min(slots, pool.found.count)
             devices = pool.found.count // slots
+        elif stage.gpus is None and pool.found and not (stage.image or stage.dockerfile):
+            devices = min(len(names_in(stage.env.get(VISIBLE, ""))), pool.found.count)
         spares = not request.exact_shards
         steps, shards, measured = cut_with_cases(stage, drafter.drafts, costs_of, slots, spares)
         shards = self._with_free_names(stage, shards)

@@ -10,6 +10,7 @@ ROLES = {
     "keep": "keeper",
     "pytest": "plugin",
     "prepare": "node.prepare",
+    "recheck": "node.recheck",
     "ask-cuda": "node.libcuda",
     "launch": "node.launcher",
     "attach": "node.attach",

@@ -63,6 +63,21 @@ class OtherPython(Event):
 
 
 @dataclass
+class OtherModel(Event):
+    """The job has a GPU that passes the checks, but is not the pool's."""
+
+    name: str
+
+
+@dataclass
+class CudaLost(Event):
+    """These have run since CUDA last answered, perhaps without it. Only their failures count."""
+
+    node: str
+    tests: list[str]
+
+
+@dataclass
 class Narrowed(Event):
     """The job was given something that may choose or change its tests."""
 

@@ -7,13 +7,16 @@ import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 PCI_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # so that CUDA numbers GPUs as nvidia-smi does
 _PATIENCE = 60  # the first call initialises every GPU, unless the driver is kept loaded
 _CORRUPT_INFOROM = 14  # a warning: the answer is whole, and the GPU computes as before
+_CONTEXT_MIB = 64  # less than any context takes
 _BASIC = ("index", "uuid", "name", "memory.total", "memory.used", "driver_version")
-_NEWER = ("compute_cap", "mig.mode.current", "ecc.errors.uncorrected.volatile.total")
+_ECC = "ecc.errors.uncorrected.volatile.total"
+_NEWER = ("compute_cap", "mig.mode.current", _ECC, "compute_mode")
 _BROKEN = re.compile(r"unknown error|gpu is lost|requires reset|ERR!", re.IGNORECASE)
 # Beside a Grace CPU the operating system manages the GPU's memory, and keeps its page cache there.
 _COHERENT = re.compile(r"\bG[HB]\d+\b")
@@ -34,6 +37,24 @@ class Gpu:
     driver: str | None = None
     mig: str | None = None  # the profile, if this is an instance of a divided GPU
     fault: str | None = None
+    compute_mode: str | None = None
+
+    def __str__(self) -> str:
+        return f"GPU {self.index} ({self.model})"
+
+    @property
+    def product(self) -> str:
+        return self.name.removeprefix("NVIDIA ")
+
+    @property
+    def model(self) -> str:
+        return f"{self.product} {self.mig or ''}".strip()
+
+    @property
+    def seems_closed(self) -> bool:
+        """To a new process. Only CUDA knows, since a desktop or MPS holds memory too."""
+        is_held = self.compute_mode == "Exclusive_Process" and (self.used_mib or 0) > _CONTEXT_MIB
+        return is_held or self.compute_mode == "Prohibited"
 
     @property
     def is_busy(self) -> bool:
@@ -60,12 +81,7 @@ class Gpu:
 def probe() -> list[Gpu]:
     """Empty if there is no NVIDIA driver or no GPU."""
     try:
-        try:
-            rows = _query(_BASIC + _NEWER)
-        except ProbeError as error:
-            if "not a valid field" not in str(error):  # drivers before 510 lack compute_cap
-                raise
-            rows = _query(_BASIC)
+        rows = _query_known(_BASIC + _NEWER)
     except FileNotFoundError:
         return []
     gpus = []
@@ -88,6 +104,12 @@ def visible(gpus: Sequence[Gpu], env: Mapping[str, str]) -> dict[str, Gpu]:
             break
         found[token] = same[0]
     return found
+
+
+def names_in(value: str) -> list[str]:
+    """Those in a value of CUDA_VISIBLE_DEVICES that could name a GPU on some machine."""
+    parts = (part.strip() for part in value.split(","))
+    return list(takewhile(lambda one: one.isdecimal() or one.startswith(("GPU-", "MIG-")), parts))
 
 
 def memory_used() -> dict[str, int]:
@@ -138,6 +160,17 @@ def _run(*args: str) -> str:
     return done.stdout
 
 
+def _query_known(fields: Sequence[str]) -> list[dict[str, str]]:
+    """Drivers before 510 lack compute_cap, but still tell of MIG and of ECC errors."""
+    try:
+        return _query(fields)
+    except ProbeError as error:
+        if "not a valid field" not in str(error) or fields == _BASIC:
+            raise
+        known = tuple(one for one in fields if one in _BASIC or one not in str(error))
+        return _query_known(known if known != fields else _BASIC)
+
+
 def _query(fields: Sequence[str]) -> list[dict[str, str]]:
     text = _run(f"--query-gpu={','.join(fields)}", "--format=csv,noheader,nounits")
     # Warnings, and a line for each GPU that has fallen off the bus, stand among the rows.
@@ -151,7 +184,7 @@ def _query(fields: Sequence[str]) -> list[dict[str, str]]:
 
 def _gpu(row: Mapping[str, str], used_mib: int | None) -> Gpu:
     fault = next((f"nvidia-smi reports {v}" for v in row.values() if _BROKEN.search(v)), None)
-    if errors := _number(row.get(_NEWER[2], "")):
+    if errors := _number(row.get(_ECC, "")):
         fault = f"{errors} uncorrected ECC errors since the last reset"
     capability, driver = row.get("compute_cap", ""), row["driver_version"]
     return Gpu(
@@ -163,6 +196,7 @@ def _gpu(row: Mapping[str, str], used_mib: int | None) -> Gpu:
         compute_capability=capability if capability[:1].isdecimal() else None,
         driver=driver if driver[:1].isdecimal() else None,
         fault=fault,
+        compute_mode=row.get("compute_mode"),
     )
 
 

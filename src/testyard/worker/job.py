@@ -89,6 +89,7 @@ class Hardware:
     mode: str = "simulated"
     memory_mib: int | None = None
     compute_capability: str | None = None
+    models: tuple[str, ...] = ()  # what the driver calls the pool's GPU, if that is known
 
     @property
     def has_real_gpus(self) -> bool:

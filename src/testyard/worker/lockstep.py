@@ -16,7 +16,9 @@ from .job import FAILURES
 from .processes import describe_status
 from .task import STOP, Task
 
-_PASSED_ON = (ev.Output, ev.Problem, ev.Failing, ev.Collecting, ev.Kept, ev.TeardownFailed)
+_PASSED_ON = (
+    ev.Output, ev.Problem, ev.Failing, ev.Collecting, ev.Kept, ev.TeardownFailed, ev.OtherModel,
+)  # fmt: skip
 _OF_RANK_0 = (ev.Environment, ev.FixtureTimed, ev.OtherPython, ev.Measured, ev.Loaded)
 
 

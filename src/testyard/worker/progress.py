@@ -23,6 +23,7 @@ class Progress:
         self.problems = 0
         self._unconfirmed = Unconfirmed()
         self._confirmations: set[tuple[frozenset[str], int]] = set()
+        self.unchecked: dict[str, bool] = {}  # since CUDA last answered: whether each has failed
         self.harmless: set[str] = set()
         self.loaded: set[str] = set()  # outside the working tree
         self.driver: str | None = None
@@ -31,6 +32,7 @@ class Progress:
         self.begin_step("")
         for event in job.finished:
             self.record(event)
+        self.unchecked.clear()
 
     def begin_step(self, name: str) -> None:
         self.collected = self._collections.get(name)
@@ -111,6 +113,8 @@ class Progress:
         is_first = test in self.owed_a_trial or not (event.trial or test in self.latest)
         self._news += is_first or has_failed or test in self.round
         self.owed_a_trial.discard(test)
+        if event.outcome not in ("waived", "unfit", "reused"):
+            self.unchecked[test] = has_failed or self.unchecked.get(test, False)
         if event.trial and not (has_failed and self._is_expected(event)):
             return
         self.latest[test] = event

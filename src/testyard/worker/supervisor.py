@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from . import events as ev
@@ -18,6 +19,7 @@ from .job import FORMAT, Job, Step
 from .keeper import Forked
 from .masking import NAMES_VARIABLE, Mask, job_secrets
 from .narrowing import narrowing_variables
+from .node.cuda import PATIENCE
 from .node.health import node_name
 from .progress import Progress
 from .sampler import Sampler
@@ -108,20 +110,30 @@ class Supervisor:
             how = "it killed its parent process" + (", as MPI_Abort does" if job.launcher else "")
             for test in job.fatal:
                 self._emit(ev.Finished(test, "crashed", 0, how))
-            if job.verify:
-                self._run_rounds()
-                self._verify(job.verify)
-            else:
-                for step in job.steps:
-                    self._try_ahead(step)
-                for step in job.steps:
-                    self._run_step(step)
+            try:
+                self._run_steps()
+            except (Stopped, Unavailable):
+                if not self._signalled:  # its passes may be reused, even after a cancel
+                    self._recheck_cuda()
+                raise
+            self._recheck_cuda()
             is_build = not progress.failing and all(step.suite is None for step in job.steps)
             for event in files.collect(job, self._folder, stamps, required=is_build):
                 self._emit(event)
         self._events.write(ev.Ended(time.time()))
         if job.hold and (progress.failing or progress.has_problem):
             self._hold()
+
+    def _run_steps(self) -> None:
+        job = self._job
+        if job.verify:
+            self._run_rounds()
+            self._verify(job.verify)
+        else:
+            for step in job.steps:
+                self._try_ahead(step)
+            for step in job.steps:
+                self._run_step(step)
 
     def _on_signal(self, *_: object) -> None:
         self._signalled = True
@@ -142,11 +154,7 @@ class Supervisor:
         job = self._job
         if not (job.setup or job.install or job.original or job.hardware.has_real_gpus):
             return True
-        command = ("{worker_python}", "-I", "{worker}", "prepare", "{task}")
-        task = self._new_task(Step("setup", _PREPARE_TIMEOUT, command=command))
-        task.ranks, task.bind = job.hardware.nodes, False
-        task.launcher, task.launcher_args = "srun" if task.ranks > 1 else "", ()
-        watch = self._watch(task)
+        watch = self._watch(self._task_of_each_node("setup", "prepare", _PREPARE_TIMEOUT))
         self._stop_after_fault(watch)
         failed = [one.exit for one in watch.accounts if one.exit and one.exit.status]
         for exit in sorted(failed, key=lambda exit: exit.at)[:1]:
@@ -154,6 +162,27 @@ class Supervisor:
             self._emit(ev.Problem("failure", "setup hung" if exit.killed else reason, output))
         self._is_prepared = not failed and not self._progress.has_problem
         return self._is_prepared
+
+    def _task_of_each_node(self, name: str, role: str, timeout: float) -> Task:
+        command = ("{worker_python}", "-I", "{worker}", role, "{task}")
+        task = self._new_task(Step(name, timeout, command=command))
+        task.ranks, task.bind = self._job.hardware.nodes, False
+        task.launcher, task.launcher_args = "srun" if task.ranks > 1 else "", ()
+        return task
+
+    def _recheck_cuda(self) -> None:
+        """A test that finds no CUDA may pass on the CPU, or skip itself."""
+        tests, self._progress.unchecked = list(self._progress.unchecked), {}
+        if not (tests and self._job.hardware.has_real_gpus):
+            return
+        task = self._task_of_each_node("(cuda)", "recheck", 3 * PATIENCE)
+        accounts = self._follow(task, lambda: self._signalled).accounts
+        if any(one.exit and one.exit.status for one in accounts) and not self._signalled:
+            nodes = [problem.node for one in accounts for problem in one.problems if problem.node]
+            self._emit(ev.CudaLost(min(nodes, default=node_name()), tests))
+            if not nodes:
+                raise Unavailable("CUDA could not be asked again after tests had run")
+            raise Stopped
 
     def _check_driver(self) -> None:
         before, now = self._job.reuse_driver, self._progress.driver
@@ -229,6 +258,8 @@ class Supervisor:
     def _launch(self, step: Step, is_trial: bool = False) -> bool:
         """Run the step in a fresh process. False if another would bring it no further."""
         progress = self._progress
+        if any(progress.unchecked.values()):  # what made a test fail may have broken the GPU
+            self._recheck_cuda()
         before = progress.mark
         if step.suite is None:
             self._events.write(ev.Started(step.name, step.timeout))
@@ -321,6 +352,11 @@ class Supervisor:
 
     def _watch(self, task: Task) -> Watch:
         self._check_cancelled()
+        watch = self._follow(task, self._is_cancelled)
+        self._check_cancelled()
+        return watch
+
+    def _follow(self, task: Task, is_cancelled: Callable[[], bool]) -> Watch:
         task.save()
         watch = Watch(task, self._tail, self._events, self._progress.record)
         child = self._start(task)
@@ -329,16 +365,15 @@ class Supervisor:
                 # A sample of GPU memory must know promptly which test it belongs to.
                 is_calm = not self._job.hardware.has_real_gpus
                 rest = child.rest if is_calm and isinstance(child, Forked) else _short_rest
-                watch.follow(lambda: child.poll() is None, self._is_cancelled, rest)
+                watch.follow(lambda: child.poll() is None, is_cancelled, rest)
         finally:
             if not self._site.container:  # whose own processes must stay
                 processes.end(lambda: processes.descendants(os.getpid()))
                 child.poll()
                 processes.reap()
             shutil.rmtree(task.path, ignore_errors=True)
-        self._check_cancelled()
         problems = [problem for account in watch.accounts for problem in account.problems]
-        if not problems and not all(account.exit for account in watch.accounts):
+        if not (is_cancelled() or problems or all(account.exit for account in watch.accounts)):
             raise Unavailable(ev.NO_KEEPER + (f" under {task.launcher}" if task.launcher else ""))
         return watch
 

@@ -9,6 +9,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from ..processes import describe_status
 
 MARK = "testyard-cuda: "  # before the child's answers, since a preloaded library may print too
 PATIENCE = 120  # without a persistent driver, the first call initialises every GPU
+OUT_OF_MEMORY, UNAVAILABLE = 2, 46
 _NO_SUCH_DEVICE = (100, 101)
 _OF_THE_NODE = (3, 46, 802, 999)  # no choice of library or variable mends these
 _ADVICE = {
@@ -36,33 +38,37 @@ class CudaError(Exception):
         self.advice = _ADVICE.get(code, "")
 
 
+@dataclass
+class Device:
+    capability: str
+    uuid: str = ""  # as bare digits, unless the driver is too old to tell
+    error: str = ""  # with which it refused a context
+    code: int = 0
+
+
 class Cuda:
     """Each question goes to a new process, since the driver reads its environment only once."""
 
-    def __init__(self, worker: Path, python: str, opens_contexts: bool) -> None:
+    def __init__(self, worker: Path, python: str) -> None:
         self._worker = worker
         self._python = python
-        self._opens_contexts = opens_contexts
 
-    def confirm(self, given: Sequence[Gpu], needed: int, env: Mapping[str, str]) -> dict[str, str]:
-        """Raises `CudaError`, or returns the variables with which CUDA takes only `given`.
+    def find(
+        self, given: Sequence[Gpu], env: Mapping[str, str]
+    ) -> tuple[list[Device], dict[str, str]]:
+        """Its devices, and the variables with which it takes only `given`.
 
         Numbers stay where they lead to the right GPUs, since vLLM and others cannot read UUIDs.
         """
-        wanted, changes = [_digits(gpu) for gpu in given], {}
-        by_uuid = ",".join(gpu.uuid for gpu in given)
-        seen = self._devices(wanted, env)
-        is_right = seen == wanted or seen == [""] * len(wanted)
-        if given and not is_right and env.get(VISIBLE) != by_uuid:
-            changes = {VISIBLE: by_uuid}
-            seen = self._devices(wanted, {**env, **changes})
-        if len(seen) < needed:
-            where = f"where nvidia-smi shows {len(given)}, and the stage needs {needed}"
-            raise CudaError(f"it finds {len(seen)} GPUs {where}")
-        return changes
+        wanted, by_uuid = list(map(digits, given)), ",".join(gpu.uuid for gpu in given)
+        seen = self.devices(env, wanted)
+        is_right = [one.uuid for one in seen] in (wanted, [""] * len(wanted))
+        if not given or is_right or env.get(VISIBLE) == by_uuid:
+            return seen, {}
+        return self.devices({**env, VISIBLE: by_uuid}, wanted), {VISIBLE: by_uuid}
 
-    def _devices(self, wanted: Sequence[str], env: Mapping[str, str]) -> list[str]:
-        to_open = wanted if self._opens_contexts else ()
+    def devices(self, env: Mapping[str, str], to_open: Sequence[str] = ()) -> list[Device]:
+        """Raises `CudaError` if it does not start."""
         # The tests' Python decides where libraries are found. It may lack ctypes, or be absent.
         for python in dict.fromkeys((self._python, sys.executable)):
             command = [python, "-I", "-S", str(self._worker), "ask-cuda", *to_open]
@@ -71,10 +77,10 @@ class Cuda:
                 break
         if answer.get("code") in _NO_SUCH_DEVICE:
             return []
-        if "uuids" not in answer:
+        if "devices" not in answer:
             message = answer.get("error", f"the process that asked it {ending}")
             raise CudaError(message, answer.get("code", 0))
-        return list(answer["uuids"])
+        return [Device(**one) for one in answer["devices"]]
 
 
 def _ask(command: Sequence[str], env: Mapping[str, str]) -> tuple[dict[str, Any], str]:
@@ -102,5 +108,5 @@ def _ask(command: Sequence[str], env: Mapping[str, str]) -> tuple[dict[str, Any]
     return answers[-1] if answers else {}, ending[:300]
 
 
-def _digits(gpu: Gpu) -> str:
+def digits(gpu: Gpu) -> str:
     return gpu.uuid.partition("-")[2].replace("-", "").lower()

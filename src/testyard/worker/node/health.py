@@ -30,7 +30,7 @@ def healthy_gpus(expected: Hardware) -> tuple[list[gpus.Gpu], list[gpus.Gpu]]:
         found = [gpu for gpu in visible if not mismatch(gpu, expected)]
         for gpu in found if len(found) >= expected.gpus else visible:
             if fault := gpu.fault or mismatch(gpu, expected):
-                raise gpus.ProbeError(f"GPU {gpu.index} ({gpu.name}): {fault}")
+                raise gpus.ProbeError(f"{gpu}: {fault}")
         busy = [gpu for gpu in found if gpu.is_busy]
         if not busy:
             return present, found

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from .. import gpus
-from ..events import Driver, Loaded, OtherPython, Problem, Writer
+from ..events import Driver, Loaded, OtherModel, OtherPython, Problem, Writer
 from ..job import Job
 from ..masking import Mask
 from ..names import without_secrets
@@ -58,6 +58,7 @@ def _prepare(task: Task) -> int:
                 loaded = without_secrets(Loaded(time.time_ns(), folders), task, Mask.of_job())
                 Writer(task.stream(task.rank)).write(loaded)
         env.update(devices.confirm(python, env))
+        _tell_of_gpus(devices, Writer(task.stream(task.rank)))
         if job.install:
             python = install(job, python, node.folder / "env", task.path / "install.lock", env)
             env["VIRTUAL_ENV"] = str(node.folder / "env")
@@ -70,8 +71,18 @@ def _prepare(task: Task) -> int:
     names = {*env, *os.environ} - _SHELL_VARIABLES
     exports = {name: env.get(name) for name in names if env.get(name) != os.environ.get(name)}
     owns_gpus = job.hardware.mode == "checked"
-    node.save(Prepared(python, exports, idle, owns_gpus, gpus=[gpu.token for gpu in found]))
+    tokens = [gpu.token for gpu in found]
+    node.save(Prepared(python, exports, idle, owns_gpus, tokens, devices.confirmed))
     return 0
+
+
+def _tell_of_gpus(devices: NodeDevices, events: Writer) -> None:
+    for gpu, why in devices.hidden.items():
+        events.write(Problem("note", f"the tests do not get {gpu}: {why}"))
+    for gpu in devices.other_models:
+        message = f"{gpu} of {node_name()} is not the pool's model, so no pass will be reused"
+        events.write(Problem("note", message))
+        events.write(OtherModel(gpu.model))
 
 
 def _run_setup(setup: str, scratch: Path, devices: NodeDevices) -> dict[str, str]:

@@ -18,12 +18,22 @@ from .health import memory_still_held, node_name
 
 
 @dataclass
+class Confirmed:
+    """What CUDA said before the first test."""
+
+    count: int = 0  # of the devices that a process sees; 0 if it was not asked
+    uuids: dict[str, str] = field(default_factory=dict)  # as bare digits, by the tests' names
+    variables: dict[str, str | None] = field(default_factory=dict)  # that chose them
+
+
+@dataclass
 class Prepared:
     python: str
     exports: dict[str, str | None] = field(default_factory=dict)  # None: unset
     idle_mib: dict[str, int] = field(default_factory=dict)  # by UUID, before any test
     owns_gpus: bool = False
-    gpus: list[str] = field(default_factory=list)  # the UUIDs of those that were found
+    gpus: list[str] = field(default_factory=list)  # as CUDA_VISIBLE_DEVICES would name them
+    cuda: Confirmed = field(default_factory=Confirmed)
 
 
 class Node:
@@ -33,8 +43,9 @@ class Node:
         self.folder = Path(task.scratch, task.node)
         (self.folder / "tmp").mkdir(parents=True, exist_ok=True)
         self._file = self.folder / "prepared.json"
-        saved = json.loads(self._file.read_text()) if task.prepared else {"python": task.python}
-        self._prepared = Prepared(**saved)
+        saved = json.loads(self._file.read_text()) if task.prepared else {}
+        self.cuda = Confirmed(**saved.get("cuda", {}))
+        self._prepared = Prepared(**{"python": task.python, **saved, "cuda": self.cuda})
         self.python, self.idle_mib = self._prepared.python, self._prepared.idle_mib
 
     def save(self, prepared: Prepared) -> None:

@@ -28,6 +28,7 @@ from ..packages import installed_packages
 from ..task import Task
 from .cache import CacheFilter
 from .configuration import own_configuration
+from .devices import changed_gpus
 from .fixtures import FixtureClock
 from .hooks import Wrapper
 from .leaks import LeakWatch
@@ -169,6 +170,13 @@ class Options:
         if self._task.expects_cuda and getattr(build, "cuda", "") is None and not build.hip:
             message = f"the stage has GPUs, but its torch {build.__version__} is built without CUDA"
             self._events.write(Problem("failure", message))
+
+    @pytest.hookimpl(trylast=True, specname="pytest_collection_finish")
+    def pytest_guard_gpus(self) -> None:
+        if self._task.has_gpus and (problem := changed_gpus(self._task)):
+            self._events.write(problem)
+            if problem.blame != "note":  # the tests would run on what may be another's GPU
+                pytest.exit(problem.message)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Wrapper:
