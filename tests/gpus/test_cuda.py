@@ -292,4 +292,4 @@ def test_pytest_keeps_the_shards_gpus(project, machine, keys, devices, status):
     project.tests("def test_a(monkeypatch): monkeypatch.setenv('CUDA_VISIBLE_DEVICES', '')")
     run = project.run()
     assert (run.status, "the shard's GPUs are 1" in run.remarks) == (status, bool(status)), run
-    assert bool(run.outcomes) != bool(status)
+    assert ("passed" in run.outcomes.values()) != bool(status)

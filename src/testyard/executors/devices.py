@@ -152,9 +152,10 @@ class Devices:
         if env.get(gpus.VISIBLE) == "":
             return {}
         if time.monotonic() - self._probed > _PROBE_LIFE:
-            self._present, self._probed = [], time.monotonic()
+            self._present = []
             with contextlib.suppress(gpus.ProbeError):
                 self._present = gpus.probe()
+            self._probed = time.monotonic()  # afterwards, since a broken driver is slow to answer
         return gpus.visible(self._present, env)
 
     def _simulated(self, launch: Launch) -> dict[str, str]:
