@@ -1,6 +1,11 @@
 """The working tree changes while a run tests it."""
 
+import os
+
 import pytest
+from harness import wait_for
+
+from testyard.workspace.writes import WriteWatch, touched_at
 
 TESTS = """
     def test_1(): hold("before")
@@ -109,6 +114,40 @@ def test_a_mode_or_a_link_is_no_write_but_a_copy_that_keeps_its_time_is(project)
     assert project.run().status == 0
     project.config('[[stage]]\nname = "s"\ncommand = "cp -p ../old.sh run.sh; sh run.sh"')
     assert project.run().status == 3
+
+
+@pytest.mark.parametrize(
+    ("swap", "back", "status"),
+    [
+        ("cp -p lib/run.sh ../own; cp -p ../lib/run.sh lib", "cp -p ../own lib/run.sh", 3),
+        ("sed -i.bak s/false/true/ lib/run.sh", "mv lib/run.sh.bak lib/run.sh", 3),
+        ("mv lib ../own; mv ../lib lib", "mv lib ../lib; mv ../own lib", 3),
+        ("chmod -R a+r lib; ln lib/run.sh ../link; touch lib/out", "rm ../link; true", 0),
+    ],
+)
+def test_a_commands_source_that_is_put_back_with_its_time(project, swap, back, status):
+    project.write("lib/run.sh", "false" if status else "true")
+    project.write("../lib/run.sh", "true")
+    project.write("lib/deleted.py", "")
+    project.config(f'[[stage]]\nname = "s"\ncommand = "{swap}; sh lib/run.sh && ({back})"')
+    project.commit()
+    (project.root / "lib/deleted.py").unlink()
+    run = project.run()
+    assert (run.status, run.outcomes) == (status, {"s": "passed"})
+    assert project.git("diff", "lib/run.sh") == ""
+
+
+def test_what_was_touched_before_the_watch_began_counts_as_written(project):
+    project.write("a.py", "")
+    project.write("b.py", "")
+    project.commit()
+    since = (project.root / "b.py").stat().st_ctime_ns
+    wait_for(
+        lambda: os.chmod(project.root / "a.py", 0o644) or touched_at(f"{project.root}/a.py") > since
+    )
+    watch = WriteWatch(project.root)
+    os.chmod(project.root / "b.py", 0o644)
+    assert list(watch.end(since)) == [f"{project.root}/a.py"]
 
 
 def test_a_run_whose_state_is_cleaned_away_says_so(project):

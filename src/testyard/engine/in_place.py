@@ -17,9 +17,9 @@ from testyard.workspace import git
 from testyard.workspace.project import Project
 from testyard.workspace.snapshot import TestedFiles
 from testyard.workspace.tree import TEST_FILE, digest_of_sources
+from testyard.workspace.writes import PROGRAMS, WriteWatch, touched_at
 
 _FIX = "To edit while tests run, commit and use: testyard run --commit HEAD"
-_PROGRAMS = (".py", ".sh", ".bash")
 
 
 class Disturbance(Struct, frozen=True):
@@ -29,23 +29,38 @@ class Disturbance(Struct, frozen=True):
     files: frozenset[str] = frozenset()  # all of the tree, by absolute path
 
 
-def disturbance_of(run: Run, attempts: Sequence[Attempt], ledgers: Ledgers) -> Disturbance:
+def is_in_place(run: Run) -> bool:
+    return bool(run.provenance.sources) and not run.snapshot and run.root.is_dir()
+
+
+def watch_writes(run: Run) -> WriteWatch | None:
+    top = git.top_folder(run.root) if is_in_place(run) else None
+    return WriteWatch(top) if top else None
+
+
+def disturbance_of(
+    run: Run, attempts: Sequence[Attempt], ledgers: Ledgers, watch: WriteWatch | None
+) -> Disturbance:
+    if not is_in_place(run):
+        return Disturbance()
     project = Project(run.root)
     top, files = project.top or project.root, project.sources(run.plan.artifact_patterns)
     differs = digest_of_sources(files) != run.provenance.sources
     tracked = [f"{top}/{file.path}" for file in files if file.tracked and not file.is_submodule]
     tracked += (f"{top}/{path}" for path in _deleted(project) if differs)
-    touched = {path: at for path in tracked if (at := _touched_at(path)) > run.created * 1e9}
+    touched = {path: at for path in tracked if (at := touched_at(path)) > run.created * 1e9}
     # `chmod` and `ln` touch a file too. `cp -p` writes one, and sets its time back.
     edited = _edited(project) if touched and differs else ()
     written = {p: at for p, at in touched.items() if p in edited or _modified_since(p, run.created)}
+    programs = {path: at for path, at in written.items() if path.endswith(PROGRAMS)}
+    programs |= watch.end(run.created * 1e9) if watch else {}
     remarks = []
     if project.top and _has_moved(run, project.top, attempts):
         remarks.append(Remark(Severity.INCOMPLETE, "HEAD moved during the run", detail=_FIX))
     elif used := sorted(
         {
             *_loaded(touched, written, ledgers, differs),
-            *_unseen(run, written, attempts, ledgers),
+            *_unseen(run, programs, attempts, ledgers),
             *(() if differs or run.plan.request.targets else _missed(run, touched, ledgers)),
         }
     ):
@@ -57,7 +72,7 @@ def disturbance_of(run: Run, attempts: Sequence[Attempt], ledgers: Ledgers) -> D
         message = "the working tree changed during the run, which tests it in place"
         remarks.append(Remark(Severity.NOTE, message))
     paths = frozenset(f"{top}/{file.path}" for file in files)
-    return Disturbance(tuple(remarks), has_changed, has_changed or bool(touched), paths)
+    return Disturbance(tuple(remarks), has_changed, has_changed or bool(touched or programs), paths)
 
 
 def _deleted(project: Project) -> list[str]:
@@ -72,13 +87,6 @@ def _edited(project: Project) -> set[str]:
 
 def _modified_since(path: str, seconds: float) -> bool:
     return not os.path.lexists(path) or os.lstat(path).st_mtime > seconds
-
-
-def _touched_at(path: str) -> int:
-    """No program can set the change time back. A deleted file's is that of its folder."""
-    while not os.path.lexists(path):
-        path = os.path.dirname(path)
-    return os.lstat(path).st_ctime_ns
 
 
 def _has_moved(run: Run, top: Path, attempts: Sequence[Attempt]) -> bool:
@@ -118,18 +126,17 @@ def _all_loaded(ledgers: Ledgers) -> set[str]:
 
 
 def _unseen(
-    run: Run, written: dict[str, int], attempts: Sequence[Attempt], ledgers: Ledgers
+    run: Run, programs: dict[str, int], attempts: Sequence[Attempt], ledgers: Ledgers
 ) -> Iterator[str]:
     """A command, or a program that a test starts, may have loaded any. A build may write them."""
     stages = {stage.name: stage for stage in run.plan.stages}
-    for attempt in attempts if written else ():
+    for attempt in attempts if programs else ():
         stage = stages[attempt.stage]
         is_command = stage.stage.kind != "build" and not all(step.suite for step in stage.steps)
         is_command = is_command or bool(stage.stage.verify or stage.stage.wrapper)
         ledger = ledgers[attempt.shard]
         if attempt.began and (is_command or ledger.has_had_children or ledger.has_hidden_files):
-            began = attempt.began * 1e9
-            yield from (p for p, at in written.items() if p.endswith(_PROGRAMS) and at > began)
+            yield from (path for path, at in programs.items() if at > attempt.began * 1e9)
 
 
 def borrowed_sources(run: Run, ledgers: Ledgers) -> Iterator[Remark]:

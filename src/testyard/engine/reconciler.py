@@ -13,7 +13,7 @@ from pathlib import Path
 from msgspec import structs
 
 from testyard.engine.ending import conclude
-from testyard.engine.in_place import Disturbance, borrowed_sources, disturbance_of
+from testyard.engine.in_place import Disturbance, borrowed_sources, disturbance_of, watch_writes
 from testyard.engine.jobs import Supplies, folder_name
 from testyard.engine.lost import lost_gpus
 from testyard.engine.nodes import avoided_nodes, nodes_tried
@@ -53,6 +53,7 @@ class Reconciler:
         self._runs = Runs(database)
         self._run = run
         self._executors = executors
+        self._writes = watch_writes(run)
         self.state = RunState(run, self._runs.attempts(run.id), cancelled=False)
         self._supplier = Supplier(database.home, self.state)
         self._standing = load_standing(database, run)
@@ -91,8 +92,7 @@ class Reconciler:
             f"the node {node} is avoided for now: {why}" for node, why in self._avoided.items()
         ]
         attempts = self._runs.attempts(run.id)
-        is_in_place = run.provenance.sources and not run.snapshot and run.root.is_dir()
-        tree = disturbance_of(run, attempts, self.state.ledgers) if is_in_place else Disturbance()
+        tree = disturbance_of(run, attempts, self.state.ledgers, self._writes)
         report = self.state.report(tuple(Remark(Severity.NOTE, note) for note in notes))
         remarks = [*self._reuser.remarks, *tree.remarks, *lost_gpus(self._database, run, report)]
         remarks += (borrowed := list(borrowed_sources(run, self.state.ledgers)))
