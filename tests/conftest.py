@@ -16,6 +16,7 @@ pytest_plugins = [
     "services.slurm",
     "services.postgres",
     "services.mpi",
+    "services.stepped",
     "services.yard",
 ]
 

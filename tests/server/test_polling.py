@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 from harness import wait_for
 from services.hosted import GATE, STRANGER, git
-from services.stepped import INTERVAL, Stepped
+from services.stepped import INTERVAL
 from services.yard import Pull, files
 
 from testyard.bot.posts import say
@@ -17,21 +17,6 @@ PUSH = '[[trigger]]\non = "push"\nbranch = "release/*"\n'
 QUEUE = '[[trigger]]\non = "merge_group"\n'
 SKIP = '/bot skip --comment "docs only"'
 DAY = 86_400
-
-
-@pytest.fixture
-def start(tmp_path):
-    """Each call is a start of the same server."""
-    started = []
-
-    def call(hosted):
-        clock = {"clock": hosted.site.now} if hosted.kind == "github" else {}
-        started.append(Stepped(hosted, tmp_path / "state", **clock))
-        return started[-1]
-
-    yield call
-    for server in started:
-        server.database.close()
 
 
 def crowded(host, count, config=""):

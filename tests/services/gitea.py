@@ -148,6 +148,9 @@ class GiteaRepository(Hosted):
     def reopen_pull(self, number, *, user=WRITER):
         self._call("PATCH", f"/pulls/{number}", {"state": "open"}, user)
 
+    def delete_pull(self, number):
+        self._call("DELETE", f"/issues/{number}")
+
     def set_draft(self, number, is_draft, *, user=WRITER):
         self._call("PATCH", f"/pulls/{number}", {"title": "WIP: " * is_draft + "A change"}, user)
 

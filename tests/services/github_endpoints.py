@@ -115,6 +115,12 @@ def comments(call, number):
     return [call.repository.all_comments[one.id] for one in call.repository.comments(int(number))]
 
 
+@route("GET", r"/issues/(\d+)/events", "pull_requests")
+def events(call, number):
+    _found(call.repository.pulls, int(number))
+    return call.repository.events.get(int(number), [])
+
+
 @route("POST", r"/issues/(\d+)/comments", "pull_requests")
 def create_comment(call, number):
     _found(call.repository.pulls, int(number))

@@ -50,7 +50,7 @@ class GitHubRepository(Hosted):
         self.site, self.url, self.name, self.private = site, site.url, name, private
         self.token = site.new_token(BOT)
         self.roles = {WRITER: "write", OTHER_WRITER: "write", BOT: "write"}
-        self.pulls, self.all_comments, self.all_statuses = {}, {}, {}
+        self.pulls, self.all_comments, self.all_statuses, self.events = {}, {}, {}, {}
         self._hooks, self._groups, self._numbers = [], {}, itertools.count(1)
         # Each pull request holds this, so any push changes every page of their list.
         self._summary = {"full_name": name, "default_branch": "main", "private": private}
@@ -94,9 +94,13 @@ class GitHubRepository(Hosted):
             }
             self.site.webhooks.send(url, headers, body)
 
-    def _changed(self, number, action, user, **more):
+    def _changed(self, number, action, user, event=None, **more):
         pull = self.pulls[number]
         pull["updated_at"] = stamp(self.site.now())
+        if event or action in ("closed", "reopened", "labeled", "unlabeled"):
+            listed = {"event": event or action, "created_at": pull["updated_at"]}
+            listed |= {"label": more["label"]} if "label" in more else {}
+            self.events.setdefault(number, []).append(listed)
         self._announce(
             "pull_request", user, action=action, number=number, pull_request=pull, **more
         )
@@ -113,7 +117,9 @@ class GitHubRepository(Hosted):
             if pull["state"] == "open" and pull["head"]["label"] == self._label_of(branch, user):
                 git(self.bare, "update-ref", f"refs/pull/{number}/head", sha)
                 pull["head"]["sha"] = sha
-                self._changed(number, "synchronize", user, before=before, after=sha)
+                is_forced = git(self.bare, "rev-list", "-1", before, f"^{sha}")
+                event = "head_ref_force_pushed" if is_forced else None
+                self._changed(number, "synchronize", user, event, before=before, after=sha)
 
     def _label_of(self, branch, user):
         return f"{user if user == STRANGER else self.name.split('/')[0]}:{branch}"
@@ -169,6 +175,11 @@ class GitHubRepository(Hosted):
         self._changed(number, "reopened", user)
 
     @locked
+    def delete_pull(self, number):
+        """As when GitHub hides a spammer's."""
+        del self.pulls[number]
+
+    @locked
     def set_draft(self, number, is_draft, *, user=WRITER):
         self.pulls[number]["draft"] = is_draft
         self._changed(number, "converted_to_draft" if is_draft else "ready_for_review", user)
@@ -193,7 +204,7 @@ class GitHubRepository(Hosted):
         old = self.pulls[number]["base"]
         changes = {"base": {"ref": {"from": old["ref"]}, "sha": {"from": old["sha"]}}}
         old |= {"ref": base, "sha": self.resolve(base)}
-        self._changed(number, "edited", user, changes=changes)
+        self._changed(number, "edited", user, "base_ref_changed", changes=changes)
 
     def open_issue(self, *, user=WRITER):
         return next(self._numbers)

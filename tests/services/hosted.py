@@ -118,6 +118,9 @@ class Hosted(ABC):
     def reopen_pull(self, number, *, user=WRITER): ...
 
     @abstractmethod
+    def delete_pull(self, number): ...
+
+    @abstractmethod
     def set_draft(self, number, is_draft, *, user=WRITER): ...
 
     @abstractmethod

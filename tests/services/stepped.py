@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from testyard.bot.served import Policy, Served, Site
 from testyard.server.dispatch import Dispatcher
 from testyard.server.polling.baseline import has_baseline, take_baseline
@@ -60,3 +62,18 @@ class Stepped:
 
     def outbox(self):
         return self._read(outbox.due, self.served.key)
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Each call is a start of the same server."""
+    started = []
+
+    def call(hosted):
+        clock = {"clock": hosted.site.now} if hosted.kind == "github" else {}
+        started.append(Stepped(hosted, tmp_path / "state", **clock))
+        return started[-1]
+
+    yield call
+    for server in started:
+        server.database.close()

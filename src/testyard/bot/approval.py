@@ -28,18 +28,3 @@ def why_not_approved(sha: str, seen: SeenPull, comment: Comment) -> str | None:
             "Give the whole SHA of the commit that you have reviewed."
         )
     return None
-
-
-def was_head_at(
-    comment: Comment, seen: SeenPull, is_fork: bool, head_then: str | None, dates_pushes: bool
-) -> bool:
-    """Whether a command that names no commit can be taken to mean the present head.
-
-    `dates_pushes` is false for Gitea, which shows a new head before it moves the time of change.
-    """
-    head, written = seen.heads[seen.head], comment.created.timestamp()
-    if head_then not in (None, seen.head):
-        return False
-    if is_fork:  # where someone may be waiting to push in the very second
-        return seen.approved == seen.head or head.recorded < written
-    return bool(head_then) or (head.updated if dates_pushes else head.recorded) <= written

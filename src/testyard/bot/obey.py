@@ -7,14 +7,15 @@ from collections.abc import Container
 from msgspec import structs
 from sqlalchemy import Connection
 
-from testyard.bot.approval import was_head_at, why_not_approved
+from testyard.bot.approval import why_not_approved
 from testyard.bot.commands import Command, Help, Kill, Mistake, OkToTest, ReusePipeline, Run, Skip
 from testyard.bot.grammar import HELP, parse_comment
-from testyard.bot.lifecycle import order_for, start, stop
+from testyard.bot.lifecycle import ACTIVE, order_for, start, stop
 from testyard.bot.posts import MARKER, put_into_effect, record, refresh_gate, say, title_of
 from testyard.bot.pulls import catch_up, needs_approval
 from testyard.bot.reuse_pipeline import NO_PASS, full_passes
 from testyard.bot.served import Served
+from testyard.bot.since import Since
 from testyard.bot.triggers import Triggers
 from testyard.forge.events import CommentCreated
 from testyard.forge.values import Comment, PullRequest
@@ -31,6 +32,11 @@ _MAYBE_RETARGETED_SINCE = (
     "The base branch may have been changed after this command was written, so I did nothing. "
     "If you mean the present base, write the command again."
 )
+_LABELLED_SINCE = (
+    "A label that starts a run was added after this command was written, so I did nothing. "
+    "If you still mean it, write the command again."
+)
+_EDITED = "An edited comment is no command, so I did nothing. Write the command in a new one."
 _log = logging.getLogger(__name__)
 
 
@@ -54,14 +60,16 @@ def obey(served: Served, triggers: Triggers, event: CommentCreated, prose: Conta
         one
         for one in forge.comments(number)
         if seen.last_command < one.id < comment.id
-        if one.created.timestamp() >= began and not one.is_edited and one.id not in prose
+        if one.created.timestamp() >= began and one.id not in prose
     ]
     pull = forge.pull_request(number)
     catch_up(served, triggers, pull, seen, time.time())
     for one in (*missed, comment):
         if command := command_in(one):
             head_then = event.head_sha if one is comment else None
-            _Turn(served, pull, seen, one).take(command, head_then)
+            is_edit = event.is_edit if one is comment else one.is_edited
+            since = Since(served, triggers, pull, seen, one, head_then)
+            _Turn(served, pull, seen, one).take(Mistake(_EDITED) if is_edit else command, since)
 
 
 class _Turn:
@@ -75,10 +83,10 @@ class _Turn:
         self._writer = comment.author
         self._order = order_for(pull, seen, comment.author)
 
-    def take(self, command: Command | Mistake, head_then: str | None) -> None:
+    def take(self, command: Command | Mistake, since: Since) -> None:
         served, number = self._served, self._pull.number
         can_write = served.forge.permission(self._writer).can_write
-        refusal = self._refusal(command, head_then) if can_write else None
+        refusal = self._refusal(command, since) if can_write else None
         with served.write() as connection:
             if can_write and not isinstance(command, Mistake | Help | Kill):
                 self._seen.commanded = self._seen.head
@@ -95,10 +103,12 @@ class _Turn:
         verb = command.__struct_config__.tag
         _log.info("%s: %s from %s%s", title_of(served, self._order), verb, self._writer, denial)
 
-    def _refusal(self, command: Command | Mistake, head_then: str | None) -> str | None:
+    def _refusal(self, command: Command | Mistake, since: Since) -> str | None:
         pull, seen = self._pull, self._seen
-        if isinstance(command, Mistake | Help | Kill):
+        if isinstance(command, Mistake | Help):
             return None
+        if isinstance(command, Kill):
+            return self._why_overtaken(since)
         if not seen.is_open:
             return f"This pull request is {pull.state}."
         if not pull.head_sha:
@@ -111,14 +121,26 @@ class _Turn:
             is_approved = not pull.is_fork or seen.approved == seen.head
             if not (is_approved or self._served.forge.permission(pull.author).can_write):
                 return needs_approval(seen.head)
+            if command.selection.can_narrow and (why := self._why_overtaken(since)):
+                return why
             if is_approved and not command.selection.accept_lost:
                 return None
+        if not isinstance(command, Run) and since.was_labelled():
+            return _LABELLED_SINCE
         is_a_word = not isinstance(command, Run) or command.selection.accept_lost
-        if is_a_word and seen.base_since > self._comment.created.timestamp():
+        if is_a_word and since.may_have_another_base():
             return _MAYBE_RETARGETED_SINCE
-        dates_pushes = self._served.forge.address.kind == "github"
-        is_meant = was_head_at(self._comment, seen, pull.is_fork, head_then, dates_pushes)
-        return None if is_meant else _MAYBE_PUSHED_SINCE
+        return _MAYBE_PUSHED_SINCE if since.may_have_another_head() else None
+
+    def _why_overtaken(self, since: Since) -> str | None:
+        """A command that tests less must not stop the run that a later push or label started."""
+        own = {"repository": self._served.key, "pull": self._pull.number, "stopped": None}
+        with self._served.database.read() as connection:
+            if not any(one.order.trigger for one in pipelines.find(connection, ACTIVE, **own)):
+                return None
+        if since.was_pushed():
+            return _MAYBE_PUSHED_SINCE
+        return _LABELLED_SINCE if since.was_labelled() else None
 
     def _act(self, connection: Connection, command: Command | Mistake) -> str | None:
         """Returns the reply. A pipeline speaks for itself."""

@@ -1,5 +1,6 @@
 """Holds a pull request against what was last seen of it, and acts on the difference."""
 
+import contextlib
 from functools import reduce
 
 from msgspec import structs
@@ -11,6 +12,7 @@ from testyard.bot.posts import refresh_gate, say
 from testyard.bot.served import Served
 from testyard.bot.triggers import Triggers
 from testyard.catalog.triggers import Trigger
+from testyard.forge.errors import NotFound
 from testyard.forge.values import PullRequest, PullState
 from testyard.model.pipeline import Order
 from testyard.model.request import Selection
@@ -57,7 +59,7 @@ def catch_up(
     why, before = _why_stop(pull, seen), seen.head
     take_in(seen, pull, when)
     if seen.is_open:
-        asks = _widened(Selection(), _of_labels(pull, triggers))
+        asks = _widened(Selection(), of_labels(pull, triggers))
         seen.asks = seen.asks if pull.labels and triggers.is_broken(pull.base_ref) else asks
     if seen.is_open and not seen.author:
         seen.is_strangers = not served.forge.permission(pull.author).can_write
@@ -77,6 +79,21 @@ def catch_up(
             refresh_gate(connection, served, head)
 
 
+def let_go(served: Served, number: int) -> None:
+    """A deleted pull request counts as closed."""
+    # A 404 is also how a forge says that the bot has lost access, and then this one raises.
+    served.forge.repository()
+    with contextlib.suppress(NotFound):
+        served.forge.pull_request(number)
+        return
+    with served.write() as connection:
+        seen = sightings.load(connection, served.key, SeenPull, number)
+        seen.is_open = False
+        sightings.save(connection, served.key, number, seen)
+        stop(connection, served, "the pull request was deleted", pull=number)
+        refresh_gate(connection, served, seen.head)
+
+
 def _why_stop(pull: PullRequest, seen: SeenPull) -> str | None:
     if pull.state is not PullState.OPEN:
         return f"the pull request was {pull.state}"
@@ -93,14 +110,14 @@ def _triggers_for(pull: PullRequest, seen: SeenPull, triggers: Triggers) -> list
     is_new = not pull.is_draft and (seen.is_draft or _why_stop(pull, seen))
     if pull.state is not PullState.OPEN or not pull.head_sha or not (added or is_new):
         return []
-    by_label = [one for one in _of_labels(pull, triggers) if one.label in added][:1]
+    by_label = [one for one in of_labels(pull, triggers) if one.label in added][:1]
     on_push = [t for t in triggers.of(pull.base_ref, "pull_request") if t.covers(pull.base_ref)]
     if is_new and on_push and by_label and parse_selection(by_label[0].run).can_narrow:
         return on_push[:1]
     return [*by_label, *on_push[:1]] if by_label or is_new else []
 
 
-def _of_labels(pull: PullRequest, triggers: Triggers) -> list[Trigger]:
+def of_labels(pull: PullRequest, triggers: Triggers) -> list[Trigger]:
     found = triggers.of(pull.base_ref, "label") if pull.labels else []
     return [one for one in found if one.label in pull.labels and one.covers(pull.base_ref)]
 

@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
+from typing import cast
 from urllib.parse import quote
 
 from testyard.forge import wire
@@ -16,7 +17,16 @@ from testyard.forge.limits import fit_comment, fit_description
 from testyard.forge.quota import Reserve
 from testyard.forge.readiness import Problem, find_problems
 from testyard.forge.transport import Clock
-from testyard.forge.values import Comment, Permission, PullRequest, Repository, Status
+from testyard.forge.values import (
+    Comment,
+    Permission,
+    PullRequest,
+    Repository,
+    Status,
+    TimelineEntry,
+)
+
+_TIMELINE = cast(type[list[wire.TimelineEntry] | None], list[wire.TimelineEntry] | None)
 
 
 class Forge:
@@ -176,6 +186,15 @@ class Forge:
             if error.status in (404, 409, 422):  # GitHub's answers for a commit that it lacks
                 return None
             raise
+
+    def timeline(self, pull_request: int) -> list[TimelineEntry]:
+        """It has what was done and undone again, which the pull request itself does not show."""
+        path = f"{self._repo}/issues/{pull_request}"
+        if self.address.kind == "gitea":  # whole, since its pages do not say whether more follow
+            found = self._api.get(f"{path}/timeline", _TIMELINE) or []
+        else:
+            found = list(self._api.pages(f"{path}/events", wire.TimelineEntry))
+        return [entry for one in found if (entry := one.value())]
 
     def comments(self, pull_request: int) -> list[Comment]:
         """Oldest first."""

@@ -11,6 +11,7 @@ class CommentCreated(Struct, frozen=True, tag="comment"):
     repository: str
     comment: Comment
     head_sha: str | None = None  # of the pull request just then; only Gitea tells
+    is_edit: bool = False  # polling has found it changed since it was written
 
 
 class PullChange(StrEnum):
@@ -26,6 +27,13 @@ class PullRequestChanged(Struct, frozen=True, tag="pull_request"):
     change: PullChange
     pull_request: PullRequest  # as it was then; events come late and out of order
     sender: str
+
+
+class PullRequestGone(Struct, frozen=True, tag="gone"):
+    """Neither forge sends this. Polling finds that an open one has been deleted."""
+
+    repository: str
+    number: int
 
 
 class BranchPushed(Struct, frozen=True, tag="push"):
@@ -48,4 +56,11 @@ class Ignored(Struct, frozen=True, tag="ignored"):
     reason: str
 
 
-Event = CommentCreated | PullRequestChanged | BranchPushed | MergeGroupChanged | Ignored
+Event = (
+    CommentCreated
+    | PullRequestChanged
+    | PullRequestGone
+    | BranchPushed
+    | MergeGroupChanged
+    | Ignored
+)

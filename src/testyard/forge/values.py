@@ -68,6 +68,18 @@ class Comment(Struct, frozen=True, kw_only=True):
         return self.updated > self.created
 
 
+class Act(StrEnum):
+    PUSH = "push"  # GitHub lists only forced ones; a reopening may bring a new head too
+    RETARGET = "retarget"
+    LABEL = "label"
+
+
+class TimelineEntry(Struct, frozen=True):
+    act: Act
+    at: datetime
+    label: str | None = None
+
+
 class StatusState(StrEnum):
     PENDING = "pending"
     SUCCESS = "success"

@@ -10,6 +10,14 @@ from testyard.forge import values
 
 Sha = Annotated[str, Meta(pattern=r"\A([0-9a-f]{40}|[0-9a-f]{64})\Z")]  # it ends up in git's argv
 Time = Annotated[datetime, Meta(tz=True)]
+_ACTS = {
+    **dict.fromkeys(("head_ref_force_pushed", "reopened", "pull_push", "reopen"), values.Act.PUSH),
+    **dict.fromkeys(
+        ("base_ref_changed", "automatic_base_change_succeeded", "change_target_branch"),
+        values.Act.RETARGET,
+    ),
+    **dict.fromkeys(("labeled", "label"), values.Act.LABEL),
+}
 
 
 class User(Struct):
@@ -124,6 +132,21 @@ class Comment(Struct):
             updated=self.updated_at.astimezone(UTC),
             url=self.html_url,
         )
+
+
+class TimelineEntry(Struct):
+    created_at: Time
+    event: str = ""
+    type: str = ""  # Gitea's word
+    label: Label | None = None
+    body: str | None = None  # Gitea leaves it empty if the label was taken off
+
+    def value(self) -> values.TimelineEntry | None:
+        act = _ACTS.get(self.event or self.type)
+        if act is None or (self.type == "label" and not self.body):
+            return None
+        label = self.label.name if self.label else None
+        return values.TimelineEntry(act, self.created_at.astimezone(UTC), label)
 
 
 class Status(Struct):

@@ -8,14 +8,13 @@ import msgspec
 
 from testyard.bot.approval import note_head
 from testyard.bot.obey import command_in, obey
-from testyard.bot.pulls import catch_up, is_as_seen
+from testyard.bot.pulls import catch_up, is_as_seen, let_go
 from testyard.bot.served import Served
 from testyard.bot.triggers import Triggers
 from testyard.forge import events
 from testyard.forge.errors import NotFound
 from testyard.forge.events import Event
 from testyard.forge.quota import Reserve
-from testyard.forge.values import PullRequest
 from testyard.server.loops import Backoff
 from testyard.store import inbox, pipelines, sightings
 from testyard.store.sightings import SeenPull
@@ -91,20 +90,23 @@ class Dispatcher:
             case events.CommentCreated():
                 self._prose.append(event.comment.id)
             case events.PullRequestChanged():
-                self._pull_changed(event.pull_request, received)
+                self._pull_changed(event, received)
+            case events.PullRequestGone():
+                let_go(self._served, event.number)
             case events.BranchPushed():
                 self._triggers.branch_moved(event.branch)
             case events.MergeGroupChanged():
                 self._triggers.group_changed(event)
 
-    def _pull_changed(self, then: PullRequest, received: float) -> None:
+    def _pull_changed(self, event: events.PullRequestChanged, received: float) -> None:
         """The event proves that its head once was the head. What holds now, the forge says."""
-        served = self._served
+        served, then = self._served, event.pull_request
         with served.database.read() as connection:
             seen = sightings.load(connection, served.key, SeenPull, then.number)
         known = seen.heads.get(then.head_sha)
         note_head(seen, then, received)
-        if not is_as_seen(then, seen) or seen.heads[then.head_sha] != known:
+        may_be_stale = event.change is events.PullChange.OPENED
+        if may_be_stale or not is_as_seen(then, seen) or seen.heads[then.head_sha] != known:
             now = served.forge.pull_request(then.number)
             catch_up(served, self._triggers, now, seen, time.time())
 
@@ -122,6 +124,8 @@ def _subject(event: Event) -> object:
             return event.comment.pull_request
         case events.PullRequestChanged():
             return event.pull_request.number
+        case events.PullRequestGone():
+            return event.number
         case events.BranchPushed():
             return event.branch
         case events.MergeGroupChanged():

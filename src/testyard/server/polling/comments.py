@@ -23,10 +23,10 @@ class CommentPoller:
             datetime.fromtimestamp(max(cursor.began, cursor.reached - OVERLAP), UTC)
         )
         found = [
-            CommentCreated(served.forge.address.name, one)
+            CommentCreated(served.forge.address.name, one, is_edit=one.is_edited)
             for one in comments
             if one.id not in self._listed and one.created.timestamp() >= cursor.began
-            if not one.is_edited and command_in(one)
+            if command_in(one)
         ]
         # It moves only with a comment, since the same question again is answered for free.
         reached = max([cursor.reached, *(one.updated.timestamp() for one in comments)])
