@@ -144,7 +144,7 @@ class World:
             ):
                 yield
         if change.habit != "plain":
-            known = len(hosted.statuses(change.head))
+            known = hosted.statuses(change.head)
             self._ask(change)
             yield from self._verdict(change, known)
         hosted.close_pull(number)
@@ -154,11 +154,12 @@ class World:
         change.runs += 1
         self.hosted.comment(change.number, "/bot run")
 
-    def _verdict(self, change, known=0):
-        while [one.state for one in self.hosted.statuses(change.head)[known:]][-1:] in (
-            [],
-            ["pending"],
-        ):
+    def _verdict(self, change, known=()):
+        """A status is sent again if the server could not note that it had sent it."""
+        while True:
+            new = [one.state for one in self.hosted.statuses(change.head) if one not in known]
+            if new and new[-1] != "pending":
+                return
             yield
 
     def processes(self):
