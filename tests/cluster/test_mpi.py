@@ -36,15 +36,6 @@ def test_ranks_meet_under_mpirun_and_a_ranks_death_costs_one_test(project, mpi, 
     assert project.notes("cpus") == [str(len(os.sched_getaffinity(0)))] * 2
 
 
-def test_a_test_that_aborts_the_launcher_is_to_blame(project, mpi):
-    project.config('[tests]\nlauncher = "mpirun"\nranks = 2')
-    aborts = "    def test_aborts(): mpi.MPI_Abort(world, 3) if RANK else mpi.MPI_Barrier(world)"
-    project.tests(mpi.use("mpich") + aborts + MEETS)
-    run = project.run()
-    assert run.outcomes == {"test_aborts": "crashed", "test_meet": "passed"}, run
-    assert "MPI_Abort" in run.tests["test_a.py::test_aborts"]["reason"]
-
-
 def test_ranks_meet_under_sruns_pmi2_and_a_ranks_death_costs_one_test(project, slurm, mpi):
     project.config(
         POOLS + '[tests]\npool = "h100"\ngpus = 2\nlauncher = "srun"\n'

@@ -78,7 +78,7 @@ def test_cancel_ends_a_test_that_ignores_signals_after_its_command_was_killed(pr
 
 
 @pytest.mark.parametrize("victims", [[], ["supervisor"], ["supervisor", "keeper", "pytest"]])
-def test_after_kill_9_resume_repeats_no_finished_test(project, victims):
+def test_after_kill_9_resume_repeats_tests_only_if_their_process_was_lost(project, victims):
     project.tests(HELD_IN_THE_MIDDLE)
     command = project.spawn("run")
     family = family_of(project.held("middle"))
@@ -90,7 +90,7 @@ def test_after_kill_9_resume_repeats_no_finished_test(project, victims):
     project.release("middle")
     run = project("resume", "--json")
     assert (run.status, set(run.outcomes.values())) == (0, {"passed"})
-    assert project.notes("ran") == ["first", "last"]
+    assert project.notes("ran") == ["first"] * (1 + bool(victims)) + ["last"]
     assert len(project.notes("middle")) == 1 + bool(victims)
     assert not project.processes()
     assert project("resume", "--json").json == run.json
@@ -122,7 +122,7 @@ def test_a_test_that_kills_its_parent_twice_has_crashed(project):
     run = project.run()
     assert (run.status, list(run.outcomes.values())) == (1, ["passed", "crashed", "passed"])
     assert run.remarks.count("during test_a.py::test_kills_the_keeper") == 2
-    assert len(project.notes("ran")) == 1
+    assert len(project.notes("ran")) == 2
 
 
 def test_a_failure_whose_teardown_was_cut_short_still_counts(project):
@@ -236,3 +236,28 @@ def test_a_terminal_gets_live_progress(project):
         project.release("middle")
     os.close(screen)
     assert b"1/3" in seen
+
+
+def test_a_test_that_hung_until_its_attempt_was_lost_does_not_pass_alone(project):
+    project.tests("""
+        state = []
+        def test_pollutes(): state.append(1)
+        def test_victim():
+            if state:  # as a time limit would end it
+                stat = open(f"/proc/{os.getppid()}/stat").read()
+                os.kill(int(stat.rpartition(")")[2].split()[1]), signal.SIGTERM)
+                time.sleep(600)
+    """)
+    project.commit()
+    for args in ((), ("--reuse-test",)):
+        run = project.run(*args)
+        assert (run.status, run.outcomes["test_victim"]) == (3, "not_run"), run
+
+
+def test_a_keeper_that_is_lost_at_each_exit_leaves_no_pass(project):
+    project.tests("""
+        import atexit
+        def test_a(): atexit.register(os.kill, os.getppid(), signal.SIGKILL)
+        def test_b(): pass
+    """)
+    assert project.run().status == 3

@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from testyard.engine.ledger import Ledger
-from testyard.engine.standing import Standing, as_suspects, cut_short
+from testyard.engine.standing import Standing, as_suspects, with_cut_short
 from testyard.engine.suspects import holds
 from testyard.executors.devices import expected_hardware
 from testyard.model.plan import Shard, StagePlan
@@ -98,7 +98,7 @@ def write_job(
         step.name for step in stage.steps if makes_something and not step.suite
     } - ledger.failing
     steps = [stage.steps[at] for at in shard.steps]
-    standing = supplies.suspects | cut_short(ledger)
+    standing = with_cut_short(supplies.suspects, ledger)
     suspects, companies = as_suspects({t: one for t, one in standing.items() if t != jobs.VERIFY})
     in_company = {test for company in companies for test in company}
     first = [

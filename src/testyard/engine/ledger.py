@@ -66,7 +66,7 @@ class Ledger:
         self.metrics: dict[str, dict[str, Metric]] = {}  # of each test's latest try
         self.cut_short: dict[str, ev.Failing] = {}  # failures whose attempt ended in teardown
         self.bad_endings: dict[str, ev.Problem] = {}  # by the last pass of their process
-        self.need_company: set[str] = set()  # interrupted, and a shared teardown then failed
+        self.need_company: set[str] = set()  # interrupted, perhaps by the earlier tests' fault
         self.keepers_lost: Counter[str] = Counter()  # by the test that was running
         self.unconfirmed = Unconfirmed()
         self.has_other_python = False
@@ -102,6 +102,19 @@ class Ledger:
         self._begin()
         self._folder = folder
         self._tail = ev.Tail(AttemptFolder(folder).events, end)
+
+    def lose(self) -> None:
+        """What ended the attempt may have hidden a hang or a crash that needs the earlier tests."""
+        self.ended = None  # it may have ended, but not all that it made has arrived
+        if self.running:
+            self.need_company.add(self.running)
+        elif self.fault.startswith(ev.NO_KEEPER):  # perhaps at exit, so the last test is owed again
+            for test in self.sequences[-1][-1:]:
+                self.need_company.add(test)
+                if all(one.outcome not in FAILURES for one in self.tries.get(test, ())):
+                    self.tries.pop(test, None)
+            if self.unchanged:
+                self.unchanged.clear()
 
     def read(self) -> None:
         try:

@@ -89,6 +89,8 @@ def failures_of(
     own = [ledgers[shard.name] for shard in stage.shards]
     # A crash or a hang at exit stands as a failure of the last test that passed before it.
     failed = {test: one.message for ledger in own for test, one in ledger.bad_endings.items()}
+    # So does a test that no attempt got through, since it may hang only after the others.
+    failed |= {t: "it never ended" for one in own for t in one.need_company if t not in one.tries}
     failed |= {r.id: r.reason for r in results if r.outcome.is_failure and not is_outage(r.reason)}
     passed = {one.id for one in results if standing and one.outcome in PASSES} - failed.keys()
     sequences = [one for ledger in own for one in ledger.sequences]
@@ -165,11 +167,16 @@ def untested(results: list[Result], standing: Standing) -> list[str]:
     return [test for test in standing if narrowest_of(test, skipped)]
 
 
-def cut_short(ledger: Ledger) -> Standing:
-    """The tests that had failed when their attempt ended, and will run again."""
+def with_cut_short(standing: Standing, ledger: Ledger) -> Standing:
+    """Adds the tests in which an attempt ended. One that was in its trial keeps its company."""
     failed = dict.fromkeys(ledger.need_company, "")
     failed |= {test: one.reason for test, one in ledger.cut_short.items()}
-    return _with_company(failed, ledger.sequences)
+    found = _with_company(failed, ledger.sequences)
+    return standing | {
+        test: one
+        for test, one in found.items()
+        if test not in standing or one.before > standing[test].before
+    }
 
 
 def as_suspects(standing: Standing) -> tuple[dict[str, Suspect], tuple[Company, ...]]:

@@ -39,7 +39,7 @@ class ShardState:
     def close(self, attempt: Attempt) -> None:
         self.attempts[-1], self.is_running, self.gone_since = attempt, False, None
         if attempt.state is AttemptState.LOST:
-            self.ledger.ended = None  # it may have ended, but not all that it made has arrived
+            self.ledger.lose()
 
     @property
     def is_launched(self) -> bool:

@@ -11,6 +11,7 @@ ROLES = {
     "pytest": "plugin",
     "prepare": "node.prepare",
     "recheck": "node.recheck",
+    "settle": "node.settle",
     "ask-cuda": "node.libcuda",
     "launch": "node.launcher",
     "attach": "node.attach",

@@ -11,6 +11,7 @@ from .job import FAILURES
 @dataclass
 class Account:
     is_wrapped: bool = False  # so the exit status is the wrapper's, which may be 0 in any case
+    has_begun: bool = False  # its keeper
     test: ev.Started | None = None
     last_pass: str = ""
     file: str = ""
@@ -67,6 +68,8 @@ class Account:
             self.session = event
         elif isinstance(event, ev.PythonExited):
             self.python = event
+        elif isinstance(event, ev.KeeperBegan):
+            self.has_begun = True
         elif isinstance(event, ev.Exited):
             self.exit = event
         elif isinstance(event, ev.Spawned):

@@ -282,6 +282,11 @@ class WrapperEnded(Event):
 
 
 @dataclass
+class KeeperBegan(Event):
+    """Without it, a keeper that never reports an exit was not started at all."""
+
+
+@dataclass
 class Signalled(Event):
     """The keeper is about to signal its process. `Tail` drops the results that follow."""
 

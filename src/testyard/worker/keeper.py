@@ -16,7 +16,7 @@ import traceback
 from collections.abc import Callable
 
 from . import mpi, processes, tmp_paths
-from .events import Exited, Problem, Signalled, Writer, clip
+from .events import Exited, KeeperBegan, Problem, Signalled, Writer, clip
 from .masking import replaced_in
 from .node.state import Node
 from .node.wrapper import never_started, pytest_below, wrapped
@@ -83,6 +83,7 @@ class Keeper:
         processes.adopt_orphans()
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._on_signal)
+        self._events.write(KeeperBegan())
         try:
             self._child = self._start()
         except OSError as error:

@@ -21,6 +21,14 @@ def without_own_frames(stacks: str) -> str:
     return _OWN_FRAME.sub("", stacks)
 
 
+def end_of(log: Path, start: int = 0) -> str:
+    if not log.exists():
+        return ""
+    with log.open("rb") as file:
+        file.seek(max(start, log.stat().st_size - 2000))
+        return file.read().decode(errors="replace").strip()
+
+
 def marker(token: str, test: str) -> bytes:
     """`token` is random, so that no output passes for a marker. An empty id ends a test's."""
     return f"\0{token}{test}\0".encode()

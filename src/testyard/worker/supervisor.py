@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from . import abort, processes, verify
 from . import events as ev
-from . import processes, verify
 from .folder import MARKER_VARIABLE, AttemptFolder
 from .job import FORMAT, Job, Step
 from .keeper import Forked
@@ -21,6 +21,7 @@ from .masking import NAMES_VARIABLE, Mask, job_secrets
 from .narrowing import narrowing_variables
 from .node.cuda import PATIENCE
 from .node.health import node_name
+from .output import end_of
 from .progress import Progress
 from .sampler import Sampler
 from .site import Unavailable, files
@@ -29,6 +30,7 @@ from .task import Task
 from .watch import Watch
 
 _PREPARE_TIMEOUT = 4 * 3600  # it may pull an image, and build from source
+_SETTLE_TIMEOUT = 180  # GPU memory has a minute to return
 
 
 class Stopped(Exception):
@@ -61,6 +63,12 @@ def _short_rest() -> None:
     time.sleep(0.02)
 
 
+def _loss(task: Task, watch: Watch) -> Unavailable:
+    if all(account.has_begun for account in watch.accounts):
+        return Unavailable(ev.NO_KEEPER + (f" under {task.launcher}" if task.launcher else ""))
+    return Unavailable(f"{task.launcher or 'the job'} did not start all of the tests' processes")
+
+
 class Supervisor:
     def __init__(self, folder: AttemptFolder, job: Job) -> None:
         self._folder = folder
@@ -83,7 +91,8 @@ class Supervisor:
         try:
             self._work()
         except (Unavailable, OSError) as error:
-            self._events.write(ev.Problem("infrastructure", str(error), self._own_log()))
+            said = end_of(self._folder.supervisor_log)  # by srun, a launcher or a container runtime
+            self._events.write(ev.Problem("infrastructure", str(error), said))
             raise Stopped from None
         finally:
             self._site.close()
@@ -107,9 +116,8 @@ class Supervisor:
             if job.hardware.has_real_gpus:
                 self._sampler.calibrate()
             self._check_driver()
-            how = "it killed its parent process" + (", as MPI_Abort does" if job.launcher else "")
             for test in job.fatal:
-                self._emit(ev.Finished(test, "crashed", 0, how))
+                self._emit(ev.Finished(test, "crashed", 0, "it killed its parent process"))
             try:
                 self._run_steps()
             except (Stopped, Unavailable):
@@ -154,7 +162,7 @@ class Supervisor:
         job = self._job
         if not (job.setup or job.install or job.original or job.hardware.has_real_gpus):
             return True
-        watch = self._watch(self._task_of_each_node("setup", "prepare", _PREPARE_TIMEOUT))
+        watch = self._on_each_node("setup", "prepare", _PREPARE_TIMEOUT)
         self._stop_after_fault(watch)
         failed = [one.exit for one in watch.accounts if one.exit and one.exit.status]
         for exit in sorted(failed, key=lambda exit: exit.at)[:1]:
@@ -162,6 +170,12 @@ class Supervisor:
             self._emit(ev.Problem("failure", "setup hung" if exit.killed else reason, output))
         self._is_prepared = not failed and not self._progress.has_problem
         return self._is_prepared
+
+    def _on_each_node(self, name: str, role: str, timeout: float) -> Watch:
+        task = self._task_of_each_node(name, role, timeout)
+        if (watch := self._watch(task)).is_unexplained:
+            raise _loss(task, watch)
+        return watch
 
     def _task_of_each_node(self, name: str, role: str, timeout: float) -> Task:
         command = ("{worker_python}", "-I", "{worker}", role, "{task}")
@@ -176,7 +190,10 @@ class Supervisor:
         if not (tests and self._job.hardware.has_real_gpus):
             return
         task = self._task_of_each_node("(cuda)", "recheck", 3 * PATIENCE)
-        accounts = self._follow(task, lambda: self._signalled).accounts
+        watch = self._follow(task, lambda: self._signalled)
+        if watch.is_unexplained and not self._signalled:
+            raise _loss(task, watch)
+        accounts = watch.accounts
         if any(one.exit and one.exit.status for one in accounts) and not self._signalled:
             nodes = [problem.node for one in accounts for problem in one.problems if problem.node]
             self._emit(ev.CudaLost(min(nodes, default=node_name()), tests))
@@ -271,10 +288,20 @@ class Supervisor:
         task.is_ahead, problems = is_trial, progress.problems
         if task.wrapper:
             self._emit(ev.WrapperBegan())
+        log = self._folder.supervisor_log
+        logged = log.stat().st_size if log.exists() else 0
         watch = self._watch(task)
+        settling = None
+        if not watch.is_unexplained:
+            conclusions = list(watch.conclusions())
+        else:
+            conclusions = list(watch.conclusions_of_abort(end_of(log, logged)))
+            has_begun = all(account.has_begun for account in watch.accounts)
+            if not (has_begun and (settling := self._settle_after_abort(task, watch.status))):
+                raise _loss(task, watch)
         importing = {account.file for account in watch.accounts}
         is_trial = is_trial or any(account.is_trial for account in watch.accounts)
-        for event in watch.conclusions():
+        for event in conclusions:
             if isinstance(event, ev.Finished) and event.test in importing:
                 progress.broken_files.append(event.test)
                 if event.test in progress.latest:  # an earlier attempt has said so
@@ -282,7 +309,7 @@ class Supervisor:
             elif isinstance(event, ev.Finished):
                 event.trial = is_trial
             self._emit(event)
-        self._stop_after_fault(watch)
+        self._stop_after_fault(settling or watch)
         if task.wrapper:
             self._emit(ev.WrapperEnded(watch.has_ended_cleanly or progress.problems > problems))
         for account in watch.accounts:
@@ -291,12 +318,29 @@ class Supervisor:
         got_going = step.suite is None or any(a.collected or a.file for a in watch.accounts)
         return got_going and progress.mark > before
 
+    def _settle_after_abort(self, task: Task, status: int | None) -> Watch | None:
+        """The ranks have ended themselves only if the job and all its nodes are still there."""
+        if not (abort.may_have_aborted(task.launcher, status) and abort.slurm_keeps_the_job()):
+            self._check_cancelled()
+            return None
+        return self._on_each_node("(after an abort)", "settle", _SETTLE_TIMEOUT)
+
     def _benchmark(self, step: Step) -> None:
-        from .serving.conductor import Conductor
+        from .serving.conductor import Conductor, RoleLost
 
         self._check_cancelled()
         conductor = Conductor(self._job, step, self._new_task, self._start, self._is_cancelled)
-        events = list(conductor.run())
+        try:
+            events = list(conductor.run())
+        except RoleLost as lost:
+            task, status = lost.running.task, lost.running.status
+            settling = lost.running.has_begun and self._settle_after_abort(task, status)
+            if not settling:
+                raise
+            reason = f"{lost.running.role.name}: {abort.describe(task, status)}"
+            self._emit(ev.Finished(step.name, "crashed", 0, reason))
+            self._stop_after_fault(settling)
+            return
         self._end_leftovers()
         self._check_cancelled()
         for event in events:
@@ -365,16 +409,13 @@ class Supervisor:
                 # A sample of GPU memory must know promptly which test it belongs to.
                 is_calm = not self._job.hardware.has_real_gpus
                 rest = child.rest if is_calm and isinstance(child, Forked) else _short_rest
-                watch.follow(lambda: child.poll() is None, is_cancelled, rest)
+                watch.follow(child.poll, is_cancelled, rest)
         finally:
             if not self._site.container:  # whose own processes must stay
                 processes.end(lambda: processes.descendants(os.getpid()))
                 child.poll()
                 processes.reap()
             shutil.rmtree(task.path, ignore_errors=True)
-        problems = [problem for account in watch.accounts for problem in account.problems]
-        if not (is_cancelled() or problems or all(account.exit for account in watch.accounts)):
-            raise Unavailable(ev.NO_KEEPER + (f" under {task.launcher}" if task.launcher else ""))
         return watch
 
     def _start(self, task: Task) -> Forked | subprocess.Popen[bytes]:
@@ -400,12 +441,3 @@ class Supervisor:
         deadline = time.monotonic() + self._job.hold
         while time.monotonic() < deadline and not self._is_cancelled():
             time.sleep(0.1)
-
-    def _own_log(self) -> str:
-        """The end of what srun, the launcher or the container runtime printed."""
-        log = self._folder.supervisor_log
-        if not log.exists():
-            return ""
-        with log.open("rb") as file:
-            file.seek(max(0, log.stat().st_size - 2000))
-            return file.read().decode(errors="replace").strip()

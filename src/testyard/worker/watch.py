@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from . import events as ev
+from .abort import conclude_abort, describe
 from .account import Account
 from .blame import conclude
 from .lockstep import Lockstep
@@ -33,6 +34,7 @@ class Watch:
         self._order = ""
         self._broken_at: float | None = None
         self._is_ending = False
+        self.status: int | None = None  # of the launcher
         self._allow(task.step.import_timeout or task.step.timeout)
 
     @property
@@ -47,17 +49,26 @@ class Watch:
         is_clean = all(exit and not (exit.status or exit.killed) for exit in exits)
         return is_clean and all(account.has_ended_in_order for account in testers)
 
+    @property
+    def is_unexplained(self) -> bool:
+        """A keeper has not reported, or an MPI launcher has failed though no rank did."""
+        if any(account.has_reported for account in self.accounts):
+            return False
+        exits = [account.exit for account in self.accounts]
+        has_failed = self.status and self._task.launcher in ("mpirun", "srun")
+        return not all(exits) or bool(has_failed and not any(e and e.status for e in exits))
+
     def current_test(self) -> str:
         started = self._overall.test
         return started.test if started else ""
 
     def follow(
         self,
-        is_running: Callable[[], bool],
+        poll: Callable[[], int | None],
         is_cancelled: Callable[[], bool],
         rest: Callable[[], None] = lambda: time.sleep(0.02),
     ) -> None:
-        while is_running():
+        while (status := poll()) is None:
             self._read()
             overdue = time.monotonic() - self._since > self._allowed
             if self._ranks and self._order != LEAVE and all(one.exit for one in self.accounts):
@@ -73,6 +84,7 @@ class Watch:
                 self._overall.timed_out = not self._order
                 self._give(KILL, _KEEPER_GRACE)
             rest()
+        self.status = status
         self._read()
 
     def conclusions(self) -> Iterator[ev.Event]:
@@ -82,6 +94,12 @@ class Watch:
         elif overall.exit:
             overall.timed_out = overall.timed_out and overall.exit.killed
             yield from conclude(self._task.step, overall, overall.exit)
+
+    def conclusions_of_abort(self, said: str) -> Iterator[ev.Event]:
+        task, overall = self._task, self._overall
+        if not (self._ranks or overall.exit):  # readers drop results from `Signalled` until this
+            yield ev.Exited(self.status or 0)
+        yield from conclude_abort(task, overall, self.accounts, describe(task, self.status), said)
 
     def _peers_have_had_their_time(self) -> bool:
         if self._order or not (self._ranks and self._ranks.is_broken):

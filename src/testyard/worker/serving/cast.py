@@ -22,7 +22,8 @@ class Running:
         self.outputs: dict[int, ev.Output] = {}
         self.problems: list[ev.Problem] = []
         self._figures: list[str] = []
-        self.is_gone = False
+        self._keepers = 0
+        self.status: int | None = None  # of its launcher
         task.save()
         if auth_key:  # a file reaches other nodes and containers, and shows in no list of processes
             task.auth_file.touch(mode=0o600)
@@ -31,11 +32,13 @@ class Running:
         self._child = start(task)
 
     def poll(self) -> None:
-        self.is_gone = self._child.poll() is not None  # first, so that its last events are read
+        self.status = self._child.poll()  # first, so that its last events are read
         for rank, tail in enumerate(self._tails):
             for event in map(ev.parse, tail.lines()):
                 if isinstance(event, ev.Healthy):
                     self.address = event
+                elif isinstance(event, ev.KeeperBegan):
+                    self._keepers += 1
                 elif isinstance(event, ev.Exited):
                     self.exits[rank] = event
                 elif isinstance(event, ev.Output):
@@ -46,8 +49,16 @@ class Running:
                     self.problems.append(event)
 
     @property
+    def has_begun(self) -> bool:
+        return self._keepers == self.task.ranks
+
+    @property
+    def is_gone(self) -> bool:
+        return self.status is not None
+
+    @property
     def is_lost(self) -> bool:
-        """Its keepers went without a word, so the machine is to blame."""
+        """Its keepers went without a word."""
         return self.is_gone and not self.exits
 
     @property

@@ -35,6 +35,12 @@ class _Cancelled(Exception):
     pass
 
 
+class RoleLost(Unavailable):
+    def __init__(self, running: Running) -> None:
+        super().__init__(f"{running.role.name} could not be launched, or its keeper was lost")
+        self.running = running
+
+
 class Conductor:
     def __init__(
         self,
@@ -166,7 +172,7 @@ class Conductor:
         if self._is_cancelled():
             raise _Cancelled
         if lost := next((one for one in self._started if one.is_lost), None):
-            raise Unavailable(f"{lost.role.name} could not be launched, or its keeper was lost")
+            raise RoleLost(lost)
         servers = (one for one in self._started if not one.role.is_client)
         deaths = [(exit.at, one, rank) for one in servers for rank, exit in one.exits.items()]
         if deaths:  # the first is the likely cause of the others
