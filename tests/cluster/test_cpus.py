@@ -55,6 +55,11 @@ def test_what_the_site_says_of_cpus_holds(project, slurm):
     assert cpus_of(project, "default", "task", "gpu", "whole") == [3, 2, 5, 16]
 
 
+def test_a_number_of_tasks_is_no_choice_of_cpus(project, slurm):
+    project.config(POOLS + 'sbatch_args = ["--ntasks=2"]\n' + stage("s", 4, more=TWO_RANKS))
+    assert cpus_of(project, "s") == [16, 16]
+
+
 @pytest.mark.parametrize("enforced", ["NO", "ALL"])
 def test_a_limit_costs_cpus_and_not_the_job(project, own_slurm, enforced):
     """Slurm leaves the job pending, unless it enforces limits: then sbatch refuses it."""

@@ -147,3 +147,52 @@ def test_what_cannot_be_launched_is_wrong_use(project, keys, told):
     project.config(f"[tests]\n{keys}")
     answer = project("run")
     assert (answer.status, told in answer.stderr) == (2, True), answer
+
+
+@pytest.mark.parametrize(
+    ("pool", "stage", "told"),
+    [
+        ('"--ntasks=1"', "", "--ntasks=1 in sbatch_args"),
+        ('"--ntasks-per-node", "4"', "", "--ntasks-per-node=4 in sbatch_args"),
+        ('"-N2"', "", "--nodes=2 in sbatch_args"),
+        ('"--gres=gpu:h100:1"', "", "--gres=gpu:h100:1 in sbatch_args"),
+        ('"--gres=nvme:2"', "", "--gres=nvme:2 in sbatch_args"),
+        ('"-G", "h100:1"', "", "--gpus=h100:1 in sbatch_args"),
+        ("", '"--ntasks=1"', "--ntasks=1 in launcher_args"),
+        ("", '"--gpus-per-node=1"', "--gpus-per-node=1 in launcher_args"),
+        ('"--gres=gpu:h100:2", "-n2", "--nodes={nodes}"', '"--gpus-per-task=1"', ""),
+    ],
+)
+def test_arguments_must_agree_with_the_stage(project, slurm, pool, stage, told):
+    project.config(f"""{POOLS}sbatch_args = [{pool}]
+        [[stage]]
+        name = "s"
+        pool = "h100"
+        gpus = 2
+        launcher = "srun"
+        launcher_args = [{stage}]
+        command = "true"
+    """)
+    answer = project("run")
+    assert (answer.status, told in answer.stderr) == (2 if told else 0, True), answer
+    assert len(slurm.jobs_of(project)) == (not told)
+
+
+@pytest.mark.parametrize(("kind", "ranks"), [("openmpi", 3), ("mpich", 1)])
+def test_another_number_of_ranks_than_the_stages_runs_nothing(project, mpi, kind, ranks):
+    mpi.use(kind)
+    more = f'["-np", "{ranks}"]' if kind == "openmpi" else "[]"
+    project.config(f'[tests]\nlauncher = "mpirun"\nranks = 2\nlauncher_args = {more}')
+    if kind == "mpich":
+        mpi.program("mpirun", f"shift 2; exec isolated mpirun.mpich -n {ranks}")
+    project.tests("def test_a(): note('ran')")
+    answer = project("run")
+    assert (answer.status, project.notes("ran")) == (2, []), answer
+    assert f"started {ranks} in all, and the stage has 2" in answer.stdout + answer.stderr
+
+
+def test_gpus_that_slurm_does_not_hand_out_are_not_shared_with_another_job(project, slurm, machine):
+    machine.has({}, {}, {}, {})
+    pool = POOLS.replace("gpu:h100", "").replace("true", "false")
+    project.config(pool + '[[stage]]\nname = "s"\npool = "h100"\ngpus = 2\ncommand = "true"')
+    assert (project.run().status, slurm.jobs_of(project, "%h")) == (0, ["NO"])

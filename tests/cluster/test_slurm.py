@@ -170,6 +170,34 @@ def test_a_job_ended_from_outside_is_retried_elsewhere_with_the_unfinished_tests
     assert sorted(project.notes("nodes")) == ["h100-1", "h100-2"]
 
 
+def test_the_time_that_a_job_is_suspended_is_not_its_tests(project, slurm):
+    project.config(
+        ON_H100 + 'timeout = "6s"\n[[stage]]\nname = "t"\ntests = ["test_a.py"]\n'
+        '[[stage]]\nname = "c"\ncommand = "python -m pytest test_a.py"\ntimeout = "9s"'
+    )
+    project.tests("def test_a(): hold('held')")
+    command = project.spawn("run", "--json")
+    wait_for(lambda: len(project.notes("held")) == 2)
+    jobs = ",".join(slurm.queue("%i"))
+    slurm.call("scontrol", "suspend", jobs)
+    time.sleep(9)
+    project.release("held")
+    slurm.call("scontrol", "resume", jobs)
+    run = project.finish(command)
+    assert (run.status, run.remarks) == (0, ""), run
+
+
+def test_after_the_time_limit_a_job_has_time_for_the_tests_that_run_again(project, slurm):
+    project.config(ON_H100 + 'budget = "5m"')
+    project.tests(HELD_ONCE)
+    command = project.spawn("run", "--json")
+    project.held("middle")
+    (job,) = slurm.queue("%i")
+    slurm.call("scontrol", "update", f"JobId={job}", "EndTime=now+1")
+    assert project.finish(command).status == 0
+    assert slurm.jobs_of(project, "%T %l")[1] == "COMPLETED 6:00"
+
+
 def test_the_run_outlasts_a_silent_controller_and_a_dead_node(project, own_slurm):
     project.config(ON_H100)
     project.tests(HELD_ONCE)

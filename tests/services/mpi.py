@@ -31,17 +31,17 @@ class Mpi:
         self._folder = folder
         folder.mkdir()
         monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
-        self._program("isolated", f"exec {shlex.join(ISOLATED)}")
+        self.program("isolated", f"exec {shlex.join(ISOLATED)}")
 
     def use(self, kind):
         """Makes that kind the `mpirun` on PATH. Returns the code with which a test joins in."""
         library = ctypes.util.find_library(LIBRARIES[kind])
         if not (library and shutil.which(f"mpirun.{kind}")):
             missing(kind)
-        self._program("mpirun", f"exec isolated mpirun.{kind}")
+        self.program("mpirun", f"exec isolated mpirun.{kind}")
         return BINDING.format(library=library)
 
-    def _program(self, name, command):
+    def program(self, name, command):
         (self._folder / name).write_text(f'#!/bin/sh\n{command} "$@"\n')
         (self._folder / name).chmod(0o755)
 

@@ -10,6 +10,8 @@ import pytest
 from harness import wait_for
 from services.slurm import POOLS
 
+from testyard.worker import processes
+
 AGGREGATED, DISAGGREGATED = "configs/aggregated.yaml::tp4", "configs/disaggregated.yaml::e2e"
 RANK = re.compile(r"rank (\d+): pid (\d+), node (\S+), GPUs (\S+), code (.*)")
 STAGES = """
@@ -140,3 +142,18 @@ todo = ["Make baselines."]
     bench.project.write("one.yaml", one_rank)
     done = bench.project("perf", "submit", bench.ID, *options)
     assert (done.status, done.outcomes) == (0, {"tp2": "passed"}), done
+
+
+def test_a_server_whose_step_is_killed_as_by_an_abort_has_crashed(
+    project_on_slurm, slurm, monkeypatch
+):
+    project = project_on_slurm
+    monkeypatch.setenv("PYTHONPATH", "src")
+    edit(project, "configs/aggregated.yaml", "osl: 28", "osl: 2000")
+    process = project.spawn("perf", "submit", AGGREGATED, "--install-mode=none", "--json")
+    wait_for(lambda: len(ranks(project, "*/*-server-*")) == 4, 120)
+    server = processes.look_up(int(ranks(project, "*/*-server-*")[0][1]))
+    os.kill(server.parent, signal.SIGKILL)  # its keeper, so srun kills the others
+    run = project.finish(process)
+    assert (run.status, run.remarks) == (1, ""), run
+    assert "MPI_Abort" in run.tests[AGGREGATED]["reason"]

@@ -92,6 +92,7 @@ class Ledger:
         self.holding: ev.Holding | None = None
         self.running = ""
         self._failing_now = ""
+        self._is_lost = False
         self.fault = ""  # of the infrastructure
         self.faulty_node: str | None = None
 
@@ -105,11 +106,13 @@ class Ledger:
 
     def lose(self) -> None:
         """What ended the attempt may have hidden a hang or a crash that needs the earlier tests."""
+        is_abrupt = self.began and not self.ended and not self._is_lost
         self.ended = None  # it may have ended, but not all that it made has arrived
+        self._is_lost = True
         if self.running:
             self.need_company.add(self.running)
-        elif self.fault.startswith(ev.NO_KEEPER):  # perhaps at exit, so the last test is owed again
-            for test in self.sequences[-1][-1:]:
+        elif is_abrupt and (not self.fault or self.fault.startswith(ev.NO_KEEPER)):
+            for test in self.sequences[-1][-1:]:  # perhaps at exit, so its last test is owed again
                 self.need_company.add(test)
                 if all(one.outcome not in FAILURES for one in self.tries.get(test, ())):
                     self.tries.pop(test, None)

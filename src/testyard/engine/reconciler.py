@@ -18,12 +18,12 @@ from testyard.engine.jobs import Supplies, folder_name
 from testyard.engine.lost import lost_gpus
 from testyard.engine.nodes import avoided_nodes, nodes_tried
 from testyard.engine.reuse import Reuser
-from testyard.engine.standing import Earlier, load_standing
+from testyard.engine.standing import Earlier, load_standing, seconds_of_company
 from testyard.engine.state import RunState, ShardState
 from testyard.engine.supplies import Supplier
 from testyard.engine.suspects import suspects_of
 from testyard.engine.verdict import with_remarks
-from testyard.executors.protocol import Executor, Launch, Refused, Status, Waiting
+from testyard.executors.protocol import TIME_LIMIT, Executor, Launch, Refused, Status, Waiting
 from testyard.model.plan import StagePlan
 from testyard.model.results import Remark, Report, Severity, Verdict
 from testyard.model.run import Attempt, AttemptState, Run
@@ -230,9 +230,11 @@ class Reconciler:
         self._avoided |= avoided
         avoid = {*avoided, *nodes_tried(shard.attempts)}
         slots = self._run.plan.request.slots or 1
-        hold = self._supplier.hold(stage)
+        extra = self._supplier.hold(stage)
+        if any(one.reason.startswith(TIME_LIMIT) for one in shard.losses):
+            extra += seconds_of_company(shard.ledger)  # or it would get no further
         secrets = {k: v for k, v in self._secrets.items() if k in stage.stage.secrets}
-        return executor.launch(Launch(attempt, stage, shard.shard, avoid, hold, slots, secrets))
+        return executor.launch(Launch(attempt, stage, shard.shard, avoid, extra, slots, secrets))
 
     def _from_earlier_runs(self, stage: StagePlan) -> Supplies:
         offer = self._reuser.offer(stage)

@@ -179,6 +179,13 @@ def with_cut_short(standing: Standing, ledger: Ledger) -> Standing:
     }
 
 
+def seconds_of_company(ledger: Ledger) -> float:
+    """That the next attempt spends on tests that have run already."""
+    owed = (one for test, one in with_cut_short({}, ledger).items() if test not in ledger.tries)
+    again = {test for one in owed for test in one.company[: one.before]}
+    return sum(ledger.tries[test][-1].seconds for test in again if test in ledger.tries)
+
+
 def as_suspects(standing: Standing) -> tuple[dict[str, Suspect], tuple[Company, ...]]:
     """Each company once, since a thousand tests can fail in the same one."""
     companies = {id(one.company): one.company for one in standing.values()}

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from msgspec import structs
 
 from testyard.engine.jobs import new_seed
+from testyard.executors.slurm_conflicts import conflicts
 from testyard.model.errors import UsageError
 from testyard.model.plan import Plan, StagePlan
 from testyard.model.run import Provenance, Run
@@ -53,6 +54,8 @@ def _obstacles(planned: StagePlan) -> Iterator[tuple[str, str]]:
     elif not shutil.which("sbatch"):
         fix = "Run this on a login node, or point --site at a file with other pools."
         yield f"the pool {pool.name} uses Slurm, and there is no sbatch here", fix
+    else:
+        yield from conflicts(planned)
     if any(arg.startswith(("-M", "--cluster=", "--clusters")) for arg in pool.sbatch_args):
         fix = "Set SLURM_CLUSTERS instead, which squeue and scancel read too."
         yield "with --clusters in sbatch_args its jobs could not be followed", fix

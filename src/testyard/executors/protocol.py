@@ -8,6 +8,8 @@ from msgspec import Struct
 from testyard.model.plan import Shard, StagePlan
 from testyard.model.run import Attempt
 
+TIME_LIMIT = "its job reached the time limit"
+
 
 class Launch(Struct, frozen=True):
     attempt: Attempt

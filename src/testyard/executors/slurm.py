@@ -13,7 +13,7 @@ from msgspec import structs
 from testyard.executors import slurm_commands as slurm
 from testyard.executors import slurm_cpus, slurm_reasons
 from testyard.executors.account import OWN_ACCOUNT, Account
-from testyard.executors.protocol import Launch, Refused, Status, Waiting
+from testyard.executors.protocol import TIME_LIMIT, Launch, Refused, Status, Waiting
 from testyard.model.plan import StagePlan
 from testyard.model.run import Attempt
 from testyard.worker.folder import AttemptFolder
@@ -28,7 +28,7 @@ _ENDINGS = {
     "COMPLETED": "its job ended without finishing",
     "FAILED": "its job failed",
     "CANCELLED": "its job was cancelled in Slurm",
-    "TIMEOUT": "its job reached the time limit",
+    "TIMEOUT": TIME_LIMIT,
     "PREEMPTED": "its job was preempted",
     "NODE_FAIL": "a node failed",
     "BOOT_FAIL": "a node did not boot",

@@ -3,6 +3,7 @@
 import math
 import re
 import shlex
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -19,6 +20,7 @@ SQUEUE = [
     "--format=%i|%T|%N|%j|%r",  # the reason is last, since it is free text
 ]
 _MARGIN = 1.25  # over an estimate, which the planner lets come up to the budget
+_SHARING = re.compile(r"--(gres|gpus|tres-per-task|exclusive|oversubscribe)|-[Gs]")
 _PASSING_REFUSAL = re.compile(
     r"unable to contact|connection (refused|reset|timed out|failure|rejected|forced closed)"
     r"|socket timed out|socket error|zero bytes|message (send|receive) failure|shutting down"
@@ -81,8 +83,16 @@ def resources(planned: StagePlan, shard: Shard, cpus: int, extra_seconds: float 
     }
     return [
         *(f"--{name}={value}" for name, value in options.items() if value),
+        *(["--exclusive"] if _needs_whole_nodes(planned) else []),
         *(arg.replace("{nodes}", str(stage.nodes)) for arg in pool.sbatch_args),
     ]
+
+
+def _needs_whole_nodes(planned: StagePlan) -> bool:
+    """Where Slurm does not hand out the GPUs, two jobs on a node would take the same ones."""
+    pool = planned.pool
+    is_settled = pool.gres or pool.simulated or any(map(_SHARING.match, pool.sbatch_args))
+    return planned.devices > 0 and not is_settled
 
 
 def sbatch_command(launch: Launch, script: str, cpus: int, exclude: list[str]) -> list[str]:
@@ -112,19 +122,19 @@ def cpu_settings(tasks: int, nodes: int, cpus: int) -> list[str]:
     return [f"CPUsPerTask={cpus}", f"MinCPUsNode={cpus * tasks}", f"NumCPUs={cpus * tasks * nodes}"]
 
 
-def option_values(pool: Pool, name: str, letter: str = "") -> list[str]:
-    """What `sbatch_args` gives an option, however it is written."""
+def option_values(args: Sequence[str], name: str, letter: str = "") -> list[str]:
+    """What the arguments give an option, however it is written."""
     spellings = f"--{name}[=\0]" + (f"|-{letter}\0?" if letter else "")
-    return re.findall(f"(?:^|\0)(?:{spellings})([^\0]+)", "\0".join(pool.sbatch_args))
+    return re.findall(f"(?:^|\0)(?:{spellings})([^\0]+)", "\0".join(args))
 
 
 def excluded_by(pool: Pool) -> list[str]:
-    return option_values(pool, "exclude", "x")
+    return option_values(pool.sbatch_args, "exclude", "x")
 
 
 def _export_with_secrets(planned: StagePlan) -> list[str]:
     """A pool may narrow the job's environment. Without their secrets, though, tests would skip."""
-    given, secrets = option_values(planned.pool, "export"), planned.stage.secrets
+    given, secrets = option_values(planned.pool.sbatch_args, "export"), planned.stage.secrets
     if not given or not secrets or given[-1].upper() == "ALL":
         return []
     kept = [] if given[-1].upper() in ("NONE", "NIL") else [given[-1]]

@@ -14,7 +14,7 @@ Record = dict[str, str]
 
 # More CPUs would multiply --mem-per-cpu, so it counts as a choice too.
 _CHOSEN_BY_ARGUMENT = re.compile(
-    r"--(cpus-per-|mincpus|mem-per-cpu|ntasks|overcommit|exclusive(=topo)?$|tres-per-task)|-[cnO]"
+    r"--(cpus-per-|mincpus|mem-per-cpu|overcommit|exclusive(=topo)?$|tres-per-task)|-[cO]"
 )
 _CHOSEN_BY_VARIABLE = ("CPUS_PER_GPU", "MEM_PER_CPU", "OVERCOMMIT", "TRES_PER_TASK")
 _CHOSEN_BY_SITE = re.compile(
@@ -70,7 +70,8 @@ def _record(line: str) -> Record:
 
 
 def _partitions(pool: Pool, cluster: Cluster, env: Mapping[str, str]) -> list[str]:
-    named = [env.get("SBATCH_PARTITION"), pool.partition, *option_values(pool, "partition", "p")]
+    given = option_values(pool.sbatch_args, "partition", "p")
+    named = [env.get("SBATCH_PARTITION"), pool.partition, *given]
     if last := next(filter(None, reversed(named)), None):
         return [p for p in cluster.partitions if _record(p).get("PartitionName") in last.split(",")]
     return [line for line in cluster.partitions if _record(line).get("Default") == "YES"]

@@ -49,7 +49,8 @@ def conclude_abort(
     file = next((account.file for account in accounts if account.file), "")
     outputs = (_output(task.log(rank), rank, test) for rank in range(task.ranks))
     failing = overall.failing if test else None
-    detail = ev.clip("\n\n".join(filter(None, (failing and failing.detail, *outputs, said))))
+    parts = (failing.detail if failing else "", *outputs, said)
+    detail = ev.clip("\n\n".join(filter(None, parts)))
     if test:
         reason = f"{failing.reason} (then {how})" if failing else how
         yield ev.Finished(test, "crashed", overall.seconds, reason, detail)

@@ -28,6 +28,7 @@ class Account:
     spawned: list[ev.Spawned] = field(default_factory=list)
     # What only the supervisor's clock knows.
     seconds: float = 0  # that the unfinished test had run
+    paused: float = 0  # that the whole job stood still
     timed_out: bool = False
 
     @property

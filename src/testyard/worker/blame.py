@@ -30,7 +30,7 @@ def conclude(step: Step, account: Account, exit: ev.Exited) -> Iterator[ev.Event
 def _command_result(step: Step, account: Account, exit: ev.Exited) -> ev.Finished:
     outcome: ev.Ending = "passed"
     reason = ""
-    if account.timed_out or exit.seconds > step.timeout:
+    if account.timed_out or exit.seconds - account.paused > step.timeout:
         outcome, reason = "timed_out", f"still running after {step.timeout:g}s"
     elif exit.status:
         outcome = "crashed" if exit.status < 0 else "failed"

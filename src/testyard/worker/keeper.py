@@ -21,6 +21,7 @@ from .masking import replaced_in
 from .node.state import Node
 from .node.wrapper import never_started, pytest_below, wrapped
 from .output import STACKS_HEADING, Log, marker
+from .ranks import size_under
 from .task import INTERRUPT, KILL, LEAVE, STACKS_SIGNAL, Task
 
 _HELPER_GRACE = 0.5  # helpers such as multiprocessing's notice by themselves that pytest ended
@@ -30,7 +31,14 @@ _CALM_TICK = 0.1  # while there is nothing to do but wait for the tests
 
 
 def main(folder: str) -> int:
-    Keeper(Task.load(folder)).keep()
+    task = Task.load(folder)
+    size = size_under(task.launcher, os.environ) or task.ranks
+    if size == task.ranks:
+        Keeper(task).keep()
+    elif task.rank == 0:  # nobody would hear a further rank, and all would wait for a missing one
+        ranks = f"{task.launcher} started {size} in all, and the stage has {task.ranks}"
+        fix = "Give their number as the stage's ranks, and not in launcher_args."
+        Writer(task.stream(0)).write(Problem("misuse", f"wrong number of ranks: {ranks}", fix))
     return 0
 
 

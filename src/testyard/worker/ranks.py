@@ -13,6 +13,11 @@ _VARIABLES = {
     ],
     "srun": [("SLURM_PROCID", "SLURM_LOCALID")],
 }
+_SIZES = {
+    "torchrun": ["WORLD_SIZE"],
+    "mpirun": ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"],
+    "srun": ["SLURM_STEP_NUM_TASKS"],
+}
 # Slurm's come late: under mpirun or torchrun in a job, every rank inherits the same ones.
 BINDING_ORDER = (
     "LOCAL_RANK",
@@ -32,6 +37,10 @@ def rank_under(launcher: str, env: Mapping[str, str]) -> tuple[int, int]:
         if all(name in env for name in names):
             return int(env[names[0]]), int(env[names[1]])
     raise LookupError(f"{launcher} did not set {' and '.join(_VARIABLES[launcher][0])}")
+
+
+def size_under(launcher: str, env: Mapping[str, str]) -> int | None:
+    return next((int(env[name]) for name in _SIZES.get(launcher, ()) if name in env), None)
 
 
 def binding_rank(env: Mapping[str, str]) -> int:

@@ -321,6 +321,7 @@ class Supervisor:
     def _settle_after_abort(self, task: Task, status: int | None) -> Watch | None:
         """The ranks have ended themselves only if the job and all its nodes are still there."""
         if not (abort.may_have_aborted(task.launcher, status) and abort.slurm_keeps_the_job()):
+            time.sleep(0.5)  # Slurm signals a job's processes one by one, and we may be next
             self._check_cancelled()
             return None
         return self._on_each_node("(after an abort)", "settle", _SETTLE_TIMEOUT)

@@ -117,6 +117,10 @@ class Task:
         except FileNotFoundError:
             return ""
 
+    @property
+    def pauses(self) -> Path:
+        return self.path / "pauses"
+
     def stacks(self, rank: int) -> Path:
         return self.path / f"stacks-{rank}"
 
@@ -128,6 +132,7 @@ class Task:
         # Each file is there before anyone looks for it, since NFS remembers a miss.
         self.order("")
         self.give_turn("0")
+        self.pauses.touch()
         for rank in range(self.ranks):
             self.stream(rank).touch()
         if self.part:

@@ -10,6 +10,7 @@ from .abort import conclude_abort, describe
 from .account import Account
 from .blame import conclude
 from .lockstep import Lockstep
+from .pauses import note_pause
 from .task import INTERRUPT, KILL, LEAVE, Task
 
 _EXIT_GRACE = 30  # for Python to exit after pytest has ended
@@ -34,6 +35,7 @@ class Watch:
         self._order = ""
         self._broken_at: float | None = None
         self._is_ending = False
+        self._looked = time.monotonic()
         self.status: int | None = None  # of the launcher
         self._allow(task.step.import_timeout or task.step.timeout)
 
@@ -70,7 +72,7 @@ class Watch:
     ) -> None:
         while (status := poll()) is None:
             self._read()
-            overdue = time.monotonic() - self._since > self._allowed
+            overdue = self._looked - self._since > self._allowed
             if self._ranks and self._order != LEAVE and all(one.exit for one in self.accounts):
                 self._give(LEAVE, _KEEPER_GRACE)
             elif self._order in (KILL, LEAVE):
@@ -117,8 +119,13 @@ class Watch:
         self._since, self._allowed = time.monotonic(), seconds
 
     def _read(self) -> None:
+        before, self._looked = self._looked, time.monotonic()
+        pause = note_pause(self._task.pauses, self._looked - before)
+        self._since += pause
+        for account in self.accounts if pause else ():
+            account.paused += pause
         if self._overall.test and not self._overall.exit and not self._order:
-            self._overall.seconds = time.monotonic() - self._since
+            self._overall.seconds = max(0, self._looked - self._since)
         if self._ranks:
             for event in self._ranks.poll():
                 self._events.write(event)

@@ -26,6 +26,7 @@ from ..job import FAILURES
 from ..metrics import metrics_of
 from ..node.state import Node
 from ..output import marker
+from ..pauses import paused_since
 from ..task import STOP, Task
 from .fixtures import FixtureClock
 from .hooks import Wrapper
@@ -109,7 +110,9 @@ class Reporter:
             self._events.write(Failing(type(error).__name__, clip(detail), self._now()))
             return
         sys.stdin, sys.stdout, sys.stderr = streams  # as pytest's capture would restore them
-        one, is_late = self._try, self._clock.now() - began > timeout
+        one, overrun = self._try, self._clock.now() - began - timeout
+        paused = self._paused_since(began) if overrun > 0 else 0
+        is_late, seconds = overrun > paused, max(0, seconds - paused)
         if one.rerun_reason and not one.reason and item.session.testsfailed > failures_before:
             one.reason = one.rerun_reason  # it was run again, but pytest still counts the failure
         self._has_leaked = self._leaks.end() or self._has_leaked
@@ -129,6 +132,10 @@ class Reporter:
         if item is not item.session.items[-1] and (restart or not self._may_go_on()):
             item.session.shouldstop = "testyard continues in a fresh process"
             self.asked_to_stop = True
+
+    def _paused_since(self, began: float) -> float:
+        self._sleep(0.3)  # the supervisor may have been woken only with us
+        return paused_since(self._task.pauses, self._epoch + began)
 
     def _may_go_on(self) -> bool:
         """Ranks move in step, so that a fault on one is always that of one test."""
