@@ -24,7 +24,7 @@ def test_each_abort_is_its_tests_crash_and_costs_no_attempt(project, mpi, reques
         mpi.use("mpich" if kind in ("mpich", "pmi2") else "openmpi")
         + ABORT
         + """
-    def test_pollutes(): state.append(1)
+    def test_pollutes(): state.append(1); print('not the victim')
     def test_victim(): state and abort()
     def test_fatal_error():
         if RANK == 0:
@@ -36,7 +36,9 @@ def test_each_abort_is_its_tests_crash_and_costs_no_attempt(project, mpi, reques
     run = project.run()
     assert list(run.outcomes.values()) == ["passed", "crashed", "crashed", "passed"], run
     assert (run.status, run.remarks) == (1, "")
-    assert kind == "one rank" or "MPI_Abort" in run.tests["test_a.py::test_victim"]["reason"]
+    victim = run.tests["test_a.py::test_victim"]
+    assert kind == "one rank" or "MPI_Abort" in victim["reason"]
+    assert "not the victim" not in victim["detail"]
 
 
 def test_a_failure_whose_hook_aborts_is_told_first(project, mpi):

@@ -62,5 +62,8 @@ def conclude_abort(
 
 def _output(log: Path, rank: int, test: str) -> str:
     """A killed keeper has not said where in its log the test's output is."""
-    text = f"{end_of(log)}\n".rpartition(f"==> {test}\n")[2].strip()
+    *_, text = re.split(r"(?m)^(?===> )", end_of(log))
+    if test and text.startswith("==> "):
+        heading, _, output = text.partition("\n")
+        text = output if heading == f"==> {test}" else ""
     return text and f"rank {rank}:\n{text}"
