@@ -66,7 +66,7 @@ class Ledger:
         self.metrics: dict[str, dict[str, Metric]] = {}  # of each test's latest try
         self.cut_short: dict[str, ev.Failing] = {}  # failures whose attempt ended in teardown
         self.bad_endings: dict[str, ev.Problem] = {}  # by the last pass of their process
-        self.need_company: set[str] = set()  # interrupted, and a shared teardown then failed
+        self.need_company: set[str] = set()  # interrupted, perhaps by the earlier tests' fault
         self.keepers_lost: Counter[str] = Counter()  # by the test that was running
         self.unconfirmed = Unconfirmed()
         self.has_other_python = False
@@ -92,6 +92,7 @@ class Ledger:
         self.holding: ev.Holding | None = None
         self.running = ""
         self._failing_now = ""
+        self._is_lost = False
         self.fault = ""  # of the infrastructure
         self.faulty_node: str | None = None
 
@@ -102,6 +103,21 @@ class Ledger:
         self._begin()
         self._folder = folder
         self._tail = ev.Tail(AttemptFolder(folder).events, end)
+
+    def lose(self) -> None:
+        """What ended the attempt may have hidden a hang or a crash that needs the earlier tests."""
+        is_abrupt = self.began and not self.ended and not self._is_lost
+        self.ended = None  # it may have ended, but not all that it made has arrived
+        self._is_lost = True
+        if self.running:
+            self.need_company.add(self.running)
+        elif is_abrupt and (not self.fault or self.fault.startswith(ev.NO_KEEPER)):
+            for test in self.sequences[-1][-1:]:  # perhaps at exit, so its last test is owed again
+                self.need_company.add(test)
+                if all(one.outcome not in FAILURES for one in self.tries.get(test, ())):
+                    self.tries.pop(test, None)
+            if self.unchanged:
+                self.unchanged.clear()
 
     def read(self) -> None:
         try:

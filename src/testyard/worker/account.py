@@ -11,6 +11,7 @@ from .job import FAILURES
 @dataclass
 class Account:
     is_wrapped: bool = False  # so the exit status is the wrapper's, which may be 0 in any case
+    has_begun: bool = False  # its keeper
     test: ev.Started | None = None
     last_pass: str = ""
     file: str = ""
@@ -27,6 +28,7 @@ class Account:
     spawned: list[ev.Spawned] = field(default_factory=list)
     # What only the supervisor's clock knows.
     seconds: float = 0  # that the unfinished test had run
+    paused: float = 0  # that the whole job stood still
     timed_out: bool = False
 
     @property
@@ -67,6 +69,8 @@ class Account:
             self.session = event
         elif isinstance(event, ev.PythonExited):
             self.python = event
+        elif isinstance(event, ev.KeeperBegan):
+            self.has_begun = True
         elif isinstance(event, ev.Exited):
             self.exit = event
         elif isinstance(event, ev.Spawned):
