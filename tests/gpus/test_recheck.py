@@ -82,3 +82,27 @@ def test_a_card_that_is_still_held_is_not_broken(project, machine, error, status
             open(path, "w").write(text)
     """)
     assert project.run().status == status
+
+
+def test_a_job_that_is_killed_keeps_only_what_cuda_has_answered_for(project, slurm, machine):
+    machine.has({}, {}, {}, {})
+    project.config(POOLS.replace("true", "false") + '[tests]\npool = "h100"\nisolate = "test"')
+    project.tests(
+        BREAK
+        + """
+    def test_checked(): note("checked")
+    def test_crashes(): os.abort()
+    def test_unchecked():
+        if break_cuda():
+            pytest.skip("no CUDA")
+    def test_held():
+        if not noted("held"):
+            hold("held")
+    """
+    )
+    command = project.spawn("run", "--json")
+    project.held("held")
+    slurm.call("scancel", "--me", "--full", "--signal=KILL")
+    run = project.finish(command)
+    assert list(run.outcomes.values()) == ["passed", "crashed", "passed", "passed"], run
+    assert len(project.notes("checked")) == 1

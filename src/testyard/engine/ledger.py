@@ -3,6 +3,7 @@
 import re
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -14,7 +15,7 @@ from testyard.model.results import KeptFiles, LogSpan, Remark, Result, Severity
 from testyard.model.run import Attempt
 from testyard.worker import events as ev
 from testyard.worker.folder import AttemptFolder
-from testyard.worker.job import FAILURES, FORMAT, VERIFY
+from testyard.worker.job import FAILURES, FORMAT, UNTRIED, VERIFY
 from testyard.worker.unconfirmed import Unconfirmed
 
 _SEVERITY = {"failure": Severity.FAILURE, "misuse": Severity.MISUSE, "note": Severity.NOTE}
@@ -69,6 +70,7 @@ class Ledger:
         self.need_company: set[str] = set()  # interrupted, perhaps by the earlier tests' fault
         self.keepers_lost: Counter[str] = Counter()  # by the test that was running
         self.unconfirmed = Unconfirmed()
+        self.withdrawn_seconds: dict[str, float] = {}  # of the tests that are owed again
         self.has_other_python = False
         self.other_model = ""  # of GPU than the pool's
         self.has_had_children = False
@@ -93,6 +95,7 @@ class Ledger:
         self.running = ""
         self._failing_now = ""
         self._is_lost = False
+        self._unchecked: set[str] | None = None  # since CUDA last answered, if it is asked
         self.fault = ""  # of the infrastructure
         self.faulty_node: str | None = None
 
@@ -109,6 +112,7 @@ class Ledger:
         is_abrupt = self.began and not self.ended and not self._is_lost
         self.ended = None  # it may have ended, but not all that it made has arrived
         self._is_lost = True
+        self._withdraw(self._unchecked or set())
         if self.running:
             self.need_company.add(self.running)
         elif is_abrupt and (not self.fault or self.fault.startswith(ev.NO_KEEPER)):
@@ -201,8 +205,10 @@ class Ledger:
                 self.has_other_python = True
             case ev.OtherModel():
                 self.other_model = event.name
+            case ev.CudaAnswered():
+                self._unchecked = set()
             case ev.CudaLost():
-                self._withdraw(event)
+                self._withdraw(event.tests, f" (then CUDA could not be used on {event.node})")
             case ev.GpuMemory():
                 self.peaks[event.test] = event
             case ev.Measured():
@@ -236,6 +242,8 @@ class Ledger:
         if event.test == self._failing_now:
             self.cut_short.pop(event.test, None)
         self.running = self._failing_now = ""
+        if self._unchecked is not None and event.outcome not in UNTRIED:
+            self._unchecked.add(event.test)
         if event.trial and event.outcome not in FAILURES:
             self.trials[event.test] = event
             return
@@ -247,16 +255,19 @@ class Ledger:
         elif event.outcome == "passed":
             self.failing.discard(event.test)
 
-    def _withdraw(self, event: ev.CudaLost) -> None:
+    def _withdraw(self, tests: Iterable[str], remark: str = "") -> None:
         """The tests are owed again, but no failure is lifted: it may be what broke the GPU."""
-        for test in event.tests:
+        for test in tests:
             self.trials.pop(test, None)
             self.metrics.pop(test, None)
             self.unconfirmed.tests.discard(test)
-            if failures := [one for one in self.tries.pop(test, ()) if one.outcome in FAILURES]:
-                reason = f"{failures[-1].reason} (then CUDA could not be used on {event.node})"
+            tries = self.tries.pop(test, [])
+            if failures := [one for one in tries if one.outcome in FAILURES]:
+                reason = failures[-1].reason + remark
                 self.tries[test] = [*failures[:-1], replace(failures[-1], reason=reason)]
                 self.failing.add(test)
+            elif tries:
+                self.withdrawn_seconds[test] = tries[-1].seconds
         if self.unchanged:
             self.unchanged.clear()
 

@@ -183,7 +183,9 @@ def seconds_of_company(ledger: Ledger) -> float:
     """That the next attempt spends on tests that have run already."""
     owed = (one for test, one in with_cut_short({}, ledger).items() if test not in ledger.tries)
     again = {test for one in owed for test in one.company[: one.before]}
-    return sum(ledger.tries[test][-1].seconds for test in again if test in ledger.tries)
+    withdrawn = (one for test, one in ledger.withdrawn_seconds.items() if test not in ledger.tries)
+    kept = (ledger.tries[test][-1].seconds for test in again if test in ledger.tries)
+    return sum(withdrawn) + sum(kept)
 
 
 def as_suspects(standing: Standing) -> tuple[dict[str, Suspect], tuple[Company, ...]]:

@@ -70,6 +70,11 @@ class OtherModel(Event):
 
 
 @dataclass
+class CudaAnswered(Event):
+    """If the attempt is lost before the next of these, only the failures that follow count."""
+
+
+@dataclass
 class CudaLost(Event):
     """These have run since CUDA last answered, perhaps without it. Only their failures count."""
 

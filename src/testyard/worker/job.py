@@ -10,6 +10,7 @@ from .ids import covers
 from .serving.spec import Serving, load_serving
 
 FORMAT = 1
+UNTRIED = ("waived", "unfit", "reused")  # the outcomes for which nothing has run
 FAILURES = ("failed", "crashed", "timed_out")
 SHELL = ("bash", "-e", "-o", "pipefail", "-c")
 VERIFY = "(verify)"  # the id under which a stage's `verify` is reported

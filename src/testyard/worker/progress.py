@@ -6,7 +6,7 @@ import re
 from collections import Counter
 
 from . import events as ev
-from .job import FAILURES, Job, Step
+from .job import FAILURES, UNTRIED, Job, Step
 from .unconfirmed import Unconfirmed
 
 _VARYING = re.compile(r"^rank \d+: | \((then|this spoils) .*|/tmp/\S+|0x[0-9a-f]+|\d+")
@@ -113,7 +113,7 @@ class Progress:
         is_first = test in self.owed_a_trial or not (event.trial or test in self.latest)
         self._news += is_first or has_failed or test in self.round
         self.owed_a_trial.discard(test)
-        if event.outcome not in ("waived", "unfit", "reused"):
+        if event.outcome not in UNTRIED:
             self.unchecked[test] = has_failed or self.unchecked.get(test, False)
         if event.trial and not (has_failed and self._is_expected(event)):
             return

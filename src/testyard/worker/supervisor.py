@@ -169,6 +169,8 @@ class Supervisor:
             output, _, reason = exit.last_output.rpartition("\n")
             self._emit(ev.Problem("failure", "setup hung" if exit.killed else reason, output))
         self._is_prepared = not failed and not self._progress.has_problem
+        if self._is_prepared and job.hardware.has_real_gpus:
+            self._emit(ev.CudaAnswered())
         return self._is_prepared
 
     def _on_each_node(self, name: str, role: str, timeout: float) -> Watch:
@@ -191,15 +193,18 @@ class Supervisor:
             return
         task = self._task_of_each_node("(cuda)", "recheck", 3 * PATIENCE)
         watch = self._follow(task, lambda: self._signalled)
-        if watch.is_unexplained and not self._signalled:
+        if self._signalled:
+            return
+        if watch.is_unexplained:
             raise _loss(task, watch)
         accounts = watch.accounts
-        if any(one.exit and one.exit.status for one in accounts) and not self._signalled:
+        if any(one.exit and one.exit.status for one in accounts):
             nodes = [problem.node for one in accounts for problem in one.problems if problem.node]
             self._emit(ev.CudaLost(min(nodes, default=node_name()), tests))
             if not nodes:
                 raise Unavailable("CUDA could not be asked again after tests had run")
             raise Stopped
+        self._emit(ev.CudaAnswered())
 
     def _check_driver(self) -> None:
         before, now = self._job.reuse_driver, self._progress.driver
