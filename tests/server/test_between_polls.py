@@ -3,17 +3,9 @@
 import pytest
 from harness import wait_for
 from services.hosted import BOT, STRANGER, WRITER
-from services.yard import Pull, files
+from services.yard import LABELLED, Pull, files
 
 SKIP = '/bot skip --comment "docs only"'
-TRIGGERS = """
-[[trigger]]
-on = "pull_request"
-[[trigger]]
-on = "label"
-label = "full"
-run = "--post-merge"
-"""
 on_gitea = pytest.mark.parametrize("host", ["gitea"], indirect=True)
 
 
@@ -93,7 +85,7 @@ def test_nor_into_a_base_that_was_away_for_it(host, start):
     [(SKIP, "label"), ("/bot kill", "push"), ("/bot run --stage-list unit", "label")],
 )
 def test_a_command_does_not_stop_the_run_of_a_later_act(host, start, command, act):
-    hosted, server, pull = opened(host, start, TRIGGERS)
+    hosted, server, pull = opened(host, start, LABELLED)
     pull.say(command)
     next_second(hosted)
     hosted.label(pull.number, "full") if act == "label" else move_head(pull, hosted.push("b", {}))
@@ -106,7 +98,7 @@ def test_a_command_does_not_stop_the_run_of_a_later_act(host, start, command, ac
 
 
 def test_a_later_label_without_a_trigger_leaves_a_skip_alone(host, start):
-    hosted, server, pull = opened(host, start, TRIGGERS)
+    hosted, server, pull = opened(host, start, LABELLED)
     hosted.label(pull.number, "full")
     pull.say(SKIP)
     next_second(hosted)

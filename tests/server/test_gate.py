@@ -3,21 +3,13 @@
 import pytest
 from harness import wait_for
 from services.hosted import OTHER_WRITER, STRANGER
-from services.yard import FAIL, HOLD, Pull, files, patiently
+from services.yard import FAIL, HOLD, LABELLED, Pull, files, patiently
 
 NIGHTLY = """
 [[stage]]
 name = "nightly"
 tier = "post_merge"
 command = '[ ! -e "$TRACE/broken" ]'
-"""
-LABELLED = """
-[[trigger]]
-on = "pull_request"
-[[trigger]]
-on = "label"
-label = "full"
-run = "--post-merge"
 """
 ON_GITHUB = pytest.mark.parametrize("host", ["github"], indirect=True)
 ON_GITEA = pytest.mark.parametrize("host", ["gitea"], indirect=True)

@@ -22,6 +22,14 @@ CONFIG = """
 name = "unit"
 command = "source unit.sh"
 """
+LABELLED = """
+[[trigger]]
+on = "pull_request"
+[[trigger]]
+on = "label"
+label = "full"
+run = "--post-merge"
+"""
 PASS, FAIL = "true\n", "echo the kernel is wrong; false\n"
 HOLD = 'echo $$ >> "$TRACE/held"; until [ -e "$TRACE/held.released" ]; do sleep 0.05; done\n'
 

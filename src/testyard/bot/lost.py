@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from testyard.bot.drops import configures_pytest
 from testyard.bot.served import Served
-from testyard.bot.standing import runs_whole_stages
+from testyard.bot.standing import MOST_TESTS, PASSED_OR_REUSED, runs_whole_stages
 from testyard.engine.lost import left_out_by
 from testyard.engine.verdict import StageReport, by_stage
 from testyard.model.pipeline import Fault, Loss, Order, Pipeline
@@ -20,13 +20,11 @@ from testyard.model.run import Run
 from testyard.store import baselines, pipelines, sightings
 from testyard.store.runs import Runs
 from testyard.store.sightings import SeenPull
-from testyard.worker.ids import file_of, scopes_of
+from testyard.worker.ids import file_of, narrowest_of, scopes_of
 from testyard.worker.job import VERIFY
 
-_PASSES = (Outcome.PASSED, Outcome.FLAKY, Outcome.REUSED)
 _MANNER = ("env", "args", "image", "setup", "python", "install", "launcher", "wrapper")
 _RUNS_READ = 5  # of one stage, if the latest did not finish it
-_MOST_KEPT = 1000  # of one stage's fault
 
 
 def losses_of(
@@ -41,7 +39,7 @@ def losses_of(
 
 def faults_of(order: Order, losses: Iterable[Loss]) -> list[Fault]:
     held = {} if order.selection.accept_lost else _unexcused(losses)
-    return [Fault(stage, tests[:_MOST_KEPT], is_loss=True) for stage, tests in held.items()]
+    return [Fault(stage, tests[:MOST_TESTS], is_loss=True) for stage, tests in held.items()]
 
 
 def accepted_in(order: Order, losses: Iterable[Loss]) -> dict[str, tuple[str, ...]]:
@@ -84,7 +82,12 @@ class _Comparison:
         for name in dict.fromkeys((*final, *self._tested.withdrawn)):
             now, own = self._stages.get(name), self._reports.get(name, StageReport([], []))
             results = {one.id: one for one in own.results}
-            ran = {s for one in own.results if one.outcome in _PASSES for s in scopes_of(one.id)}
+            ran = {
+                s
+                for one in own.results
+                if one.outcome in PASSED_OR_REUSED
+                for s in scopes_of(one.id)
+            }
             expected = self._run_on_base(name)
             if now and not (expected or now.stage.is_command):
                 self.uncompared.append(name)
@@ -116,7 +119,9 @@ class _Comparison:
             stage = next(one for one in run.plan.stages if one.name == name)
             reached = {test: one for test, one in outcomes.items() if one is not Outcome.NOT_RUN}
             for test in sorted(reached.keys() - settled):
-                if reached[test] in _PASSES or (reached[test].is_failure and test != VERIFY):
+                if reached[test] in PASSED_OR_REUSED or (
+                    reached[test].is_failure and test != VERIFY
+                ):
                     found[test] = _Before(run, stage, reached[test].is_failure)
             settled |= reached.keys()
             # A run says nothing of tests that it did not reach, or whose file did not import.
@@ -161,7 +166,7 @@ class _Comparison:
             for stage in self._stages.values()
             if _manner_of(stage) == manner and not stage.stage.allow_failure
             for one in self._reports[stage.name].results
-            if one.outcome in _PASSES
+            if one.outcome in PASSED_OR_REUSED
         }
 
     def _find_accepted(self, since: float) -> set[tuple[str, str]]:
@@ -194,7 +199,7 @@ def _manner_of(stage: StagePlan) -> str:
 
 def _fate(test: str, results: Mapping[str, Result]) -> str:
     # A module that skips at import has one result for all its tests.
-    result = next(filter(None, map(results.get, scopes_of(test))), None)
-    if result is None or result.outcome in _PASSES:
+    result = results.get(narrowest_of(test, results) or "")
+    if result is None or result.outcome in PASSED_OR_REUSED:
         return "not collected"
     return f"{result.outcome}: {result.reason}" if result.reason else str(result.outcome)

@@ -9,9 +9,10 @@ from testyard.model.plan import Plan
 from testyard.model.request import Selection
 from testyard.model.results import Outcome, Report, Result, Verdict
 from testyard.worker.events import FAILED_BEFORE, run_of
-from testyard.worker.ids import scopes_of
+from testyard.worker.ids import narrowest_of, scopes_of
 
-_MOST_TESTS = 1000  # of one stage, which must pass as a whole in any case
+PASSED_OR_REUSED = (*PASSES, Outcome.REUSED)
+MOST_TESTS = 1000  # of one stage, which must pass as a whole in any case
 
 
 def is_own(pipeline: Pipeline, target: Order) -> bool:
@@ -66,7 +67,7 @@ def failures_in(plan: Plan, report: Report) -> tuple[Fault, ...]:
     """Also of a run that was cancelled, or is under way."""
     reports = by_stage(plan, report) if _is_evidence(plan) else {}
     return tuple(
-        Fault(name, tuple(r.id for r in own.results if r.outcome.is_failure)[:_MOST_TESTS])
+        Fault(name, tuple(r.id for r in own.results if r.outcome.is_failure)[:MOST_TESTS])
         for stage in plan.stages
         if (own := reports.get(name := stage.name)) and own.verdict is Verdict.FAILED
         if not (stage.stage.allow_failure or stage.pool.simulated)
@@ -158,7 +159,7 @@ def _is_mended(stands: Standing, report: StageReport, is_older: bool, excuses_sk
         return is_older or result.outcome in PASSES
 
     def has_passed(test: str) -> bool:
-        result = next(filter(None, map(results.get, scopes_of(test))), None)
+        result = results.get(narrowest_of(test, results) or "")
         # A file that could not be collected has no result of its own once its tests have run.
         return counts(result) if result else is_older or "::" not in test
 

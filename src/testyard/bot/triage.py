@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import msgspec
 from sqlalchemy import Connection
 
+from testyard.bot.standing import PASSED_OR_REUSED
 from testyard.model.causes import outside_cause
 from testyard.model.results import Outcome, Result
 from testyard.report.pipeline_comment import Failure, Group
@@ -15,7 +16,6 @@ from testyard.store.baselines import Precedent
 
 _MOST_LABELLED = 300  # more than a comment can show
 _EXCERPT = 4096
-_PASSES = (Outcome.PASSED, Outcome.FLAKY, Outcome.REUSED)
 _VARYING = re.compile(r"0x[0-9a-f]+|\d+\.\d+|\d{3,}|/tmp/\S+")
 
 
@@ -56,7 +56,7 @@ def triage_against(
 
 def _label(precedents: list[Precedent], runs: list[int], has_base: bool) -> str:
     telling = [one for one in precedents if _is_telling(one)]
-    passed_on = {one.commit for one in telling if one.outcome in _PASSES}
+    passed_on = {one.commit for one in telling if one.outcome in PASSED_OR_REUSED}
     failed_on = {one.commit for one in telling if one.outcome.is_failure}
     if passed_on & failed_on or any(one.outcome is Outcome.FLAKY for one in telling):
         return "known flaky"
@@ -71,5 +71,5 @@ def _label(precedents: list[Precedent], runs: list[int], has_base: bool) -> str:
 def _is_telling(precedent: Precedent) -> bool:
     """An outage that failed a test says nothing of that test."""
     text = msgspec.json.decode(precedent.details, type=_Text)
-    has_run = precedent.outcome.is_failure or precedent.outcome in _PASSES
+    has_run = precedent.outcome.is_failure or precedent.outcome in PASSED_OR_REUSED
     return has_run and not outside_cause(text.reason, text.detail)

@@ -16,6 +16,11 @@ def is_installed(path: str) -> bool:
     return any(folder in path for folder in _INSTALLED)
 
 
+def prefixes(*folders: str) -> tuple[str, ...]:
+    """With which a path below one of these begins, whether or not its links are resolved."""
+    return tuple(os.path.join(one, "") for f in folders for one in (f, os.path.realpath(f)))
+
+
 def holds_secret(mask: Mask, name: str) -> bool:
     """For a name that a project or a package gives, which may share a word with a secret."""
     data = as_bytes(name)
@@ -27,8 +32,7 @@ def without_secrets(event: Loaded, task: Task, mask: Mask) -> Loaded:
     """A masked path would name no file, so the engine is only told that it lacks some."""
     if not mask:
         return event
-    folders = filter(None, (task.original, task.tree))
-    trees = [os.path.join(one, "") for f in folders for one in (f, os.path.realpath(f))]
+    trees = prefixes(*filter(None, (task.original, task.tree)))
 
     def is_secret(path: str) -> bool:
         if tree := next(filter(path.startswith, trees), ""):  # which the job names anyway

@@ -21,7 +21,7 @@ import pytest
 
 from ..events import Loaded, Writer
 from ..masking import Mask
-from ..names import is_installed, without_secrets
+from ..names import is_installed, prefixes, without_secrets
 from ..task import Task
 
 _WRITTEN = "written"  # in place of a digest: what was imported may have been something else
@@ -38,8 +38,8 @@ class SourceWatch:
         self._count = 0
         self._has_children = False
         self._standard = os.path.dirname(os.__file__) + os.sep
-        self._ours = _prefixes(task.scratch, str(task.attempt.path))
-        self._tree = _prefixes(_top_of(task.tree)) if task.in_place else ()
+        self._ours = prefixes(task.scratch, str(task.attempt.path))
+        self._tree = prefixes(_top_of(task.tree)) if task.in_place else ()
         self._read: dict[str, str] = {}  # since the last look, with their digests at the time
         self._watch_reading()
 
@@ -119,10 +119,6 @@ def _file_of(module: object) -> str:
         return ""
     path = object.__getattribute__(module, "__dict__").get("__file__")
     return path if isinstance(path, str) else ""
-
-
-def _prefixes(*folders: str) -> tuple[str, ...]:
-    return tuple(os.path.join(one, "") for f in folders for one in {f, os.path.realpath(f)})
 
 
 def _top_of(tree: str) -> str:
