@@ -33,7 +33,7 @@ lint: $(READY)
 format: $(READY)
 	"$(BIN)/ruff" format -q
 	"$(BIN)/ruff" check --fix -q
-	"$(BIN)/python" -m testyard.catalog.json_schema > src/testyard/testyard.schema.json
+	"$(BIN)/python" -m testyard.cli.json_schema > src/testyard/testyard.schema.json
 
 bench: $(BENCH)/ready
 	$(BENCH)/bin/python benchmarks/overhead.py
@@ -55,7 +55,7 @@ bench-steps: $(BENCH)-steps/ready
 
 fuzz: $(READY)
 	"$(BIN)/pytest" --hypothesis-profile=fuzz -k 'test_any_line or test_any_text or test_any_values' $(ARGS)
-	SUITES=300 "$(BIN)/pytest" -n $(WORKERS) tests/run/test_against_pytest.py $(ARGS)
+	SUITES=300 "$(BIN)/pytest" -n $(WORKERS) tests/worker/test_against_pytest.py $(ARGS)
 
 soak: $(READY)
 	"$(BIN)/python" benchmarks/soak $(ARGS)

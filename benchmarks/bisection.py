@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from testyard.investigate.statistics.evidence import (
+from testyard.slowdowns.statistics.evidence import (
     Cause,
     Conclusion,
     Evidence,
@@ -25,7 +25,7 @@ from testyard.investigate.statistics.evidence import (
     Symptom,
     Trial,
 )
-from testyard.investigate.statistics.search import next_move
+from testyard.slowdowns.statistics.search import next_move
 
 
 @dataclass(frozen=True)

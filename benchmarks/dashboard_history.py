@@ -13,19 +13,20 @@ from pathlib import Path
 from msgspec import structs
 
 from testyard.cli.workbench import Workbench
-from testyard.model.bisection import Answer, Bisection, Conclusion, Question, Sample
-from testyard.model.plan import Plan
-from testyard.model.request import Request, Selection
-from testyard.model.results import LogSpan, Outcome, Report, Result, Verdict
-from testyard.model.run import Attempt, AttemptState, Provenance
-from testyard.model.slowdown import Change, Slowdown, State, Subject
-from testyard.model.stage_result import StageResult
-from testyard.store import bisections, schema, slowdowns
-from testyard.store.cost_totals import count_if_empty
-from testyard.store.database import Database
-from testyard.store.results import save_report
-from testyard.store.runs import Runs
-from testyard.store.stage_results import save_stage_result
+from testyard.core.model.plan import Plan
+from testyard.core.model.request import Request, Selection
+from testyard.core.model.results import LogSpan, Outcome, Report, Result, Verdict
+from testyard.core.model.run import Attempt, AttemptState, Provenance
+from testyard.core.model.stage_result import StageResult
+from testyard.core.store import schema
+from testyard.core.store.cost_totals import count_if_empty
+from testyard.core.store.database import Database
+from testyard.core.store.results import save_report
+from testyard.core.store.runs import Runs
+from testyard.core.store.stage_results import save_stage_result
+from testyard.slowdowns import bisection_store, store
+from testyard.slowdowns.bisection import Answer, Bisection, Conclusion, Question, Sample
+from testyard.slowdowns.model import Change, Slowdown, State, Subject
 from testyard.worker import events
 
 REPOSITORY, HARDWARE = "project", "simulated 1x H100"
@@ -175,9 +176,9 @@ def _findings(database: Database, commits: list[str], count: int) -> None:
                 commits=(good, bad),
                 samples=(Sample(commit=bad, role="check", value=5),) * 20,
                 answer=Answer(conclusion=Conclusion.CULPRIT, reason="", commit=bad),
-                slowdown=slowdowns.save(connection, found).id,
+                slowdown=store.save(connection, found).id,
             )
-            bisections.save(connection, search)
+            bisection_store.save(connection, search)
 
 
 def _launch(database: Database, plan: Plan, origin: Provenance) -> list[Attempt]:

@@ -8,13 +8,13 @@ import tracemalloc
 from pathlib import Path
 
 from testyard.bot.grammar import parse_comment
-from testyard.catalog.catalog import Catalog
-from testyard.catalog.durations import read_durations
-from testyard.catalog.importers.tensorrt_llm.stage_table import read_table
-from testyard.catalog.lists import read_lists
-from testyard.engine.ledger import Ledger
-from testyard.images.dockerfile import parse_dockerfile
-from testyard.images.text import Text
+from testyard.core.config.catalog import Catalog
+from testyard.core.config.durations import read_durations
+from testyard.core.config.lists import read_lists
+from testyard.core.engine.ledger import Ledger
+from testyard.importers.tensorrt_llm.stage_table import read_table
+from testyard.stack.dockerfile import parse_dockerfile
+from testyard.stack.text import Text
 from testyard.worker import events
 
 MOST = 20  # a square would give 100; small inputs fit the caches, and so flatter the base

@@ -18,11 +18,11 @@ from measuring import (
     show_ratio,
 )
 
-from testyard.catalog.catalog import Catalog
-from testyard.model.history import History, Timing
-from testyard.model.stage import hardware_of
-from testyard.store.database import Database
-from testyard.store.history import save_history
+from testyard.core.config.catalog import Catalog
+from testyard.core.model.history import History, Timing
+from testyard.core.model.stage import hardware_of
+from testyard.core.store.database import Database
+from testyard.core.store.history import save_history
 
 STAGES, ENTRIES, STAGES_PER_LIST = 224, 10_000, 8
 GPUS = ["A10", "L40S", "H100", "H200", "B200", "GB200", "A30"]

@@ -16,7 +16,7 @@ import numpy as np
 import ruptures
 from otava.analysis import compute_change_points
 
-from testyard.investigate.statistics import steps
+from testyard.slowdowns.statistics import steps
 
 GRID = {
     "LEAST_STEP": (0.11, 0.125, 0.14),

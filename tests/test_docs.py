@@ -7,10 +7,10 @@ import click
 import pytest
 from harness import REPOSITORY
 
-from testyard.catalog.catalog import Catalog
 from testyard.cli import COMMANDS, main
-from testyard.model.request import Selection
-from testyard.model.stage import Checkout, Pool, Stage
+from testyard.core.config.catalog import Catalog
+from testyard.core.model.request import Selection
+from testyard.core.model.stage import Checkout, Pool, Stage
 
 PAGES = [*sorted(REPOSITORY.glob("*.md")), *sorted((REPOSITORY / "docs").glob("*.md"))]
 CONFIG_PAGES = ["getting-started", "configuration", "lists", "hardware", "stack", "serving"]

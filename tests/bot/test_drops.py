@@ -3,7 +3,7 @@ from datetime import date
 import pytest
 
 from testyard.bot.drops import coverage_of, drops
-from testyard.catalog.catalog import Catalog
+from testyard.core.config.catalog import Catalog
 
 CONFIG = """
 [tests]

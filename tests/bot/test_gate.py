@@ -6,16 +6,17 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from msgspec import structs
 
+from testyard.bot import pipeline as model
 from testyard.bot.gate import decide
+from testyard.bot.pipeline import Conclusion, Ending, Order, Phase, Pipeline
 from testyard.bot.standing import failures_in, lifted_by, standing
+from testyard.bot.store.sightings import SeenPull
+from testyard.core.model.plan import Plan, StagePlan
+from testyard.core.model.request import Request, Selection
+from testyard.core.model.results import Outcome, Report, Result, Verdict
+from testyard.core.model.run import Purpose
+from testyard.core.model.stage import Pool, Stage
 from testyard.forge.values import StatusState
-from testyard.model import pipeline as model
-from testyard.model.pipeline import Conclusion, Ending, Order, Phase, Pipeline, Purpose
-from testyard.model.plan import Plan, StagePlan
-from testyard.model.request import Request, Selection
-from testyard.model.results import Outcome, Report, Result, Verdict
-from testyard.model.stage import Pool, Stage
-from testyard.store.sightings import SeenPull
 
 TREES = {"a": "first", "amended": "first", "b": "second"}  # by head
 STAGES = ("unit", "nightly")

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from testyard.bot.commands import Command, Help, Kill, Mistake, OkToTest, ReusePipeline, Run, Skip
 from testyard.bot.flags import USAGE
 from testyard.bot.grammar import HELP, parse_comment, parse_selection
-from testyard.model.errors import UsageError
-from testyard.model.request import Selection
+from testyard.core.model.errors import UsageError
+from testyard.core.model.request import Selection
 
 
 def run(**flags):

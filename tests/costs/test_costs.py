@@ -14,18 +14,18 @@ from pytest import approx
 from sqlalchemy import create_engine, delete, update
 
 from testyard.cli.workbench import Workbench
-from testyard.investigate.costs import costs_since
-from testyard.model.plan import Plan
-from testyard.model.request import Request
-from testyard.model.results import Outcome, Report, Result, Verdict
-from testyard.model.run import Provenance
-from testyard.model.stage_result import FixtureResult, StageResult
-from testyard.store.cost_totals import DAY, count_if_empty, counting
-from testyard.store.results import save_report
-from testyard.store.reuse import note_inputs
-from testyard.store.runs import Runs
-from testyard.store.schema import cost_totals, runs
-from testyard.store.stage_results import save_stage_result
+from testyard.core.model.plan import Plan
+from testyard.core.model.request import Request
+from testyard.core.model.results import Outcome, Report, Result, Verdict
+from testyard.core.model.run import Provenance
+from testyard.core.model.stage_result import FixtureResult, StageResult
+from testyard.core.store.cost_totals import DAY, count_if_empty, counting
+from testyard.core.store.results import save_report
+from testyard.core.store.reuse import note_inputs
+from testyard.core.store.runs import Runs
+from testyard.core.store.schema import cost_totals, runs
+from testyard.core.store.stage_results import save_stage_result
+from testyard.costs.ranking import costs_since
 
 HOUR = 3600
 
@@ -145,7 +145,7 @@ def test_real_runs_are_charged_for_their_gpus_retries_fixtures_and_reuse(project
 def first_schema(folder):
 
     config = Config()
-    config.set_main_option("script_location", "testyard.store:migrations")
+    config.set_main_option("script_location", "testyard.core.store:migrations")
     with create_engine(f"sqlite:///{folder}/old.db").begin() as connection:
         config.attributes["connection"] = connection
         command.upgrade(config, "0001")

@@ -8,10 +8,10 @@ import pytest
 from services.dashboard import words
 from services.yard import FAIL, Pull, files
 
-from testyard.model.errors import UsageError
-from testyard.server.config import READ_TOKEN, Dashboard
-from testyard.server.dashboard.access import Access, decide
-from testyard.server.dashboard.app import VIEWS
+from testyard.bot.server.config import READ_TOKEN, Dashboard
+from testyard.core.model.errors import UsageError
+from testyard.dashboard.access import Access, decide
+from testyard.dashboard.app import VIEWS
 
 PATHS = [*(path.format(number=1) for path in VIEWS), "/nowhere"]
 

@@ -7,19 +7,19 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from services.dashboard import words
 
-from testyard.model.bisection import Answer, Bisection, Conclusion, Question, Sample
-from testyard.model.metric import Metric
-from testyard.model.plan import Plan
-from testyard.model.request import Request
-from testyard.model.results import Outcome, Report, Result, Verdict
-from testyard.model.run import Provenance
-from testyard.model.stage_result import StageResult
-from testyard.server.dashboard.app import VIEWS
-from testyard.server.intake import health_route
-from testyard.store import bisections
-from testyard.store.results import save_report
-from testyard.store.runs import Runs
-from testyard.store.stage_results import save_stage_result
+from testyard.bot.server.intake import health_route
+from testyard.core.model.metric import Metric
+from testyard.core.model.plan import Plan
+from testyard.core.model.request import Request
+from testyard.core.model.results import Outcome, Report, Result, Verdict
+from testyard.core.model.run import Provenance
+from testyard.core.model.stage_result import StageResult
+from testyard.core.store.results import save_report
+from testyard.core.store.runs import Runs
+from testyard.core.store.stage_results import save_stage_result
+from testyard.dashboard.app import VIEWS
+from testyard.slowdowns import bisection_store
+from testyard.slowdowns.bisection import Answer, Bisection, Conclusion, Question, Sample
 
 TEST = "test_a.py::test_model"
 
@@ -174,7 +174,7 @@ def test_a_step_is_marked_with_its_culprit(site, project):
         slowdown=found["id"],
     )
     with site.database.write() as connection:
-        bisections.save(connection, search)
+        bisection_store.save(connection, search)
 
     history = site.get("/test", id=TEST).text
     assert "unit 1x H100 8m21s 12 0 8.3% 3 GiB" in words(history)

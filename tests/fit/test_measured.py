@@ -2,13 +2,13 @@ from datetime import date
 
 import pytest
 
-from testyard.catalog.catalog import Catalog
 from testyard.checks.groups import run_checks
 from testyard.checks.subject import Subject
-from testyard.model.history import History, Peak, Timing
-from testyard.model.request import Request
-from testyard.model.stage import FoundGpus
-from testyard.planning.planner import Planner
+from testyard.core.config.catalog import Catalog
+from testyard.core.model.history import History, Peak, Timing
+from testyard.core.model.request import Request
+from testyard.core.model.stage import FoundGpus
+from testyard.core.planning.planner import Planner
 
 TEST = "test_a.py::test_x"
 CONFIG = """

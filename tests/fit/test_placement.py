@@ -5,8 +5,8 @@ from fit.checkpoints import LARGE, write_config
 from hypothesis import given
 from hypothesis import strategies as st
 
-from testyard.model.demand import Capabilities, Worker
-from testyard.planning.fit.packing import can_place
+from testyard.fit.demand import Capabilities, Worker
+from testyard.fit.packing import can_place
 from testyard.worker.ids import covers, may_cover_part
 
 

@@ -1,8 +1,8 @@
 import pytest
 
+from testyard.core.model.errors import UsageError
 from testyard.forge.address import Address
 from testyard.forge.credentials import App, Token
-from testyard.model.errors import UsageError
 
 
 @pytest.mark.parametrize(

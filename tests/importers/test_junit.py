@@ -13,13 +13,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from testyard.catalog.importers.junit import reader
-from testyard.catalog.importers.junit.names import Files, Namer
-from testyard.catalog.importers.junit.reader import Case, read_junit
-from testyard.catalog.importers.junit.results import results_of
 from testyard.cli.workbench import Workbench
-from testyard.model.errors import UsageError
-from testyard.model.stage import Stage
+from testyard.core.model.errors import UsageError
+from testyard.core.model.stage import Stage
+from testyard.importers.junit import reader
+from testyard.importers.junit.names import Files, Namer
+from testyard.importers.junit.reader import Case, read_junit
+from testyard.importers.junit.results import results_of
 
 SAMPLES = Path(__file__).parent / "junit"
 CLUSTER = """

@@ -12,10 +12,10 @@ import pytest
 import uvicorn
 from harness import missing, wait_for
 
+from testyard.bot.server import listening
+from testyard.bot.server.local import local_board
 from testyard.cli.workbench import Workbench
-from testyard.server import listening
-from testyard.server.dashboard.access import Access
-from testyard.server.local import local_board
+from testyard.dashboard.access import Access
 
 LOCAL = Access("local")
 

@@ -5,12 +5,12 @@ import sys
 import pytest
 
 from testyard.bot.served import Policy, Served, Site
-from testyard.server.dispatch import Dispatcher
-from testyard.server.polling.baseline import has_baseline, take_baseline
-from testyard.server.polling.rounds import polling_steps
-from testyard.server.sending import Sender
-from testyard.store import inbox, outbox, pipelines, sightings
-from testyard.store.database import Database
+from testyard.bot.server.dispatch import Dispatcher
+from testyard.bot.server.polling.baseline import has_baseline, take_baseline
+from testyard.bot.server.polling.rounds import polling_steps
+from testyard.bot.server.sending import Sender
+from testyard.bot.store import inbox, outbox, pipelines, sightings
+from testyard.core.store.database import Database
 from testyard.worker.masking import Mask
 
 INTERVAL = 30

@@ -7,12 +7,12 @@ import pytest
 from msgspec import structs
 
 from testyard.bot.drops import coverage_of, drops
-from testyard.catalog.catalog import Catalog
-from testyard.model.gate import Limit, PastValue, baseline_of
-from testyard.model.request import Submission
-from testyard.model.stage import Pool
-from testyard.planning.serving.gates import Baselines, Gatekeeper, settings_of
-from testyard.planning.serving.roles import lay_out
+from testyard.core.config.catalog import Catalog
+from testyard.core.model.gate import Limit, PastValue, baseline_of
+from testyard.core.model.request import Submission
+from testyard.core.model.stage import Pool
+from testyard.serving.gates import Baselines, Gatekeeper, settings_of
+from testyard.serving.roles import lay_out
 
 DAY = 86400
 STAGE = '[[stage]]\nname = "Perf"\nbenchmarks = ["one.yaml"]\n'

@@ -9,8 +9,8 @@ from alembic import command
 from alembic.config import Config
 
 from testyard.bot.gate import decide
-from testyard.store import pipelines, sightings
-from testyard.store.database import Database
+from testyard.bot.store import pipelines, sightings
+from testyard.core.store.database import Database
 
 PASSED, FAILED = {"unit": "passed"}, {"unit": "passed", "nightly": "failed"}
 # By head: each run's flags and stages, then perhaps an override, and the gate that they give.
@@ -28,7 +28,7 @@ _EMPTY = {str: "", int: 0, float: 0.0, bool: False}
 
 def store_as_0002(connection):
     config = Config()
-    config.set_main_option("script_location", "testyard.store:migrations")
+    config.set_main_option("script_location", "testyard.core.store:migrations")
     config.attributes["connection"] = connection
     command.upgrade(config, "0002")
     tables = sa.MetaData()

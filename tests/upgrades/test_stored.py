@@ -7,7 +7,7 @@ import sys
 import pytest
 from upgrades.record import RELEASES, make_repository
 
-from testyard.store.schema import REVISION
+from testyard.core.store.revision import REVISION
 
 
 @pytest.fixture(params=sorted(RELEASES.glob("*.json")), ids=lambda path: path.stem)

@@ -12,17 +12,17 @@ import click
 from fit.checkpoints import LLAMA
 from harness import REPOSITORY
 
-from testyard.catalog.json_schema import schema_text
+from testyard.bot.server import config
+from testyard.bot.server.intake import Intake
 from testyard.cli import main
+from testyard.cli.json_schema import schema_text
 from testyard.cli.workbench import Workbench
-from testyard.model.bisection import Answer, Bisection, Conclusion, Question, Sample
-from testyard.model.retention import Retention
-from testyard.model.slowdown import Change, Difference, Slowdown, Threat
-from testyard.report.bisection import bisection_fields
-from testyard.report.slowdowns import slowdown_fields
-from testyard.server import config
-from testyard.server.dashboard.app import VIEWS
-from testyard.server.intake import Intake
+from testyard.core.model.retention import Retention
+from testyard.dashboard.app import VIEWS
+from testyard.slowdowns.bisection import Answer, Bisection, Conclusion, Question, Sample
+from testyard.slowdowns.bisection_report import bisection_fields
+from testyard.slowdowns.model import Change, Difference, Slowdown, Threat
+from testyard.slowdowns.report import slowdown_fields
 
 PINNED = Path(__file__).with_name("surface.txt")
 STAGES = """

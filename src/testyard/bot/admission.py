@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from msgspec import structs
 
 from testyard.bot.drops import Coverage
+from testyard.bot.pipeline import Order
 from testyard.bot.served import Served
-from testyard.model.errors import UsageError
-from testyard.model.pipeline import Order
-from testyard.model.plan import Plan, StagePlan
-from testyard.model.results import Remark, Severity
+from testyard.core.model.errors import UsageError
+from testyard.core.model.plan import Plan, StagePlan
+from testyard.core.model.results import Remark, Severity
 
 
 def admit(plan: Plan, order: Order, served: Served, base: Mapping[str, Coverage]) -> Plan:

@@ -1,7 +1,7 @@
 """Which commit a comment speaks of. A push can land between a comment and its delivery."""
 
+from testyard.bot.store.sightings import Head, SeenPull
 from testyard.forge.values import Comment, PullRequest
-from testyard.store.sightings import Head, SeenPull
 
 
 def note_head(seen: SeenPull, pull: PullRequest, when: float) -> None:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from testyard.model.request import Selection
+from testyard.core.model.request import Selection
 
 
 class Run(Struct, frozen=True, tag="run"):

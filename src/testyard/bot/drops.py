@@ -9,12 +9,12 @@ from datetime import date
 
 from msgspec import Struct
 
-from testyard.catalog.catalog import Catalog
-from testyard.model.entry import Entry
-from testyard.model.errors import UsageError
-from testyard.model.stage import Pool, Stage
-from testyard.planning.serving.gates import rules_for, settings_of
-from testyard.workspace.mirror import Mirror
+from testyard.core.config.catalog import Catalog
+from testyard.core.model.entry import Entry
+from testyard.core.model.errors import UsageError
+from testyard.core.model.stage import Pool, Stage
+from testyard.core.workspace.mirror import Mirror
+from testyard.serving.gates import rules_for, settings_of
 
 # Any other key can make a stage test less, or less often. What it lists is compared by entry.
 _HARMLESS = {

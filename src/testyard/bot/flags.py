@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec import structs
 
-from testyard.model.errors import UsageError
-from testyard.model.request import Selection
-from testyard.report.markdown_text import inline_code
+from testyard.core.model.errors import UsageError
+from testyard.core.model.request import Selection
+from testyard.core.report.markdown_text import inline_code
 
 # Phones and editors turn two hyphens into a dash, and straight quotes into curly ones.
 DASHES = "(?:--|-?[\u2012-\u2015\u2212]-?)"

@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct, structs
 
+from testyard.bot.pipeline import Ending, Order, Phase, Pipeline, Standing
 from testyard.bot.standing import is_own, related, rerun_command, standing
+from testyard.bot.store.sightings import SeenPull
+from testyard.core.model.run import Purpose
+from testyard.core.model.units import count
 from testyard.forge.limits import DESCRIPTION_LIMIT
 from testyard.forge.values import StatusState
-from testyard.model.pipeline import Ending, Order, Phase, Pipeline, Purpose, Standing
-from testyard.model.units import count
-from testyard.store.sightings import SeenPull
 
 _GROUNDS = {Ending.PASSED: "run", Ending.REUSED: "reuse", Ending.OVERRIDDEN: "override"}
 Pulls = Mapping[int, SeenPull]  # the open ones of one head, by number

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from testyard.bot.commands import Command, Help, Kill, Mistake, OkToTest, ReusePipeline, Run, Skip
 from testyard.bot.flags import DASHES, QUOTES, USAGE, nearest, parse_selection
-from testyard.model.errors import UsageError
-from testyard.report.markdown_text import inline_code
+from testyard.core.model.errors import UsageError
+from testyard.core.report.markdown_text import inline_code
 
 __all__ = ["HELP", "parse_comment", "parse_selection"]
 

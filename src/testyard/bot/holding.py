@@ -4,9 +4,9 @@ import msgspec
 
 from testyard.bot.posts import gate_of, say
 from testyard.bot.served import Served
+from testyard.bot.store import inbox
 from testyard.forge.events import PullChange, PullRequestChanged
 from testyard.forge.values import PullState
-from testyard.store import inbox
 
 _TOLD = (
     "Another pull request has the same head, and has passed against another base. A commit has "

@@ -5,10 +5,10 @@ from pathlib import Path
 from click import unstyle
 from msgspec import structs
 
+from testyard.bot.pipeline import Tested
+from testyard.checks.finding import Level
 from testyard.checks.stack.revisions import added_findings, image_differences
-from testyard.model.finding import Level
-from testyard.model.pipeline import Tested
-from testyard.report.images import difference_lines
+from testyard.stack.report import difference_lines
 
 _FINDINGS_KEPT = 50
 _TEXT_KEPT = 20_000

@@ -3,13 +3,14 @@
 from msgspec import structs
 from sqlalchemy import Connection
 
+from testyard.bot.pipeline import Order, Phase, Pipeline
 from testyard.bot.posts import refresh
 from testyard.bot.served import Served
+from testyard.bot.store import pipelines, sightings
+from testyard.bot.store.sightings import SeenPull
+from testyard.core.model.run import Purpose
+from testyard.core.store.runs import request_cancel
 from testyard.forge.values import PullRequest
-from testyard.model.pipeline import Order, Phase, Pipeline, Purpose
-from testyard.store import pipelines, sightings
-from testyard.store.runs import request_cancel
-from testyard.store.sightings import SeenPull
 
 ACTIVE = (Phase.WAITING, Phase.RUNNING)
 

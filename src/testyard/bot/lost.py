@@ -9,17 +9,18 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from testyard.bot.drops import configures_pytest
+from testyard.bot.pipeline import Fault, Loss, Order, Pipeline
 from testyard.bot.served import Served
 from testyard.bot.standing import MOST_TESTS, PASSED_OR_REUSED, runs_whole_stages
-from testyard.engine.lost import left_out_by
-from testyard.engine.verdict import StageReport, by_stage
-from testyard.model.pipeline import Fault, Loss, Order, Pipeline
-from testyard.model.plan import Plan, StagePlan
-from testyard.model.results import Outcome, Report, Result, Verdict
-from testyard.model.run import Run
-from testyard.store import baselines, pipelines, sightings
-from testyard.store.runs import Runs
-from testyard.store.sightings import SeenPull
+from testyard.bot.store import pipelines, sightings
+from testyard.bot.store.sightings import SeenPull
+from testyard.core.engine.lost import left_out_by
+from testyard.core.engine.verdict import StageReport, by_stage
+from testyard.core.model.plan import Plan, StagePlan
+from testyard.core.model.results import Outcome, Report, Result, Verdict
+from testyard.core.model.run import Run
+from testyard.core.store import baselines
+from testyard.core.store.runs import Runs
 from testyard.worker.ids import file_of, narrowest_of, scopes_of
 from testyard.worker.job import VERIFY
 

@@ -11,18 +11,18 @@ from testyard.bot.approval import why_not_approved
 from testyard.bot.commands import Command, Help, Kill, Mistake, OkToTest, ReusePipeline, Run, Skip
 from testyard.bot.grammar import HELP, parse_comment
 from testyard.bot.lifecycle import ACTIVE, order_for, start, stop
+from testyard.bot.pipeline import Conclusion, Ending, Order, Phase
 from testyard.bot.posts import MARKER, put_into_effect, record, refresh_gate, say, title_of
 from testyard.bot.pulls import catch_up, needs_approval
 from testyard.bot.reuse_pipeline import NO_PASS, full_passes
 from testyard.bot.served import Served
 from testyard.bot.since import Since
+from testyard.bot.store import pipelines, sightings
+from testyard.bot.store.sightings import Cursor, SeenPull
 from testyard.bot.triggers import Triggers
+from testyard.core.report.markdown_text import inline_code
 from testyard.forge.events import CommentCreated
 from testyard.forge.values import Comment, PullRequest
-from testyard.model.pipeline import Conclusion, Ending, Order, Phase
-from testyard.report.markdown_text import inline_code
-from testyard.store import pipelines, sightings
-from testyard.store.sightings import Cursor, SeenPull
 
 _MAYBE_PUSHED_SINCE = (
     "The head may have been pushed after this command was written, so I did nothing. "

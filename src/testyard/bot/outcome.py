@@ -6,21 +6,21 @@ from collections.abc import Sequence
 from msgspec import structs
 from sqlalchemy import Connection
 
+from testyard.bot.comment import Group, View, pipeline_comment, tally
 from testyard.bot.lost import accepted_in, faults_of, losses_of
+from testyard.bot.pipeline import Conclusion, Ending, Phase, Pipeline, Standing
 from testyard.bot.posts import record, refresh, say, title_of
 from testyard.bot.served import Served
 from testyard.bot.standing import failures_in, lifted_by, rerun_command, skips_a_failure, standing
+from testyard.bot.store import pipelines
 from testyard.bot.triage import triage
-from testyard.investigate.comparison import shifts
-from testyard.model.pipeline import Conclusion, Ending, Phase, Pipeline, Purpose, Standing
-from testyard.model.plan import Plan
-from testyard.model.results import Report, Verdict
-from testyard.model.run import Progress
-from testyard.model.slowdown import Shift
-from testyard.model.units import count
-from testyard.report.pipeline_comment import Group, View, pipeline_comment, tally
-from testyard.store import pipelines
-from testyard.store.series import stage_runs
+from testyard.core.model.plan import Plan
+from testyard.core.model.results import Report, Verdict
+from testyard.core.model.run import Progress, Purpose
+from testyard.core.model.units import count
+from testyard.slowdowns.comparison import shifts
+from testyard.slowdowns.model import Shift
+from testyard.slowdowns.queries import stage_runs
 
 _ENDINGS = {Verdict.PASSED: Ending.PASSED, Verdict.FAILED: Ending.FAILED}
 _log = logging.getLogger(__name__)

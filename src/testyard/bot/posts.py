@@ -7,13 +7,14 @@ import msgspec
 from sqlalchemy import Connection
 
 from testyard.bot.gate import Gate, decide, decide_branch
+from testyard.bot.pipeline import Ending, Order, Pipeline
 from testyard.bot.served import Served
+from testyard.bot.store import audit, outbox, pipelines, sightings
+from testyard.bot.store.outbox import Rank
+from testyard.core.model.run import Purpose
+from testyard.core.report.markdown_text import inline_code
+from testyard.core.report.text import one_line
 from testyard.forge.values import Status
-from testyard.model.pipeline import Ending, Order, Pipeline, Purpose
-from testyard.report.markdown_text import inline_code
-from testyard.report.text import one_line
-from testyard.store import audit, outbox, pipelines, sightings
-from testyard.store.outbox import Rank
 
 GATE = "testyard"
 # Not the gate: a branch's tip can be a pull request's head, and was tested without the base.

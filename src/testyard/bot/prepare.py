@@ -7,17 +7,17 @@ from pathlib import Path
 from msgspec import structs
 from sqlalchemy import Connection
 
+from testyard.bot.comment import refusal_comment
 from testyard.bot.image_news import with_image_news
+from testyard.bot.pipeline import Ending, Phase, Pipeline
 from testyard.bot.posts import refresh, say, title_of
 from testyard.bot.reuse_pipeline import reuse_pipeline
 from testyard.bot.served import Served
+from testyard.bot.store import pipelines
 from testyard.bot.workshop import Workshop
-from testyard.model.errors import UsageError
-from testyard.model.pipeline import Ending, Phase, Pipeline
-from testyard.report.pipeline_comment import refusal_comment
-from testyard.store import pipelines
-from testyard.store.database import StoreError
-from testyard.store.disk import full_disk_as_outage, require_room
+from testyard.core.model.errors import UsageError
+from testyard.core.store.database import StoreError
+from testyard.core.store.disk import full_disk_as_outage, require_room
 
 CHECKOUTS = "checkouts"
 _log = logging.getLogger(__name__)

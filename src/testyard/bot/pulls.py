@@ -8,16 +8,16 @@ from msgspec import structs
 from testyard.bot.approval import note_head
 from testyard.bot.flags import parse_selection
 from testyard.bot.lifecycle import order_for, start, stop
+from testyard.bot.pipeline import Order
 from testyard.bot.posts import refresh_gate, say
 from testyard.bot.served import Served
+from testyard.bot.store import sightings
+from testyard.bot.store.sightings import SeenPull
+from testyard.bot.trigger_config import Trigger
 from testyard.bot.triggers import Triggers
-from testyard.catalog.triggers import Trigger
+from testyard.core.model.request import Selection
 from testyard.forge.errors import NotFound
 from testyard.forge.values import PullRequest, PullState
-from testyard.model.pipeline import Order
-from testyard.model.request import Selection
-from testyard.store import sightings
-from testyard.store.sightings import SeenPull
 
 _HEADS_TOLD = 10  # or anyone could use up the bot's quota of comments
 

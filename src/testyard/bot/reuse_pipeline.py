@@ -2,13 +2,13 @@
 
 from sqlalchemy import Connection
 
+from testyard.bot.pipeline import Conclusion, Ending, Order, Phase, Pipeline, Tested
 from testyard.bot.posts import put_into_effect, say
 from testyard.bot.served import Served
 from testyard.bot.standing import standing
-from testyard.model.pipeline import Conclusion, Ending, Order, Phase, Pipeline, Tested
-from testyard.model.units import count
-from testyard.report.markdown_text import code_block, inline_code
-from testyard.store import pipelines
+from testyard.bot.store import pipelines
+from testyard.core.model.units import count
+from testyard.core.report.markdown_text import code_block, inline_code
 
 NO_PASS = "No earlier run of this pull request was a full pass, so there is none to reuse."
 

@@ -10,14 +10,14 @@ from pathlib import Path
 from msgspec import Struct
 from sqlalchemy import Connection
 
-from testyard.catalog.catalog import Catalog
+from testyard.core.config.catalog import Catalog
+from testyard.core.model.stage import FoundGpus, Pool
+from testyard.core.store.database import Database
+from testyard.core.workspace.mirror import Mirror, mirror_path
 from testyard.forge.address import Address
 from testyard.forge.client import Forge
 from testyard.forge.errors import ForgeError
-from testyard.model.stage import FoundGpus, Pool
-from testyard.store.database import Database
 from testyard.worker.masking import Mask
-from testyard.workspace.mirror import Mirror, mirror_path
 
 
 class Policy(Struct, frozen=True):

@@ -6,9 +6,9 @@ from functools import cached_property
 from testyard.bot.approval import note_head
 from testyard.bot.pulls import of_labels
 from testyard.bot.served import Served
+from testyard.bot.store.sightings import SeenPull
 from testyard.bot.triggers import Triggers
 from testyard.forge.values import Act, Comment, PullRequest, TimelineEntry
-from testyard.store.sightings import SeenPull
 
 
 class Since:

@@ -9,24 +9,27 @@ from pathlib import Path
 from msgspec import structs
 
 from testyard.bot.admission import admit
+from testyard.bot.pipeline import Order
 from testyard.bot.posts import say
 from testyard.bot.prepare import CHECKOUTS
 from testyard.bot.served import Served
-from testyard.investigate.bisector import Bisector
-from testyard.investigate.changes import NOTICEABLE
-from testyard.investigate.findings import refresh
-from testyard.investigate.lab import Lab
-from testyard.investigate.questions import begin, question_about
-from testyard.investigate.readings import CANCELLED
-from testyard.model.bisection import Bisection, Question
-from testyard.model.pipeline import Order, Purpose
-from testyard.model.slowdown import Slowdown, State
-from testyard.report.bisection import culprit_comment, opening_line, verdict_text
-from testyard.store import baselines, bisections, sightings, slowdowns
-from testyard.store.series import branch_tip
-from testyard.store.sightings import Told
-from testyard.workspace.lineage import Lineage
-from testyard.workspace.project import Project
+from testyard.bot.store import sightings
+from testyard.bot.store.sightings import Told
+from testyard.core.model.run import Purpose
+from testyard.core.store import baselines
+from testyard.core.workspace.lineage import Lineage
+from testyard.core.workspace.project import Project
+from testyard.slowdowns import bisection_store, store
+from testyard.slowdowns.bisection import Bisection, Question
+from testyard.slowdowns.bisection_report import culprit_comment, opening_line, verdict_text
+from testyard.slowdowns.bisector import Bisector
+from testyard.slowdowns.changes import NOTICEABLE
+from testyard.slowdowns.findings import refresh
+from testyard.slowdowns.lab import Lab
+from testyard.slowdowns.model import Slowdown, State
+from testyard.slowdowns.queries import branch_tip
+from testyard.slowdowns.questions import begin, question_about
+from testyard.slowdowns.readings import CANCELLED
 
 _DAY = 86400
 _TO_MEASURE_AGAIN, _TO_CONFIRM = 4, 6  # samples
@@ -112,7 +115,7 @@ class Watch:
 
     def _own(self) -> list[Bisection]:
         with self._database.read() as connection:
-            found = bisections.find(connection, repository=self._served.key)
+            found = bisection_store.find(connection, repository=self._served.key)
         return [one for one in found if one.by_server]
 
     def _bisector_of(self, bisection: Bisection) -> Bisector:
@@ -131,7 +134,7 @@ class Watch:
         samples = (sample for one in own for sample in one.samples)
         left = budget - sum(one.gpu_seconds for one in samples if one.ended > time.time() - _DAY)
         with self._database.read() as connection:
-            found = slowdowns.find(connection, repository=self._served.key, state=State.OPEN.value)
+            found = store.find(connection, repository=self._served.key, state=State.OPEN.value)
         tried = {one.slowdown for one in own}
         for slowdown in sorted(found, key=lambda one: -one.hours_a_week):
             if slowdown.id in tried or not (question := self._question(slowdown)):

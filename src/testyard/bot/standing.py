@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from testyard.engine.standing import PASSES
-from testyard.engine.verdict import StageReport, by_stage
-from testyard.model.pipeline import Ending, Fault, Order, Phase, Pipeline, Purpose, Standing
-from testyard.model.plan import Plan
-from testyard.model.request import Selection
-from testyard.model.results import Outcome, Report, Result, Verdict
+from testyard.bot.pipeline import Ending, Fault, Order, Phase, Pipeline, Standing
+from testyard.core.engine.standing import PASSES
+from testyard.core.engine.verdict import StageReport, by_stage
+from testyard.core.model.plan import Plan
+from testyard.core.model.request import Selection
+from testyard.core.model.results import Outcome, Report, Result, Verdict
+from testyard.core.model.run import Purpose
 from testyard.worker.events import FAILED_BEFORE, run_of
 from testyard.worker.ids import narrowest_of, scopes_of
 

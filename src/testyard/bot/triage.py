@@ -6,13 +6,13 @@ from collections.abc import Iterable
 import msgspec
 from sqlalchemy import Connection
 
+from testyard.bot.comment import Failure, Group
 from testyard.bot.standing import PASSED_OR_REUSED
-from testyard.model.causes import outside_cause
-from testyard.model.results import Outcome, Result
-from testyard.report.pipeline_comment import Failure, Group
-from testyard.report.text import read_span
-from testyard.store import baselines
-from testyard.store.baselines import Precedent
+from testyard.core.model.causes import outside_cause
+from testyard.core.model.results import Outcome, Result
+from testyard.core.report.text import read_span
+from testyard.core.store import baselines
+from testyard.core.store.baselines import Precedent
 
 _MOST_LABELLED = 300  # more than a comment can show
 _EXCERPT = 4096

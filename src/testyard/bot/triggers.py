@@ -8,15 +8,16 @@ from msgspec import structs
 
 from testyard.bot.flags import parse_selection
 from testyard.bot.lifecycle import ACTIVE, start, stop
+from testyard.bot.pipeline import Order
 from testyard.bot.served import Served
-from testyard.catalog.catalog import CONFIG
-from testyard.catalog.toml import Document
-from testyard.catalog.triggers import Occasion, Trigger, read_triggers
+from testyard.bot.store import pipelines, sightings
+from testyard.bot.store.sightings import Cursor, SeenBranch
+from testyard.bot.trigger_config import Occasion, Trigger, read_triggers
+from testyard.core.config.toml import Document
+from testyard.core.model.errors import UsageError
+from testyard.core.model.run import Purpose
+from testyard.core.model.stage import CONFIG
 from testyard.forge.events import MergeGroupChanged
-from testyard.model.errors import UsageError
-from testyard.model.pipeline import Order, Purpose
-from testyard.store import pipelines, sightings
-from testyard.store.sightings import Cursor, SeenBranch
 
 _log = logging.getLogger(__name__)
 

@@ -9,26 +9,27 @@ from msgspec import structs
 
 from testyard.bot.admission import admit
 from testyard.bot.drops import Coverage, changed_options, coverage_of, drops
+from testyard.bot.pipeline import Order, Pipeline, Tested
 from testyard.bot.served import Served
 from testyard.bot.triggers import check_flags
-from testyard.catalog.catalog import Catalog
-from testyard.engine.submit import check_runnable, submit
-from testyard.model.errors import UsageError
-from testyard.model.gate import PastValue
-from testyard.model.history import History
-from testyard.model.pipeline import Order, Pipeline, Purpose, Tested
-from testyard.model.plan import Plan
-from testyard.model.request import Request, Selection
-from testyard.planning.planner import Planner
-from testyard.planning.selection import Selector
-from testyard.planning.serving.gates import Baselines
-from testyard.store.history import load_history
-from testyard.store.past_values import load_past_values
-from testyard.store.runs import Alongside
-from testyard.workspace.checkout import check_out, complete
-from testyard.workspace.git import changed_paths, merge_base, patch_id, run_git
-from testyard.workspace.merge import merge
-from testyard.workspace.project import Project
+from testyard.core.config.catalog import Catalog
+from testyard.core.engine.submit import check_runnable, submit
+from testyard.core.model.errors import UsageError
+from testyard.core.model.gate import PastValue
+from testyard.core.model.history import History
+from testyard.core.model.plan import Plan
+from testyard.core.model.request import Request, Selection
+from testyard.core.model.run import Purpose
+from testyard.core.planning.planner import Planner
+from testyard.core.planning.selection import Selector
+from testyard.core.store.history import load_history
+from testyard.core.store.past_values import load_past_values
+from testyard.core.store.runs import Alongside
+from testyard.core.workspace.checkout import check_out, complete
+from testyard.core.workspace.git import changed_paths, merge_base, patch_id, run_git
+from testyard.core.workspace.merge import merge
+from testyard.core.workspace.project import Project
+from testyard.serving.gates import Baselines
 
 
 class Workshop:

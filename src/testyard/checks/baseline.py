@@ -8,12 +8,12 @@ from pathlib import Path
 
 from msgspec import structs
 
-from testyard.catalog.catalog import CONFIG
 from testyard.checks.export import export
+from testyard.checks.finding import Finding, Level
 from testyard.checks.groups import run_checks
 from testyard.checks.subject import Subject
-from testyard.model.errors import Source, UsageError
-from testyard.model.finding import Finding, Level
+from testyard.core.model.errors import Source, UsageError
+from testyard.core.model.stage import CONFIG
 
 
 def against_base(

@@ -6,9 +6,9 @@
 import os
 from pathlib import Path
 
-from testyard.model.errors import UsageError
-from testyard.workspace.blobs import Blobs
-from testyard.workspace.git import commit_of, git_list
+from testyard.core.model.errors import UsageError
+from testyard.core.workspace.blobs import Blobs
+from testyard.core.workspace.git import commit_of, git_list
 
 _LINK, _SUBMODULE = "120000", "160000"
 _LARGE = 1 << 20  # a larger file is left empty, unless a rule may read it

@@ -3,14 +3,14 @@
 import gc
 from collections.abc import Callable, Iterable, Sequence
 
-from testyard.catalog.catalog import Catalog
+from testyard.checks.finding import Finding
 from testyard.checks.fit import check_fit
 from testyard.checks.lists import check_lists
 from testyard.checks.perf import check_perf
 from testyard.checks.stack import check_stack
 from testyard.checks.subject import Subject
-from testyard.model.errors import UsageError, suggest
-from testyard.model.finding import Finding
+from testyard.core.config.catalog import Catalog
+from testyard.core.model.errors import UsageError, suggest
 
 GROUPS: dict[str, Callable[[Subject, Catalog], Iterable[Finding]]] = {
     "lists": check_lists,

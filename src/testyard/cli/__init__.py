@@ -35,14 +35,14 @@ class _Commands(click.Group):
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         if not ctx.resilient_parsing and args[0] not in COMMANDS and not args[0].startswith("-"):
-            from testyard.model.errors import suggest
+            from testyard.core.model.errors import suggest
 
             ctx.fail(f"No such command {args[0]!r}. {suggest(args[0], COMMANDS)}")
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        from testyard.model.errors import UsageError
-        from testyard.report.text import printable
+        from testyard.core.model.errors import UsageError
+        from testyard.core.report.text import printable
 
         wants_json = "--json" in itertools.takewhile(lambda word: word != "--", ctx.args)
         if isinstance(sys.stdout, io.TextIOWrapper):
@@ -55,7 +55,7 @@ class _Commands(click.Group):
             label = click.style("error:", fg="red", bold=True)
             click.echo(f"{label} {printable(str(error))}", err=True)
             if wants_json:
-                from testyard.report.as_json import document
+                from testyard.core.report.as_json import document
 
                 click.echo(document(error=printable(str(error))))
             sys.exit(EXIT_MISUSE)

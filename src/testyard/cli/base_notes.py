@@ -2,16 +2,16 @@
 
 from msgspec import structs
 
-from testyard.investigate.comparison import shared_failures, shifts
-from testyard.investigate.series import along
-from testyard.model.results import Remark, Report, Severity
-from testyard.model.run import Run
-from testyard.model.units import count
-from testyard.report.slowdowns import shift
-from testyard.store.database import Database
-from testyard.store.series import stage_runs
-from testyard.workspace.git import commit_of
-from testyard.workspace.lineage import Lineage
+from testyard.core.model.results import Remark, Report, Severity
+from testyard.core.model.run import Run
+from testyard.core.model.units import count
+from testyard.core.store.database import Database
+from testyard.core.workspace.git import commit_of
+from testyard.core.workspace.lineage import Lineage
+from testyard.slowdowns.comparison import shared_failures, shifts
+from testyard.slowdowns.queries import stage_runs
+from testyard.slowdowns.report import shift
+from testyard.slowdowns.series import along
 
 _LISTED = 20
 

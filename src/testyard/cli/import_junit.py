@@ -8,7 +8,7 @@ import click
 from testyard.cli import options
 
 if TYPE_CHECKING:
-    from testyard.investigate.imports.importing import ImportedRun
+    from testyard.importers.history.importing import ImportedRun
 
 
 def _time(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
@@ -58,13 +58,13 @@ def command(
     """
     from msgspec import structs
 
-    from testyard.catalog.importers.junit.paths import Labels, find_reports
     from testyard.cli.workbench import Workbench
-    from testyard.investigate.imports.importing import Options, import_reports
-    from testyard.model.request import Request
-    from testyard.model.units import count
-    from testyard.report.as_json import document
-    from testyard.report.text import one_line
+    from testyard.core.model.request import Request
+    from testyard.core.model.units import count
+    from testyard.core.report.as_json import document
+    from testyard.core.report.text import one_line
+    from testyard.importers.history.importing import Options, import_reports
+    from testyard.importers.junit.paths import Labels, find_reports
 
     bench = Workbench(site)
     found = [one for path in paths for one in find_reports(path, Labels(**labels))]

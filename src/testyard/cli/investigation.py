@@ -5,27 +5,27 @@ from collections.abc import Sequence
 
 import click
 
-from testyard.catalog.catalog import CONFIG
 from testyard.checks.stack import folder_to_read
 from testyard.cli import EXIT_CANCELLED
 from testyard.cli.outcome import Interruption
 from testyard.cli.workbench import Workbench
-from testyard.engine.driver import drive
-from testyard.investigate.bisector import Bisector
-from testyard.investigate.findings import Survey, refresh
-from testyard.investigate.lab import Lab
-from testyard.investigate.questions import begin, question_about
-from testyard.model.bisection import Bisection
-from testyard.model.errors import UsageError
-from testyard.model.slowdown import Slowdown, State
-from testyard.report.bisection import answer_lines, opening_line, sample_text
-from testyard.report.live import progress_display
-from testyard.store import bisections
-from testyard.store.runs import Runs
-from testyard.store.series import branch_tip
-from testyard.workspace import git
-from testyard.workspace.lineage import Lineage
-from testyard.workspace.mirror import mirror_path
+from testyard.core.engine.driver import drive
+from testyard.core.model.errors import UsageError
+from testyard.core.model.stage import CONFIG
+from testyard.core.report.live import progress_display
+from testyard.core.store.runs import Runs
+from testyard.core.workspace import git
+from testyard.core.workspace.lineage import Lineage
+from testyard.core.workspace.mirror import mirror_path
+from testyard.slowdowns import bisection_store
+from testyard.slowdowns.bisection import Bisection
+from testyard.slowdowns.bisection_report import answer_lines, opening_line, sample_text
+from testyard.slowdowns.bisector import Bisector
+from testyard.slowdowns.findings import Survey, refresh
+from testyard.slowdowns.lab import Lab
+from testyard.slowdowns.model import Slowdown, State
+from testyard.slowdowns.queries import branch_tip
+from testyard.slowdowns.questions import begin, question_about
 
 
 def _require_git(bench: Workbench) -> None:
@@ -68,7 +68,7 @@ def bisect_open(bench: Workbench, findings: Sequence[Slowdown]) -> None:
     for slowdown in sorted(findings, key=lambda one: -one.hours_a_week):
         with lab.database.read() as connection:
             answered = any(
-                one.is_answer for one in bisections.find(connection, slowdown=slowdown.id)
+                one.is_answer for one in bisection_store.find(connection, slowdown=slowdown.id)
             )
         if (
             slowdown.state is State.OPEN

@@ -25,7 +25,7 @@ class PytestCommand(click.Command):
 
 
 def duration(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
-    from testyard.model.units import parse_duration
+    from testyard.core.model.units import parse_duration
 
     try:
         return None if text is None else parse_duration(text)
@@ -51,7 +51,7 @@ def _names(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> tup
 
 def _complete_stage(_: click.Context, __: click.Parameter, typed: str) -> list[CompletionItem]:
     from testyard.cli.workbench import Workbench
-    from testyard.model.errors import UsageError
+    from testyard.core.model.errors import UsageError
 
     try:
         stages = Workbench(os.environ.get("TESTYARD_SITE")).catalog.stages

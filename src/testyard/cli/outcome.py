@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, NoReturn
 import click
 
 from testyard.cli import EXIT_CANCELLED, EXIT_MISUSE
-from testyard.model.errors import UsageError
-from testyard.model.plan import Plan
-from testyard.model.results import Report, Severity, Verdict
-from testyard.model.run import Progress, Run
-from testyard.report.as_json import document, report_fields
-from testyard.report.live import progress_display, say
-from testyard.report.logs import LogPrinter
-from testyard.report.plan_text import summary
-from testyard.report.terminal import remark_lines, report_lines
+from testyard.core.model.errors import UsageError
+from testyard.core.model.plan import Plan
+from testyard.core.model.results import Report, Severity, Verdict
+from testyard.core.model.run import Progress, Run
+from testyard.core.report.as_json import document, report_fields
+from testyard.core.report.live import progress_display, say
+from testyard.core.report.logs import LogPrinter
+from testyard.core.report.plan_text import summary
+from testyard.core.report.terminal import remark_lines, report_lines
 
 if TYPE_CHECKING:
-    from testyard.store.database import Database
+    from testyard.core.store.database import Database
 
 _CANCEL_PATIENCE = 10  # after this, another Ctrl-C gives up waiting
 _EXIT = {
@@ -51,8 +51,8 @@ class Interruption:
 
 
 def follow(database: "Database", run: Run, interruption: Interruption) -> Report:
-    from testyard.engine.driver import drive
-    from testyard.store.runs import Runs
+    from testyard.core.engine.driver import drive
+    from testyard.core.store.runs import Runs
 
     is_detailed = run.plan.request.selection.detailed_log
     logs = LogPrinter(lambda text: say(text, nl=False, err=True))
@@ -102,7 +102,7 @@ def conclude(
     everything: bool = False,
 ) -> NoReturn:
     if junit:
-        from testyard.report.junit import write_junit
+        from testyard.core.report.junit import write_junit
 
         clear_output(junit)
         write_junit(junit, plan, report)

@@ -12,19 +12,19 @@ from typing import Any
 
 from msgspec import structs
 
-from testyard.catalog.files import read_text
-from testyard.catalog.lines import parse_line, parse_lines
-from testyard.catalog.serving.settings import require_engine
-from testyard.catalog.serving.shelf import name_in
 from testyard.cli.workbench import Workbench
-from testyard.model.entry import Entry
-from testyard.model.errors import Source, UsageError, suggest
-from testyard.model.request import Request, Selection, Submission
-from testyard.model.serving import Case
-from testyard.model.stage import Pool, Stage
-from testyard.model.units import Seconds, parse_duration
-from testyard.planning.serving.refusals import check_case
-from testyard.workspace.interpreter import require_python
+from testyard.core.config.files import read_text
+from testyard.core.config.lines import parse_line, parse_lines
+from testyard.core.model.entry import Entry
+from testyard.core.model.errors import Source, UsageError, suggest
+from testyard.core.model.request import Request, Selection, Submission
+from testyard.core.model.stage import Pool, Stage
+from testyard.core.model.units import Seconds, parse_duration
+from testyard.core.workspace.interpreter import require_python
+from testyard.serving.model import Case
+from testyard.serving.refusals import check_case
+from testyard.serving.settings import require_engine
+from testyard.serving.shelf import name_in
 
 Flags = dict[str, Any]
 

@@ -2,8 +2,8 @@
 
 import os
 
-from testyard.model.errors import UsageError
-from testyard.model.plan import Plan
+from testyard.core.model.errors import UsageError
+from testyard.core.model.plan import Plan
 from testyard.worker.spellings import is_distinct, lines_of
 
 

@@ -12,33 +12,33 @@ from typing import TYPE_CHECKING, Any
 import click
 from msgspec import structs
 
-from testyard.catalog.catalog import Catalog
-from testyard.catalog.serving.shelf import name_in
 from testyard.cli.typed_secrets import refuse_typed_secrets
-from testyard.model.errors import UsageError
-from testyard.model.gate import PastValue
-from testyard.model.history import History
-from testyard.model.plan import Plan
-from testyard.model.request import Request, Selection
-from testyard.model.roots import in_project
-from testyard.model.run import Run
-from testyard.model.stage import FoundGpus
-from testyard.planning.planner import Planner
-from testyard.planning.serving.gates import Baselines
-from testyard.store.quick_history import peek_history
-from testyard.store.revision import FILE
+from testyard.core.config.catalog import Catalog
+from testyard.core.model.errors import UsageError
+from testyard.core.model.gate import PastValue
+from testyard.core.model.history import History
+from testyard.core.model.plan import Plan
+from testyard.core.model.request import Request, Selection
+from testyard.core.model.roots import in_project
+from testyard.core.model.run import Run
+from testyard.core.model.stage import FoundGpus
+from testyard.core.planning.planner import Planner
+from testyard.core.store.quick_history import peek_history
+from testyard.core.store.revision import FILE
+from testyard.core.workspace import git
+from testyard.core.workspace.checkout import borrow_submodules, check_out, complete
+from testyard.core.workspace.interpreter import default_python, require_python
+from testyard.core.workspace.project import Project
+from testyard.serving.gates import Baselines
+from testyard.serving.shelf import name_in
 from testyard.worker.narrowing import narrowing_variables
-from testyard.workspace import git
-from testyard.workspace.checkout import borrow_submodules, check_out, complete
-from testyard.workspace.interpreter import default_python, require_python
-from testyard.workspace.project import Project
 
 if TYPE_CHECKING:
-    from testyard.store.database import Database
+    from testyard.core.store.database import Database
 
 
 def _find_gpus() -> FoundGpus | None:
-    from testyard.executors.devices import found_gpus
+    from testyard.core.executors.devices import found_gpus
     from testyard.worker.gpus import ProbeError
 
     try:
@@ -84,7 +84,7 @@ class Workbench:
 
     @cached_property
     def database(self) -> "Database":
-        from testyard.store.database import Database
+        from testyard.core.store.database import Database
 
         self.project.create_home()
         return Database(self.project.home, os.environ.get("TESTYARD_DATABASE"))
@@ -105,7 +105,7 @@ class Workbench:
         is_local = not os.environ.get("TESTYARD_DATABASE")
         if is_local and (history := peek_history(home, repository, hardware)):
             return history
-        from testyard.store.history import load_history
+        from testyard.core.store.history import load_history
 
         with self.database.read() as connection:
             return load_history(connection, repository, hardware)
@@ -155,7 +155,7 @@ class Workbench:
     def _past_values(self, settings: str, metric: str) -> list[PastValue]:
         if not self.has_state:
             return []
-        from testyard.store.past_values import load_past_values
+        from testyard.core.store.past_values import load_past_values
 
         with self.database.read() as connection:
             return load_past_values(connection, self.project.repository, "", settings, metric)
@@ -172,7 +172,7 @@ class Workbench:
         return plan
 
     def submit(self, plan: Plan, base: str | None) -> Run:
-        from testyard.engine.submit import submit
+        from testyard.core.engine.submit import submit
 
         database, project, source = self.database, self.project, self.source
         provenance = source.provenance(base, plan.artifact_patterns)
@@ -185,7 +185,7 @@ class Workbench:
         return default_python(project.start, project.root, project.top or project.root)
 
     def recent_runs(self, limit: int) -> list[int]:
-        from testyard.store.runs import Runs
+        from testyard.core.store.runs import Runs
 
         project = self.project
         found = self.has_state and Runs(self.database).latest(
@@ -196,7 +196,7 @@ class Workbench:
         return found
 
     def stored_run(self, run_id: int | None) -> Run:
-        from testyard.store.runs import Runs
+        from testyard.core.store.runs import Runs
 
         if run_id is None or not self.has_state:
             (run_id,) = self.recent_runs(1)

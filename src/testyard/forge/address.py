@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
+from testyard.core.model.errors import UsageError
 from testyard.forge.values import ForgeKind
-from testyard.model.errors import UsageError
 
 FRONT_PAGE = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[\w.~%/-]*)?", re.ASCII)
 

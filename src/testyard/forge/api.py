@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, TypeVar, cast
 
 import httpx
 
+from testyard.core.model.errors import UsageError
 from testyard.forge import wire
 from testyard.forge.address import Address
 from testyard.forge.credentials import App, Installation, Token
@@ -14,7 +15,6 @@ from testyard.forge.errors import Refused, Unavailable
 from testyard.forge.failures import OUTAGE_WAIT
 from testyard.forge.quota import Reserve
 from testyard.forge.transport import Clock, Transport, decode
-from testyard.model.errors import UsageError
 
 T = TypeVar("T")
 

@@ -5,10 +5,10 @@ import threading
 
 from msgspec import Struct
 
+from testyard.core.model.errors import UsageError
 from testyard.forge import wire
 from testyard.forge.errors import NotFound, Refused
 from testyard.forge.transport import Clock, Transport, decode
-from testyard.model.errors import UsageError
 
 _RENEW_EARLY = 600  # seconds; a long fetch must not outlive its token
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from testyard.catalog.catalog import Catalog
+from testyard.checks.finding import Finding
 from testyard.checks.fit import declarations, history, misfits
 from testyard.checks.fit.subjects import Subjects
 from testyard.checks.lists.listing import Listings
 from testyard.checks.source.tree import SourceTree
 from testyard.checks.subject import Subject
-from testyard.model.finding import Finding
-from testyard.planning.fit.measured import Measurements
+from testyard.core.config.catalog import Catalog
+from testyard.fit.measured import Measurements
 
 
 def check_fit(subject: Subject, catalog: Catalog) -> Iterator[Finding]:

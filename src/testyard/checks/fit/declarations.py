@@ -3,15 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from testyard.catalog.catalog import Catalog
-from testyard.catalog.requirements import Requirement
+from testyard.checks.finding import Finding, Level
 from testyard.checks.fit.subjects import Subjects
 from testyard.checks.lists.reading import unreadable
 from testyard.checks.lists.wording import some_of
-from testyard.model.errors import UsageError
-from testyard.model.finding import Finding, Level
-from testyard.model.size import UnknownSize
-from testyard.planning.fit.assessment import Fit
+from testyard.core.config.catalog import Catalog
+from testyard.core.model.errors import UsageError
+from testyard.fit.assessment import Fit
+from testyard.fit.requirements import Requirement
+from testyard.fit.size import UnknownSize
 from testyard.worker.ids import covers
 
 

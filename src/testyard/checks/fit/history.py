@@ -3,17 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from testyard.checks.finding import Finding, Level
 from testyard.checks.fit.subjects import Subjects
 from testyard.checks.lists.wording import some_of
-from testyard.model.errors import Source
-from testyard.model.finding import Finding, Level
-from testyard.model.roots import in_project
-from testyard.model.stage import hardware_of
-from testyard.model.units import MIB, format_size
-from testyard.planning.fit.assessment import Fit
-from testyard.planning.fit.measured import Measurements
-from testyard.planning.fit.packing import fullest
-from testyard.planning.planner import HistoryOf
+from testyard.core.model.errors import Source
+from testyard.core.model.roots import in_project
+from testyard.core.model.stage import hardware_of
+from testyard.core.model.units import MIB, format_size
+from testyard.core.planning.planner import HistoryOf
+from testyard.fit.assessment import Fit
+from testyard.fit.measured import Measurements
+from testyard.fit.packing import fullest
 
 _DRIFT = 1.5
 _NOISE = 1024 * MIB  # a CUDA context alone takes hundreds of MiB

@@ -3,15 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from testyard.catalog.catalog import Catalog
+from testyard.checks.finding import Finding, Level
 from testyard.checks.fit.subjects import Listed, Subjects
 from testyard.checks.lists.wording import some_of
 from testyard.checks.source.settings import option_values
-from testyard.model.demand import Demand
-from testyard.model.errors import Source
-from testyard.model.finding import Finding, Level
-from testyard.planning.fit.remedies import other_pools, remedies
-from testyard.planning.fit.rules import Misfit
+from testyard.core.config.catalog import Catalog
+from testyard.core.model.errors import Source
+from testyard.fit.demand import Demand
+from testyard.fit.remedies import other_pools, remedies
+from testyard.fit.rules import Misfit
 
 
 def unfit(subjects: Subjects) -> Iterator[Finding]:

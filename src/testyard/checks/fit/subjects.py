@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from testyard.catalog.requirements import Requirement
 from testyard.checks.lists.fates import Fate, Fates, State
 from testyard.checks.lists.listing import Listing, Listings
 from testyard.checks.source.tree import SourceTree
-from testyard.model.entry import Entry
-from testyard.model.roots import as_id, in_project
-from testyard.model.stage import hardware_of
-from testyard.planning.fit.rules import Misfit
-from testyard.planning.planner import HistoryOf
+from testyard.core.model.entry import Entry
+from testyard.core.model.roots import as_id, in_project
+from testyard.core.model.stage import hardware_of
+from testyard.core.planning.planner import HistoryOf
+from testyard.fit.requirements import Requirement
+from testyard.fit.rules import Misfit
 from testyard.worker.ids import EVERYTHING, covers, file_of, is_within, may_cover_part
 
 

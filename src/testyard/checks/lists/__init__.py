@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from testyard.catalog.catalog import Catalog
+from testyard.checks.finding import Finding
 from testyard.checks.lists import duplicates, names, nowhere, reading, scripts, stages, waivers
 from testyard.checks.lists.listing import Listings
 from testyard.checks.source.tree import SourceTree
 from testyard.checks.subject import Subject
-from testyard.model.finding import Finding
+from testyard.core.config.catalog import Catalog
 
 
 def check_lists(subject: Subject, catalog: Catalog) -> Iterator[Finding]:

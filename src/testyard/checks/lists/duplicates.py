@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from datetime import date
 
+from testyard.checks.finding import Finding, Level
 from testyard.checks.lists.listing import Listings
 from testyard.checks.lists.wording import some_of
-from testyard.model.entry import Entry
-from testyard.model.finding import Finding, Level
-from testyard.planning.waivers import key_of
+from testyard.core.model.entry import Entry
+from testyard.core.planning.waivers import key_of
 from testyard.worker.ids import nodes_of
 
 

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from enum import IntEnum
 from fnmatch import fnmatchcase
 
-from testyard.catalog.files import read_text
 from testyard.checks.lists.listing import Listing, Listings
 from testyard.checks.source.files import ignored_by
 from testyard.checks.source.settings import option_values
 from testyard.checks.source.tree import SourceTree
-from testyard.model.entry import Entry
-from testyard.model.errors import Source, UsageError
-from testyard.model.roots import as_id, in_project
+from testyard.core.config.files import read_text
+from testyard.core.model.entry import Entry
+from testyard.core.model.errors import Source, UsageError
+from testyard.core.model.roots import as_id, in_project
 from testyard.worker.ids import EVERYTHING, file_of, is_within, scopes_of
 
 

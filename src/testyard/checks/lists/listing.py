@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 from datetime import date
 
-from testyard.catalog.catalog import Catalog
-from testyard.catalog.conditions import unmet
-from testyard.catalog.files import expand, shown
-from testyard.catalog.lines import parse_line
-from testyard.catalog.lists import Block
-from testyard.catalog.pools import facts_of
-from testyard.catalog.scripts import read_script
-from testyard.model.entry import Entry
-from testyard.model.errors import Source, UsageError
-from testyard.model.stage import Stage
-from testyard.planning.fit.rules import FitRules
-from testyard.planning.waivers import Waivers
+from testyard.core.config.catalog import Catalog
+from testyard.core.config.conditions import unmet
+from testyard.core.config.files import expand, shown
+from testyard.core.config.lines import parse_line
+from testyard.core.config.lists import Block
+from testyard.core.config.pools import facts_of
+from testyard.core.config.scripts import read_script
+from testyard.core.model.entry import Entry
+from testyard.core.model.errors import Source, UsageError
+from testyard.core.model.stage import Stage
+from testyard.core.planning.waivers import Waivers
+from testyard.fit.rules import FitRules
 from testyard.worker.ids import EVERYTHING
 
 

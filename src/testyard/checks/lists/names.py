@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from testyard.checks.finding import Finding, Level
 from testyard.checks.lists.listing import Listing, Listings
 from testyard.checks.lists.recall import Recall
 from testyard.checks.lists.wording import some_of
@@ -12,12 +13,11 @@ from testyard.checks.nearest import did_you_mean
 from testyard.checks.source.collector import Absent, Answer, Unknown
 from testyard.checks.source.settings import Words, option_values
 from testyard.checks.source.tree import SourceTree
-from testyard.model.entry import Entry
-from testyard.model.finding import Finding, Level
-from testyard.model.stage import hardware_of
-from testyard.model.units import count
-from testyard.planning.planner import HistoryOf
-from testyard.planning.waivers import key_of
+from testyard.core.model.entry import Entry
+from testyard.core.model.stage import hardware_of
+from testyard.core.model.units import count
+from testyard.core.planning.planner import HistoryOf
+from testyard.core.planning.waivers import key_of
 from testyard.worker.ids import EVERYTHING, file_of
 
 _SELECTS = "pytest's options, such as -k and -m, choose the tests"

@@ -5,15 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from testyard.checks.finding import Finding, Level
 from testyard.checks.lists.fates import Fate, Fates, State
 from testyard.checks.lists.listing import Listings
 from testyard.checks.lists.wording import some_of
 from testyard.checks.source.collector import Absent, Collector, Test
 from testyard.checks.source.tree import SourceTree
-from testyard.model.errors import Source
-from testyard.model.finding import Finding, Level
-from testyard.model.roots import in_project
-from testyard.model.units import count
+from testyard.core.model.errors import Source
+from testyard.core.model.roots import in_project
+from testyard.core.model.units import count
 from testyard.worker.ids import file_of, nodes_of, scopes_of
 
 _RULE = "runs-nowhere"

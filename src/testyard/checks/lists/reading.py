@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
-from testyard.catalog.catalog import CONFIG
-from testyard.catalog.files import read_text
+from testyard.checks.finding import Finding, Level
 from testyard.checks.lists.listing import Listings
-from testyard.model.errors import Source, UsageError
-from testyard.model.finding import Finding, Level
+from testyard.core.config.files import read_text
+from testyard.core.model.errors import Source, UsageError
+from testyard.core.model.stage import CONFIG
 
 
 def faults(listings: Listings) -> Iterator[Finding]:

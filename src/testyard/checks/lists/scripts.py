@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from testyard.catalog.files import read_text, shown
+from testyard.checks.finding import Finding, Level
 from testyard.checks.lists.listing import Listings
-from testyard.model.errors import Source, UsageError
-from testyard.model.finding import Finding, Level
+from testyard.core.config.files import read_text, shown
+from testyard.core.model.errors import Source, UsageError
 
 _HEADER = re.compile(r"^\s*#\s*(CI_TIMEOUT|GPU_COUNT)\s*=", re.MULTILINE)
 

@@ -6,22 +6,22 @@ from pathlib import PurePath
 
 from msgspec import structs
 
-from testyard.catalog.catalog import Catalog
-from testyard.catalog.conditions import unmet
-from testyard.catalog.lists import Block
-from testyard.catalog.path_rules import misreadings
-from testyard.catalog.pools import facts_of
-from testyard.catalog.stages import stages_before, stages_by_todo
+from testyard.checks.finding import Finding, Level
 from testyard.checks.lists.listing import Listing, Listings
 from testyard.checks.lists.wording import some_of
 from testyard.checks.nearest import did_you_mean
 from testyard.checks.source.collector import Absent
 from testyard.checks.source.tree import SourceTree
-from testyard.model.errors import Source
-from testyard.model.finding import Finding, Level
-from testyard.model.stage import Stage
-from testyard.model.units import count
-from testyard.workspace.git import git
+from testyard.core.config.catalog import Catalog
+from testyard.core.config.conditions import unmet
+from testyard.core.config.lists import Block
+from testyard.core.config.path_rules import misreadings
+from testyard.core.config.pools import facts_of
+from testyard.core.config.stages import stages_before, stages_by_todo
+from testyard.core.model.errors import Source
+from testyard.core.model.stage import Stage
+from testyard.core.model.units import count
+from testyard.core.workspace.git import git
 
 
 def _users(listings: Listings) -> dict[str, list[Stage]]:

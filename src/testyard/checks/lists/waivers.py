@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from testyard.checks.finding import Finding, Level
 from testyard.checks.lists.listing import Listings
 from testyard.checks.nearest import did_you_mean
-from testyard.model.entry import Entry
-from testyard.model.finding import Finding, Level
-from testyard.model.stage import Stage, platform_names
-from testyard.model.units import count
+from testyard.core.model.entry import Entry
+from testyard.core.model.stage import Stage, platform_names
+from testyard.core.model.units import count
 
 
 def expired(listings: Listings) -> Iterator[Finding]:

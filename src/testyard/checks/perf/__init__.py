@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from testyard.catalog.catalog import Catalog
+from testyard.checks.finding import Finding
 from testyard.checks.lists.listing import Listings
 from testyard.checks.lists.reading import unreadable
 from testyard.checks.perf import settings
 from testyard.checks.perf.uses import Uses
 from testyard.checks.subject import Subject
-from testyard.model.errors import UsageError
-from testyard.model.finding import Finding
+from testyard.core.config.catalog import Catalog
+from testyard.core.model.errors import UsageError
 
 
 def check_perf(subject: Subject, catalog: Catalog) -> Iterator[Finding]:

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from testyard.catalog.serving.cases import NOT_OPTIONS
-from testyard.catalog.serving.document import Document, Section
-from testyard.model.errors import Source
-from testyard.model.finding import Finding, Level
-from testyard.model.serving import Case
-from testyard.model.units import count
+from testyard.checks.finding import Finding, Level
+from testyard.core.model.errors import Source
+from testyard.core.model.units import count
+from testyard.serving.cases import NOT_OPTIONS
+from testyard.serving.document import Document, Section
+from testyard.serving.model import Case
 
 # These describe the run as a whole, so one name in two of them is one setting.
 _SECTIONS = ("metadata", "slurm", "benchmark", "hardware", "environment", "profiling")

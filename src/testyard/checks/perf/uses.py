@@ -3,14 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from testyard.catalog.catalog import CONFIG
+from testyard.checks.finding import Finding, Level
 from testyard.checks.lists.listing import Listings
 from testyard.checks.lists.wording import some_of
-from testyard.model.errors import Source, UsageError
-from testyard.model.finding import Finding, Level
-from testyard.model.serving import Case
-from testyard.model.stage import Pool, Stage
-from testyard.planning.serving.gates import rules_for
+from testyard.core.model.errors import Source, UsageError
+from testyard.core.model.stage import CONFIG, Pool, Stage
+from testyard.serving.gates import rules_for
+from testyard.serving.model import Case
 
 
 class Uses:

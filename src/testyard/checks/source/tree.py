@@ -10,7 +10,7 @@ from testyard.checks.source.cases import CaseFinder
 from testyard.checks.source.collector import Absent, Answer, Collector, Unknown
 from testyard.checks.source.modules import Modules
 from testyard.checks.source.settings import Words, option_values
-from testyard.workspace.git import git
+from testyard.core.workspace.git import git
 
 NOT_HERE = "the file is not here, but git ignores it or it is in a submodule"
 

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from testyard.catalog.catalog import CONFIG, Catalog
+from testyard.checks.finding import Finding
 from testyard.checks.subject import Subject
-from testyard.model.finding import Finding
-from testyard.workspace.project import Project
+from testyard.core.config.catalog import Catalog
+from testyard.core.model.stage import CONFIG
+from testyard.core.workspace.project import Project
 
 
 def folder_to_read(project: Project) -> Path:
@@ -15,7 +16,7 @@ def folder_to_read(project: Project) -> Path:
 
 def check_stack(subject: Subject, catalog: Catalog) -> list[Finding]:
     from testyard.checks.stack.rules import findings_of
-    from testyard.images.survey import Survey
-    from testyard.workspace.views import WorkingTree
+    from testyard.core.workspace.views import WorkingTree
+    from testyard.stack.survey import Survey
 
     return findings_of(Survey(WorkingTree(subject.root), catalog.stack))

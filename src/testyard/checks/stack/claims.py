@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from testyard.images.files import Repository
-from testyard.images.text import shown
-from testyard.model.errors import Source, suggest
-from testyard.model.finding import Finding, Level
+from testyard.checks.finding import Finding, Level
+from testyard.core.model.errors import Source, suggest
+from testyard.stack.files import Repository
+from testyard.stack.text import shown
 
 RULES = (
     *("cuda-mismatch", "cuda-build", "torch-companion", "torch-python", "torch-replaced"),

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator
 
+from testyard.checks.finding import Level
 from testyard.checks.stack.claims import Claim
-from testyard.images.files import Repository
-from testyard.images.text import Text, joined
-from testyard.model.finding import Level
-from testyard.model.patterns import matches_path
-from testyard.model.stack import Coupling, Place
+from testyard.core.model.patterns import matches_path
+from testyard.stack.files import Repository
+from testyard.stack.model import Coupling, Place
+from testyard.stack.text import Text, joined
 
 # Possessive, so that no text in a pull request can make a search take long.
 _VALUES = {"{}": r"(\d++(?:\.\d++)*+)", "{word}": r"([\w.+/:@-]++)"}

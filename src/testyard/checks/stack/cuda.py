@@ -4,16 +4,16 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from testyard.checks.finding import Level
 from testyard.checks.stack.claims import Claim
 from testyard.checks.stack.torch import newest_torch
-from testyard.images.environment import Environment, Install
-from testyard.images.facts import Facts, cuda_of
-from testyard.images.pins import index_cuda, wanted
-from testyard.images.shell.calls import UNPARSED
-from testyard.images.text import Text
-from testyard.model.errors import Source
-from testyard.model.finding import Level
-from testyard.model.stack import TorchRelease
+from testyard.core.model.errors import Source
+from testyard.stack.environment import Environment, Install
+from testyard.stack.facts import Facts, cuda_of
+from testyard.stack.model import TorchRelease
+from testyard.stack.pins import index_cuda, wanted
+from testyard.stack.shell.calls import UNPARSED
+from testyard.stack.text import Text
 
 _IN_NAME = re.compile(r"[-_](cu(?:da)?1\d[\dx]?)(?=$|[-_\s\[=<>~!;@])")
 _IN_VERSION = re.compile(r"(?:\+|%2B)(cu1\d\d?)(?!\d)")

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from testyard.images.facts import Facts, cuda_of, version_of
-from testyard.images.pins import Pin, pins_of
-from testyard.images.survey import Survey
-from testyard.model.errors import Source
-from testyard.model.finding import Finding, Level
-from testyard.workspace.installed import Installed
+from testyard.checks.finding import Finding, Level
+from testyard.core.model.errors import Source
+from testyard.core.workspace.installed import Installed
+from testyard.stack.facts import Facts, cuda_of, version_of
+from testyard.stack.pins import Pin, pins_of
+from testyard.stack.survey import Survey
 
 
 def live_findings(installed: Installed, python: str, survey: Survey) -> Iterator[Finding]:

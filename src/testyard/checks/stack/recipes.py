@@ -4,15 +4,15 @@ import posixpath
 import re
 from collections.abc import Iterator
 
+from testyard.checks.finding import Level
 from testyard.checks.stack.claims import Claim
-from testyard.images.disk import CHECKOUT
-from testyard.images.environment import Environment
-from testyard.images.files import Repository
-from testyard.images.survey import Survey
-from testyard.images.text import Text
-from testyard.model.errors import Source, suggest
-from testyard.model.finding import Level
-from testyard.model.patterns import matches_name
+from testyard.core.model.errors import Source, suggest
+from testyard.core.model.patterns import matches_name
+from testyard.stack.disk import CHECKOUT
+from testyard.stack.environment import Environment
+from testyard.stack.files import Repository
+from testyard.stack.survey import Survey
+from testyard.stack.text import Text
 
 _SCRIPTS = (
     r"(?i)\.(sh|bash|sbatch|slurm|groovy|mk)$|(docker|jenkins|make)file[^/]*$|^\.git.*\.ya?ml$"

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from testyard.catalog.catalog import CONFIG
-from testyard.catalog.stack import read_stack
-from testyard.catalog.toml import Document
+from testyard.checks.finding import Finding
 from testyard.checks.stack.rules import findings_of
-from testyard.images.differences import ImageDifference, differences
-from testyard.images.survey import Survey
-from testyard.model.errors import Source, UsageError
-from testyard.model.finding import Finding
-from testyard.model.stack import StackSettings
-from testyard.workspace.views import Revision
+from testyard.core.config.toml import Document
+from testyard.core.model.errors import Source, UsageError
+from testyard.core.model.stage import CONFIG
+from testyard.core.workspace.views import Revision
+from testyard.stack.differences import ImageDifference, differences
+from testyard.stack.model import StackSettings
+from testyard.stack.settings import read_stack
+from testyard.stack.survey import Survey
 
 
 def image_differences(folder: Path, before: str, after: str) -> list[ImageDifference]:

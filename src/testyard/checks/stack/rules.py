@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from testyard.checks.finding import Finding, Level
 from testyard.checks.stack.claims import Claim, settle
 from testyard.checks.stack.couplings import coupling_claims
 from testyard.checks.stack.cuda import cell_claims, cuda_claims
@@ -14,10 +15,9 @@ from testyard.checks.stack.recipes import (
     unused_arguments,
 )
 from testyard.checks.stack.torch import torch_claims
-from testyard.images.environment import Build
-from testyard.images.pins import index_cuda
-from testyard.images.survey import Survey
-from testyard.model.finding import Finding, Level
+from testyard.stack.environment import Build
+from testyard.stack.pins import index_cuda
+from testyard.stack.survey import Survey
 
 
 def findings_of(survey: Survey) -> list[Finding]:

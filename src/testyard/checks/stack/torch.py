@@ -6,13 +6,13 @@ from dataclasses import replace
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from testyard.checks.finding import Level
 from testyard.checks.stack.claims import Claim
-from testyard.images.environment import Environment, Install, Package
-from testyard.images.facts import Facts, version_of
-from testyard.images.pins import wanted
-from testyard.images.text import Text
-from testyard.model.finding import Level
-from testyard.model.stack import TorchRelease
+from testyard.stack.environment import Environment, Install, Package
+from testyard.stack.facts import Facts, version_of
+from testyard.stack.model import TorchRelease
+from testyard.stack.pins import wanted
+from testyard.stack.text import Text
 
 _COMPANIONS = ("torchvision", "torchaudio", "triton")
 _ADD = "Add it under [[stack.torch]]."

@@ -22,11 +22,11 @@ def command(path: Path, pull: int | None, as_json: bool) -> None:
 
     from msgspec import structs
 
-    from testyard.model.errors import UsageError
-    from testyard.report.as_json import document
-    from testyard.server.config import read_config
-    from testyard.store import audit
-    from testyard.store.database import Database
+    from testyard.bot.server.config import read_config
+    from testyard.bot.store import audit
+    from testyard.core.model.errors import UsageError
+    from testyard.core.report.as_json import document
+    from testyard.core.store.database import Database
 
     config = read_config(path)
     if not config.state.is_dir():

@@ -10,7 +10,7 @@ def command(words: tuple[str, ...]) -> None:
 
     For example: mpirun -n 4 testyard bind -- python serve.py
     """
-    from testyard.model.errors import UsageError
+    from testyard.core.model.errors import UsageError
     from testyard.worker import gpus
     from testyard.worker.ranks import binding_rank
 

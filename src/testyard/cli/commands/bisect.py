@@ -8,9 +8,9 @@ from testyard.cli import options
 
 if TYPE_CHECKING:
     from testyard.cli.workbench import Workbench
-    from testyard.investigate.lab import Lab
-    from testyard.model.bisection import Question
-    from testyard.model.request import Request
+    from testyard.core.model.request import Request
+    from testyard.slowdowns.bisection import Question
+    from testyard.slowdowns.lab import Lab
 
 _EXIT_INCONCLUSIVE = 3
 
@@ -44,11 +44,11 @@ def command(as_json: bool, restart: bool, **chosen: Any) -> None:
     from testyard.cli.investigation import carry_on, lab_of
     from testyard.cli.outcome import Interruption
     from testyard.cli.workbench import Workbench
-    from testyard.investigate.questions import begin
-    from testyard.model.request import Request
-    from testyard.report.as_json import document
-    from testyard.report.bisection import answer_lines, bisection_fields
-    from testyard.workspace.interpreter import require_python
+    from testyard.core.model.request import Request
+    from testyard.core.report.as_json import document
+    from testyard.core.workspace.interpreter import require_python
+    from testyard.slowdowns.bisection_report import answer_lines, bisection_fields
+    from testyard.slowdowns.questions import begin
 
     _check_flags(chosen)
     bench = Workbench(chosen["site"])
@@ -92,10 +92,10 @@ def _question(
     from msgspec import structs
 
     from testyard.cli.investigation import survey
-    from testyard.investigate.questions import asked, found_for, locate
-    from testyard.model.bisection import Question, Symptom
-    from testyard.model.errors import UsageError
-    from testyard.workspace.lineage import require_commit
+    from testyard.core.model.errors import UsageError
+    from testyard.core.workspace.lineage import require_commit
+    from testyard.slowdowns.bisection import Question, Symptom
+    from testyard.slowdowns.questions import asked, found_for, locate
 
     names = ("good", "bad", "suspect")
     commits = {name: require_commit(lab.folder, chosen[name]) for name in names if chosen[name]}

@@ -9,7 +9,7 @@ def _since(_: click.Context, __: click.Parameter, text: str) -> float:
     import time
     from datetime import UTC, datetime
 
-    from testyard.model.units import parse_duration
+    from testyard.core.model.units import parse_duration
 
     try:
         return max(0, time.time() - parse_duration(text))
@@ -51,11 +51,11 @@ def command(
     from datetime import UTC, datetime
 
     from testyard.cli.workbench import Workbench
-    from testyard.investigate.costs import costs_since
-    from testyard.model.errors import UsageError, suggest
-    from testyard.report.as_json import document
-    from testyard.report.costs import costs_csv, costs_fields, costs_lines
-    from testyard.store.costs import latest_run_times
+    from testyard.core.model.errors import UsageError, suggest
+    from testyard.core.report.as_json import document
+    from testyard.costs.queries import latest_run_times
+    from testyard.costs.ranking import costs_since
+    from testyard.costs.report import costs_csv, costs_fields, costs_lines
 
     if as_csv and as_json:
         raise click.UsageError("Give either --csv or --json.")

@@ -7,8 +7,8 @@ import click
 from testyard.cli import options
 
 if TYPE_CHECKING:
-    from testyard.catalog.catalog import Catalog
-    from testyard.model.demand import Capabilities, Demand, Gpus
+    from testyard.core.config.catalog import Catalog
+    from testyard.fit.demand import Capabilities, Demand, Gpus
 
 _COUNT = click.IntRange(1, 10_000)
 
@@ -32,12 +32,12 @@ def command(
     serving_config: str | None, gpu: str, gpus: int, site: str | None, as_json: bool, **keys: Any
 ) -> None:
     """Say whether a model fits on some GPUs. Exits with 1 if it cannot."""
-    from testyard.catalog.catalog import Catalog
-    from testyard.planning.fit.assessment import Fit, assess
-    from testyard.planning.fit.remedies import other_pools, remedies, table_gpus
-    from testyard.report.as_json import document
-    from testyard.report.fit_text import fit_fields, fit_lines
-    from testyard.workspace.project import Project
+    from testyard.core.config.catalog import Catalog
+    from testyard.core.report.as_json import document
+    from testyard.core.workspace.project import Project
+    from testyard.fit.assessment import Fit, assess
+    from testyard.fit.remedies import other_pools, remedies, table_gpus
+    from testyard.fit.report import fit_fields, fit_lines
 
     catalog = Catalog(Project(Path.cwd()).root, Path(site).absolute() if site else None)
     hardware = _gpus(catalog, gpu, gpus)
@@ -54,9 +54,9 @@ def command(
 
 
 def _gpus(catalog: "Catalog", name: str, number: int) -> "Gpus":
-    from testyard.catalog.gpus import find_gpu, gpu_models
-    from testyard.model.demand import Gpus, gpus_in
-    from testyard.model.errors import UsageError, suggest
+    from testyard.core.config.gpus import find_gpu, gpu_models
+    from testyard.core.model.errors import UsageError, suggest
+    from testyard.fit.demand import Gpus, gpus_in
 
     pools = {key: pool for key, pool in catalog.pools.items() if pool.has_gpus}
     if name in pools:
@@ -70,12 +70,12 @@ def _gpus(catalog: "Catalog", name: str, number: int) -> "Gpus":
 
 
 def _demand(catalog: "Catalog", serving_config: str | None, keys: dict[str, Any]) -> "Demand":
-    from testyard.catalog.requirements import check_dtypes, make_worker
-    from testyard.catalog.served_workers import read_served_workers
-    from testyard.catalog.sizes.shelf import FOLDERS, Shelf
-    from testyard.model.demand import Demand
-    from testyard.model.errors import UsageError
-    from testyard.model.size import UnknownSize
+    from testyard.core.model.errors import UsageError
+    from testyard.fit.demand import Demand
+    from testyard.fit.requirements import check_dtypes, make_worker
+    from testyard.fit.served_workers import read_served_workers
+    from testyard.fit.size import UnknownSize
+    from testyard.fit.sizes.shelf import FOLDERS, Shelf
 
     check_dtypes(keys)
     shelf = Shelf([Path.cwd(), *catalog.requirements.folders])

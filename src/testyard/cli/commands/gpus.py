@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 @options.json_flag
 def command(as_json: bool) -> None:
     """List this machine's GPUs, and the nodes that are avoided. Exits with 1 after a fault."""
-    from testyard.report.as_json import document
-    from testyard.report.text import one_line
+    from testyard.core.report.as_json import document
+    from testyard.core.report.text import one_line
     from testyard.worker import gpus
 
     try:
@@ -55,7 +55,7 @@ def _avoided_nodes() -> dict[str, str]:
 
     if not (bench := Workbench()).has_state:
         return {}
-    from testyard.engine.nodes import avoided_nodes
-    from testyard.store.runs import Runs
+    from testyard.core.engine.nodes import avoided_nodes
+    from testyard.core.store.runs import Runs
 
     return avoided_nodes(Runs(bench.database))

@@ -13,9 +13,9 @@ def command(before: str, after: str, as_json: bool) -> None:
 
     from testyard.checks.stack import folder_to_read
     from testyard.checks.stack.revisions import image_differences
-    from testyard.report.as_json import document
-    from testyard.report.images import difference_fields, difference_lines
-    from testyard.workspace.project import Project
+    from testyard.core.report.as_json import document
+    from testyard.core.workspace.project import Project
+    from testyard.stack.report import difference_fields, difference_lines
 
     differences = image_differences(folder_to_read(Project(Path.cwd())), before, after)
     if as_json:

@@ -7,7 +7,7 @@ import click
 from testyard.cli import import_junit, options
 
 if TYPE_CHECKING:
-    from testyard.catalog.importers.result import Imported
+    from testyard.importers.result import Imported
 
 _force = click.option("--force", is_flag=True, help="Replace an existing testyard.toml.")
 _print = click.option("--print", "only_print", is_flag=True, help="Print it, and write nothing.")
@@ -37,7 +37,7 @@ def tensorrt_llm(stages: Path | None, force: bool, only_print: bool, as_json: bo
     FILE.csv has one row a shard, with the columns stage, platform, test_list, shard_index,
     shard_count, gpu_count and node_count.
     """
-    from testyard.catalog.importers.tensorrt_llm.importer import import_tensorrt_llm
+    from testyard.importers.tensorrt_llm.importer import import_tensorrt_llm
 
     _import(lambda root: import_tensorrt_llm(root, stages), force, only_print, as_json)
 
@@ -54,7 +54,7 @@ def scripts(folder: Path, force: bool, only_print: bool, as_json: bool) -> None:
 
     DIR is flat, or laid out like Megatron-Bridge's launch_scripts: h100/active/L0_name.sh.
     """
-    from testyard.catalog.importers.scripts import import_scripts
+    from testyard.importers.scripts import import_scripts
 
     _import(lambda root: import_scripts(root, folder), force, only_print, as_json)
 
@@ -62,11 +62,11 @@ def scripts(folder: Path, force: bool, only_print: bool, as_json: bool) -> None:
 def _import(
     importer: Callable[[Path], "Imported"], force: bool, only_print: bool, as_json: bool
 ) -> None:
-    from testyard.catalog.catalog import CONFIG
-    from testyard.model.units import count
-    from testyard.report.as_json import document
-    from testyard.report.text import one_line
-    from testyard.workspace.project import Project
+    from testyard.core.model.stage import CONFIG
+    from testyard.core.model.units import count
+    from testyard.core.report.as_json import document
+    from testyard.core.report.text import one_line
+    from testyard.core.workspace.project import Project
 
     project = Project(Path.cwd())
     path = (project.top or project.start) / CONFIG
@@ -92,7 +92,7 @@ def _import(
 
 
 def _write(path: Path, text: str, force: bool) -> None:
-    from testyard.model.errors import UsageError
+    from testyard.core.model.errors import UsageError
 
     try:
         with path.open("w" if force else "x", encoding="utf-8") as file:

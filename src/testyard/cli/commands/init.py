@@ -22,8 +22,8 @@ name = "tests"
 def command() -> None:
     """Write a testyard.toml to start from."""
     from testyard.cli.workbench import Workbench
-    from testyard.model.errors import UsageError
-    from testyard.model.stage import CONFIG
+    from testyard.core.model.errors import UsageError
+    from testyard.core.model.stage import CONFIG
 
     project = Workbench().project
     path = project.root / CONFIG

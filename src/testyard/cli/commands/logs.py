@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
-    from testyard.model.results import Result
+    from testyard.core.model.results import Result
 
 
 @click.command("logs")
@@ -17,12 +17,12 @@ def command(words: tuple[str, ...], follow: bool) -> None:
     NAME is a stage, a shard, or a test's id or part of it. RUN defaults to the latest.
     """
     from testyard.cli.workbench import Workbench
-    from testyard.engine.driver import report_of
-    from testyard.model.errors import UsageError, suggest
-    from testyard.model.retention import Gone
-    from testyard.model.run import IMPORTED
-    from testyard.report.logs import LogPrinter
-    from testyard.store.runs import Runs
+    from testyard.core.engine.driver import report_of
+    from testyard.core.model.errors import UsageError, suggest
+    from testyard.core.model.retention import Gone
+    from testyard.core.model.run import IMPORTED
+    from testyard.core.report.logs import LogPrinter
+    from testyard.core.store.runs import Runs
 
     has_run = bool(words) and words[0].isdecimal() and len(words[0]) < 10
     if len(words) > 1 + has_run:
@@ -57,7 +57,7 @@ def command(words: tuple[str, ...], follow: bool) -> None:
 
 
 def _print_test(result: "Result") -> None:
-    from testyard.report.text import one_line, printable, read_span
+    from testyard.core.report.text import one_line, printable, read_span
 
     heading = f"==> {one_line(result.id)} ({result.stage}): {result.outcome}"
     click.secho(heading + (f": {one_line(result.reason)}" if result.reason else ""), bold=True)

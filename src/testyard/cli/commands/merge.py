@@ -16,10 +16,10 @@ def command(plan_file: Path, folders: tuple[Path, ...], junit: Path | None, as_j
     """
     from testyard.cli.outcome import against_base, clear_output, conclude
     from testyard.cli.workbench import Workbench
-    from testyard.engine.merge import merge
-    from testyard.engine.saved_plan import read_plan
-    from testyard.model.run import Provenance
-    from testyard.store.runs import Runs
+    from testyard.core.engine.merge import merge
+    from testyard.core.engine.saved_plan import read_plan
+    from testyard.core.model.run import Provenance
+    from testyard.core.store.runs import Runs
 
     bench, saved = Workbench(), read_plan(plan_file)
     clear_output(junit)

@@ -11,7 +11,7 @@ from testyard.cli import options
 
 if TYPE_CHECKING:
     from testyard.cli.workbench import Workbench
-    from testyard.model.plan import Plan
+    from testyard.core.model.plan import Plan
 
 _FILE = click.Path(exists=True, dir_okay=False)
 _SELECTS = ("words", "test_list", "config_file", "test_name", "mode")
@@ -60,9 +60,9 @@ def plan(as_json: bool, **flags: Any) -> None:
     """Show each case with its servers, ranks, nodes, and GPUs held and used."""
     from testyard.cli.submission import chosen_cases, vet
     from testyard.cli.workbench import Workbench
-    from testyard.report.as_json import document
-    from testyard.report.benchmarks import case_fields, case_lines
-    from testyard.report.text import one_line
+    from testyard.core.report.as_json import document
+    from testyard.core.report.text import one_line
+    from testyard.serving.report import case_fields, case_lines
 
     bench = Workbench(flags["site"], flags["llm_src"])
     cases = [case for case, _ in chosen_cases(bench, flags)]
@@ -124,7 +124,7 @@ def submit(junit: Path | None, as_json: bool, **flags: Any) -> None:
     from testyard.cli import outcome
     from testyard.cli.submission import request_for
     from testyard.cli.workbench import Workbench
-    from testyard.engine.submit import check_runnable
+    from testyard.core.engine.submit import check_runnable
 
     for name in (name for name in _WITHOUT_EFFECT if flags[name]):
         click.echo(f"warning: --{name.replace('_', '-')} has no effect here", err=True)
@@ -164,10 +164,10 @@ def _words(*left_out: str) -> list[str]:
 
 def _print_script(plan: "Plan", flags: dict[str, Any], as_json: bool) -> None:
     from testyard.cli.outcome import clear_output
-    from testyard.executors.slurm import SlurmExecutor
-    from testyard.model.errors import UsageError
-    from testyard.report.as_json import document
-    from testyard.report.batch_script import batch_script
+    from testyard.core.executors.slurm import SlurmExecutor
+    from testyard.core.model.errors import UsageError
+    from testyard.core.report.as_json import document
+    from testyard.serving.batch_script import batch_script
 
     stage = next(one for one in plan.stages if one.name == flags["job_name"])
     if not stage.shards:
@@ -187,10 +187,10 @@ def _print_script(plan: "Plan", flags: dict[str, Any], as_json: bool) -> None:
 
 def _run_here(bench: "Workbench", plan: "Plan", junit: Path | None, as_json: bool) -> None:
     from testyard.cli.outcome import conclude
-    from testyard.engine.allocation import run_in_allocation
-    from testyard.engine.jobs import new_seed
-    from testyard.model.errors import UsageError
-    from testyard.store.runs import Runs
+    from testyard.core.engine.allocation import run_in_allocation
+    from testyard.core.engine.jobs import new_seed
+    from testyard.core.model.errors import UsageError
+    from testyard.core.store.runs import Runs
 
     if "SLURM_JOB_ID" not in os.environ:
         raise UsageError("--in-allocation works only in a Slurm job", "Use sbatch, or drop it.")

@@ -21,8 +21,8 @@ def command(verbose: bool, output: Path | None, matrix: bool, as_json: bool, **c
     from msgspec import structs
 
     from testyard.cli.workbench import Workbench
-    from testyard.report import as_json as json
-    from testyard.report.plan_text import plan_lines
+    from testyard.core.report import as_json as json
+    from testyard.core.report.plan_text import plan_lines
 
     bench = Workbench(chosen["site"])
     base = bench.merge_base(chosen["base"])
@@ -32,9 +32,9 @@ def command(verbose: bool, output: Path | None, matrix: bool, as_json: bool, **c
         import uuid
 
         from testyard.cli.outcome import clear_output
-        from testyard.engine.jobs import new_seed
-        from testyard.model.plan import SavedPlan
-        from testyard.workspace.git import commit_of, edits_of
+        from testyard.core.engine.jobs import new_seed
+        from testyard.core.model.plan import SavedPlan
+        from testyard.core.workspace.git import commit_of, edits_of
 
         commit, edits = commit_of(bench.project.root), edits_of(bench.project.root)
         saved = SavedPlan(

@@ -8,11 +8,11 @@ import click
 from testyard.cli import options
 
 if TYPE_CHECKING:
-    from testyard.engine.pruning.pruner import Pruned
+    from testyard.core.engine.pruning.pruner import Pruned
 
 
 def _size(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
-    from testyard.model.units import parse_size
+    from testyard.core.model.units import parse_size
 
     try:
         return None if text is None else parse_size(text)
@@ -51,9 +51,9 @@ def command(config: Path | None, dry_run: bool, as_json: bool, **limits: Any) ->
     """Remove old runs' logs, snapshots, artifacts and images. Estimates and costs stay."""
     from msgspec import structs
 
-    from testyard.report.as_json import document
-    from testyard.report.pruning import pruned_summary
-    from testyard.report.text import one_line
+    from testyard.core.report.as_json import document
+    from testyard.core.report.pruning import pruned_summary
+    from testyard.core.report.text import one_line
 
     pruned = _prune(config, {key: to for key, to in limits.items() if to is not None}, dry_run)
     for problem in pruned.problems:
@@ -75,16 +75,16 @@ def _prune(path: Path | None, limits: dict[str, Any], dry_run: bool) -> "Pruned"
     from msgspec import structs
 
     from testyard.cli.workbench import Workbench
-    from testyard.engine.pruning.pruner import Pruned, Pruner
-    from testyard.engine.pruning.removal import Remover
-    from testyard.executors.account import OWN_ACCOUNT, Account
-    from testyard.model.retention import Retention
+    from testyard.core.engine.pruning.pruner import Pruned, Pruner
+    from testyard.core.engine.pruning.removal import Remover
+    from testyard.core.executors.account import OWN_ACCOUNT, Account
+    from testyard.core.model.retention import Retention
 
     retention, remover = Retention(), Remover(OWN_ACCOUNT, os.environ)
     if path:
-        from testyard.server.config import read_config
-        from testyard.server.environment import job_environment
-        from testyard.store.database import Database
+        from testyard.bot.server.config import read_config
+        from testyard.bot.server.environment import job_environment
+        from testyard.core.store.database import Database
 
         config = read_config(path)
         retention = config.prune or retention

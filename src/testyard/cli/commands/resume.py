@@ -13,10 +13,10 @@ def command(run_id: int | None, force: bool, junit: Path | None, as_json: bool) 
     """Finish a run that was killed or cancelled. No finished test runs again."""
     from testyard.cli import outcome
     from testyard.cli.workbench import Workbench
-    from testyard.model.errors import UsageError
-    from testyard.model.results import Verdict
-    from testyard.store.runs import Runs
-    from testyard.workspace.project import Project
+    from testyard.core.model.errors import UsageError
+    from testyard.core.model.results import Verdict
+    from testyard.core.store.runs import Runs
+    from testyard.core.workspace.project import Project
 
     bench = Workbench()
     run = bench.stored_run(run_id)

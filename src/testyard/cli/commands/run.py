@@ -7,7 +7,7 @@ from testyard.cli import options
 
 if TYPE_CHECKING:
     from testyard.cli.workbench import Workbench
-    from testyard.model.plan import Plan
+    from testyard.core.model.plan import Plan
 
 
 @click.command("run", cls=options.PytestCommand)
@@ -22,7 +22,7 @@ def command(commit: str | None, junit: Path | None, as_json: bool, **chosen: Any
     """
     from testyard.cli import outcome
     from testyard.cli.workbench import Workbench
-    from testyard.engine.submit import check_runnable
+    from testyard.core.engine.submit import check_runnable
 
     bench = Workbench(chosen["site"])
     outcome.clear_output(junit)
@@ -44,9 +44,9 @@ def command(commit: str | None, junit: Path | None, as_json: bool, **chosen: Any
 
 def _survey(bench: "Workbench", plan: "Plan") -> bool:
     """Collect the stages that are to be shared out and that history does not know."""
-    from testyard.engine.jobs import Setting, new_seed
-    from testyard.engine.survey import needs_survey, survey
-    from testyard.report.live import say
+    from testyard.core.engine.jobs import Setting, new_seed
+    from testyard.core.engine.survey import needs_survey, survey
+    from testyard.core.report.live import say
 
     setting = Setting(bench.source.root, bench.default_python(), new_seed())
     unknown = [

@@ -24,12 +24,12 @@ def command(
 
     from testyard.cli.outcome import clear_output, conclude
     from testyard.cli.workbench import Workbench
-    from testyard.engine.jobs import Setting
-    from testyard.engine.saved_plan import only_shard, read_plan, run_shard, supplies_in_place
-    from testyard.engine.submit import check_runnable
-    from testyard.model.errors import UsageError
-    from testyard.workspace.git import commit_of, edits_of
-    from testyard.workspace.interpreter import is_same_python, require_python
+    from testyard.core.engine.jobs import Setting
+    from testyard.core.engine.saved_plan import only_shard, read_plan, run_shard, supplies_in_place
+    from testyard.core.engine.submit import check_runnable
+    from testyard.core.model.errors import UsageError
+    from testyard.core.workspace.git import commit_of, edits_of
+    from testyard.core.workspace.interpreter import is_same_python, require_python
 
     bench, saved = Workbench(), read_plan(plan_file)
     root = bench.project.root

@@ -34,8 +34,8 @@ def command(path: Path | None, listen: str | None, public: bool) -> None:
 def _with_the_bot(path: Path, listen: str | None, public: bool) -> None:
     from msgspec import structs
 
-    from testyard.server.config import Dashboard, read_config
-    from testyard.server.serve import serve
+    from testyard.bot.server.config import Dashboard, read_config
+    from testyard.bot.server.serve import serve
 
     config = read_config(path)
     if public:
@@ -47,9 +47,9 @@ def _with_the_bot(path: Path, listen: str | None, public: bool) -> None:
 def _alone(listen: str | None, public: bool) -> None:
     import os
 
+    from testyard.bot.server.config import LISTEN
+    from testyard.bot.server.local import local_board, serve_history
     from testyard.cli.workbench import Workbench
-    from testyard.server.config import LISTEN
-    from testyard.server.local import local_board, serve_history
 
     bench, site = Workbench(), os.environ.get("TESTYARD_SITE")
     board = local_board(bench.database, bench.project, Path(site).absolute() if site else None)

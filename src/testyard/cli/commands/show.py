@@ -40,9 +40,9 @@ def command(
     """Show a run, by default the latest. Exits as that run did."""
     from testyard.cli.outcome import against_base, clear_output, conclude
     from testyard.cli.workbench import Workbench
-    from testyard.engine.driver import report_of
-    from testyard.model.errors import UsageError
-    from testyard.model.units import count
+    from testyard.core.engine.driver import report_of
+    from testyard.core.model.errors import UsageError
+    from testyard.core.model.units import count
 
     bench = Workbench()
     if as_list:
@@ -51,15 +51,15 @@ def command(
     run = bench.stored_run(run_id)
     report = report_of(bench.database, run)
     if artifacts:
-        from testyard.engine.driver import export_artifacts
+        from testyard.core.engine.driver import export_artifacts
 
         if run.pruned:
             raise UsageError(f"the artifacts of run {run.id} have been pruned")
         copied = export_artifacts(bench.database, run, artifacts)
         click.echo(f"Copied {count(copied, 'artifact')} to {artifacts}", err=True)
     if html:
-        from testyard.server.dashboard.board import Board
-        from testyard.server.dashboard.standalone import write_page
+        from testyard.dashboard.board import Board
+        from testyard.dashboard.standalone import write_page
 
         clear_output(html)
         write_page(Board(bench.database, project=bench.project), run.id, html)
@@ -73,9 +73,9 @@ def command(
 def _list_runs(bench: "Workbench", as_json: bool) -> None:
     from datetime import datetime
 
-    from testyard.model.run import IMPORTED
-    from testyard.report.as_json import document, listed_run
-    from testyard.report.plan_text import summary
+    from testyard.core.model.run import IMPORTED
+    from testyard.core.report.as_json import document, listed_run
+    from testyard.core.report.plan_text import summary
 
     runs = [bench.stored_run(run_id) for run_id in bench.recent_runs(_LISTED)]
     if as_json:

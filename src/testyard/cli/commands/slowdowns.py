@@ -7,7 +7,7 @@ from testyard.cli import options
 
 if TYPE_CHECKING:
     from testyard.cli.workbench import Workbench
-    from testyard.investigate.findings import Survey
+    from testyard.slowdowns.findings import Survey
 
 
 @click.command("slowdowns")
@@ -43,10 +43,10 @@ def command(
         return
     from testyard.cli.investigation import bisect_open, survey
     from testyard.cli.workbench import Workbench
-    from testyard.investigate.findings import judge
-    from testyard.model.errors import UsageError
-    from testyard.report.as_json import document
-    from testyard.report.slowdowns import slowdown_fields
+    from testyard.core.model.errors import UsageError
+    from testyard.core.report.as_json import document
+    from testyard.slowdowns.findings import judge
+    from testyard.slowdowns.report import slowdown_fields
 
     bench = Workbench(site)
     if not bench.has_state:
@@ -65,16 +65,16 @@ def command(
 
 
 def _print(bench: "Workbench", found: "Survey", everything: bool, as_json: bool) -> None:
-    from testyard.model.slowdown import State
-    from testyard.report.as_json import document
-    from testyard.report.bisection import bisected_lines, bisection_fields
-    from testyard.report.slowdowns import slowdown_fields, slowdown_lines, survey_line
-    from testyard.store import bisections
+    from testyard.core.report.as_json import document
+    from testyard.slowdowns import bisection_store
+    from testyard.slowdowns.bisection_report import bisected_lines, bisection_fields
+    from testyard.slowdowns.model import State
+    from testyard.slowdowns.report import slowdown_fields, slowdown_lines, survey_line
 
     shown = [one for one in found.findings if everything or one.state is State.OPEN]
     shown.sort(key=lambda one: (one.state is not State.OPEN, -one.hours_a_week))
     with bench.database.read() as connection:
-        its = {one.id: bisections.find(connection, slowdown=one.id) for one in shown}
+        its = {one.id: bisection_store.find(connection, slowdown=one.id) for one in shown}
     if as_json:
         fields = [
             slowdown_fields(one) | {"bisections": list(map(bisection_fields, its[one.id]))}
@@ -88,10 +88,10 @@ def _print(bench: "Workbench", found: "Survey", everything: bool, as_json: bool)
 
 
 def _series(file: Path, as_json: bool) -> None:
-    from testyard.investigate.statistics.series_file import read_series
-    from testyard.investigate.statistics.steps import find_all_steps
-    from testyard.report.as_json import document
-    from testyard.report.text import printable
+    from testyard.core.report.as_json import document
+    from testyard.core.report.text import printable
+    from testyard.slowdowns.statistics.series_file import read_series
+    from testyard.slowdowns.statistics.steps import find_all_steps
 
     read = read_series(file)
     found = list(zip(read, find_all_steps([one.values for one in read]), strict=True))

@@ -6,7 +6,7 @@ from testyard.cli import options
 
 if TYPE_CHECKING:
     from testyard.cli.workbench import Workbench
-    from testyard.planning.explain import Explainer
+    from testyard.core.planning.explain import Explainer
 
 
 @click.command("which")
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 def command(tests: tuple[str, ...], stage: str | None, site: str | None, as_json: bool) -> None:
     """Say where a test runs, or what keeps it out. TEST is an id or part of one."""
     from testyard.cli.workbench import Workbench
-    from testyard.model.request import Request
-    from testyard.planning.explain import Explainer
+    from testyard.core.model.request import Request
+    from testyard.core.planning.explain import Explainer
 
     if bool(tests) == bool(stage) or "" in tests:
         raise click.UsageError("Give either a TEST or --stage NAME.")
@@ -33,10 +33,10 @@ def command(tests: tuple[str, ...], stage: str | None, site: str | None, as_json
 def _explain_tests(
     bench: "Workbench", explainer: "Explainer", tests: tuple[str, ...], as_json: bool
 ) -> None:
-    from testyard.model.errors import UsageError, suggest
-    from testyard.model.units import count
-    from testyard.report.as_json import document
-    from testyard.report.placements import placement_lines
+    from testyard.core.model.errors import UsageError, suggest
+    from testyard.core.model.units import count
+    from testyard.core.report.as_json import document
+    from testyard.core.report.placements import placement_lines
 
     found = {test: explainer.placements(test) for test in tests}
     if unreadable := explainer.unreadable:
@@ -55,10 +55,10 @@ def _explain_tests(
 
 
 def _explain_stage(bench: "Workbench", explainer: "Explainer", name: str, as_json: bool) -> None:
-    from testyard.model.request import Request, Selection
-    from testyard.model.units import count
-    from testyard.report.as_json import document, stage_fields
-    from testyard.report.plan_text import stage_lines
+    from testyard.core.model.request import Request, Selection
+    from testyard.core.model.units import count
+    from testyard.core.report.as_json import document, stage_fields
+    from testyard.core.report.plan_text import stage_lines
 
     stages = bench.planner(Request(selection=Selection(stage_list=(name,)))).selected()
     if as_json:

@@ -1,0 +1,164 @@
+"""The server's config. It names the variables that hold secrets, and holds none itself."""
+
+import os
+import re
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec import Struct, structs
+
+from testyard.core.config.pools import read_server_pools
+from testyard.core.config.toml import Document, Table, key_types
+from testyard.core.model.errors import Source, UsageError
+from testyard.core.model.retention import Retention
+from testyard.core.model.stage import Pool, Strings
+from testyard.core.model.units import Seconds
+from testyard.forge.address import FRONT_PAGE, Address
+from testyard.forge.values import ForgeKind
+
+T = TypeVar("T", bound=Struct)
+
+LISTEN = "127.0.0.1:8400"
+READ_TOKEN = "TESTYARD_READ_TOKEN"
+
+
+class Dashboard(Struct, frozen=True):
+    url: str | None = None  # at which people reach it
+    token_env: str | None = None
+    public: bool = False
+
+
+class Jobs(Struct, frozen=True):
+    run_as: Strings = ()
+    env: Strings = ()
+    python: str | None = None
+
+
+class Repository(Struct, frozen=True, kw_only=True):
+    forge: ForgeKind
+    url: str = "https://github.com"
+    name: str
+    token_env: str | None = None
+    app_id: int | str | None = None
+    app_key_file: str | None = None
+    webhook_secret_env: str | None = None  # None: polling alone
+    poll: Seconds = Seconds(30)
+    overriders: Strings | None = None
+    secrets: Strings = ()
+    bisect_budget: Seconds | None = None  # of GPU time a day
+
+    @property
+    def address(self) -> Address:
+        return Address(self.forge, self.url, self.name)
+
+
+class Config(Struct, frozen=True, kw_only=True):
+    listen: str
+    state: Path
+    database: str | None
+    jobs: Jobs
+    prune: Retention | None = None  # None: nothing is ever removed
+    pools: dict[str, Pool]
+    repositories: list[Repository]
+    dashboard: Dashboard | None = None  # None if the config has no such table
+
+
+_SCALARS = {"listen": str, "state": str, "database": str}
+_TABLES = dict.fromkeys(("dashboard", "jobs", "pool", "prune", "repository"), object)
+
+
+def read_config(path: Path) -> Config:
+    document, folder = Document.read(path, str(path)), path.absolute().parent
+    settings = document.top.settings(_SCALARS | _TABLES, "the server's config")
+    values = {key: settings[key].value for key in _SCALARS if key in settings}
+    if "state" not in values:
+        fix = 'Add state = "/var/lib/testyard", above the first table.'
+        raise UsageError("it names no folder for the server's state", fix, Source(str(path)))
+    jobs = _read(document.top.table("jobs"), Jobs, "[jobs]")
+    repositories = [_repository(table, folder) for table in document.top.array("repository")]
+    dashboard = _dashboard(document.top.table("dashboard")) if "dashboard" in settings else None
+    _check_repositories(repositories, jobs, dashboard, Source(str(path)))
+    state = (folder / os.path.expanduser(values["state"])).resolve()
+    return Config(
+        listen=values.get("listen", LISTEN),
+        state=state,
+        database=values.get("database") or os.environ.get("TESTYARD_DATABASE"),
+        jobs=jobs,
+        prune=_read(document.top.table("prune"), Retention, "[prune]")
+        if "prune" in settings
+        else None,
+        pools=_pools(document, jobs, folder, state),
+        repositories=repositories,
+        dashboard=dashboard,
+    )
+
+
+def split_listen(text: str) -> tuple[str, int]:
+    found = re.fullmatch(r"\[?([^\[\]]+?)\]?:(\d{1,5})", text)
+    if not found or int(found[2]) > 65535:
+        raise UsageError(f"cannot listen on {text!r}", "Write it as in 127.0.0.1:8400.")
+    return found[1], int(found[2])
+
+
+def _read(table: Table, kind: type[T], where: str) -> T:
+    settings = table.settings(key_types(kind), where)
+    for field in structs.fields(kind):
+        if field.required and field.name not in settings:
+            raise UsageError(f"{where} needs {field.name}", source=table.source)
+    return kind(**{key: setting.value for key, setting in settings.items()})
+
+
+def _dashboard(table: Table) -> Dashboard:
+    found = _read(table, Dashboard, "[dashboard]")
+    if found.url is not None and not FRONT_PAGE.fullmatch(found.url):
+        fix = 'Write it as in url = "https://ci.example.org".'
+        raise UsageError("the dashboard's url is not that of a front page", fix, table.source)
+    return structs.replace(found, url=found.url and found.url.rstrip("/"))
+
+
+def _repository(table: Table, folder: Path) -> Repository:
+    found = _read(table, Repository, "[[repository]]")
+    if found.forge == "gitea" and found.url == "https://github.com":
+        raise UsageError("Gitea needs its url", 'Add url = "https://...".', table.source)
+    is_app = found.app_id is not None
+    if is_app == bool(found.token_env) or is_app != bool(found.app_key_file):
+        fix = "Give either token_env, or app_id and app_key_file."
+        raise UsageError(f"it is unclear how to sign in to {found.name}", fix, table.source)
+    key_file = found.app_key_file and str(folder / found.app_key_file)
+    return structs.replace(found, app_key_file=key_file)
+
+
+def _check_repositories(
+    repositories: list[Repository], jobs: Jobs, dashboard: Dashboard | None, source: Source
+) -> None:
+    if not repositories:
+        raise UsageError("it names no repository", "Add a [[repository]] table.", source)
+    urls = [one.address.clone_url.lower() for one in repositories]
+    if len(set(urls)) < len(urls):
+        raise UsageError("it names one repository twice", source=source)
+    own = {name for one in repositories for name in (one.token_env, one.webhook_secret_env)}
+    own |= {READ_TOKEN, dashboard.token_env if dashboard else None}
+    secrets = {name for one in repositories for name in one.secrets}
+    for name in (own | {"TESTYARD_DATABASE"}) & {*secrets, *jobs.env} or secrets & set(jobs.env):
+        fix = "Take it out of secrets, or of env under [jobs]."
+        raise UsageError(f"{name} would reach jobs that must not have it", fix, source)
+
+
+def _pools(document: Document, jobs: Jobs, folder: Path, state: Path) -> dict[str, Pool]:
+    pools = {}
+    for pool, trusted, source in read_server_pools(document):
+        if not (trusted or jobs.run_as):
+            raise UsageError(
+                f"the jobs of {pool.name} would share the server's account, files and tokens",
+                "Give them another account with run_as under [jobs], or set trusted = true.",
+                source,
+            )
+        workdir = pool.workdir and (folder / os.path.expanduser(pool.workdir)).resolve()
+        if jobs.run_as and (not workdir or workdir.is_relative_to(state)):
+            fix = "Set workdir to a folder outside it, whose group holds both accounts."
+            raise UsageError(f"the jobs of {pool.name} cannot enter the state folder", fix, source)
+        pools[pool.name] = structs.replace(pool, workdir=str(workdir) if workdir else None)
+    if not pools:
+        fix = "Add [pool.local], which stages use unless they name another."
+        raise UsageError("it names no pool", fix, Source(document.name))
+    return pools

@@ -1,0 +1,1 @@
+"""The queries of the bot's tables."""

@@ -1,0 +1,107 @@
+"""What the bot last saw of a repository's pull requests and branches."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+from sqlalchemy import Connection, delete, insert, select
+
+from testyard.core.model.request import Selection
+from testyard.core.store.schema import pipelines, sightings
+
+_AT_ONCE = 500  # a database limits the values in one statement
+
+
+class Head(Struct):
+    """Two upper bounds on when it was pushed, in whole seconds."""
+
+    updated: int  # the pull request's time of change, by the forge's clock
+    recorded: int  # when the server learnt of it
+
+
+class SeenPull(Struct):
+    head: str = ""
+    base_ref: str = ""
+    base_since: int = 0  # a comment from this second on was written for this base
+    labels: tuple[str, ...] = ()
+    is_open: bool = False
+    is_draft: bool = False
+    heads: dict[str, Head] = {}
+    approved: str | None = None
+    commanded: str | None = None  # the head at a writer's last command
+    released: str | None = None  # the head of a fork that gets secrets
+    asks: Selection = Selection()  # what the triggers of its labels add to every run
+    author: str = ""
+    is_strangers: bool = False  # its author is known to have no write access
+    merged: float | None = None  # when the server learnt of it
+    last_command: int = 0  # the id of its comment
+
+
+class SeenBranch(Struct):
+    sha: str | None = None
+
+
+class Cursor(Struct):
+    """How far polling, or a schedule, has come."""
+
+    began: float = 0
+    reached: float = 0
+
+
+class Told(Struct):
+    """A bisection whose answer has been passed on."""
+
+    commit: str | None = None
+
+
+Seen = TypeVar("Seen", SeenPull, SeenBranch, Cursor, Told)
+
+
+def load(connection: Connection, repository: str, kind: type[Seen], name: object) -> Seen:
+    query = select(sightings.c.value).filter_by(**_key(repository, kind, name))
+    return msgspec.json.decode(connection.scalar(query) or "{}", type=kind)
+
+
+def load_all(connection: Connection, repository: str, kind: type[Seen]) -> dict[str, Seen]:
+    query = select(sightings.c.name, sightings.c.value)
+    rows = connection.execute(query.filter_by(repository=repository, kind=kind.__name__))
+    return {name: msgspec.json.decode(value, type=kind) for name, value in rows}
+
+
+def load_some(
+    connection: Connection, repository: str, kind: type[Seen], names: Sequence[object]
+) -> dict[str, Seen]:
+    """Those that are stored."""
+    query = select(sightings.c.name, sightings.c.value)
+    query, found = query.filter_by(repository=repository, kind=kind.__name__), {}
+    for start in range(0, len(names), _AT_ONCE):
+        some = sightings.c.name.in_([str(name) for name in names[start : start + _AT_ONCE]])
+        for name, value in connection.execute(query.where(some)):
+            found[name] = msgspec.json.decode(value, type=kind)
+    return found
+
+
+def open_at(connection: Connection, repository: str, head: str) -> dict[int, SeenPull]:
+    """The open pull requests whose head is this commit, by number."""
+    query = select(sightings.c.name, sightings.c.value).filter_by(repository=repository, head=head)
+    rows = sorted((int(name), value) for name, value in connection.execute(query))
+    return {number: msgspec.json.decode(value, type=SeenPull) for number, value in rows}
+
+
+def tested_heads(connection: Connection, repository: str) -> list[str]:
+    """Those of open pull requests that have had a pipeline."""
+    query = select(sightings.c.head).filter_by(repository=repository).distinct()
+    return list(connection.scalars(query.join(pipelines, pipelines.c.head == sightings.c.head)))
+
+
+def save(connection: Connection, repository: str, name: object, seen: Seen) -> None:
+    key = _key(repository, type(seen), name)
+    head = seen.head if isinstance(seen, SeenPull) and seen.is_open else None
+    value = msgspec.json.encode(seen).decode()
+    connection.execute(delete(sightings).filter_by(**key))
+    connection.execute(insert(sightings).values(**key, value=value, head=head))
+
+
+def _key(repository: str, kind: type, name: object) -> dict[str, str]:
+    return {"repository": repository, "kind": kind.__name__, "name": str(name)}

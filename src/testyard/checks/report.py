@@ -1,0 +1,64 @@
+"""The findings of `check`: for people, for scripts and for GitHub."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from click import style
+
+from testyard.checks.finding import Finding, Level
+from testyard.core.model.units import count
+from testyard.core.report.text import one_line
+
+_COLOURS = {Level.ERROR: "red", Level.WARNING: "yellow", Level.NOTE: "cyan"}
+_COMMANDS = {Level.ERROR: "error", Level.WARNING: "warning", Level.NOTE: "notice"}
+_IN_MESSAGE = {"%": "%25", "\r": "%0D", "\n": "%0A"}
+_IN_PROPERTY = _IN_MESSAGE | {":": "%3A", ",": "%2C"}
+
+
+def finding_lines(findings: Sequence[Finding]) -> Iterator[str]:
+    """Errors come last, where a terminal leaves them in sight."""
+    for level in reversed(Level):
+        label = style(f"{level}:", fg=_COLOURS[level], bold=True)
+        for one in (one for one in findings if one.severity is level):
+            rule = style(f"[{one.rule}]", dim=True)
+            yield f"{one_line(str(one.source))}: {label} {one_line(one.message)} {rule}"
+    yield _summary(findings)
+
+
+def annotation_lines(findings: Sequence[Finding], root: Path, top: Path) -> Iterator[str]:
+    """Errors come first, since GitHub shows only so many annotations."""
+    for one in sorted(findings, key=lambda one: list(Level).index(one.severity)):
+        file = _encodable(os.path.relpath(root / one.source.path, top))
+        properties = {"file": file, "line": one.source.line, "title": f"testyard {one.rule}"}
+        listed = ",".join(
+            f"{key}={str(value).translate(str.maketrans(_IN_PROPERTY))}"
+            for key, value in properties.items()
+            if value
+        )
+        message = one_line(one.message).translate(str.maketrans(_IN_MESSAGE))
+        yield f"::{_COMMANDS[one.severity]} {listed}::{message}"
+    yield _summary(findings)
+
+
+def finding_fields(finding: Finding) -> dict[str, Any]:
+    return {
+        "rule": finding.rule,
+        "severity": finding.severity,
+        "path": _encodable(finding.source.path),
+        "line": finding.source.line,
+        "message": _encodable(finding.message),
+    }
+
+
+def _summary(findings: Sequence[Finding]) -> str:
+    counts = Counter(one.severity for one in findings)
+    parts = [count(counts[level], level) for level in Level if counts[level]]
+    return f"{', '.join(parts)}." if parts else "No findings."
+
+
+def _encodable(text: str) -> str:
+    """A file's name need not be UTF-8."""
+    return text.encode(errors="backslashreplace").decode()

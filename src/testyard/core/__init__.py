@@ -1,0 +1,1 @@
+"""What every run needs. It imports no feature."""

@@ -1,0 +1,379 @@
+"""Everything that planning may know about a repository. Lists are read when first asked for."""
+
+import contextlib
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Mapping
+from difflib import SequenceMatcher
+from functools import cached_property
+from pathlib import Path
+
+from msgspec import structs
+
+from testyard.bot.trigger_config import read_triggers
+from testyard.core.config.conditions import Constraint, Term, unmet
+from testyard.core.config.durations import read_durations
+from testyard.core.config.files import confine, expand, read_text, shown
+from testyard.core.config.gpus import find_gpu
+from testyard.core.config.lines import parse_line, parse_lines
+from testyard.core.config.lists import Block, TestList, read_lists
+from testyard.core.config.pools import facts_of, read_pools
+from testyard.core.config.scripts import read_script
+from testyard.core.config.server_pools import Dispute, merge_pools, refusal, yielding
+from testyard.core.config.stages import Definition, read_defaults, read_stages
+from testyard.core.config.toml import Document, key_types
+from testyard.core.model.entry import Entry
+from testyard.core.model.errors import Source, UsageError, suggest
+from testyard.core.model.stage import (
+    CONFIG,
+    Checkout,
+    Fact,
+    FoundGpus,
+    Pool,
+    Stage,
+    is_on_platform,
+    platform_names,
+)
+from testyard.fit.requirements import Requirements
+from testyard.serving.settings import require_engine
+from testyard.serving.shelf import Shelf, name_in
+from testyard.stack.settings import read_stack
+from testyard.worker.gpus import VISIBLE, names_in
+
+_DEFAULT_DURATIONS = ".test_durations"
+_NEAR = 0.8  # post_merge is 0.74 like pre_merge
+_TABLES = [
+    "tests",
+    "pool",
+    "template",
+    "stage",
+    "checkout",
+    "requirement",
+    "fit",
+    "stack",
+    "trigger",
+    "perf",
+    "engine",
+]
+
+
+class Catalog:
+    def __init__(
+        self,
+        root: Path,
+        site: Path | None = None,
+        start: str = ".",
+        find_gpus: Callable[[], FoundGpus | None] = lambda: None,
+        server_pools: Mapping[str, Pool] | None = None,
+    ) -> None:
+        """`start` is where pytest runs if there is no config: the user's folder, within `root`.
+
+        With `server_pools`, the tree gives only its facts of those, and no file outside it is read.
+        """
+        self.root = root
+        self._is_confined = server_pools is not None
+        self.has_config = self._file(CONFIG).exists()
+        self.start = None if self.has_config else start
+        config = Document.read(root / CONFIG, CONFIG) if self.has_config else Document("", CONFIG)
+        config.top.allow_only(_TABLES, CONFIG)
+        self.triggers = read_triggers(config)
+        self.checkout = read_checkout(config)
+        self.stack = read_stack(config)
+        self._server_pools, self._find_gpus = server_pools or {}, find_gpus
+        self._disputes: list[Dispute] = []
+        if server_pools is None:
+            overrides = Document.read(site, shown(site, root)) if site else None
+            self.pools = read_pools(config, overrides)
+        else:
+            self.pools, self._disputes = merge_pools(config, server_pools)
+        self.requirements = Requirements(config, root, self._is_confined)
+        self.serving = Shelf(config, root, self._file, self._expand)
+        self._adopted: dict[str, tuple[Entry, ...]] = {}
+        self._defaults = read_defaults(config)
+        self._definitions = {
+            one.stage.name: one for one in read_stages(config, self._defaults, self.pools)
+        }
+        self._scripts: dict[Path, Entry] = {}
+        self._waivers: dict[str, list[Entry | UsageError]] = {}
+        self._durations: dict[str, dict[str, float]] = {}
+        self.stages = [self._with_gpus(one.stage) for one in self._definitions.values()]
+        bare = [p for p in map(self.pool, self.stages) if p.executor == "local" and not p.has_gpus]
+        if bare := [pool for pool in bare if not pool.simulated]:
+            found = find_gpus()
+            self.pools |= {pool.name: structs.replace(pool, found=found) for pool in bare}
+
+    def check_pools(self) -> None:
+        """The server's word holds, but not where it would run other tests than the tree means.
+
+        Not part of reading, since a change is still held against a base that has this fault.
+        """
+        if not self._disputes:
+            return
+        pools = yielding(self._server_pools, self._disputes)
+        as_in_tree = Catalog(self.root, None, self.start or ".", self._find_gpus, pools)
+        for stage, meant in zip(self.stages, as_in_tree.stages, strict=True):
+            own = [one for one in self._disputes if one.pool == stage.pool]
+            if own and self._what_runs(stage) != as_in_tree._what_runs(meant):
+                raise refusal(stage.name, own)
+
+    def _what_runs(self, stage: Stage) -> list[object]:
+        """All that a pool's facts decide of it."""
+        pool = self.pool(stage)
+        found: list[object] = [stage.gpus, stage.nodes]
+        if stage.gpus and self.requirements.all:  # what fits is known only to the planner
+            found += [pool.gpu_memory, pool.compute_capability]
+        if any("--gpu-type" in trigger.run for trigger in self.triggers):
+            found.append(platform_names(stage, pool))
+        for read in (self.entries, self.waivers):
+            with contextlib.suppress(UsageError):  # it concerns only those who plan this stage
+                found.append(read(stage))
+        return found
+
+    def _file(self, name: str) -> Path:
+        self._confine(self.root / name, name)
+        return self.root / name
+
+    def _expand(self, patterns: tuple[str, ...]) -> list[Path]:
+        for pattern in patterns if self._is_confined else ():
+            self._confine(self.root / pattern, pattern)  # before anything is walked
+            for path in expand(self.root, (pattern,)):
+                self._confine(path, pattern)
+        return expand(self.root, patterns)
+
+    def _confine(self, path: Path, name: str) -> None:
+        if self._is_confined:
+            confine(path, name, self.root)
+
+    def _with_gpus(self, stage: Stage) -> Stage:
+        """A stage of scripts takes as many GPUs as the greediest asks for, if a node has them."""
+        pool = self.pool(stage)
+        if stage.engine:
+            source = self.definition(stage).source_of("engine")
+            require_engine(stage.engine, self.serving.engines, source)
+        if stage.benchmarks:
+            return self._as_large_as_its_cases(stage)
+        if not stage.scripts or stage.gpus is not None or not pool.has_gpus:
+            return stage
+        asked = []
+        for path in self._expand(stage.scripts):
+            with contextlib.suppress(UsageError):  # it concerns only those who plan this stage
+                asked.append(self._script(path).gpus or 1)
+        possible = [gpus for gpus in asked if gpus <= (pool.gpus_per_node or gpus)]
+        return structs.replace(stage, gpus=max(possible, default=1))
+
+    def _as_large_as_its_cases(self, stage: Stage) -> Stage:
+        """For selectors and reports. Each shard gets what its own cases need."""
+        with contextlib.suppress(UsageError):  # it concerns only those who plan this stage
+            entries = (entry for block in self.blocks(stage) for entry in block.entries)
+            cases = [case for entry in entries if (case := self.serving.case_of(entry, stage))]
+            if cases and self.pool(stage).executor == "local":
+                return structs.replace(stage, nodes=1, gpus=max(one.gpus_used for one in cases))
+            if largest := max(cases, key=lambda case: case.gpus_held, default=None):
+                return structs.replace(stage, nodes=largest.nodes, gpus=largest.gpus_held)
+        return stage
+
+    def bare_stage(self) -> Stage:
+        """One with nothing but the defaults of `[tests]`."""
+        return read_stages(Document("", CONFIG), self._defaults, self.pools)[0].stage
+
+    def adopt(self, stage: Stage, entries: Iterable[Entry]) -> None:
+        """Add a stage that the command line describes, in place of any of its name."""
+        self._adopted[stage.name] = tuple(entries)
+        self._definitions[stage.name] = Definition(stage, Source("the command line"), {})
+        self.stages = [*(s for s in self.stages if s.name != stage.name), self._with_gpus(stage)]
+
+    @property
+    def secrets(self) -> set[str]:
+        """The variables that any stage names as secret."""
+        return {name for stage in self.stages for name in stage.secrets}
+
+    def pool(self, stage: Stage) -> Pool:
+        return self.pools[stage.pool]
+
+    def gpu_of(self, pool: Pool) -> str | None:
+        """The model that it names, or else the one in this machine, if it runs here."""
+        if pool.gpu or pool.simulated or pool.executor != "local":
+            return pool.gpu
+        if not (found := self._find_gpus() if pool.has_gpus else pool.found):
+            return None
+        return model.name if (model := find_gpu(found.name)) else found.name
+
+    def definition(self, stage: Stage) -> Definition:
+        return self._definitions[stage.name]
+
+    def check_named_gpus(self, stage: Stage) -> None:
+        """A container is handed its GPUs whatever `env` says."""
+        if VISIBLE not in stage.env or not stage.gpus or stage.image or self.pool(stage).simulated:
+            return
+        needed = 1 if stage.benchmarks else stage.gpus // stage.nodes  # whose cases differ in size
+        if len(names_in(value := stage.env[VISIBLE])) < needed:
+            message = f'{stage.name} has gpus = {stage.gpus}, but its env sets {VISIBLE}="{value}"'
+            fix = (
+                "Remove the variable, or name enough GPUs. For tests that need none, set gpus = 0."
+            )
+            raise UsageError(message, fix, self.definition(stage).source_of("env"))
+
+    def check_root(self, stage: Stage) -> None:
+        """Only where the folder is all that says what to run, and no earlier stage can make it."""
+        is_bare = not (
+            stage.tests or stage.list or stage.lists_files or stage.is_command or stage.needs
+        )
+        if is_bare and not self._file(stage.root).is_dir():
+            fix = f"Give it relative to {CONFIG}."
+            source = self.definition(stage).source_of("root")
+            raise UsageError(f"there is no folder {stage.root!r}", fix, source)
+
+    @cached_property
+    def list_files(self) -> dict[str, list[TestList] | UsageError]:
+        """Each file's lists, or what is wrong with the file as a whole."""
+        patterns = self._defaults["lists"].value if "lists" in self._defaults else ()
+        waivers = {self.root / stage.waivers for stage in self.stages if stage.waivers}
+        files: dict[str, list[TestList] | UsageError] = {}
+        for path in self._expand(patterns):
+            name = shown(path, self.root)
+            try:
+                files[name] = [] if path in waivers else read_lists(path, name)
+            except UsageError as error:
+                files[name] = error
+        return files
+
+    @cached_property
+    def lists(self) -> dict[str, list[TestList]]:
+        """By name. More than one of a name is an error for the stages that use it."""
+        named: dict[str, list[TestList]] = {}
+        for found in self.list_files.values():
+            for one in () if isinstance(found, UsageError) else found:
+                named.setdefault(one.name, []).append(one)
+        return named
+
+    def blocks(self, stage: Stage) -> tuple[Block, ...]:
+        """All that the stage lists, whether or not the conditions hold for it."""
+        definition = self.definition(stage)
+        if adopted := self._adopted.get(stage.name):
+            return (Block(definition.source, (), adopted),)
+        if stage.benchmarks:
+            setting = definition.settings["benchmarks"]
+            items = zip(stage.benchmarks, setting.sources_of(stage.benchmarks), strict=True)
+            return (Block(setting.source, (), tuple(self.serving.entries(items))),)
+        if stage.list:
+            found = self._list(stage.list, definition.source_of("list"))
+            if found.errors:
+                raise found.errors[0]
+            return found.blocks
+        if stage.scripts:
+            entries = tuple(map(self._script, self._expand(stage.scripts)))
+            return (Block(definition.source_of("scripts"), (), entries),)
+        if stage.tests:
+            setting = definition.settings["tests"]
+            lines = map(parse_line, stage.tests, setting.sources_of(stage.tests))
+            return (Block(setting.source, (), tuple(filter(None, lines))),)
+        return ()
+
+    def _list(self, name: str, source: Source) -> TestList:
+        found = self.lists.get(name, [])
+        if len(found) > 1:
+            message = f"the list {name!r} is defined at {found[0].source} too"
+            raise UsageError(message, "Rename one of them.", found[1].source)
+        if found:
+            return found[0]
+        broken = {path: one for path, one in self.list_files.items() if isinstance(one, UsageError)}
+        if broken:  # the list may well be in one of these
+            raise next((one for path, one in broken.items() if Path(path).stem == name), None) or (
+                next(iter(broken.values()))
+            )
+        fix = (
+            f"Its file must match lists = [...] under [tests]. {suggest(name, self.lists)}".strip()
+        )
+        raise UsageError(f"there is no list {name!r}", fix, source)
+
+    def unmatched_scripts(self, stage: Stage) -> list[str]:
+        return [pattern for pattern in stage.scripts if not self._expand((pattern,))]
+
+    def _script(self, path: Path) -> Entry:
+        if path not in self._scripts:
+            self._scripts[path] = read_script(path, shown(path, self.root))
+        return self._scripts[path]
+
+    def entries(self, stage: Stage) -> list[Entry]:
+        """The entries that hold for the stage, in order. A repeated one's last marker wins."""
+        facts = facts_of(stage, self.pool(stage))
+        entries: dict[str, Entry] = {}
+        for block in self.blocks(stage):
+            if missed := unmet(block.constraints, facts):
+                self._check_terms(missed, facts)
+                continue
+            for entry in block.entries:
+                if self.applies(entry, stage) and (entry.id not in entries or _is_marked(entry)):
+                    entries[entry.id] = entry
+        return list(entries.values())
+
+    def _check_terms(self, missed: list[Constraint], facts: Mapping[str, Fact]) -> None:
+        """A block that misses the stage by a slip of the pen would be dropped in silence."""
+        if all(one.flaw for one in missed):
+            raise UsageError(f"no stage has {missed[0]}", missed[0].flaw, missed[0].source)
+        if len(missed) != 1 or not isinstance(term := missed[0], Term):
+            return
+        fact, message = str(facts[term.key]), f"no stage has {term}"
+        is_near = SequenceMatcher(None, term.value.lower(), fact.lower()).ratio() >= _NEAR
+        if is_near and term.key in ("stage", "backend") and not re.search(r"\d", fact + term.value):
+            others = (facts_of(one, self.pool(one)).get(term.key, "") for one in self.stages)
+            if not any(map(term.holds, others)):
+                raise UsageError(message, f"Did you mean {fact!r}?", term.source)
+
+    def applies(self, entry: Entry, stage: Stage) -> bool:
+        """Whether a line's `full:` scope takes in the stage."""
+        return is_on_platform(entry.platform, stage, self.pool(stage))
+
+    def waiver_lines(self, stage: Stage) -> list[Entry | UsageError]:
+        """Each line of the stage's file of waivers, or what is wrong with it."""
+        if not stage.waivers:
+            return []
+        if stage.waivers not in self._waivers:
+            path = self._file(stage.waivers)
+            if not path.exists():
+                source = self.definition(stage).source_of("waivers")
+                raise UsageError(f"there is no file {stage.waivers}", "It may be empty.", source)
+            lines = parse_lines(read_text(path, stage.waivers), stage.waivers)
+            self._waivers[stage.waivers] = list(map(_as_waiver, lines))
+        return self._waivers[stage.waivers]
+
+    def waivers(self, stage: Stage) -> list[Entry]:
+        """Those whose scope takes in the stage, expired or not."""
+        waivers = []
+        for line in self.waiver_lines(stage):
+            if isinstance(line, UsageError):
+                raise line
+            if self.applies(line, stage):
+                waivers += self._for_cases(line, stage) if stage.benchmarks else [line]
+        return waivers
+
+    def _for_cases(self, waiver: Entry, stage: Stage) -> list[Entry]:
+        """One of TensorRT-LLM's ids waives a case that the stage names by its file."""
+        name = "::test_e2e[" in waiver.id and name_in(waiver.id)
+        cases = (self.serving.case_of(one, stage) for one in self.entries(stage)) if name else ()
+        ids = [case.id for case in cases if case and case.name == name]
+        return [structs.replace(waiver, id=one, paths=(one,)) for one in ids] or [waiver]
+
+    def durations(self, stage: Stage) -> dict[str, float]:
+        name = stage.durations or posixpath.join(stage.root, _DEFAULT_DURATIONS).removeprefix("./")
+        if name not in self._durations:
+            path = self._file(name)
+            found = read_durations(path, shown(path, self.root)) if path.exists() else {}
+            self._durations[name] = found
+        return self._durations[name]
+
+
+def read_checkout(config: Document) -> Checkout:
+    settings = config.top.table("checkout").settings(key_types(Checkout), "[checkout]")
+    return Checkout(**{key: setting.value for key, setting in settings.items()})
+
+
+def _is_marked(entry: Entry) -> bool:
+    reasons = (entry.skip, entry.xfail, entry.unstable, entry.timeout)
+    return entry.isolate or any(reason is not None for reason in reasons)
+
+
+def _as_waiver(line: Entry | UsageError) -> Entry | UsageError:
+    if isinstance(line, Entry) and not _is_marked(line):
+        return UsageError("malformed line: it has no marker", "Add SKIP (reason).", line.source)
+    return line

@@ -1,0 +1,201 @@
+"""The grammar of a list's line: `[full:PLATFORM/]ID [MARKER [(text)]]... [# comment]`."""
+
+import contextlib
+import math
+import posixpath
+import re
+import shlex
+import unicodedata
+from collections.abc import Iterator
+from datetime import date
+from typing import Any
+
+from testyard.core.model.entry import Entry
+from testyard.core.model.errors import Source, UsageError, suggest
+
+MAX_LINE = 16_384
+MARKERS = ("SKIP", "XFAIL", "UNSTABLE", "TIMEOUT", "ISOLATION")
+
+_SHAPE = "A line is ID, then any of SKIP (reason), XFAIL, UNSTABLE, TIMEOUT (minutes), ISOLATION."
+_MARKER = re.compile(rf"(?<![\s,])[\s,]++({'|'.join(MARKERS)})(?![^\s(,#])\s*")
+_LAST_BRACKET = re.compile(rf"\](?=\s*$|\s*#|{_MARKER.pattern})")
+_PLAIN = re.compile(r"""[^\s\[\]()"'#,]+""")
+# Most lines: a file, or a test in it, that needs neither splitting nor normalising.
+_PLAIN_ID = re.compile(
+    r"(?:\w[\w-]*+/)*+\w[\w-]*+\.py(?:(?:::\w++)++(?:\[[\w=.+-]*+\])?)?", re.ASCII
+)
+_FLAGS = re.compile(r"-[vqsx]+|--[^=]+=.*|-[kmpoW].+")  # options that take no further word
+
+
+class _Malformed(Exception):
+    pass
+
+
+def parse_lines(text: str, name: str) -> Iterator[Entry | UsageError]:
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            if entry := parse_line(line, Source(name, number)):
+                yield entry
+        except UsageError as error:
+            yield error
+
+
+def parse_line(line: str, source: Source) -> Entry | None:
+    """None for a blank line or a comment."""
+    line = line.strip()
+    if not line or line.startswith("#"):
+        return None
+    try:
+        return _parse(line, source)
+    except _Malformed as error:
+        message, *fix = error.args
+        raise UsageError(f"malformed line: {message}", fix[0] if fix else _SHAPE, source) from None
+
+
+def _parse(line: str, source: Source) -> Entry:
+    if len(line) <= MAX_LINE and (plain := _PLAIN_ID.match(line)):
+        id, rest = plain[0], line[plain.end() :]
+        if not rest:
+            return Entry(id=id, source=source, paths=(id,))
+        if _MARKER.match(rest) and rest.isascii() and not re.search("[]\0]", rest):
+            return Entry(id=id, source=source, paths=(id,), **_markers(rest))
+    return _parse_in_full(line, source)
+
+
+def _parse_in_full(line: str, source: Source) -> Entry:
+    if len(line) > MAX_LINE:
+        raise _Malformed(
+            f"it has more than {MAX_LINE:,} characters", "Put each entry on its own line."
+        )
+    if strange := re.search("[\0\ufeff\u200b]", line):
+        raise _Malformed(f"it holds the invisible character U+{ord(strange[0]):04X}", "Remove it.")
+    platform = None
+    if line.startswith("full:"):
+        if not (scope := re.match(r"full:([^/\s:]+)/(?=\S)", line)):
+            raise _Malformed("its scope is not closed", "Write full:PLATFORM/ before the id.")
+        platform, line = scope[1], line[scope.end() :]
+    words, end = _words(line)
+    text = line[:end].strip()
+    if not words or words[0] in MARKERS:
+        raise _Malformed("it names no test")
+    paths, args = _paths_and_args(text, words)
+    fields = _markers(line[end:])
+    return Entry(id=text, source=source, platform=platform, paths=paths, args=args, **fields)
+
+
+def _words(line: str) -> tuple[list[str], int]:
+    """Split the id or the arguments into words, up to the first marker or comment."""
+    words, start, at = [], 0, 0
+    while at < len(line) and line[at] != "#" and not _MARKER.match(line, at):
+        char = line[at]
+        if plain := _PLAIN.match(line, at):
+            at = plain.end()
+        elif char.isspace():
+            words.append(line[start:at])
+            start = at = len(line) - len(line[at:].lstrip())
+        elif char == "[" and "::" in line[start:at]:
+            at = _end_of_parameters(line, at) + 1
+        elif char in "[(":
+            at = _closing(line, at) + 1
+        elif char in "\"'" and (at == start or line[start] == "-"):
+            if (at := line.find(char, at + 1) + 1) == 0:
+                raise _Malformed(f"a {char} is not closed", f"Add the closing {char}.")
+        elif char in ")]":
+            raise _Malformed(f"a {char} closes nothing", "Remove it, or add the opening one.")
+        else:
+            at += 1
+    return [word for word in (*words, line[start:at]) if word], at
+
+
+def _end_of_parameters(line: str, start: int) -> int:
+    """Their brackets need not be balanced, as in `test[\\x1b[0m]`. Then what follows decides."""
+    with contextlib.suppress(_Malformed):
+        end = _closing(line, start)
+        if _LAST_BRACKET.match(line, end) or re.match(r"\]\s+(-|\S+\.py)", line[end:]):
+            return end
+    last = _LAST_BRACKET.search(line, start)
+    return last.start() if last else _closing(line, start)
+
+
+def _closing(line: str, start: int) -> int:
+    """Inside brackets only brackets of the same kind count: parameters hold anything."""
+    opener = line[start]
+    closer = "]" if opener == "[" else ")"
+    depth = 0
+    for bracket in re.compile(f"[\\{opener}\\{closer}]").finditer(line, start):
+        depth += 1 if bracket[0] == opener else -1
+        if not depth:
+            return bracket.start()
+    raise _Malformed(f"a {opener} is not closed", f"Add the closing {closer}.")
+
+
+def _paths_and_args(text: str, words: list[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    has_options = any(re.match(r"--?\w", word) for word in words)
+    if not has_options:
+        for word in words[1:]:
+            if word.startswith("(") or word.upper().partition("(")[0] in MARKERS:
+                raise _Malformed(f"{word!r} follows the id", _SHAPE)
+        first, *others = words
+        ends_a_path = first.endswith((".py", "/")) or ".py::" in first
+        same_top = all(word.partition("/")[0] == first.partition("/")[0] for word in others)
+        if not others or not (ends_a_path or same_top):
+            return (_normal(text),), ()  # spaces may be part of a folder's name
+        if stray := next((word for word in others if not re.search(r"/|\.py", word)), None):
+            raise _Malformed(f"{stray!r} follows the id", suggest(stray, MARKERS, _SHAPE))
+    try:
+        args = tuple(word if _is_bare(word) else "".join(shlex.split(word)) for word in words)
+    except ValueError as error:
+        raise _Malformed(str(error).lower()) from None
+    if curly := re.search("(?<!\\S)[\u201c\u2018]", text):
+        raise _Malformed(f"{curly[0]} is not a quote to pytest", 'Use straight quotes: ".')
+    is_value = [False, *(arg.startswith("-") and not _FLAGS.fullmatch(arg) for arg in args)]
+    paths = [arg for at, arg in enumerate(args) if not arg.startswith("-") and not is_value[at]]
+    return tuple(map(_normal, paths)), args
+
+
+def _is_bare(word: str) -> bool:
+    return word[0] not in "\"'-"
+
+
+def _normal(test: str) -> str:
+    file, separator, rest = test.partition("::")
+    if not rest.isascii():  # as Python does with names, in whichever form their accents were typed
+        names, bracket, parameters = rest.partition("[")
+        rest = unicodedata.normalize("NFC", names) + bracket + parameters
+    return posixpath.normpath(file) + separator + rest
+
+
+def _markers(rest: str) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    while marker := _MARKER.match(rest):
+        name, text, after = marker[1], None, rest[marker.end() :]
+        if after.startswith("("):
+            end = _closing(after, 0)
+            text, after = after[1:end].strip(), after[end + 1 :]
+        fields |= _marker_fields(name, text)
+        rest = f" {after}"
+    if rest.strip() and not rest.strip().startswith("#"):
+        fix = "Put a reason in parentheses, or a comment after #."
+        raise _Malformed(f"{rest.strip()!r} follows the marker", fix)
+    return fields
+
+
+def _marker_fields(name: str, text: str | None) -> dict[str, Any]:
+    if name == "ISOLATION":
+        return {"isolate": True}
+    if name == "TIMEOUT":
+        if (
+            not re.fullmatch(r"[0-9]+(\.[0-9]+)?", text or "")
+            or not 0 < float(text or 0) < math.inf
+        ):
+            raise _Malformed("TIMEOUT needs a number of minutes", "Write it as in TIMEOUT (90).")
+        return {"timeout": float(text or 0) * 60}
+    fields: dict[str, Any] = {name.lower(): text or ""}
+    if until := re.search(r"\buntil:?\s+(\d+[-/.]\d+[-/.]\d+)\b", text or "", re.IGNORECASE):
+        try:
+            fields["until"] = date.fromisoformat(until[1])
+        except ValueError:
+            raise _Malformed(
+                f"{until[1]!r} is not a date", "Write it as in until 2027-01-31."
+            ) from None
+    return fields

@@ -1,0 +1,313 @@
+"""`[tests]`, `[template.*]` and `[[stage]]` tables."""
+
+import graphlib
+import math
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from msgspec import Struct, structs
+
+from testyard.core.config.toml import Document, Setting, Table, key_types, merge_settings
+from testyard.core.model.errors import Source, UsageError, suggest
+from testyard.core.model.patterns import flaw_of, matches_name
+from testyard.core.model.stage import Pool, Stage, Strings
+
+Settings = dict[str, Setting]
+
+MAX_EXTENDS = 100
+MAX_SHARDS = 100_000  # of all stages
+
+PATH_RULES = ("when_changed", "skip_when_only")
+_WHAT_TO_RUN = ("tests", "list", "scripts", "benchmarks", "command", "dockerfile")
+_COMPANIONS = {
+    **dict.fromkeys(("ranks", "bind", "launcher_args", "pytest_ranks"), "launcher"),
+    **dict.fromkeys(("target", "build_args"), "dockerfile"),
+}
+_WHERE_POOLS_ARE = "here or in the site file; for the bot, in the server's config"
+# Of the defaults in `[tests]`, a build takes none of these.
+_TESTS_ONLY = (
+    *("install", "gpus", "nodes", "launcher", "ranks", "bind", "launcher_args"),
+    *("wrapper", "pytest_ranks", "verify"),
+)
+# For each kind of stage, the keys that make no sense there, each with what to do instead.
+_NO_PYTEST = dict.fromkeys(("wrapper", "pytest_ranks"), "Remove it: the stage starts no pytest.")
+_SENSELESS = {
+    "scripts": _NO_PYTEST,
+    "benchmarks": _NO_PYTEST | {"verify": "Give the cases limits under [perf] instead."},
+    "command": _NO_PYTEST | {"verify": "Make it the command's last line."},
+    "dockerfile": _NO_PYTEST | {"verify": "Check the image in a stage that needs this one."},
+}
+_OWN_KEYS = ("name", "shard_names", "needs", "after", *_WHAT_TO_RUN)
+STAGE_KEYS: dict[str, Any] = key_types(Stage) | {"pool": str | Strings, "extends": str | Strings}
+TEMPLATE_KEYS = {key: STAGE_KEYS[key] for key in STAGE_KEYS if key not in ("name", "shard_names")}
+TESTS_KEYS = {key: STAGE_KEYS[key] for key in key_types(Stage) if key not in _OWN_KEYS}
+TESTS_KEYS["lists"] = Strings
+
+
+class Definition(Struct, frozen=True):
+    """A stage, and where each of its keys was set."""
+
+    stage: Stage
+    source: Source
+    settings: Settings
+
+    def source_of(self, key: str) -> Source:
+        return self.settings[key].source if key in self.settings else self.source
+
+    @property
+    def todos(self) -> dict[str, Source]:
+        return dict(self.settings["todo"].value) if "todo" in self.settings else {}
+
+
+def stages_by_todo(definitions: Iterable[Definition]) -> dict[tuple[str, Source], list[str]]:
+    """An item of a template is told once for all its stages."""
+    names: dict[tuple[str, Source], list[str]] = {}
+    for definition in definitions:
+        for item in definition.todos.items():
+            names.setdefault(item, []).append(definition.stage.name)
+    return names
+
+
+def read_defaults(config: Document) -> Settings:
+    settings = _settings(config.top.table("tests"), TESTS_KEYS, "[tests]")
+    _check_globs(settings.get("lists"))
+    return settings
+
+
+def read_stages(config: Document, defaults: Settings, pools: dict[str, Pool]) -> list[Definition]:
+    defaults = {key: setting for key, setting in defaults.items() if key != "lists"}
+    templates = {
+        name: _settings(table, TEMPLATE_KEYS, f"[template.{name}]")
+        for name, table in config.top.named_tables("template").items()
+    }
+    resolved: dict[str, Settings] = {}
+    tables = config.top.array("stage") or [Table(config, (), {"name": "tests"})]
+    definitions: list[Definition] = []
+    shards = 0
+    for table in tables:
+        own = _settings(table, STAGE_KEYS, "[[stage]]")
+        own = merge_settings([*_inherited(own, templates, resolved, ()), own])
+        is_build = "dockerfile" in own or ("kind" in own and own["kind"].value == "build")
+        unfit = {key for kind in _SENSELESS if kind in own for key in _SENSELESS[kind]}
+        unfit.update(_TESTS_ONLY if is_build else ())
+        fitting = {key: defaults[key] for key in defaults if key not in unfit}
+        settings = merge_settings([fitting, own])
+        for one in _expand(settings, table.source, pools):
+            definitions.append(one)
+            shards += one.stage.fixed_shards or 1
+            if shards > MAX_SHARDS:
+                message = f"the stages have more than {MAX_SHARDS:,} shards in all"
+                raise UsageError(message, source=table.source)
+    _check_names(definitions)
+    named: dict[str, list[Stage]] = {}
+    for one in definitions:
+        for name in {one.stage.name, one.settings["name"].value}:
+            named.setdefault(name, []).append(one.stage)
+    definitions = [_resolve_needs(one, named) for one in definitions]
+    _check_order(definitions)
+    return definitions
+
+
+def _settings(table: Table, keys: dict[str, Any], where: str) -> Settings:
+    """`todo` becomes a table of its items' lines, so that no layer replaces another's items."""
+    settings = table.settings(keys, where)
+    if todo := settings.get("todo"):
+        if not all(text.strip() for text in todo.value):
+            raise UsageError("an item of todo is empty", "Say what is left to do.", todo.source)
+        lines = dict(zip(todo.value, todo.sources_of(todo.value), strict=True))
+        settings["todo"] = structs.replace(todo, value=lines)
+    return settings
+
+
+def _strings(value: str | Strings) -> Strings:
+    return (value,) if isinstance(value, str) else value
+
+
+def _inherited(
+    own: Settings, templates: dict[str, Settings], resolved: dict[str, Settings], chain: Strings
+) -> Iterator[Settings]:
+    extends = own.get("extends")
+    for name in _strings(extends.value) if extends else ():
+        assert extends
+        if name not in templates:
+            fix = suggest(name, templates, f"Add a [template.{name}] table.")
+            raise UsageError(f"there is no template {name!r}", fix, extends.source)
+        if name in chain:
+            message = f"templates extend each other: {' -> '.join((*chain, name))}"
+            raise UsageError(message, "Remove one of these.", extends.source)
+        if len(chain) == MAX_EXTENDS:
+            message = f"templates extend each other more than {MAX_EXTENDS} deep"
+            raise UsageError(message, source=extends.source)
+        if name not in resolved:
+            layers = _inherited(templates[name], templates, resolved, (*chain, name))
+            resolved[name] = merge_settings([*layers, templates[name]])
+        yield resolved[name]
+
+
+def _expand(settings: Settings, source: Source, pools: dict[str, Pool]) -> Iterator[Definition]:
+    if "name" not in settings:
+        raise UsageError("this stage has no name", 'Add name = "...".', source)
+    _check_keys(settings)
+    _check_wrapper_and_verify(settings)
+    values = {key: setting.value for key, setting in settings.items() if key != "extends"}
+    values["root"] = posixpath.normpath(values.get("root", "."))
+    values["roots"] = {key: posixpath.normpath(to) for key, to in values.get("roots", {}).items()}
+    values["todo"] = tuple(values.get("todo", ()))
+    chosen = values.pop("pool", "local")
+    for pool in _strings(chosen):
+        if pool not in pools:
+            fix = suggest(pool, pools, f"Add a [pool.{pool}] table {_WHERE_POOLS_ARE}.")
+            raise UsageError(f"there is no pool {pool!r}", fix, settings["pool"].source)
+        stage = Stage(**values, pool=pool)
+        if not isinstance(chosen, str):
+            names = tuple(f"{pool}-{name}" for name in stage.shard_names)
+            stage = structs.replace(stage, name=f"{pool}-{stage.name}", shard_names=names)
+        yield Definition(_sized(stage, pools[pool], settings), source, settings)
+
+
+def _sized(stage: Stage, pool: Pool, settings: Settings) -> Stage:
+    """Fills in the kind, the GPUs and the nodes where the others imply them."""
+    if stage.dockerfile and "kind" not in settings:
+        stage = structs.replace(stage, kind="build")
+    if stage.gpus is None and pool.has_gpus and not stage.lists_files:
+        stage = structs.replace(stage, gpus=0 if stage.kind == "build" else stage.nodes)
+    if "nodes" not in settings and pool.executor == "slurm" and stage.gpus and pool.gpus_per_node:
+        stage = structs.replace(stage, nodes=math.ceil(stage.gpus / pool.gpus_per_node))
+    for key, total in (("gpus", stage.gpus), ("ranks", stage.ranks)):
+        if total and total % stage.nodes:
+            message = f"{total} {key} cannot be spread evenly over {stage.nodes} nodes"
+            raise UsageError(message, f"{key} counts those of all nodes.", settings[key].source)
+    return stage
+
+
+def _check_keys(settings: Settings) -> None:
+    kinds = [key for key in _WHAT_TO_RUN if key in settings]
+    if len(kinds) > 1:
+        message = f"a stage cannot have both {kinds[0]} and {kinds[1]}"
+        raise UsageError(message, "Make it two stages.", settings[kinds[1]].source)
+    for key in (*kinds, "pool", "name", "verify"):
+        value = settings[key].value if key in settings else "unset"
+        if not (value.strip() if isinstance(value, str) else value):
+            raise UsageError(f"{key} is empty", "Fill it in or remove it.", settings[key].source)
+    _check_globs(settings.get("scripts"))
+    _check_globs(settings.get("artifacts"))
+    for pattern in settings["artifacts"].value if "artifacts" in settings else ():
+        if ".." in pattern.split("/"):
+            message = f"the artifact {pattern!r} lies outside the project"
+            raise UsageError(message, "Write it below testyard.toml.", settings["artifacts"].source)
+    for setting in (settings[key] for key in PATH_RULES if key in settings):
+        for at, pattern in enumerate(setting.value):
+            if fix := flaw_of(setting.value, at):
+                source = list(setting.sources_of(setting.value))[at]
+                raise UsageError(f"{pattern!r} cannot match as it is meant to", fix, source)
+    for key, needed in _COMPANIONS.items():
+        if key in settings and needed not in settings:
+            fix = f"Add {needed}, or remove {key}."
+            raise UsageError(f"{key} has no effect without {needed}", fix, settings[key].source)
+    names, shards = settings.get("shard_names"), settings.get("shards")
+    if names and shards and len(names.value) != shards.value:
+        message = f"{len(names.value)} shard_names for {shards.value} shards"
+        raise UsageError(message, "Remove shards: the names give the count.", names.source)
+    for name in settings["env"].value if "env" in settings else ():
+        if not name or "=" in name:
+            raise UsageError(f"{name!r} cannot name a variable", source=settings["env"].source)
+    for name in settings["secrets"].value if "secrets" in settings else ():
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            fix = "Give the variable's name, not its value."
+            raise UsageError("secrets holds what is no name", fix, settings["secrets"].source)
+
+
+def _check_wrapper_and_verify(settings: Settings) -> None:
+    for kind in (kind for kind in _SENSELESS if kind in settings):
+        for key in (key for key in _SENSELESS[kind] if key in settings):
+            message = f"a stage cannot have both {kind} and {key}"
+            raise UsageError(message, _SENSELESS[kind][key], settings[key].source)
+    wrapper, ranks = settings.get("wrapper"), settings.get("pytest_ranks")
+    if wrapper and wrapper.value and not re.fullmatch(r"\S+|\S*/.*\S", wrapper.value[0]):
+        fix = 'Give each word on its own, as in wrapper = ["nsys", "profile"].'
+        raise UsageError(f"{wrapper.value[0]!r} cannot name a program", fix, wrapper.source)
+    if ranks and ranks.value == "first" and not (wrapper and wrapper.value):
+        fix = "Add the wrapper that runs on the other ranks, or remove pytest_ranks."
+        raise UsageError("pytest_ranks has no effect without wrapper", fix, ranks.source)
+    if "verify" in settings and (restart := settings.get("restart_after_leak")) and restart.value:
+        message = "a stage cannot have both verify and restart_after_leak"
+        fix = "Remove one of them: a restart may lose output that verify has to judge."
+        raise UsageError(message, fix, restart.source)
+
+
+def _check_globs(setting: Setting | None) -> None:
+    for pattern in setting.value if setting else ():
+        assert setting
+        if (
+            not pattern.strip("./")
+            or pattern.startswith("/")
+            or re.search(r"[^/]\*\*|\*\*[^/]", pattern)
+        ):
+            fix = (
+                'Write it relative to testyard.toml, with ** as a whole folder name: "ci/**/*.yml".'
+            )
+            raise UsageError(f"{pattern!r} is not a usable pattern", fix, setting.source)
+
+
+def _check_names(definitions: list[Definition]) -> None:
+    stages: dict[str, Definition] = {}
+    shards: dict[str, Definition] = {}
+    for one in definitions:
+        stage = one.stage
+        own_shards = stage.names_of_shards(stage.fixed_shards or 1)
+        for name in (stage.name, *own_shards):
+            if not re.fullmatch(r"[^\s,*\\]([^\x00-\x1f,*\\]{0,198}[^\s,*\\])?", name):
+                fix = "Use at most 200 characters, without , * or \\, which selectors need."
+                raise UsageError(f"{name!r} cannot name a stage", fix, one.source_of("name"))
+        for name, taken in ((stage.name, stages), *((shard, shards) for shard in own_shards)):
+            if name in taken:
+                message = f"the name {name!r} is already used at {taken[name].source}"
+                raise UsageError(message, "Rename one of them.", one.source_of("name"))
+            taken[name] = one
+
+
+def _resolve_needs(one: Definition, named: dict[str, list[Stage]]) -> Definition:
+    """A need of a stage with a list of pools means the one on the same pool, or else all."""
+    needs: list[str] = []
+    for need in one.stage.needs:
+        if not (found := named.get(need)):
+            fix = suggest(need, named)
+            raise UsageError(f"there is no stage {need!r} to need", fix, one.source_of("needs"))
+        same_pool = [stage for stage in found if stage.pool == one.stage.pool]
+        needs += [stage.name for stage in same_pool or found]
+    stage = structs.replace(one.stage, needs=tuple(needs))
+    builders = [other for other in named.get(stage.image or "", ()) if other.dockerfile]
+    if builders and not stage.dockerfile:
+        needed = [other.name for other in builders if other.name in needs]
+        if len(needed) != 1:
+            message = f"the image {stage.image!r} is that of a stage that this one does not need"
+            raise UsageError(message, f'Add needs = ["{stage.image}"].', one.source_of("image"))
+        stage = structs.replace(stage, image=needed[0])
+    return structs.replace(one, stage=stage)
+
+
+def stages_before(stage: Stage, others: list[Stage]) -> Strings:
+    """The stages that `after` names."""
+    return tuple(
+        other.name
+        for other in (others if stage.after else ())
+        if other.name != stage.name
+        for names in [[other.name, *other.names_of_shards(other.fixed_shards or 1)]]
+        if any(matches_name(pattern, name) for pattern in stage.after for name in names)
+    )
+
+
+def _check_order(definitions: list[Definition]) -> None:
+    stages = [one.stage for one in definitions]
+    graph = {stage.name: (*stage.needs, *stages_before(stage, stages)) for stage in stages}
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        cycle = error.args[1][::-1]
+        first = next(one for one in definitions if one.stage.name == cycle[0])
+        key = "needs" if cycle[1] in first.stage.needs else "after"
+        message = f"stages wait for each other in a cycle: {' -> '.join(cycle)}"
+        fix = f"Remove one of these links, such as {cycle[1]!r} from the {key} of {cycle[0]!r}."
+        raise UsageError(message, fix, first.source_of(key)) from None

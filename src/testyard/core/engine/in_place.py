@@ -1,0 +1,167 @@
+"""Whether a run tested its own sources: the working tree as it was, or else its private copy."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
+
+from msgspec import Struct
+
+from testyard.core.engine.verdict import Ledgers
+from testyard.core.model.results import Remark, Severity
+from testyard.core.model.run import Attempt, Run
+from testyard.core.workspace import git
+from testyard.core.workspace.project import Project
+from testyard.core.workspace.snapshot import TestedFiles
+from testyard.core.workspace.tree import TEST_FILE, digest_of_sources
+from testyard.core.workspace.writes import PROGRAMS, WriteWatch, touched_at
+from testyard.worker.site.files import digest_of
+
+_FIX = "To edit while tests run, commit and use: testyard run --commit HEAD"
+
+
+class Disturbance(Struct, frozen=True):
+    remarks: tuple[Remark, ...] = ()
+    has_changed: bool = False  # the results may be of other sources than the run's
+    was_written: bool = False  # that, or a tracked file was changed and changed back
+    files: frozenset[str] = frozenset()  # all of the tree, by absolute path
+
+
+def is_in_place(run: Run) -> bool:
+    return bool(run.provenance.sources) and not run.snapshot and run.root.is_dir()
+
+
+def watch_writes(run: Run) -> WriteWatch | None:
+    top = git.top_folder(run.root) if is_in_place(run) else None
+    return WriteWatch(top) if top else None
+
+
+def disturbance_of(
+    run: Run, attempts: Sequence[Attempt], ledgers: Ledgers, watch: WriteWatch | None
+) -> Disturbance:
+    if not is_in_place(run):
+        return Disturbance()
+    project = Project(run.root)
+    top, files = project.top or project.root, project.sources(run.plan.artifact_patterns)
+    differs = digest_of_sources(files) != run.provenance.sources
+    tracked = [f"{top}/{file.path}" for file in files if file.tracked and not file.is_submodule]
+    tracked += (f"{top}/{path}" for path in _deleted(project) if differs)
+    touched = {path: at for path in tracked if (at := touched_at(path)) > run.created * 1e9}
+    # `chmod` and `ln` touch a file too. `cp -p` writes one, and sets its time back.
+    edited = _edited(project) if touched and differs else ()
+    written = {p: at for p, at in touched.items() if p in edited or _modified_since(p, run.created)}
+    programs = {path: at for path, at in written.items() if path.endswith(PROGRAMS)}
+    programs |= watch.end(run.created * 1e9) if watch else {}
+    remarks = []
+    if project.top and _has_moved(run, project.top, attempts):
+        remarks.append(Remark(Severity.INCOMPLETE, "HEAD moved during the run", detail=_FIX))
+    elif used := sorted(
+        {
+            *_loaded(touched, written, ledgers, differs),
+            *_unseen(run, programs, attempts, ledgers),
+            *(() if differs or run.plan.request.targets else _missed(run, touched, ledgers)),
+        }
+    ):
+        names = "".join(f"{os.path.relpath(path, run.root)}\n" for path in used[:10])
+        message = "sources that the tests use were written during the run"
+        remarks.append(Remark(Severity.INCOMPLETE, message, detail=names + _FIX))
+    has_changed = differs or bool(remarks)
+    if differs:
+        message = "the working tree changed during the run, which tests it in place"
+        remarks.append(Remark(Severity.NOTE, message))
+    paths = frozenset(f"{top}/{file.path}" for file in files)
+    return Disturbance(tuple(remarks), has_changed, has_changed or bool(touched or programs), paths)
+
+
+def _deleted(project: Project) -> list[str]:
+    return git.git_list(project.top, "ls-files", "--deleted") if project.top else []
+
+
+def _edited(project: Project) -> set[str]:
+    listing = ("-c", "core.fileMode=false", "diff", "-z", "--name-only")
+    names = git.git(project.top, *listing) if project.top else None
+    return {f"{project.top}/{name}" for name in (names or "").split("\0")}
+
+
+def _modified_since(path: str, seconds: float) -> bool:
+    return not os.path.lexists(path) or os.lstat(path).st_mtime > seconds
+
+
+def _has_moved(run: Run, top: Path, attempts: Sequence[Attempt]) -> bool:
+    """Also there and back, unless no job ran meanwhile."""
+    commit = run.provenance.commit
+    if git.commit_of(top) != commit:
+        return True
+    moves = [*git.moves_of_head(top, run.created), (time.time(), commit)]
+    away = [(at, back + 1) for (at, to), (back, _) in pairwise(moves) if to != commit]
+    spans = [(one.began, one.ended or time.time()) for one in attempts if one.began]
+    return any(began < back and left <= ended for left, back in away for began, ended in spans)
+
+
+def _loaded(
+    touched: dict[str, int], written: dict[str, int], ledgers: Ledgers, differs: bool
+) -> Iterator[str]:
+    """One that was written before its last import, and is as it was, has done no harm."""
+    for ledger in ledgers.values() if touched else ():
+        for name, since in ledger.loaded_since.items():
+            if "\0" not in name and (path := os.path.realpath(name)) in touched:
+                is_harmless = path not in written or not (differs or written[path] > since)
+                if not (is_harmless and ledger.loaded[name] <= {"", _digest(path)}):
+                    yield path
+
+
+def _missed(run: Run, touched: dict[str, int], ledgers: Ledgers) -> set[str]:
+    """A test file that is back as it was may have been away while pytest collected."""
+    tests = filter(TEST_FILE.search, touched)
+    files = {path for path in tests if _modified_since(os.path.dirname(path), run.created)}
+    if not (files and any(ledger.collections for ledger in ledgers.values())):
+        return set()
+    return files.difference(map(os.path.realpath, _all_loaded(ledgers)))
+
+
+def _all_loaded(ledgers: Ledgers) -> set[str]:
+    return {name for ledger in ledgers.values() for name in ledger.loaded if "\0" not in name}
+
+
+def _unseen(
+    run: Run, programs: dict[str, int], attempts: Sequence[Attempt], ledgers: Ledgers
+) -> Iterator[str]:
+    """A command, or a program that a test starts, may have loaded any. A build may write them."""
+    stages = {stage.name: stage for stage in run.plan.stages}
+    for attempt in attempts if programs else ():
+        stage = stages[attempt.stage]
+        is_command = stage.stage.kind != "build" and not all(step.suite for step in stage.steps)
+        is_command = is_command or bool(stage.stage.verify or stage.stage.wrapper)
+        ledger = ledgers[attempt.shard]
+        if attempt.began and (is_command or ledger.has_had_children or ledger.has_hidden_files):
+            yield from (path for path, at in programs.items() if at > attempt.began * 1e9)
+
+
+def borrowed_sources(run: Run, ledgers: Ledgers) -> Iterator[Remark]:
+    """An import hook, or a path behind the copy's, can lead its tests to the working tree."""
+    if not (run.snapshot and (top := run.snapshot.original) and os.path.isdir(top)):
+        return
+    loaded = _all_loaded(ledgers)
+    inside = {os.path.relpath(name, top) for name in loaded if name.startswith(f"{top}/")}
+    if not (inside := {name for name in inside if "/site-packages/" not in name}):
+        return
+    with TestedFiles(run) as files:
+        names = [
+            one.path
+            for one in Project(Path(top)).files()
+            if one.path in inside
+            if files.digest(os.path.relpath(f"{top}/{one.path}", run.root))
+            != _digest(f"{top}/{one.path}")[:16]
+        ]
+    if names:
+        message = "the tests imported files of the working tree that are not as in their copy"
+        fix = 'Commit them, or give the stage install = "source".'
+        yield Remark(Severity.INCOMPLETE, message, detail="\n".join([*names[:10], fix]))
+
+
+def _digest(path: str) -> str:
+    with contextlib.suppress(OSError):
+        return digest_of(Path(path))
+    return ""

@@ -1,0 +1,202 @@
+"""All that goes into a stage: one digest of what is known before it runs, and what it imported."""
+
+import hashlib
+import os
+import re
+import subprocess
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cache, cached_property
+from pathlib import Path
+
+import msgspec
+
+from testyard.core.engine.jobs import python_of
+from testyard.core.engine.ledger import Ledger
+from testyard.core.engine.supplies import Supplier
+from testyard.core.model.patterns import matches_path
+from testyard.core.model.plan import StagePlan
+from testyard.core.model.run import BISECTION as BISECT
+from testyard.core.model.run import Purpose, Run
+from testyard.core.workspace import git
+from testyard.core.workspace.stamps import MAX_FILES, TooMany, stamp_of, stamp_of_all
+from testyard.core.workspace.tree import ignored_modules
+from testyard.worker import gpus, packages
+from testyard.worker.site import Unavailable
+from testyard.worker.site.container import find_runtime, image_id
+
+# They add to pytest's arguments, or decide what is imported.
+_VARIABLES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD", "PYTHONPATH")
+
+
+class Unseen(Exception):
+    """An input cannot be seen. The message completes "nothing is reused, since"."""
+
+
+class _Installed(msgspec.Struct):
+    digest: str
+    folders: list[str]
+
+
+def has_real_gpus(stage: StagePlan) -> bool:
+    return bool(stage.devices) and not stage.pool.simulated
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
+
+
+class Inputs:
+    def __init__(self, run: Run, supplier: Supplier) -> None:
+        self._run = run
+        self._supplier = supplier
+        self._installed = cache(_installed)
+        self._stamp = cache(self._stamp_of_loaded)
+        self._stamp_of_folder = cache(self._folder_stamp)
+
+    def digest(self, stage: StagePlan) -> str:
+        """Of tree, resolved stage, arguments, image or packages, artifacts and hardware."""
+        if not (tree := self._run.provenance.tree):
+            if not self._top and self._run.snapshot is None:
+                raise Unseen(git.refusal(self._run.root) or "the project is not in git")
+            raise Unseen(f"git lists no files, or a link leads to more than {MAX_FILES:,}")
+        software = self._software(stage)
+        artifacts = sorted((one.path, one.digest) for _, one in self._supplier.arriving(stage))
+        args = () if stage.stage.is_command else self._run.plan.request.pytest_args
+        is_here = has_real_gpus(stage) and stage.pool.executor == "local"
+        hardware = (stage.pool, stage.devices, self._drivers if is_here else None)
+        where = (
+            self._run.snapshot is None,
+            [step.suite.cwd for step in stage.steps[:1] if step.suite],
+        )
+        variables = [os.environ.get(name) for name in _VARIABLES]
+        outside = (variables, self._compiled_in_place(stage))
+        return digest_of((tree, stage.stage, args, software, artifacts, hardware, where, outside))
+
+    def loaded(
+        self, stage: StagePlan, ledgers: Iterable[Ledger], tree: Collection[str]
+    ) -> dict[str, str]:
+        """The stamps of what the stage imported, but for the files of the `tree` and artifacts."""
+        stamps, run = {}, self._run
+        artifacts = [f"{run.root}/{pattern}".lstrip("/") for pattern in run.plan.artifact_patterns]
+        for ledger in ledgers:
+            if ledger.has_other_python:
+                raise Unseen("its setup activates another Python environment")
+            if ledger.other_model:
+                raise Unseen(f"run {run.id} had another GPU than the pool's: {ledger.other_model}")
+            if ledger.has_hidden_files:
+                raise Unseen("it imports from a path that holds a secret")
+            for inside, since in ledger.loaded_since.items():
+                path = self._on_host(stage, inside)
+                if not path or path in tree or any(matches_path(a, path[1:]) for a in artifacts):
+                    continue
+                stamps[path] = self._stamp_of_loaded(path)
+                if not stamps[path] and stage.pool.executor != "local":
+                    raise Unseen(f"it imports {path}, which this machine cannot see")
+                if stamps[path] and int(stamps[path].split()[-1]) > since:
+                    raise Unseen(f"{path} was written while run {run.id} used it")
+        return stamps
+
+    def _stamp_of_loaded(self, path: str) -> str:
+        """A folder is one that `setup` has put on `PYTHONPATH`."""
+        return self._folder_stamp(path, is_needed=False) if os.path.isdir(path) else stamp_of(path)
+
+    def _on_host(self, stage: StagePlan, path: str) -> str | None:
+        """None for a file of the image."""
+        if not stage.stage.image:
+            return path
+        for mount in (*stage.pool.mounts, *([] if self._run.snapshot else [str(self._run.root)])):
+            source, target, *_ = (*mount.split(":"), mount)
+            if Path(path).is_relative_to(target):
+                return str(source / Path(path).relative_to(target))
+        return None
+
+    def changed_file(self, stamps: Mapping[str, str]) -> str:
+        """Why passes that rest on these files no longer hold, if they do not."""
+        changed = (path for path, stamp in stamps.items() if self._stamp(path) != stamp)
+        return next((f"{path} has changed" for path in changed), "")
+
+    @cached_property
+    def _drivers(self) -> list[str]:
+        try:
+            return sorted({gpu.driver or "" for gpu in gpus.probe()})
+        except gpus.ProbeError as error:
+            raise Unseen(f"the driver is unknown: {error}") from None
+
+    @cached_property
+    def _top(self) -> Path | None:
+        """Of the user's working tree."""
+        if snapshot := self._run.snapshot:
+            return Path(snapshot.original) if snapshot.original else None
+        return git.top_folder(self._run.root)
+
+    def _compiled_in_place(self, stage: StagePlan) -> list[tuple[str, int, int]]:
+        """Modules that git ignores are tested too. To a needed stage they are output."""
+        is_input = not (self._run.snapshot or self._run.plan.is_needed(stage))
+        return ignored_modules(self._run.root) if is_input else []
+
+    def _software(self, stage: StagePlan) -> object:
+        image = stage.stage.image
+        if stage.stage.dockerfile:
+            return "built from the tree"
+        if not image:
+            setting = self._supplier.setting
+            python = python_of(stage, setting, setting.root)
+            if not self._may_execute(python):
+                raise Unseen(f"the server does not run {python} to ask for its packages")
+            installed = self._installed(python)
+            folders = dict.fromkeys((*installed.folders, *self._python_path(stage)))
+            is_needed = self._run.plan.is_needed(stage)
+            return python, installed.digest, [self._stamp_of_folder(f, is_needed) for f in folders]
+        if built := self._supplier.built_image(stage):
+            return built
+        if re.search(r"@sha256:[0-9a-f]{64}$", image):
+            return image
+        if stage.pool.executor != "local":
+            raise Unseen(f"{image} may mean anything on the nodes; name it by its @sha256: digest")
+        try:
+            found = image_id(find_runtime(stage.pool.runtime), image)
+        except Unavailable:
+            found = None
+        if not found:
+            raise Unseen(f"this machine does not have {image} yet")
+        return found
+
+    def _python_path(self, stage: StagePlan) -> Iterator[str]:
+        entries = stage.stage.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
+        places = sorted({step.suite.cwd if step.suite else "." for step in stage.steps})
+        for entry in filter(None, entries.split(os.pathsep)):
+            if os.path.isabs(entry) or not self._run.snapshot:  # or else it lies in the copy
+                yield from (str(self._run.root / place / entry) for place in places)
+
+    def _folder_stamp(self, folder: str, is_needed: bool) -> str:
+        """Of what Python may import from it, unless the tree's digest holds that."""
+        path, top = Path(folder).resolve(), self._top
+        if top and path.is_relative_to(top):
+            listed = ("ls-files", "--cached", "--others", "--exclude-standard", "--", str(path))
+            if is_needed or git.git(top, "--literal-pathspecs", *listed):
+                return ""
+        try:
+            return stamp_of_all(path, leave_out=(top, self._supplier.home))
+        except TooMany:
+            raise Unseen(
+                f"Python imports from {folder}, which has over {MAX_FILES:,} files"
+            ) from None
+
+    def _may_execute(self, python: str) -> bool:
+        """The tested tree does not choose what the server runs under its own account."""
+        is_plain = python == self._run.python or bool(re.fullmatch(r"python[\d.]*", python))
+        purpose, snapshot = self._run.provenance.purpose, self._run.snapshot
+        is_from_mirror = purpose == BISECT and not (snapshot and snapshot.original)
+        return is_plain or not (is_from_mirror or purpose in set(Purpose))
+
+
+def _installed(python: str) -> _Installed:
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    try:
+        script = Path(packages.__file__).read_bytes()
+        done = subprocess.run(
+            [python, "-"], input=script, cwd="/", env=env, capture_output=True, timeout=20
+        )
+        return msgspec.json.decode(done.stdout.strip().rpartition(b"\n")[2], type=_Installed)
+    except (OSError, subprocess.TimeoutExpired, msgspec.MsgspecError):
+        raise Unseen(f"{python} did not say what is installed") from None

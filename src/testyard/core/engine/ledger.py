@@ -1,0 +1,275 @@
+"""What one shard's attempts have reported."""
+
+import re
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import msgspec
+
+from testyard.core.model.metric import Metric
+from testyard.core.model.results import KeptFiles, LogSpan, Remark, Result, Severity
+from testyard.core.model.run import Attempt
+from testyard.worker import events as ev
+from testyard.worker.folder import AttemptFolder
+from testyard.worker.job import FAILURES, FORMAT, UNTRIED, VERIFY
+from testyard.worker.unconfirmed import Unconfirmed
+
+_SEVERITY = {"failure": Severity.FAILURE, "misuse": Severity.MISUSE, "note": Severity.NOTE}
+_DIGEST = re.compile("[0-9a-f]{64}")
+_IMAGE_ID = re.compile(f"sha256:{_DIGEST.pattern}")
+
+
+def _is_inside(path: str) -> bool:
+    return "\0" not in path and not {"", ".", "..", ".git"}.intersection(path.split("/"))
+
+
+class _Kind(msgspec.Struct):
+    event: str
+
+
+_KIND = msgspec.json.Decoder(_Kind)
+
+
+@cache
+def _decoder(kind: str) -> msgspec.json.Decoder[ev.Event]:
+    return msgspec.json.Decoder(ev.KINDS[kind])
+
+
+def decode(line: bytes) -> ev.Event:
+    """The code under test can write these files, so each field's type is checked."""
+    event: ev.Event = _decoder(_KIND.decode(line).event).decode(line)
+    return event
+
+
+class Ledger:
+    def __init__(self, stage: str) -> None:
+        self._stage = stage
+        self.collections: dict[str, ev.Collected] = {}  # the first of each step
+        self.sessions = 0  # of pytest
+        self.digests: dict[str, set[str]] = defaultdict(set)
+        self.tries: dict[str, list[ev.Finished]] = {}
+        self.trials: dict[str, ev.Finished] = {}  # that did not fail, and so prove nothing
+        # The tests that each process started, or an attempt's commands.
+        self.sequences: list[list[str]] = [[]]
+        self.loaded: dict[str, set[str]] = defaultdict(set)  # each file's digests
+        self.loaded_since: dict[str, int] = {}  # the start of the last process that loaded it
+        self.narrowed_by: set[str] = set()
+        self.kept: dict[str, KeptFiles] = {}
+        self.output: dict[str, list[LogSpan]] = defaultdict(list)
+        self.leaks: dict[str, list[str]] = defaultdict(list)
+        self.fixtures: list[ev.FixtureTimed] = []
+        self.remarks: list[Remark] = []
+        self.peaks: dict[str, ev.GpuMemory] = {}
+        self.metrics: dict[str, dict[str, Metric]] = {}  # of each test's latest try
+        self.cut_short: dict[str, ev.Failing] = {}  # failures whose attempt ended in teardown
+        self.bad_endings: dict[str, ev.Problem] = {}  # by the last pass of their process
+        self.need_company: set[str] = set()  # interrupted, perhaps by the earlier tests' fault
+        self.keepers_lost: Counter[str] = Counter()  # by the test that was running
+        self.unconfirmed = Unconfirmed()
+        self.withdrawn_seconds: dict[str, float] = {}  # of the tests that are owed again
+        self.has_other_python = False
+        self.other_model = ""  # of GPU than the pool's
+        self.has_had_children = False
+        self.has_hidden_files = False  # that it imported, and whose paths hold a secret
+        self.failing: set[str] = set()  # tests whose latest try failed
+        self.fresh_failures: list[ev.Finished] = []  # for whoever shows progress to take
+        # For a watcher who asks again and again, and sets it: results that no event has touched.
+        self.unchanged: dict[str, Result] | None = None
+        self._tail: ev.Tail | None = None
+        self._begin()
+
+    def _begin(self) -> None:
+        """Forget what holds for one attempt only."""
+        self.unconfirmed.end(has_judged=False)
+        self.began: ev.Began | None = None
+        self.ended: ev.Ended | None = None
+        self.environment: ev.Environment | None = None
+        self.image: str | None = None
+        self.driver: str | None = None
+        self.artifacts: dict[str, ev.Artifact] = {}
+        self.holding: ev.Holding | None = None
+        self.running = ""
+        self._failing_now = ""
+        self._is_lost = False
+        self._unchecked: set[str] | None = None  # since CUDA last answered, if it is asked
+        self.fault = ""  # of the infrastructure
+        self.faulty_node: str | None = None
+
+    def open(self, folder: Path, end: int | None = None) -> None:
+        """Turn to the shard's next attempt."""
+        if self.running and self.fault.startswith(ev.NO_KEEPER):
+            self.keepers_lost[self.running] += 1
+        self._begin()
+        self._folder = folder
+        self._tail = ev.Tail(AttemptFolder(folder).events, end)
+
+    def lose(self) -> None:
+        """What ended the attempt may have hidden a hang or a crash that needs the earlier tests."""
+        is_abrupt = self.began and not self.ended and not self._is_lost
+        self.ended = None  # it may have ended, but not all that it made has arrived
+        self._is_lost = True
+        self._withdraw(self._unchecked or set())
+        if self.running:
+            self.need_company.add(self.running)
+        elif is_abrupt and (not self.fault or self.fault.startswith(ev.NO_KEEPER)):
+            for test in self.sequences[-1][-1:]:  # perhaps at exit, so its last test is owed again
+                self.need_company.add(test)
+                if all(one.outcome not in FAILURES for one in self.tries.get(test, ())):
+                    self.tries.pop(test, None)
+            if self.unchanged:
+                self.unchanged.clear()
+
+    def read(self) -> None:
+        try:
+            for line in self._tail.lines() if self._tail else ():
+                self._apply(decode(line))
+        except (OSError, KeyError, ValueError, RecursionError, msgspec.MsgspecError) as error:
+            assert self._tail
+            self._remark(Severity.INCOMPLETE, f"{self._tail.path} is damaged: {error}")
+            self._tail = None
+
+    @property
+    def packages(self) -> dict[str, str] | None:
+        found = self.environment
+        return {"python": found.python, **found.packages} if found else None
+
+    def describe(self, attempt: Attempt) -> Attempt:
+        """The current attempt, with what its events say of it."""
+        return msgspec.structs.replace(
+            attempt,
+            node=attempt.node or (self.began.node if self.began else ""),
+            image=self.image,
+            driver=self.driver,
+            faulty_node=attempt.faulty_node or self.faulty_node,
+            events_end=self._tail.offset if self._tail else None,
+            began=self.began.at if self.began else None,
+            ended=self.ended.at if self.ended else time.time(),
+        )
+
+    def _apply(self, event: ev.Event) -> None:
+        if self.unchanged:
+            self.unchanged.pop(getattr(event, "test", self.running), None)
+        match event:
+            case ev.Finished():
+                self._finish(event)
+            case ev.Started():
+                self.running = event.test
+                if event.test == VERIFY:  # whose company is its whole stage
+                    self.sequences.append([])
+                self.sequences[-1].append(event.test)
+                self.metrics.pop(event.test, None)
+            case ev.Output() if Path(event.log).name == event.log:
+                span = LogSpan(str(self._folder / event.log), event.offset, event.length)
+                self.output[event.test].append(span)
+            case ev.FixtureTimed():
+                self.fixtures.append(event)
+            case ev.Collected():
+                self.sessions += 1
+                self.sequences.append([])
+                self.collections.setdefault(event.step, event)
+                self.digests[event.step].add(event.digest)
+            case ev.Loaded():
+                self.has_had_children |= event.has_children
+                self.has_hidden_files |= event.has_hidden
+                self.loaded_since |= dict.fromkeys(event.files, event.since)
+                for path, digest in event.files.items():
+                    self.loaded[path].add(digest)
+            case ev.Kept() if "/" not in event.name and _is_inside(event.name):
+                path = str(AttemptFolder(self._folder).tmp / event.name)
+                self.kept.setdefault(event.test, KeptFiles(path, event.original, event.whole))
+            case ev.Narrowed():
+                self.narrowed_by.add(event.cause)
+            case ev.Leaked():
+                self.leaks[event.test].append(event.command)
+            case ev.Problem(blame="infrastructure"):
+                said = " ".join(event.detail.split())[-300:]
+                self.fault = self.fault or event.message + (f" ({said})" if said else "")
+                self.faulty_node = self.faulty_node or event.node or None
+            # A cancel's interrupt is no failure. One that a test raises itself gets a `Finished`.
+            case ev.Failing() if self.running and event.reason != KeyboardInterrupt.__name__:
+                self.cut_short.setdefault(self.running, event)
+                self._failing_now = self.running
+            case ev.TeardownFailed() if self.running:
+                self.need_company.add(self.running)
+            case ev.WrapperBegan():
+                self.unconfirmed.begin()
+            case ev.WrapperEnded():
+                self.unconfirmed.end(event.has_judged)
+                if self.unchanged:
+                    self.unchanged.clear()
+            case ev.OtherPython():
+                self.has_other_python = True
+            case ev.OtherModel():
+                self.other_model = event.name
+            case ev.CudaAnswered():
+                self._unchecked = set()
+            case ev.CudaLost():
+                self._withdraw(event.tests, f" (then CUDA could not be used on {event.node})")
+            case ev.GpuMemory():
+                self.peaks[event.test] = event
+            case ev.Measured():
+                metric = Metric(event.name, event.value, event.unit, event.better)
+                self.metrics.setdefault(event.test, {})[event.name] = metric
+            case ev.Driver():
+                self.driver = event.version
+            case ev.Image() if _IMAGE_ID.fullmatch(event.id):
+                self.image = event.id
+            case ev.Artifact():
+                if not _DIGEST.fullmatch(event.digest) or not _is_inside(event.path):
+                    raise ValueError(f"{event.path!r} cannot be an artifact")
+                self.artifacts[event.path] = event
+            case ev.Holding():
+                self.holding = event
+            case ev.Problem():
+                self._remark(_SEVERITY[event.blame], event.message, event.detail)
+                if event.after:
+                    self.bad_endings[event.after] = event
+            case ev.Environment():
+                self.environment = event
+            case ev.Began() if event.format > FORMAT:
+                raise ValueError("a newer testyard wrote it")
+            case ev.Began():
+                self.began = event
+                self.sequences.append([])
+            case ev.Ended():
+                self.ended = event
+
+    def _finish(self, event: ev.Finished) -> None:
+        if event.test == self._failing_now:
+            self.cut_short.pop(event.test, None)
+        self.running = self._failing_now = ""
+        if self._unchecked is not None and event.outcome not in UNTRIED:
+            self._unchecked.add(event.test)
+        if event.trial and event.outcome not in FAILURES:
+            self.trials[event.test] = event
+            return
+        self.tries.setdefault(event.test, []).append(event)
+        self.unconfirmed.note(event)
+        if event.outcome in FAILURES:
+            self.failing.add(event.test)
+            self.fresh_failures.append(event)
+        elif event.outcome == "passed":
+            self.failing.discard(event.test)
+
+    def _withdraw(self, tests: Iterable[str], remark: str = "") -> None:
+        """The tests are owed again, but no failure is lifted: it may be what broke the GPU."""
+        for test in tests:
+            self.trials.pop(test, None)
+            self.metrics.pop(test, None)
+            self.unconfirmed.tests.discard(test)
+            tries = self.tries.pop(test, [])
+            if failures := [one for one in tries if one.outcome in FAILURES]:
+                reason = failures[-1].reason + remark
+                self.tries[test] = [*failures[:-1], replace(failures[-1], reason=reason)]
+                self.failing.add(test)
+            elif tries:
+                self.withdrawn_seconds[test] = tries[-1].seconds
+        if self.unchanged:
+            self.unchanged.clear()
+
+    def _remark(self, severity: Severity, message: str, detail: str = "") -> None:
+        self.remarks.append(Remark(severity, message, self._stage, detail))

@@ -1,0 +1,266 @@
+"""Lost tests: they passed before, and now skip or are gone though their file is unchanged."""
+
+import os
+import posixpath
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+
+import msgspec
+from sqlalchemy import Connection
+
+from testyard.core.engine.inputs import digest_of
+from testyard.core.engine.standing import PASSES
+from testyard.core.engine.verdict import Ledgers, by_stage
+from testyard.core.executors.devices import passed_over, takes_what_it_finds, why_no_gpu
+from testyard.core.model.history import History, Timing
+from testyard.core.model.plan import StagePlan
+from testyard.core.model.pytest_options import without_display, without_selection
+from testyard.core.model.results import Outcome, Remark, Report, Result, Severity
+from testyard.core.model.run import Purpose, Run
+from testyard.core.model.units import count
+from testyard.core.store.database import Database
+from testyard.core.store.passed_tests import (
+    FilePasses,
+    Key,
+    Passes,
+    hardware_with_passes,
+    load_passes,
+    save_passes,
+)
+from testyard.core.workspace.snapshot import TestedFiles
+from testyard.worker.events import SUBTESTS_SKIPPED, UNEXPECTED_PASS
+from testyard.worker.ids import EVERYTHING, file_of, narrowest_of, scopes_of
+from testyard.worker.job import Step, Suite
+
+_VERSIONS_KEPT = 4  # of a file, for those who switch between branches
+_BRANCHES_KEPT = 10
+_LISTED = 20
+_GONE = "they are no longer collected"
+_FIX = "If that is meant, waive them or run once with --accept-lost."
+_NO_PROOF = (UNEXPECTED_PASS, SUBTESTS_SKIPPED)
+
+
+class LostTests:
+    def __init__(self, run: Run, ledgers: Ledgers, report: Report, files: TestedFiles) -> None:
+        self._run = run
+        self._files = files
+        self._ledgers = ledgers
+        self._reports = by_stage(run.plan, report)
+        self._request = run.plan.request
+        self._accepts = self._request.selection.accept_lost
+
+    def settle(self, connection: Connection, known: Mapping[str, History]) -> list[Remark]:
+        """Tells of the lost tests, and stores them together with those that have passed."""
+        remarks: list[Remark] = []
+        for stage in (one for one in self._run.plan.stages if any(s.suite for s in one.steps)):
+            key, passes = _passes_of(connection, self._run, stage)
+            before = msgspec.json.encode(passes, order="sorted")
+            results = {one.id: one for one in self._reports[stage.name].results}
+            lost: dict[str, str] = {}
+            for step in (one for one in stage.steps if one.suite):
+                lost |= self._settle_step(stage, step, results, passes)
+            if msgspec.json.encode(passes, order="sorted") != before:
+                save_passes(connection, key, passes)
+            remarks += self._remarks(stage, lost)
+            remarks += _newly_skipped(stage, results, lost, known[stage.hardware])
+        return remarks
+
+    def _settle_step(
+        self, stage: StagePlan, step: Step, results: Mapping[str, Result], passes: Passes
+    ) -> dict[str, str]:
+        """The lost tests, each with the reason."""
+        assert step.suite
+        files = passes.get(step.name, {})
+        sharing = (self._ledgers[s.name].collections.get(step.name) for s in stage.shards)
+        collections = [one for one in sharing if one]
+        collected = [test for one in collections for test in one.tests]
+        is_whole = bool(collections) and len(collected) == collections[0].total
+        fate = _Fate(step.suite, results, is_whole and self._sees_all(step.suite))
+        passed, others = defaultdict(set), defaultdict(set)
+        for result in filter(None, map(results.get, collected)):
+            if result.outcome in PASSES and not result.reason.startswith(_NO_PROOF):
+                passed[file_of(result.id)].add(result.id)
+            elif result.outcome is not Outcome.REUSED:
+                others[file_of(result.id)].add(result.id)
+        lost: dict[str, str] = {}
+        origin = self._run.provenance
+        for file in {*files, *passed}:
+            path, known = (
+                posixpath.join(step.suite.root, file),
+                files.setdefault(file, FilePasses()),
+            )
+            digest = self._files.digest(path)
+            if not digest and self._files.is_not_checked_out(path):
+                digest = next(reversed(known.versions), None)
+            if digest and origin.trusted and origin.branch and passed[file]:
+                known.unpassed |= others[file]
+                _learn_branch(known, digest, passed[file], origin.branch, fate.sees_all_of(file))
+            if digest:
+                lost |= self._settle_file(known, digest, passed[file], fate)
+        passes[step.name] = {file: one for file, one in files.items() if one != FilePasses()}
+        return lost
+
+    def _settle_file(
+        self, known: FilePasses, digest: str, passed: set[str], fate: "_Fate"
+    ) -> dict[str, str]:
+        origin = self._run.provenance
+        expected = (known.versions.get(digest, set()) | known.lost) - passed
+        lost = {test: why for test in sorted(expected) if (why := fate.of(test))}
+        for test in known.absent_on.keys() & lost.keys():
+            if lost[test] == _GONE and origin.branch in known.absent_on[test]:
+                del lost[test]
+        agreed = {t for t in lost if self._accepts or known.accepted.get(t, "") == origin.sources}
+        if origin.purpose == Purpose.MERGE_GROUP:  # whose tree no writer has seen
+            agreed |= lost.keys() & known.accepted.keys()
+        if origin.trusted:
+            _learn(known, digest, passed, lost.keys() - agreed)
+            known.lost -= {test for test in known.lost if fate.is_excused(test)}
+            _forget(known, agreed)
+        elif self._accepts:
+            # What the branch has lost too is accepted for good, and the rest for this tree.
+            known.accepted |= dict.fromkeys(agreed - known.lost, origin.sources or "")
+            _forget(known, agreed & known.lost)
+        return {test: why for test, why in lost.items() if self._accepts or test not in agreed}
+
+    def _sees_all(self, suite: Suite) -> bool:
+        """Whether a test that was not collected is gone, and not just left out of this run."""
+        is_from_root = suite.cwd == suite.root or bool(suite.paths)
+        is_narrowed = any(one.narrowed_by for one in self._ledgers.values())
+        return is_from_root and not (without_display(self._request.all_pytest_args) or is_narrowed)
+
+    def _remarks(self, stage: StagePlan, lost: Mapping[str, str]) -> Iterator[Remark]:
+        by_reason = defaultdict(list)
+        for test, reason in lost.items():
+            by_reason[reason].append(test)
+        counts = bool(stage.devices) and not self._accepts
+        for reason, tests in sorted(by_reason.items(), key=lambda item: -len(item[1])):
+            what = "accepted the loss of" if self._accepts else "lost"
+            message = f"{what} {count(len(tests), 'test')} that passed before on this hardware"
+            lines = sorted(tests)[:_LISTED]
+            lines += [f"and {len(tests) - _LISTED:,} more"] * (len(tests) > _LISTED)
+            detail = "\n".join([*lines, *([] if self._accepts else [_FIX])])
+            severity = Severity.INCOMPLETE if counts else Severity.NOTE
+            yield Remark(severity, f"{message}: {reason}", stage.name, detail)
+
+
+def _passes_of(connection: Connection, run: Run, stage: StagePlan) -> tuple[Key, Passes]:
+    """Other options may let other tests pass, so they have a record of their own."""
+    options = without_selection(without_display(run.plan.request.all_pytest_args))
+    plain = Key(run.provenance.repository, stage.hardware, stage.name, "")
+    key = plain._replace(options=digest_of(options)) if options else plain
+    return key, load_passes(connection, key) or load_passes(connection, plain) or {}
+
+
+def lost_tests(connection: Connection, run: Run, stage: StagePlan) -> set[str]:
+    """Those that earlier runs have lost."""
+    steps = _passes_of(connection, run, stage)[1].values()
+    return {test for files in steps for file in files.values() for test in file.lost}
+
+
+def left_out_by(stage: StagePlan) -> Callable[[str, Result | None], bool]:
+    """Tells whether the stage's lists, waivers or requirements say that a test need not pass."""
+    fates = [_Fate(step.suite, {}, sees_all=True) for step in stage.steps if step.suite]
+
+    def is_left_out(test: str, result: Result | None) -> bool:
+        if result and result.outcome in (Outcome.WAIVED, Outcome.UNFIT):
+            return True
+        return not any(fate.of(test) for fate in fates) if fates else result is None
+
+    return is_left_out
+
+
+def lost_gpus(database: Database, run: Run, report: Report) -> Iterator[Remark]:
+    """A stage that takes whatever GPUs it finds must not pass on the CPU since they have broken."""
+    if any(map(takes_what_it_finds, run.plan.stages)):
+        yield from (Remark(Severity.NOTE, why) for why in passed_over(os.environ))
+    for planned in run.plan.stages:
+        stage, pool = planned.stage, planned.pool
+        if stage.gpus is not None or planned.devices or pool.executor != "local":
+            continue
+        with database.read() as connection:
+            kinds = hardware_with_passes(connection, run.provenance.repository, stage.name)
+        if not (kinds := {one for one in kinds if not one.startswith(("cpu", "simulated "))}):
+            continue
+        skips = sum(
+            one.stage == stage.name and one.outcome is Outcome.SKIPPED for one in report.tests
+        )
+        if fault := why_no_gpu(os.environ):
+            message = f"it passed on {min(kinds)} before, and now no GPU can be used: {fault}"
+            fix = 'To test without a GPU, set CUDA_VISIBLE_DEVICES="".'
+            yield Remark(Severity.INCOMPLETE, message, stage.name, fix)
+        elif skips:
+            message = f"it passed on {min(kinds)} before, and has no GPU here"
+            yield Remark(Severity.NOTE, f"{message}; {count(skips, 'test')} skipped", stage.name)
+
+
+class _Fate:
+    """What became, in this run, of a test that has passed before."""
+
+    def __init__(self, suite: Suite, results: Mapping[str, Result], sees_all: bool) -> None:
+        self._suite = suite
+        self._results = results
+        self._sees_all = sees_all
+        self._scopes = set(suite.scopes or [EVERYTHING])
+        self._marked = {m.scope for m in suite.marks if (m.waived, m.xfail) != (None, None)}
+
+    def sees_all_of(self, file: str) -> bool:
+        return self._sees_all and bool(narrowest_of(file, self._scopes))
+
+    def is_excused(self, test: str) -> bool:
+        return bool(narrowest_of(test, self._marked) or self._suite.unfit_reason(test))
+
+    def of(self, test: str) -> str:
+        """Why it is lost, if it is."""
+        if self.is_excused(test) or not narrowest_of(test, self._scopes):
+            return ""
+        # A module that skips or fails at import has one result for all its tests.
+        result = next(filter(None, map(self._results.get, scopes_of(test))), None)
+        if result is None:
+            return _GONE if self._sees_all else ""
+        if result.outcome in (Outcome.SKIPPED, Outcome.XFAILED):
+            return f"{result.outcome}: {result.reason or 'no reason given'}"
+        return result.reason if result.reason.startswith(SUBTESTS_SKIPPED) else ""
+
+
+def _learn(known: FilePasses, digest: str, passed: set[str], lost: set[str]) -> None:
+    if passed:
+        known.versions[digest] = known.versions.pop(digest, set()) | passed
+        known.versions = dict(list(known.versions.items())[-_VERSIONS_KEPT:])
+    known.lost = (known.lost | lost) - passed
+
+
+def _learn_branch(
+    known: FilePasses, digest: str, passed: set[str], branch: str, is_whole: bool
+) -> None:
+    """A parameter that one branch adds in another file is not lost on those that never had it."""
+    others = [one for one in known.branches if one != branch][-_BRANCHES_KEPT:]
+    known.branches = [*others, branch] if is_whole else known.branches
+    seen = (*known.versions.values(), known.lost, known.unpassed)
+    new = passed.difference(*seen) if digest in known.versions else ()
+    known.unpassed -= passed
+    absent = known.absent_on | {test: set(others) for test in new}
+    left = {test: on - {branch} if test in passed else on for test, on in absent.items()}
+    known.absent_on = {test: on for test, on in left.items() if on}
+
+
+def _forget(known: FilePasses, tests: set[str]) -> None:
+    for test in tests:
+        known.accepted.pop(test, None)
+    for some in (known.lost, *known.versions.values()):
+        some -= tests
+
+
+def _newly_skipped(
+    stage: StagePlan, results: Mapping[str, Result], lost: Mapping[str, str], known: History
+) -> Iterator[Remark]:
+    """The other skips of tests that have passed, such as in a file that has changed."""
+    tests = [
+        one
+        for one in results.values()
+        if one.outcome is Outcome.SKIPPED and one.id not in lost
+        if known.tests.get(one.id, Timing()).samples
+    ]
+    if tests:
+        message = f"skipped {count(len(tests), 'test')} that passed before on this hardware"
+        detail = "\n".join(f"{result.id}: {result.reason}" for result in tests[:10])
+        yield Remark(Severity.NOTE, message, stage.name, detail)

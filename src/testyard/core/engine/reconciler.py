@@ -1,0 +1,285 @@
+"""Reads the stored state, looks at the world, and takes the next step.
+
+It may be killed at any point. An attempt is stored before it is launched, and a job claims its
+folder atomically, so nothing is lost and nothing runs twice.
+"""
+
+import re
+import shutil
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec import structs
+
+from testyard.core.engine.ending import conclude
+from testyard.core.engine.in_place import (
+    Disturbance,
+    borrowed_sources,
+    disturbance_of,
+    watch_writes,
+)
+from testyard.core.engine.jobs import Supplies, folder_name
+from testyard.core.engine.lost import lost_gpus
+from testyard.core.engine.nodes import avoided_nodes, nodes_tried
+from testyard.core.engine.reuse import Reuser
+from testyard.core.engine.standing import Earlier, load_standing, seconds_of_company
+from testyard.core.engine.state import RunState, ShardState
+from testyard.core.engine.supplies import Supplier
+from testyard.core.engine.suspects import suspects_of
+from testyard.core.engine.verdict import with_remarks
+from testyard.core.executors.protocol import TIME_LIMIT, Executor, Launch, Refused, Status, Waiting
+from testyard.core.model.plan import StagePlan
+from testyard.core.model.results import Remark, Report, Severity, Verdict
+from testyard.core.model.run import Attempt, AttemptState, Run
+from testyard.core.store.database import Database
+from testyard.core.store.disk import is_out_of_room
+from testyard.core.store.failures import last_failures
+from testyard.core.store.runs import Runs
+from testyard.worker.events import Event, encode
+from testyard.worker.folder import AttemptFolder, write_whole
+
+_LAUNCHING_TIME = 3  # seconds a tick, so that the lease is renewed and a cancel is heard
+
+
+class Reconciler:
+    """For the holder of the run's lease."""
+
+    def __init__(
+        self,
+        database: Database,
+        run: Run,
+        executors: Mapping[str, Executor],
+        secrets: Mapping[str, str] | None = None,
+    ) -> None:
+        """Of the `secrets`, a job gets those that its stage names."""
+        self._secrets = secrets or {}
+        self._database = database
+        self._runs = Runs(database)
+        self._run = run
+        self._executors = executors
+        self._writes = watch_writes(run)
+        self.state = RunState(run, self._runs.attempts(run.id), cancelled=False)
+        self._supplier = Supplier(database.home, self.state)
+        self._standing = load_standing(database, run)
+        self._reuser = Reuser(database, self.state, self._supplier, self._standing)
+        with database.read() as connection:
+            self._last_failures = last_failures(connection, run)
+        self._suspects_go_first = bool(run.provenance.change or run.plan.request.selection.reuses)
+        names = {*self._standing, *self._last_failures} if self._suspects_go_first else ()
+        failures = {n: {*self._standing.get(n, ()), *self._last_failures.get(n, ())} for n in names}
+        for name, tests in suspects_of(run.plan, failures).items():
+            self.state.shards[name].suspects = tests
+        self._cancelled: set[Path] = set()  # the folders of the attempts that we have told to stop
+        stages = self.state.by_stage
+        self._order = sorted(stages, key=lambda name: not any(s.suspects for s in stages[name]))
+        self._avoided: dict[str, str] = {}
+        self.news: list[str] = []
+
+    def tick(self) -> bool:
+        """True once nothing runs and nothing is left to launch."""
+        state = self.state
+        state.cancelled = state.cancelled or self._runs.is_cancel_requested(self._run.id)
+        for name in self._executors:
+            self._observe(name)
+        stops = state.stage_stops()
+        for name in self._executors:
+            self._cancel(name, stops)
+        self._deadline = time.monotonic() + _LAUNCHING_TIME
+        for name in self._order:
+            if name not in stops:
+                self._advance(state.by_stage[name], stops)
+        return state.is_finished(stops)
+
+    def finish(self, resumable: bool = True) -> Report:
+        run = self._run
+        notes = [
+            f"the node {node} is avoided for now: {why}" for node, why in self._avoided.items()
+        ]
+        attempts = self._runs.attempts(run.id)
+        tree = disturbance_of(run, attempts, self.state.ledgers, self._writes)
+        report = self.state.report(tuple(Remark(Severity.NOTE, note) for note in notes))
+        remarks = [*self._reuser.remarks, *tree.remarks, *lost_gpus(self._database, run, report)]
+        remarks += (borrowed := list(borrowed_sources(run, self.state.ledgers)))
+        if borrowed:
+            tree = Disturbance(has_changed=True, was_written=True)
+        report = with_remarks(run.plan, report, remarks)
+        records = self._reuser.records(report, tree)
+        standing = {} if tree.has_changed else self._standing
+        report = conclude(self._database, run, self.state.ledgers, report, records, standing)
+        if not (resumable and report.verdict is Verdict.CANCELLED):
+            self._supplier.discard_snapshot()
+        return report
+
+    def _on(self, executor: str) -> list[ShardState]:
+        return [one for one in self.state.shards.values() if one.stage.pool.executor == executor]
+
+    def _observe(self, executor: str) -> None:
+        launched = [shard for shard in self._on(executor) if shard.is_launched]
+        statuses = self._executors[executor].poll([shard.attempts[-1] for shard in launched])
+        for shard, status in zip(launched, statuses, strict=True):
+            if status.state == "gone":
+                self._fence(shard.attempts[-1], status)
+            shard.ledger.read()  # after the poll, so that an ended job's events are all there
+            shard.is_running = status.state != "queued"
+            shard.waiting = status.reason if status.state == "queued" else ""
+            if status.state == "gone":
+                self._wind_up(shard, status)
+
+    def _fence(self, attempt: Attempt, status: Status) -> None:
+        """A job on a node that Slurm has lost may still run, and would double the retry's tests."""
+        if status.linger and not AttemptFolder(attempt.folder).cancel.exists():
+            _tell_to_stop(attempt)
+
+    def _wind_up(self, shard: ShardState, status: Status) -> None:
+        ledger, folder = shard.ledger, AttemptFolder(shard.attempts[-1].folder)
+        # The tests can write that file too, so it counts only if we had reason to.
+        was_cancelled = folder.path in self._cancelled or (
+            folder.cancel.exists() and shard.stage.name in self.state.stage_stops()
+        )
+        lacking = self._supplier.take_artifacts(shard) if ledger.ended else []
+        shard.gone_since = shard.gone_since or time.monotonic()
+        has_last_word = (ledger.ended and not lacking) or ledger.fault or was_cancelled
+        if not has_last_word and time.monotonic() - shard.gone_since < status.linger:
+            return
+        attempt = structs.replace(shard.attempts[-1], node=status.node)
+        if ledger.ended and not lacking:
+            self._close(shard, attempt, AttemptState.FINISHED)
+        elif was_cancelled and not ledger.ended:
+            self._close(shard, attempt, AttemptState.CANCELLED)
+        else:
+            reason = f"its artifact {lacking[0]} did not arrive" if lacking else ledger.fault
+            reason = (reason or status.reason) + f", during {ledger.running}" * bool(ledger.running)
+            if status.is_nodes_fault and re.fullmatch(r"[^,\[]+", status.node):
+                attempt = structs.replace(attempt, faulty_node=status.node)
+            self.news.append(f"{shard.shard.name} lost an attempt: {reason}")
+            self._close(shard, attempt, AttemptState.LOST, reason)
+            shutil.rmtree(folder.copy, ignore_errors=True)
+        # A job under another account cannot remove what we put there.
+        shutil.rmtree(folder.inputs, ignore_errors=True)
+
+    def _close(
+        self, shard: ShardState, attempt: Attempt, state: AttemptState, reason: str = ""
+    ) -> None:
+        attempt = shard.ledger.describe(structs.replace(attempt, state=state, reason=reason))
+        self._runs.update_attempt(attempt, shard.ledger.packages)
+        shard.close(attempt)
+
+    def _cancel(self, executor: str, stops: dict[str, str]) -> None:
+        doomed = [
+            shard for shard in self._on(executor) if shard.active and shard.stage.name in stops
+        ]
+        for shard in doomed:
+            attempt = shard.attempts[-1]
+            self._cancelled.add(attempt.folder)
+            if not AttemptFolder(attempt.folder).cancel.exists():
+                _tell_to_stop(attempt)  # a job that begins after this ends at once
+            if shard.is_launched:
+                continue
+            if (found := self._executors[executor].find(attempt)) is None:
+                self._close(shard, attempt, AttemptState.CANCELLED)
+            else:
+                self._record_launch(shard, found)
+        self._executors[executor].cancel([one.attempts[-1] for one in doomed if one.is_launched])
+
+    def _advance(self, shards: list[ShardState], stops: dict[str, str]) -> None:
+        idle = [one for one in shards if not one.is_over and not one.is_launched]
+        awaited = idle and self.state.awaited(idle[0].stage, stops)
+        for shard in sorted(idle, key=lambda one: (not one.suspects, -one.shard.seconds)):
+            if awaited:
+                shard.waiting = f"for {awaited}"
+            elif time.monotonic() > self._deadline:
+                return
+            elif not shard.attempts and self._reuser.awaits_driver(shard):
+                shard.waiting = "for another job to show the pool's driver"
+            elif not shard.attempts and (stream := self._reuser.stream_for(shard)):
+                self._replay(shard, stream)
+            elif shard.active or self.state.has_room(shard):
+                self._launch(shard)
+            else:
+                shard.waiting = "for a free slot"
+
+    def _replay(self, shard: ShardState, stream: list[Event]) -> None:
+        """A shard with nothing left to run gets an attempt that is never launched."""
+        attempt = self._next_attempt(shard, AttemptState.FINISHED)
+        attempt.folder.mkdir(parents=True, exist_ok=True)
+        write_whole(AttemptFolder(attempt.folder).events, b"".join(map(encode, stream)))
+        self._runs.add_attempt(structs.replace(attempt, reason="reused"))
+        shard.add(attempt)
+        shard.ledger.read()
+
+    def _launch(self, shard: ShardState) -> None:
+        executor = self._executors[shard.stage.pool.executor]
+        found: str | Waiting | Refused | None = None
+        if shard.active:
+            found = executor.find(shard.active)
+        if found is None and (not shard.active or self.state.has_room(shard)):
+            found = self._submit(shard, executor)
+        self._record_launch(shard, found or Waiting("for a free slot"))
+
+    def _submit(self, shard: ShardState, executor: Executor) -> str | Waiting | Refused:
+        if not shard.active:
+            attempt = self._next_attempt(shard, AttemptState.STORED)
+            self._runs.add_attempt(attempt)
+            shard.add(attempt)
+        attempt, stage = shard.attempts[-1], shard.stage
+        try:
+            if not AttemptFolder(attempt.folder).job.exists():
+                self._supplier.write(shard, attempt, self._from_earlier_runs(stage))
+        except OSError as error:
+            if is_out_of_room(error):
+                return Waiting("for room on the disk")
+            return Refused(f"cannot write the job to {attempt.folder}: {error.strerror}")
+        avoided = avoided_nodes(self._runs) if stage.pool.executor != "local" else {}
+        self.news += (f"avoiding {n}: {avoided[n]}" for n in avoided.keys() - self._avoided.keys())
+        self._avoided |= avoided
+        avoid = {*avoided, *nodes_tried(shard.attempts)}
+        slots = self._run.plan.request.slots or 1
+        extra = self._supplier.hold(stage)
+        if any(one.reason.startswith(TIME_LIMIT) for one in shard.losses):
+            extra += seconds_of_company(shard.ledger)  # or it would get no further
+        secrets = {k: v for k, v in self._secrets.items() if k in stage.stage.secrets}
+        return executor.launch(Launch(attempt, stage, shard.shard, avoid, extra, slots, secrets))
+
+    def _from_earlier_runs(self, stage: StagePlan) -> Supplies:
+        offer = self._reuser.offer(stage)
+        # With passes on offer the tree is unchanged, and what does not stand needs no trial.
+        last = {} if offer.passed else self._last_failures.get(stage.name, {})
+        suspects = {test: Earlier(0, reason) for test, reason in last.items()}
+        return Supplies(
+            reuse=offer.passed,
+            reuse_driver=offer.driver,
+            failed_before=offer.failed,
+            suspects=suspects | self._standing.get(stage.name, {}),
+            suspects_first=self._suspects_go_first,
+        )
+
+    def _next_attempt(self, shard: ShardState, state: AttemptState) -> Attempt:
+        number = len(shard.attempts) + 1
+        name = f"{folder_name(shard.shard.name)}.{number}"
+        return Attempt(
+            run=self._run.id,
+            stage=shard.stage.name,
+            shard=shard.shard.name,
+            number=number,
+            folder=self._supplier.run_folder(shard.stage.pool) / name,
+            state=state,
+            hardware=shard.stage.hardware,
+            stored=time.time(),
+        )
+
+    def _record_launch(self, shard: ShardState, answer: str | Waiting | Refused) -> None:
+        attempt = shard.attempts[-1]
+        if isinstance(answer, Waiting):
+            shard.waiting = answer.reason
+        elif isinstance(answer, Refused):
+            self._close(shard, attempt, AttemptState.REFUSED, answer.reason)
+        else:
+            attempt = structs.replace(attempt, state=AttemptState.LAUNCHED, handle=answer)
+            self._runs.update_attempt(attempt)
+            shard.attempts[-1], shard.waiting = attempt, ""
+
+
+def _tell_to_stop(attempt: Attempt) -> None:
+    attempt.folder.mkdir(parents=True, exist_ok=True)
+    write_whole(AttemptFolder(attempt.folder).cancel, b"")

@@ -1,0 +1,304 @@
+"""Takes over the passes of earlier runs whose inputs were equal."""
+
+import dataclasses
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+
+from msgspec import Struct, structs
+
+from testyard.core.engine.in_place import Disturbance
+from testyard.core.engine.inputs import Inputs, Unseen, digest_of, has_real_gpus
+from testyard.core.engine.lost import lost_tests
+from testyard.core.engine.standing import Standing, unfinished_reports
+from testyard.core.engine.state import RunState, ShardState
+from testyard.core.engine.supplies import Supplier
+from testyard.core.engine.verdict import by_stage
+from testyard.core.model.plan import Shard, StagePlan
+from testyard.core.model.results import Outcome, Remark, Report, Result, Severity
+from testyard.core.model.run import BISECTION as BISECT
+from testyard.core.store import reuse as stored
+from testyard.core.store.database import Database
+from testyard.core.store.reuse import Record
+from testyard.worker import events as ev
+from testyard.worker import ids
+from testyard.worker.job import FORMAT, VERIFY, Step, Suite
+from testyard.worker.site.container import find_runtime, image_id
+from testyard.worker.site.image import archive_name
+
+_NO_NEWS = (Outcome.NOT_RUN, Outcome.WAIVED, Outcome.UNFIT)
+
+
+class Offer(Struct, frozen=True):
+    passed: dict[str, int] = {}
+    failed: tuple[str, ...] = ()
+    streams: dict[str, list[ev.Event]] = {}  # for the shards that need not be launched at all
+    driver: str | None = None  # of those passes, where only a job can see today's
+
+
+class Reuser:
+    def __init__(
+        self,
+        database: Database,
+        state: RunState,
+        supplier: Supplier,
+        standing: Mapping[str, Standing],
+    ) -> None:
+        self._standing = standing
+        self._database = database
+        self._state = state
+        self._run = state.run
+        self._supplier = supplier
+        self._inputs = Inputs(state.run, supplier)
+        self._loaded: dict[str, dict[str, str]] = {}  # by stage: what its reused passes rest on
+        self._offers: dict[str, Offer] = {}
+        self.remarks: list[Remark] = []
+
+    def offer(self, stage: StagePlan) -> Offer:
+        """To be asked once the stage's needs are met. Notes its inputs for later runs, too."""
+        if stage.name not in self._offers:
+            self._offers[stage.name] = self._make_offer(stage)
+        return self._offers[stage.name]
+
+    def stream_for(self, shard: ShardState) -> list[ev.Event] | None:
+        """The events of a shard that need not be launched."""
+        offer = self.offer(shard.stage)
+        if offer.driver is not None and self._drivers(shard) != {offer.driver}:
+            return None
+        return offer.streams.get(shard.shard.name)
+
+    def awaits_driver(self, shard: ShardState) -> bool:
+        """One job shows a pool's driver, so the other shards with nothing to run wait for it."""
+        offer = self.offer(shard.stage)
+        if offer.driver is None or shard.shard.name not in offer.streams or self._drivers(shard):
+            return False
+        return any(one.active for one in self._on_same_pool(shard))
+
+    def _drivers(self, shard: ShardState) -> set[str]:
+        return {one.ledger.driver for one in self._on_same_pool(shard) if one.ledger.driver}
+
+    def _on_same_pool(self, shard: ShardState) -> Iterator[ShardState]:
+        shards, pool = self._state.shards.values(), shard.stage.pool.name
+        return (one for one in shards if one.stage.pool.name == pool and one.stage.devices)
+
+    def _make_offer(self, stage: StagePlan) -> Offer:
+        run, flags = self._run, self._run.plan.request.selection
+        try:
+            digest, unseen = self._inputs.digest(stage), "its inputs changed while the run waited"
+        except Unseen as error:
+            digest, unseen = None, str(error)
+        with self._database.write() as connection:
+            is_steady = stored.note_inputs(connection, run.id, stage.name, digest)
+            is_needed = self._run.plan.is_needed(stage)
+            if not flags.reuses or (run.provenance.purpose == BISECT and not is_needed):
+                return Offer()  # a bisection's stage is there to be measured
+            if not (digest and is_steady):
+                return self._nothing(stage, unseen)
+            records = stored.records(connection, run, digest, flags.reuse_from)
+            lost = lost_tests(connection, run, stage)
+            # What such a stage left in the working tree is from its last run, whichever that was.
+            leaves_files = is_needed and not run.snapshot and not stage.stage.dockerfile
+            if leaves_files and stored.previous_inputs(connection, run, stage.name) != digest:
+                records = []
+        if not records:
+            return Offer()
+        try:
+            reasons = [one.unseen or self._inputs.changed_file(one.loaded) for one in records]
+        except Unseen as error:
+            return self._nothing(stage, str(error))
+        usable = [
+            one.without_passes() if why or not self._may_take(one, records[0]) else one
+            for one, why in zip(records, reasons, strict=True)
+        ]
+        offer = self._offer_from(stage, usable, lost)
+        return self._nothing(stage, reasons[0]) if reasons[0] and not offer.passed else offer
+
+    def _nothing(self, stage: StagePlan, why: str) -> Offer:
+        self.remarks.append(Remark(Severity.NOTE, f"nothing is reused, since {why}", stage.name))
+        return Offer()
+
+    def _may_take(self, record: Record, latest: Record) -> bool:
+        has_company = record.targets in ((), self._run.plan.request.targets)
+        return has_company and record.driver == latest.driver
+
+    def _offer_from(self, stage: StagePlan, records: list[Record], lost: set[str]) -> Offer:
+        failed: dict[str, bool] = {}
+        collections: dict[str, dict[str, str | None]] = {}
+        groups: dict[str, list[list[str]]] = {}
+        loaded = self._loaded[stage.name] = {}
+        for record in reversed(records):  # the latest word on a test counts
+            collections |= record.collections
+            groups |= record.groups
+            loaded |= record.loaded
+            failed |= dict.fromkeys(record.passed, False) | record.not_passed
+        barred = {*lost, *self._standing.get(stage.name, ())}
+        for state, report in self._unfinished:
+            if _has_fault(r for s in state.by_stage.get(stage.name, ()) for r in s.ledger.remarks):
+                return self._nothing(stage, f"run {report.run} had a fault outside its tests")
+            found = (one for one in report.tests if one.stage == stage.name)
+            failures = {one.id: True for one in found if one.outcome.is_failure}
+            failed |= failures
+            barred.update(failures)
+        passed = _latest_passes(records, barred)
+        latest = records[0]
+        streams = {}
+        for shard in stage.shards:
+            events = [
+                e
+                for at in shard.steps
+                for e in _replay(stage.steps[at], shard, passed, collections, groups)
+            ]
+            if stage.stage.verify:
+                events.append(ev.reused(VERIFY, passed[VERIFY]) if VERIFY in passed else None)
+            if None not in events:
+                streams[shard.name] = [
+                    ev.Began(FORMAT, "", time.time()),
+                    *filter(None, events),
+                    *latest.artifacts.get(shard.name, ()),
+                    *([ev.Image(latest.image)] if latest.image else []),
+                    ev.Ended(time.time()),
+                ]
+        is_remote = has_real_gpus(stage) and stage.pool.executor != "local"
+        driver = latest.driver or "" if is_remote else None
+        if stage.stage.artifacts or stage.stage.dockerfile:  # half of what it makes is no use
+            is_whole = (
+                len(streams) == len(stage.shards) and streams.keys() == latest.artifacts.keys()
+            )
+            is_usable = is_whole and self._products_exist(stage, latest)
+            return Offer(streams=streams, driver=driver) if is_usable else Offer()
+        if stage.stage.verify:  # a shard that runs at all must give it the output of every test
+            return Offer(streams=streams, driver=driver)
+        failed_before = tuple(test for test in failed if failed[test] and passed)
+        return Offer(passed, failed_before, streams, driver)
+
+    @cached_property
+    def _unfinished(self) -> list[tuple[RunState, Report]]:
+        return unfinished_reports(self._database, self._run)
+
+    def _products_exist(self, stage: StagePlan, record: Record) -> bool:
+        artifacts = (artifact for found in record.artifacts.values() for artifact in found)
+        if not all(self._supplier.artifacts.has(artifact.digest) for artifact in artifacts):
+            return False
+        if not stage.stage.dockerfile or not record.image:
+            return not stage.stage.dockerfile
+        if store := self._supplier.image_store(stage):
+            kinds = {False, *(one.pool.runtime == "pyxis" for one in self._run.plan.stages)}
+            return all((store / archive_name(record.image, kind)).exists() for kind in kinds)
+        return bool(image_id(find_runtime(stage.pool.runtime), record.image))
+
+    def records(self, report: Report, tree: Disturbance) -> dict[str, Record]:
+        """What each stage of this run leaves for later ones."""
+        records, reports = {}, by_stage(self._run.plan, report)
+        for stage in self._run.plan.stages:
+            name = stage.name
+            record = self._record(stage, reports[name].results)
+            ledgers = [shard.ledger for shard in self._state.by_stage[name]]
+            try:
+                if tree.was_written:
+                    raise Unseen(f"the working tree was written during run {self._run.id}")
+                loaded = self._loaded.get(name, {}) | self._inputs.loaded(
+                    stage, ledgers, tree.files
+                )
+                records[name] = structs.replace(record, loaded=loaded)
+            except Unseen as error:
+                records[name] = structs.replace(record.without_passes(), unseen=str(error))
+        return records
+
+    def _record(self, stage: StagePlan, results: list[Result]) -> Record:
+        shards = self._state.by_stage[stage.name]
+        ledgers = [shard.ledger for shard in shards]
+        # A fault outside any test would vanish if the tests around it were not run again.
+        is_sound = not _has_fault(r for one in ledgers for r in one.remarks) and all(
+            len({digest for one in ledgers for digest in one.digests.get(step.name, ())}) < 2
+            for step in stage.steps
+        )
+        benchmarks = stage.benchmarks  # whose baselines move, and whose machines vary
+        passed = {
+            one.id: self._run.id if one.outcome is Outcome.PASSED else ev.run_of(one.reason)
+            for one in results
+            if is_sound and one.outcome in (Outcome.PASSED, Outcome.REUSED)
+            if one.id not in benchmarks
+        }
+        is_whole = stage.whole and not self._run.plan.request.picks_tests
+        if stage.stage.verify and not (is_whole and VERIFY in passed):
+            passed = {}  # no pass counts until all the output has been judged
+        collections, groups = {}, {}
+        owned = {t for one in ledgers for found in one.collections.values() for t in found.tests}
+        owned.add(VERIFY)
+        waivers = {one.id: one.reason for one in results if one.outcome is Outcome.WAIVED}
+        # With a file that could not be collected, only collecting again gives the same results.
+        is_clean = is_sound and all(test in owned for one in ledgers for test in one.tries)
+        for step in stage.steps if is_clean else ():
+            found = [one.collections[step.name] for one in ledgers if step.name in one.collections]
+            tests = [test for collected in found for test in collected.tests]
+            is_complete = found and len(tests) == found[0].total
+            if step.suite and is_complete and not any(one.missing for one in found):
+                collections[_suite_key(step.suite)] = {t: waivers.get(t) for t in tests}
+                groups[_suite_key(step.suite)] = found[0].groups
+        is_remote = stage.pool.executor != "local"  # or else the driver is among the inputs
+        drivers = {one.driver for one in ledgers if one.driver and is_remote}
+        not_passed = {
+            one.id: one.outcome.is_failure
+            for one in results
+            if one.id not in passed and one.outcome not in _NO_NEWS
+        }
+        return Record(
+            passed=passed,
+            not_passed=not_passed if is_sound else {**not_passed, ids.EVERYTHING: False},
+            collections=collections,
+            artifacts={
+                s.shard.name: tuple(s.ledger.artifacts.values()) for s in shards if s.ledger.ended
+            },
+            image=ledgers[0].image if ledgers else None,
+            groups=groups,
+            targets=() if self._run.plan.is_needed(stage) else self._run.plan.request.targets,
+            driver=min(drivers, default=self._offers.get(stage.name, Offer()).driver),
+        )
+
+
+def _latest_passes(records: list[Record], barred: set[str]) -> dict[str, int]:
+    """A file that has failed or skipped as a whole speaks for each of its tests."""
+    passed: dict[str, int] = {}
+    scopes = set(map(ids.reach_of, barred))
+    for record in records:
+        scopes.update(map(ids.reach_of, record.not_passed))
+        for test in record.passed.keys() - passed.keys():
+            if not (scopes and ids.narrowest_of(test, scopes)):
+                passed[test] = record.passed[test]
+    return passed
+
+
+def _has_fault(remarks: Iterable[Remark]) -> bool:
+    return any(remark.severity is not Severity.NOTE for remark in remarks)
+
+
+def _suite_key(suite: Suite) -> str:
+    return digest_of(dataclasses.replace(suite, owners={}))
+
+
+def _replay(
+    step: Step,
+    shard: Shard,
+    passed: dict[str, int],
+    collections: dict[str, dict[str, str | None]],
+    groups: dict[str, list[list[str]]],
+) -> Iterator[ev.Event | None]:
+    """The events that a shard would report, with None for each thing that it must really do."""
+    own: dict[str, str | None] = {step.name: None}
+    if step.suite:
+        if not (tests := collections.get(_suite_key(step.suite))):
+            yield None
+            return
+        together = groups.get(_suite_key(step.suite), [])
+        owners = ids.assign(tests, step.suite.owners, together)
+        own = {test: waiver for test, waiver in tests.items() if owners[test] == shard.index}
+        yield ev.Collected(
+            step.name, ids.digest_of(tests), len(tests), 0, list(own), groups=together
+        )
+    for test, waiver in own.items():
+        if waiver is not None:
+            yield ev.Finished(test, "waived", reason=waiver)
+        elif step.suite and (reason := step.suite.unfit_reason(test)):
+            yield ev.Finished(test, "unfit", reason=reason)
+        else:
+            yield ev.reused(test, passed[test]) if test in passed else None

@@ -1,0 +1,181 @@
+"""Where a run stands: its stored attempts, their events, and what follows from both."""
+
+import graphlib
+from collections import Counter
+
+from msgspec import structs
+
+from testyard.core.engine.ledger import Ledger
+from testyard.core.engine.outcomes import shard_results
+from testyard.core.engine.verdict import judge, judge_stage
+from testyard.core.model.plan import Shard, StagePlan
+from testyard.core.model.results import Remark, Report, Severity, Verdict
+from testyard.core.model.run import Attempt, AttemptState, Run
+
+MAX_LOSSES = 3  # the first attempt and two more
+CANCELLED = "the run was cancelled"
+
+
+class ShardState:
+    def __init__(self, stage: StagePlan, shard: Shard) -> None:
+        self.stage = stage
+        self.shard = shard
+        self.entries_by_step = Counter(share.step for share in shard.entries)
+        self.attempts: list[Attempt] = []
+        self.ledger = Ledger(stage.name)
+        self.waiting = ""  # why it is not running yet
+        self.suspects: tuple[str, ...] = ()  # its tests that failed last time
+        self.done_before = 0  # tests with a result when its latest attempt began
+        self.is_running = False
+        self.has_told_of_hold = False
+        self.gone_since: float | None = None  # while its last events are awaited
+        self._has_failed: bool | None = None
+
+    def add(self, attempt: Attempt) -> None:
+        self.attempts.append(attempt)
+        self.done_before = len(self.ledger.tries)
+        self.ledger.open(attempt.folder, attempt.events_end)
+
+    def close(self, attempt: Attempt) -> None:
+        self.attempts[-1], self.is_running, self.gone_since = attempt, False, None
+        if attempt.state is AttemptState.LOST:
+            self.ledger.lose()
+
+    @property
+    def is_launched(self) -> bool:
+        return bool(self.attempts) and self.attempts[-1].state is AttemptState.LAUNCHED
+
+    @property
+    def active(self) -> Attempt | None:
+        return self.attempts[-1] if self.attempts and self.attempts[-1].is_active else None
+
+    @property
+    def losses(self) -> list[Attempt]:
+        return [attempt for attempt in self.attempts if attempt.state is AttemptState.LOST]
+
+    @property
+    def is_over(self) -> bool:
+        """It has finished, or has had all its attempts."""
+        last = self.attempts[-1].state if self.attempts else None
+        return (
+            last in (AttemptState.FINISHED, AttemptState.REFUSED) or len(self.losses) >= MAX_LOSSES
+        )
+
+    @property
+    def has_failed(self) -> bool:
+        """For good: until the shard is over, a retry may lift the failure."""
+        if self._has_failed is None and self.is_over:
+            results = shard_results(self.stage, self.shard, self.ledger, "")
+            self._has_failed = any(result.outcome.is_failure for result in results)
+        return bool(self._has_failed)
+
+
+class RunState:
+    def __init__(self, run: Run, attempts: list[Attempt], cancelled: bool) -> None:
+        self.run = run
+        self.cancelled = cancelled
+        stages = {stage.name: stage for stage in run.plan.stages}
+        self.by_stage = {
+            name: [ShardState(stage.sized_for(shard), shard) for shard in stage.shards]
+            for name, stage in stages.items()
+        }
+        self.shards = {one.shard.name: one for group in self.by_stage.values() for one in group}
+        self.ledgers = {name: one.ledger for name, one in self.shards.items()}
+        self.catch_up(attempts)
+        graph = {name: stage.needs for name, stage in stages.items()}
+        self._ordered = [stages[name] for name in graphlib.TopologicalSorter(graph).static_order()]
+        self._verdicts: dict[str, Verdict] = {}
+
+    def catch_up(self, attempts: list[Attempt]) -> None:
+        """Take in the stored attempts, and the events that have come since the last call."""
+        for attempt in attempts:
+            shard = self.shards[attempt.shard]
+            if attempt.number > len(shard.attempts):
+                shard.add(attempt)
+            if attempt.number == len(shard.attempts):
+                shard.ledger.read()
+                shard.close(attempt)
+
+    def _verdict(self, stage: StagePlan) -> Verdict | None:
+        """None while any of its shards could still run."""
+        if stage.name not in self._verdicts and all(s.is_over for s in self.by_stage[stage.name]):
+            self._verdicts[stage.name] = judge_stage(self.run.plan, stage, self.ledgers, {}).verdict
+        return self._verdicts.get(stage.name)
+
+    def stage_stops(self) -> dict[str, str]:
+        """For each stage that must not run, or not go on: why."""
+        if all(one.is_over for one in self.shards.values()):
+            return {}
+        plan = self.run.plan
+        verdicts = {stage.name: self._verdict(stage) for stage in plan.stages}
+        failed = [
+            stage.name
+            for stage in plan.stages
+            if plan.fail_fast and not stage.stage.allow_failure
+            if verdicts[stage.name] is Verdict.FAILED
+            or (not verdicts[stage.name] and any(s.has_failed for s in self.by_stage[stage.name]))
+        ]
+        stops: dict[str, str] = {}
+        for stage in self._ordered:
+            unmet = [n for n in stage.needs if n in stops or verdicts[n] not in (None, "passed")]
+            if verdicts[stage.name]:
+                continue
+            if self.cancelled:
+                stops[stage.name] = CANCELLED
+            elif unmet:
+                stops[stage.name] = f"it needs {unmet[0]}, which did not pass"
+            elif failed and stage.name not in failed:
+                stops[stage.name] = f"{failed[0]} failed first (see --disable-fail-fast)"
+        return stops
+
+    def awaited(self, stage: StagePlan, stops: dict[str, str]) -> str | None:
+        """A stage that this one must still wait for."""
+        for name in (*stage.needs, *stage.after):
+            shards = self.by_stage[name]
+            if any(one.active or not (one.is_over or name in stops) for one in shards):
+                return name
+        return None
+
+    def has_room(self, shard: ShardState) -> bool:
+        """Whether the limits allow one more job. Free GPUs are the executor's business."""
+        pool, slots = shard.stage.pool, self.run.plan.request.slots
+        if pool.executor != "local" and not pool.max_parallel:
+            return True
+        launched = [one.stage for one in self.shards.values() if one.is_launched]
+        if (
+            pool.max_parallel
+            and sum(s.pool.name == pool.name for s in launched) >= pool.max_parallel
+        ):
+            return False
+        local = [stage for stage in launched if stage.pool.executor == "local"]
+        if pool.executor != "local" or slots:
+            return pool.executor != "local" or len(local) < (slots or 1)
+        return bool(shard.stage.stage.gpus) or all(stage.stage.gpus for stage in local)
+
+    def is_finished(self, stops: dict[str, str]) -> bool:
+        shards = self.shards.values()
+        return all(not s.active and (s.is_over or s.stage.name in stops) for s in shards)
+
+    def report(self, remarks: tuple[Remark, ...] = ()) -> Report:
+        stage_stops = self.stage_stops()
+        stops, notes = {}, list(remarks)
+        for name, one in self.shards.items():
+            losses = one.losses
+            for lost in losses:
+                message = f"attempt {lost.number} of {name} was lost: {lost.reason}"
+                notes.append(Remark(Severity.NOTE, message, one.stage.name))
+            if one.attempts and one.attempts[-1].state is AttemptState.REFUSED:
+                stops[name] = "its job was refused"
+                notes.append(Remark(Severity.MISUSE, one.attempts[-1].reason, one.stage.name))
+            elif len(losses) >= MAX_LOSSES:
+                stops[name] = f"{name} lost all {MAX_LOSSES} attempts to the infrastructure"
+            elif not one.ledger.ended:
+                stops[name] = stage_stops.get(one.stage.name, "the run has not ended")
+            has_suite = any(step.suite for step in one.stage.steps)
+            if len(one.attempts) > 1 and has_suite and one.ledger.artifacts and self.run.snapshot:
+                message = f"the artifacts of {name} are those of its last attempt alone"
+                notes.append(Remark(Severity.NOTE, message, one.stage.name))
+            if one.ledger.ended and one.ledger.fault:
+                notes.append(Remark(Severity.NOTE, one.ledger.fault, one.stage.name))
+        report = judge(self.run.plan, self.ledgers, stops, self.cancelled)
+        return structs.replace(report, run=self.run.id, remarks=(*report.remarks, *notes))

@@ -1,0 +1,75 @@
+"""Collects a stage once before a local run, when history cannot say what to share out."""
+
+import tempfile
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+from msgspec import structs
+
+from testyard.core.engine.jobs import Setting, write_job
+from testyard.core.engine.learning import learn
+from testyard.core.engine.ledger import Ledger
+from testyard.core.executors.local import run_supervisor
+from testyard.core.model.history import History, Timing, collection_key, members_by_key
+from testyard.core.model.plan import Shard, Share, StagePlan
+from testyard.worker.folder import AttemptFolder
+from testyard.worker.ids import EVERYTHING
+from testyard.worker.job import Step
+
+# An untimed fixture may load a model. Guess that it costs twice its tests, up to this many.
+_MAX_FIXTURE_GUESS = 16
+
+
+def needs_survey(stage: StagePlan, known: History) -> bool:
+    """Only a stage that can be collected here and now, before anything else has run."""
+    keys = stage.stage
+    if stage.pool.executor != "local" or stage.needs or stage.after or not stage.whole:
+        return False
+    if keys.image or keys.setup or keys.install or keys.launcher or keys.wrapper:
+        return False
+    return any(_is_unknown(step, known) for step in stage.steps)
+
+
+def _is_unknown(step: Step, known: History) -> bool:
+    suite = step.suite
+    if suite is None:
+        return False
+    broad = (scope for scope in suite.scopes or [EVERYTHING] if "::" not in scope)
+    lone_node = len(suite.scopes) == 1 and suite.scopes[0] not in known.tests
+    scopes = suite.scopes if lone_node else broad
+    return any(collection_key(suite, scope) not in known.members for scope in scopes)
+
+
+def survey(stage: StagePlan, setting: Setting, known: History) -> History:
+    """`known`, with what the collection adds. If that fails, the run itself will say why."""
+    steps = tuple(_unshared(step) for step in stage.steps if _is_unknown(step, known))
+    shares = tuple(Share("", 0, at) for at in range(len(steps)))
+    shard = Shard(f"{stage.name}-1", 0, 0, 0, shares)
+    ledger = Ledger(stage.name)
+    with tempfile.TemporaryDirectory(prefix="testyard-survey-") as folder:
+        stage = structs.replace(stage, steps=steps, shards=(shard,))
+        write_job(Path(folder), setting, stage, shard, ledger, survey=True)
+        run_supervisor(AttemptFolder(Path(folder)))
+        ledger.open(Path(folder))
+        ledger.read()
+    history = structs.replace(
+        known,
+        tests=dict(known.tests),
+        fixtures=dict(known.fixtures),
+        members=dict(known.members),
+        startups=learn(stage, {shard.name: ledger}, History()).startups | known.startups,
+    )
+    for step in steps:
+        if step.suite and (collected := ledger.collections.get(step.name)):
+            history.members.update(members_by_key(step.suite, collected.tests))
+            untimed = {t: keys for t, keys in collected.fixtures.items() if t not in known.tests}
+            history.tests.update((t, Timing(fixtures=tuple(keys))) for t, keys in untimed.items())
+            for key, users in Counter(key for keys in untimed.values() for key in keys).items():
+                history.fixtures.setdefault(key, Timing(hint=min(2 * users, _MAX_FIXTURE_GUESS)))
+    return history
+
+
+def _unshared(step: Step) -> Step:
+    assert step.suite
+    return replace(step, suite=replace(step.suite, owners={EVERYTHING: (0,)}))

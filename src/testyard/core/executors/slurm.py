@@ -1,0 +1,292 @@
+"""Runs attempts as Slurm batch jobs. One `squeue` serves all of them."""
+
+import fcntl
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from msgspec import structs
+
+from testyard.core.executors import slurm_commands as slurm
+from testyard.core.executors import slurm_cpus, slurm_reasons
+from testyard.core.executors.account import OWN_ACCOUNT, Account
+from testyard.core.executors.protocol import TIME_LIMIT, Launch, Refused, Status, Waiting
+from testyard.core.model.plan import StagePlan
+from testyard.core.model.run import Attempt
+from testyard.worker.folder import AttemptFolder
+
+_ANSWER_PATIENCE = 15
+_POLL_SOONEST, _POLL_LATEST = 1.0, 15.0
+_ODD_STATE_PATIENCE = 600
+_CLUSTER_LIFETIME = 600  # of what we know about its nodes and partitions
+_COMPLETING_PATIENCE = 60  # on a dead node it lasts until the node is back
+_ACTIVE = {"RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING", "STAGE_OUT"}
+_ENDINGS = {
+    "COMPLETED": "its job ended without finishing",
+    "FAILED": "its job failed",
+    "CANCELLED": "its job was cancelled in Slurm",
+    "TIMEOUT": TIME_LIMIT,
+    "PREEMPTED": "its job was preempted",
+    "NODE_FAIL": "a node failed",
+    "BOOT_FAIL": "a node did not boot",
+    "OUT_OF_MEMORY": "its job ran out of host memory",
+    "DEADLINE": "its job missed its deadline",
+}
+# What describes the submitting process and would mislead the job, or would not make one plain job.
+_NOT_PASSED_ON = re.compile(
+    r"SLURMD?_(?!CONF|JWT|CLUSTERS)|CUDA_VISIBLE_DEVICES$|PMIX?_|SRUN_"
+    r"|SBATCH_(WAIT|ARRAY_INX|EXPORT|ERROR)$"
+)
+_UNREACHABLE = "for Slurm's controller to answer"
+
+
+class SlurmExecutor:
+    def __init__(
+        self,
+        env: Mapping[str, str],
+        clock: Callable[[], float] = time.monotonic,
+        account: Account = OWN_ACCOUNT,
+    ) -> None:
+        self._account = account
+        self._env = {name: value for name, value in env.items() if not _NOT_PASSED_ON.match(name)}
+        if cluster := env.get("SBATCH_CLUSTERS"):  # or squeue and scancel would ask another one
+            self._env["SLURM_CLUSTERS"] = cluster
+        self._clock = clock
+        self._jobs: dict[str, slurm.Job] = {}
+        self._cluster: tuple[float, slurm_cpus.Cluster] | None = None
+        self._others_run = False
+        self._listings = 0
+        self._is_reachable = True
+        self._asked = self._held_back = self._cancelled = -float("inf")
+        self._launched = clock()
+        self._refusal = ""
+        self._missed: dict[str, int] = {}  # the first listing that lacked each job
+        self._since: dict[tuple[str, str], float] = {}  # when a job was first seen in a state
+
+    def launch(self, launch: Launch) -> str | Waiting | Refused:
+        if self._clock() < self._held_back:
+            return Waiting(self._refusal)
+        folder = AttemptFolder(launch.attempt.folder)
+        script = folder.path / "job.sh"
+        script.write_text(slurm.batch_script(folder, sys.executable))
+        if launch.avoid:
+            _fallback(folder.path).write_text(",".join(slurm.excluded_by(launch.stage.pool)))
+        stage = launch.stage.stage
+        for cpus, exclude in _requests(self.cpus_per_task(launch.stage), sorted(launch.avoid)):
+            _size(folder.path).write_text(f"{slurm.tasks_per_node(stage)} {stage.nodes} {cpus}")
+            command = slurm.sbatch_command(launch, str(script), cpus, exclude)
+            job, said = self._submit(launch, command)
+            if job or slurm.is_passing_refusal(said):
+                break
+        if job:
+            self._launched = self._clock()
+            return job
+        if not slurm.is_passing_refusal(said):
+            return Refused(f"Slurm refused the job: {said}")
+        self._held_back, self._refusal = self._clock() + 5, f"to submit: {said or 'no answer'}"
+        return Waiting(self._refusal)
+
+    def cpus_per_task(self, planned: StagePlan) -> int:
+        if not slurm_cpus.is_left_to_us(planned, self._env):
+            return 1
+        is_stale = not self._cluster or self._clock() - self._cluster[0] > _CLUSTER_LIFETIME
+        if is_stale and (cluster := slurm_cpus.Cluster.ask(self._call)):
+            self._cluster = self._clock(), cluster
+        return (
+            slurm_cpus.cpus_per_task(planned, self._cluster[1], self._env) if self._cluster else 1
+        )
+
+    def _submit(self, launch: Launch, command: list[str]) -> tuple[str | None, str]:
+        """sbatch holds a lock on the file that gets its answer, even if we are killed meanwhile."""
+        folder = AttemptFolder(launch.attempt.folder)
+        with _receipt(folder.path).open("w+") as receipt:
+            fcntl.flock(receipt, fcntl.LOCK_EX)
+            self._account.hand_over(folder.path)
+            try:
+                subprocess.run(
+                    [*self._account.prefix, *command],
+                    env={**self._env, **launch.secrets},
+                    stdin=subprocess.DEVNULL,
+                    stdout=receipt,
+                    stderr=receipt,
+                    timeout=_ANSWER_PATIENCE,
+                    start_new_session=True,
+                )
+            except subprocess.TimeoutExpired:
+                return None, "unable to contact Slurm's controller"
+            except OSError as error:
+                return None, f"cannot start sbatch: {error.strerror}"
+        said = _receipt(folder.path).read_text(errors="replace")
+        return slurm.parse_job_id(said), " ".join(said.replace("sbatch: error:", "").split())
+
+    def find(self, attempt: Attempt) -> str | Waiting | None:
+        receipt = _receipt(attempt.folder)
+        if not receipt.exists():
+            return None
+        with receipt.open("r+", errors="replace") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return Waiting("for an earlier sbatch to answer")
+            if job := slurm.parse_job_id(file.read()):
+                return job
+        # An sbatch that got no answer may still have made a job.
+        if self._clock() < self._held_back or not self._list():
+            self._held_back = max(self._held_back, self._asked + 5)
+            return Waiting(self._refusal if self._is_reachable else _UNREACHABLE)
+        name = slurm.job_name(attempt)
+        # A request that Slurm refused may have left a failed job of the same name.
+        named = (job.id for job in self._jobs.values() if job.name == name)
+        found = max(named, key=int, default=None)
+        if not found:
+            receipt.unlink()
+        return found
+
+    def poll(self, attempts: Sequence[Attempt]) -> list[Status]:
+        # Often at first, when jobs start or fail at once. Seldom later, to spare the controller.
+        pause = min(max(_POLL_SOONEST, (self._clock() - self._launched) / 30), _POLL_LATEST)
+        if attempts and self._clock() - self._asked >= pause:
+            self._list()
+        return [self._status(attempt) for attempt in attempts]
+
+    def cancel(self, attempts: Sequence[Attempt]) -> None:
+        attempts = [one for one in attempts if not self._has_lost_its_id(one)]
+        fresh = [one for one in attempts if (one.handle, "cancel") not in self._since]
+        if attempts and (fresh or self._clock() - self._cancelled > 5):
+            self._since |= {(attempt.handle, "cancel"): 0 for attempt in fresh}
+            self._call("scancel", "--quiet", *(attempt.handle for attempt in attempts))
+            self._cancelled = self._launched = self._clock()
+
+    def _has_lost_its_id(self, attempt: Attempt) -> bool:
+        """Ids are used again in the end, and at once after a controller has lost its state."""
+        job = self._jobs.get(attempt.handle)
+        return job is not None and job.name != slurm.job_name(attempt)
+
+    def _list(self) -> bool:
+        text = self._call(*slurm.SQUEUE)
+        self._asked, self._is_reachable = self._clock(), text is not None
+        if text is not None:
+            jobs = slurm.parse_jobs(text)
+            self._others_run = any(job.state in (*_ACTIVE, "COMPLETING") for job in jobs)
+            self._jobs = {job.id: job for job in sorted(jobs, key=_progress)}
+            self._listings += 1
+            self._since = {key: at for key, at in self._since.items() if key[0] in self._jobs}
+            self._missed = {job: at for job, at in self._missed.items() if self._listings < at + 99}
+        return self._is_reachable
+
+    def _status(self, attempt: Attempt) -> Status:
+        job = self._jobs.get(attempt.handle)
+        if not self._is_reachable:  # which says nothing about the job
+            return Status("queued", _UNREACHABLE)
+        if job is None or self._has_lost_its_id(attempt):
+            # One listing may be older than the job, and the next may be empty by mistake.
+            if self._listings - self._missed.setdefault(attempt.handle, self._listings) < 3:
+                return Status("queued", "in Slurm's queue")
+            self.cancel([attempt])  # in case it is only hidden
+            return Status("gone", "Slurm no longer knows its job", linger=10)
+        self._missed.pop(job.id, None)
+        lasted = self._lasted(job, job.state)
+        if job.state == "PENDING":
+            return self._pending(attempt, job)
+        if job.state == "REVOKED":  # it lasts until that cluster is through with the job
+            return Status("queued", "for another cluster of the federation, which has its job")
+        if job.state in _ACTIVE or (job.state == "COMPLETING" and lasted < _COMPLETING_PATIENCE):
+            return Status("running", node=job.nodes)
+        if job.state not in (*_ENDINGS, "COMPLETING"):
+            if lasted < _ODD_STATE_PATIENCE:
+                return Status("queued", f"in Slurm's state {job.state}")
+            self.cancel([attempt])
+        reason = _ENDINGS.get(job.state, f"its job was stuck in the state {job.state}")
+        return Status(
+            "gone",
+            reason + (f" on {job.nodes}" if job.nodes else ""),
+            node=job.nodes,
+            is_nodes_fault=job.state in ("NODE_FAIL", "BOOT_FAIL"),
+            # A job that completed has written all its events, however late NFS shows them.
+            linger=70 if job.state == "COMPLETED" else 3,
+        )
+
+    def _pending(self, attempt: Attempt, job: slurm.Job) -> Status:
+        is_hopeless = slurm_reasons.is_hopeless(job.reason, self._others_run)
+        if slurm_reasons.NO_NODE.match(job.reason) and _fallback(attempt.folder).exists():
+            nodes = _fallback(attempt.folder).read_text()
+            self._update(job, f"ExcNodeList={nodes}")
+            _fallback(attempt.folder).unlink()
+        elif is_hopeless and slurm_reasons.may_pass_with_fewer_cpus(job.reason):
+            self._halve_cpus(attempt, job)
+        if not is_hopeless:
+            self._since.pop((job.id, "hopeless"), None)
+        elif self._lasted(job, "hopeless") >= _ODD_STATE_PATIENCE:
+            self.cancel([attempt])
+            return Status("gone", f"Slurm would never start its job: {job.reason}")
+        why = "" if job.reason == "None" else f": {job.reason}"
+        return Status("queued", f"in Slurm's queue{why}")
+
+    def _halve_cpus(self, attempt: Attempt, job: slurm.Job) -> None:
+        """CPUs that were our own idea must not keep a job from starting."""
+        try:
+            tasks, nodes, cpus = map(int, _size(attempt.folder).read_text().split())
+        except (OSError, ValueError):  # an earlier release has launched it
+            return
+        if cpus > 1:
+            self._update(job, *slurm.cpu_settings(tasks, nodes, cpus // 2))
+            _size(attempt.folder).write_text(f"{tasks} {nodes} {cpus // 2}")
+
+    def _update(self, job: slurm.Job, *settings: str) -> None:
+        """scontrol fails if the job still cannot start, though it has made the change."""
+        self._call("scontrol", "update", f"JobId={job.id}", *settings)
+        self._jobs[job.id] = structs.replace(job, reason="None")  # until the next listing
+
+    def _lasted(self, job: slurm.Job, what: str) -> float:
+        return self._clock() - self._since.setdefault((job.id, what), self._clock())
+
+    def _call(self, *command: str) -> str | None:
+        # SQUEUE_PARTITION and its like would hide jobs.
+        env = {k: v for k, v in self._env.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+        try:
+            done = subprocess.run(
+                [*self._account.prefix, *command],
+                env=env,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_ANSWER_PATIENCE,
+                start_new_session=True,  # Ctrl-C is for us to handle
+            )
+        except (OSError, subprocess.TimeoutExpired):
+            return None
+        return None if done.returncode else done.stdout
+
+
+def _requests(cpus: int, avoid: list[str]) -> Iterator[tuple[int, list[str]]]:
+    """From the best to the least. A doubtful node, or fewer CPUs, is better than a refusal."""
+    while cpus:
+        yield cpus, avoid
+        if avoid:
+            yield cpus, []
+        cpus //= 2
+
+
+def _progress(job: slurm.Job) -> int:
+    """Of a federation's records of one job, the one that is furthest along speaks for it."""
+    if job.state == "PENDING":
+        return 1 if slurm_reasons.is_hopeless(job.reason, others_run=False) else 2
+    return 0 if job.state == "REVOKED" else 4 if job.state in _ACTIVE else 3
+
+
+def _size(folder: Path) -> Path:
+    """Holds the job's tasks on a node, its nodes, and the CPUs that we chose for a task."""
+    return folder / "cpus"
+
+
+def _fallback(folder: Path) -> Path:
+    """Holds the nodes that stay excluded if avoiding the others leaves the job none."""
+    return folder / "always-excluded"
+
+
+def _receipt(folder: Path) -> Path:
+    return folder / "sbatch.out"

@@ -1,0 +1,150 @@
+"""Slurm's command lines and their output, as text in and values out."""
+
+import math
+import re
+import shlex
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from testyard.core.executors.protocol import Launch
+from testyard.core.model.plan import Shard, StagePlan
+from testyard.core.model.run import Attempt
+from testyard.core.model.stage import Pool, Stage
+from testyard.worker.folder import AttemptFolder
+from testyard.worker.site.commands import ANY_PYTHON
+
+SQUEUE = [
+    *("squeue", "--noheader", "--me", "--all", "--states=all"),
+    "--sibling",  # a federation's clusters each have a record of the job
+    "--format=%i|%T|%N|%j|%r",  # the reason is last, since it is free text
+]
+_MARGIN = 1.25  # over an estimate, which the planner lets come up to the budget
+_SHARING = re.compile(r"--(gres|gpus|tres-per-task|exclusive|oversubscribe)|-[Gs]")
+_PASSING_REFUSAL = re.compile(
+    r"unable to contact|connection (refused|reset|timed out|failure|rejected|forced closed)"
+    r"|socket timed out|socket error|zero bytes|message (send|receive) failure|shutting down"
+    r"|temporarily|try again|please retry|backup controller|standby mode|error writing script"
+    r"|(max|grp)\w*submit|MaxJobCount|Unable to create job record",
+    re.IGNORECASE,
+)
+
+
+class Job(Struct, frozen=True):
+    id: str
+    state: str
+    nodes: str
+    name: str
+    reason: str
+
+
+def parse_jobs(text: str) -> list[Job]:
+    rows = (line.strip().split("|", 4) for line in text.splitlines())
+    # Some commands add who did it, as in "CANCELLED by 300025".
+    return [Job(r[0], r[1].partition(" ")[0], *r[2:]) for r in rows if len(r) == 5]
+
+
+def parse_job_id(text: str) -> str | None:
+    """From `sbatch --parsable`, which adds the cluster's name in a federation."""
+    found = re.search(r"^(\d+)(;\S+)?$", text, re.MULTILINE)
+    return found[1] if found else None
+
+
+def is_passing_refusal(message: str) -> bool:
+    """Silence is no refusal: a full disk swallows the answer of an sbatch that made its job."""
+    return not message or bool(_PASSING_REFUSAL.search(message))
+
+
+def job_name(attempt: Attempt) -> str:
+    """Unique, so that a job can be found without its id."""
+    return f"{attempt.folder.name}-testyard-{attempt.folder.parent.name}"
+
+
+def batch_script(folder: AttemptFolder, python: str) -> str:
+    command = ["sh", "-c", ANY_PYTHON, python, str(folder.worker), "supervise", str(folder.path)]
+    return f"#!/bin/sh\nexec {shlex.join(command)}\n"
+
+
+def tasks_per_node(stage: Stage) -> int:
+    return max(1, stage.rank_count // stage.nodes) if stage.launcher else 1
+
+
+def resources(planned: StagePlan, shard: Shard, cpus: int, extra_seconds: float = 0) -> list[str]:
+    """`cpus` are those of a task. One goes unsaid, so that a site's default holds."""
+    stage, pool = planned.stage, planned.pool
+    options = {
+        "nodes": stage.nodes,
+        "ntasks-per-node": tasks_per_node(stage),
+        "cpus-per-task": cpus > 1 and cpus,
+        "gres": planned.devices and pool.gres and f"{pool.gres}:{planned.devices}",
+        "partition": pool.partition,
+        "account": pool.account,
+        "time": _minutes(planned, shard, extra_seconds),
+    }
+    return [
+        *(f"--{name}={value}" for name, value in options.items() if value),
+        *(["--exclusive"] if _needs_whole_nodes(planned) else []),
+        *(arg.replace("{nodes}", str(stage.nodes)) for arg in pool.sbatch_args),
+    ]
+
+
+def _needs_whole_nodes(planned: StagePlan) -> bool:
+    """Where Slurm does not hand out the GPUs, two jobs on a node would take the same ones."""
+    pool = planned.pool
+    is_settled = pool.gres or pool.simulated or any(map(_SHARING.match, pool.sbatch_args))
+    return planned.devices > 0 and not is_settled
+
+
+def sbatch_command(launch: Launch, script: str, cpus: int, exclude: list[str]) -> list[str]:
+    pool, folder = launch.stage.pool, AttemptFolder(launch.attempt.folder)
+    # After the user's arguments, since the engine depends on these.
+    own = {
+        "job-name": job_name(launch.attempt),
+        "chdir": folder.path,
+        "output": folder.supervisor_log.name,
+        "open-mode": "append",
+    }
+    exclude = excluded_by(pool) + exclude  # of two --exclude, sbatch keeps the last
+    return [
+        "sbatch",
+        *resources(launch.stage, launch.shard, cpus, launch.extra_seconds),
+        *_export_with_secrets(launch.stage),
+        *([f"--exclude={','.join(exclude)}"] if exclude else []),
+        *(f"--{name}={value}" for name, value in own.items()),
+        "--no-requeue",  # a retry is ours to make, with a fresh folder and the unfinished tests
+        "--parsable",
+        script,
+    ]
+
+
+def cpu_settings(tasks: int, nodes: int, cpus: int) -> list[str]:
+    """For `scontrol update`, which derives none of these from another."""
+    return [f"CPUsPerTask={cpus}", f"MinCPUsNode={cpus * tasks}", f"NumCPUs={cpus * tasks * nodes}"]
+
+
+def option_values(args: Sequence[str], name: str, letter: str = "") -> list[str]:
+    """What the arguments give an option, however it is written."""
+    spellings = f"--{name}[=\0]" + (f"|-{letter}\0?" if letter else "")
+    return re.findall(f"(?:^|\0)(?:{spellings})([^\0]+)", "\0".join(args))
+
+
+def excluded_by(pool: Pool) -> list[str]:
+    return option_values(pool.sbatch_args, "exclude", "x")
+
+
+def _export_with_secrets(planned: StagePlan) -> list[str]:
+    """A pool may narrow the job's environment. Without their secrets, though, tests would skip."""
+    given, secrets = option_values(planned.pool.sbatch_args, "export"), planned.stage.secrets
+    if not given or not secrets or given[-1].upper() == "ALL":
+        return []
+    kept = [] if given[-1].upper() in ("NONE", "NIL") else [given[-1]]
+    return [f"--export={','.join([*kept, *secrets])}"]  # by name, so that no value shows
+
+
+def _minutes(planned: StagePlan, shard: Shard, extra_seconds: float) -> int | None:
+    budget = planned.stage.budget
+    if not budget:
+        return None
+    # Scripts that are not measured yet count with their timeouts.
+    expected = shard.seconds * _MARGIN if planned.measured or planned.stage.scripts else 0
+    return math.ceil((max(budget, expected) + extra_seconds) / 60)

@@ -1,0 +1,65 @@
+"""The options of sbatch and srun that would give a stage other nodes, tasks or GPUs than its own.
+
+They come after ours on the command line, so they would win.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from testyard.core.executors.slurm_commands import option_values, tasks_per_node
+from testyard.core.model.plan import StagePlan
+from testyard.core.model.units import count
+
+_LETTERS = {"nodes": "N", "ntasks": "n", "gpus": "G"}
+
+
+def conflicts(planned: StagePlan) -> Iterator[tuple[str, str]]:
+    """Each with its fix."""
+    stage = planned.stage
+    args = [arg.replace("{nodes}", str(stage.nodes)) for arg in planned.pool.sbatch_args]
+    given: dict[str, Sequence[str]] = {"sbatch_args": args}
+    if stage.launcher == "srun":
+        given["launcher_args"] = stage.launcher_args
+    for key, words in given.items():
+        for option, needed, fix in (*_of_layout(planned, words), *_of_gpus(planned, words)):
+            yield f"it takes {needed}, and {option} in {key} says otherwise", fix
+
+
+def _of_layout(planned: StagePlan, args: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+    nodes, each = planned.stage.nodes, tasks_per_node(planned.stage)
+    fix = "Remove it. The stage's nodes, gpus and ranks size the job."
+    for name, number, needed in (
+        ("nodes", nodes, count(nodes, "node")),
+        ("ntasks", nodes * each, count(nodes * each, "task")),
+        ("ntasks-per-node", each, f"{count(each, 'task')} a node"),
+        ("tasks-per-node", each, f"{count(each, 'task')} a node"),
+    ):
+        if (value := _last(args, name)) and set(value.split("-")) != {str(number)}:
+            yield f"--{name}={value}", needed, fix
+
+
+def _of_gpus(planned: StagePlan, args: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+    needed = f"{count(planned.devices, 'GPU')} a node"
+    for name, least in (
+        ("gpus", planned.devices * planned.stage.nodes),
+        ("gpus-per-node", planned.devices),
+        ("gpus-per-task", planned.devices / tasks_per_node(planned.stage)),
+    ):
+        if (value := _last(args, name)) and _sum(value.split(",")) < least:
+            yield f"--{name}={value}", needed, "Remove it. The stage's gpus size the job."
+    if value := _last(args, "gres"):
+        kind = planned.pool.gres.partition(":")[0] or "gpu"
+        parts = (one.removeprefix("gres:").removeprefix("gres/") for one in value.split(","))
+        gpus = [one for one in parts if one.partition(":")[0] == kind]
+        if (gpus or planned.pool.gres) and _sum(gpus) < planned.devices:
+            fix = "It replaces the pool's gres, so remove it, or name the GPUs in it too."
+            yield f"--gres={value}", needed, fix
+
+
+def _last(args: Sequence[str], name: str) -> str:
+    return "".join(option_values(args, name, _LETTERS.get(name, ""))[-1:])
+
+
+def _sum(requests: list[str]) -> int:
+    """Of such as `gpu:h100:2`, or `gpu` for one."""
+    counts = (one.rpartition(":")[2] for one in requests)
+    return sum(int(one) if one.isdecimal() else 1 for one in counts)

@@ -1,0 +1,143 @@
+"""The plan: stages, shards and left-out entries. It is stored with its run and can be saved."""
+
+from msgspec import Struct, structs
+
+from testyard.core.model.gate import Gate
+from testyard.core.model.refuge import Refuge
+from testyard.core.model.request import Request
+from testyard.core.model.results import Outcome, Remark, Report
+from testyard.core.model.stage import Pool, Stage, hardware_of
+from testyard.worker.job import Step
+
+
+class Share(Struct, frozen=True, array_like=True, gc=False):
+    """An entry that a shard runs, or one test of an entry that several shards share."""
+
+    id: str
+    seconds: float
+    step: int
+
+
+class Shard(Struct, frozen=True):
+    name: str
+    index: int
+    seconds: float
+    tests: int  # as far as is known before collecting
+    entries: tuple[Share, ...]
+
+    @property
+    def steps(self) -> list[int]:
+        return sorted({share.step for share in self.entries})
+
+
+class LeftOut(Struct, frozen=True):
+    id: str
+    outcome: Outcome
+    reason: str
+
+
+class StagePlan(Struct, frozen=True, kw_only=True):
+    stage: Stage
+    pool: Pool
+    reason: str  # why it was selected
+    steps: tuple[Step, ...] = ()
+    shards: tuple[Shard, ...] = ()
+    whole: bool = True  # False if only some of its shards were selected
+    measured: bool = False  # False if the estimates are guesses
+    devices: int = 0  # GPUs for each shard, on each node
+    left_out: tuple[LeftOut, ...] = ()
+    needs: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+    listed: tuple[str, ...] = ()  # the lines for `{list_file}`
+    gates: dict[str, Gate] = {}  # by test
+    masked: tuple[str, ...] = ()  # other stages' secrets, which it may inherit from the shell
+
+    @property
+    def name(self) -> str:
+        return self.stage.name
+
+    @property
+    def unfit_inside(self) -> dict[str, str]:
+        """The patterns that its shards leave out of broad entries, each with its reason."""
+        return {k: why for step in self.steps if step.suite for k, why in step.suite.unfit.items()}
+
+    @property
+    def hardware(self) -> str:
+        return hardware_of(self.stage, self.pool)
+
+    @property
+    def benchmarks(self) -> set[str]:
+        return {step.name for step in self.steps if step.serving}
+
+    def sized_for(self, shard: Shard) -> "StagePlan":
+        """A shard of benchmarks takes what its cases need, whatever the stage says."""
+        if not self.benchmarks:
+            return self
+        cases = [case for at in shard.steps if (case := self.steps[at].serving)]
+        if not cases:
+            return self
+        nodes, devices = 1, max(case.gpus_used for case in cases)
+        is_slurm = self.pool.executor == "slurm"
+        if is_slurm:
+            nodes = max(case.nodes for case in cases)
+            devices = max(case.gpus_per_node for case in cases)
+        uses_srun = is_slurm and (not self.stage.image or self.pool.runtime == "pyxis")
+        keys = structs.replace(
+            self.stage,
+            gpus=nodes * devices,
+            nodes=nodes,
+            ranks=None,
+            launcher="srun" if uses_srun else None,
+            launcher_args=self.stage.launcher_args if self.stage.launcher == "srun" else (),
+        )
+        return structs.replace(self, stage=keys, devices=devices)
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    request: Request
+    stages: tuple[StagePlan, ...]
+    remarks: tuple[Remark, ...] = ()
+    targets: dict[str, tuple[str, ...]] = {}  # each target as an id under each root
+    refuges: tuple[Refuge, ...] = ()  # for the tests that are unfit on these stages
+
+    @property
+    def partial(self) -> bool:
+        return self.request.is_partial or any(remark.partial for remark in self.remarks)
+
+    def is_needed(self, stage: StagePlan) -> bool:
+        return any(stage.name in other.needs for other in self.stages)
+
+    def was_partial(self, report: Report) -> bool:
+        """A job can meet what the plan knew nothing of."""
+        return self.partial or any(remark.partial for remark in report.remarks)
+
+    @property
+    def simulated(self) -> bool:
+        return any(stage.pool.simulated for stage in self.stages)
+
+    @property
+    def artifact_patterns(self) -> list[str]:
+        return [pattern for stage in self.stages for pattern in stage.stage.artifacts]
+
+    def needed_by(self, stage: StagePlan) -> list[StagePlan]:
+        """Directly or through others, in the plan's order."""
+        stages = {one.name: one for one in self.stages}
+        names = list(stage.needs)
+        for name in names:
+            names += [need for need in stages[name].needs if need not in names]
+        return [one for one in self.stages if one.name in names]
+
+    @property
+    def fail_fast(self) -> bool:
+        return not (self.request.selection.disable_fail_fast or self.request.selection.waived)
+
+
+class SavedPlan(Struct, frozen=True, kw_only=True):
+    """A plan whose shards another CI runs."""
+
+    id: str  # random, so that results of any other plan are told apart
+    commit: str | None
+    edits: str | None  # digest of the uncommitted changes
+    base: str | None
+    seed: int
+    plan: Plan

@@ -1,0 +1,30 @@
+"""How much of ended runs is kept. Its fields are the keys of the server's `[prune]`."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from testyard.core.model.stage import Count
+from testyard.core.model.units import Bytes, Seconds
+
+_DAY = 86400
+
+
+class Gone(StrEnum):
+    FILES = "files"
+    RESULTS = "results"  # and its files
+
+
+class Retention(Struct, frozen=True, kw_only=True):
+    """A run's files go once it is past any of the first three."""
+
+    older_than: Seconds | None = None
+    keep: Count | None = None
+    max_size: Bytes | None = None
+    history: Seconds = Seconds(365 * _DAY)  # for each test's result
+    every: Seconds = Seconds(3600)
+
+    @property
+    def max_age(self) -> float | None:
+        is_unbounded = self.keep is None and self.max_size is None
+        return self.older_than or (30 * _DAY if is_unbounded else None)

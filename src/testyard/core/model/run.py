@@ -1,0 +1,105 @@
+"""Stored runs and their attempts."""
+
+from enum import StrEnum
+from pathlib import Path
+
+from msgspec import Struct
+
+from testyard.core.model.plan import Plan
+from testyard.core.model.results import Verdict
+from testyard.core.model.retention import Gone
+
+IMPORTED = "imported"  # the purpose of a run that another CI made
+
+
+class Provenance(Struct, frozen=True, kw_only=True):
+    repository: str
+    commit: str | None = None
+    branch: str | None = None
+    base: str | None = None
+    tree: str | None = None  # digest of the files, uncommitted changes included
+    sources: str | None = None  # the same, without untracked files that tests may write
+    purpose: str = "local"
+    trusted: bool = True
+    change: str | None = None  # the pull request, whose results serve no other
+    edited: bool = False  # tracked files differ from the commit
+
+
+class Snapshot(Struct, frozen=True):
+    archive: str
+    prefix: str  # the project's folder within it
+    original: str | None = None  # the working tree that it was made from
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    id: int
+    plan: Plan
+    provenance: Provenance
+    root: Path
+    python: str  # for the stages that name none
+    seed: int
+    created: float
+    snapshot: Snapshot | None = None  # None: the working tree is tested in place
+    verdict: Verdict | None = None
+    pruned: Gone | None = None
+
+
+class AttemptState(StrEnum):
+    STORED = "stored"  # perhaps launched too, if the owner died just then
+    LAUNCHED = "launched"
+    FINISHED = "finished"
+    LOST = "lost"
+    CANCELLED = "cancelled"
+    REFUSED = "refused"  # by the executor, for good
+
+
+class Attempt(Struct, frozen=True, kw_only=True):
+    run: int
+    stage: str
+    shard: str
+    number: int
+    folder: Path
+    state: AttemptState = AttemptState.STORED
+    handle: str = ""  # the executor's name for it
+    reason: str = ""  # why it was lost or cancelled
+    hardware: str = ""
+    image: str | None = None
+    node: str = ""
+    faulty_node: str | None = None
+    events_end: int | None = None  # a lost job may write on, and that must not count
+    began: float | None = None
+    ended: float | None = None
+    stored: float | None = None  # from then until it began, it was queued
+    driver: str | None = None  # of its GPUs
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in (AttemptState.STORED, AttemptState.LAUNCHED)
+
+
+class ShardProgress(Struct, frozen=True):
+    name: str
+    state: str  # "waiting", "running" or "done"
+    activity: str  # the running test, or why it waits
+    done: int
+    total: int
+    failed: int
+
+
+class Progress(Struct, frozen=True):
+    shards: tuple[ShardProgress, ...]
+    seconds_left: float | None
+    news: tuple[str, ...]  # these two: since the last time
+    failures: tuple[str, ...] = ()
+
+
+class Purpose(StrEnum):
+    PULL_REQUEST = "pull_request"
+    BRANCH = "branch"  # after a push, or on a schedule
+    MERGE_GROUP = "merge_group"
+
+
+BISECTION = "bisect"  # of its runs
+
+
+BISECTION_PREFIX = "bisection "  # with its id, their change

@@ -1,0 +1,190 @@
+"""Where a test runs, or what keeps it out."""
+
+from collections.abc import Iterator
+from datetime import date
+from functools import cache
+from typing import Literal
+
+from msgspec import Struct
+
+from testyard.core.config.catalog import Catalog
+from testyard.core.config.conditions import unmet
+from testyard.core.config.lists import Block
+from testyard.core.config.pools import facts_of
+from testyard.core.model.entry import Entry
+from testyard.core.model.errors import Source, UsageError
+from testyard.core.model.plan import StagePlan
+from testyard.core.model.roots import as_id
+from testyard.core.model.stage import Stage, hardware_of
+from testyard.core.planning.planner import HistoryOf, Planner
+from testyard.core.planning.waivers import WaiverShelf, key_of
+from testyard.fit.rules import FitRules
+from testyard.worker.ids import EVERYTHING, is_within, scopes_of
+
+State = Literal["runs", "waived", "unfit", "no_match", "no_stage"]
+
+
+class Placement(Struct, frozen=True):
+    test: str
+    stage: str
+    state: State
+    source: Source  # of the line that decides
+    reason: str = ""
+    shards: tuple[str, ...] = ()
+
+
+class Explainer:
+    def __init__(
+        self, catalog: Catalog, planner: Planner, history_of: HistoryOf, today: date
+    ) -> None:
+        self._catalog = catalog
+        self._planner = planner
+        self._history_of = history_of
+        self._waivers = WaiverShelf(catalog, today)
+        self._known = cache(self._find_known)
+        self._matches: dict[tuple[object, ...], list[tuple[Block, Entry, str]]] = {}
+        self.unreadable: dict[str, UsageError] = {}  # by stage
+
+    def placements(self, query: str) -> list[Placement]:
+        """For each entry or known test that the query names, is part of, or lies within."""
+        found: list[Placement] = []
+        for stage in self._catalog.stages:
+            try:
+                found += self._in_stage(query, stage)
+            except UsageError as error:
+                self.unreadable[stage.name] = error
+        used = {stage.list for stage in self._catalog.stages}
+        for name in self._catalog.lists.keys() - used:
+            blocks = (block for one in self._catalog.lists[name] for block in one.blocks)
+            reason = f"no stage uses the list {name}"
+            found += (
+                Placement(test, "", "no_stage", entry.source, reason)
+                for block in blocks
+                for entry in block.entries
+                for test in _named(query, entry, ".", [])
+            )
+        return found
+
+    def known_names(self) -> set[str]:
+        lists = (one for named in self._catalog.lists.values() for one in named)
+        return {entry.id for one in lists for block in one.blocks for entry in block.entries}
+
+    def unmatched_blocks(self, stage: Stage) -> Iterator[tuple[Block, Source, str]]:
+        for block in self._catalog.blocks(stage):
+            if mismatch := self._mismatch(block, stage):
+                yield block, *mismatch
+
+    def _mismatch(self, block: Block, stage: Stage) -> tuple[Source, str] | None:
+        facts = facts_of(stage, self._catalog.pool(stage))
+        if not (failed := unmet(block.constraints, facts)):
+            return None
+        return failed[0].source, "; ".join(f"needs {one}, has {facts[one.key]}" for one in failed)
+
+    def _in_stage(self, query: str, stage: Stage) -> list[Placement]:
+        if stage.is_command:
+            return []
+        blocks = self._catalog.blocks(stage)
+        if not blocks:
+            source = self._catalog.definition(stage).source
+            blocks = (Block(source, (), (Entry(id=EVERYTHING, source=source, paths=(".",)),)),)
+        known = self._known(query, hardware_of(stage, self._catalog.pool(stage)))
+        # Many stages share a list, and few of its entries have to do with the query.
+        key = (query, stage.list, stage.root, *stage.roots.items(), *known)
+        if not stage.list or key not in self._matches:
+            self._matches[key] = list(_matches(query, stage, blocks, known))
+        best: dict[str, Placement] = {}
+        for block, entry, test in self._matches[key]:
+            placement = self._place(test, entry, block, stage, test in known)
+            if test not in best or _rank(placement) < _rank(best[test]):
+                best[test] = placement
+        return list(best.values())
+
+    def _find_known(self, query: str, hardware: str) -> list[str]:
+        members = self._history_of(hardware).members.values()
+        return sorted({test for tests in members for test in tests if query in test})
+
+    def _place(
+        self, test: str, entry: Entry, block: Block, stage: Stage, is_one: bool
+    ) -> Placement:
+        if mismatch := self._mismatch(block, stage):
+            return Placement(test, stage.name, "no_match", *mismatch)
+        if not self._catalog.applies(entry, stage):
+            return Placement(test, stage.name, "no_match", entry.source, f"is for {entry.platform}")
+        waivers = self._waivers.of(stage, self._catalog.entries(stage))
+        lines = [*waivers.covering(entry), *waivers.of_test(test)]
+        if waiver := next((line for line in lines if line.skip is not None), None):
+            return Placement(test, stage.name, "waived", waiver.source, waiver.skip or "")
+        fit = FitRules(self._catalog, stage)
+        if misfit := fit.misfit(entry, [] if test == entry.id else [test]):
+            return Placement(test, stage.name, "unfit", misfit.source, misfit.reason)
+        reason = ""
+        if test != entry.id:
+            reason = "if pytest collects it" if entry.id == EVERYTHING else f"as part of {entry.id}"
+            reason += ", if those options select it" * bool(entry.args)
+        elif inner := [w for w in waivers.inside(key_of(entry)) if w.skip is not None]:
+            reason = "without " + ", ".join(f"{w.id} (waived at {w.source})" for w in inner[:3])
+        broad = () if is_one or stage.lists_files else entry.paths if test == entry.id else (test,)
+        if unfit := fit.inside(broad):
+            parts = (f"without any {pattern}, as unfit: {why}" for pattern, why in unfit.items())
+            reason = ", ".join(filter(None, (reason, *parts)))
+        shards = _shards(self._planner.plan_stage(stage), test, entry)
+        return Placement(test, stage.name, "runs", entry.source, reason, shards)
+
+
+def _matches(
+    query: str, stage: Stage, blocks: tuple[Block, ...], known: list[str]
+) -> Iterator[tuple[Block, Entry, str]]:
+    for block in blocks:
+        for entry in block.entries:
+            root = "." if stage.lists_files else stage.root_of((*entry.paths, EVERYTHING)[0])
+            for test in _named(query, entry, root, known):
+                yield block, entry, test
+
+
+def _named(query: str, entry: Entry, root: str, known: list[str]) -> list[str]:
+    if query in entry.id and entry.id != EVERYTHING:
+        return [entry.id]
+    tests = [test for test in known if any(is_within(test, path) for path in entry.paths)]
+    for test in _readings(query, root):
+        for path in entry.paths:
+            if is_within(path, test):
+                return [entry.id]
+        for path in entry.paths if not tests and ".py" in test else ():
+            if is_within(test, path):
+                return [test]
+    return tests
+
+
+@cache
+def _readings(query: str, root: str) -> list[str]:
+    """The query may be a path from the project's root, where ids start at the stage's."""
+    tests = dict.fromkeys((as_id(query, root), query))
+    return [test for test in tests if not test.startswith("../") and test != EVERYTHING]
+
+
+def _rank(placement: Placement) -> tuple[int, int]:
+    """Of several lines for one test on one stage, the one that comes nearest to running it."""
+    order = ("runs", "waived", "unfit", "no_match")
+    return order.index(placement.state), placement.reason.count(";")
+
+
+def _shards(planned: StagePlan, test: str, entry: Entry) -> tuple[str, ...]:
+    indices: set[int] = set()
+    for at, step in enumerate(planned.steps):
+        suite = step.suite
+        if step.name == entry.id and test == entry.id:
+            indices |= {shard.index for shard in planned.shards if at in shard.steps}
+        elif suite and (
+            step.name == entry.id or (not entry.args and entry.paths[0] in suite.scopes)
+        ):
+            scope = key_of(entry) if test == entry.id else test
+            inner = {
+                shard.index
+                for shard in planned.shards
+                for share in shard.entries
+                if share.step == at and (share.id == test or is_within(share.id, scope))
+            }
+            indices |= inner or set(
+                next(suite.owners[s] for s in scopes_of(scope) if s in suite.owners)
+            )
+    return tuple(shard.name for shard in planned.shards if shard.index in indices)

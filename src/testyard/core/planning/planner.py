@@ -1,0 +1,310 @@
+"""Makes the plan."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from datetime import date
+from functools import partial
+
+from msgspec import structs
+
+from testyard.core.config.catalog import Catalog
+from testyard.core.config.stages import stages_before
+from testyard.core.model.errors import UsageError
+from testyard.core.model.gate import Gate
+from testyard.core.model.history import History
+from testyard.core.model.plan import Plan, Shard, StagePlan
+from testyard.core.model.refuge import Refuge, fits_somewhere, unfit_everywhere
+from testyard.core.model.request import Request, Selection
+from testyard.core.model.results import Outcome, Remark, Severity, partial_because
+from testyard.core.model.roots import as_id, in_project
+from testyard.core.model.stage import Stage, hardware_of
+from testyard.core.model.units import count, format_duration
+from testyard.core.planning.costs import Costs
+from testyard.core.planning.refuges import Refuges
+from testyard.core.planning.selection import Choice, Selector
+from testyard.core.planning.steps import Drafter
+from testyard.core.planning.waivers import WaiverShelf
+from testyard.fit.measured import Measurements
+from testyard.serving.gates import Baselines, Gatekeeper, idle_limits
+from testyard.serving.model import Case
+from testyard.serving.shards import cut_with_cases
+from testyard.worker.gpus import VISIBLE, names_in
+from testyard.worker.ids import EVERYTHING
+from testyard.worker.job import Step
+
+HistoryOf = Callable[[str], History]  # by hardware
+_OVERRIDES = {
+    "python": "--python",
+    "timeout": "--timeout",
+    "retries": "--retries",
+    "install": "--install-mode",
+}
+
+
+class Planner:
+    def __init__(
+        self,
+        catalog: Catalog,
+        request: Request,
+        history_of: HistoryOf,
+        today: date,
+        baselines: Baselines | None = None,
+    ) -> None:
+        """Without `baselines`, benchmarks are only measured: none is gated or feeds one."""
+        self._baselines = baselines
+        self._cases: dict[str, dict[str, Case]] = {}  # by stage and id
+        self._catalog = catalog
+        self._request = request
+        self._history_of = history_of
+        self._today = today
+        self._waivers = WaiverShelf(catalog, today)
+        self._stages = {stage.name: stage for stage in catalog.stages}
+        self._given_names = {name for stage in catalog.stages for name in stage.shard_names}
+        self._secrets = catalog.secrets
+        self._planned: dict[str, StagePlan] = {}
+        self._dropped_by_paths: list[str] = []
+        self._unfit: dict[str, dict[str, list[str]]] = {}  # by stage, as its drafter found
+        self._refuges = Refuges(catalog)
+        self._measurements = Measurements(catalog, history_of)
+
+    def selected(self, changed: Sequence[str] | None = None) -> dict[str, StagePlan]:
+        """The stages that the flags and the path rules choose, without those that they need."""
+        selector = Selector(self._catalog, self._request.selection, changed, self._shard_names)
+        choices = selector.select()
+        self._dropped_by_paths = [name for name in selector.dropped_by_paths if name not in choices]
+        return {
+            name: self._narrowed(self.plan_stage(self._stages[name]), choice)
+            for name, choice in choices.items()
+        }
+
+    def plan(self, changed: Sequence[str] | None = None, only_to_show: bool = False) -> Plan:
+        """A plan that is only shown may hold stages with a `todo`."""
+        self._catalog.check_pools()
+        request = self._request
+        chosen = self.selected(changed)
+        if request.targets or request.selection.waived:
+            chosen = {name: one for name, one in chosen.items() if one.shards or one.left_out}
+        if request.selection.debug and sum(len(one.shards) for one in chosen.values()) != 1:
+            fix = "Name one stage with --stage-list, or one shard if it has several."
+            raise UsageError("--debug keeps one allocation, so it takes exactly one shard", fix)
+        stages = self._with_needs(chosen)
+        if not only_to_show:
+            self._refuse_unfinished(stages)
+        if request.install_mode and not any(one.stage.install for one in stages):
+            fix = f'Add install = "{request.install_mode}" to the stages that should install.'
+            raise UsageError("--install-mode overrides install, which no selected stage sets", fix)
+        if not any(stage.shards or stage.left_out for stage in stages):
+            self._check_emptiness(stages)
+        remarks = [remark for stage in stages for remark in self._remarks(stage)]
+        remarks += self._overrides(stages)
+        refuges = self._refuges_for(stages)
+        remarks += (one for stage in stages for one in self._unfit_everywhere(stage, refuges))
+        if dropped := [name for name in self._dropped_by_paths if name not in chosen]:
+            what = count(len(dropped), "stage") if stages else "every stage, so nothing is to run"
+            remarks.append(Remark(Severity.NOTE, f"path rules (skip_when_only) left out {what}"))
+        roots = {".", *(r for one in stages for r in (one.stage.root, *one.stage.roots.values()))}
+        targets = {t: tuple(sorted({as_id(t, root) for root in roots})) for t in request.targets}
+        return Plan(
+            request=request, stages=stages, remarks=tuple(remarks), targets=targets, refuges=refuges
+        )
+
+    def plan_stage(self, stage: Stage) -> StagePlan:
+        if stage.name not in self._planned:
+            self._planned[stage.name] = self._plan_stage(stage, self._request)
+        return self._planned[stage.name]
+
+    def _plan_stage(self, stage: Stage, request: Request) -> StagePlan:
+        self._catalog.check_root(stage)
+        self._catalog.check_named_gpus(stage)
+        pool = self._catalog.pool(stage)
+        stage = _with_overrides(stage, request)
+        drafter = Drafter(self._catalog, stage, request, self._today, self._refuges, self._waivers)
+        self._unfit[stage.name] = drafter.unfit
+        history = self._history_of(hardware_of(stage, pool))
+        self._cases[stage.name] = drafter.cases
+        costs_of = partial(Costs, stage, history=history, durations=self._catalog.durations(stage))
+        slots = (request.slots or 1) if pool.executor == "local" else 1
+        devices = (stage.gpus or 0) // stage.nodes
+        if stage.gpus is None and pool.found and not stage.is_command:
+            slots = min(slots, pool.found.count)
+            devices = pool.found.count // slots
+        elif stage.gpus is None and pool.found and not (stage.image or stage.dockerfile):
+            devices = min(len(names_in(stage.env.get(VISIBLE, ""))), pool.found.count)
+        spares = not request.exact_shards
+        steps, shards, measured = cut_with_cases(stage, drafter.drafts, costs_of, slots, spares)
+        shards = self._with_free_names(stage, shards)
+        wants_list = any("{list_file}" in arg for arg in stage.args)
+        return StagePlan(
+            stage=stage,
+            pool=pool,
+            reason="",
+            steps=steps,
+            shards=shards,
+            measured=measured,
+            devices=devices,
+            left_out=tuple(drafter.left_out),
+            needs=stage.needs,
+            listed=tuple(entry.id for entry in drafter.entries if wants_list),
+            gates=self._gates(stage, steps) if drafter.cases else {},
+            masked=tuple(sorted(self._secrets - {*stage.secrets, *stage.env})),
+        )
+
+    def _with_free_names(self, stage: Stage, shards: tuple[Shard, ...]) -> tuple[Shard, ...]:
+        """Numbers pass over the names that other stages have given their shards."""
+        taken = self._given_names
+        if stage.shard_names or taken.isdisjoint(shard.name for shard in shards):
+            return shards
+        names = (n for n in stage.names_of_shards(len(shards) + len(taken)) if n not in taken)
+        return tuple(structs.replace(shard, name=next(names)) for shard in shards)
+
+    def _overrides(self, stages: Sequence[StagePlan]) -> Iterator[Remark]:
+        """What makes a run partial, apart from its selection and its arguments."""
+        request, start = self._request, self._catalog.start
+        yield from (partial_because(f"{name} is set") for name in request.inherited)
+        if start not in (None, ".") and not request.targets:
+            yield partial_because(f"it starts in {start}, and pytest collects only that folder")
+        for planned in stages:
+            own = self._stages[planned.name]
+            for key, flag in _OVERRIDES.items():
+                before, now = getattr(own, key), getattr(planned.stage, key)
+                is_same = before == now or (key == "python" and self._names_python(before, now))
+                if key in self._catalog.definition(own).settings and not is_same:
+                    yield partial_because(f"{flag} overrides the stage's {key}", own.name)
+
+    def _names_python(self, name: str | None, path: str) -> bool:
+        """As a path to it or to its environment."""
+        named = os.path.normpath(self._catalog.root / os.path.expanduser(name or ""))
+        return path in (named, f"{named}/bin/python")
+
+    def _gates(self, stage: Stage, steps: Sequence[Step]) -> dict[str, Gate]:
+        if not self._baselines or self._request.submission.profile:
+            return {}
+        catalog, cases = self._catalog, self._cases[stage.name]
+        keeper = Gatekeeper(self._baselines, catalog.serving, stage, catalog.pool(stage))
+        return {s.name: keeper.gate(cases[s.name], s.serving) for s in steps if s.serving}
+
+    def _shard_names(self, stage: Stage) -> list[str]:
+        return [shard.name for shard in self.plan_stage(stage).shards]
+
+    def _narrowed(self, stage: StagePlan, choice: Choice) -> StagePlan:
+        shards = tuple(s for s in stage.shards if choice.shards is None or s.name in choice.shards)
+        whole = len(shards) == len(stage.shards)
+        # What is left out belongs to no shard, so it is shown with the first.
+        left_out = stage.left_out if whole or any(not shard.index for shard in shards) else ()
+        return structs.replace(
+            stage, reason=choice.reason, shards=shards, whole=whole, left_out=left_out
+        )
+
+    def _with_needs(self, chosen: dict[str, StagePlan]) -> tuple[StagePlan, ...]:
+        """A needed stage runs whole, whatever narrows the run."""
+        whole = structs.replace(
+            self._request, targets=(), pytest_args=(), inherited={}, selection=Selection()
+        )
+        pending, needed = list(chosen.values()), set()
+        for stage in pending:
+            for name in stage.needs if stage.shards else ():
+                if name not in needed:
+                    needed.add(name)
+                    reason = chosen[name].reason if name in chosen else f"{stage.name} needs it"
+                    planned = self._plan_stage(self._stages[name], whole)
+                    chosen[name] = structs.replace(planned, reason=reason)
+                    pending.append(chosen[name])
+        selected = [stage for stage in self._catalog.stages if stage.name in chosen]
+        return tuple(
+            structs.replace(
+                chosen[stage.name],
+                needs=stage.needs if chosen[stage.name].shards else (),
+                after=stages_before(stage, selected),
+            )
+            for stage in selected
+        )
+
+    def _refuse_unfinished(self, stages: tuple[StagePlan, ...]) -> None:
+        if not (unfinished := [one.stage for one in stages if one.stage.todo]):
+            return
+        text, source = next(iter(self._catalog.definition(unfinished[0]).todos.items()))
+        fix = "Do that and remove the item from todo, or select other stages with --stage-list."
+        if len(unfinished) > 1:
+            fix += f" {len(unfinished)} selected stages have a todo; see them with: testyard check"
+        message = f"the stage {unfinished[0].name} cannot run until this is done: {text}"
+        raise UsageError(message, fix, source)
+
+    def _check_emptiness(self, stages: tuple[StagePlan, ...]) -> None:
+        request = self._request
+        if stages:
+            source = self._catalog.definition(stages[0].stage).source
+            fix = f"See why with: testyard which --stage {stages[0].name!r}"
+            raise UsageError(f"the selected shards of {stages[0].name} hold no test", fix, source)
+        if self._dropped_by_paths and not (request.targets or request.selection.waived):
+            return
+        if request.targets:
+            fix = "See where a test runs with `testyard which`, and select that stage."
+            raise UsageError(f"no selected stage lists {', '.join(request.targets)}", fix)
+        if request.selection.waived:
+            raise UsageError("no test of the selected stages is waived")
+        fix = "Name stages with --stage-list, or add a tier with --tier or --post-merge."
+        if request.selection.can_narrow:
+            fix = "Together the flags leave none. Drop one, or name stages with --stage-list."
+        raise UsageError("the selection holds no stage", fix)
+
+    def _remarks(self, planned: StagePlan) -> Iterator[Remark]:
+        stage = planned.stage
+        if planned.whole and not planned.shards and not planned.left_out:
+            yield Remark(Severity.INCOMPLETE, "it lists no test that matches it", stage.name)
+        for text, source in self._catalog.definition(stage).todos.items():
+            message = f"it cannot run until this is done ({source}): {text}"
+            yield Remark(Severity.MISUSE, message, stage.name)
+        for pattern in self._catalog.unmatched_scripts(stage) if planned.shards else ():
+            yield Remark(Severity.INCOMPLETE, f"no script matches {pattern}", stage.name)
+        yield from self._waivers.miscased(stage)
+        gpu = self._catalog.gpu_of(planned.pool) if self._cases[stage.name] else None
+        for case in self._cases[stage.name].values():
+            if message := case.misplacement(gpu):
+                yield Remark(Severity.NOTE, message, stage.name)
+            for metric in idle_limits(case, planned, self._catalog.serving.perf.limit):
+                message = f"{case.name} does not measure {metric}, so its limit gates nothing"
+                yield Remark(Severity.NOTE, message, stage.name)
+        found = planned.pool.found
+        if (
+            found
+            and stage.gpus is None
+            and (self._request.slots or 1) > found.count
+            and planned.devices
+        ):
+            message = (
+                f"only {count(found.count, 'shard')} can run at once, one on each GPU; "
+                'for tests that need none, set gpus = 0 or CUDA_VISIBLE_DEVICES=""'
+            )
+            yield Remark(Severity.NOTE, message, stage.name)
+        for shard in planned.shards:
+            if stage.budget and planned.measured and shard.seconds > stage.budget:
+                longest = max(shard.entries, key=lambda share: share.seconds)
+                message = (
+                    f"{shard.name} should take {format_duration(shard.seconds)}, over its budget "
+                    f"of {format_duration(stage.budget)}; {longest.id} takes "
+                    f"{format_duration(longest.seconds)}"
+                )
+                yield Remark(Severity.NOTE, message, stage.name)
+        yield from self._measurements.remarks(planned)
+
+    def _refuges_for(self, stages: Sequence[StagePlan]) -> tuple[Refuge, ...]:
+        scopes = [s for one in stages for parts in self._unfit[one.name].values() for s in parts]
+        for suite in (step.suite for one in stages for step in one.steps):
+            if suite and suite.unfit:
+                scopes += (in_project(s, suite.root) for s in suite.scopes or [EVERYTHING])
+        return self._refuges.near(scopes)
+
+    def _unfit_everywhere(self, planned: StagePlan, refuges: Sequence[Refuge]) -> Iterator[Remark]:
+        for one in (one for one in planned.left_out if one.outcome is Outcome.UNFIT):
+            scopes = self._unfit[planned.name][one.id]
+            if not all(fits_somewhere(scope, ".", refuges) for scope in scopes):
+                yield unfit_everywhere(one.id, planned.name)
+
+
+def _with_overrides(stage: Stage, request: Request) -> Stage:
+    """A time limit or retries meant for tests should not reach a build."""
+    overrides: dict[str, object] = {"python": request.python}
+    overrides["install"] = stage.install and request.install_mode
+    if stage.kind != "build":
+        overrides |= {"timeout": request.timeout, "retries": request.retries}
+    return structs.replace(stage, **{key: to for key, to in overrides.items() if to is not None})

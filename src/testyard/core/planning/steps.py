@@ -1,0 +1,239 @@
+"""Turns a stage's entries into steps: pytest command lines and commands."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import date
+
+from msgspec import Struct
+
+from testyard.core.config.catalog import Catalog
+from testyard.core.model.entry import Entry
+from testyard.core.model.plan import LeftOut
+from testyard.core.model.pytest_options import without_selection
+from testyard.core.model.request import Request
+from testyard.core.model.results import Outcome
+from testyard.core.model.roots import as_id, in_project
+from testyard.core.model.stage import Stage
+from testyard.core.planning.refuges import Refuges
+from testyard.core.planning.waivers import WaiverShelf, reason_of
+from testyard.fit.rules import FitRules
+from testyard.serving.model import Case
+from testyard.serving.roles import lay_out
+from testyard.worker.ids import EVERYTHING, file_of, is_within
+from testyard.worker.job import SHELL, Mark, Step, Suite
+
+_MIN_IMPORT_TIMEOUT = 30
+
+
+class Draft(Struct):
+    """A step whose tests have no owners yet."""
+
+    step: Step
+    entries: dict[str, str]  # each scope to share out, and the text that stands for it
+
+
+def overlap(scope: str, others: Iterable[str]) -> list[str]:
+    """The parts of the scope that lie in any of the others."""
+    others = list(others)
+    if any(is_within(scope, other) for other in others):
+        return [scope]
+    return [other for other in others if is_within(other, scope) and not other.startswith("../")]
+
+
+class Drafter:
+    def __init__(
+        self,
+        catalog: Catalog,
+        stage: Stage,
+        request: Request,
+        today: date,
+        refuges: Refuges,
+        shelf: WaiverShelf | None = None,
+    ) -> None:
+        """Stages that share a `shelf` index their waivers once."""
+        self._refuges = refuges
+        self._catalog = catalog
+        self._stage = stage
+        self._request = request
+        self.entries = catalog.entries(stage)
+        self._waivers = (shelf or WaiverShelf(catalog, today)).of(stage, self.entries)
+        self.cases: dict[str, Case] = {}  # by id
+        self.left_out: list[LeftOut] = []
+        self.unfit: dict[str, list[str]] = {}  # the scopes of each unfit id, in the project
+        self._fit = FitRules(catalog, stage)
+        self.drafts = self._draft()
+        if self._fit.faults:
+            raise self._fit.faults[0]
+
+    def _draft(self) -> list[Draft]:
+        stage = self._stage
+        if stage.is_command:
+            if self._request.targets or self._request.selection.waived:
+                return []
+            command: tuple[str, ...] = (
+                "{worker_python}",
+                "-I",
+                "{worker}",
+                "build-image",
+                "{task}",
+            )
+            if stage.command:
+                command = (*SHELL, stage.command)
+            return [Draft(Step(stage.name, stage.timeout, 0, command), {stage.name: stage.name})]
+        if not (stage.tests or stage.list or stage.lists_files):
+            return self._whatever_pytest_collects()
+        by_root: dict[str, list[tuple[Entry, list[str]]]] = defaultdict(list)
+        drafts = []
+        for entry in self.entries:
+            root = stage.root_of_test((entry.paths or (EVERYTHING,))[0])
+            scopes = self._chosen_parts(entry, root)
+            if scopes and (case := self._catalog.serving.case_of(entry, stage)):
+                drafts.append(self._benchmark(entry, case))
+            elif scopes and stage.scripts:
+                drafts.append(self._script(entry))
+            elif scopes and entry.args:
+                drafts.append(self._command_line(entry, root, scopes))
+            elif scopes:
+                by_root[root].append((entry, scopes))
+        return [self._plain_entries(root, chosen) for root, chosen in by_root.items()] + drafts
+
+    def _chosen_parts(self, entry: Entry, root: str) -> list[str]:
+        """What is left of an entry after targets, waivers and fit."""
+        scopes = list(entry.paths or (EVERYTHING,))
+        if self._request.targets:
+            targets = [as_id(target, root) for target in self._request.targets]
+            scopes = [part for scope in scopes for part in overlap(scope, targets)]
+        if not scopes:
+            return []
+        lines = self._waivers.covering(entry)
+        waiver = next((w for w in lines if w.skip is not None), None) if lines else None
+        if self._request.selection.waived:
+            scopes = scopes if waiver else self._waived_parts(scopes)
+        elif waiver:
+            self.left_out.append(LeftOut(entry.id, Outcome.WAIVED, reason_of(waiver)))
+            return []
+        return [] if scopes and self._leave_out_unfit(entry, root, scopes) else scopes
+
+    def _leave_out_unfit(self, entry: Entry, root: str, scopes: list[str]) -> bool:
+        if not self._fit.misfit(entry, scopes):
+            return False
+        paths = {scope: in_project(scope, root) for scope in scopes}
+        if not self._stage.lists_files and any(map(self._refuges.take_only_part, paths.values())):
+            return False  # its shard reports each test as unfit
+        is_whole = scopes == list(entry.paths or (EVERYTHING,))
+        for name, parts in ({entry.id: scopes} if is_whole else {s: [s] for s in scopes}).items():
+            self.left_out.append(LeftOut(name, Outcome.UNFIT, str(self._fit.misfit(entry, parts))))
+            self.unfit[name] = [paths[part] for part in parts]
+        return True
+
+    def _unfit_inside(self, scopes: Iterable[str]) -> dict[str, str]:
+        return {pattern: str(misfit) for pattern, misfit in self._fit.inside(scopes).items()}
+
+    def _waived_parts(self, scopes: list[str]) -> list[str]:
+        parts = []
+        for scope in scopes:
+            if any(line.skip is not None for line in self._waivers.of_test(scope)):
+                parts.append(scope)
+            else:
+                parts += [w.paths[0] for w in self._waivers.inside(scope) if w.skip is not None]
+        return parts
+
+    def _whatever_pytest_collects(self) -> list[Draft]:
+        root = self._stage.root
+        targets = [as_id(target, root) for target in self._request.targets]
+        scopes = targets or [EVERYTHING]
+        if self._request.selection.waived and not (scopes := self._waived_parts(scopes)):
+            return []
+        suite = Suite(
+            root=root,
+            cwd=self._catalog.start or root,
+            args=self._args(),
+            paths=_files(scopes) if targets else (),
+            scopes=tuple(dict.fromkeys(scopes)),
+            marks=self._marks(scopes, []),
+            unfit=self._unfit_inside(scopes),
+            isolate=self._stage.isolate,
+        )
+        return [Draft(self._step("pytest", suite), {scope: scope for scope in scopes})]
+
+    def _plain_entries(self, root: str, chosen: list[tuple[Entry, list[str]]]) -> Draft:
+        texts = {
+            scope: entry.id if scope in entry.paths else scope
+            for entry, scopes in chosen
+            for scope in scopes
+        }
+        suite = Suite(
+            root=root,
+            cwd=root,
+            args=self._args(),
+            paths=_files(texts),
+            scopes=tuple(texts),
+            required=tuple(s for entry, scopes in chosen for s in scopes if s in entry.paths),
+            narrowed=self._request.deselects,
+            ordered=bool(self._stage.list),
+            marks=self._marks(texts, [(entry.paths[0], entry) for entry, _ in chosen]),
+            unfit=self._unfit_inside(texts),
+            isolate=self._stage.isolate,
+        )
+        name = "pytest" if root == self._stage.root else f"pytest in {root}"
+        return Draft(self._step(name, suite), texts)
+
+    def _command_line(self, entry: Entry, root: str, scopes: list[str]) -> Draft:
+        """Options such as `-k` hold for a whole pytest process, so the entry gets its own."""
+        is_whole = scopes == list(entry.paths or (EVERYTHING,))
+        own = [entry, *self._waivers.covering(entry)]
+        suite = Suite(
+            root=root,
+            cwd=root,
+            args=(*entry.args, *self._args()),
+            scopes=() if is_whole else tuple(scopes),
+            required=(EVERYTHING,) if is_whole else (),
+            variant=self._variant(entry),
+            narrowed=self._request.deselects,
+            marks=self._marks([EVERYTHING], [(EVERYTHING, line) for line in own]),
+            unfit=self._unfit_inside(scopes),
+            isolate=self._stage.isolate,
+        )
+        return Draft(self._step(entry.id, suite), {EVERYTHING: entry.id})
+
+    def _variant(self, entry: Entry) -> str:
+        """Entries that overlap run a test once, unless their options could change its outcome."""
+        paths = entry.paths or (EVERYTHING,)
+        rest = [word for word in without_selection(entry.args) if word.startswith("-")]
+        if not rest:
+            return ""
+        others = [path for e in self.entries if e is not entry for path in e.paths or (EVERYTHING,)]
+        if not any(overlap(path, others) for path in paths):
+            return ""
+        return " ".join(word for word in without_selection(entry.args) if word not in paths)
+
+    def _script(self, entry: Entry) -> Draft:
+        runner = {".sh": ["bash"], ".bash": ["bash"], ".py": ["{python}"]}
+        command = (*runner.get(posixpath.splitext(entry.id)[1], []), f"./{entry.id}")
+        return Draft(Step(entry.id, self._timeout(entry), 0, command), {entry.id: entry.id})
+
+    def _benchmark(self, entry: Entry, case: Case) -> Draft:
+        shelf = self._catalog.serving
+        serving = lay_out(case, shelf, shelf.engine_name(self._stage), self._request.submission)
+        self.cases[entry.id] = case
+        return Draft(Step(entry.id, self._timeout(entry), serving=serving), {entry.id: entry.id})
+
+    def _timeout(self, entry: Entry) -> float:
+        lines = (*self._waivers.covering(entry), entry)
+        return next((line.timeout for line in lines if line.timeout), self._stage.timeout)
+
+    def _args(self) -> tuple[str, ...]:
+        return (*self._stage.args, *self._request.pytest_args)
+
+    def _step(self, name: str, suite: Suite) -> Step:
+        stage = self._stage
+        import_timeout = stage.import_timeout or max(stage.timeout, _MIN_IMPORT_TIMEOUT)
+        return Step(name, stage.timeout, import_timeout, suite=suite)
+
+    def _marks(self, scopes: Iterable[str], own: list[tuple[str, Entry]]) -> tuple[Mark, ...]:
+        return self._waivers.marks(scopes, own, self._request.selection.waived)
+
+
+def _files(scopes: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(file_of, scopes)))

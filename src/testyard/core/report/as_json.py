@@ -1,0 +1,116 @@
+"""The JSON shapes that users' scripts depend on."""
+
+from collections import Counter
+from typing import Any
+
+import msgspec
+
+from testyard.core.model.plan import Plan, Share, StagePlan
+from testyard.core.model.results import Remark, Report, Result, Verdict
+from testyard.core.model.run import Provenance
+from testyard.serving.report import comparison_fields
+from testyard.worker.ids import scopes_of
+
+FORMAT = 1
+
+
+def text(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def document(**fields: Any) -> str:
+    return text({"format": FORMAT, **fields})
+
+
+def report_fields(plan: Plan, report: Report) -> dict[str, Any]:
+    return {
+        "run": report.run,
+        "verdict": report.verdict,
+        "finished": report.finished,
+        "partial": plan.was_partial(report),
+        "simulated": plan.simulated,
+        "seconds": round(report.seconds, 3),
+        "counts": Counter(result.outcome.value for result in report.tests),
+        "remarks": [_remark(remark) for remark in report.remarks],
+        "tests": [_result(result) for result in report.tests],
+        "comparisons": comparison_fields(plan, report),
+    }
+
+
+def listed_run(
+    run: int, verdict: Verdict | None, created: float, provenance: Provenance
+) -> dict[str, Any]:
+    return {"run": run, "verdict": verdict, "created": created, "provenance": provenance}
+
+
+def plan_fields(plan: Plan) -> dict[str, Any]:
+    return {
+        "partial": plan.partial,
+        "simulated": plan.simulated,
+        "remarks": [_remark(remark) for remark in plan.remarks],
+        "stages": [stage_fields(stage) for stage in plan.stages],
+    }
+
+
+def matrix_rows(plan: Plan) -> list[dict[str, Any]]:
+    return [
+        {
+            "shard": shard.name,
+            "stage": stage.name,
+            "pool": stage.pool.name,
+            "gpus": sized.gpus or 0,
+            "nodes": sized.nodes,
+            "seconds": shard.seconds,
+            "needs": stage.needs,
+        }
+        for stage in plan.stages
+        for shard in stage.shards
+        for sized in [stage.sized_for(shard).stage]
+    ]
+
+
+def _remark(remark: Remark) -> dict[str, Any]:
+    return msgspec.structs.asdict(remark)
+
+
+def _result(result: Result) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(result)
+    del fields["output"]
+    fields["tmp_path"] = result.tmp_path and result.tmp_path.path
+    return fields
+
+
+def stage_fields(stage: StagePlan) -> dict[str, Any]:
+    return {
+        "name": stage.name,
+        "pool": stage.pool.name,
+        "kind": stage.stage.kind,
+        "tier": stage.stage.tier,
+        "gpus": stage.stage.gpus or 0,
+        "nodes": stage.stage.nodes,
+        "needs": stage.needs,
+        "after": stage.after,
+        "reason": stage.reason,
+        "measured": stage.measured,
+        "shards": [
+            {
+                "name": shard.name,
+                "seconds": shard.seconds,
+                "entries": [
+                    {"id": one.id, "seconds": one.seconds, "timeout": _timeout(stage, one)}
+                    for one in shard.entries
+                ],
+            }
+            for shard in stage.shards
+        ],
+        "left_out": stage.left_out,
+        "unfit_inside": [{"tests": k, "reason": why} for k, why in stage.unfit_inside.items()],
+    }
+
+
+def _timeout(stage: StagePlan, share: Share) -> float:
+    step = stage.steps[share.step]
+    marks = step.suite.marks if step.suite else ()
+    scopes = scopes_of(share.id) if marks else ()
+    timeouts = (m.timeout for scope in scopes for m in marks if m.timeout and m.scope == scope)
+    return next(timeouts, step.timeout)

@@ -1,0 +1,78 @@
+"""A plan for people."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from click import style
+
+from testyard.core.model.plan import Plan, Shard, StagePlan
+from testyard.core.model.results import Outcome
+from testyard.core.model.units import count, format_duration
+from testyard.core.report.terminal import remark_lines
+from testyard.core.report.text import one_line
+from testyard.worker.ids import EVERYTHING
+
+_UNFIT_SHOWN = 5
+
+
+def plan_lines(plan: Plan, entries: bool = False) -> Iterator[str]:
+    for stage in plan.stages:
+        yield from stage_lines(stage, entries)
+        yield ""
+    yield from remark_lines(plan.remarks)
+    yield summary(plan)
+
+
+def stage_lines(stage: StagePlan, entries: bool) -> Iterator[str]:
+    keys = stage.stage
+    facts = [f"pool {stage.pool.name}", *[stage.hardware] * bool(keys.gpus), stage.reason]
+    facts += [f"{keys.nodes} nodes"] * (keys.nodes > 1)
+    facts += [f"needs {', '.join(stage.needs)}"] * bool(stage.needs)
+    yield f"{style(stage.name, bold=True)} ({'; '.join(filter(None, facts))})"
+    width = max((len(shard.name) for shard in stage.shards), default=0)
+    for shard in stage.shards:
+        estimate = format_duration(shard.seconds) if stage.measured else "no estimate"
+        yield f"  {shard.name:{width}}  {estimate:>7}  {_content(stage, shard)}"
+        if entries:
+            yield from (f"    {one_line(s.id)}" for s in shard.entries if s.id != EVERYTHING)
+    if entries:
+        for one in stage.left_out:
+            yield f"  {one.outcome}: {one_line(one.id)}: {one_line(one.reason)}"
+    elif stage.left_out:
+        counts = Counter(one.outcome for one in stage.left_out)
+        yield f"  left out: {', '.join(f'{n} {outcome}' for outcome, n in counts.items())}"
+    unfit = [(one.id, one.reason) for one in stage.left_out if one.outcome is Outcome.UNFIT]
+    for test, reason in [] if entries else unfit[:_UNFIT_SHOWN]:
+        yield f"  unfit: {one_line(test)}: {one_line(reason)}"
+    for pattern, reason in list(stage.unfit_inside.items())[: None if entries else _UNFIT_SHOWN]:
+        yield f"  unfit, if collected: {one_line(pattern)}: {one_line(reason)}"
+
+
+def _content(stage: StagePlan, shard: Shard) -> str:
+    if stage.stage.is_command:
+        return one_line(stage.stage.command or f"builds {stage.stage.dockerfile}", 70)
+    if (sized := stage.sized_for(shard)) is not stage:
+        what = shard.entries[0].id if len(shard.entries) == 1 else f"{len(shard.entries)} cases"
+        size = f"{count(sized.stage.gpus or 0, 'GPU')} on {count(sized.stage.nodes, 'node')}"
+        return f"{one_line(what)} ({size})"
+    if [share.id for share in shard.entries] == [EVERYTHING]:
+        return "what pytest collects" if len(stage.shards) == 1 else "its share of the collection"
+    if shard.tests > len(shard.entries) or not (stage.stage.tests or stage.stage.list):
+        return count(max(shard.tests, len(shard.entries)), "test")
+    return count(len(shard.entries), "entry", "entries")
+
+
+def summary(plan: Plan) -> str:
+    shards = [(stage, shard) for stage in plan.stages for shard in stage.shards]
+    line = f"{count(len(plan.stages), 'stage')}, {count(len(shards), 'shard')}"
+    slots = None if plan.request.exact_shards else plan.request.slots
+    if slots and slots < len(shards) and all(s.pool.executor == "local" for s, _ in shards):
+        line += f", at most {slots} at a time"  # so the run outlasts its longest shard
+    if shards and all(stage.measured for stage, _ in shards):
+        line += f", the longest about {format_duration(max(shard.seconds for _, shard in shards))}"
+        gpu_hours = (
+            sum((s.sized_for(one).stage.gpus or 0) * one.seconds for s, one in shards) / 3600
+        )
+        line += f", {gpu_hours:.1f} GPU hours" * (gpu_hours >= 0.05)
+    facts = ["partial"] * plan.partial + ["simulated GPUs"] * plan.simulated
+    return line + (f" ({', '.join(facts)})" if facts else "")

@@ -1,0 +1,66 @@
+"""How tests fared in the latest runs of a branch."""
+
+from collections.abc import Collection
+
+from msgspec import Struct
+from sqlalchemy import Connection, bindparam, select
+
+from testyard.core.model.results import Outcome
+from testyard.core.model.retention import Gone
+from testyard.core.model.run import Purpose
+from testyard.core.store.schema import results, runs, stage_results, tests
+
+RUNS_READ = 50
+# Built once, since that takes longer than to run them, which is done for each failure.
+_NAMED = select(tests.c.id, tests.c.stage).where(tests.c.name == bindparam("name"))
+_PRECEDENTS = (
+    select(runs.c.id, runs.c.commit, results.c.outcome, results.c.details)
+    .select_from(results.join(runs))
+    .where(results.c.run.in_(bindparam("among")), results.c.test.in_(bindparam("ids")))
+    .order_by(results.c.run.desc())
+)
+
+
+class Precedent(Struct, frozen=True):
+    run: int
+    commit: str
+    outcome: Outcome
+    details: str  # JSON, with the reason and the traceback
+
+
+def latest_runs(connection: Connection, repository: str, branch: str) -> list[int]:
+    query = select(runs.c.id).filter_by(
+        repository=repository, branch=branch, purpose=Purpose.BRANCH
+    )
+    query = query.where(runs.c.verdict.is_not(None)).order_by(runs.c.id.desc())
+    return list(connection.scalars(query.limit(RUNS_READ)))
+
+
+def runs_of_stage(
+    connection: Connection, repository: str, branch: str, stage: str
+) -> list[tuple[int, str]]:
+    """Each with its commit, latest first. One of only the waived tests does not count."""
+    query = (
+        select(runs.c.id, runs.c.commit)
+        .filter_by(repository=repository, branch=branch, purpose=Purpose.BRANCH)
+        .join(stage_results)
+        .where(stage_results.c.stage == stage, runs.c.scope != "waived")
+        .where(runs.c.pruned.is_distinct_from(Gone.RESULTS.value))
+    )
+    return list(connection.execute(query.order_by(runs.c.id.desc()).limit(RUNS_READ)).tuples())
+
+
+def outcomes(connection: Connection, run: int, stage: str) -> dict[str, Outcome]:
+    query = select(tests.c.name, results.c.outcome).join(results)
+    rows = connection.execute(query.where(results.c.run == run, tests.c.stage == stage))
+    return {test: Outcome(outcome) for test, outcome in rows}
+
+
+def precedents(
+    connection: Connection, among: Collection[int], stage: str, test: str
+) -> list[Precedent]:
+    """Latest first."""
+    named = connection.execute(_NAMED, {"name": test})
+    ids = [one.id for one in named if one.stage == stage]
+    rows = connection.execute(_PRECEDENTS, {"among": list(among), "ids": ids})
+    return [Precedent(run, sha, Outcome(end), details or "{}") for run, sha, end, details in rows]

@@ -1,0 +1,155 @@
+"""Opens the database and brings its schema up to date."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import (
+    URL,
+    Column,
+    Connection,
+    Engine,
+    MetaData,
+    PrimaryKeyConstraint,
+    String,
+    Table,
+    create_engine,
+    event,
+    inspect,
+    make_url,
+    text,
+)
+from sqlalchemy.exc import ArgumentError, DatabaseError, OperationalError
+
+from testyard.core.model.errors import UsageError
+from testyard.core.store.revision import FILE, REVISION
+from testyard.core.store.schema import metadata
+
+_PATIENCE = 120  # seconds to wait for another process's write
+_POSTGRES_READ = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"
+_POSTGRES_WRITE = f"SELECT pg_advisory_xact_lock({int.from_bytes(b'testyard')})"
+_version = Table(  # as Alembic makes it
+    "alembic_version",
+    MetaData(),
+    Column("version_num", String(32)),
+    PrimaryKeyConstraint("version_num", name="alembic_version_pkc"),
+)
+
+
+class StoreError(UsageError):
+    """The database cannot be used just now."""
+
+
+class Unreachable(StoreError):
+    """PostgreSQL does not answer, and may well be restarting."""
+
+
+class Database:
+    """Writes take turns on either database, so that none acts on what another has changed."""
+
+    def __init__(self, home: Path, url: str | None = None) -> None:
+        """`home` holds the files, and without a PostgreSQL `url` the database too."""
+        self.home = home
+        self._engine = _postgres(url) if url else _sqlite(home / FILE)
+        self._name = self._engine.url.set(query={}).render_as_string() if url else home / FILE
+        self._is_sqlite = not url
+        # Threads queue here, since SQLite would have them sleep and try again.
+        self._turn = threading.RLock() if self._is_sqlite else contextlib.nullcontext()
+        with self.read() as connection:
+            is_current = _revision(connection) == REVISION
+        if not is_current and not self._create():
+            self._migrate()
+
+    def read(self) -> contextlib.AbstractContextManager[Connection]:
+        return self._transaction("BEGIN" if self._is_sqlite else _POSTGRES_READ)
+
+    def write(self) -> contextlib.AbstractContextManager[Connection]:
+        # Takes the lock at once: a reader that turns writer would fail instead of waiting.
+        return self._transaction("BEGIN IMMEDIATE" if self._is_sqlite else _POSTGRES_WRITE)
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextlib.contextmanager
+    def _transaction(self, begin: str) -> Iterator[Connection]:
+        try:
+            with self._turn, self._engine.begin() as connection:
+                connection.exec_driver_sql(begin)
+                yield connection
+        except DatabaseError as error:
+            if type(error) not in (DatabaseError, OperationalError):  # the rest are our own faults
+                raise
+            fix = "Check its disk's space and permissions. Moving it away loses only the history."
+            if self._is_sqlite and not self.home.exists():
+                fix = "Its folder is gone, as after `git clean -x`. Set TESTYARD_HOME to another."
+            elif not self._is_sqlite:
+                fix = "Check that PostgreSQL runs, and the URL's host, account and database."
+            kind = StoreError if self._is_sqlite else Unreachable
+            raise kind(f"cannot use {self._name}: {error.orig}", fix) from None
+
+    def _create(self) -> bool:
+        """A new database needs no migrations, nor the time to import Alembic."""
+        with self.write() as connection:
+            if inspect(connection).has_table(_version.name):
+                return False
+            metadata.create_all(connection, checkfirst=False)
+            _version.create(connection)
+            connection.execute(_version.insert().values(version_num=REVISION))
+        return True
+
+    def _migrate(self) -> None:
+        from alembic import command
+        from alembic.config import Config
+        from alembic.script import ScriptDirectory
+
+        from testyard.core.store.cost_totals import count_if_empty
+
+        config = Config()
+        config.set_main_option("script_location", "testyard.core.store:migrations")
+        known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
+        with self.write() as connection:
+            if _revision(connection) not in (None, *known):
+                message = f"{self._name} was written by a newer testyard"
+                raise UsageError(
+                    message, "Upgrade testyard, or set TESTYARD_HOME to another folder."
+                )
+            config.attributes["connection"] = connection
+            command.upgrade(config, "head")
+            count_if_empty(connection)
+
+
+def _sqlite(file: Path) -> Engine:
+    # The default journal, since write-ahead logging does not work across NFS clients.
+    url = URL.create("sqlite", database=str(file))
+    engine = create_engine(url, connect_args={"timeout": _PATIENCE})
+    event.listen(engine, "connect", _take_over_transactions)
+    return engine
+
+
+def _postgres(text: str) -> Engine:
+    try:
+        url = make_url(text)
+        if url.get_backend_name() in ("postgres", "postgresql"):
+            return create_engine(url.set(drivername="postgresql+psycopg"), pool_pre_ping=True)
+    except ImportError:
+        fix = "Install it with: pip install 'testyard[postgres]'"
+        raise UsageError("PostgreSQL needs psycopg", fix) from None
+    except (ArgumentError, ValueError):
+        pass
+    # The URL is not quoted, since it may hold a password.
+    fix = "Write it as postgresql://USER@HOST/NAME. Without one, SQLite is used."
+    raise UsageError("the database's URL is not one of PostgreSQL", fix)
+
+
+def _take_over_transactions(connection: Any, _: object) -> None:
+    connection.isolation_level = None
+    connection.execute("PRAGMA foreign_keys = ON")
+
+
+def _revision(connection: Connection) -> str | None:
+    if not inspect(connection).has_table("alembic_version"):
+        return None
+    revision: str | None = connection.scalar(text("SELECT version_num FROM alembic_version"))
+    return revision

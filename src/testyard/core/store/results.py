@@ -1,0 +1,128 @@
+"""The reports of runs that have ended."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from sqlalchemy import Connection, delete, insert, select, update
+
+from testyard.core.model.metric import Metric
+from testyard.core.model.results import KeptFiles, LogSpan, Outcome, Remark, Report, Result, Verdict
+from testyard.core.model.run import Run
+from testyard.core.store.bulk import insert_rows
+from testyard.core.store.database import Database
+from testyard.core.store.runs import portable
+from testyard.core.store.schema import metrics, results, runs, tests
+
+_COLUMNS = ("run", "test", "position", "outcome", "seconds", "attempts", "shard", "details")
+
+
+class _Details(msgspec.Struct, omit_defaults=True):
+    reason: str = ""
+    detail: str = ""
+    leaked: tuple[str, ...] = ()
+    output: tuple[LogSpan, ...] = ()
+    gpu_memory: int | None = None
+    retried: float = 0
+    tmp_path: KeptFiles | None = None
+
+
+_NO_DETAILS = _Details()
+
+
+def save_report(connection: Connection, home: Path, run: Run, report: Report) -> None:
+    ids = _test_ids(connection, run.provenance.repository, report.tests)
+    rows = (
+        (
+            run.id,
+            ids[result.stage, result.id],
+            position,
+            str(result.outcome),
+            result.seconds,
+            result.attempts,
+            result.shard,
+            _pack(result, home),
+        )
+        for position, result in enumerate(report.tests)
+    )
+    measured = [
+        {"run": run.id, "test": ids[result.stage, result.id], **msgspec.structs.asdict(metric)}
+        for result in report.tests
+        for metric in result.metrics
+    ]
+    for table in (results, metrics):
+        connection.execute(delete(table).where(table.c.run == run.id))
+    insert_rows(connection, results, _COLUMNS, rows)
+    if measured:
+        connection.execute(insert(metrics), measured)
+    remarks = msgspec.json.encode(report.remarks).decode()
+    ending = {"verdict": report.verdict.value, "seconds": report.seconds, "remarks": remarks}
+    connection.execute(update(runs).where(runs.c.id == run.id).values(ending))
+
+
+def load_report(database: Database, run_id: int) -> Report | None:
+    """None until the run has ended."""
+    with database.read() as connection:
+        run = connection.execute(select(runs).where(runs.c.id == run_id)).one()
+        if run.verdict is None:
+            return None
+        measured: dict[int, tuple[Metric, ...]] = {}
+        for one in connection.execute(select(metrics).where(metrics.c.run == run_id)):
+            metric = Metric(one.name, one.value, one.unit, one.better)
+            measured[one.test] = (*measured.get(one.test, ()), metric)
+        query = select(results, tests.c.stage, tests.c.name).join(tests)
+        rows = connection.execute(query.where(results.c.run == run_id).order_by(results.c.position))
+        found = tuple(result_of(row, database.home, measured.get(row.test, ())) for row in rows)
+    remarks = msgspec.json.decode(run.remarks, type=tuple[Remark, ...])
+    verdict = Verdict(run.verdict)
+    return Report(run=run_id, verdict=verdict, seconds=run.seconds, tests=found, remarks=remarks)
+
+
+def result_of(row: Any, home: Path, measured: tuple[Metric, ...] = ()) -> Result:
+    """From a row of `results` with its test's stage and name."""
+    return Result(
+        id=row.name,
+        stage=row.stage,
+        outcome=Outcome(row.outcome),
+        seconds=row.seconds,
+        attempts=row.attempts,
+        shard=row.shard,
+        metrics=measured,
+        **msgspec.structs.asdict(_unpack(row.details, home)),
+    )
+
+
+def _test_ids(
+    connection: Connection, repository: str, wanted: tuple[Result, ...]
+) -> dict[tuple[str, str], int]:
+    stages = {result.stage: result.stage for result in wanted}  # one string for all its rows
+    query = select(tests.c.stage, tests.c.name, tests.c.id)
+    query = query.where(tests.c.repository == repository, tests.c.stage.in_(stages))
+
+    def known() -> dict[tuple[str, str], int]:
+        parts = connection.execute(query).partitions(1000)
+        return {(stages[stage], name): id for rows in parts for stage, name, id in rows}
+
+    ids = known()
+    if new := [(repository, one.stage, one.id) for one in wanted if (one.stage, one.id) not in ids]:
+        insert_rows(connection, tests, ("repository", "stage", "name"), new)
+        ids = known()
+    return ids
+
+
+def _pack(result: Result, home: Path) -> str | None:
+    spans = [LogSpan(portable(Path(s.path), home), s.offset, s.length) for s in result.output]
+    details = _Details(
+        result.reason, result.detail, result.leaked, tuple(spans), result.gpu_memory, result.retried
+    )
+    if kept := result.tmp_path:
+        details.tmp_path = msgspec.structs.replace(kept, path=portable(Path(kept.path), home))
+    return None if details == _NO_DETAILS else msgspec.json.encode(details).decode()
+
+
+def _unpack(text: str | None, home: Path) -> _Details:
+    details = msgspec.json.decode(text, type=_Details) if text else _Details()
+    details.output = tuple(LogSpan(str(home / s.path), s.offset, s.length) for s in details.output)
+    if kept := details.tmp_path:
+        details.tmp_path = msgspec.structs.replace(kept, path=str(home / kept.path))
+    return details

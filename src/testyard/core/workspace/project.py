@@ -1,0 +1,113 @@
+"""Finds the project that the current folder belongs to, and its state."""
+
+import os
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from testyard.core.model.errors import UsageError
+from testyard.core.model.patterns import matches_path
+from testyard.core.model.run import Provenance
+from testyard.core.model.stage import CONFIG
+from testyard.core.workspace import git
+from testyard.core.workspace.stamps import TooMany, stamp_of_all
+from testyard.core.workspace.tree import (
+    TreeFile,
+    digest_of,
+    digest_of_sources,
+    folder_files,
+    tree_files,
+)
+
+_PYTEST_ROOTS = ("pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg", "setup.py")
+
+
+class Project:
+    def __init__(self, start: Path) -> None:
+        self.start = start.resolve()
+        self.top = git.top_folder(self.start)
+        # Test ids are relative to the root, so without a config it is where pytest would put its.
+        self.root = self._nearest((CONFIG,)) or self._nearest(_PYTEST_ROOTS) or self.start
+        home = os.environ.get("TESTYARD_HOME")
+        self.home = Path(home).resolve() if home else (self.top or self.start) / ".testyard"
+
+    def _nearest(self, names: tuple[str, ...]) -> Path | None:
+        folders = (self.start, *self.start.parents)
+        inside = (folder for folder in folders if folder.is_relative_to(self.top or self.start))
+        return next((one for one in inside if any((one / name).exists() for name in names)), None)
+
+    @cached_property
+    def repository(self) -> str:
+        """The same for each clone, so that a CI that caches the state keeps its history."""
+        top = self.top or self.root
+        name = (self.top and git.origin_of(top)) or top.name
+        return str(Path(name, self.root.relative_to(top)))
+
+    def provenance(self, base: str | None = None, generated: Sequence[str] = ()) -> Provenance:
+        """`generated` holds patterns for what builds write, which is no input."""
+        files = self.sources(generated)
+        if not self.top:
+            return Provenance(repository=self.repository, sources=digest_of_sources(files))
+        try:
+            tree = digest_of([*files, *self._behind_links(self.top, files)])
+        except TooMany:
+            tree = None
+        return Provenance(
+            repository=self.repository,
+            commit=git.commit_of(self.top),
+            branch=git.branch_of(self.top),
+            base=base,
+            edited=bool(git.edits_of(self.top)),
+            tree=tree,
+            sources=digest_of_sources(files),
+        )
+
+    def sources(self, generated: Sequence[str]) -> list[TreeFile]:
+        """Outside git, where nothing says what to ignore, only the Python files."""
+        return self.files(generated) if self.top else list(folder_files(self.root, ".py"))
+
+    def _behind_links(self, top: Path, files: list[TreeFile]) -> Iterator[TreeFile]:
+        for link in (file for file in files if file.is_link):
+            target = Path(os.path.realpath(top / link.path))
+            inside = f"{os.path.relpath(target, top)}/"
+            if target != top and not any(f"{file.path}/".startswith(inside) for file in files):
+                yield TreeFile(f"{link.path}/", stamp_of_all(target, (top, self.home)), False)
+
+    def files(self, generated: Sequence[str] = ()) -> list[TreeFile]:
+        """Relative to the repository's top, or to the root outside git."""
+        top = self.top or self.root
+        patterns = [str(self.root.relative_to(top) / pattern) for pattern in generated]
+        patterns += [str(self.home.relative_to(top))] if top in self.home.parents else []
+        return [
+            file
+            for file in (tree_files(top) if self.top else folder_files(top))
+            if file.tracked or not any(matches_path(pattern, file.path) for pattern in patterns)
+        ]
+
+    def target(self, text: str, roots: list[str]) -> str:
+        """A path or an id as typed, relative to the project. An id as printed works too."""
+        file, separator, rest = text.partition("::")
+        for base in (self.start, *(self.root / root for root in (*roots, "."))):
+            if file and os.path.exists(base / file):
+                return self._relative(base / file) + separator + rest
+        raise UsageError(
+            f"there is no file or folder {file!r}", "Arguments for pytest go after a lone --."
+        )
+
+    def _relative(self, path: Path) -> str:
+        """The way into the project may lead through a link. Links within it stay as they are."""
+        path = Path(os.path.abspath(path))
+        for outer in () if path.is_relative_to(self.root) else (*reversed(path.parents), path):
+            if (resolved := outer.resolve()).is_relative_to(self.top or self.root):
+                return os.path.relpath(resolved / path.relative_to(outer), self.root)
+        return os.path.relpath(path, self.root)
+
+    def create_home(self) -> None:
+        try:
+            self.home.mkdir(parents=True, exist_ok=True)
+            # A home that the user pointed at a folder of their own must not hide its files.
+            if not self.root.is_relative_to(self.home) and not (self.home / ".gitignore").exists():
+                (self.home / ".gitignore").write_text("*\n")
+        except OSError as error:
+            fix = "Set TESTYARD_HOME to a folder that you can write to."
+            raise UsageError(f"cannot keep state in {self.home}: {error.strerror}", fix) from None

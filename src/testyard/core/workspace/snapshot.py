@@ -1,0 +1,111 @@
+"""Archives of what a run tests, from which each attempt unpacks a copy of its own."""
+
+import contextlib
+import hashlib
+import posixpath
+import tarfile
+import tempfile
+import uuid
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from testyard.core.model.errors import UsageError
+from testyard.core.model.run import Run, Snapshot
+from testyard.core.model.stage import Checkout
+from testyard.core.workspace.git import git, refusal
+from testyard.core.workspace.own_repository import make_own_repository
+from testyard.core.workspace.project import Project
+from testyard.core.workspace.tree import TreeFile, digest_of_sources
+
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
+_LFS_POINTER_SIZES = range(100, 1024)
+
+
+def take_snapshot(
+    project: Project, checkout: Checkout, generated: Sequence[str], folder: Path
+) -> Snapshot:
+    top = project.top or project.root
+    if not project.top and (why := refusal(top)):
+        raise UsageError("cannot tell which files to copy", why)
+    files = project.files(generated)
+    archive = folder / f"{uuid.uuid4().hex}.tar"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tarfile.open(archive, "w", format=tarfile.GNU_FORMAT) as tar:
+            for file in _wanted(top, files, checkout):
+                tar.add(top / file.path, file.path, recursive=False)
+            submodules = [one.path for one in files if one.is_submodule and checkout.submodules]
+            for path in (".", *submodules) if project.top else ():
+                with tempfile.TemporaryDirectory(prefix="testyard-git-") as scratch:
+                    make_own_repository(top / path, Path(scratch), checkout.lfs)
+                    tar.add(Path(scratch, ".git"), str(Path(path, ".git")))
+        # The run's digest must describe what was archived, or reuse would take the wrong results.
+        if digest_of_sources(project.files(generated)) != digest_of_sources(files):
+            raise UsageError("the working tree changed while it was copied", "Try again.")
+    except BaseException as error:
+        archive.unlink(missing_ok=True)
+        if isinstance(error, OSError):
+            raise UsageError(f"cannot copy {error.filename}: {error.strerror}") from None
+        raise
+    return Snapshot(str(archive), str(project.root.relative_to(top)), str(top))
+
+
+class TestedFiles(contextlib.ExitStack):
+    """Reads the files of a run, from its snapshot or else from the working tree."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self._run = run
+        self._tar = None
+        if run.snapshot and Path(run.snapshot.archive).exists():
+            self._tar = self.enter_context(tarfile.open(run.snapshot.archive))  # noqa: SIM115
+            self._members = {member.name: member for member in self._tar}
+
+    def digest(self, path: str) -> str | None:
+        """`path` is relative to the project. None if there is no such file."""
+        with contextlib.suppress(OSError, ValueError, KeyError, RecursionError):
+            if snapshot := self._run.snapshot:
+                name = posixpath.normpath(posixpath.join(snapshot.prefix, path))
+                file = self._tar and self._tar.extractfile(self._members[name])
+                return hashlib.sha256(file.read()).hexdigest()[:16] if file else None
+            if (self._run.root / path).is_file():
+                return hashlib.sha256((self._run.root / path).read_bytes()).hexdigest()[:16]
+        return None
+
+    def is_not_checked_out(self, path: str) -> bool:
+        """A sparse checkout or an empty submodule lacks files that nobody has deleted."""
+        return f"{posixpath.normpath(path)}/".startswith(self._absent)
+
+    @cached_property
+    def _absent(self) -> tuple[str, ...]:
+        run = self._run
+        is_users = not run.snapshot or (run.snapshot.original and not run.plan.request.commit)
+        listed = git(run.root, "ls-files", "-z", "-t", "--stage") if is_users else ""
+        entries = (line.partition("\t") for line in (listed or "").split("\0"))
+        return tuple(
+            f"{path}/"
+            for fields, _, path in entries
+            if fields.startswith("S ")
+            or (" 160000 " in fields and not (run.root / path / ".git").exists())
+        )
+
+
+def _wanted(top: Path, files: list[TreeFile], checkout: Checkout) -> Iterator[TreeFile]:
+    submodules = tuple(f"{file.path}/" for file in files if file.is_submodule)
+    for file in files:
+        path = top / file.path
+        if file.is_submodule and checkout.submodules and not (path / ".git").exists():
+            fix = "Run `git submodule update --init --recursive`, or set submodules = false."
+            raise UsageError(f"the submodule {file.path} is not checked out", fix)
+        if checkout.lfs and _is_lfs_pointer(path):
+            fix = "Run `git lfs pull`, or set lfs = false under [checkout]."
+            raise UsageError(f"{file.path} is a pointer to an LFS file that is not here", fix)
+        is_there = path.is_symlink() or path.exists()  # a sparse checkout lacks some
+        if is_there and (checkout.submodules or not file.path.startswith(submodules)):
+            yield file
+
+
+def _is_lfs_pointer(path: Path) -> bool:
+    is_small = path.is_file() and path.stat().st_size in _LFS_POINTER_SIZES
+    return is_small and path.read_bytes().startswith(_LFS_POINTER)

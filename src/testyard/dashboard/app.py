@@ -1,0 +1,134 @@
+"""The dashboard's addresses, and what holds for every answer."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Route
+
+from testyard.core.model.errors import UsageError
+from testyard.core.store.database import StoreError
+from testyard.dashboard import api, prometheus
+from testyard.dashboard.access import Access
+from testyard.dashboard.board import Board
+from testyard.dashboard.pages import (
+    audit,
+    benchmarks,
+    commits,
+    costs,
+    files,
+    pools,
+    run,
+    runs,
+    slowdowns,
+    tests,
+    waivers,
+)
+from testyard.dashboard.rendering import STATIC, templates
+from testyard.dashboard.visit import Page, Visit, missing
+
+View = Callable[[Visit], Page | Response]
+
+# On SQLite the bot queues for the database behind every page that is being made.
+_PAGES_AT_ONCE = 4
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; style-src 'self'; script-src 'self'; "
+    "img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; "
+    "frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "private, no-cache",
+}
+
+
+def _static(name: str, kind: str) -> View:
+    data = (STATIC / name).read_bytes()
+    headers = {"Cache-Control": "private, max-age=600"}
+    return lambda _: Response(data, media_type=kind, headers=headers)
+
+
+VIEWS: dict[str, View] = {
+    "/": runs.listing,
+    "/commits": commits.grid,
+    "/runs/{number}": run.summary,
+    "/runs/{number}/tests": run.tests,
+    "/runs/{number}/result": run.result,
+    "/runs/{number}/files": files.listing,
+    "/runs/{number}/log": files.log,
+    "/runs/{number}/log/raw": files.raw_log,
+    "/runs/{number}/artifact": files.artifact,
+    "/tests": tests.search,
+    "/test": tests.history,
+    "/slowdowns": slowdowns.listing,
+    "/slowdowns/{number}": slowdowns.slowdown,
+    "/bisections/{number}": slowdowns.bisection,
+    "/benchmarks": benchmarks.listing,
+    "/costs": costs.rankings,
+    "/costs.csv": costs.as_csv,
+    "/waivers": waivers.listing,
+    "/pools": pools.pools,
+    "/audit": audit.log,
+    "/api/runs": api.runs,
+    "/api/runs/{number}": api.run,
+    "/api/runs/{number}/plan": api.plan,
+    "/api/slowdowns": api.slowdowns,
+    "/api/bisections/{number}": api.bisection,
+    "/api/costs": api.costs,
+    "/api/audit": api.audit_log,
+    "/metrics": prometheus.metrics,
+    "/static/style.css": _static("style.css", "text/css"),
+    "/static/page.js": _static("page.js", "text/javascript"),
+    "/static/icon.svg": _static("icon.svg", "image/svg+xml"),
+}
+
+
+class Dashboard:
+    def __init__(self, board: Board, access: Access) -> None:
+        self._board = board
+        self._access = access
+        self._turns = asyncio.Semaphore(_PAGES_AT_ONCE)
+
+    def routes(self) -> list[Route]:
+        return [Route(path, self._endpoint(view)) for path, view in VIEWS.items()]
+
+    async def not_found(self, request: Request, _: Exception) -> Response:
+        return await self._endpoint(_nowhere)(request)
+
+    def _endpoint(self, view: View) -> Callable[[Request], Awaitable[Response]]:
+        async def endpoint(request: Request) -> Response:
+            if not (response := self._access.refusal(request)):
+                async with self._turns:
+                    response = await run_in_threadpool(_answer, view, Visit(self._board, request))
+            for name, value in _HEADERS.items():
+                response.headers.setdefault(name, value)
+            return response
+
+        return endpoint
+
+
+def _nowhere(_: Visit) -> Page:
+    raise missing("such page")
+
+
+def _answer(view: View, visit: Visit) -> Response:
+    try:
+        found = view(visit)
+        return _render(found, visit) if isinstance(found, Page) else found
+    except HTTPException as error:
+        status, message = error.status_code, error.detail
+    except StoreError:  # whose message names the database
+        status, message = 503, "The database cannot be used just now."
+    except UsageError as error:
+        status, message = 400, str(error)
+    if visit.path.startswith("api/"):
+        return api.answer(status, error=message)
+    return _render(Page("error.html", {"message": message}), visit, status)
+
+
+def _render(page: Page, visit: Visit, status: int = 200) -> Response:
+    template = templates.get_template(page.template)
+    text = template.render(page.values, visit=visit, link=visit.link)
+    return HTMLResponse(text.encode(errors="replace"), status)

@@ -1,0 +1,127 @@
+"""The waivers by age, and what the latest runs with `--waived` made of their tests."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
+from msgspec import Struct
+
+from testyard.core.config.lines import parse_lines
+from testyard.core.model.entry import Entry
+from testyard.core.model.errors import Source, UsageError
+from testyard.core.model.plan import StagePlan
+from testyard.core.model.results import Outcome, Result
+from testyard.core.model.stage import is_on_platform
+from testyard.core.planning.waivers import key_of
+from testyard.dashboard.plots import RAN
+from testyard.dashboard.queries import results as result_pages
+from testyard.dashboard.queries import runs as run_lists
+from testyard.dashboard.queries.results import Wanted
+from testyard.dashboard.visit import Page, Visit
+from testyard.worker.ids import nodes_of
+
+_WAIVERS_A_PAGE = 100
+_RUNS_FOR_FILES = 3
+_WAIVED_RUNS_READ = 3
+_RESULTS_READ = 10_000
+_REASON = re.compile(r"(.*) \((.+):(\d+)\)")  # as `reason_of` words it
+
+
+class Trial(Struct, frozen=True):
+    run: int
+    stage: StagePlan
+    result: Result
+
+
+class Waiver(Struct, frozen=True):
+    line: Entry
+    since: float | None  # when its line was last changed
+    trials: list[Trial]  # the worst first
+
+    @property
+    def passes(self) -> bool:
+        return bool(self.trials) and self.trials[0].result.outcome is Outcome.PASSED
+
+
+def listing(visit: Visit) -> Page:
+    board, repository, branch = visit.board, visit.repository, visit.branch
+    with board.database.read() as connection:
+        rows = run_lists.of_branch(connection, repository, branch, _RUNS_FOR_FILES, None)
+        # A bot may test nothing but pull requests, whose bases are then all that is known.
+        rows = rows or run_lists.find(connection, _RUNS_FOR_FILES, repository=repository)
+    stages = {one.name: one for row in rows[::-1] for one in board.run(row.id).plan.stages}
+    files = {one.stage.waivers for one in stages.values() if one.stage.waivers}
+    skips = _planned_skips(stages.values())
+    trials, waivers, problems = _trials(visit), [], []
+    for path in sorted(files | skips.keys()):
+        origin = rows[0].provenance
+        commit = origin.base if origin.change else origin.commit
+        try:
+            found = board.clone(repository).dated_file(path, commit)
+        except UsageError as error:
+            problems.append(str(error))
+            continue
+        if found is None and path in files:
+            problems.append(f"{path} cannot be read from here.")
+        text, times = found or ("", [])
+        lines = parse_lines(text.removeprefix("\ufeff"), path) if path in files else skips[path]
+        for line in lines:
+            if isinstance(line, UsageError):
+                problems.append(str(line))
+            elif (line.skip, line.xfail, line.unstable) != (None, None, None):
+                since = times[line.source.line - 1] if line.source.line <= len(times) else None
+                waivers.append(Waiver(line, since, _own(line, trials.get(key_of(line), []))))
+    waivers.sort(key=lambda one: (not one.passes, one.since or math.inf))
+    values = {
+        "waivers": waivers[(visit.params.page - 1) * _WAIVERS_A_PAGE :][:_WAIVERS_A_PAGE],
+        "total": len(waivers),
+        "size": _WAIVERS_A_PAGE,
+        "passing": sum(one.passes for one in waivers),
+        "untried": sum(not one.trials for one in waivers if one.line.skip is not None),
+        "oldest": min((one.since for one in waivers if one.since), default=None),
+        "problems": problems,
+        "today": datetime.now(UTC).date(),
+    }
+    return Page("waivers.html", values)
+
+
+def _planned_skips(stages: Iterable[StagePlan]) -> dict[str, list[Entry]]:
+    """By file. A SKIP within a list is known only by the reason that it leaves in a plan."""
+    skips: dict[str, list[Entry]] = defaultdict(list)
+    for one in dict.fromkeys(one for stage in stages for one in stage.left_out):
+        if one.outcome is Outcome.WAIVED and (said := _REASON.fullmatch(one.reason)):
+            source = Source(said[2], int(said[3]))
+            skips[said[2]].append(Entry(id=one.id, source=source, paths=(one.id,), skip=said[1]))
+    return skips
+
+
+def _trials(visit: Visit) -> dict[str, list[Trial]]:
+    """Each test's latest result on each stage, under every id that a waiver could name it by."""
+    board, span = visit.board, (visit.repository, visit.branch)
+    with board.database.read() as connection:
+        runs = run_lists.of_waived_tests(connection, *span, _WAIVED_RUNS_READ)
+    latest, home = {}, board.database.home
+    for run in sorted(runs):
+        with board.database.read() as connection:
+            results = result_pages.page(connection, home, run, Wanted(), 0, _RESULTS_READ)
+        stages = {stage.name: stage for stage in board.run(run).plan.stages}
+        for one in results:
+            if one.outcome in RAN or (one.stage, one.id) not in latest:
+                latest[one.stage, one.id] = Trial(run, stages[one.stage], one)
+    found = defaultdict(list)
+    for trial in latest.values():
+        request, result = board.run(trial.run).plan.request, trial.result
+        # A pass of a test that was picked out says nothing of the others in its file.
+        is_picked = result.outcome is Outcome.PASSED and (request.targets or request.pytest_args)
+        for node in [result.id] if is_picked else nodes_of(result.id):
+            found[node].append(trial)
+    return found
+
+
+def _own(line: Entry, trials: list[Trial]) -> list[Trial]:
+    own = [one for one in trials if is_on_platform(line.platform, one.stage.stage, one.stage.pool)]
+    return sorted(
+        own, key=lambda t: (t.result.outcome == "passed", not t.result.outcome.is_failure)
+    )

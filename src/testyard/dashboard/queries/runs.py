@@ -1,0 +1,156 @@
+"""Runs as rows of a list. No query here reads more as the history grows."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from sqlalchemy import ColumnElement, Connection, func, select
+
+from testyard.bot.pipeline import Order
+from testyard.core.model.request import Scope
+from testyard.core.model.results import Remark, Verdict
+from testyard.core.model.run import BISECTION, Provenance, Purpose
+from testyard.core.model.stage_result import StageResult
+from testyard.core.store.schema import pipelines, runs, stage_results
+
+_RUNS_FOR_BRANCHES = 500
+_OF_NO_BRANCH = (Purpose.PULL_REQUEST, Purpose.MERGE_GROUP, BISECTION)
+# The runs that say how a branch itself stands.
+OF_A_BRANCH = runs.c.purpose.not_in(_OF_NO_BRANCH) & (runs.c.scope != "waived")
+
+
+class RunRow(Struct, frozen=True, kw_only=True):
+    id: int
+    provenance: Provenance
+    created: float
+    scope: Scope
+    verdict: Verdict | None
+    seconds: float | None
+    lease_until: float | None
+    order: Order | None  # if the bot started it
+
+    @property
+    def pull(self) -> int | None:
+        return self.order.pull if self.order else None
+
+    @property
+    def head(self) -> str | None:
+        """The commit that people know it by. A pull request's run tests a merge of this."""
+        return self.order.head if self.order else self.provenance.commit
+
+
+_ROWS = select(
+    *(runs.c[name] for name in Provenance.__struct_fields__),
+    *(runs.c[name] for name in ("id", "created", "scope", "verdict", "seconds", "lease_until")),
+    pipelines.c.order,
+).select_from(runs.outerjoin(pipelines))
+
+
+def find(
+    connection: Connection,
+    limit: int,
+    *,
+    repository: str | None = None,
+    branch: str | None = None,
+    pull: int | None = None,
+    commit: str | None = None,
+    verdict: str | None = None,
+    purpose: str | None = None,
+    before: int | None = None,
+) -> list[RunRow]:
+    """Latest first. The verdict "running" stands for none. Samples come only by their purpose."""
+    equal = {"repository": repository, "branch": branch, "commit": commit, "purpose": purpose}
+    equal["change"] = f"pull {pull}" if pull else None
+    where = [runs.c[name] == value for name, value in equal.items() if value]
+    if verdict:
+        where.append(runs.c.verdict == (None if verdict == "running" else verdict))
+    if not purpose:
+        where.append(runs.c.purpose != BISECTION)
+    return _rows(connection, limit, before, *where)
+
+
+def of_branch(
+    connection: Connection, repository: str, branch: str | None, limit: int, before: int | None
+) -> list[RunRow]:
+    """Latest first."""
+    where = (runs.c.repository == repository, runs.c.branch == branch, OF_A_BRANCH)
+    return _rows(connection, limit, before, *where)
+
+
+def of_waived_tests(
+    connection: Connection, repository: str, branch: str | None, limit: int
+) -> list[int]:
+    """The branch's latest runs with `--waived`."""
+    query = select(runs.c.id).filter_by(repository=repository, branch=branch, scope="waived")
+    query = query.where(runs.c.purpose.not_in(_OF_NO_BRANCH)).order_by(runs.c.id.desc())
+    return list(connection.scalars(query.limit(limit)))
+
+
+def unended(connection: Connection, limit: int) -> list[RunRow]:
+    return _rows(connection, limit, None, runs.c.verdict.is_(None))
+
+
+def get(connection: Connection, run_id: int) -> RunRow | None:
+    return next(iter(_rows(connection, 1, None, runs.c.id == run_id)), None)
+
+
+def _rows(
+    connection: Connection, limit: int, before: int | None, *where: ColumnElement[bool]
+) -> list[RunRow]:
+    query = _ROWS.where(*where, *([runs.c.id < before] if before else []))
+    found = connection.execute(query.order_by(runs.c.id.desc()).limit(limit))
+    names = list(map(str, found.keys()))
+    return [_row(dict(zip(names, row, strict=True))) for row in found]
+
+
+def _row(fields: dict[str, Any]) -> RunRow:
+    order = fields["order"] and msgspec.json.decode(fields["order"])
+    return msgspec.convert(fields | {"provenance": fields, "order": order}, RunRow)
+
+
+def remarks_of(connection: Connection, run_id: int) -> tuple[Remark, ...]:
+    text = connection.scalar(select(runs.c.remarks).filter_by(id=run_id))
+    return msgspec.json.decode(text or "[]", type=tuple[Remark, ...])
+
+
+def stages_of(connection: Connection, run_ids: Collection[int]) -> dict[int, list[StageResult]]:
+    names = StageResult.__struct_fields__
+    query = select(stage_results.c.run, *(stage_results.c[name] for name in names))
+    found: dict[int, list[StageResult]] = {run_id: [] for run_id in run_ids}
+    for run_id, *values in connection.execute(query.where(stage_results.c.run.in_(run_ids))):
+        found[run_id].append(msgspec.convert(dict(zip(names, values, strict=True)), StageResult))
+    return found
+
+
+def repositories(connection: Connection) -> Iterator[str]:
+    """Leaps through the index, which DISTINCT would read whole."""
+    name: str | None = ""
+    least = select(func.min(runs.c.repository))
+    while name := connection.scalar(least.where(runs.c.repository > name)):
+        yield name
+
+
+def branches(connection: Connection, repository: str) -> list[str | None]:
+    """Those of its recent runs, latest first. None stands for runs on no branch."""
+    query = select(runs.c.branch).filter_by(repository=repository).where(OF_A_BRANCH)
+    recent = connection.scalars(query.order_by(runs.c.id.desc()).limit(_RUNS_FOR_BRANCHES))
+    return list(dict.fromkeys(recent))
+
+
+def verdicts(connection: Connection, since: float) -> Counter[tuple[str, str | None]]:
+    """By repository and verdict."""
+    query = select(runs.c.repository, runs.c.verdict, runs.c.purpose).where(runs.c.created > since)
+    rows = connection.execute(query)
+    return Counter((name, verdict) for name, verdict, why in rows if why != BISECTION)
+
+
+def use_of_pools(connection: Connection, since: float) -> list[tuple[str, float, float, int]]:
+    """Each pool's name, GPU time, queue time and shards."""
+    own = stage_results.c
+    sums = map(func.sum, (own.gpus * own.seconds, own.queued, own.shards))
+    recent = own.run.in_(select(runs.c.id).where(runs.c.created > since))
+    return list(
+        map(tuple, connection.execute(select(own.pool, *sums).where(recent).group_by(own.pool)))
+    )

@@ -1,0 +1,1 @@
+"""Whether a test fits the GPUs of a stage."""

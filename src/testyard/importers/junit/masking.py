@@ -1,0 +1,64 @@
+"""Masks the secrets in another CI's results, and gives its tests the ids that a run would."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from msgspec import structs
+
+from testyard.core.model.results import Result
+from testyard.worker.aliases import Aliases, alias_of
+
+
+def masked(results: list[Result], names: Collection[str], root: Path) -> list[Result]:
+    """`names` are the variables that hold secrets, and `root` is where ids start."""
+    aliases = Aliases([(name, os.environ.get(name, "")) for name in sorted(names)])
+    if not aliases.mask:
+        return results
+
+    @functools.cache
+    def public(file: str) -> bytes:
+        return aliases.public(_sources(root, file))
+
+    def renamed(texts: Sequence[str], files: Sequence[str]) -> list[str]:
+        found = [
+            aliases.find(text, functools.partial(public, file))
+            for text, file in zip(texts, files, strict=True)
+        ]
+        new, taken = list(texts), set[str]()
+        for at in sorted(range(len(new)), key=found.__getitem__):
+            new[at] = alias_of(texts[at], found[at], taken.__contains__)
+            taken.add(new[at])
+        return new
+
+    def of(result: Result, test: str, file: str) -> Result:
+        metrics = [one for one in result.metrics if not aliases.is_secret_number(one.value)]
+        labels = renamed([one.name for one in metrics], [file] * len(metrics))
+        return structs.replace(
+            result,
+            id=test,
+            reason=aliases.mask.text(result.reason),
+            detail=aliases.mask.text(result.detail),
+            metrics=tuple(
+                structs.replace(one, name=label, unit=aliases.mask.text(one.unit))
+                for one, label in zip(metrics, labels, strict=True)
+            ),
+        )
+
+    files = [one.id.partition("::")[0] for one in results]
+    return list(map(of, results, renamed([one.id for one in results], files), files))
+
+
+def _sources(root: Path, file: str) -> list[bytes]:
+    """A test's file with its name, and the conftests above it. A report may name any path."""
+    path = Path(os.path.normpath(root / file))
+    if not (path.is_relative_to(root) and path.suffix == ".py"):
+        return []
+    texts = [file.encode(errors="replace") + b"::"]
+    above = (folder / "conftest.py" for folder in path.parents if folder.is_relative_to(root))
+    for one in filter(os.path.isfile, (path, *above)):
+        with contextlib.suppress(OSError):
+            texts.append(one.read_bytes())
+    return texts

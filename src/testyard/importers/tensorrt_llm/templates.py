@@ -1,0 +1,168 @@
+"""What the words in a stage's name mean, as templates that the stages extend."""
+
+import re
+
+from testyard.core.model.patterns import matches_name
+from testyard.core.model.stage import POST_MERGE
+from testyard.importers.tensorrt_llm import todos
+from testyard.importers.tensorrt_llm.path_rules import PathRules
+from testyard.importers.tensorrt_llm.rows import Group, Row
+from testyard.importers.writer import Section, Value
+
+ROOT = "tests/integration/defs"
+DEFAULT_TERMS = {"auto_trigger": "others", "orchestrator": "mpi"}
+
+_SELECTABLE_BACKENDS = ("PyTorch", "TensorRT", "CPP", "Triton", "FMHA")
+_OTHER_BACKENDS = ("AutoDeploy", "Verl", "Generic")
+_TRIGGERS = {"DeepSeek": "deepseek", "GptOss": "gpt_oss"}
+_ON_DEMAND = "on_demand"
+_CLOCK_LOCK = "--enable-gpu-clock-lock"
+
+
+class Templates:
+    """Holds only those that some stage has asked for."""
+
+    def __init__(self, groups: list[Group], rules: PathRules, conftest: str) -> None:
+        self._groups = groups
+        self._rules = rules
+        self._conftest = conftest
+        self._sections: dict[str, Section] = {}
+
+    @property
+    def sections(self) -> list[Section]:
+        return [self._sections[name] for name in sorted(self._sections)]
+
+    def of(self, row: Row) -> list[str]:
+        found = (
+            self._backend(row),
+            self._trigger(row),
+            self._ray(row),
+            self._perf(row),
+            self._perf_sanity(row),
+            self._sidecars(row),
+            self._multi_node(row),
+            self._tier(row),
+            self._multi_gpu(row),
+            self._paths(row),
+        )
+        return list(filter(None, found))
+
+    def _use(self, name: str, values: dict[str, Value], comment: str = "") -> str:
+        self._sections.setdefault(name, Section(("template", name), values, comment))
+        return name
+
+    def _backend(self, row: Row) -> str | None:
+        if word := _first_word(row, _SELECTABLE_BACKENDS):
+            name = word.lower()
+            return self._use(name, {"backend": name, "skip_when_only": self._rules.dropping(name)})
+        if word := _first_word(row, _OTHER_BACKENDS):
+            comment = "As a term alone, so that --test-backend never drops these stages."
+            return self._use(word.lower(), {"terms": {"backend": word.lower()}}, comment)
+        if _first_word(row, ("PackageSanityCheck",)):
+            return self._use("sanity", {"kind": "sanity", "todo": [todos.PACKAGE_SANITY]})
+        return None
+
+    def _trigger(self, row: Row) -> str | None:
+        word = _first_word(row, tuple(_TRIGGERS))
+        return word and self._use(_TRIGGERS[word], {"terms": {"auto_trigger": _TRIGGERS[word]}})
+
+    def _ray(self, row: Row) -> str | None:
+        values: dict[str, Value] = {"terms": {"orchestrator": "ray"}, "args": ["--run-ray"]}
+        return _first_word(row, ("Ray",)) and self._use("ray", values)
+
+    def _perf(self, row: Row) -> str | None:
+        if not _first_word(row, ("Perf",)):
+            return None
+        suffix = "_pytorch" if "PyTorch" in row.name else ""
+        args = ["--perf", "--test-list={list_file}", "--output-dir={output_dir}"]
+        args += ["--perf-log-formats=csv", *[_CLOCK_LOCK] * (_CLOCK_LOCK in self._conftest)]
+        is_ray = bool(_first_word(row, ("Ray",)))  # whose own args these replace
+        baseline = f"{ROOT}/perf/base_perf{suffix}.csv"
+        results = "$TESTYARD_OUTPUT_DIR/perf_script_test_results.csv"
+        check = f'python3 {ROOT}/perf/sanity_perf_check.py "{results}" {baseline}'
+        values: dict[str, Value] = {
+            "args": args + ["--run-ray"] * is_ray,
+            "verify": f"ls {baseline} && {check}",
+        }
+        comment = (
+            "The conftest generates these tests from the list. Other stages go without "
+            "--test-list, which pytest under tests/unittest does not know. The check would pass "
+            "without its baseline, so ls comes first."
+        )
+        return self._use(f"perf{suffix}{'_ray' * is_ray}", values, comment)
+
+    def _perf_sanity(self, row: Row) -> str | None:
+        if "PerfSanity" not in row.name or "FUNCTIONAL-ONLY" in row.name:
+            return None
+        return self._use("perf_sanity", {"todo": [todos.PERF_SANITY]})
+
+    def _sidecars(self, row: Row) -> str | None:
+        if not (row.sidecars or _first_word(row, ("ModelExpress",))):
+            return None
+        values: dict[str, Value] = {
+            "env": {"TRTLLM_MX_E2E_REQUIRED": "1"},
+            "todo": [todos.SIDECARS],
+        }
+        comment = "The variable makes these tests fail where they would skip themselves."
+        return self._use("model_express", values, comment)
+
+    def _multi_node(self, row: Row) -> str | None:
+        if row.nodes == 1:
+            return None
+        values: dict[str, Value] = {
+            "launcher": "srun",
+            "launcher_args": ["--mpi=pmix"],
+            "wrapper": ["trtllm-llmapi-launch"],
+            "pytest_ranks": "first",
+        }
+        comment = "One task a GPU. The wrapper starts pytest on rank 0, and workers on the others."
+        return self._use("multi_node", values, comment)
+
+    def _tier(self, row: Row) -> str | None:
+        tier = _tier_of(row)
+        return tier and self._use(tier, {"tier": tier})
+
+    def _multi_gpu(self, row: Row) -> str | None:
+        if not row.is_multi_gpu:
+            return None
+        if (name := f"multi_gpu_{row.cpu}") in self._sections:
+            return name
+        after = _single_gpu_patterns(self._groups, row.cpu)
+        if not after:
+            return self._use(name, {"on_request": True})
+        comment = "After the single-GPU stages of the same architecture, if they are selected."
+        return self._use(name, {"on_request": True, "after": after}, comment)
+
+    def _paths(self, row: Row) -> str | None:
+        """One template for each mix of rules, since a later list replaces an earlier one."""
+        multi_gpu = row.is_multi_gpu and not _tier_of(row)
+        if not (paths := self._rules.adding(row.name, multi_gpu)):
+            return None
+        tags = {tag for tags in self._rules.tags_by_path.values() for tag in tags}
+        words = sorted(re.sub(r"\W+", "_", tag.strip("-")) for tag in tags if tag in row.name)
+        name = "_".join(["paths", *["multi_gpu"] * multi_gpu, *words])
+        return self._use(name, {"when_changed": paths})
+
+
+def _first_word(row: Row, words: tuple[str, ...]) -> str | None:
+    return next((word for word in words if f"-{word}-" in row.name), None)
+
+
+def _tier_of(row: Row) -> str | None:
+    """None for the stages of a plain run."""
+    if "Post-Merge" in row.name:
+        return POST_MERGE
+    return _ON_DEMAND if _first_word(row, ("OnDemand",)) else None
+
+
+def _single_gpu_patterns(groups: list[Group], cpu: str) -> list[str]:
+    """For each single-GPU stage, the shortest prefix of its name that takes in no other kind."""
+    wanted = [one for one in groups if one.first.cpu == cpu and not one.first.is_multi_gpu]
+    others = [name for one in groups if one not in wanted for name in (one.name, *one.shard_names)]
+    patterns = set()
+    for group in wanted:
+        name = group.first.name
+        prefixes = (f"{name[: dash.end()]}*" for dash in re.finditer("-", name))
+        fitting = (one for one in prefixes if not any(matches_name(one, n) for n in others))
+        patterns.add(next(fitting, name))
+    return sorted(patterns)

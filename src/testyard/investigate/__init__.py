@@ -1,1 +1,0 @@
-"""What history says: slowdowns, their causes, and costs."""

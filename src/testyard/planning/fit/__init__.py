@@ -1,1 +1,0 @@
-"""Which tests a stage's GPUs cannot hold."""

@@ -1,1 +1,0 @@
-"""Turns the cases of serving benchmarks into steps, gates and shards."""

@@ -1,0 +1,131 @@
+"""Finds the limits of each case's gated metrics."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct, structs
+
+from testyard.core.model.gate import AFTER_MERGE, BEFORE_MERGE, Gate, Limit, PastValue, baseline_of
+from testyard.core.model.patterns import matches_name
+from testyard.core.model.plan import StagePlan
+from testyard.core.model.stage import Pool, Stage
+from testyard.core.model.units import count
+from testyard.serving.model import Case, Client, Server
+from testyard.serving.roles import prefix_of
+from testyard.serving.settings import Rule
+from testyard.serving.shelf import Shelf
+from testyard.worker.serving.readings import ACCEPTED_LENGTH, KNOWN, STEP_TIMES
+from testyard.worker.serving.spec import Serving
+
+_GATED = ("token_throughput", "total_token_throughput", ACCEPTED_LENGTH)
+_ONLY_WARNS = "FUNCTIONAL-ONLY"
+# With other values of these it is another benchmark. Any other option is part of what is tested.
+_MAIN_OPTIONS = (
+    *("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size"),
+    *("moe_expert_parallel_size", "enable_attention_dp", "max_batch_size", "max_num_tokens"),
+    *("max_num_seqs", "max_num_batched_tokens", "kv_cache_config.dtype"),
+    *("speculative_config.decoding_type", "speculative_config.max_draft_len"),
+    *("speculative_config.num_nextn_predict_layers", "cache_transceiver_config.backend"),
+)
+# These count only where they are set, so that cases without them keep their stored baselines.
+_FURTHER_OPTIONS = (
+    *("data_parallel_size", "prefill_context_parallel_size", "decode_context_parallel_size"),
+    *("enable_expert_parallel", "kv_cache_dtype", "kv_transfer_config.kv_connector"),
+    *("speculative_config.method", "speculative_config.num_speculative_tokens"),
+    *("spec_method", "spec_tokens"),
+)
+
+
+class Baselines(Struct, frozen=True):
+    """What a run's benchmarks are held against."""
+
+    past_values: Callable[[str, str], Sequence[PastValue]]  # by settings and metric, oldest first
+    merged: bool = False  # what the run tests is merged already
+
+
+def settings_of(case: Case, client: Client, engine: str, pool: Pool, revision: int = 0) -> str:
+    # Where no GPU is named, each partition may have another.
+    gpu = pool.gpu or (pool.found.name if pool.found else (pool.name, pool.partition))
+    servers = [(one.kind, one.count, one.ranks, _main_options(one)) for one in case.servers]
+    engine = f"{engine} {revision}" if revision else engine
+    load = structs.replace(client, name="", env={})
+    machine = (gpu, pool.simulated, pool.executor, case.gpus_per_node)
+    text = repr((case.name, case.model, engine, machine, servers, msgspec.to_builtins(load)))
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _main_options(server: Server) -> list[Any]:
+    further = ((key, server.option(key)) for key in _FURTHER_OPTIONS)
+    return [*map(server.option, _MAIN_OPTIONS), *(one for one in further if one[1] is not None)]
+
+
+def rules_for(case: Case, rules: Sequence[Rule]) -> list[Rule]:
+    return [r for r in rules if matches_name(r.cases, case.name) or matches_name(r.cases, case.id)]
+
+
+def idle_limits(case: Case, stage: StagePlan, rules: Sequence[Rule]) -> list[str]:
+    """The metrics that have a limit for the case, and that its engine or its mode lacks."""
+    servings = (step.serving for step in stage.steps if step.name == case.id and step.serving)
+    limited = {rule.metric for rule in rules_for(case, rules)}
+    return [metric for one in servings for metric in sorted(limited - set(_measured(one)))]
+
+
+def _measured(serving: Serving) -> tuple[str, ...]:
+    return (*serving.metrics, *STEP_TIMES * serving.times_steps)
+
+
+class Gatekeeper:
+    def __init__(self, baselines: Baselines, shelf: Shelf, stage: Stage, pool: Pool) -> None:
+        self._baselines = baselines
+        self._rules = shelf.perf.limit
+        self._stage, self._engine, self._pool = stage.name, shelf.engine_name(stage), pool
+        self._revision = shelf.engines[self._engine].revision
+
+    def gate(self, case: Case, serving: Serving) -> Gate:
+        rules = rules_for(case, self._rules)
+        gated = {*(STEP_TIMES if serving.times_steps else _GATED), *(r.metric for r in rules)}
+        limits = tuple(
+            self._limit(case, client, metric, [one for one in rules if one.metric == metric])
+            for client in case.clients
+            for metric in _measured(serving)
+            if metric in gated
+        )
+        leniency = ""
+        if self._baselines.merged:
+            leniency = "after a merge a regression only warns"
+        elif _ONLY_WARNS in self._stage:
+            leniency = f"the stage is {_ONLY_WARNS}"
+        feeds = _ONLY_WARNS not in self._stage
+        return Gate(
+            limits=limits, merged=self._baselines.merged, feeds_baselines=feeds, leniency=leniency
+        )
+
+    def _limit(self, case: Case, client: Client, metric: str, rules: list[Rule]) -> Limit:
+        def ruled(key: str, default: float | None) -> Any:
+            values = (getattr(rule, key) for rule in reversed(rules))
+            return next((value for value in values if value is not None), default)
+
+        better = KNOWN[metric].better
+        settings = settings_of(case, client, self._engine, self._pool, self._revision)
+        past_values = self._baselines.past_values(settings, metric)
+        merged = [one for one in past_values if one.merged]
+        baseline, origin = ruled("baseline", None), "testyard.toml"
+        if baseline is None and (used := merged or past_values):
+            baseline = baseline_of(used, better) or None
+            origin = count(len(used), "post-merge run" if merged else "earlier local run")
+        tolerance = ruled("before_merge", BEFORE_MERGE)
+        limit = Limit(
+            metric=prefix_of(case, client) + metric,
+            better=better,
+            settings=settings,
+            tolerance=ruled("after_merge", AFTER_MERGE) if self._baselines.merged else tolerance,
+            baseline=baseline,
+            origin=origin if baseline else "",
+        )
+        latest = [one for one in merged if one.run == merged[-1].run]  # one for each stage
+        if latest and all(limit.is_missed_by(one.value) for one in latest):
+            best = max if better == "higher" else min
+            return structs.replace(limit, on_base=best(latest, key=lambda one: one.value))
+        return limit

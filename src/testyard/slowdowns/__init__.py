@@ -1,0 +1,1 @@
+"""Finds slowdowns, and the commits that caused them."""

@@ -1,0 +1,184 @@
+"""Starts bisections: from what a user names, or from a finding."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+
+from msgspec import structs
+
+from testyard.core.config.catalog import Catalog
+from testyard.core.model.errors import UsageError, suggest
+from testyard.core.model.metric import Direction
+from testyard.core.model.request import Request
+from testyard.core.model.roots import as_id
+from testyard.core.model.stage import Stage, hardware_of
+from testyard.core.workspace.git import commit_of
+from testyard.core.workspace.lineage import commits_between, is_ancestor
+from testyard.slowdowns import bisection_store
+from testyard.slowdowns.bisection import Bisection, Question
+from testyard.slowdowns.findings import finding
+from testyard.slowdowns.lab import Lab
+from testyard.slowdowns.model import Change, Slowdown
+
+
+def locate(
+    lab: Lab, commit: str, test: str, path: str | None, stage: str | None, request: Request
+) -> list[tuple[str, str, str]]:
+    """Id, stage and hardware, wherever the test runs. `path` is `test` within the project."""
+    with lab.checkout(commit, stage) as (_, catalog):
+        names = [one.name for one in catalog.stages]
+        if stage and stage not in names:
+            raise UsageError(f"there is no stage {stage!r}", suggest(stage, names))
+        found = [
+            (name, one.name, hardware_of(one, catalog.pool(one)))
+            for one in catalog.stages
+            if stage in (None, one.name)
+            for name in _ids_in(lab, catalog, one, test, path, request)
+        ]
+    if not found:
+        fix = "See where a test runs with: testyard which TEST"
+        raise UsageError(
+            f"{stage or 'no stage'} {'does not run' if stage else 'runs'} {test} at {commit[:10]}",
+            fix,
+        )
+    return found
+
+
+def _ids_in(
+    lab: Lab, catalog: Catalog, stage: Stage, test: str, path: str | None, request: Request
+) -> Iterator[str]:
+    if stage.is_command:
+        yield from [test] * (test == stage.name)
+        return
+    roots = dict.fromkeys((stage.root, *stage.roots.values(), "."))
+    ids = (
+        [as_id(path, root) for root in roots if stage.root_of_test(as_id(path, root)) == root]
+        if path
+        else [test]
+    )
+    for name in (name for name in ids if not name.startswith("../")):
+        with contextlib.suppress(UsageError):
+            lab.plan(catalog, stage, name, request)
+            yield name
+
+
+def found_for(
+    lab: Lab, findings: Sequence[Slowdown], candidates: Sequence[Question], has_own_bad: bool
+) -> tuple[Question, int | None]:
+    """One question of those for each stage, completed from the finding that it is about."""
+    for slowdown, question in itertools.product(reversed(findings), candidates):
+        for change in slowdown.changes if question.symptom != "failure" else ():
+            if change.subject != question.subject or change.has_recovered:
+                continue
+            if not (question.good or question.suspect) and change.good != change.bad:
+                bad = question.bad if has_own_bad else change.bad
+                question = structs.replace(question, good=change.good, bad=bad)
+            older = question.good or f"{question.suspect}^"
+            if is_ancestor(lab.folder, older, change.good) and is_ancestor(
+                lab.folder, change.bad, question.bad
+            ):
+                better = question.better or _better(change)
+                return structs.replace(question, better=better), slowdown.id
+    question = candidates[0]
+    if len({one.hardware for one in candidates}) > 1:
+        fix = f"Choose with --stage: {', '.join(one.stage for one in candidates)}"
+        raise UsageError(f"{question.test} runs on several kinds of hardware", fix)
+    if not (question.good or question.suspect):
+        fix = "Name a commit from before the change with --good."
+        raise UsageError(f"history shows no step of {question.test} to take a range from", fix)
+    return question, None
+
+
+def asked(lab: Lab, number: int) -> Question:
+    with lab.database.read() as connection:
+        slowdown = finding(connection, number)
+    if slowdown.repository != lab.repository:
+        raise UsageError(f"slowdown {number} is of {slowdown.repository}", "Run this in its clone.")
+    if not (question := question_about(lab, slowdown)):
+        message = f"slowdown {number} has no test that is still slow and a commit to suspect"
+        raise UsageError(message, "Name them: testyard bisect TEST --good REV --bad REV")
+    return question
+
+
+def _better(change: Change) -> Direction:
+    return "lower" if change.after > change.before else "higher"
+
+
+def question_about(lab: Lab, slowdown: Slowdown) -> Question | None:
+    """None if no single test shows it, or no commit lies in its range."""
+    lasting = (one for one in slowdown.changes if not one.has_recovered and one.good != one.bad)
+    for change in sorted(lasting, key=lambda c: (c.good, c.bad) != (slowdown.good, slowdown.bad)):
+        subject = change.subject
+        test: str | None = subject.name
+        if subject.kind == "fixture":
+            timings = lab.history(subject.hardware).tests
+            users = (name for name in timings if subject.name in timings[name].fixtures)
+            test = min(users, key=lambda name: timings[name].seconds or 0, default=None)
+        if test:
+            return Question(
+                test=test,
+                stage=subject.stage,
+                hardware=subject.hardware,
+                good=change.good,
+                bad=change.bad,
+                symptom="metric" if subject.metric else "duration",
+                fixture=subject.name if subject.kind == "fixture" else "",
+                metric=subject.metric,
+                unit=change.unit,
+                better=_better(change),
+            )
+    return None
+
+
+def begin(
+    lab: Lab,
+    question: Question,
+    slowdown: int | None,
+    afresh: bool = False,
+    by_server: bool = False,
+) -> Bisection:
+    """Takes up an unfinished bisection of the same question, unless told to start `afresh`."""
+    commits = _commits(lab, question)
+    question = structs.replace(question, good=commits[0])
+    with lab.database.write() as connection:
+        unfinished = bisection_store.find(connection, repository=lab.repository, has_ended=False)
+        for one in reversed(unfinished):
+            if not (afresh or one.by_server) and _is_same(one.question, question):
+                limits = {
+                    "max_samples": question.max_samples,
+                    "max_gpu_hours": question.max_gpu_hours,
+                }
+                taken_up = structs.replace(one, question=structs.replace(one.question, **limits))
+                return bisection_store.save(connection, taken_up)
+        new = Bisection(
+            repository=lab.repository,
+            question=question,
+            commits=commits,
+            slowdown=slowdown,
+            created=time.time(),
+            by_server=by_server,
+        )
+        return bisection_store.save(connection, new)
+
+
+def _commits(lab: Lab, question: Question) -> tuple[str, ...]:
+    suspect, bad = question.suspect, question.bad
+    if not suspect:
+        return commits_between(lab.folder, question.good, bad)
+    if not is_ancestor(lab.folder, suspect, bad):
+        raise UsageError(f"{bad[:10]} does not hold {suspect[:10]}", "Name a later one with --bad.")
+    if not (parent := commit_of(lab.folder, f"{suspect}^")):
+        raise UsageError(f"{suspect[:10]} has no parent here, so it cannot be reverted")
+    return tuple(dict.fromkeys((parent, suspect, bad)))
+
+
+def _is_same(stored: Question, asked: Question) -> bool:
+    """Apart from the limits, and from what its samples have taught the stored one."""
+    keys = ("test", "stage", "hardware", "good", "bad", "suspect", "metric", "request")
+    return (
+        all(getattr(stored, key) == getattr(asked, key) for key in keys)
+        and (asked.symptom == stored.symptom or asked.may_be_failure)
+        and asked.fixture in ("", stored.fixture)
+        and asked.better in (None, stored.better)
+    )

@@ -1,0 +1,185 @@
+"""What a sample's run says about the question."""
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from msgspec import structs
+from sqlalchemy import Connection
+
+from testyard.core.engine.learning import NEGLIGIBLE
+from testyard.core.model.causes import outside_cause
+from testyard.core.model.results import Outcome, Report, Result, Severity, Verdict
+from testyard.slowdowns import queries
+from testyard.slowdowns.bisection import Bisection, Question, Sample
+from testyard.slowdowns.series import values_of
+from testyard.worker.ids import is_within
+
+CANCELLED = "its run was cancelled"
+_CLEARLY, _LEAST_RISE = 1.1, 0.1  # a factor, and seconds beyond it
+_EACH_SIDE = 3  # samples, before which nothing is concluded
+_UNCOLLECTED = "it cannot be collected"
+_TIMED = (Outcome.PASSED, Outcome.FLAKY, Outcome.XFAILED, Outcome.TIMED_OUT)
+
+
+def with_reading(connection: Connection, bisection: Bisection, report: Report) -> Bisection:
+    """`report` is of the pending sample, which is the last."""
+    *earlier, sample = bisection.samples
+    question = bisection.question
+    assert sample.run
+    its = [one for one in report.tests if one.stage == question.stage]
+    own = [one for one in its if is_within(one.id, question.test) and one.attempts]
+    above = [one for one in its if one not in own and one.outcome.is_failure]
+    if report.verdict is not Verdict.CANCELLED and sample.is_of(question.bad):
+        failed = [one for one in own + above if _is_telling_failure(one)]
+        timed_out = all(one.outcome is Outcome.TIMED_OUT for one in failed)
+        if question.may_be_failure and sample.role != "search" and not timed_out:
+            question = structs.replace(question, symptom="failure", unit="", may_be_failure=False)
+            earlier = [_as_failure(one) for one in earlier]
+    sample = structs.replace(
+        sample,
+        is_pending=False,
+        has_run=bool(own),
+        ended=time.time(),
+        gpu_seconds=queries.gpu_seconds(connection, sample.run),
+    )
+    if report.verdict is Verdict.CANCELLED:
+        sample = structs.replace(sample, reason=CANCELLED)
+    elif not own or any(one.outcome is Outcome.NOT_RUN for one in its):
+        sample = _without_result(question, sample, earlier, report, above)
+    elif question.symptom == "metric":
+        question, sample = _metric(question, sample, own)
+    elif question.symptom == "failure":
+        sample = _failure(sample, own)
+    else:
+        sample = _duration(connection, question, sample, own)
+    bisection = structs.replace(bisection, question=question, samples=(*earlier, sample))
+    return _about_a_fixture(connection, bisection) or bisection
+
+
+def _about_a_fixture(connection: Connection, bisection: Bisection) -> Bisection | None:
+    """The same samples, read for a shared fixture, if that is slower where the test is not.
+
+    pytest charges a fixture to the first test that uses it, so that is the test that people name.
+    """
+    question = bisection.question
+    if question.symptom != "duration" or question.fixture:
+        return None
+    taken = {one.run: one for one in bisection.samples if one.run and one.value is not None}
+    is_bad = {
+        run: one.role == "with" or (one.role, one.commit) == ("check", question.bad)
+        for run, one in taken.items()
+    }
+    if any(one.role == "search" for one in bisection.samples) or len(taken) != 2 * _EACH_SIDE:
+        return None
+
+    def rise(values: Mapping[int, float]) -> float:
+        good, bad = (
+            [values[run] for run in taken if is_bad[run] is side] for side in (False, True)
+        )
+        return min(bad) - _CLEARLY * max(good) if good and bad else 0
+
+    times: dict[str, dict[int, float]] = defaultdict(lambda: dict.fromkeys(taken, NEGLIGIBLE))
+    for key, run, seconds in queries.fixtures(connection, question.stage, taken):
+        times[key][run] = seconds
+    slowest = max(times, key=lambda key: rise(times[key]), default="")
+    own = {run: one.value or 0 for run, one in taken.items()}
+    if rise(times[slowest]) < _LEAST_RISE or rise(own) > 0:
+        return None
+    values = times[slowest]
+    samples = (structs.replace(one, value=values.get(one.run or 0)) for one in bisection.samples)
+    question = structs.replace(question, fixture=slowest, may_be_failure=False)
+    return structs.replace(bisection, question=question, samples=tuple(samples))
+
+
+def _is_telling_failure(result: Result) -> bool:
+    has_failed = result.outcome.is_failure or result.outcome is Outcome.FLAKY
+    return has_failed and not outside_cause(result.reason, result.detail)
+
+
+def _as_failure(sample: Sample) -> Sample:
+    """A sample that was read as a duration."""
+    if sample.value is not None:
+        return structs.replace(sample, value=float(bool(sample.reason)))
+    has_failed = sample.reason.startswith("it failed")
+    return structs.replace(sample, value=1.0, may_repeat=False) if has_failed else sample
+
+
+def _told(result: Result) -> str:
+    cause = result.outcome.is_failure and outside_cause(result.reason, result.detail)
+    ending = "was hit by an outage" if cause else "failed" if result.outcome.is_failure else ""
+    return f"it {ending or f'was {result.outcome}'}: {cause or result.reason}".removesuffix(": ")
+
+
+def _failure(sample: Sample, own: Sequence[Result]) -> Sample:
+    if failed := next(filter(_is_telling_failure, own), None):
+        return structs.replace(sample, value=1.0, reason=failed.reason)
+    if any(one.outcome is Outcome.PASSED for one in own) and not _first_failure(own):
+        return structs.replace(sample, value=0.0)
+    return _valueless(sample, own)
+
+
+def _duration(
+    connection: Connection, question: Question, sample: Sample, own: Sequence[Result]
+) -> Sample:
+    timed = [one for one in own if one.outcome in _TIMED]
+    if not timed or any(one.outcome.is_failure for one in own if one not in timed):
+        return _valueless(sample, own)
+    value = sum(one.seconds for one in timed)
+    if question.fixture:
+        assert sample.run
+        found = values_of(connection, "", question, [sample.run])
+        if not found and sample.is_of(question.bad):
+            reason = f"it uses no shared fixture {question.fixture}"
+            return structs.replace(sample, reason=reason)
+        value = found.get(sample.run, NEGLIGIBLE)
+    reason = next((one.reason for one in timed if _is_telling_failure(one)), "")
+    is_cut_off = any(one.outcome is Outcome.TIMED_OUT for one in timed)
+    return structs.replace(sample, value=value, reason=reason, has_timed_out=is_cut_off)
+
+
+def _metric(question: Question, sample: Sample, own: Sequence[Result]) -> tuple[Question, Sample]:
+    """A case that fails its gate has still measured."""
+    found = [metric for one in own for metric in one.metrics if metric.name == question.metric]
+    if len(found) == 1:
+        better = question.better or found[0].better
+        question = structs.replace(question, unit=found[0].unit, better=better)
+        return question, structs.replace(sample, value=found[0].value)
+    if _first_failure(own):
+        return question, _valueless(sample, own)
+    names = ", ".join(dict.fromkeys(metric.name for one in own for metric in one.metrics))
+    reason = f"it records no {question.metric}" + f", only {names}" * bool(names)
+    several = f"{len(found)} tests there record {question.metric}, so name one"
+    return question, structs.replace(sample, reason=several if found else reason)
+
+
+def _first_failure(results: Sequence[Result]) -> Result | None:
+    return next((one for one in results if one.outcome.is_failure), None)
+
+
+def _valueless(sample: Sample, own: Sequence[Result]) -> Sample:
+    failed = _first_failure(own)
+    return structs.replace(sample, reason=_told(failed or own[0]), may_repeat=bool(failed))
+
+
+def _without_result(
+    question: Question,
+    sample: Sample,
+    earlier: Sequence[Sample],
+    report: Report,
+    above: Sequence[Result],
+) -> Sample:
+    if failed := _first_failure(above or report.tests):
+        what = _UNCOLLECTED if above else f"{failed.stage} failed"
+        is_outage = bool(outside_cause(failed.reason, failed.detail))
+        sample = structs.replace(sample, reason=f"{what}: {failed.reason}", may_repeat=is_outage)
+        # A broken import is the failure that is sought only if the bad commit has it too.
+        of_bad = (one.reason for one in (*earlier, sample) if one.is_of(question.bad))
+        is_sought = bool(above) and any(reason.startswith(_UNCOLLECTED) for reason in of_bad)
+        if is_sought and question.symptom == "failure" and not is_outage:
+            return structs.replace(sample, value=1.0)
+        return sample
+    remarks = [one for one in report.remarks if one.severity is not Severity.NOTE]
+    told = [one.message for one in remarks] + [_told(one) for one in report.tests[-1:]]
+    is_short = any(one.message.startswith("not finished") for one in remarks)
+    return structs.replace(sample, reason=[*told, "it did not run"][0], may_repeat=is_short)

@@ -1,0 +1,27 @@
+"""The file of `slowdowns --series`: JSON lines of `id` and `values`."""
+
+from pathlib import Path
+
+import msgspec
+
+from testyard.core.config.files import read_text
+from testyard.core.model.errors import Source, UsageError
+
+_FIX = 'Give one series a line, as in {"id": "test_a", "values": [104, 106, 540]}.'
+
+
+class Series(msgspec.Struct, frozen=True):
+    id: str | int
+    values: list[float]
+
+
+def read_series(path: Path) -> list[Series]:
+    found, decoder = [], msgspec.json.Decoder(Series)
+    # Not `splitlines`, which also splits at characters that a JSON string may hold.
+    for number, line in enumerate(read_text(path, str(path)).split("\n"), 1):
+        try:
+            if line.strip():
+                found.append(decoder.decode(line))
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise UsageError(str(error), _FIX, Source(str(path), number)) from None
+    return found

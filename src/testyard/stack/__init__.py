@@ -1,0 +1,1 @@
+"""The version stack: what builds install, and whether it goes together."""

@@ -1,0 +1,121 @@
+"""What reading finds: the builds that are asked for, and what ends up installed."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from packaging.markers import Marker
+from packaging.specifiers import SpecifierSet
+
+from testyard.core.model.errors import Source
+from testyard.stack.text import Text
+
+Kind = Literal["base", "arg", "env", "pip", "apt", "git", "file", "run"]
+
+
+@dataclass(frozen=True)
+class Package:
+    name: str
+    text: Text  # as written, with variables expanded
+    specifier: SpecifierSet | None  # None if it depends on something unknown
+    source: Source  # of the version, or of the name if there is none
+    marker: Marker | None = None
+    is_constraint: bool = False  # it limits the version, but installs nothing
+
+    @property
+    def exact(self) -> str | None:
+        pins = (one.version for one in self.specifier or () if one.operator in ("==", "==="))
+        return next((version for version in pins if "*" not in version), None)
+
+    @property
+    def version(self) -> str:
+        if self.specifier is None:
+            return self.text.shown
+        return self.exact or str(self.specifier) or "unpinned"
+
+
+@dataclass(frozen=True)
+class Include:
+    """A requirements or constraints file that is not where it is looked for."""
+
+    name: Text
+    path: str
+    is_certain: bool  # no earlier step can have made it
+    lacking: str | None = None  # the build copies it from this path, which the repository lacks
+
+
+@dataclass
+class Install:
+    """What one resolver is given at once."""
+
+    source: Source
+    packages: list[Package] = field(default_factory=list)
+    indexes: list[Text] = field(default_factory=list)
+    missing: list[Include] = field(default_factory=list)
+    included: set[Source] = field(default_factory=set)  # the lines whose files were found
+    guards: tuple[str, ...] = ()
+    place: tuple[str, ...] = ()  # tells the Python environments of one image apart
+    python: Text | None = None
+    resolves: bool = True  # not with --no-deps
+
+
+@dataclass
+class Environment:
+    """A stage of an image, a CI job, a matrix cell, or a file on its own."""
+
+    base: Text | None = None
+    toolkits: list[Text] = field(default_factory=list)  # CUDA versions besides the base's
+    pythons: list[Text] = field(default_factory=list)
+    tensorrt: Text | None = None  # as a variable names it
+    installs: list[Install] = field(default_factory=list)
+    contents: dict[tuple[Kind, str], str] = field(default_factory=dict)
+    locks: list[str] = field(default_factory=list)
+    steps: list[tuple[str, Source]] = field(default_factory=list)
+    may_generate: bool = False  # a program has run that can write any file
+
+    def copy(self) -> "Environment":
+        fields: dict[str, Any] = vars(self)
+        own: dict[str, Any] = {k: v.copy() for k, v in fields.items() if isinstance(v, list | dict)}
+        return Environment(**fields | own)
+
+
+@dataclass(frozen=True)
+class Request:
+    """Someone's wish for a build."""
+
+    dockerfile: str
+    source: Source
+    origin: str = ""  # the job, stage or make target; empty for the Dockerfile's defaults
+    target: str | None = None
+    args: tuple[tuple[Text, Text], ...] = ()
+    context: str | None = None
+    by_ci: bool = False
+    has_all_args: bool = False
+    is_guess: bool = False  # a mode that the scripts offer, though nothing is seen to ask for it
+
+
+@dataclass
+class Build:
+    request: Request
+    target: str
+    stages: dict[str, Environment]  # the target's, then those that it copies from
+    undeclared: list[Text]  # arguments that the Dockerfile never asks for
+    modes: list[tuple[str, Text]]  # other values that the scripts expect of an argument
+    origins: list[Request] = field(default_factory=list)  # all that ask for just this
+
+    @property
+    def image(self) -> Environment:
+        return self.stages[self.target]
+
+    @property
+    def by_ci(self) -> bool:
+        return any(request.by_ci for request in self.origins)
+
+
+@dataclass
+class Setup:
+    """An environment that is no image build."""
+
+    kind: Literal["job", "cell", "file"]
+    name: str
+    source: Source
+    environment: Environment
