@@ -14,11 +14,13 @@ Occasion = Literal["push", "pull_request", "label", "schedule", "merge_group"]
 
 class Trigger(Struct, frozen=True, kw_only=True):
     source: Source
-    on: Occasion
-    branch: str | None = None  # the one that is pushed to, tested or merged into
-    label: str | None = None
-    cron: str | None = None  # in UTC
-    run: str = ""  # the flags of a selection
+    on: Occasion  #: The event that starts a run.
+    #: The branch that is pushed to, tested or merged into. Only `*` is special. Without it every
+    #: branch counts, and a schedule tests the default branch.
+    branch: str | None = None
+    label: str | None = None  #: The label that starts a run, with `on = "label"`.
+    cron: str | None = None  #: When a schedule starts a run, in UTC, as in `"0 3 * * *"`.
+    run: str = ""  #: The flags that select the stages, as for `/bot run`.
 
     def covers(self, branch: str) -> bool:
         return self.branch is None or matches_name(self.branch, branch)

@@ -20,25 +20,39 @@ from testyard.worker.ids import covers
 
 _Capabilities = str | float | tuple[str | float, ...]
 _MODEL_KEYS: dict[str, Any] = {
-    "model": str,
-    "layers": Positive,
-    "tokens": Annotated[int, Meta(ge=1, le=1 << 40)],
+    "model": str,  #: The model that the worker loads: a folder, or a Hugging Face name.
+    "layers": Positive,  #: Overrides the model's number of layers.
+    "tokens": Annotated[int, Meta(ge=1, le=1 << 40)],  #: Adds a KV cache for so many tokens.
+    #: `float32`, `bfloat16` or `float16` replaces the stored type of what is not quantised.
+    #: `fp8`, `int8`, `nvfp4`, `mxfp4` or `int4` quantises the layers' matrices.
     "dtype": str,
+    #: The KV cache's type: a float type (by default the model's), `fp8`, `int8` or `nvfp4`.
     "kv_dtype": str,
 }
 # At the top of a requirement, these hold for each worker that does not set them.
-_SHARED_KEYS = _MODEL_KEYS | {"tp": Positive, "pp": Positive, "attn_backend": str}
-WORKER_KEYS = _SHARED_KEYS | {"memory": Bytes, "count": Positive}
-FIT_KEYS = {"models": Strings, "attn_backends": dict[str, _Capabilities]}
+_SHARED_KEYS = _MODEL_KEYS | {
+    "tp": Positive,  #: The tensor parallel size. A worker is split evenly over `tp` x `pp` GPUs.
+    "pp": Positive,  #: The pipeline parallel size.
+    "attn_backend": str,  #: The worker's attention backend.
+}
+WORKER_KEYS = _SHARED_KEYS | {
+    "memory": Bytes,  #: All that one worker takes, over all its GPUs. Give this or `model`.
+    "count": Positive,  #: How many such workers there are.
+}
+FIT_KEYS = {
+    "models": Strings,  #: More folders in which to look for models.
+    "attn_backends": dict[str, _Capabilities],  #: The compute capabilities that each one needs.
+}
 KEYS = _SHARED_KEYS | {
-    "tests": str | Strings,
-    "workers": tuple[dict[str, Any], ...],
-    "memory": Bytes,
-    "serving_config": str,
-    "gpus": Positive,
+    "tests": str | Strings,  #: Patterns of the tests, written as lists write ids.
+    "workers": tuple[dict[str, Any], ...],  #: The workers that are alive at once.
+    "memory": Bytes,  #: All that a lone worker takes, over all its GPUs.
+    "serving_config": str,  #: A serving config that gives the workers.
+    "gpus": Positive,  #: The least number of GPUs.
+    #: A minimum (`">=9.0"`), a range (`">=9.0,<12.0"`) or a set (`["9.0", "10.0"]`).
     "compute_capability": _Capabilities,
-    "attn_backends": dict[str, _Capabilities],
-    "fills_gpu": bool,
+    "attn_backends": dict[str, _Capabilities],  #: Adds to `attn_backends` under `[fit]`.
+    "fills_gpu": bool,  #: The tests take whatever memory they find, so their peaks say nothing.
 }
 
 

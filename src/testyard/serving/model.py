@@ -143,22 +143,31 @@ def nodes_for(ranks: int, gpus_per_node: int) -> int:
 class Engine(Struct, frozen=True, kw_only=True):
     """Its fields are the keys of `[engine.NAME]`."""
 
-    server: Words = ()
-    client: Words = ()
-    front: Words = ()
+    server: Words = ()  #: The command that starts a server or a worker.
+    client: Words = ()  #: The command that sends the load and prints the metrics.
+    front: Words = ()  #: The front server's command, which only a disaggregated case needs.
+    #: A table that is filled in and becomes the front server's `{config}`.
     front_config: dict[str, Any] = {}
+    #: `NAME=VALUE` words for every role. The serving config's own variables win. It cannot choose
+    #: GPUs by `CUDA_VISIBLE_DEVICES`.
     env: Words = ()
-    health: str = "/health"
-    front_health: str = "/health"
+    health: str = "/health"  #: The path of a server's health check.
+    front_health: str = "/health"  #: The path of the front server's health check.
+    #: On Slurm, whether `server` runs once a node or once a rank. Elsewhere it runs once.
     tasks: Literal["node", "rank"] = "node"
-    mpi: str = ""
-    hide_gpus: bool = True
-    lacks: tuple[str, ...] = ()
-    dashed_options: bool = False
+    mpi: str = ""  #: The value for `srun --mpi`.
+    hide_gpus: bool = True  #: Hide the GPUs from the front server and the clients.
+    lacks: tuple[str, ...] = ()  #: The metrics that it does not print, or `step_times`.
+    dashed_options: bool = False  #: Write the names of a server's options with dashes.
+    #: The options whose product is a server's GPUs, or `world_size` alone if it is among them and
+    #: set. A case that asks for another number is refused, unless `server` uses `{ranks}`.
     size_options: tuple[str, ...] = ()
-    refused_options: tuple[str, ...] = ()
+    refused_options: tuple[str, ...] = ()  #: Refuse a case whose server sets one of these.
+    #: The option in `{config}` that gives the workers and the front server a shared key.
     auth_option: str = ""
+    #: Raise it to start new baselines when the templates change the load. `vllm` is at 1.
     revision: int = 0
-    requirements: tuple[str, ...] = ()
+    requirements: tuple[str, ...] = ()  #: Files to install with the project, if they exist.
+    #: The command with which `--build-wheel` builds the wheel.
     build: str = "python -m pip wheel --no-deps --wheel-dir dist ."
-    wheels: tuple[str, ...] = ("dist/*.whl",)
+    wheels: tuple[str, ...] = ("dist/*.whl",)  #: Where `--install-mode wheel` looks for it.

@@ -47,21 +47,30 @@ STEP_TIME_METRICS = "step_times"  # in `lacks`
 class Rule(Struct, frozen=True, kw_only=True):
     """Its fields are the keys of `[[perf.limit]]`."""
 
-    cases: str = "*"
-    metric: str
+    cases: str = "*"  #: A pattern for the names or ids of the cases to which it applies.
+    metric: str  #: The metric to gate, such as `p99_ttft`.
+    #: The value to compare with. By default it comes from history.
     baseline: Annotated[float, Meta(gt=0, le=1e15)] | None = None
-    before_merge: float | None = None
-    after_merge: float | None = None
+    before_merge: float | None = None  #: How much worse a case may be before a merge.
+    after_merge: float | None = None  #: How much worse it may be after a merge.
 
 
 class Perf(Struct, frozen=True, kw_only=True):
     """Its fields are the keys of `[perf]`."""
 
-    engine: str = "tensorrt-llm"
+    engine: str = "tensorrt-llm"  #: The engine for the stages that name none.
+    #: Path patterns of the configs in which ids and `check` look. The default is every YAML file
+    #: that has `server_configs` or `worker_config`.
     configs: Strings = ()
+    #: The folder of models, draft models and datasets: by default the node's `$LLM_MODELS_ROOT`.
     models_root: str = ""
+    #: The folder under `models_root` for each `model_name`. It must exist.
     models: dict[str, str] = {}
     limit: tuple[Rule, ...] = ()
+
+
+#: The engine to copy. It is a shipped one, or stands earlier in the file.
+ENGINE_KEYS = key_types(Engine) | {"extends": str}
 
 
 def read_perf(config: Document, engines: dict[str, Engine]) -> Perf:
@@ -124,7 +133,7 @@ def _shipped() -> dict[str, dict[str, Setting]]:
 
 def _tables(document: Document) -> Iterator[tuple[str, dict[str, Setting]]]:
     for name, table in document.top.named_tables("engine").items():
-        settings = table.settings(key_types(Engine) | {"extends": str}, f"[engine.{name}]")
+        settings = table.settings(ENGINE_KEYS, f"[engine.{name}]")
         for key in PLACEHOLDERS.keys() & settings.keys():
             template, source = settings[key].value, settings[key].source
             conditions = () if key == "front_config" else _conditions(template, source)

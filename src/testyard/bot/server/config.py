@@ -23,29 +23,34 @@ READ_TOKEN = "TESTYARD_READ_TOKEN"
 
 
 class Dashboard(Struct, frozen=True):
-    url: str | None = None  # at which people reach it
-    token_env: str | None = None
-    public: bool = False
+    #: The address that statuses and comments link to. The proxy must strip any path in it.
+    url: str | None = None
+    token_env: str | None = None  #: The variable with the token that readers must give.
+    public: bool = False  #: Let anyone who can reach the dashboard read it.
 
 
 class Jobs(Struct, frozen=True):
-    run_as: Strings = ()
-    env: Strings = ()
+    run_as: Strings = ()  #: A command that runs its arguments under the jobs' own account.
+    env: Strings = ()  #: More of the server's variables for jobs to inherit. `*` is special.
+    #: The interpreter for stages that name none: by default the active one, or else `PATH`'s.
     python: str | None = None
 
 
 class Repository(Struct, frozen=True, kw_only=True):
-    forge: ForgeKind
-    url: str = "https://github.com"
-    name: str
-    token_env: str | None = None
-    app_id: int | str | None = None
-    app_key_file: str | None = None
-    webhook_secret_env: str | None = None  # None: polling alone
-    poll: Seconds = Seconds(30)
+    forge: ForgeKind  #: The kind of service that hosts the repository.
+    url: str = "https://github.com"  #: The forge's front page. Gitea needs it.
+    name: str  #: The repository, as `owner/name`.
+    token_env: str | None = None  #: The variable with the bot's token. Or give `app_id`.
+    app_id: int | str | None = None  #: The id of the GitHub App that the bot signs in as.
+    app_key_file: str | None = None  #: The file with that App's private key.
+    #: The variable with the webhook's secret. Without it, no webhook is accepted.
+    webhook_secret_env: str | None = None
+    poll: Seconds = Seconds(30)  #: How often to poll the forge and check schedules.
+    #: The writers who may override the gate. By default all may, and with `[]` none.
     overriders: Strings | None = None
-    secrets: Strings = ()
-    bisect_budget: Seconds | None = None  # of GPU time a day
+    secrets: Strings = ()  #: The server's variables that the stages may ask for.
+    #: The GPU time that automatic bisections may use in a day. Without it, none starts.
+    bisect_budget: Seconds | None = None
 
     @property
     def address(self) -> Address:
@@ -53,8 +58,11 @@ class Repository(Struct, frozen=True, kw_only=True):
 
 
 class Config(Struct, frozen=True, kw_only=True):
-    listen: str
+    listen: str  #: The address to listen on. `--listen` overrides it.
+    #: The folder for the database, mirrors, snapshots and logs. One server uses it at a time.
     state: Path
+    #: `postgresql://USER@HOST/NAME`, to use instead of SQLite. Each server needs its own. Put a URL
+    #: that holds a password in `TESTYARD_DATABASE`.
     database: str | None
     jobs: Jobs
     prune: Retention | None = None  # None: nothing is ever removed

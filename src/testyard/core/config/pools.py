@@ -11,6 +11,8 @@ from testyard.core.model.units import MIB
 
 KEYS = {name: kind for name, kind in key_types(Pool).items() if name not in ("name", "found")}
 KEYS["compute_capability"] = str | float
+#: Let jobs share the server's account, files and tokens. Without `run_as` each pool needs it.
+SERVER_KEYS = KEYS | {"trusted": bool}
 _FEATURES = {"supports_int8": 6.1, "supports_tf32": 8.0, "supports_fp8": 8.9}
 
 
@@ -29,7 +31,7 @@ def read_pools(config: Document, site: Document | None) -> dict[str, Pool]:
 def read_server_pools(config: Document) -> Iterator[tuple[Pool, bool, Source]]:
     """Each with whether it is marked `trusted`."""
     for name, table in config.top.named_tables("pool").items():
-        settings = table.settings(KEYS | {"trusted": bool}, f"[pool.{name}]")
+        settings = table.settings(SERVER_KEYS, f"[pool.{name}]")
         trusted = settings.pop("trusted", None)
         yield _pool(name, settings), bool(trusted and trusted.value), table.source
 

@@ -40,10 +40,11 @@ _SENSELESS = {
     "dockerfile": _NO_PYTEST | {"verify": "Check the image in a stage that needs this one."},
 }
 _OWN_KEYS = ("name", "shard_names", "needs", "after", *_WHAT_TO_RUN)
-STAGE_KEYS: dict[str, Any] = key_types(Stage) | {"pool": str | Strings, "extends": str | Strings}
+STAGE_KEYS: dict[str, Any] = key_types(Stage) | {"pool": str | Strings}
+STAGE_KEYS["extends"] = str | Strings  #: The templates to take defaults from. Later ones win.
 TEMPLATE_KEYS = {key: STAGE_KEYS[key] for key in STAGE_KEYS if key not in ("name", "shard_names")}
 TESTS_KEYS = {key: STAGE_KEYS[key] for key in key_types(Stage) if key not in _OWN_KEYS}
-TESTS_KEYS["lists"] = Strings
+TESTS_KEYS["lists"] = Strings  #: Path patterns of the files that hold test lists.
 
 
 class Definition(Struct, frozen=True):

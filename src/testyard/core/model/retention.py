@@ -18,11 +18,13 @@ class Gone(StrEnum):
 class Retention(Struct, frozen=True, kw_only=True):
     """A run's files go once it is past any of the first three."""
 
+    #: Remove the files of older runs. It is `30d` if neither `keep` nor `max_size` is set.
     older_than: Seconds | None = None
-    keep: Count | None = None
-    max_size: Bytes | None = None
-    history: Seconds = Seconds(365 * _DAY)  # for each test's result
-    every: Seconds = Seconds(3600)
+    keep: Count | None = None  #: Keep the files of only this many of the latest runs.
+    max_size: Bytes | None = None  #: Remove the oldest runs' files until the rest fit in this size.
+    #: Older runs lose their tests' results and metrics too, except each branch's latest 50.
+    history: Seconds = Seconds(365 * _DAY)
+    every: Seconds = Seconds(3600)  #: How often the server prunes.
 
     @property
     def max_age(self) -> float | None:

@@ -1,4 +1,7 @@
-"""Pools and stages. Their fields are the keys of `testyard.toml`."""
+"""Pools and stages. Their fields are the keys of `testyard.toml`.
+
+`make format` copies each `#:` comment into the reference and the schema (see docs/generate.py).
+"""
 
 import builtins
 from typing import Annotated, Literal
@@ -26,26 +29,31 @@ class FoundGpus(Struct, frozen=True):
 
 class Pool(Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str
-    executor: Literal["local", "slurm"] = "local"
-    gpu: str | None = None
-    gpu_memory: Bytes | None = None
-    compute_capability: str | None = None
-    gpus_per_node: Count | None = None
-    simulated: bool = False
+    executor: Literal["local", "slurm"] = "local"  #: Where the pool's jobs run.
+    gpu: str | None = None  #: The GPU model, by its name in the GPU table, in any case.
+    gpu_memory: Bytes | None = None  #: One GPU's memory. By default the GPU table gives it.
+    compute_capability: str | None = None  #: As in `"9.0"`. By default the GPU table gives it.
+    gpus_per_node: Count | None = None  #: How many GPUs each node has.
+    simulated: bool = False  #: Number the GPUs and never probe them. Reports say so.
+    #: Adds or overrides facts for list conditions, as in `{ cpu = "x86_64" }`.
     facts: dict[str, Fact] = {}
-    aliases: Strings = ()
-    max_parallel: Positive | None = None
+    aliases: Strings = ()  #: More names for the pool in `full:NAME/` and `--gpu-type`.
+    max_parallel: Positive | None = None  #: The most jobs that one run has here at once.
 
     # Slurm.
-    partition: str | None = None
-    account: str | None = None
+    partition: str | None = None  #: The partition that `sbatch` asks for.
+    account: str | None = None  #: The account that `sbatch` charges.
+    #: The GPU resource to ask for, such as `gpu:h100`. `""` asks for whole nodes instead.
     gres: str = "gpu"
-    sbatch_args: Strings = ()
+    sbatch_args: Strings = ()  #: More arguments for `sbatch`, each as `--name=value`.
+    #: The folder for attempts and images, by default the state folder. Every node must see it.
     workdir: str | None = None
 
     # Containers.
+    #: What runs containers. The default is Podman, or else Docker.
     runtime: Literal["docker", "podman", "pyxis"] | None = None
-    mounts: Strings = ()
+    mounts: Strings = ()  #: What to mount, each as `PATH` or `SOURCE:TARGET[:OPTIONS]`.
+    #: More arguments for `docker run`, `podman run`, or `srun` with pyxis.
     container_args: Strings = ()
 
     # No key: what this machine turned out to have, for a local pool that declares no GPUs.
@@ -57,76 +65,104 @@ class Pool(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Checkout(Struct, frozen=True):
+    #: Include submodules. In a working tree, one that is not checked out is an error.
     submodules: bool = True
+    #: Fetch a commit's LFS files. In a working tree, a file that is only a pointer is an error.
     lfs: bool = False
 
 
 class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    name: str
+    name: str  #: The stage's name. Its shards are called `NAME-1`, `NAME-2` and so on.
+    #: `--skip-test` keeps only `build` and `sanity` stages.
     kind: Literal["build", "sanity", "test"] = "test"
 
-    # What it runs: one of these, or else whatever pytest collects.
-    tests: Strings = ()
-    list: str | None = None
-    scripts: Strings = ()
-    benchmarks: Strings = ()
-    engine: str | None = None
-    command: str | None = None
-    dockerfile: str | None = None
-    target: str | None = None
-    build_args: dict[str, str] = {}
+    # What it runs.
+    tests: Strings = ()  #: The entries to run: test ids, files, folders or pytest command lines.
+    list: str | None = None  #: The name of the test list to run.
+    scripts: Strings = ()  #: Path patterns. Each file that matches runs as one test.
+    benchmarks: Strings = ()  #: Serving configs. Each of their cases runs as one test.
+    engine: str | None = None  #: The engine for `benchmarks`, instead of the one under `[perf]`.
+    command: str | None = None  #: A shell script. It counts as one test, named after the stage.
+    dockerfile: str | None = None  #: The Dockerfile of an image to build.
+    target: str | None = None  #: Which stage of that Dockerfile to build.
+    build_args: dict[str, str] = {}  #: Values for that Dockerfile's `ARG`s.
+    #: Patterns of files to keep. A command that leaves no file for a pattern fails.
     artifacts: Strings = ()
 
-    # Where.
+    # Where it runs.
+    #: The pool to run on. A list of pools makes one stage for each, named `POOL-NAME`.
     pool: str = "local"
+    #: A shard's GPUs over all its nodes. By default 1 a node on a pool with GPUs, 0 for a build.
     gpus: Count | None = None
+    #: A shard's nodes, by default as few as hold `gpus`. More than one needs Slurm.
     nodes: Positive = 1
-    terms: dict[str, Fact] = {}
-    image: str | None = None
+    terms: dict[str, Fact] = {}  #: More facts for the conditions in test lists.
+    image: str | None = None  #: The container image, or the name of a needed stage that builds it.
+    #: A shell script to run once a node. Its exports are kept, its background processes are not.
     setup: str | None = None
-    install: Literal["wheel", "source"] | None = None
-    launcher: Literal["torchrun", "srun", "mpirun"] | None = None
-    launcher_args: Strings = ()
-    ranks: Positive | None = None
-    bind: bool = False
-    wrapper: Strings = ()
+    install: Literal["wheel", "source"] | None = None  #: Install the project once a node.
+    launcher: Literal["torchrun", "srun", "mpirun"] | None = None  #: Run once a rank, with this.
+    launcher_args: Strings = ()  #: More arguments for the launcher.
+    ranks: Positive | None = None  #: How many ranks to start. The default is `gpus`.
+    bind: bool = False  #: Let each rank see only its own GPU.
+    wrapper: Strings = ()  #: A command that each rank puts in front of pytest's.
+    #: Set it to `first` if the `wrapper` starts pytest on rank 0 alone.
     pytest_ranks: Literal["all", "first"] = "all"
 
-    # When.
+    # When it runs.
+    #: `pre_merge` runs by default. `post_merge`, or any other name, runs when it is asked for.
     tier: str = PRE_MERGE
-    backend: str | None = None
-    on_request: bool = False
+    backend: str | None = None  #: A name for `--test-backend` and list conditions to match.
+    on_request: bool = False  #: Leave the stage out of a plain run.
+    #: Path patterns. The stage joins any run in which such a file changed.
     when_changed: Strings = ()
-    skip_when_only: Strings = ()
+    skip_when_only: Strings = ()  #: Path patterns. The stage is left out if no other file changed.
+    #: Stages that are selected with this one and must pass first. It gets their artifacts.
     needs: Strings = ()
+    #: Name patterns. It waits for those stages if they are selected, and gets their artifacts.
     after: Strings = ()
-    requires_label: str | None = None
-    todo: Strings = ()
+    requires_label: str | None = None  #: On a pull request, the stage waits for this label.
+    todo: Strings = ()  #: What is left to do. A run refuses to start a stage that has any.
 
-    # In how many pieces.
+    # In how many shards.
+    #: The time for each shard. It sets the number of shards, and Slurm's time limit.
     budget: Seconds | None = None
-    shards: Positive | None = None
-    shard_names: Strings = ()
+    shards: Positive | None = None  #: How many shards to make, unless there are fewer tests.
+    shard_names: Strings = ()  #: Like `shards`, but it gives each shard its name.
 
-    # How.
-    root: str = "."
+    # How it runs.
+    root: str = "."  #: The folder in which pytest runs. Ids and entries are relative to it.
+    #: Other roots, for the entries that start with a prefix: `{ "unittest/" = "tests" }`.
     roots: dict[str, str] = {}
+    #: The tests' interpreter. In an image the default is `python3`. Elsewhere it is that of the
+    #: active environment, of `.venv` or on `PATH`, in that order.
     python: str | None = None
+    #: More arguments for pytest. `{list_file}` becomes a file of the stage's entries, and
+    #: `{output_dir}` the shard's `TESTYARD_OUTPUT_DIR`.
     args: Strings = ()
-    verify: str | None = None
-    env: dict[str, str] = {}
+    verify: str | None = None  #: A shell script to run after a shard's tests. It must pass too.
+    env: dict[str, str] = {}  #: Environment variables to set.
+    #: Variables that the server gives to the stage. Their values are masked in every run.
     secrets: Strings = ()
-    waivers: str | None = None
+    waivers: str | None = None  #: The file of waivers.
+    #: pytest-split's file of first estimates, which serves until there is history. The default is
+    #: `.test_durations` in `root`.
     durations: str | None = None
+    #: The limit for each test with its fixtures. `@pytest.mark.timeout` and a list's `TIMEOUT`
+    #: override it. A mark with `func_only` is left to pytest-timeout.
     timeout: Seconds = Seconds(3600)
+    #: The limit for pytest's start and each file's import: by default `timeout`, at least `30s`.
     import_timeout: Seconds | None = None
-    retries: Count = 0
-    retry_under: Seconds = Seconds(600)
+    retries: Count = 0  #: How many more tries a failed test gets.
+    retry_under: Seconds = Seconds(600)  #: Retry only failures that took less than this.
+    #: Start a process for each file or each test. Each process collects the whole stage.
     isolate: Literal["file", "test"] | None = None
+    #: Restart pytest after any leaked process, not only one that holds GPU memory.
     restart_after_leak: bool = False
-    fail_on_skip: bool = False
+    fail_on_skip: bool = False  #: Count a test that skips itself as failed.
+    #: Run the stage, but let it neither count in the verdict nor stop other stages.
     allow_failure: bool = False
-    debug_hold: Seconds = Seconds(1800)
+    debug_hold: Seconds = Seconds(1800)  #: How long `--debug` keeps the allocation.
 
     @property
     def is_command(self) -> bool:
