@@ -9,6 +9,7 @@ from datetime import date
 
 from msgspec import Struct
 
+from testyard.core.config.files import without_bom
 from testyard.core.config.catalog import Catalog
 from testyard.core.model.entry import Entry
 from testyard.core.model.errors import UsageError
@@ -107,7 +108,7 @@ def changed_options(mirror: Mirror, base: str, commit: str, paths: Sequence[str]
     """pytest's own options can leave out any test, as a stage's `args` can."""
 
     def options(commit: str, path: str) -> list[str]:
-        text = (mirror.read(commit, path) or "").removeprefix("\ufeff")
+        text = without_bom(mirror.read(commit, path) or "")
         return "".join(_PYTEST_TABLES.findall(text)).split()
 
     for path in paths:

@@ -1,6 +1,5 @@
 """Reads the flags of a selection, which are the fields of `Selection`."""
 
-import difflib
 import re
 from collections import deque
 from collections.abc import Iterable
@@ -8,7 +7,7 @@ from typing import Any
 
 from msgspec import structs
 
-from testyard.core.model.errors import UsageError
+from testyard.core.model.errors import UsageError, close_matches
 from testyard.core.model.request import Selection
 from testyard.core.report.markdown_text import inline_code
 
@@ -54,7 +53,7 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
     by_stem = {name.lstrip("-"): name for name in known}
     stem = word[:80].lower().lstrip("-")
     begun = [name for name in by_stem if len(stem) > 2 and name.startswith(stem)]
-    near = begun or difflib.get_close_matches(stem, by_stem, n=1)
+    near = begun or close_matches(stem, by_stem)
     return by_stem[near[0]] if near else None
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from msgspec import structs
 
+from testyard.core.config.files import without_bom
 from testyard.bot.flags import parse_selection
 from testyard.bot.lifecycle import ACTIVE, start, stop
 from testyard.bot.pipeline import Order
@@ -51,7 +52,7 @@ class Triggers:
         mirror = self._served.mirror
         mirror.fetch(f"refs/heads/{branch}", tip)
         try:
-            text = (mirror.read(tip, CONFIG) or "").removeprefix("\ufeff")
+            text = without_bom(mirror.read(tip, CONFIG) or "")
             triggers = read_triggers(Document(text, CONFIG))
             check_flags(triggers)
         except UsageError as error:

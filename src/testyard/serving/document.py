@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from testyard.core.config.yaml_nodes import compose
+from testyard.core.config.yaml_nodes import compose, construct
 from testyard.core.model.errors import Source, UsageError
 
 MAX_BYTES = 1 << 20
@@ -30,7 +30,7 @@ class Document:
         self.values: Any = None
         if node := compose(text, name):
             self._walk(node, (), 0)
-            self.values = _construct(node, name)
+            self.values = construct(node, name)
 
     @property
     def top(self) -> "Section":
@@ -61,15 +61,6 @@ class Document:
                     self.repeats[line] = key.value, seen[key.value]
                 seen[key.value] = self.lines[*path, key.value] = line
                 self._walk(value, (*path, key.value), depth + 1)
-
-
-def _construct(node: yaml.Node, name: str) -> Any:
-    try:
-        return yaml.SafeLoader("").construct_document(node)
-    except (yaml.YAMLError, ValueError) as error:  # such as a tag, or the date 2026-13-01
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
-        source = Source(name, mark.line + 1 if mark else 0)
-        raise UsageError(f"not valid YAML: {problem}", "Put the value in quotes.", source) from None
 
 
 class Section:

@@ -30,7 +30,7 @@ _OF_A_BRANCH = ("local", "merge", IMPORTED, Purpose.BRANCH.value)
 TIMED = (Outcome.PASSED.value, Outcome.FLAKY.value, Outcome.TIMED_OUT.value)
 
 
-class StageRun(Struct, frozen=True, gc=False):
+class StageRun(Struct, frozen=True):
     run: int
     commit: str
     is_imported: bool

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Protocol
 
+from testyard.core.config.files import decode
 from testyard.core.model.errors import Source
 from testyard.core.model.patterns import matches_path
 from testyard.stack.text import HOLE, Text
@@ -69,7 +70,7 @@ class Repository:
             if data is None or b"\0" in data:
                 self.note(Source(path), "it is binary, too large or out of reach")
                 data = b""
-            content = data.decode("utf-8-sig", "replace").replace("\r\n", "\n")
+            content = decode(data).replace("\r\n", "\n")
             self._contents[path] = content.replace(HOLE, "?")
         return self._contents[path]
 

@@ -5,12 +5,13 @@ from typing import TypeAlias
 
 import yaml
 
+from testyard.core.config.yaml_nodes import compose_all
+from testyard.core.model.errors import UsageError
 from testyard.stack.files import Unreadable
 from testyard.stack.text import Text, joined
 
 Node: TypeAlias = Text | list["Node"] | dict[str, "Node"]
 
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _MAX_VALUES = 100_000  # aliases of aliases make a few lines stand for billions
 
 
@@ -22,11 +23,12 @@ class _Document:
         # YAML counts these as line ends, which editors do not.
         plain = re.sub("[\r\x85\u2028\u2029]", " ", text)
         try:
-            self.root = next(iter(list(yaml.compose_all(plain, _LOADER))[-1:]), None)
-        except yaml.YAMLError as error:
-            mark = getattr(error, "problem_mark", None)
-            where = text.at(min(self.offset(mark.line), len(text) - 1) if mark else 0)
+            documents = compose_all(plain, "")
+        except UsageError as error:
+            line = max(error.source.line - 1, 0) if error.source else 0
+            where = text.at(min(self.offset(line), len(text) - 1))
             raise Unreadable("it is not valid YAML", where) from None
+        self.root = documents[-1] if documents else None
 
     def offset(self, line: int, column: int = 0) -> int:
         return self._starts[min(line, len(self._starts) - 1)] + column

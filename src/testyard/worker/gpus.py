@@ -112,6 +112,16 @@ def names_in(value: str) -> list[str]:
     return list(takewhile(lambda one: one.isdecimal() or one.startswith(("GPU-", "MIG-")), parts))
 
 
+def driver_version() -> str | None:
+    """None if there is no driver, or it does not answer."""
+    try:
+        text = _run("--query-gpu=driver_version", "--format=csv,noheader")
+    except (OSError, ProbeError):
+        return None
+    found = re.match(r"\s*(\d+(\.\d+)+)", text)
+    return found[1] if found else None
+
+
 def memory_used() -> dict[str, int]:
     """MiB by UUID, for the GPUs that tell."""
     return _used(_query(("uuid", "name", "memory.used")))

@@ -9,7 +9,7 @@ from testyard.checks.finding import Finding, Level
 from testyard.checks.lists.listing import Listing, Listings
 from testyard.checks.lists.recall import Recall
 from testyard.checks.lists.wording import some_of
-from testyard.checks.nearest import did_you_mean
+from testyard.core.model.errors import did_you_mean
 from testyard.checks.source.collector import Absent, Answer, Unknown
 from testyard.checks.source.settings import Words, option_values
 from testyard.checks.source.tree import SourceTree

@@ -9,7 +9,7 @@ from msgspec import structs
 from testyard.checks.finding import Finding, Level
 from testyard.checks.lists.listing import Listing, Listings
 from testyard.checks.lists.wording import some_of
-from testyard.checks.nearest import did_you_mean
+from testyard.core.model.errors import did_you_mean
 from testyard.checks.source.collector import Absent
 from testyard.checks.source.tree import SourceTree
 from testyard.core.config.catalog import Catalog

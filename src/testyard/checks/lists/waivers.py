@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from testyard.checks.finding import Finding, Level
 from testyard.checks.lists.listing import Listings
-from testyard.checks.nearest import did_you_mean
+from testyard.core.model.errors import did_you_mean
 from testyard.core.model.entry import Entry
 from testyard.core.model.stage import Stage, platform_names
 from testyard.core.model.units import count

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from testyard.checks.nearest import did_you_mean
+from testyard.core.model.errors import did_you_mean
 from testyard.checks.source.cases import CaseFinder, Cases
 from testyard.checks.source.files import Files
 from testyard.checks.source.modules import Modules, Target

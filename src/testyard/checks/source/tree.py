@@ -5,7 +5,7 @@ import re
 from functools import cached_property
 from pathlib import Path
 
-from testyard.checks.nearest import did_you_mean
+from testyard.core.model.errors import did_you_mean
 from testyard.checks.source.cases import CaseFinder
 from testyard.checks.source.collector import Absent, Answer, Collector, Unknown
 from testyard.checks.source.modules import Modules

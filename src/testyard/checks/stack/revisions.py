@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from testyard.core.config.files import decode
 from testyard.checks.finding import Finding
 from testyard.checks.stack.rules import findings_of
 from testyard.core.config.toml import Document
@@ -48,7 +49,7 @@ def _survey(folder: Path, revision: str) -> Iterator[Survey]:
     with Revision(folder, revision) as tree:
         content = tree.read(CONFIG) if CONFIG in tree.paths else None
         try:
-            config = Document((content or b"").decode("utf-8-sig", "replace"), CONFIG)
+            config = Document(decode(content or b""), CONFIG)
             survey = Survey(tree, read_stack(config))
         except UsageError as error:  # a commit cannot be corrected, and its images still count
             survey = Survey(tree, StackSettings())

@@ -49,6 +49,16 @@ def read_text(path: Path, name: str) -> str:
     return text
 
 
+def decode(data: bytes) -> str:
+    """For a file that cannot be corrected, such as one of a commit: bad bytes are replaced."""
+    return without_bom(data.decode(errors="replace"))
+
+
+def without_bom(text: str) -> str:
+    """Some editors begin a file with a byte order mark, which is no part of its text."""
+    return text.removeprefix("\ufeff")
+
+
 def odd_character(line: str) -> str:
     """A fix for what comes along with pasted text, and looks like what it is not."""
     found = re.search("[\xa0\u2000-\u200f\u2018-\u201f\u202f\u2060\u3000\ufeff]", line)

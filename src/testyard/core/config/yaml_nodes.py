@@ -1,4 +1,11 @@
-"""YAML as nodes, which keep their lines, with errors that name the cause."""
+"""The one reader of YAML. It gives nodes, which keep their lines, and errors that name the cause.
+
+Test lists, serving configs and the stack's CI files each take what they need from these nodes.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import yaml
 
@@ -12,10 +19,34 @@ _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def compose(text: str, name: str) -> yaml.Node | None:
-    try:
+    """The file's only document, which is of a bounded size even with its aliases expanded."""
+    with _explained(text, name):
         if len(text) > MAX_NODES // 2 or "&" in text:  # else the library's limits suffice
             _measure(text, name)
         node: yaml.Node | None = yaml.compose(text, _Loader)
+    return node
+
+
+def compose_all(text: str, name: str) -> list[yaml.Node]:
+    """Every document of the file. A caller that follows aliases must bound its own walk."""
+    with _explained(text, name):
+        return list(yaml.compose_all(text, _Loader))
+
+
+def construct(node: yaml.Node, name: str) -> Any:
+    """The Python values, as `yaml.safe_load` gives them."""
+    try:
+        return yaml.SafeLoader("").construct_document(node)
+    except (yaml.YAMLError, ValueError) as error:  # such as a tag, or the date 2026-13-01
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+        source = Source(name, mark.line + 1 if mark else 0)
+        raise UsageError(f"not valid YAML: {problem}", "Put the value in quotes.", source) from None
+
+
+@contextmanager
+def _explained(text: str, name: str) -> Iterator[None]:
+    try:
+        yield
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         lines = text.split("\n")
@@ -29,7 +60,6 @@ def compose(text: str, name: str) -> yaml.Node | None:
     except yaml.YAMLError as error:
         message = f"not valid YAML: {str(error).splitlines()[0]}"
         raise UsageError(message, source=Source(name)) from None
-    return node
 
 
 def _measure(text: str, name: str) -> None:

@@ -1,7 +1,10 @@
 """Errors that the user can fix, and where they are."""
 
 import difflib
+import heapq
 from collections.abc import Iterable
+from functools import lru_cache
+from itertools import pairwise
 
 from msgspec import Struct
 
@@ -31,10 +34,31 @@ class UsageError(Exception):
 def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:
     """A sentence with the nearest of the known names."""
     names = {name.lower(): name for name in known}
-    near = [names[name] for name in difflib.get_close_matches(word.lower(), names, cutoff=0.6)]
+    near = [names[name] for name in close_matches(word.lower(), names, count=3)]
     if near:
         return f"Did you mean {' or '.join(map(repr, near))}?"
     if otherwise or not names:
         return otherwise
     listed = sorted(names.values())
     return f"Choose from: {', '.join(listed[:12])}{', ...' if len(listed) > 12 else '.'}"
+
+
+def did_you_mean(word: str, known: Iterable[str], likeness: float = 0.6) -> str:
+    """A clause to end a message with, or nothing. It is quick among thousands of test ids."""
+    # difflib is too slow for so many long names, so it sees only those with most pairs in common.
+    pairs = _pairs(word)
+    likely = heapq.nsmallest(3, known, key=lambda name: (len(pairs ^ _pairs(name)), name))
+    near = close_matches(word, likely, likeness=likeness)
+    return f"; did you mean {near[0]}?" if near else ""
+
+
+def close_matches(
+    word: str, known: Iterable[str], count: int = 1, likeness: float = 0.6
+) -> list[str]:
+    """The names that a misspelt word may mean, the likeliest first."""
+    return difflib.get_close_matches(word, known, count, likeness)
+
+
+@lru_cache(maxsize=20_000)
+def _pairs(text: str) -> frozenset[str]:
+    return frozenset(map("".join, pairwise(text)))

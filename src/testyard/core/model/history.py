@@ -13,7 +13,7 @@ SAMPLES_KEPT = 5
 _WHOLE = {EVERYTHING}
 
 
-class Timing(Struct, frozen=True, gc=False):
+class Timing(Struct, frozen=True):
     samples: tuple[float, ...] = ()  # the latest passes
     hint: float | None = None  # a failure's or a skip's time, for a test that never passed
     fixtures: tuple[str, ...] = ()
@@ -28,7 +28,7 @@ class Timing(Struct, frozen=True, gc=False):
         return Timing((*self.samples, seconds)[-SAMPLES_KEPT:], None, fixtures)
 
 
-class Peak(Struct, frozen=True, gc=False):
+class Peak(Struct, frozen=True):
     """The most GPU memory seen on a test's fullest GPU, in its latest runs."""
 
     samples_mib: tuple[int, ...]

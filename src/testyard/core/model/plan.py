@@ -10,7 +10,7 @@ from testyard.core.model.stage import Pool, Stage, hardware_of
 from testyard.worker.job import Step
 
 
-class Share(Struct, frozen=True, array_like=True, gc=False):
+class Share(Struct, frozen=True, array_like=True):
     """An entry that a shard runs, or one test of an entry that several shards share."""
 
     id: str

@@ -73,7 +73,7 @@ class LogSpan(Struct, frozen=True, array_like=True):
     length: int
 
 
-class Result(Struct, frozen=True, gc=False):
+class Result(Struct, frozen=True):
     id: str
     stage: str
     outcome: Outcome

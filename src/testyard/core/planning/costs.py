@@ -15,7 +15,7 @@ _UNKNOWN = Timing()
 _JOB = "job"
 
 
-class Unit(Struct, frozen=True, gc=False):
+class Unit(Struct, frozen=True):
     """The least that a shard can be given: a known test, or an entry of unknown content."""
 
     step: int

@@ -1,9 +1,10 @@
 """Asks the tests' interpreter and the driver what is really there."""
 
-import re
 import subprocess
 
 import msgspec
+
+from testyard.worker.gpus import driver_version
 
 _SECONDS = 120  # torch can take long to load from a network file system
 _MARK = "testyard-installed "
@@ -43,20 +44,14 @@ class Installed(msgspec.Struct, frozen=True):
 
 def probe(python: str) -> Installed | None:
     """None if the interpreter gives no answer."""
-    _, mark, answer = _output([python, "-c", _PROBE]).rpartition(_MARK)
+    try:
+        done = subprocess.run(
+            [python, "-c", _PROBE], stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    _, mark, answer = done.stdout.decode(errors="replace").rpartition(_MARK)
     if not mark:
         return None
     installed = msgspec.json.decode(answer.partition("\n")[0], type=Installed)
-    listed = _output(["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"])
-    driver = re.match(r"\s*(\d+(\.\d+)+)", listed)
-    return msgspec.structs.replace(installed, driver=driver and driver[1])
-
-
-def _output(command: list[str]) -> str:
-    try:
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
-    return done.stdout.decode(errors="replace")
+    return msgspec.structs.replace(installed, driver=driver_version())

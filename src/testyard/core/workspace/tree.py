@@ -20,7 +20,7 @@ _NOT_COLLECTED = re.compile(r"\..*|.*\.egg|__pycache__|build|dist|node_modules|v
 _FOLDERS_SEARCHED = 1000  # of each that is ignored, which may hold a data set
 
 
-class TreeFile(Struct, frozen=True, gc=False):
+class TreeFile(Struct, frozen=True):
     path: str
     identity: str  # git's mode and object id, so that committing a change keeps the digest
     tracked: bool

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 
 from msgspec import Struct
 
+from testyard.core.config.files import without_bom
 from testyard.core.config.lines import parse_lines
 from testyard.core.model.entry import Entry
 from testyard.core.model.errors import Source, UsageError
@@ -66,7 +67,7 @@ def listing(visit: Visit) -> Page:
         if found is None and path in files:
             problems.append(f"{path} cannot be read from here.")
         text, times = found or ("", [])
-        lines = parse_lines(text.removeprefix("\ufeff"), path) if path in files else skips[path]
+        lines = parse_lines(without_bom(text), path) if path in files else skips[path]
         for line in lines:
             if isinstance(line, UsageError):
                 problems.append(str(line))

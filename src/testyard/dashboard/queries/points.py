@@ -32,7 +32,7 @@ class Span(Struct, frozen=True):
         return ours & OF_A_BRANCH & (runs.c.id < (self.before or 2**31 - 1))
 
 
-class Point(Struct, frozen=True, gc=False):
+class Point(Struct, frozen=True):
     run: int
     commit: str | None
     is_edited: bool

@@ -16,7 +16,7 @@ _LFS_POINTER = b"version "
 _Extent = Annotated[int, Meta(ge=0, le=1 << 62)]
 
 
-class Tensor(Struct, frozen=True, gc=False):
+class Tensor(Struct, frozen=True):
     dtype: str
     shape: Annotated[tuple[_Extent, ...], Meta(max_length=16)]
     data_offsets: tuple[_Extent, _Extent]
