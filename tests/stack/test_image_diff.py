@@ -1,6 +1,6 @@
 import pytest
 
-from testyard.checks.stack.revisions import added_findings, image_differences, stack_findings
+from testyard.stack.revisions import added_diagnostics, image_differences, stack_diagnostics
 
 HEAD = "ARG BASE=example.org/nvidia/pytorch:26.04-py3\nFROM ${BASE} AS tests\n"
 TAIL = "COPY . /src\n"
@@ -126,8 +126,11 @@ def test_a_bare_repository_gives_differences_and_the_findings_that_are_new(proje
     project.git("clone", "--bare", ".", str(bare))
     (difference,) = image_differences(bare, base, head)
     assert [change.name for change in difference.changes] == ["a-cu12"]
-    assert [one.rule for one in stack_findings(bare, base)] == ["unused-build-arg"]
-    assert [one.rule for one in added_findings(bare, base, head)] == ["cuda-mismatch", "unreadable"]
+    assert [one.rule for one in stack_diagnostics(bare, base)] == ["unused-build-arg"]
+    assert [one.rule for one in added_diagnostics(bare, base, head)] == [
+        "cuda-mismatch",
+        "unreadable",
+    ]
 
 
 def test_an_unknown_revision_is_wrong_use(project, base):

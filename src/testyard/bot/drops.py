@@ -9,8 +9,8 @@ from datetime import date
 
 from msgspec import Struct
 
-from testyard.core.config.files import without_bom
 from testyard.core.config.catalog import Catalog
+from testyard.core.config.files import without_bom
 from testyard.core.model.entry import Entry
 from testyard.core.model.errors import UsageError
 from testyard.core.model.stage import Pool, Stage

@@ -6,9 +6,9 @@ from click import unstyle
 from msgspec import structs
 
 from testyard.bot.pipeline import Tested
-from testyard.checks.finding import Level
-from testyard.checks.stack.revisions import added_findings, image_differences
+from testyard.core.model.diagnostic import Level
 from testyard.stack.report import difference_lines
+from testyard.stack.revisions import added_diagnostics, image_differences
 
 _FINDINGS_KEPT = 50
 _TEXT_KEPT = 20_000
@@ -23,7 +23,7 @@ def with_image_news(mirror: Path, tested: Tested) -> Tested:
     *lines, _summary = difference_lines(built)
     findings = [
         f"{one.source}: {one.severity}: {one.message} [{one.rule}]"
-        for one in added_findings(mirror, tested.base, tested.commit)
+        for one in added_diagnostics(mirror, tested.base, tested.commit)
         if one.severity is not Level.NOTE
     ]
     images = unstyle("\n".join(lines)).strip()[:_TEXT_KEPT]

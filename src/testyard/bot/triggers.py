@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 from msgspec import structs
 
-from testyard.core.config.files import without_bom
 from testyard.bot.flags import parse_selection
 from testyard.bot.lifecycle import ACTIVE, start, stop
 from testyard.bot.pipeline import Order
@@ -14,6 +13,7 @@ from testyard.bot.served import Served
 from testyard.bot.store import pipelines, sightings
 from testyard.bot.store.sightings import Cursor, SeenBranch
 from testyard.bot.trigger_config import Occasion, Trigger, read_triggers
+from testyard.core.config.files import without_bom
 from testyard.core.config.toml import Document
 from testyard.core.model.errors import UsageError
 from testyard.core.model.run import Purpose

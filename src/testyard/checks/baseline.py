@@ -9,16 +9,16 @@ from pathlib import Path
 from msgspec import structs
 
 from testyard.checks.export import export
-from testyard.checks.finding import Finding, Level
 from testyard.checks.groups import run_checks
 from testyard.checks.subject import Subject
+from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.stage import CONFIG
 
 
 def against_base(
-    findings: list[Finding], subject: Subject, groups: Sequence[str], base: str
-) -> list[Finding]:
+    findings: list[Diagnostic], subject: Subject, groups: Sequence[str], base: str
+) -> list[Diagnostic]:
     """The findings, with each error that the base commit has too made a warning."""
     if not any(one.severity is Level.ERROR for one in findings):
         return findings
@@ -30,11 +30,11 @@ def against_base(
             before = run_checks(dataclasses.replace(subject, root=root, top=top), groups)
         except UsageError as error:
             message = f"cannot tell which errors the base has too: there, {error.message}"
-            return [*findings, Finding("cannot-tell", Level.NOTE, Source(CONFIG), message)]
+            return [*findings, Diagnostic("cannot-tell", Level.NOTE, Source(CONFIG), message)]
     return _demoted(findings, [one for one in before if one.severity is Level.ERROR])
 
 
-def _demoted(findings: list[Finding], before: list[Finding]) -> list[Finding]:
+def _demoted(findings: list[Diagnostic], before: list[Diagnostic]) -> list[Diagnostic]:
     """Each old error excuses one new one: in its own file if it can, else where it has moved."""
     result = list(findings)
     in_all = Counter((one.rule, one.subject) for one in before)

@@ -3,16 +3,24 @@
 import gc
 from collections.abc import Callable, Iterable, Sequence
 
-from testyard.checks.finding import Finding
 from testyard.checks.fit import check_fit
 from testyard.checks.lists import check_lists
 from testyard.checks.perf import check_perf
-from testyard.checks.stack import check_stack
 from testyard.checks.subject import Subject
 from testyard.core.config.catalog import Catalog
+from testyard.core.model.diagnostic import Diagnostic
 from testyard.core.model.errors import UsageError, suggest
 
-GROUPS: dict[str, Callable[[Subject, Catalog], Iterable[Finding]]] = {
+
+def check_stack(subject: Subject, catalog: Catalog) -> list[Diagnostic]:
+    from testyard.core.workspace.views import WorkingTree
+    from testyard.stack.rules import diagnostics_of
+    from testyard.stack.survey import Survey
+
+    return diagnostics_of(Survey(WorkingTree(subject.root), catalog.stack))
+
+
+GROUPS: dict[str, Callable[[Subject, Catalog], Iterable[Diagnostic]]] = {
     "lists": check_lists,
     "fit": check_fit,
     "stack": check_stack,
@@ -27,7 +35,7 @@ def choose_groups(names: Sequence[str]) -> list[str]:
     return [name for name in GROUPS if name in names or not names]
 
 
-def run_checks(subject: Subject, groups: Sequence[str]) -> list[Finding]:
+def run_checks(subject: Subject, groups: Sequence[str]) -> list[Diagnostic]:
     catalog = Catalog(subject.root, subject.site)
     gc.disable()  # it would walk the kept outlines over and over, and double the time
     try:

@@ -8,7 +8,7 @@ from typing import Any
 
 from click import style
 
-from testyard.checks.finding import Finding, Level
+from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.units import count
 from testyard.core.report.text import one_line
 
@@ -18,7 +18,7 @@ _IN_MESSAGE = {"%": "%25", "\r": "%0D", "\n": "%0A"}
 _IN_PROPERTY = _IN_MESSAGE | {":": "%3A", ",": "%2C"}
 
 
-def finding_lines(findings: Sequence[Finding]) -> Iterator[str]:
+def finding_lines(findings: Sequence[Diagnostic]) -> Iterator[str]:
     """Errors come last, where a terminal leaves them in sight."""
     for level in reversed(Level):
         label = style(f"{level}:", fg=_COLOURS[level], bold=True)
@@ -28,7 +28,7 @@ def finding_lines(findings: Sequence[Finding]) -> Iterator[str]:
     yield _summary(findings)
 
 
-def annotation_lines(findings: Sequence[Finding], root: Path, top: Path) -> Iterator[str]:
+def annotation_lines(findings: Sequence[Diagnostic], root: Path, top: Path) -> Iterator[str]:
     """Errors come first, since GitHub shows only so many annotations."""
     for one in sorted(findings, key=lambda one: list(Level).index(one.severity)):
         file = _encodable(os.path.relpath(root / one.source.path, top))
@@ -43,7 +43,7 @@ def annotation_lines(findings: Sequence[Finding], root: Path, top: Path) -> Iter
     yield _summary(findings)
 
 
-def finding_fields(finding: Finding) -> dict[str, Any]:
+def finding_fields(finding: Diagnostic) -> dict[str, Any]:
     return {
         "rule": finding.rule,
         "severity": finding.severity,
@@ -53,7 +53,7 @@ def finding_fields(finding: Finding) -> dict[str, Any]:
     }
 
 
-def _summary(findings: Sequence[Finding]) -> str:
+def _summary(findings: Sequence[Diagnostic]) -> str:
     counts = Counter(one.severity for one in findings)
     parts = [count(counts[level], level) for level in Level if counts[level]]
     return f"{', '.join(parts)}." if parts else "No findings."

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import click
 
-from testyard.checks.stack import folder_to_read
 from testyard.cli import EXIT_CANCELLED
 from testyard.cli.outcome import Interruption
 from testyard.cli.workbench import Workbench
@@ -26,6 +25,7 @@ from testyard.slowdowns.lab import Lab
 from testyard.slowdowns.model import Slowdown, State
 from testyard.slowdowns.queries import branch_tip
 from testyard.slowdowns.questions import begin, question_about
+from testyard.stack.files import folder_to_read
 
 
 def _require_git(bench: Workbench) -> None:

@@ -11,7 +11,6 @@ from functools import cached_property
 from msgspec import structs
 from sqlalchemy import Connection
 
-from testyard.checks.stack import folder_to_read
 from testyard.core.store.results import load_report
 from testyard.core.workspace.lineage import Lineage, is_ancestor, title_of
 from testyard.slowdowns import bisection_store, store
@@ -24,6 +23,7 @@ from testyard.slowdowns.moves import History, next_step
 from testyard.slowdowns.queries import StageRun, stage_runs
 from testyard.slowdowns.readings import with_reading
 from testyard.slowdowns.series import RUNS_KEPT, along, values_of
+from testyard.stack.files import folder_to_read
 
 _OLD_RUNS = 3
 

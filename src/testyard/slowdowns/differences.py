@@ -6,10 +6,10 @@ from pathlib import Path
 
 from sqlalchemy import Connection
 
-from testyard.checks.stack.revisions import image_differences
 from testyard.core.workspace.git import git
 from testyard.slowdowns.model import Difference
 from testyard.slowdowns.queries import Surroundings, gates, surroundings
+from testyard.stack.revisions import image_differences
 
 _LINES_KEPT = 40
 _NAMED = 4  # values of one side

@@ -4,11 +4,14 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Protocol
 
 from testyard.core.config.files import decode
 from testyard.core.model.errors import Source
 from testyard.core.model.patterns import matches_path
+from testyard.core.model.stage import CONFIG
+from testyard.core.workspace.project import Project
 from testyard.stack.text import HOLE, Text
 
 
@@ -93,3 +96,8 @@ class Repository:
             self.note(source, "it is nested too deeply")
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
             self.note(source, f"it has an unexpected shape ({type(error).__name__})")
+
+
+def folder_to_read(project: Project) -> Path:
+    """With no config, the whole repository: a build takes files from outside its own folder."""
+    return project.root if (project.root / CONFIG).exists() else project.top or project.root

@@ -7,8 +7,8 @@ from click import style
 
 from testyard.core.model.units import count
 from testyard.core.report.text import one_line
-from testyard.core.workspace.installed import Installed
 from testyard.stack.differences import Change, ImageDifference
+from testyard.stack.live import Installed
 from testyard.stack.pins import Stack
 
 

@@ -7,7 +7,6 @@ from testyard.bot.server import listening
 from testyard.bot.server.config import Dashboard
 from testyard.bot.server.intake import health_route
 from testyard.bot.server.loops import start_loop
-from testyard.checks.stack import folder_to_read
 from testyard.core.config.catalog import Catalog
 from testyard.core.model.errors import UsageError
 from testyard.core.model.stage import Pool
@@ -19,6 +18,7 @@ from testyard.dashboard.access import decide
 from testyard.dashboard.board import Board
 from testyard.slowdowns.findings import refresh
 from testyard.slowdowns.queries import runs_ended
+from testyard.stack.files import folder_to_read
 
 _LOOK_EVERY = 5  # seconds
 

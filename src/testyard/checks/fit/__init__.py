@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from testyard.checks.finding import Finding
 from testyard.checks.fit import declarations, history, misfits
 from testyard.checks.fit.subjects import Subjects
 from testyard.checks.lists.listing import Listings
 from testyard.checks.source.tree import SourceTree
 from testyard.checks.subject import Subject
 from testyard.core.config.catalog import Catalog
+from testyard.core.model.diagnostic import Diagnostic
 from testyard.fit.measured import Measurements
 
 
-def check_fit(subject: Subject, catalog: Catalog) -> Iterator[Finding]:
+def check_fit(subject: Subject, catalog: Catalog) -> Iterator[Diagnostic]:
     if not catalog.has_config:
         return
     listings = Listings(catalog, subject.today)

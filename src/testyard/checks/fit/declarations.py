@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from testyard.checks.finding import Finding, Level
 from testyard.checks.fit.subjects import Subjects
 from testyard.checks.lists.reading import unreadable
 from testyard.checks.lists.wording import some_of
 from testyard.core.config.catalog import Catalog
+from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import UsageError
 from testyard.fit.assessment import Fit
 from testyard.fit.requirements import Requirement
@@ -15,7 +15,7 @@ from testyard.fit.size import UnknownSize
 from testyard.worker.ids import covers
 
 
-def unreadable_or_unknown(catalog: Catalog) -> Iterator[Finding]:
+def unreadable_or_unknown(catalog: Catalog) -> Iterator[Diagnostic]:
     """A damaged model is never an error: it may lie outside the repository, and the test runs."""
     for requirement in catalog.requirements.all:
         try:
@@ -26,10 +26,10 @@ def unreadable_or_unknown(catalog: Catalog) -> Iterator[Finding]:
         for worker in workers:
             if isinstance(worker.size, UnknownSize) and (fault := worker.size.fault):
                 message = f"{worker.doubt}. {fault.fix}".strip()
-                yield Finding("damaged-model", Level.WARNING, requirement.source, message)
+                yield Diagnostic("damaged-model", Level.WARNING, requirement.source, message)
 
 
-def undecided(subjects: Subjects) -> Iterator[Finding]:
+def undecided(subjects: Subjects) -> Iterator[Diagnostic]:
     stages: dict[tuple[Requirement, str], list[str]] = defaultdict(list)
     for test in (one for places in subjects.tests.values() for one in places if not one.misfit):
         for requirement in subjects.requirements_of(test):
@@ -38,10 +38,10 @@ def undecided(subjects: Subjects) -> Iterator[Finding]:
                 stages[requirement, found.reason].append(test.listing.stage.name)
     for (requirement, reason), names in stages.items():
         message = f"cannot tell if these tests fit on {some_of(names)}, so they run: {reason}"
-        yield Finding("cannot-tell", Level.NOTE, requirement.source, message)
+        yield Diagnostic("cannot-tell", Level.NOTE, requirement.source, message)
 
 
-def stale(subjects: Subjects) -> Iterator[Finding]:
+def stale(subjects: Subjects) -> Iterator[Diagnostic]:
     """Never an error: the source does not show every test."""
     if not all(listing.is_whole for listing in subjects.listings.stages):
         return
@@ -52,7 +52,7 @@ def stale(subjects: Subjects) -> Iterator[Finding]:
                 continue
             if pattern in subjects.undecided:
                 message = f"cannot tell which tests {pattern} names until pytest collects them"
-                yield Finding("cannot-tell", Level.NOTE, requirement.source, message)
+                yield Diagnostic("cannot-tell", Level.NOTE, requirement.source, message)
             else:
                 message = f"{pattern} matches no test that a stage lists; write it as lists do"
-                yield Finding("stale-requirement", Level.WARNING, requirement.source, message)
+                yield Diagnostic("stale-requirement", Level.WARNING, requirement.source, message)

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from testyard.checks.finding import Finding, Level
 from testyard.checks.fit.subjects import Subjects
 from testyard.checks.lists.wording import some_of
+from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import Source
 from testyard.core.model.roots import in_project
 from testyard.core.model.stage import hardware_of
@@ -19,7 +19,7 @@ _DRIFT = 1.5
 _NOISE = 1024 * MIB  # a CUDA context alone takes hundreds of MiB
 
 
-def shortages(subjects: Subjects, measurements: Measurements) -> Iterator[Finding]:
+def shortages(subjects: Subjects, measurements: Measurements) -> Iterator[Diagnostic]:
     stages: dict[tuple[Source, str, str], list[str]] = defaultdict(list)
     for listing in subjects.listings.stages:
         stage = listing.stage
@@ -30,12 +30,12 @@ def shortages(subjects: Subjects, measurements: Measurements) -> Iterator[Findin
     for (source, test, why), names in stages.items():
         message = f"{test} may not fit on {some_of(names)}: {why}. It still runs there "
         message += "until a [[requirement]] gives its memory"
-        yield Finding("may-not-fit", Level.WARNING, source, message)
+        yield Diagnostic("may-not-fit", Level.WARNING, source, message)
 
 
 def drifts(
     subjects: Subjects, measurements: Measurements, history_of: HistoryOf
-) -> Iterator[Finding]:
+) -> Iterator[Diagnostic]:
     """Only for `memory`, since a model's weights are a lower bound and not a claim."""
     catalog = subjects.catalog
     for requirement in catalog.requirements.all:
@@ -63,4 +63,4 @@ def drifts(
         if max(used, expected) > max(_DRIFT * min(used, expected), min(used, expected) + _NOISE):
             message = f"this declares {format_size(expected)} on the fullest GPU, but {test} "
             message += f"peaked at {format_size(used)} on {hardware}"
-            yield Finding("requirement-drift", Level.WARNING, requirement.source, message)
+            yield Diagnostic("requirement-drift", Level.WARNING, requirement.source, message)

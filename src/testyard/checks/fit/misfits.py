@@ -3,18 +3,18 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from testyard.checks.finding import Finding, Level
 from testyard.checks.fit.subjects import Listed, Subjects
 from testyard.checks.lists.wording import some_of
 from testyard.checks.source.settings import option_values
 from testyard.core.config.catalog import Catalog
+from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import Source
 from testyard.fit.demand import Demand
 from testyard.fit.remedies import other_pools, remedies
 from testyard.fit.rules import Misfit
 
 
-def unfit(subjects: Subjects) -> Iterator[Finding]:
+def unfit(subjects: Subjects) -> Iterator[Diagnostic]:
     """One finding for each line and pool. An error if no run that lists the test can pass."""
     groups: dict[tuple[Source, str, Misfit, bool], list[Listed]] = defaultdict(list)
     for places in subjects.tests.values():
@@ -28,7 +28,7 @@ def unfit(subjects: Subjects) -> Iterator[Finding]:
         where = f"every stage that lists it. On {stages}" if is_error else stages
         message = f"{_tests_are(one.id for one in found)} unfit on {where}: {misfit}"
         message += _advice(subjects.catalog, found[0], misfit)
-        yield Finding(
+        yield Diagnostic(
             "unfit", Level.ERROR if is_error else Level.WARNING, source, message, found[0].id
         )
 
@@ -53,7 +53,7 @@ def _advice(catalog: Catalog, test: Listed, misfit: Misfit) -> str:
     return f". It would fit {', or '.join(ways)}" if ways else ". No pool holds it"
 
 
-def needless_waivers(subjects: Subjects) -> Iterator[Finding]:
+def needless_waivers(subjects: Subjects) -> Iterator[Diagnostic]:
     """Only if all that a waiver keeps out is unfit, on each stage where it does so."""
     kept_out: dict[Source, list[tuple[str, Listed]]] = defaultdict(list)
     for test in subjects.named():
@@ -67,4 +67,4 @@ def needless_waivers(subjects: Subjects) -> Iterator[Finding]:
             message = f"this waiver is needless: {tests} unfit on {stages}, and so left out"
             if any(all(one.misfit for one in subjects.listed(test)) for test, _ in found):
                 message += ". First list it on a stage that holds it, or runs will be incomplete"
-            yield Finding("needless-waiver", Level.WARNING, source, message)
+            yield Diagnostic("needless-waiver", Level.WARNING, source, message)

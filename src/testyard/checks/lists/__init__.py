@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from testyard.checks.finding import Finding
 from testyard.checks.lists import duplicates, names, nowhere, reading, scripts, stages, waivers
 from testyard.checks.lists.listing import Listings
 from testyard.checks.source.tree import SourceTree
 from testyard.checks.subject import Subject
 from testyard.core.config.catalog import Catalog
+from testyard.core.model.diagnostic import Diagnostic
 
 
-def check_lists(subject: Subject, catalog: Catalog) -> Iterator[Finding]:
+def check_lists(subject: Subject, catalog: Catalog) -> Iterator[Diagnostic]:
     if not catalog.has_config:  # no list and no waiver, so all that pytest collects runs
         return
     listings = Listings(catalog, subject.today)

@@ -4,24 +4,24 @@ from collections import defaultdict
 from collections.abc import Iterator
 from datetime import date
 
-from testyard.checks.finding import Finding, Level
 from testyard.checks.lists.listing import Listings
 from testyard.checks.lists.wording import some_of
+from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.entry import Entry
 from testyard.core.planning.waivers import key_of
 from testyard.worker.ids import nodes_of
 
 
-def of_lists(listings: Listings) -> Iterator[Finding]:
+def of_lists(listings: Listings) -> Iterator[Diagnostic]:
     used = {stage.list for stage in listings.catalog.stages}
     for name, (first, *others) in listings.catalog.lists.items():
         for other in others:
             message = f"the list {name} is defined at {first.source} too; rename one of them"
             severity = Level.ERROR if name in used else Level.WARNING
-            yield Finding("duplicate-list", severity, other.source, message, name)
+            yield Diagnostic("duplicate-list", severity, other.source, message, name)
 
 
-def of_entries(listings: Listings) -> Iterator[Finding]:
+def of_entries(listings: Listings) -> Iterator[Diagnostic]:
     stages: dict[tuple[Entry, Entry], list[str]] = defaultdict(list)
     for listing in listings.stages:
         if len(listings.catalog.lists.get(listing.stage.list or "", ())) > 1:
@@ -40,10 +40,10 @@ def of_entries(listings: Listings) -> Iterator[Finding]:
     for (entry, first), names in stages.items():
         how = "" if key_of(first) == key_of(entry) else f", as part of {first.id}"
         message = f"{entry.id} is listed for {some_of(names)} at {first.source} too{how}"
-        yield Finding("duplicate-entry", Level.WARNING, entry.source, message)
+        yield Diagnostic("duplicate-entry", Level.WARNING, entry.source, message)
 
 
-def of_waivers(listings: Listings) -> Iterator[Finding]:
+def of_waivers(listings: Listings) -> Iterator[Diagnostic]:
     for lines in listings.waiver_files.values():
         current = [line for line in lines if not line.has_expired(listings.today)]
         by_key = defaultdict(list)
@@ -57,7 +57,7 @@ def of_waivers(listings: Listings) -> Iterator[Finding]:
                 if _covers(other, line) and (other.source < line.source or not is_repeat):
                     how = "repeats the one" if is_repeat else "is covered by the wider one"
                     message = f"the waiver of {line.id} {how} at {other.source}"
-                    yield Finding("duplicate-waiver", Level.WARNING, line.source, message)
+                    yield Diagnostic("duplicate-waiver", Level.WARNING, line.source, message)
                     break
 
 

@@ -5,15 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from testyard.checks.finding import Finding, Level
 from testyard.checks.lists.listing import Listing, Listings
 from testyard.checks.lists.recall import Recall
 from testyard.checks.lists.wording import some_of
-from testyard.core.model.errors import did_you_mean
 from testyard.checks.source.collector import Absent, Answer, Unknown
 from testyard.checks.source.settings import Words, option_values
 from testyard.checks.source.tree import SourceTree
+from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.entry import Entry
+from testyard.core.model.errors import did_you_mean
 from testyard.core.model.stage import hardware_of
 from testyard.core.model.units import count
 from testyard.core.planning.planner import HistoryOf
@@ -44,7 +44,7 @@ class NameCheck:
         self._answers: dict[tuple[str, str, Words], Answer] = {}
         self._doubts: dict[tuple[str, str], list[Entry]] = defaultdict(list)
 
-    def findings(self) -> Iterator[Finding]:
+    def findings(self) -> Iterator[Diagnostic]:
         yield from self._entries()
         yield from self._waivers()
         for (_, why), lines in self._doubts.items():
@@ -54,9 +54,11 @@ class NameCheck:
             else:
                 others = some_of(str(line.source.line) for line in lines if line is not first)
                 what = f"{count(len(lines), 'line')} name tests ({first.id}, and at {others})"
-            yield Finding("cannot-tell", Level.NOTE, first.source, f"cannot tell if {what}: {why}")
+            yield Diagnostic(
+                "cannot-tell", Level.NOTE, first.source, f"cannot tell if {what}: {why}"
+            )
 
-    def _entries(self) -> Iterator[Finding]:
+    def _entries(self) -> Iterator[Diagnostic]:
         stages = [one for one in self._listings.stages if not one.stage.lists_files]
         takers: dict[Entry, list[Listing]] = defaultdict(list)
         for listing in stages:
@@ -71,7 +73,7 @@ class NameCheck:
                 verdict = min(self._verdicts(entry, stages), key=_rank)
                 yield from self._report("stale-entry", entry, verdict, Level.WARNING)
 
-    def _waivers(self) -> Iterator[Finding]:
+    def _waivers(self) -> Iterator[Diagnostic]:
         listings = self._listings
         are_whole = not listings.unreadable and all(one.is_whole for one in listings.stages)
         for lines in listings.waiver_files.values():
@@ -87,7 +89,7 @@ class NameCheck:
                 elif key_of(line) not in self._keys and self._is_folder(line, readers):
                     message = f"the waiver of {line.id} covers nothing: no entry is that folder, "
                     message += "and a folder does not stand for its files; waive each file"
-                    yield Finding("unscopable-waiver", Level.WARNING, line.source, message)
+                    yield Diagnostic("unscopable-waiver", Level.WARNING, line.source, message)
                     continue
                 else:
                     verdict = min(self._verdicts(line, readers), key=_rank)
@@ -97,15 +99,17 @@ class NameCheck:
         roots = {one.root_of(line) for one in readers}
         return any(os.path.isdir(self._tree.path(root, line.paths[0])) for root in roots)
 
-    def _report(self, rule: str, line: Entry, verdict: _Verdict, level: Level) -> Iterator[Finding]:
+    def _report(
+        self, rule: str, line: Entry, verdict: _Verdict, level: Level
+    ) -> Iterator[Diagnostic]:
         if isinstance(verdict, Unknown):
             self._doubts[line.source.path, verdict.why].append(line)
         elif isinstance(verdict, Absent):
             message = f"{line.id} names no test: {verdict.why}"
-            yield Finding(rule, level, line.source, message, line.id)
+            yield Diagnostic(rule, level, line.source, message, line.id)
         elif verdict:
             message = f"{line.id} may name no test: {verdict.why}"
-            yield Finding(rule, Level.WARNING, line.source, message, line.id)
+            yield Diagnostic(rule, Level.WARNING, line.source, message, line.id)
 
     def _verdicts(self, line: Entry, stages: list[Listing]) -> Iterator[_Verdict]:
         """One for each way in which the stages read the line."""

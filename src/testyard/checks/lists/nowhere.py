@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from testyard.checks.finding import Finding, Level
 from testyard.checks.lists.fates import Fate, Fates, State
 from testyard.checks.lists.listing import Listings
 from testyard.checks.lists.wording import some_of
 from testyard.checks.source.collector import Absent, Collector, Test
 from testyard.checks.source.tree import SourceTree
+from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import Source
 from testyard.core.model.roots import in_project
 from testyard.core.model.units import count
@@ -35,10 +35,10 @@ class Reach:
             if not entry.args and not self._fates.is_listed(in_project(path, root))
         }
 
-    def findings(self) -> Iterator[Finding]:
+    def findings(self) -> Iterator[Diagnostic]:
         if unreadable := self._listings.unreadable:
             message = "cannot tell which tests run nowhere until this file can be read"
-            yield Finding("cannot-tell", Level.NOTE, Source(unreadable[0]), message)
+            yield Diagnostic("cannot-tell", Level.NOTE, Source(unreadable[0]), message)
             return
         held: dict[Fate, list[str]] = defaultdict(list)
         for file, collector in self._files().items():
@@ -105,7 +105,7 @@ class Reach:
                 tests[name] = 0
         return tests
 
-    def _unlisted(self, file: str, nodes: list[str], lines: dict[str, int]) -> Iterator[Finding]:
+    def _unlisted(self, file: str, nodes: list[str], lines: dict[str, int]) -> Iterator[Diagnostic]:
         by_function = defaultdict(list)
         for node in nodes:
             names = node.removeprefix(file)
@@ -124,25 +124,25 @@ class Reach:
                 message = f"no stage lists {name}, which has {count(len(inside[name]), 'test')}"
             if idle := next(filter(None, map(self._idle.get, scopes_of(found[0]))), None):
                 message += f"; {idle} names it, but no stage takes that line"
-            yield Finding(_RULE, Level.WARNING, Source(file, min(inside[found[0]])), message)
+            yield Diagnostic(_RULE, Level.WARNING, Source(file, min(inside[found[0]])), message)
 
-    def _doubts(self, held: dict[Fate, list[str]]) -> Iterator[Finding]:
+    def _doubts(self, held: dict[Fate, list[str]]) -> Iterator[Diagnostic]:
         unsure = {f.source: held[f] for f in held if f.state is State.MAY_RUN and f.source}
         if unsure:
             names = some_of(name for names in unsure.values() for name in names)
             message = f"cannot tell if all of {names} runs: -k, -m or a command chooses the tests"
-            yield Finding("cannot-tell", Level.NOTE, min(unsure), message)
+            yield Diagnostic("cannot-tell", Level.NOTE, min(unsure), message)
         if self._in_part:
             message = f"cannot tell if every case of {some_of(self._in_part)} is listed: "
             message += "the parameter ids are known only once pytest collects them"
-            yield Finding("cannot-tell", Level.NOTE, next(iter(self._in_part.values())), message)
+            yield Diagnostic("cannot-tell", Level.NOTE, next(iter(self._in_part.values())), message)
 
 
-def _held_back(held: dict[Fate, list[str]]) -> Iterator[Finding]:
+def _held_back(held: dict[Fate, list[str]]) -> Iterator[Diagnostic]:
     for fate, names in held.items():
         if fate.state is State.WAIVED and fate.source:
             message = f"waivers keep {some_of(names)} off every stage"
-            yield Finding(_RULE, Level.WARNING, fate.source, message)
+            yield Diagnostic(_RULE, Level.WARNING, fate.source, message)
 
 
 def _widest(fates: dict[str, Fate]) -> dict[Fate, list[str]]:

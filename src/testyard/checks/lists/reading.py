@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
-from testyard.checks.finding import Finding, Level
 from testyard.checks.lists.listing import Listings
 from testyard.core.config.files import read_text
+from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.stage import CONFIG
 
 
-def faults(listings: Listings) -> Iterator[Finding]:
+def faults(listings: Listings) -> Iterator[Diagnostic]:
     lines = lru_cache(_lines)
     for error in listings.faults:
         source = error.source or Source(CONFIG)
@@ -21,11 +21,11 @@ def faults(listings: Listings) -> Iterator[Finding]:
         yield unreadable(error, "".join(text).strip())
 
 
-def unreadable(error: UsageError, text: str = "") -> Finding:
+def unreadable(error: UsageError, text: str = "") -> Diagnostic:
     source = error.source or Source(CONFIG)
     rule = "malformed-line" if error.message.startswith("malformed") else "unreadable-file"
     message = f"{error.message}. {error.fix}" if error.fix else error.message
-    return Finding(rule, Level.ERROR, source, message, text or f"{source.path}: {error.message}")
+    return Diagnostic(rule, Level.ERROR, source, message, text or f"{source.path}: {error.message}")
 
 
 def _lines(root: Path, name: str) -> list[str]:

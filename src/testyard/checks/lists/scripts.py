@@ -6,15 +6,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from testyard.checks.finding import Finding, Level
 from testyard.checks.lists.listing import Listings
 from testyard.core.config.files import read_text, shown
+from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import Source, UsageError
 
 _HEADER = re.compile(r"^\s*#\s*(CI_TIMEOUT|GPU_COUNT)\s*=", re.MULTILINE)
 
 
-def unlisted(listings: Listings) -> Iterator[Finding]:
+def unlisted(listings: Listings) -> Iterator[Diagnostic]:
     root = listings.catalog.root
     listed = {root / e.id for one in listings.stages if one.stage.scripts for e in one.entries}
     shapes = defaultdict(set)
@@ -30,7 +30,7 @@ def unlisted(listings: Listings) -> Iterator[Finding]:
             if is_alike and not any(path.name in text for text in texts):
                 name = shown(path, root)
                 message = f"no stage lists {name}, though it looks like the scripts beside it"
-                yield Finding("runs-nowhere", Level.WARNING, Source(name), message)
+                yield Diagnostic("runs-nowhere", Level.WARNING, Source(name), message)
 
 
 def _shape(path: Path) -> str:

@@ -6,10 +6,8 @@ from pathlib import PurePath
 
 from msgspec import structs
 
-from testyard.checks.finding import Finding, Level
 from testyard.checks.lists.listing import Listing, Listings
 from testyard.checks.lists.wording import some_of
-from testyard.core.model.errors import did_you_mean
 from testyard.checks.source.collector import Absent
 from testyard.checks.source.tree import SourceTree
 from testyard.core.config.catalog import Catalog
@@ -18,7 +16,8 @@ from testyard.core.config.lists import Block
 from testyard.core.config.path_rules import misreadings
 from testyard.core.config.pools import facts_of
 from testyard.core.config.stages import stages_before, stages_by_todo
-from testyard.core.model.errors import Source
+from testyard.core.model.diagnostic import Diagnostic, Level
+from testyard.core.model.errors import Source, did_you_mean
 from testyard.core.model.stage import Stage
 from testyard.core.model.units import count
 from testyard.core.workspace.git import git
@@ -32,7 +31,7 @@ def _users(listings: Listings) -> dict[str, list[Stage]]:
     return users
 
 
-def missing_lists(listings: Listings) -> Iterator[Finding]:
+def missing_lists(listings: Listings) -> Iterator[Diagnostic]:
     catalog = listings.catalog
     users = _users(listings)
     for name, stages in users.items():
@@ -48,20 +47,20 @@ def missing_lists(listings: Listings) -> Iterator[Finding]:
         else:
             message += did_you_mean(name, catalog.lists.keys() - users.keys() or catalog.lists)
         source = catalog.definition(stages[0]).source_of("list")
-        yield Finding(
+        yield Diagnostic(
             "missing-list", Level.WARNING if hiding else Level.ERROR, source, message, name
         )
 
 
-def unused_lists(listings: Listings) -> Iterator[Finding]:
+def unused_lists(listings: Listings) -> Iterator[Diagnostic]:
     users = _users(listings)
     for one in listings.lists:
         if one.name not in users:
             message = f"no stage uses the list {one.name}"
-            yield Finding("unused-list", Level.WARNING, one.source, message)
+            yield Diagnostic("unused-list", Level.WARNING, one.source, message)
 
 
-def unmatched_blocks(listings: Listings) -> Iterator[Finding]:
+def unmatched_blocks(listings: Listings) -> Iterator[Diagnostic]:
     users = _users(listings)
     for one in listings.lists:
         for block in one.blocks if one.name in users else ():
@@ -70,7 +69,7 @@ def unmatched_blocks(listings: Listings) -> Iterator[Finding]:
                 entries = count(len(block.entries), "entry", "entries")
                 message = f"no stage matches this block of {entries}; "
                 message += f"the nearest is {stage.name}, and the block {why}"
-                yield Finding("unmatched-block", Level.WARNING, block.source, message)
+                yield Diagnostic("unmatched-block", Level.WARNING, block.source, message)
 
 
 def _nearest(catalog: Catalog, pairs: Iterable[tuple[Stage, Block]]) -> tuple[Stage, Block, str]:
@@ -84,7 +83,7 @@ def _nearest(catalog: Catalog, pairs: Iterable[tuple[Stage, Block]]) -> tuple[St
     return stage, block, f"needs {' and '.join(failed)}" if failed else ""
 
 
-def empty_stages(listings: Listings, tree: SourceTree) -> Iterator[Finding]:
+def empty_stages(listings: Listings, tree: SourceTree) -> Iterator[Diagnostic]:
     for listing in listings.stages:
         stage = listing.stage
         if listing.entries or stage.command or not listing.is_whole:
@@ -92,7 +91,7 @@ def empty_stages(listings: Listings, tree: SourceTree) -> Iterator[Finding]:
         if why := _why_empty(listing, listings.catalog, tree):
             source = listings.catalog.definition(stage).source_of("name")
             message = f"the stage {stage.name} holds no test: {why}"
-            yield Finding("empty-stage", Level.ERROR, source, message, stage.name)
+            yield Diagnostic("empty-stage", Level.ERROR, source, message, stage.name)
 
 
 def _why_empty(listing: Listing, catalog: Catalog, tree: SourceTree) -> str:
@@ -113,21 +112,23 @@ def _why_empty(listing: Listing, catalog: Catalog, tree: SourceTree) -> str:
     return "each of its entries is scoped to another platform"
 
 
-def unfinished_stages(catalog: Catalog) -> Iterator[Finding]:
+def unfinished_stages(catalog: Catalog) -> Iterator[Diagnostic]:
     for (text, source), stages in stages_by_todo(map(catalog.definition, catalog.stages)).items():
         message = f"{some_of(stages)} cannot run until this is done: {text}"
-        yield Finding("todo", Level.ERROR, source, message, text)
+        yield Diagnostic("todo", Level.ERROR, source, message, text)
 
 
-def misread_paths(catalog: Catalog) -> Iterator[Finding]:
+def misread_paths(catalog: Catalog) -> Iterator[Diagnostic]:
     has_rules = any(stage.when_changed or stage.skip_when_only for stage in catalog.stages)
     listed = git(catalog.root, "ls-files", "-z") if has_rules else None
     for error in misreadings(catalog, listed.split("\0")[:-1] if listed else ()):
         assert error.source
-        yield Finding("unmatched-path", Level.ERROR, error.source, f"{error.message}. {error.fix}")
+        yield Diagnostic(
+            "unmatched-path", Level.ERROR, error.source, f"{error.message}. {error.fix}"
+        )
 
 
-def idle_afters(listings: Listings) -> Iterator[Finding]:
+def idle_afters(listings: Listings) -> Iterator[Diagnostic]:
     catalog = listings.catalog
     names = [stage.name for stage in catalog.stages]
     # Stages can share a pattern through a template, and it may serve only some of them.
@@ -143,4 +144,4 @@ def idle_afters(listings: Listings) -> Iterator[Finding]:
         if not has_match:
             near = did_you_mean(pattern, (name for name in names if name != pattern))
             message = f"after = {pattern!r} matches no other stage, so it waits for nothing{near}"
-            yield Finding("unmatched-after", Level.WARNING, source, message)
+            yield Diagnostic("unmatched-after", Level.WARNING, source, message)

@@ -3,24 +3,24 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from testyard.checks.finding import Finding, Level
 from testyard.checks.lists.listing import Listings
-from testyard.core.model.errors import did_you_mean
+from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.entry import Entry
+from testyard.core.model.errors import did_you_mean
 from testyard.core.model.stage import Stage, platform_names
 from testyard.core.model.units import count
 
 
-def expired(listings: Listings) -> Iterator[Finding]:
+def expired(listings: Listings) -> Iterator[Diagnostic]:
     """Never an error: the calendar made it so, and no change is to blame."""
     waivers = (line for lines in listings.waiver_files.values() for line in lines)
     for line in (*waivers, *listings.entries()):
         if line.has_expired(listings.today):
             message = f"the waiver of {line.id} ended on {line.until}; remove it or give a new date"
-            yield Finding("expired-waiver", Level.WARNING, line.source, message)
+            yield Diagnostic("expired-waiver", Level.WARNING, line.source, message)
 
 
-def unscopable(listings: Listings) -> Iterator[Finding]:
+def unscopable(listings: Listings) -> Iterator[Diagnostic]:
     """Never an error: another pipeline, or another site's pools, may use the same file."""
     catalog = listings.catalog
     scoped: dict[tuple[str, str], dict[Entry, None]] = defaultdict(dict)
@@ -41,4 +41,4 @@ def unscopable(listings: Listings) -> Iterator[Finding]:
             )
             message = f"full:{platform}/ matches no stage, alias or SM, so {lines} nothing"
             message += did_you_mean(platform, alike or names, 0 if alike else 0.85)
-            yield Finding("unscopable-waiver", Level.WARNING, first.source, message)
+            yield Diagnostic("unscopable-waiver", Level.WARNING, first.source, message)

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from testyard.checks.finding import Finding
 from testyard.checks.lists.listing import Listings
 from testyard.checks.lists.reading import unreadable
 from testyard.checks.perf import settings
 from testyard.checks.perf.uses import Uses
 from testyard.checks.subject import Subject
 from testyard.core.config.catalog import Catalog
+from testyard.core.model.diagnostic import Diagnostic
 from testyard.core.model.errors import UsageError
 
 
-def check_perf(subject: Subject, catalog: Catalog) -> Iterator[Finding]:
+def check_perf(subject: Subject, catalog: Catalog) -> Iterator[Diagnostic]:
     shelf = catalog.serving
     if not (shelf.all_files() or shelf.perf.limit or any(s.benchmarks for s in catalog.stages)):
         return

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from testyard.checks.finding import Finding, Level
+from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import Source
 from testyard.core.model.units import count
 from testyard.serving.cases import NOT_OPTIONS
@@ -14,13 +14,13 @@ from testyard.serving.model import Case
 _SECTIONS = ("metadata", "slurm", "benchmark", "hardware", "environment", "profiling")
 
 
-def repeated_keys(document: Document) -> Iterator[Finding]:
+def repeated_keys(document: Document) -> Iterator[Diagnostic]:
     for line, (key, first) in document.repeats.items():
         message = f"{key} stands at line {first} too, and YAML keeps only the last"
-        yield Finding("duplicate-key", Level.ERROR, Source(document.name, line), message, key)
+        yield Diagnostic("duplicate-key", Level.ERROR, Source(document.name, line), message, key)
 
 
-def in_two_places(document: Document) -> Iterator[Finding]:
+def in_two_places(document: Document) -> Iterator[Diagnostic]:
     top = document.values if isinstance(document.values, dict) else {}
     places: list[tuple[tuple[str, ...], Any]]
     places = [((key,), to) for key, to in top.items() if not isinstance(to, dict)]
@@ -34,30 +34,30 @@ def in_two_places(document: Document) -> Iterator[Finding]:
             message = f"{here} is set as {there} at line {document.source(first).line} too"
             message += "; keep one" if value == before else ", to another value"
             level = Level.WARNING if value == before else Level.ERROR
-            yield Finding("duplicate-setting", level, document.source(path), message, here)
+            yield Diagnostic("duplicate-setting", level, document.source(path), message, here)
 
 
-def unfilled(document: Document) -> Iterator[Finding]:
+def unfilled(document: Document) -> Iterator[Diagnostic]:
     """Only what the cases read. `slurm.partition` and its like come from the pool."""
     for source, (key, placeholder) in document.unfilled.items():
         message = f"{key} still holds the placeholder {placeholder}, and a run would use it"
-        yield Finding("unfilled-placeholder", Level.ERROR, source, message, key)
+        yield Diagnostic("unfilled-placeholder", Level.ERROR, source, message, key)
 
 
-def unread(document: Document, cases: list[Case]) -> Iterator[Finding]:
+def unread(document: Document, cases: list[Case]) -> Iterator[Diagnostic]:
     """No errors, since a waived case is not refused."""
     for one in dict.fromkeys(one for case in cases for one in case.unread):
         message = f"nothing reads {one.key}, so the case is refused. {one.fix}"
         key = one.key.rpartition(".")[2]
-        yield Finding("unknown-setting", Level.WARNING, one.source, message, key)
+        yield Diagnostic("unknown-setting", Level.WARNING, one.source, message, key)
     profiling = document.values.get("profiling")
     if isinstance(profiling, dict) and profiling.get("nsys_on"):
         message = "nothing reads profiling.nsys_on. For a profile, use perf submit --capture-nsys."
         source = document.source(("profiling", "nsys_on"))
-        yield Finding("unknown-setting", Level.WARNING, source, message, "nsys_on")
+        yield Diagnostic("unknown-setting", Level.WARNING, source, message, "nsys_on")
 
 
-def missing_from_one_server(document: Document) -> Iterator[Finding]:
+def missing_from_one_server(document: Document) -> Iterator[Diagnostic]:
     if "worker_config" in document.values:
         return
     servers = document.top.sections("server_configs")
@@ -74,7 +74,7 @@ def missing_from_one_server(document: Document) -> Iterator[Finding]:
                 message = f"{server.text('name')} lacks {name}, which every other server sets"
                 message += f" to {shown}" * is_alike
                 source = server.source_of(*path[:-1])
-                yield Finding("missing-setting", Level.WARNING, source, message, name)
+                yield Diagnostic("missing-setting", Level.WARNING, source, message, name)
 
 
 def _lacking(
@@ -97,7 +97,7 @@ def _is_beside_the_point(server: Section, path: tuple[str, ...]) -> bool:
     return is_bookkeeping or server.values.get(switch) is False
 
 
-def idle_gpus(cases: list[Case]) -> Iterator[Finding]:
+def idle_gpus(cases: list[Case]) -> Iterator[Diagnostic]:
     servers = {one.source: (one, case.gpus_per_node) for case in cases for one in case.servers}
     for source, (server, per_node) in servers.items():
         if idle := server.nodes * per_node - server.ranks:
@@ -105,4 +105,4 @@ def idle_gpus(cases: list[Case]) -> Iterator[Finding]:
                 f"with {count(server.ranks, 'rank')} on {count(server.nodes, 'node')} of "
                 f"{per_node} GPUs, this server holds {count(idle, 'GPU')} that it does not use"
             )
-            yield Finding("unfilled-node", Level.WARNING, source, message)
+            yield Diagnostic("unfilled-node", Level.WARNING, source, message)

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from testyard.checks.finding import Finding, Level
 from testyard.checks.lists.listing import Listings
 from testyard.checks.lists.wording import some_of
+from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.stage import CONFIG, Pool, Stage
 from testyard.serving.gates import rules_for
@@ -36,7 +36,7 @@ class Uses:
                 self.faults.append(error)
         self.files = dict.fromkeys(case.source.path for case in self._cases)  # referred to
 
-    def misplaced(self, cases: list[Case]) -> Iterator[Finding]:
+    def misplaced(self, cases: list[Case]) -> Iterator[Diagnostic]:
         """An error where a stage would run it so, and a warning where none could."""
         top = self._catalog.serving.documents[cases[0].source.path].top
         gpus, size = (
@@ -51,17 +51,17 @@ class Uses:
                 where = f"the pool {pool.name} of the stage {stage.name} has"
                 if not case.runs_on(pool.gpu):
                     message = f"the config is for {wanted}, and {where} {pool.gpu}"
-                    yield Finding("missing-gpu", Level.ERROR, gpus, message, stage.name)
+                    yield Diagnostic("missing-gpu", Level.ERROR, gpus, message, stage.name)
                 needed = case.gpus_used if pool.executor == "local" else case.gpus_per_node
                 if pool.gpus_per_node is not None and needed > pool.gpus_per_node:
                     message = f"it takes {needed} GPUs a node, and {where} {pool.gpus_per_node}"
-                    yield Finding("missing-gpu", Level.ERROR, size, message, stage.name)
+                    yield Diagnostic("missing-gpu", Level.ERROR, size, message, stage.name)
         known = sorted({pool.gpu for pool in self._catalog.pools.values() if pool.gpu})
         if known and not pools and not any(map(cases[0].runs_on, known)):
             message = f"the config is for {wanted}, and the pools have only {some_of(known)}"
-            yield Finding("missing-gpu", Level.WARNING, gpus, message)
+            yield Diagnostic("missing-gpu", Level.WARNING, gpus, message)
 
-    def unused(self, file: str) -> Iterator[Finding]:
+    def unused(self, file: str) -> Iterator[Diagnostic]:
         if (
             self._catalog.has_config
             and self._is_whole
@@ -69,13 +69,13 @@ class Uses:
             and file not in self.files
         ):
             message = "no stage's benchmarks and no list's test id refer to this config"
-            yield Finding("unused-config", Level.WARNING, Source(file), message)
+            yield Diagnostic("unused-config", Level.WARNING, Source(file), message)
 
-    def idle_limits(self) -> Iterator[Finding]:
+    def idle_limits(self) -> Iterator[Diagnostic]:
         shelf = self._catalog.serving
         names = (name for name in (*shelf.all_files(), *self.files) if shelf.is_read(name))
         cases = [case for name in names for case in shelf.cases(name)]
         for rule in shelf.perf.limit:
             if not any(rules_for(case, [rule]) for case in cases):
                 message = f"the limit for cases = {rule.cases!r} matches no case"
-                yield Finding("unmatched-limit", Level.WARNING, Source(CONFIG), message)
+                yield Diagnostic("unmatched-limit", Level.WARNING, Source(CONFIG), message)

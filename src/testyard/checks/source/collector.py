@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from testyard.core.model.errors import did_you_mean
 from testyard.checks.source.cases import CaseFinder, Cases
 from testyard.checks.source.files import Files
 from testyard.checks.source.modules import Modules, Target
 from testyard.checks.source.outline import GENERATED, Function, Scope
 from testyard.checks.source.settings import Settings, Words, has_name
+from testyard.core.model.errors import did_you_mean
 
 COMPUTED_IDS = "the parameter ids are known only once pytest collects them"
 COLLECTOR = "a plugin or a conftest.py may collect tests there in its own way"

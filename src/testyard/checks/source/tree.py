@@ -5,11 +5,11 @@ import re
 from functools import cached_property
 from pathlib import Path
 
-from testyard.core.model.errors import did_you_mean
 from testyard.checks.source.cases import CaseFinder
 from testyard.checks.source.collector import Absent, Answer, Collector, Unknown
 from testyard.checks.source.modules import Modules
 from testyard.checks.source.settings import Words, option_values
+from testyard.core.model.errors import did_you_mean
 from testyard.core.workspace.git import git
 
 NOT_HERE = "the file is not here, but git ignores it or it is in a submodule"

@@ -28,13 +28,13 @@ def command(
 ) -> None:
     """Find faults in lists, waivers, stages, pins and serving configs. No test is imported."""
     from testyard.checks.baseline import against_base
-    from testyard.checks.finding import Level
     from testyard.checks.groups import choose_groups, run_checks
     from testyard.checks.report import annotation_lines, finding_fields, finding_lines
-    from testyard.checks.stack import folder_to_read
     from testyard.checks.subject import Subject
     from testyard.cli.workbench import Workbench
+    from testyard.core.model.diagnostic import Level
     from testyard.core.report.as_json import document
+    from testyard.stack.files import folder_to_read
 
     if as_json and form == "github":
         raise click.UsageError("Give either --json or --format github.")

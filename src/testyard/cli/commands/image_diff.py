@@ -11,11 +11,11 @@ def command(before: str, after: str, as_json: bool) -> None:
     """Say what changed in each image between two commits, and which of them CI builds."""
     from pathlib import Path
 
-    from testyard.checks.stack import folder_to_read
-    from testyard.checks.stack.revisions import image_differences
     from testyard.core.report.as_json import document
     from testyard.core.workspace.project import Project
+    from testyard.stack.files import folder_to_read
     from testyard.stack.report import difference_fields, difference_lines
+    from testyard.stack.revisions import image_differences
 
     differences = image_differences(folder_to_read(Project(Path.cwd())), before, after)
     if as_json:

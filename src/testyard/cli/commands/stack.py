@@ -12,17 +12,16 @@ from testyard.cli import options
 @options.json_flag
 def command(live: bool, python: str | None, site: str | None, as_json: bool) -> None:
     """Show the CUDA, torch and Python of each image build, with file and line."""
-    from testyard.checks.finding import Level
     from testyard.checks.report import finding_fields, finding_lines
-    from testyard.checks.stack import folder_to_read
-    from testyard.checks.stack.live import live_findings
     from testyard.cli.workbench import Workbench
+    from testyard.core.model.diagnostic import Level
     from testyard.core.model.errors import UsageError
     from testyard.core.report.as_json import document
     from testyard.core.report.text import one_line
-    from testyard.core.workspace.installed import probe
     from testyard.core.workspace.interpreter import require_python
     from testyard.core.workspace.views import WorkingTree
+    from testyard.stack.files import folder_to_read
+    from testyard.stack.live import live_findings, probe
     from testyard.stack.pins import stacks_of
     from testyard.stack.report import installed_lines, stack_fields, stack_lines
     from testyard.stack.survey import Survey

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from testyard.checks.finding import Finding, Level
+from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import Source, suggest
 from testyard.stack.files import Repository
 from testyard.stack.text import shown
@@ -28,9 +28,9 @@ class Claim:
     others: tuple[Source, ...] = ()  # the other places that take part; a command comes first
 
 
-def settle(claims: Iterable[Claim], repository: Repository) -> list[Finding]:
+def settle(claims: Iterable[Claim], repository: Repository) -> list[Diagnostic]:
     """Many builds share a line. It is reported once, as gravely as any of them has it."""
-    findings: dict[object, Finding] = {}
+    findings: dict[object, Diagnostic] = {}
     for claim in sorted(claims, key=lambda one: list(Level).index(one.level)):
         if repository.is_excluded(claim.source.path):
             continue
@@ -38,11 +38,13 @@ def settle(claims: Iterable[Claim], repository: Repository) -> list[Finding]:
         is_silenced = False
         for source, rules, reason in (c for one in places for c in _comments(one, repository)):
             if problem := _problem(rules, reason):
-                findings[source] = Finding("bad-silence", Level.WARNING, source, problem, problem)
+                findings[source] = Diagnostic(
+                    "bad-silence", Level.WARNING, source, problem, problem
+                )
             is_silenced |= bool(reason) and claim.rule in rules
         if not is_silenced:
             message, subject = shown(claim.message), shown(claim.subject)
-            finding = Finding(claim.rule, claim.level, claim.source, message, subject)
+            finding = Diagnostic(claim.rule, claim.level, claim.source, message, subject)
             findings.setdefault((claim.rule, claim.source, subject), finding)
     return sorted(findings.values(), key=lambda one: (one.source, one.rule, one.message))
 

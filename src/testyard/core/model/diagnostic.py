@@ -13,7 +13,7 @@ class Level(StrEnum):
     NOTE = "note"  # what could not be checked
 
 
-class Finding(Struct, frozen=True):
+class Diagnostic(Struct, frozen=True):
     rule: str
     severity: Level
     source: Source

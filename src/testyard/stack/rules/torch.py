@@ -6,12 +6,12 @@ from dataclasses import replace
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from testyard.checks.finding import Level
-from testyard.checks.stack.claims import Claim
+from testyard.core.model.diagnostic import Level
 from testyard.stack.environment import Environment, Install, Package
 from testyard.stack.facts import Facts, version_of
 from testyard.stack.model import TorchRelease
 from testyard.stack.pins import wanted
+from testyard.stack.rules.claims import Claim
 from testyard.stack.text import Text
 
 _COMPANIONS = ("torchvision", "torchaudio", "triton")

@@ -4,13 +4,13 @@ import posixpath
 import re
 from collections.abc import Iterator
 
-from testyard.checks.finding import Level
-from testyard.checks.stack.claims import Claim
+from testyard.core.model.diagnostic import Level
 from testyard.core.model.errors import Source, suggest
 from testyard.core.model.patterns import matches_name
 from testyard.stack.disk import CHECKOUT
 from testyard.stack.environment import Environment
 from testyard.stack.files import Repository
+from testyard.stack.rules.claims import Claim
 from testyard.stack.survey import Survey
 from testyard.stack.text import Text
 

@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from testyard.checks.finding import Level
-from testyard.checks.stack.claims import Claim
-from testyard.checks.stack.torch import newest_torch
+from testyard.core.model.diagnostic import Level
 from testyard.core.model.errors import Source
 from testyard.stack.environment import Environment, Install
 from testyard.stack.facts import Facts, cuda_of
 from testyard.stack.model import TorchRelease
 from testyard.stack.pins import index_cuda, wanted
+from testyard.stack.rules.claims import Claim
+from testyard.stack.rules.torch import newest_torch
 from testyard.stack.shell.calls import UNPARSED
 from testyard.stack.text import Text
 

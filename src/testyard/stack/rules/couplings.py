@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator
 
-from testyard.checks.finding import Level
-from testyard.checks.stack.claims import Claim
+from testyard.core.model.diagnostic import Level
 from testyard.core.model.patterns import matches_path
 from testyard.stack.files import Repository
 from testyard.stack.model import Coupling, Place
+from testyard.stack.rules.claims import Claim
 from testyard.stack.text import Text, joined
 
 # Possessive, so that no text in a pull request can make a search take long.

@@ -9,14 +9,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from testyard.core.config.files import decode
-from testyard.checks.finding import Finding
-from testyard.checks.stack.rules import findings_of
 from testyard.core.config.toml import Document
+from testyard.core.model.diagnostic import Diagnostic
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.stage import CONFIG
 from testyard.core.workspace.views import Revision
 from testyard.stack.differences import ImageDifference, differences
 from testyard.stack.model import StackSettings
+from testyard.stack.rules import diagnostics_of
 from testyard.stack.settings import read_stack
 from testyard.stack.survey import Survey
 
@@ -26,19 +26,19 @@ def image_differences(folder: Path, before: str, after: str) -> list[ImageDiffer
         return differences(old, new)
 
 
-def stack_findings(folder: Path, revision: str) -> list[Finding]:
+def stack_diagnostics(folder: Path, revision: str) -> list[Diagnostic]:
     with _survey(folder, revision) as survey:
-        return findings_of(survey)
+        return diagnostics_of(survey)
 
 
-def added_findings(folder: Path, before: str, after: str) -> list[Finding]:
+def added_diagnostics(folder: Path, before: str, after: str) -> list[Diagnostic]:
     """Those of `after` that `before` lacks, wherever their lines have moved."""
 
-    def key(finding: Finding) -> object:
+    def key(finding: Diagnostic) -> object:
         return finding.rule, finding.severity, finding.source.path, finding.subject
 
-    old, added = Counter(map(key, stack_findings(folder, before))), []
-    for finding in stack_findings(folder, after):
+    old, added = Counter(map(key, stack_diagnostics(folder, before))), []
+    for finding in stack_diagnostics(folder, after):
         old[key(finding)] -= 1
         added += [finding] if old[key(finding)] < 0 else []
     return added

@@ -3,24 +3,24 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from testyard.checks.finding import Finding, Level
-from testyard.checks.stack.claims import Claim, settle
-from testyard.checks.stack.couplings import coupling_claims
-from testyard.checks.stack.cuda import cell_claims, cuda_claims
-from testyard.checks.stack.recipes import (
+from testyard.core.model.diagnostic import Diagnostic, Level
+from testyard.stack.environment import Build
+from testyard.stack.pins import index_cuda
+from testyard.stack.rules.claims import Claim, settle
+from testyard.stack.rules.couplings import coupling_claims
+from testyard.stack.rules.cuda import cell_claims, cuda_claims
+from testyard.stack.rules.recipes import (
     arbitrary_wheels,
     image_claims,
     missing_in_image,
     missing_in_repository,
     unused_arguments,
 )
-from testyard.checks.stack.torch import torch_claims
-from testyard.stack.environment import Build
-from testyard.stack.pins import index_cuda
+from testyard.stack.rules.torch import torch_claims
 from testyard.stack.survey import Survey
 
 
-def findings_of(survey: Survey) -> list[Finding]:
+def diagnostics_of(survey: Survey) -> list[Diagnostic]:
     return settle(_claims(survey), survey.repository)
 
 
