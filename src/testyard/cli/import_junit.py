@@ -23,10 +23,10 @@ def _time(_: click.Context, __: click.Parameter, text: str | None) -> float | No
 
 @click.command("junit")
 @click.argument("paths", metavar="FILE...", nargs=-1, required=True, type=click.Path())
-@click.option("--commit", metavar="REV", help="What was tested. Default: HEAD.")
-@click.option("--stage", metavar="NAME", help="A stage or a shard. Default: the only one.")
-@click.option("--hardware", metavar="NAME", help="As in '4x H100'. Default: the stage's.")
-@click.option("--branch", metavar="NAME", help="Default: the current one, if it has the commit.")
+@click.option("--commit", metavar="REV", help="The commit that was tested. Default: HEAD.")
+@click.option("--stage", metavar="NAME", help="The stage or shard that the reports are from.")
+@click.option("--hardware", metavar="NAME", help="Such as '4x H100'. Default: the stage's.")
+@click.option("--branch", metavar="NAME", help="The tested branch. Default: the current one.")
 @click.option(
     "--time",
     "began",

@@ -87,21 +87,21 @@ site = click.option(
     "--site",
     envvar="TESTYARD_SITE",
     metavar="FILE",
-    help="Pools that override the repository's. Default: $TESTYARD_SITE.",
+    help="A file of pools that override the repository's. Default: $TESTYARD_SITE.",
 )
 repository = click.option(
     "--repository",
     metavar="NAME",
     help="Whose history to read, in a state that holds several. Default: this folder's.",
 )
-python = click.option("--python", metavar="PATH", help="The interpreter that runs the tests.")
+python = click.option("--python", metavar="PATH", help="The tests' Python, or its environment.")
 slots = click.option(
     "-j",
     "--jobs",
     "slots",
     metavar="N",
     callback=_slots,
-    help="Shards to run at once on this machine, or auto for one a core.",
+    help="Shards at once on this machine, and for each stage with no shards key. auto: one a core.",
 )
 run_id = click.argument("run_id", metavar="[RUN]", type=click.IntRange(1, 2**31), required=False)
 results = group(
@@ -113,44 +113,46 @@ results = group(
     json_flag,
 )
 selection = group(
-    _list("--stage-list", "NAMES", "Only these stages or shards.", shell_complete=_complete_stage),
-    _list("--extra-stage", "NAMES", "These as well.", shell_complete=_complete_stage),
-    _list("--gpu-type", "TYPES", "Only stages on these GPUs."),
+    _list(
+        "--stage-list", "NAMES", "Run only these stages or shards.", shell_complete=_complete_stage
+    ),
+    _list("--extra-stage", "NAMES", "Add these stages or shards.", shell_complete=_complete_stage),
+    _list("--gpu-type", "TYPES", "Keep only the stages on these GPUs."),
     _list("--test-backend", "NAMES", "Leave out the stages of other backends."),
-    _list("--tier", "NAME", "Add a tier to pre_merge."),
+    _list("--tier", "NAME", "Run this tier as well as pre_merge."),
     _flag("--post-merge", "Add the post_merge tier and the multi-GPU stages."),
-    _flag("--skip-test", "Only build and sanity stages."),
+    _flag("--skip-test", "Keep only the build and sanity stages."),
     _flag("--add-multi-gpu-test", "Add the multi-GPU stages."),
-    _flag("--only-multi-gpu-test", "Only the multi-GPU stages."),
+    _flag("--only-multi-gpu-test", "Keep only the multi-GPU stages."),
     _flag("--disable-multi-gpu-test", "Leave out the pre-merge multi-GPU stages."),
     _flag("--disable-fail-fast", "Go on with the other stages after one has failed."),
     _flag("--waived", "Run only the waived tests, to see which pass now."),
-    _flag("--reuse-test", "Take over the passes and builds of runs with equal inputs."),
+    _flag("--reuse-test", "Reuse the passes and builds of earlier runs with equal inputs."),
     click.option(
-        "--reuse-from", metavar="RUN", type=click.IntRange(1, 2**31), help="The same, of one run."
+        "--reuse-from", metavar="RUN", type=click.IntRange(1, 2**31), help="Reuse from this run."
     ),
     _flag("--disable-reuse-test", "Reuse nothing, whatever the other flags say."),
     _flag("--accept-lost", "Agree that tests which passed before now skip or are gone."),
     _flag("--detailed-log", "Stream all that the tests print."),
     _flag("--debug", "Keep one shard's allocation after a failure, to attach to it."),
-    click.option("--base", metavar="REV", help="Apply path rules to what changed since REV."),
+    click.option("--base", metavar="REV", help="Apply path rules to the changes since REV."),
     site,
 )
 request = group(
     click.argument("targets", metavar="[TARGET]...", nargs=-1, type=click.Path()),
     slots,
-    duration_option("--timeout", "For each test, as in 90s or 30m."),
+    duration_option("--timeout", "Override each test's time limit, except in build stages."),
     click.option(
         "--retries",
         metavar="N",
         type=click.IntRange(0, 100),
-        help="More tries for a failed test, in a fresh process.",
+        help="Override how often a failed test is tried again, except in build stages.",
     ),
     python,
     click.option(
         "--install-mode",
         type=click.Choice(["source", "wheel"]),
-        help="Override the stages' install key.",
+        help="Override install in the stages that set it.",
     ),
     selection,
 )

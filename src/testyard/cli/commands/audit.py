@@ -14,10 +14,10 @@ from testyard.cli import options
     type=click.Path(dir_okay=False, path_type=Path),
     help="The server's config.",
 )
-@click.option("--pull", type=click.IntRange(1, 2**31 - 1), help="Only this pull request.")
+@click.option("--pull", type=click.IntRange(1, 2**31 - 1), help="Show only this pull request.")
 @options.json_flag
 def command(path: Path, pull: int | None, as_json: bool) -> None:
-    """Show the server's audit log: each change of a gate, and each approval."""
+    """Show the server's audit log: each change of a merge gate, and each approval."""
     from datetime import UTC, datetime
 
     from msgspec import structs

@@ -18,18 +18,23 @@ _EXIT_INCONCLUSIVE = 3
 @click.command("bisect", cls=options.PytestCommand)
 @click.argument("test", required=False)
 @click.option("--good", metavar="REV", help="A commit from before the change.")
-@click.option("--bad", metavar="REV", help="A commit from after it. Default: HEAD.")
-@click.option("--suspect", metavar="REV", help="Do only the revert experiment, for this commit.")
-@click.option("--slowdown", metavar="ID", type=options.ID, help="Take test and range from this.")
+@click.option("--bad", metavar="REV", help="A commit from after the change. Default: HEAD.")
+@click.option("--suspect", metavar="REV", help="Only test whether reverting this commit helps.")
+@click.option("--slowdown", metavar="ID", type=options.ID, help="Bisect this slowdown's test.")
 @click.option("--stage", metavar="NAME", help="Where to run the test, if several stages list it.")
-@click.option("--failure", is_flag=True, help="Seek what makes the test fail, however seldom.")
+@click.option("--failure", is_flag=True, help="Look for a failure, even a flaky one.")
 @click.option("--metric", metavar="NAME", help="Measure this instead of the duration.")
-@click.option("--better", type=click.Choice(["higher", "lower"]), help="For that metric.")
+@click.option("--better", type=click.Choice(["higher", "lower"]), help="The metric's direction.")
 @click.option("--fixture", metavar="NAME", help="Measure this shared fixture of the test.")
-@click.option("--max-samples", metavar="N", type=click.IntRange(1, 10_000), help="Stop after N.")
+@click.option(
+    "--max-samples",
+    metavar="N",
+    type=click.IntRange(1, 10_000),
+    help="Stop after N samples. Default: 150, or 250 for a failure.",
+)
 @options.duration_option("--budget", "Stop before it has used this much GPU time, as in 8h.")
-@click.option("--restart", is_flag=True, help="Do not go on from an unfinished bisection.")
-@options.duration_option("--timeout", "For each sample of the test.")
+@click.option("--restart", is_flag=True, help="Start over, even if this bisection is unfinished.")
+@options.duration_option("--timeout", "The time limit for each sample of the test.")
 @options.python
 @options.site
 @options.json_flag

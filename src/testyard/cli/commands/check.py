@@ -11,16 +11,16 @@ from testyard.cli import options
     "--only",
     multiple=True,
     metavar="GROUPS",
-    help="Only these groups of rules. Of: lists, fit, stack, perf.",
+    help="Apply only these groups of rules, separated by commas: lists, fit, stack, perf.",
 )
 @click.option(
     "--format",
     "form",
     type=click.Choice(["text", "github"]),
     default="text",
-    help="github prints annotations for GitHub Actions.",
+    help="How to print findings. github gives annotations for GitHub Actions.",
 )
-@click.option("--base", metavar="REV", help="Make an error a warning if REV has it too.")
+@click.option("--base", metavar="REV", help="Only warn of errors that the merge base has too.")
 @options.site
 @options.json_flag
 def command(

@@ -27,14 +27,14 @@ def _since(_: click.Context, __: click.Parameter, text: str) -> float:
     show_default=True,
     metavar="WHEN",
     callback=_since,
-    help="A duration, or a day as YYYY-MM-DD. Whole days count, in UTC.",
+    help="How far back to look: a duration, or a day as YYYY-MM-DD. Whole days count, in UTC.",
 )
-@click.option("--stage", metavar="NAME", help="Only this stage.")
+@click.option("--stage", metavar="NAME", help="Count only this stage.")
 @click.option(
     "--top",
     metavar="N",
     type=click.IntRange(1, 2**31),
-    help=f"How many tests and fixtures. Default: {_SHOWN}, and all in JSON and CSV.",
+    help=f"How many tests and fixtures to list. Default: {_SHOWN}, and all in JSON and CSV.",
 )
 @options.repository
 @click.option("--csv", "as_csv", is_flag=True, help="Print one table for a spreadsheet.")

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from testyard.importers.result import Imported
 
 _force = click.option("--force", is_flag=True, help="Replace an existing testyard.toml.")
-_print = click.option("--print", "only_print", is_flag=True, help="Print it, and write nothing.")
+_print = click.option("--print", "only_print", is_flag=True, help="Only print the config.")
 
 
 @click.group("import")

@@ -10,7 +10,7 @@ from testyard.cli import options
 @click.argument("folders", metavar="DIR...", nargs=-1, type=click.Path(path_type=Path))
 @options.results
 def command(plan_file: Path, folders: tuple[Path, ...], junit: Path | None, as_json: bool) -> None:
-    """Join the results of run-shard into one verdict, and learn from them.
+    """Join the results of run-shard into one verdict, and add them to history.
 
     Each DIR is searched at any depth. A missing or foreign shard makes the run incomplete.
     """

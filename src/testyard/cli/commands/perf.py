@@ -20,16 +20,16 @@ _WITHOUT_EFFECT = ("test_prefix", "draft_launch_sh", "run_sh")
 
 _selection = options.group(
     click.argument("words", metavar="[FILE|ID]...", nargs=-1),
-    click.option("--config-file", metavar="FILE", help="The same as FILE."),
-    click.option("--test-name", metavar="NAMES", help="These servers of an aggregated config."),
+    click.option("--config-file", metavar="FILE", help="A serving config, the same as FILE."),
+    click.option("--test-name", metavar="NAMES", help="Pick these aggregated servers."),
     click.option(
         "--benchmark-mode",
         "--mode",
         "mode",
         type=click.Choice(["e2e", "ctx_only", "gen_only"]),
-        help="For a disaggregated config. Default: e2e.",
+        help="The mode in which to run a disaggregated config. Default: e2e.",
     ),
-    click.option("--test-list", metavar="ID", help="A test id, or a file of them. It wins."),
+    click.option("--test-list", metavar="ID", help="Run only this id, or this file of ids."),
     click.option(
         "--llm-src",
         metavar="DIR",
@@ -39,17 +39,17 @@ _selection = options.group(
     options.site,
 )
 _engine = click.option(
-    "--engine", metavar="NAME", help="tensorrt-llm, vllm or one of testyard.toml."
+    "--engine", metavar="NAME", help="The engine: tensorrt-llm, vllm or one from testyard.toml."
 )
 
 
-def _range(flag: str, name: str, whose: str) -> Callable[[options.F], options.F]:
-    return click.option(flag, name, default="1-100", metavar="A-B", help=f"The steps of {whose}.")
+def _range(flag: str, name: str, of: str) -> Callable[[options.F], options.F]:
+    return click.option(flag, name, default="1-100", metavar="A-B", help=f"Steps to profile {of}.")
 
 
 @click.group("perf")
 def command() -> None:
-    """Serving benchmarks, from configs in TensorRT-LLM's perf-sanity format."""
+    """Plan and run serving benchmarks, from configs in TensorRT-LLM's perf-sanity format."""
 
 
 @command.command("plan")
@@ -79,37 +79,45 @@ def plan(as_json: bool, **flags: Any) -> None:
 @click.option(
     "--install-mode",
     type=click.Choice(["source", "wheel", "none"]),
-    help="What each node installs. Default: source.",
+    help="What each node installs. Default: source, an editable install.",
 )
 @click.option("--wheel-path", type=click.Path(exists=True), help="The wheel, or its folder.")
 @click.option("--build-wheel", is_flag=True, help="Build the wheel first, once.")
-@click.option("--install-sh", type=_FILE, help="A script to source once a node.")
+@click.option("--install-sh", type=_FILE, help="A script that each node sources before installing.")
 @_engine
-@click.option("--llm-models-root", metavar="DIR", help="Default: $LLM_MODELS_ROOT.")
-@click.option("--waives-file", type=_FILE, help="Leave out the cases that it waives.")
-@click.option("--post-merge", is_flag=True, help="Feed the baseline, and only warn.")
-@click.option("--pool", metavar="NAME", help="Of testyard.toml or the site file.")
-@click.option("--cluster-name", metavar="NAME", help="The pool, if one has that name.")
+@click.option("--llm-models-root", metavar="DIR", help="Models' folder. Default: $LLM_MODELS_ROOT.")
+@click.option("--waives-file", type=_FILE, help="Leave out the cases that this file waives.")
+@click.option("--post-merge", is_flag=True, help="Feed the baseline; a regression only warns.")
+@click.option("--pool", metavar="NAME", help="A pool from testyard.toml or the site file.")
+@click.option("--cluster-name", metavar="NAME", help="Use the pool of this name, if there is one.")
 @click.option("--simulated", is_flag=True, help="Number the GPUs, and never probe them.")
-@click.option("--partition", metavar="NAME", help="Use Slurm. unspecified takes its default.")
-@click.option("--account", metavar="NAME", help="Slurm's account.")
-@click.option("--job-name", metavar="NAME", default="perf-submit", help="Names stage and jobs.")
-@click.option("--time", metavar="TIME", help="For each job. Default: 02:00:00.")
-@click.option("--segment", is_flag=True, help="Keep a job's nodes in one block of the topology.")
-@click.option("--image", metavar="IMAGE", help="The container's; on Slurm, by pyxis.")
-@click.option("--mounts", metavar="A:B,...", help="For the container.")
-@click.option("--work-dir", metavar="DIR", help="For jobs and logs; every node must see it.")
-@click.option("--mpi-type", metavar="TYPE", help="For srun --mpi. Default: the engine's.")
-@click.option("--disagg-server-port", type=click.IntRange(1, 65535), help="Default: a free one.")
-@click.option("--capture-nsys", is_flag=True, help="Profile the servers; nothing is gated.")
-@_range("--nsys-start-stop", "server_nsys", "an aggregated server to profile")
-@_range("--ctx-nsys-start-stop", "ctx_nsys", "context workers")
-@_range("--gen-nsys-start-stop", "gen_nsys", "generation workers")
-@click.option("--dry-run", is_flag=True, help="Print a batch script instead.")
 @click.option(
-    "--launch-sh", type=click.Path(dir_okay=False, path_type=Path), help="Write it to this file."
+    "--partition",
+    metavar="NAME",
+    help="Run on Slurm, in this partition. The name unspecified takes Slurm's default.",
 )
-@click.option("--in-allocation", is_flag=True, help="Run in this Slurm job, as that script does.")
+@click.option("--account", metavar="NAME", help="The Slurm account to charge.")
+@click.option("--job-name", metavar="NAME", default="perf-submit", help="Name the stage and jobs.")
+@click.option("--time", metavar="TIME", help="The time limit for each job. Default: 02:00:00.")
+@click.option("--segment", is_flag=True, help="Keep a job's nodes in one block of the topology.")
+@click.option("--image", metavar="IMAGE", help="The container image. Slurm runs it with pyxis.")
+@click.option("--mounts", metavar="A:B,...", help="What to mount in the container.")
+@click.option("--work-dir", metavar="DIR", help="The folder for logs. Every node must see it.")
+@click.option("--mpi-type", metavar="TYPE", help="The value for srun --mpi. Default: the engine's.")
+@click.option(
+    "--disagg-server-port",
+    type=click.IntRange(1, 65535),
+    help="The front server's port. Default: a free one.",
+)
+@click.option("--capture-nsys", is_flag=True, help="Profile the servers; nothing is gated.")
+@_range("--nsys-start-stop", "server_nsys", "in an aggregated server")
+@_range("--ctx-nsys-start-stop", "ctx_nsys", "in context workers")
+@_range("--gen-nsys-start-stop", "gen_nsys", "in generation workers")
+@click.option("--dry-run", is_flag=True, help="Print a batch script, and run nothing.")
+@click.option(
+    "--launch-sh", type=click.Path(dir_okay=False, path_type=Path), help="Write the script here."
+)
+@click.option("--in-allocation", is_flag=True, help="Run inside the current Slurm job.")
 @click.option("--test-prefix", hidden=True)
 @click.option("--draft-launch-sh", hidden=True)
 @click.option("--run-sh", hidden=True)
@@ -117,7 +125,7 @@ def plan(as_json: bool, **flags: Any) -> None:
 @options.python
 @options.results
 def submit(junit: Path | None, as_json: bool, **flags: Any) -> None:
-    """Run cases on Slurm or on this machine, and hold them against their baselines.
+    """Run cases on Slurm or on this machine, and compare them with their baselines.
 
     Exits as `run` does. FILE::NAME picks one server, or one mode.
     """

@@ -14,7 +14,7 @@ from testyard.cli import options
     type=click.Path(dir_okay=False, path_type=Path),
     help="Save the plan, for run-shard and merge.",
 )
-@click.option("--matrix", is_flag=True, help="Print the shards as a CI's matrix.")
+@click.option("--matrix", is_flag=True, help="Print the shards as a job matrix for another CI.")
 @options.json_flag
 def command(verbose: bool, output: Path | None, matrix: bool, as_json: bool, **chosen: Any) -> None:
     """Show what `run` would do, without importing any test."""

@@ -31,13 +31,13 @@ def _size(_: click.Context, __: click.Parameter, text: str | None) -> int | None
     "--keep", metavar="N", type=click.IntRange(0), help="Keep the files of only the latest N runs."
 )
 @click.option(
-    "--max-size", metavar="SIZE", callback=_size, help="Keep only the latest that fit, as in 50GB."
+    "--max-size", metavar="SIZE", callback=_size, help="Keep only the latest runs that fit in SIZE."
 )
 @click.option(
     "--history",
     metavar="DURATION",
     callback=options.duration,
-    help="Remove each test's result of older runs too. Default: 365d.",
+    help="Remove the tests' results of older runs too. Default: 365d.",
 )
 @click.option(
     "--config",

@@ -7,10 +7,10 @@ from testyard.cli import options
 
 @click.command("resume")
 @options.run_id
-@click.option("--force", is_flag=True, help="Even if the working tree has changed meanwhile.")
+@click.option("--force", is_flag=True, help="Resume even if the working tree has changed.")
 @options.results
 def command(run_id: int | None, force: bool, junit: Path | None, as_json: bool) -> None:
-    """Finish a run that was killed or cancelled. No finished test runs again."""
+    """Finish a killed or cancelled run, or follow a live one. No finished test runs again."""
     from testyard.cli import outcome
     from testyard.cli.workbench import Workbench
     from testyard.core.model.errors import UsageError

@@ -9,9 +9,13 @@ import click
     "path",
     metavar="FILE",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="The bot's pools and repositories.",
+    help="The server's config, which names the bot's pools and repositories.",
 )
-@click.option("--listen", metavar="HOST:PORT", help="Default: the config's, or 127.0.0.1:8400.")
+@click.option(
+    "--listen",
+    metavar="HOST:PORT",
+    help="Where to listen. Default: as the config says, or else 127.0.0.1:8400.",
+)
 @click.option("--public", is_flag=True, help="Let anyone who can reach it read the dashboard.")
 def command(path: Path | None, listen: str | None, public: bool) -> None:
     """Serve the dashboard. With a config, also answer /bot commands and guard the merge.

@@ -13,7 +13,7 @@ _LISTED = 20
 
 @click.command("show")
 @options.run_id
-@click.option("--all", "everything", is_flag=True, help="Every failure, and each test left out.")
+@click.option("--all", "everything", is_flag=True, help="Show each failure and omitted test.")
 @click.option("--list", "as_list", is_flag=True, help=f"List the last {_LISTED} runs instead.")
 @click.option(
     "--artifacts",
@@ -37,7 +37,7 @@ def command(
     junit: Path | None,
     as_json: bool,
 ) -> None:
-    """Show a run, by default the latest. Exits as that run did."""
+    """Show a run, by default the latest, even if it has not ended. Exits as that run did."""
     from testyard.cli.outcome import against_base, clear_output, conclude
     from testyard.cli.workbench import Workbench
     from testyard.core.engine.driver import report_of

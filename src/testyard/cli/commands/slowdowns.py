@@ -11,13 +11,13 @@ if TYPE_CHECKING:
 
 
 @click.command("slowdowns")
-@click.option("--all", "everything", is_flag=True, help="Also the findings that are closed.")
-@click.option("--accept", metavar="ID", type=options.ID, help="Close this finding as meant.")
-@click.option("--note", default="", metavar="TEXT", help="Why it is accepted.")
-@click.option("--reopen", metavar="ID", type=options.ID, help="Take an acceptance back.")
+@click.option("--all", "everything", is_flag=True, help="Show closed findings too.")
+@click.option("--accept", metavar="ID", type=options.ID, help="Close this finding as intended.")
+@click.option("--note", default="", metavar="TEXT", help="The reason for --accept.")
+@click.option("--reopen", metavar="ID", type=options.ID, help="Reopen an accepted finding.")
 @click.option("--bisect", is_flag=True, help="Measure each open finding again, and bisect it.")
-@click.option("--branch", metavar="REV", help="Whose commits to follow. Default: HEAD.")
-@click.option("--series", metavar="FILE", help="Read JSON lines of id and values instead.")
+@click.option("--branch", metavar="REV", help="The branch to follow. Default: HEAD.")
+@click.option("--series", metavar="FILE", help="Read JSON lines of id and values, not history.")
 @options.repository
 @options.site
 @options.json_flag
@@ -33,7 +33,7 @@ def command(
     site: str | None,
     as_json: bool,
 ) -> None:
-    """Find steps in the durations and metrics of earlier runs, in the order of the commits."""
+    """Find lasting changes in the durations and metrics of earlier runs, in commit order."""
     if sum(map(bool, (accept, reopen, bisect, series))) > 1 or (note and not accept):
         raise click.UsageError(
             "Give only one of --accept, --reopen, --bisect and --series. --note goes with --accept."

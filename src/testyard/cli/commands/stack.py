@@ -6,7 +6,7 @@ from testyard.cli import options
 
 
 @click.command("stack")
-@click.option("--live", is_flag=True, help="Hold the tests' real environment against the pins.")
+@click.option("--live", is_flag=True, help="Compare the tests' real environment with the pins.")
 @options.python
 @options.site
 @options.json_flag

@@ -110,7 +110,7 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     pytest_ranks: Literal["all", "first"] = "all"
 
     # When it runs.
-    #: `pre_merge` runs by default. `post_merge`, or any other name, runs when it is asked for.
+    #: A plain run holds the tier `pre_merge`. `post_merge`, or any other, must be asked for.
     tier: str = PRE_MERGE
     backend: str | None = None  #: A name for `--test-backend` and list conditions to match.
     on_request: bool = False  #: Leave the stage out of a plain run.
