@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from testyard.bot.pipeline import Loss, Pipeline, Standing
 from testyard.core.model.plan import Plan, StagePlan
-from testyard.core.model.results import Outcome, Report, Result, Severity, Verdict
+from testyard.core.model.results import Outcome, RemarkKind, Report, Result, Severity, Verdict
 from testyard.core.model.run import Progress
 from testyard.core.model.units import count, format_duration
 from testyard.core.report.markdown_text import code_block, inline_code, table_cell
@@ -264,7 +264,7 @@ def _remarks(view: View) -> Iterator[str]:
     else:
         lines, remarks = [], view.report.remarks
     for remark in sorted(remarks, key=lambda one: one.severity is Severity.NOTE):
-        is_machines = " was lost: " in remark.message or "to the infrastructure" in remark.message
+        is_machines = remark.kind is RemarkKind.INFRASTRUCTURE
         text = f"{remark.stage}: " * bool(remark.stage) + remark.message
         detail = f" {inline_code(remark.detail, 400)}" * bool(remark.detail)
         lines.append(f"- {inline_code(text, 400)}{detail}" + ": *infrastructure*" * is_machines)

@@ -9,7 +9,6 @@ from testyard.core.model.plan import Plan
 from testyard.core.model.request import Selection
 from testyard.core.model.results import Outcome, Report, Result, Verdict
 from testyard.core.model.run import Purpose
-from testyard.worker.events import FAILED_BEFORE, run_of
 from testyard.worker.ids import narrowest_of, scopes_of
 
 PASSED_OR_REUSED = (*PASSES, Outcome.REUSED)
@@ -131,7 +130,7 @@ def skips_a_failure(report: Report, stands: Sequence[Standing]) -> bool:
     failed = {(s.fault.stage, t) for s in stands if not s.fault.is_loss for t in s.fault.tests}
     scopes = {(stage, scope) for stage, test in failed for scope in scopes_of(test)}
     return any(
-        one.outcome is Outcome.SKIPPED or one.reason.startswith(FAILED_BEFORE)
+        one.outcome is Outcome.SKIPPED or one.caveat == "failed_before"
         for one in report.tests
         if (one.stage, one.id) in scopes
     )
@@ -156,7 +155,7 @@ def _is_mended(stands: Standing, report: StageReport, is_older: bool, excuses_sk
         if result.outcome is Outcome.SKIPPED:
             return excuses_skips
         if result.outcome is Outcome.REUSED:
-            return is_older or run_of(result.reason) > (stands.pipeline.run or 0)
+            return is_older or result.reused_from > (stands.pipeline.run or 0)
         return is_older or result.outcome in PASSES
 
     def has_passed(test: str) -> bool:

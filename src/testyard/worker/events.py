@@ -24,11 +24,12 @@ Ending = Literal[
     "passed", "failed", "crashed", "timed_out", "skipped", "xfailed",
     "waived", "unfit", "reused", "not_run",
 ]  # fmt: skip
-FAILED_BEFORE = "failed before, and"
+# What qualifies an outcome. failed_before: it failed in an earlier run, and would now skip.
+Caveat = Literal["", "unexpected_pass", "subtests_skipped", "xfail_not_run", "failed_before"]
 UNEXPECTED_PASS = "passed, though it is marked xfail"
 SUBTESTS_SKIPPED = "all its subtests skipped"  # how the reason of such a pass begins
 XFAIL_NOT_RUN = "[NOTRUN]"  # how pytest begins the reason of `xfail(run=False)`
-# The engine reads these starts of a text, so they stay, whatever words a secret holds.
+# These starts of a text are our own, so they stay, whatever words a secret holds.
 _OWN_WORDS = map(re.escape, (UNEXPECTED_PASS, SUBTESTS_SKIPPED, XFAIL_NOT_RUN, NO_KEEPER))
 _OWN_START = re.compile(
     r"(rank \d+: )?(error in (setup|teardown): |collection error: )?"
@@ -195,6 +196,7 @@ class Failing(Event):
     reason: str
     detail: str
     at: float
+    interrupted: bool = False  # by KeyboardInterrupt, which a cancel raises too
 
 
 @dataclass
@@ -209,6 +211,9 @@ class Finished(Event):
     restart: bool = False  # the process must not run another test
     trial: bool = False  # it ran ahead of its turn, where only a failure counts
     blocked_by: str = ""  # the test that it depends on, and that had not passed
+    caveat: Caveat = ""
+    rank: int | None = None  # that failed first, if there are several
+    reused_from: int = 0  # the run in which it passed
 
 
 @dataclass
@@ -316,6 +321,7 @@ class Problem(Event):
     detail: str = ""
     node: str = ""  # whose hardware is at fault
     after: str = ""  # the last pass of a process that ended badly outside any test
+    keeper_lost: bool = False  # the running test may have killed it
 
 
 @dataclass
@@ -329,13 +335,7 @@ KINDS: dict[str, type[Event]] = {kind.__name__: kind for kind in Event.__subclas
 
 
 def reused(test: str, run: int) -> Finished:
-    return Finished(test, "reused", reason=f"passed in run {run}")
-
-
-def run_of(reason: str) -> int:
-    """The run that a reused test's reason names."""
-    number = reason.rpartition(" ")[2]
-    return int(number) if number.isdecimal() else 0
+    return Finished(test, "reused", reason=f"passed in run {run}", reused_from=run)
 
 
 def clip(text: str, limit: int = MAX_TEXT) -> str:

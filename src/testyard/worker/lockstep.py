@@ -129,7 +129,8 @@ class Lockstep:
         parts = (f"rank {', '.join(ranks)}:\n{text}" for text, ranks in by_detail.items() if text)
         lead = results[failed[0]]
         reason, detail = f"rank {failed[0]}: {lead.reason}", ev.clip("\n\n".join(parts))
-        return replace(lead, seconds=seconds, reason=reason, detail=detail, restart=True)
+        lead = replace(lead, reason=reason, detail=detail, caveat="", rank=failed[0])
+        return replace(lead, seconds=seconds, restart=True)
 
     def _failed_at(self, rank: int) -> float:
         account = self.accounts[rank]

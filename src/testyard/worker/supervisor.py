@@ -63,9 +63,13 @@ def _short_rest() -> None:
     time.sleep(0.02)
 
 
+class _KeeperLost(Unavailable):
+    pass
+
+
 def _loss(task: Task, watch: Watch) -> Unavailable:
     if all(account.has_begun for account in watch.accounts):
-        return Unavailable(ev.NO_KEEPER + (f" under {task.launcher}" if task.launcher else ""))
+        return _KeeperLost(ev.NO_KEEPER + (f" under {task.launcher}" if task.launcher else ""))
     return Unavailable(f"{task.launcher or 'the job'} did not start all of the tests' processes")
 
 
@@ -92,7 +96,8 @@ class Supervisor:
             self._work()
         except (Unavailable, OSError) as error:
             said = end_of(self._folder.supervisor_log)  # by srun, a launcher or a container runtime
-            self._events.write(ev.Problem("infrastructure", str(error), said))
+            lost = isinstance(error, _KeeperLost)
+            self._events.write(ev.Problem("infrastructure", str(error), said, keeper_lost=lost))
             raise Stopped from None
         finally:
             self._site.close()

@@ -13,6 +13,7 @@ import msgspec
 from testyard.core.model.metric import Metric
 from testyard.core.model.results import KeptFiles, LogSpan, Remark, Result, Severity
 from testyard.core.model.run import Attempt
+from testyard.core.store.upgrade import upgraded
 from testyard.worker import events as ev
 from testyard.worker.folder import AttemptFolder
 from testyard.worker.job import FAILURES, FORMAT, UNTRIED, VERIFY
@@ -42,7 +43,7 @@ def _decoder(kind: str) -> msgspec.json.Decoder[ev.Event]:
 def decode(line: bytes) -> ev.Event:
     """The code under test can write these files, so each field's type is checked."""
     event: ev.Event = _decoder(_KIND.decode(line).event).decode(line)
-    return event
+    return upgraded(event)
 
 
 class Ledger:
@@ -97,11 +98,12 @@ class Ledger:
         self._is_lost = False
         self._unchecked: set[str] | None = None  # since CUDA last answered, if it is asked
         self.fault = ""  # of the infrastructure
+        self._is_keeper_lost = False  # is that fault
         self.faulty_node: str | None = None
 
     def open(self, folder: Path, end: int | None = None) -> None:
         """Turn to the shard's next attempt."""
-        if self.running and self.fault.startswith(ev.NO_KEEPER):
+        if self.running and self._is_keeper_lost:
             self.keepers_lost[self.running] += 1
         self._begin()
         self._folder = folder
@@ -115,7 +117,7 @@ class Ledger:
         self._withdraw(self._unchecked or set())
         if self.running:
             self.need_company.add(self.running)
-        elif is_abrupt and (not self.fault or self.fault.startswith(ev.NO_KEEPER)):
+        elif is_abrupt and (not self.fault or self._is_keeper_lost):
             for test in self.sequences[-1][-1:]:  # perhaps at exit, so its last test is owed again
                 self.need_company.add(test)
                 if all(one.outcome not in FAILURES for one in self.tries.get(test, ())):
@@ -187,10 +189,12 @@ class Ledger:
                 self.leaks[event.test].append(event.command)
             case ev.Problem(blame="infrastructure"):
                 said = " ".join(event.detail.split())[-300:]
-                self.fault = self.fault or event.message + (f" ({said})" if said else "")
+                if not self.fault:
+                    self.fault = event.message + (f" ({said})" if said else "")
+                    self._is_keeper_lost = event.keeper_lost
                 self.faulty_node = self.faulty_node or event.node or None
             # A cancel's interrupt is no failure. One that a test raises itself gets a `Finished`.
-            case ev.Failing() if self.running and event.reason != KeyboardInterrupt.__name__:
+            case ev.Failing() if self.running and not event.interrupted:
                 self.cut_short.setdefault(self.running, event)
                 self._failing_now = self.running
             case ev.TeardownFailed() if self.running:

@@ -28,7 +28,6 @@ from testyard.core.store.passed_tests import (
     save_passes,
 )
 from testyard.core.workspace.snapshot import TestedFiles
-from testyard.worker.events import SUBTESTS_SKIPPED, UNEXPECTED_PASS
 from testyard.worker.ids import EVERYTHING, file_of, narrowest_of, scopes_of
 from testyard.worker.job import Step, Suite
 
@@ -37,7 +36,7 @@ _BRANCHES_KEPT = 10
 _LISTED = 20
 _GONE = "they are no longer collected"
 _FIX = "If that is meant, waive them or run once with --accept-lost."
-_NO_PROOF = (UNEXPECTED_PASS, SUBTESTS_SKIPPED)
+_NO_PROOF = ("unexpected_pass", "subtests_skipped")
 
 
 class LostTests:
@@ -78,7 +77,7 @@ class LostTests:
         fate = _Fate(step.suite, results, is_whole and self._sees_all(step.suite))
         passed, others = defaultdict(set), defaultdict(set)
         for result in filter(None, map(results.get, collected)):
-            if result.outcome in PASSES and not result.reason.startswith(_NO_PROOF):
+            if result.outcome in PASSES and result.caveat not in _NO_PROOF:
                 passed[file_of(result.id)].add(result.id)
             elif result.outcome is not Outcome.REUSED:
                 others[file_of(result.id)].add(result.id)
@@ -219,7 +218,7 @@ class _Fate:
             return _GONE if self._sees_all else ""
         if result.outcome in (Outcome.SKIPPED, Outcome.XFAILED):
             return f"{result.outcome}: {result.reason or 'no reason given'}"
-        return result.reason if result.reason.startswith(SUBTESTS_SKIPPED) else ""
+        return result.reason if result.caveat == "subtests_skipped" else ""
 
 
 def _learn(known: FilePasses, digest: str, passed: set[str], lost: set[str]) -> None:

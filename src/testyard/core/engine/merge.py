@@ -9,7 +9,7 @@ from msgspec import structs
 from testyard.core.engine.ending import conclude
 from testyard.core.engine.ledger import Ledger
 from testyard.core.engine.saved_plan import LABEL, Label
-from testyard.core.engine.verdict import judge
+from testyard.core.engine.verdict import Stop, judge
 from testyard.core.model.plan import SavedPlan
 from testyard.core.model.results import Remark, Report, Severity, Verdict
 from testyard.core.model.run import Attempt, AttemptState, Run
@@ -42,8 +42,10 @@ def merge(database: Database, run: Run, saved: SavedPlan, folders: Sequence[Path
         attempts[label.shard].append(attempt)
         Runs(database).add_attempt(ledger.describe(attempt), ledger.packages)
     stops = {
-        name: ledgers[name].fault
-        or f"the results of {name} are {'cut short' if given else 'missing'}"
+        name: Stop(
+            ledgers[name].fault
+            or f"the results of {name} are {'cut short' if given else 'missing'}"
+        )
         for name, given in attempts.items()
         if not ledgers[name].ended
     }

@@ -87,6 +87,7 @@ def _result(stage: StagePlan, shard: Shard, ledger: Ledger, tries: list[Finished
         outcome, reason = Outcome.FAILED, f"skipped, and the stage has fail_on_skip: {reason}"
     elif outcome is Outcome.SKIPPED and _has_lost_its_pass(stage, tries):
         outcome, reason = Outcome.NOT_RUN, f"passed, then skipped when it ran again: {reason}"
+    is_as_told = outcome == told.outcome
     return Result(
         id=last.test,
         stage=stage.name,
@@ -102,6 +103,9 @@ def _result(stage: StagePlan, shard: Shard, ledger: Ledger, tries: list[Finished
         metrics=tuple(ledger.metrics[last.test].values()) if last.test in ledger.metrics else (),
         retried=sum(one.seconds for one in (*tries, trial) if one and one is not last),
         tmp_path=ledger.kept.get(last.test),
+        caveat=told.caveat if is_as_told else "",
+        rank=told.rank if is_as_told else None,
+        reused_from=told.reused_from if is_as_told else 0,
     )
 
 

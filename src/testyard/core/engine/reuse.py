@@ -214,7 +214,7 @@ class Reuser:
         )
         benchmarks = stage.benchmarks  # whose baselines move, and whose machines vary
         passed = {
-            one.id: self._run.id if one.outcome is Outcome.PASSED else ev.run_of(one.reason)
+            one.id: self._run.id if one.outcome is Outcome.PASSED else one.reused_from
             for one in results
             if is_sound and one.outcome in (Outcome.PASSED, Outcome.REUSED)
             if one.id not in benchmarks

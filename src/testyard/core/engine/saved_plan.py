@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 from testyard.core.config.files import read_text
 from testyard.core.engine.jobs import Setting, Supplies, folder_name, write_job
 from testyard.core.engine.ledger import Ledger
-from testyard.core.engine.verdict import account_for
+from testyard.core.engine.verdict import Stop, account_for
 from testyard.core.executors.local import run_supervisor
 from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.plan import Plan, SavedPlan
@@ -98,7 +98,7 @@ def run_shard(
     ledger.open(folder)
     ledger.read()
     stop = "it was cancelled" if cancelled else ledger.fault
-    found = account_for(plan, stage, {shard.name: ledger}, {shard.name: stop})
+    found = account_for(plan, stage, {shard.name: ledger}, {shard.name: Stop(stop)} if stop else {})
     verdict = Verdict.PASSED if stage.stage.allow_failure else found.verdict
     return Report(
         verdict=Verdict.CANCELLED if cancelled else verdict,

@@ -7,9 +7,9 @@ from msgspec import structs
 
 from testyard.core.engine.ledger import Ledger
 from testyard.core.engine.outcomes import shard_results
-from testyard.core.engine.verdict import judge, judge_stage
+from testyard.core.engine.verdict import Stop, judge, judge_stage
 from testyard.core.model.plan import Shard, StagePlan
-from testyard.core.model.results import Remark, Report, Severity, Verdict
+from testyard.core.model.results import Remark, RemarkKind, Report, Severity, Verdict
 from testyard.core.model.run import Attempt, AttemptState, Run
 
 MAX_LOSSES = 3  # the first attempt and two more
@@ -158,19 +158,21 @@ class RunState:
 
     def report(self, remarks: tuple[Remark, ...] = ()) -> Report:
         stage_stops = self.stage_stops()
-        stops, notes = {}, list(remarks)
+        stops, notes, kind = {}, list(remarks), RemarkKind.INFRASTRUCTURE
         for name, one in self.shards.items():
             losses = one.losses
             for lost in losses:
                 message = f"attempt {lost.number} of {name} was lost: {lost.reason}"
-                notes.append(Remark(Severity.NOTE, message, one.stage.name))
+                notes.append(Remark(Severity.NOTE, message, one.stage.name, kind=kind))
             if one.attempts and one.attempts[-1].state is AttemptState.REFUSED:
-                stops[name] = "its job was refused"
+                stops[name] = Stop("its job was refused")
                 notes.append(Remark(Severity.MISUSE, one.attempts[-1].reason, one.stage.name))
             elif len(losses) >= MAX_LOSSES:
-                stops[name] = f"{name} lost all {MAX_LOSSES} attempts to the infrastructure"
+                stops[name] = Stop(
+                    f"{name} lost all {MAX_LOSSES} attempts to the infrastructure", kind
+                )
             elif not one.ledger.ended:
-                stops[name] = stage_stops.get(one.stage.name, "the run has not ended")
+                stops[name] = Stop(stage_stops.get(one.stage.name, "the run has not ended"))
             has_suite = any(step.suite for step in one.stage.steps)
             if len(one.attempts) > 1 and has_suite and one.ledger.artifacts and self.run.snapshot:
                 message = f"the artifacts of {name} are those of its last attempt alone"

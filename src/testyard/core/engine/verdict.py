@@ -12,22 +12,30 @@ from testyard.core.model.refuge import fits_somewhere, unfit_everywhere
 from testyard.core.model.results import (
     Outcome,
     Remark,
+    RemarkKind,
     Report,
     Result,
     Severity,
     Verdict,
     partial_because,
 )
-from testyard.worker.events import XFAIL_NOT_RUN
 from testyard.worker.job import VERIFY
 
 Ledgers = Mapping[str, Ledger]  # by shard
-Stops = Mapping[str, str]  # by shard: why it did not finish
 
 _LEFT_OUT = (Outcome.WAIVED, Outcome.UNFIT)
 # When two steps or shards report one test, the later of these wins.
 _GRAVITY = ["unfit", "waived", "skipped", "xfailed", "reused", "passed", "flaky", "not_run"]
-_EXCUSED = "not a pass, but allow_failure"
+
+
+class Stop(Struct, frozen=True):
+    """Why a shard did not finish."""
+
+    reason: str
+    kind: RemarkKind = RemarkKind.OTHER
+
+
+Stops = Mapping[str, Stop]  # by shard
 
 
 class StageReport(Struct, frozen=True):
@@ -38,7 +46,7 @@ class StageReport(Struct, frozen=True):
     def verdict(self) -> Verdict:
         """`allow_failure` turns a stage's remarks into notes, but does not make it a pass."""
         verdict = _verdict(self.results, self.remarks)
-        is_excused = any(one.message == _EXCUSED for one in self.remarks)
+        is_excused = any(one.kind is RemarkKind.ALLOWED_FAILURE for one in self.remarks)
         return Verdict.INCOMPLETE if is_excused and verdict is Verdict.PASSED else verdict
 
 
@@ -55,12 +63,13 @@ def judge(plan: Plan, ledgers: Ledgers, stops: Stops, cancelled: bool = False) -
         else:
             remarks += (structs.replace(one, severity=Severity.NOTE) for one in report.remarks)
             if report.verdict is not Verdict.PASSED:
-                remarks.append(Remark(Severity.NOTE, _EXCUSED, stage.name))
+                message, kind = "not a pass, but allow_failure", RemarkKind.ALLOWED_FAILURE
+                remarks.append(Remark(Severity.NOTE, message, stage.name, kind=kind))
     verdict = _verdict(counted, remarks)
     if verdict is Verdict.PASSED and plan.stages:
         remarks += _nothing_ran(plan, _tests_of(results))
         verdict = _verdict(counted, remarks)
-    if cancelled and any(stops.values()):
+    if cancelled and stops:
         verdict = Verdict.CANCELLED
     return Report(verdict=verdict, tests=tuple(results), remarks=tuple(remarks))
 
@@ -97,13 +106,14 @@ def account_for(plan: Plan, stage: StagePlan, ledgers: Ledgers, stops: Stops) ->
     remarks = [remark for remark in plan.remarks if remark.stage == stage.name]
     for shard in stage.shards:
         ledger = ledgers[shard.name]
-        stop = "" if ledger.ended else stops.get(shard.name) or "its events end too soon"
-        found += shard_results(stage, shard, ledger, stop)
+        stop = None if ledger.ended else stops.get(shard.name, Stop("its events end too soon"))
+        found += shard_results(stage, shard, ledger, stop.reason if stop else "")
         remarks += ledger.remarks
         for cause in sorted(ledger.narrowed_by - plan.request.inherited.keys()):
             remarks.append(partial_because(f"a job was given {cause}", stage.name))
         if stop:
-            remarks.append(Remark(Severity.INCOMPLETE, f"not finished: {stop}", stage.name))
+            message = f"not finished: {stop.reason}"
+            remarks.append(Remark(Severity.INCOMPLETE, message, stage.name, kind=stop.kind))
         for command in ledger.leaks.get("", ()):
             message = f"a process outlived pytest and was ended: {command}"
             remarks.append(Remark(Severity.NOTE, message, stage.name))
@@ -185,7 +195,7 @@ def _collection_faults(stage: StagePlan, ledgers: Ledgers) -> Iterator[Remark]:
 
 
 def _is_skip(result: Result) -> bool:
-    is_unrun = result.outcome is Outcome.XFAILED and result.reason.startswith(XFAIL_NOT_RUN)
+    is_unrun = result.outcome is Outcome.XFAILED and result.caveat == "xfail_not_run"
     return is_unrun or result.outcome is Outcome.SKIPPED
 
 

@@ -1,11 +1,11 @@
 """What became of a run."""
 
-import re
 from enum import StrEnum
 
 from msgspec import Struct
 
 from testyard.core.model.metric import Metric
+from testyard.worker.events import Caveat
 
 
 class Outcome(StrEnum):
@@ -45,6 +45,14 @@ class Severity(StrEnum):
     NOTE = "note"
 
 
+class RemarkKind(StrEnum):
+    """For the remarks that other code must recognize."""
+
+    OTHER = ""
+    ALLOWED_FAILURE = "allowed_failure"  # the stage did not pass, and has `allow_failure`
+    INFRASTRUCTURE = "infrastructure"  # it tells of lost attempts
+
+
 class Remark(Struct, frozen=True):
     """Something to say about a stage or a run that is no test's result."""
 
@@ -53,6 +61,7 @@ class Remark(Struct, frozen=True):
     stage: str = ""
     detail: str = ""
     partial: bool = False  # it names something that has narrowed or overridden the run
+    kind: RemarkKind = RemarkKind.OTHER
 
 
 def partial_because(cause: str, stage: str = "") -> Remark:
@@ -88,12 +97,15 @@ class Result(Struct, frozen=True):
     metrics: tuple[Metric, ...] = ()  # of its last try
     retried: float = 0  # the seconds of the tries before it
     tmp_path: KeptFiles | None = None
+    caveat: Caveat = ""
+    rank: int | None = None  # that failed first, if there are several
+    reused_from: int = 0  # the run in which it passed
 
     @property
     def leading_output(self) -> LogSpan | None:
         """Of the last try, and of the rank that failed first if there are several."""
-        rank = re.match(r"rank (\d+): ", self.reason)
-        spans = [s for s in self.output if not rank or s.path.endswith(f"output-{rank[1]}.log")]
+        log = "" if self.rank is None else f"output-{self.rank}.log"
+        spans = [span for span in self.output if span.path.endswith(log)]
         return spans[-1] if spans else None
 
 

@@ -70,12 +70,14 @@ def matrix_rows(plan: Plan) -> list[dict[str, Any]]:
 
 
 def _remark(remark: Remark) -> dict[str, Any]:
-    return msgspec.structs.asdict(remark)
+    fields = msgspec.structs.asdict(remark)
+    del fields["kind"]
+    return fields
 
 
 def _result(result: Result) -> dict[str, Any]:
     fields = msgspec.structs.asdict(result)
-    del fields["output"]
+    del fields["output"], fields["caveat"], fields["rank"], fields["reused_from"]
     fields["tmp_path"] = result.tmp_path and result.tmp_path.path
     return fields
 

@@ -13,6 +13,8 @@ from testyard.core.store.bulk import insert_rows
 from testyard.core.store.database import Database
 from testyard.core.store.runs import portable
 from testyard.core.store.schema import metrics, results, runs, tests
+from testyard.core.store.upgrade import upgraded
+from testyard.worker.events import Caveat
 
 _COLUMNS = ("run", "test", "position", "outcome", "seconds", "attempts", "shard", "details")
 
@@ -25,6 +27,9 @@ class _Details(msgspec.Struct, omit_defaults=True):
     gpu_memory: int | None = None
     retried: float = 0
     tmp_path: KeptFiles | None = None
+    caveat: Caveat = ""
+    rank: int | None = None
+    reused_from: int = 0
 
 
 _NO_DETAILS = _Details()
@@ -73,14 +78,19 @@ def load_report(database: Database, run_id: int) -> Report | None:
         query = select(results, tests.c.stage, tests.c.name).join(tests)
         rows = connection.execute(query.where(results.c.run == run_id).order_by(results.c.position))
         found = tuple(result_of(row, database.home, measured.get(row.test, ())) for row in rows)
-    remarks = msgspec.json.decode(run.remarks, type=tuple[Remark, ...])
+    remarks = decode_remarks(run.remarks)
     verdict = Verdict(run.verdict)
     return Report(run=run_id, verdict=verdict, seconds=run.seconds, tests=found, remarks=remarks)
 
 
+def decode_remarks(text: str | None) -> tuple[Remark, ...]:
+    """From the column of `runs`."""
+    return tuple(map(upgraded, msgspec.json.decode(text or "[]", type=tuple[Remark, ...])))
+
+
 def result_of(row: Any, home: Path, measured: tuple[Metric, ...] = ()) -> Result:
     """From a row of `results` with its test's stage and name."""
-    return Result(
+    result = Result(
         id=row.name,
         stage=row.stage,
         outcome=Outcome(row.outcome),
@@ -90,6 +100,7 @@ def result_of(row: Any, home: Path, measured: tuple[Metric, ...] = ()) -> Result
         metrics=measured,
         **msgspec.structs.asdict(_unpack(row.details, home)),
     )
+    return upgraded(result)
 
 
 def _test_ids(
@@ -115,6 +126,8 @@ def _pack(result: Result, home: Path) -> str | None:
     details = _Details(
         result.reason, result.detail, result.leaked, tuple(spans), result.gpu_memory, result.retried
     )
+    details.caveat, details.rank = result.caveat, result.rank
+    details.reused_from = result.reused_from
     if kept := result.tmp_path:
         details.tmp_path = msgspec.structs.replace(kept, path=portable(Path(kept.path), home))
     return None if details == _NO_DETAILS else msgspec.json.encode(details).decode()

@@ -13,6 +13,7 @@ from testyard.core.model.request import Scope
 from testyard.core.model.results import Remark, Verdict
 from testyard.core.model.run import BISECTION, Provenance, Purpose
 from testyard.core.model.stage_result import StageResult
+from testyard.core.store.results import decode_remarks
 from testyard.core.store.schema import pipelines, runs, stage_results
 
 _RUNS_FOR_BRANCHES = 500
@@ -111,8 +112,7 @@ def _row(fields: dict[str, Any]) -> RunRow:
 
 
 def remarks_of(connection: Connection, run_id: int) -> tuple[Remark, ...]:
-    text = connection.scalar(select(runs.c.remarks).filter_by(id=run_id))
-    return msgspec.json.decode(text or "[]", type=tuple[Remark, ...])
+    return decode_remarks(connection.scalar(select(runs.c.remarks).filter_by(id=run_id)))
 
 
 def stages_of(connection: Connection, run_ids: Collection[int]) -> dict[int, list[StageResult]]:

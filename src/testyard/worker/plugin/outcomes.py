@@ -7,7 +7,7 @@ from unittest import SkipTest
 
 import pytest
 
-from ..events import UNEXPECTED_PASS, Ending, clip
+from ..events import UNEXPECTED_PASS, XFAIL_NOT_RUN, Caveat, Ending, clip
 
 # After one of these, every CUDA call in the process fails. The texts are those of
 # cudaGetErrorString; the names are the runtime's and the driver's. Some programs print the number.
@@ -63,12 +63,15 @@ def failure_reason(report: pytest.TestReport) -> str:
     return clip(reason if report.when == "call" else f"error in {report.when}: {reason}", 500)
 
 
-def quiet_ending(report: pytest.TestReport) -> tuple[Ending, str] | None:
+def quiet_ending(report: pytest.TestReport) -> tuple[Ending, str, Caveat] | None:
     """What a report that is no failure says about the whole test, if anything."""
     if report.skipped and hasattr(report, "wasxfail"):
-        return "xfailed", clip(report.wasxfail, 500)
+        has_run = not report.wasxfail.startswith(XFAIL_NOT_RUN)
+        return "xfailed", clip(report.wasxfail, 500), "" if has_run else "xfail_not_run"
     if report.skipped:
-        return "skipped", skip_reason(report)
+        return "skipped", skip_reason(report), ""
     if report.passed and report.when == "call":
-        return "passed", UNEXPECTED_PASS if hasattr(report, "wasxfail") else ""
+        if hasattr(report, "wasxfail"):
+            return "passed", UNEXPECTED_PASS, "unexpected_pass"
+        return "passed", "", ""
     return None

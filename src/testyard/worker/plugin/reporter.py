@@ -12,9 +12,9 @@ import pytest
 
 from .. import tmp_paths
 from ..events import (
-    FAILED_BEFORE,
     MAX_TEXT,
     SUBTESTS_SKIPPED,
+    Caveat,
     Ending,
     Failing,
     Finished,
@@ -43,7 +43,7 @@ _CLOSED_BY_A_TEST = contextlib.suppress(ValueError, AttributeError)
 class _Try:
     def __init__(self, test: str) -> None:
         self.test = test
-        self.ending: tuple[Ending, str] | None = None
+        self.ending: tuple[Ending, str, Caveat] | None = None
         self.reason = ""  # of the first failure
         self.detail = ""
         self.has_failed = False  # also if a plugin that runs it again has not said so
@@ -107,7 +107,10 @@ class Reporter:
         if outcome.excinfo:
             error = outcome.excinfo[1]
             detail = pytest.ExceptionInfo.from_exc_info(outcome.excinfo).exconly()
-            self._events.write(Failing(type(error).__name__, clip(detail), self._now()))
+            interrupted = type(error) is KeyboardInterrupt
+            self._events.write(
+                Failing(type(error).__name__, clip(detail), self._now(), interrupted)
+            )
             return
         sys.stdin, sys.stdout, sys.stderr = streams  # as pytest's capture would restore them
         one, overrun = self._try, self._clock.now() - began - timeout
@@ -126,6 +129,7 @@ class Reporter:
         result = self._result(item, seconds, fixtures, restart)
         if is_late:
             result.outcome, result.reason = "timed_out", f"still running after {timeout:g}s"
+            result.caveat = ""
         self._outcomes[test] = result.outcome
         self._tmp_paths.settle(keep=result.outcome in FAILURES)
         self._events.write(result)
@@ -150,22 +154,22 @@ class Reporter:
         self, item: pytest.Item, seconds: float, fixtures: list[str], restart: bool
     ) -> Finished:
         one, batch, blocker = self._try, self._selector.batch, ""
-        outcome, reason = one.ending or ("failed", "pytest reported no result")
+        outcome, reason, caveat = one.ending or ("failed", "pytest reported no result", "")
         if one.reason:
-            outcome, reason = "failed", one.reason
+            outcome, reason, caveat = "failed", one.reason, ""
         elif one.reruns and outcome != "passed":
-            outcome, reason = "failed", f"failed, then {outcome} when run again"
+            outcome, reason, caveat = "failed", f"failed, then {outcome} when run again", ""
         elif one.reruns:
-            reason = one.rerun_reason
+            reason, caveat = one.rerun_reason, ""
         elif outcome == "passed" and one.subtest_skip and not one.has_passed_subtest:
-            reason = one.subtest_skip
+            reason, caveat = one.subtest_skip, "subtests_skipped"
         elif outcome == "skipped":
             blocker = self._selector.dependencies.blocker(item, reason, self._outcomes)
         if blocker and blocker not in self._outcomes:
             outcome, reason = "not_run", f"it depends on {blocker}, which did not run before it"
         elif outcome in _UNTESTED and one.test in self._failed_before and not batch.is_trial:
-            reason = f"{FAILED_BEFORE} {outcome} now that others are reused: {reason}"
-            outcome = "failed"
+            reason = f"failed before, and {outcome} now that others are reused: {reason}"
+            outcome, caveat = "failed", "failed_before"
         if one.spoilt:
             outcome, reason = self._spoilt(outcome, reason)
         detail = clip(one.detail or one.rerun_detail)
@@ -173,6 +177,7 @@ class Reporter:
             *(one.test, outcome, seconds, reason, detail, fixtures, one.reruns, restart),
             trial=batch.is_trial,
             blocked_by=blocker,
+            caveat=caveat,
         )
 
     def _spoilt(self, outcome: Ending, reason: str) -> tuple[Ending, str]:
