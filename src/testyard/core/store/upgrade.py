@@ -44,5 +44,5 @@ def upgraded(value: _Stored) -> _Stored:
     if isinstance(value, ev.Event):
         vars(value).update(fields)
     elif fields:
-        return structs.replace(value, **fields)  # type: ignore[type-var]
+        return structs.replace(value, **fields)
     return value
