@@ -122,7 +122,7 @@ class Forge(RuleBasedStateMachine):
     def end(self, place, found):
         one = self.running()[place % len(self.running())]
         names = stages_of(one.order.selection)
-        stages = [StagePlan(stage=Stage(name=n), pool=Pool(name="p"), reason="") for n in names]
+        stages = [StagePlan(config=Stage(name=n), pool=Pool(name="p"), reason="") for n in names]
         plan = Plan(request=Request(selection=one.order.selection), stages=tuple(stages))
         results = tuple(
             Result("test_a.py::test_a", n, o) for n, o in zip(names, found, strict=False)

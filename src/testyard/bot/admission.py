@@ -18,7 +18,7 @@ def admit(plan: Plan, order: Order, served: Served, base: Mapping[str, Coverage]
         if one.shards and one.pool.name not in served.site.pools:
             fix = f"The server's pools are: {', '.join(served.site.pools)}."
             raise UsageError(f"{one.name}: the server has no pool {one.pool.name!r}", fix)
-        for name in one.stage.secrets:
+        for name in one.config.secrets:
             if name not in served.policy.secrets:
                 fix = "Ask the operator to add it to this repository's secrets."
                 raise UsageError(f"{one.name}: the server gives no secret {name}", fix)
@@ -29,11 +29,11 @@ def _without_held(plan: Plan, order: Order, base: Mapping[str, Coverage]) -> Pla
     """The rest runs, but cannot pass. The base's guard holds even if the change removes it."""
 
     def lacks(one: StagePlan) -> Iterator[tuple[str, str]]:
-        for stage in (one.stage, *([base[one.name].stage] if one.name in base else [])):
+        for stage in (one.config, *([base[one.name].stage] if one.name in base else [])):
             if stage.requires_label and stage.requires_label not in order.labels:
                 yield f"the label {stage.requires_label!r}", "Add the label, and run again."
-        if one.stage.secrets and order.is_fork and not order.with_secrets:
-            what = f"{', '.join(one.stage.secrets)}, which a fork does not get"
+        if one.config.secrets and order.is_fork and not order.with_secrets:
+            what = f"{', '.join(one.config.secrets)}, which a fork does not get"
             command = f"/ok to test {order.head} --with-secrets"
             yield what, f"A writer who trusts this commit with secrets can comment: {command}"
 

@@ -212,7 +212,7 @@ def _state(view: View, stage: StagePlan, results: list[Result]) -> str:
         return "; ".join(states)
     said = {one.severity for one in view.report.remarks if one.stage == stage.name}
     if Severity.FAILURE in said or any(one.outcome.is_failure for one in results):
-        return "failed, which is allowed" if stage.stage.allow_failure else "**failed**"
+        return "failed, which is allowed" if stage.config.allow_failure else "**failed**"
     is_short = said - {Severity.NOTE} or any(one.outcome is Outcome.NOT_RUN for one in results)
     return "not finished" if is_short else "passed"
 

@@ -90,10 +90,10 @@ class _Comparison:
                 for s in scopes_of(one.id)
             }
             expected = self._run_on_base(name)
-            if now and not (expected or now.stage.is_command):
+            if now and not (expected or now.config.is_command):
                 self.uncompared.append(name)
             for test, before in expected.items():
-                is_allowed = before.stage.stage.allow_failure and own.verdict is not Verdict.PASSED
+                is_allowed = before.stage.config.allow_failure and own.verdict is not Verdict.PASSED
                 if not (test in ran or is_allowed):
                     fate = _fate(test, results) if now else "its stage did not run"
                     yield Loss(name, test, before.run.id, fate, self._excuse(test, before, results))
@@ -102,7 +102,7 @@ class _Comparison:
         """Any other keeps the run from passing, and is compared when it does."""
         own = self._reports[stage.name]
         is_short = any(one.outcome is Outcome.NOT_RUN for one in own.results)
-        is_spoilt = (is_short or own.verdict is Verdict.FAILED) and not stage.stage.allow_failure
+        is_spoilt = (is_short or own.verdict is Verdict.FAILED) and not stage.config.allow_failure
         return stage.whole and not (is_spoilt or stage.pool.simulated)
 
     def _run_on_base(self, name: str) -> dict[str, _Before]:
@@ -134,11 +134,11 @@ class _Comparison:
     def _excuse(self, test: str, before: _Before, results: Mapping[str, Result]) -> str:
         run, stage, has_failed = before
         now, tested, path = self._stages.get(stage.name), self._tested, _path_of(stage, test)
-        has_file = not stage.stage.is_command
+        has_file = not stage.config.is_command
         is_left_out = now and self._left_out(now.name)(test, results.get(test))
         if has_file and self._is_edited(path, self._base, tested.commit):
             return "the change edits its file"
-        if stage.stage.allow_failure or stage.pool.simulated:
+        if stage.config.allow_failure or stage.pool.simulated:
             return "its stage does not count"
         if has_failed and is_left_out:
             return "it fails on the base"
@@ -165,7 +165,7 @@ class _Comparison:
         return {
             (_path_of(stage, one.id), one.id)
             for stage in self._stages.values()
-            if _manner_of(stage) == manner and not stage.stage.allow_failure
+            if _manner_of(stage) == manner and not stage.config.allow_failure
             for one in self._reports[stage.name].results
             if one.outcome in PASSED_OR_REUSED
         }
@@ -190,12 +190,12 @@ class _Comparison:
 
 
 def _path_of(stage: StagePlan, test: str) -> str:
-    return posixpath.normpath(posixpath.join(stage.stage.root_of_test(test), file_of(test)))
+    return posixpath.normpath(posixpath.join(stage.config.root_of_test(test), file_of(test)))
 
 
 def _manner_of(stage: StagePlan) -> str:
     """Under other options the same test may try another backend."""
-    return repr((stage.hardware, [getattr(stage.stage, key) for key in _MANNER]))
+    return repr((stage.hardware, [getattr(stage.config, key) for key in _MANNER]))
 
 
 def _fate(test: str, results: Mapping[str, Result]) -> str:

@@ -70,7 +70,7 @@ def failures_in(plan: Plan, report: Report) -> tuple[Fault, ...]:
         Fault(name, tuple(r.id for r in own.results if r.outcome.is_failure)[:MOST_TESTS])
         for stage in plan.stages
         if (own := reports.get(name := stage.name)) and own.verdict is Verdict.FAILED
-        if not (stage.stage.allow_failure or stage.pool.simulated)
+        if not (stage.config.allow_failure or stage.pool.simulated)
     )
 
 
@@ -92,8 +92,8 @@ def lifted_by(
         elif stage is None:
             is_gone = bool(tested.stages) and fault.stage not in tested.stages
             is_lifted = is_gone and (accepts if fault.is_loss else is_older)
-        elif stage.stage.allow_failure or stage.pool.simulated or not stage.whole:
-            is_lifted = stage.stage.allow_failure
+        elif stage.config.allow_failure or stage.pool.simulated or not stage.whole:
+            is_lifted = stage.config.allow_failure
         else:
             own = reports[stage.name]
             is_lifted = own.verdict is Verdict.PASSED and (

@@ -8,7 +8,7 @@ import click
 from testyard.cli import EXIT_CANCELLED
 from testyard.cli.outcome import Interruption
 from testyard.cli.workbench import Workbench
-from testyard.core.engine.driver import drive
+from testyard.core.engine.owner import drive
 from testyard.core.model.errors import UsageError
 from testyard.core.model.stage import CONFIG
 from testyard.core.report.live import progress_display

@@ -51,7 +51,7 @@ class Interruption:
 
 
 def follow(database: "Database", run: Run, interruption: Interruption) -> Report:
-    from testyard.core.engine.driver import drive
+    from testyard.core.engine.owner import drive
     from testyard.core.store.runs import Runs
 
     is_detailed = run.plan.request.selection.detailed_log

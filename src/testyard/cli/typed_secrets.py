@@ -11,7 +11,7 @@ def refuse_typed_secrets(plan: Plan) -> None:
     request = plan.request
     words = (*request.targets, *request.pytest_args, *request.inherited.values())
     typed = "\n".join((*words, *(request.submission.words or ())))
-    names = {name for one in plan.stages for name in (*one.stage.secrets, *one.masked)}
+    names = {name for one in plan.stages for name in (*one.config.secrets, *one.masked)}
     for name in sorted(names):
         if any(is_distinct(line) and line in typed for line in lines_of(os.environ.get(name, ""))):
             raise UsageError(

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import structs
 from starlette.responses import Response
 
-from testyard.core.engine.driver import report_of
+from testyard.core.engine.state import report_of
 from testyard.core.model.run import Run
 from testyard.core.report.as_json import document, listed_run, plan_fields, report_fields
 from testyard.costs.report import costs_fields

@@ -40,7 +40,7 @@ class Board:
     def _places(self, run_id: int) -> dict[str, tuple[str, int]]:
         """Each shard's pool, and the GPUs that it holds."""
         return {
-            shard.name: (stage.pool.name, stage.devices * stage.stage.nodes)
+            shard.name: (stage.pool.name, stage.devices * stage.config.nodes)
             for stage in Runs(self.database).get(run_id).plan.stages
             for shard in stage.shards
         }

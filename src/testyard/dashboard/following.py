@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from testyard.core.engine.progress import progress_of
-from testyard.core.engine.state import RunState
+from testyard.core.engine.state import RunState, progress_of
 from testyard.core.model.results import Report
 from testyard.core.model.run import Attempt, AttemptState, Progress, Run
 

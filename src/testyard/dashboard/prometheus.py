@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, genera
 from prometheus_client.exposition import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 
-from testyard.core.engine.nodes import avoided_nodes
+from testyard.core.engine.reconciler import avoided_nodes
 from testyard.core.model.results import Verdict
 from testyard.core.store.runs import Runs
 from testyard.dashboard.activity import DAY, activity

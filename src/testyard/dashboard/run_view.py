@@ -84,7 +84,7 @@ class RunView:
         return self.board.run(self.id).plan.simulated
 
     def may_fail(self, stage: str) -> bool:
-        return stage in self.planned and self.planned[stage].stage.allow_failure
+        return stage in self.planned and self.planned[stage].config.allow_failure
 
     @property
     def has_allowed_failures(self) -> bool:

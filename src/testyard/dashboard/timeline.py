@@ -68,7 +68,7 @@ def timeline(view: RunView, failed_shards: set[str]) -> Timeline | None:
     changes: dict[str, Counter[float]] = defaultdict(Counter)
     passed = {one.name for one in view.stages() if one.state == "passed"}
     for stage in view.planned.values():
-        gpus = stage.devices * stage.stage.nodes
+        gpus = stage.devices * stage.config.nodes
         for name in (shard.name for shard in stage.shards if shard.name in by_shard):
             own = by_shard[name]
             # A stage can fail with no test failing, so only its verdict makes a shard green.

@@ -44,7 +44,7 @@ class Measurements:
         return self._warnings.get(key, {})
 
     def remarks(self, planned: StagePlan) -> Iterator[Remark]:
-        warnings = self.warnings(planned.stage)
+        warnings = self.warnings(planned.config)
         tests = [test for test in warnings if any(_runs(step, test) for step in planned.steps)]
         if tests:
             message = f"{count(len(tests), 'test')} may run out of GPU memory"

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec import Struct, structs
 
-from testyard.core.config.gpus import gpu_models
+from testyard.core.executors import executor_of
+from testyard.core.model.gpus import gpu_models
 from testyard.core.model.stage import Pool
 from testyard.core.model.units import count
 from testyard.fit.assessment import Fit, assess, assess_capability, assess_room, gpus_needed
@@ -27,7 +28,7 @@ def other_pools(pools: Mapping[str, Pool], own: Gpus) -> list[Place]:
     places = []
     for name, pool in pools.items():
         # Only Slurm gives a stage more GPUs than one node has.
-        gpus = gpus_in(pool, None if pool.executor == "slurm" else pool.gpus_per_node)
+        gpus = gpus_in(pool, None if executor_of(pool).spans_nodes else pool.gpus_per_node)
         if pool.has_gpus and _just(gpus, own.count or 0) != own:
             places.append(Place(gpus, name))
     return places

@@ -6,8 +6,8 @@ from pathlib import Path, PurePosixPath
 from msgspec import Struct
 
 from testyard.core.config.files import read_text
-from testyard.core.config.gpus import find_gpu
 from testyard.core.config.scripts import read_script
+from testyard.core.model.gpus import find_gpu
 
 _GPU_LIKE = re.compile(r"(a|b|h|l|v|gb|gh|mi|rtx)\d{2,4}[a-z]?", re.IGNORECASE)
 # With a fallback, as in "${CUDA_VISIBLE_DEVICES:-0,1}", a script takes the GPUs that it is given.

@@ -8,8 +8,8 @@ from pathlib import Path, PurePosixPath
 from msgspec import Struct, structs
 
 from testyard.core.config.files import expand
-from testyard.core.config.gpus import find_gpu
 from testyard.core.model.errors import Source, UsageError
+from testyard.core.model.gpus import find_gpu
 from testyard.core.model.units import count
 from testyard.importers.result import SITE_NOTE, Imported, load, not_imported, some_of
 from testyard.importers.script_files import ScriptFile, hardware_of, read_script_file, tier_of

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from testyard.core.executors.slurm_commands import resources
+from testyard.core.executors.slurm.commands import resources
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.units import count
 from testyard.core.report.text import one_line
@@ -25,12 +25,15 @@ def batch_script(stage: StagePlan, folder: Path, command: Sequence[str], cpus: i
     options = [f"--job-name={stage.name}", *resources(sized, shard, cpus), "--no-requeue"]
     lines = ["#!/bin/sh", *(f"#SBATCH {_directive(option)}" for option in options), ""]
     install = {"source": "installs the source", "wheel": "installs the wheel", None: ""}
-    facts = [f"runs in {stage.stage.image}" * bool(stage.stage.image), install[stage.stage.install]]
+    facts = [
+        f"runs in {stage.config.image}" * bool(stage.config.image),
+        install[stage.config.install],
+    ]
     notes = [f"Each node {' and '.join(filter(None, facts))}, once."] * any(facts)
     notes += ["Words in capitals are known only when the job runs."]
     for step in stage.steps:
         assert step.serving
-        notes += ["", step.name, *_roles(step.serving, sized.stage.launcher is not None)]
+        notes += ["", step.name, *_roles(step.serving, sized.config.launcher is not None)]
     lines += (f"# {one_line(note)}".rstrip() for note in notes)
     return "\n".join([*lines, "", "set -e", f"cd {shlex.quote(str(folder))}", _exec(command), ""])
 

@@ -11,11 +11,17 @@ from testyard.bot.pipeline import Order, Phase
 from testyard.bot.store import pipelines
 from testyard.cli.workbench import Workbench
 from testyard.core.engine.pruning import pruner
-from testyard.core.engine.supplies import run_folder_name
 from testyard.core.model.plan import Plan
 from testyard.core.model.request import Request
 from testyard.core.model.results import Outcome, Report, Result, Verdict
-from testyard.core.model.run import Attempt, AttemptState, Provenance, Purpose, Snapshot
+from testyard.core.model.run import (
+    Attempt,
+    AttemptState,
+    Provenance,
+    Purpose,
+    Snapshot,
+    run_folder_name,
+)
 from testyard.core.store import pruning
 from testyard.core.store.artifacts import Artifacts
 from testyard.core.store.results import save_report

@@ -7,8 +7,8 @@ import pytest
 from harness import wait_for
 from services.slurm import POOLS
 
-from testyard.core.executors import slurm as executor
-from testyard.core.executors import slurm_cpus
+from testyard.core.executors.slurm import cpus as slurm_cpus
+from testyard.core.executors.slurm import executor
 from testyard.core.model.stage import Pool
 
 # What Slurm gave the step of the calling task, on its node.

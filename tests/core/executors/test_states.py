@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from testyard.core.executors import slurm_commands
-from testyard.core.executors.slurm import SlurmExecutor
+from testyard.core.executors.slurm import commands
+from testyard.core.executors.slurm.executor import SlurmExecutor
 from testyard.core.model.run import Attempt
 from testyard.core.model.stage import Pool
 from testyard.worker.events import Writer
@@ -40,11 +40,11 @@ class Recorded(SlurmExecutor):
     In a federation, `&` parts the record of the first cluster from those of its siblings.
     """
 
-    name = slurm_commands.job_name(ATTEMPT)
+    name = commands.job_name(ATTEMPT)
 
     def __init__(self, states):
         self.now, self._states, self.calls = 0, iter(states), []
-        super().__init__({}, lambda: self.now)
+        super().__init__({}, clock=lambda: self.now)
 
     def _call(self, *command):
         self.calls.append(command[0])
@@ -108,7 +108,7 @@ def test_another_job_that_got_the_same_id_is_not_cancelled():
 @pytest.mark.parametrize("args", [["--exclude=n1"], ["--exclude", "n1"], ["-x", "n1"], ["-xn1"]])
 def test_a_pools_own_exclusions_are_found_however_they_are_written(args):
     pool = Pool(name="p", sbatch_args=("--exclusive", *args, "--comment=a -x b"))
-    assert slurm_commands.excluded_by(pool) == ["n1"]
+    assert commands.excluded_by(pool) == ["n1"]
 
 
 def test_only_passing_refusals_are_tried_again():
@@ -122,9 +122,9 @@ def test_only_passing_refusals_are_tried_again():
         "Unexpected missing socket error",
         "",
     ):
-        assert slurm_commands.is_passing_refusal(passing)
-    assert not slurm_commands.is_passing_refusal("Requested node configuration is not available")
-    assert slurm_commands.parse_job_id("sbatch: warning: 2 nodes\n41;west\n") == "41"
+        assert commands.is_passing_refusal(passing)
+    assert not commands.is_passing_refusal("Requested node configuration is not available")
+    assert commands.parse_job_id("sbatch: warning: 2 nodes\n41;west\n") == "41"
 
 
 @pytest.mark.parametrize(

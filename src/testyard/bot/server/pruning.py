@@ -7,7 +7,7 @@ from testyard.bot.server.config import Config
 from testyard.bot.server.loops import start_loop
 from testyard.core.engine.pruning.pruner import Pruner
 from testyard.core.engine.pruning.removal import Remover
-from testyard.core.executors.account import Account
+from testyard.core.executors.base import Account
 from testyard.core.report.pruning import pruned_summary
 from testyard.core.store.database import Database
 

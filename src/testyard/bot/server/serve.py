@@ -17,8 +17,8 @@ from testyard.bot.server.pruning import start_pruning
 from testyard.bot.server.running import Runner
 from testyard.bot.server.sending import Pace, Sender
 from testyard.bot.server.watching import Watcher
-from testyard.core.engine.driver import executors
-from testyard.core.executors.account import Account
+from testyard.core.executors import make_executors
+from testyard.core.executors.base import Account
 from testyard.core.executors.devices import found_gpus
 from testyard.core.model.stage import FoundGpus
 from testyard.core.store.database import Database
@@ -46,7 +46,7 @@ def serve(config: Config) -> None:
         startup.sweep_snapshots(database)
         for served in repositories:
             startup.refresh_gates(served)
-        runner = Runner(database, repositories, executors(env, Account(config.jobs.run_as)))
+        runner = Runner(database, repositories, make_executors(env, Account(config.jobs.run_as)))
         _start_loops(config, repositories, runner)
         start_pruning(config, database, env)
         secrets = [

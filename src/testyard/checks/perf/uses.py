@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from testyard.checks.lists.listing import Listings
 from testyard.checks.lists.wording import some_of
+from testyard.core.executors import executor_of
 from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.stage import CONFIG, Pool, Stage
@@ -52,7 +53,7 @@ class Uses:
                 if not case.runs_on(pool.gpu):
                     message = f"the config is for {wanted}, and {where} {pool.gpu}"
                     yield Diagnostic("missing-gpu", Level.ERROR, gpus, message, stage.name)
-                needed = case.gpus_used if pool.executor == "local" else case.gpus_per_node
+                needed = case.gpus_per_node if executor_of(pool).spans_nodes else case.gpus_used
                 if pool.gpus_per_node is not None and needed > pool.gpus_per_node:
                     message = f"it takes {needed} GPUs a node, and {where} {pool.gpus_per_node}"
                     yield Diagnostic("missing-gpu", Level.ERROR, size, message, stage.name)

@@ -9,7 +9,7 @@ from testyard.cli import options
 def command(run_id: int | None, as_json: bool) -> None:
     """Cancel a run and wait until nothing of it runs. Finished results are kept."""
     from testyard.cli.workbench import Workbench
-    from testyard.core.engine.driver import drive
+    from testyard.core.engine.owner import drive
     from testyard.core.report.as_json import document
 
     bench = Workbench()

@@ -54,8 +54,8 @@ def command(
 
 
 def _gpus(catalog: "Catalog", name: str, number: int) -> "Gpus":
-    from testyard.core.config.gpus import find_gpu, gpu_models
     from testyard.core.model.errors import UsageError, suggest
+    from testyard.core.model.gpus import find_gpu, gpu_models
     from testyard.fit.demand import Gpus, gpus_in
 
     pools = {key: pool for key, pool in catalog.pools.items() if pool.has_gpus}

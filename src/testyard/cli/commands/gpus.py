@@ -55,7 +55,7 @@ def _avoided_nodes() -> dict[str, str]:
 
     if not (bench := Workbench()).has_state:
         return {}
-    from testyard.core.engine.nodes import avoided_nodes
+    from testyard.core.engine.reconciler import avoided_nodes
     from testyard.core.store.runs import Runs
 
     return avoided_nodes(Runs(bench.database))

@@ -17,7 +17,7 @@ def command(words: tuple[str, ...], follow: bool) -> None:
     NAME is a stage, a shard, or a test's id or part of it. RUN defaults to the latest.
     """
     from testyard.cli.workbench import Workbench
-    from testyard.core.engine.driver import report_of
+    from testyard.core.engine.state import report_of
     from testyard.core.model.errors import UsageError, suggest
     from testyard.core.model.retention import Gone
     from testyard.core.model.run import IMPORTED

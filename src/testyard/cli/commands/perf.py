@@ -172,7 +172,7 @@ def _words(*left_out: str) -> list[str]:
 
 def _print_script(plan: "Plan", flags: dict[str, Any], as_json: bool) -> None:
     from testyard.cli.outcome import clear_output
-    from testyard.core.executors.slurm import SlurmExecutor
+    from testyard.core.executors.slurm.executor import SlurmExecutor
     from testyard.core.model.errors import UsageError
     from testyard.core.report.as_json import document
     from testyard.serving.batch_script import batch_script
@@ -202,7 +202,7 @@ def _run_here(bench: "Workbench", plan: "Plan", junit: Path | None, as_json: boo
 
     if "SLURM_JOB_ID" not in os.environ:
         raise UsageError("--in-allocation works only in a Slurm job", "Use sbatch, or drop it.")
-    if builder := next((one.name for one in plan.stages if one.stage.dockerfile), None):
+    if builder := next((one.name for one in plan.stages if one.config.dockerfile), None):
         raise UsageError(f"a batch script cannot build {builder}", "Name an image with --image.")
     project, workdir = bench.project, plan.stages[-1].pool.workdir
     origin = project.provenance(None, plan.artifact_patterns)

@@ -77,7 +77,7 @@ def _prune(path: Path | None, limits: dict[str, Any], dry_run: bool) -> "Pruned"
     from testyard.cli.workbench import Workbench
     from testyard.core.engine.pruning.pruner import Pruned, Pruner
     from testyard.core.engine.pruning.removal import Remover
-    from testyard.core.executors.account import OWN_ACCOUNT, Account
+    from testyard.core.executors.base import OWN_ACCOUNT, Account
     from testyard.core.model.retention import Retention
 
     retention, remover = Retention(), Remover(OWN_ACCOUNT, os.environ)

@@ -45,10 +45,10 @@ def command(
     if python:
         (stage,) = plan.stages
         python = require_python(python, bench.project.start)
-        if stage.stage.python and not is_same_python(stage.stage.python, python, root):
-            supplies = structs.replace(supplies, overridden=f"--python over {stage.stage.python}")
-        keys = structs.replace(stage.stage, python=python)
-        plan = structs.replace(plan, stages=(structs.replace(stage, stage=keys),))
+        if stage.config.python and not is_same_python(stage.config.python, python, root):
+            supplies = structs.replace(supplies, overridden=f"--python over {stage.config.python}")
+        keys = structs.replace(stage.config, python=python)
+        plan = structs.replace(plan, stages=(structs.replace(stage, config=keys),))
     check_runnable(plan)
     clear_output(junit)
     setting = Setting(root, bench.default_python(), saved.seed, commit=commit or saved.commit)

@@ -40,7 +40,7 @@ def command(
     """Show a run, by default the latest, even if it has not ended. Exits as that run did."""
     from testyard.cli.outcome import against_base, clear_output, conclude
     from testyard.cli.workbench import Workbench
-    from testyard.core.engine.driver import report_of
+    from testyard.core.engine.state import report_of
     from testyard.core.model.errors import UsageError
     from testyard.core.model.units import count
 
@@ -51,7 +51,7 @@ def command(
     run = bench.stored_run(run_id)
     report = report_of(bench.database, run)
     if artifacts:
-        from testyard.core.engine.driver import export_artifacts
+        from testyard.core.engine.state import export_artifacts
 
         if run.pruned:
             raise UsageError(f"the artifacts of run {run.id} have been pruned")

@@ -66,6 +66,6 @@ def _explain_stage(bench: "Workbench", explainer: "Explainer", name: str, as_jso
         return
     for stage in stages.values():
         click.echo("\n".join(stage_lines(stage, entries=True)))
-        for block, source, reason in explainer.unmatched_blocks(stage.stage):
+        for block, source, reason in explainer.unmatched_blocks(stage.config):
             entries = count(len(block.entries), "entry", "entries")
             click.echo(f"  no match, {entries}: {reason} ({source})")

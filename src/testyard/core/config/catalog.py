@@ -14,7 +14,6 @@ from testyard.bot.trigger_config import read_triggers
 from testyard.core.config.conditions import Constraint, Term, unmet
 from testyard.core.config.durations import read_durations
 from testyard.core.config.files import confine, expand, read_text, shown
-from testyard.core.config.gpus import find_gpu
 from testyard.core.config.lines import parse_line, parse_lines
 from testyard.core.config.lists import Block, TestList, read_lists
 from testyard.core.config.pools import facts_of, read_pools
@@ -22,8 +21,10 @@ from testyard.core.config.scripts import read_script
 from testyard.core.config.server_pools import Dispute, merge_pools, refusal, yielding
 from testyard.core.config.stages import Definition, read_defaults, read_stages
 from testyard.core.config.toml import Document, key_types
+from testyard.core.executors import executor_of
 from testyard.core.model.entry import Entry
 from testyard.core.model.errors import Source, UsageError, suggest
+from testyard.core.model.gpus import find_gpu
 from testyard.core.model.stage import (
     CONFIG,
     Checkout,
@@ -97,7 +98,9 @@ class Catalog:
         self._waivers: dict[str, list[Entry | UsageError]] = {}
         self._durations: dict[str, dict[str, float]] = {}
         self.stages = [self._with_gpus(one.stage) for one in self._definitions.values()]
-        bare = [p for p in map(self.pool, self.stages) if p.executor == "local" and not p.has_gpus]
+        bare = [
+            p for p in map(self.pool, self.stages) if executor_of(p).is_local and not p.has_gpus
+        ]
         if bare := [pool for pool in bare if not pool.simulated]:
             found = find_gpus()
             self.pools |= {pool.name: structs.replace(pool, found=found) for pool in bare}
@@ -166,7 +169,7 @@ class Catalog:
         with contextlib.suppress(UsageError):  # it concerns only those who plan this stage
             entries = (entry for block in self.blocks(stage) for entry in block.entries)
             cases = [case for entry in entries if (case := self.serving.case_of(entry, stage))]
-            if cases and self.pool(stage).executor == "local":
+            if cases and not executor_of(self.pool(stage)).spans_nodes:
                 return structs.replace(stage, nodes=1, gpus=max(one.gpus_used for one in cases))
             if largest := max(cases, key=lambda case: case.gpus_held, default=None):
                 return structs.replace(stage, nodes=largest.nodes, gpus=largest.gpus_held)
@@ -192,7 +195,7 @@ class Catalog:
 
     def gpu_of(self, pool: Pool) -> str | None:
         """The model that it names, or else the one in this machine, if it runs here."""
-        if pool.gpu or pool.simulated or pool.executor != "local":
+        if pool.gpu or pool.simulated or not executor_of(pool).is_local:
             return pool.gpu
         if not (found := self._find_gpus() if pool.has_gpus else pool.found):
             return None

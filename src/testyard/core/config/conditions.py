@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 
 from msgspec import Struct
 
-from testyard.core.config.gpus import find_gpu
 from testyard.core.model.errors import Source
+from testyard.core.model.gpus import find_gpu
 from testyard.core.model.stage import Fact
 
 BOUNDS = {"gte": operator.ge, "lte": operator.le, "gt": operator.gt, "lt": operator.lt}

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from testyard.core.config.gpus import find_gpu, gpu_models
 from testyard.core.config.toml import Document, Setting, key_types, merge_settings
 from testyard.core.model.errors import Source, UsageError, suggest
+from testyard.core.model.gpus import find_gpu, gpu_models
 from testyard.core.model.stage import Fact, Pool, Stage
 from testyard.core.model.units import MIB
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from msgspec import Struct, json, structs
 
-from testyard.core.config.gpus import find_gpu
 from testyard.core.config.pools import KEYS, read_pools
 from testyard.core.config.toml import Document
 from testyard.core.model.errors import Source, UsageError
+from testyard.core.model.gpus import find_gpu
 from testyard.core.model.stage import Pool
 from testyard.core.model.units import MIB
 

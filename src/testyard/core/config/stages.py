@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from testyard.core.config.toml import Document, Setting, Table, key_types, merge_settings
+from testyard.core.executors import executor_of
 from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.patterns import flaw_of, matches_name
 from testyard.core.model.stage import Pool, Stage, Strings
@@ -174,7 +175,8 @@ def _sized(stage: Stage, pool: Pool, settings: Settings) -> Stage:
         stage = structs.replace(stage, kind="build")
     if stage.gpus is None and pool.has_gpus and not stage.lists_files:
         stage = structs.replace(stage, gpus=0 if stage.kind == "build" else stage.nodes)
-    if "nodes" not in settings and pool.executor == "slurm" and stage.gpus and pool.gpus_per_node:
+    may_spread = "nodes" not in settings and executor_of(pool).spans_nodes
+    if may_spread and stage.gpus and pool.gpus_per_node:
         stage = structs.replace(stage, nodes=math.ceil(stage.gpus / pool.gpus_per_node))
     for key, total in (("gpus", stage.gpus), ("ranks", stage.ranks)):
         if total and total % stage.nodes:

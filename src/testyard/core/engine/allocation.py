@@ -25,7 +25,7 @@ def run_in_allocation(database: Database, run: Run, workdir: Path) -> Report:
     given = tuple(map(glob.escape, plan.request.submission.wheels))
     stages = sorted(plan.stages, key=lambda stage: len(plan.needed_by(stage)))
     for stage, shard in ((one, shard) for one in stages for shard in one.shards):
-        built = tuple(path for one in plan.needed_by(stage) for path in one.stage.artifacts)
+        built = tuple(path for one in plan.needed_by(stage) for path in one.config.artifacts)
         alone = structs.replace(stage.sized_for(shard), shards=(shard,), whole=False, left_out=())
         narrowed = structs.replace(plan, stages=(alone,), remarks=())
         report = run_shard(saved.id, narrowed, setting, Supplies(wheels=given or built), output)

@@ -132,8 +132,8 @@ def _unseen(
     stages = {stage.name: stage for stage in run.plan.stages}
     for attempt in attempts if programs else ():
         stage = stages[attempt.stage]
-        is_command = stage.stage.kind != "build" and not all(step.suite for step in stage.steps)
-        is_command = is_command or bool(stage.stage.verify or stage.stage.wrapper)
+        is_command = stage.config.kind != "build" and not all(step.suite for step in stage.steps)
+        is_command = is_command or bool(stage.config.verify or stage.config.wrapper)
         ledger = ledgers[attempt.shard]
         if attempt.began and (is_command or ledger.has_had_children or ledger.has_hidden_files):
             yield from (path for path, at in programs.items() if at > attempt.began * 1e9)

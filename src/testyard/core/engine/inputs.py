@@ -13,6 +13,7 @@ import msgspec
 from testyard.core.engine.jobs import python_of
 from testyard.core.engine.ledger import Ledger
 from testyard.core.engine.supplies import Supplier
+from testyard.core.executors import executor_of
 from testyard.core.model.patterns import matches_path
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.run import BISECTION as BISECT
@@ -61,8 +62,8 @@ class Inputs:
             raise Unseen(f"git lists no files, or a link leads to more than {MAX_FILES:,}")
         software = self._software(stage)
         artifacts = sorted((one.path, one.digest) for _, one in self._supplier.arriving(stage))
-        args = () if stage.stage.is_command else self._run.plan.request.pytest_args
-        is_here = has_real_gpus(stage) and stage.pool.executor == "local"
+        args = () if stage.config.is_command else self._run.plan.request.pytest_args
+        is_here = has_real_gpus(stage) and executor_of(stage.pool).is_local
         hardware = (stage.pool, stage.devices, self._drivers if is_here else None)
         where = (
             self._run.snapshot is None,
@@ -70,7 +71,7 @@ class Inputs:
         )
         variables = [os.environ.get(name) for name in _VARIABLES]
         outside = (variables, self._compiled_in_place(stage))
-        return digest_of((tree, stage.stage, args, software, artifacts, hardware, where, outside))
+        return digest_of((tree, stage.config, args, software, artifacts, hardware, where, outside))
 
     def loaded(
         self, stage: StagePlan, ledgers: Iterable[Ledger], tree: Collection[str]
@@ -90,7 +91,7 @@ class Inputs:
                 if not path or path in tree or any(matches_path(a, path[1:]) for a in artifacts):
                     continue
                 stamps[path] = self._stamp_of_loaded(path)
-                if not stamps[path] and stage.pool.executor != "local":
+                if not stamps[path] and not executor_of(stage.pool).is_local:
                     raise Unseen(f"it imports {path}, which this machine cannot see")
                 if stamps[path] and int(stamps[path].split()[-1]) > since:
                     raise Unseen(f"{path} was written while run {run.id} used it")
@@ -102,7 +103,7 @@ class Inputs:
 
     def _on_host(self, stage: StagePlan, path: str) -> str | None:
         """None for a file of the image."""
-        if not stage.stage.image:
+        if not stage.config.image:
             return path
         for mount in (*stage.pool.mounts, *([] if self._run.snapshot else [str(self._run.root)])):
             source, target, *_ = (*mount.split(":"), mount)
@@ -135,8 +136,8 @@ class Inputs:
         return ignored_modules(self._run.root) if is_input else []
 
     def _software(self, stage: StagePlan) -> object:
-        image = stage.stage.image
-        if stage.stage.dockerfile:
+        image = stage.config.image
+        if stage.config.dockerfile:
             return "built from the tree"
         if not image:
             setting = self._supplier.setting
@@ -151,7 +152,7 @@ class Inputs:
             return built
         if re.search(r"@sha256:[0-9a-f]{64}$", image):
             return image
-        if stage.pool.executor != "local":
+        if not executor_of(stage.pool).is_local:
             raise Unseen(f"{image} may mean anything on the nodes; name it by its @sha256: digest")
         try:
             found = image_id(find_runtime(stage.pool.runtime), image)
@@ -162,7 +163,7 @@ class Inputs:
         return found
 
     def _python_path(self, stage: StagePlan) -> Iterator[str]:
-        entries = stage.stage.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
+        entries = stage.config.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
         places = sorted({step.suite.cwd if step.suite else "." for step in stage.steps})
         for entry in filter(None, entries.split(os.pathsep)):
             if os.path.isabs(entry) or not self._run.snapshot:  # or else it lies in the copy

@@ -1,10 +1,8 @@
 """Writes an attempt's folder: the job, and what the job's command lines refer to."""
 
 import dataclasses
-import hashlib
 import json
 import os
-import re
 import secrets
 from pathlib import Path
 
@@ -13,6 +11,7 @@ from msgspec import Struct
 from testyard.core.engine.ledger import Ledger
 from testyard.core.engine.standing import Standing, as_suspects, with_cut_short
 from testyard.core.engine.suspects import holds
+from testyard.core.executors import executor_of
 from testyard.core.executors.devices import expected_hardware
 from testyard.core.model.plan import Shard, StagePlan
 from testyard.core.model.run import Snapshot
@@ -55,20 +54,14 @@ _NOTHING = Supplies()
 _OUTPUT_VARIABLE = "TESTYARD_OUTPUT_DIR"
 
 
-def folder_name(shard: str) -> str:
-    """Distinct for distinct names, and safe in a path, a mount option or an sbatch pattern."""
-    plain = re.sub(r"[^A-Za-z0-9_.-]|^\.", "_", shard)
-    return plain if plain == shard else f"{plain}-{hashlib.sha256(shard.encode()).hexdigest()[:8]}"
-
-
 def new_seed(tree: str | None = None) -> int:
     """One tree has one seed: an id such as `test[obj0]` must mean the same when it is reused."""
     return (int(tree[:8], 16) if tree else secrets.randbits(32)) % (2**31 - 1) + 1
 
 
 def python_of(stage: StagePlan, setting: Setting, tree: Path) -> str:
-    name = stage.stage.python
-    if stage.stage.image and not stage.stage.dockerfile:
+    name = stage.config.python
+    if stage.config.image and not stage.config.dockerfile:
         return os.path.join(tree, name) if name and "/" in name else name or "python3"
     if not name:
         return setting.python
@@ -86,7 +79,7 @@ def write_job(
     supplies: Supplies = _NOTHING,
     survey: bool = False,
 ) -> None:
-    folder, keys, snapshot = AttemptFolder(path), stage.stage, setting.snapshot
+    folder, keys, snapshot = AttemptFolder(path), stage.config, setting.snapshot
     tree = folder.copy / snapshot.prefix if snapshot else setting.root
     path.mkdir(parents=True, exist_ok=True)
     list_file = path / "list.txt"
@@ -152,7 +145,7 @@ def write_job(
 
 def _building(job: jobs.Job, stage: StagePlan, supplies: Supplies) -> jobs.Job:
     """An image is built on the host, whatever `[tests]` says of image and install."""
-    keys = stage.stage
+    keys = stage.config
     build = jobs.ImageBuild(
         dockerfile=keys.dockerfile or "",
         runtime=stage.pool.runtime,
@@ -165,7 +158,7 @@ def _building(job: jobs.Job, stage: StagePlan, supplies: Supplies) -> jobs.Job:
 
 
 def _testing(job: jobs.Job, stage: StagePlan, supplies: Supplies) -> jobs.Job:
-    keys, pool = stage.stage, stage.pool
+    keys, pool = stage.config, stage.pool
     launcher = container = None
     if keys.launcher:
         alone = keys.pytest_ranks == "first"
@@ -195,8 +188,8 @@ def _own_variables(setting: Setting, stage: StagePlan, shard: Shard) -> dict[str
         env["TESTYARD_COMMIT"] = setting.commit
     if stage.pool.simulated:
         env["TESTYARD_SIMULATED"] = "1"
-    is_unnumbered = stage.pool.simulated and stage.pool.executor == "slurm" and not stage.pool.gres
-    if stage.stage.gpus == 0 or is_unnumbered:
+    is_unnumbered = stage.pool.simulated and not executor_of(stage.pool).assigns_gpus(stage.pool)
+    if stage.config.gpus == 0 or is_unnumbered:
         env[VISIBLE] = ",".join(map(str, range(stage.devices)))
     return env
 

@@ -11,6 +11,7 @@ from sqlalchemy import Connection
 from testyard.core.engine.inputs import digest_of
 from testyard.core.engine.standing import PASSES
 from testyard.core.engine.verdict import Ledgers, by_stage
+from testyard.core.executors import executor_of
 from testyard.core.executors.devices import passed_over, takes_what_it_finds, why_no_gpu
 from testyard.core.model.history import History, Timing
 from testyard.core.model.plan import StagePlan
@@ -170,11 +171,11 @@ def left_out_by(stage: StagePlan) -> Callable[[str, Result | None], bool]:
 
 def lost_gpus(database: Database, run: Run, report: Report) -> Iterator[Remark]:
     """A stage that takes whatever GPUs it finds must not pass on the CPU since they have broken."""
-    if any(map(takes_what_it_finds, run.plan.stages)):
+    if any(executor_of(one.pool).is_local and takes_what_it_finds(one) for one in run.plan.stages):
         yield from (Remark(Severity.NOTE, why) for why in passed_over(os.environ))
     for planned in run.plan.stages:
-        stage, pool = planned.stage, planned.pool
-        if stage.gpus is not None or planned.devices or pool.executor != "local":
+        stage, pool = planned.config, planned.pool
+        if stage.gpus is not None or planned.devices or not executor_of(pool).is_local:
             continue
         with database.read() as connection:
             kinds = hardware_with_passes(connection, run.provenance.repository, stage.name)

@@ -34,7 +34,7 @@ def shard_results(stage: StagePlan, shard: Shard, ledger: Ledger, stop: str) -> 
             planned = (s.id for s in shard.entries if s.step == at and s.id != EVERYTHING)
             reason = stop or "pytest did not get to collect it"
             yield from (not_run(entry, reason) for entry in planned if entry not in ledger.tries)
-    if stage.stage.verify:
+    if stage.config.verify:
         owned[VERIFY] = None
     for test, tries in ledger.tries.items():
         # Beyond its own tests, a shard can speak only of files that it could not collect,
@@ -83,7 +83,7 @@ def _result(stage: StagePlan, shard: Shard, ledger: Ledger, tries: list[Finished
         outcome, reason = Outcome(told.outcome), f"{told.reason} (then {outcome} when retried)"
     elif last.blocked_by and ledger.tries.get(last.blocked_by, [last])[-1].outcome == "passed":
         outcome, reason = Outcome.NOT_RUN, f"it depends on {last.blocked_by}, which passed too late"
-    elif outcome is Outcome.SKIPPED and stage.stage.fail_on_skip:
+    elif outcome is Outcome.SKIPPED and stage.config.fail_on_skip:
         outcome, reason = Outcome.FAILED, f"skipped, and the stage has fail_on_skip: {reason}"
     elif outcome is Outcome.SKIPPED and _has_lost_its_pass(stage, tries):
         outcome, reason = Outcome.NOT_RUN, f"passed, then skipped when it ran again: {reason}"
@@ -111,7 +111,7 @@ def _result(stage: StagePlan, shard: Shard, ledger: Ledger, tries: list[Finished
 
 def _has_lost_its_pass(stage: StagePlan, tries: list[Finished]) -> bool:
     """`verify` or a wrapper has then not judged what the test did."""
-    is_judged = stage.stage.verify or stage.stage.wrapper
+    is_judged = stage.config.verify or stage.config.wrapper
     return bool(is_judged) and any(one.outcome == "passed" for one in tries)
 
 

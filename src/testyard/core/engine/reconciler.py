@@ -7,7 +7,8 @@ folder atomically, so nothing is lost and nothing runs twice.
 import re
 import shutil
 import time
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from msgspec import structs
@@ -19,19 +20,20 @@ from testyard.core.engine.in_place import (
     disturbance_of,
     watch_writes,
 )
-from testyard.core.engine.jobs import Supplies, folder_name
+from testyard.core.engine.jobs import Supplies
 from testyard.core.engine.lost import lost_gpus
-from testyard.core.engine.nodes import avoided_nodes, nodes_tried
 from testyard.core.engine.reuse import Reuser
 from testyard.core.engine.standing import Earlier, load_standing, seconds_of_company
 from testyard.core.engine.state import RunState, ShardState
 from testyard.core.engine.supplies import Supplier
 from testyard.core.engine.suspects import suspects_of
 from testyard.core.engine.verdict import with_remarks
-from testyard.core.executors.protocol import TIME_LIMIT, Executor, Launch, Refused, Status, Waiting
+from testyard.core.executors import executor_of
+from testyard.core.executors.base import TIME_LIMIT, Executor, JobStatus, Launch, Refused, Waiting
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.results import Remark, Report, Severity, Verdict
-from testyard.core.model.run import Attempt, AttemptState, Run
+from testyard.core.model.run import Attempt, AttemptState, Run, folder_name
+from testyard.core.model.stage import Pool
 from testyard.core.store.database import Database
 from testyard.core.store.disk import is_out_of_room
 from testyard.core.store.failures import last_failures
@@ -39,7 +41,49 @@ from testyard.core.store.runs import Runs
 from testyard.worker.events import Event, encode
 from testyard.worker.folder import AttemptFolder, write_whole
 
+_NO_SLOT = Waiting("for a free slot")
 _LAUNCHING_TIME = 3  # seconds a tick, so that the lease is renewed and a cancel is heard
+
+
+class Slots:
+    """Admits shards within `-j` and each pool's `max_parallel`. Free GPUs are the executor's part.
+
+    The runs of one server share one of these, so that a pool's limit holds across them.
+    """
+
+    def __init__(self) -> None:
+        self._taken: Counter[str] = Counter()  # by pool
+
+    def recount(self, pools: Iterable[str]) -> None:
+        """Once a round, so that a freed slot goes to the run that is ticked first."""
+        self._taken = Counter(pools)
+
+    def is_next(self, shard: ShardState, state: RunState) -> bool:
+        """Whether its own run leaves room for it. From then on it counts as queued."""
+        pool, is_local = shard.stage.pool, executor_of(shard.stage.pool).is_local
+        if not (is_local or pool.max_parallel):
+            return True
+        launched = [one.stage for one in state.launched]
+        if _is_full(pool, sum(one.pool.name == pool.name for one in launched)):
+            return False
+        if not is_local:
+            return True
+        here = [one for one in launched if executor_of(one.pool).is_local]
+        if slots := state.run.plan.request.slots:
+            return len(here) < slots
+        return bool(shard.stage.config.gpus) or all(one.config.gpus for one in here)
+
+    def launch(self, executor: Executor, launch: Launch) -> str | Waiting | Refused:
+        pool = launch.stage.pool
+        if _is_full(pool, self._taken[pool.name]):
+            return _NO_SLOT
+        answer = executor.launch(launch)
+        self._taken[pool.name] += isinstance(answer, str)
+        return answer
+
+
+def _is_full(pool: Pool, jobs: int) -> bool:
+    return pool.max_parallel is not None and jobs >= pool.max_parallel
 
 
 class Reconciler:
@@ -50,10 +94,11 @@ class Reconciler:
         database: Database,
         run: Run,
         executors: Mapping[str, Executor],
-        secrets: Mapping[str, str] | None = None,
+        slots: Slots,
+        secrets: Mapping[str, str],
     ) -> None:
         """Of the `secrets`, a job gets those that its stage names."""
-        self._secrets = secrets or {}
+        self._slots, self._secrets = slots, secrets
         self._database = database
         self._runs = Runs(database)
         self._run = run
@@ -91,7 +136,7 @@ class Reconciler:
                 self._advance(state.by_stage[name], stops)
         return state.is_finished(stops)
 
-    def finish(self, resumable: bool = True) -> Report:
+    def finish(self, resumable: bool) -> Report:
         run = self._run
         notes = [
             f"the node {node} is avoided for now: {why}" for node, why in self._avoided.items()
@@ -126,12 +171,12 @@ class Reconciler:
             if status.state == "gone":
                 self._wind_up(shard, status)
 
-    def _fence(self, attempt: Attempt, status: Status) -> None:
+    def _fence(self, attempt: Attempt, status: JobStatus) -> None:
         """A job on a node that Slurm has lost may still run, and would double the retry's tests."""
         if status.linger and not AttemptFolder(attempt.folder).cancel.exists():
             _tell_to_stop(attempt)
 
-    def _wind_up(self, shard: ShardState, status: Status) -> None:
+    def _wind_up(self, shard: ShardState, status: JobStatus) -> None:
         ledger, folder = shard.ledger, AttemptFolder(shard.attempts[-1].folder)
         # The tests can write that file too, so it counts only if we had reason to.
         was_cancelled = folder.path in self._cancelled or (
@@ -194,10 +239,10 @@ class Reconciler:
                 shard.waiting = "for another job to show the pool's driver"
             elif not shard.attempts and (stream := self._reuser.stream_for(shard)):
                 self._replay(shard, stream)
-            elif shard.active or self.state.has_room(shard):
+            elif shard.active or self._slots.is_next(shard, self.state):
                 self._launch(shard)
             else:
-                shard.waiting = "for a free slot"
+                shard.waiting = _NO_SLOT.reason
 
     def _replay(self, shard: ShardState, stream: list[Event]) -> None:
         """A shard with nothing left to run gets an attempt that is never launched."""
@@ -213,9 +258,9 @@ class Reconciler:
         found: str | Waiting | Refused | None = None
         if shard.active:
             found = executor.find(shard.active)
-        if found is None and (not shard.active or self.state.has_room(shard)):
+        if found is None and (not shard.active or self._slots.is_next(shard, self.state)):
             found = self._submit(shard, executor)
-        self._record_launch(shard, found or Waiting("for a free slot"))
+        self._record_launch(shard, found or _NO_SLOT)
 
     def _submit(self, shard: ShardState, executor: Executor) -> str | Waiting | Refused:
         if not shard.active:
@@ -230,7 +275,7 @@ class Reconciler:
             if is_out_of_room(error):
                 return Waiting("for room on the disk")
             return Refused(f"cannot write the job to {attempt.folder}: {error.strerror}")
-        avoided = avoided_nodes(self._runs) if stage.pool.executor != "local" else {}
+        avoided = avoided_nodes(self._runs) if not executor_of(stage.pool).is_local else {}
         self.news += (f"avoiding {n}: {avoided[n]}" for n in avoided.keys() - self._avoided.keys())
         self._avoided |= avoided
         avoid = {*avoided, *nodes_tried(shard.attempts)}
@@ -238,8 +283,9 @@ class Reconciler:
         extra = self._supplier.hold(stage)
         if any(one.reason.startswith(TIME_LIMIT) for one in shard.losses):
             extra += seconds_of_company(shard.ledger)  # or it would get no further
-        secrets = {k: v for k, v in self._secrets.items() if k in stage.stage.secrets}
-        return executor.launch(Launch(attempt, stage, shard.shard, avoid, extra, slots, secrets))
+        secrets = {k: v for k, v in self._secrets.items() if k in stage.config.secrets}
+        launch = Launch(attempt, stage, shard.shard, avoid, extra, slots, secrets)
+        return self._slots.launch(executor, launch)
 
     def _from_earlier_runs(self, stage: StagePlan) -> Supplies:
         offer = self._reuser.offer(stage)
@@ -283,3 +329,19 @@ class Reconciler:
 def _tell_to_stop(attempt: Attempt) -> None:
     attempt.folder.mkdir(parents=True, exist_ok=True)
     write_whole(AttemptFolder(attempt.folder).cancel, b"")
+
+
+AVOIDED_FOR = 3600
+_FAULTS_ALLOWED = 1
+
+
+def avoided_nodes(runs: Runs) -> dict[str, str]:
+    """Those that have failed again and again of late, each with its last fault."""
+    faults = runs.faults_by_node(since=time.time() - AVOIDED_FOR)
+    return {node: reasons[-1] for node, reasons in faults.items() if len(reasons) > _FAULTS_ALLOWED}
+
+
+def nodes_tried(attempts: list[Attempt]) -> set[str]:
+    """Where a shard has lost attempts: the node at fault if that is known, and else all."""
+    lost = (attempt for attempt in attempts if attempt.state is AttemptState.LOST)
+    return {node for attempt in lost if (node := attempt.faulty_node or attempt.node)}

@@ -14,6 +14,7 @@ from testyard.core.engine.standing import Standing, unfinished_reports
 from testyard.core.engine.state import RunState, ShardState
 from testyard.core.engine.supplies import Supplier
 from testyard.core.engine.verdict import by_stage
+from testyard.core.executors import executor_of
 from testyard.core.model.plan import Shard, StagePlan
 from testyard.core.model.results import Outcome, Remark, Report, Result, Severity
 from testyard.core.model.run import BISECTION as BISECT
@@ -97,7 +98,7 @@ class Reuser:
             records = stored.records(connection, run, digest, flags.reuse_from)
             lost = lost_tests(connection, run, stage)
             # What such a stage left in the working tree is from its last run, whichever that was.
-            leaves_files = is_needed and not run.snapshot and not stage.stage.dockerfile
+            leaves_files = is_needed and not run.snapshot and not stage.config.dockerfile
             if leaves_files and stored.previous_inputs(connection, run, stage.name) != digest:
                 records = []
         if not records:
@@ -148,7 +149,7 @@ class Reuser:
                 for at in shard.steps
                 for e in _replay(stage.steps[at], shard, passed, collections, groups)
             ]
-            if stage.stage.verify:
+            if stage.config.verify:
                 events.append(ev.reused(VERIFY, passed[VERIFY]) if VERIFY in passed else None)
             if None not in events:
                 streams[shard.name] = [
@@ -158,15 +159,15 @@ class Reuser:
                     *([ev.Image(latest.image)] if latest.image else []),
                     ev.Ended(time.time()),
                 ]
-        is_remote = has_real_gpus(stage) and stage.pool.executor != "local"
+        is_remote = has_real_gpus(stage) and not executor_of(stage.pool).is_local
         driver = latest.driver or "" if is_remote else None
-        if stage.stage.artifacts or stage.stage.dockerfile:  # half of what it makes is no use
+        if stage.config.artifacts or stage.config.dockerfile:  # half of what it makes is no use
             is_whole = (
                 len(streams) == len(stage.shards) and streams.keys() == latest.artifacts.keys()
             )
             is_usable = is_whole and self._products_exist(stage, latest)
             return Offer(streams=streams, driver=driver) if is_usable else Offer()
-        if stage.stage.verify:  # a shard that runs at all must give it the output of every test
+        if stage.config.verify:  # a shard that runs at all must give it the output of every test
             return Offer(streams=streams, driver=driver)
         failed_before = tuple(test for test in failed if failed[test] and passed)
         return Offer(passed, failed_before, streams, driver)
@@ -179,8 +180,8 @@ class Reuser:
         artifacts = (artifact for found in record.artifacts.values() for artifact in found)
         if not all(self._supplier.artifacts.has(artifact.digest) for artifact in artifacts):
             return False
-        if not stage.stage.dockerfile or not record.image:
-            return not stage.stage.dockerfile
+        if not stage.config.dockerfile or not record.image:
+            return not stage.config.dockerfile
         if store := self._supplier.image_store(stage):
             kinds = {False, *(one.pool.runtime == "pyxis" for one in self._run.plan.stages)}
             return all((store / archive_name(record.image, kind)).exists() for kind in kinds)
@@ -220,7 +221,7 @@ class Reuser:
             if one.id not in benchmarks
         }
         is_whole = stage.whole and not self._run.plan.request.picks_tests
-        if stage.stage.verify and not (is_whole and VERIFY in passed):
+        if stage.config.verify and not (is_whole and VERIFY in passed):
             passed = {}  # no pass counts until all the output has been judged
         collections, groups = {}, {}
         owned = {t for one in ledgers for found in one.collections.values() for t in found.tests}
@@ -235,7 +236,7 @@ class Reuser:
             if step.suite and is_complete and not any(one.missing for one in found):
                 collections[_suite_key(step.suite)] = {t: waivers.get(t) for t in tests}
                 groups[_suite_key(step.suite)] = found[0].groups
-        is_remote = stage.pool.executor != "local"  # or else the driver is among the inputs
+        is_remote = not executor_of(stage.pool).is_local  # or else the driver is among the inputs
         drivers = {one.driver for one in ledgers if one.driver and is_remote}
         not_passed = {
             one.id: one.outcome.is_failure

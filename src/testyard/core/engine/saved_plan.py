@@ -8,13 +8,14 @@ import msgspec
 from msgspec import Struct, structs
 
 from testyard.core.config.files import read_text
-from testyard.core.engine.jobs import Setting, Supplies, folder_name, write_job
+from testyard.core.engine.jobs import Setting, Supplies, write_job
 from testyard.core.engine.ledger import Ledger
 from testyard.core.engine.verdict import Stop, account_for
 from testyard.core.executors.local import run_supervisor
 from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.plan import Plan, SavedPlan
 from testyard.core.model.results import Report, Verdict
+from testyard.core.model.run import folder_name
 from testyard.worker.folder import AttemptFolder
 from testyard.worker.gpus import VISIBLE
 
@@ -64,10 +65,10 @@ def only_shard(plan: Plan, name: str) -> Plan:
 def supplies_in_place(plan: Plan, name: str) -> Supplies:
     """The other CI carries artifacts, so wheels are looked for where their stages put them."""
     stage = next(one for one in plan.stages if any(shard.name == name for shard in one.shards))
-    needed = [one.stage for one in plan.needed_by(stage)]
-    if any(one.dockerfile and one.name == stage.stage.image for one in needed):
+    needed = [one.config for one in plan.needed_by(stage)]
+    if any(one.dockerfile and one.name == stage.config.image for one in needed):
         fix = "Let the other CI build the image and run the job in it, or name a pushed image."
-        raise UsageError(f"{name} runs in the image that {stage.stage.image} builds", fix)
+        raise UsageError(f"{name} runs in the image that {stage.config.image} builds", fix)
     numbers = ",".join(map(str, range(only_shard(plan, name).stages[0].devices)))
     return Supplies(
         wheels=tuple(pattern for one in needed for pattern in one.artifacts),
@@ -99,7 +100,7 @@ def run_shard(
     ledger.read()
     stop = "it was cancelled" if cancelled else ledger.fault
     found = account_for(plan, stage, {shard.name: ledger}, {shard.name: Stop(stop)} if stop else {})
-    verdict = Verdict.PASSED if stage.stage.allow_failure else found.verdict
+    verdict = Verdict.PASSED if stage.config.allow_failure else found.verdict
     return Report(
         verdict=Verdict.CANCELLED if cancelled else verdict,
         seconds=time.time() - began,

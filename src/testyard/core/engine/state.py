@@ -1,16 +1,24 @@
 """Where a run stands: its stored attempts, their events, and what follows from both."""
 
 import graphlib
+import time
 from collections import Counter
+from pathlib import Path
 
 from msgspec import structs
 
 from testyard.core.engine.ledger import Ledger
 from testyard.core.engine.outcomes import shard_results
 from testyard.core.engine.verdict import Stop, judge, judge_stage
+from testyard.core.model.errors import UsageError
 from testyard.core.model.plan import Shard, StagePlan
 from testyard.core.model.results import Remark, RemarkKind, Report, Severity, Verdict
-from testyard.core.model.run import Attempt, AttemptState, Run
+from testyard.core.model.run import Attempt, AttemptState, Progress, Run, ShardProgress, folder_name
+from testyard.core.model.units import format_duration
+from testyard.core.store.artifacts import Artifacts
+from testyard.core.store.database import Database
+from testyard.core.store.results import load_report
+from testyard.core.store.runs import Runs
 
 MAX_LOSSES = 3  # the first attempt and two more
 CANCELLED = "the run was cancelled"
@@ -111,7 +119,7 @@ class RunState:
         failed = [
             stage.name
             for stage in plan.stages
-            if plan.fail_fast and not stage.stage.allow_failure
+            if plan.fail_fast and not stage.config.allow_failure
             if verdicts[stage.name] is Verdict.FAILED
             or (not verdicts[stage.name] and any(s.has_failed for s in self.by_stage[stage.name]))
         ]
@@ -136,21 +144,9 @@ class RunState:
                 return name
         return None
 
-    def has_room(self, shard: ShardState) -> bool:
-        """Whether the limits allow one more job. Free GPUs are the executor's business."""
-        pool, slots = shard.stage.pool, self.run.plan.request.slots
-        if pool.executor != "local" and not pool.max_parallel:
-            return True
-        launched = [one.stage for one in self.shards.values() if one.is_launched]
-        if (
-            pool.max_parallel
-            and sum(s.pool.name == pool.name for s in launched) >= pool.max_parallel
-        ):
-            return False
-        local = [stage for stage in launched if stage.pool.executor == "local"]
-        if pool.executor != "local" or slots:
-            return pool.executor != "local" or len(local) < (slots or 1)
-        return bool(shard.stage.stage.gpus) or all(stage.stage.gpus for stage in local)
+    @property
+    def launched(self) -> list[ShardState]:
+        return [one for one in self.shards.values() if one.is_launched]
 
     def is_finished(self, stops: dict[str, str]) -> bool:
         shards = self.shards.values()
@@ -181,3 +177,89 @@ class RunState:
                 notes.append(Remark(Severity.NOTE, one.ledger.fault, one.stage.name))
         report = judge(self.run.plan, self.ledgers, stops, self.cancelled)
         return structs.replace(report, run=self.run.id, remarks=(*report.remarks, *notes))
+
+
+def report_of(database: Database, run: Run) -> Report:
+    """The stored report, or else how things stand. Changes nothing."""
+    if stored := load_report(database, run.id):
+        return stored
+    return _so_far(RunState(run, Runs(database).attempts(run.id), cancelled=False))
+
+
+def export_artifacts(database: Database, run: Run, folder: Path) -> int:
+    store = Artifacts(database.home)
+    ledgers = RunState(run, Runs(database).attempts(run.id), cancelled=False).ledgers
+    found = [(name, one) for name in ledgers for one in ledgers[name].artifacts.values()]
+    kept = [(name, one) for name, one in found if store.has(one.digest)]
+    try:
+        for name, one in kept:
+            store.copy(one.digest, one.executable, folder / folder_name(name) / one.path)
+    except OSError as error:
+        raise UsageError(f"cannot write to {folder}: {error.strerror}") from None
+    return len(kept)
+
+
+def _so_far(state: RunState) -> Report:
+    seconds = time.time() - state.run.created
+    report = state.report()
+    return structs.replace(report, verdict=Verdict.INCOMPLETE, finished=False, seconds=seconds)
+
+
+def progress_of(state: RunState, news: list[str]) -> Progress:
+    """Takes the news, so that each item is told once."""
+    failures: list[str] = []
+    for one in state.shards.values():
+        failures += (
+            f"{one.shard.name}: {e.outcome} {e.test}: {e.reason}" for e in one.ledger.fresh_failures
+        )
+        one.ledger.fresh_failures.clear()
+        if (hold := one.ledger.holding) and one.active and not one.has_told_of_hold:
+            one.has_told_of_hold = True
+            kept = format_duration(hold.seconds)
+            news.append(f"{one.shard.name} failed, and is kept for {kept} or until Ctrl-C.")
+            news.append(f"Attach with: {hold.command}")
+    told, news[:] = tuple(news), []
+    stops = state.stage_stops()
+    shards = tuple(_shard_progress(one, stops) for one in state.shards.values())
+    left = [
+        _seconds_left(one, shown)
+        for one, shown in zip(state.shards.values(), shards, strict=True)
+        if shown.state != "done"
+    ]
+    known = [seconds for seconds in left if seconds is not None]
+    if not known or len(known) < len(left):
+        return Progress(shards, None, told, tuple(failures))
+    at_once = max(1, sum(shard.state == "running" for shard in shards))
+    return Progress(shards, max(*known, sum(known) / at_once), told, tuple(failures))
+
+
+def _shard_progress(one: ShardState, stops: dict[str, str]) -> ShardProgress:
+    ledger = one.ledger
+    total = one.shard.tests
+    if ledger.collections:
+        total = sum(len(found.tests) for found in ledger.collections.values())
+        for at, entries in one.entries_by_step.items():
+            total += 0 if one.stage.steps[at].name in ledger.collections else entries
+    if one.is_over or (one.stage.name in stops and not one.active):
+        state, activity = "done", ""
+    elif ledger.holding:
+        state, activity = "running", "kept for debugging"
+    elif one.is_running:
+        state, activity = "running", ledger.running or ("" if ledger.tries else "starting")
+    else:
+        state, activity = "waiting", one.waiting
+    done = len(ledger.tries)
+    return ShardProgress(
+        one.shard.name, state, activity, done, max(total, done), len(ledger.failing)
+    )
+
+
+def _seconds_left(one: ShardState, shown: ShardProgress) -> float | None:
+    """From history until the attempt is overdue, and from its pace so far after that."""
+    began = one.ledger.began
+    elapsed = max(0, time.time() - began.at) if began and one.is_running else 0
+    done, total = shown.done - one.done_before, shown.total - one.done_before
+    expected = one.shard.seconds * total / shown.total if one.done_before else one.shard.seconds
+    if one.stage.measured and elapsed < expected:
+        return expected - elapsed
+    return elapsed * (total - done) / done if done and elapsed else None

@@ -1,13 +1,11 @@
 """Stores a plan as a run, once it is clear that its pools can run it."""
 
-import re
-import shutil
 from collections.abc import Iterator
 
 from msgspec import structs
 
 from testyard.core.engine.jobs import new_seed
-from testyard.core.executors.slurm_conflicts import conflicts
+from testyard.core.executors import executor_of
 from testyard.core.model.errors import UsageError
 from testyard.core.model.plan import Plan, StagePlan
 from testyard.core.model.run import Provenance, Run
@@ -17,8 +15,6 @@ from testyard.core.store.database import Database
 from testyard.core.store.runs import Alongside, Runs
 from testyard.core.workspace.project import Project
 from testyard.core.workspace.snapshot import take_snapshot
-
-_NO_PLAIN_JOB = re.compile(r"--(array|wait|test-only|wrap)(=|$)|-[aW]")
 
 
 def check_runnable(plan: Plan) -> None:
@@ -32,37 +28,20 @@ def check_runnable(plan: Plan) -> None:
 
 def _of_benchmarks(sized: StagePlan) -> Iterator[tuple[str, str]]:
     pool, has = sized.pool, sized.pool.gpus_per_node
-    if pool.executor == "local" and not (pool.has_gpus or pool.simulated):
+    if executor_of(pool).is_local and not (pool.has_gpus or pool.simulated):
         has = pool.found.count if pool.found else 0
     if has is not None and sized.devices > has:
         fix = "Use a pool with larger nodes, or lower gpus_per_node in the serving config."
-        if pool.executor == "local":
+        if executor_of(pool).is_local:
             fix = "Use a Slurm pool. For an engine that needs no GPU, make the pool simulated."
         yield f"a case takes {count(sized.devices, 'GPU')} a node, and {pool.name} has {has}", fix
     yield from _obstacles(sized)
 
 
 def _obstacles(planned: StagePlan) -> Iterator[tuple[str, str]]:
-    stage, pool = planned.stage, planned.pool
-    use_slurm = f'Set executor = "slurm" under [pool.{pool.name}], here or in the site file.'
-    is_pyxis = bool(stage.image) and pool.runtime == "pyxis"
-    if pool.executor == "local":
-        if stage.nodes > 1:
-            yield f"it takes {stage.nodes} nodes, and its pool is this one machine", use_slurm
-        if stage.launcher == "srun" or is_pyxis:
-            yield f"{'pyxis' if is_pyxis else 'srun'} works only in a Slurm job", use_slurm
-    elif not shutil.which("sbatch"):
-        fix = "Run this on a login node, or point --site at a file with other pools."
-        yield f"the pool {pool.name} uses Slurm, and there is no sbatch here", fix
-    else:
-        yield from conflicts(planned)
-    if any(arg.startswith(("-M", "--cluster=", "--clusters")) for arg in pool.sbatch_args):
-        fix = "Set SLURM_CLUSTERS instead, which squeue and scancel read too."
-        yield "with --clusters in sbatch_args its jobs could not be followed", fix
-    for arg in filter(_NO_PLAIN_JOB.match, pool.sbatch_args):
-        yield f"with {arg} in sbatch_args, a shard would not be one plain job", "Remove it."
-    if stage.secrets and any(arg.startswith("--export-file") for arg in pool.sbatch_args):
-        yield "with --export-file in sbatch_args its secrets would not arrive", "Use --export."
+    stage, pool = planned.config, planned.pool
+    is_pyxis = planned.uses_pyxis
+    yield from executor_of(pool).obstacles(planned)
     if pool.gpus_per_node is not None and planned.devices > pool.gpus_per_node:
         asked = count(planned.devices, "GPU")
         yield f"it takes {asked} a node, and {pool.name} has {pool.gpus_per_node}", "Lower gpus."
@@ -85,7 +64,7 @@ def submit(
     """`source` holds the files to test. If it is a checkout made for this run, `home` is the
     project that it stands for, and it may be deleted afterwards."""
     snapshot = None
-    if home or any(stage.pool.executor != "local" for stage in plan.stages):
+    if home or any(not executor_of(stage.pool).is_local for stage in plan.stages):
         folder = database.home / "snapshots"
         snapshot = take_snapshot(source, checkout, plan.artifact_patterns, folder)
         if home:  # a bare repository has no working tree that anything could be installed from

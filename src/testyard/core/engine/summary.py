@@ -41,7 +41,7 @@ def summarize(
         failed=sum(one.outcome.is_failure for one in report.results),
         seconds=_wall(began),
         longest=max(by_shard.values(), default=0),
-        budget=stage.stage.budget,
+        budget=stage.config.budget,
         queued=sum(max(0, one.began - one.stored) for one in began if one.began and one.stored),
         lost=_wall(one for one in began if one.state is AttemptState.LOST),
         retried=retried,
@@ -54,9 +54,9 @@ def summarize(
 def _gpus(stage: StagePlan, seconds: dict[str, float]) -> int:
     """Shards of benchmarks differ in size, so this is their mean over the time that they ran."""
     if not (stage.benchmarks and (total := sum(seconds.values()))):
-        return stage.devices * stage.stage.nodes
+        return stage.devices * stage.config.nodes
     sized = ((stage.sized_for(shard), seconds.get(shard.name, 0)) for shard in stage.shards)
-    return round(sum(one.devices * one.stage.nodes * wall for one, wall in sized) / total)
+    return round(sum(one.devices * one.config.nodes * wall for one, wall in sized) / total)
 
 
 def fixture_results(stage: StagePlan, ledgers: Ledgers) -> list[FixtureResult]:

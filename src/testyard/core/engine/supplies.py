@@ -12,21 +12,17 @@ from pathlib import Path
 
 from msgspec import structs
 
-from testyard.core.engine.jobs import Setting, Supplies, folder_name, write_job
+from testyard.core.engine.jobs import Setting, Supplies, write_job
 from testyard.core.engine.state import RunState, ShardState
+from testyard.core.executors import executor_of
 from testyard.core.model.plan import StagePlan
-from testyard.core.model.run import Attempt, Snapshot
+from testyard.core.model.run import Attempt, Snapshot, folder_name, run_folder_name
 from testyard.core.model.stage import Pool
 from testyard.core.store.artifacts import Artifacts
 from testyard.worker.events import Artifact
 from testyard.worker.folder import AttemptFolder
 from testyard.worker.job import Input
 from testyard.worker.site.image import archive_name
-
-
-def run_folder_name(run_id: int, created: float) -> str:
-    """With the time, a folder of another database's run is never mistaken for this one's."""
-    return f"{run_id}-{int(created * 1e6):x}"
 
 
 def _note_use(store: Path, image: str) -> None:
@@ -85,7 +81,9 @@ class Supplier:
 
     def hold(self, stage: StagePlan) -> float:
         is_needed = any(stage.name in other.needs for other in self._plan.stages)
-        return stage.stage.debug_hold if self._plan.request.selection.debug and not is_needed else 0
+        return (
+            stage.config.debug_hold if self._plan.request.selection.debug and not is_needed else 0
+        )
 
     def arriving(self, stage: StagePlan) -> Iterator[tuple[str, Artifact]]:
         """By shard: the artifacts of the stages that this one needs or comes after."""
@@ -106,11 +104,11 @@ class Supplier:
         return [one.path for one in built if one.fresh and one.path.endswith(".whl")]
 
     def _builder(self, stage: StagePlan) -> StagePlan | None:
-        builders = (one for one in self._plan.stages if one.stage.dockerfile and one is not stage)
-        return next((one for one in builders if one.name == stage.stage.image), None)
+        builders = (one for one in self._plan.stages if one.config.dockerfile and one is not stage)
+        return next((one for one in builders if one.name == stage.config.image), None)
 
     def _users(self, builder: StagePlan) -> list[StagePlan]:
-        return [one for one in self._plan.stages if one.stage.image == builder.name]
+        return [one for one in self._plan.stages if one.config.image == builder.name]
 
     def built_image(self, stage: StagePlan) -> str | None:
         builder = self._builder(stage)
@@ -119,8 +117,8 @@ class Supplier:
     def image_store(self, builder: StagePlan) -> Path | None:
         """None if the image is built and used on this machine alone."""
         pools = [one.pool for one in (builder, *self._users(builder))]
-        remote = next((pool for pool in pools if pool.executor != "local"), None)
-        if not builder.stage.dockerfile or remote is None:
+        remote = next((pool for pool in pools if not executor_of(pool).is_local), None)
+        if not builder.config.dockerfile or remote is None:
             return None
         # A pull request could store any image under the inputs of another's.
         origin = self._run.provenance

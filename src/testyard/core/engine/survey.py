@@ -10,6 +10,7 @@ from msgspec import structs
 from testyard.core.engine.jobs import Setting, write_job
 from testyard.core.engine.learning import learn
 from testyard.core.engine.ledger import Ledger
+from testyard.core.executors import executor_of
 from testyard.core.executors.local import run_supervisor
 from testyard.core.model.history import History, Timing, collection_key, members_by_key
 from testyard.core.model.plan import Shard, Share, StagePlan
@@ -23,8 +24,8 @@ _MAX_FIXTURE_GUESS = 16
 
 def needs_survey(stage: StagePlan, known: History) -> bool:
     """Only a stage that can be collected here and now, before anything else has run."""
-    keys = stage.stage
-    if stage.pool.executor != "local" or stage.needs or stage.after or not stage.whole:
+    keys = stage.config
+    if not executor_of(stage.pool).is_local or stage.needs or stage.after or not stage.whole:
         return False
     if keys.image or keys.setup or keys.install or keys.launcher or keys.wrapper:
         return False

@@ -57,7 +57,7 @@ def judge(plan: Plan, ledgers: Ledgers, stops: Stops, cancelled: bool = False) -
     for stage in plan.stages:
         report = judge_stage(plan, stage, ledgers, stops)
         results += report.results
-        if not stage.stage.allow_failure:
+        if not stage.config.allow_failure:
             counted += report.results
             remarks += report.remarks
         else:
@@ -76,7 +76,7 @@ def judge(plan: Plan, ledgers: Ledgers, stops: Stops, cancelled: bool = False) -
 
 def with_remarks(plan: Plan, report: Report, remarks: Iterable[Remark]) -> Report:
     """For what the events alone do not show. None of it is worse than incomplete."""
-    excused = {stage.name for stage in plan.stages if stage.stage.allow_failure}
+    excused = {stage.name for stage in plan.stages if stage.config.allow_failure}
     added = [
         structs.replace(r, severity=Severity.NOTE) if r.stage in excused else r for r in remarks
     ]
@@ -165,7 +165,7 @@ def _unfit_everywhere(plan: Plan, stage: StagePlan, results: Iterable[Result]) -
     """Of tests found inside broad entries. The plan's own remarks speak of whole entries."""
     for one in results:
         is_inner = one.outcome is Outcome.UNFIT and one.shard
-        if is_inner and not fits_somewhere(one.id, stage.stage.root_of_test(one.id), plan.refuges):
+        if is_inner and not fits_somewhere(one.id, stage.config.root_of_test(one.id), plan.refuges):
             yield unfit_everywhere(one.id, stage.name)
 
 

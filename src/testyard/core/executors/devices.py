@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from testyard.core.config.gpus import gpu_models
-from testyard.core.executors.protocol import Launch
+from testyard.core.executors.base import Launch
+from testyard.core.model.gpus import gpu_models
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.stage import FoundGpus, Pool
 from testyard.core.model.units import MIB
@@ -21,7 +21,7 @@ from testyard.worker.node.health import mismatch
 _PROBE_LIFE = 10
 
 
-class Lease(Struct, frozen=True):
+class GpuLocks(Struct, frozen=True):
     """Held until the last copy of its sockets is closed, however their holders end."""
 
     env: dict[str, str] = {}
@@ -35,9 +35,9 @@ class Lease(Struct, frozen=True):
 def expected_hardware(stage: StagePlan) -> Hardware:
     pool = stage.pool
     return Hardware(
-        nodes=stage.stage.nodes,
+        nodes=stage.config.nodes,
         gpus=stage.devices,
-        mode="simulated" if pool.simulated else "checked" if stage.stage.gpus else "found",
+        mode="simulated" if pool.simulated else "checked" if stage.config.gpus else "found",
         memory_mib=pool.gpu_memory and pool.gpu_memory // MIB,
         compute_capability=pool.compute_capability,
         models=_models(pool),
@@ -75,14 +75,15 @@ def passed_over(env: Mapping[str, str]) -> Iterator[str]:
 
 
 def takes_what_it_finds(stage: StagePlan) -> bool:
-    keys, pool = stage.stage, stage.pool
-    is_here = pool.executor == "local" and not pool.simulated
-    return is_here and keys.gpus is None and not keys.is_command and not _names_own(stage)
+    """For a stage on this machine: whether it names no number of GPUs, and gets those there are."""
+    config = stage.config
+    is_unsaid = config.gpus is None and not config.is_command
+    return is_unsaid and not stage.pool.simulated and not _names_own(stage)
 
 
 def _names_own(stage: StagePlan) -> bool:
     """Outside a container, a stage whose `env` names GPUs uses those, whichever it is given."""
-    return gpus.VISIBLE in stage.stage.env and not (stage.stage.image or stage.stage.dockerfile)
+    return gpus.VISIBLE in stage.config.env and not (stage.config.image or stage.config.dockerfile)
 
 
 def found_gpus(env: Mapping[str, str]) -> FoundGpus | None:
@@ -108,25 +109,25 @@ class Devices:
         self._present: list[gpus.Gpu] = []
         self._probed = -float("inf")
 
-    def lease(self, launch: Launch) -> Lease | None:
+    def lease(self, launch: Launch) -> GpuLocks | None:
         """All that a shard needs or none. None while other shards hold too many."""
         stage = launch.stage
         names_own = _names_own(stage) and not stage.pool.simulated
         if not (stage.devices or names_own):
-            return Lease(self._without_faulty() if takes_what_it_finds(stage) else {})
+            return GpuLocks(self._without_faulty() if takes_what_it_finds(stage) else {})
         if stage.pool.simulated:
             free = self._lock_all(self._simulated(launch))
             return _keep(free, list(free), stage.devices, {})
-        found = self._suitable(stage, stage.stage.env if names_own else self._env)
+        found = self._suitable(stage, stage.config.env if names_own else self._env)
         wanted = len(found) if names_own else stage.devices
         if not 0 < wanted <= len(found):
             self._probed = -float("inf")
-            return Lease()  # the worker's own check says what is wrong, as on any executor
+            return GpuLocks()  # the worker's own check says what is wrong, as on any executor
         free = self._lock_all({token: gpu.uuid for token, gpu in found.items()})
         tokens = list(found)
         # A closed or full GPU that no shard holds is another program's, and would fail the checks.
         ours = alike = [one for one in tokens if not (one in free and found[one].seems_closed)]
-        if stage.stage.gpus:
+        if stage.config.gpus:
             ours = [one for one in ours if not (one in free and found[one].is_busy)]
             # A larger model passes them too, but its times would go into the wrong history.
             alike = [one for one in ours if found[one].model in _models(stage.pool)]
@@ -144,7 +145,7 @@ class Devices:
             token: gpu
             for token, gpu in self._visible(env).items()
             if not (
-                gpu.fault or (mismatch(gpu, expected) if stage.stage.gpus else gpu.is_for_display)
+                gpu.fault or (mismatch(gpu, expected) if stage.config.gpus else gpu.is_for_display)
             )
         }
 
@@ -184,11 +185,13 @@ class Devices:
 
 def _keep(
     free: Mapping[str, socket.socket], tokens: Sequence[str], wanted: int, env: Mapping[str, str]
-) -> Lease | None:
+) -> GpuLocks | None:
     """Keeps the first free ones of `tokens`, if there are enough, and unlocks the rest."""
     held = [token for token in tokens if token in free][:wanted]
     held = held if len(held) == wanted else []
-    Lease({}, [lock for token, lock in free.items() if token not in held]).close()
+    GpuLocks({}, [lock for token, lock in free.items() if token not in held]).close()
     return (
-        Lease({**env, gpus.VISIBLE: ",".join(held)}, [free[one] for one in held]) if held else None
+        GpuLocks({**env, gpus.VISIBLE: ",".join(held)}, [free[one] for one in held])
+        if held
+        else None
     )

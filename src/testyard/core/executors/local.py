@@ -7,12 +7,21 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from testyard.core.executors.account import OWN_ACCOUNT, Account
+from testyard.core.executors.base import (
+    OWN_ACCOUNT,
+    Account,
+    Executor,
+    JobStatus,
+    Launch,
+    Obstacle,
+    Refused,
+    Waiting,
+)
 from testyard.core.executors.devices import Devices
-from testyard.core.executors.protocol import Launch, Refused, Status, Waiting
 from testyard.core.model.errors import UsageError
+from testyard.core.model.plan import StagePlan
 from testyard.core.model.run import Attempt
 from testyard.core.model.units import count
 from testyard.worker import processes
@@ -55,12 +64,22 @@ def run_supervisor(folder: AttemptFolder) -> None:
         signal.signal(signal.SIGTERM, handler)
 
 
-class LocalExecutor:
+class LocalExecutor(Executor):
+    is_local = True
+
     def __init__(self, env: Mapping[str, str], account: Account = OWN_ACCOUNT) -> None:
-        self._env = env
-        self._account = account
+        super().__init__(env, account)
         self._devices = Devices(env)
         self._children: list[subprocess.Popen[bytes]] = []
+
+    @staticmethod
+    def obstacles(stage: StagePlan) -> Iterator[Obstacle]:
+        config, pool = stage.config, stage.pool
+        fix = f'Set executor = "slurm" under [pool.{pool.name}], here or in the site file.'
+        if config.nodes > 1:
+            yield f"it takes {config.nodes} nodes, and its pool is this one machine", fix
+        if stage.uses_pyxis or config.launcher == "srun":
+            yield f"{'pyxis' if stage.uses_pyxis else 'srun'} works only in a Slurm job", fix
 
     def launch(self, launch: Launch) -> str | Waiting | Refused:
         lease = self._devices.lease(launch)
@@ -80,7 +99,7 @@ class LocalExecutor:
         claim = AttemptFolder(attempt.folder).claimant()
         return f"{claim['host']} {claim['pid']} {claim['born']}" if claim else None
 
-    def poll(self, attempts: Sequence[Attempt]) -> list[Status]:
+    def poll(self, attempts: Sequence[Attempt]) -> list[JobStatus]:
         self._children = [child for child in self._children if child.poll() is None]
         return [self._status(attempt) for attempt in attempts]
 
@@ -90,12 +109,12 @@ class LocalExecutor:
             if time.time() - asked > _CANCEL_PATIENCE and (pid := self._supervisor(attempt)):
                 processes.send(pid, signal.SIGKILL)
 
-    def _status(self, attempt: Attempt) -> Status:
+    def _status(self, attempt: Attempt) -> JobStatus:
         if self._supervisor(attempt):
-            return Status("running")
+            return JobStatus("running")
         # Only a supervisor that was killed leaves anything.
         processes.end(lambda: processes.carrying(MARKER_VARIABLE, os.fspath(attempt.folder)))
-        return Status("gone", "its supervisor ended unexpectedly")
+        return JobStatus("gone", "its supervisor ended unexpectedly")
 
     def _supervisor(self, attempt: Attempt) -> int | None:
         return self._living(attempt, attempt.handle) or self._living(attempt, self.find(attempt))

@@ -1,6 +1,6 @@
 """The plan: stages, shards and left-out entries. It is stored with its run and can be saved."""
 
-from msgspec import Struct, structs
+from msgspec import Struct, field, structs
 
 from testyard.core.model.gate import Gate
 from testyard.core.model.refuge import Refuge
@@ -37,7 +37,7 @@ class LeftOut(Struct, frozen=True):
 
 
 class StagePlan(Struct, frozen=True, kw_only=True):
-    stage: Stage
+    config: Stage = field(name="stage")  # its keys, with what the flags override
     pool: Pool
     reason: str  # why it was selected
     steps: tuple[Step, ...] = ()
@@ -54,7 +54,7 @@ class StagePlan(Struct, frozen=True, kw_only=True):
 
     @property
     def name(self) -> str:
-        return self.stage.name
+        return self.config.name
 
     @property
     def unfit_inside(self) -> dict[str, str]:
@@ -63,7 +63,11 @@ class StagePlan(Struct, frozen=True, kw_only=True):
 
     @property
     def hardware(self) -> str:
-        return hardware_of(self.stage, self.pool)
+        return hardware_of(self.config, self.pool)
+
+    @property
+    def uses_pyxis(self) -> bool:
+        return bool(self.config.image) and self.pool.runtime == "pyxis"
 
     @property
     def benchmarks(self) -> set[str]:
@@ -81,16 +85,16 @@ class StagePlan(Struct, frozen=True, kw_only=True):
         if is_slurm:
             nodes = max(case.nodes for case in cases)
             devices = max(case.gpus_per_node for case in cases)
-        uses_srun = is_slurm and (not self.stage.image or self.pool.runtime == "pyxis")
+        uses_srun = is_slurm and (not self.config.image or self.pool.runtime == "pyxis")
         keys = structs.replace(
-            self.stage,
+            self.config,
             gpus=nodes * devices,
             nodes=nodes,
             ranks=None,
             launcher="srun" if uses_srun else None,
-            launcher_args=self.stage.launcher_args if self.stage.launcher == "srun" else (),
+            launcher_args=self.config.launcher_args if self.config.launcher == "srun" else (),
         )
-        return structs.replace(self, stage=keys, devices=devices)
+        return structs.replace(self, config=keys, devices=devices)
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -117,7 +121,7 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     @property
     def artifact_patterns(self) -> list[str]:
-        return [pattern for stage in self.stages for pattern in stage.stage.artifacts]
+        return [pattern for stage in self.stages for pattern in stage.config.artifacts]
 
     def needed_by(self, stage: StagePlan) -> list[StagePlan]:
         """Directly or through others, in the plan's order."""

@@ -1,5 +1,7 @@
 """Stored runs and their attempts."""
 
+import hashlib
+import re
 from enum import StrEnum
 from pathlib import Path
 
@@ -103,3 +105,14 @@ BISECTION = "bisect"  # of its runs
 
 
 BISECTION_PREFIX = "bisection "  # with its id, their change
+
+
+def folder_name(shard: str) -> str:
+    """Distinct for distinct names, and safe in a path, a mount option or an sbatch pattern."""
+    plain = re.sub(r"[^A-Za-z0-9_.-]|^\.", "_", shard)
+    return plain if plain == shard else f"{plain}-{hashlib.sha256(shard.encode()).hexdigest()[:8]}"
+
+
+def run_folder_name(run_id: int, created: float) -> str:
+    """With the time, a folder of another database's run is never mistaken for this one's."""
+    return f"{run_id}-{int(created * 1e6):x}"

@@ -9,6 +9,7 @@ from msgspec import structs
 
 from testyard.core.config.catalog import Catalog
 from testyard.core.config.stages import stages_before
+from testyard.core.executors import executor_of
 from testyard.core.model.errors import UsageError
 from testyard.core.model.gate import Gate
 from testyard.core.model.history import History
@@ -90,7 +91,7 @@ class Planner:
         stages = self._with_needs(chosen)
         if not only_to_show:
             self._refuse_unfinished(stages)
-        if request.install_mode and not any(one.stage.install for one in stages):
+        if request.install_mode and not any(one.config.install for one in stages):
             fix = f'Add install = "{request.install_mode}" to the stages that should install.'
             raise UsageError("--install-mode overrides install, which no selected stage sets", fix)
         if not any(stage.shards or stage.left_out for stage in stages):
@@ -102,7 +103,7 @@ class Planner:
         if dropped := [name for name in self._dropped_by_paths if name not in chosen]:
             what = count(len(dropped), "stage") if stages else "every stage, so nothing is to run"
             remarks.append(Remark(Severity.NOTE, f"path rules (skip_when_only) left out {what}"))
-        roots = {".", *(r for one in stages for r in (one.stage.root, *one.stage.roots.values()))}
+        roots = {".", *(r for one in stages for r in (one.config.root, *one.config.roots.values()))}
         targets = {t: tuple(sorted({as_id(t, root) for root in roots})) for t in request.targets}
         return Plan(
             request=request, stages=stages, remarks=tuple(remarks), targets=targets, refuges=refuges
@@ -123,7 +124,7 @@ class Planner:
         history = self._history_of(hardware_of(stage, pool))
         self._cases[stage.name] = drafter.cases
         costs_of = partial(Costs, stage, history=history, durations=self._catalog.durations(stage))
-        slots = (request.slots or 1) if pool.executor == "local" else 1
+        slots = (request.slots or 1) if executor_of(pool).is_local else 1
         devices = (stage.gpus or 0) // stage.nodes
         if stage.gpus is None and pool.found and not stage.is_command:
             slots = min(slots, pool.found.count)
@@ -135,7 +136,7 @@ class Planner:
         shards = self._with_free_names(stage, shards)
         wants_list = any("{list_file}" in arg for arg in stage.args)
         return StagePlan(
-            stage=stage,
+            config=stage,
             pool=pool,
             reason="",
             steps=steps,
@@ -166,7 +167,7 @@ class Planner:
         for planned in stages:
             own = self._stages[planned.name]
             for key, flag in _OVERRIDES.items():
-                before, now = getattr(own, key), getattr(planned.stage, key)
+                before, now = getattr(own, key), getattr(planned.config, key)
                 is_same = before == now or (key == "python" and self._names_python(before, now))
                 if key in self._catalog.definition(own).settings and not is_same:
                     yield partial_because(f"{flag} overrides the stage's {key}", own.name)
@@ -220,7 +221,7 @@ class Planner:
         )
 
     def _refuse_unfinished(self, stages: tuple[StagePlan, ...]) -> None:
-        if not (unfinished := [one.stage for one in stages if one.stage.todo]):
+        if not (unfinished := [one.config for one in stages if one.config.todo]):
             return
         text, source = next(iter(self._catalog.definition(unfinished[0]).todos.items()))
         fix = "Do that and remove the item from todo, or select other stages with --stage-list."
@@ -232,7 +233,7 @@ class Planner:
     def _check_emptiness(self, stages: tuple[StagePlan, ...]) -> None:
         request = self._request
         if stages:
-            source = self._catalog.definition(stages[0].stage).source
+            source = self._catalog.definition(stages[0].config).source
             fix = f"See why with: testyard which --stage {stages[0].name!r}"
             raise UsageError(f"the selected shards of {stages[0].name} hold no test", fix, source)
         if self._dropped_by_paths and not (request.targets or request.selection.waived):
@@ -248,7 +249,7 @@ class Planner:
         raise UsageError("the selection holds no stage", fix)
 
     def _remarks(self, planned: StagePlan) -> Iterator[Remark]:
-        stage = planned.stage
+        stage = planned.config
         if planned.whole and not planned.shards and not planned.left_out:
             yield Remark(Severity.INCOMPLETE, "it lists no test that matches it", stage.name)
         for text, source in self._catalog.definition(stage).todos.items():

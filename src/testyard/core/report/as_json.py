@@ -65,7 +65,7 @@ def matrix_rows(plan: Plan) -> list[dict[str, Any]]:
         }
         for stage in plan.stages
         for shard in stage.shards
-        for sized in [stage.sized_for(shard).stage]
+        for sized in [stage.sized_for(shard).config]
     ]
 
 
@@ -86,10 +86,10 @@ def stage_fields(stage: StagePlan) -> dict[str, Any]:
     return {
         "name": stage.name,
         "pool": stage.pool.name,
-        "kind": stage.stage.kind,
-        "tier": stage.stage.tier,
-        "gpus": stage.stage.gpus or 0,
-        "nodes": stage.stage.nodes,
+        "kind": stage.config.kind,
+        "tier": stage.config.tier,
+        "gpus": stage.config.gpus or 0,
+        "nodes": stage.config.nodes,
         "needs": stage.needs,
         "after": stage.after,
         "reason": stage.reason,

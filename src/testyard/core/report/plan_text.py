@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from click import style
 
+from testyard.core.executors import executor_of
 from testyard.core.model.plan import Plan, Shard, StagePlan
 from testyard.core.model.results import Outcome
 from testyard.core.model.units import count, format_duration
@@ -24,7 +25,7 @@ def plan_lines(plan: Plan, entries: bool = False) -> Iterator[str]:
 
 
 def stage_lines(stage: StagePlan, entries: bool) -> Iterator[str]:
-    keys = stage.stage
+    keys = stage.config
     facts = [f"pool {stage.pool.name}", *[stage.hardware] * bool(keys.gpus), stage.reason]
     facts += [f"{keys.nodes} nodes"] * (keys.nodes > 1)
     facts += [f"needs {', '.join(stage.needs)}"] * bool(stage.needs)
@@ -49,15 +50,15 @@ def stage_lines(stage: StagePlan, entries: bool) -> Iterator[str]:
 
 
 def _content(stage: StagePlan, shard: Shard) -> str:
-    if stage.stage.is_command:
-        return one_line(stage.stage.command or f"builds {stage.stage.dockerfile}", 70)
+    if stage.config.is_command:
+        return one_line(stage.config.command or f"builds {stage.config.dockerfile}", 70)
     if (sized := stage.sized_for(shard)) is not stage:
         what = shard.entries[0].id if len(shard.entries) == 1 else f"{len(shard.entries)} cases"
-        size = f"{count(sized.stage.gpus or 0, 'GPU')} on {count(sized.stage.nodes, 'node')}"
+        size = f"{count(sized.config.gpus or 0, 'GPU')} on {count(sized.config.nodes, 'node')}"
         return f"{one_line(what)} ({size})"
     if [share.id for share in shard.entries] == [EVERYTHING]:
         return "what pytest collects" if len(stage.shards) == 1 else "its share of the collection"
-    if shard.tests > len(shard.entries) or not (stage.stage.tests or stage.stage.list):
+    if shard.tests > len(shard.entries) or not (stage.config.tests or stage.config.list):
         return count(max(shard.tests, len(shard.entries)), "test")
     return count(len(shard.entries), "entry", "entries")
 
@@ -66,12 +67,12 @@ def summary(plan: Plan) -> str:
     shards = [(stage, shard) for stage in plan.stages for shard in stage.shards]
     line = f"{count(len(plan.stages), 'stage')}, {count(len(shards), 'shard')}"
     slots = None if plan.request.exact_shards else plan.request.slots
-    if slots and slots < len(shards) and all(s.pool.executor == "local" for s, _ in shards):
+    if slots and slots < len(shards) and all(executor_of(s.pool).is_local for s, _ in shards):
         line += f", at most {slots} at a time"  # so the run outlasts its longest shard
     if shards and all(stage.measured for stage, _ in shards):
         line += f", the longest about {format_duration(max(shard.seconds for _, shard in shards))}"
         gpu_hours = (
-            sum((s.sized_for(one).stage.gpus or 0) * one.seconds for s, one in shards) / 3600
+            sum((s.sized_for(one).config.gpus or 0) * one.seconds for s, one in shards) / 3600
         )
         line += f", {gpu_hours:.1f} GPU hours" * (gpu_hours >= 0.05)
     facts = ["partial"] * plan.partial + ["simulated GPUs"] * plan.simulated

@@ -12,9 +12,9 @@ from testyard.worker.job import VERIFY
 
 def reproduce(plan: Plan, stage: StagePlan, result: Result, root: Path) -> str:
     """For the current folder. `root` is the project's."""
-    request, keys = plan.request, stage.stage
+    request, keys = plan.request, stage.config
     if (flags := request.submission.words) is not None:
-        cases = [result.id] if keys.benchmarks else plan.stages[-1].stage.benchmarks
+        cases = [result.id] if keys.benchmarks else plan.stages[-1].config.benchmarks
         return shlex.join(
             ["testyard", "perf", "submit", *(os.path.relpath(root / c) for c in cases), *flags]
         )

@@ -22,7 +22,7 @@ _ARTIFACTS_A_PAGE = 200
 
 def listing(visit: Visit) -> Page:
     view, store = RunView(visit.board, visit.params.number), Artifacts(visit.board.database.home)
-    shards = [s.name for one in view.planned.values() if one.stage.artifacts for s in one.shards]
+    shards = [s.name for one in view.planned.values() if one.config.artifacts for s in one.shards]
     made = [(shard, one) for shard in shards for one in _artifacts(view, shard).values()]
     shown = made[(visit.params.page - 1) * _ARTIFACTS_A_PAGE :][:_ARTIFACTS_A_PAGE]
     attempts = sorted(view.attempts, key=lambda one: (one.stage, len(one.shard), one.shard))
@@ -46,7 +46,7 @@ def _near_secrets(view: RunView) -> set[str]:
     return {
         shard.name
         for one in plan.stages
-        if any(stage.stage.secrets for stage in (one, *plan.needed_by(one)))
+        if any(stage.config.secrets for stage in (one, *plan.needed_by(one)))
         for shard in one.shards
     }
 

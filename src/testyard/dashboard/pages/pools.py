@@ -1,6 +1,6 @@
 """What runs and what waits on each pool, and the nodes that are kept away from."""
 
-from testyard.core.engine.nodes import avoided_nodes
+from testyard.core.engine.reconciler import avoided_nodes
 from testyard.core.store.runs import Runs
 from testyard.dashboard.activity import activity
 from testyard.dashboard.visit import Page, Visit

@@ -53,7 +53,7 @@ def listing(visit: Visit) -> Page:
         # A bot may test nothing but pull requests, whose bases are then all that is known.
         rows = rows or run_lists.find(connection, _RUNS_FOR_FILES, repository=repository)
     stages = {one.name: one for row in rows[::-1] for one in board.run(row.id).plan.stages}
-    files = {one.stage.waivers for one in stages.values() if one.stage.waivers}
+    files = {one.config.waivers for one in stages.values() if one.config.waivers}
     skips = _planned_skips(stages.values())
     trials, waivers, problems = _trials(visit), [], []
     for path in sorted(files | skips.keys()):
@@ -122,7 +122,7 @@ def _trials(visit: Visit) -> dict[str, list[Trial]]:
 
 
 def _own(line: Entry, trials: list[Trial]) -> list[Trial]:
-    own = [one for one in trials if is_on_platform(line.platform, one.stage.stage, one.stage.pool)]
+    own = [one for one in trials if is_on_platform(line.platform, one.stage.config, one.stage.pool)]
     return sorted(
         own, key=lambda t: (t.result.outcome == "passed", not t.result.outcome.is_failure)
     )

@@ -144,10 +144,10 @@ class Builds:
                 suites[plan.name][file.path].append(suite)
         tree = self._files_at(build.commit)
         for name, plan in plans.items():
-            namer, shards = Namer(tree, plan.stage), suites[name].values()
+            namer, shards = Namer(tree, plan.config), suites[name].values()
             results = results_of((suite for shard in shards for suite in shard), name, namer)
             results = masked(
-                results, self._secrets, (self._project.root / plan.stage.root).resolve()
+                results, self._secrets, (self._project.root / plan.config.root).resolve()
             )
             self._guessed |= namer.guessed
             yield BuiltStage(plan, results, [sum(map(_seconds, shard)) for shard in shards])

@@ -30,13 +30,13 @@ class Estimates:
         passes = {
             r.id: r.seconds for r in results if r.outcome in (Outcome.PASSED, Outcome.XFAILED)
         }
-        if plan.stage.is_command and passes and not any(r.outcome.is_failure for r in results):
+        if plan.config.is_command and passes and not any(r.outcome.is_failure for r in results):
             passes = {plan.name: sum(built.shard_seconds)}  # to a run it is one test
         for test, seconds in passes.items():
             samples = self._samples[plan.hardware][test]
             samples[:] = [*samples, (build.began, seconds)][-SAMPLES_KEPT:]
         tests = [result.id for result in results if ".py::" in result.id]
-        self._latest[plan.hardware, plan.name] = plan.stage, tests
+        self._latest[plan.hardware, plan.name] = plan.config, tests
 
     def members(self, planner: Planner) -> dict[str, dict[str, tuple[str, ...]]]:
         """By hardware, for the stages that cannot be collected before they are cut into shards."""

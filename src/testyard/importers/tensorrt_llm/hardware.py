@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from testyard.core.config.gpus import find_gpu
+from testyard.core.model.gpus import find_gpu
 from testyard.importers.tensorrt_llm.rows import Row
 from testyard.importers.writer import Section, Value
 

@@ -5,7 +5,9 @@ from pathlib import Path
 from msgspec import Struct
 
 from testyard.core.engine.state import RunState
-from testyard.core.engine.supplies import Supplier, run_folder_name
+from testyard.core.engine.supplies import Supplier
+from testyard.core.executors import executor_of
+from testyard.core.model.run import run_folder_name
 from testyard.core.store.database import Database
 from testyard.core.store.pruning import StoredRun
 from testyard.core.store.runs import Runs
@@ -41,7 +43,7 @@ def holdings_of(database: Database, stored: StoredRun) -> Holdings:
     holdings = Holdings(own=own_paths(stored, database.home), images=set(stored.images))
     runs = Runs(database)
     run = runs.get(stored.id)
-    makers = {s.name: s for s in run.plan.stages if s.stage.artifacts or s.stage.dockerfile}
+    makers = {s.name: s for s in run.plan.stages if s.config.artifacts or s.config.dockerfile}
     attempts = [one for one in runs.attempts(run.id) if one.stage in makers] if makers else []
     state = RunState(run, attempts, cancelled=False)
     supplier = Supplier(database.home, state)
@@ -49,9 +51,9 @@ def holdings_of(database: Database, stored: StoredRun) -> Holdings:
         for ledger in (shard.ledger for shard in state.by_stage[stage.name]):
             digests = (artifact.digest for artifact in ledger.artifacts.values())
             holdings.artifacts.update(map(supplier.artifacts.path, digests))
-            if image := stage.stage.dockerfile and ledger.image:
+            if image := stage.config.dockerfile and ledger.image:
                 holdings.images.add(image)
-                if stage.pool.executor == "local":
+                if executor_of(stage.pool).is_local:
                     holdings.built_here.add((stage.pool.runtime, image))
                 if store := supplier.image_store(stage):
                     holdings.archives |= {store / archive_name(image, k) for k in (False, True)}

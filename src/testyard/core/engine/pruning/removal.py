@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
-from testyard.core.executors.account import Account
+from testyard.core.executors.base import Account
 from testyard.worker.site import Unavailable
 from testyard.worker.site.container import find_runtime
 from testyard.worker.site.image import tag_of

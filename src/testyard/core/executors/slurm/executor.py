@@ -2,6 +2,7 @@
 
 import fcntl
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -10,12 +11,23 @@ from pathlib import Path
 
 from msgspec import structs
 
-from testyard.core.executors import slurm_commands as slurm
-from testyard.core.executors import slurm_cpus, slurm_reasons
-from testyard.core.executors.account import OWN_ACCOUNT, Account
-from testyard.core.executors.protocol import TIME_LIMIT, Launch, Refused, Status, Waiting
+from testyard.core.executors.base import (
+    OWN_ACCOUNT,
+    TIME_LIMIT,
+    Account,
+    Executor,
+    JobStatus,
+    Launch,
+    Obstacle,
+    Refused,
+    Waiting,
+)
+from testyard.core.executors.slurm import commands as slurm
+from testyard.core.executors.slurm import cpus as slurm_cpus
+from testyard.core.executors.slurm.conflicts import conflicts
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.run import Attempt
+from testyard.core.model.stage import Pool
 from testyard.worker.folder import AttemptFolder
 
 _ANSWER_PATIENCE = 15
@@ -43,19 +55,22 @@ _NOT_PASSED_ON = re.compile(
 _UNREACHABLE = "for Slurm's controller to answer"
 
 
-class SlurmExecutor:
+class SlurmExecutor(Executor):
+    spans_nodes = True
+    has_srun = True
+
     def __init__(
         self,
         env: Mapping[str, str],
-        clock: Callable[[], float] = time.monotonic,
         account: Account = OWN_ACCOUNT,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._account = account
-        self._env = {name: value for name, value in env.items() if not _NOT_PASSED_ON.match(name)}
+        kept = {name: value for name, value in env.items() if not _NOT_PASSED_ON.match(name)}
         if cluster := env.get("SBATCH_CLUSTERS"):  # or squeue and scancel would ask another one
-            self._env["SLURM_CLUSTERS"] = cluster
+            kept["SLURM_CLUSTERS"] = cluster
+        super().__init__(kept, account)
         self._clock = clock
-        self._jobs: dict[str, slurm.Job] = {}
+        self._jobs: dict[str, slurm.QueuedJob] = {}
         self._cluster: tuple[float, slurm_cpus.Cluster] | None = None
         self._others_run = False
         self._listings = 0
@@ -66,6 +81,17 @@ class SlurmExecutor:
         self._missed: dict[str, int] = {}  # the first listing that lacked each job
         self._since: dict[tuple[str, str], float] = {}  # when a job was first seen in a state
 
+    @staticmethod
+    def assigns_gpus(pool: Pool) -> bool:
+        return bool(pool.gres)
+
+    @staticmethod
+    def obstacles(stage: StagePlan) -> Iterator[Obstacle]:
+        if not shutil.which("sbatch"):
+            fix = "Run this on a login node, or point --site at a file with other pools."
+            yield f"the pool {stage.pool.name} uses Slurm, and there is no sbatch here", fix
+        yield from conflicts(stage)
+
     def launch(self, launch: Launch) -> str | Waiting | Refused:
         if self._clock() < self._held_back:
             return Waiting(self._refusal)
@@ -74,7 +100,7 @@ class SlurmExecutor:
         script.write_text(slurm.batch_script(folder, sys.executable))
         if launch.avoid:
             _fallback(folder.path).write_text(",".join(slurm.excluded_by(launch.stage.pool)))
-        stage = launch.stage.stage
+        stage = launch.stage.config
         for cpus, exclude in _requests(self.cpus_per_task(launch.stage), sorted(launch.avoid)):
             _size(folder.path).write_text(f"{slurm.tasks_per_node(stage)} {stage.nodes} {cpus}")
             command = slurm.sbatch_command(launch, str(script), cpus, exclude)
@@ -145,7 +171,7 @@ class SlurmExecutor:
             receipt.unlink()
         return found
 
-    def poll(self, attempts: Sequence[Attempt]) -> list[Status]:
+    def poll(self, attempts: Sequence[Attempt]) -> list[JobStatus]:
         # Often at first, when jobs start or fail at once. Seldom later, to spare the controller.
         pause = min(max(_POLL_SOONEST, (self._clock() - self._launched) / 30), _POLL_LATEST)
         if attempts and self._clock() - self._asked >= pause:
@@ -177,30 +203,30 @@ class SlurmExecutor:
             self._missed = {job: at for job, at in self._missed.items() if self._listings < at + 99}
         return self._is_reachable
 
-    def _status(self, attempt: Attempt) -> Status:
+    def _status(self, attempt: Attempt) -> JobStatus:
         job = self._jobs.get(attempt.handle)
         if not self._is_reachable:  # which says nothing about the job
-            return Status("queued", _UNREACHABLE)
+            return JobStatus("queued", _UNREACHABLE)
         if job is None or self._has_lost_its_id(attempt):
             # One listing may be older than the job, and the next may be empty by mistake.
             if self._listings - self._missed.setdefault(attempt.handle, self._listings) < 3:
-                return Status("queued", "in Slurm's queue")
+                return JobStatus("queued", "in Slurm's queue")
             self.cancel([attempt])  # in case it is only hidden
-            return Status("gone", "Slurm no longer knows its job", linger=10)
+            return JobStatus("gone", "Slurm no longer knows its job", linger=10)
         self._missed.pop(job.id, None)
         lasted = self._lasted(job, job.state)
         if job.state == "PENDING":
             return self._pending(attempt, job)
         if job.state == "REVOKED":  # it lasts until that cluster is through with the job
-            return Status("queued", "for another cluster of the federation, which has its job")
+            return JobStatus("queued", "for another cluster of the federation, which has its job")
         if job.state in _ACTIVE or (job.state == "COMPLETING" and lasted < _COMPLETING_PATIENCE):
-            return Status("running", node=job.nodes)
+            return JobStatus("running", node=job.nodes)
         if job.state not in (*_ENDINGS, "COMPLETING"):
             if lasted < _ODD_STATE_PATIENCE:
-                return Status("queued", f"in Slurm's state {job.state}")
+                return JobStatus("queued", f"in Slurm's state {job.state}")
             self.cancel([attempt])
         reason = _ENDINGS.get(job.state, f"its job was stuck in the state {job.state}")
-        return Status(
+        return JobStatus(
             "gone",
             reason + (f" on {job.nodes}" if job.nodes else ""),
             node=job.nodes,
@@ -209,23 +235,23 @@ class SlurmExecutor:
             linger=70 if job.state == "COMPLETED" else 3,
         )
 
-    def _pending(self, attempt: Attempt, job: slurm.Job) -> Status:
-        is_hopeless = slurm_reasons.is_hopeless(job.reason, self._others_run)
-        if slurm_reasons.NO_NODE.match(job.reason) and _fallback(attempt.folder).exists():
+    def _pending(self, attempt: Attempt, job: slurm.QueuedJob) -> JobStatus:
+        is_hopeless = slurm.is_hopeless(job.reason, self._others_run)
+        if slurm.NO_NODE.match(job.reason) and _fallback(attempt.folder).exists():
             nodes = _fallback(attempt.folder).read_text()
             self._update(job, f"ExcNodeList={nodes}")
             _fallback(attempt.folder).unlink()
-        elif is_hopeless and slurm_reasons.may_pass_with_fewer_cpus(job.reason):
+        elif is_hopeless and slurm.may_pass_with_fewer_cpus(job.reason):
             self._halve_cpus(attempt, job)
         if not is_hopeless:
             self._since.pop((job.id, "hopeless"), None)
         elif self._lasted(job, "hopeless") >= _ODD_STATE_PATIENCE:
             self.cancel([attempt])
-            return Status("gone", f"Slurm would never start its job: {job.reason}")
+            return JobStatus("gone", f"Slurm would never start its job: {job.reason}")
         why = "" if job.reason == "None" else f": {job.reason}"
-        return Status("queued", f"in Slurm's queue{why}")
+        return JobStatus("queued", f"in Slurm's queue{why}")
 
-    def _halve_cpus(self, attempt: Attempt, job: slurm.Job) -> None:
+    def _halve_cpus(self, attempt: Attempt, job: slurm.QueuedJob) -> None:
         """CPUs that were our own idea must not keep a job from starting."""
         try:
             tasks, nodes, cpus = map(int, _size(attempt.folder).read_text().split())
@@ -235,12 +261,12 @@ class SlurmExecutor:
             self._update(job, *slurm.cpu_settings(tasks, nodes, cpus // 2))
             _size(attempt.folder).write_text(f"{tasks} {nodes} {cpus // 2}")
 
-    def _update(self, job: slurm.Job, *settings: str) -> None:
+    def _update(self, job: slurm.QueuedJob, *settings: str) -> None:
         """scontrol fails if the job still cannot start, though it has made the change."""
         self._call("scontrol", "update", f"JobId={job.id}", *settings)
         self._jobs[job.id] = structs.replace(job, reason="None")  # until the next listing
 
-    def _lasted(self, job: slurm.Job, what: str) -> float:
+    def _lasted(self, job: slurm.QueuedJob, what: str) -> float:
         return self._clock() - self._since.setdefault((job.id, what), self._clock())
 
     def _call(self, *command: str) -> str | None:
@@ -271,10 +297,10 @@ def _requests(cpus: int, avoid: list[str]) -> Iterator[tuple[int, list[str]]]:
         cpus //= 2
 
 
-def _progress(job: slurm.Job) -> int:
+def _progress(job: slurm.QueuedJob) -> int:
     """Of a federation's records of one job, the one that is furthest along speaks for it."""
     if job.state == "PENDING":
-        return 1 if slurm_reasons.is_hopeless(job.reason, others_run=False) else 2
+        return 1 if slurm.is_hopeless(job.reason, others_run=False) else 2
     return 0 if job.state == "REVOKED" else 4 if job.state in _ACTIVE else 3
 
 

@@ -1,20 +1,22 @@
-"""The options of sbatch and srun that would give a stage other nodes, tasks or GPUs than its own.
+"""Finds the user's options for sbatch and srun that a job cannot be given.
 
-They come after ours on the command line, so they would win.
+They come after ours on the command line, so they would win. The executor asks before a run starts.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 
-from testyard.core.executors.slurm_commands import option_values, tasks_per_node
+from testyard.core.executors.base import Obstacle
+from testyard.core.executors.slurm.commands import option_values, tasks_per_node
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.units import count
 
+_NO_PLAIN_JOB = re.compile(r"--(array|wait|test-only|wrap)(=|$)|-[aW]")
 _LETTERS = {"nodes": "N", "ntasks": "n", "gpus": "G"}
 
 
-def conflicts(planned: StagePlan) -> Iterator[tuple[str, str]]:
-    """Each with its fix."""
-    stage = planned.stage
+def conflicts(planned: StagePlan) -> Iterator[Obstacle]:
+    stage = planned.config
     args = [arg.replace("{nodes}", str(stage.nodes)) for arg in planned.pool.sbatch_args]
     given: dict[str, Sequence[str]] = {"sbatch_args": args}
     if stage.launcher == "srun":
@@ -22,10 +24,17 @@ def conflicts(planned: StagePlan) -> Iterator[tuple[str, str]]:
     for key, words in given.items():
         for option, needed, fix in (*_of_layout(planned, words), *_of_gpus(planned, words)):
             yield f"it takes {needed}, and {option} in {key} says otherwise", fix
+    if any(arg.startswith(("-M", "--cluster=", "--clusters")) for arg in args):
+        fix = "Set SLURM_CLUSTERS instead, which squeue and scancel read too."
+        yield "with --clusters in sbatch_args its jobs could not be followed", fix
+    for arg in filter(_NO_PLAIN_JOB.match, planned.pool.sbatch_args):
+        yield f"with {arg} in sbatch_args, a shard would not be one plain job", "Remove it."
+    if stage.secrets and any(arg.startswith("--export-file") for arg in args):
+        yield "with --export-file in sbatch_args its secrets would not arrive", "Use --export."
 
 
 def _of_layout(planned: StagePlan, args: Sequence[str]) -> Iterator[tuple[str, str, str]]:
-    nodes, each = planned.stage.nodes, tasks_per_node(planned.stage)
+    nodes, each = planned.config.nodes, tasks_per_node(planned.config)
     fix = "Remove it. The stage's nodes, gpus and ranks size the job."
     for name, number, needed in (
         ("nodes", nodes, count(nodes, "node")),
@@ -40,9 +49,9 @@ def _of_layout(planned: StagePlan, args: Sequence[str]) -> Iterator[tuple[str, s
 def _of_gpus(planned: StagePlan, args: Sequence[str]) -> Iterator[tuple[str, str, str]]:
     needed = f"{count(planned.devices, 'GPU')} a node"
     for name, least in (
-        ("gpus", planned.devices * planned.stage.nodes),
+        ("gpus", planned.devices * planned.config.nodes),
         ("gpus-per-node", planned.devices),
-        ("gpus-per-task", planned.devices / tasks_per_node(planned.stage)),
+        ("gpus-per-task", planned.devices / tasks_per_node(planned.config)),
     ):
         if (value := _last(args, name)) and _sum(value.split(",")) < least:
             yield f"--{name}={value}", needed, "Remove it. The stage's gpus size the job."

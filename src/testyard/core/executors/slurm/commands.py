@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from testyard.core.executors.protocol import Launch
+from testyard.core.executors.base import Launch
 from testyard.core.model.plan import Shard, StagePlan
 from testyard.core.model.run import Attempt
 from testyard.core.model.stage import Pool, Stage
@@ -30,7 +30,7 @@ _PASSING_REFUSAL = re.compile(
 )
 
 
-class Job(Struct, frozen=True):
+class QueuedJob(Struct, frozen=True):
     id: str
     state: str
     nodes: str
@@ -38,10 +38,10 @@ class Job(Struct, frozen=True):
     reason: str
 
 
-def parse_jobs(text: str) -> list[Job]:
+def parse_jobs(text: str) -> list[QueuedJob]:
     rows = (line.strip().split("|", 4) for line in text.splitlines())
     # Some commands add who did it, as in "CANCELLED by 300025".
-    return [Job(r[0], r[1].partition(" ")[0], *r[2:]) for r in rows if len(r) == 5]
+    return [QueuedJob(r[0], r[1].partition(" ")[0], *r[2:]) for r in rows if len(r) == 5]
 
 
 def parse_job_id(text: str) -> str | None:
@@ -71,7 +71,7 @@ def tasks_per_node(stage: Stage) -> int:
 
 def resources(planned: StagePlan, shard: Shard, cpus: int, extra_seconds: float = 0) -> list[str]:
     """`cpus` are those of a task. One goes unsaid, so that a site's default holds."""
-    stage, pool = planned.stage, planned.pool
+    stage, pool = planned.config, planned.pool
     options = {
         "nodes": stage.nodes,
         "ntasks-per-node": tasks_per_node(stage),
@@ -134,7 +134,7 @@ def excluded_by(pool: Pool) -> list[str]:
 
 def _export_with_secrets(planned: StagePlan) -> list[str]:
     """A pool may narrow the job's environment. Without their secrets, though, tests would skip."""
-    given, secrets = option_values(planned.pool.sbatch_args, "export"), planned.stage.secrets
+    given, secrets = option_values(planned.pool.sbatch_args, "export"), planned.config.secrets
     if not given or not secrets or given[-1].upper() == "ALL":
         return []
     kept = [] if given[-1].upper() in ("NONE", "NIL") else [given[-1]]
@@ -142,9 +142,35 @@ def _export_with_secrets(planned: StagePlan) -> list[str]:
 
 
 def _minutes(planned: StagePlan, shard: Shard, extra_seconds: float) -> int | None:
-    budget = planned.stage.budget
+    budget = planned.config.budget
     if not budget:
         return None
     # Scripts that are not measured yet count with their timeouts.
-    expected = shard.seconds * _MARGIN if planned.measured or planned.stage.scripts else 0
+    expected = shard.seconds * _MARGIN if planned.measured or planned.config.scripts else 0
     return math.ceil((max(budget, expected) + extra_seconds) / 60)
+
+
+# The job may have been left no node by those that it avoids.
+NO_NODE = re.compile(r"ReqNodeNotAvail|BadConstraints|PartitionNodeLimit|PartitionConfig|Nodes req")
+
+# By default Slurm accepts such a job, and leaves it pending for good.
+_NEVER = re.compile(
+    r"Partition(TimeLimit|NodeLimit|Config)|BadConstraints|MaxMemPerLimit"
+    r"|\w+Per(Job|Node)(Limit)?$|QOSMin"
+    r"|(QOS|Account)NotAllowed|Invalid(QOS|Account)|Reservation(Deleted|Invalid)"
+    r"|DependencyNeverSatisfied|JobHoldMaxRequeue"
+    # For some of those, squeue prints a sentence instead.
+    r"|.*permitted to use this partition|Reservation \S+ (was deleted|is invalid)|.*requeued held$"
+)
+# A user's jobs share these, so a job exceeds one by itself only if no other runs.
+_SHARED = re.compile(r"QOSMax(?!Jobs|Submit)\w+PerUser")
+_OF_CPUS = re.compile(r"\w*Max(Cpu|Mem|Billing)|PartitionConfig")
+
+
+def is_hopeless(reason: str, others_run: bool) -> bool:
+    return bool(_NEVER.match(reason) or (_SHARED.match(reason) and not others_run))
+
+
+def may_pass_with_fewer_cpus(reason: str) -> bool:
+    """Memory and billing are often counted by the CPU."""
+    return bool(_OF_CPUS.match(reason))

@@ -6,7 +6,7 @@ from typing import Self
 
 from msgspec import Struct
 
-from testyard.core.executors.slurm_commands import option_values, tasks_per_node
+from testyard.core.executors.slurm.commands import option_values, tasks_per_node
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.stage import Pool
 
@@ -55,7 +55,7 @@ def cpus_per_task(planned: StagePlan, cluster: Cluster, env: Mapping[str, str]) 
     if any(map(_CHOSEN_BY_SITE.search, (cluster.config, *partitions))):
         return 1
     shares = [
-        _share(node, partition, planned.devices / gpus, tasks_per_node(planned.stage))
+        _share(node, partition, planned.devices / gpus, tasks_per_node(planned.config))
         for partition in map(_record, partitions)
         for node in cluster.nodes
         if partition["PartitionName"] in node.get("Partitions", "").split(",")
