@@ -8,10 +8,18 @@ from harness import wait_for
 from services.hosted import BOT, OTHER_WRITER, OWNER, STRANGER, WRITER, GitFailed, git
 
 from testyard.forge import webhooks
-from testyard.forge.credentials import Token
-from testyard.forge.errors import NotFound, Refused
-from testyard.forge.events import BranchPushed, CommentCreated, PullChange, PullRequestChanged
-from testyard.forge.values import Permission, PullState, Status, StatusState
+from testyard.forge.api import Token
+from testyard.forge.errors import ForgeRefused, NotFound
+from testyard.forge.values import (
+    BranchPushed,
+    CommentCreated,
+    CommitStatus,
+    Permission,
+    PullChange,
+    PullRequestChanged,
+    PullState,
+    StatusState,
+)
 
 on_gitea = pytest.mark.parametrize("host", ["gitea"], indirect=True)
 
@@ -123,21 +131,21 @@ def test_the_gate_guards_the_merge_and_webhooks_tell_the_story(hosted, receiver)
     hosted.comment(hosted.open_issue(), "/bot run")
     hosted.label(number, "gpu")
     hosted.unlabel(number, "gpu")
-    forge.set_status(old, Status(StatusState.SUCCESS))
+    forge.set_status(old, CommitStatus(StatusState.SUCCESS))
     new = hosted.push("topic", {"a": "2"})
     wait_for(lambda: new in [pull.head_sha for pull in changes(PullChange.PUSHED)])
 
     assert forge.status(new) is None
-    forge.set_status(new, Status(StatusState.FAILURE, "\U0001f41b a\nb " + "c" * 200))
+    forge.set_status(new, CommitStatus(StatusState.FAILURE, "\U0001f41b a\nb " + "c" * 200))
     assert forge.status(new).description == "\ufffd a b " + "c" * 131 + "..."
     assert not hosted.merge(number)
-    green = Status(StatusState.SUCCESS, "run 2 passed", f"{receiver.url}/runs/2")
+    green = CommitStatus(StatusState.SUCCESS, "run 2 passed", f"{receiver.url}/runs/2")
     forge.set_status(new, green)
-    forge.set_status(new, Status(StatusState.PENDING, context="other"))
+    forge.set_status(new, CommitStatus(StatusState.PENDING, context="other"))
     assert forge.status(new) == green
     assert [status.state for status in hosted.statuses(new)] == ["failure", "success"]
     assert hosted.merge(number)
-    with pytest.raises(Refused, match=r"[Nn]o commit"):
+    with pytest.raises(ForgeRefused, match=r"[Nn]o commit"):
         forge.set_status("1" * 40, green)
 
     commits = (hosted.fetch("main"), old, "1" * 40)

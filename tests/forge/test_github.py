@@ -7,10 +7,9 @@ from harness import wait_for
 from services.fake_github import APP_ID, APP_LOGIN, app_private_key
 from services.hosted import BOT, STRANGER, git
 
-from testyard.forge.credentials import App, Token
-from testyard.forge.errors import Refused, Unavailable
-from testyard.forge.events import MergeGroupChanged
-from testyard.forge.values import PullState, Status, StatusState
+from testyard.forge.api import App, Token
+from testyard.forge.errors import ForgeRefused, ForgeUnavailable
+from testyard.forge.values import CommitStatus, MergeGroupChanged, PullState, StatusState
 from testyard.forge.webhooks import EVENT_HEADER, parse_event
 
 pytestmark = pytest.mark.parametrize("host", ["github"], indirect=True)
@@ -44,11 +43,11 @@ def test_a_rate_limit_says_how_long_and_is_waited_out_in_silence(forge, github):
         (429, {"Retry-After": "soon"}, "Slow down", 60),
     ]:
         github.fail(status, headers=headers, message=message)
-        with pytest.raises(Unavailable) as caught:
+        with pytest.raises(ForgeUnavailable) as caught:
             forge.login()
         assert caught.value.wait == pytest.approx(wait, abs=3)
         asked = len(github.requests)
-        with pytest.raises(Unavailable):
+        with pytest.raises(ForgeUnavailable):
             forge.repository()
         assert len(github.requests) == asked
         github.advance(caught.value.wait)
@@ -60,7 +59,7 @@ def test_a_write_whose_answer_is_lost_is_sent_once_and_may_have_happened(
 ):
     for count, status in enumerate([502, None, 201], 1):
         github.fail(status, after=True)
-        with pytest.raises(Unavailable) as caught:
+        with pytest.raises(ForgeUnavailable) as caught:
             forge.create_comment(number, "hello")
         assert caught.value.maybe_done
         assert len(hosted.comments(number)) == count
@@ -69,10 +68,10 @@ def test_a_write_whose_answer_is_lost_is_sent_once_and_may_have_happened(
 def test_an_outage_is_no_answer_about_permission_or_readiness(forge, github):
     github.fail(503, times=math.inf)
     for call in (forge.problems, lambda: forge.permission(STRANGER)):
-        with pytest.raises(Unavailable):
+        with pytest.raises(ForgeUnavailable):
             call()
     github.close()
-    with pytest.raises(Unavailable) as caught:
+    with pytest.raises(ForgeUnavailable) as caught:
         forge.create_comment(1, "hello")
     assert not caught.value.maybe_done
 
@@ -80,7 +79,7 @@ def test_an_outage_is_no_answer_about_permission_or_readiness(forge, github):
 def test_a_plain_refusal_is_permanent(forge, github):
     for status in (401, 403, 422):
         github.fail(status, message="Not for you")
-        with pytest.raises(Refused, match=f"{status} Not for you"):
+        with pytest.raises(ForgeRefused, match=f"{status} Not for you"):
             forge.repository()
 
 
@@ -118,7 +117,7 @@ def test_an_app_outlives_a_revoked_token(app, github, hosted, number):
     github.expire_app_tokens()
     assert app.repository().name == hosted.name
     github.expire_app_tokens()
-    with pytest.raises(Unavailable):
+    with pytest.raises(ForgeUnavailable):
         app.create_comment(number, "hello")
     app.create_comment(number, "hello")
     assert len(hosted.comments(number)) == 1
@@ -144,7 +143,7 @@ def test_what_a_token_lacks_is_named(github, hosted):
 def test_a_merge_group_lands_once_its_commit_is_green(forge, hosted, number, receiver):
     hosted.add_webhook(receiver.url, "secret")
     sha = hosted.enqueue(number)
-    forge.set_status(sha, Status(StatusState.SUCCESS))
+    forge.set_status(sha, CommitStatus(StatusState.SUCCESS))
     wait_for(lambda: len(receiver.requests) == 6)
     events = [parse_event(one.headers[EVENT_HEADER], one.body) for one in receiver.requests]
     assert [type(event).__name__ for event in events[:2]] == ["Ignored"] * 2  # ping, queue's push

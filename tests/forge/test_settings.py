@@ -1,8 +1,8 @@
 import pytest
 
 from testyard.core.model.errors import UsageError
-from testyard.forge.address import Address
-from testyard.forge.credentials import App, Token
+from testyard.forge.api import App, Token
+from testyard.forge.values import Address
 
 
 @pytest.mark.parametrize(

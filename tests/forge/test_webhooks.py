@@ -7,7 +7,7 @@ import pytest
 from harness import CORPUS, needs_corpus
 
 from testyard.forge.errors import BadPayload
-from testyard.forge.events import BranchPushed, Event, Ignored, PullChange
+from testyard.forge.values import BranchPushed, Event, Ignored, PullChange
 from testyard.forge.webhooks import is_signed, parse_event
 
 PUSH = {"ref": "refs/heads/a/b", "after": "a" * 40, "repository": {"full_name": "acme/kernels"}}

@@ -5,9 +5,9 @@ import subprocess
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from testyard.forge.address import Address
+from testyard.forge.api import Token
 from testyard.forge.client import Forge
-from testyard.forge.credentials import Token
+from testyard.forge.values import Address
 
 OWNER = "acme"
 WRITER, OTHER_WRITER, STRANGER, BOT = "alice", "bob", "mallory", "yard-bot"

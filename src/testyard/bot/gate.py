@@ -9,8 +9,7 @@ from testyard.bot.standing import is_own, related, rerun_command, standing
 from testyard.bot.store.sightings import SeenPull
 from testyard.core.model.run import Purpose
 from testyard.core.model.units import count
-from testyard.forge.limits import DESCRIPTION_LIMIT
-from testyard.forge.values import StatusState
+from testyard.forge.values import DESCRIPTION_LIMIT, StatusState
 
 _GROUNDS = {Ending.PASSED: "run", Ending.REUSED: "reuse", Ending.OVERRIDDEN: "override"}
 Pulls = Mapping[int, SeenPull]  # the open ones of one head, by number

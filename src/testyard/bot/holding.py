@@ -5,8 +5,7 @@ import msgspec
 from testyard.bot.posts import gate_of, say
 from testyard.bot.served import Served
 from testyard.bot.store import inbox
-from testyard.forge.events import PullChange, PullRequestChanged
-from testyard.forge.values import PullState
+from testyard.forge.values import PullChange, PullRequestChanged, PullState
 
 _TOLD = (
     "Another pull request has the same head, and has passed against another base. A commit has "
@@ -23,7 +22,7 @@ def hold_back(served: Served, number: int, head: str) -> None:
     pull = served.forge.pull_request(number)
     if (pull.state, pull.head_sha, pull.is_draft) != (PullState.OPEN, head, False):
         return
-    held = served.forge.hold_back(pull)
+    held = served.forge.block_merge(pull)
     did, undo = ("made it a draft", "undo that") if held.is_draft else ("closed it", "reopen it")
     # Without this event, polling would see no change if its author undid it at once.
     event = PullRequestChanged(served.forge.address.name, PullChange.CLOSED, held, "")

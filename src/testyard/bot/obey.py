@@ -21,8 +21,7 @@ from testyard.bot.store import pipelines, sightings
 from testyard.bot.store.sightings import Cursor, SeenPull
 from testyard.bot.triggers import Triggers
 from testyard.core.report.markdown_text import inline_code
-from testyard.forge.events import CommentCreated
-from testyard.forge.values import Comment, PullRequest
+from testyard.forge.values import Comment, CommentCreated, PullRequest
 
 _MAYBE_PUSHED_SINCE = (
     "The head may have been pushed after this command was written, so I did nothing. "

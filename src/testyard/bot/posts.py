@@ -14,7 +14,7 @@ from testyard.bot.store.outbox import Rank
 from testyard.core.model.run import Purpose
 from testyard.core.report.markdown_text import inline_code
 from testyard.core.report.text import one_line
-from testyard.forge.values import Status
+from testyard.forge.values import CommitStatus
 
 GATE = "testyard"
 # Not the gate: a branch's tip can be a pull request's head, and was tested without the base.
@@ -79,7 +79,7 @@ def refresh_gate(connection: Connection, served: Served, head: str) -> Gate | No
 
 def _put_status(connection: Connection, served: Served, gate: Gate, context: str) -> bool:
     text, head = one_line(served.site.mask.text(gate.text)), gate.order.head
-    status = Status(gate.state, text, served.page_of(gate.run) or gate.order.url, context)
+    status = CommitStatus(gate.state, text, served.page_of(gate.run) or gate.order.url, context)
     body = msgspec.json.encode(status).decode()
     return outbox.put(connection, served.key, f"{context} {head}", body, Rank.STATUS, sha=head)
 

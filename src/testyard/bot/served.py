@@ -14,9 +14,9 @@ from testyard.core.config.catalog import Catalog
 from testyard.core.model.stage import FoundGpus, Pool
 from testyard.core.store.database import Database
 from testyard.core.workspace.mirror import Mirror, mirror_path
-from testyard.forge.address import Address
 from testyard.forge.client import Forge
 from testyard.forge.errors import ForgeError
+from testyard.forge.values import Address
 from testyard.worker.masking import Mask
 
 

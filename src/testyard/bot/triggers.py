@@ -18,7 +18,7 @@ from testyard.core.config.toml import Document
 from testyard.core.model.errors import UsageError
 from testyard.core.model.run import Purpose
 from testyard.core.model.stage import CONFIG
-from testyard.forge.events import MergeGroupChanged
+from testyard.forge.values import MergeGroupChanged
 
 _log = logging.getLogger(__name__)
 

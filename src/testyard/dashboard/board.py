@@ -10,7 +10,7 @@ from testyard.core.workspace.mirror import mirror_path
 from testyard.core.workspace.project import Project
 from testyard.dashboard.clones import Clone
 from testyard.dashboard.following import Follower
-from testyard.forge.address import Address
+from testyard.forge.values import Address
 
 _PLANS_KEPT = 16
 _PLACES_KEPT = 1024

@@ -1,30 +1,117 @@
-"""Authenticated, typed and paged requests."""
+"""Signs in with a token or as a GitHub App, and makes typed and paged requests.
 
-from collections.abc import Iterator, Mapping
+The client calls it, and it hands each request to the transport. `find_problems` is the check at
+start-up that the credentials can do all that the bot will ask of them.
+"""
+
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from itertools import count
 from types import GenericAlias
-from typing import Generic, NamedTuple, TypeVar, cast
+from typing import TypeVar, cast
 
 import httpx
+from msgspec import Struct
 
 from testyard.core.model.errors import UsageError
 from testyard.forge import wire
-from testyard.forge.address import Address
-from testyard.forge.credentials import App, Installation, Token
-from testyard.forge.errors import Refused, Unavailable
-from testyard.forge.failures import OUTAGE_WAIT
-from testyard.forge.quota import Reserve
-from testyard.forge.transport import Clock, Transport, decode
+from testyard.forge.errors import ForgeRefused, ForgeUnavailable, NotFound
+from testyard.forge.transport import OUTAGE_WAIT, Clock, Reserve, Transport, decode
+from testyard.forge.values import Address
 
 T = TypeVar("T")
-
+_RENEW_EARLY = 600  # seconds; a long fetch must not outlive its token
 _GITHUB_PAGE = 100
 _GITEA_PAGE = 50  # its default maximum; a site may set less
+_APP_NEEDS = (
+    ("contents", "Contents", "read"),
+    ("pull_requests", "Pull requests", "write"),
+    ("statuses", "Commit statuses", "write"),
+)
+_TOKEN_NEEDS = {
+    "gitea": "The token needs the scopes write:repository, write:issue and read:user.",
+    "github": "A classic token needs the scope repo. A fine-grained one needs Contents (read), "
+    "Pull requests (write) and Commit statuses (write).",
+}
 
 
-class Page(NamedTuple, Generic[T]):
-    items: list[T]
-    has_more: bool
+class Token(Struct, frozen=True):
+    secret: str
+
+    def __post_init__(self) -> None:
+        # Otherwise the HTTP library would refuse the header, and quote it in its error.
+        if not re.fullmatch("[!-~]+", self.secret):
+            raise UsageError(
+                "the forge's token is empty, or holds a space, a line break or a non-ASCII letter",
+                "Copy it again.",
+            )
+
+    def __repr__(self) -> str:
+        return "Token(...)"
+
+
+class App(Struct, frozen=True):
+    id: str  # the App ID or the client ID
+    private_key: str  # PEM
+
+    def __post_init__(self) -> None:
+        import jwt
+
+        try:
+            self.signed(0)
+        except (jwt.PyJWTError, ValueError, TypeError, AttributeError):
+            raise UsageError(
+                "the App's private key is no unencrypted RSA private key in PEM form",
+                "Generate one on the App's settings page, and give the whole file.",
+            ) from None
+
+    def __repr__(self) -> str:
+        return f"App({self.id!r}, ...)"
+
+    def signed(self, now: float) -> str:
+        import jwt  # with cryptography, which a token does not need
+
+        # GitHub allows ten minutes; the minute at each end is for clocks that differ.
+        claims = {"iss": self.id, "iat": int(now) - 60, "exp": int(now) + 540}
+        return jwt.encode(claims, self.private_key, algorithm="RS256")
+
+
+class Installation:
+    """An App on one repository. Its tokens last an hour and open that repository alone."""
+
+    def __init__(self, app: App, repository: str, transport: Transport, clock: Clock) -> None:
+        self._app, self._repository = app, repository
+        self._transport, self._clock = transport, clock
+        self._grant: wire.InstallationTokenJson | None = None
+        self._lock = threading.Lock()
+
+    def login(self) -> str:
+        answer = self._transport.send("GET", "/app", self._app.signed(self._clock()))
+        return f"{decode(answer, wire.AppJson).slug}[bot]"
+
+    def grant(self) -> wire.InstallationTokenJson:
+        with self._lock:
+            grant = self._grant
+            if not grant or grant.expires_at.timestamp() - self._clock() < _RENEW_EARLY:
+                grant = self._grant = self._renew()
+            return grant
+
+    def forget(self) -> None:
+        with self._lock:
+            self._grant = None
+
+    def _renew(self) -> wire.InstallationTokenJson:
+        signed = self._app.signed(self._clock())
+        try:  # asked each time, since installing the App again changes the id
+            answer = self._transport.send("GET", f"/repos/{self._repository}/installation", signed)
+        except NotFound:
+            # Not a NotFound, which callers would take for the thing they asked about.
+            raise ForgeRefused(f"the App is not installed on {self._repository}", 404) from None
+        path = f"/app/installations/{decode(answer, wire.InstallationJson).id}/access_tokens"
+        scope = {"repositories": [self._repository.partition("/")[2]]}
+        answer = self._transport.send("POST", path, signed, body=scope)
+        return decode(answer, wire.InstallationTokenJson)
 
 
 class Api:
@@ -35,24 +122,12 @@ class Api:
             raise UsageError("only GitHub has Apps", f"Give a token for {address.name}.")
         self.address = address
         self.repo = f"/repos/{address.name}"
-        self._transport = Transport(address.api_url, clock, timeout)
+        self.transport = Transport(address.api_url, clock, timeout)
         self.identity = (
-            Installation(credentials, address.name, self._transport, clock)
+            Installation(credentials, address.name, self.transport, clock)
             if isinstance(credentials, App)
             else credentials
         )
-
-    def close(self) -> None:
-        self._transport.close()
-
-    def now(self) -> float:
-        return self._transport.now()
-
-    def is_down_to(self, reserve: Reserve) -> bool:
-        return self._transport.quota.is_down_to(reserve, self.now())
-
-    def leave(self, reserve: Reserve) -> None:
-        self._transport.quota.leave(reserve, self.now())
 
     def token(self) -> str:
         identity = self.identity
@@ -61,7 +136,7 @@ class Api:
     def login(self) -> str:
         if isinstance(self.identity, Installation):
             return self.identity.login()
-        return self.get("/user", wire.User).login
+        return self.get("/user", wire.UserJson).login
 
     def get(self, path: str, shape: type[T]) -> T:
         return decode(self._send("GET", path), shape)
@@ -76,15 +151,17 @@ class Api:
         seen = 0
         for number in count(1):
             if reserve:
-                self.leave(reserve)
-            page = self.page(path, shape, number, seen, **query)
-            yield from page.items
-            seen += len(page.items)
-            if not page.has_more:
+                self.transport.leave(reserve)
+            items, has_more = self.page(path, shape, number, seen, **query)
+            yield from items
+            seen += len(items)
+            if not has_more:
                 return
 
-    def page(self, path: str, shape: type[T], number: int, seen: int, /, **query: str) -> Page[T]:
-        """`seen` items were on the pages before it."""
+    def page(
+        self, path: str, shape: type[T], number: int, seen: int, /, **query: str
+    ) -> tuple[list[T], bool]:
+        """The page's items, and whether more follow. `seen` items were on the pages before it."""
         is_github = self.address.kind == "github"
         query |= {"per_page": str(_GITHUB_PAGE)} if is_github else {"limit": str(_GITEA_PAGE)}
         response = self._send("GET", path, query={**query, "page": str(number)})
@@ -95,18 +172,97 @@ class Api:
             more = seen + len(items) < int(total)
         else:  # a full page that is remembered unchanged may have gained a next one
             more = "next" in response.links or (is_github and len(items) == _GITHUB_PAGE)
-        return Page(items, bool(items) and more)
+        return items, bool(items) and more
 
     def _send(
         self, method: str, path: str, *, query: Mapping[str, str] | None = None, body: object = None
     ) -> httpx.Response:
         token = self.token()
         try:
-            return self._transport.send(method, path, token, query=query, body=body)
-        except Refused as error:
+            return self.transport.send(method, path, token, query=query, body=body)
+        except ForgeRefused as error:
             if error.status != 401 or isinstance(self.identity, Token):
                 raise
             self.identity.forget()  # revoked, or expired by the forge's clock
             if method != "GET":
-                raise Unavailable(f"{error}; the token will be renewed", OUTAGE_WAIT) from None
-        return self._transport.send(method, path, self.token(), query=query)
+                raise ForgeUnavailable(f"{error}; the token will be renewed", OUTAGE_WAIT) from None
+        return self.transport.send(method, path, self.token(), query=query)
+
+
+class AccessProblem(Struct, frozen=True):
+    message: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.fix}"
+
+
+def find_problems(api: Api) -> Iterator[AccessProblem]:
+    name, app = api.address.name, api.identity if isinstance(api.identity, Installation) else None
+    try:
+        login = api.login()
+    except ForgeRefused as error:
+        yield AccessProblem(
+            f"the credentials for {name} do not work: {error}", _login_fix(api, error)
+        )
+        return
+    try:
+        repository = api.get(api.repo, wire.RepositoryJson)
+    except ForgeRefused as error:
+        fix = "install the App on it." if app else f"give {login} access to it."
+        needs = "" if app else f" {_TOKEN_NEEDS[api.address.kind]}"
+        yield AccessProblem(
+            f"{login} cannot see {name}: {error}", f"Check the name, and {fix}{needs}"
+        )
+        return
+    if repository.archived:
+        yield AccessProblem(f"{name} is archived", "Unarchive it, or take it out of the config.")
+    elif app:
+        yield from _of_app(app, name)
+    else:
+        yield from _of_account(api, login, repository.permissions or wire.AccessJson())
+
+
+def _login_fix(api: Api, error: ForgeRefused) -> str:
+    if error.status not in (401, 403):
+        return f"Check that {api.address.url} is the front page of a {api.address.kind} forge."
+    if isinstance(api.identity, Installation):
+        return "Check the App's id, its private key and this machine's clock."
+    expired = "Make a new token: this one is wrong or has expired. " if error.status == 401 else ""
+    return expired + _TOKEN_NEEDS[api.address.kind]
+
+
+def _of_app(app: Installation, name: str) -> Iterator[AccessProblem]:
+    granted = app.grant().permissions
+    for key, title, level in _APP_NEEDS:
+        if granted.get(key) not in (level, "write"):
+            yield AccessProblem(
+                f"the App lacks the permission {title} ({level}) on {name}",
+                "Add it in the App's settings, then accept the change for the installation.",
+            )
+
+
+def _of_account(api: Api, login: str, access: wire.AccessJson) -> Iterator[AccessProblem]:
+    name, repo = api.address.name, api.repo
+    if api.address.kind == "gitea" and not access.admin:
+        fix = "Make it one: Gitea tells only administrators what other users may do."
+        yield AccessProblem(f"{login} is no administrator of {name}", fix)
+        return
+    if not access.push:
+        yield AccessProblem(f"{login} cannot write to {name}", "Give it the Write role.")
+        return
+    # A token may allow less than its account does, and only trying shows that. Forges check
+    # access before they read a body, and these bodies and targets are void, so nothing is written.
+    attempts: dict[str, Callable[[], object]] = {
+        "read branches": lambda: api.get(f"{repo}/branches", object),
+        "read pull requests": lambda: api.get(f"{repo}/pulls", object),
+        "set statuses": lambda: api.write("POST", f"{repo}/statuses/{'0' * 40}", [], object),
+        "write comments": lambda: api.write("POST", f"{repo}/issues/0/comments", [], object),
+    }
+    for action, attempt in attempts.items():
+        try:
+            attempt()
+        except ForgeRefused as error:
+            if error.status == 403:
+                message = f"the token of {login} cannot {action} in {name}"
+                yield AccessProblem(message, _TOKEN_NEEDS[api.address.kind])

@@ -1,4 +1,4 @@
-"""One repository on GitHub or Gitea."""
+"""The client of one repository on GitHub or Gitea. The bot asks and tells the forge through it."""
 
 import base64
 import contextlib
@@ -9,30 +9,28 @@ from typing import cast
 from urllib.parse import quote
 
 from testyard.forge import wire
-from testyard.forge.address import Address
-from testyard.forge.api import Api
-from testyard.forge.credentials import App, Token
-from testyard.forge.errors import NotFound, Refused, Unavailable
-from testyard.forge.limits import fit_comment, fit_description
-from testyard.forge.quota import Reserve
-from testyard.forge.readiness import Problem, find_problems
-from testyard.forge.transport import Clock
+from testyard.forge.api import AccessProblem, Api, App, Token, find_problems
+from testyard.forge.errors import ForgeRefused, ForgeUnavailable, NotFound
+from testyard.forge.transport import Clock, Reserve
 from testyard.forge.values import (
+    Address,
     Comment,
+    CommitStatus,
     Permission,
     PullRequest,
     Repository,
-    Status,
     TimelineEntry,
+    fit_comment,
+    fit_description,
 )
 
-_TIMELINE = cast(type[list[wire.TimelineEntry] | None], list[wire.TimelineEntry] | None)
+_TIMELINE = cast(type[list[wire.TimelineEntryJson] | None], list[wire.TimelineEntryJson] | None)
 
 
 class Forge:
-    """Each call may raise `Unavailable` or `Refused`. None sleeps, and none repeats a write.
+    """No call sleeps, and none repeats a write. Threads may share the client.
 
-    Threads may share it.
+    Each call may raise `ForgeUnavailable` or `ForgeRefused`.
     """
 
     def __init__(
@@ -48,7 +46,7 @@ class Forge:
         self._repo = self._api.repo
 
     def close(self) -> None:
-        self._api.close()
+        self._api.transport.close()
 
     @property
     def write_interval(self) -> float:
@@ -57,26 +55,26 @@ class Forge:
 
     def now(self) -> float:
         """By the forge's clock, which dates its changes."""
-        return self._api.now()
+        return self._api.transport.now()
 
     def is_down_to(self, reserve: Reserve) -> bool:
         """Whether no more than this is left of the hour's quota."""
-        return self._api.is_down_to(reserve)
+        return self._api.transport.is_down_to(reserve)
 
     def leave(self, reserve: Reserve) -> None:
-        """Raises `Unavailable` if the quota is down to it."""
-        self._api.leave(reserve)
+        """Raises `ForgeUnavailable` if the quota is down to it."""
+        self._api.transport.leave(reserve)
 
     def login(self) -> str:
         """The author of the bot's own comments."""
         return self._api.login()
 
-    def problems(self) -> list[Problem]:
+    def problems(self) -> list[AccessProblem]:
         """What the credentials lack. It changes nothing on the forge."""
         return list(find_problems(self._api))
 
     def repository(self) -> Repository:
-        found = self._api.get(self._repo, wire.Repository)
+        found = self._api.get(self._repo, wire.RepositoryJson)
         return Repository(
             name=found.full_name,
             default_branch=found.default_branch,
@@ -108,37 +106,37 @@ class Forge:
             return Permission.NONE
         path = f"{self._repo}/collaborators/{quote(login, safe='')}/permission"
         try:
-            return self._api.get(path, wire.Collaborator).value()
+            return self._api.get(path, wire.CollaboratorJson).value()
         except NotFound:
             return Permission.NONE
 
     def branch_head(self, name: str) -> str | None:
         try:
-            commit = self._api.get(f"{self._repo}/branches/{quote(name)}", wire.Branch).commit
-        except Refused as error:
+            commit = self._api.get(f"{self._repo}/branches/{quote(name)}", wire.BranchJson).commit
+        except ForgeRefused as error:
             if isinstance(error, NotFound) or error.status == 301:  # a renamed branch redirects
                 return None
             raise
         return commit.sha or commit.id
 
     def pull_request(self, number: int) -> PullRequest:
-        return self._api.get(f"{self._repo}/pulls/{number}", wire.PullRequest).value()
+        return self._api.get(f"{self._repo}/pulls/{number}", wire.PullRequestJson).value()
 
     def open_pull_requests(self) -> list[PullRequest]:
         """By number. Pages shift as they are read, so ask after one that seems to have gone."""
         by_number = {}
         with self._none_while_empty():
-            found = self._api.pages(f"{self._repo}/pulls", wire.PullRequest, state="open")
+            found = self._api.pages(f"{self._repo}/pulls", wire.PullRequestJson, state="open")
             by_number = {one.number: one.value() for one in found}
         return [by_number[number] for number in sorted(by_number)]
 
     def page_of_open_pull_requests(self, number: int, seen: int) -> tuple[list[PullRequest], bool]:
-        """And whether more follow, after the `seen` ones of earlier pages. The newest are first."""
+        """The page, newest first, and whether more follow. Earlier pages held `seen` of them."""
         with self._none_while_empty():
-            page = self._api.page(
-                f"{self._repo}/pulls", wire.PullRequest, number, seen, state="open"
+            items, has_more = self._api.page(
+                f"{self._repo}/pulls", wire.PullRequestJson, number, seen, state="open"
             )
-            return [one.value() for one in page.items], page.has_more
+            return [one.value() for one in items], has_more
         return [], False
 
     def pull_requests_since(self, since: float) -> list[PullRequest]:
@@ -149,7 +147,7 @@ class Forge:
         with self._none_while_empty():
             # None ever leaves the list of all, so its shifting pages repeat some and skip none.
             for one in self._api.pages(
-                path, wire.PullRequest, Reserve.STATUSES, state="all", **order
+                path, wire.PullRequestJson, Reserve.STATUSES, state="all", **order
             ):
                 if one.updated_at.timestamp() < since:
                     break
@@ -162,27 +160,27 @@ class Forge:
         try:
             yield
         except NotFound:
-            if not self._api.get(self._repo, wire.Repository).empty:
+            if not self._api.get(self._repo, wire.RepositoryJson).empty:
                 raise
 
-    def hold_back(self, pull: PullRequest) -> PullRequest:
+    def block_merge(self, pull: PullRequest) -> PullRequest:
         """Keeps it from merging. Gitea makes a draft by a title; GitHub's REST API makes none."""
         path = f"{self._repo}/pulls/{pull.number}"
         if self.address.kind == "gitea":
             title = {"title": f"WIP: {pull.title}"}
-            if (held := self._api.write("PATCH", path, title, wire.PullRequest)).draft:
+            if (held := self._api.write("PATCH", path, title, wire.PullRequestJson)).draft:
                 return held.value()  # otherwise its operator has chosen other prefixes
-        return self._api.write("PATCH", path, {"state": "closed"}, wire.PullRequest).value()
+        return self._api.write("PATCH", path, {"state": "closed"}, wire.PullRequestJson).value()
 
     def merged_by(self, sha: str) -> int | None:
         """The pull request whose merge made the commit. Gitea knows only a merge's last one."""
         path = f"{self._repo}/commits/{quote(sha)}/pull"
         try:
             if self.address.kind == "gitea":
-                return self._api.get(path, wire.PullRequest).number
-            found = self._api.pages(f"{path}s", wire.PullRequest)
+                return self._api.get(path, wire.PullRequestJson).number
+            found = self._api.pages(f"{path}s", wire.PullRequestJson)
             return next((one.number for one in found if one.merged_at), None)
-        except Refused as error:
+        except ForgeRefused as error:
             if error.status in (404, 409, 422):  # GitHub's answers for a commit that it lacks
                 return None
             raise
@@ -193,12 +191,12 @@ class Forge:
         if self.address.kind == "gitea":  # whole, since its pages do not say whether more follow
             found = self._api.get(f"{path}/timeline", _TIMELINE) or []
         else:
-            found = list(self._api.pages(f"{path}/events", wire.TimelineEntry))
+            found = list(self._api.pages(f"{path}/events", wire.TimelineEntryJson))
         return [entry for one in found if (entry := one.value())]
 
     def comments(self, pull_request: int) -> list[Comment]:
         """Oldest first."""
-        found = self._api.pages(f"{self._repo}/issues/{pull_request}/comments", wire.Comment)
+        found = self._api.pages(f"{self._repo}/issues/{pull_request}/comments", wire.CommentJson)
         return _in_order([one.value(pull_request) for one in found])
 
     def comments_since(self, since: datetime) -> list[Comment]:
@@ -206,29 +204,31 @@ class Forge:
         # The forges do not promise to include the very second that is named.
         start = datetime.fromtimestamp(max(int(since.timestamp()) - 1, 0), UTC)
         path, stamp = f"{self._repo}/issues/comments", f"{start:%Y-%m-%dT%H:%M:%SZ}"
-        found = self._api.pages(path, wire.Comment, Reserve.STATUSES, since=stamp)
+        found = self._api.pages(path, wire.CommentJson, Reserve.STATUSES, since=stamp)
         comments = [one.value(number) for one in found if (number := one.pull_request())]
         return _in_order([one for one in comments if one.updated > start])
 
     def create_comment(self, pull_request: int, body: str) -> Comment:
         path = f"{self._repo}/issues/{pull_request}/comments"
-        made = self._api.write("POST", path, {"body": fit_comment(body)}, wire.Comment)
+        made = self._api.write("POST", path, {"body": fit_comment(body)}, wire.CommentJson)
         return made.value(pull_request)
 
     def edit_comment(self, comment_id: int, body: str) -> None:
         """Raises `NotFound` if someone has deleted it."""
         path = f"{self._repo}/issues/comments/{comment_id}"
-        self._api.write("PATCH", path, {"body": fit_comment(body)}, wire.Comment)
+        self._api.write("PATCH", path, {"body": fit_comment(body)}, wire.CommentJson)
 
-    def status(self, sha: str, context: str = "testyard") -> Status | None:
+    def status(self, sha: str, context: str = "testyard") -> CommitStatus | None:
         """The newest one."""
         # Gitea's default order is by the second, which is not stable from page to page.
         order = {"sort": "leastindex"} if self.address.kind == "gitea" else {}
-        found = self._api.pages(f"{self._repo}/commits/{quote(sha)}/statuses", wire.Status, **order)
+        found = self._api.pages(
+            f"{self._repo}/commits/{quote(sha)}/statuses", wire.StatusJson, **order
+        )
         ours = [one for one in found if one.context == context]
         return max(ours, key=lambda one: one.id).value() if ours else None
 
-    def set_status(self, sha: str, status: Status) -> None:
+    def set_status(self, sha: str, status: CommitStatus) -> None:
         body = {
             "state": status.state,
             "context": status.context,
@@ -236,17 +236,17 @@ class Forge:
             "target_url": status.url or None,
         }
         try:
-            self._api.write("POST", f"{self._repo}/statuses/{quote(sha)}", body, wire.Status)
-        except Unavailable as error:
+            self._api.write("POST", f"{self._repo}/statuses/{quote(sha)}", body, wire.StatusJson)
+        except ForgeUnavailable as error:
             # Gitea answers 500 for a commit it lacks, which an outbox would retry for ever.
             if self.address.kind == "gitea" and error.maybe_done and self._lacks(sha):
-                raise Refused(f"{self.address.name} has no commit {sha}", 422) from None
+                raise ForgeRefused(f"{self.address.name} has no commit {sha}", 422) from None
             raise
 
     def _lacks(self, sha: str) -> bool:
         try:
             self._api.get(f"{self._repo}/git/commits/{quote(sha)}", object)
-        except (Refused, Unavailable) as error:
+        except (ForgeRefused, ForgeUnavailable) as error:
             return isinstance(error, NotFound)
         return False
 

@@ -5,7 +5,7 @@ class ForgeError(Exception):
     """Its text never holds a credential."""
 
 
-class Unavailable(ForgeError):
+class ForgeUnavailable(ForgeError):
     """An outage or a rate limit. Try again, after `wait` seconds at the earliest."""
 
     def __init__(self, message: str, wait: float, *, maybe_done: bool = False) -> None:
@@ -14,7 +14,7 @@ class Unavailable(ForgeError):
         self.maybe_done = maybe_done  # a write may have taken effect: look before repeating it
 
 
-class Refused(ForgeError):
+class ForgeRefused(ForgeError):
     """The same request will fail again until a person changes something."""
 
     def __init__(self, message: str, status: int = 0) -> None:
@@ -22,7 +22,7 @@ class Refused(ForgeError):
         self.status = status  # of HTTP; 0 if the refusal is the client's own
 
 
-class NotFound(Refused):
+class NotFound(ForgeRefused):
     """It is gone, or the token may not see it: forges do not say which."""
 
 

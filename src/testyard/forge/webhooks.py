@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from testyard.forge import wire
 from testyard.forge.errors import BadPayload
-from testyard.forge.events import (
+from testyard.forge.values import (
     BranchPushed,
     CommentCreated,
     Event,
@@ -61,8 +61,8 @@ def parse_event(name: str, body: bytes) -> Event:
 
 class _Envelope(Struct):
     action: str = ""
-    repository: wire.Repository | None = None
-    sender: wire.User | None = None
+    repository: wire.RepositoryJson | None = None
+    sender: wire.UserJson | None = None
 
     @property
     def name(self) -> str:
@@ -84,7 +84,7 @@ class _CommentedPull(Struct):
 
 class _CommentPayload(Struct):
     issue: _Issue
-    comment: wire.Comment
+    comment: wire.CommentJson
     pull_request: _CommentedPull | None = None
 
 
@@ -94,7 +94,7 @@ class _Changes(Struct):
 
 
 class _PullPayload(Struct):
-    pull_request: wire.PullRequest
+    pull_request: wire.PullRequestJson
     changes: _Changes | None = None
 
 

@@ -6,92 +6,101 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from testyard.forge import values
+from testyard.forge.values import (
+    Act,
+    Comment,
+    CommitStatus,
+    Permission,
+    PullRequest,
+    PullState,
+    StatusState,
+    TimelineEntry,
+)
 
 Sha = Annotated[str, Meta(pattern=r"\A([0-9a-f]{40}|[0-9a-f]{64})\Z")]  # it ends up in git's argv
 Time = Annotated[datetime, Meta(tz=True)]
 _ACTS = {
-    **dict.fromkeys(("head_ref_force_pushed", "reopened", "pull_push", "reopen"), values.Act.PUSH),
+    **dict.fromkeys(("head_ref_force_pushed", "reopened", "pull_push", "reopen"), Act.PUSH),
     **dict.fromkeys(
         ("base_ref_changed", "automatic_base_change_succeeded", "change_target_branch"),
-        values.Act.RETARGET,
+        Act.RETARGET,
     ),
-    **dict.fromkeys(("labeled", "label"), values.Act.LABEL),
+    **dict.fromkeys(("labeled", "label"), Act.LABEL),
 }
 
 
-class User(Struct):
+class UserJson(Struct):
     login: str
 
 
-class Access(Struct):
+class AccessJson(Struct):
     admin: bool = False
     push: bool = False
 
 
-class Repository(Struct):
+class RepositoryJson(Struct):
     full_name: str
     default_branch: str = ""
     private: bool = False
     archived: bool = False
     empty: bool = False  # only Gitea says so
-    permissions: Access | None = None
+    permissions: AccessJson | None = None
 
 
-class Collaborator(Struct):
+class CollaboratorJson(Struct):
     permission: str
 
-    def value(self) -> values.Permission:
+    def value(self) -> Permission:
         if self.permission == "owner":  # Gitea's word
-            return values.Permission.ADMIN
-        known = {level.value: level for level in values.Permission}
-        return known.get(self.permission, values.Permission.NONE)
+            return Permission.ADMIN
+        known = {level.value: level for level in Permission}
+        return known.get(self.permission, Permission.NONE)
 
 
-class Commit(Struct):
+class CommitJson(Struct):
     sha: Sha | None = None
     id: Sha | None = None  # Gitea's word
 
 
-class Branch(Struct):
-    commit: Commit
+class BranchJson(Struct):
+    commit: CommitJson
 
 
-class Label(Struct):
+class LabelJson(Struct):
     name: str
 
 
-class Base(Struct):
+class BaseJson(Struct):
     ref: str
-    repo: Repository
+    repo: RepositoryJson
 
 
-class Head(Struct):
+class HeadJson(Struct):
     ref: str
     sha: Annotated[str, Meta(pattern=r"\A[0-9a-f]*\Z")]  # Gitea leaves it empty if the ref is lost
-    repo: Repository | None = None  # a deleted fork
+    repo: RepositoryJson | None = None  # a deleted fork
 
 
-class PullRequest(Struct):
+class PullRequestJson(Struct):
     number: int
     title: str
     state: str
-    head: Head
-    base: Base
+    head: HeadJson
+    base: BaseJson
     updated_at: Time
     html_url: str
-    user: User | None = None
-    labels: list[Label] | None = None
+    user: UserJson | None = None
+    labels: list[LabelJson] | None = None
     draft: bool = False
     merged_at: str | None = None
 
-    def value(self) -> values.PullRequest:
-        closed = values.PullState.MERGED if self.merged_at else values.PullState.CLOSED
-        return values.PullRequest(
+    def value(self) -> PullRequest:
+        closed = PullState.MERGED if self.merged_at else PullState.CLOSED
+        return PullRequest(
             number=self.number,
             title=_storable(self.title),
             author=login_of(self.user),
-            state=values.PullState.OPEN if self.state == "open" else closed,
+            state=PullState.OPEN if self.state == "open" else closed,
             head_sha=self.head.sha,
             base_ref=self.base.ref,
             is_fork=self._is_fork(),
@@ -109,21 +118,21 @@ class PullRequest(Struct):
         return self.head.repo.full_name != self.base.repo.full_name
 
 
-class Comment(Struct):
+class CommentJson(Struct):
     id: int
     html_url: str
     created_at: Time
     updated_at: Time
     body: str | None = None
-    user: User | None = None
+    user: UserJson | None = None
 
     def pull_request(self) -> int | None:
         """None on a plain issue. In GitHub's lists only this address tells the two apart."""
         found = re.search(r"/pulls?/(\d+)#[^/]*$", self.html_url)
         return int(found[1]) if found else None
 
-    def value(self, pull_request: int) -> values.Comment:
-        return values.Comment(
+    def value(self, pull_request: int) -> Comment:
+        return Comment(
             id=self.id,
             pull_request=pull_request,
             author=login_of(self.user),
@@ -134,22 +143,22 @@ class Comment(Struct):
         )
 
 
-class TimelineEntry(Struct):
+class TimelineEntryJson(Struct):
     created_at: Time
     event: str = ""
     type: str = ""  # Gitea's word
-    label: Label | None = None
+    label: LabelJson | None = None
     body: str | None = None  # Gitea leaves it empty if the label was taken off
 
-    def value(self) -> values.TimelineEntry | None:
+    def value(self) -> TimelineEntry | None:
         act = _ACTS.get(self.event or self.type)
         if act is None or (self.type == "label" and not self.body):
             return None
         label = self.label.name if self.label else None
-        return values.TimelineEntry(act, self.created_at.astimezone(UTC), label)
+        return TimelineEntry(act, self.created_at.astimezone(UTC), label)
 
 
-class Status(Struct):
+class StatusJson(Struct):
     id: int
     context: str
     state: str = ""
@@ -157,34 +166,34 @@ class Status(Struct):
     description: str | None = None
     target_url: str | None = None
 
-    def value(self) -> values.Status:
-        known = {state.value: state for state in values.StatusState}
+    def value(self) -> CommitStatus:
+        known = {state.value: state for state in StatusState}
         # Gitea stores any word, and lets these two satisfy branch protection.
-        known |= dict.fromkeys(("warning", "skipped"), values.StatusState.SUCCESS)
-        state = known.get(self.state or self.status, values.StatusState.ERROR)
-        return values.Status(state, self.description or "", self.target_url or "", self.context)
+        known |= dict.fromkeys(("warning", "skipped"), StatusState.SUCCESS)
+        state = known.get(self.state or self.status, StatusState.ERROR)
+        return CommitStatus(state, self.description or "", self.target_url or "", self.context)
 
 
-class App(Struct):
+class AppJson(Struct):
     slug: str
 
 
-class Installation(Struct):
+class InstallationJson(Struct):
     id: int
 
 
-class InstallationToken(Struct):
+class InstallationTokenJson(Struct):
     token: str
     expires_at: Time
     permissions: dict[str, str] = {}
 
 
-class Complaint(Struct):
+class ComplaintJson(Struct):
     message: str = ""
     errors: object = None
 
 
-def login_of(user: User | None) -> str:
+def login_of(user: UserJson | None) -> str:
     """Empty for a deleted account."""
     return user.login if user else ""
 

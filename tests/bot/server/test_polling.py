@@ -10,7 +10,7 @@ from services.yard import Pull, files
 
 from testyard.bot.posts import say
 from testyard.core.store.schema import sightings
-from testyard.forge.errors import Unavailable
+from testyard.forge.errors import ForgeUnavailable
 
 on_github = pytest.mark.parametrize("host", ["github"], indirect=True)
 PUSH = '[[trigger]]\non = "push"\nbranch = "release/*"\n'
@@ -194,7 +194,7 @@ def test_polling_stops_short_of_the_last_requests_and_a_status_gets_them(host, g
     hosted.comment(second, SKIP)
     github.requests.clear()
     for step in server.polls.values():
-        with pytest.raises(Unavailable, match="only 250 of the hour's 5,000") as caught:
+        with pytest.raises(ForgeUnavailable, match="only 250 of the hour's 5,000") as caught:
             step()
     assert not github.requests
     server.act()

@@ -12,10 +12,10 @@ from services.yard import Pull, files
 
 from testyard.core.workspace.git import GitError, run_git
 from testyard.core.workspace.mirror import Mirror, NotFetched
-from testyard.forge.address import Address
+from testyard.forge.api import Token
 from testyard.forge.client import Forge
-from testyard.forge.credentials import Token
-from testyard.forge.errors import Refused
+from testyard.forge.errors import ForgeRefused
+from testyard.forge.values import Address
 
 pytestmark = pytest.mark.parametrize("host", ["github"], indirect=True)
 
@@ -64,7 +64,7 @@ def forge(hosted, moved, receiver):
 
 
 def test_the_token_follows_no_redirect_of_the_forge(forge, receiver, tmp_path):
-    with pytest.raises(Refused, match="it has moved"):
+    with pytest.raises(ForgeRefused, match="it has moved"):
         forge.repository()
     url = forge.address.clone_url
     mirror = Mirror(tmp_path / "mirror", url, forge.git_environment)

@@ -13,8 +13,7 @@ from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.retention import Retention
 from testyard.core.model.stage import Pool, Strings
 from testyard.core.model.units import Seconds
-from testyard.forge.address import FRONT_PAGE, Address
-from testyard.forge.values import ForgeKind
+from testyard.forge.values import FRONT_PAGE, Address, ForgeKind
 
 T = TypeVar("T", bound=Struct)
 

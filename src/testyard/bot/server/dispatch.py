@@ -14,10 +14,10 @@ from testyard.bot.server.loops import Backoff
 from testyard.bot.store import inbox, pipelines, sightings
 from testyard.bot.store.sightings import SeenPull
 from testyard.bot.triggers import Triggers
-from testyard.forge import events
+from testyard.forge import values
 from testyard.forge.errors import NotFound
-from testyard.forge.events import Event
-from testyard.forge.quota import Reserve
+from testyard.forge.transport import Reserve
+from testyard.forge.values import Event
 
 _AT_ONCE = 1000
 _GATHERING = 0.02  # seconds, so that a flood is taken in batches
@@ -63,7 +63,7 @@ class Dispatcher:
     def _urgent(self, letters: list[inbox.Letter]) -> set[object]:
         """The pull requests and heads that have a pipeline, or a command that may start one."""
         found = (_decode(letter.event) for letter in letters)
-        comments = (one.comment for one in found if isinstance(one, events.CommentCreated))
+        comments = (one.comment for one in found if isinstance(one, values.CommentCreated))
         with self._served.database.read() as connection:
             pulls, heads = pipelines.pulls_and_heads(connection, self._served.key)
         return {*pulls, *heads, *(one.pull_request for one in comments if command_in(one))}
@@ -85,27 +85,27 @@ class Dispatcher:
 
     def _handle(self, event: Event, received: float) -> None:
         match event:
-            case events.CommentCreated() if command_in(event.comment):
+            case values.CommentCreated() if command_in(event.comment):
                 obey(self._served, self._triggers, event, self._prose)
-            case events.CommentCreated():
+            case values.CommentCreated():
                 self._prose.append(event.comment.id)
-            case events.PullRequestChanged():
+            case values.PullRequestChanged():
                 self._pull_changed(event, received)
-            case events.PullRequestGone():
+            case values.PullRequestGone():
                 let_go(self._served, event.number)
-            case events.BranchPushed():
+            case values.BranchPushed():
                 self._triggers.branch_moved(event.branch)
-            case events.MergeGroupChanged():
+            case values.MergeGroupChanged():
                 self._triggers.group_changed(event)
 
-    def _pull_changed(self, event: events.PullRequestChanged, received: float) -> None:
+    def _pull_changed(self, event: values.PullRequestChanged, received: float) -> None:
         """The event proves that its head once was the head. What holds now, the forge says."""
         served, then = self._served, event.pull_request
         with served.database.read() as connection:
             seen = sightings.load(connection, served.key, SeenPull, then.number)
         known = seen.heads.get(then.head_sha)
         note_head(seen, then, received)
-        may_be_stale = event.change is events.PullChange.OPENED
+        may_be_stale = event.change is values.PullChange.OPENED
         if may_be_stale or not is_as_seen(then, seen) or seen.heads[then.head_sha] != known:
             now = served.forge.pull_request(then.number)
             catch_up(served, self._triggers, now, seen, time.time())
@@ -113,21 +113,21 @@ class Dispatcher:
 
 def _can_wait(event: Event, urgent: set[object]) -> bool:
     """For the next hour's quota. Nothing waits that could change a gate or stop a run."""
-    if isinstance(event, events.PullRequestChanged):
+    if isinstance(event, values.PullRequestChanged):
         return urgent.isdisjoint((event.pull_request.number, event.pull_request.head_sha))
-    return isinstance(event, events.BranchPushed)
+    return isinstance(event, values.BranchPushed)
 
 
 def _subject(event: Event) -> object:
     match event:
-        case events.CommentCreated():
+        case values.CommentCreated():
             return event.comment.pull_request
-        case events.PullRequestChanged():
+        case values.PullRequestChanged():
             return event.pull_request.number
-        case events.PullRequestGone():
+        case values.PullRequestGone():
             return event.number
-        case events.BranchPushed():
+        case values.BranchPushed():
             return event.branch
-        case events.MergeGroupChanged():
+        case values.MergeGroupChanged():
             return event.head_sha
     return None

@@ -9,7 +9,7 @@ from testyard.bot.server.config import Config, Jobs, Repository
 from testyard.core.config.files import read_text
 from testyard.core.model.errors import UsageError
 from testyard.core.model.patterns import matches_name
-from testyard.forge.credentials import App, Token
+from testyard.forge.api import App, Token
 
 _INHERITED = (
     *("PATH", "LANG", "LC_*", "TZ", "LD_LIBRARY_PATH", "SLURM_CONF"),

@@ -17,7 +17,7 @@ from testyard.core.store.database import Database, StoreError
 from testyard.dashboard.queries import runs
 from testyard.forge import webhooks
 from testyard.forge.errors import BadPayload
-from testyard.forge.events import Ignored
+from testyard.forge.values import Ignored
 
 _log = logging.getLogger(__name__)
 

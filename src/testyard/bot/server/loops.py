@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 
 from testyard.core.model.errors import UsageError
 from testyard.core.workspace.mirror import NotFetched
-from testyard.forge.errors import ForgeError, Unavailable
+from testyard.forge.errors import ForgeError, ForgeUnavailable
 
 _LONGEST_PAUSE = 60
 _log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ class Backoff:
     def failed(self, subject: Hashable, error: Exception) -> int:
         """Returns how often in a row."""
         failures = self._troubles.get(subject, (0, 0))[0] + 1
-        asked = error.wait if isinstance(error, Unavailable) else 0
+        asked = error.wait if isinstance(error, ForgeUnavailable) else 0
         pause = max(asked, min(2 ** min(failures - 2, 10), _LONGEST_PAUSE))
         self._troubles[subject] = failures, time.monotonic() + pause
         is_foreseen = isinstance(error, ForgeError | NotFetched | UsageError)

@@ -12,9 +12,9 @@ from testyard.bot.served import Served
 from testyard.bot.server.loops import Backoff
 from testyard.bot.store import outbox
 from testyard.bot.store.outbox import Write
-from testyard.forge.errors import NotFound, Refused
-from testyard.forge.quota import Reserve
-from testyard.forge.values import Status, StatusState
+from testyard.forge.errors import ForgeRefused, NotFound
+from testyard.forge.transport import Reserve
+from testyard.forge.values import CommitStatus, StatusState
 
 _SETTLING = 2  # seconds in which a write that got no answer may still land
 _HOPELESS = (404, 410, 422)  # unlike 401 and 403, which a new token or permission ends
@@ -48,7 +48,7 @@ class Sender:
             try:
                 self._send(write)
             except Exception as error:  # one bad write must not hold up the others
-                is_hopeless = isinstance(error, Refused) and error.status in _HOPELESS
+                is_hopeless = isinstance(error, ForgeRefused) and error.status in _HOPELESS
                 if not (is_hopeless and self._served.is_reachable()):
                     self._backoff.failed(write.id, error)
                     return 0
@@ -75,7 +75,7 @@ class Sender:
             hold_back(self._served, write.pull, write.sha)
             return
         if write.sha:
-            forge.set_status(write.sha, msgspec.json.decode(write.body, type=Status))
+            forge.set_status(write.sha, msgspec.json.decode(write.body, type=CommitStatus))
             return
         assert write.pull
         marker = f"{MARKER}{write.marker} -->"
@@ -107,5 +107,5 @@ class Sender:
 
 def _is_green(write: Write) -> bool:
     """Such a status waits until those that must not merge on it are held back."""
-    status = None if write.pull else msgspec.json.decode(write.body, type=Status)
+    status = None if write.pull else msgspec.json.decode(write.body, type=CommitStatus)
     return status is not None and status.state is StatusState.SUCCESS

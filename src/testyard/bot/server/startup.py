@@ -21,7 +21,7 @@ from testyard.core.model.errors import UsageError
 from testyard.core.store.database import Database
 from testyard.core.store.runs import Runs
 from testyard.core.workspace.mirror import NotFetched
-from testyard.forge.errors import ForgeError, Unavailable
+from testyard.forge.errors import ForgeError, ForgeUnavailable
 from testyard.slowdowns import bisection_store
 
 _PROBE = """
@@ -87,7 +87,7 @@ def _forge_problems(served: Served) -> Iterator[str]:
         if not (problems or is_known):
             take_baseline(served)
     except (ForgeError, NotFetched) as error:
-        if is_known and isinstance(error, Unavailable):
+        if is_known and isinstance(error, ForgeUnavailable):
             _log.warning("%s cannot be reached, so its token is unchecked: %s", served.key, error)
         else:
             yield f"cannot reach {served.forge.address.url}: {error}"

@@ -12,8 +12,8 @@ from testyard.bot.store import pipelines, sightings
 from testyard.bot.store.sightings import SeenBranch
 from testyard.bot.triggers import Triggers
 from testyard.core.model.run import Purpose
-from testyard.forge.events import BranchPushed, MergeGroupChanged
-from testyard.forge.quota import Reserve
+from testyard.forge.transport import Reserve
+from testyard.forge.values import BranchPushed, MergeGroupChanged
 
 _QUEUED = re.compile(r"gh-readonly-queue/(.+)/pr-\d+-[0-9a-f]{40,64}")
 Tips = dict[str, str]  # by branch

@@ -7,7 +7,7 @@ from testyard.bot.served import Served
 from testyard.bot.server.polling.found import OVERLAP, deliver
 from testyard.bot.store import sightings
 from testyard.bot.store.sightings import Cursor
-from testyard.forge.events import CommentCreated
+from testyard.forge.values import CommentCreated
 
 
 class CommentPoller:

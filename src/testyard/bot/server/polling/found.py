@@ -7,7 +7,7 @@ import msgspec
 from testyard.bot.served import Served
 from testyard.bot.store import inbox, sightings
 from testyard.bot.store.sightings import Cursor
-from testyard.forge.events import Event
+from testyard.forge.values import Event
 
 OVERLAP = 120  # seconds; a forge may list a change only after a later one
 

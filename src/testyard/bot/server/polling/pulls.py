@@ -13,9 +13,14 @@ from testyard.bot.server.polling.found import OVERLAP, deliver
 from testyard.bot.store import sightings
 from testyard.bot.store.sightings import Cursor, SeenPull
 from testyard.forge.errors import NotFound
-from testyard.forge.events import PullChange, PullRequestChanged, PullRequestGone
-from testyard.forge.quota import Reserve
-from testyard.forge.values import PullRequest, PullState
+from testyard.forge.transport import Reserve
+from testyard.forge.values import (
+    PullChange,
+    PullRequest,
+    PullRequestChanged,
+    PullRequestGone,
+    PullState,
+)
 
 
 class PullPoller:
