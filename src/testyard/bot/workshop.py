@@ -131,7 +131,7 @@ class Workshop:
             source.provenance(tested.base, plan.artifact_patterns),
             repository=served.key,
             branch=order.branch,
-            purpose=order.purpose.value,
+            purpose=order.purpose,
             trusted=is_branch,
             change=None if is_branch else _change_of(order),
         )

@@ -8,8 +8,7 @@ import numpy as np
 from msgspec import Struct, structs
 from sqlalchemy import Connection
 
-from testyard.core.model.run import BISECTION as BISECT
-from testyard.core.model.run import IMPORTED
+from testyard.core.model.run import Purpose
 from testyard.core.store.cost_totals import DAY, Sums
 from testyard.costs import queries as stored
 from testyard.costs.queries import StageTotals
@@ -125,8 +124,10 @@ def _sum(name: str, totals: Sequence[StageTotals]) -> Cost:
 
 def _stage(name: str, totals: Sequence[StageTotals]) -> Cost:
     """A run of part of a stage says little of its budget, and an import lacks its start."""
-    judged = [one for one in totals if one.place.purpose != BISECT]
-    own = [one.sums for one in judged if one.place.purpose != IMPORTED and one.sums.whole_runs]
+    judged = [one for one in totals if one.place.purpose != Purpose.BISECTION]
+    own = [
+        one.sums for one in judged if one.place.purpose != Purpose.IMPORTED and one.sums.whole_runs
+    ]
     sums = own or [one.sums for one in judged]
     mean = _ratio(sum(one.whole_longest for one in sums), sum(one.whole_runs for one in sums))
     mean = mean or _ratio(sum(one.longest for one in sums), sum(one.runs for one in sums))
@@ -163,7 +164,7 @@ def _tests(
     runs, flakes, seconds, retried = np.concatenate([one.test_sums for one in totals]).T
     sizes = [len(one.test_ids) for one in totals]
     hourly = np.repeat([one.place.gpus / _HOUR for one in totals], sizes)
-    is_judged = np.repeat([one.place.purpose != BISECT for one in totals], sizes)
+    is_judged = np.repeat([one.place.purpose != Purpose.BISECTION for one in totals], sizes)
     columns = (runs, seconds, seconds * hourly, retried, retried * hourly)
     sums = np.array(
         [np.bincount(ids, one) for one in (*columns, runs * is_judged, flakes * is_judged)]

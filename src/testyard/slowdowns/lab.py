@@ -16,7 +16,7 @@ from testyard.core.model.history import History
 from testyard.core.model.plan import Plan, StagePlan
 from testyard.core.model.request import Request, Selection
 from testyard.core.model.roots import in_project
-from testyard.core.model.run import BISECTION, BISECTION_PREFIX
+from testyard.core.model.run import BISECTION_PREFIX, Purpose
 from testyard.core.model.stage import Stage, hardware_of
 from testyard.core.planning.planner import Planner
 from testyard.core.store.database import Database, StoreError
@@ -90,7 +90,7 @@ class Lab(Struct, frozen=True, kw_only=True):
             provenance = structs.replace(
                 source.provenance(None, plan.artifact_patterns),
                 repository=self.repository,
-                purpose=BISECTION,
+                purpose=Purpose.BISECTION,
                 trusted=False,
                 change=f"{BISECTION_PREFIX}{bisection.id}",
             )

@@ -10,8 +10,7 @@ from sqlalchemy import Connection, Select, func, select
 from testyard.core.model.gate import Gate
 from testyard.core.model.metric import Metric
 from testyard.core.model.results import Outcome
-from testyard.core.model.run import BISECTION as BISECT
-from testyard.core.model.run import IMPORTED, Purpose
+from testyard.core.model.run import Purpose
 from testyard.core.store.schema import (
     attempts,
     environments,
@@ -25,7 +24,7 @@ from testyard.core.store.schema import (
 )
 
 _RUNS_READ = 2000
-_OF_A_BRANCH = ("local", "merge", IMPORTED, Purpose.BRANCH.value)
+_OF_A_BRANCH = (Purpose.LOCAL, Purpose.MERGE, Purpose.IMPORTED, Purpose.BRANCH)
 # A test that timed out took at least that long, and hiding it would hide the worst steps.
 TIMED = (Outcome.PASSED.value, Outcome.FLAKY.value, Outcome.TIMED_OUT.value)
 
@@ -77,7 +76,7 @@ def stage_runs(connection: Connection, repository: str, **equal: object) -> list
     )
     columns = (stage_results.c[name] for name in StageRun.__struct_fields__[3:])
     query = (
-        select(latest.c.id, latest.c.commit, latest.c.purpose == IMPORTED, *columns)
+        select(latest.c.id, latest.c.commit, latest.c.purpose == Purpose.IMPORTED, *columns)
         .join_from(latest, stage_results, stage_results.c.run == latest.c.id)
         .order_by(latest.c.created, latest.c.id)
     )
@@ -96,7 +95,7 @@ def branch_tip(
     connection: Connection, repository: str, branch: str | None = None
 ) -> tuple[str, str] | None:
     """A server's branch, by default that with the most runs, and the commit of its latest run."""
-    ended = select(runs.c.branch).filter_by(repository=repository, purpose=Purpose.BRANCH.value)
+    ended = select(runs.c.branch).filter_by(repository=repository, purpose=Purpose.BRANCH)
     ended = ended.where(runs.c.verdict.is_not(None))
     branch = branch or connection.scalar(
         ended.group_by(runs.c.branch).order_by(func.count().desc())
@@ -149,7 +148,7 @@ def times_run(
     its = (
         select(runs.c.id, runs.c.created)
         .join(stage_results)
-        .where(runs.c.repository == repository, runs.c.purpose != BISECT)
+        .where(runs.c.repository == repository, runs.c.purpose != Purpose.BISECTION)
         .where(stage_results.c.stage == stage, stage_results.c.seconds > 0)
     )
     last = connection.scalar(its.with_only_columns(func.max(runs.c.created))) or 0

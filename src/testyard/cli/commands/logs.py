@@ -20,7 +20,7 @@ def command(words: tuple[str, ...], follow: bool) -> None:
     from testyard.core.engine.state import report_of
     from testyard.core.model.errors import UsageError, suggest
     from testyard.core.model.retention import Gone
-    from testyard.core.model.run import IMPORTED
+    from testyard.core.model.run import Purpose
     from testyard.core.report.logs import LogPrinter
     from testyard.core.store.runs import Runs
 
@@ -33,7 +33,7 @@ def command(words: tuple[str, ...], follow: bool) -> None:
     runs = Runs(bench.database)
     names = [n for stage in run.plan.stages for n in (stage.name, *(s.name for s in stage.shards))]
     is_test = name is not None and name not in names
-    if run.provenance.purpose == IMPORTED or run.pruned:
+    if run.provenance.purpose == Purpose.IMPORTED or run.pruned:
         why = f"run {run.id} has no logs, since it was {'pruned' if run.pruned else 'imported'}"
         if not is_test or run.pruned is Gone.RESULTS:
             raise UsageError(why, f"See what is kept with: testyard show {run.id}")

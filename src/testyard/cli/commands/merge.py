@@ -18,14 +18,14 @@ def command(plan_file: Path, folders: tuple[Path, ...], junit: Path | None, as_j
     from testyard.cli.workbench import Workbench
     from testyard.core.engine.merge import merge
     from testyard.core.engine.saved_plan import read_plan
-    from testyard.core.model.run import Provenance
+    from testyard.core.model.run import Provenance, Purpose
     from testyard.core.store.runs import Runs
 
     bench, saved = Workbench(), read_plan(plan_file)
     clear_output(junit)
     project = bench.project
     provenance = Provenance(
-        repository=project.repository, commit=saved.commit, base=saved.base, purpose="merge"
+        repository=project.repository, commit=saved.commit, base=saved.base, purpose=Purpose.MERGE
     )
     python = bench.default_python()
     run = Runs(bench.database).create(saved.plan, provenance, project.root, python, saved.seed)

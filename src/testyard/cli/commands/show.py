@@ -42,6 +42,7 @@ def command(
     from testyard.cli.workbench import Workbench
     from testyard.core.engine.state import report_of
     from testyard.core.model.errors import UsageError
+    from testyard.core.model.run import Purpose
     from testyard.core.model.units import count
 
     bench = Workbench()
@@ -66,14 +67,14 @@ def command(
     if not report.finished:
         click.echo(f"To follow or finish it: testyard resume {run.id}", err=True)
     # The server's runs have no working tree, so their ids are given as in any checkout.
-    root = run.root if run.provenance.purpose in ("local", "merge") else Path()
+    root = run.root if run.provenance.purpose in (Purpose.LOCAL, Purpose.MERGE) else Path()
     conclude(run.plan, against_base(bench.database, run, report), root, junit, as_json, everything)
 
 
 def _list_runs(bench: "Workbench", as_json: bool) -> None:
     from datetime import datetime
 
-    from testyard.core.model.run import IMPORTED
+    from testyard.core.model.run import Purpose
     from testyard.core.report.as_json import document, listed_run
     from testyard.core.report.plan_text import summary
 
@@ -85,5 +86,5 @@ def _list_runs(bench: "Workbench", as_json: bool) -> None:
     for run in runs:
         when = f"{datetime.fromtimestamp(run.created):%Y-%m-%d %H:%M}"
         commit = (run.provenance.commit or "-")[:9]
-        what = IMPORTED if run.provenance.purpose == IMPORTED else summary(run.plan)
+        what = Purpose.IMPORTED if run.provenance.purpose == Purpose.IMPORTED else summary(run.plan)
         click.echo(f"{run.id:>5}  {when}  {commit:9}  {run.verdict or 'open':10}  {what}")

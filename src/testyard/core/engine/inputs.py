@@ -16,7 +16,6 @@ from testyard.core.engine.supplies import Supplier
 from testyard.core.executors import executor_of
 from testyard.core.model.patterns import matches_path
 from testyard.core.model.plan import StagePlan
-from testyard.core.model.run import BISECTION as BISECT
 from testyard.core.model.run import Purpose, Run
 from testyard.core.workspace import git
 from testyard.core.workspace.stamps import MAX_FILES, TooMany, stamp_of, stamp_of_all
@@ -187,8 +186,9 @@ class Inputs:
         """The tested tree does not choose what the server runs under its own account."""
         is_plain = python == self._run.python or bool(re.fullmatch(r"python[\d.]*", python))
         purpose, snapshot = self._run.provenance.purpose, self._run.snapshot
-        is_from_mirror = purpose == BISECT and not (snapshot and snapshot.original)
-        return is_plain or not (is_from_mirror or purpose in set(Purpose))
+        is_from_mirror = purpose == Purpose.BISECTION and not (snapshot and snapshot.original)
+        is_bots = purpose in (Purpose.PULL_REQUEST, Purpose.BRANCH, Purpose.MERGE_GROUP)
+        return is_plain or not (is_from_mirror or is_bots)
 
 
 def _installed(python: str) -> _Installed:

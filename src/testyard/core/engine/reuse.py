@@ -17,7 +17,7 @@ from testyard.core.engine.verdict import by_stage
 from testyard.core.executors import executor_of
 from testyard.core.model.plan import Shard, StagePlan
 from testyard.core.model.results import Outcome, Remark, Report, Result, Severity
-from testyard.core.model.run import BISECTION as BISECT
+from testyard.core.model.run import Purpose
 from testyard.core.store import reuse as stored
 from testyard.core.store.database import Database
 from testyard.core.store.reuse import Record
@@ -91,7 +91,7 @@ class Reuser:
         with self._database.write() as connection:
             is_steady = stored.note_inputs(connection, run.id, stage.name, digest)
             is_needed = self._run.plan.is_needed(stage)
-            if not flags.reuses or (run.provenance.purpose == BISECT and not is_needed):
+            if not flags.reuses or (run.provenance.purpose == Purpose.BISECTION and not is_needed):
                 return Offer()  # a bisection's stage is there to be measured
             if not (digest and is_steady):
                 return self._nothing(stage, unseen)

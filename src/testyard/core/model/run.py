@@ -11,7 +11,19 @@ from testyard.core.model.plan import Plan
 from testyard.core.model.results import Verdict
 from testyard.core.model.retention import Gone
 
-IMPORTED = "imported"  # the purpose of a run that another CI made
+BISECTION_PREFIX = "bisection "  # with its id, the `change` of a bisection's runs
+
+
+class Purpose(StrEnum):
+    """Why a run was made."""
+
+    LOCAL = "local"  # by a command
+    MERGE = "merge"  # from the results of shards that another CI ran
+    IMPORTED = "imported"  # from another CI's reports
+    BISECTION = "bisect"
+    PULL_REQUEST = "pull_request"
+    BRANCH = "branch"  # after a push, or on a schedule
+    MERGE_GROUP = "merge_group"
 
 
 class Provenance(Struct, frozen=True, kw_only=True):
@@ -21,7 +33,7 @@ class Provenance(Struct, frozen=True, kw_only=True):
     base: str | None = None
     tree: str | None = None  # digest of the files, uncommitted changes included
     sources: str | None = None  # the same, without untracked files that tests may write
-    purpose: str = "local"
+    purpose: Purpose = Purpose.LOCAL
     trusted: bool = True
     change: str | None = None  # the pull request, whose results serve no other
     edited: bool = False  # tracked files differ from the commit
@@ -93,18 +105,6 @@ class Progress(Struct, frozen=True):
     seconds_left: float | None
     news: tuple[str, ...]  # these two: since the last time
     failures: tuple[str, ...] = ()
-
-
-class Purpose(StrEnum):
-    PULL_REQUEST = "pull_request"
-    BRANCH = "branch"  # after a push, or on a schedule
-    MERGE_GROUP = "merge_group"
-
-
-BISECTION = "bisect"  # of its runs
-
-
-BISECTION_PREFIX = "bisection "  # with its id, their change
 
 
 def folder_name(shard: str) -> str:

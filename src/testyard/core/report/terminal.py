@@ -9,7 +9,7 @@ from click import style
 
 from testyard.core.model.plan import Plan
 from testyard.core.model.results import Outcome, Remark, Report, Result, Severity, Verdict
-from testyard.core.model.run import IMPORTED
+from testyard.core.model.run import Purpose
 from testyard.core.model.units import count, format_duration
 from testyard.core.report.reproduce import reproduce
 from testyard.core.report.text import one_line, printable, read_span
@@ -39,7 +39,7 @@ def report_lines(plan: Plan, report: Report, root: Path, everything: bool = Fals
     for result in failures if everything else failures[:_IN_FULL]:
         is_benchmark = result.id in stages[result.stage].benchmarks
         yield from _failure(result, len(stages) > 1, with_output=not is_benchmark)
-        if stages[result.stage].reason != IMPORTED:  # which may have been no pytest test
+        if stages[result.stage].reason != Purpose.IMPORTED:  # which may have been no pytest test
             command = reproduce(plan, stages[result.stage], result, root)
             yield f"  {style('Reproduce:', bold=True)} {one_line(command)}\n"
     limit = len(report.tests) if everything else _LISTED

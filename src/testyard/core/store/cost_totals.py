@@ -15,7 +15,7 @@ from sqlalchemy import Connection, Row, delete, insert, select
 
 from testyard.core.model.causes import outside_cause
 from testyard.core.model.results import Outcome
-from testyard.core.model.run import BISECTION as BISECT
+from testyard.core.model.run import Purpose
 from testyard.core.store.schema import (
     cost_totals,
     fixture_results,
@@ -183,7 +183,7 @@ def _failed_last_time(connection: Connection, run: Row[Any]) -> set[int]:
         .join_from(now, before, now.c.digest == before.c.digest)
         .join(runs, runs.c.id == before.c.run)
         .where(now.c.run == run.id, before.c.run < run.id)
-        .where(runs.c.repository == run.repository, runs.c.purpose != BISECT)
+        .where(runs.c.repository == run.repository, runs.c.purpose != Purpose.BISECTION)
         .order_by(before.c.run)
     )
     latest = dict(connection.execute(query).all())

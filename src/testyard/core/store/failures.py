@@ -12,7 +12,7 @@ from testyard.core.store.reuse import serves
 from testyard.core.store.schema import results, runs, standing_failures, tests
 from testyard.worker.job import Suspect
 
-_GATED = (Purpose.PULL_REQUEST.value, Purpose.MERGE_GROUP.value)
+_GATED = (Purpose.PULL_REQUEST, Purpose.MERGE_GROUP)
 _RUNS_READ = 5  # the very last may have been stopped before it got to the failure
 _MOST = 1000  # with more, any order shows one soon
 

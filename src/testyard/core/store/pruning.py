@@ -13,7 +13,7 @@ from testyard.bot.pipeline import Phase
 from testyard.core.model.plan import Plan
 from testyard.core.model.results import Remark, Severity, Verdict
 from testyard.core.model.retention import Gone
-from testyard.core.model.run import BISECTION_PREFIX, IMPORTED, Purpose, Snapshot
+from testyard.core.model.run import BISECTION_PREFIX, Purpose, Snapshot
 from testyard.core.store.baselines import RUNS_READ
 from testyard.core.store.reuse import withdraw_passes
 from testyard.core.store.schema import (
@@ -28,7 +28,7 @@ from testyard.core.store.schema import (
     standing_failures,
 )
 
-_BASELINES = (Purpose.BRANCH, IMPORTED, "local", "merge")
+_BASELINES = (Purpose.BRANCH, Purpose.IMPORTED, Purpose.LOCAL, Purpose.MERGE)
 _ABANDONED = 86400  # a bisection that has begun no sample for so long
 _NOTES = {
     Gone.FILES: "its logs and artifacts have been pruned",

@@ -5,8 +5,7 @@ import zlib
 import msgspec
 from sqlalchemy import ColumnElement, Connection, and_, false, insert, or_, select, update
 
-from testyard.core.model.run import BISECTION as BISECT
-from testyard.core.model.run import Run
+from testyard.core.model.run import Purpose, Run
 from testyard.core.store.schema import runs, stage_inputs
 from testyard.worker.events import Artifact
 
@@ -58,7 +57,9 @@ def serves(run: Run) -> ColumnElement[bool]:
     """The other runs that this one may go by. A pull request's serve only that pull request."""
     origin = run.provenance
     # A bisection takes only its own: an older build would hide what has changed outside the tree.
-    may_serve = false() if origin.purpose == BISECT else runs.c.change.is_(None) & runs.c.trusted
+    may_serve = (
+        false() if origin.purpose == Purpose.BISECTION else runs.c.change.is_(None) & runs.c.trusted
+    )
     own = runs.c.change == origin.change if origin.change else false()
     return and_(runs.c.repository == origin.repository, runs.c.id != run.id, or_(may_serve, own))
 

@@ -12,8 +12,7 @@ from sqlalchemy import Connection, RowMapping, bindparam, insert, or_, select, u
 
 from testyard.core.model.errors import UsageError
 from testyard.core.model.plan import Plan
-from testyard.core.model.run import BISECTION as BISECT
-from testyard.core.model.run import Attempt, Provenance, Run, Snapshot
+from testyard.core.model.run import Attempt, Provenance, Purpose, Run, Snapshot
 from testyard.core.store.database import Database
 from testyard.core.store.schema import attempts, environments, plans, runs
 
@@ -65,7 +64,7 @@ class Runs:
 
     def latest(self, repository: str, root: Path, limit: int = 1) -> list[int]:
         ours = or_(runs.c.repository == repository, runs.c.root == str(root))
-        ours &= runs.c.purpose != BISECT
+        ours &= runs.c.purpose != Purpose.BISECTION
         with self._database.read() as connection:
             query = select(runs.c.id).where(ours).order_by(runs.c.id.desc()).limit(limit)
             return list(connection.scalars(query))

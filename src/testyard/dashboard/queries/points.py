@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Connection, Table, exists, func, literal, 
 
 from testyard.core.model.metric import Direction
 from testyard.core.model.results import Outcome
-from testyard.core.model.run import IMPORTED
+from testyard.core.model.run import Purpose
 from testyard.core.store.schema import fixture_results, metrics, results, runs, stage_results, tests
 from testyard.dashboard.queries.results import FAILURES
 from testyard.dashboard.queries.runs import OF_A_BRANCH
@@ -108,7 +108,9 @@ def of_fixture(connection: Connection, span: Span, stage: str, name: str) -> lis
 
 def of_stage(connection: Connection, span: Span, stage: str, is_imported: bool) -> list[Point]:
     own = stage_results.c
-    origin = runs.c.purpose == IMPORTED if is_imported else runs.c.purpose != IMPORTED
+    origin = (
+        runs.c.purpose == Purpose.IMPORTED if is_imported else runs.c.purpose != Purpose.IMPORTED
+    )
     whole = (own.stage == stage) & own.is_whole & origin
     rows = _latest(connection, span, stage, stage_results, (own.seconds,), whole)
     return [Point(*row) for row in rows]

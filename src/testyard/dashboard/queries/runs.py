@@ -11,13 +11,13 @@ from sqlalchemy import ColumnElement, Connection, func, select
 from testyard.bot.pipeline import Order
 from testyard.core.model.request import Scope
 from testyard.core.model.results import Remark, Verdict
-from testyard.core.model.run import BISECTION, Provenance, Purpose
+from testyard.core.model.run import Provenance, Purpose
 from testyard.core.model.stage_result import StageResult
 from testyard.core.store.results import decode_remarks
 from testyard.core.store.schema import pipelines, runs, stage_results
 
 _RUNS_FOR_BRANCHES = 500
-_OF_NO_BRANCH = (Purpose.PULL_REQUEST, Purpose.MERGE_GROUP, BISECTION)
+_OF_NO_BRANCH = (Purpose.PULL_REQUEST, Purpose.MERGE_GROUP, Purpose.BISECTION)
 # The runs that say how a branch itself stands.
 OF_A_BRANCH = runs.c.purpose.not_in(_OF_NO_BRANCH) & (runs.c.scope != "waived")
 
@@ -68,7 +68,7 @@ def find(
     if verdict:
         where.append(runs.c.verdict == (None if verdict == "running" else verdict))
     if not purpose:
-        where.append(runs.c.purpose != BISECTION)
+        where.append(runs.c.purpose != Purpose.BISECTION)
     return _rows(connection, limit, before, *where)
 
 
@@ -143,7 +143,7 @@ def verdicts(connection: Connection, since: float) -> Counter[tuple[str, str | N
     """By repository and verdict."""
     query = select(runs.c.repository, runs.c.verdict, runs.c.purpose).where(runs.c.created > since)
     rows = connection.execute(query)
-    return Counter((name, verdict) for name, verdict, why in rows if why != BISECTION)
+    return Counter((name, verdict) for name, verdict, why in rows if why != Purpose.BISECTION)
 
 
 def use_of_pools(connection: Connection, since: float) -> list[tuple[str, float, float, int]]:

@@ -11,7 +11,7 @@ from testyard.core.engine.verdict import StageReport
 from testyard.core.model.plan import Plan
 from testyard.core.model.request import Request, Selection
 from testyard.core.model.results import Outcome, Remark, Report, Severity, Verdict
-from testyard.core.model.run import IMPORTED, Provenance, Run
+from testyard.core.model.run import Provenance, Purpose, Run
 from testyard.core.model.stage_result import StageResult
 from testyard.core.model.units import count
 from testyard.core.store.cost_totals import counting
@@ -46,7 +46,7 @@ def store_build(
     request = Request(selection=Selection(stage_list=tuple(one.plan.name for one in stages)))
     plan = Plan(request=request, stages=tuple(one.plan for one in stages))
     origin = Provenance(
-        repository=repository, commit=build.commit, branch=build.branch, purpose=IMPORTED
+        repository=repository, commit=build.commit, branch=build.branch, purpose=Purpose.IMPORTED
     )
     run = Run(
         id=0, plan=plan, provenance=origin, root=Path(), python="", seed=0, created=build.began

@@ -8,7 +8,7 @@ from msgspec import structs
 from testyard.core.config.catalog import Catalog
 from testyard.core.model.errors import UsageError, suggest
 from testyard.core.model.plan import StagePlan
-from testyard.core.model.run import IMPORTED
+from testyard.core.model.run import Purpose
 from testyard.core.model.stage import FoundGpus, Pool, Stage, hardware_of
 
 
@@ -30,7 +30,7 @@ class Stages:
         devices = (stage.gpus or 0) // stage.nodes
         if stage.gpus is None and pool.found and not stage.is_command:
             devices = pool.found.count
-        return StagePlan(config=stage, pool=pool, reason=IMPORTED, devices=devices)
+        return StagePlan(config=stage, pool=pool, reason=Purpose.IMPORTED, devices=devices)
 
     def _hardware(self, stage: Stage) -> str:
         return hardware_of(stage, self._catalog.pool(stage))
@@ -73,4 +73,4 @@ class Stages:
         # `hardware_of` names such a stage after what its pool turned out to have.
         stage = structs.replace(stage, gpus=None, nodes=1, command=None, dockerfile=None)
         pool = Pool(name=hardware, found=FoundGpus(hardware, gpus))
-        return StagePlan(config=stage, pool=pool, reason=IMPORTED, devices=gpus)
+        return StagePlan(config=stage, pool=pool, reason=Purpose.IMPORTED, devices=gpus)
