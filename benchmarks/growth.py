@@ -8,10 +8,10 @@ import tracemalloc
 from pathlib import Path
 
 from testyard.bot.grammar import parse_comment
-from testyard.core.config.catalog import Catalog
 from testyard.core.config.durations import read_durations
 from testyard.core.config.lists import read_lists
 from testyard.core.engine.ledger import Ledger
+from testyard.features import read_config
 from testyard.importers.tensorrt_llm.stage_table import read_table
 from testyard.stack.dockerfile import parse_dockerfile
 from testyard.stack.text import Text
@@ -56,7 +56,7 @@ READERS = [
         lambda n: "l:\n- tests:\n" + each(n, f"  - {ID}\n"),
         lambda p: read_lists(p, "l"),
     ),
-    ("testyard.toml", 300, stages, lambda p: Catalog(p.parent)),
+    ("testyard.toml", 300, stages, lambda p: read_config(p.parent)),
     (
         ".test_durations",
         10_000,

@@ -18,11 +18,11 @@ from measuring import (
     show_ratio,
 )
 
-from testyard.core.config.catalog import Catalog
 from testyard.core.model.history import History, Timing
 from testyard.core.model.stage import hardware_of
 from testyard.core.store.database import Database
 from testyard.core.store.history import save_history
+from testyard.features import read_config
 
 STAGES, ENTRIES, STAGES_PER_LIST = 224, 10_000, 8
 GPUS = ["A10", "L40S", "H100", "H200", "B200", "GB200", "A30"]
@@ -90,7 +90,7 @@ def write_project(name: str, scale: int) -> Path:
 
 def write_history(folder: Path, chance: random.Random) -> None:
     """Five passes of each entry, of about two minutes."""
-    catalog, histories = Catalog(folder), defaultdict(History)
+    catalog, histories = read_config(folder), defaultdict(History)
     for stage in catalog.stages:
         tests = histories[hardware_of(stage, catalog.pool(stage))].tests
         for one in catalog.entries(stage):

@@ -8,9 +8,9 @@ import pytest
 from harness import REPOSITORY
 
 from testyard.cli import COMMANDS, main
-from testyard.core.config.catalog import Catalog
 from testyard.core.model.request import Selection
 from testyard.core.model.stage import Checkout, Pool, Stage
+from testyard.features import read_config
 
 PAGES = [*sorted(REPOSITORY.glob("*.md")), *sorted((REPOSITORY / "docs").glob("*.md"))]
 CONFIG_PAGES = ["getting-started", "configuration", "lists", "hardware", "stack", "serving"]
@@ -61,7 +61,7 @@ def test_the_example_configs_load(project, name):
     assert examples
     for example in examples:
         project.config(example)
-        assert Catalog(project.root).stages
+        assert read_config(project.root).stages
 
 
 @pytest.mark.parametrize("source", PAGES, ids=lambda path: path.name)

@@ -3,7 +3,7 @@ from datetime import date
 import pytest
 
 from testyard.bot.drops import coverage_of, drops
-from testyard.core.config.catalog import Catalog
+from testyard.features import read_config
 
 CONFIG = """
 [tests]
@@ -24,7 +24,7 @@ def coverage(tmp_path):
         (tmp_path / "testyard.toml").write_text(config)
         (tmp_path / "list.txt").write_text(f"test_a.py {entry}\n")
         (tmp_path / "waives.txt").write_text(f"test_a.py {waiver}\n" if waiver else "")
-        return coverage_of(Catalog(tmp_path, find_gpus=lambda: None), date(2026, 1, 1))
+        return coverage_of(read_config(tmp_path, find_gpus=lambda: None), date(2026, 1, 1))
 
     return read
 

@@ -8,8 +8,8 @@ from jsonschema import Draft7Validator
 
 from testyard.bot.server import config
 from testyard.cli.json_schema import schema_text
-from testyard.core.config.catalog import Catalog
 from testyard.core.model.errors import UsageError
+from testyard.features import read_config
 
 SCHEMA = json.loads(schema_text())
 OF_THE_SERVER = {*config._SCALARS, *config._TABLES} - {"pool"}
@@ -52,7 +52,7 @@ def tables(schema, header="", path=()):
 def test_it_has_the_keys_that_are_read(project, header, keys):
     project.config(f"{header}\nzzzz = 1")
     with pytest.raises(UsageError, match="unknown key") as error:
-        Catalog(project.root)
+        read_config(project.root)
     assert set(error.value.fix.removeprefix("The keys there are: ")[:-1].split(", ")) == keys
 
 

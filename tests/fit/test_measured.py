@@ -4,11 +4,11 @@ import pytest
 
 from testyard.checks.groups import run_checks
 from testyard.checks.subject import Subject
-from testyard.core.config.catalog import Catalog
 from testyard.core.model.history import History, Peak, Timing
 from testyard.core.model.request import Request
 from testyard.core.model.stage import FoundGpus
 from testyard.core.planning.planner import Planner
+from testyard.features import read_config
 
 TEST = "test_a.py::test_x"
 CONFIG = """
@@ -38,7 +38,7 @@ def warned(project):
             return History({TEST: Timing((1,))}, peaks={TEST: Peak((used << 10,), TOTALS[gpu])})
 
         project.config(CONFIG + more)
-        plan = Planner(Catalog(project.root), Request(), history_of, date.min).plan()
+        plan = Planner(read_config(project.root), Request(), history_of, date.min).plan()
         subject = Subject(project.root, project.root, None, history_of, date.min)
         return plan, run_checks(subject, ["fit"])
 
@@ -105,6 +105,6 @@ def test_the_gpus_found_on_this_machine_count(project):
     project.config(REQUIREMENT + 'memory = "46GiB"')
     for mib, patterns in ((46068, [TEST]), (49140, [])):
         found = FoundGpus("L40S", 1, mib << 20, "8.9")
-        catalog = Catalog(project.root, find_gpus=lambda found=found: found)
+        catalog = read_config(project.root, find_gpus=lambda found=found: found)
         plan = Planner(catalog, Request(), lambda _: History(), date.min).plan()
         assert list(plan.stages[0].unfit_inside) == patterns

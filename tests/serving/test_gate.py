@@ -7,11 +7,12 @@ import pytest
 from msgspec import structs
 
 from testyard.bot.drops import coverage_of, drops
-from testyard.core.config.catalog import Catalog
+from testyard.core.config.hooks import Baselines
 from testyard.core.model.gate import Limit, PastValue, baseline_of
 from testyard.core.model.request import Submission
 from testyard.core.model.stage import Pool
-from testyard.serving.gates import Baselines, Gatekeeper, settings_of
+from testyard.features import features_of, read_config
+from testyard.serving.gates import Gatekeeper, settings_of
 from testyard.serving.roles import lay_out
 
 DAY = 86400
@@ -71,12 +72,12 @@ def test_a_regression_fails_before_a_merge_warns_after_and_then_excuses_others(b
 def test_only_equal_settings_share_a_baseline(bench):
     project, text = bench.project, (bench.project.root / "one.yaml").read_text()
     bench.run(100)
-    before = coverage_of(Catalog(project.root), date.today())
+    before = coverage_of(read_config(project.root), date.today())
 
     def baseline_with(old, new):
         project.write("one.yaml", text.replace(old, new))
         project("plan", "--output", "plan.json")
-        lost = drops(before, coverage_of(Catalog(project.root), date.today()))
+        lost = drops(before, coverage_of(read_config(project.root), date.today()))
         return '"baseline":100.0' in (project.root / "plan.json").read_text(), lost
 
     changed = (False, (f"changes the settings, limits or engine of {bench.ID}: Perf",))
@@ -87,7 +88,7 @@ def test_only_equal_settings_share_a_baseline(bench):
     bench.config('[perf.models]\ntiny = "tinier"\n' + STAGE)
     assert baseline_with("", "")[1] == changed[1]
 
-    (case,) = Catalog(project.root).serving.cases("one.yaml")
+    (case,) = features_of(read_config(project.root)).serving.cases("one.yaml")
     pools = [Pool(name="slurm", executor="slurm", partition=name) for name in "ab"]
     pools += [structs.replace(pool, gpu="H100") for pool in pools]
     a, b, named_a, named_b = (settings_of(case, case.clients[0], "", pool) for pool in pools)
@@ -105,8 +106,8 @@ def test_only_a_load_that_testyard_now_sends_differently_loses_its_stored_baseli
     def settings(engine, mode, text=split):
         project.write("split.yaml", text)
         project.config(f'[[stage]]\nname = "P"\nengine = "{engine}"\nbenchmarks = ["split.yaml"]')
-        catalog = Catalog(project.root)
-        shelf, pool = catalog.serving, Pool(name="local", gpu="H100", simulated=True)
+        catalog = read_config(project.root)
+        shelf, pool = features_of(catalog).serving, Pool(name="local", gpu="H100", simulated=True)
         (case,) = shelf.chosen("split.yaml", mode)
         keeper = Gatekeeper(Baselines(lambda *_: []), shelf, catalog.stages[0], pool)
         return keeper.gate(case, lay_out(case, shelf, engine, Submission())).limits[0].settings

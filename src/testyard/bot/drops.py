@@ -15,6 +15,7 @@ from testyard.core.model.entry import Entry
 from testyard.core.model.errors import UsageError
 from testyard.core.model.stage import Pool, Stage
 from testyard.core.workspace.mirror import Mirror
+from testyard.features import features_of
 from testyard.serving.gates import rules_for, settings_of
 
 # Any other key can make a stage test less, or less often. What it lists is compared by entry.
@@ -60,7 +61,7 @@ def coverage_of(catalog: Catalog, today: date) -> dict[str, Coverage]:
     found = {stage.name: Coverage(stage, catalog.pool(stage)) for stage in catalog.stages}
     asked = frozenset(
         (tests, repr((one.gpus, one.capabilities, one.backends, one.workers, one.shared)))
-        for one in catalog.requirements.all
+        for one in features_of(catalog).requirements.all
         for tests in one.tests
     )
     for stage in catalog.stages:
@@ -77,7 +78,7 @@ def coverage_of(catalog: Catalog, today: date) -> dict[str, Coverage]:
 
 def _gates(catalog: Catalog, stage: Stage, entries: list[Entry]) -> dict[str, str]:
     """Other settings leave a benchmark without a baseline, and then it cannot fail."""
-    shelf, gates = catalog.serving, {}
+    shelf, gates = features_of(catalog).serving, {}
     for entry in entries:
         if case := shelf.case_of(entry, stage):
             engine, pool = shelf.engine_name(stage), catalog.pool(stage)

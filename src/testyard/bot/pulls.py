@@ -13,8 +13,8 @@ from testyard.bot.posts import refresh_gate, say
 from testyard.bot.served import Served
 from testyard.bot.store import sightings
 from testyard.bot.store.sightings import SeenPull
-from testyard.bot.trigger_config import Trigger
 from testyard.bot.triggers import Triggers
+from testyard.core.config.triggers import Trigger
 from testyard.core.model.request import Selection
 from testyard.forge.errors import NotFound
 from testyard.forge.values import PullRequest, PullState

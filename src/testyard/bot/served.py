@@ -14,6 +14,7 @@ from testyard.core.config.catalog import Catalog
 from testyard.core.model.stage import FoundGpus, Pool
 from testyard.core.store.database import Database
 from testyard.core.workspace.mirror import Mirror, mirror_path
+from testyard.features import read_config
 from testyard.forge.client import Forge
 from testyard.forge.errors import ForgeError
 from testyard.forge.values import Address
@@ -34,7 +35,7 @@ class Site(Struct, frozen=True):
     dashboard: str | None = None  # its URL
 
     def read_catalog(self, root: Path) -> Catalog:
-        return Catalog(root, find_gpus=lambda: self.gpus, server_pools=self.pools)
+        return read_config(root, find_gpus=lambda: self.gpus, server_pools=self.pools)
 
 
 class Served:

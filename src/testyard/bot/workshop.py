@@ -13,6 +13,7 @@ from testyard.bot.pipeline import Order, Pipeline, Tested
 from testyard.bot.served import Served
 from testyard.bot.triggers import check_flags
 from testyard.core.config.catalog import Catalog
+from testyard.core.config.hooks import Baselines
 from testyard.core.engine.submit import check_runnable, submit
 from testyard.core.model.errors import UsageError
 from testyard.core.model.gate import PastValue
@@ -29,7 +30,6 @@ from testyard.core.workspace.checkout import check_out, complete
 from testyard.core.workspace.git import changed_paths, merge_base, patch_id, run_git
 from testyard.core.workspace.merge import merge
 from testyard.core.workspace.project import Project
-from testyard.serving.gates import Baselines
 
 
 class Workshop:

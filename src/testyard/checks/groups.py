@@ -10,6 +10,7 @@ from testyard.checks.subject import Subject
 from testyard.core.config.catalog import Catalog
 from testyard.core.model.diagnostic import Diagnostic
 from testyard.core.model.errors import UsageError, suggest
+from testyard.features import features_of, read_config
 
 
 def check_stack(subject: Subject, catalog: Catalog) -> list[Diagnostic]:
@@ -17,7 +18,7 @@ def check_stack(subject: Subject, catalog: Catalog) -> list[Diagnostic]:
     from testyard.stack.rules import diagnostics_of
     from testyard.stack.survey import Survey
 
-    return diagnostics_of(Survey(WorkingTree(subject.root), catalog.stack))
+    return diagnostics_of(Survey(WorkingTree(subject.root), features_of(catalog).stack))
 
 
 GROUPS: dict[str, Callable[[Subject, Catalog], Iterable[Diagnostic]]] = {
@@ -36,7 +37,7 @@ def choose_groups(names: Sequence[str]) -> list[str]:
 
 
 def run_checks(subject: Subject, groups: Sequence[str]) -> list[Diagnostic]:
-    catalog = Catalog(subject.root, subject.site)
+    catalog = read_config(subject.root, subject.site)
     gc.disable()  # it would walk the kept outlines over and over, and double the time
     try:
         # Stages that share a line find the same fault in it.

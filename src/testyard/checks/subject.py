@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
-from testyard.core.planning.planner import HistoryOf
+from testyard.core.config.hooks import HistoryOf
 
 
 @dataclass(frozen=True)

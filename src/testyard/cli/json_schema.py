@@ -7,8 +7,7 @@ from typing import Any, get_args
 import msgspec
 from msgspec import Struct, structs
 
-from testyard.bot import trigger_config
-from testyard.core.config import pools, stages
+from testyard.core.config import pools, stages, triggers
 from testyard.core.config.toml import key_types
 from testyard.core.model.stage import Checkout, Pool, Stage, Strings
 from testyard.core.model.units import Bytes, Seconds
@@ -49,7 +48,7 @@ def schema_text() -> str:
         "requirement": _array(_table(requirements.KEYS | {"workers": workers}, None, "tests")),
         "fit": _table(requirements.FIT_KEYS),
         "stack": _table(stack),
-        "trigger": _array(_of_struct(trigger_config.Trigger)),
+        "trigger": _array(_of_struct(triggers.Trigger)),
         "perf": _of_struct(Perf, limit=limits),
         "engine": _named(_of_struct(Engine, extends=str)),
     }

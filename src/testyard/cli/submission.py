@@ -21,6 +21,7 @@ from testyard.core.model.request import Request, Selection, Submission
 from testyard.core.model.stage import Pool, Stage
 from testyard.core.model.units import Seconds, parse_duration
 from testyard.core.workspace.interpreter import require_python
+from testyard.features import features_of
 from testyard.serving.model import Case
 from testyard.serving.refusals import check_case
 from testyard.serving.settings import require_engine
@@ -36,7 +37,9 @@ _CASE_SHARE = 0.9  # of the job's time, so that a hung case is told from a lost 
 def chosen_cases(bench: Workbench, flags: Flags) -> list[tuple[Case, Entry]]:
     """Each with the line that names it, which may carry a TIMEOUT."""
     words = [*flags["words"], *filter(None, [flags["config_file"]])]
-    bench.catalog.serving.preferred = [_in_project(bench, w) for w in words if os.path.isfile(w)]
+    features_of(bench.catalog).serving.preferred = [
+        _in_project(bench, w) for w in words if os.path.isfile(w)
+    ]
     if listed := flags["test_list"]:
         is_file = os.path.isfile(listed)
         lines = parse_lines(read_text(Path(listed), listed), listed) if is_file else [_line(listed)]
@@ -64,7 +67,7 @@ def _by_id(bench: Workbench, line: Entry | UsageError) -> list[tuple[Case, Entry
     if not name_in(line.id):
         fix = "Write aggr-STEM-SERVER, aggr-ctx_only-STEM, or disagg-MODE-STEM."
         raise UsageError(f"{line.id!r} names no benchmark", fix, line.source)
-    shelf = bench.catalog.serving
+    shelf = features_of(bench.catalog).serving
     if not (cases := shelf.named(line.id, line.source)):
         stems = [Path(file).stem for file in shelf.all_files()]
         fix = suggest(line.id.rpartition("[")[2], stems, "Run this in the repository that has it.")
@@ -79,7 +82,7 @@ def _by_word(bench: Workbench, word: str, flags: Flags) -> list[tuple[Case, Entr
             return _by_id(bench, _line(word))
         raise UsageError(f"there is no file {file!r}", "Give a serving config, or a test id.")
     name = _in_project(bench, file)
-    shelf = bench.catalog.serving
+    shelf = features_of(bench.catalog).serving
     is_aggregated = shelf.cases(name)[0].mode == "aggregated"
     if flags["mode"] not in (None, "e2e") and is_aggregated:
         raise UsageError(
@@ -94,7 +97,7 @@ def _by_word(bench: Workbench, word: str, flags: Flags) -> list[tuple[Case, Entr
 
 def vet(bench: Workbench, cases: list[Case], engine: str | None) -> list[str]:
     """Refuses the cases that `perf submit` would, and gives its notes on the pool's GPU."""
-    catalog, shelf = bench.catalog, bench.catalog.serving
+    catalog, shelf = bench.catalog, features_of(bench.catalog).serving
     model = _stage_that_lists(bench, cases[0]) or catalog.bare_stage()
     engine = engine or shelf.engine_name(model)
     require_engine(engine, shelf.engines, None)
@@ -144,7 +147,9 @@ def _stage_that_lists(bench: Workbench, case: Case) -> Stage | None:
     catalog = bench.catalog
     for stage in catalog.stages:
         with contextlib.suppress(UsageError):
-            if case in (catalog.serving.case_of(one, stage) for one in catalog.entries(stage)):
+            if case in (
+                features_of(catalog).serving.case_of(one, stage) for one in catalog.entries(stage)
+            ):
                 return stage
     return None
 
@@ -202,7 +207,7 @@ def _stage(
         raise UsageError("--wheel-path and --build-wheel each give a wheel", "Drop one.")
     install = flags["install_mode"] or ("wheel" if wants_wheel else "source")
     if flags["engine"]:
-        require_engine(flags["engine"], bench.catalog.serving.engines, None)
+        require_engine(flags["engine"], features_of(bench.catalog).serving.engines, None)
     if not re.fullmatch(r"[\w.+=@-]{1,150}", flags["job_name"], re.ASCII):
         raise UsageError("--job-name takes at most 150 letters, digits and . _ - + = @")
     script, waivers = flags["install_sh"], flags["waives_file"]
@@ -259,7 +264,7 @@ def slurm_time(text: str) -> Seconds:
 
 def _wheels(bench: Workbench, flags: Flags, stage: Stage) -> tuple[str, ...]:
     """The node installs the one that fits its Python, and fails if none or several do."""
-    given, shelf = flags["wheel_path"], bench.catalog.serving
+    given, shelf = flags["wheel_path"], features_of(bench.catalog).serving
     if not given and (stage.install != "wheel" or stage.needs or flags["build_wheel"]):
         return ()
     if given and not os.path.isdir(given):
@@ -276,7 +281,7 @@ def _wheels(bench: Workbench, flags: Flags, stage: Stage) -> tuple[str, ...]:
 
 
 def _build(bench: Workbench, stage: Stage) -> Stage:
-    shelf = bench.catalog.serving
+    shelf = features_of(bench.catalog).serving
     engine = shelf.engines[shelf.engine_name(stage)]
     shared = ("pool", "image", "setup", "python", "env", "secrets", "budget", "timeout")
     return Stage(

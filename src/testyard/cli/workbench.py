@@ -14,12 +14,12 @@ from msgspec import structs
 
 from testyard.cli.typed_secrets import refuse_typed_secrets
 from testyard.core.config.catalog import Catalog
+from testyard.core.config.hooks import Baselines
 from testyard.core.model.errors import UsageError
 from testyard.core.model.gate import PastValue
 from testyard.core.model.history import History
 from testyard.core.model.plan import Plan
 from testyard.core.model.request import Request, Selection
-from testyard.core.model.roots import in_project
 from testyard.core.model.run import Run
 from testyard.core.model.stage import FoundGpus
 from testyard.core.planning.planner import Planner
@@ -29,8 +29,7 @@ from testyard.core.workspace import git
 from testyard.core.workspace.checkout import borrow_submodules, check_out, complete
 from testyard.core.workspace.interpreter import default_python, require_python
 from testyard.core.workspace.project import Project
-from testyard.serving.gates import Baselines
-from testyard.serving.shelf import name_in
+from testyard.features import features_of, read_config
 from testyard.worker.narrowing import narrowing_variables
 
 if TYPE_CHECKING:
@@ -62,7 +61,9 @@ class Workbench:
         return self.read_catalog(source.root, str(source.start.relative_to(source.root)))
 
     def read_catalog(self, root: Path, start: str = ".") -> Catalog:
-        return Catalog(root, Path(self._site).absolute() if self._site else None, start, _find_gpus)
+        return read_config(
+            root, Path(self._site).absolute() if self._site else None, start, _find_gpus
+        )
 
     @contextlib.contextmanager
     def at_commit(self, revision: str | None) -> Iterator[None]:
@@ -131,18 +132,7 @@ class Workbench:
 
     def _target(self, text: str, roots: list[str]) -> str:
         """A benchmark's id or name need not start with a file."""
-        catalog, name = self.catalog, name_in(text)
-        found = {}
-        for stage in catalog.stages if name else ():
-            with contextlib.suppress(UsageError):
-                for entry in catalog.entries(stage):
-                    case = catalog.serving.case_of(entry, stage)
-                    if case and case.name == name:
-                        found[entry.id] = in_project(entry.id, stage.root_of_test(entry.id))
-        exact = (path for id, path in found.items() if text.endswith(id))
-        return (
-            next(exact, None) or next(iter(found.values()), None) or self.source.target(text, roots)
-        )
+        return features_of(self.catalog).benchmark_target(text) or self.source.target(text, roots)
 
     def merge_base(self, revision: str | None) -> str | None:
         if revision is None:

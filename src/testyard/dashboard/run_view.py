@@ -16,6 +16,7 @@ from testyard.core.model.gate import Comparison
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.results import Outcome, Remark, Report, Result, Severity, Verdict
 from testyard.core.model.run import Attempt, ShardProgress
+from testyard.core.report.metrics import comparisons_of
 from testyard.core.report.reproduce import reproduce
 from testyard.core.store.runs import Runs
 from testyard.dashboard.board import Board
@@ -24,7 +25,6 @@ from testyard.dashboard.queries import runs
 from testyard.dashboard.queries.results import Wanted
 from testyard.dashboard.queries.runs import RunRow
 from testyard.dashboard.visit import missing
-from testyard.serving.report import comparisons_of
 
 _EARLIER_RUNS = 50
 _BENCHMARKS_SHOWN = 40

@@ -1,15 +1,16 @@
 """What earlier runs suggest about memory. It only ever warns."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 
-from testyard.core.config.catalog import Catalog
+from testyard.core.config.hooks import HistoryOf
 from testyard.core.model.history import History, Peak
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.results import Remark, Severity
 from testyard.core.model.stage import Stage, hardware_of
 from testyard.core.model.units import MIB, count, format_size
 from testyard.fit.demand import Gpus, gpus_of
+from testyard.fit.requirements import Requirements
 from testyard.worker.ids import scopes_of
 from testyard.worker.job import Step
 
@@ -19,8 +20,9 @@ _OTHER_SIZE = 1.2
 
 
 class Measurements:
-    def __init__(self, catalog: Catalog, history_of: Callable[[str], History]) -> None:
-        self._catalog = catalog
+    def __init__(self, requirements: Requirements, history_of: HistoryOf) -> None:
+        self._requirements = requirements
+        self._catalog = requirements.catalog
         self._history_of = history_of
         self._warnings: dict[tuple[str, Gpus], dict[str, str]] = {}
 
@@ -43,13 +45,14 @@ class Measurements:
             self._warnings[key] = {test: sign for test, sign in found if sign}
         return self._warnings.get(key, {})
 
-    def remarks(self, planned: StagePlan) -> Iterator[Remark]:
+    def remark(self, planned: StagePlan) -> Remark | None:
         warnings = self.warnings(planned.config)
         tests = [test for test in warnings if any(_runs(step, test) for step in planned.steps)]
-        if tests:
-            message = f"{count(len(tests), 'test')} may run out of GPU memory"
-            detail = "\n".join(f"{test}: {warnings[test]}" for test in tests[:10])
-            yield Remark(Severity.NOTE, message, planned.name, detail)
+        if not tests:
+            return None
+        message = f"{count(len(tests), 'test')} may run out of GPU memory"
+        detail = "\n".join(f"{test}: {warnings[test]}" for test in tests[:10])
+        return Remark(Severity.NOTE, message, planned.name, detail)
 
     def _signs(self, test: str, hardware: str, gpus: Gpus) -> Iterator[str]:
         if times := self._history_of(hardware).out_of_memory.get(test):
@@ -80,7 +83,7 @@ class Measurements:
 
     def fills_its_gpu(self, test: str) -> bool:
         """Then its peak tells the size of the card, and not what it needs."""
-        if any(one.fills_gpu for one in self._catalog.requirements.covering(test)):
+        if any(one.fills_gpu for one in self._requirements.covering(test)):
             return True
         peaks = [
             history.peaks[test] for _, history in self._hardware.values() if test in history.peaks

@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from testyard.core.config.files import confine
-from testyard.core.config.toml import Document, Setting, Table
+from testyard.core.config.catalog import Catalog
+from testyard.core.config.toml import Setting, Table
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.stage import Positive, Strings
 from testyard.core.model.units import Bytes
@@ -69,15 +68,15 @@ class Requirement(Struct, frozen=True, eq=False, kw_only=True):
 
 
 class Requirements:
-    def __init__(self, config: Document, root: Path, is_confined: bool = False) -> None:
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog = catalog
+        config, root = catalog.document, catalog.root
         fit = config.top.table("fit").settings(FIT_KEYS, "[fit]")
         folders = fit["models"].value if "models" in fit else ()
         self.folders = [root, *(root / os.path.expanduser(folder) for folder in folders)]
         self.backends = _backends(fit)
         self.all = [_requirement(one, self.backends) for one in config.top.array("requirement")]
-        self._root = root
-        self._is_confined = is_confined
-        self._shelf = Shelf(self.folders, tree=root if is_confined else None)
+        self._shelf = Shelf(self.folders, tree=root if catalog.is_confined else None)
         self._covering: dict[str, list[Requirement]] = {}
         self._demands: dict[Requirement, Demand] = {}
 
@@ -100,9 +99,7 @@ class Requirements:
 
     def _workers(self, requirement: Requirement) -> Iterator[dict[str, Any]]:
         if setting := requirement.serving_config:
-            path = self._root / setting.value
-            if self._is_confined:
-                confine(path, setting.value, self._root)
+            path = self.catalog.file(setting.value)
             if not path.is_file():
                 fix = "Give it relative to testyard.toml."
                 raise UsageError(f"there is no file {setting.value}", fix, setting.source)

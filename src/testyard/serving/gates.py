@@ -1,13 +1,14 @@
 """Finds the limits of each case's gated metrics."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-from msgspec import Struct, structs
+from msgspec import structs
 
-from testyard.core.model.gate import AFTER_MERGE, BEFORE_MERGE, Gate, Limit, PastValue, baseline_of
+from testyard.core.config.hooks import Baselines
+from testyard.core.model.gate import AFTER_MERGE, BEFORE_MERGE, Gate, Limit, baseline_of
 from testyard.core.model.patterns import matches_name
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.stage import Pool, Stage
@@ -36,13 +37,6 @@ _FURTHER_OPTIONS = (
     *("speculative_config.method", "speculative_config.num_speculative_tokens"),
     *("spec_method", "spec_tokens"),
 )
-
-
-class Baselines(Struct, frozen=True):
-    """What a run's benchmarks are held against."""
-
-    past_values: Callable[[str, str], Sequence[PastValue]]  # by settings and metric, oldest first
-    merged: bool = False  # what the run tests is merged already
 
 
 def settings_of(case: Case, client: Client, engine: str, pool: Pool, revision: int = 0) -> str:

@@ -1,25 +1,14 @@
-"""Benchmarks for people and for scripts: their layouts, and their metrics against baselines."""
+"""The layout of each case, as `perf plan` shows it to people and to scripts."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 from click import style
 
-from testyard.core.model.gate import Comparison, compare
-from testyard.core.model.plan import Plan
-from testyard.core.model.results import Report, Result
 from testyard.core.model.units import count
-from testyard.core.report.markdown_text import table_cell
 from testyard.core.report.text import one_line
 from testyard.serving.model import Case
-
-_STATES = {"passed": "ok", "regressed": "regressed", "warned": "regressed, allowed"}
-_COLOURS = {"passed": "green", "regressed": "red", "warned": "yellow", "no_baseline": "yellow"}
-_GRAVEST_FIRST = ("regressed", "warned", "no_baseline", "passed")
-TABLE_HEADER = (
-    "| Case | Metric | Measured | Baseline | Change | Allowed | |\n|---|---|--:|--:|--:|--:|---|"
-)
 
 
 def case_lines(cases: Sequence[Case]) -> Iterator[str]:
@@ -60,74 +49,3 @@ def case_fields(case: Case) -> dict[str, Any]:
             msgspec.structs.asdict(one) | {"requests": one.requests} for one in case.clients
         ],
     }
-
-
-def comparisons_of(plan: Plan, report: Report) -> list[tuple[Result, list[Comparison]]]:
-    gates = {stage.name: stage.gates for stage in plan.stages if stage.gates}
-    results = (one for one in report.tests if one.metrics and one.id in gates.get(one.stage, ()))
-    return [(one, compare(gates[one.stage][one.id], one.metrics)) for one in results]
-
-
-def comparison_fields(plan: Plan, report: Report) -> list[dict[str, Any]]:
-    return [
-        {
-            "id": result.id,
-            "stage": result.stage,
-            "metric": one.measured.name,
-            "value": one.measured.value,
-            "unit": one.measured.unit,
-            "better": one.limit.better,
-            "baseline": one.limit.baseline,
-            "baseline_from": one.limit.origin,
-            "limit": one.limit.worst,
-            "change": one.change,
-            "state": one.state,
-        }
-        for result, comparisons in comparisons_of(plan, report)
-        for one in comparisons
-    ]
-
-
-def comparison_lines(plan: Plan, report: Report, everything: bool) -> Iterator[str]:
-    """With `everything`, also the metrics that no gate looks at."""
-    found = comparisons_of(plan, report)
-    if found:
-        yield style("Benchmarks", bold=True)
-    for result, comparisons in found:
-        yield f"  {one_line(result.id)}" + f" ({result.stage})" * (len(plan.stages) > 1)
-        gated = {one.measured.name: one for one in comparisons}
-        shown = [one for one in result.metrics if everything or one.name in gated]
-        width = max((len(one.name) for one in shown), default=0)
-        for metric in shown:
-            line = f"    {metric.name:{width}} {metric.value:12,.2f} {metric.unit:6}"
-            yield one_line(line).rstrip() + (
-                f"  {_against_baseline(gated[metric.name])}" if metric.name in gated else ""
-            )
-    if found:
-        yield ""
-
-
-def _against_baseline(one: Comparison) -> str:
-    state = style(_STATES.get(one.state, "no baseline"), fg=_COLOURS[one.state])
-    if one.change is None:
-        return state
-    return f"{one.change:+6.1%} against {one.limit.baseline:,.2f} from {one.limit.origin}: {state}"
-
-
-def comparison_rows(plan: Plan, report: Report) -> Iterable[str]:
-    """Of a Markdown table."""
-    pairs = [(result, one) for result, found in comparisons_of(plan, report) for one in found]
-    for result, one in sorted(pairs, key=lambda pair: _GRAVEST_FIRST.index(pair[1].state)):
-        limit, state = one.limit, _STATES.get(one.state, "no baseline")
-        numbers = ["", "", ""]
-        if one.change is not None:
-            allowed = f"{'-' if limit.better == 'higher' else '+'}{limit.tolerance * 100:g}%"
-            numbers = [f"{limit.baseline:,.2f}", f"{one.change:+.1%}", allowed]
-        cells = [
-            table_cell(result.id, 120),
-            table_cell(one.measured.name),
-            table_cell(f"{one.measured.value:,.2f} {one.measured.unit}", 40),
-            *numbers,
-            f"**{state}**" if one.state == "regressed" else state,
-        ]
-        yield f"| {' | '.join(cells)} |"

@@ -5,17 +5,15 @@ import contextlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from msgspec import structs
-
-from testyard.core.config import toml
+from testyard.core.config.catalog import Catalog
 from testyard.core.config.files import read_text, shown
-from testyard.core.config.lines import parse_line
 from testyard.core.model.entry import Entry
 from testyard.core.model.errors import Source, UsageError, suggest
+from testyard.core.model.roots import in_project
 from testyard.core.model.stage import Stage
 from testyard.serving.cases import read_cases
 from testyard.serving.document import MAX_BYTES, Document
@@ -37,29 +35,19 @@ def name_in(test_id: str) -> str | None:
 
 
 class Shelf:
-    def __init__(
-        self,
-        config: toml.Document,
-        root: Path,
-        file: Callable[[str], Path],
-        expand: Callable[[tuple[str, ...]], list[Path]],
-    ) -> None:
-        """`file` and `expand` keep within the tree where they must."""
-        self._root, self._file, self._expand = root, file, expand
-        self._config = config
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog = catalog
         self._cases: dict[str, list[Case]] = {}
         self.preferred: list[str] = []  # files that an id means, wherever they are
         self.documents: dict[str, Document] = {}
-        if {"perf", "engine"} & config.values.keys():
-            _ = self.perf  # a fault there is one of the whole config
 
     @cached_property
     def engines(self) -> dict[str, Engine]:
-        return read_engines(self._config)
+        return read_engines(self.catalog.document)
 
     @cached_property
     def perf(self) -> Perf:
-        return read_perf(self._config, self.engines)
+        return read_perf(self.catalog.document, self.engines)
 
     def engine_name(self, stage: Stage) -> str:
         return stage.engine or self.perf.engine
@@ -75,24 +63,22 @@ class Shelf:
 
     def _document(self, name: str) -> Document:
         if name not in self.documents:
-            self.documents[name] = Document(read_text(self._file(name), name), name)
+            self.documents[name] = Document(read_text(self.catalog.file(name), name), name)
         return self.documents[name]
 
-    def entries(self, items: Iterable[tuple[str, Source]]) -> Iterator[Entry]:
-        """For a stage's `benchmarks`: each is FILE or FILE::CASE, and may carry markers."""
-        for line in filter(None, (parse_line(*item) for item in items)):
-            pattern, _, key = line.id.partition("::")
-            paths = [path] if (path := self._file(pattern)).is_file() else self._glob(pattern)
-            if not paths:
-                fix = "Give it relative to testyard.toml."
-                raise UsageError(f"no serving config matches {pattern!r}", fix, line.source)
-            for path in paths:
-                for case in self.chosen(os.path.relpath(path, self._root), key, line.source):
-                    yield structs.replace(line, id=case.id, paths=(case.id,), args=())
+    def matching(self, line: Entry) -> Iterator[Case]:
+        """The cases that a line of a stage's `benchmarks` names."""
+        pattern, _, key = line.id.partition("::")
+        paths = [path] if (path := self.catalog.file(pattern)).is_file() else self._glob(pattern)
+        if not paths:
+            fix = "Give it relative to testyard.toml."
+            raise UsageError(f"no serving config matches {pattern!r}", fix, line.source)
+        for path in paths:
+            yield from self.chosen(os.path.relpath(path, self.catalog.root), key, line.source)
 
     def _glob(self, pattern: str) -> list[Path]:
         is_usable = pattern.strip("./") and not re.search(r"^/|[^/]\*\*|\*\*[^/]", pattern)
-        return self._expand((pattern,)) if is_usable else []
+        return self.catalog.expand((pattern,)) if is_usable else []
 
     def chosen(self, file: str, key: str, source: Source | None = None) -> list[Case]:
         """Without a key: each server of an aggregated file, or else e2e if the file has it."""
@@ -135,6 +121,18 @@ class Shelf:
             return "::test_e2e[" in line.id and len(self.named(line.id)) == 1
         return False
 
+    def target(self, text: str) -> str | None:
+        """The listed entry, relative to the project, that a case's name or test id means."""
+        name, found = name_in(text), {}
+        for stage in self.catalog.stages if name else ():
+            with contextlib.suppress(UsageError):
+                for entry in self.catalog.entries(stage):
+                    case = self.case_of(entry, stage)
+                    if case and case.name == name:
+                        found[entry.id] = in_project(entry.id, stage.root_of_test(entry.id))
+        exact = (path for id, path in found.items() if text.endswith(id))
+        return next(exact, None) or next(iter(found.values()), None)
+
     def _file_of(self, stem: str, source: Source | None) -> str | None:
         if named := next((name for name in self.preferred if Path(name).stem == stem), None):
             return named
@@ -154,7 +152,9 @@ class Shelf:
         if self.perf.configs:
             return True
         with contextlib.suppress(UsageError, OSError):
-            is_small = (path := self._file(name)).is_file() and path.stat().st_size <= MAX_BYTES
+            is_small = (
+                path := self.catalog.file(name)
+            ).is_file() and path.stat().st_size <= MAX_BYTES
             return is_small and bool(_SHAPE.search(read_text(path, name)))
         return False
 
@@ -164,11 +164,11 @@ class Shelf:
         paths = (path for one in patterns for path in self._glob(one)) if patterns else self._walk()
         found = defaultdict(list)
         for path in dict.fromkeys(paths):
-            found[path.stem].append(shown(path, self._root))
+            found[path.stem].append(shown(path, self.catalog.root))
         return found
 
     def _walk(self) -> Iterator[Path]:
-        for folder, folders, files in os.walk(self._root):
+        for folder, folders, files in os.walk(self.catalog.root):
             folders[:] = sorted(one for one in folders if one[0] != "." and one not in _NOT_SOURCE)
             yield from (Path(folder, one) for one in files if one.endswith((".yaml", ".yml")))
 
@@ -184,7 +184,7 @@ class Shelf:
     @cached_property
     def _harness(self) -> str:
         with contextlib.suppress(UsageError):
-            return read_text(self._file(_HARNESS), _HARNESS)
+            return read_text(self.catalog.file(_HARNESS), _HARNESS)
         return ""
 
     @cached_property
@@ -192,7 +192,7 @@ class Shelf:
         """TensorRT-LLM's own table, which is read and never run."""
         for name in _MODEL_TABLES:
             with contextlib.suppress(UsageError, SyntaxError, ValueError, AttributeError):
-                for node in ast.parse(read_text(self._file(name), name)).body:
+                for node in ast.parse(read_text(self.catalog.file(name), name)).body:
                     if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == _TABLE:
                         return {str(k): str(to) for k, to in ast.literal_eval(node.value).items()}
         return {}

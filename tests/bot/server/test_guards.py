@@ -13,8 +13,8 @@ from harness import missing, wait_for
 from services.hosted import BOT
 from services.yard import CONFIG, SECRET, Pull, Yard, files
 
-from testyard.core.config.catalog import Catalog
 from testyard.core.model.errors import UsageError
+from testyard.features import features_of, read_config
 from testyard.fit.sizes.shelf import Shelf
 from testyard.forge.webhooks import BODY_LIMIT
 from testyard.worker.masking import Mask
@@ -153,7 +153,7 @@ def test_the_server_reads_nothing_outside_the_tree(project, config):
     (project.root / "link").symlink_to(outside)
     project.config(config.format(outside=outside))
     with pytest.raises(UsageError, match="leads outside the repository"):
-        catalog = Catalog(project.root, server_pools={})
+        catalog = read_config(project.root, server_pools={})
         for read in (catalog.entries, catalog.waivers, catalog.durations):
             read(catalog.stages[0])
 
@@ -169,7 +169,7 @@ def test_the_server_sizes_no_model_outside_the_tree_and_its_own_folders(project)
     shelf = Shelf([project.root], {"TESTYARD_MODELS": str(outside)}, tree=project.root)
     assert shelf.find("big") == outside / "big"
     project.config("[[requirement]]\ntests = 'a.py'\nserving_config = 'linked/config.json'")
-    requirements = Catalog(project.root, server_pools={}).requirements
+    requirements = features_of(read_config(project.root, server_pools={})).requirements
     with pytest.raises(UsageError, match="leads outside the repository"):
         requirements.demand(requirements.all[0])
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from testyard.core.config.catalog import Catalog
+from testyard.features import read_config
 
 STAGE = '[[stage]]\nname = "a"\n'
 
@@ -129,6 +129,6 @@ def test_templates_cost_no_more_than_their_number(project):
         return "".join(links) + f"[template.t{length}]\nshards = 2\n" + STAGE + 'extends = "t0"'
 
     project.config(chain(60))
-    assert Catalog(project.root).stages[0].shards == 2
+    assert read_config(project.root).stages[0].shards == 2
     project.config(chain(1100))
     assert "more than 100 deep" in project("plan").stderr

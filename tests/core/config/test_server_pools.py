@@ -2,10 +2,10 @@
 
 import pytest
 
-from testyard.core.config.catalog import Catalog
 from testyard.core.config.pools import read_server_pools
 from testyard.core.config.toml import Document
 from testyard.core.model.errors import UsageError
+from testyard.features import read_config
 
 STAGE = """
 [tests]
@@ -33,7 +33,7 @@ def catalog(project, tree, server, more=""):
     project.write("waives.txt", "full:DGX/test_any.py SKIP (slow there)")
     config = Document(f'[pool.big]\nexecutor = "slurm"\n{server}', "/etc/testyard/server.toml")
     pools = {pool.name: pool for pool, _, _ in read_server_pools(config)}
-    found = Catalog(project.root, server_pools=pools)
+    found = read_config(project.root, server_pools=pools)
     found.check_pools()
     return found
 

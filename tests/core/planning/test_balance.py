@@ -5,11 +5,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from testyard.cli.workbench import Workbench
-from testyard.core.config.catalog import Catalog
 from testyard.core.model.history import History, Timing, job_key, members_by_key
 from testyard.core.model.request import Request
 from testyard.core.planning.planner import Planner
 from testyard.core.store.history import save_history
+from testyard.features import read_config
 from testyard.worker.ids import assign, is_within
 
 
@@ -18,7 +18,9 @@ def plan(project, config, tests, slots=None, fixtures=None, start=None):
     project.config(config)
 
     def planned(history):
-        planner = Planner(Catalog(project.root), Request(slots=slots), lambda _: history, date.min)
+        planner = Planner(
+            read_config(project.root), Request(slots=slots), lambda _: history, date.min
+        )
         return planner.plan()
 
     suite = planned(History()).stages[0].steps[0].suite

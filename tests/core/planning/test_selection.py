@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 
-from testyard.core.config.catalog import Catalog
 from testyard.core.model.request import Selection
 from testyard.core.planning.selection import Selector
+from testyard.features import read_config
 
 CONFIG = """
 [template.test]
@@ -102,7 +102,7 @@ def by_the_table(flags, changed):
 
 def test_every_combination_of_flags_and_changes_follows_the_table(project):
     project.config(CONFIG)
-    catalog = Catalog(project.root)
+    catalog = read_config(project.root)
     no_status = set(FLAGS) - {"post_merge", "add_multi_gpu_test", "extra_stage"}
     for size, changed in itertools.product(range(len(FLAGS) + 1), CHANGES):
         for flags in itertools.combinations(FLAGS, size):

@@ -7,7 +7,6 @@ from testyard.bot.server import listening
 from testyard.bot.server.config import Dashboard
 from testyard.bot.server.intake import health_route
 from testyard.bot.server.loops import start_loop
-from testyard.core.config.catalog import Catalog
 from testyard.core.model.errors import UsageError
 from testyard.core.model.stage import Pool
 from testyard.core.store.database import Database
@@ -16,6 +15,7 @@ from testyard.core.workspace.lineage import Lineage
 from testyard.core.workspace.project import Project
 from testyard.dashboard.access import decide
 from testyard.dashboard.board import Board
+from testyard.features import read_config
 from testyard.slowdowns.findings import refresh
 from testyard.slowdowns.queries import runs_ended
 from testyard.stack.files import folder_to_read
@@ -26,7 +26,7 @@ _LOOK_EVERY = 5  # seconds
 def local_board(database: Database, project: Project, site: Path | None = None) -> Board:
     def pools() -> Mapping[str, Pool]:
         try:
-            catalog = Catalog(project.root, site)
+            catalog = read_config(project.root, site)
         except UsageError:  # it is being edited, and the history does not need it
             return {}
         return {stage.pool: catalog.pool(stage) for stage in catalog.stages}

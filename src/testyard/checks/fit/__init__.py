@@ -9,6 +9,7 @@ from testyard.checks.source.tree import SourceTree
 from testyard.checks.subject import Subject
 from testyard.core.config.catalog import Catalog
 from testyard.core.model.diagnostic import Diagnostic
+from testyard.features import features_of
 from testyard.fit.measured import Measurements
 
 
@@ -17,7 +18,7 @@ def check_fit(subject: Subject, catalog: Catalog) -> Iterator[Diagnostic]:
         return
     listings = Listings(catalog, subject.today)
     subjects = Subjects(listings, SourceTree(subject.root, subject.top), subject.history_of)
-    measurements = Measurements(catalog, subject.history_of)
+    measurements = Measurements(features_of(catalog).requirements, subject.history_of)
     yield from declarations.unreadable_or_unknown(catalog)
     yield from declarations.undecided(subjects)
     yield from declarations.stale(subjects)

@@ -9,6 +9,7 @@ from testyard.checks.lists.wording import some_of
 from testyard.core.config.catalog import Catalog
 from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import UsageError
+from testyard.features import features_of
 from testyard.fit.assessment import Fit
 from testyard.fit.requirements import Requirement
 from testyard.fit.size import UnknownSize
@@ -17,9 +18,9 @@ from testyard.worker.ids import covers
 
 def unreadable_or_unknown(catalog: Catalog) -> Iterator[Diagnostic]:
     """A damaged model is never an error: it may lie outside the repository, and the test runs."""
-    for requirement in catalog.requirements.all:
+    for requirement in features_of(catalog).requirements.all:
         try:
-            workers = catalog.requirements.demand(requirement).workers
+            workers = features_of(catalog).requirements.demand(requirement).workers
         except UsageError as error:
             yield unreadable(error)
             continue
@@ -46,7 +47,7 @@ def stale(subjects: Subjects) -> Iterator[Diagnostic]:
     if not all(listing.is_whole for listing in subjects.listings.stages):
         return
     tests = {one.id for places in subjects.tests.values() for one in places}
-    for requirement in subjects.catalog.requirements.all:
+    for requirement in features_of(subjects.catalog).requirements.all:
         for pattern in requirement.tests:
             if any(covers(pattern, test) for test in tests):
                 continue

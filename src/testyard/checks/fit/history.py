@@ -5,12 +5,13 @@ from collections.abc import Iterator
 
 from testyard.checks.fit.subjects import Subjects
 from testyard.checks.lists.wording import some_of
+from testyard.core.config.hooks import HistoryOf
 from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import Source
 from testyard.core.model.roots import in_project
 from testyard.core.model.stage import hardware_of
 from testyard.core.model.units import MIB, format_size
-from testyard.core.planning.planner import HistoryOf
+from testyard.features import features_of
 from testyard.fit.assessment import Fit
 from testyard.fit.measured import Measurements
 from testyard.fit.packing import fullest
@@ -38,11 +39,11 @@ def drifts(
 ) -> Iterator[Diagnostic]:
     """Only for `memory`, since a model's weights are a lower bound and not a claim."""
     catalog = subjects.catalog
-    for requirement in catalog.requirements.all:
+    for requirement in features_of(catalog).requirements.all:
         declared = requirement.workers and all("memory" in one for one in requirement.workers)
         if not declared or requirement.serving_config:
             continue
-        workers = catalog.requirements.demand(requirement).workers
+        workers = features_of(catalog).requirements.demand(requirement).workers
         seen = []
         for listing in subjects.listings.stages:
             number = listing.fit.gpus.count
@@ -53,7 +54,7 @@ def drifts(
             seen += [
                 (max(peak.samples_mib) * MIB, expected, test, hardware)
                 for test, peak in history_of(hardware).peaks.items()
-                if requirement in catalog.requirements.covering(test)
+                if requirement in features_of(catalog).requirements.covering(test)
                 if not measurements.fills_its_gpu(test)
             ]
         if not seen:

@@ -7,11 +7,13 @@ from testyard.checks.fit.subjects import Listed, Subjects
 from testyard.checks.lists.wording import some_of
 from testyard.checks.source.settings import option_values
 from testyard.core.config.catalog import Catalog
+from testyard.core.config.hooks import Misfit
 from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import Source
+from testyard.features import features_of
 from testyard.fit.demand import Demand
 from testyard.fit.remedies import other_pools, remedies
-from testyard.fit.rules import Misfit
+from testyard.fit.rules import UnmetRequirement
 
 
 def unfit(subjects: Subjects) -> Iterator[Diagnostic]:
@@ -46,8 +48,8 @@ def _may_be_deselected(test: Listed) -> bool:
 
 def _advice(catalog: Catalog, test: Listed, misfit: Misfit) -> str:
     demand = Demand(gpus=test.entry.gpus or 1)
-    if misfit.requirement:
-        demand = catalog.requirements.demand(misfit.requirement)
+    if isinstance(misfit, UnmetRequirement):
+        demand = features_of(catalog).requirements.demand(misfit.requirement)
     gpus = test.listing.fit.gpus
     ways = remedies(demand, gpus, other_pools(catalog.pools, gpus))
     return f". It would fit {', or '.join(ways)}" if ways else ". No pool holds it"

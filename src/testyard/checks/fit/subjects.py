@@ -8,12 +8,12 @@ from functools import cached_property
 from testyard.checks.lists.fates import Fate, Fates, State
 from testyard.checks.lists.listing import Listing, Listings
 from testyard.checks.source.tree import SourceTree
+from testyard.core.config.hooks import HistoryOf, Misfit
 from testyard.core.model.entry import Entry
 from testyard.core.model.roots import as_id, in_project
 from testyard.core.model.stage import hardware_of
-from testyard.core.planning.planner import HistoryOf
+from testyard.features import features_of
 from testyard.fit.requirements import Requirement
-from testyard.fit.rules import Misfit
 from testyard.worker.ids import EVERYTHING, covers, file_of, is_within, may_cover_part
 
 
@@ -42,7 +42,9 @@ class Subjects:
         self.catalog = listings.catalog
         self._tree = tree
         self._history_of = history_of
-        self._patterns = [text for one in self.catalog.requirements.all for text in one.tests]
+        self._patterns = [
+            text for one in features_of(self.catalog).requirements.all for text in one.tests
+        ]
         self.undecided: set[str] = set()  # patterns that may name what the source does not show
 
     @cached_property
@@ -57,7 +59,7 @@ class Subjects:
         ]
 
     def requirements_of(self, test: Listed) -> list[Requirement]:
-        return self.catalog.requirements.covering(test.id)
+        return features_of(self.catalog).requirements.covering(test.id)
 
     @cached_property
     def tests(self) -> dict[str, list[Listed]]:
@@ -112,7 +114,7 @@ class Subjects:
             yield scope
 
     def _is_named(self, test: str, root: str) -> bool:
-        return bool(self.catalog.requirements.covering(as_id(test, root)))
+        return bool(features_of(self.catalog).requirements.covering(as_id(test, root)))
 
     def _recalled(self, function: str, listing: Listing, root: str) -> list[str]:
         """The cases that earlier runs collected, and those that lists and waivers name."""

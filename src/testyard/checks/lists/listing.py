@@ -14,7 +14,8 @@ from testyard.core.model.entry import Entry
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.stage import Stage
 from testyard.core.planning.waivers import Waivers
-from testyard.fit.rules import FitRules
+from testyard.features import features_of
+from testyard.fit.rules import RequirementRule
 from testyard.worker.ids import EVERYTHING
 
 
@@ -26,7 +27,7 @@ class Listing:
     waiver_lines: list[Entry]  # whatever their scope
     waivers: Waivers  # in force
     is_whole: bool  # False if its list is missing or has a fault
-    fit: FitRules
+    fit: RequirementRule
 
     @property
     def holds_everything(self) -> bool:
@@ -67,7 +68,15 @@ class Listings:
         in_force = [entry for entry in entries if entry.skip is not None]
         in_force += [line for line in lines if catalog.applies(line, stage)]
         waivers = Waivers(in_force, self.today)
-        return Listing(stage, blocks, entries, lines, waivers, is_whole, FitRules(catalog, stage))
+        return Listing(
+            stage,
+            blocks,
+            entries,
+            lines,
+            waivers,
+            is_whole,
+            RequirementRule(features_of(catalog).requirements, stage),
+        )
 
     def _blocks(self, stage: Stage) -> tuple[list[Block], bool]:
         catalog = self.catalog

@@ -11,13 +11,14 @@ from testyard.checks.lists.wording import some_of
 from testyard.checks.source.collector import Absent, Answer, Unknown
 from testyard.checks.source.settings import Words, option_values
 from testyard.checks.source.tree import SourceTree
+from testyard.core.config.hooks import HistoryOf
 from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.entry import Entry
 from testyard.core.model.errors import did_you_mean
 from testyard.core.model.stage import hardware_of
 from testyard.core.model.units import count
-from testyard.core.planning.planner import HistoryOf
 from testyard.core.planning.waivers import key_of
+from testyard.features import features_of
 from testyard.worker.ids import EVERYTHING, file_of
 
 _SELECTS = "pytest's options, such as -k and -m, choose the tests"
@@ -113,7 +114,7 @@ class NameCheck:
 
     def _verdicts(self, line: Entry, stages: list[Listing]) -> Iterator[_Verdict]:
         """One for each way in which the stages read the line."""
-        if self._listings.catalog.serving.knows(line):
+        if features_of(self._listings.catalog).serving.knows(line):
             yield None
             return
         hardware: dict[tuple[str, Words, bool], set[str]] = defaultdict(set)

@@ -1,8 +1,8 @@
 """What earlier runs collected. It may be out of date, so it speaks only where source cannot."""
 
 from testyard.checks.source.settings import Words
+from testyard.core.config.hooks import HistoryOf
 from testyard.core.model.history import collection_key
-from testyard.core.planning.planner import HistoryOf
 from testyard.worker.ids import EVERYTHING, nodes_of, scopes_of
 from testyard.worker.job import Suite
 

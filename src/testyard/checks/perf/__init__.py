@@ -10,10 +10,11 @@ from testyard.checks.subject import Subject
 from testyard.core.config.catalog import Catalog
 from testyard.core.model.diagnostic import Diagnostic
 from testyard.core.model.errors import UsageError
+from testyard.features import features_of
 
 
 def check_perf(subject: Subject, catalog: Catalog) -> Iterator[Diagnostic]:
-    shelf = catalog.serving
+    shelf = features_of(catalog).serving
     if not (shelf.all_files() or shelf.perf.limit or any(s.benchmarks for s in catalog.stages)):
         return
     uses = Uses(Listings(catalog, subject.today))

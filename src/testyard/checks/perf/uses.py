@@ -9,6 +9,7 @@ from testyard.core.executors import executor_of
 from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.stage import CONFIG, Pool, Stage
+from testyard.features import features_of
 from testyard.serving.gates import rules_for
 from testyard.serving.model import Case
 
@@ -25,21 +26,21 @@ class Uses:
                 if listing.stage.benchmarks and not listing.is_whole:
                     catalog.blocks(listing.stage)  # for its error
                 for entry in listing.entries:
-                    if case := catalog.serving.case_of(entry, listing.stage):
+                    if case := features_of(catalog).serving.case_of(entry, listing.stage):
                         self._stages[case.id].append(listing.stage)
                         self._cases.append(case)
             except UsageError as error:
                 self.faults.append(error)
         for entry in (one for one in listings.entries() if "::test_e2e[" in one.id):
             try:
-                self._cases += catalog.serving.named(entry.id, entry.source)
+                self._cases += features_of(catalog).serving.named(entry.id, entry.source)
             except UsageError as error:
                 self.faults.append(error)
         self.files = dict.fromkeys(case.source.path for case in self._cases)  # referred to
 
     def misplaced(self, cases: list[Case]) -> Iterator[Diagnostic]:
         """An error where a stage would run it so, and a warning where none could."""
-        top = self._catalog.serving.documents[cases[0].source.path].top
+        top = features_of(self._catalog).serving.documents[cases[0].source.path].top
         gpus, size = (
             top.source_of("metadata", "supported_gpus"),
             top.source_of("hardware", "gpus_per_node"),
@@ -73,7 +74,7 @@ class Uses:
             yield Diagnostic("unused-config", Level.WARNING, Source(file), message)
 
     def idle_limits(self) -> Iterator[Diagnostic]:
-        shelf = self._catalog.serving
+        shelf = features_of(self._catalog).serving
         names = (name for name in (*shelf.all_files(), *self.files) if shelf.is_read(name))
         cases = [case for name in names for case in shelf.cases(name)]
         for rule in shelf.perf.limit:

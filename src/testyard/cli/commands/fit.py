@@ -32,14 +32,14 @@ def command(
     serving_config: str | None, gpu: str, gpus: int, site: str | None, as_json: bool, **keys: Any
 ) -> None:
     """Say whether a model fits on some GPUs. Exits with 1 if it cannot."""
-    from testyard.core.config.catalog import Catalog
     from testyard.core.report.as_json import document
     from testyard.core.workspace.project import Project
+    from testyard.features import read_config
     from testyard.fit.assessment import Fit, assess
     from testyard.fit.remedies import other_pools, remedies, table_gpus
     from testyard.fit.report import fit_fields, fit_lines
 
-    catalog = Catalog(Project(Path.cwd()).root, Path(site).absolute() if site else None)
+    catalog = read_config(Project(Path.cwd()).root, Path(site).absolute() if site else None)
     hardware = _gpus(catalog, gpu, gpus)
     demand = _demand(catalog, serving_config, {key: to for key, to in keys.items() if to})
     found, ways = assess(demand, hardware), []
@@ -71,6 +71,7 @@ def _gpus(catalog: "Catalog", name: str, number: int) -> "Gpus":
 
 def _demand(catalog: "Catalog", serving_config: str | None, keys: dict[str, Any]) -> "Demand":
     from testyard.core.model.errors import UsageError
+    from testyard.features import features_of
     from testyard.fit.demand import Demand
     from testyard.fit.requirements import check_dtypes, make_worker
     from testyard.fit.served_workers import read_served_workers
@@ -78,7 +79,7 @@ def _demand(catalog: "Catalog", serving_config: str | None, keys: dict[str, Any]
     from testyard.fit.sizes.shelf import FOLDERS, Shelf
 
     check_dtypes(keys)
-    shelf = Shelf([Path.cwd(), *catalog.requirements.folders])
+    shelf = Shelf([Path.cwd(), *features_of(catalog).requirements.folders])
     served = read_served_workers(Path(serving_config), serving_config) if serving_config else [{}]
     workers = []
     for own in (one | keys for one in served):
@@ -95,8 +96,10 @@ def _demand(catalog: "Catalog", serving_config: str | None, keys: dict[str, Any]
 
 def _backends(catalog: "Catalog", serving_config: str | None) -> "dict[str, Capabilities]":
     """Those of `[fit]`, or of a requirement for the same serving config."""
-    for one in catalog.requirements.all if serving_config else ():
+    from testyard.features import features_of
+
+    for one in features_of(catalog).requirements.all if serving_config else ():
         path = one.serving_config and (catalog.root / one.serving_config.value).resolve()
         if path == Path(serving_config or "").resolve():
             return one.backends
-    return catalog.requirements.backends
+    return features_of(catalog).requirements.backends

@@ -20,6 +20,7 @@ def command(live: bool, python: str | None, site: str | None, as_json: bool) -> 
     from testyard.core.report.text import one_line
     from testyard.core.workspace.interpreter import require_python
     from testyard.core.workspace.views import WorkingTree
+    from testyard.features import features_of
     from testyard.stack.files import folder_to_read
     from testyard.stack.live import live_findings, probe
     from testyard.stack.pins import stacks_of
@@ -29,7 +30,7 @@ def command(live: bool, python: str | None, site: str | None, as_json: bool) -> 
     if python and not live:
         raise click.UsageError("--python goes with --live.")
     bench = Workbench(site)
-    survey = Survey(WorkingTree(folder_to_read(bench.project)), bench.catalog.stack)
+    survey = Survey(WorkingTree(folder_to_read(bench.project)), features_of(bench.catalog).stack)
     stacks = stacks_of(survey)
     for source, reason in survey.repository.unreadable.items():
         click.echo(one_line(f"{source}: note: not read in full: {reason}"), err=True)

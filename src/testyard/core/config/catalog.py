@@ -10,10 +10,10 @@ from pathlib import Path
 
 from msgspec import structs
 
-from testyard.bot.trigger_config import read_triggers
 from testyard.core.config.conditions import Constraint, Term, unmet
 from testyard.core.config.durations import read_durations
 from testyard.core.config.files import confine, expand, read_text, shown
+from testyard.core.config.hooks import Hooks
 from testyard.core.config.lines import parse_line, parse_lines
 from testyard.core.config.lists import Block, TestList, read_lists
 from testyard.core.config.pools import facts_of, read_pools
@@ -21,6 +21,7 @@ from testyard.core.config.scripts import read_script
 from testyard.core.config.server_pools import Dispute, merge_pools, refusal, yielding
 from testyard.core.config.stages import Definition, read_defaults, read_stages
 from testyard.core.config.toml import Document, key_types
+from testyard.core.config.triggers import read_triggers
 from testyard.core.executors import executor_of
 from testyard.core.model.entry import Entry
 from testyard.core.model.errors import Source, UsageError, suggest
@@ -35,51 +36,37 @@ from testyard.core.model.stage import (
     is_on_platform,
     platform_names,
 )
-from testyard.fit.requirements import Requirements
-from testyard.serving.settings import require_engine
-from testyard.serving.shelf import Shelf, name_in
-from testyard.stack.settings import read_stack
 from testyard.worker.gpus import VISIBLE, names_in
 
 _DEFAULT_DURATIONS = ".test_durations"
 _NEAR = 0.8  # post_merge is 0.74 like pre_merge
-_TABLES = [
-    "tests",
-    "pool",
-    "template",
-    "stage",
-    "checkout",
-    "requirement",
-    "fit",
-    "stack",
-    "trigger",
-    "perf",
-    "engine",
-]
+_TABLES = ("tests", "pool", "template", "stage", "checkout", "trigger")
 
 
 class Catalog:
     def __init__(
         self,
         root: Path,
-        site: Path | None = None,
-        start: str = ".",
-        find_gpus: Callable[[], FoundGpus | None] = lambda: None,
-        server_pools: Mapping[str, Pool] | None = None,
+        make_hooks: Callable[["Catalog"], Hooks],
+        site: Path | None,
+        start: str,
+        find_gpus: Callable[[], FoundGpus | None],
+        server_pools: Mapping[str, Pool] | None,
     ) -> None:
         """`start` is where pytest runs if there is no config: the user's folder, within `root`.
 
         With `server_pools`, the tree gives only its facts of those, and no file outside it is read.
         """
         self.root = root
-        self._is_confined = server_pools is not None
-        self.has_config = self._file(CONFIG).exists()
+        self.is_confined = server_pools is not None
+        self.has_config = self.file(CONFIG).exists()
         self.start = None if self.has_config else start
         config = Document.read(root / CONFIG, CONFIG) if self.has_config else Document("", CONFIG)
-        config.top.allow_only(_TABLES, CONFIG)
+        self.document = config
+        self._make_hooks, self.hooks = make_hooks, make_hooks(self)
+        config.top.allow_only((*_TABLES, *self.hooks.tables), CONFIG)
         self.triggers = read_triggers(config)
         self.checkout = read_checkout(config)
-        self.stack = read_stack(config)
         self._server_pools, self._find_gpus = server_pools or {}, find_gpus
         self._disputes: list[Dispute] = []
         if server_pools is None:
@@ -87,8 +74,7 @@ class Catalog:
             self.pools = read_pools(config, overrides)
         else:
             self.pools, self._disputes = merge_pools(config, server_pools)
-        self.requirements = Requirements(config, root, self._is_confined)
-        self.serving = Shelf(config, root, self._file, self._expand)
+        self.hooks.check_tables()
         self._adopted: dict[str, tuple[Entry, ...]] = {}
         self._defaults = read_defaults(config)
         self._definitions = {
@@ -113,7 +99,9 @@ class Catalog:
         if not self._disputes:
             return
         pools = yielding(self._server_pools, self._disputes)
-        as_in_tree = Catalog(self.root, None, self.start or ".", self._find_gpus, pools)
+        as_in_tree = Catalog(
+            self.root, self._make_hooks, None, self.start or ".", self._find_gpus, pools
+        )
         for stage, meant in zip(self.stages, as_in_tree.stages, strict=True):
             own = [one for one in self._disputes if one.pool == stage.pool]
             if own and self._what_runs(stage) != as_in_tree._what_runs(meant):
@@ -123,7 +111,7 @@ class Catalog:
         """All that a pool's facts decide of it."""
         pool = self.pool(stage)
         found: list[object] = [stage.gpus, stage.nodes]
-        if stage.gpus and self.requirements.all:  # what fits is known only to the planner
+        if stage.gpus and self.hooks.has_requirements:  # what fits is known only to the planner
             found += [pool.gpu_memory, pool.compute_capability]
         if any("--gpu-type" in trigger.run for trigger in self.triggers):
             found.append(platform_names(stage, pool))
@@ -132,48 +120,34 @@ class Catalog:
                 found.append(read(stage))
         return found
 
-    def _file(self, name: str) -> Path:
+    def file(self, name: str) -> Path:
         self._confine(self.root / name, name)
         return self.root / name
 
-    def _expand(self, patterns: tuple[str, ...]) -> list[Path]:
-        for pattern in patterns if self._is_confined else ():
+    def expand(self, patterns: tuple[str, ...]) -> list[Path]:
+        for pattern in patterns if self.is_confined else ():
             self._confine(self.root / pattern, pattern)  # before anything is walked
             for path in expand(self.root, (pattern,)):
                 self._confine(path, pattern)
         return expand(self.root, patterns)
 
     def _confine(self, path: Path, name: str) -> None:
-        if self._is_confined:
+        if self.is_confined:
             confine(path, name, self.root)
 
     def _with_gpus(self, stage: Stage) -> Stage:
         """A stage of scripts takes as many GPUs as the greediest asks for, if a node has them."""
         pool = self.pool(stage)
-        if stage.engine:
-            source = self.definition(stage).source_of("engine")
-            require_engine(stage.engine, self.serving.engines, source)
-        if stage.benchmarks:
-            return self._as_large_as_its_cases(stage)
+        if stage.engine or stage.benchmarks:
+            stage = self.hooks.step_source.sized(stage)
         if not stage.scripts or stage.gpus is not None or not pool.has_gpus:
             return stage
         asked = []
-        for path in self._expand(stage.scripts):
+        for path in self.expand(stage.scripts):
             with contextlib.suppress(UsageError):  # it concerns only those who plan this stage
                 asked.append(self._script(path).gpus or 1)
         possible = [gpus for gpus in asked if gpus <= (pool.gpus_per_node or gpus)]
         return structs.replace(stage, gpus=max(possible, default=1))
-
-    def _as_large_as_its_cases(self, stage: Stage) -> Stage:
-        """For selectors and reports. Each shard gets what its own cases need."""
-        with contextlib.suppress(UsageError):  # it concerns only those who plan this stage
-            entries = (entry for block in self.blocks(stage) for entry in block.entries)
-            cases = [case for entry in entries if (case := self.serving.case_of(entry, stage))]
-            if cases and not executor_of(self.pool(stage)).spans_nodes:
-                return structs.replace(stage, nodes=1, gpus=max(one.gpus_used for one in cases))
-            if largest := max(cases, key=lambda case: case.gpus_held, default=None):
-                return structs.replace(stage, nodes=largest.nodes, gpus=largest.gpus_held)
-        return stage
 
     def bare_stage(self) -> Stage:
         """One with nothing but the defaults of `[tests]`."""
@@ -221,7 +195,7 @@ class Catalog:
         is_bare = not (
             stage.tests or stage.list or stage.lists_files or stage.is_command or stage.needs
         )
-        if is_bare and not self._file(stage.root).is_dir():
+        if is_bare and not self.file(stage.root).is_dir():
             fix = f"Give it relative to {CONFIG}."
             source = self.definition(stage).source_of("root")
             raise UsageError(f"there is no folder {stage.root!r}", fix, source)
@@ -232,7 +206,7 @@ class Catalog:
         patterns = self._defaults["lists"].value if "lists" in self._defaults else ()
         waivers = {self.root / stage.waivers for stage in self.stages if stage.waivers}
         files: dict[str, list[TestList] | UsageError] = {}
-        for path in self._expand(patterns):
+        for path in self.expand(patterns):
             name = shown(path, self.root)
             try:
                 files[name] = [] if path in waivers else read_lists(path, name)
@@ -257,14 +231,14 @@ class Catalog:
         if stage.benchmarks:
             setting = definition.settings["benchmarks"]
             items = zip(stage.benchmarks, setting.sources_of(stage.benchmarks), strict=True)
-            return (Block(setting.source, (), tuple(self.serving.entries(items))),)
+            return (Block(setting.source, (), tuple(self.hooks.step_source.entries(items))),)
         if stage.list:
             found = self._list(stage.list, definition.source_of("list"))
             if found.errors:
                 raise found.errors[0]
             return found.blocks
         if stage.scripts:
-            entries = tuple(map(self._script, self._expand(stage.scripts)))
+            entries = tuple(map(self._script, self.expand(stage.scripts)))
             return (Block(definition.source_of("scripts"), (), entries),)
         if stage.tests:
             setting = definition.settings["tests"]
@@ -290,7 +264,7 @@ class Catalog:
         raise UsageError(f"there is no list {name!r}", fix, source)
 
     def unmatched_scripts(self, stage: Stage) -> list[str]:
-        return [pattern for pattern in stage.scripts if not self._expand((pattern,))]
+        return [pattern for pattern in stage.scripts if not self.expand((pattern,))]
 
     def _script(self, path: Path) -> Entry:
         if path not in self._scripts:
@@ -332,7 +306,7 @@ class Catalog:
         if not stage.waivers:
             return []
         if stage.waivers not in self._waivers:
-            path = self._file(stage.waivers)
+            path = self.file(stage.waivers)
             if not path.exists():
                 source = self.definition(stage).source_of("waivers")
                 raise UsageError(f"there is no file {stage.waivers}", "It may be empty.", source)
@@ -347,20 +321,15 @@ class Catalog:
             if isinstance(line, UsageError):
                 raise line
             if self.applies(line, stage):
-                waivers += self._for_cases(line, stage) if stage.benchmarks else [line]
+                waivers += (
+                    self.hooks.step_source.waivers(line, stage) if stage.benchmarks else [line]
+                )
         return waivers
-
-    def _for_cases(self, waiver: Entry, stage: Stage) -> list[Entry]:
-        """One of TensorRT-LLM's ids waives a case that the stage names by its file."""
-        name = "::test_e2e[" in waiver.id and name_in(waiver.id)
-        cases = (self.serving.case_of(one, stage) for one in self.entries(stage)) if name else ()
-        ids = [case.id for case in cases if case and case.name == name]
-        return [structs.replace(waiver, id=one, paths=(one,)) for one in ids] or [waiver]
 
     def durations(self, stage: Stage) -> dict[str, float]:
         name = stage.durations or posixpath.join(stage.root, _DEFAULT_DURATIONS).removeprefix("./")
         if name not in self._durations:
-            path = self._file(name)
+            path = self.file(name)
             found = read_durations(path, shown(path, self.root)) if path.exists() else {}
             self._durations[name] = found
         return self._durations[name]

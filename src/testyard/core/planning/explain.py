@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from testyard.core.config.catalog import Catalog
 from testyard.core.config.conditions import unmet
+from testyard.core.config.hooks import HistoryOf
 from testyard.core.config.lists import Block
 from testyard.core.config.pools import facts_of
 from testyard.core.model.entry import Entry
@@ -16,9 +17,8 @@ from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.roots import as_id
 from testyard.core.model.stage import Stage, hardware_of
-from testyard.core.planning.planner import HistoryOf, Planner
+from testyard.core.planning.planner import Planner
 from testyard.core.planning.waivers import WaiverShelf, key_of
-from testyard.fit.rules import FitRules
 from testyard.worker.ids import EVERYTHING, is_within, scopes_of
 
 State = Literal["runs", "waived", "unfit", "no_match", "no_stage"]
@@ -114,7 +114,7 @@ class Explainer:
         lines = [*waivers.covering(entry), *waivers.of_test(test)]
         if waiver := next((line for line in lines if line.skip is not None), None):
             return Placement(test, stage.name, "waived", waiver.source, waiver.skip or "")
-        fit = FitRules(self._catalog, stage)
+        fit = self._catalog.hooks.fit_rule(stage)
         if misfit := fit.misfit(entry, [] if test == entry.id else [test]):
             return Placement(test, stage.name, "unfit", misfit.source, misfit.reason)
         reason = ""

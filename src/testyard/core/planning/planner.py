@@ -1,18 +1,18 @@
 """Makes the plan."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import date
 from functools import partial
 
 from msgspec import structs
 
 from testyard.core.config.catalog import Catalog
+from testyard.core.config.hooks import Baselines, HistoryOf
 from testyard.core.config.stages import stages_before
 from testyard.core.executors import executor_of
 from testyard.core.model.errors import UsageError
 from testyard.core.model.gate import Gate
-from testyard.core.model.history import History
 from testyard.core.model.plan import Plan, Shard, StagePlan
 from testyard.core.model.refuge import Refuge, fits_somewhere, unfit_everywhere
 from testyard.core.model.request import Request, Selection
@@ -23,17 +23,13 @@ from testyard.core.model.units import count, format_duration
 from testyard.core.planning.costs import Costs
 from testyard.core.planning.refuges import Refuges
 from testyard.core.planning.selection import Choice, Selector
+from testyard.core.planning.shards import cut_with_cases
 from testyard.core.planning.steps import Drafter
 from testyard.core.planning.waivers import WaiverShelf
-from testyard.fit.measured import Measurements
-from testyard.serving.gates import Baselines, Gatekeeper, idle_limits
-from testyard.serving.model import Case
-from testyard.serving.shards import cut_with_cases
 from testyard.worker.gpus import VISIBLE, names_in
 from testyard.worker.ids import EVERYTHING
 from testyard.worker.job import Step
 
-HistoryOf = Callable[[str], History]  # by hardware
 _OVERRIDES = {
     "python": "--python",
     "timeout": "--timeout",
@@ -53,7 +49,6 @@ class Planner:
     ) -> None:
         """Without `baselines`, benchmarks are only measured: none is gated or feeds one."""
         self._baselines = baselines
-        self._cases: dict[str, dict[str, Case]] = {}  # by stage and id
         self._catalog = catalog
         self._request = request
         self._history_of = history_of
@@ -66,7 +61,6 @@ class Planner:
         self._dropped_by_paths: list[str] = []
         self._unfit: dict[str, dict[str, list[str]]] = {}  # by stage, as its drafter found
         self._refuges = Refuges(catalog)
-        self._measurements = Measurements(catalog, history_of)
 
     def selected(self, changed: Sequence[str] | None = None) -> dict[str, StagePlan]:
         """The stages that the flags and the path rules choose, without those that they need."""
@@ -96,7 +90,8 @@ class Planner:
             raise UsageError("--install-mode overrides install, which no selected stage sets", fix)
         if not any(stage.shards or stage.left_out for stage in stages):
             self._check_emptiness(stages)
-        remarks = [remark for stage in stages for remark in self._remarks(stage)]
+        on_fit = self._catalog.hooks.fit_remarks(stages, self._history_of)
+        remarks = [r for one in stages for r in (*self._remarks(one), on_fit.get(one.name)) if r]
         remarks += self._overrides(stages)
         refuges = self._refuges_for(stages)
         remarks += (one for stage in stages for one in self._unfit_everywhere(stage, refuges))
@@ -122,7 +117,6 @@ class Planner:
         drafter = Drafter(self._catalog, stage, request, self._today, self._refuges, self._waivers)
         self._unfit[stage.name] = drafter.unfit
         history = self._history_of(hardware_of(stage, pool))
-        self._cases[stage.name] = drafter.cases
         costs_of = partial(Costs, stage, history=history, durations=self._catalog.durations(stage))
         slots = (request.slots or 1) if executor_of(pool).is_local else 1
         devices = (stage.gpus or 0) // stage.nodes
@@ -146,7 +140,7 @@ class Planner:
             left_out=tuple(drafter.left_out),
             needs=stage.needs,
             listed=tuple(entry.id for entry in drafter.entries if wants_list),
-            gates=self._gates(stage, steps) if drafter.cases else {},
+            gates=self._gates(stage, steps),
             masked=tuple(sorted(self._secrets - {*stage.secrets, *stage.env})),
         )
 
@@ -178,11 +172,10 @@ class Planner:
         return path in (named, f"{named}/bin/python")
 
     def _gates(self, stage: Stage, steps: Sequence[Step]) -> dict[str, Gate]:
-        if not self._baselines or self._request.submission.profile:
+        is_gated = any(step.serving for step in steps) and not self._request.submission.profile
+        if not (self._baselines and is_gated):
             return {}
-        catalog, cases = self._catalog, self._cases[stage.name]
-        keeper = Gatekeeper(self._baselines, catalog.serving, stage, catalog.pool(stage))
-        return {s.name: keeper.gate(cases[s.name], s.serving) for s in steps if s.serving}
+        return self._catalog.hooks.step_source.gates(stage, steps, self._baselines)
 
     def _shard_names(self, stage: Stage) -> list[str]:
         return [shard.name for shard in self.plan_stage(stage).shards]
@@ -258,13 +251,8 @@ class Planner:
         for pattern in self._catalog.unmatched_scripts(stage) if planned.shards else ():
             yield Remark(Severity.INCOMPLETE, f"no script matches {pattern}", stage.name)
         yield from self._waivers.miscased(stage)
-        gpu = self._catalog.gpu_of(planned.pool) if self._cases[stage.name] else None
-        for case in self._cases[stage.name].values():
-            if message := case.misplacement(gpu):
-                yield Remark(Severity.NOTE, message, stage.name)
-            for metric in idle_limits(case, planned, self._catalog.serving.perf.limit):
-                message = f"{case.name} does not measure {metric}, so its limit gates nothing"
-                yield Remark(Severity.NOTE, message, stage.name)
+        if any(step.serving for step in planned.steps):
+            yield from self._catalog.hooks.step_source.remarks(planned)
         found = planned.pool.found
         if (
             found
@@ -286,7 +274,6 @@ class Planner:
                     f"{format_duration(longest.seconds)}"
                 )
                 yield Remark(Severity.NOTE, message, stage.name)
-        yield from self._measurements.remarks(planned)
 
     def _refuges_for(self, stages: Sequence[StagePlan]) -> tuple[Refuge, ...]:
         scopes = [s for one in stages for parts in self._unfit[one.name].values() for s in parts]

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from testyard.core.config.catalog import Catalog
+from testyard.core.config.hooks import FitRule
 from testyard.core.model.errors import UsageError
 from testyard.core.model.refuge import Refuge
 from testyard.core.model.roots import in_project
 from testyard.core.model.stage import Stage
-from testyard.fit.rules import FitRules
 from testyard.worker.ids import EVERYTHING, scopes_of
 
-_Lister = tuple[FitRules, str]  # a stage's rules, and one of its roots
+_Lister = tuple[FitRule, str]  # a stage's rules, and one of its roots
 
 
 class Refuges:
@@ -26,7 +26,7 @@ class Refuges:
     def _listed(self) -> dict[str, list[tuple[_Lister, str]]]:
         listed = defaultdict(list)
         for stage in self._catalog.stages:
-            rules = FitRules(self._catalog, stage)
+            rules = self._catalog.hooks.fit_rule(stage)
             with contextlib.suppress(UsageError):  # a list that cannot be read takes no test
                 for root, scope in self._scopes(stage, rules):
                     listed[in_project(scope, root)].append(((rules, root), scope))
@@ -40,7 +40,7 @@ class Refuges:
                 inside[outer].append(path)
         return inside
 
-    def _scopes(self, stage: Stage, rules: FitRules) -> Iterator[tuple[str, str]]:
+    def _scopes(self, stage: Stage, rules: FitRule) -> Iterator[tuple[str, str]]:
         if not (stage.is_command or stage.list or stage.tests or stage.lists_files):
             yield stage.root, EVERYTHING
         for entry in self._catalog.entries(stage):

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections import Counter, defaultdict
+from collections.abc import Callable
 
 from msgspec import structs
 
@@ -130,3 +131,28 @@ def _owned(step: Step, placed: list[tuple[Unit, int]], loads: list[Load]) -> Ste
             if owners[narrowest_of(scope, owners) or EVERYTHING] != wanted[scope]:
                 owners[scope] = wanted[scope]
     return dataclasses.replace(step, suite=dataclasses.replace(step.suite, owners=owners))
+
+
+def cut_with_cases(
+    stage: Stage,
+    drafts: list[Draft],
+    costs_of: Callable[[list[Draft]], Costs],
+    slots: int,
+    spares: bool,
+) -> tuple[tuple[Step, ...], tuple[Shard, ...], bool]:
+    """Also says whether the estimates rest on measurements."""
+    cases = [draft for draft in drafts if draft.step.serving]
+    others = [draft for draft in drafts if not draft.step.serving]
+    if not cases or (stage.fixed_shards and not others):
+        costs = costs_of(drafts)
+        return *cut(stage, drafts, costs, slots, spares=spares), costs.measured
+    of_others, of_cases = costs_of(others), costs_of(cases)
+    steps, shards = cut(stage, others, of_others, slots, spares=spares)
+    unnamed = structs.replace(stage, shard_names=())
+    names = unnamed.names_of_shards(len(shards) + len(cases))
+    for unit in of_cases.units:
+        share, index = Share(unit.scope, round(unit.seconds, 4), len(steps)), len(shards)
+        name = f"{stage.name}-case-{unit.step + 1}" if stage.shard_names else names[index]
+        steps += (cases[unit.step].step,)
+        shards += (Shard(name, index, round(unit.seconds, 3), 1, (share,)),)
+    return steps, shards, of_cases.measured and (of_others.measured or not others)

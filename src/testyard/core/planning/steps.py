@@ -17,9 +17,6 @@ from testyard.core.model.roots import as_id, in_project
 from testyard.core.model.stage import Stage
 from testyard.core.planning.refuges import Refuges
 from testyard.core.planning.waivers import WaiverShelf, reason_of
-from testyard.fit.rules import FitRules
-from testyard.serving.model import Case
-from testyard.serving.roles import lay_out
 from testyard.worker.ids import EVERYTHING, file_of, is_within
 from testyard.worker.job import SHELL, Mark, Step, Suite
 
@@ -58,10 +55,9 @@ class Drafter:
         self._request = request
         self.entries = catalog.entries(stage)
         self._waivers = (shelf or WaiverShelf(catalog, today)).of(stage, self.entries)
-        self.cases: dict[str, Case] = {}  # by id
         self.left_out: list[LeftOut] = []
         self.unfit: dict[str, list[str]] = {}  # the scopes of each unfit id, in the project
-        self._fit = FitRules(catalog, stage)
+        self._fit = catalog.hooks.fit_rule(stage)
         self.drafts = self._draft()
         if self._fit.faults:
             raise self._fit.faults[0]
@@ -85,11 +81,17 @@ class Drafter:
             return self._whatever_pytest_collects()
         by_root: dict[str, list[tuple[Entry, list[str]]]] = defaultdict(list)
         drafts = []
+        hooks = self._catalog.hooks
+        source = hooks.step_source if hooks.has_own_steps(stage, self.entries) else None
         for entry in self.entries:
             root = stage.root_of_test((entry.paths or (EVERYTHING,))[0])
             scopes = self._chosen_parts(entry, root)
-            if scopes and (case := self._catalog.serving.case_of(entry, stage)):
-                drafts.append(self._benchmark(entry, case))
+            if (
+                scopes
+                and source
+                and (step := source.step(entry, stage, self._timeout(entry), self._request))
+            ):
+                drafts.append(Draft(step, {entry.id: entry.id}))
             elif scopes and stage.scripts:
                 drafts.append(self._script(entry))
             elif scopes and entry.args:
@@ -212,12 +214,6 @@ class Drafter:
         runner = {".sh": ["bash"], ".bash": ["bash"], ".py": ["{python}"]}
         command = (*runner.get(posixpath.splitext(entry.id)[1], []), f"./{entry.id}")
         return Draft(Step(entry.id, self._timeout(entry), 0, command), {entry.id: entry.id})
-
-    def _benchmark(self, entry: Entry, case: Case) -> Draft:
-        shelf = self._catalog.serving
-        serving = lay_out(case, shelf, shelf.engine_name(self._stage), self._request.submission)
-        self.cases[entry.id] = case
-        return Draft(Step(entry.id, self._timeout(entry), serving=serving), {entry.id: entry.id})
 
     def _timeout(self, entry: Entry) -> float:
         lines = (*self._waivers.covering(entry), entry)

@@ -8,7 +8,7 @@ import msgspec
 from testyard.core.model.plan import Plan, Share, StagePlan
 from testyard.core.model.results import Remark, Report, Result, Verdict
 from testyard.core.model.run import Provenance
-from testyard.serving.report import comparison_fields
+from testyard.core.report.metrics import comparison_fields
 from testyard.worker.ids import scopes_of
 
 FORMAT = 1

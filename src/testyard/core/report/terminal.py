@@ -11,9 +11,9 @@ from testyard.core.model.plan import Plan
 from testyard.core.model.results import Outcome, Remark, Report, Result, Severity, Verdict
 from testyard.core.model.run import Purpose
 from testyard.core.model.units import count, format_duration
+from testyard.core.report.metrics import comparison_lines
 from testyard.core.report.reproduce import reproduce
 from testyard.core.report.text import one_line, printable, read_span
-from testyard.serving.report import comparison_lines
 from testyard.worker.output import STACKS_HEADING, without_own_frames
 
 _IN_FULL = 25  # failures shown with their tracebacks

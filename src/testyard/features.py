@@ -1,0 +1,107 @@
+"""Joins the features to the core, which imports none of them.
+
+Commands, the bot and the checks call `read_config`. It gives the core the hooks that
+`core/config/hooks.py` describes. A feature is imported only once a table or a stage calls for it.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from testyard.core.config.catalog import Catalog
+from testyard.core.config.hooks import FitRule, HistoryOf, StepSource
+from testyard.core.model.entry import Entry
+from testyard.core.model.plan import StagePlan
+from testyard.core.model.results import Remark
+from testyard.core.model.stage import FoundGpus, Pool, Stage
+
+if TYPE_CHECKING:
+    from testyard.fit.requirements import Requirements
+    from testyard.serving.shelf import Shelf
+    from testyard.stack.model import StackSettings
+
+
+def read_config(
+    root: Path,
+    site: Path | None = None,
+    start: str = ".",
+    find_gpus: Callable[[], FoundGpus | None] = lambda: None,
+    server_pools: Mapping[str, Pool] | None = None,
+) -> Catalog:
+    """The config of the project at `root`. `Catalog` explains the other parameters."""
+    return Catalog(root, Features, site, start, find_gpus, server_pools)
+
+
+def features_of(catalog: Catalog) -> "Features":
+    assert isinstance(catalog.hooks, Features)
+    return catalog.hooks
+
+
+class Features:
+    """Each feature's part of one config, and the core's hooks into them."""
+
+    tables = ("stack", "requirement", "fit", "perf", "engine")
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    @cached_property
+    def stack(self) -> "StackSettings":
+        from testyard.stack.settings import read_stack
+
+        return read_stack(self._catalog.document)
+
+    @cached_property
+    def requirements(self) -> "Requirements":
+        from testyard.fit.requirements import Requirements
+
+        return Requirements(self._catalog)
+
+    @cached_property
+    def serving(self) -> "Shelf":
+        from testyard.serving.shelf import Shelf
+
+        return Shelf(self._catalog)
+
+    def check_tables(self) -> None:
+        present = self._catalog.document.values.keys()
+        if "stack" in present:
+            _ = self.stack
+        if present & {"requirement", "fit"}:
+            _ = self.requirements
+        if present & {"perf", "engine"}:
+            _ = self.serving.perf
+
+    @cached_property
+    def step_source(self) -> StepSource:
+        from testyard.serving.steps import BenchmarkSteps
+
+        return BenchmarkSteps(self.serving)
+
+    def has_own_steps(self, stage: Stage, entries: Iterable[Entry]) -> bool:
+        """A list names a benchmark by the id that TensorRT-LLM's harness gives it."""
+        return bool(stage.benchmarks) or any("::test_e2e[" in entry.id for entry in entries)
+
+    def benchmark_target(self, text: str) -> str | None:
+        """The entry that a target means, if it names a benchmark: aggr-... or disagg-..."""
+        return self.serving.target(text) if "agg" in text else None
+
+    @property
+    def has_requirements(self) -> bool:
+        return bool(self._catalog.document.values.get("requirement"))
+
+    def fit_rule(self, stage: Stage) -> FitRule:
+        if not self.has_requirements:
+            return FitRule(stage)
+        from testyard.fit.rules import RequirementRule
+
+        return RequirementRule(self.requirements, stage)
+
+    def fit_remarks(self, stages: Sequence[StagePlan], history_of: HistoryOf) -> dict[str, Remark]:
+        if not any(one.config.gpus or one.pool.found for one in stages):
+            return {}
+        from testyard.fit.measured import Measurements
+
+        measurements = Measurements(self.requirements, history_of)
+        return {one.name: remark for one in stages if (remark := measurements.remark(one))}

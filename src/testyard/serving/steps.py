@@ -1,0 +1,83 @@
+"""Serving as the planner's source of steps. The methods are those of the core's `StepSource`."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec import structs
+
+from testyard.core.config.hooks import Baselines
+from testyard.core.config.lines import parse_line
+from testyard.core.executors import executor_of
+from testyard.core.model.entry import Entry
+from testyard.core.model.errors import Source, UsageError
+from testyard.core.model.gate import Gate
+from testyard.core.model.plan import StagePlan
+from testyard.core.model.request import Request
+from testyard.core.model.results import Remark, Severity
+from testyard.core.model.stage import Stage
+from testyard.serving.gates import Gatekeeper, idle_limits
+from testyard.serving.model import Case
+from testyard.serving.roles import lay_out
+from testyard.serving.settings import require_engine
+from testyard.serving.shelf import Shelf, name_in
+from testyard.worker.job import Step
+
+
+class BenchmarkSteps:
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf = shelf
+        self._catalog = shelf.catalog
+        self._cases: dict[tuple[str, str], Case] = {}  # by the names of stage and step
+
+    def sized(self, stage: Stage) -> Stage:
+        """As large as its largest case, for selectors and reports. Each shard is sized apart."""
+        catalog, shelf = self._catalog, self._shelf
+        if stage.engine:
+            source = catalog.definition(stage).source_of("engine")
+            require_engine(stage.engine, shelf.engines, source)
+        with contextlib.suppress(UsageError):  # it concerns only those who plan this stage
+            blocks = catalog.blocks(stage) if stage.benchmarks else ()
+            entries = (entry for block in blocks for entry in block.entries)
+            cases = [case for entry in entries if (case := shelf.case_of(entry, stage))]
+            if cases and not executor_of(catalog.pool(stage)).spans_nodes:
+                return structs.replace(stage, nodes=1, gpus=max(one.gpus_used for one in cases))
+            if largest := max(cases, key=lambda case: case.gpus_held, default=None):
+                return structs.replace(stage, nodes=largest.nodes, gpus=largest.gpus_held)
+        return stage
+
+    def entries(self, lines: Iterable[tuple[str, Source]]) -> Iterator[Entry]:
+        """Each line is FILE or FILE::CASE, and may carry markers."""
+        for line in filter(None, (parse_line(*one) for one in lines)):
+            for case in self._shelf.matching(line):
+                yield structs.replace(line, id=case.id, paths=(case.id,), args=())
+
+    def waivers(self, line: Entry, stage: Stage) -> list[Entry]:
+        """One of TensorRT-LLM's ids waives a case that the stage names by its file."""
+        name = "::test_e2e[" in line.id and name_in(line.id)
+        entries = self._catalog.entries(stage) if name else ()
+        cases = (self._shelf.case_of(entry, stage) for entry in entries)
+        ids = [case.id for case in cases if case and case.name == name]
+        return [structs.replace(line, id=one, paths=(one,)) for one in ids] or [line]
+
+    def step(self, entry: Entry, stage: Stage, timeout: float, request: Request) -> Step | None:
+        if not (case := self._shelf.case_of(entry, stage)):
+            return None
+        serving = lay_out(case, self._shelf, self._shelf.engine_name(stage), request.submission)
+        self._cases[stage.name, entry.id] = case
+        return Step(entry.id, timeout, serving=serving)
+
+    def gates(self, stage: Stage, steps: Sequence[Step], baselines: Baselines) -> dict[str, Gate]:
+        keeper = Gatekeeper(baselines, self._shelf, stage, self._catalog.pool(stage))
+        cases = self._cases
+        return {
+            s.name: keeper.gate(cases[stage.name, s.name], s.serving) for s in steps if s.serving
+        }
+
+    def remarks(self, planned: StagePlan) -> Iterator[Remark]:
+        gpu = self._catalog.gpu_of(planned.pool)
+        for case in (self._cases[planned.name, s.name] for s in planned.steps if s.serving):
+            if message := case.misplacement(gpu):
+                yield Remark(Severity.NOTE, message, planned.name)
+            for metric in idle_limits(case, planned, self._shelf.perf.limit):
+                message = f"{case.name} does not measure {metric}, so its limit gates nothing"
+                yield Remark(Severity.NOTE, message, planned.name)
