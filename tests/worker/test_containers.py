@@ -142,6 +142,9 @@ def test_the_container_ends_with_its_attempt(project, podman, how):
         ("ADD $WHAT /opt", True),
         ('COPY ["other", "/opt"]', True),
         ("RUN --mount=type=bind,target=/src make", True),
+        ("RUN cat <<EOF\nplain\nEOF", False),
+        ("RUN echo $[1<<n]\nCOPY other /opt", True),
+        ("RUN echo $[1<<n]\nCOPY other /opt\nn", True),
     ],
 )
 def test_an_images_inputs_are_what_it_can_read(project, instruction, reads_other):

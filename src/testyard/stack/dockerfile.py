@@ -7,16 +7,11 @@ from dataclasses import dataclass, field
 
 from testyard.core.model.errors import Source
 from testyard.stack.text import Text, joined
+from testyard.worker.dockerfile import Span, split_instructions
 
 _KEYWORDS = {"ADD", "ARG", "CMD", "COPY", "ENTRYPOINT", "ENV", "EXPOSE", "FROM", "HEALTHCHECK"} | {
     *("LABEL", "MAINTAINER", "ONBUILD", "RUN", "SHELL", "STOPSIGNAL", "USER", "VOLUME", "WORKDIR")
 }
-_ESCAPE = re.compile(r"(?:#\s*\w+\s*=.*\n)*?#\s*escape\s*=\s*([`\\])", re.I)
-# Quotes and arithmetic come first, so that a `<<` within them opens nothing.
-_HEREDOC = re.compile(
-    r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'|\(\([^()]*\)\)|<<<"""
-    r"""|<<(?P<strip>-?)\s*(?P<quote>["']?)(?P<name>[A-Za-z_][\w./-]*)(?P=quote)"""
-)
 _FLAG = re.compile(r"""--([\w-]+)(?:=((?:"[^"]*"|\S)*))?\s*""")
 WORD = r"""(?:\\.|"(?:\\.|[^"\\])*"|'[^']*'|\$\{[^{}]*\}|\S)+"""
 
@@ -101,48 +96,18 @@ def parse_dockerfile(text: Text) -> Dockerfile:
 
 
 def _instructions(text: Text, problems: list[tuple[Source, str]]) -> Iterator[Instruction]:
-    escape = found[1] if (found := _ESCAPE.match(text)) else "\\"
-    lines = iter(text.pieces(r"[^\n]*\n|[^\n]+"))
-    while (line := _logical_line(lines, escape)) is not None:
-        if not line:
-            continue
-        first = line.split()[0]
-        keyword, rest = first.upper(), line.cut(len(first)).trimmed()
-        flags, at = [], 0
+    def cut(spans: list[Span]) -> Text:
+        return joined(text.cut(*span) for span in spans)
+
+    for spans, heredocs in split_instructions(text):
+        line = cut(spans).trimmed()
+        if unclosed := [one.name for one in heredocs if one.body is None]:
+            problems.append((line.at(0), f"the heredoc {unclosed[0]} is never closed"))
+            return
+        keyword = line.split()[0]
+        rest, flags, at = line.cut(len(keyword)).trimmed(), [], 0
         while flag := _FLAG.match(rest, at):
             flags.append((flag[1], rest.group(flag, 2)))
             at = flag.end()
-        rest = rest.cut(at)
-        heredocs = []
-        for opener in _HEREDOC.finditer(rest) if keyword in ("RUN", "COPY", "ADD") else ():
-            if name := opener["name"]:
-                body = _heredoc_body(lines, name, bool(opener["strip"]))
-                if body is None:
-                    problems.append((line.at(0), f"the heredoc {name} is never closed"))
-                    return
-                heredocs.append(Heredoc(name, body, not opener["quote"]))
-        yield Instruction(keyword, tuple(flags), rest, tuple(heredocs), line.at(0))
-
-
-def _logical_line(lines: Iterator[Text], escape: str) -> Text | None:
-    parts = []
-    for line in lines:
-        content = line.rstrip()
-        if not content or content.lstrip().startswith("#"):
-            continue  # also in the middle of an instruction
-        if not content.endswith(escape):
-            parts.append(line)
-            break
-        parts.append(line.cut(0, len(content) - 1))
-    return joined(parts).trimmed() if parts else None
-
-
-def _heredoc_body(lines: Iterator[Text], name: str, strip_tabs: bool) -> Text | None:
-    body: list[Text] = []
-    for line in lines:
-        if strip_tabs:
-            line = line.cut(len(line) - len(line.lstrip("\t")))
-        if line.rstrip("\n") == name:
-            return joined(body)
-        body.append(line)
-    return None
+        bodies = tuple(Heredoc(one.name, cut(one.body or []), one.expands) for one in heredocs)
+        yield Instruction(keyword.upper(), tuple(flags), rest.cut(at), bodies, line.at(0))

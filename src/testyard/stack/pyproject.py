@@ -3,6 +3,7 @@
 import re
 import tomllib
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -14,8 +15,6 @@ from testyard.stack.environment import Install, Package
 from testyard.stack.files import Unreadable
 from testyard.stack.requirements import parse_package
 from testyard.stack.text import Text
-
-_LOCKED = re.compile(r'^\[\[package\]\]\nname = "(.+)"\n(?:version = "(.+)"\n)?source = (.+)', re.M)
 
 
 @lru_cache(maxsize=16)
@@ -99,10 +98,11 @@ def holds(marker: Marker | None, python: str | None = None) -> bool:
 
 
 def locked_versions(content: str) -> dict[str, str]:
-    """From `uv.lock`. Parsing all of it would take longer than everything else."""
+    """From `uv.lock`, with the commit of what comes from git. A broken file locks nothing."""
     versions: dict[str, list[str]] = {}
-    for name, version, source in _LOCKED.findall(content):
-        commit = re.search(r"#([0-9a-f]{40})", source)
-        if version or commit:
-            versions.setdefault(name, []).append(f"{version} {commit[1] if commit else ''}".strip())
+    with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        for package in _load(content)["package"]:
+            commit = re.search(r"#([0-9a-f]{40})", str(package.get("source")))
+            if found := f"{package.get('version', '')} {commit[1] if commit else ''}".strip():
+                versions.setdefault(str(package["name"]), []).append(found)
     return {name: " or ".join(found) for name, found in versions.items()}

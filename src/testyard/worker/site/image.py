@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..dockerfile import split_instructions, text_at
 from ..events import Image, Writer
 from ..folder import write_whole
 from ..job import ImageBuild
@@ -118,9 +119,8 @@ def _sources(dockerfile: str) -> Iterator[str]:
     """What the build can read of its context. In any doubt, that is all of it."""
     if re.search(r"^\s*#\s*escape\s*=", dockerfile, re.IGNORECASE | re.MULTILINE):
         yield "."
-    text = re.sub(r"\\[ \t]*\n\s*", " ", re.sub(r"(?m)^\s*#.*\n", "", dockerfile))
-    for line in text.split("\n"):
-        instruction, *words = line.split() or [""]
+    for line in _instructions(dockerfile):
+        instruction, *words = line.split()
         for mount in (word for word in words if word.startswith("--mount=")):
             if not re.search(r"\bfrom=|type=(cache|tmpfs|secret|ssh)", mount):
                 yield "."
@@ -130,3 +130,13 @@ def _sources(dockerfile: str) -> Iterator[str]:
             paths = [word for word in words if not word.startswith("--")][:-1]
             is_plain = not any(re.search(r"""[$"'\[\\]|\*\*|\.\.""", path) for path in paths)
             yield from paths if is_plain else ["."]
+
+
+def _instructions(dockerfile: str) -> Iterator[str]:
+    """With the lines of heredocs, since a builder that knows none would carry them out."""
+    texts = [dockerfile]
+    for text in texts:
+        for spans, heredocs in split_instructions(text):
+            yield text_at(text, spans)
+            for one in heredocs:
+                texts.append("COPY . ." if one.body is None else text_at(text, one.body))
