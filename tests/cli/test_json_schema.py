@@ -28,7 +28,7 @@ def test_it_accepts_the_examples_and_the_manuals_configs(project):
     project("init")
     files = [*REPOSITORY.glob("examples/**/testyard.toml"), project.root / "testyard.toml"]
     texts = [file.read_text() for file in files]
-    for page in (REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")):
+    for page in (REPOSITORY / "README.md", *REPOSITORY.glob("docs/**/*.md")):
         blocks = re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL)
         texts += [one for one in blocks if not tomllib.loads(one).keys() & OF_THE_SERVER]
     assert len(texts) > 10

@@ -220,10 +220,11 @@ def test_a_bad_requirement_is_refused_with_its_line(project, configure, keys, sa
 
 
 def test_the_manuals_examples_load(project):
-    examples = re.findall(r"```toml\n(.*?)```", (REPOSITORY / "docs/fit.md").read_text(), re.S)
+    guide = (REPOSITORY / "docs/guides/gpu-fit.md").read_text()
+    examples = re.findall(r"```toml\n(.*?)```", guide, re.S)
     project.write("test_configs/disagg_config_conditional_deepseek_v3.yaml", "model: m")
     project.config("".join(examples))
-    assert (len(examples), project.plan().status) == (2, 0)
+    assert (len(examples), project.plan().status) == (3, 0)
 
 
 def test_several_unfit_tests_of_one_entry_share_a_finding(project, configure, findings):
