@@ -33,7 +33,7 @@ lint: $(READY)
 format: $(READY)
 	"$(BIN)/ruff" format -q
 	"$(BIN)/ruff" check --fix -q
-	"$(BIN)/python" -m testyard.cli.json_schema > src/testyard/testyard.schema.json
+	"$(BIN)/python" docs/generate.py
 
 bench: $(BENCH)/ready
 	$(BENCH)/bin/python benchmarks/overhead.py

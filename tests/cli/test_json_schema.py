@@ -7,11 +7,10 @@ from harness import REPOSITORY
 from jsonschema import Draft7Validator
 
 from testyard.bot.server import config
-from testyard.cli.json_schema import schema_text
 from testyard.core.model.errors import UsageError
 from testyard.features import read_config
 
-SCHEMA = json.loads(schema_text())
+SCHEMA = json.loads((REPOSITORY / "src/testyard/testyard.schema.json").read_text())
 OF_THE_SERVER = {*config._SCALARS, *config._TABLES} - {"pool"}
 
 
@@ -19,9 +18,9 @@ def complaints(text):
     return [error.message for error in Draft7Validator(SCHEMA).iter_errors(tomllib.loads(text))]
 
 
-def test_the_shipped_schema_is_current(project):
+def test_the_command_prints_the_shipped_schema(project):
     Draft7Validator.check_schema(SCHEMA)
-    assert project("schema").json == SCHEMA, "Write it anew with: make format"
+    assert project("schema").json == SCHEMA
 
 
 def test_it_accepts_the_examples_and_the_manuals_configs(project):

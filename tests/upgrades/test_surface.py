@@ -15,7 +15,6 @@ from harness import REPOSITORY
 from testyard.bot.server import config
 from testyard.bot.server.intake import Intake
 from testyard.cli import main
-from testyard.cli.json_schema import schema_text
 from testyard.cli.workbench import Workbench
 from testyard.core.model.retention import Retention
 from testyard.dashboard.app import VIEWS
@@ -125,7 +124,7 @@ def json_fields(project):
 def test_the_surface_is_pinned_and_nothing_of_it_is_gone(project):
     parts = {
         "command": commands(main),
-        "key": keys(json.loads(schema_text())),
+        "key": keys(project("schema").json),
         "server": server_keys(),
         "json": (name.replace(":.", " ") for name in json_fields(project)),
     }

@@ -40,7 +40,7 @@ WORKER_KEYS = _SHARED_KEYS | {
 }
 FIT_KEYS = {
     "models": Strings,  #: More folders in which to look for models.
-    "attn_backends": dict[str, _Capabilities],  #: The compute capabilities that each one needs.
+    "attn_backends": dict[str, _Capabilities],  #: Each backend's compute capabilities.
 }
 KEYS = _SHARED_KEYS | {
     "tests": str | Strings,  #: Patterns of the tests, written as lists write ids.

@@ -170,4 +170,4 @@ class Engine(Struct, frozen=True, kw_only=True):
     requirements: tuple[str, ...] = ()  #: Files to install with the project, if they exist.
     #: The command with which `--build-wheel` builds the wheel.
     build: str = "python -m pip wheel --no-deps --wheel-dir dist ."
-    wheels: tuple[str, ...] = ("dist/*.whl",)  #: Where `--install-mode wheel` looks for it.
+    wheels: tuple[str, ...] = ("dist/*.whl",)  #: Where `--install-mode wheel` looks for the wheel.

@@ -32,7 +32,8 @@ class Pool(Struct, frozen=True, kw_only=True, omit_defaults=True):
     executor: Literal["local", "slurm"] = "local"  #: Where the pool's jobs run.
     gpu: str | None = None  #: The GPU model, by its name in the GPU table, in any case.
     gpu_memory: Bytes | None = None  #: One GPU's memory. By default the GPU table gives it.
-    compute_capability: str | None = None  #: As in `"9.0"`. By default the GPU table gives it.
+    #: The GPU's compute capability, such as `"9.0"`. By default the GPU table gives it.
+    compute_capability: str | None = None
     gpus_per_node: Count | None = None  #: How many GPUs each node has.
     simulated: bool = False  #: Number the GPUs and never probe them. Reports say so.
     #: Adds or overrides facts for list conditions, as in `{ cpu = "x86_64" }`.
@@ -92,7 +93,7 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Where it runs.
     #: The pool to run on. A list of pools makes one stage for each, named `POOL-NAME`.
     pool: str = "local"
-    #: A shard's GPUs over all its nodes. By default 1 a node on a pool with GPUs, 0 for a build.
+    #: A shard's GPUs over all its nodes. The default is 1 a node on a GPU pool, 0 for a build.
     gpus: Count | None = None
     #: A shard's nodes, by default as few as hold `gpus`. More than one needs Slurm.
     nodes: Positive = 1
@@ -100,8 +101,9 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     image: str | None = None  #: The container image, or the name of a needed stage that builds it.
     #: A shell script to run once a node. Its exports are kept, its background processes are not.
     setup: str | None = None
-    install: Literal["wheel", "source"] | None = None  #: Install the project once a node.
-    launcher: Literal["torchrun", "srun", "mpirun"] | None = None  #: Run once a rank, with this.
+    install: Literal["wheel", "source"] | None = None  #: How each node installs the project.
+    #: The program that starts the stage's tests or command once for each rank.
+    launcher: Literal["torchrun", "srun", "mpirun"] | None = None
     launcher_args: Strings = ()  #: More arguments for the launcher.
     ranks: Positive | None = None  #: How many ranks to start. The default is `gpus`.
     bind: bool = False  #: Let each rank see only its own GPU.
@@ -125,7 +127,7 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     todo: Strings = ()  #: What is left to do. A run refuses to start a stage that has any.
 
     # In how many shards.
-    #: The time for each shard. It sets the number of shards, and Slurm's time limit.
+    #: The time for each shard. It gives Slurm's time limit, and without `shards` their number.
     budget: Seconds | None = None
     shards: Positive | None = None  #: How many shards to make, unless there are fewer tests.
     shard_names: Strings = ()  #: Like `shards`, but it gives each shard its name.
