@@ -12,7 +12,7 @@ from testyard.core.model.units import MIB, count, format_size
 from testyard.fit.demand import Gpus, gpus_of
 from testyard.fit.requirements import Requirements
 from testyard.worker.ids import scopes_of
-from testyard.worker.job import Step
+from testyard.worker.job import PytestStep, Step
 
 _FULL = 0.85  # serving engines take nine tenths of a card unless told otherwise
 _SAME_SHARE = 0.05
@@ -96,8 +96,9 @@ class Measurements:
 
 
 def _runs(step: Step, test: str) -> bool:
-    if not (suite := step.suite):
+    if not isinstance(step, PytestStep):
         return step.name == test
+    suite = step.suite
     scopes = set(scopes_of(test))
     # A command line's paths stand among its arguments.
     listed = suite.scopes or [arg.rstrip("/") for arg in suite.args]

@@ -8,6 +8,7 @@ from testyard.core.executors.slurm.commands import resources
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.units import count
 from testyard.core.report.text import one_line
+from testyard.worker.job import ServingStep
 from testyard.worker.serving.spec import Role, Serving
 from testyard.worker.serving.templates import fill_words
 
@@ -32,7 +33,7 @@ def batch_script(stage: StagePlan, folder: Path, command: Sequence[str], cpus: i
     notes = [f"Each node {' and '.join(filter(None, facts))}, once."] * any(facts)
     notes += ["Words in capitals are known only when the job runs."]
     for step in stage.steps:
-        assert step.serving
+        assert isinstance(step, ServingStep)
         notes += ["", step.name, *_roles(step.serving, sized.config.launcher is not None)]
     lines += (f"# {one_line(note)}".rstrip() for note in notes)
     return "\n".join([*lines, "", "set -e", f"cd {shlex.quote(str(folder))}", _exec(command), ""])

@@ -17,6 +17,7 @@ from testyard.serving.model import Case, Client, Server
 from testyard.serving.roles import prefix_of
 from testyard.serving.settings import Rule
 from testyard.serving.shelf import Shelf
+from testyard.worker.job import ServingStep
 from testyard.worker.serving.readings import ACCEPTED_LENGTH, KNOWN, STEP_TIMES
 from testyard.worker.serving.spec import Serving
 
@@ -61,7 +62,7 @@ def rules_for(case: Case, rules: Sequence[Rule]) -> list[Rule]:
 
 def idle_limits(case: Case, stage: StagePlan, rules: Sequence[Rule]) -> list[str]:
     """The metrics that have a limit for the case, and that its engine or its mode lacks."""
-    servings = (step.serving for step in stage.steps if step.name == case.id and step.serving)
+    servings = (s.serving for s in stage.steps if s.name == case.id and isinstance(s, ServingStep))
     limited = {rule.metric for rule in rules_for(case, rules)}
     return [metric for one in servings for metric in sorted(limited - set(_measured(one)))]
 

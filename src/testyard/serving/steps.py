@@ -20,7 +20,7 @@ from testyard.serving.model import Case
 from testyard.serving.roles import lay_out
 from testyard.serving.settings import require_engine
 from testyard.serving.shelf import Shelf, name_in
-from testyard.worker.job import Step
+from testyard.worker.job import ServingStep, Step
 
 
 class BenchmarkSteps:
@@ -64,18 +64,22 @@ class BenchmarkSteps:
             return None
         serving = lay_out(case, self._shelf, self._shelf.engine_name(stage), request.submission)
         self._cases[stage.name, entry.id] = case
-        return Step(entry.id, timeout, serving=serving)
+        return ServingStep(entry.id, timeout, serving)
 
     def gates(self, stage: Stage, steps: Sequence[Step], baselines: Baselines) -> dict[str, Gate]:
         keeper = Gatekeeper(baselines, self._shelf, stage, self._catalog.pool(stage))
         cases = self._cases
         return {
-            s.name: keeper.gate(cases[stage.name, s.name], s.serving) for s in steps if s.serving
+            s.name: keeper.gate(cases[stage.name, s.name], s.serving)
+            for s in steps
+            if isinstance(s, ServingStep)
         }
 
     def remarks(self, planned: StagePlan) -> Iterator[Remark]:
         gpu = self._catalog.gpu_of(planned.pool)
-        for case in (self._cases[planned.name, s.name] for s in planned.steps if s.serving):
+        for case in (
+            self._cases[planned.name, s.name] for s in planned.steps if isinstance(s, ServingStep)
+        ):
             if message := case.misplacement(gpu):
                 yield Remark(Severity.NOTE, message, planned.name)
             for metric in idle_limits(case, planned, self._shelf.perf.limit):

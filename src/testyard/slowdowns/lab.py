@@ -126,7 +126,7 @@ class Lab(Struct, frozen=True, kw_only=True):
 
 
 def _is_waived(stage: StagePlan, test: str) -> bool:
-    suites = (step.suite for step in stage.steps if step.suite)
+    suites = stage.suites
     return any(m.waived is not None and is_within(test, m.scope) for s in suites for m in s.marks)
 
 

@@ -9,18 +9,19 @@ from .account import Account
 from .job import Step
 from .output import without_own_frames
 from .processes import describe_status, is_library_helper
+from .task import Task
 
 _INTERRUPTED = 2
 _USAGE_ERROR = 4
 
 
-def conclude(step: Step, account: Account, exit: ev.Exited) -> Iterator[ev.Event]:
-    if step.suite is None:
-        yield _command_result(step, account, exit)
+def conclude(task: Task, account: Account, exit: ev.Exited) -> Iterator[ev.Event]:
+    if not task.step.reports_tests:
+        yield _command_result(task.step, account, exit)
     elif account.test:
         yield _unfinished_test(account.test, account, exit)
     elif account.file:
-        yield _unfinished_import(step, account, exit)
+        yield _unfinished_import(task, account, exit)
     elif not account.has_reported and (problem := _unexplained_end(account, exit)):
         problem.after = account.last_pass
         yield problem
@@ -50,10 +51,10 @@ def _unfinished_test(test: ev.Started, account: Account, exit: ev.Exited) -> ev.
     return ev.Finished(test.test, outcome, account.seconds, reason, "\n\n".join(details).strip())
 
 
-def _unfinished_import(step: Step, account: Account, exit: ev.Exited) -> ev.Finished:
+def _unfinished_import(task: Task, account: Account, exit: ev.Exited) -> ev.Finished:
     if account.timed_out:
-        reason = f"still importing after {step.import_timeout:g}s (import_timeout)"
-        return ev.Finished(account.file, "timed_out", step.import_timeout, reason, stacks_of(exit))
+        reason = f"still importing after {task.import_timeout:g}s (import_timeout)"
+        return ev.Finished(account.file, "timed_out", task.import_timeout, reason, stacks_of(exit))
     reason = f"pytest {describe_status(exit.status)} while it imported this file"
     return ev.Finished(account.file, "crashed", 0, reason, without_own_frames(exit.last_output))
 

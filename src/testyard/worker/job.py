@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from .events import Finished
 from .ids import covers
@@ -51,15 +51,69 @@ class Suite:
 
 
 @dataclass(frozen=True)
+class ImageBuild:
+    dockerfile: str
+    runtime: str | None = None
+    target: str | None = None
+    args: dict[str, str] = field(default_factory=dict)
+    store: str | None = None  # a folder through which other nodes get the image
+    squashfs: bool = False  # pyxis needs one
+
+
 class Step:
-    """A suite, or else a command or a benchmark that counts as one test whose id is `name`."""
+    """One thing that a job runs. Each kind is a subclass, with its tag in `kind`, and a runner.
+
+    This class is no dataclass, since msgspec cannot tell the members of a union of those apart.
+    """
 
     name: str
     timeout: float
-    import_timeout: float = 0
-    command: tuple[str, ...] = ()
-    suite: Suite | None = None
-    serving: Serving | None = None
+    kind: str
+    # If its process reports no tests of its own, the step counts as one test whose id is `name`.
+    reports_tests: ClassVar[bool] = False
+
+
+@dataclass(frozen=True)
+class PytestStep(Step):
+    name: str
+    timeout: float  # for each test
+    import_timeout: float
+    suite: Suite
+    kind: str = "pytest"
+    reports_tests: ClassVar[bool] = True
+
+
+@dataclass(frozen=True)
+class CommandStep(Step):
+    """A script, a stage's command, or its `verify`."""
+
+    name: str
+    timeout: float
+    command: tuple[str, ...]
+    kind: str = "command"
+
+
+@dataclass(frozen=True)
+class ServingStep(Step):
+    """One case of a serving benchmark."""
+
+    name: str
+    timeout: float
+    serving: Serving
+    kind: str = "serving"
+
+
+@dataclass(frozen=True)
+class ImageStep(Step):
+    name: str
+    timeout: float
+    build: ImageBuild | None = None  # A plan has none: only the run knows where the image goes.
+    kind: str = "image"
+
+
+STEP_KINDS: dict[str, type[Step]] = {
+    one.kind: one for one in (PytestStep, CommandStep, ServingStep, ImageStep)
+}
 
 
 @dataclass(frozen=True)
@@ -116,16 +170,6 @@ class Container:
 
 
 @dataclass(frozen=True)
-class ImageBuild:
-    dockerfile: str
-    runtime: str | None = None
-    target: str | None = None
-    args: dict[str, str] = field(default_factory=dict)
-    store: str | None = None  # a folder through which other nodes get the image
-    squashfs: bool = False  # pyxis needs one
-
-
-@dataclass(frozen=True)
 class Input:
     """An artifact of an earlier stage. It waits at `inputs/SHARD/PATH`, and goes to `PATH`."""
 
@@ -155,7 +199,6 @@ class Job:
     launcher: Launcher | None = None
     wrapper: tuple[str, ...] = ()
     container: Container | None = None
-    image_build: ImageBuild | None = None
     hold: float = 0  # seconds to keep the allocation after a failure
 
     # What it needs first, and what it leaves.
@@ -168,7 +211,7 @@ class Job:
     inputs: tuple[Input, ...] = ()
     artifacts: tuple[str, ...] = ()
     output_dir: str | None = None  # for the tests to write in, and for `verify` to read
-    verify: Step | None = None
+    verify: CommandStep | None = None
 
     # What earlier attempts and runs have done.
     finished: tuple[Finished, ...] = ()
@@ -190,11 +233,15 @@ class Job:
 
 
 def load_step(fields: dict[str, Any]) -> Step:
-    suite = fields["suite"]
-    if suite:
-        suite = Suite(**{**suite, "marks": tuple(Mark(**mark) for mark in suite["marks"])})
-    serving = load_serving(fields["serving"]) if fields.get("serving") else None
-    return Step(**{**fields, "suite": suite, "serving": serving})
+    parts: dict[str, Any] = {
+        "suite": lambda suite: Suite(
+            **{**suite, "marks": tuple(Mark(**m) for m in suite["marks"])}
+        ),
+        "serving": load_serving,
+        "build": lambda build: ImageBuild(**build),
+    }
+    nested = {name: load(fields[name]) for name, load in parts.items() if fields.get(name)}
+    return STEP_KINDS[fields["kind"]](**{**fields, **nested})
 
 
 def load_job(fields: dict[str, Any]) -> Job:
@@ -203,7 +250,6 @@ def load_job(fields: dict[str, Any]) -> Job:
         "hardware": Hardware,
         "launcher": Launcher,
         "container": Container,
-        "image_build": ImageBuild,
     }
     nested = {name: kind(**fields[name]) for name, kind in parts.items() if fields[name]}
     nested["steps"] = tuple(map(load_step, fields["steps"]))

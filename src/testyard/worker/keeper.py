@@ -151,20 +151,20 @@ class Keeper:
             from .serving.player import Player  # which imports an HTTP client
 
             player = self._player = Player(task, self._events)  # kept, as it holds the ports
-            (command, env), cwd = player.prepare(python, env), task.tree
+            command, env = player.prepare(python, env)
             self._log.feed(
                 marker(task.token, task.step.name) + f"$ {shlex.join(command)}\n".encode()
             )
-        elif task.step.suite:
-            where = task.folder, str(task.rank), task.node
-            command = wrapped(task, [python, str(task.attempt.worker), "pytest", *where])
-            cwd = os.path.join(task.tree, task.step.suite.cwd)
-            env |= replaced_in(env)
         else:
             words = {"{python}": python, "{worker_python}": sys.executable, "{task}": task.folder}
             words["{worker}"] = str(task.attempt.worker)
-            command, cwd = [words.get(word, word) for word in task.step.command], task.tree
-            self._log.feed(marker(task.token, task.step.name))
+            command = [words.get(word, word) for word in task.command]
+            if task.step.reports_tests:
+                command = wrapped(task, [*command, str(task.rank), task.node])
+                env |= replaced_in(env)
+            else:
+                self._log.feed(marker(task.token, task.step.name))
+        cwd = os.path.join(task.tree, task.cwd) if task.cwd else task.tree
         child = subprocess.Popen(
             command,
             cwd=cwd,
@@ -188,7 +188,7 @@ class Keeper:
             self._events.write(Signalled())
             # Only pytest itself: a test whose servers died first would report a false failure.
             pid = pytest_below(self._task, self._child.pid)
-            processes.send(pid if self._task.step.suite else -pid, signal.SIGINT)
+            processes.send(pid if self._task.step.reports_tests else -pid, signal.SIGINT)
             self._wait_for_order(INTERRUPT)
         return order
 

@@ -39,7 +39,7 @@ class Lockstep:
     @property
     def is_broken(self) -> bool:
         """One rank has failed or is gone, so the others may wait for it for ever."""
-        is_suite = self._task.step.suite is not None
+        is_suite = self._task.step.reports_tests
         helpers = self.accounts[len(self._testers) :]
         return (
             self._is_disordered
@@ -139,7 +139,6 @@ class Lockstep:
 
     def conclude(self, overall: Account) -> Iterator[ev.Event]:
         """What became of the test in which the ranks were ended."""
-        step = self._task.step
         by_test: dict[str, dict[int, ev.Finished]] = defaultdict(dict)
         by_test[self._test] = self._results
         if self._test:
@@ -156,7 +155,7 @@ class Lockstep:
             if is_bystander and account.test and account.failing:  # ended in its teardown
                 test, failing = account.test.test, account.failing
                 by_test[test][rank] = ev.Finished(test, "failed", 0, failing.reason, failing.detail)
-            for event in () if is_bystander else conclude(step, account, account.exit):
+            for event in () if is_bystander else conclude(self._task, account, account.exit):
                 if isinstance(event, ev.Finished):
                     by_test[event.test][rank] = event
                 else:

@@ -20,6 +20,8 @@ class Progress:
         self.latest: dict[str, ev.Finished] = {}
         self.failing: set[str] = set()
         self.owed_a_trial = set(job.suspects if job.first_steps else ())
+        self.reuse = job.reuse  # the passes that still hold on this node
+        self.commands_run: set[str] = set()
         self.problems = 0
         self._unconfirmed = Unconfirmed()
         self._confirmations: set[tuple[frozenset[str], int]] = set()
@@ -53,7 +55,7 @@ class Progress:
         return self.collected is None or any(t not in self.latest for t in self.collected.tests)
 
     def is_through(self, step: Step) -> bool:
-        if step.suite is None:
+        if not step.reports_tests:
             return step.name in self.latest
         found = self._collections.get(step.name)
         return found is not None and all(test in self.latest for test in found.tests)

@@ -23,15 +23,23 @@ WHEEL_VARIABLE = "TESTYARD_WHEEL"  # the file name of the wheel under test
 STACKS_SIGNAL = signal.SIGRTMIN + 7  # tests take SIGUSR1 and SIGUSR2 for themselves
 
 
+def worker_command(role: str) -> tuple[str, ...]:
+    """Runs a part of the worker itself, under the keeper's own Python."""
+    return ("{worker_python}", "-I", "{worker}", role, "{task}")
+
+
 @dataclass
 class Task:
     folder: str
     step: Step
+    command: tuple[str, ...]  # The keeper fills in its placeholders.
     tree: str
     python: str
     scratch: str  # the same path on each node
     env: dict[str, str]
     token: str = field(default_factory=lambda: os.urandom(8).hex())  # of its log's markers
+    cwd: str = ""  # relative to the tree
+    import_timeout: float = 0
     prepared: bool = False  # each node has saved its state
     launcher: str = ""
     launcher_args: tuple[str, ...] = ()

@@ -30,14 +30,14 @@ class Watch:
         self._record = record
         self._ranks = Lockstep(task) if task.ranks > 1 else None
         self._overall = Account(is_wrapped=bool(task.wrapper))
-        wrapper_grace = min(_WRAPPER_GRACE, task.step.import_timeout)
+        wrapper_grace = min(_WRAPPER_GRACE, task.import_timeout)
         self._exit_grace = wrapper_grace if task.wrapper else _EXIT_GRACE
         self._order = ""
         self._broken_at: float | None = None
         self._is_ending = False
         self._looked = time.monotonic()
         self.status: int | None = None  # of the launcher
-        self._allow(task.step.import_timeout or task.step.timeout)
+        self._allow(task.import_timeout or task.step.timeout)
 
     @property
     def accounts(self) -> list[Account]:
@@ -95,7 +95,7 @@ class Watch:
             yield from self._ranks.conclude(overall)
         elif overall.exit:
             overall.timed_out = overall.timed_out and overall.exit.killed
-            yield from conclude(self._task.step, overall, overall.exit)
+            yield from conclude(self._task, overall, overall.exit)
 
     def conclusions_of_abort(self, said: str) -> Iterator[ev.Event]:
         task, overall = self._task, self._overall
@@ -140,13 +140,13 @@ class Watch:
 
     def _allowance(self, event: ev.Event) -> float | None:
         """The time allowed from now on, if the event changes it."""
-        step = self._task.step
+        task = self._task
         if isinstance(event, ev.Started):
             return event.timeout
         if isinstance(event, (ev.Finished, ev.Collected)) and not self._overall.test:
-            return max(step.timeout, step.import_timeout)
+            return max(task.step.timeout, task.import_timeout)
         if isinstance(event, ev.Collecting) and not self._overall.test:
-            return step.import_timeout
+            return task.import_timeout
         if isinstance(event, ev.SessionEnded):
             return self._exit_grace
         return _KEEPER_GRACE if isinstance(event, ev.Exited) else None

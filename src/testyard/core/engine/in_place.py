@@ -132,7 +132,9 @@ def _unseen(
     stages = {stage.name: stage for stage in run.plan.stages}
     for attempt in attempts if programs else ():
         stage = stages[attempt.stage]
-        is_command = stage.config.kind != "build" and not all(step.suite for step in stage.steps)
+        is_command = stage.config.kind != "build" and not all(
+            step.reports_tests for step in stage.steps
+        )
         is_command = is_command or bool(stage.config.verify or stage.config.wrapper)
         ledger = ledgers[attempt.shard]
         if attempt.began and (is_command or ledger.has_had_children or ledger.has_hidden_files):

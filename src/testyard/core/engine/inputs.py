@@ -21,6 +21,7 @@ from testyard.core.workspace import git
 from testyard.core.workspace.stamps import MAX_FILES, TooMany, stamp_of, stamp_of_all
 from testyard.core.workspace.tree import ignored_modules
 from testyard.worker import gpus, packages
+from testyard.worker.job import PytestStep
 from testyard.worker.site import Unavailable
 from testyard.worker.site.container import find_runtime, image_id
 
@@ -66,7 +67,7 @@ class Inputs:
         hardware = (stage.pool, stage.devices, self._drivers if is_here else None)
         where = (
             self._run.snapshot is None,
-            [step.suite.cwd for step in stage.steps[:1] if step.suite],
+            [step.suite.cwd for step in stage.steps[:1] if isinstance(step, PytestStep)],
         )
         variables = [os.environ.get(name) for name in _VARIABLES]
         outside = (variables, self._compiled_in_place(stage))
@@ -163,7 +164,9 @@ class Inputs:
 
     def _python_path(self, stage: StagePlan) -> Iterator[str]:
         entries = stage.config.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
-        places = sorted({step.suite.cwd if step.suite else "." for step in stage.steps})
+        places = sorted(
+            {step.suite.cwd if isinstance(step, PytestStep) else "." for step in stage.steps}
+        )
         for entry in filter(None, entries.split(os.pathsep)):
             if os.path.isabs(entry) or not self._run.snapshot:  # or else it lies in the copy
                 yield from (str(self._run.root / place / entry) for place in places)

@@ -88,7 +88,7 @@ def write_job(
     # What a command made is lost with its attempt, so it must be made again.
     makes_something = bool(keys.artifacts or keys.dockerfile)
     again = {
-        step.name for step in stage.steps if makes_something and not step.suite
+        step.name for step in stage.steps if makes_something and not step.reports_tests
     } - ledger.failing
     steps = [stage.steps[at] for at in shard.steps]
     standing = with_cut_short(supplies.suspects, ledger)
@@ -101,7 +101,7 @@ def write_job(
     has_output = keys.verify or any("{output_dir}" in arg for arg in keys.args)
     output = {_OUTPUT_VARIABLE: str(path / "output")} if has_output else {}
     places = {"{list_file}": list_file, "{output_dir}": path / "output"}
-    verify = jobs.Step(jobs.VERIFY, keys.timeout, command=(*jobs.SHELL, keys.verify or ""))
+    verify = jobs.CommandStep(jobs.VERIFY, keys.timeout, (*jobs.SHELL, keys.verify or ""))
     job = jobs.Job(
         shard=shard.name,
         index=shard.index,
@@ -136,7 +136,9 @@ def write_job(
         reuse_driver=supplies.reuse_driver,
         suspects=suspects,
         companies=companies,
-        company_steps=tuple(s for s in stage.steps if s.command and s.name in in_company),
+        company_steps=tuple(
+            s for s in stage.steps if isinstance(s, jobs.CommandStep) and s.name in in_company
+        ),
         first_steps=tuple(first) if supplies.suspects_first and not keys.verify else (),
     )
     job = _building(job, stage, supplies) if keys.dockerfile else _testing(job, stage, supplies)
@@ -154,7 +156,8 @@ def _building(job: jobs.Job, stage: StagePlan, supplies: Supplies) -> jobs.Job:
         store=supplies.image_store,
         squashfs=supplies.squashfs,
     )
-    return dataclasses.replace(job, image_build=build)
+    steps = tuple(jobs.ImageStep(step.name, step.timeout, build) for step in job.steps)
+    return dataclasses.replace(job, steps=steps)
 
 
 def _testing(job: jobs.Job, stage: StagePlan, supplies: Supplies) -> jobs.Job:
@@ -195,7 +198,7 @@ def _own_variables(setting: Setting, stage: StagePlan, shard: Shard) -> dict[str
 
 
 def _with_places(step: jobs.Step, places: dict[str, Path]) -> jobs.Step:
-    if step.suite is None:
+    if not isinstance(step, jobs.PytestStep):
         return step
     args = step.suite.args
     for placeholder, path in places.items():

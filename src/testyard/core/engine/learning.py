@@ -19,7 +19,7 @@ from testyard.core.model.history import (
 )
 from testyard.core.model.plan import StagePlan
 from testyard.worker.events import Finished
-from testyard.worker.job import FAILURES, VERIFY
+from testyard.worker.job import FAILURES, VERIFY, PytestStep
 
 NEGLIGIBLE = 0.005  # a shared fixture below this is not worth a row
 _OUT_OF_MEMORY = re.compile(
@@ -65,7 +65,7 @@ def learn(stage: StagePlan, ledgers: Ledgers, known: History) -> History:
     for at, step in enumerate(stage.steps):
         sharing = [ledgers[shard.name] for shard in stage.shards if at in shard.steps]
         found = [one.collections[step.name] for one in sharing if step.name in one.collections]
-        if step.suite and found:
+        if isinstance(step, PytestStep) and found:
             key = startup_key(stage.name, step.name)
             if started := [one.seconds for one in found if one.seconds]:  # and was not reused
                 changes.startups[key] = known.startups.get(key, Timing()).with_sample(min(started))

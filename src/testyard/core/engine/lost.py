@@ -30,7 +30,7 @@ from testyard.core.store.passed_tests import (
 )
 from testyard.core.workspace.snapshot import TestedFiles
 from testyard.worker.ids import EVERYTHING, file_of, narrowest_of, scopes_of
-from testyard.worker.job import Step, Suite
+from testyard.worker.job import PytestStep, Suite
 
 _VERSIONS_KEPT = 4  # of a file, for those who switch between branches
 _BRANCHES_KEPT = 10
@@ -52,12 +52,12 @@ class LostTests:
     def settle(self, connection: Connection, known: Mapping[str, History]) -> list[Remark]:
         """Tells of the lost tests, and stores them together with those that have passed."""
         remarks: list[Remark] = []
-        for stage in (one for one in self._run.plan.stages if any(s.suite for s in one.steps)):
+        for stage in (one for one in self._run.plan.stages if one.suites):
             key, passes = _passes_of(connection, self._run, stage)
             before = msgspec.json.encode(passes, order="sorted")
             results = {one.id: one for one in self._reports[stage.name].results}
             lost: dict[str, str] = {}
-            for step in (one for one in stage.steps if one.suite):
+            for step in (one for one in stage.steps if isinstance(one, PytestStep)):
                 lost |= self._settle_step(stage, step, results, passes)
             if msgspec.json.encode(passes, order="sorted") != before:
                 save_passes(connection, key, passes)
@@ -66,10 +66,9 @@ class LostTests:
         return remarks
 
     def _settle_step(
-        self, stage: StagePlan, step: Step, results: Mapping[str, Result], passes: Passes
+        self, stage: StagePlan, step: PytestStep, results: Mapping[str, Result], passes: Passes
     ) -> dict[str, str]:
         """The lost tests, each with the reason."""
-        assert step.suite
         files = passes.get(step.name, {})
         sharing = (self._ledgers[s.name].collections.get(step.name) for s in stage.shards)
         collections = [one for one in sharing if one]
@@ -159,7 +158,7 @@ def lost_tests(connection: Connection, run: Run, stage: StagePlan) -> set[str]:
 
 def left_out_by(stage: StagePlan) -> Callable[[str, Result | None], bool]:
     """Tells whether the stage's lists, waivers or requirements say that a test need not pass."""
-    fates = [_Fate(step.suite, {}, sees_all=True) for step in stage.steps if step.suite]
+    fates = [_Fate(suite, {}, sees_all=True) for suite in stage.suites]
 
     def is_left_out(test: str, result: Result | None) -> bool:
         if result and result.outcome in (Outcome.WAIVED, Outcome.UNFIT):

@@ -25,7 +25,7 @@ def shard_results(stage: StagePlan, shard: Shard, ledger: Ledger, stop: str) -> 
     owned: dict[str, None] = {}
     for at in shard.steps:
         step = stage.steps[at]
-        if step.suite is None:
+        if not step.reports_tests:
             owned[step.name] = None
         elif collected := ledger.collections.get(step.name):
             owned |= dict.fromkeys(collected.tests)

@@ -23,7 +23,7 @@ from testyard.core.store.database import Database
 from testyard.core.store.reuse import Record
 from testyard.worker import events as ev
 from testyard.worker import ids
-from testyard.worker.job import FORMAT, VERIFY, Step, Suite
+from testyard.worker.job import FORMAT, VERIFY, PytestStep, Step, Suite
 from testyard.worker.site.container import find_runtime, image_id
 from testyard.worker.site.image import archive_name
 
@@ -233,7 +233,11 @@ class Reuser:
             found = [one.collections[step.name] for one in ledgers if step.name in one.collections]
             tests = [test for collected in found for test in collected.tests]
             is_complete = found and len(tests) == found[0].total
-            if step.suite and is_complete and not any(one.missing for one in found):
+            if (
+                isinstance(step, PytestStep)
+                and is_complete
+                and not any(one.missing for one in found)
+            ):
                 collections[_suite_key(step.suite)] = {t: waivers.get(t) for t in tests}
                 groups[_suite_key(step.suite)] = found[0].groups
         is_remote = not executor_of(stage.pool).is_local  # or else the driver is among the inputs
@@ -286,7 +290,7 @@ def _replay(
 ) -> Iterator[ev.Event | None]:
     """The events that a shard would report, with None for each thing that it must really do."""
     own: dict[str, str | None] = {step.name: None}
-    if step.suite:
+    if isinstance(step, PytestStep):
         if not (tests := collections.get(_suite_key(step.suite))):
             yield None
             return
@@ -299,7 +303,7 @@ def _replay(
     for test, waiver in own.items():
         if waiver is not None:
             yield ev.Finished(test, "waived", reason=waiver)
-        elif step.suite and (reason := step.suite.unfit_reason(test)):
+        elif isinstance(step, PytestStep) and (reason := step.suite.unfit_reason(test)):
             yield ev.Finished(test, "unfit", reason=reason)
         else:
             yield ev.reused(test, passed[test]) if test in passed else None

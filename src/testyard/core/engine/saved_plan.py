@@ -13,7 +13,7 @@ from testyard.core.engine.ledger import Ledger
 from testyard.core.engine.verdict import Stop, account_for
 from testyard.core.executors.local import run_supervisor
 from testyard.core.model.errors import Source, UsageError, suggest
-from testyard.core.model.plan import Plan, SavedPlan
+from testyard.core.model.plan import Plan, SavedPlan, decode_step
 from testyard.core.model.results import Report, Verdict
 from testyard.core.model.run import folder_name
 from testyard.worker.folder import AttemptFolder
@@ -45,7 +45,7 @@ def read_plan(path: Path) -> SavedPlan:
     try:
         if msgspec.json.decode(text, type=_Version).format > FORMAT:
             raise UsageError("a newer testyard wrote this plan", "Upgrade testyard.", source)
-        return msgspec.json.decode(text, type=_File).saved
+        return msgspec.json.decode(text, type=_File, dec_hook=decode_step).saved
     except (msgspec.MsgspecError, RecursionError) as error:
         fix = "Make one with: testyard plan --output FILE"
         raise UsageError(f"not a saved plan: {error}", fix, source) from None

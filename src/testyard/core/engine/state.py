@@ -169,7 +169,7 @@ class RunState:
                 )
             elif not one.ledger.ended:
                 stops[name] = Stop(stage_stops.get(one.stage.name, "the run has not ended"))
-            has_suite = any(step.suite for step in one.stage.steps)
+            has_suite = any(step.reports_tests for step in one.stage.steps)
             if len(one.attempts) > 1 and has_suite and one.ledger.artifacts and self.run.snapshot:
                 message = f"the artifacts of {name} are those of its last attempt alone"
                 notes.append(Remark(Severity.NOTE, message, one.stage.name))

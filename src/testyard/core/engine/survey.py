@@ -16,7 +16,7 @@ from testyard.core.model.history import History, Timing, collection_key, members
 from testyard.core.model.plan import Shard, Share, StagePlan
 from testyard.worker.folder import AttemptFolder
 from testyard.worker.ids import EVERYTHING
-from testyard.worker.job import Step
+from testyard.worker.job import PytestStep, Step
 
 # An untimed fixture may load a model. Guess that it costs twice its tests, up to this many.
 _MAX_FIXTURE_GUESS = 16
@@ -33,9 +33,9 @@ def needs_survey(stage: StagePlan, known: History) -> bool:
 
 
 def _is_unknown(step: Step, known: History) -> bool:
-    suite = step.suite
-    if suite is None:
+    if not isinstance(step, PytestStep):
         return False
+    suite = step.suite
     broad = (scope for scope in suite.scopes or [EVERYTHING] if "::" not in scope)
     lone_node = len(suite.scopes) == 1 and suite.scopes[0] not in known.tests
     scopes = suite.scopes if lone_node else broad
@@ -62,7 +62,7 @@ def survey(stage: StagePlan, setting: Setting, known: History) -> History:
         startups=learn(stage, {shard.name: ledger}, History()).startups | known.startups,
     )
     for step in steps:
-        if step.suite and (collected := ledger.collections.get(step.name)):
+        if isinstance(step, PytestStep) and (collected := ledger.collections.get(step.name)):
             history.members.update(members_by_key(step.suite, collected.tests))
             untimed = {t: keys for t, keys in collected.fixtures.items() if t not in known.tests}
             history.tests.update((t, Timing(fixtures=tuple(keys))) for t, keys in untimed.items())
@@ -72,5 +72,5 @@ def survey(stage: StagePlan, setting: Setting, known: History) -> History:
 
 
 def _unshared(step: Step) -> Step:
-    assert step.suite
+    assert isinstance(step, PytestStep)
     return replace(step, suite=replace(step.suite, owners={EVERYTHING: (0,)}))

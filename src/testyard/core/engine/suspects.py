@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from testyard.core.model.plan import Plan
 from testyard.worker.ids import EVERYTHING, narrowest_of
-from testyard.worker.job import Step
+from testyard.worker.job import PytestStep, Step
 
 
 def suspects_of(plan: Plan, failures: Mapping[str, Collection[str]]) -> dict[str, tuple[str, ...]]:
@@ -23,8 +23,9 @@ def suspects_of(plan: Plan, failures: Mapping[str, Collection[str]]) -> dict[str
 
 
 def holds(step: Step, shard: int, test: str) -> bool:
-    if not (suite := step.suite):
+    if not isinstance(step, PytestStep):
         return step.name == test
+    suite = step.suite
     # A command line's paths stand among its arguments.
     listed = suite.scopes or [arg.rstrip("/") for arg in suite.args]
     owners = suite.owners[narrowest_of(test, suite.owners) or EVERYTHING]

@@ -19,7 +19,7 @@ from testyard.core.model.results import (
     Verdict,
     partial_because,
 )
-from testyard.worker.job import VERIFY
+from testyard.worker.job import VERIFY, PytestStep
 
 Ledgers = Mapping[str, Ledger]  # by shard
 
@@ -172,7 +172,7 @@ def _unfit_everywhere(plan: Plan, stage: StagePlan, results: Iterable[Result]) -
 def _collection_faults(stage: StagePlan, ledgers: Ledgers) -> Iterator[Remark]:
     for at, step in enumerate(stage.steps):
         sharing = [ledgers[shard.name] for shard in stage.shards if at in shard.steps]
-        if step.suite is None or not sharing:
+        if not isinstance(step, PytestStep) or not sharing:
             continue
         collections = [
             one.collections[step.name] for one in sharing if step.name in one.collections
@@ -219,7 +219,7 @@ def _nothing_ran(plan: Plan, results: list[Result]) -> Iterator[Remark]:
         if not any(is_related(result.id, scope) for result in results for scope in scopes):
             yield Remark(Severity.MISUSE, f"no tests found in {target}")
             return
-    suites = {stage.name for stage in plan.stages if any(step.suite for step in stage.steps)}
+    suites = {stage.name for stage in plan.stages if stage.suites}
     if not asked_for or (suites and not any(result.stage in suites for result in results)):
         yield Remark(Severity.MISUSE, "no tests found")
     elif all(result.outcome in _LEFT_OUT for result in results):

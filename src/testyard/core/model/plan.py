@@ -1,5 +1,8 @@
 """The plan: stages, shards and left-out entries. It is stored with its run and can be saved."""
 
+from typing import Any
+
+import msgspec
 from msgspec import Struct, field, structs
 
 from testyard.core.model.gate import Gate
@@ -7,7 +10,7 @@ from testyard.core.model.refuge import Refuge
 from testyard.core.model.request import Request
 from testyard.core.model.results import Outcome, Remark, Report
 from testyard.core.model.stage import Pool, Stage, hardware_of
-from testyard.worker.job import Step
+from testyard.worker.job import STEP_KINDS, PytestStep, ServingStep, Step, Suite
 
 
 class Share(Struct, frozen=True, array_like=True):
@@ -57,9 +60,14 @@ class StagePlan(Struct, frozen=True, kw_only=True):
         return self.config.name
 
     @property
+    def suites(self) -> list[Suite]:
+        """Of its pytest steps."""
+        return [step.suite for step in self.steps if isinstance(step, PytestStep)]
+
+    @property
     def unfit_inside(self) -> dict[str, str]:
         """The patterns that its shards leave out of broad entries, each with its reason."""
-        return {k: why for step in self.steps if step.suite for k, why in step.suite.unfit.items()}
+        return {k: why for suite in self.suites for k, why in suite.unfit.items()}
 
     @property
     def hardware(self) -> str:
@@ -71,13 +79,14 @@ class StagePlan(Struct, frozen=True, kw_only=True):
 
     @property
     def benchmarks(self) -> set[str]:
-        return {step.name for step in self.steps if step.serving}
+        return {step.name for step in self.steps if isinstance(step, ServingStep)}
 
     def sized_for(self, shard: Shard) -> "StagePlan":
         """A shard of benchmarks takes what its cases need, whatever the stage says."""
         if not self.benchmarks:
             return self
-        cases = [case for at in shard.steps if (case := self.steps[at].serving)]
+        steps = (self.steps[at] for at in shard.steps)
+        cases = [step.serving for step in steps if isinstance(step, ServingStep)]
         if not cases:
             return self
         nodes, devices = 1, max(case.gpus_used for case in cases)
@@ -145,3 +154,22 @@ class SavedPlan(Struct, frozen=True, kw_only=True):
     base: str | None
     seed: int
     plan: Plan
+
+
+def decode_step(_: type, fields: Any) -> Step:
+    """The `dec_hook` that msgspec needs for anything that holds a plan, of any format."""
+    fields = msgspec.convert(fields, dict[str, Any])
+    fields = fields if "kind" in fields else _with_tag(fields)
+    if not (kind := STEP_KINDS.get(fields["kind"])):
+        raise ValueError(f"unknown kind of step {fields['kind']!r}")
+    return msgspec.convert(fields, kind)
+
+
+def _with_tag(step: dict[str, Any]) -> dict[str, Any]:
+    """In the formats 0001 and 0002 a step had the fields of all kinds, and filled only its own."""
+    if step.get("suite"):
+        return step | {"kind": "pytest"}
+    if step.get("serving"):
+        return step | {"kind": "serving"}
+    builds_image = ["{worker_python}", "-I", "{worker}", "build-image", "{task}"]
+    return step | {"kind": "image" if step.get("command") == builds_image else "command"}

@@ -57,7 +57,7 @@ class Costs:
         self.units: list[Unit] = []
         for at, draft in enumerate(drafts):
             startup = history.startups.get(startup_key(stage.name, draft.step.name), _UNKNOWN)
-            shared_by = self._sharing(at, draft.step.suite, startup.seconds or 0)
+            shared_by = self._sharing(at, draft.suite, startup.seconds or 0)
             guess = draft.step.timeout if self._goes_by_timeouts else self._guess
             for scope, entry, is_open, seconds in pieces[at]:
                 seconds = guess if seconds is None else seconds
@@ -65,7 +65,7 @@ class Costs:
 
     def _pieces(self, draft: Draft) -> Iterator[tuple[str, str, bool]]:
         """Scope, entry and openness. A test that two entries hold goes with the narrower."""
-        suite = draft.step.suite
+        suite = draft.suite
         if suite is None:
             yield draft.step.name, draft.step.name, False
             return
@@ -103,7 +103,7 @@ class Costs:
         return tests if len(tests) >= self._shards else []
 
     def _estimate(self, draft: Draft, scope: str) -> float | None:
-        suite = draft.step.suite
+        suite = draft.suite
         is_unfit = suite and suite.unfit and suite.unfit_reason(scope)
         if is_unfit or (draft.step.name, scope) in self._emptied:
             return 0

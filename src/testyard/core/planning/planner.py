@@ -28,7 +28,7 @@ from testyard.core.planning.steps import Drafter
 from testyard.core.planning.waivers import WaiverShelf
 from testyard.worker.gpus import VISIBLE, names_in
 from testyard.worker.ids import EVERYTHING
-from testyard.worker.job import Step
+from testyard.worker.job import ServingStep, Step
 
 _OVERRIDES = {
     "python": "--python",
@@ -172,7 +172,10 @@ class Planner:
         return path in (named, f"{named}/bin/python")
 
     def _gates(self, stage: Stage, steps: Sequence[Step]) -> dict[str, Gate]:
-        is_gated = any(step.serving for step in steps) and not self._request.submission.profile
+        is_gated = (
+            any(isinstance(step, ServingStep) for step in steps)
+            and not self._request.submission.profile
+        )
         if not (self._baselines and is_gated):
             return {}
         return self._catalog.hooks.step_source.gates(stage, steps, self._baselines)
@@ -251,7 +254,7 @@ class Planner:
         for pattern in self._catalog.unmatched_scripts(stage) if planned.shards else ():
             yield Remark(Severity.INCOMPLETE, f"no script matches {pattern}", stage.name)
         yield from self._waivers.miscased(stage)
-        if any(step.serving for step in planned.steps):
+        if any(isinstance(step, ServingStep) for step in planned.steps):
             yield from self._catalog.hooks.step_source.remarks(planned)
         found = planned.pool.found
         if (
@@ -277,8 +280,8 @@ class Planner:
 
     def _refuges_for(self, stages: Sequence[StagePlan]) -> tuple[Refuge, ...]:
         scopes = [s for one in stages for parts in self._unfit[one.name].values() for s in parts]
-        for suite in (step.suite for one in stages for step in one.steps):
-            if suite and suite.unfit:
+        for suite in (suite for one in stages for suite in one.suites):
+            if suite.unfit:
                 scopes += (in_project(s, suite.root) for s in suite.scopes or [EVERYTHING])
         return self._refuges.near(scopes)
 

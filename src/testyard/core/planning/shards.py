@@ -16,7 +16,7 @@ from testyard.core.planning.loads import Load, common_setup
 from testyard.core.planning.spares import with_spares
 from testyard.core.planning.steps import Draft
 from testyard.worker.ids import EVERYTHING, file_of, narrowest_of
-from testyard.worker.job import Step
+from testyard.worker.job import PytestStep, ServingStep, Step
 
 _MAX_SHARDS = 1000
 _START_AND_WORK = 1.25
@@ -112,7 +112,7 @@ def _enough(units: list[Unit], shards: int) -> list[Unit]:
 
 def _owned(step: Step, placed: list[tuple[Unit, int]], loads: list[Load]) -> Step:
     """Own by file where that says the same, so that a new test joins the tests beside it."""
-    if step.suite is None:
+    if not isinstance(step, PytestStep):
         return step
     members = sorted({index for _, index in placed})
     owners: dict[str, tuple[int, ...]] = {
@@ -141,8 +141,8 @@ def cut_with_cases(
     spares: bool,
 ) -> tuple[tuple[Step, ...], tuple[Shard, ...], bool]:
     """Also says whether the estimates rest on measurements."""
-    cases = [draft for draft in drafts if draft.step.serving]
-    others = [draft for draft in drafts if not draft.step.serving]
+    cases = [draft for draft in drafts if isinstance(draft.step, ServingStep)]
+    others = [draft for draft in drafts if not isinstance(draft.step, ServingStep)]
     if not cases or (stage.fixed_shards and not others):
         costs = costs_of(drafts)
         return *cut(stage, drafts, costs, slots, spares=spares), costs.measured

@@ -18,7 +18,15 @@ from testyard.core.model.stage import Stage
 from testyard.core.planning.refuges import Refuges
 from testyard.core.planning.waivers import WaiverShelf, reason_of
 from testyard.worker.ids import EVERYTHING, file_of, is_within
-from testyard.worker.job import SHELL, Mark, Step, Suite
+from testyard.worker.job import (
+    SHELL,
+    CommandStep,
+    ImageStep,
+    Mark,
+    PytestStep,
+    Step,
+    Suite,
+)
 
 _MIN_IMPORT_TIMEOUT = 30
 
@@ -28,6 +36,10 @@ class Draft(Struct):
 
     step: Step
     entries: dict[str, str]  # each scope to share out, and the text that stands for it
+
+    @property
+    def suite(self) -> Suite | None:
+        return self.step.suite if isinstance(self.step, PytestStep) else None
 
 
 def overlap(scope: str, others: Iterable[str]) -> list[str]:
@@ -67,16 +79,10 @@ class Drafter:
         if stage.is_command:
             if self._request.targets or self._request.selection.waived:
                 return []
-            command: tuple[str, ...] = (
-                "{worker_python}",
-                "-I",
-                "{worker}",
-                "build-image",
-                "{task}",
-            )
+            only: Step = ImageStep(stage.name, stage.timeout)
             if stage.command:
-                command = (*SHELL, stage.command)
-            return [Draft(Step(stage.name, stage.timeout, 0, command), {stage.name: stage.name})]
+                only = CommandStep(stage.name, stage.timeout, (*SHELL, stage.command))
+            return [Draft(only, {stage.name: stage.name})]
         if not (stage.tests or stage.list or stage.lists_files):
             return self._whatever_pytest_collects()
         by_root: dict[str, list[tuple[Entry, list[str]]]] = defaultdict(list)
@@ -213,7 +219,7 @@ class Drafter:
     def _script(self, entry: Entry) -> Draft:
         runner = {".sh": ["bash"], ".bash": ["bash"], ".py": ["{python}"]}
         command = (*runner.get(posixpath.splitext(entry.id)[1], []), f"./{entry.id}")
-        return Draft(Step(entry.id, self._timeout(entry), 0, command), {entry.id: entry.id})
+        return Draft(CommandStep(entry.id, self._timeout(entry), command), {entry.id: entry.id})
 
     def _timeout(self, entry: Entry) -> float:
         lines = (*self._waivers.covering(entry), entry)
@@ -225,7 +231,7 @@ class Drafter:
     def _step(self, name: str, suite: Suite) -> Step:
         stage = self._stage
         import_timeout = stage.import_timeout or max(stage.timeout, _MIN_IMPORT_TIMEOUT)
-        return Step(name, stage.timeout, import_timeout, suite=suite)
+        return PytestStep(name, stage.timeout, import_timeout, suite)
 
     def _marks(self, scopes: Iterable[str], own: list[tuple[str, Entry]]) -> tuple[Mark, ...]:
         return self._waivers.marks(scopes, own, self._request.selection.waived)

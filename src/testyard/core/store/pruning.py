@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 from sqlalchemy import ColumnElement, Connection, Text, cast, delete, func, or_, select, update
 
 from testyard.bot.pipeline import Phase
-from testyard.core.model.plan import Plan
+from testyard.core.model.plan import Plan, decode_step
 from testyard.core.model.results import Remark, Severity, Verdict
 from testyard.core.model.retention import Gone
 from testyard.core.model.run import BISECTION_PREFIX, Purpose, Snapshot
@@ -117,7 +117,7 @@ def _delete_results(connection: Connection, run_id: int) -> None:
     for table in (results, metrics, fixture_results, standing_failures):
         connection.execute(delete(table).filter_by(run=run_id))
     packed = connection.execute(select(plans.c.plan).filter_by(run=run_id)).scalar_one()
-    plan = msgspec.json.decode(zlib.decompress(packed), type=Plan)
+    plan = msgspec.json.decode(zlib.decompress(packed), type=Plan, dec_hook=decode_step)
     stages = tuple(
         structs.replace(
             stage,

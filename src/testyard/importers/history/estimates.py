@@ -45,7 +45,7 @@ class Estimates:
             with contextlib.suppress(UsageError, KeyError):  # it is gone, or cannot be planned
                 planned = planner.plan_stage(stage)
                 if planned.hardware == hardware and not needs_survey(planned, History()):
-                    for suite in (step.suite for step in planned.steps if step.suite):
+                    for suite in planned.suites:
                         members[hardware] |= members_by_key(suite, tests)
         return members
 

@@ -10,5 +10,5 @@ from .state import Node
 
 def main(folder: str) -> int:
     task = Task.load(folder)
-    os.chdir(os.path.join(task.tree, task.step.suite.cwd if task.step.suite else "."))
+    os.chdir(os.path.join(task.tree, task.cwd))
     os.execvpe("bash", ["bash", "--norc"], Node(task).environment())

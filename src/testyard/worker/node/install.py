@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from importlib.metadata import distributions
 from pathlib import Path
 
-from ..job import Job
+from ..job import Job, ServingStep
 from ..processes import describe_status
 from ..task import WHEEL_VARIABLE
 from . import layer
@@ -47,7 +47,8 @@ def install(job: Job, python: str, folder: Path, lock: Path, env: dict[str, str]
     wheel = _the_wheel(job, python, env) if job.install == "wheel" else None
     layered = _layer(python, folder, wheel, env)
     pip = [layered, "-I", "-m", "pip", "install", "--disable-pip-version-check", "--no-user"]
-    files = {file for step in job.steps if step.serving for file in step.serving.requirements}
+    cases = (step.serving for step in job.steps if isinstance(step, ServingStep))
+    files = {file for case in cases for file in case.requirements}
     for path in filter(os.path.exists, sorted(os.path.join(job.tree, one) for one in files)):
         _run([*pip, "--requirement", path], env)
     if wheel:

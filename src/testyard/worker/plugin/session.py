@@ -22,6 +22,7 @@ from ..events import (
     Writer,
     clip,
 )
+from ..job import PytestStep
 from ..masking import Secrets
 from ..names import holds_secret
 from ..packages import installed_packages
@@ -52,8 +53,8 @@ _BY_CACHE = ("lf", "stepwise", "stepwise_skip", "stepwise_reset")
 
 
 def run(task: Task, events: Writer, secrets: Secrets) -> int:
+    assert isinstance(task.step, PytestStep)
     suite = task.step.suite
-    assert suite
     namer = Namer(task, suite, secrets)
     paths = [os.path.join(namer.root, path) for path in suite.paths]
     present = [_as_argument(os.path.relpath(path)) for path in paths if os.path.exists(path)]

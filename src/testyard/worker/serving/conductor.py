@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .. import events as ev
-from ..job import Job, Step
+from ..job import Job, ServingStep
 from ..processes import describe_status
 from ..site import Unavailable
 from ..task import INTERRUPT, KILL, Task
@@ -45,12 +45,11 @@ class Conductor:
     def __init__(
         self,
         job: Job,
-        step: Step,
-        new_task: Callable[[Step], Task],
+        step: ServingStep,
+        new_task: Callable[[], Task],
         start: Callable[[Task], Child],
         is_cancelled: Callable[[], bool],
     ) -> None:
-        assert step.serving
         self._step, self._serving = step, step.serving
         self._launch = start
         self._new_task = new_task
@@ -113,7 +112,7 @@ class Conductor:
         return values
 
     def _start(self, role: Role, values: dict[str, Any]) -> Running:
-        serving, task = self._serving, self._new_task(self._step)
+        serving, task = self._serving, self._new_task()
         part = Part(role, values, is_alone=self._is_alone)
         task.launcher, task.ranks, task.bind = "", 1, False
         if role.ranks and self._uses_srun:

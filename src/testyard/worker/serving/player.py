@@ -16,6 +16,7 @@ from typing import Any
 
 from ..events import Figures, Healthy, Writer
 from ..gpus import VISIBLE
+from ..job import ServingStep
 from ..masking import Mask
 from ..site.commands import is_free, reserved_port
 from ..task import KILL, Task
@@ -32,7 +33,7 @@ _LONGEST_LINE = 1 << 20
 
 class Player:
     def __init__(self, task: Task, events: Writer) -> None:
-        assert task.part and task.step.serving
+        assert task.part and isinstance(task.step, ServingStep)
         self._task, self._part, self._role = task, task.part, task.part.role
         self._serving = task.step.serving
         self._events = events

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from .. import mpi
 from ..events import Writer
 from ..folder import MARKER_VARIABLE, AttemptFolder
-from ..job import Job
+from ..job import Job, ServingStep
 from ..task import Task
 from . import Unavailable
 from .container import LocalContainer, enroot_variables, pyxis_flags, pyxis_secrets
@@ -103,7 +103,7 @@ class Site:
         return [*self._srun(1, 1), "--relative=0"] if self._pyxis else []
 
     def _srun_of_role(self, task: Task) -> list[str]:
-        assert task.part and task.step.serving
+        assert task.part and isinstance(task.step, ServingStep)
         role, serving = task.part.role, task.step.serving
         return [
             *self._srun(role.nodes, task.ranks),

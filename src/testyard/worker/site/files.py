@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..events import Artifact, Event, Problem
 from ..folder import AttemptFolder
-from ..job import Job
+from ..job import ImageStep, Job
 from ..masking import Mask
 from ..names import holds_secret
 from . import Unavailable
@@ -33,7 +33,8 @@ def lay_out(job: Job, folder: AttemptFolder) -> None:
         folder.copy.mkdir()
         unpack = ["tar", "-x", "--no-same-owner", "-f", job.snapshot, "-C", str(folder.copy)]
         # The repository differs with each commit, and `COPY . .` would never find its cache.
-        if subprocess.call([*unpack, *(["--exclude=.git"] if job.image_build else [])]):
+        is_context = any(isinstance(step, ImageStep) for step in job.steps)
+        if subprocess.call([*unpack, *(["--exclude=.git"] if is_context else [])]):
             raise Unavailable(f"cannot unpack {job.snapshot}")
     for one in job.inputs:
         source, target = folder.inputs / one.shard / one.path, Path(job.tree, one.path)

@@ -15,7 +15,7 @@ from pathlib import Path
 from ..dockerfile import split_instructions, text_at
 from ..events import Image, Writer
 from ..folder import write_whole
-from ..job import ImageBuild
+from ..job import ImageBuild, ImageStep
 from ..task import Task
 from . import Unavailable
 from .container import find_runtime
@@ -31,8 +31,8 @@ def archive_name(image: str, squashfs: bool) -> str:
 
 def main(folder: str) -> int:
     task = Task.load(folder)
-    build = task.attempt.load_job().image_build
-    assert build
+    assert isinstance(task.step, ImageStep) and task.step.build
+    build = task.step.build
     try:
         image = _stored(build, task) if build.store else _build(build, task)
     except (Unavailable, OSError) as error:

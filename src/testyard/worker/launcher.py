@@ -1,0 +1,238 @@
+"""Starts the tasks of an attempt, follows each to its end, and checks the nodes between them.
+
+The supervisor makes one launcher, and the runners of its steps share it. Each task runs under a
+keeper, and `watch` holds it to its deadlines.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+
+from . import abort, processes
+from . import events as ev
+from .folder import AttemptFolder
+from .job import CommandStep, Job, Step
+from .keeper import Forked
+from .masking import job_secrets
+from .node.cuda import PATIENCE
+from .node.health import node_name
+from .output import end_of
+from .progress import Progress
+from .sampler import Sampler
+from .site import Unavailable
+from .site.commands import Site
+from .task import Task, worker_command
+from .watch import Watch
+
+_SETTLE_TIMEOUT = 180  # GPU memory has a minute to return
+
+
+class Stopped(Exception):
+    """The job cannot go on. It writes no `Ended`, so its shard is not finished."""
+
+
+class KeeperLost(Unavailable):
+    """A keeper has gone without a word, so the running test may have killed it."""
+
+
+class TaskLauncher:
+    def __init__(self, folder: AttemptFolder, job: Job) -> None:
+        self.job = job
+        self.events = ev.Writer(folder.events)
+        self.site = Site(job, folder, self.events)
+        self.progress = Progress(job)
+        self.sampler = Sampler(self.events)
+        self.is_prepared = False
+        self.signalled = False
+        self._folder = folder
+        self._tail = ev.Tail(folder.events)
+        self._launches = 0
+
+    def on_signal(self, *_: object) -> None:
+        self.signalled = True
+
+    def is_cancelled(self) -> bool:
+        return self.signalled or self._folder.cancel.exists()
+
+    def check_cancelled(self) -> None:
+        if self.is_cancelled():
+            raise Stopped
+
+    def emit(self, event: ev.Event) -> None:
+        self.events.write(event)
+        for line in self._tail.lines():
+            self.progress.record(ev.parse(line))
+
+    def run(self, task: Task) -> Watch:
+        """Runs the task to its end, and reports what became of the tests that it left open."""
+        progress, is_trial = self.progress, task.is_ahead
+        problems = progress.problems
+        if task.wrapper:
+            self.emit(ev.WrapperBegan())
+        log = self._folder.supervisor_log
+        logged = log.stat().st_size if log.exists() else 0
+        watch = self._watch(task)
+        settling = None
+        if not watch.is_unexplained:
+            conclusions = list(watch.conclusions())
+        else:
+            conclusions = list(watch.conclusions_of_abort(end_of(log, logged)))
+            has_begun = all(account.has_begun for account in watch.accounts)
+            if not (has_begun and (settling := self.settle_after_abort(task, watch.status))):
+                raise _loss(task, watch)
+        importing = {account.file for account in watch.accounts}
+        is_trial = is_trial or any(account.is_trial for account in watch.accounts)
+        for event in conclusions:
+            if isinstance(event, ev.Finished) and event.test in importing:
+                progress.broken_files.append(event.test)
+                if event.test in progress.latest:  # an earlier attempt has said so
+                    continue
+            elif isinstance(event, ev.Finished):
+                event.trial = is_trial
+            self.emit(event)
+        self.stop_after_fault(settling or watch)
+        if task.wrapper:
+            self.emit(ev.WrapperEnded(watch.has_ended_cleanly or progress.problems > problems))
+        for account in watch.accounts:
+            survivors = account.exit.survivors if account.exit else {}
+            progress.harmless.update(s.kind for s in account.spawned if str(s.pid) not in survivors)
+        return watch
+
+    def end_leftovers(self) -> None:
+        if not self.site.container:  # whose own processes must stay
+            processes.end(lambda: processes.descendants(os.getpid()))
+            processes.reap()
+
+    def new_task(self, step: Step, command: tuple[str, ...] = ()) -> Task:
+        job, progress = self.job, self.progress
+        launcher = None if step is job.verify else job.launcher
+        self._launches += 1
+        return Task(
+            folder=str(self._folder.path / f"task-{self._launches}"),
+            step=step,
+            command=command,
+            tree=job.tree,
+            python=job.python,
+            scratch=self.site.scratch,
+            env=self.site.env,
+            prepared=self.is_prepared,
+            launcher=launcher.name if launcher else "",
+            launcher_args=launcher.args if launcher else (),
+            ranks=launcher.ranks if launcher else 1,
+            bind=launcher.bind if launcher else False,
+            index=job.index,
+            seed=job.seed,
+            survey=job.survey,
+            restart_after_leak=job.restart_after_leak,
+            is_verified=job.verify is not None,
+            in_place=not job.snapshot,
+            original=job.original,
+            keeps_files=not job_secrets(),  # a file may hold one, and would not be masked
+            has_gpus=job.hardware.has_real_gpus,
+            expects_cuda=job.hardware.has_real_gpus and job.hardware.mode == "checked",
+            announced=progress.collected.digest if progress.collected else "",
+            done={test: latest.outcome for test, latest in progress.latest.items()},
+            retry=sorted(progress.round),
+            reuse=progress.reuse,
+            failed_before=list(job.failed_before),
+            suspects=job.suspects,
+            companies=job.companies,
+            first=sorted(progress.owed_a_trial),
+            loaded=sorted(progress.loaded),
+            broken_files=progress.broken_files,
+            harmless=sorted(progress.harmless),
+        )
+
+    def _watch(self, task: Task) -> Watch:
+        self.check_cancelled()
+        watch = self._follow(task, self.is_cancelled)
+        self.check_cancelled()
+        return watch
+
+    def _follow(self, task: Task, is_cancelled: Callable[[], bool]) -> Watch:
+        task.save()
+        watch = Watch(task, self._tail, self.events, self.progress.record)
+        child = self.start(task)
+        try:
+            with self.sampler.sampling(watch.current_test):
+                # A sample of GPU memory must know promptly which test it belongs to.
+                is_calm = not self.job.hardware.has_real_gpus
+                rest = child.rest if is_calm and isinstance(child, Forked) else _short_rest
+                watch.follow(child.poll, is_cancelled, rest)
+        finally:
+            if not self.site.container:  # whose own processes must stay
+                processes.end(lambda: processes.descendants(os.getpid()))
+                child.poll()
+                processes.reap()
+            shutil.rmtree(task.path, ignore_errors=True)
+        return watch
+
+    def start(self, task: Task) -> Forked | subprocess.Popen[bytes]:
+        if not task.launcher and not self.job.container:
+            return Forked(task)
+        return subprocess.Popen(
+            self.site.command(task),
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+            preexec_fn=lambda: processes.die_with_parent(signal.SIGTERM),
+        )
+
+    def stop_after_fault(self, watch: Watch) -> None:
+        if any(p.blame == "infrastructure" for one in watch.accounts for p in one.problems):
+            raise Stopped
+
+    def on_each_node(self, name: str, role: str, timeout: float) -> Watch:
+        task = self._task_of_each_node(name, role, timeout)
+        if (watch := self._watch(task)).is_unexplained:
+            raise _loss(task, watch)
+        return watch
+
+    def _task_of_each_node(self, name: str, role: str, timeout: float) -> Task:
+        step = CommandStep(name, timeout, worker_command(role))
+        task = self.new_task(step, step.command)
+        task.ranks, task.bind = self.job.hardware.nodes, False
+        task.launcher, task.launcher_args = "srun" if task.ranks > 1 else "", ()
+        return task
+
+    def recheck_cuda(self) -> None:
+        """A test that finds no CUDA may pass on the CPU, or skip itself."""
+        tests, self.progress.unchecked = list(self.progress.unchecked), {}
+        if not (tests and self.job.hardware.has_real_gpus):
+            return
+        task = self._task_of_each_node("(cuda)", "recheck", 3 * PATIENCE)
+        watch = self._follow(task, lambda: self.signalled)
+        if self.signalled:
+            return
+        if watch.is_unexplained:
+            raise _loss(task, watch)
+        accounts = watch.accounts
+        if any(one.exit and one.exit.status for one in accounts):
+            nodes = [problem.node for one in accounts for problem in one.problems if problem.node]
+            self.emit(ev.CudaLost(min(nodes, default=node_name()), tests))
+            if not nodes:
+                raise Unavailable("CUDA could not be asked again after tests had run")
+            raise Stopped
+        self.emit(ev.CudaAnswered())
+
+    def settle_after_abort(self, task: Task, status: int | None) -> Watch | None:
+        """The ranks have ended themselves only if the job and all its nodes are still there."""
+        if not (abort.may_have_aborted(task.launcher, status) and abort.slurm_keeps_the_job()):
+            time.sleep(0.5)  # Slurm signals a job's processes one by one, and we may be next
+            self.check_cancelled()
+            return None
+        return self.on_each_node("(after an abort)", "settle", _SETTLE_TIMEOUT)
+
+
+def _short_rest() -> None:
+    time.sleep(0.02)
+
+
+def _loss(task: Task, watch: Watch) -> Unavailable:
+    if all(account.has_begun for account in watch.accounts):
+        return KeeperLost(ev.NO_KEEPER + (f" under {task.launcher}" if task.launcher else ""))
+    return Unavailable(f"{task.launcher or 'the job'} did not start all of the tests' processes")

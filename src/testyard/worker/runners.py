@@ -1,0 +1,180 @@
+"""One runner for each kind of step. It launches its step until each test has a result.
+
+The supervisor asks `runner_for` and knows no kind itself. A runner says which command a task runs
+and when to launch another, and hands the task to the `TaskLauncher`.
+"""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from typing import Any, Generic, TypeVar
+
+from . import abort
+from . import events as ev
+from .job import CommandStep, ImageStep, PytestStep, ServingStep, Step
+from .launcher import Stopped, TaskLauncher
+from .narrowing import narrowing_variables
+from .task import Task, worker_command
+
+_Kind = TypeVar("_Kind", bound=Step)
+
+
+class Runner(ABC, Generic[_Kind]):
+    def __init__(self, step: _Kind, launcher: TaskLauncher) -> None:
+        self.step = step
+        self._launcher = launcher
+        self._job = launcher.job
+        self._progress = launcher.progress
+
+    @abstractmethod
+    def new_task(self) -> Task:
+        """What a keeper is to run for one launch."""
+
+    @abstractmethod
+    def run(self) -> None:
+        """Launches the step as often as its tests and their retries need."""
+
+    @abstractmethod
+    def _is_owed_a_trial(self) -> bool:
+        """Whether one of its tests failed last time, and has not run yet."""
+
+    @abstractmethod
+    def _run_once(self, is_trial: bool) -> bool:
+        """Returns whether the process got as far as its tests."""
+
+    def narrowed_by(self) -> list[str]:
+        """The inherited variables that may make the step run fewer tests."""
+        return []
+
+    def try_ahead(self) -> None:
+        """What failed last time is likely to fail again, and the sooner that shows the better."""
+        job, step = self._job, self.step
+        if step.name not in job.first_steps or not self._is_owed_a_trial():
+            return
+        before = (one.name for one in job.steps[: job.steps.index(step)])
+        if job.company_of(step.name) or any(name not in self._progress.reuse for name in before):
+            self._progress.begin_step(step.name)
+            self.launch(is_trial=True)
+
+    def launch(self, is_trial: bool = False) -> bool:
+        """Runs the step in a fresh process. False if another would bring it no further."""
+        if any(self._progress.unchecked.values()):  # What made a test fail may have broken the GPU.
+            self._launcher.recheck_cuda()
+        before = self._progress.mark
+        return self._run_once(is_trial) and self._progress.mark > before
+
+
+class PytestRunner(Runner[PytestStep]):
+    def new_task(self) -> Task:
+        job = self._job
+        task = self._launcher.new_task(self.step, ("{python}", "{worker}", "pytest", "{task}"))
+        task.cwd, task.import_timeout = self.step.suite.cwd, self.step.import_timeout
+        task.wrapper = job.wrapper
+        task.first_tests_alone = bool(job.launcher and job.launcher.first_tests_alone)
+        return task
+
+    def run(self) -> None:
+        progress = self._progress
+        while progress.has_untried_tests and self.launch():
+            if self._job.survey and progress.collected:
+                return
+        while not self._job.survey and progress.begin_round():
+            while progress.round:
+                if not self.launch():
+                    return
+
+    def narrowed_by(self) -> list[str]:
+        return [] if self._job.container else narrowing_variables(os.environ, self._job.env)
+
+    def _is_owed_a_trial(self) -> bool:
+        return bool(self._progress.owed_a_trial)
+
+    def _run_once(self, is_trial: bool) -> bool:
+        task = self.new_task()
+        task.is_ahead = is_trial
+        return any(one.collected or one.file for one in self._launcher.run(task).accounts)
+
+
+class OneTestRunner(Runner[_Kind]):
+    """Runs a step that counts as one test, which passes if its process exits with status 0."""
+
+    def run(self) -> None:
+        job, progress, name = self._job, self._progress, self.step.name
+        if name in progress.reuse and name not in progress.latest:
+            self._launcher.emit(ev.reused(name, progress.reuse[name]))
+        if name not in progress.latest:
+            lacking = set(job.company_of(name)) - progress.commands_run - progress.failing
+            for other in (one for one in job.company_steps if one.name in lacking):
+                runner_for(other, self._launcher).launch()
+        while name not in progress.latest or progress.may_retry(name):
+            if not self.launch():
+                return
+
+    def _is_owed_a_trial(self) -> bool:
+        return self.step.name in self._progress.owed_a_trial
+
+    def _run_once(self, is_trial: bool) -> bool:
+        self._launcher.events.write(ev.Started(self.step.name, self.step.timeout))
+        self._progress.commands_run.update(() if is_trial else [self.step.name])
+        self._execute(is_trial)
+        return True
+
+    def _execute(self, is_trial: bool) -> None:
+        task = self.new_task()
+        task.is_ahead = is_trial
+        self._launcher.run(task)
+
+
+class CommandRunner(OneTestRunner[CommandStep]):
+    def new_task(self) -> Task:
+        return self._launcher.new_task(self.step, self.step.command)
+
+
+class ImageRunner(OneTestRunner[ImageStep]):
+    def new_task(self) -> Task:
+        return self._launcher.new_task(self.step, worker_command("build-image"))
+
+
+class ServingRunner(OneTestRunner[ServingStep]):
+    def new_task(self) -> Task:
+        return self._launcher.new_task(self.step)  # Each role's keeper makes its own command.
+
+    def _is_owed_a_trial(self) -> bool:
+        return False
+
+    def _execute(self, is_trial: bool) -> None:
+        from .serving.conductor import Conductor, RoleLost
+
+        launcher = self._launcher
+        launcher.check_cancelled()
+        case = Conductor(self._job, self.step, self.new_task, launcher.start, launcher.is_cancelled)
+        try:
+            events = list(case.run())
+        except RoleLost as lost:
+            task, status = lost.running.task, lost.running.status
+            settling = lost.running.has_begun and launcher.settle_after_abort(task, status)
+            if not settling:
+                raise
+            reason = f"{lost.running.role.name}: {abort.describe(task, status)}"
+            launcher.emit(ev.Finished(self.step.name, "crashed", 0, reason))
+            launcher.stop_after_fault(settling)
+            return
+        launcher.end_leftovers()
+        launcher.check_cancelled()
+        for event in events:
+            launcher.emit(event)
+        if any(isinstance(one, ev.Problem) and one.blame == "infrastructure" for one in events):
+            raise Stopped
+
+
+_RUNNERS: dict[type[Step], type[Runner[Any]]] = {
+    PytestStep: PytestRunner,
+    CommandStep: CommandRunner,
+    ServingStep: ServingRunner,
+    ImageStep: ImageRunner,
+}
+
+
+def runner_for(step: Step, launcher: TaskLauncher) -> Runner[Step]:
+    return _RUNNERS[type(step)](step, launcher)
