@@ -12,6 +12,7 @@ from testyard.cli import options
 if TYPE_CHECKING:
     from testyard.cli.workbench import Workbench
     from testyard.core.model.plan import Plan
+    from testyard.core.model.request import Request
 
 _FILE = click.Path(exists=True, dir_okay=False)
 _SELECTS = ("words", "test_list", "config_file", "test_name", "mode")
@@ -58,15 +59,18 @@ def command() -> None:
 @options.json_flag
 def plan(as_json: bool, **flags: Any) -> None:
     """Show each case with its servers, ranks, nodes, and GPUs held and used."""
-    from testyard.cli.submission import chosen_cases, vet
     from testyard.cli.workbench import Workbench
     from testyard.core.report.as_json import document
     from testyard.core.report.text import one_line
+    from testyard.features import features_of
     from testyard.serving.report import case_fields, case_lines
+    from testyard.serving.submission import CaseChoice, chosen_cases, vet
 
     bench = Workbench(flags["site"], flags["llm_src"])
-    cases = [case for case, _ in chosen_cases(bench, flags)]
-    for note in vet(bench, cases, flags["engine"]):
+    shelf = features_of(bench.catalog).serving
+    choice = CaseChoice(**{name: flags[name] for name in _SELECTS})
+    cases = [case for case, _ in chosen_cases(shelf, choice)]
+    for note in vet(shelf, cases, flags["engine"]):
         click.echo(f"note: {one_line(note)}", err=True)
     if as_json:
         click.echo(document(cases=list(map(case_fields, cases))))
@@ -130,7 +134,6 @@ def submit(junit: Path | None, as_json: bool, **flags: Any) -> None:
     Exits as `run` does. FILE::NAME picks one server, or one mode.
     """
     from testyard.cli import outcome
-    from testyard.cli.submission import request_for
     from testyard.cli.workbench import Workbench
     from testyard.core.engine.submit import check_runnable
 
@@ -138,8 +141,7 @@ def submit(junit: Path | None, as_json: bool, **flags: Any) -> None:
         click.echo(f"warning: --{name.replace('_', '-')} has no effect here", err=True)
     bench = Workbench(flags["site"], flags["llm_src"])
     only_prints = flags["dry_run"] or flags["launch_sh"]
-    again = _words(*_SELECTS, *_OF_THIS_CALL, *_WITHOUT_EFFECT, "junit", "as_json")
-    request = request_for(bench, flags, again, bool(only_prints or flags["in_allocation"]))
+    request = _request(bench, flags, as_one_job=bool(only_prints or flags["in_allocation"]))
     plan = bench.plan(request, None)
     if only_prints:
         _print_script(plan, flags, as_json)
@@ -150,6 +152,26 @@ def submit(junit: Path | None, as_json: bool, **flags: Any) -> None:
         _run_here(bench, plan, junit, as_json)
     interruption = outcome.Interruption()
     outcome.see_through(bench.database, bench.submit(plan, None), interruption, junit, as_json)
+
+
+def _request(bench: "Workbench", flags: dict[str, Any], as_one_job: bool) -> "Request":
+    from msgspec import structs
+
+    from testyard.core.workspace.interpreter import require_python
+    from testyard.features import features_of
+    from testyard.serving.submission import CaseChoice, SubmitOptions, request_for
+
+    profiled = ("server", "ctx", "gen") if flags["capture_nsys"] else ()
+    flags["profile"] = {kind: flags[f"{kind}_nsys"] for kind in profiled}
+    request = request_for(
+        features_of(bench.catalog).serving,
+        CaseChoice(**{name: flags[name] for name in _SELECTS}),
+        SubmitOptions(**{name: flags[name] for name in SubmitOptions.__struct_fields__}),
+        _words(*_SELECTS, *_OF_THIS_CALL, *_WITHOUT_EFFECT, "junit", "as_json"),
+        as_one_job,
+    )
+    python = flags["python"] and require_python(flags["python"], bench.project.start)
+    return structs.replace(request, slots=flags["slots"], python=python, site=flags["site"])
 
 
 def _words(*left_out: str) -> list[str]:

@@ -1,4 +1,8 @@
-"""Makes a stage, and its pool, out of the flags of `perf submit`."""
+"""`perf plan` and `perf submit`: finds the cases that they name, and makes a stage of them.
+
+The command hands over its flags as `CaseChoice` and `SubmitOptions`. The stage and its pool join
+the config, and from there the request is planned and run like any other.
+"""
 
 import contextlib
 import glob
@@ -6,13 +10,11 @@ import os
 import re
 import shlex
 import subprocess
-from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from msgspec import structs
+from msgspec import Struct, structs
 
-from testyard.cli.workbench import Workbench
 from testyard.core.config.files import read_text
 from testyard.core.config.lines import parse_line, parse_lines
 from testyard.core.model.entry import Entry
@@ -20,32 +22,67 @@ from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.request import Request, Selection, Submission
 from testyard.core.model.stage import Pool, Stage
 from testyard.core.model.units import Seconds, parse_duration
-from testyard.core.workspace.interpreter import require_python
-from testyard.features import features_of
-from testyard.serving.model import Case
+from testyard.serving.model import Case, Mode
 from testyard.serving.refusals import check_case
 from testyard.serving.settings import require_engine
-from testyard.serving.shelf import name_in
-
-Flags = dict[str, Any]
+from testyard.serving.shelf import Shelf, name_in
 
 _FLAGS = Source("the command line")
 _DEFAULT_TIME = Seconds(7200)
 _CASE_SHARE = 0.9  # of the job's time, so that a hung case is told from a lost job
 
 
-def chosen_cases(bench: Workbench, flags: Flags) -> list[tuple[Case, Entry]]:
+class CaseChoice(Struct, frozen=True, kw_only=True):
+    """The flags that name cases."""
+
+    words: tuple[str, ...] = ()  # files, FILE::NAME and test ids
+    config_file: str | None = None
+    test_name: str | None = None
+    mode: Mode | None = None
+    test_list: str | None = None
+
+
+class SubmitOptions(Struct, frozen=True, kw_only=True):
+    """The flags that say where and how the cases run."""
+
+    job_name: str = "perf-submit"
+    engine: str | None = None
+    waives_file: str | None = None
+    post_merge: bool = False
+    time: str | None = None
+    llm_models_root: str | None = None
+    mpi_type: str | None = None
+    disagg_server_port: int | None = None
+    profile: dict[str, str] = {}  # the steps to profile, by kind of server
+
+    # What each node installs.
+    install_mode: Literal["source", "wheel", "none"] | None = None
+    wheel_path: str | None = None
+    build_wheel: bool = False
+    install_sh: str | None = None
+
+    # The pool.
+    pool: str | None = None
+    cluster_name: str | None = None
+    simulated: bool = False
+    partition: str | None = None
+    account: str | None = None
+    segment: bool = False
+    image: str | None = None
+    mounts: str | None = None
+    work_dir: str | None = None
+
+
+def chosen_cases(shelf: Shelf, choice: CaseChoice) -> list[tuple[Case, Entry]]:
     """Each with the line that names it, which may carry a TIMEOUT."""
-    words = [*flags["words"], *filter(None, [flags["config_file"]])]
-    features_of(bench.catalog).serving.preferred = [
-        _in_project(bench, w) for w in words if os.path.isfile(w)
-    ]
-    if listed := flags["test_list"]:
+    words = [*choice.words, *filter(None, [choice.config_file])]
+    shelf.preferred = [_in_project(shelf, w) for w in words if os.path.isfile(w)]
+    if listed := choice.test_list:
         is_file = os.path.isfile(listed)
         lines = parse_lines(read_text(Path(listed), listed), listed) if is_file else [_line(listed)]
-        found = [pair for line in lines for pair in _by_id(bench, line)]
+        found = [pair for line in lines for pair in _by_id(shelf, line)]
     elif words:
-        found = [pair for word in words for pair in _by_word(bench, word, flags)]
+        found = [pair for word in words for pair in _by_word(shelf, word, choice)]
     else:
         raise UsageError("nothing is selected", "Give a serving config, or --test-list ID.")
     if not found:
@@ -53,21 +90,20 @@ def chosen_cases(bench: Workbench, flags: Flags) -> list[tuple[Case, Entry]]:
     return list({case.id: (case, line) for case, line in found}.values())
 
 
-def _in_project(bench: Workbench, file: str) -> str:
-    return os.path.relpath(Path(file).resolve(), bench.project.root)
+def _in_project(shelf: Shelf, file: str) -> str:
+    return os.path.relpath(Path(file).resolve(), shelf.catalog.root)
 
 
 def _line(text: str) -> Entry | UsageError:
     return parse_line(text, _FLAGS) or UsageError(f"{text!r} names no test")
 
 
-def _by_id(bench: Workbench, line: Entry | UsageError) -> list[tuple[Case, Entry]]:
+def _by_id(shelf: Shelf, line: Entry | UsageError) -> list[tuple[Case, Entry]]:
     if isinstance(line, UsageError):
         raise line
     if not name_in(line.id):
         fix = "Write aggr-STEM-SERVER, aggr-ctx_only-STEM, or disagg-MODE-STEM."
         raise UsageError(f"{line.id!r} names no benchmark", fix, line.source)
-    shelf = features_of(bench.catalog).serving
     if not (cases := shelf.named(line.id, line.source)):
         stems = [Path(file).stem for file in shelf.all_files()]
         fix = suggest(line.id.rpartition("[")[2], stems, "Run this in the repository that has it.")
@@ -75,111 +111,108 @@ def _by_id(bench: Workbench, line: Entry | UsageError) -> list[tuple[Case, Entry
     return [(case, line) for case in cases]
 
 
-def _by_word(bench: Workbench, word: str, flags: Flags) -> list[tuple[Case, Entry]]:
+def _by_word(shelf: Shelf, word: str, choice: CaseChoice) -> list[tuple[Case, Entry]]:
     file, _, key = word.partition("::")
     if not os.path.isfile(file):
         if name_in(word.partition(" ")[0]):
-            return _by_id(bench, _line(word))
+            return _by_id(shelf, _line(word))
         raise UsageError(f"there is no file {file!r}", "Give a serving config, or a test id.")
-    name = _in_project(bench, file)
-    shelf = features_of(bench.catalog).serving
+    name = _in_project(shelf, file)
     is_aggregated = shelf.cases(name)[0].mode == "aggregated"
-    if flags["mode"] not in (None, "e2e") and is_aggregated:
-        raise UsageError(
-            f"{file} is aggregated, so it has no mode {flags['mode']}", "Leave it out."
-        )
-    if flags["test_name"] and not is_aggregated:
+    if choice.mode not in (None, "e2e") and is_aggregated:
+        raise UsageError(f"{file} is aggregated, so it has no mode {choice.mode}", "Leave it out.")
+    if choice.test_name and not is_aggregated:
         raise UsageError(f"{file} is disaggregated, so it has no names", "Use --benchmark-mode.")
-    keys = key or (flags["test_name"] if is_aggregated else flags["mode"]) or ""
+    keys = key or (choice.test_name if is_aggregated else choice.mode) or ""
     cases = [case for one in keys.split(",") for case in shelf.chosen(name, one.strip())]
     return [(case, Entry(id=case.id, source=case.source)) for case in cases]
 
 
-def vet(bench: Workbench, cases: list[Case], engine: str | None) -> list[str]:
+def vet(shelf: Shelf, cases: list[Case], engine: str | None) -> list[str]:
     """Refuses the cases that `perf submit` would, and gives its notes on the pool's GPU."""
-    catalog, shelf = bench.catalog, features_of(bench.catalog).serving
-    model = _stage_that_lists(bench, cases[0]) or catalog.bare_stage()
+    catalog = shelf.catalog
+    model = _stage_that_lists(shelf, cases[0]) or catalog.bare_stage()
     engine = engine or shelf.engine_name(model)
     require_engine(engine, shelf.engines, None)
     for case in cases:
         check_case(case, engine, shelf.engines[engine])
-    gpu = catalog.gpu_of(_pool(bench, defaultdict(str), model, cases[0], needs_slurm=False))
+    gpu = catalog.gpu_of(_pool(shelf, SubmitOptions(), model, cases[0], needs_slurm=False))
     return [note for case in cases if (note := case.misplacement(gpu))]
 
 
-def request_for(bench: Workbench, flags: Flags, words: list[str], as_one_job: bool) -> Request:
-    """Adds the stage to the catalog, and selects it. `words` would give these flags again."""
-    catalog, chosen = bench.catalog, chosen_cases(bench, flags)
+def request_for(
+    shelf: Shelf, choice: CaseChoice, options: SubmitOptions, words: list[str], as_one_job: bool
+) -> Request:
+    """Adds the stage to the config, and selects it. `words` would give these options again."""
+    catalog, chosen = shelf.catalog, chosen_cases(shelf, choice)
     cases = [case for case, _ in chosen]
-    model = _stage_that_lists(bench, cases[0]) or catalog.bare_stage()
-    pool = _pool(bench, flags, model, cases[0], as_one_job)
-    stage = _stage(bench, flags, model, pool, cases, as_one_job)
-    stage = _timed(stage, model, flags["time"], [line for _, line in chosen])
-    wheels = _wheels(bench, flags, stage)
+    model = _stage_that_lists(shelf, cases[0]) or catalog.bare_stage()
+    pool = _pool(shelf, options, model, cases[0], as_one_job)
+    stage = _stage(shelf, options, model, pool, cases, as_one_job)
+    stage = _timed(stage, model, options.time, [line for _, line in chosen])
+    wheels = _wheels(shelf, options, stage)
     if wheels and stage.image:
         pool = structs.replace(
             pool, mounts=(*pool.mounts, *dict.fromkeys(map(os.path.dirname, wheels)))
         )
     catalog.pools[pool.name] = pool
-    if flags["build_wheel"]:
-        catalog.adopt(build := _build(bench, stage), ())
+    if options.build_wheel:
+        catalog.adopt(build := _build(shelf, stage), ())
         stage = structs.replace(stage, needs=(*build.needs, build.name))
     catalog.adopt(stage, [structs.replace(line, id=c.id, paths=(c.id,)) for c, line in chosen])
-    ranges = {kind: flags[f"{kind}_nsys"] for kind in ("server", "ctx", "gen")}
-    root, python = flags["llm_models_root"], flags["python"]
+    root = options.llm_models_root
     return Request(
-        selection=Selection(stage_list=(stage.name,), post_merge=flags["post_merge"]),
-        slots=flags["slots"],
-        python=python and require_python(python, bench.project.start),
-        site=flags["site"],
+        selection=Selection(stage_list=(stage.name,), post_merge=options.post_merge),
         submission=Submission(
             words=tuple(words),
             models_root=os.path.abspath(root) if root else "",
-            mpi=flags["mpi_type"] or "",
-            front_port=flags["disagg_server_port"] or 0,
-            profile=ranges if flags["capture_nsys"] else {},
+            mpi=options.mpi_type or "",
+            front_port=options.disagg_server_port or 0,
+            profile=options.profile,
             wheels=wheels,
         ),
     )
 
 
-def _stage_that_lists(bench: Workbench, case: Case) -> Stage | None:
-    catalog = bench.catalog
+def _stage_that_lists(shelf: Shelf, case: Case) -> Stage | None:
+    catalog = shelf.catalog
     for stage in catalog.stages:
         with contextlib.suppress(UsageError):
-            if case in (
-                features_of(catalog).serving.case_of(one, stage) for one in catalog.entries(stage)
-            ):
+            if case in (shelf.case_of(one, stage) for one in catalog.entries(stage)):
                 return stage
     return None
 
 
-def _pool(bench: Workbench, flags: Flags, model: Stage, case: Case, needs_slurm: bool) -> Pool:
-    pools, name = bench.catalog.pools, flags["pool"]
+def _pool(
+    shelf: Shelf, options: SubmitOptions, model: Stage, case: Case, needs_slurm: bool
+) -> Pool:
+    pools, name = shelf.catalog.pools, options.pool
     if name and name not in pools:
         raise UsageError(f"there is no pool {name!r}", suggest(name, pools))
-    needs_slurm = needs_slurm or bool(flags["partition"] or flags["account"])
-    pool = pools.get(name or flags["cluster_name"]) or pools[model.pool]
+    needs_slurm = needs_slurm or bool(options.partition or options.account)
+    pool = pools.get(name or options.cluster_name or "") or pools[model.pool]
     if not name and pool.executor == "local" and (needs_slurm or not _is_usable(pool)):
         fitting = (p for p in pools.values() if p.executor == "slurm" and case.runs_on(p.gpu))
-        pool = next(fitting, Pool(name=flags["cluster_name"] or "slurm") if needs_slurm else pool)
-    changes: Flags = {
-        key: flags[key] for key in ("partition", "account", "simulated") if flags[key]
+        pool = next(fitting, Pool(name=options.cluster_name or "slurm") if needs_slurm else pool)
+    changes: dict[str, Any] = {
+        "partition": options.partition or pool.partition,
+        "account": options.account or pool.account,
+        "simulated": options.simulated or pool.simulated,
     }
     if needs_slurm:
         changes["executor"] = "slurm"
-    if flags["partition"] == "unspecified":
+    if options.partition == "unspecified":
         changes["partition"] = None
-    elif flags["partition"] and _has_no_gres(flags["partition"]):
+    elif options.partition and _has_no_gres(options.partition):
         changes["gres"] = ""
-    if flags["work_dir"]:
-        changes["workdir"] = os.path.abspath(flags["work_dir"])
-    if flags["mounts"]:
-        changes["mounts"] = (*pool.mounts, *filter(None, flags["mounts"].split(",")))
-    if flags["segment"]:
+    if options.work_dir:
+        changes["workdir"] = os.path.abspath(options.work_dir)
+    if options.mounts:
+        changes["mounts"] = (*pool.mounts, *filter(None, options.mounts.split(",")))
+    if options.segment:
         changes["sbatch_args"] = (*pool.sbatch_args, "--segment={nodes}")
     pool = structs.replace(pool, **changes)
-    uses_pyxis = flags["image"] and pool.executor == "slurm" and not pool.runtime
+    uses_pyxis = options.image and pool.executor == "slurm" and not pool.runtime
     return structs.replace(pool, runtime="pyxis") if uses_pyxis else pool
 
 
@@ -197,25 +230,30 @@ def _has_no_gres(partition: str) -> bool:
 
 
 def _stage(
-    bench: Workbench, flags: Flags, model: Stage, pool: Pool, cases: list[Case], as_one_job: bool
+    shelf: Shelf,
+    options: SubmitOptions,
+    model: Stage,
+    pool: Pool,
+    cases: list[Case],
+    as_one_job: bool,
 ) -> Stage:
-    wants_wheel = flags["wheel_path"] or flags["build_wheel"]
-    if wants_wheel and flags["install_mode"] not in (None, "wheel"):
+    wants_wheel = options.wheel_path or options.build_wheel
+    if wants_wheel and options.install_mode not in (None, "wheel"):
         fix = "Leave out --install-mode, or make it wheel."
-        raise UsageError(f"--install-mode {flags['install_mode']} would not use the wheel", fix)
-    if flags["wheel_path"] and flags["build_wheel"]:
+        raise UsageError(f"--install-mode {options.install_mode} would not use the wheel", fix)
+    if options.wheel_path and options.build_wheel:
         raise UsageError("--wheel-path and --build-wheel each give a wheel", "Drop one.")
-    install = flags["install_mode"] or ("wheel" if wants_wheel else "source")
-    if flags["engine"]:
-        require_engine(flags["engine"], features_of(bench.catalog).serving.engines, None)
-    if not re.fullmatch(r"[\w.+=@-]{1,150}", flags["job_name"], re.ASCII):
+    install = options.install_mode or ("wheel" if wants_wheel else "source")
+    if options.engine:
+        require_engine(options.engine, shelf.engines, None)
+    if not re.fullmatch(r"[\w.+=@-]{1,150}", options.job_name, re.ASCII):
         raise UsageError("--job-name takes at most 150 letters, digits and . _ - + = @")
-    script, waivers = flags["install_sh"], flags["waives_file"]
+    script, waivers = options.install_sh, options.waives_file
     setup = [model.setup, script and f"source {shlex.quote(os.path.abspath(script))}"]
-    overruled = "--mpi=" if flags["mpi_type"] else ()
+    overruled = "--mpi=" if options.mpi_type else ()
     return structs.replace(
         model,
-        name=flags["job_name"],
+        name=options.job_name,
         benchmarks=tuple(case.id for case in cases),
         tests=(),
         list=None,
@@ -227,8 +265,8 @@ def _stage(
         verify=None,
         launcher_args=tuple(one for one in model.launcher_args if not one.startswith(overruled)),
         pool=pool.name,
-        engine=flags["engine"] or model.engine,
-        image=flags["image"] or model.image,
+        engine=options.engine or model.engine,
+        image=options.image or model.image,
         setup="\n".join(filter(None, setup)) or None,
         install=None if install == "none" else install,
         waivers=os.path.abspath(waivers) if waivers else model.waivers,
@@ -237,7 +275,7 @@ def _stage(
 
 def _timed(stage: Stage, model: Stage, given: str | None, lines: list[Entry]) -> Stage:
     """Without --time, the job's limit leaves room for each case's own."""
-    time = slurm_time(given) if given else _DEFAULT_TIME
+    time = _slurm_time(given) if given else _DEFAULT_TIME
     is_listed = model.benchmarks or model.list or model.tests
     timeout = model.timeout if is_listed and not given else Seconds(time * _CASE_SHARE)
     timeouts = [line.timeout or timeout for line in lines]
@@ -247,7 +285,7 @@ def _timed(stage: Stage, model: Stage, given: str | None, lines: list[Entry]) ->
     return structs.replace(stage, budget=budget, timeout=timeout)
 
 
-def slurm_time(text: str) -> Seconds:
+def _slurm_time(text: str) -> Seconds:
     """As sbatch reads it, or with units."""
     if found := re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,6})(?::(\d\d?))?(?::(\d\d?))?", text, re.ASCII):
         parts = [int(part) for part in found.groups()[1:] if part]
@@ -262,16 +300,16 @@ def slurm_time(text: str) -> Seconds:
         raise UsageError(f"--time cannot be {text!r}", "Write it as in 02:00:00 or 2h.") from None
 
 
-def _wheels(bench: Workbench, flags: Flags, stage: Stage) -> tuple[str, ...]:
+def _wheels(shelf: Shelf, options: SubmitOptions, stage: Stage) -> tuple[str, ...]:
     """The node installs the one that fits its Python, and fails if none or several do."""
-    given, shelf = flags["wheel_path"], features_of(bench.catalog).serving
-    if not given and (stage.install != "wheel" or stage.needs or flags["build_wheel"]):
+    given = options.wheel_path
+    if not given and (stage.install != "wheel" or stage.needs or options.build_wheel):
         return ()
     if given and not os.path.isdir(given):
         if not given.endswith(".whl"):
             raise UsageError(f"{given} is no wheel", "Give a .whl file, or its folder.")
         return (os.path.abspath(given),)
-    folder = os.path.abspath(given) if given else str(bench.project.root)
+    folder = os.path.abspath(given) if given else str(shelf.catalog.root)
     patterns = ("*.whl",) if given else shelf.engines[shelf.engine_name(stage)].wheels
     found = (path for one in patterns for path in glob.glob(one, root_dir=folder, recursive=True))
     if not (wheels := sorted(os.path.join(folder, path) for path in found)):
@@ -280,8 +318,7 @@ def _wheels(bench: Workbench, flags: Flags, stage: Stage) -> tuple[str, ...]:
     return tuple(wheels)
 
 
-def _build(bench: Workbench, stage: Stage) -> Stage:
-    shelf = features_of(bench.catalog).serving
+def _build(shelf: Shelf, stage: Stage) -> Stage:
     engine = shelf.engines[shelf.engine_name(stage)]
     shared = ("pool", "image", "setup", "python", "env", "secrets", "budget", "timeout")
     return Stage(
