@@ -1,15 +1,13 @@
 """Takes a waiting pipeline to its run, to the reuse of an earlier pass, or to a refusal."""
 
 import logging
-import tempfile
-from pathlib import Path
 
 from msgspec import structs
 from sqlalchemy import Connection
 
 from testyard.bot.comment import refusal_comment
 from testyard.bot.image_news import with_image_news
-from testyard.bot.pipeline import Ending, Phase, Pipeline
+from testyard.bot.pipeline import Ending, Phase, Pipeline, Tested
 from testyard.bot.posts import refresh, say, title_of
 from testyard.bot.reuse_pipeline import reuse_pipeline
 from testyard.bot.served import Served
@@ -19,7 +17,6 @@ from testyard.core.model.errors import UsageError
 from testyard.core.store.database import StoreError
 from testyard.core.store.disk import full_disk_as_outage, require_room
 
-CHECKOUTS = "checkouts"
 _log = logging.getLogger(__name__)
 
 
@@ -31,21 +28,21 @@ class _Overtaken(Exception):
 def prepare(served: Served, pipeline: Pipeline) -> None:
     """Safe to repeat, after an error or a crash: nothing is stored before the last step."""
     require_room(served.database.home)
-    with tempfile.TemporaryDirectory(dir=served.database.home / CHECKOUTS) as folder:
-        try:
-            _prepare(served, pipeline, Workshop(served, pipeline, Path(folder)))
-        except _Overtaken:
-            return
-        except StoreError:
-            raise
-        except UsageError as error:
-            require_room(served.database.home)
-            refuse(served, pipeline, str(error).replace(f"{folder}/", ""))
+    workshop = Workshop(served, pipeline)
+    try:
+        with workshop.tree() as tested:
+            _prepare(served, pipeline, workshop, tested)
+    except _Overtaken:
+        return
+    except StoreError:
+        raise
+    except UsageError as error:
+        require_room(served.database.home)
+        refuse(served, pipeline, str(error))
 
 
-def _prepare(served: Served, pipeline: Pipeline, workshop: Workshop) -> None:
+def _prepare(served: Served, pipeline: Pipeline, workshop: Workshop, tested: Tested) -> None:
     order = pipeline.order
-    tested = workshop.make_tree()
     if order.reuses_pass:
         reuse_pipeline(served, pipeline, tested)
         return
@@ -62,7 +59,7 @@ def _prepare(served: Served, pipeline: Pipeline, workshop: Workshop) -> None:
         state = {"phase": Phase.RUNNING, "run": run, "tested": tested, "is_full": is_full}
         refresh(connection, served, pipelines.change(connection, pipeline.id, **state))
 
-    workshop.submit(plan, tested, begin)
+    workshop.start(plan, tested, begin)
     served.has_writes.set()
 
 

@@ -11,14 +11,18 @@ from msgspec import Struct
 from sqlalchemy import Connection
 
 from testyard.core.config.catalog import Catalog
+from testyard.core.engine.start import Starter
 from testyard.core.model.stage import FoundGpus, Pool
 from testyard.core.store.database import Database
 from testyard.core.workspace.mirror import Mirror, mirror_path
+from testyard.core.workspace.project import Project
 from testyard.features import read_config
 from testyard.forge.client import Forge
 from testyard.forge.errors import ForgeError
 from testyard.forge.values import Address
 from testyard.worker.masking import Mask
+
+CHECKOUTS = "checkouts"
 
 
 class Policy(Struct, frozen=True):
@@ -55,6 +59,18 @@ class Served:
     @cached_property
     def login(self) -> str:
         return self.forge.login()
+
+    @property
+    def starter(self) -> Starter:
+        return Starter(
+            home=Project(self.mirror.path),
+            repository=self.key,
+            python=self.site.python,
+            read_config=self.site.read_catalog,
+            open_database=lambda: self.database,
+            git_environment=self.mirror.environment,
+            scratch=self.database.home / CHECKOUTS,
+        )
 
     def is_reachable(self) -> bool:
         """A 404 is final only then. It is also how a forge says that the bot has lost access."""

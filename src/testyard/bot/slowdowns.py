@@ -4,21 +4,18 @@ import logging
 import math
 import time
 from functools import cached_property
-from pathlib import Path
 
 from msgspec import structs
 
 from testyard.bot.admission import admit
 from testyard.bot.pipeline import Order
 from testyard.bot.posts import say
-from testyard.bot.prepare import CHECKOUTS
 from testyard.bot.served import Served
 from testyard.bot.store import sightings
 from testyard.bot.store.sightings import Told
 from testyard.core.model.run import Purpose
 from testyard.core.store import baselines
 from testyard.core.workspace.lineage import Lineage
-from testyard.core.workspace.project import Project
 from testyard.slowdowns import bisection_store, store
 from testyard.slowdowns.bisection import Bisection, Question
 from testyard.slowdowns.bisection_report import culprit_comment, opening_line, verdict_text
@@ -53,16 +50,7 @@ class Watch:
     def _lab(self) -> Lab:
         served = self._served
         order = Order(purpose=Purpose.BRANCH, head="", git_ref="", branch=self._branch)
-        return Lab(
-            database=served.database,
-            repository=served.key,
-            home=Project(served.mirror.path),
-            python=served.site.python,
-            read_catalog=served.site.read_catalog,
-            admit=lambda plan: admit(plan, order, served, {}),
-            git_environment=served.mirror.environment,
-            scratch=Path(served.database.home, CHECKOUTS),
-        )
+        return Lab(starter=served.starter, admit=lambda plan: admit(plan, order, served, {}))
 
     def look(self) -> None:
         """Bring the findings up to date, if a run of the branch has ended since the last look."""
@@ -160,6 +148,6 @@ class Watch:
     def _sample_seconds(self, slowdown: Slowdown, question: Question) -> float:
         """Of GPU time, without builds."""
         change = next(one for one in slowdown.changes if one.subject == question.subject)
-        timing = self._lab.history(question.hardware).tests.get(question.test)
+        timing = self._lab.starter.history(question.hardware).tests.get(question.test)
         seconds = (timing and timing.seconds) or 0 if question.metric else change.after
         return seconds * max(change.gpus, 1)

@@ -2,8 +2,8 @@
 
 import contextlib
 import posixpath
+from collections.abc import Iterator
 from datetime import UTC, datetime
-from pathlib import Path
 
 from msgspec import structs
 
@@ -13,20 +13,13 @@ from testyard.bot.pipeline import Order, Pipeline, Tested
 from testyard.bot.served import Served
 from testyard.bot.triggers import check_flags
 from testyard.core.config.catalog import Catalog
-from testyard.core.config.hooks import Baselines
-from testyard.core.engine.submit import check_runnable, submit
+from testyard.core.engine.start import Origin
 from testyard.core.model.errors import UsageError
-from testyard.core.model.gate import PastValue
-from testyard.core.model.history import History
 from testyard.core.model.plan import Plan
 from testyard.core.model.request import Request, Selection
 from testyard.core.model.run import Purpose
-from testyard.core.planning.planner import Planner
 from testyard.core.planning.selection import Selector
-from testyard.core.store.history import load_history
-from testyard.core.store.past_values import load_past_values
 from testyard.core.store.runs import Alongside
-from testyard.core.workspace.checkout import check_out, complete
 from testyard.core.workspace.git import changed_paths, merge_base, patch_id, run_git
 from testyard.core.workspace.merge import merge
 from testyard.core.workspace.project import Project
@@ -35,20 +28,25 @@ from testyard.core.workspace.project import Project
 class Workshop:
     """Each step raises `UsageError` for what the change's author can put right."""
 
-    def __init__(self, served: Served, pipeline: Pipeline, folder: Path) -> None:
+    def __init__(self, served: Served, pipeline: Pipeline) -> None:
         self._served = served
         self._pipeline = pipeline
         self._order = pipeline.order
-        self._folder = folder
         self._today = datetime.now(UTC).date()
         self._base: dict[str, Coverage] = {}
         self._base_catalog: Catalog | None = None
 
-    def make_tree(self) -> Tested:
+    @contextlib.contextmanager
+    def tree(self) -> Iterator[Tested]:
+        """The other steps work within this."""
+        self._served.mirror.fetch(self._order.git_ref, self._order.head)
+        base, self._starter = self._pinned_base(), self._served.starter
+        commit = base if base and self._order.pull else self._order.head
+        with self._starter.private_checkout(commit) as self._folder:
+            yield self._merged(base)
+
+    def _merged(self, base: str | None) -> Tested:
         order, mirror, folder = self._order, self._served.mirror, self._folder
-        mirror.fetch(order.git_ref, order.head)
-        base = self._pinned_base()
-        check_out(mirror.path, base if base and order.pull else order.head, folder)
         if order.pull:
             with contextlib.suppress(UsageError):  # a change must be able to mend a broken base
                 catalog = self._read_catalog()
@@ -72,14 +70,13 @@ class Workshop:
         return base
 
     def _read_catalog(self) -> Catalog:
-        return self._served.site.read_catalog(self._folder)
+        return self._starter.read_config(self._folder)
 
     def plan(self, tested: Tested) -> tuple[Plan, Tested]:
         order, served = self._order, self._served
         self._checkout = self._read_catalog().checkout
-        if self._checkout.lfs or (self._folder / ".gitmodules").exists():
-            complete(self._folder, self._checkout, served.mirror.environment())
-        catalog = self._read_catalog()  # anew, since a submodule may hold lists
+        self._starter.complete(self._folder, self._checkout)
+        catalog = self._read_catalog()
         check_flags(catalog.triggers)
         changed = changed_paths(self._folder, tested.base) if tested.base else None
         lost = drops(self._base, coverage_of(catalog, self._today)) if self._base else ()
@@ -92,11 +89,9 @@ class Workshop:
         # A branch run is the baseline, so by default it takes nothing on trust.
         reuse = order.selection.reuse_test or order.purpose is not Purpose.BRANCH
         request = Request(selection=structs.replace(order.selection, reuse_test=reuse))
-        baselines = Baselines(self._past_values, merged=order.purpose is Purpose.BRANCH)
-        planner = Planner(catalog, request, self._history, self._today, baselines)
-        planned = planner.plan(changed)
+        baselines = self._starter.baselines(order.purpose is Purpose.BRANCH, order.branch)
+        planned = self._starter.planner(catalog, request, baselines).plan(changed)
         plan = admit(planned, order, served, self._base)
-        check_runnable(plan)
         withdrawn = self._chosen_by_base(changed) - {
             one.name for one in planned.stages if one.whole
         }
@@ -115,28 +110,12 @@ class Workshop:
                 return set(Selector(self._base_catalog, selection, changed, lambda _: []).select())
         return set()
 
-    def _history(self, hardware: str) -> History:
-        with self._served.database.read() as connection:
-            return load_history(connection, self._served.key, hardware)
-
-    def _past_values(self, settings: str, metric: str) -> list[PastValue]:
-        served, branch = self._served, self._order.branch
-        with served.database.read() as connection:
-            return load_past_values(connection, served.key, branch, settings, metric)
-
-    def submit(self, plan: Plan, tested: Tested, alongside: Alongside) -> None:
-        order, served, source = self._order, self._served, Project(self._folder)
+    def start(self, plan: Plan, tested: Tested, alongside: Alongside) -> None:
+        order, source = self._order, Project(self._folder)
         is_branch = order.purpose is Purpose.BRANCH
-        provenance = structs.replace(
-            source.provenance(tested.base, plan.artifact_patterns),
-            repository=served.key,
-            branch=order.branch,
-            purpose=order.purpose,
-            trusted=is_branch,
-            change=None if is_branch else _change_of(order),
-        )
-        home, python = Project(served.mirror.path), served.site.python
-        submit(served.database, plan, provenance, source, self._checkout, python, home, alongside)
+        change = None if is_branch else _change_of(order)
+        origin = Origin(order.purpose, trusted=is_branch, change=change, branch=order.branch)
+        self._starter.start(plan, source, self._checkout, tested.base, origin, alongside)
 
 
 def _change_of(order: Order) -> str:

@@ -52,21 +52,15 @@ def lab_of(bench: Workbench) -> Lab:
     _require_git(bench)
     catalog = bench.catalog
     files = (CONFIG, *catalog.list_files, *(one.waivers for one in catalog.stages if one.waivers))
-    return Lab(
-        database=bench.database,
-        repository=bench.project.repository,
-        home=bench.project,
-        python=bench.default_python(),
-        read_catalog=bench.read_catalog,
-        lent=tuple(name for name in dict.fromkeys(files) if (catalog.root / name).is_file()),
-    )
+    lent = tuple(name for name in dict.fromkeys(files) if (catalog.root / name).is_file())
+    return Lab(starter=bench.starter, lent=lent)
 
 
 def bisect_open(bench: Workbench, findings: Sequence[Slowdown]) -> None:
     """Those that no bisection has answered yet."""
     lab, interruption = lab_of(bench), Interruption()
     for slowdown in sorted(findings, key=lambda one: -one.hours_a_week):
-        with lab.database.read() as connection:
+        with lab.starter.database.read() as connection:
             answered = any(
                 one.is_answer for one in bisection_store.find(connection, slowdown=slowdown.id)
             )
@@ -81,7 +75,7 @@ def bisect_open(bench: Workbench, findings: Sequence[Slowdown]) -> None:
 
 def carry_on(lab: Lab, bisection: Bisection, interruption: Interruption) -> Bisection:
     bisector, told = (
-        Bisector(lab, bisection.id, git.commit_of(lab.folder) or bisection.question.bad),
+        Bisector(lab, bisection.id, git.commit_of(lab.starter.folder) or bisection.question.bad),
         0,
     )
     opening = ""
@@ -96,7 +90,9 @@ def carry_on(lab: Lab, bisection: Bisection, interruption: Interruption) -> Bise
         if run := bisection.pending_run:
             with progress_display() as show:
                 shown = show if sys.stderr.isatty() else lambda _: None
-                drive(lab.database, Runs(lab.database).get(run), shown, interruption)
+                drive(
+                    lab.starter.database, Runs(lab.starter.database).get(run), shown, interruption
+                )
         if interruption():
             click.echo("Stopped. The same command goes on from here.", err=True)
             sys.exit(EXIT_CANCELLED)

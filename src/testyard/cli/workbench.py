@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import cached_property
@@ -10,13 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
-from msgspec import structs
 
 from testyard.cli.typed_secrets import refuse_typed_secrets
 from testyard.core.config.catalog import Catalog
-from testyard.core.config.hooks import Baselines
+from testyard.core.engine.start import Starter
 from testyard.core.model.errors import UsageError
-from testyard.core.model.gate import PastValue
 from testyard.core.model.history import History
 from testyard.core.model.plan import Plan
 from testyard.core.model.request import Request, Selection
@@ -26,7 +23,6 @@ from testyard.core.planning.planner import Planner
 from testyard.core.store.quick_history import peek_history
 from testyard.core.store.revision import FILE
 from testyard.core.workspace import git
-from testyard.core.workspace.checkout import borrow_submodules, check_out, complete
 from testyard.core.workspace.interpreter import default_python, require_python
 from testyard.core.workspace.project import Project
 from testyard.features import features_of, read_config
@@ -71,17 +67,27 @@ class Workbench:
         if revision is None:
             yield
             return
-        top = self.project.top or self.project.root
-        commit = git.require_commit(top, "--commit", revision)
-        with tempfile.TemporaryDirectory(prefix="testyard-checkout-") as folder:
-            check_out(top, commit, Path(folder))
-            start = Path(folder, self.project.start.relative_to(top))
+        starter = self.starter
+        commit = git.require_commit(starter.folder, "--commit", revision)
+        with starter.private_checkout(commit) as top:
+            start = top / self.project.start.relative_to(starter.folder)
             start.mkdir(parents=True, exist_ok=True)
             self.source = Project(start)
-            if self.catalog.checkout.submodules:
-                borrow_submodules(top, Path(folder))
-            complete(Path(folder), self.catalog.checkout)
+            starter.complete(top, self.catalog.checkout)
+            del self.catalog
             yield
+
+    @cached_property
+    def starter(self) -> Starter:
+        project = self.project
+        return Starter(
+            home=project,
+            repository=project.repository,
+            python=default_python(project.start, project.root, project.top or project.root),
+            read_config=self.read_catalog,
+            open_database=lambda: self.database,
+            has_history=lambda: self.has_state,
+        )
 
     @cached_property
     def database(self) -> "Database":
@@ -106,10 +112,7 @@ class Workbench:
         is_local = not os.environ.get("TESTYARD_DATABASE")
         if is_local and (history := peek_history(home, repository, hardware)):
             return history
-        from testyard.core.store.history import load_history
-
-        with self.database.read() as connection:
-            return load_history(connection, repository, hardware)
+        return self.starter.history(hardware)
 
     def request(self, options: dict[str, Any]) -> Request:
         """From the options of `options.request`."""
@@ -142,18 +145,10 @@ class Workbench:
             self.source.root, git.commit_of(self.project.root, revision) or revision
         )
 
-    def _past_values(self, settings: str, metric: str) -> list[PastValue]:
-        if not self.has_state:
-            return []
-        from testyard.core.store.past_values import load_past_values
-
-        with self.database.read() as connection:
-            return load_past_values(connection, self.project.repository, "", settings, metric)
-
     def planner(self, request: Request, base: str | None = None) -> Planner:
         """What is measured against a base is not merged yet, whichever tiers it runs."""
-        baselines = Baselines(self._past_values, request.selection.post_merge and not base)
-        return Planner(self.catalog, request, self.history, self.today, baselines)
+        baselines = self.starter.baselines(merged=request.selection.post_merge and not base)
+        return self.starter.planner(self.catalog, request, baselines, self.history)
 
     def plan(self, request: Request, base: str | None, only_to_show: bool = False) -> Plan:
         changed = git.changed_paths(self.source.root, base) if base else None
@@ -161,18 +156,9 @@ class Workbench:
         refuse_typed_secrets(plan)
         return plan
 
-    def submit(self, plan: Plan, base: str | None) -> Run:
-        from testyard.core.engine.submit import submit
-
-        database, project, source = self.database, self.project, self.source
-        provenance = source.provenance(base, plan.artifact_patterns)
-        provenance = structs.replace(provenance, repository=project.repository)
-        home, python = project if source is not project else None, self.default_python()
-        return submit(database, plan, provenance, source, self.catalog.checkout, python, home)
-
-    def default_python(self) -> str:
-        project = self.project
-        return default_python(project.start, project.root, project.top or project.root)
+    def start(self, plan: Plan, base: str | None = None, in_place: bool = False) -> Run:
+        checkout = self.catalog.checkout
+        return self.starter.start(plan, self.source, checkout, base=base, in_place=in_place)
 
     def recent_runs(self, limit: int) -> list[int]:
         from testyard.core.store.runs import Runs

@@ -36,7 +36,7 @@ class Bisector:
     def __init__(self, lab: Lab, number: int, tip: str) -> None:
         """History is read up to the commit `tip`, if that follows the bad one."""
         self._lab = lab
-        self._database = lab.database
+        self._database = lab.starter.database
         self.number = number
         self._tip = tip
 
@@ -89,7 +89,7 @@ class Bisector:
     @cached_property
     def _past(self) -> list[tuple[int, StageRun]]:
         """The stage's earlier runs, each at the position of its commit."""
-        bisection, folder = self.load(), self._lab.folder
+        bisection, folder = self.load(), self._lab.starter.folder
         question, commits = bisection.question, bisection.commits
         lineage = Lineage(
             folder, self._tip if is_ancestor(folder, question.bad, self._tip) else question.bad
@@ -97,7 +97,7 @@ class Bisector:
         if question.bad not in lineage.positions:
             lineage = Lineage(folder, question.bad)
         with self._database.read() as connection:
-            found = along(lineage, stage_runs(connection, self._lab.repository))
+            found = along(lineage, stage_runs(connection, self._lab.starter.repository))
         own = {commit: at for at, commit in enumerate(commits)}
         good, bad = lineage.positions.get(commits[0], -1), lineage.positions[commits[-1]]
         past = []
@@ -117,7 +117,7 @@ class Bisector:
     def _history(self, bisection: Bisection) -> History:
         runs = [run.run for _, run in self._past]
         with self._database.read() as connection:
-            values = values_of(connection, self._lab.repository, bisection.question, runs)
+            values = values_of(connection, self._lab.starter.repository, bisection.question, runs)
         history = defaultdict(list)
         for position, run in self._past:
             if run.run in values:
@@ -133,10 +133,10 @@ class Bisector:
         after: list[int] = []
         if culprit := answer.commit:
             folder, parent = (
-                self._lab.folder,
+                self._lab.starter.folder,
                 bisection.commits[bisection.commits.index(culprit) - 1],
             )
-            lines = image_changes(folder_to_read(self._lab.home), parent, culprit)
+            lines = image_changes(folder_to_read(self._lab.starter.home), parent, culprit)
             answer = structs.replace(answer, title=title_of(folder, culprit), image_changes=lines)
             before, after = (runs(role=side, suspect=culprit) for side in ("without", "with"))
         elif answer.conclusion is Conclusion.ENVIRONMENT:  # the good commit, then and now

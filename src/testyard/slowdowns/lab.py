@@ -2,27 +2,21 @@
 
 import contextlib
 import shutil
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from datetime import UTC, datetime
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from msgspec import Struct, structs
 
 from testyard.core.config.catalog import Catalog
-from testyard.core.engine.submit import check_runnable, submit
+from testyard.core.engine.start import Origin, Starter
 from testyard.core.model.errors import UsageError
-from testyard.core.model.history import History
 from testyard.core.model.plan import Plan, StagePlan
 from testyard.core.model.request import Request, Selection
 from testyard.core.model.roots import in_project
 from testyard.core.model.run import BISECTION_PREFIX, Purpose
 from testyard.core.model.stage import Stage, hardware_of
-from testyard.core.planning.planner import Planner
-from testyard.core.store.database import Database, StoreError
-from testyard.core.store.history import load_history
+from testyard.core.store.database import StoreError
 from testyard.core.store.runs import Alongside
-from testyard.core.workspace.checkout import borrow_submodules, check_out, complete
 from testyard.core.workspace.merge import revert
 from testyard.core.workspace.project import Project
 from testyard.slowdowns.bisection import Bisection, Question, Sample
@@ -35,49 +29,35 @@ class Unmeasurable(UsageError):
 
 
 class Lab(Struct, frozen=True, kw_only=True):
-    database: Database
-    repository: str
-    home: Project  # a working tree, or the server's mirror
-    python: str
-    read_catalog: Callable[[Path], Catalog]
+    starter: Starter
     admit: Callable[[Plan], Plan] = lambda plan: plan
-    git_environment: Callable[[], Mapping[str, str]] = dict
     # Today's config and lists, for the commits from before a stage was configured.
     lent: tuple[str, ...] = ()
-    scratch: Path | None = None
-
-    @property
-    def folder(self) -> Path:
-        return self.home.top or self.home.start
 
     @contextlib.contextmanager
     def checkout(
         self, commit: str, stage: str | None = None, without: str | None = None
     ) -> Iterator[tuple[Project, Catalog]]:
-        with tempfile.TemporaryDirectory(prefix="testyard-checkout-", dir=self.scratch) as name:
-            top = Path(name)
-            check_out(self.folder, commit, top)
-            root = top / self.home.root.relative_to(self.folder)
+        starter = self.starter
+        with starter.private_checkout(commit) as top:
+            root = top / starter.home.root.relative_to(starter.folder)
             with _blaming_the_commit(top):
                 if without:
                     revert(top, without)
                 root.mkdir(parents=True, exist_ok=True)
-                catalog = self.read_catalog(root)
+                catalog = starter.read_config(root)
                 if not catalog.has_config or (stage and not _stage_of(catalog, stage)):
                     self._lend(root)
-                    catalog = self.read_catalog(root)
-                if catalog.checkout.lfs or (top / ".gitmodules").exists():
-                    if catalog.checkout.submodules:
-                        borrow_submodules(self.folder, top)
-                    complete(top, catalog.checkout, self.git_environment())
-                    catalog = self.read_catalog(root)  # anew, since a submodule may hold lists
+                    catalog = starter.read_config(root)
+                starter.complete(top, catalog.checkout)
+                catalog = starter.read_config(root)
             yield Project(root), catalog
 
     def _lend(self, root: Path) -> None:
         for name in self.lent:
             if (root / name).resolve().is_relative_to(root.resolve()):
                 (root / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(self.home.root / name, root / name)
+                shutil.copyfile(self.starter.home.root / name, root / name)
 
     def launch(self, bisection: Bisection, sample: Sample, alongside: Alongside) -> None:
         question = bisection.question
@@ -85,17 +65,10 @@ class Lab(Struct, frozen=True, kw_only=True):
         with self.checkout(sample.commit, question.stage, without) as (source, catalog):
             with _blaming_the_commit(source.top or source.root):
                 plan = self.admit(self._plan_of(catalog, question))
-            check_runnable(plan)
             # Untrusted, so that an old commit teaches no estimate and lends no pass.
-            provenance = structs.replace(
-                source.provenance(None, plan.artifact_patterns),
-                repository=self.repository,
-                purpose=Purpose.BISECTION,
-                trusted=False,
-                change=f"{BISECTION_PREFIX}{bisection.id}",
-            )
-            made = (plan, provenance, source, catalog.checkout, self.python, self.home)
-            submit(self.database, *made, alongside)
+            change = f"{BISECTION_PREFIX}{bisection.id}"
+            origin = Origin(Purpose.BISECTION, trusted=False, change=change)
+            self.starter.start(plan, source, catalog.checkout, None, origin, alongside)
 
     def _plan_of(self, catalog: Catalog, question: Question) -> Plan:
         if not (stage := _stage_of(catalog, question.stage)):
@@ -114,15 +87,11 @@ class Lab(Struct, frozen=True, kw_only=True):
         request = structs.replace(request, targets=targets, retries=0)
         for waived in (False, True):
             request = structs.replace(request, selection=structs.replace(flags, waived=waived))
-            planner = Planner(catalog, request, self.history, datetime.now(UTC).date())
+            planner = self.starter.planner(catalog, request)
             planned = planner.plan_stage(stage)
             if planned.shards and not _is_waived(planned, name):
                 return planner.plan()
         raise UsageError(f"{stage.name} does not run {test}")
-
-    def history(self, hardware: str) -> History:
-        with self.database.read() as connection:
-            return load_history(connection, self.repository, hardware)
 
 
 def _is_waived(stage: StagePlan, test: str) -> bool:

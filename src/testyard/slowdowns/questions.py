@@ -75,8 +75,8 @@ def found_for(
                 bad = question.bad if has_own_bad else change.bad
                 question = structs.replace(question, good=change.good, bad=bad)
             older = question.good or f"{question.suspect}^"
-            if is_ancestor(lab.folder, older, change.good) and is_ancestor(
-                lab.folder, change.bad, question.bad
+            if is_ancestor(lab.starter.folder, older, change.good) and is_ancestor(
+                lab.starter.folder, change.bad, question.bad
             ):
                 better = question.better or _better(change)
                 return structs.replace(question, better=better), slowdown.id
@@ -91,9 +91,9 @@ def found_for(
 
 
 def asked(lab: Lab, number: int) -> Question:
-    with lab.database.read() as connection:
+    with lab.starter.database.read() as connection:
         slowdown = finding(connection, number)
-    if slowdown.repository != lab.repository:
+    if slowdown.repository != lab.starter.repository:
         raise UsageError(f"slowdown {number} is of {slowdown.repository}", "Run this in its clone.")
     if not (question := question_about(lab, slowdown)):
         message = f"slowdown {number} has no test that is still slow and a commit to suspect"
@@ -112,7 +112,7 @@ def question_about(lab: Lab, slowdown: Slowdown) -> Question | None:
         subject = change.subject
         test: str | None = subject.name
         if subject.kind == "fixture":
-            timings = lab.history(subject.hardware).tests
+            timings = lab.starter.history(subject.hardware).tests
             users = (name for name in timings if subject.name in timings[name].fixtures)
             test = min(users, key=lambda name: timings[name].seconds or 0, default=None)
         if test:
@@ -141,8 +141,10 @@ def begin(
     """Takes up an unfinished bisection of the same question, unless told to start `afresh`."""
     commits = _commits(lab, question)
     question = structs.replace(question, good=commits[0])
-    with lab.database.write() as connection:
-        unfinished = bisection_store.find(connection, repository=lab.repository, has_ended=False)
+    with lab.starter.database.write() as connection:
+        unfinished = bisection_store.find(
+            connection, repository=lab.starter.repository, has_ended=False
+        )
         for one in reversed(unfinished):
             if not (afresh or one.by_server) and _is_same(one.question, question):
                 limits = {
@@ -152,7 +154,7 @@ def begin(
                 taken_up = structs.replace(one, question=structs.replace(one.question, **limits))
                 return bisection_store.save(connection, taken_up)
         new = Bisection(
-            repository=lab.repository,
+            repository=lab.starter.repository,
             question=question,
             commits=commits,
             slowdown=slowdown,
@@ -165,10 +167,10 @@ def begin(
 def _commits(lab: Lab, question: Question) -> tuple[str, ...]:
     suspect, bad = question.suspect, question.bad
     if not suspect:
-        return commits_between(lab.folder, question.good, bad)
-    if not is_ancestor(lab.folder, suspect, bad):
+        return commits_between(lab.starter.folder, question.good, bad)
+    if not is_ancestor(lab.starter.folder, suspect, bad):
         raise UsageError(f"{bad[:10]} does not hold {suspect[:10]}", "Name a later one with --bad.")
-    if not (parent := commit_of(lab.folder, f"{suspect}^")):
+    if not (parent := commit_of(lab.starter.folder, f"{suspect}^")):
         raise UsageError(f"{suspect[:10]} has no parent here, so it cannot be reverted")
     return tuple(dict.fromkeys((parent, suspect, bad)))
 

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from testyard.bot.posts import refresh_gate
-from testyard.bot.prepare import CHECKOUTS
-from testyard.bot.served import Served
+from testyard.bot.served import CHECKOUTS, Served
 from testyard.bot.server.config import Config
 from testyard.bot.server.polling.baseline import has_baseline, take_baseline
 from testyard.bot.store import pipelines, sightings

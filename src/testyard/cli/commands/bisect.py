@@ -103,7 +103,9 @@ def _question(
     from testyard.slowdowns.questions import asked, found_for, locate
 
     names = ("good", "bad", "suspect")
-    commits = {name: require_commit(lab.folder, chosen[name]) for name in names if chosen[name]}
+    commits = {
+        name: require_commit(lab.starter.folder, chosen[name]) for name in names if chosen[name]
+    }
     findings, test = survey(bench).findings, chosen["test"]
     if not test:
         question = asked(lab, chosen["slowdown"])
@@ -112,7 +114,7 @@ def _question(
     with contextlib.suppress(UsageError):  # a stage's name, or a file that is gone by now
         roots = dict.fromkeys(root for one in stages for root in (one.root, *one.roots.values()))
         path = bench.project.target(test, list(roots))
-    bad = commits.get("bad") or require_commit(lab.folder, "HEAD")
+    bad = commits.get("bad") or require_commit(lab.starter.folder, "HEAD")
     symptom: Symptom = (
         "failure" if chosen["failure"] else "metric" if chosen["metric"] else "duration"
     )

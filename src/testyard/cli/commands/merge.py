@@ -27,7 +27,7 @@ def command(plan_file: Path, folders: tuple[Path, ...], junit: Path | None, as_j
     provenance = Provenance(
         repository=project.repository, commit=saved.commit, base=saved.base, purpose=Purpose.MERGE
     )
-    python = bench.default_python()
+    python = bench.starter.python
     run = Runs(bench.database).create(saved.plan, provenance, project.root, python, saved.seed)
     report = against_base(bench.database, run, merge(bench.database, run, saved, folders))
     conclude(run.plan, report, project.root, junit, as_json)

@@ -135,7 +135,7 @@ def submit(junit: Path | None, as_json: bool, **flags: Any) -> None:
     """
     from testyard.cli import outcome
     from testyard.cli.workbench import Workbench
-    from testyard.core.engine.submit import check_runnable
+    from testyard.core.engine.start import check_runnable
 
     for name in (name for name in _WITHOUT_EFFECT if flags[name]):
         click.echo(f"warning: --{name.replace('_', '-')} has no effect here", err=True)
@@ -151,7 +151,7 @@ def submit(junit: Path | None, as_json: bool, **flags: Any) -> None:
     if flags["in_allocation"]:
         _run_here(bench, plan, junit, as_json)
     interruption = outcome.Interruption()
-    outcome.see_through(bench.database, bench.submit(plan, None), interruption, junit, as_json)
+    outcome.see_through(bench.database, bench.start(plan, None), interruption, junit, as_json)
 
 
 def _request(bench: "Workbench", flags: dict[str, Any], as_one_job: bool) -> "Request":
@@ -218,8 +218,8 @@ def _print_script(plan: "Plan", flags: dict[str, Any], as_json: bool) -> None:
 def _run_here(bench: "Workbench", plan: "Plan", junit: Path | None, as_json: bool) -> None:
     from testyard.cli.outcome import conclude
     from testyard.core.engine.allocation import run_in_allocation
-    from testyard.core.engine.jobs import new_seed
     from testyard.core.model.errors import UsageError
+    from testyard.core.model.run import new_seed
     from testyard.core.store.runs import Runs
 
     if "SLURM_JOB_ID" not in os.environ:
@@ -228,8 +228,6 @@ def _run_here(bench: "Workbench", plan: "Plan", junit: Path | None, as_json: boo
         raise UsageError(f"a batch script cannot build {builder}", "Name an image with --image.")
     project, workdir = bench.project, plan.stages[-1].pool.workdir
     origin = project.provenance(None, plan.artifact_patterns)
-    run = Runs(bench.database).create(
-        plan, origin, project.root, bench.default_python(), new_seed()
-    )
+    run = Runs(bench.database).create(plan, origin, project.root, bench.starter.python, new_seed())
     folder = project.root / os.path.expanduser(workdir) if workdir else project.home
     conclude(plan, run_in_allocation(bench.database, run, folder), project.root, junit, as_json)

@@ -32,8 +32,8 @@ def command(verbose: bool, output: Path | None, matrix: bool, as_json: bool, **c
         import uuid
 
         from testyard.cli.outcome import clear_output
-        from testyard.core.engine.jobs import new_seed
         from testyard.core.model.plan import SavedPlan
+        from testyard.core.model.run import new_seed
         from testyard.core.workspace.git import commit_of, edits_of
 
         commit, edits = commit_of(bench.project.root), edits_of(bench.project.root)

@@ -22,7 +22,7 @@ def command(commit: str | None, junit: Path | None, as_json: bool, **chosen: Any
     """
     from testyard.cli import outcome
     from testyard.cli.workbench import Workbench
-    from testyard.core.engine.submit import check_runnable
+    from testyard.core.engine.start import check_runnable
 
     bench = Workbench(chosen["site"])
     outcome.clear_output(junit)
@@ -35,7 +35,7 @@ def command(commit: str | None, junit: Path | None, as_json: bool, **chosen: Any
         if _survey(bench, plan):
             plan = bench.plan(plan.request, base)
         interruption = outcome.Interruption()
-        run = bench.submit(plan, base)
+        run = bench.start(plan, base)
     # The run holds its own plan, and with many tests these are much of our memory.
     del plan
     bench.histories.clear()
@@ -44,11 +44,12 @@ def command(commit: str | None, junit: Path | None, as_json: bool, **chosen: Any
 
 def _survey(bench: "Workbench", plan: "Plan") -> bool:
     """Collect the stages that are to be shared out and that history does not know."""
-    from testyard.core.engine.jobs import Setting, new_seed
+    from testyard.core.engine.jobs import Setting
     from testyard.core.engine.survey import needs_survey, survey
+    from testyard.core.model.run import new_seed
     from testyard.core.report.live import say
 
-    setting = Setting(bench.source.root, bench.default_python(), new_seed())
+    setting = Setting(bench.source.root, bench.starter.python, new_seed())
     unknown = [
         stage
         for stage in plan.stages

@@ -26,7 +26,7 @@ def command(
     from testyard.cli.workbench import Workbench
     from testyard.core.engine.jobs import Setting
     from testyard.core.engine.saved_plan import only_shard, read_plan, run_shard, supplies_in_place
-    from testyard.core.engine.submit import check_runnable
+    from testyard.core.engine.start import check_runnable
     from testyard.core.model.errors import UsageError
     from testyard.core.workspace.git import commit_of, edits_of
     from testyard.core.workspace.interpreter import is_same_python, require_python
@@ -51,6 +51,6 @@ def command(
         plan = structs.replace(plan, stages=(structs.replace(stage, config=keys),))
     check_runnable(plan)
     clear_output(junit)
-    setting = Setting(root, bench.default_python(), saved.seed, commit=commit or saved.commit)
+    setting = Setting(root, bench.starter.python, saved.seed, commit=commit or saved.commit)
     report = run_shard(saved.id, plan, setting, supplies, output)
     conclude(plan, report, root, junit, as_json)

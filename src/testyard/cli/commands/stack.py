@@ -42,7 +42,7 @@ def command(live: bool, python: str | None, site: str | None, as_json: bool) -> 
     if live:
         configured = next((stage.python for stage in bench.catalog.stages if stage.python), None)
         folder = bench.project.start if python else bench.project.root
-        python = require_python(python or configured or bench.default_python(), folder)
+        python = require_python(python or configured or bench.starter.python, folder)
         installed = probe(python)
         if not installed:
             raise UsageError(f"{python} gave no answer", "Try `import torch` in it to see why.")

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import secrets
 from pathlib import Path
 
 from msgspec import Struct
@@ -52,11 +51,6 @@ class Supplies(Struct, frozen=True):
 
 _NOTHING = Supplies()
 _OUTPUT_VARIABLE = "TESTYARD_OUTPUT_DIR"
-
-
-def new_seed(tree: str | None = None) -> int:
-    """One tree has one seed: an id such as `test[obj0]` must mean the same when it is reused."""
-    return (int(tree[:8], 16) if tree else secrets.randbits(32)) % (2**31 - 1) + 1
 
 
 def python_of(stage: StagePlan, setting: Setting, tree: Path) -> str:

@@ -30,6 +30,11 @@ class UsageError(Exception):
         where = f"{self.source}: " if self.source else ""
         return f"{where}{self.message}" + (f"\n{self.fix}" if self.fix else "")
 
+    def replace(self, old: str, new: str) -> None:
+        """Change that text wherever the error has it."""
+        self.message, self.fix = self.message.replace(old, new), self.fix.replace(old, new)
+        self.source = self.source and Source(self.source.path.replace(old, new), self.source.line)
+
 
 def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:
     """A sentence with the nearest of the known names."""

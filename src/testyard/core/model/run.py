@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import secrets
 from enum import StrEnum
 from pathlib import Path
 
@@ -116,3 +117,8 @@ def folder_name(shard: str) -> str:
 def run_folder_name(run_id: int, created: float) -> str:
     """With the time, a folder of another database's run is never mistaken for this one's."""
     return f"{run_id}-{int(created * 1e6):x}"
+
+
+def new_seed(tree: str | None = None) -> int:
+    """One tree has one seed: an id such as `test[obj0]` must mean the same when it is reused."""
+    return (int(tree[:8], 16) if tree else secrets.randbits(32)) % (2**31 - 1) + 1

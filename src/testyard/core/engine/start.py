@@ -1,0 +1,186 @@
+"""Starts runs: checks a commit out, plans with its history, and stores the plan as a run.
+
+Commands, the bot and bisections all start their runs here. `owner.py` takes a stored run from
+there. The store is imported only when it is needed, since `plan` in a new project has none.
+"""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec import Struct, structs
+
+from testyard.core.config.catalog import Catalog
+from testyard.core.config.hooks import Baselines
+from testyard.core.executors import executor_of
+from testyard.core.executors.base import Obstacle
+from testyard.core.model.errors import UsageError
+from testyard.core.model.gate import PastValue
+from testyard.core.model.history import History
+from testyard.core.model.plan import Plan, StagePlan
+from testyard.core.model.request import Request
+from testyard.core.model.run import Purpose, Run, new_seed
+from testyard.core.model.stage import Checkout
+from testyard.core.model.units import count
+from testyard.core.planning.planner import Planner
+from testyard.core.workspace.checkout import borrow_submodules, check_out, complete
+from testyard.core.workspace.project import Project
+from testyard.core.workspace.snapshot import take_snapshot
+
+if TYPE_CHECKING:
+    from testyard.core.store.database import Database
+    from testyard.core.store.runs import Alongside
+
+
+class Origin(Struct, frozen=True):
+    """Why the server or a bisection starts a run. These fields replace those of its provenance."""
+
+    purpose: Purpose
+    trusted: bool
+    change: str | None
+    branch: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Starter:
+    """Starts the runs of one repository."""
+
+    home: Project  # the user's working tree, or the server's mirror
+    repository: str  # the name under which its history is kept
+    python: str  # for the stages that name none
+    read_config: Callable[[Path], Catalog]
+    open_database: Callable[[], "Database"]
+    has_history: Callable[[], bool] = lambda: True  # if not, planning opens no database
+    git_environment: Callable[[], Mapping[str, str]] = dict  # it may hold credentials
+    scratch: Path | None = None  # for private checkouts
+
+    @property
+    def database(self) -> "Database":
+        return self.open_database()
+
+    @property
+    def folder(self) -> Path:
+        """Where git finds the commits."""
+        return self.home.top or self.home.start
+
+    @contextlib.contextmanager
+    def private_checkout(self, commit: str) -> Iterator[Path]:
+        """Errors name its files from its top, since it is gone when someone reads them."""
+        with tempfile.TemporaryDirectory(prefix="testyard-checkout-", dir=self.scratch) as top:
+            try:
+                check_out(self.folder, commit, Path(top))
+                yield Path(top)
+            except UsageError as error:
+                if self.scratch:  # A full disk is no fault of the commit's.
+                    from testyard.core.store.disk import require_room
+
+                    require_room(self.scratch)
+                error.replace(f"{top}/", "")
+                raise
+
+    def complete(self, top: Path, checkout: Checkout) -> None:
+        """Add submodules and LFS files. Read the config afterwards: a submodule may hold lists."""
+        if checkout.lfs or (top / ".gitmodules").exists():
+            if checkout.submodules:
+                borrow_submodules(self.folder, top)
+            complete(top, checkout, self.git_environment())
+
+    def history(self, hardware: str) -> History:
+        if not self.has_history():
+            return History()
+        from testyard.core.store.history import load_history
+
+        with self.database.read() as connection:
+            return load_history(connection, self.repository, hardware)
+
+    def baselines(self, merged: bool, branch: str = "") -> Baselines:
+        """What benchmarks are held against: the values of the branch's earlier runs."""
+
+        def past_values(settings: str, metric: str) -> list[PastValue]:
+            if not self.has_history():
+                return []
+            from testyard.core.store.past_values import load_past_values
+
+            with self.database.read() as connection:
+                return load_past_values(connection, self.repository, branch, settings, metric)
+
+        return Baselines(past_values, merged)
+
+    def planner(
+        self,
+        catalog: Catalog,
+        request: Request,
+        baselines: Baselines | None = None,
+        history: Callable[[str], History] | None = None,
+    ) -> Planner:
+        today = datetime.now(UTC).date()
+        return Planner(catalog, request, history or self.history, today, baselines)
+
+    def start(
+        self,
+        plan: Plan,
+        source: Project,
+        checkout: Checkout,
+        base: str | None = None,
+        origin: Origin | None = None,
+        alongside: "Alongside | None" = None,
+        in_place: bool = False,
+    ) -> Run:
+        """Store a run of the files in `source`, which is `home` or a private checkout.
+
+        Unless all its jobs run in `home` on this machine, they get copies of a snapshot.
+        """
+        from testyard.core.store.runs import Runs
+
+        check_runnable(plan)
+        database, home, patterns = self.database, self.home, plan.artifact_patterns
+        changes = structs.asdict(origin) if origin else {}
+        provenance = source.provenance(base, patterns)
+        provenance = structs.replace(provenance, repository=self.repository, **changes)
+        snapshot = None
+        is_local = in_place or all(executor_of(stage.pool).is_local for stage in plan.stages)
+        if source is not home or not is_local:
+            snapshot = take_snapshot(source, checkout, patterns, database.home / "snapshots")
+            # A mirror has no working tree that anything could be installed from.
+            if source is not home:
+                snapshot = structs.replace(snapshot, original=str(home.top) if home.top else None)
+        seed, runs = new_seed(provenance.tree), Runs(database)
+        return runs.create(plan, provenance, home.root, self.python, seed, snapshot, alongside)
+
+
+def check_runnable(plan: Plan) -> None:
+    """Not part of planning, which must work on a machine that can run none of it."""
+    for stage in plan.stages:
+        for shard in stage.shards if stage.benchmarks else stage.shards[:1]:
+            sized = stage.sized_for(shard)
+            for message, fix in _obstacles(sized) if sized is stage else _of_benchmarks(sized):
+                raise UsageError(f"{stage.name}: {message}", fix)
+
+
+def _of_benchmarks(sized: StagePlan) -> Iterator[Obstacle]:
+    pool, has = sized.pool, sized.pool.gpus_per_node
+    if executor_of(pool).is_local and not (pool.has_gpus or pool.simulated):
+        has = pool.found.count if pool.found else 0
+    if has is not None and sized.devices > has:
+        fix = "Use a pool with larger nodes, or lower gpus_per_node in the serving config."
+        if executor_of(pool).is_local:
+            fix = "Use a Slurm pool. For an engine that needs no GPU, make the pool simulated."
+        yield f"a case takes {count(sized.devices, 'GPU')} a node, and {pool.name} has {has}", fix
+    yield from _obstacles(sized)
+
+
+def _obstacles(planned: StagePlan) -> Iterator[Obstacle]:
+    stage, pool = planned.config, planned.pool
+    is_pyxis = planned.uses_pyxis
+    yield from executor_of(pool).obstacles(planned)
+    if pool.gpus_per_node is not None and planned.devices > pool.gpus_per_node:
+        asked = count(planned.devices, "GPU")
+        yield f"it takes {asked} a node, and {pool.name} has {pool.gpus_per_node}", "Lower gpus."
+    if stage.image and not is_pyxis and (stage.nodes > 1 or stage.launcher == "srun"):
+        yield "srun cannot start ranks in Docker or Podman", 'Use runtime = "pyxis".'
+    if is_pyxis and stage.nodes > 1 and stage.launcher == "mpirun":
+        yield "mpirun cannot reach containers on other nodes", 'Use launcher = "srun".'
