@@ -21,7 +21,13 @@ import click
 import msgspec
 from msgspec import Struct, structs
 
-from testyard.bot.server.config import LISTEN, Config, Dashboard, Jobs, Repository
+from testyard.bot.server.config import (
+    LISTEN,
+    DashboardConfig,
+    JobsConfig,
+    RepositoryConfig,
+    ServerConfig,
+)
 from testyard.cli import main
 from testyard.core.config.pools import KEYS as POOL_KEYS
 from testyard.core.config.pools import SERVER_KEYS
@@ -144,15 +150,17 @@ _TABLES = {
 PROJECT = Table("testyard.toml", own=_TABLES)
 SERVER = Table(
     "The server's config",
-    Config,
+    ServerConfig,
     omit=("pools", "repositories"),
     own={
         "listen": {"type": "string", "default": LISTEN},
         "state": str,
-        "jobs": Table("How jobs are started.", Jobs),
+        "jobs": Table("How jobs are started.", JobsConfig),
         "pool": Table("The pools that exist.", keys=SERVER_KEYS, omit=(*POOL_KEYS,), shape="named"),
-        "repository": Table("The repositories that the bot serves.", Repository, shape="array"),
-        "dashboard": Table("Where the dashboard is, and who may read it.", Dashboard),
+        "repository": Table(
+            "The repositories that the bot serves.", RepositoryConfig, shape="array"
+        ),
+        "dashboard": Table("Where the dashboard is, and who may read it.", DashboardConfig),
         "prune": Table("When the files of old runs are removed.", Retention),
     },
     required=("state", "pool", "repository"),

@@ -8,7 +8,7 @@ import pytest
 from services.dashboard import words
 from services.yard import FAIL, Pull, files
 
-from testyard.bot.server.config import READ_TOKEN, Dashboard
+from testyard.bot.server.config import READ_TOKEN, DashboardConfig
 from testyard.core.model.errors import UsageError
 from testyard.dashboard.access import Access, decide
 from testyard.dashboard.app import VIEWS
@@ -17,21 +17,21 @@ PATHS = [*(path.format(number=1) for path in VIEWS), "/nowhere"]
 
 
 def test_beyond_loopback_it_needs_a_token_or_the_word_public(monkeypatch):
-    assert decide("127.0.0.1", Dashboard()) == decide("::1", None) == Access("local")
+    assert decide("127.0.0.1", DashboardConfig()) == decide("::1", None) == Access("local")
     assert decide("0.0.0.0", None) == Access("off")  # a bot that asks for no dashboard still starts
-    assert decide("0.0.0.0", Dashboard(public=True)) == Access("public")
+    assert decide("0.0.0.0", DashboardConfig(public=True)) == Access("public")
     for host, url in (("0.0.0.0", None), ("::", None), ("127.0.0.1", "https://ci.example.org")):
         with pytest.raises(UsageError, match="anyone could read"):
-            decide(host, Dashboard(url))
+            decide(host, DashboardConfig(url))
     monkeypatch.setenv("EMPTY", " ")
     with pytest.raises(UsageError, match="not set: EMPTY"):
-        decide("127.0.0.1", Dashboard(token_env="EMPTY"))
+        decide("127.0.0.1", DashboardConfig(token_env="EMPTY"))
     monkeypatch.setenv(READ_TOKEN, "word\n")
-    assert decide("0.0.0.0", Dashboard()) == Access("token", "word")
+    assert decide("0.0.0.0", DashboardConfig()) == Access("token", "word")
     assert READ_TOKEN not in os.environ
     monkeypatch.setenv(READ_TOKEN, "word")
     with pytest.raises(UsageError, match="public, yet has a read token"):
-        decide("0.0.0.0", Dashboard(public=True))
+        decide("0.0.0.0", DashboardConfig(public=True))
 
 
 def test_every_address_is_guarded(serve):

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from services.dashboard import words
 
-from testyard.bot.server.intake import health_route
 from testyard.core.model.metric import Metric
 from testyard.core.model.plan import Plan
 from testyard.core.model.request import Request
@@ -18,6 +17,7 @@ from testyard.core.store.results import save_report
 from testyard.core.store.runs import Runs
 from testyard.core.store.stage_results import save_stage_result
 from testyard.dashboard.app import VIEWS
+from testyard.dashboard.server import health_route
 from testyard.slowdowns import bisection_store
 from testyard.slowdowns.bisection import Answer, Bisection, Conclusion, Question, Sample
 

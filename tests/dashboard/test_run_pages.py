@@ -6,7 +6,7 @@ import re
 from prometheus_client.parser import text_string_to_metric_families
 from services.dashboard import links
 
-from testyard.dashboard import logs
+from testyard.dashboard.pages import logs
 from testyard.worker import events
 
 CONFIG = """

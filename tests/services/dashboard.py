@@ -12,10 +12,10 @@ import pytest
 import uvicorn
 from harness import missing, wait_for
 
-from testyard.bot.server import listening
-from testyard.bot.server.local import local_board
 from testyard.cli.workbench import Workbench
+from testyard.dashboard import server
 from testyard.dashboard.access import Access
+from testyard.dashboard.server import local_sources
 
 LOCAL = Access("local")
 
@@ -34,8 +34,8 @@ class Site:
     def __init__(self, access):
         bench = Workbench()
         self.database = bench.database
-        app = listening.application(local_board(bench.database, bench.project), access, [])
-        listener = listening.bind("127.0.0.1:0")
+        app = server.application(local_sources(bench.database, bench.project), access)
+        listener = server.bind("127.0.0.1:0")
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         self.http = httpx.Client(base_url=self.url, verify=False, trust_env=False, timeout=60)
         self._server = uvicorn.Server(uvicorn.Config(app, log_config=None))

@@ -17,7 +17,9 @@ from testyard.bot.server.intake import Intake
 from testyard.cli import main
 from testyard.cli.workbench import Workbench
 from testyard.core.model.retention import Retention
-from testyard.dashboard.app import VIEWS
+from testyard.dashboard.access import Access
+from testyard.dashboard.server import application
+from testyard.dashboard.sources import Sources
 from testyard.slowdowns.bisection import Answer, Bisection, Conclusion, Question, Sample
 from testyard.slowdowns.bisection_report import bisection_fields
 from testyard.slowdowns.model import Change, Difference, Slowdown, Threat
@@ -75,8 +77,12 @@ def keys(schema, name=""):
 
 
 def server_keys():
-    tables = {"": config.Config, "jobs.": config.Jobs, "repository.": config.Repository}
-    tables |= {"dashboard.": config.Dashboard, "prune.": Retention}
+    tables = {
+        "": config.ServerConfig,
+        "jobs.": config.JobsConfig,
+        "repository.": config.RepositoryConfig,
+    }
+    tables |= {"dashboard.": config.DashboardConfig, "prune.": Retention}
     return (table + key for table, struct in tables.items() for key in struct.__struct_fields__)
 
 
@@ -129,7 +135,9 @@ def test_the_surface_is_pinned_and_nothing_of_it_is_gone(project):
         "json": (name.replace(":.", " ") for name in json_fields(project)),
     }
     today = {f"{kind} {name}" for kind, names in parts.items() for name in names}
-    routes = [*VIEWS, *(route.path for route in Intake(Workbench().database, []).app().routes)]
+    database = Workbench().database
+    app = application(Sources(database), Access("local"), Intake(database, []).route())
+    routes = [route.path for route in app.routes]
     today |= {f"route {path}" for path in routes}
     pinned = set(PINNED.read_text().splitlines())
     assert sorted(pinned - today) == []

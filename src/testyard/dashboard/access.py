@@ -11,7 +11,7 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
-from testyard.bot.server.config import READ_TOKEN, Dashboard
+from testyard.bot.server.config import READ_TOKEN, DashboardConfig
 from testyard.core.model.errors import UsageError
 
 HOW_TO_OPEN = (
@@ -37,7 +37,7 @@ class Access(Struct, frozen=True):
         return PlainTextResponse(text, 401, {"WWW-Authenticate": 'Basic realm="testyard"'})
 
 
-def decide(host: str, settings: Dashboard | None) -> Access:
+def decide(host: str, settings: DashboardConfig | None) -> Access:
     """`settings` is None for a bot whose config asks for no dashboard, which must still start."""
     named = settings and settings.token_env
     # Out of the environment, so that no process that the server starts inherits it.

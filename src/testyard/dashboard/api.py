@@ -9,12 +9,12 @@ from testyard.core.engine.state import report_of
 from testyard.core.model.run import Run
 from testyard.core.report.as_json import document, listed_run, plan_fields, report_fields
 from testyard.costs.report import costs_fields
+from testyard.dashboard.page import PageRequest, missing
 from testyard.dashboard.pages import audit
 from testyard.dashboard.pages.costs import costs_of
 from testyard.dashboard.pages.runs import matching
 from testyard.dashboard.pages.slowdowns import stored_bisection
 from testyard.dashboard.queries import runs as run_lists
-from testyard.dashboard.visit import Visit, missing
 from testyard.slowdowns import bisection_store
 from testyard.slowdowns import store as stored_slowdowns
 from testyard.slowdowns.bisection_report import bisection_fields
@@ -26,31 +26,34 @@ def answer(status: int = 200, /, **fields: Any) -> Response:
     return Response(document(**fields), status, media_type="application/json")
 
 
-def runs(visit: Visit) -> Response:
-    rows, older = matching(visit)
+def runs(request: PageRequest) -> Response:
+    rows, older = matching(request)
     listed = [listed_run(one.id, one.verdict, one.created, one.provenance) for one in rows]
     return answer(runs=listed, before=older)
 
 
-def _run(visit: Visit) -> Run:
-    with visit.board.database.read() as connection:
-        if not run_lists.get(connection, visit.params.number):
-            raise missing(f"run {visit.params.number}")
-    return visit.board.run(visit.params.number)
+def _run(request: PageRequest) -> Run:
+    with request.sources.database.read() as connection:
+        if not run_lists.get(connection, request.params.number):
+            raise missing(f"run {request.params.number}")
+    return request.sources.run(request.params.number)
 
 
-def run(visit: Visit) -> Response:
-    found = _run(visit)
-    return answer(**report_fields(found.plan, report_of(visit.board.database, found)))
+def run(request: PageRequest) -> Response:
+    found = _run(request)
+    return answer(**report_fields(found.plan, report_of(request.sources.database, found)))
 
 
-def plan(visit: Visit) -> Response:
-    return answer(**plan_fields(_run(visit).plan))
+def plan(request: PageRequest) -> Response:
+    return answer(**plan_fields(_run(request).plan))
 
 
-def slowdowns(visit: Visit) -> Response:
-    repository, which = visit.repository, {} if visit.params.show else {"state": State.OPEN.value}
-    with visit.board.database.read() as connection:
+def slowdowns(request: PageRequest) -> Response:
+    repository, which = (
+        request.repository,
+        {} if request.params.show else {"state": State.OPEN.value},
+    )
+    with request.sources.database.read() as connection:
         found = stored_slowdowns.find(connection, repository=repository, **which)
         listed = [
             slowdown_fields(one)
@@ -66,14 +69,14 @@ def slowdowns(visit: Visit) -> Response:
     return answer(slowdowns=listed)
 
 
-def bisection(visit: Visit) -> Response:
-    return answer(**bisection_fields(stored_bisection(visit)))
+def bisection(request: PageRequest) -> Response:
+    return answer(**bisection_fields(stored_bisection(request)))
 
 
-def costs(visit: Visit) -> Response:
-    return answer(**costs_fields(costs_of(visit)))
+def costs(request: PageRequest) -> Response:
+    return answer(**costs_fields(costs_of(request)))
 
 
-def audit_log(visit: Visit) -> Response:
-    entries, older = audit.matching(visit, only_overrides=False)
+def audit_log(request: PageRequest) -> Response:
+    entries, older = audit.matching(request, only_overrides=False)
     return answer(entries=list(map(structs.asdict, reversed(entries))), before=older)

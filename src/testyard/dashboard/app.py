@@ -1,4 +1,4 @@
-"""The dashboard's addresses, and what holds for every answer."""
+"""The dashboard's addresses, and the access check, headers and errors that all of them share."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -11,26 +11,13 @@ from starlette.routing import Route
 
 from testyard.core.model.errors import UsageError
 from testyard.core.store.database import StoreError
-from testyard.dashboard import api, prometheus
+from testyard.dashboard import api
 from testyard.dashboard.access import Access
-from testyard.dashboard.board import Board
-from testyard.dashboard.pages import (
-    audit,
-    benchmarks,
-    commits,
-    costs,
-    files,
-    pools,
-    run,
-    runs,
-    slowdowns,
-    tests,
-    waivers,
-)
-from testyard.dashboard.rendering import STATIC, templates
-from testyard.dashboard.visit import Page, Visit, missing
+from testyard.dashboard.page import STATIC, Page, PageRequest, missing, templates
+from testyard.dashboard.pages import audit, costs, logs, pools, run, runs, slowdowns, tests, waivers
+from testyard.dashboard.sources import Sources
 
-View = Callable[[Visit], Page | Response]
+View = Callable[[PageRequest], Page | Response]
 
 # On SQLite the bot queues for the database behind every page that is being made.
 _PAGES_AT_ONCE = 4
@@ -52,24 +39,24 @@ def _static(name: str, kind: str) -> View:
 
 VIEWS: dict[str, View] = {
     "/": runs.listing,
-    "/commits": commits.grid,
+    "/commits": runs.grid,
     "/runs/{number}": run.summary,
     "/runs/{number}/tests": run.tests,
     "/runs/{number}/result": run.result,
-    "/runs/{number}/files": files.listing,
-    "/runs/{number}/log": files.log,
-    "/runs/{number}/log/raw": files.raw_log,
-    "/runs/{number}/artifact": files.artifact,
+    "/runs/{number}/files": logs.files,
+    "/runs/{number}/log": logs.log,
+    "/runs/{number}/log/raw": logs.raw_log,
+    "/runs/{number}/artifact": logs.artifact,
     "/tests": tests.search,
     "/test": tests.history,
     "/slowdowns": slowdowns.listing,
     "/slowdowns/{number}": slowdowns.slowdown,
     "/bisections/{number}": slowdowns.bisection,
-    "/benchmarks": benchmarks.listing,
+    "/benchmarks": tests.benchmarks,
     "/costs": costs.rankings,
     "/costs.csv": costs.as_csv,
     "/waivers": waivers.listing,
-    "/pools": pools.pools,
+    "/pools": pools.listing,
     "/audit": audit.log,
     "/api/runs": api.runs,
     "/api/runs/{number}": api.run,
@@ -78,7 +65,7 @@ VIEWS: dict[str, View] = {
     "/api/bisections/{number}": api.bisection,
     "/api/costs": api.costs,
     "/api/audit": api.audit_log,
-    "/metrics": prometheus.metrics,
+    "/metrics": pools.metrics,
     "/static/style.css": _static("style.css", "text/css"),
     "/static/page.js": _static("page.js", "text/javascript"),
     "/static/icon.svg": _static("icon.svg", "image/svg+xml"),
@@ -86,22 +73,24 @@ VIEWS: dict[str, View] = {
 
 
 class Dashboard:
-    def __init__(self, board: Board, access: Access) -> None:
-        self._board = board
+    def __init__(self, sources: Sources, access: Access) -> None:
+        self._sources = sources
         self._access = access
         self._turns = asyncio.Semaphore(_PAGES_AT_ONCE)
 
     def routes(self) -> list[Route]:
         return [Route(path, self._endpoint(view)) for path, view in VIEWS.items()]
 
-    async def not_found(self, request: Request, _: Exception) -> Response:
-        return await self._endpoint(_nowhere)(request)
+    async def not_found(self, http: Request, _: Exception) -> Response:
+        return await self._endpoint(_nowhere)(http)
 
     def _endpoint(self, view: View) -> Callable[[Request], Awaitable[Response]]:
-        async def endpoint(request: Request) -> Response:
-            if not (response := self._access.refusal(request)):
+        async def endpoint(http: Request) -> Response:
+            if not (response := self._access.refusal(http)):
                 async with self._turns:
-                    response = await run_in_threadpool(_answer, view, Visit(self._board, request))
+                    response = await run_in_threadpool(
+                        _answer, view, PageRequest(self._sources, http)
+                    )
             for name, value in _HEADERS.items():
                 response.headers.setdefault(name, value)
             return response
@@ -109,26 +98,26 @@ class Dashboard:
         return endpoint
 
 
-def _nowhere(_: Visit) -> Page:
+def _nowhere(_: PageRequest) -> Page:
     raise missing("such page")
 
 
-def _answer(view: View, visit: Visit) -> Response:
+def _answer(view: View, request: PageRequest) -> Response:
     try:
-        found = view(visit)
-        return _render(found, visit) if isinstance(found, Page) else found
+        found = view(request)
+        return _render(found, request) if isinstance(found, Page) else found
     except HTTPException as error:
         status, message = error.status_code, error.detail
     except StoreError:  # whose message names the database
         status, message = 503, "The database cannot be used just now."
     except UsageError as error:
         status, message = 400, str(error)
-    if visit.path.startswith("api/"):
+    if request.path.startswith("api/"):
         return api.answer(status, error=message)
-    return _render(Page("error.html", {"message": message}), visit, status)
+    return _render(Page("error.html", {"message": message}), request, status)
 
 
-def _render(page: Page, visit: Visit, status: int = 200) -> Response:
+def _render(page: Page, request: PageRequest, status: int = 200) -> Response:
     template = templates.get_template(page.template)
-    text = template.render(page.values, visit=visit, link=visit.link)
+    text = template.render(page.values, request=request, link=request.link)
     return HTMLResponse(text.encode(errors="replace"), status)

@@ -1,14 +1,25 @@
-"""The geometry of a chart over commits. Positions are percentages, so that any width will do."""
+"""Charts of what was measured on a branch, with its steps and their culprits marked.
+
+Positions are percentages, so that a chart fits any width.
+"""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 from msgspec import Struct
 
-from testyard.dashboard.rendering import quantity
+from testyard.core.model.results import Outcome
+from testyard.dashboard.page import PageRequest, quantity, ratio
+from testyard.dashboard.queries.findings import latest_bisections, latest_slowdowns
+from testyard.dashboard.queries.points import Point
+from testyard.slowdowns.bisection import Bisection
+from testyard.slowdowns.model import Change, Slowdown, State, Subject
 
+RAN = (Outcome.PASSED, Outcome.FLAKY, Outcome.FAILED, Outcome.CRASHED, Outcome.TIMED_OUT)
 _DURATIONS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600)
 _LABELS = 5
+_FINDINGS_READ = 100
 
 
 class Dot(Struct, frozen=True):
@@ -19,7 +30,7 @@ class Dot(Struct, frozen=True):
     href: str | None
 
 
-class Mark(Struct, frozen=True):
+class ChartMark(Struct, frozen=True):
     """Something that happened between two slots."""
 
     after: int
@@ -33,7 +44,7 @@ class Chart(Struct, frozen=True):
     line: str  # in a square of 100
     levels: list[tuple[float, str]]
     labels: list[tuple[float, str]]
-    marks: list[tuple[float, float, Mark]]  # with their left edges and widths
+    marks: list[tuple[float, float, ChartMark]]  # with their left edges and widths
 
 
 def round_step(least: float, unit: str) -> float:
@@ -47,7 +58,7 @@ def round_step(least: float, unit: str) -> float:
 
 
 def chart(
-    dots: Sequence[Dot], slots: Sequence[str], unit: str, marks: Iterable[Mark] = ()
+    dots: Sequence[Dot], slots: Sequence[str], unit: str, marks: Iterable[ChartMark] = ()
 ) -> Chart:
     """The scale takes in zero, so that noise does not look like a step."""
     values = [0, *(dot.value for dot in dots if dot.value is not None)]
@@ -74,3 +85,77 @@ def chart(
 
 def tick(value: float, unit: str) -> str:
     return quantity(value, unit if unit in ("s", "B") and value else "").replace(".0s", "s")
+
+
+class Plotter:
+    def __init__(
+        self, request: PageRequest, repository: str, slowdowns: list[Slowdown] | None = None
+    ):
+        """Marks the steps of `slowdowns`, by default those of the latest."""
+        self._request = request
+        self._repository = repository
+        with request.sources.database.read() as connection:
+            self.slowdowns = slowdowns or latest_slowdowns(connection, repository, _FINDINGS_READ)
+            self.bisections = latest_bisections(connection, repository, _FINDINGS_READ)
+
+    @cached_property
+    def _steps(self) -> dict[Subject, list[tuple[Slowdown, Change]]]:
+        steps: dict[Subject, list[tuple[Slowdown, Change]]] = {}
+        for slowdown in (one for one in self.slowdowns if one.state is not State.DISMISSED):
+            for change in slowdown.changes:
+                steps.setdefault(change.subject, []).append((slowdown, change))
+        return steps
+
+    def steps_of(self, subject: Subject) -> list[tuple[Slowdown, Change]]:
+        return self._steps.get(subject, [])
+
+    def in_order(self, points: Sequence[Point]) -> list[Point]:
+        """By the age of their commits, so that an old commit that runs again keeps its place."""
+        commits = self._request.sources.clone(self._repository).commits(
+            one.commit for one in points
+        )
+
+        def moment(point: Point) -> tuple[float, int]:
+            commit = commits.get(point.commit or "")
+            return commit.time if commit else point.created, point.run
+
+        return sorted(points, key=moment)
+
+    def plot(self, subject: Subject, points: Sequence[Point], unit: str) -> Chart:
+        points = self.in_order([one for one in points if one.outcome is not Outcome.REUSED])
+        dots = [self._dot(slot, point, subject, unit) for slot, point in enumerate(points)]
+        slots = [point.commit[:7] if point.commit else f"run {point.run}" for point in points]
+        return chart(dots, slots, unit, self._marks(subject, [one.commit for one in points]))
+
+    def _dot(self, slot: int, point: Point, subject: Subject, unit: str) -> Dot:
+        value = point.value if point.outcome in RAN else None
+        facts = [f"Run {point.run}", (point.commit or "")[:8] + " with edits" * point.is_edited]
+        facts += [point.outcome.replace("_", " "), "" if value is None else quantity(value, unit)]
+        path, query = f"runs/{point.run}", {}
+        if subject.kind in ("test", "metric"):
+            path, query = f"{path}/result", {"stage": subject.stage, "id": subject.name}
+        text = " · ".join(filter(None, facts))
+        return Dot(slot, value, point.outcome, text, self._request.link(path, **query))
+
+    def _marks(self, subject: Subject, commits: list[str | None]) -> Iterator[ChartMark]:
+        last = {commit: slot for slot, commit in enumerate(commits)}
+        for slowdown, change in self.steps_of(subject):
+            if change.good in last and change.bad in last:
+                text = ratio(change.before, change.after) or "step"
+                if culprit := culprit_of(slowdown, self.bisections):
+                    text += f", by {culprit[:8]}"
+                after, until = sorted((last[change.good], commits.index(change.bad)))
+                yield ChartMark(after, until, text, self._request.link(f"slowdowns/{slowdown.id}"))
+        for one in self.bisections:
+            asked, culprit = one.question, one.answer.commit if one.answer else None
+            is_ours = one.slowdown is None and asked.subject == subject
+            if is_ours and culprit and asked.good in last and asked.bad in last:
+                until = commits.index(culprit if culprit in last else asked.bad)
+                after = until - 1 if culprit in last else last[asked.good]
+                href = self._request.link(f"bisections/{one.id}")
+                yield ChartMark(max(0, min(after, until)), until, f"culprit {culprit[:8]}", href)
+
+
+def culprit_of(slowdown: Slowdown, bisections: Sequence[Bisection]) -> str | None:
+    answers = (one.answer for one in bisections if one.slowdown == slowdown.id and one.answer)
+    return next((answer.commit for answer in answers if answer.conclusion == "culprit"), None)

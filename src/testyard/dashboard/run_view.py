@@ -19,12 +19,12 @@ from testyard.core.model.run import Attempt, ShardProgress
 from testyard.core.report.metrics import comparisons_of
 from testyard.core.report.reproduce import reproduce
 from testyard.core.store.runs import Runs
-from testyard.dashboard.board import Board
+from testyard.dashboard.page import missing
 from testyard.dashboard.queries import results as result_pages
 from testyard.dashboard.queries import runs
-from testyard.dashboard.queries.results import Wanted
+from testyard.dashboard.queries.results import ResultFilter
 from testyard.dashboard.queries.runs import RunRow
-from testyard.dashboard.visit import missing
+from testyard.dashboard.sources import Sources
 
 _EARLIER_RUNS = 50
 _BENCHMARKS_SHOWN = 40
@@ -54,34 +54,34 @@ def state_of(row: RunRow) -> str:
 
 
 class RunView:
-    def __init__(self, board: Board, run_id: int) -> None:
-        self.board = board
+    def __init__(self, sources: Sources, run_id: int) -> None:
+        self.sources = sources
         self.id = run_id
-        with board.database.read() as connection:
+        with sources.database.read() as connection:
             if not (row := runs.get(connection, run_id)):
                 raise missing(f"run {run_id}")
         self.row = row
         self.state = state_of(row)
         self.repository = row.provenance.repository
-        self.attempts = Runs(board.database).attempts(run_id)
+        self.attempts = Runs(sources.database).attempts(run_id)
         is_live = row.verdict is None
-        self.live = board.follower.standing(board.run(run_id), self.attempts) if is_live else None
+        self.live = sources.live_runs.get(sources.run(run_id), self.attempts) if is_live else None
         if not is_live:
-            board.follower.forget(run_id)
+            sources.live_runs.forget(run_id)
         self.seconds = time.time() - row.created if is_live else row.seconds or 0
 
     @cached_property
     def title(self) -> str:
-        found = self.board.clone(self.repository).commits([self.row.head])
+        found = self.sources.clone(self.repository).commits([self.row.head])
         return next((commit.title for commit in found.values()), "")
 
     @cached_property
     def planned(self) -> dict[str, StagePlan]:
-        return {stage.name: stage for stage in self.board.run(self.id).plan.stages}
+        return {stage.name: stage for stage in self.sources.run(self.id).plan.stages}
 
     @property
     def is_simulated(self) -> bool:
-        return self.board.run(self.id).plan.simulated
+        return self.sources.run(self.id).plan.simulated
 
     def may_fail(self, stage: str) -> bool:
         return stage in self.planned and self.planned[stage].config.allow_failure
@@ -93,30 +93,30 @@ class RunView:
             return False
         return any(one.state != "passed" and self.may_fail(one.name) for one in self.stages())
 
-    def counts(self, wanted: Wanted | None = None) -> dict[Outcome, int]:
-        wanted = wanted or Wanted()
+    def counts(self, wanted: ResultFilter | None = None) -> dict[Outcome, int]:
+        wanted = wanted or ResultFilter()
         if self.live:
             found = Counter(map(attrgetter("outcome"), self._live_results(wanted)))
         else:
-            with self.board.database.read() as connection:
+            with self.sources.database.read() as connection:
                 found = result_pages.counts(connection, self.id, wanted)
         return {outcome: found[outcome] for outcome in Outcome if found[outcome]}
 
-    def results(self, wanted: Wanted, start: int, limit: int) -> list[Result]:
+    def results(self, wanted: ResultFilter, start: int, limit: int) -> list[Result]:
         if self.live:
             return sorted(self._live_results(wanted), key=wanted.rank)[start : start + limit]
-        with self.board.database.read() as connection:
-            home = self.board.database.home
+        with self.sources.database.read() as connection:
+            home = self.sources.database.home
             return result_pages.page(connection, home, self.id, wanted, start, limit)
 
-    def _live_results(self, wanted: Wanted) -> Sequence[Result]:
+    def _live_results(self, wanted: ResultFilter) -> Sequence[Result]:
         found = self.live.report.tests if self.live else ()
         return wanted.among(found)
 
     def triage(self, results: list[Result]) -> list[Group]:
         """Against what was known when the run began."""
         origin = self.row.provenance
-        with self.board.database.read() as connection:
+        with self.sources.database.read() as connection:
             earlier = runs.of_branch(
                 connection, origin.repository, origin.branch, _EARLIER_RUNS, before=self.id
             )
@@ -126,21 +126,21 @@ class RunView:
     def comparisons(self) -> list[tuple[Result, list[Comparison]]]:
         """Of its benchmarks with their baselines."""
         gated = [(name, test) for name, stage in self.planned.items() for test in stage.gates]
-        wanted = (Wanted(stage=name, test=test) for name, test in gated[:_BENCHMARKS_SHOWN])
+        wanted = (ResultFilter(stage=name, test=test) for name, test in gated[:_BENCHMARKS_SHOWN])
         found = tuple(one for each in wanted for one in self.results(each, 0, 1))
         report = Report(verdict=Verdict.INCOMPLETE, tests=found)
-        return comparisons_of(self.board.run(self.id).plan, report)
+        return comparisons_of(self.sources.run(self.id).plan, report)
 
     def reproduce(self, result: Result) -> str | None:
         stage = self.planned.get(result.stage)
-        return reproduce(self.board.run(self.id).plan, stage, result, Path()) if stage else None
+        return reproduce(self.sources.run(self.id).plan, stage, result, Path()) if stage else None
 
     def remarks(self) -> list[Remark]:
         """The gravest first. That a stage has not finished is no news while the run goes on."""
         if self.live:
             found = [r for r in self.live.report.remarks if r.severity is not Severity.INCOMPLETE]
         else:
-            with self.board.database.read() as connection:
+            with self.sources.database.read() as connection:
                 found = list(runs.remarks_of(connection, self.id))
         return sorted(found, key=lambda one: list(Severity).index(one.severity))
 
@@ -151,7 +151,7 @@ class RunView:
         return sorted(lines, key=lambda one: (_URGENCY.index(one.state), places.get(one.name, 0)))
 
     def _ended_stages(self) -> list[StageLine]:
-        with self.board.database.read() as connection:
+        with self.sources.database.read() as connection:
             found = runs.stages_of(connection, [self.id])[self.id]
         return [
             StageLine(
@@ -170,7 +170,7 @@ class RunView:
 
     def _live_stages(self) -> list[StageLine]:
         assert self.live
-        plan, report, lines = self.board.run(self.id).plan, self.live.report, []
+        plan, report, lines = self.sources.run(self.id).plan, self.live.report, []
         reports = cache(lambda: by_stage(plan, report))
         for name, stage in self.planned.items():
             shards = [self.shards[one.name] for one in stage.shards]

@@ -1,7 +1,6 @@
 """The server's config. It names the variables that hold secrets, and holds none itself."""
 
 import os
-import re
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,21 +20,21 @@ LISTEN = "127.0.0.1:8400"
 READ_TOKEN = "TESTYARD_READ_TOKEN"
 
 
-class Dashboard(Struct, frozen=True):
+class DashboardConfig(Struct, frozen=True):
     #: The address that statuses and comments link to. The proxy must strip any path in it.
     url: str | None = None
     token_env: str | None = None  #: The variable with the token that readers must give.
     public: bool = False  #: Let anyone who can reach the dashboard read it.
 
 
-class Jobs(Struct, frozen=True):
+class JobsConfig(Struct, frozen=True):
     run_as: Strings = ()  #: A command that runs its arguments under the jobs' own account.
     env: Strings = ()  #: More of the server's variables for jobs to inherit. `*` is special.
     #: The interpreter for stages that name none: by default the active one, or else `PATH`'s.
     python: str | None = None
 
 
-class Repository(Struct, frozen=True, kw_only=True):
+class RepositoryConfig(Struct, frozen=True, kw_only=True):
     forge: ForgeKind  #: The kind of service that hosts the repository.
     url: str = "https://github.com"  #: The forge's front page. Gitea needs it.
     name: str  #: The repository, as `owner/name`.
@@ -56,37 +55,37 @@ class Repository(Struct, frozen=True, kw_only=True):
         return Address(self.forge, self.url, self.name)
 
 
-class Config(Struct, frozen=True, kw_only=True):
+class ServerConfig(Struct, frozen=True, kw_only=True):
     listen: str  #: The address to listen on. `--listen` overrides it.
     #: The folder for the database, mirrors, snapshots and logs. One server uses it at a time.
     state: Path
     #: `postgresql://USER@HOST/NAME`, to use instead of SQLite. Each server needs its own. Put a URL
     #: that holds a password in `TESTYARD_DATABASE`.
     database: str | None
-    jobs: Jobs
+    jobs: JobsConfig
     prune: Retention | None = None  # None: nothing is ever removed
     pools: dict[str, Pool]
-    repositories: list[Repository]
-    dashboard: Dashboard | None = None  # None if the config has no such table
+    repositories: list[RepositoryConfig]
+    dashboard: DashboardConfig | None = None  # None if the config has no such table
 
 
 _SCALARS = {"listen": str, "state": str, "database": str}
 _TABLES = dict.fromkeys(("dashboard", "jobs", "pool", "prune", "repository"), object)
 
 
-def read_config(path: Path) -> Config:
+def read_config(path: Path) -> ServerConfig:
     document, folder = Document.read(path, str(path)), path.absolute().parent
     settings = document.top.settings(_SCALARS | _TABLES, "the server's config")
     values = {key: settings[key].value for key in _SCALARS if key in settings}
     if "state" not in values:
         fix = 'Add state = "/var/lib/testyard", above the first table.'
         raise UsageError("it names no folder for the server's state", fix, Source(str(path)))
-    jobs = _read(document.top.table("jobs"), Jobs, "[jobs]")
+    jobs = _read(document.top.table("jobs"), JobsConfig, "[jobs]")
     repositories = [_repository(table, folder) for table in document.top.array("repository")]
     dashboard = _dashboard(document.top.table("dashboard")) if "dashboard" in settings else None
     _check_repositories(repositories, jobs, dashboard, Source(str(path)))
     state = (folder / os.path.expanduser(values["state"])).resolve()
-    return Config(
+    return ServerConfig(
         listen=values.get("listen", LISTEN),
         state=state,
         database=values.get("database") or os.environ.get("TESTYARD_DATABASE"),
@@ -100,13 +99,6 @@ def read_config(path: Path) -> Config:
     )
 
 
-def split_listen(text: str) -> tuple[str, int]:
-    found = re.fullmatch(r"\[?([^\[\]]+?)\]?:(\d{1,5})", text)
-    if not found or int(found[2]) > 65535:
-        raise UsageError(f"cannot listen on {text!r}", "Write it as in 127.0.0.1:8400.")
-    return found[1], int(found[2])
-
-
 def _read(table: Table, kind: type[T], where: str) -> T:
     settings = table.settings(key_types(kind), where)
     for field in structs.fields(kind):
@@ -115,16 +107,16 @@ def _read(table: Table, kind: type[T], where: str) -> T:
     return kind(**{key: setting.value for key, setting in settings.items()})
 
 
-def _dashboard(table: Table) -> Dashboard:
-    found = _read(table, Dashboard, "[dashboard]")
+def _dashboard(table: Table) -> DashboardConfig:
+    found = _read(table, DashboardConfig, "[dashboard]")
     if found.url is not None and not FRONT_PAGE.fullmatch(found.url):
         fix = 'Write it as in url = "https://ci.example.org".'
         raise UsageError("the dashboard's url is not that of a front page", fix, table.source)
     return structs.replace(found, url=found.url and found.url.rstrip("/"))
 
 
-def _repository(table: Table, folder: Path) -> Repository:
-    found = _read(table, Repository, "[[repository]]")
+def _repository(table: Table, folder: Path) -> RepositoryConfig:
+    found = _read(table, RepositoryConfig, "[[repository]]")
     if found.forge == "gitea" and found.url == "https://github.com":
         raise UsageError("Gitea needs its url", 'Add url = "https://...".', table.source)
     is_app = found.app_id is not None
@@ -136,7 +128,10 @@ def _repository(table: Table, folder: Path) -> Repository:
 
 
 def _check_repositories(
-    repositories: list[Repository], jobs: Jobs, dashboard: Dashboard | None, source: Source
+    repositories: list[RepositoryConfig],
+    jobs: JobsConfig,
+    dashboard: DashboardConfig | None,
+    source: Source,
 ) -> None:
     if not repositories:
         raise UsageError("it names no repository", "Add a [[repository]] table.", source)
@@ -151,7 +146,7 @@ def _check_repositories(
         raise UsageError(f"{name} would reach jobs that must not have it", fix, source)
 
 
-def _pools(document: Document, jobs: Jobs, folder: Path, state: Path) -> dict[str, Pool]:
+def _pools(document: Document, jobs: JobsConfig, folder: Path, state: Path) -> dict[str, Pool]:
     pools = {}
     for pool, trusted, source in read_server_pools(document):
         if not (trusted or jobs.run_as):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from testyard.bot.server.config import Config, Jobs, Repository
+from testyard.bot.server.config import JobsConfig, RepositoryConfig, ServerConfig
 from testyard.core.config.files import read_text
 from testyard.core.model.errors import UsageError
 from testyard.core.model.patterns import matches_name
@@ -21,13 +21,13 @@ _OF_THE_ACCOUNT = ("HOME", "USER", "LOGNAME", "TMPDIR", "XDG_RUNTIME_DIR")
 class Vault(Struct, frozen=True):
     values: dict[str, str]  # by variable
 
-    def credentials(self, repository: Repository) -> Token | App:
+    def credentials(self, repository: RepositoryConfig) -> Token | App:
         if file := repository.app_key_file:
             return App(str(repository.app_id), read_text(Path(file), file))
         return Token(self.values[repository.token_env or ""])
 
 
-def take_secrets(config: Config) -> Vault:
+def take_secrets(config: ServerConfig) -> Vault:
     """Out of the environment, so that no process that the server starts inherits one."""
     names = dict.fromkeys(
         name
@@ -42,7 +42,7 @@ def take_secrets(config: Config) -> Vault:
     return Vault({name: os.environ.pop(name) for name in names})
 
 
-def job_environment(jobs: Jobs) -> dict[str, str]:
+def job_environment(jobs: JobsConfig) -> dict[str, str]:
     allowed = (*_INHERITED, *(() if jobs.run_as else _OF_THE_ACCOUNT), *jobs.env)
     return {
         name: value

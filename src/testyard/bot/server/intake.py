@@ -5,7 +5,6 @@ import logging
 from collections.abc import Sequence
 
 import msgspec
-from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
@@ -14,24 +13,11 @@ from testyard.bot.served import Served
 from testyard.bot.server.throttle import Throttle, TurnedAway
 from testyard.bot.store import inbox
 from testyard.core.store.database import Database, StoreError
-from testyard.dashboard.queries import runs
 from testyard.forge import webhooks
 from testyard.forge.errors import BadPayload
 from testyard.forge.values import Ignored
 
 _log = logging.getLogger(__name__)
-
-
-def health_route(database: Database) -> Route:
-    def health(_: Request) -> Response:
-        try:
-            with database.read() as connection:
-                runs.get(connection, 1)  # SQLite opens nothing before the first query
-            return PlainTextResponse("ok\n")
-        except StoreError:
-            return PlainTextResponse("the database cannot be used\n", 503)
-
-    return Route("/healthz", health)
 
 
 class Intake:
@@ -43,9 +29,8 @@ class Intake:
         self._turn = asyncio.Lock()
         self._throttle = Throttle()
 
-    def app(self) -> Starlette:
-        webhook = Route("/webhook", self._webhook, methods=["POST"])
-        return Starlette(routes=[webhook, health_route(self._database)])
+    def route(self) -> Route:
+        return Route("/webhook", self._webhook, methods=["POST"])
 
     async def _webhook(self, request: Request) -> Response:
         try:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 
-from testyard.bot.server.config import Config
+from testyard.bot.server.config import ServerConfig
 from testyard.bot.server.loops import start_loop
 from testyard.core.engine.pruning.pruner import Pruner
 from testyard.core.engine.pruning.removal import Remover
@@ -14,7 +14,7 @@ from testyard.core.store.database import Database
 _log = logging.getLogger(__name__)
 
 
-def start_pruning(config: Config, database: Database, env: Mapping[str, str]) -> None:
+def start_pruning(config: ServerConfig, database: Database, env: Mapping[str, str]) -> None:
     """`env` is the jobs'."""
     if (retention := config.prune) is None:
         return

@@ -4,11 +4,13 @@ import logging
 import os
 from collections import defaultdict
 
+from starlette.routing import Route
+
 from testyard.bot.served import Policy, Served, Site
-from testyard.bot.server import listening, startup
-from testyard.bot.server.config import Config
+from testyard.bot.server import startup
+from testyard.bot.server.config import ServerConfig
 from testyard.bot.server.dispatch import Dispatcher
-from testyard.bot.server.environment import Vault, job_environment, take_secrets
+from testyard.bot.server.environment import Vault, job_environment
 from testyard.bot.server.intake import Intake
 from testyard.bot.server.loops import start_loop
 from testyard.bot.server.polling.rounds import polling_steps
@@ -23,43 +25,38 @@ from testyard.core.executors.devices import found_gpus
 from testyard.core.model.stage import FoundGpus
 from testyard.core.store.database import Database
 from testyard.core.workspace.interpreter import default_python, require_python
-from testyard.dashboard.access import decide
-from testyard.dashboard.board import Board
 from testyard.forge.client import Forge
+from testyard.forge.values import Address
 from testyard.worker.gpus import ProbeError
 from testyard.worker.masking import Mask
 
 _log = logging.getLogger(__name__)
 
 
-def serve(config: Config) -> None:
-    """Returns after SIGTERM or SIGINT. Jobs run on, and the next start finds them again."""
-    vault = take_secrets(config)
-    with startup.claim_state(config.state), listening.bind(config.listen) as listener:
-        access = decide(listener.getsockname()[0], config.dashboard)
-        env = job_environment(config.jobs)
-        if config.jobs.run_as:
-            startup.check_job_account(config, env)
-        database = Database(config.state, config.database)
-        repositories = _repositories(config, vault, database)
-        startup.check_forges(repositories)
-        startup.sweep_snapshots(database)
-        for served in repositories:
-            startup.refresh_gates(served)
-        runner = Runner(database, repositories, make_executors(env, Account(config.jobs.run_as)))
-        _start_loops(config, repositories, runner)
-        start_pruning(config, database, env)
-        secrets = [
-            (served, vault.values[one.webhook_secret_env])
-            for served, one in zip(repositories, config.repositories, strict=True)
-            if one.webhook_secret_env
-        ]
-        forges = {served.key: served.forge.address for served in repositories}
-        board = Board(database, forges=forges, pools=lambda: config.pools)
-        listening.listen(listener, board, access, Intake(database, secrets).app().routes)
+def start_bot(config: ServerConfig, vault: Vault) -> tuple[Database, dict[str, Address], Route]:
+    """Starts the loops. Returns the database, the forges by repository, and the webhooks' route."""
+    env = job_environment(config.jobs)
+    if config.jobs.run_as:
+        startup.check_job_account(config, env)
+    database = Database(config.state, config.database)
+    repositories = _repositories(config, vault, database)
+    startup.check_forges(repositories)
+    startup.sweep_snapshots(database)
+    for served in repositories:
+        startup.refresh_gates(served)
+    runner = Runner(database, repositories, make_executors(env, Account(config.jobs.run_as)))
+    _start_loops(config, repositories, runner)
+    start_pruning(config, database, env)
+    secrets = [
+        (served, vault.values[one.webhook_secret_env])
+        for served, one in zip(repositories, config.repositories, strict=True)
+        if one.webhook_secret_env
+    ]
+    forges = {served.key: served.forge.address for served in repositories}
+    return database, forges, Intake(database, secrets).route()
 
 
-def _repositories(config: Config, vault: Vault, database: Database) -> list[Served]:
+def _repositories(config: ServerConfig, vault: Vault, database: Database) -> list[Served]:
     named = config.jobs.python
     python = require_python(named, config.state) if named else default_python()
     hooks = {one.webhook_secret_env for one in config.repositories}  # no job comes near these
@@ -92,7 +89,7 @@ def _gpus() -> FoundGpus | None:
         return None
 
 
-def _start_loops(config: Config, repositories: list[Served], runner: Runner) -> None:
+def _start_loops(config: ServerConfig, repositories: list[Served], runner: Runner) -> None:
     paces: dict[str, Pace] = defaultdict(Pace)
     start_loop("runs", runner.step, runner.has_runs)
     for served, one in zip(repositories, config.repositories, strict=True):

@@ -13,7 +13,7 @@ from typing import IO
 
 from testyard.bot.posts import refresh_gate
 from testyard.bot.served import CHECKOUTS, Served
-from testyard.bot.server.config import Config
+from testyard.bot.server.config import ServerConfig
 from testyard.bot.server.polling.baseline import has_baseline, take_baseline
 from testyard.bot.store import pipelines, sightings
 from testyard.core.model.errors import UsageError
@@ -92,7 +92,7 @@ def _forge_problems(served: Served) -> Iterator[str]:
             yield f"cannot reach {served.forge.address.url}: {error}"
 
 
-def check_job_account(config: Config, env: Mapping[str, str]) -> None:
+def check_job_account(config: ServerConfig, env: Mapping[str, str]) -> None:
     """Tries `run_as` out, rather than take it on trust."""
     os.umask(0o027)  # jobs read through the group, and write only where they are let
     shared = [_share(Path(pool.workdir or "")) for pool in config.pools.values()]

@@ -38,23 +38,23 @@ def command(path: Path | None, listen: str | None, public: bool) -> None:
 def _with_the_bot(path: Path, listen: str | None, public: bool) -> None:
     from msgspec import structs
 
-    from testyard.bot.server.config import Dashboard, read_config
-    from testyard.bot.server.serve import serve
+    from testyard.bot.server.config import DashboardConfig, read_config
+    from testyard.dashboard.server import serve_with_bot
 
     config = read_config(path)
     if public:
-        dashboard = structs.replace(config.dashboard or Dashboard(), public=True)
+        dashboard = structs.replace(config.dashboard or DashboardConfig(), public=True)
         config = structs.replace(config, dashboard=dashboard)
-    serve(structs.replace(config, listen=listen or config.listen))
+    serve_with_bot(structs.replace(config, listen=listen or config.listen))
 
 
 def _alone(listen: str | None, public: bool) -> None:
     import os
 
     from testyard.bot.server.config import LISTEN
-    from testyard.bot.server.local import local_board, serve_history
     from testyard.cli.workbench import Workbench
+    from testyard.dashboard.server import local_sources, serve_history
 
     bench, site = Workbench(), os.environ.get("TESTYARD_SITE")
-    board = local_board(bench.database, bench.project, Path(site).absolute() if site else None)
-    serve_history(board, listen or LISTEN, public)
+    sources = local_sources(bench.database, bench.project, Path(site).absolute() if site else None)
+    serve_history(sources, listen or LISTEN, public)

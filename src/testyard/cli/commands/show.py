@@ -59,11 +59,11 @@ def command(
         copied = export_artifacts(bench.database, run, artifacts)
         click.echo(f"Copied {count(copied, 'artifact')} to {artifacts}", err=True)
     if html:
-        from testyard.dashboard.board import Board
-        from testyard.dashboard.standalone import write_page
+        from testyard.dashboard.pages.run import write_page
+        from testyard.dashboard.sources import Sources
 
         clear_output(html)
-        write_page(Board(bench.database, project=bench.project), run.id, html)
+        write_page(Sources(bench.database, project=bench.project), run.id, html)
     if not report.finished:
         click.echo(f"To follow or finish it: testyard resume {run.id}", err=True)
     # The server's runs have no working tree, so their ids are given as in any checkout.

@@ -1,1 +1,1 @@
-"""One module for each page, or for a few that belong together."""
+"""One module for each page, or for a few that belong together. `app.VIEWS` lists them all."""

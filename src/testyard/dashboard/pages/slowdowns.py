@@ -4,13 +4,11 @@ from statistics import median
 
 from sqlalchemy import Connection
 
-from testyard.dashboard.charts import Chart, Dot, Mark, chart
-from testyard.dashboard.plots import RAN, Plotter, culprit_of
+from testyard.dashboard.charts import RAN, Chart, ChartMark, Dot, Plotter, chart, culprit_of
+from testyard.dashboard.page import Page, PageRequest, missing, quantity
 from testyard.dashboard.queries import points
 from testyard.dashboard.queries.findings import latest_bisections, latest_slowdowns
 from testyard.dashboard.queries.points import MetricKey, Point, Span
-from testyard.dashboard.rendering import quantity
-from testyard.dashboard.visit import Page, Visit, missing
 from testyard.slowdowns import bisection_store, store
 from testyard.slowdowns.bisection import Bisection, Sample
 from testyard.slowdowns.model import Change, Slowdown
@@ -22,9 +20,9 @@ _BISECTIONS_SHOWN = 20
 _CHANGES_CHARTED = 4
 
 
-def listing(visit: Visit) -> Page:
-    repository, before = visit.repository, visit.params.before
-    with visit.board.database.read() as connection:
+def listing(request: PageRequest) -> Page:
+    repository, before = request.repository, request.params.before
+    with request.sources.database.read() as connection:
         unsolved = latest_slowdowns(connection, repository, _MOST_OPEN, is_open=True)
         closed = latest_slowdowns(
             connection, repository, _CLOSED_A_PAGE + 1, is_open=False, before=before
@@ -40,23 +38,23 @@ def listing(visit: Visit) -> Page:
     return Page("slowdowns.html", values)
 
 
-def slowdown(visit: Visit) -> Page:
-    number = visit.params.number
-    with visit.board.database.read() as connection:
+def slowdown(request: PageRequest) -> Page:
+    number = request.params.number
+    with request.sources.database.read() as connection:
         if not (found := next(iter(store.find(connection, id=number)), None)):
             raise missing(f"slowdown {number}")
         searches = bisection_store.find(connection, slowdown=number)
         series = [
             (one, _around(connection, found, one)) for one in found.changes[:_CHANGES_CHARTED]
         ]
-    plotter = Plotter(visit, found.repository, [found])
+    plotter = Plotter(request, found.repository, [found])
     plotter.bisections = searches
     values = {
         "slowdown": found,
         "bisections": searches,
         "advice": advice(found, any(one.is_certain for one in found.changes)),
         "charts": [(one, plotter.plot(one.subject, own, one.unit)) for one, own in series if own],
-        "commits": visit.board.clone(found.repository).commits([found.good, found.bad]),
+        "commits": request.sources.clone(found.repository).commits([found.good, found.bad]),
     }
     return Page("slowdown.html", values)
 
@@ -81,15 +79,15 @@ def _around(connection: Connection, found: Slowdown, change: Change) -> list[Poi
     return [one for one in ran if one.hardware == subject.hardware]
 
 
-def stored_bisection(visit: Visit) -> Bisection:
-    with visit.board.database.read() as connection:
-        if not (found := bisection_store.find(connection, id=visit.params.number)):
-            raise missing(f"bisection {visit.params.number}")
+def stored_bisection(request: PageRequest) -> Bisection:
+    with request.sources.database.read() as connection:
+        if not (found := bisection_store.find(connection, id=request.params.number)):
+            raise missing(f"bisection {request.params.number}")
     return found[0]
 
 
-def bisection(visit: Visit) -> Page:
-    found = stored_bisection(visit)
+def bisection(request: PageRequest) -> Page:
+    found = stored_bisection(request)
     left = found.answer.left if found.answer else ()
     hashes = {*left[:20], *(one.commit for one in found.samples)}
     sides: dict[tuple[str, str], list[float]] = {}
@@ -98,14 +96,14 @@ def bisection(visit: Visit) -> Page:
             sides.setdefault((one.suspect, one.role), []).append(one.value)
     values = {
         "bisection": found,
-        "chart": _search_chart(visit, found),
+        "chart": _search_chart(request, found),
         "sides": [(*key, own, median(own)) for key, own in sorted(sides.items())],
-        "commits": visit.board.clone(found.repository).commits(hashes),
+        "commits": request.sources.clone(found.repository).commits(hashes),
     }
     return Page("bisection.html", values)
 
 
-def _search_chart(visit: Visit, found: Bisection) -> Chart | None:
+def _search_chart(request: PageRequest, found: Bisection) -> Chart | None:
     slots = {commit: slot for slot, commit in enumerate(found.commits)}
     is_failure = found.question.symptom == "failure"
     unit = "" if is_failure else found.question.unit
@@ -113,13 +111,13 @@ def _search_chart(visit: Visit, found: Bisection) -> Chart | None:
     def dot(sample: Sample, value: float) -> Dot:
         state = "failed" if is_failure and value else "passed"
         text = f"{sample.commit[:8]} · {state if is_failure else quantity(value, unit)}"
-        href = visit.link(f"runs/{sample.run}") if sample.run else None
+        href = request.link(f"runs/{sample.run}") if sample.run else None
         return Dot(slots[sample.commit], value, state, text, href)
 
     searched = [one for one in found.samples if one.commit in slots and not one.is_reverted]
     dots = [dot(one, one.value) for one in searched if one.value is not None]
     at = slots.get(found.answer.commit or "") if found.answer else None
-    marks = [Mark(at - 1, at, f"culprit {found.commits[at][:8]}")] if at else []
+    marks = [ChartMark(at - 1, at, f"culprit {found.commits[at][:8]}")] if at else []
     labels = [commit[:7] for commit in found.commits]
     dots.sort(key=lambda one: one.slot)
     return chart(dots, labels, unit, marks) if dots and len(labels) > 2 else None

@@ -1,4 +1,4 @@
-"""Finding a test, and its history on each kind of hardware."""
+"""Finding a test, its history on each kind of hardware, and the metrics that tests measure."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,21 +8,24 @@ from msgspec import Struct, structs
 
 from testyard.core.model.results import Outcome
 from testyard.costs.ranking import costs_since
+from testyard.dashboard.charts import RAN, Chart, Plotter
+from testyard.dashboard.page import Page, PageRequest, missing
 from testyard.dashboard.pages.costs import since_of
-from testyard.dashboard.plots import RAN, Plotter
 from testyard.dashboard.queries import points as stored
 from testyard.dashboard.queries.points import MetricKey, Point, Span
-from testyard.dashboard.visit import Page, Visit, missing
-from testyard.slowdowns.model import Subject
+from testyard.slowdowns.model import Slowdown, Subject
 
 _FOUND_SHOWN = 100
 _RANKED_SHOWN = 15
 _STAGES_CHARTED = 6
 _METRICS_CHARTED = 6
 _RESULTS_LISTED = 20
+_METRICS_A_PAGE = 32
+_POINTS = 30
+_USUAL = 5  # points before the latest, whose median it is held against
 
 
-class Place(Struct, frozen=True):
+class _StageHistory(Struct, frozen=True):
     """A stage that has the test, and what became of it there on one kind of hardware."""
 
     subject: Subject
@@ -54,29 +57,29 @@ class Place(Struct, frozen=True):
         return unsteady + sum(one.outcome is Outcome.FLAKY for one in self.points)
 
 
-def search(visit: Visit) -> Page:
-    repository, text = visit.repository, visit.params.q
-    with visit.board.database.read() as connection:
+def search(request: PageRequest) -> Page:
+    repository, text = request.repository, request.params.q
+    with request.sources.database.read() as connection:
         if text:
             found = stored.names_like(connection, repository, text, _FOUND_SHOWN + 1)
             return Page("tests.html", {"found": found, "most": _FOUND_SHOWN})
-        costs = costs_since(connection, repository, since_of(visit), _RANKED_SHOWN)
+        costs = costs_since(connection, repository, since_of(request), _RANKED_SHOWN)
     return Page("tests.html", {"costs": costs})
 
 
-def history(visit: Visit) -> Page:
-    params, name = visit.params, visit.params.id or ""
-    span = Span(visit.repository, visit.branch, params.before)
-    places: list[Place] = []
+def history(request: PageRequest) -> Page:
+    params, name = request.params, request.params.id or ""
+    span = Span(request.repository, request.branch, params.before)
+    places: list[_StageHistory] = []
     keys: list[MetricKey] = []
-    with visit.board.database.read() as connection:
+    with request.sources.database.read() as connection:
         if not (stages := stored.stages_of_test(connection, span.repository, name)):
             raise missing(f"test {name or 'without an id'} in any run that has ended")
         for stage, number in stages.items():
             points = stored.of_test(connection, span, stage, number)
-            for hardware, own in by_hardware(points).items():
+            for hardware, own in _by_hardware(points).items():
                 subject = Subject(kind="test", stage=stage, hardware=hardware, name=name)
-                places.append(Place(subject, own))
+                places.append(_StageHistory(subject, own))
             if params.stage in (None, stage):
                 recent = [one.run for one in points[:_RESULTS_LISTED]]
                 keys += stored.metrics_in(connection, recent, number)
@@ -84,7 +87,7 @@ def history(visit: Visit) -> Page:
         measured = {key: stored.of_metric(connection, span, key) for key in chosen}
     own_places = [one for one in places if params.stage in (None, one.subject.stage)]
     shown = sorted(own_places, key=lambda one: not one.ran)[:_STAGES_CHARTED]
-    plotter = Plotter(visit, span.repository)
+    plotter = Plotter(request, span.repository)
     series = list(_series(shown, measured))
     latest = [(point, one.subject.stage) for one in own_places for point in one.points]
     full = [one.points[-1].run for one in shown if len(one.points) == stored.POINTS]
@@ -102,28 +105,60 @@ def history(visit: Visit) -> Page:
 
 
 def _series(
-    places: list[Place], measured: dict[MetricKey, list[Point]]
+    places: list[_StageHistory], measured: dict[MetricKey, list[Point]]
 ) -> Iterator[tuple[str, Subject, list[Point], str]]:
     """Each with its title and its unit."""
     yield from (("Duration", one.subject, one.points, "s") for one in places if one.ran)
     for key, points in measured.items():
         facts = ", ".join(filter(None, (key.unit, key.better and f"{key.better} is better")))
         title = f"{key.name} ({facts})" if facts else key.name
-        for hardware, own in by_hardware(points).items():
-            yield title, subject_of(key, hardware), own, key.unit
+        for hardware, own in _by_hardware(points).items():
+            yield title, _subject_of(key, hardware), own, key.unit
     for place in (one for one in places if one.peak):
         peaks = [structs.replace(p, value=p.gpu_memory) for p in place.points if p.gpu_memory]
         yield "Peak GPU memory", structs.replace(place.subject, kind="metric"), peaks, "B"
 
 
-def by_hardware(points: list[Point]) -> dict[str, list[Point]]:
+class _MetricRow(Struct, frozen=True):
+    subject: Subject
+    key: MetricKey
+    latest: Point
+    usual: float | None
+    chart: Chart
+    slowdown: Slowdown | None  # an open one
+
+
+def benchmarks(request: PageRequest) -> Page:
+    """Every metric that the branch's recent runs have measured."""
+    params, span = request.params, Span(request.repository, request.branch)
+    with request.sources.database.read() as connection:
+        keys = stored.metrics_in(connection, stored.runs_with_metrics(connection, span))
+        keys = [one for one in keys if (params.q or "").lower() in f"{one.test} {one.name}".lower()]
+        shown = request.page_of(keys, _METRICS_A_PAGE)
+        series = {key: stored.of_metric(connection, span, key, _POINTS) for key in shown}
+    plotter = Plotter(request, span.repository)
+    lines: dict[tuple[str, str], list[_MetricRow]] = {}
+    for key, points in series.items():
+        for hardware, own in _by_hardware(points).items():
+            subject = _subject_of(key, hardware)
+            *earlier, latest = plotter.in_order(own)
+            usual = median(one.value for one in earlier[-_USUAL:]) if earlier else None
+            found = next((one for one, _ in plotter.steps_of(subject) if one.state == "open"), None)
+            line = _MetricRow(
+                subject, key, latest, usual, plotter.plot(subject, own, key.unit), found
+            )
+            lines.setdefault((key.test, key.stage), []).append(line)
+    return Page("benchmarks.html", {"lines": lines, "total": len(keys), "size": _METRICS_A_PAGE})
+
+
+def _by_hardware(points: list[Point]) -> dict[str, list[Point]]:
     found = defaultdict(list)
     for point in points:
         found[point.hardware].append(point)
     return found
 
 
-def subject_of(key: MetricKey, hardware: str) -> Subject:
+def _subject_of(key: MetricKey, hardware: str) -> Subject:
     return Subject(
         kind="metric", stage=key.stage, hardware=hardware, name=key.test, metric=key.name
     )

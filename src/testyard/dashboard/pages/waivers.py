@@ -16,11 +16,11 @@ from testyard.core.model.plan import StagePlan
 from testyard.core.model.results import Outcome, Result
 from testyard.core.model.stage import is_on_platform
 from testyard.core.planning.waivers import key_of
-from testyard.dashboard.plots import RAN
+from testyard.dashboard.charts import RAN
+from testyard.dashboard.page import Page, PageRequest
 from testyard.dashboard.queries import results as result_pages
 from testyard.dashboard.queries import runs as run_lists
-from testyard.dashboard.queries.results import Wanted
-from testyard.dashboard.visit import Page, Visit
+from testyard.dashboard.queries.results import ResultFilter
 from testyard.worker.ids import nodes_of
 
 _WAIVERS_A_PAGE = 100
@@ -30,37 +30,37 @@ _RESULTS_READ = 10_000
 _REASON = re.compile(r"(.*) \((.+):(\d+)\)")  # as `reason_of` words it
 
 
-class Trial(Struct, frozen=True):
+class _WaivedResult(Struct, frozen=True):
     run: int
     stage: StagePlan
     result: Result
 
 
-class Waiver(Struct, frozen=True):
+class _WaiverRow(Struct, frozen=True):
     line: Entry
     since: float | None  # when its line was last changed
-    trials: list[Trial]  # the worst first
+    trials: list[_WaivedResult]  # the worst first
 
     @property
     def passes(self) -> bool:
         return bool(self.trials) and self.trials[0].result.outcome is Outcome.PASSED
 
 
-def listing(visit: Visit) -> Page:
-    board, repository, branch = visit.board, visit.repository, visit.branch
-    with board.database.read() as connection:
+def listing(request: PageRequest) -> Page:
+    sources, repository, branch = request.sources, request.repository, request.branch
+    with sources.database.read() as connection:
         rows = run_lists.of_branch(connection, repository, branch, _RUNS_FOR_FILES, None)
         # A bot may test nothing but pull requests, whose bases are then all that is known.
         rows = rows or run_lists.find(connection, _RUNS_FOR_FILES, repository=repository)
-    stages = {one.name: one for row in rows[::-1] for one in board.run(row.id).plan.stages}
+    stages = {one.name: one for row in rows[::-1] for one in sources.run(row.id).plan.stages}
     files = {one.config.waivers for one in stages.values() if one.config.waivers}
     skips = _planned_skips(stages.values())
-    trials, waivers, problems = _trials(visit), [], []
+    trials, waivers, problems = _trials(request), [], []
     for path in sorted(files | skips.keys()):
         origin = rows[0].provenance
         commit = origin.base if origin.change else origin.commit
         try:
-            found = board.clone(repository).dated_file(path, commit)
+            found = sources.clone(repository).dated_file(path, commit)
         except UsageError as error:
             problems.append(str(error))
             continue
@@ -73,10 +73,10 @@ def listing(visit: Visit) -> Page:
                 problems.append(str(line))
             elif (line.skip, line.xfail, line.unstable) != (None, None, None):
                 since = times[line.source.line - 1] if line.source.line <= len(times) else None
-                waivers.append(Waiver(line, since, _own(line, trials.get(key_of(line), []))))
+                waivers.append(_WaiverRow(line, since, _own(line, trials.get(key_of(line), []))))
     waivers.sort(key=lambda one: (not one.passes, one.since or math.inf))
     values = {
-        "waivers": waivers[(visit.params.page - 1) * _WAIVERS_A_PAGE :][:_WAIVERS_A_PAGE],
+        "waivers": request.page_of(waivers, _WAIVERS_A_PAGE),
         "total": len(waivers),
         "size": _WAIVERS_A_PAGE,
         "passing": sum(one.passes for one in waivers),
@@ -98,30 +98,30 @@ def _planned_skips(stages: Iterable[StagePlan]) -> dict[str, list[Entry]]:
     return skips
 
 
-def _trials(visit: Visit) -> dict[str, list[Trial]]:
+def _trials(request: PageRequest) -> dict[str, list[_WaivedResult]]:
     """Each test's latest result on each stage, under every id that a waiver could name it by."""
-    board, span = visit.board, (visit.repository, visit.branch)
-    with board.database.read() as connection:
+    sources, span = request.sources, (request.repository, request.branch)
+    with sources.database.read() as connection:
         runs = run_lists.of_waived_tests(connection, *span, _WAIVED_RUNS_READ)
-    latest, home = {}, board.database.home
+    latest, home = {}, sources.database.home
     for run in sorted(runs):
-        with board.database.read() as connection:
-            results = result_pages.page(connection, home, run, Wanted(), 0, _RESULTS_READ)
-        stages = {stage.name: stage for stage in board.run(run).plan.stages}
+        with sources.database.read() as connection:
+            results = result_pages.page(connection, home, run, ResultFilter(), 0, _RESULTS_READ)
+        stages = {stage.name: stage for stage in sources.run(run).plan.stages}
         for one in results:
             if one.outcome in RAN or (one.stage, one.id) not in latest:
-                latest[one.stage, one.id] = Trial(run, stages[one.stage], one)
+                latest[one.stage, one.id] = _WaivedResult(run, stages[one.stage], one)
     found = defaultdict(list)
     for trial in latest.values():
-        request, result = board.run(trial.run).plan.request, trial.result
+        asked, result = sources.run(trial.run).plan.request, trial.result
         # A pass of a test that was picked out says nothing of the others in its file.
-        is_picked = result.outcome is Outcome.PASSED and (request.targets or request.pytest_args)
+        is_picked = result.outcome is Outcome.PASSED and (asked.targets or asked.pytest_args)
         for node in [result.id] if is_picked else nodes_of(result.id):
             found[node].append(trial)
     return found
 
 
-def _own(line: Entry, trials: list[Trial]) -> list[Trial]:
+def _own(line: Entry, trials: list[_WaivedResult]) -> list[_WaivedResult]:
     own = [one for one in trials if is_on_platform(line.platform, one.stage.config, one.stage.pool)]
     return sorted(
         own, key=lambda t: (t.result.outcome == "passed", not t.result.outcome.is_failure)

@@ -1,1 +1,1 @@
-"""The dashboard's queries."""
+"""The queries that several pages share. Each reads a bounded number of rows, by an index."""

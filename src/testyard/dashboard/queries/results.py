@@ -20,7 +20,7 @@ _FIRST = (*FAILURES, Outcome.FLAKY, Outcome.NOT_RUN, Outcome.UNFIT, Outcome.WAIV
 _RANKS = {outcome.value: rank for rank, outcome in enumerate(_FIRST)}
 
 
-class Wanted(Struct, frozen=True, kw_only=True):
+class ResultFilter(Struct, frozen=True, kw_only=True):
     """Which results, and in which order: those that need a look first, or the slowest."""
 
     outcomes: Collection[Outcome] = ()
@@ -45,10 +45,10 @@ class Wanted(Struct, frozen=True, kw_only=True):
         return -result.seconds if self.slowest_first else _RANKS.get(result.outcome, len(_RANKS))
 
 
-def counts(connection: Connection, run_id: int, wanted: Wanted) -> Counter[Outcome]:
+def counts(connection: Connection, run_id: int, wanted: ResultFilter) -> Counter[Outcome]:
     query = _narrowed(select(results.c.outcome, func.count()), run_id, wanted)
     # Grouping sorts, so the passes of a whole run, which are most of it, are counted apart.
-    is_whole, passed = wanted == Wanted(), results.c.outcome == Outcome.PASSED.value
+    is_whole, passed = wanted == ResultFilter(), results.c.outcome == Outcome.PASSED.value
     rows = connection.execute((query.where(~passed) if is_whole else query).group_by("outcome"))
     found = Counter({Outcome(outcome): number for outcome, number in rows})
     if is_whole:
@@ -58,7 +58,7 @@ def counts(connection: Connection, run_id: int, wanted: Wanted) -> Counter[Outco
 
 
 def page(
-    connection: Connection, home: Path, run_id: int, wanted: Wanted, start: int, limit: int
+    connection: Connection, home: Path, run_id: int, wanted: ResultFilter, start: int, limit: int
 ) -> list[Result]:
     rank = case(_RANKS, value=results.c.outcome, else_=len(_RANKS))
     first = results.c.seconds.desc() if wanted.slowest_first else rank
@@ -75,7 +75,7 @@ def page(
     return [by_id[one] for one in ids]
 
 
-def _narrowed(query: Query, run_id: int, wanted: Wanted) -> Query:
+def _narrowed(query: Query, run_id: int, wanted: ResultFilter) -> Query:
     query = query.select_from(results).where(results.c.run == run_id)
     if wanted.outcomes:
         query = query.where(results.c.outcome.in_([one.value for one in wanted.outcomes]))
@@ -91,5 +91,5 @@ def _narrowed(query: Query, run_id: int, wanted: Wanted) -> Query:
 
 
 def failed_shards(connection: Connection, run_id: int) -> set[str]:
-    query = _narrowed(select(results.c.shard), run_id, Wanted(outcomes=FAILURES))
+    query = _narrowed(select(results.c.shard), run_id, ResultFilter(outcomes=FAILURES))
     return set(connection.scalars(query.distinct()))

@@ -1,0 +1,150 @@
+"""Puts `testyard serve` together: the socket, the dashboard and, with a config, the bot.
+
+Without a config it shows one project's history, and itself keeps its slowdowns up to date.
+"""
+
+import logging
+import re
+import socket
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from testyard.bot.server.config import DashboardConfig, ServerConfig
+from testyard.bot.server.environment import take_secrets
+from testyard.bot.server.loops import start_loop
+from testyard.bot.server.serve import start_bot
+from testyard.bot.server.startup import claim_state
+from testyard.core.model.errors import UsageError
+from testyard.core.model.stage import Pool
+from testyard.core.store.database import Database, StoreError
+from testyard.core.workspace import git
+from testyard.core.workspace.lineage import Lineage
+from testyard.core.workspace.project import Project
+from testyard.dashboard.access import HOW_TO_OPEN, Access, decide
+from testyard.dashboard.app import Dashboard
+from testyard.dashboard.queries import runs
+from testyard.dashboard.sources import Sources
+from testyard.features import read_config
+from testyard.slowdowns.findings import refresh
+from testyard.slowdowns.queries import runs_ended
+from testyard.stack.files import folder_to_read
+
+_LOOK_EVERY = 5  # seconds
+_READERS = {
+    "local": "this machine alone",
+    "token": "those who have the read token",
+    "public": "anyone who can reach it",
+}
+_log = logging.getLogger(__name__)
+
+
+def serve_with_bot(config: ServerConfig) -> None:
+    """Returns after SIGTERM or SIGINT. Jobs run on, and the next start finds them again."""
+    vault = take_secrets(config)
+    with claim_state(config.state), bind(config.listen) as listener:
+        access = decide(listener.getsockname()[0], config.dashboard)
+        database, forges, webhook = start_bot(config, vault)
+        sources = Sources(database, forges=forges, pools=lambda: config.pools)
+        _listen(listener, sources, access, webhook)
+
+
+def serve_history(sources: Sources, listen: str, is_public: bool) -> None:
+    with bind(listen) as listener:
+        access = decide(listener.getsockname()[0], DashboardConfig(public=is_public))
+        if sources.project:
+            start_loop("slowdowns", _watch(sources.database, sources.project))
+        _listen(listener, sources, access)
+
+
+def local_sources(database: Database, project: Project, site: Path | None = None) -> Sources:
+    def pools() -> Mapping[str, Pool]:
+        try:
+            catalog = read_config(project.root, site)
+        except UsageError:  # it is being edited, and the history does not need it
+            return {}
+        return {stage.pool: catalog.pool(stage) for stage in catalog.stages}
+
+    return Sources(database, project=project, pools=pools)
+
+
+def _watch(database: Database, project: Project) -> Callable[[], float]:
+    """Keeps the project's slowdowns up to date, as the bot does for its repositories."""
+    seen: object = None
+
+    def step() -> float:
+        nonlocal seen
+        if project.top and (head := git.commit_of(project.top)):
+            with database.read() as connection:
+                now = head, runs_ended(connection, project.repository)
+            if now != seen:
+                branch = git.branch_of(project.top) or "HEAD"
+                refresh(
+                    database, project.repository, Lineage(folder_to_read(project), head), branch
+                )
+                seen = now
+        return _LOOK_EVERY
+
+    return step
+
+
+def bind(listen: str) -> socket.socket:
+    host, port = _split_listen(listen)
+    # With the protocol named, asyncio sends small answers without delay.
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        fix = "Choose another address with --listen."
+        raise UsageError(f"cannot listen on {listen}: {error.strerror}", fix) from None
+    return listener
+
+
+def _split_listen(text: str) -> tuple[str, int]:
+    found = re.fullmatch(r"\[?([^\[\]]+?)\]?:(\d{1,5})", text)
+    if not found or int(found[2]) > 65535:
+        raise UsageError(f"cannot listen on {text!r}", "Write it as in 127.0.0.1:8400.")
+    return found[1], int(found[2])
+
+
+def application(sources: Sources, access: Access, *routes: Route) -> Starlette:
+    """The dashboard beside `/healthz` and `routes`, which `access` does not guard."""
+    dashboard = Dashboard(sources, access)
+    return Starlette(
+        routes=[*routes, health_route(sources.database), *dashboard.routes()],
+        exception_handlers={404: dashboard.not_found},
+    )
+
+
+def health_route(database: Database) -> Route:
+    def health(_: Request) -> Response:
+        try:
+            with database.read() as connection:
+                runs.get(connection, 1)  # SQLite opens nothing before the first query
+            return PlainTextResponse("ok\n")
+        except StoreError:
+            return PlainTextResponse("the database cannot be used\n", 503)
+
+    return Route("/healthz", health)
+
+
+def _listen(listener: socket.socket, sources: Sources, access: Access, *routes: Route) -> None:
+    """Returns after SIGTERM or SIGINT."""
+    app = application(sources, access, *routes)
+    listener.listen(1024)
+    host, port = listener.getsockname()[:2]
+    _log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+    if access.mode == "off":
+        _log.warning("the dashboard is off, since this address is not loopback. %s", HOW_TO_OPEN)
+    else:
+        _log.info("the dashboard is open to %s", _READERS[access.mode])
+    settings = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=5)
+    uvicorn.Server(settings).run([listener])
