@@ -12,6 +12,7 @@ from testyard.features import read_config
 
 SCHEMA = json.loads((REPOSITORY / "src/testyard/testyard.schema.json").read_text())
 OF_THE_SERVER = {*config._SCALARS, *config._TABLES} - {"pool"}
+OF_OTHER_FILES = {*OF_THE_SERVER, "project"}  # the last is a pyproject.toml's
 
 
 def complaints(text):
@@ -29,7 +30,7 @@ def test_it_accepts_the_examples_and_the_manuals_configs(project):
     texts = [file.read_text() for file in files]
     for page in (REPOSITORY / "README.md", *REPOSITORY.glob("docs/**/*.md")):
         blocks = re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL)
-        texts += [one for one in blocks if not tomllib.loads(one).keys() & OF_THE_SERVER]
+        texts += [one for one in blocks if not tomllib.loads(one).keys() & OF_OTHER_FILES]
     assert len(texts) > 10
     assert {text: complaints(text) for text in texts if complaints(text)} == {}
 
