@@ -2,8 +2,8 @@ from datetime import date
 
 import pytest
 
-from testyard.checks.groups import run_checks
-from testyard.checks.subject import Subject
+from testyard.checks.context import CheckContext
+from testyard.checks.run import run_checks
 from testyard.core.model.history import History, Peak, Timing
 from testyard.core.model.request import Request
 from testyard.core.model.stage import FoundGpus
@@ -39,8 +39,8 @@ def warned(project):
 
         project.config(CONFIG + more)
         plan = Planner(read_config(project.root), Request(), history_of, date.min).plan()
-        subject = Subject(project.root, project.root, None, history_of, date.min)
-        return plan, run_checks(subject, ["fit"])
+        context = CheckContext(project.root, project.root, None, history_of, date.min)
+        return plan, run_checks(context, ["fit"])
 
     return run
 

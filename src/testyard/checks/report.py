@@ -1,4 +1,4 @@
-"""The findings of `check`: for people, for scripts and for GitHub."""
+"""Prints diagnostics: for people, for scripts and as GitHub's annotations."""
 
 import os
 from collections import Counter
@@ -18,19 +18,19 @@ _IN_MESSAGE = {"%": "%25", "\r": "%0D", "\n": "%0A"}
 _IN_PROPERTY = _IN_MESSAGE | {":": "%3A", ",": "%2C"}
 
 
-def finding_lines(findings: Sequence[Diagnostic]) -> Iterator[str]:
+def diagnostic_lines(diagnostics: Sequence[Diagnostic]) -> Iterator[str]:
     """Errors come last, where a terminal leaves them in sight."""
     for level in reversed(Level):
         label = style(f"{level}:", fg=_COLOURS[level], bold=True)
-        for one in (one for one in findings if one.severity is level):
+        for one in (one for one in diagnostics if one.severity is level):
             rule = style(f"[{one.rule}]", dim=True)
             yield f"{one_line(str(one.source))}: {label} {one_line(one.message)} {rule}"
-    yield _summary(findings)
+    yield _summary(diagnostics)
 
 
-def annotation_lines(findings: Sequence[Diagnostic], root: Path, top: Path) -> Iterator[str]:
+def annotation_lines(diagnostics: Sequence[Diagnostic], root: Path, top: Path) -> Iterator[str]:
     """Errors come first, since GitHub shows only so many annotations."""
-    for one in sorted(findings, key=lambda one: list(Level).index(one.severity)):
+    for one in sorted(diagnostics, key=lambda one: list(Level).index(one.severity)):
         file = _encodable(os.path.relpath(root / one.source.path, top))
         properties = {"file": file, "line": one.source.line, "title": f"testyard {one.rule}"}
         listed = ",".join(
@@ -40,21 +40,21 @@ def annotation_lines(findings: Sequence[Diagnostic], root: Path, top: Path) -> I
         )
         message = one_line(one.message).translate(str.maketrans(_IN_MESSAGE))
         yield f"::{_COMMANDS[one.severity]} {listed}::{message}"
-    yield _summary(findings)
+    yield _summary(diagnostics)
 
 
-def finding_fields(finding: Diagnostic) -> dict[str, Any]:
+def diagnostic_fields(diagnostic: Diagnostic) -> dict[str, Any]:
     return {
-        "rule": finding.rule,
-        "severity": finding.severity,
-        "path": _encodable(finding.source.path),
-        "line": finding.source.line,
-        "message": _encodable(finding.message),
+        "rule": diagnostic.rule,
+        "severity": diagnostic.severity,
+        "path": _encodable(diagnostic.source.path),
+        "line": diagnostic.source.line,
+        "message": _encodable(diagnostic.message),
     }
 
 
-def _summary(findings: Sequence[Diagnostic]) -> str:
-    counts = Counter(one.severity for one in findings)
+def _summary(diagnostics: Sequence[Diagnostic]) -> str:
+    counts = Counter(one.severity for one in diagnostics)
     parts = [count(counts[level], level) for level in Level if counts[level]]
     return f"{', '.join(parts)}." if parts else "No findings."
 

@@ -58,9 +58,6 @@ class Shelf:
             self._cases[name] = read_cases(self._document(name), self._document)
         return self._cases[name]
 
-    def is_read(self, name: str) -> bool:
-        return name in self._cases
-
     def _document(self, name: str) -> Document:
         if name not in self.documents:
             self.documents[name] = Document(read_text(self.catalog.file(name), name), name)

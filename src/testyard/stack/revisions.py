@@ -35,7 +35,7 @@ def added_diagnostics(folder: Path, before: str, after: str) -> list[Diagnostic]
     """Those of `after` that `before` lacks, wherever their lines have moved."""
 
     def key(finding: Diagnostic) -> object:
-        return finding.rule, finding.severity, finding.source.path, finding.subject
+        return finding.rule, finding.severity, finding.source.path, finding.identity
 
     old, added = Counter(map(key, stack_diagnostics(folder, before))), []
     for finding in stack_diagnostics(folder, after):

@@ -1,23 +1,26 @@
-"""Says whether an id names a test, and lists a file's tests."""
+"""Says whether an id names a test, and lists a file's tests. `SourceTree` is the way in."""
 
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from testyard.checks.source.cases import CaseFinder, Cases
-from testyard.checks.source.files import Files
+from testyard.checks.source.files import PytestSettings, TestFiles, Words, has_name, option_values
 from testyard.checks.source.modules import Modules, Target
 from testyard.checks.source.outline import GENERATED, Function, Scope
-from testyard.checks.source.settings import Settings, Words, has_name
 from testyard.core.model.errors import did_you_mean
+from testyard.core.workspace.git import git
 
-COMPUTED_IDS = "the parameter ids are known only once pytest collects them"
-COLLECTOR = "a plugin or a conftest.py may collect tests there in its own way"
-BOUND_LATE = "what the name stands for is known only on import"
+_COMPUTED_IDS = "the parameter ids are known only once pytest collects them"
+_COLLECTOR = "a plugin or a conftest.py may collect tests there in its own way"
+_BOUND_LATE = "what the name stands for is known only on import"
+_NOT_HERE = "the file is not here, but git ignores it or it is in a submodule"
 
 _COLLECTS = re.compile(r"pytest_collect_(file|directory)|pytest_pycollect_make|\.from_parent\(")
+_VALUED = ("-c", "--config-file", "-o", "--override-ini")
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Collector:
     """For one root and one set of pytest options."""
 
     def __init__(self, modules: Modules, cases: CaseFinder, root: Path, args: Words) -> None:
-        self.files = Files(modules, root, args)
+        self.files = TestFiles(modules, root, args)
         self._modules = modules
         self._finder = cases
         self._args = args
@@ -64,11 +67,11 @@ class Collector:
         if path.is_dir():
             return Absent("a folder has no names inside it") if names else self._in_folder(path)
         if path.suffix != ".py":
-            return Unknown(COLLECTOR)
+            return Unknown(_COLLECTOR)
         module = self._modules.outline(path)
         answer = self._in_file(module, names) if names else self._has_tests(module)
         if isinstance(answer, Absent) and self._has_collector(module, names):
-            return Unknown(COLLECTOR)
+            return Unknown(_COLLECTOR)
         return answer
 
     def tests(self, path: Path) -> list[Test]:
@@ -91,7 +94,7 @@ class Collector:
                 else:
                     yield from self._tests([member, *around], f"{prefix}{name}::")
 
-    def _why_not(self, name: str, member: Target, scope: Scope, settings: Settings) -> str:
+    def _why_not(self, name: str, member: Target, scope: Scope, settings: PytestSettings) -> str:
         """Why pytest passes over a function or a class."""
         if isinstance(member, Function):
             if any(one.is_fixture for one in self._modules.decorators(member)):
@@ -116,11 +119,11 @@ class Collector:
                 return self._not_defined(name, around, parts[:depth], parts[depth:])
             member = self._modules.resolve([name], lineage.owners[name])
             if not isinstance(member, Function | Scope):
-                return Unknown(BOUND_LATE)
+                return Unknown(_BOUND_LATE)
             if why := self._why_not(name, member, around[0], settings):
                 own = self._modules.lineage(member).doubt if isinstance(member, Scope) else ""
                 is_marked = "__test__" in _text_around(member)
-                doubt = own or lineage.doubt or BOUND_LATE * is_marked
+                doubt = own or lineage.doubt or _BOUND_LATE * is_marked
                 return Unknown(doubt) if doubt else Absent(why)
             if isinstance(member, Scope):
                 around = [member, *around]
@@ -158,14 +161,14 @@ class Collector:
 
     def _case(self, test: Test, case: str) -> Answer:
         if not case.endswith("]") or not (cases := self.cases(test)):
-            return Unknown(COMPUTED_IDS)
+            return Unknown(_COMPUTED_IDS)
         case, name = case[:-1], test.names.rpartition("::")[2]
         if case in cases.ids:
             return None
         if cases.may_grow and (
             not cases.ids or any(f"-{one}-" in f"-{case}-" for one in cases.ids)
         ):
-            return Unknown(COMPUTED_IDS)
+            return Unknown(_COMPUTED_IDS)
         if not cases.ids:
             return Absent(f"{name} is not parametrised")
         near = did_you_mean(f"[{case}]", [f"[{one}]" for one in cases.ids], likeness=0)
@@ -179,10 +182,12 @@ class Collector:
         doubts = (
             self._modules.lineage(member).doubt
             if isinstance(member, Scope)
-            else BOUND_LATE * (not isinstance(member, Function) and has_name(name, patterns))
+            else _BOUND_LATE * (not isinstance(member, Function) and has_name(name, patterns))
             for name, member in module.members.items()
         )
-        doubt = module.doubt or next(filter(None, doubts), BOUND_LATE * ("__test__" in module.text))
+        doubt = module.doubt or next(
+            filter(None, doubts), _BOUND_LATE * ("__test__" in module.text)
+        )
         return Unknown(doubt) if doubt else Absent(f"{module.path.name} defines none")
 
     def _in_folder(self, folder: Path) -> Answer:
@@ -195,7 +200,7 @@ class Collector:
         )
         has_links = any(path.is_symlink() for path in folder.rglob("*"))
         if any(others) or has_links or self._has_hook(folder):
-            return Unknown(COLLECTOR)
+            return Unknown(_COLLECTOR)
         return Absent("no file in that folder matches python_files")
 
     def _has_collector(self, module: Scope, names: str) -> bool:
@@ -218,3 +223,77 @@ class Collector:
 
 def _text_around(member: Function | Scope) -> str:
     return (member.scope if isinstance(member, Function) else member).module.text
+
+
+class SourceTree:
+    """A project's files, as the rules ask about them. Paths here are relative to the project."""
+
+    def __init__(self, root: Path, top: Path) -> None:
+        self.root = root
+        self._top = top
+        self._modules = Modules(top)
+        self._cases = CaseFinder(self._modules)
+        self._collectors: dict[tuple[str, Words], Collector] = {}
+        self._missing: dict[tuple[Path, Collector], Answer] = {}
+
+    def path(self, *parts: str) -> Path:
+        return Path(os.path.normpath(os.path.join(self.root, *parts)))
+
+    def name(self, path: Path) -> str:
+        return os.path.relpath(path, self.root)
+
+    def collector(self, root: str, args: Words) -> Collector:
+        """Command lines that differ only in what they select share one."""
+        kept = [word for flag in _VALUED for v in option_values(args, flag) for word in (flag, v)]
+        kept += [arg for arg in args if arg.startswith("--doctest") or "{list_file}" in arg]
+        key = root, tuple(kept)
+        if key not in self._collectors:
+            self._collectors[key] = Collector(self._modules, self._cases, self.path(root), key[1])
+        return self._collectors[key]
+
+    def find(self, test: str, root: str, args: Words) -> Answer:
+        file, _, names = test.partition("::")
+        collector, path = self.collector(root, args), self.path(root, file)
+        if os.path.exists(path):
+            return collector.find(path, names)
+        if (path, collector) not in self._missing:
+            self._missing[path, collector] = self._not_there(file, path, collector)
+        return self._missing[path, collector]
+
+    def _not_there(self, file: str, path: Path, collector: Collector) -> Answer:
+        unfetched = any(path.is_relative_to(one) for one in self._empty_submodules)
+        if unfetched or (self._has_git and git(self._top, "check-ignore", str(path))):
+            return Unknown(_NOT_HERE)
+        root = collector.files.root
+        prefix = len(str(root)) + 1
+        known = [str(one)[prefix:] for one in collector.files.under(root)]
+        if path.suffix != ".py":
+            beside = os.listdir(path.parent) if os.access(f"{path.parent}/.", os.R_OK) else []
+            known = [os.path.join(os.path.dirname(file), name) for name in beside]
+        moved = [one for one in known if one.rpartition("/")[2] == path.name]
+        near = did_you_mean(file, moved or known, 0 if moved else 0.6)
+        return Absent(f"there is no {self.name(path)}{near}")
+
+    def is_foreign(self, path: Path) -> bool:
+        """Whether a file belongs to a submodule, or is ignored by git."""
+        return not self._foreign.isdisjoint((path, *path.parents))
+
+    @cached_property
+    def _has_git(self) -> bool:
+        return (self._top / ".git").exists()
+
+    @cached_property
+    def _foreign(self) -> set[Path]:
+        options = ("-z", "--others", "--ignored", "--exclude-standard", "--directory")
+        ignored = (self._has_git and git(self._top, "ls-files", *options)) or ""
+        return {*self._submodules, *(self._top / name for name in ignored.split("\0") if name)}
+
+    @cached_property
+    def _submodules(self) -> list[Path]:
+        file = self._top / ".gitmodules"
+        text = file.read_text(errors="replace") if file.is_file() else ""
+        return [self._top / name for name in re.findall(r"^\s*path\s*=\s*(.*\S)", text, re.M)]
+
+    @cached_property
+    def _empty_submodules(self) -> list[Path]:
+        return [path for path in self._submodules if not (path.is_dir() and os.listdir(path))]

@@ -3,11 +3,10 @@
 import ast
 import re
 import sys
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-
-from testyard.checks.source.skim import skim
 
 GENERATED = "the file may generate tests on import"
 STAR_IMPORT = "the file has a star import"
@@ -16,6 +15,11 @@ UNPARSED = "the file has a syntax error, or syntax newer than this Python"
 _REFLECTIVE = ("globals", "locals", "vars", "setattr", "exec")
 _REFLECTION = re.compile(rf"(?<![\w.])(?:{'|'.join(_REFLECTIVE)})\s*\(|__dict__|modules\[|global ")
 _ADD_NO_TESTS = {*sys.stdlib_module_names, "pytest", "torch", "numpy", "print", "open"}
+_TEST = re.compile(
+    rb"""\n(?P<indent>[ \t]*+)(?:async\ )?def\ test\w*\([^()#'"]*\)(?:\ ->\ None)?:\n
+    (?P<inner>(?P=indent)[ \t]++)(?P<body>.*(?:\n(?:(?P=indent)[ \t].*|(?=\n)))*+)""",
+    re.VERBOSE,
+)
 
 
 @dataclass(eq=False)
@@ -67,7 +71,7 @@ def read_outline(path: Path) -> Scope:
     try:
         data = path.read_bytes()
         module.text = data.decode(errors="replace")
-        tree, parsed = skim(data)
+        tree, parsed = _parse(data)
         _Reader(module, parsed.decode(errors="replace")).read(tree.body, module)
     except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
         return Scope(path, doubt=UNPARSED)
@@ -203,3 +207,25 @@ def _reflects(node: ast.AST) -> bool:
 
 def functions_of(scope: Scope) -> Iterator[tuple[str, Function]]:
     return ((name, one) for name, one in scope.members.items() if isinstance(one, Function))
+
+
+def _parse(source: bytes) -> tuple[ast.Module, bytes]:
+    """The tree, with every line where it was, and the text that it came from.
+
+    The bodies of tests bind no name, and parsing without them is three times as fast.
+    """
+    short = _TEST.sub(_without_body, source)
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            return ast.parse(short), short
+        except SyntaxError:  # perhaps a body went on at a lesser indentation
+            return ast.parse(source), source
+
+
+def _without_body(test: re.Match[bytes]) -> bytes:
+    body = test["body"]
+    quotes = body.count(b'"""'), body.count(b"'''")
+    # Indentation means nothing within a long string, so the match may start or end inside one.
+    if any(number % 2 for number in quotes) or (any(quotes) and re.search(rb"def |class ", body)):
+        return test[0]
+    return test[0].removesuffix(body) + b"pass" + b"\n" * body.count(b"\n")

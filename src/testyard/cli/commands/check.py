@@ -27,10 +27,9 @@ def command(
     only: tuple[str, ...], form: str, base: str | None, site: str | None, as_json: bool
 ) -> None:
     """Find faults in lists, waivers, stages, pins and serving configs. No test is imported."""
-    from testyard.checks.baseline import against_base
-    from testyard.checks.groups import choose_groups, run_checks
-    from testyard.checks.report import annotation_lines, finding_fields, finding_lines
-    from testyard.checks.subject import Subject
+    from testyard.checks.context import CheckContext
+    from testyard.checks.report import annotation_lines, diagnostic_fields, diagnostic_lines
+    from testyard.checks.run import against_base, choose_groups, run_checks
     from testyard.cli.workbench import Workbench
     from testyard.core.model.diagnostic import Level
     from testyard.core.report.as_json import document
@@ -42,16 +41,16 @@ def command(
     bench = Workbench(site)
     commit = bench.merge_base(base)
     root, top = folder_to_read(bench.project), bench.project.top or bench.project.root
-    subject = Subject(
+    context = CheckContext(
         root, top, Path(site).absolute() if site else None, bench.history, bench.today
     )
-    findings = run_checks(subject, groups)
+    findings = run_checks(context, groups)
     if commit:
-        findings = against_base(findings, subject, groups, commit)
+        findings = against_base(findings, context, groups, commit)
     if as_json:
-        click.echo(document(findings=list(map(finding_fields, findings))))
+        click.echo(document(findings=list(map(diagnostic_fields, findings))))
     elif form == "github":
         click.echo("\n".join(annotation_lines(findings, root, top)))
     else:
-        click.echo("\n".join(finding_lines(findings)))
+        click.echo("\n".join(diagnostic_lines(findings)))
     sys.exit(1 if any(one.severity is Level.ERROR for one in findings) else 0)

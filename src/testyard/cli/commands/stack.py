@@ -12,7 +12,7 @@ from testyard.cli import options
 @options.json_flag
 def command(live: bool, python: str | None, site: str | None, as_json: bool) -> None:
     """Show the CUDA, torch and Python of each image build, with file and line."""
-    from testyard.checks.report import finding_fields, finding_lines
+    from testyard.checks.report import diagnostic_fields, diagnostic_lines
     from testyard.cli.workbench import Workbench
     from testyard.core.model.diagnostic import Level
     from testyard.core.model.errors import UsageError
@@ -47,7 +47,7 @@ def command(live: bool, python: str | None, site: str | None, as_json: bool) -> 
         if not installed:
             raise UsageError(f"{python} gave no answer", "Try `import torch` in it to see why.")
         findings = list(live_findings(installed, python, survey))
-        fields |= {"live": installed, "findings": list(map(finding_fields, findings))}
-        lines += [*installed_lines(python, installed), *finding_lines(findings)]
+        fields |= {"live": installed, "findings": list(map(diagnostic_fields, findings))}
+        lines += [*installed_lines(python, installed), *diagnostic_lines(findings)]
     click.echo(document(**fields) if as_json else "\n".join(lines).rstrip())
     sys.exit(1 if any(one.severity is Level.ERROR for one in findings) else 0)

@@ -1,16 +1,21 @@
-"""What `check` has to say about one place in the repository."""
+"""What a rule of `testyard check` says about one place in the repository.
+
+The rules of `checks`, `fit`, `serving` and `stack` return these values, and `checks` prints them.
+Users know them as findings.
+"""
 
 from enum import StrEnum
 
 from msgspec import Struct
 
-from testyard.core.model.errors import Source
+from testyard.core.model.errors import Source, UsageError
+from testyard.core.model.stage import CONFIG
 
 
 class Level(StrEnum):
-    ERROR = "error"  # proved, and the files do not do what they say
+    ERROR = "error"  # it is proved that the files do not do what they say
     WARNING = "warning"
-    NOTE = "note"  # what could not be checked
+    NOTE = "note"  # something could not be checked
 
 
 class Diagnostic(Struct, frozen=True):
@@ -18,4 +23,13 @@ class Diagnostic(Struct, frozen=True):
     severity: Level
     source: Source
     message: str
-    subject: str = ""  # with the rule, tells it again in another commit, where lines have moved
+    # With the rule, this recognises the same fault in another commit, where lines have moved.
+    identity: str = ""
+
+
+def unreadable(error: UsageError, text: str = "") -> Diagnostic:
+    """For a line or a file that other commands would refuse. `text` is that of the line."""
+    source = error.source or Source(CONFIG)
+    rule = "malformed-line" if error.message.startswith("malformed") else "unreadable-file"
+    message = f"{error.message}. {error.fix}" if error.fix else error.message
+    return Diagnostic(rule, Level.ERROR, source, message, text or f"{source.path}: {error.message}")

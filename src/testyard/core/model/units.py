@@ -1,6 +1,7 @@
 """Durations and sizes as people write them."""
 
 import re
+from collections.abc import Iterable
 from typing import NewType
 
 Seconds = NewType("Seconds", float)
@@ -56,3 +57,10 @@ def format_size(size: float) -> str:
 
 def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def some_of(names: Iterable[str], most: int = 3) -> str:
+    """The first few different names, and how many more there are."""
+    names = list(dict.fromkeys(names))
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

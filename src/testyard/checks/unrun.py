@@ -1,54 +1,59 @@
-"""Tests that run on no stage."""
+"""Tests and scripts that no stage runs."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from testyard.checks.lists.fates import Fate, Fates, State
-from testyard.checks.lists.listing import Listings
-from testyard.checks.lists.wording import some_of
+from testyard.checks.context import CheckContext
 from testyard.checks.source.collector import Absent, Collector, Test
-from testyard.checks.source.tree import SourceTree
+from testyard.checks.treatment import Coverage, Treatment
+from testyard.core.config.files import read_text, shown
 from testyard.core.model.diagnostic import Diagnostic, Level
-from testyard.core.model.errors import Source
+from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.roots import in_project
-from testyard.core.model.units import count
+from testyard.core.model.units import count, some_of
 from testyard.worker.ids import file_of, nodes_of, scopes_of
 
 _RULE = "runs-nowhere"
+_HEADER = re.compile(r"^\s*#\s*(CI_TIMEOUT|GPU_COUNT)\s*=", re.MULTILINE)
 
 
-class Reach:
-    def __init__(self, listings: Listings, tree: SourceTree) -> None:
-        self._listings = listings
-        self._tree = tree
-        self._fates = Fates(listings, tree)
+def unrun_tests(context: CheckContext) -> Iterator[Diagnostic]:
+    return _CoverageCheck(context).diagnostics()
+
+
+class _CoverageCheck:
+    def __init__(self, context: CheckContext) -> None:
+        self._listings = listings = context.listings
+        self._tree = context.tree
+        self._treatments = context.treatments
         self._in_part: dict[str, Source] = {}  # functions listed by case, whose cases are unknown
         rootings = {(one.stage.root, *one.stage.roots.items()): one for one in listings.stages}
         # Where a list names what no stage takes. The root is any stage's.
-        self._idle = {
+        self._untaken = {
             in_project(path, root): entry.source
             for entry in listings.entries()
             for path in entry.paths
             for root in {one.root_of(entry) for one in rootings.values()}
-            if not entry.args and not self._fates.is_listed(in_project(path, root))
+            if not entry.args and not self._treatments.is_listed(in_project(path, root))
         }
 
-    def findings(self) -> Iterator[Diagnostic]:
+    def diagnostics(self) -> Iterator[Diagnostic]:
         if unreadable := self._listings.unreadable:
             message = "cannot tell which tests run nowhere until this file can be read"
             yield Diagnostic("cannot-tell", Level.NOTE, Source(unreadable[0]), message)
             return
-        held: dict[Fate, list[str]] = defaultdict(list)
+        held: dict[Treatment, list[str]] = defaultdict(list)
         for file, collector in self._files().items():
             tests = self._tests(file, collector)
-            fates = {test: self._fates.of(test) for test in tests}
-            for fate, nodes in _widest(fates).items():
-                if fate.state is State.UNLISTED:
+            treatments = {test: self._treatments.of(test) for test in tests}
+            for treatment, nodes in _widest(treatments).items():
+                if treatment.state is Coverage.UNLISTED:
                     yield from self._unlisted(file, nodes, tests)
-                elif fate.state is not State.RUNS:
-                    held[fate] += nodes
+                elif treatment.state is not Coverage.RUNS:
+                    held[treatment] += nodes
         yield from _held_back(held)
         yield from self._doubts(held)
 
@@ -81,8 +86,8 @@ class Reach:
 
     def _tests(self, file: str, collector: Collector | None) -> dict[str, int]:
         """Each with its line, and split into cases only where lists or waivers do so."""
-        named = self._fates.named.get(file, set()) - {file}
-        is_undivided = not named and self._fates.of(file).state is not State.UNLISTED
+        named = self._treatments.named.get(file, set()) - {file}
+        is_undivided = not named and self._treatments.of(file).state is not Coverage.UNLISTED
         if not collector or not file.endswith(".py") or is_undivided:
             return dict.fromkeys(named or [file], 0)
         path = self._tree.path(file)
@@ -94,14 +99,14 @@ class Reach:
                 tests[name] = line
             elif cases := collector.cases(test):
                 tests |= dict.fromkeys([f"{name}[{one}]" for one in cases.ids] or [name], line)
-            elif self._fates.of(name).state is State.UNLISTED:
+            elif self._treatments.of(name).state is Coverage.UNLISTED:
                 self._in_part[name] = Source(file, line)
             else:
                 tests[name] = line
         known = {node for test in tests for node in nodes_of(test)}
         for name in sorted(named - known - divided):  # those that only pytest can find
             is_absent = isinstance(collector.find(path, name.partition("::")[2]), Absent)
-            if not is_absent and self._fates.of(name).state is not State.UNLISTED:
+            if not is_absent and self._treatments.of(name).state is not Coverage.UNLISTED:
                 tests[name] = 0
         return tests
 
@@ -122,12 +127,12 @@ class Reach:
                 message = f"no stage lists {name}"
             else:
                 message = f"no stage lists {name}, which has {count(len(inside[name]), 'test')}"
-            if idle := next(filter(None, map(self._idle.get, scopes_of(found[0]))), None):
-                message += f"; {idle} names it, but no stage takes that line"
+            if untaken := next(filter(None, map(self._untaken.get, scopes_of(found[0]))), None):
+                message += f"; {untaken} names it, but no stage takes that line"
             yield Diagnostic(_RULE, Level.WARNING, Source(file, min(inside[found[0]])), message)
 
-    def _doubts(self, held: dict[Fate, list[str]]) -> Iterator[Diagnostic]:
-        unsure = {f.source: held[f] for f in held if f.state is State.MAY_RUN and f.source}
+    def _doubts(self, held: dict[Treatment, list[str]]) -> Iterator[Diagnostic]:
+        unsure = {f.source: held[f] for f in held if f.state is Coverage.MAY_RUN and f.source}
         if unsure:
             names = some_of(name for names in unsure.values() for name in names)
             message = f"cannot tell if all of {names} runs: -k, -m or a command chooses the tests"
@@ -138,25 +143,24 @@ class Reach:
             yield Diagnostic("cannot-tell", Level.NOTE, next(iter(self._in_part.values())), message)
 
 
-def _held_back(held: dict[Fate, list[str]]) -> Iterator[Diagnostic]:
-    for fate, names in held.items():
-        if fate.state is State.WAIVED and fate.source:
+def _held_back(held: dict[Treatment, list[str]]) -> Iterator[Diagnostic]:
+    for treatment, names in held.items():
+        if treatment.state is Coverage.WAIVED and treatment.source:
             message = f"waivers keep {some_of(names)} off every stage"
-            yield Diagnostic(_RULE, Level.WARNING, fate.source, message)
+            yield Diagnostic(_RULE, Level.WARNING, treatment.source, message)
 
 
-def _widest(fates: dict[str, Fate]) -> dict[Fate, list[str]]:
-    """Tests by fate. A file, class or function stands for its tests if they all share one."""
+def _widest(treatments: dict[str, Treatment]) -> dict[Treatment, list[str]]:
+    """Tests by treatment. A file, class or function stands for its tests if they all share one."""
     inside = defaultdict(set)
-    for test, fate in fates.items():
+    for test, treatment in treatments.items():
         for node in nodes_of(test):
-            inside[node].add(fate)
-    widest: dict[Fate, dict[str, None]] = defaultdict(dict)
-    for test, fate in fates.items():
-        widest[fate][[test, *(node for node in nodes_of(test) if len(inside[node]) == 1)][-1]] = (
-            None
-        )
-    return {fate: list(nodes) for fate, nodes in widest.items()}
+            inside[node].add(treatment)
+    widest: dict[Treatment, dict[str, None]] = defaultdict(dict)
+    for test, treatment in treatments.items():
+        uniform = [node for node in nodes_of(test) if len(inside[node]) == 1]
+        widest[treatment][uniform[-1] if uniform else test] = None
+    return {treatment: list(nodes) for treatment, nodes in widest.items()}
 
 
 def _line_of(test: Test) -> int:
@@ -164,3 +168,36 @@ def _line_of(test: Test) -> int:
     function, around = test.function, test.around
     is_own = function.scope is around[0] and function.scope.path == around[-1].path
     return function.line if is_own else around[-2].line
+
+
+def unlisted_scripts(context: CheckContext) -> Iterator[Diagnostic]:
+    """Those that lie beside listed scripts, and look like them."""
+    listings = context.listings
+    root = listings.catalog.root
+    listed = {root / e.id for one in listings.stages if one.stage.scripts for e in one.entries}
+    shapes = defaultdict(set)
+    for path in listed:
+        shapes[path.parent, path.suffix].add(_shape(path))
+    # A helper is named by what calls it.
+    texts = [*map(_text, listed), *(stage.command or "" for stage in listings.catalog.stages)]
+    for (folder, suffix), known in shapes.items():
+        for path in (folder / name for name in os.listdir(folder)):
+            if path in listed or path.suffix != suffix or not path.is_file():
+                continue
+            is_alike = _shape(path) in known or _HEADER.search(_text(path))
+            if is_alike and not any(path.name in text for text in texts):
+                name = shown(path, root)
+                message = f"no stage lists {name}, though it looks like the scripts beside it"
+                yield Diagnostic(_RULE, Level.WARNING, Source(name), message)
+
+
+def _shape(path: Path) -> str:
+    """The name's first word without its digits, so that L0_a.sh and L3_b.sh are alike."""
+    return re.sub(r"\d+", "0", re.split(r"[_.-]", path.name)[0])
+
+
+def _text(path: Path) -> str:
+    try:
+        return read_text(path, path.name)
+    except UsageError:
+        return ""

@@ -1,51 +1,59 @@
-"""Entries and waivers that name no test."""
+"""Entries and waivers that name no test.
+
+The source of the tests is asked first. History may be out of date, so it is asked only where the
+source cannot tell.
+"""
 
 import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from testyard.checks.lists.listing import Listing, Listings
-from testyard.checks.lists.recall import Recall
-from testyard.checks.lists.wording import some_of
+from testyard.checks.context import CheckContext
 from testyard.checks.source.collector import Absent, Answer, Unknown
-from testyard.checks.source.settings import Words, option_values
-from testyard.checks.source.tree import SourceTree
+from testyard.checks.source.files import Words, option_values
 from testyard.core.config.hooks import HistoryOf
 from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.entry import Entry
 from testyard.core.model.errors import did_you_mean
+from testyard.core.model.history import collection_key
 from testyard.core.model.stage import hardware_of
-from testyard.core.model.units import count
+from testyard.core.model.units import count, some_of
+from testyard.core.planning.listing import Listing
 from testyard.core.planning.waivers import key_of
 from testyard.features import features_of
-from testyard.worker.ids import EVERYTHING, file_of
+from testyard.worker.ids import EVERYTHING, file_of, nodes_of, scopes_of
+from testyard.worker.job import Suite
 
 _SELECTS = "pytest's options, such as -k and -m, choose the tests"
 _LIST_MISSING = "such a waiver must equal an entry, and some lists cannot be read"
 
 
 @dataclass(frozen=True)
-class _Forgotten:
+class _NotCollected:
     """Source cannot tell, and the last collection lacked it."""
 
     why: str
 
 
-_Verdict = Answer | _Forgotten
-_BEST_FIRST = (type(None), Unknown, _Forgotten, Absent)
+_Conclusion = Answer | _NotCollected
+_BEST_FIRST = (type(None), Unknown, _NotCollected, Absent)
 
 
-class NameCheck:
-    def __init__(self, listings: Listings, tree: SourceTree, history_of: HistoryOf) -> None:
-        self._listings = listings
-        self._tree = tree
-        self._recall = Recall(history_of)
+def stale_names(context: CheckContext) -> Iterator[Diagnostic]:
+    return _NameCheck(context).diagnostics()
+
+
+class _NameCheck:
+    def __init__(self, context: CheckContext) -> None:
+        self._listings = listings = context.listings
+        self._tree = context.tree
+        self._past = _PastCollections(context.history_of)
         self._keys = {key_of(entry) for entry in listings.entries()}
         self._answers: dict[tuple[str, str, Words], Answer] = {}
         self._doubts: dict[tuple[str, str], list[Entry]] = defaultdict(list)
 
-    def findings(self) -> Iterator[Diagnostic]:
+    def diagnostics(self) -> Iterator[Diagnostic]:
         yield from self._entries()
         yield from self._waivers()
         for (_, why), lines in self._doubts.items():
@@ -68,23 +76,24 @@ class NameCheck:
         scripts = {e for one in self._listings.stages if one.stage.lists_files for e in one.entries}
         for entry in self._listings.entries():
             if entry in takers:  # it must be there for each stage that gets it
-                verdict = max(self._verdicts(entry, takers[entry]), key=_rank)
-                yield from self._report("stale-entry", entry, verdict, Level.ERROR)
+                conclusion = max(self._conclusions(entry, takers[entry]), key=_rank)
+                yield from self._report("stale-entry", entry, conclusion, Level.ERROR)
             elif stages and entry not in scripts:  # it breaks no run, and its root is a guess
-                verdict = min(self._verdicts(entry, stages), key=_rank)
-                yield from self._report("stale-entry", entry, verdict, Level.WARNING)
+                conclusion = min(self._conclusions(entry, stages), key=_rank)
+                yield from self._report("stale-entry", entry, conclusion, Level.WARNING)
 
     def _waivers(self) -> Iterator[Diagnostic]:
         listings = self._listings
-        are_whole = not listings.unreadable and all(one.is_whole for one in listings.stages)
         for lines in listings.waiver_files.values():
             readers = [one for one in listings.stages if one.waiver_lines is lines]
             for line in lines:
-                verdict: _Verdict
+                conclusion: _Conclusion
                 if line.args and line.id not in self._keys:
                     why = "with options or several paths, a waiver must equal an entry"
                     near = did_you_mean(line.id, self._keys)
-                    verdict = Absent(why + near) if are_whole else Unknown(_LIST_MISSING)
+                    conclusion = (
+                        Absent(why + near) if listings.are_whole else Unknown(_LIST_MISSING)
+                    )
                 elif line.args:  # the entry is checked in its place
                     continue
                 elif key_of(line) not in self._keys and self._is_folder(line, readers):
@@ -93,26 +102,26 @@ class NameCheck:
                     yield Diagnostic("unscopable-waiver", Level.WARNING, line.source, message)
                     continue
                 else:
-                    verdict = min(self._verdicts(line, readers), key=_rank)
-                yield from self._report("stale-waiver", line, verdict, Level.ERROR)
+                    conclusion = min(self._conclusions(line, readers), key=_rank)
+                yield from self._report("stale-waiver", line, conclusion, Level.ERROR)
 
     def _is_folder(self, line: Entry, readers: list[Listing]) -> bool:
         roots = {one.root_of(line) for one in readers}
         return any(os.path.isdir(self._tree.path(root, line.paths[0])) for root in roots)
 
     def _report(
-        self, rule: str, line: Entry, verdict: _Verdict, level: Level
+        self, rule: str, line: Entry, conclusion: _Conclusion, level: Level
     ) -> Iterator[Diagnostic]:
-        if isinstance(verdict, Unknown):
-            self._doubts[line.source.path, verdict.why].append(line)
-        elif isinstance(verdict, Absent):
-            message = f"{line.id} names no test: {verdict.why}"
+        if isinstance(conclusion, Unknown):
+            self._doubts[line.source.path, conclusion.why].append(line)
+        elif isinstance(conclusion, Absent):
+            message = f"{line.id} names no test: {conclusion.why}"
             yield Diagnostic(rule, level, line.source, message, line.id)
-        elif verdict:
-            message = f"{line.id} may name no test: {verdict.why}"
+        elif conclusion:
+            message = f"{line.id} may name no test: {conclusion.why}"
             yield Diagnostic(rule, Level.WARNING, line.source, message, line.id)
 
-    def _verdicts(self, line: Entry, stages: list[Listing]) -> Iterator[_Verdict]:
+    def _conclusions(self, line: Entry, stages: list[Listing]) -> Iterator[_Conclusion]:
         """One for each way in which the stages read the line."""
         if features_of(self._listings.catalog).serving.knows(line):
             yield None
@@ -152,17 +161,43 @@ class NameCheck:
 
     def _from_history(
         self, line: Entry, root: str, args: Words, kinds: list[str], doubt: Unknown
-    ) -> _Verdict:
+    ) -> _Conclusion:
         test = EVERYTHING if line.args else line.paths[0]
-        collections = [self._recall.last_collection(test, kind, root, args) for kind in kinds]
+        collections = [self._past.last_collection(test, kind, root, args) for kind in kinds]
         if any(found and test in found for found in collections):
             return None
         # A collection that lacks the whole file is older than the file, or had it deselected.
         if last := next((found for found in collections if found and file_of(test) in found), None):
             near = did_you_mean(test, (one for one in last if one.startswith(f"{file_of(test)}::")))
-            return _Forgotten(f"pytest did not find it when it last collected that file{near}")
-        return None if any(self._recall.has_run(test, kind) for kind in kinds) else doubt
+            return _NotCollected(f"pytest did not find it when it last collected that file{near}")
+        return None if any(self._past.has_run(test, kind) for kind in kinds) else doubt
 
 
-def _rank(verdict: _Verdict) -> int:
-    return _BEST_FIRST.index(type(verdict))
+def _rank(conclusion: _Conclusion) -> int:
+    return _BEST_FIRST.index(type(conclusion))
+
+
+class _PastCollections:
+    """What earlier runs collected."""
+
+    def __init__(self, history_of: HistoryOf) -> None:
+        self._history_of = history_of
+        self._nodes: dict[tuple[str, str], set[str]] = {}
+
+    def last_collection(self, test: str, hardware: str, root: str, args: Words) -> set[str] | None:
+        """The tests, classes and files last found in the narrowest entry that holds the test."""
+        members = self._history_of(hardware).members
+        suite = Suite(root=root, cwd=root, args=args)
+        for scope in scopes_of(test) if members else ():
+            if (key := collection_key(suite, scope)) in members:
+                if (hardware, key) not in self._nodes:
+                    found = {scope for one in members[key] for scope in scopes_of(one)}
+                    self._nodes[hardware, key] = found
+                return self._nodes[hardware, key]
+        return None
+
+    def has_run(self, test: str, hardware: str) -> bool:
+        if (hardware, EVERYTHING) not in self._nodes:
+            tests = self._history_of(hardware).tests
+            self._nodes[hardware, EVERYTHING] = {node for one in tests for node in nodes_of(one)}
+        return test in self._nodes[hardware, EVERYTHING]

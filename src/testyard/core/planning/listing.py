@@ -1,4 +1,8 @@
-"""What each stage lists. Unlike the planner, this goes on past a fault."""
+"""What each stage lists, for the rules of `testyard check`.
+
+It reads the same config as the planner, but goes on past a fault, so that one run can report
+them all. `checks` makes it, and hands it to its own rules and to those of `fit` and `serving`.
+"""
 
 from dataclasses import dataclass
 from datetime import date
@@ -6,6 +10,7 @@ from datetime import date
 from testyard.core.config.catalog import Catalog
 from testyard.core.config.conditions import unmet
 from testyard.core.config.files import expand, shown
+from testyard.core.config.hooks import FitRule
 from testyard.core.config.lines import parse_line
 from testyard.core.config.lists import Block
 from testyard.core.config.pools import facts_of
@@ -14,8 +19,6 @@ from testyard.core.model.entry import Entry
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.stage import Stage
 from testyard.core.planning.waivers import Waivers
-from testyard.features import features_of
-from testyard.fit.rules import RequirementRule
 from testyard.worker.ids import EVERYTHING
 
 
@@ -27,7 +30,7 @@ class Listing:
     waiver_lines: list[Entry]  # whatever their scope
     waivers: Waivers  # in force
     is_whole: bool  # False if its list is missing or has a fault
-    fit: RequirementRule
+    fit: FitRule
 
     @property
     def holds_everything(self) -> bool:
@@ -50,6 +53,11 @@ class Listings:
         self.waiver_files: dict[str, list[Entry]] = {}
         self.stages = [self._listing(stage) for stage in catalog.stages]
 
+    @property
+    def are_whole(self) -> bool:
+        """Whether every list could be read, so that what none of them names is really unlisted."""
+        return not self.unreadable and all(one.is_whole for one in self.stages)
+
     def entries(self) -> list[Entry]:
         """Every line of every list and stage, once."""
         blocks = {id(block): block for one in self.lists for block in one.blocks}
@@ -69,13 +77,7 @@ class Listings:
         in_force += [line for line in lines if catalog.applies(line, stage)]
         waivers = Waivers(in_force, self.today)
         return Listing(
-            stage,
-            blocks,
-            entries,
-            lines,
-            waivers,
-            is_whole,
-            RequirementRule(features_of(catalog).requirements, stage),
+            stage, blocks, entries, lines, waivers, is_whole, catalog.hooks.fit_rule(stage)
         )
 
     def _blocks(self, stage: Stage) -> tuple[list[Block], bool]:

@@ -1,4 +1,7 @@
-"""What the stages, taken together, do with a test. Ids here are relative to the project."""
+"""What the stages, taken together, do with a test: they run it, waive it or leave it out.
+
+The ids here are relative to the project.
+"""
 
 import os
 import posixpath
@@ -9,18 +12,17 @@ from dataclasses import dataclass
 from enum import IntEnum
 from fnmatch import fnmatchcase
 
-from testyard.checks.lists.listing import Listing, Listings
-from testyard.checks.source.files import ignored_by
-from testyard.checks.source.settings import option_values
-from testyard.checks.source.tree import SourceTree
+from testyard.checks.source.collector import SourceTree
+from testyard.checks.source.files import ignored_by, option_values
 from testyard.core.config.files import read_text
 from testyard.core.model.entry import Entry
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.roots import as_id, in_project
+from testyard.core.planning.listing import Listing, Listings
 from testyard.worker.ids import EVERYTHING, file_of, is_within, scopes_of
 
 
-class State(IntEnum):
+class Coverage(IntEnum):
     """The first that holds on any stage counts."""
 
     RUNS = 0
@@ -31,23 +33,23 @@ class State(IntEnum):
 
 
 @dataclass(frozen=True)
-class Fate:
-    state: State
+class Treatment:
+    state: Coverage
     source: Source | None = None  # of the line that decides
     why: str = ""
 
 
 @dataclass(frozen=True)
-class _Holder:
+class _StageEntry:
     listing: Listing
     entry: Entry
     root: str
 
 
-class Fates:
+class Treatments:
     def __init__(self, listings: Listings, tree: SourceTree) -> None:
         self._tree = tree
-        self._holders: dict[str, list[_Holder]] = defaultdict(list)
+        self._entries: dict[str, list[_StageEntry]] = defaultdict(list)
         self._mentions: dict[str, Source] = {}
         self.named: dict[str, set[str]] = defaultdict(set)  # by file: the ids listed or waived
         for listing in listings.stages:
@@ -62,7 +64,7 @@ class Fates:
             root = listing.root_of(entry)
             scopes = [in_project(path, root) for path in entry.paths]
             for scope in scopes or self._starts(listing, root):
-                self._holders[scope].append(_Holder(listing, entry, root))
+                self._entries[scope].append(_StageEntry(listing, entry, root))
                 self.named[file_of(scope)].add(scope)
         for line in listing.waiver_lines:
             if not line.args and line.skip is not None:
@@ -87,41 +89,50 @@ class Fates:
 
     def scopes(self) -> Iterator[tuple[str, Listing, str]]:
         """Each that a stage lists, with the root of its ids."""
-        return ((s, one.listing, one.root) for s, held in self._holders.items() for one in held)
+        return ((s, one.listing, one.root) for s, held in self._entries.items() for one in held)
 
     def is_listed(self, test: str) -> bool:
-        return test in self._holders
+        return test in self._entries
 
-    def of(self, test: str) -> Fate:
-        best = Fate(State.UNLISTED)
+    def of(self, test: str) -> Treatment:
+        best = Treatment(Coverage.UNLISTED)
         for scope in scopes_of(test):
-            fates = [Fate(State.MAY_RUN, self._mentions[scope])] if scope in self._mentions else []
-            for fate in (*fates, *(self._on(one, test) for one in self._holders.get(scope, ()))):
-                if fate.state is State.RUNS:
-                    return fate
-                best = fate if fate.state < best.state else best
+            treatments = (
+                [Treatment(Coverage.MAY_RUN, self._mentions[scope])]
+                if scope in self._mentions
+                else []
+            )
+            for treatment in (
+                *treatments,
+                *(self._on(one, test) for one in self._entries.get(scope, ())),
+            ):
+                if treatment.state is Coverage.RUNS:
+                    return treatment
+                best = treatment if treatment.state < best.state else best
         return best
 
-    def on_each(self, test: str) -> Iterator[tuple[Listing, Entry, Fate]]:
+    def on_each(self, test: str) -> Iterator[tuple[Listing, Entry, Treatment]]:
         """For each entry of each stage that holds the test."""
-        for holder in (one for scope in scopes_of(test) for one in self._holders.get(scope, ())):
-            if (fate := self._on(holder, test)).state is not State.UNLISTED:
-                yield holder.listing, holder.entry, fate
+        for listed in (one for scope in scopes_of(test) for one in self._entries.get(scope, ())):
+            if (treatment := self._on(listed, test)).state is not Coverage.UNLISTED:
+                yield listed.listing, listed.entry, treatment
 
-    def _on(self, holder: _Holder, test: str) -> Fate:
-        stage, waivers, entry = holder.listing.stage, holder.listing.waivers, holder.entry
+    def _on(self, listed: _StageEntry, test: str) -> Treatment:
+        stage, waivers, entry = listed.listing.stage, listed.listing.waivers, listed.entry
         args = (*entry.args, *stage.args) if not stage.lists_files else ()
-        own = test if holder.root == "." else as_id(test, holder.root)
-        if args and self._is_left_out(own, holder.root, args):
-            return Fate(State.UNLISTED)
+        own = test if listed.root == "." else as_id(test, listed.root)
+        if args and self._is_left_out(own, listed.root, args):
+            return Treatment(Coverage.UNLISTED)
         lines = (*waivers.covering(entry), *waivers.of_test(own))
         if waiver := next((line for line in lines if line.skip is not None), None):
-            return Fate(State.WAIVED, waiver.source, waiver.skip or "")
-        if misfit := holder.listing.fit.misfit(entry, [own]):
-            return Fate(State.UNFIT, entry.source, misfit.reason)
+            return Treatment(Coverage.WAIVED, waiver.source, waiver.skip or "")
+        if misfit := listed.listing.fit.misfit(entry, [own]):
+            return Treatment(Coverage.UNFIT, entry.source, misfit.reason)
         # A run fails if it deselects a test that its list names.
         is_narrowed = option_values(args, "-k", "-m") and (entry.args or "::" not in entry.id)
-        return Fate(State.MAY_RUN, entry.source) if is_narrowed else Fate(State.RUNS)
+        return (
+            Treatment(Coverage.MAY_RUN, entry.source) if is_narrowed else Treatment(Coverage.RUNS)
+        )
 
     def _is_left_out(self, test: str, root: str, args: tuple[str, ...]) -> bool:
         path = self._tree.path(root, file_of(test))
