@@ -15,9 +15,8 @@ from msgspec import structs
 from testyard.cli.workbench import Workbench
 from testyard.core.model.plan import Plan
 from testyard.core.model.request import Request, Selection
-from testyard.core.model.results import LogSpan, Outcome, Report, Result, Verdict
+from testyard.core.model.results import LogSpan, Outcome, Report, Result, StageResult, Verdict
 from testyard.core.model.run import Attempt, AttemptState, Provenance
-from testyard.core.model.stage_result import StageResult
 from testyard.core.store import schema
 from testyard.core.store.cost_totals import count_if_empty
 from testyard.core.store.database import Database

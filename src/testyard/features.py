@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING
 
 from testyard.core.config.catalog import Catalog
 from testyard.core.config.hooks import FitRule, HistoryOf, StepSource
-from testyard.core.model.entry import Entry
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.results import Remark
-from testyard.core.model.stage import FoundGpus, Pool, Stage
+from testyard.core.model.stage import Entry, FoundGpus, Pool, Stage
 
 if TYPE_CHECKING:
     from testyard.fit.requirements import Requirements

@@ -16,9 +16,8 @@ from sqlalchemy import create_engine, delete, update
 from testyard.cli.workbench import Workbench
 from testyard.core.model.plan import Plan
 from testyard.core.model.request import Request
-from testyard.core.model.results import Outcome, Report, Result, Verdict
+from testyard.core.model.results import FixtureResult, Outcome, Report, Result, StageResult, Verdict
 from testyard.core.model.run import Provenance
-from testyard.core.model.stage_result import FixtureResult, StageResult
 from testyard.core.store.cost_totals import DAY, count_if_empty, counting
 from testyard.core.store.results import save_report
 from testyard.core.store.reuse import note_inputs

@@ -7,12 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from services.dashboard import words
 
-from testyard.core.model.metric import Metric
+from testyard.core.model.metrics import Metric
 from testyard.core.model.plan import Plan
 from testyard.core.model.request import Request
-from testyard.core.model.results import Outcome, Report, Result, Verdict
+from testyard.core.model.results import Outcome, Report, Result, StageResult, Verdict
 from testyard.core.model.run import Provenance
-from testyard.core.model.stage_result import StageResult
 from testyard.core.store.results import save_report
 from testyard.core.store.runs import Runs
 from testyard.core.store.stage_results import save_stage_result

@@ -8,11 +8,11 @@ from msgspec import structs
 
 from testyard.bot.drops import coverage_of, drops
 from testyard.core.config.hooks import Baselines
-from testyard.core.model.gate import Limit, PastValue, baseline_of
+from testyard.core.model.metrics import Limit, PastValue
 from testyard.core.model.request import Submission
 from testyard.core.model.stage import Pool
 from testyard.features import features_of, read_config
-from testyard.serving.gates import Gatekeeper, settings_of
+from testyard.serving.gates import Gatekeeper, baseline_of, settings_of
 from testyard.serving.roles import lay_out
 
 DAY = 86400

@@ -11,9 +11,8 @@ from msgspec import Struct
 
 from testyard.core.config.catalog import Catalog
 from testyard.core.config.files import without_bom
-from testyard.core.model.entry import Entry
 from testyard.core.model.errors import UsageError
-from testyard.core.model.stage import Pool, Stage
+from testyard.core.model.stage import Entry, Pool, Stage
 from testyard.core.workspace.mirror import Mirror
 from testyard.features import features_of
 from testyard.serving.gates import rules_for, settings_of

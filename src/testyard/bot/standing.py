@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from testyard.bot.pipeline import Ending, Fault, Order, Phase, Pipeline, Standing
-from testyard.core.engine.standing import PASSES
 from testyard.core.engine.verdict import StageReport, by_stage
 from testyard.core.model.plan import Plan
 from testyard.core.model.request import Selection
-from testyard.core.model.results import Outcome, Report, Result, Verdict
+from testyard.core.model.results import PASSES, Outcome, Report, Result, Verdict
 from testyard.core.model.run import Purpose
 from testyard.worker.ids import narrowest_of, scopes_of
 

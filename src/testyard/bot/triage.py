@@ -8,8 +8,7 @@ from sqlalchemy import Connection
 
 from testyard.bot.comment import Failure, Group
 from testyard.bot.standing import PASSED_OR_REUSED
-from testyard.core.model.causes import outside_cause
-from testyard.core.model.results import Outcome, Result
+from testyard.core.model.results import Outcome, Result, outside_cause
 from testyard.core.report.text import read_span
 from testyard.core.store import baselines
 from testyard.core.store.baselines import Precedent

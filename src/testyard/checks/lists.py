@@ -23,9 +23,8 @@ from testyard.core.config.path_rules import misreadings
 from testyard.core.config.pools import facts_of
 from testyard.core.config.stages import stages_before, stages_by_todo
 from testyard.core.model.diagnostic import Diagnostic, Level, unreadable
-from testyard.core.model.entry import Entry
 from testyard.core.model.errors import Source, did_you_mean
-from testyard.core.model.stage import CONFIG, Stage, platform_names
+from testyard.core.model.stage import CONFIG, Entry, Stage, platform_names
 from testyard.core.model.units import count, some_of
 from testyard.core.planning.listing import Listing, Listings
 from testyard.core.planning.waivers import key_of

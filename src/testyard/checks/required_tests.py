@@ -7,9 +7,7 @@ from functools import cached_property
 from testyard.checks.context import CheckContext
 from testyard.checks.source.files import option_values
 from testyard.checks.treatment import Coverage
-from testyard.core.model.entry import Entry
-from testyard.core.model.roots import as_id, in_project
-from testyard.core.model.stage import hardware_of
+from testyard.core.model.stage import Entry, as_id, hardware_of, in_project
 from testyard.core.planning.listing import Listing
 from testyard.features import features_of
 from testyard.fit.checks import Listed, ListedTests

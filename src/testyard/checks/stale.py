@@ -14,10 +14,9 @@ from testyard.checks.source.collector import Absent, Answer, Unknown
 from testyard.checks.source.files import Words, option_values
 from testyard.core.config.hooks import HistoryOf
 from testyard.core.model.diagnostic import Diagnostic, Level
-from testyard.core.model.entry import Entry
 from testyard.core.model.errors import did_you_mean
 from testyard.core.model.history import collection_key
-from testyard.core.model.stage import hardware_of
+from testyard.core.model.stage import Entry, hardware_of
 from testyard.core.model.units import count, some_of
 from testyard.core.planning.listing import Listing
 from testyard.core.planning.waivers import key_of

@@ -15,9 +15,8 @@ from fnmatch import fnmatchcase
 from testyard.checks.source.collector import SourceTree
 from testyard.checks.source.files import ignored_by, option_values
 from testyard.core.config.files import read_text
-from testyard.core.model.entry import Entry
 from testyard.core.model.errors import Source, UsageError
-from testyard.core.model.roots import as_id, in_project
+from testyard.core.model.stage import Entry, as_id, in_project
 from testyard.core.planning.listing import Listing, Listings
 from testyard.worker.ids import EVERYTHING, file_of, is_within, scopes_of
 

@@ -12,7 +12,7 @@ from testyard.checks.treatment import Coverage, Treatment
 from testyard.core.config.files import read_text, shown
 from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import Source, UsageError
-from testyard.core.model.roots import in_project
+from testyard.core.model.stage import in_project
 from testyard.core.model.units import count, some_of
 from testyard.worker.ids import file_of, nodes_of, scopes_of
 

@@ -12,7 +12,7 @@ from msgspec import Struct
 from testyard.bot.comment import Group
 from testyard.bot.triage import triage_against
 from testyard.core.engine.verdict import by_stage
-from testyard.core.model.gate import Comparison
+from testyard.core.model.metrics import Comparison
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.results import Outcome, Remark, Report, Result, Severity, Verdict
 from testyard.core.model.run import Attempt, ShardProgress
@@ -125,8 +125,10 @@ class RunView:
 
     def comparisons(self) -> list[tuple[Result, list[Comparison]]]:
         """Of its benchmarks with their baselines."""
-        gated = [(name, test) for name, stage in self.planned.items() for test in stage.gates]
-        wanted = (ResultFilter(stage=name, test=test) for name, test in gated[:_BENCHMARKS_SHOWN])
+        limited = [
+            (name, test) for name, stage in self.planned.items() for test in stage.thresholds
+        ]
+        wanted = (ResultFilter(stage=name, test=test) for name, test in limited[:_BENCHMARKS_SHOWN])
         found = tuple(one for each in wanted for one in self.results(each, 0, 1))
         report = Report(verdict=Verdict.INCOMPLETE, tests=found)
         return comparisons_of(self.sources.run(self.id).plan, report)

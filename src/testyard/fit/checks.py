@@ -10,10 +10,8 @@ from dataclasses import dataclass
 
 from testyard.core.config.hooks import HistoryOf, Misfit
 from testyard.core.model.diagnostic import Diagnostic, Level, unreadable
-from testyard.core.model.entry import Entry
 from testyard.core.model.errors import Source, UsageError
-from testyard.core.model.roots import in_project
-from testyard.core.model.stage import hardware_of
+from testyard.core.model.stage import Entry, hardware_of, in_project
 from testyard.core.model.units import MIB, format_size, some_of
 from testyard.core.planning.listing import Listing, Listings
 from testyard.fit.assessment import Fit

@@ -1,15 +1,17 @@
 """Finds the limits of each case's gated metrics."""
 
 import hashlib
-from collections.abc import Sequence
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import fmean
 from typing import Any
 
 import msgspec
 from msgspec import structs
 
 from testyard.core.config.hooks import Baselines
-from testyard.core.model.gate import AFTER_MERGE, BEFORE_MERGE, Gate, Limit, baseline_of
-from testyard.core.model.patterns import matches_name
+from testyard.core.model.metrics import Direction, Limit, PastValue, Thresholds
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.stage import Pool, Stage
 from testyard.core.model.units import count
@@ -17,10 +19,13 @@ from testyard.serving.model import Case, Client, Server
 from testyard.serving.roles import prefix_of
 from testyard.serving.settings import Rule
 from testyard.serving.shelf import Shelf
+from testyard.worker.ids import matches_name
 from testyard.worker.job import ServingStep
 from testyard.worker.serving.readings import ACCEPTED_LENGTH, KNOWN, STEP_TIMES
 from testyard.worker.serving.spec import Serving
 
+_BEFORE_MERGE, _AFTER_MERGE = 0.10, 0.05
+_SMOOTHED_DAYS = 3
 _GATED = ("token_throughput", "total_token_throughput", ACCEPTED_LENGTH)
 _ONLY_WARNS = "FUNCTIONAL-ONLY"
 # With other values of these it is another benchmark. Any other option is part of what is tested.
@@ -78,7 +83,7 @@ class Gatekeeper:
         self._stage, self._engine, self._pool = stage.name, shelf.engine_name(stage), pool
         self._revision = shelf.engines[self._engine].revision
 
-    def gate(self, case: Case, serving: Serving) -> Gate:
+    def gate(self, case: Case, serving: Serving) -> Thresholds:
         rules = rules_for(case, self._rules)
         gated = {*(STEP_TIMES if serving.times_steps else _GATED), *(r.metric for r in rules)}
         limits = tuple(
@@ -93,7 +98,7 @@ class Gatekeeper:
         elif _ONLY_WARNS in self._stage:
             leniency = f"the stage is {_ONLY_WARNS}"
         feeds = _ONLY_WARNS not in self._stage
-        return Gate(
+        return Thresholds(
             limits=limits, merged=self._baselines.merged, feeds_baselines=feeds, leniency=leniency
         )
 
@@ -110,12 +115,12 @@ class Gatekeeper:
         if baseline is None and (used := merged or past_values):
             baseline = baseline_of(used, better) or None
             origin = count(len(used), "post-merge run" if merged else "earlier local run")
-        tolerance = ruled("before_merge", BEFORE_MERGE)
+        tolerance = ruled("before_merge", _BEFORE_MERGE)
         limit = Limit(
             metric=prefix_of(case, client) + metric,
             better=better,
             settings=settings,
-            tolerance=ruled("after_merge", AFTER_MERGE) if self._baselines.merged else tolerance,
+            tolerance=ruled("after_merge", _AFTER_MERGE) if self._baselines.merged else tolerance,
             baseline=baseline,
             origin=origin if baseline else "",
         )
@@ -124,3 +129,16 @@ class Gatekeeper:
             best = max if better == "higher" else min
             return structs.replace(limit, on_base=best(latest, key=lambda one: one.value))
         return limit
+
+
+def baseline_of(past_values: Iterable[PastValue], better: Direction) -> float:
+    """Near the best that the smoothed daily means have been, so that a slow drift shows too."""
+    by_day = defaultdict(list)
+    for one in past_values:
+        by_day[one.at // 86400].append(one.value)
+    days = [fmean(by_day[day]) for day in sorted(by_day)]
+    ends = range(1, len(days) + 1)
+    smoothed = sorted(fmean(days[max(0, end - _SMOOTHED_DAYS) : end]) for end in ends)
+    place = (len(smoothed) - 1) * (0.95 if better == "higher" else 0.05)
+    low, high = smoothed[math.floor(place)], smoothed[math.ceil(place)]
+    return low + (high - low) * (place % 1)

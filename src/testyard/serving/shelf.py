@@ -11,10 +11,8 @@ from pathlib import Path
 
 from testyard.core.config.catalog import Catalog
 from testyard.core.config.files import read_text, shown
-from testyard.core.model.entry import Entry
 from testyard.core.model.errors import Source, UsageError, suggest
-from testyard.core.model.roots import in_project
-from testyard.core.model.stage import Stage
+from testyard.core.model.stage import Entry, Stage, in_project
 from testyard.serving.cases import read_cases
 from testyard.serving.document import MAX_BYTES, Document
 from testyard.serving.model import Case, Engine

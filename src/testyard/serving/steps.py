@@ -8,13 +8,12 @@ from msgspec import structs
 from testyard.core.config.hooks import Baselines
 from testyard.core.config.lines import parse_line
 from testyard.core.executors import executor_of
-from testyard.core.model.entry import Entry
 from testyard.core.model.errors import Source, UsageError
-from testyard.core.model.gate import Gate
+from testyard.core.model.metrics import Thresholds
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.request import Request
 from testyard.core.model.results import Remark, Severity
-from testyard.core.model.stage import Stage
+from testyard.core.model.stage import Entry, Stage
 from testyard.serving.gates import Gatekeeper, idle_limits
 from testyard.serving.model import Case
 from testyard.serving.roles import lay_out
@@ -66,7 +65,9 @@ class BenchmarkSteps:
         self._cases[stage.name, entry.id] = case
         return ServingStep(entry.id, timeout, serving)
 
-    def gates(self, stage: Stage, steps: Sequence[Step], baselines: Baselines) -> dict[str, Gate]:
+    def thresholds(
+        self, stage: Stage, steps: Sequence[Step], baselines: Baselines
+    ) -> dict[str, Thresholds]:
         keeper = Gatekeeper(baselines, self._shelf, stage, self._catalog.pool(stage))
         cases = self._cases
         return {

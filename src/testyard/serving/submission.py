@@ -17,10 +17,9 @@ from msgspec import Struct, structs
 
 from testyard.core.config.files import read_text
 from testyard.core.config.lines import parse_line, parse_lines
-from testyard.core.model.entry import Entry
 from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.request import Request, Selection, Submission
-from testyard.core.model.stage import Pool, Stage
+from testyard.core.model.stage import Entry, Pool, Stage
 from testyard.core.model.units import Seconds, parse_duration
 from testyard.serving.model import Case, Mode
 from testyard.serving.refusals import check_case

@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from testyard.core.workspace.git import git
 from testyard.slowdowns.model import Difference
-from testyard.slowdowns.queries import Surroundings, gates, surroundings
+from testyard.slowdowns.queries import Surroundings, surroundings, thresholds
 from testyard.stack.revisions import image_differences
 
 _LINES_KEPT = 40
@@ -41,8 +41,8 @@ def differences(
 def _settings(connection: Connection, stage: str, runs: Sequence[int]) -> _Digests:
     digests = defaultdict(set)
     for run in runs:
-        for case, gate in gates(connection, stage, run).items():
-            for limit in gate.limits:
+        for case, own in thresholds(connection, stage, run).items():
+            for limit in own.limits:
                 digests[case, limit.metric].add(limit.settings[:8])
     return digests
 

@@ -12,9 +12,8 @@ from testyard.core.engine.start import Origin, Starter
 from testyard.core.model.errors import UsageError
 from testyard.core.model.plan import Plan, StagePlan
 from testyard.core.model.request import Request, Selection
-from testyard.core.model.roots import in_project
 from testyard.core.model.run import BISECTION_PREFIX, Purpose
-from testyard.core.model.stage import Stage, hardware_of
+from testyard.core.model.stage import Stage, hardware_of, in_project
 from testyard.core.store.database import StoreError
 from testyard.core.store.runs import Alongside
 from testyard.core.workspace.merge import revert

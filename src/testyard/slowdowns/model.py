@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from testyard.core.model.metric import Direction
+from testyard.core.model.metrics import Direction
 
 Kind = Literal["test", "fixture", "stage", "metric"]
 

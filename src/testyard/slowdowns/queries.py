@@ -7,8 +7,7 @@ import msgspec
 from msgspec import Struct
 from sqlalchemy import Connection, Select, func, select
 
-from testyard.core.model.gate import Gate
-from testyard.core.model.metric import Metric
+from testyard.core.model.metrics import Metric, Thresholds
 from testyard.core.model.results import Outcome
 from testyard.core.model.run import Purpose
 from testyard.core.store.schema import (
@@ -53,15 +52,15 @@ class _Named(Struct):
     name: str
 
 
-class _GatedStage(Struct):
+class _StageThresholds(Struct):
     stage: _Named
-    gates: dict[str, Gate] = {}
+    thresholds: dict[str, Thresholds] = msgspec.field(default_factory=dict, name="gates")
 
 
-class _GatedPlan(Struct):
+class _PlanThresholds(Struct):
     """A plan without its tests, which may be many."""
 
-    stages: list[_GatedStage]
+    stages: list[_StageThresholds]
 
 
 def stage_runs(connection: Connection, repository: str, **equal: object) -> list[StageRun]:
@@ -179,12 +178,12 @@ def surroundings(connection: Connection, stage: str, run: int) -> list[Surroundi
     ]
 
 
-def gates(connection: Connection, stage: str, run: int) -> dict[str, Gate]:
+def thresholds(connection: Connection, stage: str, run: int) -> dict[str, Thresholds]:
     """By the ids of its benchmarks."""
     if not (packed := connection.scalar(select(plans.c.plan).filter_by(run=run))):
         return {}
-    plan = msgspec.json.decode(zlib.decompress(packed), type=_GatedPlan)
-    return next((one.gates for one in plan.stages if one.stage.name == stage), {})
+    plan = msgspec.json.decode(zlib.decompress(packed), type=_PlanThresholds)
+    return next((one.thresholds for one in plan.stages if one.stage.name == stage), {})
 
 
 def _tests_of(repository: str, stage: str, **equal: str) -> Select[tuple[int]]:

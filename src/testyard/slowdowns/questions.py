@@ -9,10 +9,9 @@ from msgspec import structs
 
 from testyard.core.config.catalog import Catalog
 from testyard.core.model.errors import UsageError, suggest
-from testyard.core.model.metric import Direction
+from testyard.core.model.metrics import Direction
 from testyard.core.model.request import Request
-from testyard.core.model.roots import as_id
-from testyard.core.model.stage import Stage, hardware_of
+from testyard.core.model.stage import Stage, as_id, hardware_of
 from testyard.core.workspace.git import commit_of
 from testyard.core.workspace.lineage import commits_between, is_ancestor
 from testyard.slowdowns import bisection_store

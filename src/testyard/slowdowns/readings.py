@@ -8,8 +8,7 @@ from msgspec import structs
 from sqlalchemy import Connection
 
 from testyard.core.engine.learning import NEGLIGIBLE
-from testyard.core.model.causes import outside_cause
-from testyard.core.model.results import Outcome, Report, Result, Severity, Verdict
+from testyard.core.model.results import Outcome, Report, Result, Severity, Verdict, outside_cause
 from testyard.slowdowns import queries
 from testyard.slowdowns.bisection import Bisection, Question, Sample
 from testyard.slowdowns.series import values_of

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec import Struct
 from sqlalchemy import Connection
 
-from testyard.core.model.metric import Direction, Metric
+from testyard.core.model.metrics import Direction, Metric
 from testyard.core.model.results import Outcome
 from testyard.core.workspace.lineage import Lineage
 from testyard.slowdowns import queries as stored

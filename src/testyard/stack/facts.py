@@ -8,9 +8,9 @@ from importlib.resources import files
 from msgspec import convert
 from packaging.version import Version
 
-from testyard.core.model.patterns import matches_name
 from testyard.stack.model import CudaRelease, StackSettings, TorchRelease
 from testyard.stack.text import Text
+from testyard.worker.ids import matches_name
 
 _LISTS = ("torchvision", "torchaudio", "triton", "cuda")
 _NGC = r"(?:^|/)nvidia/(pytorch|tritonserver|cuda-dl-base|tensorrt):(\d\d\.\d\d)(?!\d)"

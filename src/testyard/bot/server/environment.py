@@ -8,8 +8,8 @@ from msgspec import Struct
 from testyard.bot.server.config import JobsConfig, RepositoryConfig, ServerConfig
 from testyard.core.config.files import read_text
 from testyard.core.model.errors import UsageError
-from testyard.core.model.patterns import matches_name
 from testyard.forge.api import App, Token
+from testyard.worker.ids import matches_name
 
 _INHERITED = (
     *("PATH", "LANG", "LC_*", "TZ", "LD_LIBRARY_PATH", "SLURM_CONF"),

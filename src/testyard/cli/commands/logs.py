@@ -19,8 +19,7 @@ def command(words: tuple[str, ...], follow: bool) -> None:
     from testyard.cli.workbench import Workbench
     from testyard.core.engine.state import report_of
     from testyard.core.model.errors import UsageError, suggest
-    from testyard.core.model.retention import Gone
-    from testyard.core.model.run import Purpose
+    from testyard.core.model.run import Gone, Purpose
     from testyard.core.report.logs import LogPrinter
     from testyard.core.store.runs import Runs
 

@@ -23,12 +23,12 @@ from testyard.core.config.stages import Definition, read_defaults, read_stages
 from testyard.core.config.toml import Document, key_types
 from testyard.core.config.triggers import read_triggers
 from testyard.core.executors import executor_of
-from testyard.core.model.entry import Entry
 from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.gpus import find_gpu
 from testyard.core.model.stage import (
     CONFIG,
     Checkout,
+    Entry,
     Fact,
     FoundGpus,
     Pool,

@@ -9,14 +9,13 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from testyard.core.model.entry import Entry
 from testyard.core.model.errors import Source, UsageError
-from testyard.core.model.gate import Gate, PastValue
 from testyard.core.model.history import History
+from testyard.core.model.metrics import PastValue, Thresholds
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.request import Request
 from testyard.core.model.results import Remark
-from testyard.core.model.stage import Stage
+from testyard.core.model.stage import Entry, Stage
 from testyard.core.model.units import count
 from testyard.worker.ids import EVERYTHING
 from testyard.worker.job import Step
@@ -73,7 +72,9 @@ class StepSource(Protocol):
     def step(self, entry: Entry, stage: Stage, timeout: float, request: Request) -> Step | None:
         """None if the entry is an ordinary test after all."""
 
-    def gates(self, stage: Stage, steps: Sequence[Step], baselines: Baselines) -> dict[str, Gate]:
+    def thresholds(
+        self, stage: Stage, steps: Sequence[Step], baselines: Baselines
+    ) -> dict[str, Thresholds]:
         """By the name of each of its own steps: the limits of what the step measures."""
 
     def remarks(self, planned: StagePlan) -> Iterable[Remark]: ...

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from datetime import date
 from typing import Any
 
-from testyard.core.model.entry import Entry
 from testyard.core.model.errors import Source, UsageError, suggest
+from testyard.core.model.stage import Entry
 
 MAX_LINE = 16_384
 MARKERS = ("SKIP", "XFAIL", "UNSTABLE", "TIMEOUT", "ISOLATION")

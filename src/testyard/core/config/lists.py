@@ -11,8 +11,8 @@ from testyard.core.config.conditions import BOUNDS, Constraint, Range, Term, Wil
 from testyard.core.config.files import read_text
 from testyard.core.config.lines import parse_line, parse_lines
 from testyard.core.config.yaml_nodes import compose
-from testyard.core.model.entry import Entry
 from testyard.core.model.errors import Source, UsageError, suggest
+from testyard.core.model.stage import Entry
 
 _MAX_MERGES = 32
 _VERSION = "0.0.1"

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from testyard.core.config.files import read_text
-from testyard.core.model.entry import Entry
 from testyard.core.model.errors import Source, UsageError
+from testyard.core.model.stage import Entry
 
 _HEADER = re.compile(r"\s*#\s*(CI_TIMEOUT|GPU_COUNT)\s*=(.*)")
 _VALUES = {

@@ -12,8 +12,9 @@ from msgspec import Struct, structs
 from testyard.core.config.toml import Document, Setting, Table, key_types, merge_settings
 from testyard.core.executors import executor_of
 from testyard.core.model.errors import Source, UsageError, suggest
-from testyard.core.model.patterns import flaw_of, matches_name
+from testyard.core.model.patterns import flaw_of
 from testyard.core.model.stage import Pool, Stage, Strings
+from testyard.worker.ids import matches_name
 
 Settings = dict[str, Setting]
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from testyard.core.config.toml import Document, Table, key_types
 from testyard.core.model.errors import Source, UsageError
-from testyard.core.model.patterns import matches_name
+from testyard.worker.ids import matches_name
 
 Occasion = Literal["push", "pull_request", "label", "schedule", "merge_group"]
 

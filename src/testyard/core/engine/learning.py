@@ -7,7 +7,6 @@ from collections.abc import Iterable
 
 from testyard.core.engine.ledger import Ledger
 from testyard.core.engine.verdict import Ledgers
-from testyard.core.model.causes import outside_cause
 from testyard.core.model.history import (
     SAMPLES_KEPT,
     History,
@@ -18,6 +17,7 @@ from testyard.core.model.history import (
     startup_key,
 )
 from testyard.core.model.plan import StagePlan
+from testyard.core.model.results import outside_cause
 from testyard.worker.events import Finished
 from testyard.worker.job import FAILURES, VERIFY, PytestStep
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from testyard.core.model.metric import Metric
+from testyard.core.model.metrics import Metric
 from testyard.core.model.results import KeptFiles, LogSpan, Remark, Result, Severity
 from testyard.core.model.run import Attempt
 from testyard.core.store.upgrade import upgraded

@@ -9,14 +9,13 @@ import msgspec
 from sqlalchemy import Connection
 
 from testyard.core.engine.inputs import digest_of
-from testyard.core.engine.standing import PASSES
 from testyard.core.engine.verdict import Ledgers, by_stage
 from testyard.core.executors import executor_of
 from testyard.core.executors.devices import passed_over, takes_what_it_finds, why_no_gpu
 from testyard.core.model.history import History, Timing
 from testyard.core.model.plan import StagePlan
-from testyard.core.model.pytest_options import without_display, without_selection
-from testyard.core.model.results import Outcome, Remark, Report, Result, Severity
+from testyard.core.model.request import without_display, without_selection
+from testyard.core.model.results import PASSES, Outcome, Remark, Report, Result, Severity
 from testyard.core.model.run import Purpose, Run
 from testyard.core.model.units import count
 from testyard.core.store.database import Database

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from testyard.core.engine.gates import gated
+from testyard.core.engine.gates import _within_thresholds
 from testyard.core.engine.ledger import Ledger
 from testyard.core.model.plan import Shard, StagePlan
 from testyard.core.model.results import Outcome, Result
@@ -46,7 +46,9 @@ def shard_results(stage: StagePlan, shard: Shard, ledger: Ledger, stop: str) -> 
         if test in known:
             yield known[test]
         elif test in ledger.tries:
-            known[test] = gated(stage, _result(stage, shard, ledger, ledger.tries[test]))
+            known[test] = _within_thresholds(
+                stage, _result(stage, shard, ledger, ledger.tries[test])
+            )
             yield known[test]
         else:
             yield not_run(test, stop or "the job ended without running it")

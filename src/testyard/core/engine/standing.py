@@ -10,9 +10,8 @@ from msgspec import Struct, structs
 from testyard.core.engine.ledger import Ledger
 from testyard.core.engine.state import RunState
 from testyard.core.engine.verdict import Ledgers, by_stage
-from testyard.core.model.causes import is_outage
 from testyard.core.model.plan import StagePlan
-from testyard.core.model.results import Outcome, Remark, Report, Result, Severity
+from testyard.core.model.results import PASSES, Outcome, Remark, Report, Result, Severity, is_outage
 from testyard.core.model.run import Run
 from testyard.core.model.units import count
 from testyard.core.store.database import Database
@@ -23,7 +22,6 @@ from testyard.worker.ids import narrowest_of, reach_of, scopes_of
 from testyard.worker.job import FAILURES, Suspect
 
 _FLAKY_FOR = 30 * 86400  # a test that has flaked twice within this time is known to be flaky
-PASSES = (Outcome.PASSED, Outcome.FLAKY)
 
 Company = tuple[str, ...]  # tests, as one process ran them
 

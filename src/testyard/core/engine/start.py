@@ -19,8 +19,8 @@ from testyard.core.config.hooks import Baselines
 from testyard.core.executors import executor_of
 from testyard.core.executors.base import Obstacle
 from testyard.core.model.errors import UsageError
-from testyard.core.model.gate import PastValue
 from testyard.core.model.history import History
+from testyard.core.model.metrics import PastValue
 from testyard.core.model.plan import Plan, StagePlan
 from testyard.core.model.request import Request
 from testyard.core.model.run import Purpose, Run, new_seed

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Sequence
 from testyard.core.engine.verdict import Ledgers, StageReport
 from testyard.core.model.history import History, Timing
 from testyard.core.model.plan import Plan, StagePlan
-from testyard.core.model.results import Outcome, Verdict
+from testyard.core.model.results import FixtureResult, Outcome, StageResult, Verdict
 from testyard.core.model.run import Attempt, AttemptState
-from testyard.core.model.stage_result import FixtureResult, StageResult
 
 
 def summarize(

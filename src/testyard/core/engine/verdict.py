@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct, structs
 
-from testyard.core.engine.gates import gate_remarks
+from testyard.core.engine.gates import _threshold_remarks
 from testyard.core.engine.ledger import Ledger
 from testyard.core.engine.outcomes import is_related, shard_results
 from testyard.core.model.plan import Plan, StagePlan
@@ -123,7 +123,7 @@ def account_for(plan: Plan, stage: StagePlan, ledgers: Ledgers, stops: Stops) ->
             results[result.id] = result
     if VERIFY in results:
         results[VERIFY] = _joined(results.pop(VERIFY), [one for one in found if one.id == VERIFY])
-    remarks += gate_remarks(stage, results.values()) if stage.gates else ()
+    remarks += _threshold_remarks(stage, results.values()) if stage.thresholds else ()
     remarks += _collection_faults(stage, ledgers)
     remarks += _unfit_everywhere(plan, stage, results.values())
     unique = {(remark.severity, remark.message): remark for remark in remarks}

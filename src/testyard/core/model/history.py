@@ -1,4 +1,7 @@
-"""What earlier runs on one kind of hardware have taught."""
+"""What earlier runs on one kind of hardware have taught: timings, collections and memory peaks.
+
+The end of a run adds to it, the store keeps it, and the planner sizes shards by it.
+"""
 
 import hashlib
 from collections import defaultdict

@@ -1,10 +1,12 @@
-"""The two kinds of pattern that users write: for names and for changed paths."""
+"""The patterns that users write for paths.
+
+The config checks them. The planner matches changed paths against them, and the workspace and the
+engine match artifacts.
+"""
 
 import re
 from collections.abc import Iterable, Sequence
 from functools import cache
-
-from testyard.worker.ids import matches_name as matches_name
 
 
 def matches_path(pattern: str, path: str) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field, structs
 
-from testyard.core.model.gate import Gate
+from testyard.core.model.metrics import Thresholds
 from testyard.core.model.refuge import Refuge
 from testyard.core.model.request import Request
 from testyard.core.model.results import Outcome, Remark, Report
@@ -52,7 +52,7 @@ class StagePlan(Struct, frozen=True, kw_only=True):
     needs: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
     listed: tuple[str, ...] = ()  # the lines for `{list_file}`
-    gates: dict[str, Gate] = {}  # by test
+    thresholds: dict[str, Thresholds] = field(default_factory=dict, name="gates")  # by test
     masked: tuple[str, ...] = ()  # other stages' secrets, which it may inherit from the shell
 
     @property

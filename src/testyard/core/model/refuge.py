@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from testyard.core.model.results import Remark, Severity
-from testyard.core.model.roots import as_id, in_project
+from testyard.core.model.stage import as_id, in_project
 from testyard.worker.ids import covers, is_within, may_cover_part
 
 

@@ -1,14 +1,23 @@
-"""What the user asks of a run."""
+"""What the user asks of a run.
 
+Commands and the bot make a request from their flags. The planner reads it, and the plan carries it
+on to the engine.
+"""
+
+import re
+import shlex
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct, field, structs
 
-from testyard.core.model.pytest_options import without_selection, words_of
 from testyard.core.model.units import Seconds
+from testyard.worker.narrowing import ONLY_DISPLAY
 
 # How much a run covers: all, some stages, some of their tests, or only the waived ones.
 Scope = Literal["full", "stages", "tests", "waived"]
+_WITH_VALUE = ("-k", "-m", "--deselect", "--ignore", "--ignore-glob")
+_ATTACHED = re.compile(r"-[km].+|--(deselect|ignore|ignore-glob)=.*", re.DOTALL)
 
 
 class Selection(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -111,7 +120,10 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def all_pytest_args(self) -> tuple[str, ...]:
-        return (*(w for text in self.inherited.values() for w in words_of(text)), *self.pytest_args)
+        return (
+            *(w for text in self.inherited.values() for w in _words_of(text)),
+            *self.pytest_args,
+        )
 
     @property
     def picks_tests(self) -> bool:
@@ -129,3 +141,26 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def is_partial(self) -> bool:
         return self.selection.can_narrow or self.picks_tests
+
+
+def without_display(args: Iterable[str]) -> list[str]:
+    """Drops pytest's options that change only what it prints."""
+    return _words_of(ONLY_DISPLAY.sub("", shlex.join(args)))
+
+
+def without_selection(args: Iterable[str]) -> list[str]:
+    """Drops pytest's options that only choose tests."""
+    rest, words = [], iter(args)
+    for word in words:
+        if word in _WITH_VALUE:
+            next(words, None)
+        elif not _ATTACHED.fullmatch(word):
+            rest.append(word)
+    return rest
+
+
+def _words_of(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError:  # pytest will say what is wrong with it
+        return [text]

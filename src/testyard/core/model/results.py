@@ -1,10 +1,15 @@
-"""What became of a run."""
+"""What became of a run: each test's result, the remarks, and the verdict.
 
+The engine makes these values from the events. The store keeps them, and the reports and features
+read them.
+"""
+
+import re
 from enum import StrEnum
 
 from msgspec import Struct
 
-from testyard.core.model.metric import Metric
+from testyard.core.model.metrics import Metric
 from testyard.worker.events import Caveat
 
 
@@ -26,6 +31,7 @@ class Outcome(StrEnum):
         return self in _FAILURES
 
 
+PASSES = (Outcome.PASSED, Outcome.FLAKY)  # the test ran in this run, and passed
 _FAILURES = frozenset((Outcome.FAILED, Outcome.CRASHED, Outcome.TIMED_OUT))
 
 
@@ -122,3 +128,66 @@ class Report(Struct, frozen=True, kw_only=True):
         """Wrong use decides the exit status only if no failure or cancelling does."""
         misused = any(remark.severity is Severity.MISUSE for remark in self.remarks)
         return misused and self.verdict is Verdict.INCOMPLETE
+
+
+class FixtureResult(Struct, frozen=True):
+    name: str
+    seconds: float  # of all its setups and teardowns, in all shards
+    setups: int
+
+
+class StageResult(Struct, frozen=True, kw_only=True):
+    """What one stage of an ended run came to, and what it cost.
+
+    Times are in seconds of one shard's allocation: multiply by `gpus` for GPU time.
+    """
+
+    stage: str
+    pool: str
+    hardware: str
+    gpus: int  # that each shard holds
+    shards: int
+    verdict: Verdict
+    tests: int
+    failed: int
+    seconds: float  # of all its attempts
+    longest: float = 0  # of its shards, which is what the budget limits
+    budget: float | None = None
+    queued: float = 0
+    lost: float = 0  # in attempts that the infrastructure lost
+    retried: float = 0  # in tries of a test that were followed by another
+    reused: float = 0  # what its reused tests would have taken
+    is_whole: bool = False  # all of it ran once and passed, so its time compares with other runs'
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.hardware.startswith("simulated ")
+
+
+# The signs, in a failure's text, that something outside the code caused it.
+_OUTSIDE = {
+    "a model hub could not be reached": r"HfHubHTTPError|LocalEntryNotFoundError"
+    r"|couldn't connect to '?https://\S*huggingface",
+    "a remote service is down or limits requests": r"\b(429 Client|50[234] Server) Error"
+    r"|HTTP Error (429|50[234])\b",
+    "the network is down": r"Temporary failure in name resolution|Could not resolve host"
+    r"|Network is unreachable|NameResolutionError",
+    "a disk is full or gone": r"No space left on device|Disk quota exceeded|Stale file handle",
+    "a GPU is faulty": r"uncorrectable ECC error|GPU has fallen off the bus",
+}
+# A test's own server on this machine is no outside dependency.
+_OWN = re.compile(r"localhost|127\.0\.0\.1|0\.0\.0\.0")
+_ASSERTION = re.compile(r"\bassert\b|AssertionError")
+
+
+def outside_cause(reason: str, detail: str = "") -> str | None:
+    """Of a traceback only the error lines count, since its source lines may name any error."""
+    lines = detail.splitlines()
+    errors = [line for line in lines if line.startswith("E ")] or lines[-5:]
+    text = "\n".join(line[:1000] for line in (reason, *errors) if not _OWN.search(line))
+    return next((cause for cause, signs in _OUTSIDE.items() if re.search(signs, text)), None)
+
+
+def is_outage(reason: str) -> bool:
+    """Goes by the last error alone, since a test may handle an outage, or assert its words."""
+    return bool(outside_cause(reason)) and not _ASSERTION.search(reason)

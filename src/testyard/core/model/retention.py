@@ -1,18 +1,11 @@
 """How much of ended runs is kept. Its fields are the keys of the server's `[prune]`."""
 
-from enum import StrEnum
-
 from msgspec import Struct
 
 from testyard.core.model.stage import Count
 from testyard.core.model.units import Bytes, Seconds
 
 _DAY = 86400
-
-
-class Gone(StrEnum):
-    FILES = "files"
-    RESULTS = "results"  # and its files
 
 
 class Retention(Struct, frozen=True, kw_only=True):

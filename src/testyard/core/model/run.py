@@ -10,7 +10,6 @@ from msgspec import Struct
 
 from testyard.core.model.plan import Plan
 from testyard.core.model.results import Verdict
-from testyard.core.model.retention import Gone
 
 BISECTION_PREFIX = "bisection "  # with its id, the `change` of a bisection's runs
 
@@ -44,6 +43,13 @@ class Snapshot(Struct, frozen=True):
     archive: str
     prefix: str  # the project's folder within it
     original: str | None = None  # the working tree that it was made from
+
+
+class Gone(StrEnum):
+    """What pruning has removed of a run."""
+
+    FILES = "files"
+    RESULTS = "results"  # and its files
 
 
 class Run(Struct, frozen=True, kw_only=True):

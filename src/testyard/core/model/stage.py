@@ -1,14 +1,19 @@
-"""Pools and stages. Their fields are the keys of `testyard.toml`.
+"""Pools, stages and the entries of their lists. The config reads them, and plans carry them on.
 
+The fields of pools and stages are the keys of `testyard.toml`.
 `make format` copies each `#:` comment into the reference and the schema (see docs/generate.py).
 """
 
 import builtins
+import posixpath
+from datetime import date
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from testyard.core.model.errors import Source
 from testyard.core.model.units import Bytes, Seconds
+from testyard.worker.ids import EVERYTHING, is_within
 
 Count = Annotated[int, Meta(ge=0, le=100_000)]
 Positive = Annotated[int, Meta(ge=1, le=10_000)]
@@ -230,3 +235,37 @@ def hardware_of(stage: Stage, pool: Pool) -> str:
         return "cpu" if pool.name == "local" else f"cpu {pool.name}"
     number = "" if stage.benchmarks else f"{stage.gpus}x "  # a new case must not end the history
     return f"{'simulated ' * pool.simulated}{number}{pool.gpu or found or pool.name}"
+
+
+def as_id(target: str, root: str) -> str:
+    """A path in the project, as an id under `root`."""
+    file, separator, rest = target.partition("::")
+    if is_within(root, file):
+        return EVERYTHING
+    return posixpath.relpath(f"/{file}", posixpath.normpath(f"/{root}")) + separator + rest
+
+
+def in_project(test: str, root: str) -> str:
+    """An id under `root`, as a path in the project."""
+    file, separator, rest = test.partition("::")
+    return posixpath.normpath(posixpath.join(root, file)) + separator + rest
+
+
+class Entry(Struct, frozen=True, kw_only=True):
+    """A line of a test list or of a file of waivers."""
+
+    id: str  # the text without scope, markers and comment
+    source: Source
+    platform: str | None = None  # of `full:PLATFORM/`
+    paths: tuple[str, ...] = ()  # the ids and paths that it names
+    args: tuple[str, ...] = ()  # all its words, if it is a pytest command line
+    skip: str | None = None  # each of these three holds the reason
+    xfail: str | None = None
+    unstable: str | None = None
+    until: date | None = None
+    timeout: float | None = None
+    isolate: bool = False
+    gpus: int | None = None  # that a script asks for
+
+    def has_expired(self, today: date) -> bool:
+        return self.until is not None and today > self.until

@@ -12,11 +12,9 @@ from testyard.core.config.conditions import unmet
 from testyard.core.config.hooks import HistoryOf
 from testyard.core.config.lists import Block
 from testyard.core.config.pools import facts_of
-from testyard.core.model.entry import Entry
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.plan import StagePlan
-from testyard.core.model.roots import as_id
-from testyard.core.model.stage import Stage, hardware_of
+from testyard.core.model.stage import Entry, Stage, as_id, hardware_of
 from testyard.core.planning.planner import Planner
 from testyard.core.planning.waivers import WaiverShelf, key_of
 from testyard.worker.ids import EVERYTHING, is_within, scopes_of

@@ -15,9 +15,8 @@ from testyard.core.config.lines import parse_line
 from testyard.core.config.lists import Block
 from testyard.core.config.pools import facts_of
 from testyard.core.config.scripts import read_script
-from testyard.core.model.entry import Entry
 from testyard.core.model.errors import Source, UsageError
-from testyard.core.model.stage import Stage
+from testyard.core.model.stage import Entry, Stage
 from testyard.core.planning.waivers import Waivers
 from testyard.worker.ids import EVERYTHING
 

@@ -12,13 +12,12 @@ from testyard.core.config.hooks import Baselines, HistoryOf
 from testyard.core.config.stages import stages_before
 from testyard.core.executors import executor_of
 from testyard.core.model.errors import UsageError
-from testyard.core.model.gate import Gate
+from testyard.core.model.metrics import Thresholds
 from testyard.core.model.plan import Plan, Shard, StagePlan
 from testyard.core.model.refuge import Refuge, fits_somewhere, unfit_everywhere
 from testyard.core.model.request import Request, Selection
 from testyard.core.model.results import Outcome, Remark, Severity, partial_because
-from testyard.core.model.roots import as_id, in_project
-from testyard.core.model.stage import Stage, hardware_of
+from testyard.core.model.stage import Stage, as_id, hardware_of, in_project
 from testyard.core.model.units import count, format_duration
 from testyard.core.planning.costs import Costs
 from testyard.core.planning.refuges import Refuges
@@ -47,7 +46,7 @@ class Planner:
         today: date,
         baselines: Baselines | None = None,
     ) -> None:
-        """Without `baselines`, benchmarks are only measured: none is gated or feeds one."""
+        """Without `baselines`, benchmarks are only measured: none has a limit or feeds one."""
         self._baselines = baselines
         self._catalog = catalog
         self._request = request
@@ -140,7 +139,7 @@ class Planner:
             left_out=tuple(drafter.left_out),
             needs=stage.needs,
             listed=tuple(entry.id for entry in drafter.entries if wants_list),
-            gates=self._gates(stage, steps),
+            thresholds=self._thresholds(stage, steps),
             masked=tuple(sorted(self._secrets - {*stage.secrets, *stage.env})),
         )
 
@@ -171,14 +170,14 @@ class Planner:
         named = os.path.normpath(self._catalog.root / os.path.expanduser(name or ""))
         return path in (named, f"{named}/bin/python")
 
-    def _gates(self, stage: Stage, steps: Sequence[Step]) -> dict[str, Gate]:
+    def _thresholds(self, stage: Stage, steps: Sequence[Step]) -> dict[str, Thresholds]:
         is_gated = (
             any(isinstance(step, ServingStep) for step in steps)
             and not self._request.submission.profile
         )
         if not (self._baselines and is_gated):
             return {}
-        return self._catalog.hooks.step_source.gates(stage, steps, self._baselines)
+        return self._catalog.hooks.step_source.thresholds(stage, steps, self._baselines)
 
     def _shard_names(self, stage: Stage) -> list[str]:
         return [shard.name for shard in self.plan_stage(stage).shards]

@@ -9,8 +9,7 @@ from testyard.core.config.catalog import Catalog
 from testyard.core.config.hooks import FitRule
 from testyard.core.model.errors import UsageError
 from testyard.core.model.refuge import Refuge
-from testyard.core.model.roots import in_project
-from testyard.core.model.stage import Stage
+from testyard.core.model.stage import Stage, in_project
 from testyard.worker.ids import EVERYTHING, scopes_of
 
 _Lister = tuple[FitRule, str]  # a stage's rules, and one of its roots

@@ -7,9 +7,10 @@ from msgspec import Struct
 from testyard.core.config.catalog import Catalog
 from testyard.core.config.path_rules import misreadings
 from testyard.core.model.errors import UsageError, suggest
-from testyard.core.model.patterns import matches_name, matches_paths
+from testyard.core.model.patterns import matches_paths
 from testyard.core.model.request import Selection
 from testyard.core.model.stage import POST_MERGE, PRE_MERGE, Stage, platform_names
+from testyard.worker.ids import matches_name
 
 
 class Choice(Struct, frozen=True):

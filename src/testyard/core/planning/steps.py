@@ -8,13 +8,10 @@ from datetime import date
 from msgspec import Struct
 
 from testyard.core.config.catalog import Catalog
-from testyard.core.model.entry import Entry
 from testyard.core.model.plan import LeftOut
-from testyard.core.model.pytest_options import without_selection
-from testyard.core.model.request import Request
+from testyard.core.model.request import Request, without_selection
 from testyard.core.model.results import Outcome
-from testyard.core.model.roots import as_id, in_project
-from testyard.core.model.stage import Stage
+from testyard.core.model.stage import Entry, Stage, as_id, in_project
 from testyard.core.planning.refuges import Refuges
 from testyard.core.planning.waivers import WaiverShelf, reason_of
 from testyard.worker.ids import EVERYTHING, file_of, is_within

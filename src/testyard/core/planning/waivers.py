@@ -5,9 +5,8 @@ from datetime import date
 from itertools import chain
 
 from testyard.core.config.catalog import Catalog
-from testyard.core.model.entry import Entry
 from testyard.core.model.results import Remark, Severity
-from testyard.core.model.stage import Stage, scope_names
+from testyard.core.model.stage import Entry, Stage, scope_names
 from testyard.worker.ids import EVERYTHING, nodes_of, scopes_of
 from testyard.worker.job import Mark
 

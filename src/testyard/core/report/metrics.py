@@ -8,7 +8,7 @@ from typing import Any
 
 from click import style
 
-from testyard.core.model.gate import Comparison, compare
+from testyard.core.model.metrics import Comparison, compare
 from testyard.core.model.plan import Plan
 from testyard.core.model.results import Report, Result
 from testyard.core.report.markdown_text import table_cell
@@ -23,9 +23,11 @@ TABLE_HEADER = (
 
 
 def comparisons_of(plan: Plan, report: Report) -> list[tuple[Result, list[Comparison]]]:
-    gates = {stage.name: stage.gates for stage in plan.stages if stage.gates}
-    results = (one for one in report.tests if one.metrics and one.id in gates.get(one.stage, ()))
-    return [(one, compare(gates[one.stage][one.id], one.metrics)) for one in results]
+    thresholds = {stage.name: stage.thresholds for stage in plan.stages if stage.thresholds}
+    results = (
+        one for one in report.tests if one.metrics and one.id in thresholds.get(one.stage, ())
+    )
+    return [(one, compare(thresholds[one.stage][one.id], one.metrics)) for one in results]
 
 
 def comparison_fields(plan: Plan, report: Report) -> list[dict[str, Any]]:
@@ -49,19 +51,19 @@ def comparison_fields(plan: Plan, report: Report) -> list[dict[str, Any]]:
 
 
 def comparison_lines(plan: Plan, report: Report, everything: bool) -> Iterator[str]:
-    """With `everything`, also the metrics that no gate looks at."""
+    """With `everything`, also the metrics that have no limit."""
     found = comparisons_of(plan, report)
     if found:
         yield style("Benchmarks", bold=True)
     for result, comparisons in found:
         yield f"  {one_line(result.id)}" + f" ({result.stage})" * (len(plan.stages) > 1)
-        gated = {one.measured.name: one for one in comparisons}
-        shown = [one for one in result.metrics if everything or one.name in gated]
+        limited = {one.measured.name: one for one in comparisons}
+        shown = [one for one in result.metrics if everything or one.name in limited]
         width = max((len(one.name) for one in shown), default=0)
         for metric in shown:
             line = f"    {metric.name:{width}} {metric.value:12,.2f} {metric.unit:6}"
             yield one_line(line).rstrip() + (
-                f"  {_against_baseline(gated[metric.name])}" if metric.name in gated else ""
+                f"  {_against_baseline(limited[metric.name])}" if metric.name in limited else ""
             )
     if found:
         yield ""

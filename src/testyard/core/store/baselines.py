@@ -6,8 +6,7 @@ from msgspec import Struct
 from sqlalchemy import Connection, bindparam, select
 
 from testyard.core.model.results import Outcome
-from testyard.core.model.retention import Gone
-from testyard.core.model.run import Purpose
+from testyard.core.model.run import Gone, Purpose
 from testyard.core.store.schema import results, runs, stage_results, tests
 
 RUNS_READ = 50

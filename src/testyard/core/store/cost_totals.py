@@ -13,8 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from sqlalchemy import Connection, Row, delete, insert, select
 
-from testyard.core.model.causes import outside_cause
-from testyard.core.model.results import Outcome
+from testyard.core.model.results import Outcome, outside_cause
 from testyard.core.model.run import Purpose
 from testyard.core.store.schema import (
     cost_totals,

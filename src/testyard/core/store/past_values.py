@@ -1,11 +1,11 @@
-"""The gated metrics of earlier runs, from which baselines are made."""
+"""The limited metrics of earlier runs, from which baselines are made."""
 
 import time
 
 from sqlalchemy import Connection, delete, insert, select
 
-from testyard.core.model.gate import HISTORY_SECONDS, PastValue, compare
-from testyard.core.model.results import Outcome, Report
+from testyard.core.model.metrics import HISTORY_SECONDS, PastValue, compare
+from testyard.core.model.results import PASSES, Report
 from testyard.core.model.run import Purpose, Run
 from testyard.core.store.schema import past_values
 
@@ -29,14 +29,14 @@ def save_past_values(connection: Connection, run: Run, report: Report) -> None:
 
     Uncommitted edits are not merged, whatever the run was called.
     """
-    origin, gates = run.provenance, {stage.name: stage.gates for stage in run.plan.stages}
-    if not origin.trusted or not any(gates.values()):
+    origin, thresholds = run.provenance, {stage.name: stage.thresholds for stage in run.plan.stages}
+    if not origin.trusted or not any(thresholds.values()):
         return
     rows = []
-    for result in (one for one in report.tests if one.outcome in (Outcome.PASSED, Outcome.FLAKY)):
-        gate = gates[result.stage].get(result.id)
-        comparisons = compare(gate, result.metrics) if gate and gate.feeds_baselines else []
-        merged = bool(gate and gate.merged and not origin.edited)
+    for result in (one for one in report.tests if one.outcome in PASSES):
+        own = thresholds[result.stage].get(result.id)
+        comparisons = compare(own, result.metrics) if own and own.feeds_baselines else []
+        merged = bool(own and own.merged and not origin.edited)
         if merged or all(one.state != "warned" for one in comparisons):
             rows += [
                 {

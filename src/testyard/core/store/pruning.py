@@ -12,8 +12,7 @@ from sqlalchemy import ColumnElement, Connection, Text, cast, delete, func, or_,
 from testyard.bot.pipeline import Phase
 from testyard.core.model.plan import Plan, decode_step
 from testyard.core.model.results import Remark, Severity, Verdict
-from testyard.core.model.retention import Gone
-from testyard.core.model.run import BISECTION_PREFIX, Purpose, Snapshot
+from testyard.core.model.run import BISECTION_PREFIX, Gone, Purpose, Snapshot
 from testyard.core.store.baselines import RUNS_READ
 from testyard.core.store.reuse import withdraw_passes
 from testyard.core.store.schema import (

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from sqlalchemy import Connection, delete, insert, select, update
 
-from testyard.core.model.metric import Metric
+from testyard.core.model.metrics import Metric
 from testyard.core.model.results import KeptFiles, LogSpan, Outcome, Remark, Report, Result, Verdict
 from testyard.core.model.run import Run
 from testyard.core.store.bulk import insert_rows

@@ -258,7 +258,7 @@ history = Table(
     Column("value", Text, nullable=False),
 )
 
-# The gated metrics of benchmarks. They outlive their runs, and lapse by themselves.
+# The benchmark metrics that have a limit. They outlive their runs, and lapse by themselves.
 past_values = Table(
     "past_values",
     metadata,

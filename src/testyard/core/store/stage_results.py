@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import structs
 from sqlalchemy import Connection, delete, insert
 
-from testyard.core.model.stage_result import FixtureResult, StageResult
+from testyard.core.model.results import FixtureResult, StageResult
 from testyard.core.store.schema import fixture_results, stage_results
 
 

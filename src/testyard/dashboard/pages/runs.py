@@ -4,8 +4,7 @@ from collections import defaultdict
 
 from msgspec import Struct
 
-from testyard.core.model.results import Verdict
-from testyard.core.model.stage_result import StageResult
+from testyard.core.model.results import StageResult, Verdict
 from testyard.dashboard.page import Page, PageRequest
 from testyard.dashboard.queries import runs
 from testyard.dashboard.queries.runs import RunRow

@@ -10,11 +10,10 @@ from msgspec import Struct
 
 from testyard.core.config.files import without_bom
 from testyard.core.config.lines import parse_lines
-from testyard.core.model.entry import Entry
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.results import Outcome, Result
-from testyard.core.model.stage import is_on_platform
+from testyard.core.model.stage import Entry, is_on_platform
 from testyard.core.planning.waivers import key_of
 from testyard.dashboard.charts import RAN
 from testyard.dashboard.page import Page, PageRequest

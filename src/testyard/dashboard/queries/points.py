@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct, structs
 from sqlalchemy import ColumnElement, Connection, Table, exists, func, literal, select
 
-from testyard.core.model.metric import Direction
+from testyard.core.model.metrics import Direction
 from testyard.core.model.results import Outcome
 from testyard.core.model.run import Purpose
 from testyard.core.store.schema import fixture_results, metrics, results, runs, stage_results, tests

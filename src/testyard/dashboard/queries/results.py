@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from sqlalchemy import Connection, Select, case, func, select
 
-from testyard.core.model.metric import Metric
+from testyard.core.model.metrics import Metric
 from testyard.core.model.results import Outcome, Result
 from testyard.core.store.results import result_of
 from testyard.core.store.schema import metrics, results, tests

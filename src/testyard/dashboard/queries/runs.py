@@ -10,9 +10,8 @@ from sqlalchemy import ColumnElement, Connection, func, select
 
 from testyard.bot.pipeline import Order
 from testyard.core.model.request import Scope
-from testyard.core.model.results import Remark, Verdict
+from testyard.core.model.results import Remark, StageResult, Verdict
 from testyard.core.model.run import Provenance, Purpose
-from testyard.core.model.stage_result import StageResult
 from testyard.core.store.results import decode_remarks
 from testyard.core.store.schema import pipelines, runs, stage_results
 

@@ -10,9 +10,8 @@ from testyard.core.engine.inputs import digest_of
 from testyard.core.engine.verdict import StageReport
 from testyard.core.model.plan import Plan
 from testyard.core.model.request import Request, Selection
-from testyard.core.model.results import Outcome, Remark, Report, Severity, Verdict
+from testyard.core.model.results import Outcome, Remark, Report, Severity, StageResult, Verdict
 from testyard.core.model.run import Provenance, Purpose, Run
-from testyard.core.model.stage_result import StageResult
 from testyard.core.model.units import count
 from testyard.core.store.cost_totals import counting
 from testyard.core.store.database import Database

@@ -5,8 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from testyard.core.model.roots import as_id
-from testyard.core.model.stage import Stage
+from testyard.core.model.stage import Stage, as_id
 from testyard.importers.junit.reader import Case
 
 _COLLECTED = (".py", ".rst", ".txt", ".md")  # the others hold doctests

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from msgspec import structs
 
-from testyard.core.model.metric import Metric
-from testyard.core.model.results import Outcome, Result
+from testyard.core.model.metrics import Metric
+from testyard.core.model.results import PASSES, Outcome, Result
 from testyard.importers.junit.names import Namer, plain_name
 from testyard.importers.junit.reader import Case, Mark, Suite
 from testyard.worker.events import Measured
@@ -14,7 +14,6 @@ from testyard.worker.metrics import metrics_of
 
 _OWN_PROPERTIES = {"id", "outcome", "attempts"}  # which `--junit` writes
 _NOT_TRIED = (Outcome.NOT_RUN, Outcome.REUSED, Outcome.WAIVED, Outcome.UNFIT)
-_PASSES = (Outcome.PASSED, Outcome.FLAKY)
 
 
 def results_of(suites: Iterable[Suite], stage: str, namer: Namer) -> list[Result]:
@@ -33,7 +32,7 @@ def _of_suite(suite: Suite, stage: str, namer: Namer) -> dict[str, Result]:
         node = case.properties["id"] if is_ours else namer.node_id(case)
         result = _result(case, node or plain_name(case), stage, is_ours)
         if before := results.get(result.id):
-            if node and before.outcome in _PASSES:
+            if node and before.outcome in PASSES:
                 # pytest-rerunfailures leaves a case that looks like a pass for each failed try.
                 result = _retried(structs.replace(before, outcome=Outcome.FAILED), result)
             else:
@@ -89,7 +88,7 @@ def _metrics(test: str, properties: dict[str, str]) -> tuple[Metric, ...]:
 def _retried(first: Result, second: Result) -> Result:
     """Only a pass lifts a failure."""
     last, other = second, first
-    if second.outcome not in _PASSES and not second.outcome.is_failure and first.attempts:
+    if second.outcome not in PASSES and not second.outcome.is_failure and first.attempts:
         last, other = first, second
     if last.outcome is Outcome.PASSED and (other.outcome.is_failure or other.outcome == "flaky"):
         last = structs.replace(
@@ -101,5 +100,5 @@ def _retried(first: Result, second: Result) -> Result:
 
 def _joined(first: Result, second: Result) -> Result:
     """Parts of one try: a failure and then its teardown's, or cases that share a name."""
-    worse = min(first, second, key=lambda r: (not r.outcome.is_failure, r.outcome not in _PASSES))
+    worse = min(first, second, key=lambda r: (not r.outcome.is_failure, r.outcome not in PASSES))
     return structs.replace(worse, seconds=first.seconds + second.seconds)

@@ -2,12 +2,12 @@
 
 import re
 
-from testyard.core.model.patterns import matches_name
 from testyard.core.model.stage import POST_MERGE
 from testyard.importers.tensorrt_llm import todos
 from testyard.importers.tensorrt_llm.path_rules import PathRules
 from testyard.importers.tensorrt_llm.rows import Group, Row
 from testyard.importers.writer import Section, Value
+from testyard.worker.ids import matches_name
 
 ROOT = "tests/integration/defs"
 DEFAULT_TERMS = {"auto_trigger": "others", "orchestrator": "mpi"}

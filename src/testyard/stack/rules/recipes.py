@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 from testyard.core.model.diagnostic import Level
 from testyard.core.model.errors import Source, suggest
-from testyard.core.model.patterns import matches_name
 from testyard.stack.disk import CHECKOUT
 from testyard.stack.environment import Environment
 from testyard.stack.files import Repository
 from testyard.stack.rules.claims import Claim
 from testyard.stack.survey import Survey
 from testyard.stack.text import Text
+from testyard.worker.ids import matches_name
 
 _SCRIPTS = (
     r"(?i)\.(sh|bash|sbatch|slurm|groovy|mk)$|(docker|jenkins|make)file[^/]*$|^\.git.*\.ya?ml$"

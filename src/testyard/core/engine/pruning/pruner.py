@@ -14,7 +14,8 @@ from msgspec import Struct
 
 from testyard.core.engine.pruning.holdings import Holdings, holdings_of, own_paths
 from testyard.core.engine.pruning.removal import Remover, size_of
-from testyard.core.model.retention import Gone, Retention
+from testyard.core.model.retention import Retention
+from testyard.core.model.run import Gone
 from testyard.core.store.database import Database
 from testyard.core.store.pruning import StoredRun, mark_pruned, stored_runs
 

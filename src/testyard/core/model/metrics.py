@@ -1,18 +1,24 @@
-"""The rule that holds a benchmark's metrics against their baselines."""
+"""Numbers that tests measure, and the thresholds that hold a benchmark's against their baselines.
+
+Serving sets the thresholds when a run is planned. The verdict and the reports call `compare`, and
+the store keeps the past values.
+"""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable
-from statistics import fmean
 from typing import Literal
 
 from msgspec import Struct, structs
 
-from testyard.core.model.metric import Direction, Metric
-
+Direction = Literal["higher", "lower"]
 HISTORY_SECONDS = 90 * 86400
-BEFORE_MERGE, AFTER_MERGE = 0.10, 0.05
-_SMOOTHED_DAYS = 3
+
+
+class Metric(Struct, frozen=True):
+    name: str
+    value: float
+    unit: str = ""
+    better: Direction | None = None  # None: either way is a change, and neither is a regression
 
 
 class PastValue(Struct, frozen=True):
@@ -50,7 +56,7 @@ class Limit(Struct, frozen=True, kw_only=True):
         return bool(base and not structs.replace(self, baseline=base.value).is_missed_by(value))
 
 
-class Gate(Struct, frozen=True, kw_only=True):
+class Thresholds(Struct, frozen=True, kw_only=True):
     """Fixed when the run is planned, so that whoever judges its events judges alike."""
 
     limits: tuple[Limit, ...]
@@ -80,27 +86,14 @@ class Comparison(Struct, frozen=True):
         )
 
 
-def compare(gate: Gate, metrics: Iterable[Metric]) -> list[Comparison]:
-    """Of the gated metrics that were measured."""
+def compare(thresholds: Thresholds, metrics: Iterable[Metric]) -> list[Comparison]:
+    """Of the metrics with a limit that were measured."""
     measured = {one.name: one for one in metrics}
 
     def state(limit: Limit) -> State:
         if limit.is_missed_by(value := measured[limit.metric].value):
-            return "warned" if gate.leniency or limit.excuses(value) else "regressed"
+            return "warned" if thresholds.leniency or limit.excuses(value) else "regressed"
         return "no_baseline" if limit.baseline is None else "passed"
 
-    limits = (limit for limit in gate.limits if limit.metric in measured)
+    limits = (limit for limit in thresholds.limits if limit.metric in measured)
     return [Comparison(limit, measured[limit.metric], state(limit)) for limit in limits]
-
-
-def baseline_of(past_values: Iterable[PastValue], better: Direction) -> float:
-    """Near the best that the smoothed daily means have been, so that a slow drift shows too."""
-    by_day = defaultdict(list)
-    for one in past_values:
-        by_day[one.at // 86400].append(one.value)
-    days = [fmean(by_day[day]) for day in sorted(by_day)]
-    ends = range(1, len(days) + 1)
-    smoothed = sorted(fmean(days[max(0, end - _SMOOTHED_DAYS) : end]) for end in ends)
-    place = (len(smoothed) - 1) * (0.95 if better == "higher" else 0.05)
-    low, high = smoothed[math.floor(place)], smoothed[math.ceil(place)]
-    return low + (high - low) * (place % 1)
