@@ -1,4 +1,4 @@
-"""Entry point of the copied worker: `python __main__.py ROLE PATH [ARG...]`."""
+"""Entry point of the zipapp: `python worker.zip ROLE PATH [ARG...]`."""
 
 import gc
 import importlib
@@ -22,14 +22,15 @@ if __name__ == "__main__":
     if sys.version_info < (3, 9):  # noqa: UP036 - this is the tests' interpreter, of any age
         sys.stderr.write(sys.executable + " is too old: the tests need Python 3.9 or newer.\n")
         sys.exit(4)  # as pytest's usage error
-    here = os.path.dirname(os.path.abspath(__file__))
-    # Neither our modules nor the attempt's folder may stay importable for the tests.
-    sys.path[:] = [entry for entry in sys.path if entry not in (here, os.path.realpath(here))]
-    sys.path.insert(0, os.path.dirname(here))
-    gc.disable()  # importing makes many objects and little garbage
-    package = importlib.import_module(os.path.basename(here))
-    del sys.path[0]
-    role = importlib.import_module(package.__name__ + "." + ROLES[sys.argv[1]])
+    # Libraries that start the main program again, as `multiprocessing` does, need a real file.
+    archive = os.path.dirname(os.path.abspath(__file__))
+    globals().update(__file__=archive, __spec__=None)
+    gc.disable()  # Importing makes many objects and little garbage.
+    sys.path[0] = archive
+    loader = importlib.import_module("testyard_worker.loader")
+    del sys.path[0]  # Nothing of ours may stay importable for the tests.
+    loader.Finder(os.path.join(archive, "testyard_worker")).install()
+    role = importlib.import_module("testyard_worker." + ROLES[sys.argv[1]])
     gc.freeze()
     gc.enable()
     sys.exit(role.main(*sys.argv[2:]))

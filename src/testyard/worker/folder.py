@@ -26,24 +26,25 @@ class AttemptFolder:
         self.events = path / "events.jsonl"
         self.cancel = path / "cancel"
         self.supervisor_log = path / "supervisor.log"
-        self.worker = path / _PACKAGE / "__main__.py"
         self.copy = path / "tree"  # of the snapshot
         self.inputs = path / "inputs"
         self.artifacts = path / "artifacts"
         self.tmp = path / "tmp"  # what failed tests left in their `tmp_path`
+        self._zipapp = path / "worker.zip"  # coverage.py finds no source in a `.pyz`
         self._claim = path / "claim"
+
+    @property
+    def worker(self) -> Path:
+        """The program that reads this folder's job. In the formats 0001 and 0002 it was no zip."""
+        older = self.path / _PACKAGE / "__main__.py"
+        return older if not self._zipapp.exists() and older.exists() else self._zipapp
 
     def create(self, job: bytes) -> None:
         """Safe to repeat: the job is written last, and a folder that has one is left alone."""
         if self.job.exists():
             return
-        files, package = _worker_files(), self.path / _PACKAGE
-        for folder in sorted({os.path.dirname(name) for name in files}):
-            (package / folder).mkdir(parents=True, exist_ok=True)
-        for name, (content, modified) in files.items():
-            with open(f"{package}/{name}", "wb") as copy:
-                copy.write(content)
-            os.utime(copy.name, ns=(modified, modified))  # which keeps the bytecode valid
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._zipapp.write_bytes(zipapp())
         write_whole(self.job, job)
 
     def load_job(self) -> Job:
@@ -73,16 +74,29 @@ class AttemptFolder:
 
 
 @cache
-def _worker_files() -> dict[str, tuple[bytes, int]]:
-    """Each file's content and time. Without bytecode, every attempt would compile the worker."""
+def zipapp() -> bytes:
+    """The worker as one file. Without bytecode in it, every attempt would compile the worker."""
     import compileall
+    import io
+    import marshal
+    import zipfile
+    from importlib.machinery import SourceFileLoader
+    from importlib.util import MAGIC_NUMBER, cache_from_source
 
-    here = Path(__file__).parent
-    compileall.compile_dir(here, quiet=2)  # does nothing where the folder is read-only
-    return {
-        str(file.relative_to(here)): (file.read_bytes(), file.stat().st_mtime_ns)
-        for file in (*here.rglob("*.py"), *here.rglob("*.pyc"))
-    }
+    here, data = Path(__file__).parent, io.BytesIO()
+    compileall.compile_dir(here, quiet=2)  # It does nothing where the folder is read-only.
+    header = MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)  # an unchecked pyc, by PEP 552
+    with zipfile.ZipFile(data, "w") as archive:
+        for file in sorted(here.rglob("*.py")):
+            if file.name == "__main__.py":
+                archive.writestr(file.name, file.read_bytes())
+                continue
+            folder = Path(_PACKAGE, file.parent.relative_to(here))
+            code = SourceFileLoader(file.stem, str(file)).get_code(file.stem)  # from its cache
+            compiled = folder / "__pycache__" / os.path.basename(cache_from_source(file))
+            archive.writestr(str(folder / file.name), file.read_bytes())
+            archive.writestr(str(compiled), header + marshal.dumps(code))
+    return data.getvalue()
 
 
 def write_whole(path: Path, data: bytes) -> None:

@@ -13,12 +13,15 @@ MAX_LOG = 256 << 20
 STACKS_HEADING = "[testyard is killing this process. Its threads stand here:]"
 _MAX_MARKER = 1 << 20
 _LAST_OUTPUT = 8 << 10
-_OWN_FRAME = re.compile(r'^  File "[^"]*/(_pytest|pluggy|testyard_worker)/.*\n?', re.MULTILINE)
+# Python starts a zipapp through `runpy`, whose two frames stand next to that of our `__main__`.
+_RUNPY = r'(  File "[^"]*runpy(>|\.py)".*\n?(    .*\n)*){0,2}'
+_OWN_START = rf'^{_RUNPY}  File "[^"]*/worker\.zip/__main__\.py".*\n?{_RUNPY}'
+_OWN_FRAME = r'^  File "[^"]*/(_pytest|pluggy|testyard_worker)/.*\n?'
 
 
 def without_own_frames(stacks: str) -> str:
     """pytest's frames would push the test's out of sight."""
-    return _OWN_FRAME.sub("", stacks)
+    return re.sub(f"(?m){_OWN_START}|{_OWN_FRAME}", "", stacks)
 
 
 def end_of(log: Path, start: int = 0) -> str:

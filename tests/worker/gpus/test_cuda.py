@@ -9,7 +9,7 @@ from services.machine import A100, CRASH, DGX_STATION, ECC, H200, HANG, HELD, HE
 from services.podman import BASE
 from services.slurm import POOLS
 
-from testyard.worker import __main__ as worker
+from testyard.worker.folder import zipapp
 from testyard.worker.node import cuda
 
 POOL = '[pool.local]\ngpu = "H100"\n'
@@ -69,11 +69,12 @@ def test_a_missing_library_and_a_gpu_that_refuses_a_context(project, machine):
     assert_refused(project, "the driver's library does not load")
 
 
-def test_a_driver_that_hangs_is_given_up(machine, monkeypatch):
+def test_a_driver_that_hangs_is_given_up(machine, monkeypatch, tmp_path):
+    (worker := tmp_path / "worker.zip").write_bytes(zipapp())
     machine.cuda_fails(HANG)
     monkeypatch.setattr(cuda, "PATIENCE", 1)
     with pytest.raises(cuda.CudaError, match="did not answer within 1s"):
-        cuda.Cuda(worker.__file__, "absent-python").devices(os.environ)
+        cuda.Cuda(worker, "absent-python").devices(os.environ)
 
 
 def test_cuda_is_not_asked_where_no_real_gpu_is_used(project, machine):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import glob
+import inspect
 import json
 import os
 import re
@@ -127,7 +128,7 @@ def _layer(python: str, folder: Path, wheel: str | None, env: dict[str, str]) ->
     replaced = sorted(name for name in older if name.endswith(".pth"))
     hidden = _modules(older.difference(replaced)) - own
     (site,) = folder.glob("lib/*/site-packages")
-    shutil.copyfile(layer.__file__, site / "_testyard_layer.py")
+    (site / "_testyard_layer.py").write_text(inspect.getsource(layer))
     call = f"lay_over({below!a}, {replaced!a}, {sorted(own)!a}, {sorted(hidden)!a})"
     # Read last, so that an editable install's own path comes before the user's packages.
     (site / "zzzz_testyard.pth").write_text(f"import _testyard_layer; _testyard_layer.{call}\n")
