@@ -8,7 +8,7 @@ import tracemalloc
 from pathlib import Path
 
 from testyard.bot.grammar import parse_comment
-from testyard.core.config.durations import read_durations
+from testyard.core.config.entries import read_durations
 from testyard.core.config.lists import read_lists
 from testyard.core.engine.ledger import Ledger
 from testyard.features import read_config

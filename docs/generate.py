@@ -29,10 +29,10 @@ from testyard.bot.server.config import (
     ServerConfig,
 )
 from testyard.cli import main
+from testyard.core.config.files import key_types
 from testyard.core.config.pools import KEYS as POOL_KEYS
 from testyard.core.config.pools import SERVER_KEYS
 from testyard.core.config.stages import STAGE_KEYS, TEMPLATE_KEYS, TESTS_KEYS
-from testyard.core.config.toml import key_types
 from testyard.core.config.triggers import Trigger
 from testyard.core.model.retention import Retention
 from testyard.core.model.stage import Checkout, Pool, Stage

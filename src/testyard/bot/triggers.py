@@ -12,8 +12,7 @@ from testyard.bot.pipeline import Order
 from testyard.bot.served import Served
 from testyard.bot.store import pipelines, sightings
 from testyard.bot.store.sightings import Cursor, SeenBranch
-from testyard.core.config.files import without_bom
-from testyard.core.config.toml import Document
+from testyard.core.config.files import Document, without_bom
 from testyard.core.config.triggers import Occasion, Trigger, read_triggers
 from testyard.core.model.errors import UsageError
 from testyard.core.model.run import Purpose

@@ -18,7 +18,7 @@ from testyard.core.model.errors import UsageError
 from testyard.core.model.plan import Plan
 from testyard.core.model.request import Request, Selection
 from testyard.core.model.run import Purpose
-from testyard.core.planning.selection import Selector
+from testyard.core.planning.selection import StageSelector
 from testyard.core.store.runs import Alongside
 from testyard.core.workspace.git import changed_paths, merge_base, patch_id, run_git
 from testyard.core.workspace.merge import merge
@@ -107,7 +107,9 @@ class Workshop:
             return set()
         for selection in (flags, Selection()):  # the flags may name what only the change has
             with contextlib.suppress(UsageError):
-                return set(Selector(self._base_catalog, selection, changed, lambda _: []).select())
+                return set(
+                    StageSelector(self._base_catalog, selection, changed, lambda _: []).select()
+                )
         return set()
 
     def start(self, plan: Plan, tested: Tested, alongside: Alongside) -> None:

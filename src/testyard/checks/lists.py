@@ -16,10 +16,8 @@ from testyard.checks.source.collector import Absent, SourceTree
 from testyard.checks.stale import stale_names
 from testyard.checks.unrun import unlisted_scripts, unrun_tests
 from testyard.core.config.catalog import Catalog
-from testyard.core.config.conditions import unmet
 from testyard.core.config.files import read_text
-from testyard.core.config.lists import Block
-from testyard.core.config.path_rules import misreadings
+from testyard.core.config.lists import Block, unmet
 from testyard.core.config.pools import facts_of
 from testyard.core.config.stages import stages_before, stages_by_todo
 from testyard.core.model.diagnostic import Diagnostic, Level, unreadable
@@ -27,6 +25,7 @@ from testyard.core.model.errors import Source, did_you_mean
 from testyard.core.model.stage import CONFIG, Entry, Stage, platform_names
 from testyard.core.model.units import count, some_of
 from testyard.core.planning.listing import Listing, Listings
+from testyard.core.planning.selection import misreadings
 from testyard.core.planning.waivers import key_of
 from testyard.core.workspace.git import git
 from testyard.worker.ids import nodes_of

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from testyard.core.config.catalog import Catalog
-from testyard.core.config.toml import Setting, Table
+from testyard.core.config.files import Setting, Table
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.stage import Positive, Strings
 from testyard.core.model.units import Bytes

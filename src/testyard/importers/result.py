@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
+from testyard.core.config.files import Document
 from testyard.core.config.pools import read_pools
 from testyard.core.config.stages import read_defaults, read_stages, stages_by_todo
-from testyard.core.config.toml import Document
 from testyard.core.model.errors import UsageError
 from testyard.core.model.stage import CONFIG, Pool, Stage
 from testyard.importers.writer import Section, Value, render

@@ -5,8 +5,8 @@ from pathlib import Path, PurePosixPath
 
 from msgspec import Struct
 
+from testyard.core.config.entries import read_script
 from testyard.core.config.files import read_text
-from testyard.core.config.scripts import read_script
 from testyard.core.model.gpus import find_gpu
 
 _GPU_LIKE = re.compile(r"(a|b|h|l|v|gb|gh|mi|rtx)\d{2,4}[a-z]?", re.IGNORECASE)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from testyard.core.config.toml import Document, Setting, Table, key_types, merge_settings
+from testyard.core.config.files import Document, Setting, Table, key_types, merge_settings
 from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.stage import Strings
 from testyard.serving.model import Client, Engine, Words

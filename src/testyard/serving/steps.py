@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import structs
 
+from testyard.core.config.entries import parse_line
 from testyard.core.config.hooks import Baselines
-from testyard.core.config.lines import parse_line
 from testyard.core.executors import executor_of
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.metrics import Thresholds

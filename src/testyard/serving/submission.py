@@ -15,8 +15,8 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
+from testyard.core.config.entries import parse_line, parse_lines
 from testyard.core.config.files import read_text
-from testyard.core.config.lines import parse_line, parse_lines
 from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.request import Request, Selection, Submission
 from testyard.core.model.stage import Entry, Pool, Stage

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from testyard.core.config.files import decode
-from testyard.core.config.toml import Document
+from testyard.core.config.files import Document, decode
 from testyard.core.model.diagnostic import Diagnostic
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.stage import CONFIG

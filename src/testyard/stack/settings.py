@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from msgspec import Struct, structs
 
+from testyard.core.config.files import Document, Table, key_types
 from testyard.core.config.stages import MAX_EXTENDS
-from testyard.core.config.toml import Document, Table, key_types
 from testyard.core.model.errors import Source, UsageError
 from testyard.stack.model import (
     Coupling,

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from testyard.core.config.lines import _Malformed, _parse, _parse_in_full, parse_line
+from testyard.core.config.entries import _Malformed, _parse, _parse_in_full, parse_line
 from testyard.core.model.errors import Source, UsageError
 
 HERE = Source("list.txt", 7)

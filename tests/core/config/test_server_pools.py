@@ -2,8 +2,8 @@
 
 import pytest
 
+from testyard.core.config.files import Document
 from testyard.core.config.pools import read_server_pools
-from testyard.core.config.toml import Document
 from testyard.core.model.errors import UsageError
 from testyard.features import read_config
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from testyard.core.model.request import Selection
-from testyard.core.planning.selection import Selector
+from testyard.core.planning.selection import StageSelector
 from testyard.features import read_config
 
 CONFIG = """
@@ -107,7 +107,7 @@ def test_every_combination_of_flags_and_changes_follows_the_table(project):
     for size, changed in itertools.product(range(len(FLAGS) + 1), CHANGES):
         for flags in itertools.combinations(FLAGS, size):
             selection = Selection(**{flag: FLAGS[flag] for flag in flags})
-            selector = Selector(catalog, selection, changed, lambda s: s.names_of_shards(1))
+            selector = StageSelector(catalog, selection, changed, lambda s: s.names_of_shards(1))
             assert set(selector.select()) == by_the_table(flags, changed), (flags, changed)
             assert selection.can_narrow == bool(no_status & set(flags))
 

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from msgspec import Struct, structs
 
+from testyard.core.config.files import Document, Table, key_types
 from testyard.core.config.pools import read_server_pools
-from testyard.core.config.toml import Document, Table, key_types
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.retention import Retention
 from testyard.core.model.stage import Pool, Strings

@@ -6,7 +6,7 @@ from testyard.cli import options
 
 if TYPE_CHECKING:
     from testyard.cli.workbench import Workbench
-    from testyard.core.planning.explain import Explainer
+    from testyard.core.planning.which import Explainer
 
 
 @click.command("which")
@@ -18,7 +18,7 @@ def command(tests: tuple[str, ...], stage: str | None, site: str | None, as_json
     """Say where a test runs, or what keeps it out. TEST is an id or part of one."""
     from testyard.cli.workbench import Workbench
     from testyard.core.model.request import Request
-    from testyard.core.planning.explain import Explainer
+    from testyard.core.planning.which import Explainer
 
     if bool(tests) == bool(stage) or "" in tests:
         raise click.UsageError("Give either a TEST or --stage NAME.")

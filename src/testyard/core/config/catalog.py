@@ -10,17 +10,19 @@ from pathlib import Path
 
 from msgspec import structs
 
-from testyard.core.config.conditions import Constraint, Term, unmet
-from testyard.core.config.durations import read_durations
-from testyard.core.config.files import confine, expand, read_text, shown
+from testyard.core.config.entries import parse_line, parse_lines, read_durations, read_script
+from testyard.core.config.files import Document, confine, expand, key_types, read_text, shown
 from testyard.core.config.hooks import Hooks
-from testyard.core.config.lines import parse_line, parse_lines
-from testyard.core.config.lists import Block, TestList, read_lists
-from testyard.core.config.pools import facts_of, read_pools
-from testyard.core.config.scripts import read_script
-from testyard.core.config.server_pools import Dispute, merge_pools, refusal, yielding
+from testyard.core.config.lists import Block, Constraint, Term, TestList, read_lists, unmet
+from testyard.core.config.pools import (
+    Conflict,
+    conflict_error,
+    facts_of,
+    merge_server_pools,
+    read_pools,
+    without_conflicts,
+)
 from testyard.core.config.stages import Definition, read_defaults, read_stages
-from testyard.core.config.toml import Document, key_types
 from testyard.core.config.triggers import read_triggers
 from testyard.core.executors import executor_of
 from testyard.core.model.errors import Source, UsageError, suggest
@@ -68,12 +70,12 @@ class Catalog:
         self.triggers = read_triggers(config)
         self.checkout = read_checkout(config)
         self._server_pools, self._find_gpus = server_pools or {}, find_gpus
-        self._disputes: list[Dispute] = []
+        self._conflicts: list[Conflict] = []
         if server_pools is None:
             overrides = Document.read(site, shown(site, root)) if site else None
             self.pools = read_pools(config, overrides)
         else:
-            self.pools, self._disputes = merge_pools(config, server_pools)
+            self.pools, self._conflicts = merge_server_pools(config, server_pools)
         self.hooks.check_tables()
         self._adopted: dict[str, tuple[Entry, ...]] = {}
         self._defaults = read_defaults(config)
@@ -96,16 +98,16 @@ class Catalog:
 
         Not part of reading, since a change is still held against a base that has this fault.
         """
-        if not self._disputes:
+        if not self._conflicts:
             return
-        pools = yielding(self._server_pools, self._disputes)
+        pools = without_conflicts(self._server_pools, self._conflicts)
         as_in_tree = Catalog(
             self.root, self._make_hooks, None, self.start or ".", self._find_gpus, pools
         )
         for stage, meant in zip(self.stages, as_in_tree.stages, strict=True):
-            own = [one for one in self._disputes if one.pool == stage.pool]
+            own = [one for one in self._conflicts if one.pool == stage.pool]
             if own and self._what_runs(stage) != as_in_tree._what_runs(meant):
-                raise refusal(stage.name, own)
+                raise conflict_error(stage.name, own)
 
     def _what_runs(self, stage: Stage) -> list[object]:
         """All that a pool's facts decide of it."""

@@ -1,4 +1,8 @@
-"""`[tests]`, `[template.*]` and `[[stage]]` tables."""
+"""Reads `[tests]`, `[template.*]` and `[[stage]]` tables, and refuses keys that do not go together.
+
+A stage's keys are the fields of `core.model.stage.Stage`, so a new key is added there. The
+project's config calls this, and keeps each `Definition` to say where a key was set.
+"""
 
 import graphlib
 import math
@@ -9,7 +13,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from testyard.core.config.toml import Document, Setting, Table, key_types, merge_settings
+from testyard.core.config.files import Document, Setting, Table, key_types, merge_settings
 from testyard.core.executors import executor_of
 from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.patterns import flaw_of

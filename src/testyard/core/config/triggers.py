@@ -1,15 +1,19 @@
-"""`[[trigger]]` tables: what starts a run on the server without a command."""
+"""Reads `[[trigger]]` tables, which say what starts a run on the server without a command.
+
+The project's config checks them when it loads, and the bot acts on those of the base branch.
+"""
 
 from datetime import UTC, datetime
 from typing import Literal
 
 from msgspec import Struct
 
-from testyard.core.config.toml import Document, Table, key_types
+from testyard.core.config.files import Document, Table, key_types
 from testyard.core.model.errors import Source, UsageError
 from testyard.worker.ids import matches_name
 
 Occasion = Literal["push", "pull_request", "label", "schedule", "merge_group"]
+_OWN_KEYS = {"label": "label", "schedule": "cron"}
 
 
 class Trigger(Struct, frozen=True, kw_only=True):
@@ -33,7 +37,6 @@ class Trigger(Struct, frozen=True, kw_only=True):
 
 
 _KEYS = {name: kind for name, kind in key_types(Trigger).items() if name != "source"}
-_OWN_KEYS = {"label": "label", "schedule": "cron"}
 
 
 def read_triggers(config: Document) -> list[Trigger]:

@@ -7,8 +7,7 @@ from msgspec import Struct, structs
 from testyard.core.engine.gates import _threshold_remarks
 from testyard.core.engine.ledger import Ledger
 from testyard.core.engine.outcomes import is_related, shard_results
-from testyard.core.model.plan import Plan, StagePlan
-from testyard.core.model.refuge import fits_somewhere, unfit_everywhere
+from testyard.core.model.plan import Plan, StagePlan, fits_somewhere, unfit_everywhere
 from testyard.core.model.results import (
     Outcome,
     Remark,
@@ -165,7 +164,7 @@ def _unfit_everywhere(plan: Plan, stage: StagePlan, results: Iterable[Result]) -
     """Of tests found inside broad entries. The plan's own remarks speak of whole entries."""
     for one in results:
         is_inner = one.outcome is Outcome.UNFIT and one.shard
-        if is_inner and not fits_somewhere(one.id, stage.config.root_of_test(one.id), plan.refuges):
+        if is_inner and not fits_somewhere(one.id, stage.config.root_of_test(one.id), plan.fitting):
             yield unfit_everywhere(one.id, stage.name)
 
 

@@ -1,15 +1,16 @@
 """The plan: stages, shards and left-out entries. It is stored with its run and can be saved."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 from msgspec import Struct, field, structs
 
 from testyard.core.model.metrics import Thresholds
-from testyard.core.model.refuge import Refuge
 from testyard.core.model.request import Request
-from testyard.core.model.results import Outcome, Remark, Report
-from testyard.core.model.stage import Pool, Stage, hardware_of
+from testyard.core.model.results import Outcome, Remark, Report, Severity
+from testyard.core.model.stage import Pool, Stage, as_id, hardware_of, in_project
+from testyard.worker.ids import covers, is_within, may_cover_part
 from testyard.worker.job import STEP_KINDS, PytestStep, ServingStep, Step, Suite
 
 
@@ -106,12 +107,48 @@ class StagePlan(Struct, frozen=True, kw_only=True):
         return structs.replace(self, config=keys, devices=devices)
 
 
+class FittingTests(Struct, frozen=True):
+    """What some stage lists under one root, less the patterns that are unfit there."""
+
+    root: str
+    scopes: tuple[str, ...]
+    unfit: tuple[str, ...]
+
+    def holds(self, path: str) -> bool:
+        """`path` is a test's id, relative to the project."""
+        test = as_id(path, self.root)
+        is_listed = any(is_within(path, in_project(scope, self.root)) for scope in self.scopes)
+        return is_listed and not any(covers(pattern, test) for pattern in self.unfit)
+
+    def holds_some(self, path: str) -> bool:
+        inner = (is_within(in_project(scope, self.root), path) for scope in self.scopes)
+        return self.holds(path) or any(inner)
+
+    def holds_all(self, path: str) -> bool:
+        """Whatever tests the scope turns out to hold."""
+        scope = as_id(path, self.root)
+        return self.holds(path) and not any(may_cover_part(one, scope) for one in self.unfit)
+
+
+def fits_somewhere(test: str, root: str, fitting: Iterable[FittingTests]) -> bool:
+    """A test may be left out of one stage as unfit only if another can run it."""
+    return any(one.holds(in_project(test, root)) for one in fitting)
+
+
+def unfit_everywhere(test: str, stage: str) -> Remark:
+    detail = "List it on a stage that holds it, or waive it. `testyard check` names what would fit."
+    return Remark(
+        Severity.INCOMPLETE, f"{test} is unfit on every stage that lists it", stage, detail
+    )
+
+
 class Plan(Struct, frozen=True, kw_only=True):
     request: Request
     stages: tuple[StagePlan, ...]
     remarks: tuple[Remark, ...] = ()
     targets: dict[str, tuple[str, ...]] = {}  # each target as an id under each root
-    refuges: tuple[Refuge, ...] = ()  # for the tests that are unfit on these stages
+    # Where else the tests that are unfit on these stages can run.
+    fitting: tuple[FittingTests, ...] = field(default=(), name="refuges")
 
     @property
     def partial(self) -> bool:

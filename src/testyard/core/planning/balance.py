@@ -1,11 +1,18 @@
-"""Shares units out between shards, keeping together those with costly setup in common."""
+"""Shares units of work out between shards, keeping together those with costly setup in common.
+
+This is arithmetic alone. `shards.py` estimates the units and their prices, calls `balance` and
+`with_spares`, and turns the loads into shards.
+"""
 
 import itertools
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
-from testyard.core.planning.costs import Unit
-from testyard.core.planning.loads import Group, Load, Prices, grouped
+from msgspec import Struct
+
+from testyard.worker.ids import file_of
+
+Prices = Mapping[str, float]
 
 # A split must lower the score by this much: tests of one file may lean on each other.
 _WORTHWHILE = 0.97
@@ -13,55 +20,133 @@ _WORTHWHILE = 0.97
 _THRIFT = 0.5
 _SPLITS_PER_SHARD = 10
 _EVEN = 0.98  # no estimate is good enough to chase a smaller difference between shards
-_MAX_PAIRS = 20_000  # with more groups than this allows, they are small and greed does well
+_MAX_PAIRS = 20_000  # with more bundles than this allows, they are small and greed does well
+
+_SPARE_COST = 0.05  # of a slot's time, to be spent on further starts
+_LAUNCH = 0.3  # seconds from one shard's end until the next can measure its own start
+_TWO_SPARES, _ONE_SPARE = (0.6, 0.27, 0.13), (0.7, 0.3)
+
+
+class Unit(Struct, frozen=True):
+    """The least that a shard can be given: a known test, or an entry of unknown content."""
+
+    step: int
+    scope: str
+    entry: str  # the scope of the entry that it belongs to
+    seconds: float
+    shared: tuple[str, ...]  # costs that a shard pays once
+    is_open: bool = False  # it stands for any number of tests
+
+    @property
+    def file(self) -> tuple[int, str]:
+        return self.step, file_of(self.scope)
+
+
+class Bundle:
+    """Units that go to a shard together."""
+
+    __slots__ = ("alone", "seconds", "shared", "units")
+
+    def __init__(self, units: Sequence[Unit], prices: Prices) -> None:
+        self.units = units
+        self.seconds = 0.0
+        self.shared: dict[str, float] = {}
+        for unit in units:
+            self.seconds += unit.seconds
+            for key in unit.shared:
+                if price := prices[key]:
+                    self.shared[key] = price
+        self.alone = self.seconds + sum(self.shared.values())
+
+
+class Load:
+    """What one shard has been given."""
+
+    def __init__(self, bundles: Iterable[Bundle] = ()) -> None:
+        self.bundles: list[Bundle] = []
+        self.seconds = 0.0
+        self._paid: set[str] = set()
+        for bundle in bundles:
+            self.add(bundle)
+
+    @property
+    def units(self) -> list[Unit]:
+        return [unit for bundle in self.bundles for unit in bundle.units]
+
+    def seconds_with(self, bundle: Bundle) -> float:
+        seconds = self.seconds + bundle.seconds
+        for key, price in bundle.shared.items():
+            if key not in self._paid:
+                seconds += price
+        return seconds
+
+    def add(self, bundle: Bundle) -> None:
+        self.seconds = self.seconds_with(bundle)
+        self._paid.update(bundle.shared)
+        self.bundles.append(bundle)
+
+
+def _bundled(
+    units: Iterable[Unit], prices: Prices, key: Callable[[Unit], Hashable]
+) -> list[Bundle]:
+    bundles = defaultdict(list)
+    for unit in units:
+        bundles[key(unit)].append(unit)
+    return [Bundle(members, prices) for members in bundles.values()]
+
+
+def common_setup(bundles: Sequence[Bundle]) -> dict[str, float]:
+    """What each of the bundles needs, and so any shard that runs some of them."""
+    first, *others = (bundle.shared for bundle in bundles)
+    return {key: price for key, price in first.items() if all(key in one for one in others)}
 
 
 def balance(units: Sequence[Unit], prices: Prices, shards: int, fill: bool = False) -> list[Load]:
     """At most `shards` loads, none empty. With `fill`, as many as the units allow."""
-    files = grouped(units, prices, lambda unit: unit.file)
+    files = _bundled(units, prices, lambda unit: unit.file)
     if shards == 1:
         return [Load(files)]
     users = Counter(key for unit in units for key in unit.shared)
 
     def costliest_setup(unit: Unit) -> Hashable:
-        # What all units need is paid by every shard, and so groups nothing.
+        # What all units need is paid by every shard, and so sets none apart.
         keys = [key for key in unit.shared if prices[key] and users[key] < len(units)]
         return max(keys, key=prices.__getitem__, default=unit.file)
 
     by_file = _refine(files, prices, shards, fill)
     if any(prices[key] and count < len(units) for key, count in users.items()):
-        by_setup = _refine(grouped(units, prices, costliest_setup), prices, shards, fill)
+        by_setup = _refine(_bundled(units, prices, costliest_setup), prices, shards, fill)
         if _score(by_setup) < _WORTHWHILE * _score(by_file):
-            return [load for load in by_setup if load.groups]
-    return [load for load in by_file if load.groups]
+            return [load for load in by_setup if load.bundles]
+    return [load for load in by_file if load.bundles]
 
 
-def _refine(groups: list[Group], prices: Prices, shards: int, fill: bool) -> list[Load]:
-    """Split one group after another, and keep the best assignment met on the way."""
-    while fill and len(groups) < shards and (largest := _largest_divisible(groups)):
-        groups = _with_split(groups, largest, prices)
-    best = trial = _exchanged(_assign(groups, shards))
-    floor = _floor(groups, shards)
+def _refine(bundles: list[Bundle], prices: Prices, shards: int, fill: bool) -> list[Load]:
+    """Split one bundle after another, and keep the best assignment met on the way."""
+    while fill and len(bundles) < shards and (largest := _largest_divisible(bundles)):
+        bundles = _with_split(bundles, largest, prices)
+    best = trial = _exchanged(_assign(bundles, shards))
+    floor = _floor(bundles, shards)
     for _ in range(_SPLITS_PER_SHARD * shards):
         longest = max(trial, key=lambda load: load.seconds)
-        largest = _largest_divisible(longest.groups)
-        if not largest and len(longest.groups) > 1:
-            largest = _largest_divisible(groups)
+        largest = _largest_divisible(longest.bundles)
+        if not largest and len(longest.bundles) > 1:
+            largest = _largest_divisible(bundles)
         if not largest or _score(best) * _WORTHWHILE <= floor:
             break
-        groups = _with_split(groups, largest, prices)
-        trial = _assign(groups, shards)
+        bundles = _with_split(bundles, largest, prices)
+        trial = _assign(bundles, shards)
         if _score(trial) < _WORTHWHILE * _score(best):
             best = trial = _exchanged(trial)
     return best
 
 
-def _assign(groups: list[Group], shards: int) -> list[Load]:
+def _assign(bundles: list[Bundle], shards: int) -> list[Load]:
     """Longest first, each to the shard that would finish it soonest."""
     loads = [Load() for _ in range(shards)]
-    for group in sorted(groups, key=lambda group: group.alone, reverse=True):
-        ends = [(round(load.seconds_with(group), 9), len(load.groups)) for load in loads]
-        loads[ends.index(min(ends))].add(group)
+    for bundle in sorted(bundles, key=lambda bundle: bundle.alone, reverse=True):
+        ends = [(round(load.seconds_with(bundle), 9), len(load.bundles)) for load in loads]
+        loads[ends.index(min(ends))].add(bundle)
     return loads
 
 
@@ -81,14 +166,14 @@ def _exchanged(loads: list[Load]) -> list[Load]:
 
 def _exchange(longer: Load, shorter: Load) -> tuple[Load, Load] | None:
     """Tries the one that promises to even the two out best."""
-    if len(longer.groups) < 2 or len(longer.groups) * len(shorter.groups) > _MAX_PAIRS:
+    if len(longer.bundles) < 2 or len(longer.bundles) * len(shorter.bundles) > _MAX_PAIRS:
         return None
-    gives = [shorter.seconds_with(group) - shorter.seconds for group in longer.groups]
-    takes = [*(longer.seconds_with(group) - longer.seconds for group in shorter.groups), 0]
+    gives = [shorter.seconds_with(bundle) - shorter.seconds for bundle in longer.bundles]
+    takes = [*(longer.seconds_with(bundle) - longer.seconds for bundle in shorter.bundles), 0]
     half = (longer.seconds - shorter.seconds) / 2
     misses = [abs(give - take - half) for give in gives for take in takes]
     out, back = divmod(misses.index(min(misses)), len(takes))
-    ours, theirs = longer.groups, shorter.groups
+    ours, theirs = longer.bundles, shorter.bundles
     one = Load([*ours[:out], *ours[out + 1 :], *theirs[back : back + 1]])
     other = Load([*theirs[:back], *theirs[back + 1 :], ours[out]])
     is_sooner = max(one.seconds, other.seconds) < longer.seconds - 1e-9
@@ -100,29 +185,69 @@ def _score(loads: list[Load]) -> float:
     return max(seconds) + _THRIFT * sum(seconds) / len(seconds)
 
 
-def _floor(groups: list[Group], shards: int) -> float:
+def _floor(bundles: list[Bundle], shards: int) -> float:
     """No assignment scores lower than an even one that pays for each setup once."""
-    return (1 + _THRIFT) * Load(groups).seconds / shards
+    return (1 + _THRIFT) * Load(bundles).seconds / shards
 
 
-def _largest_divisible(groups: list[Group]) -> Group | None:
-    divisible = (group for group in groups if len(group.units) > 1)
-    return max(divisible, key=lambda group: group.alone, default=None)
+def _largest_divisible(bundles: list[Bundle]) -> Bundle | None:
+    divisible = (bundle for bundle in bundles if len(bundle.units) > 1)
+    return max(divisible, key=lambda bundle: bundle.alone, default=None)
 
 
-def _with_split(groups: list[Group], group: Group, prices: Prices) -> list[Group]:
-    return [other for other in groups if other is not group] + _split(group, prices)
+def _with_split(bundles: list[Bundle], bundle: Bundle, prices: Prices) -> list[Bundle]:
+    return [other for other in bundles if other is not bundle] + _split(bundle, prices)
 
 
-def _split(group: Group, prices: Prices) -> list[Group]:
+def _split(bundle: Bundle, prices: Prices) -> list[Bundle]:
     """Along the costliest setup that only some of its units need, or else into halves by time."""
-    units = group.units
+    units = bundle.units
     users = Counter(key for unit in units for key in unit.shared)
-    partial = [key for key in group.shared if users[key] < len(units)]
+    partial = [key for key in bundle.shared if users[key] < len(units)]
     costliest = max(partial, key=prices.__getitem__, default=None)
-    if costliest and prices[costliest] > 0.05 * group.alone:
-        return grouped(units, prices, lambda unit: costliest in unit.shared)
+    if costliest and prices[costliest] > 0.05 * bundle.alone:
+        return _bundled(units, prices, lambda unit: costliest in unit.shared)
     sums = list(itertools.accumulate(unit.seconds for unit in units))
     cuts = range(1, len(units))
     cut = min(cuts, key=lambda at: (abs(2 * sums[at - 1] - sums[-1]), abs(2 * at - len(units))))
-    return [Group(units[:cut], prices), Group(units[cut:], prices)]
+    return [Bundle(units[:cut], prices), Bundle(units[cut:], prices)]
+
+
+def with_spares(loads: list[Load], prices: Prices, measured: bool) -> list[Load]:
+    """Holds some of each slot's work back in small shards, for whichever slot is free first.
+
+    Estimates are never exact, and a GPU may be busy when the run begins. Shards start longest
+    first, so with exact estimates each slot still gets about the work that was planned for it.
+    Where tests have not been timed a start may cost more than it seems, so one spare must do.
+    """
+    choices: list[tuple[float, ...]] = [_TWO_SPARES, _ONE_SPARE] if measured else [_ONE_SPARE]
+    pieces = [piece for load in loads for piece in _pieces(load, prices, choices)]
+    return sorted(pieces, key=lambda piece: -piece.seconds) if len(pieces) > len(loads) else loads
+
+
+def _pieces(load: Load, prices: Prices, choices: list[tuple[float, ...]]) -> list[Load]:
+    common = common_setup(load.bundles)
+    start = sum(common.values())
+    for shares in choices:
+        if (len(shares) - 1) * (start + _LAUNCH) <= _SPARE_COST * load.seconds:
+            room = {Load(): share * (load.seconds - start) for share in shares}
+            for bundle in sorted(_apart(load, prices, set(common)), key=lambda one: -one.alone):
+                roomiest = max(room, key=room.__getitem__)
+                roomiest.add(bundle)
+                room[roomiest] -= bundle.alone - start
+            return [piece for piece in room if piece.bundles]
+    return [load]
+
+
+def _apart(load: Load, prices: Prices, common: set[str]) -> list[Bundle]:
+    """Joins the bundles that share a setup, so that a spare repeats none but the common ones."""
+    joined: dict[Bundle, None] = {}
+    holder: dict[str, Bundle] = {}
+    for bundle in load.bundles:
+        if kin := dict.fromkeys(holder[key] for key in bundle.shared if key in holder):
+            bundle = Bundle([unit for one in (*kin, bundle) for unit in one.units], prices)
+        for one in kin:
+            del joined[one]
+        joined[bundle] = None
+        holder |= dict.fromkeys(bundle.shared.keys() - common, bundle)
+    return list(joined)

@@ -8,13 +8,11 @@ from dataclasses import dataclass
 from datetime import date
 
 from testyard.core.config.catalog import Catalog
-from testyard.core.config.conditions import unmet
+from testyard.core.config.entries import parse_line, read_script
 from testyard.core.config.files import expand, shown
 from testyard.core.config.hooks import FitRule
-from testyard.core.config.lines import parse_line
-from testyard.core.config.lists import Block
+from testyard.core.config.lists import Block, unmet
 from testyard.core.config.pools import facts_of
-from testyard.core.config.scripts import read_script
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.stage import Entry, Stage
 from testyard.core.planning.waivers import Waivers

@@ -1,4 +1,8 @@
-"""Makes the plan."""
+"""Makes the plan: a pure function of the config, the request, the changed paths and history.
+
+`selection.py` chooses the stages, `steps.py` turns each one's entries into steps, and `shards.py`
+cuts those into shards. The engine stores the plan and carries it out.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -13,18 +17,22 @@ from testyard.core.config.stages import stages_before
 from testyard.core.executors import executor_of
 from testyard.core.model.errors import UsageError
 from testyard.core.model.metrics import Thresholds
-from testyard.core.model.plan import Plan, Shard, StagePlan
-from testyard.core.model.refuge import Refuge, fits_somewhere, unfit_everywhere
+from testyard.core.model.plan import (
+    FittingTests,
+    Plan,
+    Shard,
+    StagePlan,
+    fits_somewhere,
+    unfit_everywhere,
+)
 from testyard.core.model.request import Request, Selection
 from testyard.core.model.results import Outcome, Remark, Severity, partial_because
 from testyard.core.model.stage import Stage, as_id, hardware_of, in_project
 from testyard.core.model.units import count, format_duration
-from testyard.core.planning.costs import Costs
-from testyard.core.planning.refuges import Refuges
-from testyard.core.planning.selection import Choice, Selector
-from testyard.core.planning.shards import cut_with_cases
-from testyard.core.planning.steps import Drafter
-from testyard.core.planning.waivers import WaiverShelf
+from testyard.core.planning.selection import Choice, StageSelector
+from testyard.core.planning.shards import Estimates, cut_into_shards
+from testyard.core.planning.steps import FitIndex, StepBuilder
+from testyard.core.planning.waivers import WaiverCache
 from testyard.worker.gpus import VISIBLE, names_in
 from testyard.worker.ids import EVERYTHING
 from testyard.worker.job import ServingStep, Step
@@ -51,19 +59,18 @@ class Planner:
         self._catalog = catalog
         self._request = request
         self._history_of = history_of
-        self._today = today
-        self._waivers = WaiverShelf(catalog, today)
+        self._waivers = WaiverCache(catalog, today)
         self._stages = {stage.name: stage for stage in catalog.stages}
         self._given_names = {name for stage in catalog.stages for name in stage.shard_names}
         self._secrets = catalog.secrets
         self._planned: dict[str, StagePlan] = {}
         self._dropped_by_paths: list[str] = []
-        self._unfit: dict[str, dict[str, list[str]]] = {}  # by stage, as its drafter found
-        self._refuges = Refuges(catalog)
+        self._unfit: dict[str, dict[str, list[str]]] = {}  # by stage, as its builder found
+        self._fit_index = FitIndex(catalog)
 
     def selected(self, changed: Sequence[str] | None = None) -> dict[str, StagePlan]:
         """The stages that the flags and the path rules choose, without those that they need."""
-        selector = Selector(self._catalog, self._request.selection, changed, self._shard_names)
+        selector = StageSelector(self._catalog, self._request.selection, changed, self._shard_names)
         choices = selector.select()
         self._dropped_by_paths = [name for name in selector.dropped_by_paths if name not in choices]
         return {
@@ -92,15 +99,15 @@ class Planner:
         on_fit = self._catalog.hooks.fit_remarks(stages, self._history_of)
         remarks = [r for one in stages for r in (*self._remarks(one), on_fit.get(one.name)) if r]
         remarks += self._overrides(stages)
-        refuges = self._refuges_for(stages)
-        remarks += (one for stage in stages for one in self._unfit_everywhere(stage, refuges))
+        fitting = self._fitting_elsewhere(stages)
+        remarks += (one for stage in stages for one in self._unfit_everywhere(stage, fitting))
         if dropped := [name for name in self._dropped_by_paths if name not in chosen]:
             what = count(len(dropped), "stage") if stages else "every stage, so nothing is to run"
             remarks.append(Remark(Severity.NOTE, f"path rules (skip_when_only) left out {what}"))
         roots = {".", *(r for one in stages for r in (one.config.root, *one.config.roots.values()))}
         targets = {t: tuple(sorted({as_id(t, root) for root in roots})) for t in request.targets}
         return Plan(
-            request=request, stages=stages, remarks=tuple(remarks), targets=targets, refuges=refuges
+            request=request, stages=stages, remarks=tuple(remarks), targets=targets, fitting=fitting
         )
 
     def plan_stage(self, stage: Stage) -> StagePlan:
@@ -113,10 +120,12 @@ class Planner:
         self._catalog.check_named_gpus(stage)
         pool = self._catalog.pool(stage)
         stage = _with_overrides(stage, request)
-        drafter = Drafter(self._catalog, stage, request, self._today, self._refuges, self._waivers)
-        self._unfit[stage.name] = drafter.unfit
+        builder = StepBuilder(self._catalog, stage, request, self._fit_index, self._waivers)
+        self._unfit[stage.name] = builder.unfit
         history = self._history_of(hardware_of(stage, pool))
-        costs_of = partial(Costs, stage, history=history, durations=self._catalog.durations(stage))
+        estimate = partial(
+            Estimates, stage, history=history, durations=self._catalog.durations(stage)
+        )
         slots = (request.slots or 1) if executor_of(pool).is_local else 1
         devices = (stage.gpus or 0) // stage.nodes
         if stage.gpus is None and pool.found and not stage.is_command:
@@ -125,7 +134,7 @@ class Planner:
         elif stage.gpus is None and pool.found and not (stage.image or stage.dockerfile):
             devices = min(len(names_in(stage.env.get(VISIBLE, ""))), pool.found.count)
         spares = not request.exact_shards
-        steps, shards, measured = cut_with_cases(stage, drafter.drafts, costs_of, slots, spares)
+        steps, shards, measured = cut_into_shards(stage, builder.drafts, estimate, slots, spares)
         shards = self._with_free_names(stage, shards)
         wants_list = any("{list_file}" in arg for arg in stage.args)
         return StagePlan(
@@ -136,9 +145,9 @@ class Planner:
             shards=shards,
             measured=measured,
             devices=devices,
-            left_out=tuple(drafter.left_out),
+            left_out=tuple(builder.left_out),
             needs=stage.needs,
-            listed=tuple(entry.id for entry in drafter.entries if wants_list),
+            listed=tuple(entry.id for entry in builder.entries if wants_list),
             thresholds=self._thresholds(stage, steps),
             masked=tuple(sorted(self._secrets - {*stage.secrets, *stage.env})),
         )
@@ -277,17 +286,19 @@ class Planner:
                 )
                 yield Remark(Severity.NOTE, message, stage.name)
 
-    def _refuges_for(self, stages: Sequence[StagePlan]) -> tuple[Refuge, ...]:
+    def _fitting_elsewhere(self, stages: Sequence[StagePlan]) -> tuple[FittingTests, ...]:
         scopes = [s for one in stages for parts in self._unfit[one.name].values() for s in parts]
         for suite in (suite for one in stages for suite in one.suites):
             if suite.unfit:
                 scopes += (in_project(s, suite.root) for s in suite.scopes or [EVERYTHING])
-        return self._refuges.near(scopes)
+        return self._fit_index.near(scopes)
 
-    def _unfit_everywhere(self, planned: StagePlan, refuges: Sequence[Refuge]) -> Iterator[Remark]:
+    def _unfit_everywhere(
+        self, planned: StagePlan, fitting: Sequence[FittingTests]
+    ) -> Iterator[Remark]:
         for one in (one for one in planned.left_out if one.outcome is Outcome.UNFIT):
             scopes = self._unfit[planned.name][one.id]
-            if not all(fits_somewhere(scope, ".", refuges) for scope in scopes):
+            if not all(fits_somewhere(scope, ".", fitting) for scope in scopes):
                 yield unfit_everywhere(one.id, planned.name)
 
 

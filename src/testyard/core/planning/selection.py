@@ -1,13 +1,20 @@
-"""Which stages a request selects. The rules apply in a fixed order, whatever that of the flags."""
+"""Decides which stages a request selects, by tier, flags, platform and changed paths.
 
-from collections.abc import Callable, Sequence
+The rules apply in a fixed order, whatever that of the flags. The planner calls this first, and the
+bot asks it what the base branch's config would have run.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 from msgspec import Struct
 
 from testyard.core.config.catalog import Catalog
-from testyard.core.config.path_rules import misreadings
+from testyard.core.config.stages import PATH_RULES
 from testyard.core.model.errors import UsageError, suggest
-from testyard.core.model.patterns import matches_paths
+from testyard.core.model.patterns import likely_meanings, matches_path, matches_paths
 from testyard.core.model.request import Selection
 from testyard.core.model.stage import POST_MERGE, PRE_MERGE, Stage, platform_names
 from testyard.worker.ids import matches_name
@@ -18,7 +25,7 @@ class Choice(Struct, frozen=True):
     shards: frozenset[str] | None = None  # None: all of them
 
 
-class Selector:
+class StageSelector:
     def __init__(
         self,
         catalog: Catalog,
@@ -148,3 +155,38 @@ def _may_name_a_shard(pattern: str, stage: Stage) -> bool:
     if "*" in pattern:
         return any(matches_name(pattern, name) for name in stage.names_of_shards(200))
     return pattern.rpartition("-")[0] == stage.name
+
+
+def misreadings(catalog: Catalog, paths: Sequence[str]) -> Iterator[UsageError]:
+    """Finds path rules that match nothing as written, but would match a path if read otherwise.
+
+    Only patterns whose miss would leave a stage out are looked at.
+    """
+    seen = set()
+    for stage in catalog.stages if paths else ():
+        settings = catalog.definition(stage).settings
+        for key in (key for key in PATH_RULES if key in settings):
+            for at, text in enumerate(patterns := settings[key].value):
+                pattern, adds_tests = text.removeprefix("!"), key == "when_changed"
+                if text.startswith("!") == adds_tests or pattern in seen:
+                    continue
+                seen.add(pattern)
+                if any(matches_path(pattern, path) for path in paths):
+                    continue
+                meant = next(iter(likely_meanings(pattern, paths)), None)
+                if meant and not _names_a_file(catalog.root, pattern):
+                    source = list(settings[key].sources_of(patterns))[at]
+                    message = f"{text!r} in {key} matches no file, and so not {meant[1]}"
+                    yield UsageError(message, f"Write {meant[0]}, or remove it.", source)
+
+
+def _names_a_file(root: Path, pattern: str) -> bool:
+    fixed = re.split(r"[*?]", pattern.strip("/"))[0]
+    if fixed == pattern.strip("/"):
+        return os.path.lexists(root / fixed)
+    found = (
+        os.path.relpath(os.path.join(folder, name), root)
+        for folder, _, names in os.walk(root / os.path.dirname(fixed))
+        for name in names
+    )
+    return any(matches_path(pattern, path) for path in found)

@@ -1,34 +1,202 @@
-"""Cuts a stage into shards, and writes down which of them owns what."""
+"""Cuts a stage into shards, and writes down which of them owns which tests.
+
+The planner hands it the drafts from `steps.py`. It estimates from history what each test costs, and
+`balance.py` shares the tests out.
+"""
 
 import dataclasses
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from msgspec import structs
 
+from testyard.core.model.history import History, Timing, collection_key, job_key, startup_key
 from testyard.core.model.plan import Shard, Share
 from testyard.core.model.stage import Stage
-from testyard.core.planning.balance import balance
-from testyard.core.planning.costs import Costs, Unit
-from testyard.core.planning.loads import Load, common_setup
-from testyard.core.planning.spares import with_spares
+from testyard.core.planning.balance import Load, Unit, balance, common_setup, with_spares
 from testyard.core.planning.steps import Draft
-from testyard.worker.ids import EVERYTHING, file_of, narrowest_of
-from testyard.worker.job import PytestStep, ServingStep, Step
+from testyard.worker.ids import EVERYTHING, file_of, narrowest_of, scopes_of
+from testyard.worker.job import PytestStep, ServingStep, Step, Suite
+
+_UNKNOWN = Timing()
+_JOB = "job"
 
 _MAX_SHARDS = 1000
 _START_AND_WORK = 1.25
 
 
-def cut(
-    stage: Stage, drafts: list[Draft], costs: Costs, slots: int, spares: bool = False
+class Estimates:
+    """Prefers measured passes, then the durations file, then failures and skips, then the mean."""
+
+    def __init__(
+        self, stage: Stage, drafts: list[Draft], history: History, durations: Mapping[str, float]
+    ) -> None:
+        self._shards = stage.fixed_shards or 1
+        # A script that has never passed may take all its time, and its shard must allow for that.
+        self._goes_by_timeouts = bool(stage.scripts and stage.budget)
+        self._history = history
+        self._durations = durations
+        self._inside: dict[str, list[str]] | None = None
+        self._emptied: set[tuple[str, str]] = set()  # by step: entries known to hold only misfits
+        job = history.startups.get(job_key(stage.name), _UNKNOWN).seconds
+        self.knows_start = job is not None
+        self.prices = {_JOB: job or 0}
+        pieces = [
+            [(*piece, self._estimate(draft, piece[0])) for piece in self._pieces(draft)]
+            for draft in drafts
+        ]
+        known = [seconds for some in pieces for *_, seconds in some if seconds is not None]
+        self.measured = bool(known)
+        self._guess = sum(known) / len(known) if known else 1.0
+        self.has_estimates = self.measured or self._goes_by_timeouts
+        self.units: list[Unit] = []
+        for at, draft in enumerate(drafts):
+            startup = history.startups.get(startup_key(stage.name, draft.step.name), _UNKNOWN)
+            shared_by = self._sharing(at, draft.suite, startup.seconds or 0)
+            guess = draft.step.timeout if self._goes_by_timeouts else self._guess
+            for scope, entry, is_open, seconds in pieces[at]:
+                seconds = guess if seconds is None else seconds
+                self.units.append(Unit(at, scope, entry, seconds, shared_by(scope), is_open))
+
+    def _pieces(self, draft: Draft) -> Iterator[tuple[str, str, bool]]:
+        """Scope, entry and openness. A test that two entries hold goes with the narrower."""
+        suite = draft.suite
+        if suite is None:
+            yield draft.step.name, draft.step.name, False
+            return
+        waived: set[str] = set()
+        for entry in draft.entries:
+            if entry.endswith("]") and "::" in entry:  # one case, as most lines of a list are
+                yield entry, entry, False
+                continue
+            members: Sequence[str] = self._history.members.get(collection_key(suite, entry), ())
+            members = members or self._members_by_durations(draft, entry)
+            found = False
+            if members and not waived:
+                waived = {mark.scope for mark in suite.marks if mark.waived is not None}
+            has_rivals = len(draft.entries) > 1
+            for test in members:
+                if not (
+                    (has_rivals and narrowest_of(test, draft.entries) != entry)
+                    or (waived and narrowest_of(test, waived))
+                    or (suite.unfit and suite.unfit_reason(test))
+                ):
+                    found = True
+                    yield test, entry, False
+            if not found and any(map(suite.unfit_reason, members)):
+                self._emptied.add((draft.step.name, entry))
+            if not found:
+                yield entry, entry, not members and "::" not in entry
+
+    def _members_by_durations(self, draft: Draft, entry: str) -> list[str]:
+        """The file may know only part of an entry, so it must not cost the stage a shard."""
+        text = draft.entries[entry]
+        if "::" in entry or text in self._durations or (entry == EVERYTHING and text != entry):
+            return []
+        inside = self._known_inside(entry) if self._durations else []
+        tests = [test for test in inside if test in self._durations]
+        return tests if len(tests) >= self._shards else []
+
+    def _estimate(self, draft: Draft, scope: str) -> float | None:
+        suite = draft.suite
+        is_unfit = suite and suite.unfit and suite.unfit_reason(scope)
+        if is_unfit or (draft.step.name, scope) in self._emptied:
+            return 0
+        timing = self._history.tests.get(scope, _UNKNOWN)
+        if timing.samples:
+            return timing.seconds
+        text = draft.entries.get(scope, scope)
+        for seconds in (self._durations.get(text), None if self._goes_by_timeouts else timing.hint):
+            if seconds is not None:
+                return seconds
+        if scope == EVERYTHING and text != scope:
+            return None  # a command line, whose options choose the tests
+        if scope not in draft.entries:
+            return None
+        inside = [self._estimate(draft, test) or 0 for test in self._known_inside(scope)]
+        return sum(inside) if inside else None
+
+    def _known_inside(self, scope: str) -> list[str]:
+        if self._inside is None:
+            self._inside = defaultdict(list)
+            for test in {*self._history.tests, *self._durations}:
+                for outer in scopes_of(test)[1:]:
+                    self._inside[outer].append(test)
+        return sorted(self._inside.get(scope, ()))
+
+    def _sharing(
+        self, at: int, suite: Suite | None, startup: float
+    ) -> Callable[[str], tuple[str, ...]]:
+        """Tells the keys of what one of the step's tests shares, and notes their prices."""
+        if suite is None:
+            return lambda _: (_JOB,)
+        isolated = [mark.scope for mark in suite.marks if mark.isolate]
+        tests = self._history.tests
+        known: dict[tuple[str, tuple[str, ...]], tuple[str, ...]] = {}
+
+        def shared_by(scope: str) -> tuple[str, ...]:
+            process = _process_of(suite, isolated, scope) if suite.isolate or isolated else ""
+            key = process, tests.get(scope, _UNKNOWN).fixtures
+            if key not in known:
+                prices = {f"{at} {process} {one}": self._fixture_price(one) for one in key[1]}
+                prices[f"{at} {process}"] = startup
+                self.prices |= prices
+                known[key] = (_JOB, *prices)
+            return known[key]
+
+        return shared_by
+
+    def _fixture_price(self, key: str) -> float:
+        timing = self._history.fixtures.get(key, _UNKNOWN)
+        # A surveyed fixture's hint counts in tests, since nothing has been timed.
+        return timing.seconds or (timing.hint or 0) * self._guess
+
+
+def _process_of(suite: Suite, isolated: list[str], scope: str) -> str:
+    """Tests that are isolated share no start-up and no fixture."""
+    if suite.isolate:
+        return scope if suite.isolate == "test" else file_of(scope)
+    scopes = set(scopes_of(scope))
+    return next((one for one in isolated if one in scopes), "")
+
+
+def cut_into_shards(
+    stage: Stage,
+    drafts: list[Draft],
+    estimate: Callable[[list[Draft]], Estimates],
+    slots: int,
+    spares: bool,
+) -> tuple[tuple[Step, ...], tuple[Shard, ...], bool]:
+    """Gives the steps, the shards, and whether the estimates rest on measurements.
+
+    A benchmark gets a shard of its own, since it needs an allocation of its own size.
+    """
+    cases = [draft for draft in drafts if isinstance(draft.step, ServingStep)]
+    others = [draft for draft in drafts if not isinstance(draft.step, ServingStep)]
+    if not cases or (stage.fixed_shards and not others):
+        estimates = estimate(drafts)
+        return *_cut(stage, drafts, estimates, slots, spares=spares), estimates.measured
+    of_others, of_cases = estimate(others), estimate(cases)
+    steps, shards = _cut(stage, others, of_others, slots, spares=spares)
+    unnamed = structs.replace(stage, shard_names=())
+    names = unnamed.names_of_shards(len(shards) + len(cases))
+    for unit in of_cases.units:
+        share, index = Share(unit.scope, round(unit.seconds, 4), len(steps)), len(shards)
+        name = f"{stage.name}-case-{unit.step + 1}" if stage.shard_names else names[index]
+        steps += (cases[unit.step].step,)
+        shards += (Shard(name, index, round(unit.seconds, 3), 1, (share,)),)
+    return steps, shards, of_cases.measured and (of_others.measured or not others)
+
+
+def _cut(
+    stage: Stage, drafts: list[Draft], estimates: Estimates, slots: int, spares: bool = False
 ) -> tuple[tuple[Step, ...], tuple[Shard, ...]]:
     """With `spares`, the shards take turns on the slots, and there may be more of them."""
-    loads = _loads(stage, costs, slots) if drafts else []
-    if spares and 1 < len(loads) <= slots and costs.knows_start and not stage.fixed_shards:
-        loads = with_spares(loads, costs.prices, costs.measured)
+    loads = _loads(stage, estimates, slots) if drafts else []
+    if spares and 1 < len(loads) <= slots and estimates.knows_start and not stage.fixed_shards:
+        loads = with_spares(loads, estimates.prices, estimates.measured)
     given = [load.units for load in loads]
     placed: list[list[tuple[Unit, int]]] = [[] for _ in drafts]  # by step, with the shard
     for index, units in enumerate(given):
@@ -61,21 +229,21 @@ def _shares(draft: Draft, placed: list[tuple[Unit, int]]) -> dict[tuple[str, int
     return shares
 
 
-def _loads(stage: Stage, costs: Costs, slots: int) -> list[Load]:
+def _loads(stage: Stage, estimates: Estimates, slots: int) -> list[Load]:
     def divide(count: int, fill: bool = False) -> list[Load]:
-        return balance(_enough(costs.units, count), costs.prices, count, fill)
+        return balance(_enough(estimates.units, count), estimates.prices, count, fill)
 
     if stage.fixed_shards:
         return divide(stage.fixed_shards, fill=True)
     loads = divide(slots)
-    if not stage.budget or not costs.has_estimates:
+    if not stage.budget or not estimates.has_estimates:
         return loads
     if all(load.seconds <= stage.budget for load in loads):
         return loads
     # No budget is worth shards that spend nearly all their time on starting.
-    start = sum(common_setup([group for load in loads for group in load.groups]).values())
+    start = sum(common_setup([bundle for load in loads for bundle in load.bundles]).values())
     budget = max(stage.budget, _START_AND_WORK * start)
-    work = sum(u.seconds if u.is_open else min(u.seconds, budget) for u in costs.units)
+    work = sum(u.seconds if u.is_open else min(u.seconds, budget) for u in estimates.units)
     count = max(slots, min(math.ceil(work / budget), _MAX_SHARDS) - 1)
     while not _fit(loads, budget) and count < _MAX_SHARDS:
         count += 1 + count // 20
@@ -91,7 +259,7 @@ def _fit(loads: list[Load], budget: float) -> bool:
     def least(load: Load) -> float:
         divisible = sum(unit.seconds for unit in load.units)
         longest = max((unit.seconds for unit in load.units if not unit.is_open), default=0)
-        return load.seconds - divisible + longest if len(load.groups) == 1 else 0
+        return load.seconds - divisible + longest if len(load.bundles) == 1 else 0
 
     return all(load.seconds <= budget or least(load) > budget for load in loads)
 
@@ -131,28 +299,3 @@ def _owned(step: Step, placed: list[tuple[Unit, int]], loads: list[Load]) -> Ste
             if owners[narrowest_of(scope, owners) or EVERYTHING] != wanted[scope]:
                 owners[scope] = wanted[scope]
     return dataclasses.replace(step, suite=dataclasses.replace(step.suite, owners=owners))
-
-
-def cut_with_cases(
-    stage: Stage,
-    drafts: list[Draft],
-    costs_of: Callable[[list[Draft]], Costs],
-    slots: int,
-    spares: bool,
-) -> tuple[tuple[Step, ...], tuple[Shard, ...], bool]:
-    """Also says whether the estimates rest on measurements."""
-    cases = [draft for draft in drafts if isinstance(draft.step, ServingStep)]
-    others = [draft for draft in drafts if not isinstance(draft.step, ServingStep)]
-    if not cases or (stage.fixed_shards and not others):
-        costs = costs_of(drafts)
-        return *cut(stage, drafts, costs, slots, spares=spares), costs.measured
-    of_others, of_cases = costs_of(others), costs_of(cases)
-    steps, shards = cut(stage, others, of_others, slots, spares=spares)
-    unnamed = structs.replace(stage, shard_names=())
-    names = unnamed.names_of_shards(len(shards) + len(cases))
-    for unit in of_cases.units:
-        share, index = Share(unit.scope, round(unit.seconds, 4), len(steps)), len(shards)
-        name = f"{stage.name}-case-{unit.step + 1}" if stage.shard_names else names[index]
-        steps += (cases[unit.step].step,)
-        shards += (Shard(name, index, round(unit.seconds, 3), 1, (share,)),)
-    return steps, shards, of_cases.measured and (of_others.measured or not others)

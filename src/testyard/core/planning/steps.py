@@ -1,29 +1,29 @@
-"""Turns a stage's entries into steps: pytest command lines and commands."""
+"""Turns a stage's entries into steps: pytest command lines, commands and benchmarks.
 
+The planner calls `StepBuilder` for each stage, and hands the drafts to `shards.py`. Targets,
+waivers and the fit rule decide what is left out. Benchmarks' steps come from a hook.
+"""
+
+import contextlib
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterable
-from datetime import date
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 from msgspec import Struct
 
 from testyard.core.config.catalog import Catalog
-from testyard.core.model.plan import LeftOut
+from testyard.core.config.hooks import FitRule
+from testyard.core.model.errors import UsageError
+from testyard.core.model.plan import FittingTests, LeftOut
 from testyard.core.model.request import Request, without_selection
 from testyard.core.model.results import Outcome
 from testyard.core.model.stage import Entry, Stage, as_id, in_project
-from testyard.core.planning.refuges import Refuges
-from testyard.core.planning.waivers import WaiverShelf, reason_of
-from testyard.worker.ids import EVERYTHING, file_of, is_within
-from testyard.worker.job import (
-    SHELL,
-    CommandStep,
-    ImageStep,
-    Mark,
-    PytestStep,
-    Step,
-    Suite,
-)
+from testyard.core.planning.waivers import WaiverCache, reason_of
+from testyard.worker.ids import EVERYTHING, file_of, is_within, scopes_of
+from testyard.worker.job import SHELL, CommandStep, ImageStep, Mark, PytestStep, Step, Suite
+
+_Lister = tuple[FitRule, str]  # a stage's rules, and one of its roots
 
 _MIN_IMPORT_TIMEOUT = 30
 
@@ -39,31 +39,77 @@ class Draft(Struct):
         return self.step.suite if isinstance(self.step, PytestStep) else None
 
 
-def overlap(scope: str, others: Iterable[str]) -> list[str]:
-    """The parts of the scope that lie in any of the others."""
-    others = list(others)
-    if any(is_within(scope, other) for other in others):
-        return [scope]
-    return [other for other in others if is_within(other, scope) and not other.startswith("../")]
+class FitIndex:
+    """Finds where else a test that is unfit on one stage could run, on stages selected or not.
+
+    Scopes are relative to the project here. No list is read until a test is unfit.
+    """
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    @cached_property
+    def _listed(self) -> dict[str, list[tuple[_Lister, str]]]:
+        listed = defaultdict(list)
+        for stage in self._catalog.stages:
+            rules = self._catalog.hooks.fit_rule(stage)
+            with contextlib.suppress(UsageError):  # a list that cannot be read takes no test
+                for root, scope in self._scopes(stage, rules):
+                    listed[in_project(scope, root)].append(((rules, root), scope))
+        return listed
+
+    @cached_property
+    def _inside(self) -> dict[str, list[str]]:
+        inside = defaultdict(list)
+        for path in self._listed:
+            for outer in scopes_of(path):
+                inside[outer].append(path)
+        return inside
+
+    def _scopes(self, stage: Stage, rules: FitRule) -> Iterator[tuple[str, str]]:
+        if not (stage.is_command or stage.list or stage.tests or stage.lists_files):
+            yield stage.root, EVERYTHING
+        for entry in self._catalog.entries(stage):
+            scopes = entry.paths or (EVERYTHING,)
+            if entry.gpus is None or not rules.misfit(entry):
+                yield from ((stage.root_of_test(scopes[0]), scope) for scope in scopes)
+
+    def near(self, scopes: Iterable[str]) -> tuple[FittingTests, ...]:
+        """What fits on the stages that list something around or within these scopes."""
+        paths = {path for one in scopes for path in (*scopes_of(one), *self._inside.get(one, ()))}
+        held: dict[_Lister, set[str]] = defaultdict(set)
+        for path in sorted(paths):
+            for (rules, root), scope in self._listed.get(path, ()):
+                if not rules.misfit_of(scope):
+                    held[rules, root].add(scope)
+        found = (
+            FittingTests(root, tuple(sorted(own)), tuple(rules.inside(own)))
+            for (rules, root), own in held.items()
+        )
+        return tuple(dict.fromkeys(found))
+
+    def fits_only_in_part(self, scope: str) -> bool:
+        """Then only collecting it can tell whether one of its tests fits nowhere."""
+        near = self.near([scope])
+        holds_some = any(one.holds_some(scope) for one in near)
+        return holds_some and not any(one.holds_all(scope) for one in near)
 
 
-class Drafter:
+class StepBuilder:
     def __init__(
         self,
         catalog: Catalog,
         stage: Stage,
         request: Request,
-        today: date,
-        refuges: Refuges,
-        shelf: WaiverShelf | None = None,
+        fit_index: FitIndex,
+        waivers: WaiverCache,
     ) -> None:
-        """Stages that share a `shelf` index their waivers once."""
-        self._refuges = refuges
+        self._fit_index = fit_index
         self._catalog = catalog
         self._stage = stage
         self._request = request
         self.entries = catalog.entries(stage)
-        self._waivers = (shelf or WaiverShelf(catalog, today)).of(stage, self.entries)
+        self._waivers = waivers.of(stage, self.entries)
         self.left_out: list[LeftOut] = []
         self.unfit: dict[str, list[str]] = {}  # the scopes of each unfit id, in the project
         self._fit = catalog.hooks.fit_rule(stage)
@@ -88,18 +134,15 @@ class Drafter:
         source = hooks.step_source if hooks.has_own_steps(stage, self.entries) else None
         for entry in self.entries:
             root = stage.root_of_test((entry.paths or (EVERYTHING,))[0])
-            scopes = self._chosen_parts(entry, root)
-            if (
-                scopes
-                and source
-                and (step := source.step(entry, stage, self._timeout(entry), self._request))
-            ):
+            if not (scopes := self._chosen_parts(entry, root)):
+                continue
+            if source and (step := source.step(entry, stage, self._timeout(entry), self._request)):
                 drafts.append(Draft(step, {entry.id: entry.id}))
-            elif scopes and stage.scripts:
+            elif stage.scripts:
                 drafts.append(self._script(entry))
-            elif scopes and entry.args:
+            elif entry.args:
                 drafts.append(self._command_line(entry, root, scopes))
-            elif scopes:
+            else:
                 by_root[root].append((entry, scopes))
         return [self._plain_entries(root, chosen) for root, chosen in by_root.items()] + drafts
 
@@ -108,7 +151,7 @@ class Drafter:
         scopes = list(entry.paths or (EVERYTHING,))
         if self._request.targets:
             targets = [as_id(target, root) for target in self._request.targets]
-            scopes = [part for scope in scopes for part in overlap(scope, targets)]
+            scopes = [part for scope in scopes for part in _overlap(scope, targets)]
         if not scopes:
             return []
         lines = self._waivers.covering(entry)
@@ -124,7 +167,9 @@ class Drafter:
         if not self._fit.misfit(entry, scopes):
             return False
         paths = {scope: in_project(scope, root) for scope in scopes}
-        if not self._stage.lists_files and any(map(self._refuges.take_only_part, paths.values())):
+        if not self._stage.lists_files and any(
+            map(self._fit_index.fits_only_in_part, paths.values())
+        ):
             return False  # its shard reports each test as unfit
         is_whole = scopes == list(entry.paths or (EVERYTHING,))
         for name, parts in ({entry.id: scopes} if is_whole else {s: [s] for s in scopes}).items():
@@ -209,7 +254,7 @@ class Drafter:
         if not rest:
             return ""
         others = [path for e in self.entries if e is not entry for path in e.paths or (EVERYTHING,)]
-        if not any(overlap(path, others) for path in paths):
+        if not any(_overlap(path, others) for path in paths):
             return ""
         return " ".join(word for word in without_selection(entry.args) if word not in paths)
 
@@ -232,6 +277,14 @@ class Drafter:
 
     def _marks(self, scopes: Iterable[str], own: list[tuple[str, Entry]]) -> tuple[Mark, ...]:
         return self._waivers.marks(scopes, own, self._request.selection.waived)
+
+
+def _overlap(scope: str, others: Iterable[str]) -> list[str]:
+    """The parts of the scope that lie in any of the others."""
+    others = list(others)
+    if any(is_within(scope, other) for other in others):
+        return [scope]
+    return [other for other in others if is_within(other, scope) and not other.startswith("../")]
 
 
 def _files(scopes: Iterable[str]) -> tuple[str, ...]:

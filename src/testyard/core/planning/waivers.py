@@ -1,4 +1,8 @@
-"""Which waiver covers what."""
+"""Says which waiver covers which tests on a stage.
+
+`steps.py` leaves waived entries out and turns the other lines into marks, which the worker applies
+to the tests that it collects. `testyard which` and the checks ask the same questions.
+"""
 
 from collections.abc import Iterable, Iterator
 from datetime import date
@@ -86,7 +90,7 @@ class Waivers:
         return tuple(marks)
 
 
-class WaiverShelf:
+class WaiverCache:
     """Indexes a file of waivers once for all the stages on which the same lines hold."""
 
     def __init__(self, catalog: Catalog, today: date) -> None:

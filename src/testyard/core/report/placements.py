@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from click import style
 
 from testyard.core.model.stage import Stage
-from testyard.core.planning.explain import Placement
+from testyard.core.planning.which import Placement
 from testyard.core.report.text import one_line
 
 _LABELS = {"waived": "waived on", "unfit": "unfit on", "no_match": "not on", "no_stage": "nowhere"}

@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 
 from msgspec import Struct
 
+from testyard.core.config.entries import parse_lines
 from testyard.core.config.files import without_bom
-from testyard.core.config.lines import parse_lines
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.results import Outcome, Result

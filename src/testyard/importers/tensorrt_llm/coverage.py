@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from testyard.core.config.conditions import unmet
 from testyard.core.config.files import expand, shown
-from testyard.core.config.lists import TestList, read_lists
+from testyard.core.config.lists import TestList, read_lists, unmet
 from testyard.core.config.pools import facts_of
 from testyard.core.model.errors import UsageError
 from testyard.core.model.units import count

@@ -1,4 +1,7 @@
-"""Where a test runs, or what keeps it out."""
+"""Says where a test runs, or what keeps it out, for `testyard which`.
+
+It reads the config as the planner does, and asks the planner for the shards.
+"""
 
 from collections.abc import Iterator
 from datetime import date
@@ -8,15 +11,14 @@ from typing import Literal
 from msgspec import Struct
 
 from testyard.core.config.catalog import Catalog
-from testyard.core.config.conditions import unmet
 from testyard.core.config.hooks import HistoryOf
-from testyard.core.config.lists import Block
+from testyard.core.config.lists import Block, unmet
 from testyard.core.config.pools import facts_of
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.stage import Entry, Stage, as_id, hardware_of
 from testyard.core.planning.planner import Planner
-from testyard.core.planning.waivers import WaiverShelf, key_of
+from testyard.core.planning.waivers import WaiverCache, key_of
 from testyard.worker.ids import EVERYTHING, is_within, scopes_of
 from testyard.worker.job import PytestStep
 
@@ -39,7 +41,7 @@ class Explainer:
         self._catalog = catalog
         self._planner = planner
         self._history_of = history_of
-        self._waivers = WaiverShelf(catalog, today)
+        self._waivers = WaiverCache(catalog, today)
         self._known = cache(self._find_known)
         self._matches: dict[tuple[object, ...], list[tuple[Block, Entry, str]]] = {}
         self.unreadable: dict[str, UsageError] = {}  # by stage

@@ -1,6 +1,11 @@
-"""The grammar of a list's line: `[full:PLATFORM/]ID [MARKER [(text)]]... [# comment]`."""
+"""Reads what is said about single tests: a list's line, a script's header, and known durations.
+
+A line is `[full:PLATFORM/]ID [MARKER [(text)]]... [# comment]`, in lists and waivers alike.
+`lists.py` and the project's config call this, and the planner takes the `Entry` that it makes.
+"""
 
 import contextlib
+import json
 import math
 import posixpath
 import re
@@ -8,8 +13,10 @@ import shlex
 import unicodedata
 from collections.abc import Iterator
 from datetime import date
+from pathlib import Path
 from typing import Any
 
+from testyard.core.config.files import odd_character, read_text
 from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.stage import Entry
 
@@ -25,6 +32,15 @@ _PLAIN_ID = re.compile(
     r"(?:\w[\w-]*+/)*+\w[\w-]*+\.py(?:(?:::\w++)++(?:\[[\w=.+-]*+\])?)?", re.ASCII
 )
 _FLAGS = re.compile(r"-[vqsx]+|--[^=]+=.*|-[kmpoW].+")  # options that take no further word
+
+_HEADER = re.compile(r"\s*#\s*(CI_TIMEOUT|GPU_COUNT)\s*=(.*)")
+_HEADER_VALUES = {
+    "CI_TIMEOUT": (r"([1-9][0-9]{0,5})", "a number of minutes, as in # CI_TIMEOUT=50"),
+    "GPU_COUNT": (r"[xX]?([0-9]{1,4})", "a number of GPUs, as in # GPU_COUNT=4"),
+}
+
+# TensorRT-LLM runs a broad entry as one outer test, and records it under that test's id.
+_WRAPPED = re.compile(r"test_unittests\.py::test_unittests_v2\[(.*)\]")
 
 
 class _Malformed(Exception):
@@ -53,6 +69,7 @@ def parse_line(line: str, source: Source) -> Entry | None:
 
 
 def _parse(line: str, source: Source) -> Entry:
+    """Plain lines skip the full grammar, which would add a tenth to the time of a large plan."""
     if len(line) <= MAX_LINE and (plain := _PLAIN_ID.match(line)):
         id, rest = plain[0], line[plain.end() :]
         if not rest:
@@ -199,3 +216,39 @@ def _marker_fields(name: str, text: str | None) -> dict[str, Any]:
                 f"{until[1]!r} is not a date", "Write it as in until 2027-01-31."
             ) from None
     return fields
+
+
+def read_script(path: Path, name: str) -> Entry:
+    """A script is one test, and its header may ask for time and GPUs."""
+    headers: dict[str, int] = {}
+    for number, line in enumerate(read_text(path, name).split("\n"), 1):
+        if header := _HEADER.match(line):
+            pattern, meaning = _HEADER_VALUES[header[1]]
+            if not (value := re.fullmatch(pattern, header[2].partition("#")[0].strip(" \t\"'"))):
+                message = f"{header[1]} cannot be {header[2].strip()!r}"
+                raise UsageError(message, f"Give {meaning}.", Source(name, number))
+            headers.setdefault(header[1], int(value[1]))
+    timeout = headers["CI_TIMEOUT"] * 60.0 if "CI_TIMEOUT" in headers else None
+    gpus = headers.get("GPU_COUNT")
+    return Entry(id=name, source=Source(name), paths=(name,), timeout=timeout, gpus=gpus)
+
+
+def read_durations(path: Path, name: str) -> dict[str, float]:
+    """pytest-split's `.test_durations`, which gives first estimates until there is history."""
+    fix = 'It should hold one object, as in {"tests/test_a.py::test_b": 1.5}.'
+    try:
+        values = json.loads(read_text(path, name))
+    except json.JSONDecodeError as error:
+        fix = odd_character(error.doc[error.pos : error.pos + 1]) or fix
+        raise UsageError(f"not valid JSON: {error.msg}", fix, Source(name, error.lineno)) from None
+    except (RecursionError, ValueError):
+        raise UsageError("a value is too large or too deep", fix, Source(name)) from None
+    if not isinstance(values, dict):
+        raise UsageError("not a file of durations", fix, Source(name))
+    durations = {}
+    for test, seconds in values.items():
+        if type(seconds) not in (int, float) or not 0 <= seconds < 1e9:
+            raise UsageError(f"{test!r} takes {seconds!r}, not seconds", fix, Source(name))
+        wrapped = _WRAPPED.fullmatch(test)
+        durations[wrapped[1] if wrapped else test] = float(seconds)
+    return durations
