@@ -9,7 +9,7 @@ from services.podman import BASE
 
 from testyard.core.model.errors import UsageError
 from testyard.core.workspace.checkout import check_out
-from testyard.core.workspace.lineage import commits_between
+from testyard.core.workspace.git import commits_between
 
 DOCKERFILE = f"FROM {BASE}\nENV NCCL_DEBUG=WARN\nENV COPIES=%d\n"
 IN_AN_IMAGE = """

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from testyard.core.workspace.views import WorkingTree
+from testyard.core.workspace.tree import WorkingTree
 from testyard.stack.disk import Disk
 from testyard.stack.files import Repository
 from testyard.stack.shell.interpreter import Shell

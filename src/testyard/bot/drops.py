@@ -13,7 +13,7 @@ from testyard.core.config.catalog import Catalog
 from testyard.core.config.files import without_bom
 from testyard.core.model.errors import UsageError
 from testyard.core.model.stage import Entry, Pool, Stage
-from testyard.core.workspace.mirror import Mirror
+from testyard.core.workspace.checkout import Mirror
 from testyard.features import features_of
 from testyard.serving.gates import rules_for, settings_of
 

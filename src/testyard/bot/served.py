@@ -14,7 +14,7 @@ from testyard.core.config.catalog import Catalog
 from testyard.core.engine.start import Starter
 from testyard.core.model.stage import FoundGpus, Pool
 from testyard.core.store.database import Database
-from testyard.core.workspace.mirror import Mirror, mirror_path
+from testyard.core.workspace.checkout import Mirror, mirror_path
 from testyard.core.workspace.project import Project
 from testyard.features import read_config
 from testyard.forge.client import Forge

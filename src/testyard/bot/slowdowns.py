@@ -15,7 +15,7 @@ from testyard.bot.store import sightings
 from testyard.bot.store.sightings import Told
 from testyard.core.model.run import Purpose
 from testyard.core.store import baselines
-from testyard.core.workspace.lineage import Lineage
+from testyard.core.workspace.git import Lineage
 from testyard.slowdowns import bisection_store, store
 from testyard.slowdowns.bisection import Bisection, Question
 from testyard.slowdowns.bisection_report import culprit_comment, opening_line, verdict_text

@@ -20,8 +20,8 @@ from testyard.core.model.request import Request, Selection
 from testyard.core.model.run import Purpose
 from testyard.core.planning.selection import StageSelector
 from testyard.core.store.runs import Alongside
+from testyard.core.workspace.checkout import merge
 from testyard.core.workspace.git import changed_paths, merge_base, patch_id, run_git
-from testyard.core.workspace.merge import merge
 from testyard.core.workspace.project import Project
 
 

@@ -15,8 +15,7 @@ from testyard.checks.required_tests import RequiredTests
 from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.stage import CONFIG
-from testyard.core.workspace.blobs import Blobs
-from testyard.core.workspace.git import commit_of, git_list
+from testyard.core.workspace.git import Blobs, commit_of, git_list
 from testyard.features import features_of
 from testyard.fit.checks import check_fit
 from testyard.serving.checks import check_serving
@@ -31,7 +30,7 @@ def _check_fit(context: CheckContext) -> Iterable[Diagnostic]:
 
 
 def _check_stack(context: CheckContext) -> Iterable[Diagnostic]:
-    from testyard.core.workspace.views import WorkingTree
+    from testyard.core.workspace.tree import WorkingTree
     from testyard.stack.rules import diagnostics_of
     from testyard.stack.survey import Survey
 

@@ -6,8 +6,7 @@ from testyard.core.model.results import Remark, Report, Severity
 from testyard.core.model.run import Run
 from testyard.core.model.units import count
 from testyard.core.store.database import Database
-from testyard.core.workspace.git import commit_of
-from testyard.core.workspace.lineage import Lineage
+from testyard.core.workspace.git import Lineage, commit_of
 from testyard.slowdowns.comparison import shared_failures, shifts
 from testyard.slowdowns.queries import stage_runs
 from testyard.slowdowns.report import shift

@@ -14,8 +14,8 @@ from testyard.core.model.stage import CONFIG
 from testyard.core.report.live import progress_display
 from testyard.core.store.runs import Runs
 from testyard.core.workspace import git
-from testyard.core.workspace.lineage import Lineage
-from testyard.core.workspace.mirror import mirror_path
+from testyard.core.workspace.checkout import mirror_path
+from testyard.core.workspace.git import Lineage
 from testyard.slowdowns import bisection_store
 from testyard.slowdowns.bisection import Bisection
 from testyard.slowdowns.bisection_report import answer_lines, opening_line, sample_text

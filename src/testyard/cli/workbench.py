@@ -23,8 +23,7 @@ from testyard.core.planning.planner import Planner
 from testyard.core.store.quick_history import peek_history
 from testyard.core.store.revision import FILE
 from testyard.core.workspace import git
-from testyard.core.workspace.interpreter import default_python, require_python
-from testyard.core.workspace.project import Project
+from testyard.core.workspace.project import Project, default_python, require_python
 from testyard.features import features_of, read_config
 from testyard.worker.narrowing import narrowing_variables
 

@@ -24,7 +24,7 @@ from testyard.core.model.errors import UsageError
 from testyard.core.model.stage import Pool
 from testyard.core.store.database import Database, StoreError
 from testyard.core.workspace import git
-from testyard.core.workspace.lineage import Lineage
+from testyard.core.workspace.git import Lineage
 from testyard.core.workspace.project import Project
 from testyard.dashboard.access import HOW_TO_OPEN, Access, decide
 from testyard.dashboard.app import Dashboard

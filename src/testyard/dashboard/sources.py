@@ -20,8 +20,8 @@ from testyard.core.model.run import Attempt, AttemptState, Progress, Run
 from testyard.core.model.stage import Pool
 from testyard.core.store.database import Database
 from testyard.core.store.runs import Runs
+from testyard.core.workspace.checkout import mirror_path
 from testyard.core.workspace.git import git
-from testyard.core.workspace.mirror import mirror_path
 from testyard.core.workspace.project import Project
 from testyard.forge.values import Address
 

@@ -12,7 +12,7 @@ from msgspec import structs
 from sqlalchemy import Connection
 
 from testyard.core.store.results import load_report
-from testyard.core.workspace.lineage import Lineage, is_ancestor, title_of
+from testyard.core.workspace.git import Lineage, is_ancestor, title_of
 from testyard.slowdowns import bisection_store, store
 from testyard.slowdowns.bisection import Answer, Bisection, Conclusion, Sample
 from testyard.slowdowns.differences import differences, image_changes

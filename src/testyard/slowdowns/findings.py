@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 
 from testyard.core.model.errors import UsageError
 from testyard.core.store.database import Database
-from testyard.core.workspace.lineage import Lineage
+from testyard.core.workspace.git import Lineage
 from testyard.slowdowns import store
 from testyard.slowdowns.changes import Sighting, has_recovered, sighting, worsenings
 from testyard.slowdowns.differences import differences, image_changes

@@ -16,7 +16,7 @@ from testyard.core.model.run import BISECTION_PREFIX, Purpose
 from testyard.core.model.stage import Stage, hardware_of, in_project
 from testyard.core.store.database import StoreError
 from testyard.core.store.runs import Alongside
-from testyard.core.workspace.merge import revert
+from testyard.core.workspace.checkout import revert
 from testyard.core.workspace.project import Project
 from testyard.slowdowns.bisection import Bisection, Question, Sample
 from testyard.worker.ids import is_within, without_variant

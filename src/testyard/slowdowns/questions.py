@@ -12,8 +12,7 @@ from testyard.core.model.errors import UsageError, suggest
 from testyard.core.model.metrics import Direction
 from testyard.core.model.request import Request
 from testyard.core.model.stage import Stage, as_id, hardware_of
-from testyard.core.workspace.git import commit_of
-from testyard.core.workspace.lineage import commits_between, is_ancestor
+from testyard.core.workspace.git import commit_of, commits_between, is_ancestor
 from testyard.slowdowns import bisection_store
 from testyard.slowdowns.bisection import Bisection, Question
 from testyard.slowdowns.findings import finding

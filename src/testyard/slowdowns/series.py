@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from testyard.core.model.metrics import Direction, Metric
 from testyard.core.model.results import Outcome
-from testyard.core.workspace.lineage import Lineage
+from testyard.core.workspace.git import Lineage
 from testyard.slowdowns import queries as stored
 from testyard.slowdowns.bisection import Question
 from testyard.slowdowns.model import Kind, Subject

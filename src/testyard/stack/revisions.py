@@ -12,7 +12,7 @@ from testyard.core.config.files import Document, decode
 from testyard.core.model.diagnostic import Diagnostic
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.stage import CONFIG
-from testyard.core.workspace.views import Revision
+from testyard.core.workspace.tree import Revision
 from testyard.stack.differences import ImageDifference, differences
 from testyard.stack.model import StackSettings
 from testyard.stack.rules import diagnostics_of

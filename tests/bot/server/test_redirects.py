@@ -10,8 +10,8 @@ from services.hosted import git
 from services.loopback import Server
 from services.yard import Pull, files
 
+from testyard.core.workspace.checkout import Mirror, NotFetched
 from testyard.core.workspace.git import GitError, run_git
-from testyard.core.workspace.mirror import Mirror, NotFetched
 from testyard.forge.api import Token
 from testyard.forge.client import Forge
 from testyard.forge.errors import ForgeRefused

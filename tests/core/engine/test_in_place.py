@@ -5,7 +5,7 @@ import os
 import pytest
 from harness import wait_for
 
-from testyard.core.workspace.writes import WriteWatch, touched_at
+from testyard.core.engine.working_tree import WriteWatch, _touched_at
 
 TESTS = """
     def test_1(): hold("before")
@@ -143,7 +143,9 @@ def test_what_was_touched_before_the_watch_began_counts_as_written(project):
     project.commit()
     since = (project.root / "b.py").stat().st_ctime_ns
     wait_for(
-        lambda: os.chmod(project.root / "a.py", 0o644) or touched_at(f"{project.root}/a.py") > since
+        lambda: (
+            os.chmod(project.root / "a.py", 0o644) or _touched_at(f"{project.root}/a.py") > since
+        )
     )
     watch = WriteWatch(project.root)
     os.chmod(project.root / "b.py", 0o644)

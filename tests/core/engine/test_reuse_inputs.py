@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from services.slurm import POOLS
 
-from testyard.core.workspace import stamps
+from testyard.core.workspace import tree
 
 USES = """
     def test_a():
@@ -81,7 +81,7 @@ def test_another_driver_on_a_cluster(project, machine, slurm):
 
 
 def test_what_cannot_be_seen_forbids_reuse_and_the_run_says_why(project, tmp_path, monkeypatch):
-    monkeypatch.setattr(stamps, "MAX_FILES", 2000)
+    monkeypatch.setattr(tree, "MAX_FILES", 2000)
     (tmp_path / "vast").mkdir()
     for number in range(2001):
         (tmp_path / "vast" / str(number)).touch()

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Hashable
 
 from testyard.core.model.errors import UsageError
-from testyard.core.workspace.mirror import NotFetched
+from testyard.core.workspace.checkout import NotFetched
 from testyard.forge.errors import ForgeError, ForgeUnavailable
 
 _LONGEST_PAUSE = 60

@@ -8,7 +8,7 @@ from testyard.bot.served import Served
 from testyard.bot.server.loops import Backoff
 from testyard.bot.store import pipelines
 from testyard.core.store.database import StoreError
-from testyard.core.workspace.mirror import NotFetched
+from testyard.core.workspace.checkout import NotFetched
 from testyard.forge.errors import ForgeError
 
 _TRIES, _TRIES_TO_FETCH = 3, 15

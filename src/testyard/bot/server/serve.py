@@ -24,7 +24,7 @@ from testyard.core.executors.base import Account
 from testyard.core.executors.devices import found_gpus
 from testyard.core.model.stage import FoundGpus
 from testyard.core.store.database import Database
-from testyard.core.workspace.interpreter import default_python, require_python
+from testyard.core.workspace.project import default_python, require_python
 from testyard.forge.client import Forge
 from testyard.forge.values import Address
 from testyard.worker.gpus import ProbeError

@@ -19,7 +19,7 @@ from testyard.bot.store import pipelines, sightings
 from testyard.core.model.errors import UsageError
 from testyard.core.store.database import Database
 from testyard.core.store.runs import Runs
-from testyard.core.workspace.mirror import NotFetched
+from testyard.core.workspace.checkout import NotFetched
 from testyard.forge.errors import ForgeError, ForgeUnavailable
 from testyard.slowdowns import bisection_store
 

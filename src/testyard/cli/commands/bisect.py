@@ -51,7 +51,7 @@ def command(as_json: bool, restart: bool, **chosen: Any) -> None:
     from testyard.cli.workbench import Workbench
     from testyard.core.model.request import Request
     from testyard.core.report.as_json import document
-    from testyard.core.workspace.interpreter import require_python
+    from testyard.core.workspace.project import require_python
     from testyard.slowdowns.bisection_report import answer_lines, bisection_fields
     from testyard.slowdowns.questions import begin
 
@@ -98,13 +98,13 @@ def _question(
 
     from testyard.cli.investigation import survey
     from testyard.core.model.errors import UsageError
-    from testyard.core.workspace.lineage import require_commit
+    from testyard.core.workspace.git import resolve_commit
     from testyard.slowdowns.bisection import Question, Symptom
     from testyard.slowdowns.questions import asked, found_for, locate
 
     names = ("good", "bad", "suspect")
     commits = {
-        name: require_commit(lab.starter.folder, chosen[name]) for name in names if chosen[name]
+        name: resolve_commit(lab.starter.folder, chosen[name]) for name in names if chosen[name]
     }
     findings, test = survey(bench).findings, chosen["test"]
     if not test:
@@ -114,7 +114,7 @@ def _question(
     with contextlib.suppress(UsageError):  # a stage's name, or a file that is gone by now
         roots = dict.fromkeys(root for one in stages for root in (one.root, *one.roots.values()))
         path = bench.project.target(test, list(roots))
-    bad = commits.get("bad") or require_commit(lab.starter.folder, "HEAD")
+    bad = commits.get("bad") or resolve_commit(lab.starter.folder, "HEAD")
     symptom: Symptom = (
         "failure" if chosen["failure"] else "metric" if chosen["metric"] else "duration"
     )

@@ -157,7 +157,7 @@ def submit(junit: Path | None, as_json: bool, **flags: Any) -> None:
 def _request(bench: "Workbench", flags: dict[str, Any], as_one_job: bool) -> "Request":
     from msgspec import structs
 
-    from testyard.core.workspace.interpreter import require_python
+    from testyard.core.workspace.project import require_python
     from testyard.features import features_of
     from testyard.serving.submission import CaseChoice, SubmitOptions, request_for
 

@@ -29,7 +29,7 @@ def command(
     from testyard.core.engine.start import check_runnable
     from testyard.core.model.errors import UsageError
     from testyard.core.workspace.git import commit_of, edits_of
-    from testyard.core.workspace.interpreter import is_same_python, require_python
+    from testyard.core.workspace.project import is_same_python, require_python
 
     bench, saved = Workbench(), read_plan(plan_file)
     root = bench.project.root

@@ -18,8 +18,8 @@ def command(live: bool, python: str | None, site: str | None, as_json: bool) -> 
     from testyard.core.model.errors import UsageError
     from testyard.core.report.as_json import document
     from testyard.core.report.text import one_line
-    from testyard.core.workspace.interpreter import require_python
-    from testyard.core.workspace.views import WorkingTree
+    from testyard.core.workspace.project import require_python
+    from testyard.core.workspace.tree import WorkingTree
     from testyard.features import features_of
     from testyard.stack.files import folder_to_read
     from testyard.stack.live import live_findings, probe

@@ -18,8 +18,13 @@ from testyard.core.model.patterns import matches_path
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.run import Purpose, Run
 from testyard.core.workspace import git
-from testyard.core.workspace.stamps import MAX_FILES, TooMany, stamp_of, stamp_of_all
-from testyard.core.workspace.tree import ignored_modules
+from testyard.core.workspace.tree import (
+    MAX_FILES,
+    TooManyFiles,
+    ignored_modules,
+    stamp_of,
+    stamp_of_all,
+)
 from testyard.worker import gpus, packages
 from testyard.worker.job import PytestStep
 from testyard.worker.site import Unavailable
@@ -180,7 +185,7 @@ class Inputs:
                 return ""
         try:
             return stamp_of_all(path, leave_out=(top, self._supplier.home))
-        except TooMany:
+        except TooManyFiles:
             raise Unseen(
                 f"Python imports from {folder}, which has over {MAX_FILES:,} files"
             ) from None

@@ -14,7 +14,7 @@ from testyard.core.executors import executor_of
 from testyard.core.executors.devices import expected_hardware
 from testyard.core.model.plan import Shard, StagePlan
 from testyard.core.model.run import Snapshot
-from testyard.core.workspace.interpreter import locate_python
+from testyard.core.workspace.project import locate_python
 from testyard.worker import job as jobs
 from testyard.worker.folder import AttemptFolder
 from testyard.worker.gpus import VISIBLE

@@ -14,12 +14,6 @@ from pathlib import Path
 from msgspec import structs
 
 from testyard.core.engine.ending import conclude
-from testyard.core.engine.in_place import (
-    Disturbance,
-    borrowed_sources,
-    disturbance_of,
-    watch_writes,
-)
 from testyard.core.engine.jobs import Supplies
 from testyard.core.engine.lost import lost_gpus
 from testyard.core.engine.reuse import Reuser
@@ -28,6 +22,12 @@ from testyard.core.engine.state import RunState, ShardState
 from testyard.core.engine.supplies import Supplier
 from testyard.core.engine.suspects import suspects_of
 from testyard.core.engine.verdict import with_remarks
+from testyard.core.engine.working_tree import (
+    TreeChanges,
+    borrowed_sources,
+    changes_during,
+    watch_writes,
+)
 from testyard.core.executors import executor_of
 from testyard.core.executors.base import TIME_LIMIT, Executor, JobStatus, Launch, Refused, Waiting
 from testyard.core.model.plan import StagePlan
@@ -142,12 +142,12 @@ class Reconciler:
             f"the node {node} is avoided for now: {why}" for node, why in self._avoided.items()
         ]
         attempts = self._runs.attempts(run.id)
-        tree = disturbance_of(run, attempts, self.state.ledgers, self._writes)
+        tree = changes_during(run, attempts, self.state.ledgers, self._writes)
         report = self.state.report(tuple(Remark(Severity.NOTE, note) for note in notes))
         remarks = [*self._reuser.remarks, *tree.remarks, *lost_gpus(self._database, run, report)]
         remarks += (borrowed := list(borrowed_sources(run, self.state.ledgers)))
         if borrowed:
-            tree = Disturbance(has_changed=True, was_written=True)
+            tree = TreeChanges(has_changed=True, was_written=True)
         report = with_remarks(run.plan, report, remarks)
         records = self._reuser.records(report, tree)
         standing = {} if tree.has_changed else self._standing

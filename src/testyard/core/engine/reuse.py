@@ -7,13 +7,13 @@ from functools import cached_property
 
 from msgspec import Struct, structs
 
-from testyard.core.engine.in_place import Disturbance
 from testyard.core.engine.inputs import Inputs, Unseen, digest_of, has_real_gpus
 from testyard.core.engine.lost import lost_tests
 from testyard.core.engine.standing import Standing, unfinished_reports
 from testyard.core.engine.state import RunState, ShardState
 from testyard.core.engine.supplies import Supplier
 from testyard.core.engine.verdict import by_stage
+from testyard.core.engine.working_tree import TreeChanges
 from testyard.core.executors import executor_of
 from testyard.core.model.plan import Shard, StagePlan
 from testyard.core.model.results import Outcome, Remark, Report, Result, Severity
@@ -187,7 +187,7 @@ class Reuser:
             return all((store / archive_name(record.image, kind)).exists() for kind in kinds)
         return bool(image_id(find_runtime(stage.pool.runtime), record.image))
 
-    def records(self, report: Report, tree: Disturbance) -> dict[str, Record]:
+    def records(self, report: Report, tree: TreeChanges) -> dict[str, Record]:
         """What each stage of this run leaves for later ones."""
         records, reports = {}, by_stage(self._run.plan, report)
         for stage in self._run.plan.stages:

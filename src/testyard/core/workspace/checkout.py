@@ -1,13 +1,39 @@
-"""A private checkout of one commit. The repository's own working tree is not touched."""
+"""Private checkouts of one commit, and the server's mirror from which it makes them.
 
-from collections.abc import Mapping
+A run of a commit begins here: check it out, merge a pull request's head into it or revert a
+suspect, and complete it. The engine then takes a snapshot. The user's own working tree is never
+touched.
+"""
+
+import hashlib
+import re
+import threading
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from testyard.core.model.errors import UsageError
 from testyard.core.model.stage import Checkout
-from testyard.core.workspace.git import commit_of, git, git_list, run_git
+from testyard.core.workspace.git import (
+    GitError,
+    commit_of,
+    differences,
+    git,
+    git_list,
+    is_ancestor,
+    run_git,
+)
 
 _NO_LFS = {"GIT_LFS_SKIP_SMUDGE": "1"}
+# Fixed, so that one head and one base always give one commit.
+_COMMITTING = _NO_LFS | {
+    f"GIT_{role}_{key}": value
+    for role in ("AUTHOR", "COMMITTER")
+    for key, value in {"NAME": "testyard", "EMAIL": "ci@invalid", "DATE": "@0 +0000"}.items()
+}
+_PLAINLY = ("--quiet", "--no-verify", "--no-gpg-sign", "-m", "Merge the head into its base")
+_GIVES_UP_ON_SILENCE = {"GIT_HTTP_LOW_SPEED_LIMIT": "1", "GIT_HTTP_LOW_SPEED_TIME": "120"}
+# A name that is not UTF-8 can be neither stored nor asked after.
+_TIP = re.compile(r"^(\w+)\trefs/heads/([^\n\ud800-\udfff]+)$", re.MULTILINE)
 
 
 def check_out(repository: Path, commit: str, folder: Path) -> None:
@@ -44,6 +70,47 @@ def _can_lend(repository: Path, commit: str) -> bool:
     return commit == commit_of(repository, "HEAD" if is_shallow else commit)
 
 
+def merge(folder: Path, head: str, line_sets: Collection[str]) -> None:
+    """In the files of `line_sets` order means nothing, so edits side by side do not conflict."""
+    try:
+        run_git(folder, "merge", "--ff", *_PLAINLY, head, env=_COMMITTING)
+    except GitError:
+        if not (conflicts := _conflicts(folder)):
+            raise
+        if left := [p for p in conflicts if p not in line_sets or not _merge_lines(folder, p)]:
+            message = f"it conflicts with its base in {', '.join(left[:10])}"
+            raise UsageError(message, "Merge or rebase, push, and run again.") from None
+        run_git(folder, "commit", *_PLAINLY, env=_COMMITTING)
+
+
+def _merge_lines(folder: Path, path: str) -> bool:
+    """A line that either side added is in, and one that either side removed is out."""
+    old, ours, theirs = (git(folder, "cat-file", "blob", f":{side}:{path}") for side in (1, 2, 3))
+    file = folder / path
+    if old is None or ours is None or theirs is None or file.resolve() != folder.resolve() / path:
+        return False
+    before, base, head = old.split("\n"), ours.split("\n"), theirs.split("\n")
+    removed, known = set(before) - set(head), {*before, *base}
+    lines = [one for one in base if one not in removed] + [one for one in head if one not in known]
+    file.write_text("\n".join(lines) + "\n", encoding="utf-8", errors="surrogateescape")
+    run_git(folder, "add", "--", path)
+    return True
+
+
+def revert(folder: Path, commit: str) -> None:
+    """Leaves the change uncommitted. A merge is reverted to its first parent."""
+    try:
+        run_git(folder, "revert", "--no-commit", "--mainline=1", commit, env=_COMMITTING)
+    except GitError:
+        if not (conflicts := _conflicts(folder)):
+            raise
+        raise UsageError(f"the revert conflicts in {', '.join(conflicts[:10])}") from None
+
+
+def _conflicts(folder: Path) -> list[str]:
+    return git_list(folder, "diff", "--name-only", "--diff-filter=U")
+
+
 def complete(folder: Path, checkout: Checkout, env: Mapping[str, str] | None = None) -> None:
     """Fetch submodules and LFS files. `env` may hold credentials."""
     env = {"GIT_TERMINAL_PROMPT": "0", **(env or {})}
@@ -54,3 +121,70 @@ def complete(folder: Path, checkout: Checkout, env: Mapping[str, str] | None = N
         run_git(folder, "lfs", "install", "--local", "--skip-repo", env=env)
         run_git(folder, "lfs", "pull", env=env)
         run_git(folder, "submodule", "foreach", "--recursive", pull, env=env)
+
+
+class NotFetched(Exception):
+    """The forge is down, or does not offer the commit yet."""
+
+
+def mirror_path(home: Path, repository: str) -> Path:
+    return home / "mirrors" / f"{repository}.git"
+
+
+class Mirror:
+    """The server's bare copy of a repository. It holds no credentials."""
+
+    def __init__(self, path: Path, url: str, credentials: Callable[[], Mapping[str, str]]) -> None:
+        self.path = path
+        self._url = url
+        self._credentials = credentials
+        self._lock = threading.Lock()
+        path.mkdir(parents=True, exist_ok=True)
+        run_git(path, "init", "--quiet", "--bare")
+        run_git(path, "config", "remote.origin.url", url)
+
+    def environment(self) -> dict[str, str]:
+        """For git. A tree's submodules must reach neither our files nor our SSH keys."""
+        protocols = {"GIT_ALLOW_PROTOCOL": f"https:{self._url.partition(':')[0]}"}
+        return {**self._credentials(), **_GIVES_UP_ON_SILENCE, **protocols}
+
+    def remote_tips(self) -> dict[str, str]:
+        """Where each branch stands on the forge."""
+        try:
+            listed = run_git(self.path, "ls-remote", "--heads", "origin", env=self.environment())
+        except GitError as error:
+            raise NotFetched(f"cannot list the branches: {error.fix or error.message}") from None
+        return {branch: tip for tip, branch in _TIP.findall(listed)}
+
+    def fetch(self, ref: str, commit: str) -> None:
+        """By the ref, and by its own name if the ref lags behind or has moved on."""
+        name, problem = hashlib.sha256(ref.encode()).hexdigest()[:32], f"{ref} does not lead to it"
+        with self._lock:
+            for source in (ref, commit):
+                if self._has(commit):
+                    return
+                try:
+                    what = ("origin", f"+{source}:refs/fetched/{name}")
+                    run_git(self.path, "fetch", "-q", "--no-tags", *what, env=self.environment())
+                except GitError as error:
+                    problem = error.fix if source == ref else problem
+            if not self._has(commit):
+                raise NotFetched(f"cannot fetch {commit}: {problem}")
+
+    def _has(self, commit: str) -> bool:
+        # A fetch that was killed can leave a commit without its files.
+        whole = ("rev-list", "--quiet", "--objects", commit, "--not", "--all")
+        return git(self.path, *whole) is not None
+
+    def keep(self, checkout: Path, name: str) -> None:
+        """Take in a checkout's commit, so that later ones can be compared with it."""
+        run_git(self.path, "fetch", "-q", "--no-tags", str(checkout), f"+HEAD:refs/tested/{name}")
+
+    def read(self, commit: str, path: str) -> str | None:
+        return git(self.path, "cat-file", "blob", f"{commit}:{path}")
+
+    def is_ancestor(self, older: str, newer: str) -> bool:
+        return is_ancestor(self.path, older, newer)
+
+    def differences(self, before: str, after: str) -> list[str]:
+        return differences(self.path, before, after)

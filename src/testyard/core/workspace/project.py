@@ -1,6 +1,12 @@
-"""Finds the project that the current folder belongs to, and its state."""
+"""Finds the project that the current folder belongs to, its state's folder, and its Python.
+
+Commands begin with a `Project`. It lists its files by `tree`, and gives the engine a run's
+provenance. An interpreter's links are never followed, since that would leave its virtual
+environment.
+"""
 
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -10,12 +16,13 @@ from testyard.core.model.patterns import matches_path
 from testyard.core.model.run import Provenance
 from testyard.core.model.stage import CONFIG
 from testyard.core.workspace import git
-from testyard.core.workspace.stamps import TooMany, stamp_of_all
 from testyard.core.workspace.tree import (
+    TooManyFiles,
     TreeFile,
     digest_of,
     digest_of_sources,
     folder_files,
+    stamp_of_all,
     tree_files,
 )
 
@@ -50,7 +57,7 @@ class Project:
             return Provenance(repository=self.repository, sources=digest_of_sources(files))
         try:
             tree = digest_of([*files, *self._behind_links(self.top, files)])
-        except TooMany:
+        except TooManyFiles:
             tree = None
         return Provenance(
             repository=self.repository,
@@ -111,3 +118,36 @@ class Project:
         except OSError as error:
             fix = "Set TESTYARD_HOME to a folder that you can write to."
             raise UsageError(f"cannot keep state in {self.home}: {error.strerror}", fix) from None
+
+
+def default_python(*folders: Path) -> str:
+    """The active environment's, else that of a `.venv` in one of the folders, else PATH's."""
+    virtual, conda = os.environ.get("VIRTUAL_ENV"), os.environ.get("CONDA_PREFIX")
+    if os.environ.get("CONDA_DEFAULT_ENV") == "base":
+        conda = None  # active without anyone having chosen it, and first on PATH anyway
+    for environment in (virtual, conda, *(folder / ".venv" for folder in folders)):
+        if environment and os.access(python := Path(environment, "bin", "python"), os.X_OK):
+            return os.path.abspath(python)
+    found = shutil.which("python") or shutil.which("python3")
+    return os.path.abspath(found) if found else "python3"
+
+
+def locate_python(name: str, folder: Path) -> str:
+    """A path from `folder`, to an interpreter or its environment, or else a name on PATH."""
+    path = folder / os.path.expanduser(name)
+    if (path / "bin" / "python").exists():
+        return os.path.abspath(path / "bin" / "python")
+    return os.path.abspath(path) if "/" in name else name
+
+
+def is_same_python(name: str, path: str, folder: Path) -> bool:
+    found = shutil.which(locate_python(name, folder))
+    return found is not None and os.path.abspath(found) == path
+
+
+def require_python(name: str, folder: Path) -> str:
+    found = shutil.which(locate_python(name, folder))
+    if not found:
+        fix = "Give the path of the interpreter that has your tests' packages."
+        raise UsageError(f"there is no Python at {name!r}", fix)
+    return os.path.abspath(found)

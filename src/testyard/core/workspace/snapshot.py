@@ -1,8 +1,13 @@
-"""Archives of what a run tests, from which each attempt unpacks a copy of its own."""
+"""Archives of what a run tests, from which each attempt unpacks a copy of its own.
+
+The engine takes a snapshot when it starts a run that does not test in place, and the worker unpacks
+it. The end of a run reads the tested files back through `TestedFiles`.
+"""
 
 import contextlib
 import hashlib
 import posixpath
+import subprocess
 import tarfile
 import tempfile
 import uuid
@@ -13,8 +18,16 @@ from pathlib import Path
 from testyard.core.model.errors import UsageError
 from testyard.core.model.run import Run, Snapshot
 from testyard.core.model.stage import Checkout
-from testyard.core.workspace.git import git, refusal
-from testyard.core.workspace.own_repository import make_own_repository
+from testyard.core.workspace.git import (
+    GitError,
+    branch_of,
+    commit_of,
+    environment,
+    git,
+    git_list,
+    refusal,
+    run_git,
+)
 from testyard.core.workspace.project import Project
 from testyard.core.workspace.tree import TreeFile, digest_of_sources
 
@@ -38,7 +51,7 @@ def take_snapshot(
             submodules = [one.path for one in files if one.is_submodule and checkout.submodules]
             for path in (".", *submodules) if project.top else ():
                 with tempfile.TemporaryDirectory(prefix="testyard-git-") as scratch:
-                    make_own_repository(top / path, Path(scratch), checkout.lfs)
+                    _make_repository(top / path, Path(scratch), checkout.lfs)
                     tar.add(Path(scratch, ".git"), str(Path(path, ".git")))
         # The run's digest must describe what was archived, or reuse would take the wrong results.
         if digest_of_sources(project.files(generated)) != digest_of_sources(files):
@@ -49,6 +62,68 @@ def take_snapshot(
             raise UsageError(f"cannot copy {error.filename}: {error.strerror}") from None
         raise
     return Snapshot(str(archive), str(project.root.relative_to(top)), str(top))
+
+
+def _wanted(top: Path, files: list[TreeFile], checkout: Checkout) -> Iterator[TreeFile]:
+    submodules = tuple(f"{file.path}/" for file in files if file.is_submodule)
+    for file in files:
+        path = top / file.path
+        if file.is_submodule and checkout.submodules and not (path / ".git").exists():
+            fix = "Run `git submodule update --init --recursive`, or set submodules = false."
+            raise UsageError(f"the submodule {file.path} is not checked out", fix)
+        if checkout.lfs and _is_lfs_pointer(path):
+            fix = "Run `git lfs pull`, or set lfs = false under [checkout]."
+            raise UsageError(f"{file.path} is a pointer to an LFS file that is not here", fix)
+        is_there = path.is_symlink() or path.exists()  # a sparse checkout lacks some
+        if is_there and (checkout.submodules or not file.path.startswith(submodules)):
+            yield file
+
+
+def _is_lfs_pointer(path: Path) -> bool:
+    is_small = path.is_file() and path.stat().st_size in _LFS_POINTER_SIZES
+    return is_small and path.read_bytes().startswith(_LFS_POINTER)
+
+
+def _make_repository(source: Path, folder: Path, has_lfs: bool) -> None:
+    """Makes `folder/.git`: the tested commit and the index, with no ancestor, remote or hook."""
+    kind = run_git(source, "rev-parse", "--show-object-format")
+    run_git(folder, "init", "--quiet", "--template=", f"--object-format={kind}")
+    run_git(folder, "config", "core.logAllRefUpdates", "false")
+    run_git(folder, "config", "submodule.active", ".")
+    commit, branch = commit_of(source), branch_of(source)
+    entries = [line.partition("\t") for line in git_list(source, "ls-files", "--stage", "-t")]
+    staged = [(*fields.split(), path) for fields, _, path in entries]
+    present = [one for one in staged if one[0] != "S" and one[1] != "160000"]
+    listing = ("for-each-ref", "--points-at=HEAD", "--format=%(refname) %(objectname)", "refs/tags")
+    tags = run_git(source, *listing).splitlines() if commit else []
+    wanted = [f"--shallow {commit}", commit, *(tag.split()[1] for tag in tags)] if commit else []
+    _copy_objects(source, folder, [*wanted, *(one[2] for one in present)])
+    index = "".join(f"{mode} {id} {stage}\t{path}\0" for _, mode, id, stage, path in staged)
+    run_git(folder, "update-index", "-z", "--index-info", input=index)
+    # Without a remote, git could neither fetch these nor tell that they are unchanged.
+    unseen = [one[-1] for one in staged if one[0] == "S"]
+    unseen += git_list(source, "ls-files", "--", ":(attr:filter=lfs)") if has_lfs else ()
+    if unseen:
+        run_git(folder, "update-index", "-z", "--skip-worktree", "--stdin", input="\0".join(unseen))
+    if branch:
+        run_git(folder, "symbolic-ref", "HEAD", f"refs/heads/{branch}")
+    if commit:
+        (folder / ".git/shallow").write_text(f"{commit}\n")
+        run_git(folder, "update-ref", *([] if branch else ["--no-deref"]), "HEAD", commit)
+        run_git(folder, "update-ref", "--stdin", input="".join(f"create {t}\n" for t in tags))
+
+
+def _copy_objects(source: Path, folder: Path, wanted: list[str]) -> None:
+    """By way of standard output, so that nothing is written in the user's repository."""
+    command = ["git", "pack-objects", "--quiet", "--revs", "--missing=allow-any", "--stdout"]
+    with (folder / ".git/objects/pack/pack-copy.pack").open("wb") as pack:
+        names = "".join(f"{name}\n" for name in wanted).encode()
+        done = subprocess.run(
+            command, cwd=source, env=environment(), input=names, stdout=pack, stderr=subprocess.PIPE
+        )
+    if done.returncode:
+        raise GitError("git cannot copy the tested commit", done.stderr.decode(errors="replace"))
+    run_git(folder, "index-pack", pack.name)
 
 
 class TestedFiles(contextlib.ExitStack):
@@ -89,23 +164,3 @@ class TestedFiles(contextlib.ExitStack):
             if fields.startswith("S ")
             or (" 160000 " in fields and not (run.root / path / ".git").exists())
         )
-
-
-def _wanted(top: Path, files: list[TreeFile], checkout: Checkout) -> Iterator[TreeFile]:
-    submodules = tuple(f"{file.path}/" for file in files if file.is_submodule)
-    for file in files:
-        path = top / file.path
-        if file.is_submodule and checkout.submodules and not (path / ".git").exists():
-            fix = "Run `git submodule update --init --recursive`, or set submodules = false."
-            raise UsageError(f"the submodule {file.path} is not checked out", fix)
-        if checkout.lfs and _is_lfs_pointer(path):
-            fix = "Run `git lfs pull`, or set lfs = false under [checkout]."
-            raise UsageError(f"{file.path} is a pointer to an LFS file that is not here", fix)
-        is_there = path.is_symlink() or path.exists()  # a sparse checkout lacks some
-        if is_there and (checkout.submodules or not file.path.startswith(submodules)):
-            yield file
-
-
-def _is_lfs_pointer(path: Path) -> bool:
-    is_small = path.is_file() and path.stat().st_size in _LFS_POINTER_SIZES
-    return is_small and path.read_bytes().startswith(_LFS_POINTER)

@@ -1,4 +1,8 @@
-"""Whether a run tested its own sources: the working tree as it was, or else its private copy."""
+"""Checks that a run tested its own sources: the working tree as it was, or else its private copy.
+
+The reconciler watches for writes while the run lasts, and asks at its end what has changed. The
+answers become remarks, and keep the run's passes from being reused or from lifting a failure.
+"""
 
 import contextlib
 import os
@@ -7,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 
+from inotify_simple import INotify, flags
 from msgspec import Struct
 
 from testyard.core.engine.verdict import Ledgers
@@ -16,43 +21,79 @@ from testyard.core.workspace import git
 from testyard.core.workspace.project import Project
 from testyard.core.workspace.snapshot import TestedFiles
 from testyard.core.workspace.tree import TEST_FILE, digest_of_sources
-from testyard.core.workspace.writes import PROGRAMS, WriteWatch, touched_at
 from testyard.worker.site.files import digest_of
 
+_PROGRAMS = (".py", ".sh", ".bash")
+_OVERFLOW = -1  # in place of a watch's number
+_MOVED = flags.MOVE_SELF | flags.DELETE_SELF | flags.DONT_FOLLOW | flags.ONESHOT
 _FIX = "To edit while tests run, commit and use: testyard run --commit HEAD"
 
 
-class Disturbance(Struct, frozen=True):
+class TreeChanges(Struct, frozen=True):
     remarks: tuple[Remark, ...] = ()
     has_changed: bool = False  # the results may be of other sources than the run's
     was_written: bool = False  # that, or a tracked file was changed and changed back
     files: frozenset[str] = frozenset()  # all of the tree, by absolute path
 
 
-def is_in_place(run: Run) -> bool:
-    return bool(run.provenance.sources) and not run.snapshot and run.root.is_dir()
+class WriteWatch:
+    """Watches the tracked programs, and the folders that hold them.
+
+    A `cp -p` there and back leaves a file's content and time as they were. Afterwards it looks as
+    it does after a `chmod` or an `ln`, so only the kernel can tell that it was written.
+    """
+
+    def __init__(self, top: Path) -> None:
+        self._inotify: INotify | None = None
+        self._watches: dict[str, tuple[int, int]] = {}  # its number, and the path's change time
+        listed = git.git_list(top, "ls-files", "--recurse-submodules")
+        names = [
+            one for one in listed if one.endswith(_PROGRAMS) if os.path.lexists(f"{top}/{one}")
+        ]
+        self._files = {f"{top}/{name}" for name in names}
+        inner = map(Path, set(map(os.path.dirname, names)) - {""})
+        folders = {f"{top}/{one}" for folder in inner for one in (folder, *folder.parents[:-1])}
+        with contextlib.suppress(OSError):  # past the user's limit, each touch counts as a write
+            self._inotify = INotify()
+            for path in (*folders, *self._files):
+                mask = _MOVED if path in folders else _MOVED | flags.MODIFY
+                self._watches[path] = self._inotify.add_watch(path, mask), _touched_at(path)
+
+    def end(self, since_ns: float) -> dict[str, int]:
+        """What was written, or touched while nothing watched it, with its change time."""
+        heard = {_OVERFLOW}
+        if self._inotify and not self._inotify.closed:
+            with self._inotify:
+                heard = {event.wd for event in self._inotify.read(timeout=0)}
+        seen = {path for path, (number, _) in self._watches.items() if number in heard}
+        unwatched = (
+            path
+            for path in self._files
+            if _OVERFLOW in heard or path not in self._watches or self._watches[path][1] > since_ns
+        )
+        return {path: at for path in (*seen, *unwatched) if (at := _touched_at(path)) > since_ns}
 
 
 def watch_writes(run: Run) -> WriteWatch | None:
-    top = git.top_folder(run.root) if is_in_place(run) else None
+    top = git.top_folder(run.root) if _is_in_place(run) else None
     return WriteWatch(top) if top else None
 
 
-def disturbance_of(
+def changes_during(
     run: Run, attempts: Sequence[Attempt], ledgers: Ledgers, watch: WriteWatch | None
-) -> Disturbance:
-    if not is_in_place(run):
-        return Disturbance()
+) -> TreeChanges:
+    if not _is_in_place(run):
+        return TreeChanges()
     project = Project(run.root)
     top, files = project.top or project.root, project.sources(run.plan.artifact_patterns)
     differs = digest_of_sources(files) != run.provenance.sources
     tracked = [f"{top}/{file.path}" for file in files if file.tracked and not file.is_submodule]
     tracked += (f"{top}/{path}" for path in _deleted(project) if differs)
-    touched = {path: at for path in tracked if (at := touched_at(path)) > run.created * 1e9}
+    touched = {path: at for path in tracked if (at := _touched_at(path)) > run.created * 1e9}
     # `chmod` and `ln` touch a file too. `cp -p` writes one, and sets its time back.
     edited = _edited(project) if touched and differs else ()
     written = {p: at for p, at in touched.items() if p in edited or _modified_since(p, run.created)}
-    programs = {path: at for path, at in written.items() if path.endswith(PROGRAMS)}
+    programs = {path: at for path, at in written.items() if path.endswith(_PROGRAMS)}
     programs |= watch.end(run.created * 1e9) if watch else {}
     remarks = []
     if project.top and _has_moved(run, project.top, attempts):
@@ -72,7 +113,40 @@ def disturbance_of(
         message = "the working tree changed during the run, which tests it in place"
         remarks.append(Remark(Severity.NOTE, message))
     paths = frozenset(f"{top}/{file.path}" for file in files)
-    return Disturbance(tuple(remarks), has_changed, has_changed or bool(touched or programs), paths)
+    return TreeChanges(tuple(remarks), has_changed, has_changed or bool(touched or programs), paths)
+
+
+def borrowed_sources(run: Run, ledgers: Ledgers) -> Iterator[Remark]:
+    """An import hook, or a path behind the copy's, can lead its tests to the working tree."""
+    if not (run.snapshot and (top := run.snapshot.original) and os.path.isdir(top)):
+        return
+    loaded = _all_loaded(ledgers)
+    inside = {os.path.relpath(name, top) for name in loaded if name.startswith(f"{top}/")}
+    if not (inside := {name for name in inside if "/site-packages/" not in name}):
+        return
+    with TestedFiles(run) as files:
+        names = [
+            one.path
+            for one in Project(Path(top)).files()
+            if one.path in inside
+            if files.digest(os.path.relpath(f"{top}/{one.path}", run.root))
+            != _digest(f"{top}/{one.path}")[:16]
+        ]
+    if names:
+        message = "the tests imported files of the working tree that are not as in their copy"
+        fix = 'Commit them, or give the stage install = "source".'
+        yield Remark(Severity.INCOMPLETE, message, detail="\n".join([*names[:10], fix]))
+
+
+def _touched_at(path: str) -> int:
+    """No program can set the change time back. A deleted file's is that of its folder."""
+    while not os.path.lexists(path):
+        path = os.path.dirname(path)
+    return os.lstat(path).st_ctime_ns
+
+
+def _is_in_place(run: Run) -> bool:
+    return bool(run.provenance.sources) and not run.snapshot and run.root.is_dir()
 
 
 def _deleted(project: Project) -> list[str]:
@@ -139,28 +213,6 @@ def _unseen(
         ledger = ledgers[attempt.shard]
         if attempt.began and (is_command or ledger.has_had_children or ledger.has_hidden_files):
             yield from (path for path, at in programs.items() if at > attempt.began * 1e9)
-
-
-def borrowed_sources(run: Run, ledgers: Ledgers) -> Iterator[Remark]:
-    """An import hook, or a path behind the copy's, can lead its tests to the working tree."""
-    if not (run.snapshot and (top := run.snapshot.original) and os.path.isdir(top)):
-        return
-    loaded = _all_loaded(ledgers)
-    inside = {os.path.relpath(name, top) for name in loaded if name.startswith(f"{top}/")}
-    if not (inside := {name for name in inside if "/site-packages/" not in name}):
-        return
-    with TestedFiles(run) as files:
-        names = [
-            one.path
-            for one in Project(Path(top)).files()
-            if one.path in inside
-            if files.digest(os.path.relpath(f"{top}/{one.path}", run.root))
-            != _digest(f"{top}/{one.path}")[:16]
-        ]
-    if names:
-        message = "the tests imported files of the working tree that are not as in their copy"
-        fix = 'Commit them, or give the stage install = "source".'
-        yield Remark(Severity.INCOMPLETE, message, detail="\n".join([*names[:10], fix]))
 
 
 def _digest(path: str) -> str:
