@@ -21,13 +21,7 @@ import click
 import msgspec
 from msgspec import Struct, structs
 
-from testyard.bot.server.config import (
-    LISTEN,
-    DashboardConfig,
-    JobsConfig,
-    RepositoryConfig,
-    ServerConfig,
-)
+from testyard.bot.config import LISTEN, DashboardConfig, JobsConfig, RepositoryConfig, ServerConfig
 from testyard.cli import main
 from testyard.core.config.files import key_types
 from testyard.core.config.pools import KEYS as POOL_KEYS

@@ -7,7 +7,7 @@ import pytest
 from harness import REPOSITORY
 from msgspec import Struct
 
-from testyard.bot.server.config import read_config
+from testyard.bot.config import read_config
 from testyard.cli import main
 from testyard.core.model.errors import UsageError
 

@@ -7,10 +7,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from msgspec import structs
 
 from testyard.bot import pipeline as model
-from testyard.bot.gate import decide
-from testyard.bot.pipeline import Conclusion, Ending, Order, Phase, Pipeline
-from testyard.bot.standing import failures_in, lifted_by, standing
-from testyard.bot.store.sightings import SeenPull
+from testyard.bot.gate import decide, failures_in, lifted_by, open_faults
+from testyard.bot.pipeline import Conclusion, Phase, Pipeline, PipelineEnding, PipelineSpec
+from testyard.bot.store.last_seen import SeenPull
 from testyard.core.model.plan import Plan, StagePlan
 from testyard.core.model.request import Request, Selection
 from testyard.core.model.results import Outcome, Report, Result, Verdict
@@ -55,14 +54,14 @@ class Forge(RuleBasedStateMachine):
 
     def stop(self, number):
         for one in self.running():
-            if one.order.pull == number:
+            if one.spec.pull == number:
                 self.change(one, stopped="stopped")
 
     def add(self, number, selection, writer="alice", **values):
         seen, id = self.pulls[number], len(self.pipelines) + 1
         self.stop(number)
         seen.commanded = seen.head if writer else seen.commanded
-        order = Order(
+        spec = PipelineSpec(
             purpose=Purpose.PULL_REQUEST,
             head=seen.head,
             git_ref="",
@@ -72,7 +71,7 @@ class Forge(RuleBasedStateMachine):
             writer=writer,
         )
         known = {"repository": "", "created": 0, "is_full": not selection.can_narrow}
-        self.pipelines.append(Pipeline(id=id, order=order, **known, **values))
+        self.pipelines.append(Pipeline(id=id, spec=spec, **known, **values))
 
     @rule(number=numbers, head=heads)
     def push(self, number, head):
@@ -114,26 +113,26 @@ class Forge(RuleBasedStateMachine):
     @rule(number=numbers)
     def skip(self, number):
         if self.open(number):
-            word = Conclusion(Ending.OVERRIDDEN, "Override")
+            word = Conclusion(PipelineEnding.OVERRIDDEN, "Override")
             self.add(number, Selection(), phase=Phase.ENDED, conclusion=word)
 
     @precondition(lambda self: self.running())
     @rule(place=st.integers(0, 3), found=st.tuples(outcomes, outcomes))
     def end(self, place, found):
         one = self.running()[place % len(self.running())]
-        names = stages_of(one.order.selection)
+        names = stages_of(one.spec.selection)
         stages = [StagePlan(config=Stage(name=n), pool=Pool(name="p"), reason="") for n in names]
-        plan = Plan(request=Request(selection=one.order.selection), stages=tuple(stages))
+        plan = Plan(request=Request(selection=one.spec.selection), stages=tuple(stages))
         results = tuple(
             Result("test_a.py::test_a", n, o) for n, o in zip(names, found, strict=False)
         )
-        ending, verdict = Ending.PASSED, Verdict.PASSED
+        ending, verdict = PipelineEnding.PASSED, Verdict.PASSED
         if Outcome.FAILED in found[: len(names)]:
-            ending, verdict = Ending.FAILED, Verdict.FAILED
+            ending, verdict = PipelineEnding.FAILED, Verdict.FAILED
         elif Outcome.NOT_RUN in found[: len(names)]:
-            ending, verdict = Ending.ERROR, Verdict.INCOMPLETE
+            ending, verdict = PipelineEnding.ERROR, Verdict.INCOMPLETE
         report = Report(verdict=verdict, tests=results)
-        lifts = tuple(lifted_by(one, plan, report, standing(one.order, self.pipelines)))
+        lifts = tuple(lifted_by(one, plan, report, open_faults(one.spec, self.pipelines)))
         conclusion = Conclusion(ending, str(verdict), failures_in(plan, report), lifts)
         self.change(one, phase=Phase.ENDED, conclusion=conclusion)
         self.log += [(one, result.stage, result.outcome) for result in results]
@@ -181,22 +180,22 @@ class Forge(RuleBasedStateMachine):
             if not (seen.is_open and gate and gate.state is StatusState.SUCCESS):
                 continue
             assert gate.ground
-            if number in gate.unfit:
+            if number in gate.blocked:
                 assert seen.is_strangers
             else:
                 self.check_green(seen)
 
     def check_green(self, seen):
         target = (seen.head, seen.base_ref)
-        own = [one for one in self.pipelines if (one.order.head, one.order.branch) == target]
+        own = [one for one in self.pipelines if (one.spec.head, one.spec.branch) == target]
         full = [one for one in own if one.is_full and not one.stopped]
         assert full, "nothing was tested against this base"
         last = full[-1]
-        assert last.conclusion.ending in (Ending.PASSED, Ending.OVERRIDDEN)
-        assert last.order.selection.post_merge or not seen.asks.post_merge
-        words = [one.id for one in own if one.conclusion.ending is Ending.OVERRIDDEN]
+        assert last.conclusion.ending in (PipelineEnding.PASSED, PipelineEnding.OVERRIDDEN)
+        assert last.spec.selection.post_merge or not seen.asks.post_merge
+        words = [one.id for one in own if one.conclusion.ending is PipelineEnding.OVERRIDDEN]
         for at, (failed, stage, outcome) in enumerate(self.log):
-            is_own = (TREES[failed.order.head], failed.order.branch) == (last.patch, seen.base_ref)
+            is_own = (TREES[failed.spec.head], failed.spec.branch) == (last.patch, seen.base_ref)
             if outcome is not Outcome.FAILED or failed.id < max(words, default=0):
                 continue
             later = [(p, o) for p, s, o in self.log[at + 1 :] if s == stage and p.id > failed.id]

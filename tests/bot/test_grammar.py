@@ -3,15 +3,26 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from testyard.bot.commands import Command, Help, Kill, Mistake, OkToTest, ReusePipeline, Run, Skip
-from testyard.bot.flags import USAGE
-from testyard.bot.grammar import HELP, parse_comment, parse_selection
+from testyard.bot.grammar import (
+    HELP,
+    USAGE,
+    Command,
+    Help,
+    Kill,
+    Mistake,
+    OkToTest,
+    ReusePipeline,
+    Skip,
+    StartRun,
+    parse_comment,
+    parse_selection,
+)
 from testyard.core.model.errors import UsageError
 from testyard.core.model.request import Selection
 
 
 def run(**flags):
-    return Run(Selection(**flags))
+    return StartRun(Selection(**flags))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 from harness import REPOSITORY
 from jsonschema import Draft7Validator
 
-from testyard.bot.server import config
+from testyard.bot import config
 from testyard.core.model.errors import UsageError
 from testyard.features import read_config
 

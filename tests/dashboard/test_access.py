@@ -8,7 +8,7 @@ import pytest
 from services.dashboard import words
 from services.yard import FAIL, Pull, files
 
-from testyard.bot.server.config import READ_TOKEN, DashboardConfig
+from testyard.bot.config import READ_TOKEN, DashboardConfig
 from testyard.core.model.errors import UsageError
 from testyard.dashboard.access import Access, decide
 from testyard.dashboard.app import VIEWS

@@ -4,12 +4,11 @@ import sys
 
 import pytest
 
-from testyard.bot.served import Policy, Served, Site
-from testyard.bot.server.dispatch import Dispatcher
-from testyard.bot.server.polling.baseline import has_baseline, take_baseline
-from testyard.bot.server.polling.rounds import polling_steps
-from testyard.bot.server.sending import Sender
-from testyard.bot.store import inbox, outbox, pipelines, sightings
+from testyard.bot.context import Policy, RepoContext, ServerContext
+from testyard.bot.dispatch import Dispatcher
+from testyard.bot.polling import has_initial_state, note_initial_state, polling_steps
+from testyard.bot.sending import Sender
+from testyard.bot.store import inbox, last_seen, outbox, pipelines
 from testyard.core.store.database import Database
 from testyard.worker.masking import Mask
 
@@ -27,12 +26,12 @@ class Stepped:
     def __init__(self, hosted, folder, **options):
         folder.mkdir(exist_ok=True)
         self.database = Database(folder)
-        site = Site({}, sys.executable, None, Mask([], ""))
-        self.served = Served(hosted.client(**options), Policy(), site, self.database)
-        if not has_baseline(self.served):
-            take_baseline(self.served)
-        self.polls = polling_steps(self.served, INTERVAL)
-        self._dispatcher, self._sender = Dispatcher(self.served), Sender(self.served, Unpaced())
+        server = ServerContext({}, sys.executable, None, Mask([], ""))
+        self.repo = RepoContext(hosted.client(**options), Policy(), server, self.database)
+        if not has_initial_state(self.repo):
+            note_initial_state(self.repo)
+        self.polls = polling_steps(self.repo, INTERVAL)
+        self._dispatcher, self._sender = Dispatcher(self.repo), Sender(self.repo, Unpaced())
 
     def poll(self):
         for step in self.polls.values():
@@ -52,16 +51,16 @@ class Stepped:
             return query(connection, *args, **more)
 
     def seen(self, number):
-        return self._read(sightings.load, self.served.key, sightings.SeenPull, number)
+        return self._read(last_seen.load, self.repo.key, last_seen.SeenPull, number)
 
     def pipelines(self, **which):
         return self._read(pipelines.find, **which)
 
     def inbox(self):
-        return self._read(inbox.waiting, self.served.key)
+        return self._read(inbox.waiting, self.repo.key)
 
     def outbox(self):
-        return self._read(outbox.due, self.served.key)
+        return self._read(outbox.due, self.repo.key)
 
 
 @pytest.fixture

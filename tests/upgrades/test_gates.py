@@ -9,7 +9,7 @@ from alembic import command
 from alembic.config import Config
 
 from testyard.bot.gate import decide
-from testyard.bot.store import pipelines, sightings
+from testyard.bot.store import last_seen, pipelines
 from testyard.core.store.database import Database
 
 PASSED, FAILED = {"unit": "passed"}, {"unit": "passed", "nightly": "failed"}
@@ -51,10 +51,10 @@ def store_as_0002(connection):
             for stage, ending in stages.items():
                 add("stage_results", run=run, stage=stage, verdict=ending)
             known = {"purpose": "pull_request", "head": head, "pull": pull}
-            order = known | {"git_ref": "", "branch": "main", "base": None, "selection": flags}
+            spec = known | {"git_ref": "", "branch": "main", "base": None, "selection": flags}
             tested = json.dumps({"base": "b", "commit": "c", "tree": f"tree of {head}"})
             full_pass = verdict == "passed" and "stage_list" not in flags
-            known |= {"order": json.dumps(order), "tested": tested, "full_pass": full_pass}
+            known |= {"order": json.dumps(spec), "tested": tested, "full_pass": full_pass}
             add("pipelines", phase="ended", run=run, **known)
         if ground:
             add("audit", pull=pull, sha=head, branch="main", ground=ground, who="alice", text="Why")
@@ -72,8 +72,8 @@ def test_passes_failures_and_overrides_are_kept(kind, tmp_path, request):
     database = Database(tmp_path, url)
     with database.read() as connection:
         for pull, (head, (_, ground, state)) in enumerate(HISTORIES.items(), 1):
-            pulls = sightings.open_at(connection, "", head)
-            assert list(pulls) == [pull] and head in sightings.tested_heads(connection, "")
+            pulls = last_seen.open_at(connection, "", head)
+            assert list(pulls) == [pull] and head in last_seen.tested_heads(connection, "")
             gate = decide(head, pulls, pipelines.around(connection, "", head))
             assert (gate and gate.state) == state, head
             assert not ground or (gate.ground, gate.text) == (ground, "Why")

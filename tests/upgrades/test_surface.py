@@ -12,8 +12,8 @@ import click
 from fit.checkpoints import LLAMA
 from harness import REPOSITORY
 
-from testyard.bot.server import config
-from testyard.bot.server.intake import Intake
+from testyard.bot import config
+from testyard.bot.webhooks import WebhookReceiver
 from testyard.cli import main
 from testyard.cli.workbench import Workbench
 from testyard.core.model.retention import Retention
@@ -136,7 +136,7 @@ def test_the_surface_is_pinned_and_nothing_of_it_is_gone(project):
     }
     today = {f"{kind} {name}" for kind, names in parts.items() for name in names}
     database = Workbench().database
-    app = application(Sources(database), Access("local"), Intake(database, []).route())
+    app = application(Sources(database), Access("local"), WebhookReceiver(database, []).route())
     routes = [route.path for route in app.routes]
     today |= {f"route {path}" for path in routes}
     pinned = set(PINNED.read_text().splitlines())

@@ -6,7 +6,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from testyard.bot.pipeline import Loss, Pipeline, Standing
+from testyard.bot.gate import OpenFault
+from testyard.bot.lost import Loss
+from testyard.bot.pipeline import Pipeline
+from testyard.bot.triage import FailureGroup
 from testyard.core.model.plan import Plan, StagePlan
 from testyard.core.model.results import Outcome, RemarkKind, Report, Result, Severity, Verdict
 from testyard.core.model.run import Progress
@@ -19,47 +22,36 @@ from testyard.slowdowns.report import shift
 
 # With these shares the comment stays below GitHub's limit, and is never cut inside a fence.
 _STAGES_ROOM, _FAILURES_ROOM, _LIST_ROOM, _IMAGES_ROOM = 9_000, 18_000, 5_000, 3_000
-_LOST_ROOM, _STANDING_ROOM, _FLAKY_ROOM, _COMMAND_ROOM = 3_500, 1_500, 1_000, 2_500
+_LOST_ROOM, _FAULTS_ROOM, _FLAKY_ROOM, _COMMAND_ROOM = 3_500, 1_500, 1_000, 2_500
 _SHIFTS_ROOM = 2_500
 _BENCHMARKS_ROOM = 3_000
 _TESTS_A_GROUP, _EXCERPT_LINES = 8, 20
 _VERDICTS = {Verdict.INCOMPLETE: "is incomplete", Verdict.CANCELLED: "was cancelled"}
 
 
-class Failure(Struct, frozen=True):
-    result: Result
-    label: str
-
-
-class Group(Struct, frozen=True):
-    cause: str
-    excerpt: str
-    failures: list[Failure]
-
-
-class View(Struct, frozen=True):
+class CommentData(Struct, frozen=True):
     pipeline: Pipeline
     plan: Plan
     report: Report
-    groups: Sequence[Group]
+    groups: Sequence[FailureGroup]
     progress: Progress | None = None  # None once it has ended
     news: Sequence[str] = ()
     shifts: Sequence[Shift] = ()
     page: str | None = None  # the run's, on the dashboard
     losses: Sequence[Loss] = ()
     uncompared: Sequence[str] = ()  # the stages of which the base has had no run
-    stands: Sequence[Standing] = ()
-    command: str = ""  # that runs all that stands
+    faults: Sequence[OpenFault] = ()
+    command: str = ""  # that runs the stages of all open faults
     excuse: str = ""  # the command that lets a failed test skip, if one now does
     held: str = ""  # what the gate says, if it is shut and does not speak of this run
 
 
-def pipeline_comment(view: View) -> str:
-    return "\n\n".join(block for section in _SECTIONS for block in section(view) if block)
+def pipeline_comment(data: CommentData) -> str:
+    return "\n\n".join(block for section in _SECTIONS for block in section(data) if block)
 
 
 def refusal_comment(pipeline: Pipeline, problem: str) -> str:
-    return f"### {pipeline.order.head[:10]} was not tested\n\n{code_block(problem, 10_000)}"
+    return f"### {pipeline.spec.head[:10]} was not tested\n\n{code_block(problem, 10_000)}"
 
 
 def tally(results: Iterable[Result]) -> str:
@@ -68,68 +60,68 @@ def tally(results: Iterable[Result]) -> str:
     return ", ".join(told) or "no tests"
 
 
-def _heading(view: View) -> Iterator[str]:
-    pipeline, report, order = view.pipeline, view.report, view.pipeline.order
+def _heading(data: CommentData) -> Iterator[str]:
+    pipeline, report, spec = data.pipeline, data.report, data.pipeline.spec
     assert pipeline.tested and pipeline.tested.base
-    if view.progress:
-        left = view.progress.seconds_left
+    if data.progress:
+        left = data.progress.seconds_left
         more = f", about {format_duration(left)} left" if left else ""
         yield f"### Run {pipeline.run} is under way{more}"
     else:
         ending = _VERDICTS.get(report.verdict, report.verdict)
         yield f"### Run {pipeline.run} {ending} after {format_duration(report.seconds)}"
-    starter = inline_code(order.writer) if order.writer else f"the {order.trigger} trigger"
-    base = f"{inline_code(order.branch)} at {pipeline.tested.base[:10]}"
-    yield f"{order.head[:10]} merged into {base}, started by {starter}."
-    if view.page:
-        yield f"[Logs, timeline and every test]({view.page})"
+    starter = inline_code(spec.writer) if spec.writer else f"the {spec.trigger} trigger"
+    base = f"{inline_code(spec.branch)} at {pipeline.tested.base[:10]}"
+    yield f"{spec.head[:10]} merged into {base}, started by {starter}."
+    if data.page:
+        yield f"[Logs, timeline and every test]({data.page})"
     if pipeline.stopped:
         yield f"It was stopped, and cannot pass the gate: {inline_code(pipeline.stopped)}."
-    elif view.plan.was_partial(report) or view.plan.simulated:
-        kind = "is partial" if view.plan.was_partial(report) else "uses simulated GPUs"
+    elif data.plan.was_partial(report) or data.plan.simulated:
+        kind = "is partial" if data.plan.was_partial(report) else "uses simulated GPUs"
         yield f"This run {kind}, so it cannot pass the gate by itself."
-    elif view.held and report.verdict is Verdict.PASSED:
-        yield f"The gate is not green: {inline_code(view.held, 400)}."
-    if not view.progress:
+    elif data.held and report.verdict is Verdict.PASSED:
+        yield f"The gate is not green: {inline_code(data.held, 400)}."
+    if not data.progress:
         yield f"**{tally(report.tests)}**"
 
 
-def _standing(view: View) -> Iterator[str]:
+def _open_faults(data: CommentData) -> Iterator[str]:
     """This run's own failures have a section of their own."""
-    earlier = [one for one in view.stands if one.pipeline.id != view.pipeline.id]
+    earlier = [one for one in data.faults if one.pipeline.id != data.pipeline.id]
     if earlier:
         yield "#### What still stands"
-        yield "\n".join(_within(map(_fault, earlier), _STANDING_ROOM))
-    if view.stands and not view.pipeline.stopped:
-        if all(one.fault.is_loss for one in view.stands):
+        yield "\n".join(_within(map(_fault, earlier), _FAULTS_ROOM))
+    if data.faults and not data.pipeline.stopped:
+        if all(one.fault.is_loss for one in data.faults):
             lead = "Lost tests hold the gate. If they are meant to go, comment"
         else:
             lead = "A failure holds the gate until it passes or is overridden. To run it, comment"
         yield f"{lead}:"
-        yield code_block(view.command, _COMMAND_ROOM)
-    if view.excuse:
+        yield code_block(data.command, _COMMAND_ROOM)
+    if data.excuse:
         yield "A test that failed now skips. If that is meant, one who may override can comment:"
-        yield code_block(view.excuse, _COMMAND_ROOM)
+        yield code_block(data.excuse, _COMMAND_ROOM)
 
 
-def _fault(stands: Standing) -> str:
-    fault = stands.fault
+def _fault(one: OpenFault) -> str:
+    fault = one.fault
     tests = [inline_code(test, 200) for test in fault.tests[:3] if test != fault.stage]
     more = f" and {len(fault.tests) - 3:,} more" * (len(fault.tests) > 3)
-    what = f"{'lost tests' if fault.is_loss else 'failed'} in run {stands.pipeline.run}"
+    what = f"{'lost tests' if fault.is_loss else 'failed'} in run {one.pipeline.run}"
     return f"- {inline_code(fault.stage, 200)} {what}" + f": {', '.join(tests)}{more}" * bool(tests)
 
 
-def _losses(view: View) -> Iterator[str]:
-    if view.uncompared:
-        names = inline_code(", ".join(view.uncompared), 300)
+def _losses(data: CommentData) -> Iterator[str]:
+    if data.uncompared:
+        names = inline_code(", ".join(data.uncompared), 300)
         yield f"The base has had no run of {names}, so I cannot tell whether tests are lost there."
-    if not view.losses:
+    if not data.losses:
         return
     groups: dict[tuple[str, str, int, str], list[str]] = {}
-    for one in view.losses:
+    for one in data.losses:
         groups.setdefault((one.excuse, one.stage, one.run, one.fate), []).append(one.test)
-    accepts = view.pipeline.order.selection.accept_lost
+    accepts = data.pipeline.spec.selection.accept_lost
 
     def lines() -> Iterator[str]:
         for (excuse, stage, run, fate), tests in sorted(groups.items()):
@@ -143,21 +135,21 @@ def _losses(view: View) -> Iterator[str]:
     yield "\n".join(_within(lines(), _LOST_ROOM))
 
 
-def _flaky(view: View) -> Iterator[str]:
-    if flaky := [one for one in view.report.tests if one.outcome is Outcome.FLAKY]:
+def _flaky(data: CommentData) -> Iterator[str]:
+    if flaky := [one for one in data.report.tests if one.outcome is Outcome.FLAKY]:
         yield "#### Flaky: passed on a retry"
         lines = (f"- {inline_code(one.id, 300)} in {inline_code(one.stage, 80)}" for one in flaky)
         yield "\n".join(_within(lines, _FLAKY_ROOM))
 
 
-def _drops(view: View) -> Iterator[str]:
-    if view.pipeline.tested and (drops := view.pipeline.tested.drops):
+def _drops(data: CommentData) -> Iterator[str]:
+    if data.pipeline.tested and (drops := data.pipeline.tested.drops):
         yield "#### What this change does to the testing"
         yield "\n".join(_within((f"- {inline_code(one, 300)}" for one in drops), _LIST_ROOM))
 
 
-def _images(view: View) -> Iterator[str]:
-    tested = view.pipeline.tested
+def _images(data: CommentData) -> Iterator[str]:
+    tested = data.pipeline.tested
     if tested and tested.images:
         yield "#### What this change does to the images"
         yield code_block(tested.images, _IMAGES_ROOM)
@@ -168,25 +160,25 @@ def _images(view: View) -> Iterator[str]:
         )
 
 
-def _shifts(view: View) -> Iterator[str]:
+def _shifts(data: CommentData) -> Iterator[str]:
     lines = (
         f"| {table_cell(one.test)} | {table_cell(one.stage, 80)} |"
         f" {shift(one.before, one.after, 's')} | {one.runs} |"
-        for one in view.shifts
+        for one in data.shifts
     )
-    if view.shifts:
+    if data.shifts:
         yield "#### Clearly slower or faster than on the base"
         header = "| Test | Stage | Base -> here | Runs of the base |\n|---|---|---|---|\n"
         yield header + "\n".join(_within(lines, _SHIFTS_ROOM))
 
 
-def _stages(view: View) -> Iterator[str]:
-    results: dict[str, list[Result]] = {stage.name: [] for stage in view.plan.stages}
-    for result in view.report.tests:
+def _stages(data: CommentData) -> Iterator[str]:
+    results: dict[str, list[Result]] = {stage.name: [] for stage in data.plan.stages}
+    for result in data.report.tests:
         results[result.stage].append(result)
-    rows = [(stage, _state(view, stage, results[stage.name])) for stage in view.plan.stages]
+    rows = [(stage, _state(data, stage, results[stage.name])) for stage in data.plan.stages]
     lines = (
-        f"| {table_cell(stage.name)} | {state} | {_counts(view, results[stage.name])} |"
+        f"| {table_cell(stage.name)} | {state} | {_counts(data, results[stage.name])} |"
         for stage, state in sorted(rows, key=lambda row: row[1] == "passed")
     )
     if rows:
@@ -194,14 +186,14 @@ def _stages(view: View) -> Iterator[str]:
         yield header + "\n".join(_within(lines, _STAGES_ROOM))
 
 
-def _counts(view: View, results: list[Result]) -> str:
-    known = [one for one in results if not view.progress or one.outcome is not Outcome.NOT_RUN]
+def _counts(data: CommentData, results: list[Result]) -> str:
+    known = [one for one in results if not data.progress or one.outcome is not Outcome.NOT_RUN]
     return tally(known) if known else ""
 
 
-def _state(view: View, stage: StagePlan, results: list[Result]) -> str:
+def _state(data: CommentData, stage: StagePlan, results: list[Result]) -> str:
     names = {shard.name for shard in stage.shards}
-    shards = [one for one in view.progress.shards if one.name in names] if view.progress else []
+    shards = [one for one in data.progress.shards if one.name in names] if data.progress else []
     states = []
     if any(one.state == "running" for one in shards):
         states.append(f"running, {sum(s.done for s in shards)} of {sum(s.total for s in shards)}")
@@ -210,32 +202,32 @@ def _state(view: View, stage: StagePlan, results: list[Result]) -> str:
         states.append(f"{some}waiting {table_cell(max(waiting, key=len), 120)}".strip())
     if states:
         return "; ".join(states)
-    said = {one.severity for one in view.report.remarks if one.stage == stage.name}
+    said = {one.severity for one in data.report.remarks if one.stage == stage.name}
     if Severity.FAILURE in said or any(one.outcome.is_failure for one in results):
         return "failed, which is allowed" if stage.config.allow_failure else "**failed**"
     is_short = said - {Severity.NOTE} or any(one.outcome is Outcome.NOT_RUN for one in results)
     return "not finished" if is_short else "passed"
 
 
-def _benchmarks(view: View) -> Iterator[str]:
-    if rows := list(_within(comparison_rows(view.plan, view.report), _BENCHMARKS_ROOM)):
+def _benchmarks(data: CommentData) -> Iterator[str]:
+    if rows := list(_within(comparison_rows(data.plan, data.report), _BENCHMARKS_ROOM)):
         yield "#### Benchmarks"
         yield "\n".join([TABLE_HEADER, *rows])
 
 
-def _failures(view: View) -> Iterator[str]:
-    if not view.groups:
+def _failures(data: CommentData) -> Iterator[str]:
+    if not data.groups:
         return
     yield "#### Failures"
-    yield from _within((_group(view, group) for group in view.groups), _FAILURES_ROOM)
-    order, tested = view.pipeline.order, view.pipeline.tested
+    yield from _within((_group(data, group) for group in data.groups), _FAILURES_ROOM)
+    spec, tested = data.pipeline.spec, data.pipeline.tested
     assert tested
     yield "To get the tree that was tested:"
-    fetch = f"git fetch origin {tested.base} {order.git_ref}"
-    yield code_block(f"{fetch}\ngit checkout {tested.base}\ngit merge {order.head}")
+    fetch = f"git fetch origin {tested.base} {spec.git_ref}"
+    yield code_block(f"{fetch}\ngit checkout {tested.base}\ngit merge {spec.head}")
 
 
-def _group(view: View, group: Group) -> str:
+def _group(data: CommentData, group: FailureGroup) -> str:
     failures, first = group.failures, group.failures[0].result
     several = f"{count(len(failures), 'failure')} with one cause: " * (len(failures) > 1)
     lines = [
@@ -246,23 +238,23 @@ def _group(view: View, group: Group) -> str:
     ]
     if rest := Counter(one.label for one in failures[_TESTS_A_GROUP:]):
         lines += (f"- and {number} more: *{label}*" for label, number in rest.most_common(5))
-    stage = next(one for one in view.plan.stages if one.name == first.stage)
+    stage = next(one for one in data.plan.stages if one.name == first.stage)
     excerpt = "\n".join(group.excerpt.strip("\n").splitlines()[-_EXCERPT_LINES:])
     blocks = [
         f"{several}{inline_code(group.cause or first.outcome, 300)}",
         "\n".join(lines),
         excerpt and code_block(excerpt, 2000),
-        f"Reproduce: {inline_code(reproduce(view.plan, stage, first, Path()), 1000)}",
+        f"Reproduce: {inline_code(reproduce(data.plan, stage, first, Path()), 1000)}",
     ]
     return "\n\n".join(filter(None, blocks))
 
 
-def _remarks(view: View) -> Iterator[str]:
-    if view.progress:  # the report's own would call every stage unfinished
-        lines = [f"- {inline_code(one, 400)}" for one in view.news]
-        remarks = view.plan.remarks
+def _remarks(data: CommentData) -> Iterator[str]:
+    if data.progress:  # the report's own would call every stage unfinished
+        lines = [f"- {inline_code(one, 400)}" for one in data.news]
+        remarks = data.plan.remarks
     else:
-        lines, remarks = [], view.report.remarks
+        lines, remarks = [], data.report.remarks
     for remark in sorted(remarks, key=lambda one: one.severity is Severity.NOTE):
         is_machines = remark.kind is RemarkKind.INFRASTRUCTURE
         text = f"{remark.stage}: " * bool(remark.stage) + remark.message
@@ -287,9 +279,9 @@ def _within(parts: Iterable[str], room: int) -> Iterator[str]:
 
 
 # From top to bottom. A section yields blocks of Markdown, and keeps within a share of its own.
-_SECTIONS: tuple[Callable[[View], Iterator[str]], ...] = (
+_SECTIONS: tuple[Callable[[CommentData], Iterator[str]], ...] = (
     _heading,
-    _standing,
+    _open_faults,
     _losses,
     _drops,
     _stages,

@@ -1,14 +1,31 @@
-"""Reads a comment. Its first line may be a command; the rest is for people."""
+"""Reads the command in a comment. Only its first line can be one; the rest is for people.
+
+The flags of `/bot run` are the fields of `Selection`, and a trigger's `run` is read in the same
+way. Everything here is pure: `commands` carries out the result.
+"""
 
 import re
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-from testyard.bot.commands import Command, Help, Kill, Mistake, OkToTest, ReusePipeline, Run, Skip
-from testyard.bot.flags import DASHES, QUOTES, USAGE, nearest, parse_selection
-from testyard.core.model.errors import UsageError
+from msgspec import Struct, structs
+
+from testyard.core.model.errors import UsageError, close_matches
+from testyard.core.model.request import Selection
 from testyard.core.report.markdown_text import inline_code
 
-__all__ = ["HELP", "parse_comment", "parse_selection"]
+# Phones and editors turn two hyphens into a dash, and straight quotes into curly ones.
+_DASHES = "(?:--|-?[\u2012-\u2015\u2212]-?)"
+_QUOTES = ('"\u201c\u201d\u201e\u00ab\u00bb', "'\u2018\u2019", "`")
+_ANY_QUOTE = "".join(_QUOTES)
+_QUOTED = "|".join(f"[{marks}][^{marks}]*[{marks}]" for marks in _QUOTES)
+_WORD = re.compile(rf"(?:{_QUOTED}|[^\s{_ANY_QUOTE}])+|(?P<unclosed>\S)")
+_FLAG = re.compile(f"{_DASHES}([^=]*)(?:=(.*))?", re.DOTALL)
+_NAMES, _NUMBER = tuple[str, ...], int | None
+_PLACEHOLDERS: dict[object, str] = {bool: "", _NAMES: ' "A, B"', _NUMBER: " RUN"}
+_FIELDS = {f"--{field.name.replace('_', '-')}": field for field in structs.fields(Selection)}
+USAGE = {flag: flag + _PLACEHOLDERS[field.type] for flag, field in _FIELDS.items()}
 
 HELP = f"""\
 Put a command on the first line of a new comment.
@@ -24,7 +41,6 @@ Put a command on the first line of a new comment.
 
 Flags of `run`: {", ".join(f"`{usage}`" for usage in USAGE.values())}.
 """
-
 _SPELLINGS = {
     "run": "/bot run",
     "kill": "/bot kill",
@@ -33,14 +49,45 @@ _SPELLINGS = {
     "help": "/bot --help",
 }
 _SYNONYMS = {"cancel": "kill", "stop": "kill", "abort": "kill", "test": "run", "retry": "run"}
-
 _INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff]")  # they come along with pasted text
 _BOT = re.compile(r"/bot(?:\s+|$|(?=run\b|kill\b|skip\b))(\S*)\s*(.*)", re.IGNORECASE)
 _OK = re.compile(r"/ok[\s-]+to[\s-]+test(?:\s+|$)(.*)", re.IGNORECASE)
-_ASKS_HELP = re.compile(f"(?:{DASHES}help|-h)", re.IGNORECASE)
-_REASON = re.compile(rf"{DASHES}comment(?:[\s=]+|$|(?=[{''.join(QUOTES)}]))(.*)", re.IGNORECASE)
-_WITH_SECRETS = re.compile(rf"\s+{DASHES}with-secrets$", re.IGNORECASE)
+_ASKS_HELP = re.compile(f"(?:{_DASHES}help|-h)", re.IGNORECASE)
+_REASON = re.compile(rf"{_DASHES}comment(?:[\s=]+|$|(?=[{''.join(_QUOTES)}]))(.*)", re.IGNORECASE)
+_WITH_SECRETS = re.compile(rf"\s+{_DASHES}with-secrets$", re.IGNORECASE)
 _FENCE = re.compile(r" {0,3}(`{3,}(?=[^`]*$)|~{3,})")
+
+
+class StartRun(Struct, frozen=True, tag="run"):
+    selection: Selection = Selection()
+
+
+class Kill(Struct, frozen=True, tag="kill"):
+    pass
+
+
+class Skip(Struct, frozen=True, tag="skip"):
+    reason: str  # the user's own text
+
+
+class ReusePipeline(Struct, frozen=True, tag="reuse-pipeline"):
+    pass
+
+
+class OkToTest(Struct, frozen=True, tag="ok-to-test"):
+    sha: str  # in lower case; seven digits or more
+    with_secrets: bool = False
+
+
+class Help(Struct, frozen=True, tag="help"):
+    pass
+
+
+class Mistake(Struct, frozen=True, tag="mistake"):
+    reply: str  # Markdown that is safe to post
+
+
+Command = StartRun | Kill | Skip | ReusePipeline | OkToTest | Help
 
 
 def parse_comment(text: str) -> Command | Mistake | None:
@@ -69,19 +116,19 @@ def _bot(word: str, rest: str, later: list[str]) -> Command | Mistake:
         if rest:
             return Mistake(f"Write `/bot {verb}` alone, and put remarks on a later line.")
         return Kill() if verb == "kill" else ReusePipeline()
-    near = _SYNONYMS.get(verb) or nearest(verb, _SPELLINGS)
-    if re.match(DASHES, verb) and not near:
+    near = _SYNONYMS.get(verb) or _nearest(verb, _SPELLINGS)
+    if re.match(_DASHES, verb) and not near:
         near = "run"
     fix = f"Did you mean `{_SPELLINGS[near]}`?" if near else "See `/bot --help`."
     return Mistake(f"{inline_code(word, 60) or 'That'} is no command. {fix}")
 
 
-def _run(flags: str, later: list[str]) -> Run | Mistake:
+def _run(flags: str, later: list[str]) -> StartRun | Mistake:
     # Dropping these as prose would start a larger run than was meant.
-    if later and re.match(rf"\s*{DASHES}[a-z]", later[0]):
+    if later and re.match(rf"\s*{_DASHES}[a-z]", later[0]):
         return Mistake("Put all the flags on the same line as `/bot run`.")
     try:
-        return Run(parse_selection(flags))
+        return StartRun(parse_selection(flags))
     except UsageError as error:
         return Mistake(f"{error.message} {error.fix}")
 
@@ -96,7 +143,7 @@ def _skip(rest: str, later: list[str]) -> Skip | Mistake:
 
 def _unquote(text: str, later: list[str]) -> str:
     """A reason is the rest of its line, or goes on to the line that closes its quote."""
-    marks = next((marks for marks in QUOTES if text and text[0] in marks), None)
+    marks = next((marks for marks in _QUOTES if text and text[0] in marks), None)
     if not marks:
         return text
     lines = [text[1:], *later]
@@ -110,7 +157,7 @@ def _unquote(text: str, later: list[str]) -> str:
 
 def _ok_to_test(rest: str) -> OkToTest | Mistake:
     rest, with_secrets = _WITH_SECRETS.subn("", rest.rstrip("."))
-    sha = rest.strip("".join(QUOTES)).lower()
+    sha = rest.strip("".join(_QUOTES)).lower()
     if re.fullmatch("[0-9a-f]{7,64}", sha):
         return OkToTest(sha, bool(with_secrets))
     return Mistake(
@@ -135,3 +182,81 @@ def _own_lines(lines: list[str]) -> Iterator[str]:
             quoted = text.startswith(">") or (quoted and bool(text))  # up to a blank line
             if not quoted and not line.startswith(("    ", "\t")):
                 yield text
+
+
+def parse_selection(text: str) -> Selection:
+    """Raises `UsageError`, whose message and fix are Markdown that is safe to post."""
+    words = _split(text)
+    values: dict[str, Any] = {}
+    while words:
+        flag, value = _flag(words.popleft())
+        if value is None and flag == "--reuse-test" and words and words[0].lstrip("#").isdecimal():
+            value = words.popleft()
+        if flag == "--reuse-test" and value is not None:
+            flag = "--reuse-from"
+        field = _FIELDS[flag]
+        if field.type is bool:
+            if value is not None:
+                raise UsageError(f"`{flag}` takes no value.", f"Write `{flag}` alone.")
+            values[field.name] = True
+        elif field.type == _NUMBER:
+            values[field.name] = _number(flag, _value(value, words))
+        else:
+            values[field.name] = values.get(field.name, ()) + _names(flag, _value(value, words))
+    return Selection(**values)
+
+
+def _nearest(word: str, known: Iterable[str]) -> str | None:
+    """The likeliest meaning of a misspelt or unfinished word."""
+    by_stem = {name.lstrip("-"): name for name in known}
+    stem = word[:80].lower().lstrip("-")
+    begun = [name for name in by_stem if len(stem) > 2 and name.startswith(stem)]
+    near = begun or close_matches(stem, by_stem)
+    return by_stem[near[0]] if near else None
+
+
+def _split(text: str) -> deque[str]:
+    found = list(_WORD.finditer(text))
+    if unclosed := next((word for word in found if word["unclosed"]), None):
+        rest = inline_code(text[unclosed.start() :], 60)
+        raise UsageError(f"The quote in {rest} is never closed.", "Close it on the same line.")
+    return deque(word[0] for word in found)
+
+
+def _flag(word: str) -> tuple[str, str | None]:
+    found = _FLAG.fullmatch(word)
+    flag = f"--{found[1].lower()}" if found else word
+    if found and flag in _FIELDS:
+        return flag, found[2]
+    if near := _nearest(flag, _FIELDS):
+        fix = f"Did you mean `{USAGE[near]}`?"
+    elif found:
+        fix = "See `/bot --help`."
+    else:
+        fix = 'Name stages as in `--stage-list "A, B"`, and put remarks on a later line.'
+    raise UsageError(f"{inline_code(word, 60) or 'That'} is no flag of `run`.", fix)
+
+
+def _value(attached: str | None, words: deque[str]) -> str:
+    parts = [attached] if attached else []
+    # Without quotes, a list goes on for as long as its commas do.
+    while words and not _FLAG.fullmatch(words[0]):
+        if parts and not (parts[-1].endswith(",") or words[0].startswith(",")):
+            break
+        parts.append(words.popleft())
+    return re.sub(_QUOTED, lambda quoted: quoted[0][1:-1], "".join(parts))
+
+
+def _names(flag: str, text: str) -> tuple[str, ...]:
+    # People escape stars, since comments are Markdown.
+    names = tuple(filter(None, (name.strip() for name in text.replace("\\", "").split(","))))
+    if not names:  # rather than run everything
+        raise UsageError(f"`{flag}` names nothing.", f"Write `{USAGE[flag]}`.")
+    return names
+
+
+def _number(flag: str, text: str) -> int:
+    found = re.fullmatch("#?([0-9]{1,10})", text)
+    if not found or not 0 < int(found[1]) < 2**31:
+        raise UsageError(f"`{flag}` needs the number of a run.", f"Write it as in `{flag} 123`.")
+    return int(found[1])

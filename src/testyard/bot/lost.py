@@ -8,12 +8,14 @@ from itertools import islice
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from msgspec import Struct
+
+from testyard.bot.context import RepoContext
 from testyard.bot.drops import configures_pytest
-from testyard.bot.pipeline import Fault, Loss, Order, Pipeline
-from testyard.bot.served import Served
-from testyard.bot.standing import MOST_TESTS, PASSED_OR_REUSED, runs_whole_stages
-from testyard.bot.store import pipelines, sightings
-from testyard.bot.store.sightings import SeenPull
+from testyard.bot.gate import MOST_TESTS, PASSED_OR_REUSED, runs_whole_stages
+from testyard.bot.pipeline import Fault, Pipeline, PipelineSpec
+from testyard.bot.store import last_seen, pipelines
+from testyard.bot.store.last_seen import SeenPull
 from testyard.core.engine.lost import left_out_by
 from testyard.core.engine.verdict import StageReport, by_stage
 from testyard.core.model.plan import Plan, StagePlan
@@ -28,23 +30,33 @@ _MANNER = ("env", "args", "image", "setup", "python", "install", "launcher", "wr
 _RUNS_READ = 5  # of one stage, if the latest did not finish it
 
 
+class Loss(Struct, frozen=True):
+    """A test that the base's run ran, and a pull request's did not."""
+
+    stage: str
+    test: str
+    run: int  # the base's
+    fate: str  # what became of it
+    excuse: str = ""  # why it does not hold the gate
+
+
 def losses_of(
-    served: Served, pipeline: Pipeline, plan: Plan, report: Report
+    repo: RepoContext, pipeline: Pipeline, plan: Plan, report: Report
 ) -> tuple[list[Loss], list[str]]:
     """And the stages of which the base has had no run to compare with."""
-    if not (pipeline.order.pull and runs_whole_stages(plan, report)):
+    if not (pipeline.spec.pull and runs_whole_stages(plan, report)):
         return [], []
-    comparison = _Comparison(served, pipeline, plan, report)
+    comparison = _Comparison(repo, pipeline, plan, report)
     return list(comparison.losses()), comparison.uncompared
 
 
-def faults_of(order: Order, losses: Iterable[Loss]) -> list[Fault]:
-    held = {} if order.selection.accept_lost else _unexcused(losses)
+def faults_of(spec: PipelineSpec, losses: Iterable[Loss]) -> list[Fault]:
+    held = {} if spec.selection.accept_lost else _unexcused(losses)
     return [Fault(stage, tests[:MOST_TESTS], is_loss=True) for stage, tests in held.items()]
 
 
-def accepted_in(order: Order, losses: Iterable[Loss]) -> dict[str, tuple[str, ...]]:
-    return _unexcused(losses) if order.selection.accept_lost else {}
+def accepted_in(spec: PipelineSpec, losses: Iterable[Loss]) -> dict[str, tuple[str, ...]]:
+    return _unexcused(losses) if spec.selection.accept_lost else {}
 
 
 def _unexcused(losses: Iterable[Loss]) -> dict[str, tuple[str, ...]]:
@@ -62,18 +74,18 @@ class _Before(NamedTuple):
 
 
 class _Comparison:
-    def __init__(self, served: Served, pipeline: Pipeline, plan: Plan, report: Report) -> None:
+    def __init__(self, repo: RepoContext, pipeline: Pipeline, plan: Plan, report: Report) -> None:
         assert pipeline.tested and pipeline.tested.base
-        self._served = served
-        self._order = pipeline.order
+        self._repo = repo
+        self._spec = pipeline.spec
         self._tested = pipeline.tested
         self._base = pipeline.tested.base
         self._stages = {one.name: one for one in plan.stages}
         self._reports = by_stage(plan, report)
-        self._run = cache(Runs(served.database).get)
-        self._differences = cache(lambda *commits: set(served.mirror.differences(*commits)))
+        self._run = cache(Runs(repo.database).get)
+        self._differences = cache(lambda *commits: set(repo.mirror.differences(*commits)))
         self._left_out = cache(lambda name: left_out_by(self._stages[name]))
-        self._is_ancestor = cache(served.mirror.is_ancestor)
+        self._is_ancestor = cache(repo.mirror.is_ancestor)
         self._accepted = cache(self._find_accepted)
         self._passed_on = cache(self._find_passed_on)
         self.uncompared: list[str] = []
@@ -107,14 +119,14 @@ class _Comparison:
 
     def _run_on_base(self, name: str) -> dict[str, _Before]:
         """With those that fail there, or a change could turn them green by skipping them."""
-        served, branch = self._served, self._order.branch
+        repo, branch = self._repo, self._spec.branch
         found: dict[str, _Before] = {}
         settled: set[str] = set()
-        with served.database.read() as connection:
-            runs = baselines.runs_of_stage(connection, served.key, branch, name)
+        with repo.database.read() as connection:
+            runs = baselines.runs_of_stage(connection, repo.key, branch, name)
         earlier = (number for number, commit in runs if self._is_ancestor(commit, self._base))
         for number in islice(earlier, _RUNS_READ):
-            with served.database.read() as connection:
+            with repo.database.read() as connection:
                 outcomes = baselines.outcomes(connection, number, name)
             run = self._run(number)
             stage = next(one for one in run.plan.stages if one.name == name)
@@ -174,8 +186,8 @@ class _Comparison:
         """For this change, or in a pull request that was merged after the base's run."""
         accepted = set()
         for one, seen in self._acceptances:
-            is_merged = seen.head == one.order.head and (seen.merged or 0) > since
-            is_same = one.order.head == self._order.head or one.tree == self._tested.tree
+            is_merged = seen.head == one.spec.head and (seen.merged or 0) > since
+            is_same = one.spec.head == self._spec.head or one.tree == self._tested.tree
             if is_merged or is_same or (one.patch and one.patch == self._tested.patch):
                 by_name = one.conclusion.accepted.items()
                 accepted |= {(name, test) for name, tests in by_name for test in tests}
@@ -183,10 +195,10 @@ class _Comparison:
 
     @cached_property
     def _acceptances(self) -> list[tuple[Pipeline, SeenPull]]:
-        key = self._served.key
-        with self._served.database.read() as connection:
-            found = pipelines.accepting(connection, key, self._order.branch)
-            return [(p, sightings.load(connection, key, SeenPull, p.order.pull)) for p in found]
+        key = self._repo.key
+        with self._repo.database.read() as connection:
+            found = pipelines.accepting(connection, key, self._spec.branch)
+            return [(p, last_seen.load(connection, key, SeenPull, p.spec.pull)) for p in found]
 
 
 def _path_of(stage: StagePlan, test: str) -> str:

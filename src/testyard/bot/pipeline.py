@@ -1,4 +1,9 @@
-"""A pipeline: what the bot was asked to test, and the run that it became."""
+"""A pipeline: what the bot was asked to test, and the run that it became.
+
+A command or a trigger makes a `PipelineSpec`, `prepare` adds what was `Tested`, and `running` adds
+the `Conclusion`, which `gate` reads. These three are stored as JSON, so the names of their fields
+are a stored format.
+"""
 
 from enum import StrEnum
 
@@ -8,7 +13,7 @@ from testyard.core.model.request import Selection
 from testyard.core.model.run import Purpose
 
 
-class Order(Struct, frozen=True, kw_only=True):
+class PipelineSpec(Struct, frozen=True, kw_only=True):
     purpose: Purpose
     head: str
     git_ref: str  # where the head is fetched from
@@ -43,7 +48,10 @@ class Phase(StrEnum):
     ENDED = "ended"
 
 
-class Ending(StrEnum):
+ACTIVE = (Phase.WAITING, Phase.RUNNING)
+
+
+class PipelineEnding(StrEnum):
     PASSED = "passed"
     REUSED = "reused"
     OVERRIDDEN = "overridden"
@@ -62,7 +70,7 @@ class Fault(Struct, frozen=True):
 class Conclusion(Struct, frozen=True, omit_defaults=True):
     """All that the gate needs to know of a pipeline's results. It outlives the run's pruning."""
 
-    ending: Ending | None = None  # None while the run is under way
+    ending: PipelineEnding | None = None  # None while the run is under way
     text: str = ""
     faults: tuple[Fault, ...] = ()
     lifts: tuple[tuple[int, str], ...] = ()  # the faults that it ends, by pipeline and stage
@@ -73,7 +81,7 @@ class Conclusion(Struct, frozen=True, omit_defaults=True):
 class Pipeline(Struct, frozen=True, kw_only=True):
     id: int
     repository: str
-    order: Order
+    spec: PipelineSpec  # its column is named "order"
     phase: Phase
     created: float
     run: int | None = None
@@ -89,20 +97,3 @@ class Pipeline(Struct, frozen=True, kw_only=True):
     @property
     def patch(self) -> str | None:
         return self.tested.patch if self.tested else None
-
-
-class Standing(Struct, frozen=True):
-    """A fault that nothing has lifted."""
-
-    pipeline: Pipeline
-    fault: Fault
-
-
-class Loss(Struct, frozen=True):
-    """A test that the base's run ran, and a pull request's did not."""
-
-    stage: str
-    test: str
-    run: int  # the base's
-    fate: str  # what became of it
-    excuse: str = ""  # why it does not hold the gate

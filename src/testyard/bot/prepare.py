@@ -1,23 +1,92 @@
-"""Takes a waiting pipeline to its run, to the reuse of an earlier pass, or to a refusal."""
+"""Takes a waiting pipeline to its run, to the reuse of an earlier pass, or to a refusal.
 
+It merges the head into the base, plans from that tree, checks what the server allows, and starts
+the run through the engine. `running` takes over from there. This has a thread of its own, so that
+slow git holds up no command and no run.
+"""
+
+import contextlib
 import logging
+import posixpath
+import threading
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
 
+from click import unstyle
 from msgspec import structs
 from sqlalchemy import Connection
 
+from testyard.bot.actions import refresh_statuses, say, title_of
 from testyard.bot.comment import refusal_comment
-from testyard.bot.image_news import with_image_news
-from testyard.bot.pipeline import Ending, Phase, Pipeline, Tested
-from testyard.bot.posts import refresh, say, title_of
+from testyard.bot.context import RepoContext
+from testyard.bot.drops import Coverage, changed_options, coverage_of, drops
+from testyard.bot.loops import Backoff
+from testyard.bot.pipeline import Phase, Pipeline, PipelineEnding, PipelineSpec, Tested
 from testyard.bot.reuse_pipeline import reuse_pipeline
-from testyard.bot.served import Served
 from testyard.bot.store import pipelines
-from testyard.bot.workshop import Workshop
+from testyard.bot.triggers import check_flags
+from testyard.core.config.catalog import Catalog
+from testyard.core.engine.start import Origin
+from testyard.core.model.diagnostic import Level
 from testyard.core.model.errors import UsageError
+from testyard.core.model.plan import Plan, StagePlan
+from testyard.core.model.request import Request, Selection
+from testyard.core.model.results import Remark, Severity
+from testyard.core.model.run import Purpose
+from testyard.core.planning.selection import StageSelector
 from testyard.core.store.database import StoreError
 from testyard.core.store.disk import full_disk_as_outage, require_room
+from testyard.core.store.runs import Alongside
+from testyard.core.workspace.checkout import NotFetched, merge
+from testyard.core.workspace.git import changed_paths, merge_base, patch_id, run_git
+from testyard.core.workspace.project import Project
+from testyard.forge.errors import ForgeError
+from testyard.stack.report import difference_lines
+from testyard.stack.revisions import added_diagnostics, image_differences
 
+_TRIES, _TRIES_TO_FETCH = 3, 15
+_FINDINGS_KEPT = 50
+_TEXT_KEPT = 20_000
 _log = logging.getLogger(__name__)
+
+
+class Preparer:
+    def __init__(self, repo: RepoContext, has_runs: threading.Event) -> None:
+        self._repo = repo
+        self._has_runs = has_runs
+        self._backoff = Backoff(f"{repo.key}: a pipeline")
+        self._waiting: set[int] = set()
+
+    def step(self) -> float:
+        repo, backoff = self._repo, self._backoff
+        with repo.database.read() as connection:
+            waiting = pipelines.find(connection, [Phase.WAITING], repository=repo.key)
+            may_hold = any(one.spec.reuses_pass for one in waiting)
+            running = pipelines.find(connection, [Phase.RUNNING] * may_hold, repository=repo.key)
+        # Reuse must know how the run ended that it has stopped.
+        busy = {one.spec.pull for one in running}
+        held = [one for one in waiting if one.spec.reuses_pass and one.spec.pull in busy]
+        before, self._waiting = self._waiting, {one.id for one in waiting}
+        for gone in before - self._waiting:
+            backoff.forget(gone)
+        pipeline = next(
+            (one for one in waiting if one not in held and backoff.is_due(one.id)), None
+        )
+        if pipeline is None:
+            return min(backoff.pause(), 0.2) if held else backoff.pause()
+        try:
+            _prepare_one(repo, pipeline)
+        except (ForgeError, StoreError) as error:  # an outage is waited out, however long
+            backoff.failed(pipeline.id, error)
+        except NotFetched as error:
+            if backoff.failed(pipeline.id, error) >= _TRIES_TO_FETCH:
+                refuse(repo, pipeline, str(error))
+        except Exception as error:
+            if backoff.failed(pipeline.id, error) >= _TRIES:
+                refuse(repo, pipeline, "the server failed to prepare it; its log says why")
+        self._has_runs.set()
+        return 0
 
 
 class _Overtaken(Exception):
@@ -25,31 +94,33 @@ class _Overtaken(Exception):
 
 
 @full_disk_as_outage()
-def prepare(served: Served, pipeline: Pipeline) -> None:
+def _prepare_one(repo: RepoContext, pipeline: Pipeline) -> None:
     """Safe to repeat, after an error or a crash: nothing is stored before the last step."""
-    require_room(served.database.home)
-    workshop = Workshop(served, pipeline)
+    require_room(repo.database.home)
+    checkout = _Checkout(repo, pipeline)
     try:
-        with workshop.tree() as tested:
-            _prepare(served, pipeline, workshop, tested)
+        with checkout.tree() as tested:
+            _start_run(repo, pipeline, checkout, tested)
     except _Overtaken:
         return
     except StoreError:
         raise
     except UsageError as error:
-        require_room(served.database.home)
-        refuse(served, pipeline, str(error))
+        require_room(repo.database.home)
+        refuse(repo, pipeline, str(error))
 
 
-def _prepare(served: Served, pipeline: Pipeline, workshop: Workshop, tested: Tested) -> None:
-    order = pipeline.order
-    if order.reuses_pass:
-        reuse_pipeline(served, pipeline, tested)
+def _start_run(
+    repo: RepoContext, pipeline: Pipeline, checkout: "_Checkout", tested: Tested
+) -> None:
+    spec = pipeline.spec
+    if spec.reuses_pass:
+        reuse_pipeline(repo, pipeline, tested)
         return
-    _check_reuse_from(served, pipeline)
-    plan, tested = workshop.plan(tested)
-    if order.pull:
-        tested = with_image_news(served.mirror.path, tested)
+    _check_reuse_from(repo, pipeline)
+    plan, tested = checkout.plan(tested)
+    if spec.pull:
+        tested = _with_image_changes(repo.mirror.path, tested)
 
     def begin(connection: Connection, run: int) -> None:
         now = pipelines.get(connection, pipeline.id)
@@ -57,32 +128,196 @@ def _prepare(served: Served, pipeline: Pipeline, workshop: Workshop, tested: Tes
             raise _Overtaken
         is_full = now.is_full and not (plan.partial or plan.simulated)
         state = {"phase": Phase.RUNNING, "run": run, "tested": tested, "is_full": is_full}
-        refresh(connection, served, pipelines.change(connection, pipeline.id, **state))
+        refresh_statuses(connection, repo, pipelines.change(connection, pipeline.id, **state))
 
-    workshop.start(plan, tested, begin)
-    served.has_writes.set()
+    checkout.start(plan, tested, begin)
+    repo.has_writes.set()
 
 
-def _check_reuse_from(served: Served, pipeline: Pipeline) -> None:
-    order = pipeline.order
-    if order.pull and (wanted := order.selection.reuse_from):
-        with served.database.read() as connection:
-            found = pipelines.find(connection, repository=served.key, run=wanted)
-        if not found or found[0].order.pull not in (None, order.pull):
+def _check_reuse_from(repo: RepoContext, pipeline: Pipeline) -> None:
+    spec = pipeline.spec
+    if spec.pull and (wanted := spec.selection.reuse_from):
+        with repo.database.read() as connection:
+            found = pipelines.find(connection, repository=repo.key, run=wanted)
+        if not found or found[0].spec.pull not in (None, spec.pull):
             raise UsageError(f"run {wanted} is none of this pull request's, nor of a branch")
 
 
-def refuse(served: Served, pipeline: Pipeline, problem: str) -> None:
+class _Checkout:
+    """Makes the tree that a pipeline tests, in a folder of its own, and plans from it.
+
+    Each step raises `UsageError` for what the change's author can put right.
+    """
+
+    def __init__(self, repo: RepoContext, pipeline: Pipeline) -> None:
+        self._repo = repo
+        self._pipeline = pipeline
+        self._spec = pipeline.spec
+        self._today = datetime.now(UTC).date()
+        self._base: dict[str, Coverage] = {}
+        self._base_catalog: Catalog | None = None
+
+    @contextlib.contextmanager
+    def tree(self) -> Iterator[Tested]:
+        """The other steps work within this."""
+        self._repo.mirror.fetch(self._spec.git_ref, self._spec.head)
+        base, self._starter = self._pinned_base(), self._repo.starter
+        commit = base if base and self._spec.pull else self._spec.head
+        with self._starter.private_checkout(commit) as self._folder:
+            yield self._merged(base)
+
+    def _merged(self, base: str | None) -> Tested:
+        spec, mirror, folder = self._spec, self._repo.mirror, self._folder
+        if spec.pull:
+            with contextlib.suppress(UsageError):  # a change must be able to mend a broken base
+                catalog = self._read_catalog()
+                self._base, self._base_catalog = coverage_of(catalog, self._today), catalog
+            files = {one.stage.waivers for one in self._base.values()}
+            merge(folder, spec.head, {posixpath.normpath(file) for file in files if file})
+            mirror.keep(folder, str(self._pipeline.id))
+        elif base:  # A merge group holds those ahead of it in the queue, which may merge with it.
+            base = merge_base(folder, base)
+        commit, tree = run_git(folder, "rev-parse", "HEAD", "HEAD^{tree}").split()
+        patch = patch_id(folder, base) if base and spec.pull else None
+        return Tested(base=base, commit=commit, tree=tree, patch=patch)
+
+    def _pinned_base(self) -> str | None:
+        spec, repo = self._spec, self._repo
+        if spec.purpose is Purpose.BRANCH:
+            return None
+        if not (base := repo.forge.branch_head(spec.branch)):
+            raise UsageError(f"its base branch {spec.branch} is gone")
+        repo.mirror.fetch(f"refs/heads/{spec.branch}", base)
+        return base
+
+    def _read_catalog(self) -> Catalog:
+        return self._starter.read_config(self._folder)
+
+    def plan(self, tested: Tested) -> tuple[Plan, Tested]:
+        spec, repo = self._spec, self._repo
+        self._options = self._read_catalog().checkout
+        self._starter.complete(self._folder, self._options)
+        catalog = self._read_catalog()
+        check_flags(catalog.triggers)
+        changed = changed_paths(self._folder, tested.base) if tested.base else None
+        lost = drops(self._base, coverage_of(catalog, self._today)) if self._base else ()
+        if spec.pull and tested.base and changed:
+            lost += tuple(changed_options(repo.mirror, tested.base, tested.commit, changed))
+        if lost and not spec.writer:
+            message = "it changes what is tested, so a trigger does not start it"
+            told = "\n".join(lost[:50])
+            raise UsageError(message, f"{told}\nA writer who agrees can comment: /bot run")
+        # A branch run is the baseline, so by default it takes nothing on trust.
+        reuse = spec.selection.reuse_test or spec.purpose is not Purpose.BRANCH
+        request = Request(selection=structs.replace(spec.selection, reuse_test=reuse))
+        baselines = self._starter.baselines(spec.purpose is Purpose.BRANCH, spec.branch)
+        planned = self._starter.planner(catalog, request, baselines).plan(changed)
+        plan = admit(planned, spec, repo, self._base)
+        withdrawn = self._chosen_by_base(changed) - {
+            one.name for one in planned.stages if one.whole
+        }
+        stages = tuple(one.name for one in catalog.stages)
+        return plan, structs.replace(
+            tested, drops=lost, stages=stages, withdrawn=tuple(sorted(withdrawn))
+        )
+
+    def _chosen_by_base(self, changed: list[str] | None) -> set[str]:
+        """The stages that the base's config would have run for this change."""
+        flags = self._spec.selection
+        if self._base_catalog is None or flags.can_narrow:
+            return set()
+        for selection in (flags, Selection()):  # the flags may name what only the change has
+            with contextlib.suppress(UsageError):
+                return set(
+                    StageSelector(self._base_catalog, selection, changed, lambda _: []).select()
+                )
+        return set()
+
+    def start(self, plan: Plan, tested: Tested, alongside: Alongside) -> None:
+        spec, source = self._spec, Project(self._folder)
+        is_branch = spec.purpose is Purpose.BRANCH
+        change = None if is_branch else _change_of(spec)
+        origin = Origin(spec.purpose, trusted=is_branch, change=change, branch=spec.branch)
+        self._starter.start(plan, source, self._options, tested.base, origin, alongside)
+
+
+def _change_of(spec: PipelineSpec) -> str:
+    return f"pull {spec.pull}" if spec.pull else f"merge group {spec.head}"
+
+
+def refuse(repo: RepoContext, pipeline: Pipeline, problem: str) -> None:
     """End a pipeline that has no run, or whose run the server cannot carry on."""
-    order = pipeline.order
-    with served.write() as connection:
+    spec = pipeline.spec
+    with repo.write() as connection:
         now = pipelines.get(connection, pipeline.id)
         if now.phase is Phase.ENDED:
             return
-        text = f"Not tested: {served.site.mask.text(problem).splitlines()[0]}"
-        conclusion = structs.replace(now.conclusion, ending=Ending.ERROR, text=text)
+        text = f"Not tested: {repo.server.mask.text(problem).splitlines()[0]}"
+        conclusion = structs.replace(now.conclusion, ending=PipelineEnding.ERROR, text=text)
         now = pipelines.change(connection, pipeline.id, phase=Phase.ENDED, conclusion=conclusion)
-        refresh(connection, served, now)
-        if order.pull:
-            say(connection, served, order.pull, f"pipeline {now.id}", refusal_comment(now, problem))
-    _log.warning("%s is not tested: %s", title_of(served, order), served.site.mask.text(problem))
+        refresh_statuses(connection, repo, now)
+        if spec.pull:
+            say(connection, repo, spec.pull, f"pipeline {now.id}", refusal_comment(now, problem))
+    _log.warning("%s is not tested: %s", title_of(repo, spec), repo.server.mask.text(problem))
+
+
+def admit(plan: Plan, spec: PipelineSpec, repo: RepoContext, base: Mapping[str, Coverage]) -> Plan:
+    """Holds a plan against what the server allows: its pools, its secrets, and labels."""
+    plan = _without_held(plan, spec, base) if spec.pull else plan
+    for one in plan.stages:
+        if one.shards and one.pool.name not in repo.server.pools:
+            fix = f"The server's pools are: {', '.join(repo.server.pools)}."
+            raise UsageError(f"{one.name}: the server has no pool {one.pool.name!r}", fix)
+        for name in one.config.secrets:
+            if name not in repo.policy.secrets:
+                fix = "Ask the operator to add it to this repository's secrets."
+                raise UsageError(f"{one.name}: the server gives no secret {name}", fix)
+    return plan
+
+
+def _without_held(plan: Plan, spec: PipelineSpec, base: Mapping[str, Coverage]) -> Plan:
+    """The rest runs, but cannot pass. The base's guard holds even if the change removes it."""
+
+    def lacks(one: StagePlan) -> Iterator[tuple[str, str]]:
+        for stage in (one.config, *([base[one.name].stage] if one.name in base else [])):
+            if stage.requires_label and stage.requires_label not in spec.labels:
+                yield f"the label {stage.requires_label!r}", "Add the label, and run again."
+        if one.config.secrets and spec.is_fork and not spec.with_secrets:
+            what = f"{', '.join(one.config.secrets)}, which a fork does not get"
+            command = f"/ok to test {spec.head} --with-secrets"
+            yield what, f"A writer who trusts this commit with secrets can comment: {command}"
+
+    held = {
+        one.name: found[0]
+        for one in plan.stages
+        if (found := [lack for stage in (one, *plan.needed_by(one)) for lack in lacks(stage)])
+    }
+    told = {f"{name} needs {what}": fix for name, (what, fix) in held.items()}
+    if held and len(held) == len(plan.stages):
+        raise UsageError("; ".join(told), "\n".join(dict.fromkeys(told.values())))
+    stages = tuple(
+        structs.replace(one, after=tuple(name for name in one.after if name not in held))
+        for one in plan.stages
+        if one.name not in held
+    )
+    remarks = (
+        Remark(Severity.INCOMPLETE, f"{text}, and did not run", detail=fix)
+        for text, fix in told.items()
+    )
+    return structs.replace(plan, stages=stages, remarks=(*plan.remarks, *remarks))
+
+
+def _with_image_changes(mirror: Path, tested: Tested) -> Tested:
+    """What the change does to CI's images and to the version stack. It affects no verdict."""
+    assert tested.base
+    built = [
+        one for one in image_differences(mirror, tested.base, tested.commit) if one.built_by_ci
+    ]
+    *lines, _summary = difference_lines(built)
+    findings = [
+        f"{one.source}: {one.severity}: {one.message} [{one.rule}]"
+        for one in added_diagnostics(mirror, tested.base, tested.commit)
+        if one.severity is not Level.NOTE
+    ]
+    images = unstyle("\n".join(lines)).strip()[:_TEXT_KEPT]
+    return structs.replace(tested, images=images, findings=tuple(findings[:_FINDINGS_KEPT]))

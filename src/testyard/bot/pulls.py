@@ -1,18 +1,20 @@
-"""Holds a pull request against what was last seen of it, and acts on the difference."""
+"""Compares a pull request with what the bot last saw of it, and acts on the difference.
+
+A push, a new base or a closing stops its pipelines, and a trigger may start one. `dispatch` calls
+this for each change, and `commands` calls it before it acts on a comment.
+"""
 
 import contextlib
 from functools import reduce
 
 from msgspec import structs
 
-from testyard.bot.approval import note_head
-from testyard.bot.flags import parse_selection
-from testyard.bot.lifecycle import order_for, start, stop
-from testyard.bot.pipeline import Order
-from testyard.bot.posts import refresh_gate, say
-from testyard.bot.served import Served
-from testyard.bot.store import sightings
-from testyard.bot.store.sightings import SeenPull
+from testyard.bot.actions import refresh_gate, say, spec_for, start, stop
+from testyard.bot.context import RepoContext
+from testyard.bot.grammar import parse_selection
+from testyard.bot.pipeline import PipelineSpec
+from testyard.bot.store import last_seen
+from testyard.bot.store.last_seen import Head, SeenPull
 from testyard.bot.triggers import Triggers
 from testyard.core.config.triggers import Trigger
 from testyard.core.model.request import Selection
@@ -34,7 +36,7 @@ def is_as_seen(pull: PullRequest, seen: SeenPull) -> bool:
     return now == (seen.head, seen.base_ref, seen.labels, seen.is_open, seen.is_draft)
 
 
-def take_in(seen: SeenPull, pull: PullRequest, when: float) -> None:
+def note_pull(seen: SeenPull, pull: PullRequest, when: float) -> None:
     if pull.head_sha != seen.head:
         seen.approved = seen.released = None
     if seen.base_ref and pull.base_ref != seen.base_ref:
@@ -51,47 +53,55 @@ def take_in(seen: SeenPull, pull: PullRequest, when: float) -> None:
         seen.merged = seen.merged or when
 
 
+def note_head(seen: SeenPull, pull: PullRequest, when: float) -> None:
+    updated = int(pull.updated.timestamp())
+    # The later of two clocks, so that a slow one cannot date a head back.
+    now = Head(updated, max(int(when), updated))
+    known = seen.heads.get(pull.head_sha, now)
+    seen.heads[pull.head_sha] = Head(min(known.updated, updated), min(known.recorded, now.recorded))
+
+
 def catch_up(
-    served: Served, triggers: Triggers, pull: PullRequest, seen: SeenPull, when: float
+    repo: RepoContext, triggers: Triggers, pull: PullRequest, seen: SeenPull, when: float
 ) -> None:
     """`pull` is fresh from the forge. `seen` is brought up to date, and stored."""
     started = [] if is_as_seen(pull, seen) else _triggers_for(pull, seen, triggers)
     why, before = _why_stop(pull, seen), seen.head
-    take_in(seen, pull, when)
+    note_pull(seen, pull, when)
     if seen.is_open:
         asks = _widened(Selection(), of_labels(pull, triggers))
         seen.asks = seen.asks if pull.labels and triggers.is_broken(pull.base_ref) else asks
     if seen.is_open and not seen.author:
-        seen.is_strangers = not served.forge.permission(pull.author).can_write
+        seen.is_strangers = not repo.forge.permission(pull.author).can_write
         seen.author = pull.author
-    with served.write() as connection:
-        sightings.save(connection, served.key, pull.number, seen)
+    with repo.write() as connection:
+        last_seen.save(connection, repo.key, pull.number, seen)
         if why:
-            stop(connection, served, why, pull=pull.number)
+            stop(connection, repo, why, pull=pull.number)
         if started and (not pull.is_fork or seen.approved == seen.head):
-            stop(connection, served, "a label started another run", pull=pull.number)
-            start(connection, served, _order(pull, seen, started))
+            stop(connection, repo, "a label started another run", pull=pull.number)
+            start(connection, repo, _spec(pull, seen, started))
         elif started and len(seen.heads) <= _HEADS_TOLD:
             # A comment for each head, so that no edit changes the commit under its reader's eyes.
             key = f"needs approval {seen.head}"
-            say(connection, served, pull.number, key, needs_approval(seen.head))
+            say(connection, repo, pull.number, key, needs_approval(seen.head))
         for head in filter(None, dict.fromkeys((before, seen.head))):
-            refresh_gate(connection, served, head)
+            refresh_gate(connection, repo, head)
 
 
-def let_go(served: Served, number: int) -> None:
+def handle_deletion(repo: RepoContext, number: int) -> None:
     """A deleted pull request counts as closed."""
     # A 404 is also how a forge says that the bot has lost access, and then this one raises.
-    served.forge.repository()
+    repo.forge.repository()
     with contextlib.suppress(NotFound):
-        served.forge.pull_request(number)
+        repo.forge.pull_request(number)
         return
-    with served.write() as connection:
-        seen = sightings.load(connection, served.key, SeenPull, number)
+    with repo.write() as connection:
+        seen = last_seen.load(connection, repo.key, SeenPull, number)
         seen.is_open = False
-        sightings.save(connection, served.key, number, seen)
-        stop(connection, served, "the pull request was deleted", pull=number)
-        refresh_gate(connection, served, seen.head)
+        last_seen.save(connection, repo.key, number, seen)
+        stop(connection, repo, "the pull request was deleted", pull=number)
+        refresh_gate(connection, repo, seen.head)
 
 
 def _why_stop(pull: PullRequest, seen: SeenPull) -> str | None:
@@ -122,11 +132,11 @@ def of_labels(pull: PullRequest, triggers: Triggers) -> list[Trigger]:
     return [one for one in found if one.label in pull.labels and one.covers(pull.base_ref)]
 
 
-def _order(pull: PullRequest, seen: SeenPull, triggers: list[Trigger]) -> Order:
+def _spec(pull: PullRequest, seen: SeenPull, triggers: list[Trigger]) -> PipelineSpec:
     first, *others = triggers
     selection = parse_selection(first.run)
     selection = selection if selection.can_narrow else _widened(selection, others)
-    return structs.replace(order_for(pull, seen), selection=selection, trigger=first.on)
+    return structs.replace(spec_for(pull, seen), selection=selection, trigger=first.on)
 
 
 def _widened(selection: Selection, triggers: list[Trigger]) -> Selection:

@@ -1,21 +1,29 @@
-"""Watches the default branch for slowdowns, bisects them within a budget, and tells the culprit."""
+"""Watches the default branch for slowdowns, bisects them within a budget, and tells the culprit.
+
+The `slowdowns` package does the work, and `running` ticks the samples' runs. This has a thread of
+its own, so that its checkouts hold up no command and no run.
+"""
 
 import logging
 import math
+import threading
 import time
 from functools import cached_property
 
 from msgspec import structs
 
-from testyard.bot.admission import admit
-from testyard.bot.pipeline import Order
-from testyard.bot.posts import say
-from testyard.bot.served import Served
-from testyard.bot.store import sightings
-from testyard.bot.store.sightings import Told
+from testyard.bot.actions import say
+from testyard.bot.context import RepoContext
+from testyard.bot.loops import Backoff
+from testyard.bot.pipeline import PipelineSpec
+from testyard.bot.prepare import admit
+from testyard.bot.store import last_seen
+from testyard.bot.store.last_seen import Told
 from testyard.core.model.run import Purpose
 from testyard.core.store import baselines
+from testyard.core.store.database import StoreError
 from testyard.core.workspace.git import Lineage
+from testyard.forge.errors import ForgeError
 from testyard.slowdowns import bisection_store, store
 from testyard.slowdowns.bisection import Bisection, Question
 from testyard.slowdowns.bisection_report import culprit_comment, opening_line, verdict_text
@@ -30,31 +38,51 @@ from testyard.slowdowns.readings import CANCELLED
 
 _DAY = 86400
 _TO_MEASURE_AGAIN, _TO_CONFIRM = 4, 6  # samples
+_REST = 600  # the budget frees up with time, and nothing wakes the loop for that
+_TRIES = 5
 _log = logging.getLogger(__name__)
 
 
-class Watch:
+class SlowdownWatcher:
     """Each method is safe to repeat, after an error or a crash."""
 
-    def __init__(self, served: Served) -> None:
-        self._served = served
-        self._database = served.database
+    def __init__(self, repo: RepoContext, has_runs: threading.Event) -> None:
+        self._repo = repo
+        self._has_runs = has_runs
+        self._backoff = Backoff(f"{repo.key}: a bisection")
+        self._database = repo.database
         self._runs_seen: list[int] = []
         self._bisector: Bisector | None = None
 
     @cached_property
     def _branch(self) -> str:
-        return self._served.forge.repository().default_branch
+        return self._repo.forge.repository().default_branch
 
     @cached_property
     def _lab(self) -> Lab:
-        served = self._served
-        order = Order(purpose=Purpose.BRANCH, head="", git_ref="", branch=self._branch)
-        return Lab(starter=served.starter, admit=lambda plan: admit(plan, order, served, {}))
+        repo = self._repo
+        spec = PipelineSpec(purpose=Purpose.BRANCH, head="", git_ref="", branch=self._branch)
+        return Lab(starter=repo.starter, admit=lambda plan: admit(plan, spec, repo, {}))
 
-    def look(self) -> None:
-        """Bring the findings up to date, if a run of the branch has ended since the last look."""
-        key = self._served.key
+    def step(self) -> float:
+        self._look()
+        try:
+            can_go_on = self._investigate()
+        except (ForgeError, StoreError):  # an outage is waited out, however long
+            raise
+        except Exception as error:
+            if self._backoff.failed(None, error) < _TRIES:
+                return self._backoff.pause()
+            self._give_up("The server failed to launch a sample; its log says why.")
+            can_go_on = True
+        self._backoff.forget(None)
+        self._has_runs.set()
+        self._tell()
+        return 0 if can_go_on else _REST
+
+    def _look(self) -> None:
+        """Bring the slowdowns up to date, if a run of the branch has ended since the last look."""
+        key = self._repo.key
         with self._database.read() as connection:
             if not branch_tip(connection, key):  # and so the forge need not be asked
                 return
@@ -63,10 +91,10 @@ class Watch:
             runs = baselines.latest_runs(connection, key, branch)
             tip = branch_tip(connection, key, branch)
         if tip and runs != self._runs_seen:
-            refresh(self._database, key, Lineage(self._served.mirror.path, tip[1]), branch)
+            refresh(self._database, key, Lineage(self._repo.mirror.path, tip[1]), branch)
             self._runs_seen = runs
 
-    def investigate(self) -> bool:
+    def _investigate(self) -> bool:
         """One step of one bisection. True if another can follow at once."""
         own = self._own()
         bisection = next((one for one in own if not one.answer), None) or self._begin(own)
@@ -75,54 +103,54 @@ class Watch:
         bisector = self._bisector_of(bisection)
         if any(one.reason == CANCELLED for one in bisection.samples):
             bisector.give_up("One of its runs was cancelled.")
-        elif not (self._served.policy.bisect_budget or bisection.pending_run):
+        elif not (self._repo.policy.bisect_budget or bisection.pending_run):
             bisector.give_up("The server no longer has a budget for it.")
         return not bisector.step().pending_run
 
-    def give_up(self, reason: str) -> None:
+    def _give_up(self, reason: str) -> None:
         for one in (one for one in self._own() if not (one.answer or one.pending_run)):
             self._bisector_of(one).give_up(reason)
 
-    def tell(self) -> None:
-        """Each culprit once, however many findings lead to it."""
-        served = self._served
+    def _tell(self) -> None:
+        """Each culprit once, however many slowdowns lead to it."""
+        repo = self._repo
         with self._database.read() as connection:
-            told = sightings.load_all(connection, served.key, Told)
+            told = last_seen.load_all(connection, repo.key, Told)
         for one in (one for one in self._own() if one.answer and str(one.id) not in told):
             assert one.answer
             culprit = one.answer.commit
             is_new = culprit and culprit not in {earlier.commit for earlier in told.values()}
-            pull = served.forge.merged_by(culprit) if culprit and is_new else None
+            pull = repo.forge.merged_by(culprit) if culprit and is_new else None
             told[str(one.id)] = Told(culprit)
-            with served.write() as connection:
-                sightings.save(connection, served.key, one.id, Told(culprit))
+            with repo.write() as connection:
+                last_seen.save(connection, repo.key, one.id, Told(culprit))
                 if pull:
-                    say(connection, served, pull, f"culprit {culprit}", culprit_comment(one))
-            said = served.site.mask.text(verdict_text(one))
-            _log.info("%s: bisection %d of slowdown %s: %s", served.key, one.id, one.slowdown, said)
+                    say(connection, repo, pull, f"culprit {culprit}", culprit_comment(one))
+            said = repo.server.mask.text(verdict_text(one))
+            _log.info("%s: bisection %d of slowdown %s: %s", repo.key, one.id, one.slowdown, said)
 
     def _own(self) -> list[Bisection]:
         with self._database.read() as connection:
-            found = bisection_store.find(connection, repository=self._served.key)
+            found = bisection_store.find(connection, repository=self._repo.key)
         return [one for one in found if one.by_server]
 
     def _bisector_of(self, bisection: Bisection) -> Bisector:
         if not self._bisector or self._bisector.number != bisection.id:
             with self._database.read() as connection:
-                tip = branch_tip(connection, self._served.key, self._branch)
+                tip = branch_tip(connection, self._repo.key, self._branch)
             self._bisector = Bisector(
                 self._lab, bisection.id, tip[1] if tip else bisection.question.bad
             )
         return self._bisector
 
     def _begin(self, own: list[Bisection]) -> Bisection | None:
-        """For the costliest finding that what is left of the day's budget should suffice for."""
-        if not (budget := self._served.policy.bisect_budget):
+        """For the costliest slowdown that what is left of the day's budget should suffice for."""
+        if not (budget := self._repo.policy.bisect_budget):
             return None
         samples = (sample for one in own for sample in one.samples)
         left = budget - sum(one.gpu_seconds for one in samples if one.ended > time.time() - _DAY)
         with self._database.read() as connection:
-            found = store.find(connection, repository=self._served.key, state=State.OPEN.value)
+            found = store.find(connection, repository=self._repo.key, state=State.OPEN.value)
         tried = {one.slowdown for one in own}
         for slowdown in sorted(found, key=lambda one: -one.hours_a_week):
             if slowdown.id in tried or not (question := self._question(slowdown)):
@@ -132,7 +160,7 @@ class Watch:
             if max(min(needed * each, budget), _TO_MEASURE_AGAIN * each) <= left > 0:
                 question = structs.replace(question, max_gpu_hours=left / 3600)
                 bisection = begin(self._lab, question, slowdown.id, afresh=True, by_server=True)
-                _log.info("%s: %s", self._served.key, opening_line(bisection))
+                _log.info("%s: %s", self._repo.key, opening_line(bisection))
                 return bisection
         return None
 

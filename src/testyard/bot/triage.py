@@ -4,11 +4,15 @@ import re
 from collections.abc import Iterable
 
 import msgspec
+from msgspec import Struct
 from sqlalchemy import Connection
 
-from testyard.bot.comment import Failure, Group
-from testyard.bot.standing import PASSED_OR_REUSED
-from testyard.core.model.results import Outcome, Result, outside_cause
+from testyard.bot.gate import PASSED_OR_REUSED
+from testyard.core.model.results import (
+    Outcome,
+    Result,
+    outside_cause,
+)
 from testyard.core.report.text import read_span
 from testyard.core.store import baselines
 from testyard.core.store.baselines import Precedent
@@ -18,6 +22,17 @@ _EXCERPT = 4096
 _VARYING = re.compile(r"0x[0-9a-f]+|\d+\.\d+|\d{3,}|/tmp/\S+")
 
 
+class LabelledFailure(Struct, frozen=True):
+    result: Result
+    label: str
+
+
+class FailureGroup(Struct, frozen=True):
+    cause: str
+    excerpt: str
+    failures: list[LabelledFailure]
+
+
 class _Text(msgspec.Struct):
     reason: str = ""
     detail: str = ""
@@ -25,7 +40,7 @@ class _Text(msgspec.Struct):
 
 def triage(
     connection: Connection, repository: str, branch: str, results: Iterable[Result]
-) -> list[Group]:
+) -> list[FailureGroup]:
     """The largest group first."""
     return triage_against(
         connection, baselines.latest_runs(connection, repository, branch), results
@@ -34,9 +49,9 @@ def triage(
 
 def triage_against(
     connection: Connection, runs: list[int], results: Iterable[Result], has_base: bool = True
-) -> list[Group]:
+) -> list[FailureGroup]:
     """`runs` are those of the change's base, or without one the earlier runs of its branch."""
-    groups: dict[object, Group] = {}
+    groups: dict[object, FailureGroup] = {}
     for result in [one for one in results if one.outcome.is_failure][:_MOST_LABELLED]:
         span = result.leading_output
         excerpt = result.detail[-_EXCERPT:] or (read_span(span, _EXCERPT) if span else "")
@@ -48,8 +63,8 @@ def triage_against(
         # The same words from the same place. A command that says nothing shares no cause.
         place = excerpt.strip().rpartition("\n")[2] or (result.stage, result.id)
         signature = cause or (_VARYING.sub("#", result.reason), place)
-        group = groups.setdefault(signature, Group(cause or result.reason, excerpt, []))
-        group.failures.append(Failure(result, label))
+        group = groups.setdefault(signature, FailureGroup(cause or result.reason, excerpt, []))
+        group.failures.append(LabelledFailure(result, label))
     return sorted(groups.values(), key=lambda group: -len(group.failures))
 
 

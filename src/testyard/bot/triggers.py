@@ -6,12 +6,12 @@ from collections.abc import Mapping
 
 from msgspec import structs
 
-from testyard.bot.flags import parse_selection
-from testyard.bot.lifecycle import ACTIVE, start, stop
-from testyard.bot.pipeline import Order
-from testyard.bot.served import Served
-from testyard.bot.store import pipelines, sightings
-from testyard.bot.store.sightings import Cursor, SeenBranch
+from testyard.bot.actions import start, stop
+from testyard.bot.context import RepoContext
+from testyard.bot.grammar import parse_selection
+from testyard.bot.pipeline import ACTIVE, PipelineSpec
+from testyard.bot.store import last_seen, pipelines
+from testyard.bot.store.last_seen import Cursor, SeenBranch
 from testyard.core.config.files import Document, without_bom
 from testyard.core.config.triggers import Occasion, Trigger, read_triggers
 from testyard.core.model.errors import UsageError
@@ -22,18 +22,18 @@ from testyard.forge.values import MergeGroupChanged
 _log = logging.getLogger(__name__)
 
 
-def triggered(order: Order, trigger: Trigger) -> Order:
-    return structs.replace(order, selection=parse_selection(trigger.run), trigger=trigger.on)
+def triggered(spec: PipelineSpec, trigger: Trigger) -> PipelineSpec:
+    return structs.replace(spec, selection=parse_selection(trigger.run), trigger=trigger.on)
 
 
 class Triggers:
-    def __init__(self, served: Served) -> None:
-        self._served = served
+    def __init__(self, repo: RepoContext) -> None:
+        self._repo = repo
         self._known: dict[str, tuple[str, list[Trigger] | None]] = {}  # by branch, with its tip
 
     def of(self, branch: str, *occasions: Occasion) -> list[Trigger]:
         """Those in the config at the branch's tip."""
-        return self.at(branch, self._served.forge.branch_head(branch), *occasions)
+        return self.at(branch, self._repo.forge.branch_head(branch), *occasions)
 
     def at(self, branch: str, tip: str | None, *occasions: Occasion) -> list[Trigger]:
         """For a caller that knows the tip."""
@@ -48,68 +48,68 @@ class Triggers:
         return branch in self._known and self._known[branch][1] is None
 
     def _read(self, branch: str, tip: str) -> list[Trigger] | None:
-        mirror = self._served.mirror
+        mirror = self._repo.mirror
         mirror.fetch(f"refs/heads/{branch}", tip)
         try:
             text = without_bom(mirror.read(tip, CONFIG) or "")
             triggers = read_triggers(Document(text, CONFIG))
             check_flags(triggers)
         except UsageError as error:
-            _log.warning("%s: no trigger of %s counts: %s", self._served.key, branch, error)
+            _log.warning("%s: no trigger of %s counts: %s", self._repo.key, branch, error)
             return None
         return triggers
 
     def branch_moved(self, branch: str) -> None:
         """The forge is asked where it stands now, since events come late and twice."""
-        served, forge = self._served, self._served.forge
+        repo, forge = self._repo, self._repo.forge
         tip = forge.branch_head(branch)
-        with served.database.read() as connection:
-            if sightings.load(connection, served.key, SeenBranch, branch).sha == tip:
+        with repo.database.read() as connection:
+            if last_seen.load(connection, repo.key, SeenBranch, branch).sha == tip:
                 return
         default = forge.repository().default_branch
         found = [t for t in self.of(default, "push") if t.covers(branch)] if tip else []
-        with served.write() as connection:
-            sightings.save(connection, served.key, branch, SeenBranch(tip))
+        with repo.write() as connection:
+            last_seen.save(connection, repo.key, branch, SeenBranch(tip))
             if tip and found:
-                start(connection, served, triggered(_branch_order(branch, tip), found[0]))
+                start(connection, repo, triggered(_branch_spec(branch, tip), found[0]))
 
     def group_changed(self, event: MergeGroupChanged) -> None:
-        served, this = self._served, {"head": event.head_sha, "purpose": Purpose.MERGE_GROUP}
+        repo, this = self._repo, {"head": event.head_sha, "purpose": Purpose.MERGE_GROUP}
         if not event.is_waiting:
-            with served.write() as connection:
-                stop(connection, served, "it left the merge queue", **this)
+            with repo.write() as connection:
+                stop(connection, repo, "it left the merge queue", **this)
             return
         found = [t for t in self.of(event.base_ref, "merge_group") if t.covers(event.base_ref)]
         if not found:
-            _log.warning("%s: the merge queue waits, and no merge_group trigger", served.key)
+            _log.warning("%s: the merge queue waits, and no merge_group trigger", repo.key)
             return
-        order = Order(
+        spec = PipelineSpec(
             purpose=Purpose.MERGE_GROUP,
             head=event.head_sha,
             git_ref=event.git_ref,
             branch=event.base_ref,
         )
-        with served.write() as connection:
-            if not pipelines.find(connection, repository=served.key, **this):
-                start(connection, served, triggered(order, found[0]))
+        with repo.write() as connection:
+            if not pipelines.find(connection, repository=repo.key, **this):
+                start(connection, repo, triggered(spec, found[0]))
 
     def keep_schedules(self, default: str, tips: Mapping[str, str]) -> None:
         """Times that were missed while the server was down make one run."""
-        served, now = self._served, time.time()
+        repo, now = self._repo, time.time()
         for trigger in self.at(default, tips.get(default), "schedule"):
             branch = trigger.branch or default
             name = f"schedule {branch} {trigger.cron} {trigger.run}"
-            with served.database.read() as connection:
-                reached = sightings.load(connection, served.key, Cursor, name).reached
+            with repo.database.read() as connection:
+                reached = last_seen.load(connection, repo.key, Cursor, name).reached
             if reached and (trigger.last_due(now) or 0) <= reached:
                 continue
             tip = tips.get(branch) if reached else None  # a new one begins now
-            with served.write() as connection:
-                sightings.save(connection, served.key, name, Cursor(reached=now))
-                order = triggered(_branch_order(branch, tip), trigger) if tip else None
-                active = pipelines.find(connection, ACTIVE, repository=served.key, head=tip)
-                if order and order not in [one.order for one in active]:  # or they would pile up
-                    start(connection, served, order)
+            with repo.write() as connection:
+                last_seen.save(connection, repo.key, name, Cursor(reached=now))
+                spec = triggered(_branch_spec(branch, tip), trigger) if tip else None
+                active = pipelines.find(connection, ACTIVE, repository=repo.key, head=tip)
+                if spec and spec not in [one.spec for one in active]:  # or they would pile up
+                    start(connection, repo, spec)
 
 
 def check_flags(triggers: list[Trigger]) -> None:
@@ -122,5 +122,7 @@ def check_flags(triggers: list[Trigger]) -> None:
             raise UsageError(error.message, error.fix, trigger.source) from None
 
 
-def _branch_order(branch: str, tip: str) -> Order:
-    return Order(purpose=Purpose.BRANCH, head=tip, git_ref=f"refs/heads/{branch}", branch=branch)
+def _branch_spec(branch: str, tip: str) -> PipelineSpec:
+    return PipelineSpec(
+        purpose=Purpose.BRANCH, head=tip, git_ref=f"refs/heads/{branch}", branch=branch
+    )

@@ -11,7 +11,7 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
-from testyard.bot.server.config import READ_TOKEN, DashboardConfig
+from testyard.bot.config import READ_TOKEN, DashboardConfig
 from testyard.core.model.errors import UsageError
 
 HOW_TO_OPEN = (

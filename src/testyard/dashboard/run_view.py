@@ -9,8 +9,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from testyard.bot.comment import Group
-from testyard.bot.triage import triage_against
+from testyard.bot.triage import FailureGroup, triage_against
 from testyard.core.engine.verdict import by_stage
 from testyard.core.model.metrics import Comparison
 from testyard.core.model.plan import StagePlan
@@ -113,7 +112,7 @@ class RunView:
         found = self.live.report.tests if self.live else ()
         return wanted.among(found)
 
-    def triage(self, results: list[Result]) -> list[Group]:
+    def triage(self, results: list[Result]) -> list[FailureGroup]:
         """Against what was known when the run began."""
         origin = self.row.provenance
         with self.sources.database.read() as connection:

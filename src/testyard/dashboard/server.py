@@ -15,11 +15,9 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from testyard.bot.server.config import DashboardConfig, ServerConfig
-from testyard.bot.server.environment import take_secrets
-from testyard.bot.server.loops import start_loop
-from testyard.bot.server.serve import start_bot
-from testyard.bot.server.startup import claim_state
+from testyard.bot.config import DashboardConfig, ServerConfig
+from testyard.bot.loops import start_loop
+from testyard.bot.server import claim_state, start_bot, take_secrets
 from testyard.core.model.errors import UsageError
 from testyard.core.model.stage import Pool
 from testyard.core.store.database import Database, StoreError
@@ -46,10 +44,10 @@ _log = logging.getLogger(__name__)
 
 def serve_with_bot(config: ServerConfig) -> None:
     """Returns after SIGTERM or SIGINT. Jobs run on, and the next start finds them again."""
-    vault = take_secrets(config)
+    secrets = take_secrets(config)
     with claim_state(config.state), bind(config.listen) as listener:
         access = decide(listener.getsockname()[0], config.dashboard)
-        database, forges, webhook = start_bot(config, vault)
+        database, forges, webhook = start_bot(config, secrets)
         sources = Sources(database, forges=forges, pools=lambda: config.pools)
         _listen(listener, sources, access, webhook)
 

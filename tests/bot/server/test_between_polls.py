@@ -91,7 +91,7 @@ def test_a_command_does_not_stop_the_run_of_a_later_act(host, start, command, ac
     hosted.label(pull.number, "full") if act == "label" else move_head(pull, hosted.push("b", {}))
     assert "so I did nothing" in answer(server, pull)
     last = server.pipelines()[-1]
-    assert (last.order.trigger, last.stopped) == ({"push": "pull_request"}.get(act, act), None)
+    assert (last.spec.trigger, last.stopped) == ({"push": "pull_request"}.get(act, act), None)
     pull.say(command)
     answer(server, pull)
     assert server.pipelines(id=last.id)[0].stopped
@@ -133,7 +133,7 @@ def test_a_push_between_closing_and_reopening_is_found(host, start, is_old, monk
     assert forge.open_pull_requests()[-1].head_sha != pull.head
     if is_old:  # as if from before the first start
         server = start(hosted)
-        monkeypatch.setattr(server.served.forge, "pull_requests_since", lambda _: [])
+        monkeypatch.setattr(server.repo.forge, "pull_requests_since", lambda _: [])
         server.round()
     server.round()
     assert forge.pull_request(twin).is_draft and not hosted.merge(twin)

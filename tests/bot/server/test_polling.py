@@ -8,7 +8,7 @@ from services.hosted import GATE, STRANGER, git
 from services.stepped import INTERVAL
 from services.yard import Pull, files
 
-from testyard.bot.posts import say
+from testyard.bot.actions import say
 from testyard.core.store.schema import sightings
 from testyard.forge.errors import ForgeUnavailable
 
@@ -71,7 +71,7 @@ def test_a_push_starts_a_run_once_and_only_where_a_trigger_asks(host, start):
     main = hosted.push("main", files(config='[[trigger]]\non = "push"\n'))
     wait_for(lambda: server.round() or server.pipelines(head=main))
     server.round()
-    assert [one.order.head for one in server.pipelines()] == [tip, main]
+    assert [one.spec.head for one in server.pipelines()] == [tip, main]
 
 
 @on_github
@@ -171,8 +171,8 @@ def test_the_last_fifth_of_the_quota_is_kept_for_commands_and_gates(host, github
 
     hosted.retarget(green, "other")
     hosted.comment(asked, SKIP)
-    with server.served.write() as connection:
-        say(connection, server.served, others[0], "progress", "1 of 2", can_wait=True)
+    with server.repo.write() as connection:
+        say(connection, server.repo, others[0], "progress", "1 of 2", can_wait=True)
     server.round()
     assert [hosted.gate(server.seen(n).head) for n in (green, asked)] == ["pending", "success"]
     assert len(server.inbox()) == sum(not server.seen(n).labels for n in others) > 20
@@ -211,4 +211,4 @@ def test_a_branch_whose_name_is_not_text_hides_no_other(host, start):
     git(hosted.bare, "branch", "release/\udcff", "main")
     tip = hosted.push("release/1", {"a": "1"})
     server.round()
-    assert [one.order.head for one in server.pipelines()] == [tip]
+    assert [one.spec.head for one in server.pipelines()] == [tip]

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 from starlette.requests import Request
 
-from testyard.bot.server import throttle
-from testyard.bot.server.throttle import Throttle, TurnedAway
+from testyard.bot import webhooks
+from testyard.bot.webhooks import Throttle, TurnedAway
 
 MIB = 1 << 20
 
@@ -27,8 +27,8 @@ async def status_of(gate, *chunks, stalls=False):
 
 
 def test_stalled_bodies_hold_bounded_memory_for_a_bounded_time(monkeypatch):
-    monkeypatch.setattr(throttle, "HELD_LIMIT", 8 * MIB)
-    monkeypatch.setattr(throttle, "BODY_SECONDS", 0.05)
+    monkeypatch.setattr(webhooks, "HELD_LIMIT", 8 * MIB)
+    monkeypatch.setattr(webhooks, "BODY_SECONDS", 0.05)
     gate, large = Throttle(), b" " * (2 * MIB)
 
     async def statuses():
@@ -41,9 +41,9 @@ def test_stalled_bodies_hold_bounded_memory_for_a_bounded_time(monkeypatch):
 
 def test_each_repository_has_its_own_share_of_a_minute(monkeypatch):
     now = 1000.0
-    monkeypatch.setattr(throttle.time, "monotonic", lambda: now)
+    monkeypatch.setattr(webhooks.time, "monotonic", lambda: now)
     gate = Throttle()
-    for _ in range(throttle.PER_MINUTE):
+    for _ in range(webhooks.PER_MINUTE):
         gate.count("busy")
     with pytest.raises(TurnedAway, match="20,000 webhooks"):
         gate.count("busy")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from sqlalchemy import insert, update
 
-from testyard.bot.pipeline import Order, Phase
+from testyard.bot.pipeline import Phase, PipelineSpec
 from testyard.bot.store import pipelines
 from testyard.cli.workbench import Workbench
 from testyard.core.engine.pruning import pruner
@@ -192,7 +192,7 @@ def test_a_servers_run_stays_until_the_bot_has_reported_it(project, monkeypatch)
     database = Workbench().database
     monkeypatch.delenv("TESTYARD_HOME")
     with database.write() as connection:
-        order = Order(purpose=Purpose.BRANCH, head="a" * 40, git_ref="main", branch="main")
+        order = PipelineSpec(purpose=Purpose.BRANCH, head="a" * 40, git_ref="main", branch="main")
         pipelines.add(connection, "acme/kernels", order, is_full=True)
     for phase, gone in ((Phase.RUNNING, []), (Phase.ENDED, [1])):
         with database.write() as connection:

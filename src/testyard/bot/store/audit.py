@@ -6,7 +6,7 @@ from sqlalchemy import Connection, insert, select
 from testyard.core.store.schema import audit
 
 
-class Entry(Struct, frozen=True, kw_only=True):
+class AuditEntry(Struct, frozen=True, kw_only=True):
     at: float
     repository: str
     pull: int | None
@@ -19,21 +19,24 @@ class Entry(Struct, frozen=True, kw_only=True):
     text: str
 
 
-def add(connection: Connection, entry: Entry) -> None:
+def add(connection: Connection, entry: AuditEntry) -> None:
     connection.execute(insert(audit).values(structs.asdict(entry)))
 
 
-def entries(connection: Connection, **equal: object) -> list[Entry]:
+def entries(connection: Connection, **equal: object) -> list[AuditEntry]:
     """Oldest first."""
-    names = Entry.__struct_fields__
+    names = AuditEntry.__struct_fields__
     query = select(*(audit.c[name] for name in names)).filter_by(**equal).order_by(audit.c.id)
-    return [Entry(**dict(zip(names, row, strict=True))) for row in connection.execute(query)]
+    return [AuditEntry(**dict(zip(names, row, strict=True))) for row in connection.execute(query)]
 
 
 def latest(
     connection: Connection, limit: int, before: int | None, **equal: object
-) -> dict[int, Entry]:
+) -> dict[int, AuditEntry]:
     """By their numbers, latest first."""
     query = select(audit).filter_by(**equal).where(audit.c.id < (before or 2**31 - 1))
     rows = connection.execute(query.order_by(audit.c.id.desc()).limit(limit)).mappings()
-    return {r["id"]: Entry(**{name: r[name] for name in Entry.__struct_fields__}) for r in rows}
+    return {
+        r["id"]: AuditEntry(**{name: r[name] for name in AuditEntry.__struct_fields__})
+        for r in rows
+    }

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, delete, insert, select
 from testyard.core.store.schema import inbox
 
 
-class Letter(Struct, frozen=True):
+class StoredEvent(Struct, frozen=True):
     id: int
     event: bytes
     received: float
@@ -21,10 +21,11 @@ def add(connection: Connection, events: Sequence[tuple[str, bytes]]) -> None:
         connection.execute(insert(inbox), rows)
 
 
-def waiting(connection: Connection, repository: str) -> list[Letter]:
+def waiting(connection: Connection, repository: str) -> list[StoredEvent]:
     query = select(inbox.c.id, inbox.c.event, inbox.c.received).order_by(inbox.c.id)
     return [
-        Letter(*row) for row in connection.execute(query.where(inbox.c.repository == repository))
+        StoredEvent(*row)
+        for row in connection.execute(query.where(inbox.c.repository == repository))
     ]
 
 

@@ -12,7 +12,7 @@ from testyard.core.store.schema import outbox
 class Rank(IntEnum):
     """Lower ranks are sent first. They are stored."""
 
-    HOLD = -1
+    BLOCK = -1
     STATUS = 0
     REPLY = 1
     PROGRESS = 2
@@ -54,7 +54,7 @@ def put(
     return bool(before != body)
 
 
-def holds_due(connection: Connection, repository: str) -> set[str]:
+def blocks_due(connection: Connection, repository: str) -> set[str]:
     """The commits for which a pull request has yet to be kept from merging."""
     query = select(outbox.c.sha).filter_by(repository=repository, is_due=True)
     return set(connection.scalars(query.where(outbox.c.pull.is_not(None)))) - {None}

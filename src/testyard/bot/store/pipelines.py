@@ -6,17 +6,17 @@ from collections.abc import Collection
 import msgspec
 from sqlalchemy import ColumnElement, Connection, insert, select, update
 
-from testyard.bot.pipeline import Conclusion, Order, Phase, Pipeline, Tested
+from testyard.bot.pipeline import Conclusion, Phase, Pipeline, PipelineSpec, Tested
 from testyard.core.store.schema import pipelines
 
 
-def add(connection: Connection, repository: str, order: Order, is_full: bool) -> int:
+def add(connection: Connection, repository: str, spec: PipelineSpec, is_full: bool) -> int:
     new = insert(pipelines).values(
         repository=repository,
-        pull=order.pull,
-        head=order.head,
-        purpose=order.purpose,
-        order=msgspec.json.encode(order).decode(),
+        pull=spec.pull,
+        head=spec.head,
+        purpose=spec.purpose,
+        order=msgspec.json.encode(spec).decode(),
         phase=Phase.WAITING,
         created=time.time(),
         is_full=is_full,
@@ -52,7 +52,7 @@ def around(connection: Connection, repository: str, head: str) -> list[Pipeline]
 def accepting(connection: Connection, repository: str, branch: str) -> list[Pipeline]:
     """Those in which a writer has accepted that tests are lost."""
     found = _find(connection, pipelines.c.conclusion.contains('"accepted":'), repository=repository)
-    return [one for one in found if one.order.branch == branch]
+    return [one for one in found if one.spec.branch == branch]
 
 
 def _find(connection: Connection, where: ColumnElement[bool], **equal: object) -> list[Pipeline]:
@@ -61,7 +61,7 @@ def _find(connection: Connection, where: ColumnElement[bool], **equal: object) -
         Pipeline(
             id=row.id,
             repository=row.repository,
-            order=msgspec.json.decode(row.order, type=Order),
+            spec=msgspec.json.decode(row.order, type=PipelineSpec),
             phase=Phase(row.phase),
             created=row.created,
             run=row.run,

@@ -22,7 +22,7 @@ def command(path: Path, pull: int | None, as_json: bool) -> None:
 
     from msgspec import structs
 
-    from testyard.bot.server.config import read_config
+    from testyard.bot.config import read_config
     from testyard.bot.store import audit
     from testyard.core.model.errors import UsageError
     from testyard.core.report.as_json import document

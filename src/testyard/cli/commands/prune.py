@@ -82,8 +82,7 @@ def _prune(path: Path | None, limits: dict[str, Any], dry_run: bool) -> "Pruned"
 
     retention, remover = Retention(), Remover(OWN_ACCOUNT, os.environ)
     if path:
-        from testyard.bot.server.config import read_config
-        from testyard.bot.server.environment import job_environment
+        from testyard.bot.config import job_environment, read_config
         from testyard.core.store.database import Database
 
         config = read_config(path)

@@ -38,7 +38,7 @@ def command(path: Path | None, listen: str | None, public: bool) -> None:
 def _with_the_bot(path: Path, listen: str | None, public: bool) -> None:
     from msgspec import structs
 
-    from testyard.bot.server.config import DashboardConfig, read_config
+    from testyard.bot.config import DashboardConfig, read_config
     from testyard.dashboard.server import serve_with_bot
 
     config = read_config(path)
@@ -51,7 +51,7 @@ def _with_the_bot(path: Path, listen: str | None, public: bool) -> None:
 def _alone(listen: str | None, public: bool) -> None:
     import os
 
-    from testyard.bot.server.config import LISTEN
+    from testyard.bot.config import LISTEN
     from testyard.cli.workbench import Workbench
     from testyard.dashboard.server import local_sources, serve_history
 

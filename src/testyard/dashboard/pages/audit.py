@@ -6,7 +6,9 @@ from testyard.dashboard.page import Page, PageRequest
 _ENTRIES_A_PAGE = 100
 
 
-def matching(request: PageRequest, only_overrides: bool) -> tuple[list[audit.Entry], int | None]:
+def matching(
+    request: PageRequest, only_overrides: bool
+) -> tuple[list[audit.AuditEntry], int | None]:
     """A page of entries, latest first, and the `before` of the next if there is one."""
     params = request.params
     equal = {"repository": params.repository, "pull": params.pull}

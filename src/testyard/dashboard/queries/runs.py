@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 from sqlalchemy import ColumnElement, Connection, func, select
 
-from testyard.bot.pipeline import Order
+from testyard.bot.pipeline import PipelineSpec
 from testyard.core.model.request import Scope
 from testyard.core.model.results import Remark, StageResult, Verdict
 from testyard.core.model.run import Provenance, Purpose
@@ -29,16 +29,16 @@ class RunRow(Struct, frozen=True, kw_only=True):
     verdict: Verdict | None
     seconds: float | None
     lease_until: float | None
-    order: Order | None  # if the bot started it
+    spec: PipelineSpec | None  # if the bot started it
 
     @property
     def pull(self) -> int | None:
-        return self.order.pull if self.order else None
+        return self.spec.pull if self.spec else None
 
     @property
     def head(self) -> str | None:
         """The commit that people know it by. A pull request's run tests a merge of this."""
-        return self.order.head if self.order else self.provenance.commit
+        return self.spec.head if self.spec else self.provenance.commit
 
 
 _ROWS = select(
@@ -106,8 +106,8 @@ def _rows(
 
 
 def _row(fields: dict[str, Any]) -> RunRow:
-    order = fields["order"] and msgspec.json.decode(fields["order"])
-    return msgspec.convert(fields | {"provenance": fields, "order": order}, RunRow)
+    spec = fields["order"] and msgspec.json.decode(fields["order"])
+    return msgspec.convert(fields | {"provenance": fields, "spec": spec}, RunRow)
 
 
 def remarks_of(connection: Connection, run_id: int) -> tuple[Remark, ...]:

@@ -1,4 +1,7 @@
-"""What the bot last saw of a repository's pull requests and branches."""
+"""What the bot last saw of a repository's pull requests and branches.
+
+Each value is stored as JSON in the table `sightings`, under the name of its class.
+"""
 
 from collections.abc import Sequence
 from typing import TypeVar

@@ -1,4 +1,8 @@
-"""One repository that the bot serves, and all that its parts share."""
+"""What the bot's parts share: the server's settings, and those of each repository.
+
+`server` makes one `RepoContext` for each repository in the config. Nearly every function of the bot
+takes one, as `repo`, and reaches the forge, the git mirror and the database through it.
+"""
 
 import contextlib
 import re
@@ -31,7 +35,7 @@ class Policy(Struct, frozen=True):
     bisect_budget: float | None = None  # GPU seconds a day
 
 
-class Site(Struct, frozen=True):
+class ServerContext(Struct, frozen=True):
     pools: dict[str, Pool]
     python: str
     gpus: FoundGpus | None
@@ -42,17 +46,20 @@ class Site(Struct, frozen=True):
         return read_config(root, find_gpus=lambda: self.gpus, server_pools=self.pools)
 
 
-class Served:
-    def __init__(self, forge: Forge, policy: Policy, site: Site, database: Database) -> None:
+class RepoContext:
+    def __init__(
+        self, forge: Forge, policy: Policy, server: ServerContext, database: Database
+    ) -> None:
         self.forge = forge
         self.policy = policy
-        self.site = site
+        self.server = server
         self.database = database
         self.key = key_of(forge.address)
         path = mirror_path(database.home, self.key)
         self.mirror = Mirror(path, forge.address.clone_url, forge.git_environment)
+        # Each of these wakes the loop that has that work to do.
         self.has_events = threading.Event()
-        self.has_orders = threading.Event()
+        self.has_pipelines = threading.Event()
         self.has_writes = threading.Event()
         self.has_results = threading.Event()
 
@@ -65,8 +72,8 @@ class Served:
         return Starter(
             home=Project(self.mirror.path),
             repository=self.key,
-            python=self.site.python,
-            read_config=self.site.read_catalog,
+            python=self.server.python,
+            read_config=self.server.read_catalog,
             open_database=lambda: self.database,
             git_environment=self.mirror.environment,
             scratch=self.database.home / CHECKOUTS,
@@ -81,7 +88,7 @@ class Served:
         return True
 
     def page_of(self, run: int | None) -> str | None:
-        return f"{self.site.dashboard}/runs/{run}" if self.site.dashboard and run else None
+        return f"{self.server.dashboard}/runs/{run}" if self.server.dashboard and run else None
 
     def may_override(self, writer: str) -> bool:
         named = self.policy.overriders
@@ -89,10 +96,10 @@ class Served:
 
     @contextlib.contextmanager
     def write(self) -> Iterator[Connection]:
-        """A transaction, after which those who carry out what it stored are woken."""
+        """A transaction, which then wakes the loops that prepare pipelines and send writes."""
         with self.database.write() as connection:
             yield connection
-        self.has_orders.set()
+        self.has_pipelines.set()
         self.has_writes.set()
 
 

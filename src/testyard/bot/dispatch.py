@@ -1,4 +1,8 @@
-"""Works through one repository's inbox. An event may be handled twice, and acts once."""
+"""Works through one repository's inbox, which `webhooks` and `polling` fill.
+
+It hands a comment to `commands`, a changed pull request to `pulls`, and a push or a merge group to
+`triggers`. An event may be handled twice, and still acts only once.
+"""
 
 import logging
 import time
@@ -6,13 +10,12 @@ from collections import deque
 
 import msgspec
 
-from testyard.bot.approval import note_head
-from testyard.bot.obey import command_in, obey
-from testyard.bot.pulls import catch_up, is_as_seen, let_go
-from testyard.bot.served import Served
-from testyard.bot.server.loops import Backoff
-from testyard.bot.store import inbox, pipelines, sightings
-from testyard.bot.store.sightings import SeenPull
+from testyard.bot.commands import command_in, handle_comment
+from testyard.bot.context import RepoContext
+from testyard.bot.loops import Backoff
+from testyard.bot.pulls import catch_up, handle_deletion, is_as_seen, note_head
+from testyard.bot.store import inbox, last_seen, pipelines
+from testyard.bot.store.last_seen import SeenPull
 from testyard.bot.triggers import Triggers
 from testyard.forge import values
 from testyard.forge.errors import NotFound
@@ -27,45 +30,45 @@ _log = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    def __init__(self, served: Served) -> None:
-        self._served = served
-        self._triggers = Triggers(served)
-        self._backoff = Backoff(f"{served.key}: an event")
+    def __init__(self, repo: RepoContext) -> None:
+        self._repo = repo
+        self._triggers = Triggers(repo)
+        self._backoff = Backoff(f"{repo.key}: an event")
         # A forge counts whole seconds, so its lists hide an edit made in a comment's first one.
         self._prose: deque[int] = deque(maxlen=10_000)
 
     def step(self) -> float:
-        served, done = self._served, []
+        repo, done = self._repo, []
         held: set[object] = set()  # subjects whose later events must wait their turn
-        with served.database.read() as connection:
-            letters = inbox.waiting(connection, served.key)
+        with repo.database.read() as connection:
+            waiting = inbox.waiting(connection, repo.key)
         urgent: set[object] | None = None  # known once the quota runs short
-        for letter in letters:
-            event = _decode(letter.event)
+        for stored in waiting:
+            event = _decode(stored.event)
             subject = _subject(event)
-            if served.forge.is_down_to(Reserve.COMMANDS):
-                urgent = self._urgent(letters) if urgent is None else urgent
+            if repo.forge.is_down_to(Reserve.COMMANDS):
+                urgent = self._urgent(waiting) if urgent is None else urgent
                 if _can_wait(event, urgent):
                     continue
-            if subject in held or not self._try(subject, event, letter.received):
+            if subject in held or not self._try(subject, event, stored.received):
                 held.add(subject)
                 continue
-            done.append(letter.id)
+            done.append(stored.id)
             if len(done) == _AT_ONCE:
                 break
         if done:
-            with served.database.write() as connection:
+            with repo.database.write() as connection:
                 inbox.remove(connection, done)
             time.sleep(_GATHERING)
         # What was done may have made another event urgent.
         return 0 if len(done) == _AT_ONCE or (done and urgent) else self._backoff.pause()
 
-    def _urgent(self, letters: list[inbox.Letter]) -> set[object]:
+    def _urgent(self, waiting: list[inbox.StoredEvent]) -> set[object]:
         """The pull requests and heads that have a pipeline, or a command that may start one."""
-        found = (_decode(letter.event) for letter in letters)
+        found = (_decode(stored.event) for stored in waiting)
         comments = (one.comment for one in found if isinstance(one, values.CommentCreated))
-        with self._served.database.read() as connection:
-            pulls, heads = pipelines.pulls_and_heads(connection, self._served.key)
+        with self._repo.database.read() as connection:
+            pulls, heads = pipelines.pulls_and_heads(connection, self._repo.key)
         return {*pulls, *heads, *(one.pull_request for one in comments if command_in(one))}
 
     def _try(self, subject: object, event: Event, received: float) -> bool:
@@ -77,22 +80,22 @@ class Dispatcher:
             failures = self._backoff.failed(subject, error)
             if not isinstance(error, NotFound) or failures < _TRIES_IF_GONE:
                 return False
-            if not self._served.is_reachable():
+            if not self._repo.is_reachable():
                 return False
-            _log.warning("%s: an event is dropped, since %s is gone", self._served.key, subject)
+            _log.warning("%s: an event is dropped, since %s is gone", self._repo.key, subject)
         self._backoff.forget(subject)
         return True
 
     def _handle(self, event: Event, received: float) -> None:
         match event:
             case values.CommentCreated() if command_in(event.comment):
-                obey(self._served, self._triggers, event, self._prose)
+                handle_comment(self._repo, self._triggers, event, self._prose)
             case values.CommentCreated():
                 self._prose.append(event.comment.id)
             case values.PullRequestChanged():
                 self._pull_changed(event, received)
             case values.PullRequestGone():
-                let_go(self._served, event.number)
+                handle_deletion(self._repo, event.number)
             case values.BranchPushed():
                 self._triggers.branch_moved(event.branch)
             case values.MergeGroupChanged():
@@ -100,15 +103,15 @@ class Dispatcher:
 
     def _pull_changed(self, event: values.PullRequestChanged, received: float) -> None:
         """The event proves that its head once was the head. What holds now, the forge says."""
-        served, then = self._served, event.pull_request
-        with served.database.read() as connection:
-            seen = sightings.load(connection, served.key, SeenPull, then.number)
+        repo, then = self._repo, event.pull_request
+        with repo.database.read() as connection:
+            seen = last_seen.load(connection, repo.key, SeenPull, then.number)
         known = seen.heads.get(then.head_sha)
         note_head(seen, then, received)
         may_be_stale = event.change is values.PullChange.OPENED
         if may_be_stale or not is_as_seen(then, seen) or seen.heads[then.head_sha] != known:
-            now = served.forge.pull_request(then.number)
-            catch_up(served, self._triggers, now, seen, time.time())
+            now = repo.forge.pull_request(then.number)
+            catch_up(repo, self._triggers, now, seen, time.time())
 
 
 def _can_wait(event: Event, urgent: set[object]) -> bool:

@@ -44,9 +44,11 @@ class Backoff:
         return min(waits, default=_LONGEST_PAUSE)
 
 
-def start_loop(name: str, step: Callable[[], float], bell: threading.Event | None = None) -> None:
-    """`step` returns how long to rest, unless the bell rings sooner."""
-    backoff, wake = Backoff(name), bell or threading.Event()
+def start_loop(
+    name: str, step: Callable[[], float], wake_up: threading.Event | None = None
+) -> None:
+    """`step` returns how long to rest, unless `wake_up` is set sooner."""
+    backoff, wake = Backoff(name), wake_up or threading.Event()
 
     def loop() -> None:
         while True:

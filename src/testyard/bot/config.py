@@ -13,11 +13,18 @@ from testyard.core.model.retention import Retention
 from testyard.core.model.stage import Pool, Strings
 from testyard.core.model.units import Seconds
 from testyard.forge.values import FRONT_PAGE, Address, ForgeKind
+from testyard.worker.ids import matches_name
 
 T = TypeVar("T", bound=Struct)
-
 LISTEN = "127.0.0.1:8400"
 READ_TOKEN = "TESTYARD_READ_TOKEN"
+_SCALARS = {"listen": str, "state": str, "database": str}
+_TABLES = dict.fromkeys(("dashboard", "jobs", "pool", "prune", "repository"), object)
+_INHERITED = (
+    *("PATH", "LANG", "LC_*", "TZ", "LD_LIBRARY_PATH", "SLURM_CONF"),
+    *("CUDA_HOME", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"),
+)
+_OF_THE_ACCOUNT = ("HOME", "USER", "LOGNAME", "TMPDIR", "XDG_RUNTIME_DIR")
 
 
 class DashboardConfig(Struct, frozen=True):
@@ -67,10 +74,6 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     pools: dict[str, Pool]
     repositories: list[RepositoryConfig]
     dashboard: DashboardConfig | None = None  # None if the config has no such table
-
-
-_SCALARS = {"listen": str, "state": str, "database": str}
-_TABLES = dict.fromkeys(("dashboard", "jobs", "pool", "prune", "repository"), object)
 
 
 def read_config(path: Path) -> ServerConfig:
@@ -164,3 +167,13 @@ def _pools(document: Document, jobs: JobsConfig, folder: Path, state: Path) -> d
         fix = "Add [pool.local], which stages use unless they name another."
         raise UsageError("it names no pool", fix, Source(document.name))
     return pools
+
+
+def job_environment(jobs: JobsConfig) -> dict[str, str]:
+    """The little of the server's environment that jobs inherit."""
+    allowed = (*_INHERITED, *(() if jobs.run_as else _OF_THE_ACCOUNT), *jobs.env)
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if any(matches_name(pattern, name) for pattern in allowed)
+    }

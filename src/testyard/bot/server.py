@@ -1,0 +1,271 @@
+"""Starts the bot: it takes the secrets, checks what it needs, and starts the loops.
+
+`dashboard.server` calls this, and then serves the webhooks' route beside the dashboard. Each check
+says what is missing and how to put it right.
+"""
+
+import fcntl
+import json
+import logging
+import os
+import shutil
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO
+
+from msgspec import Struct
+from starlette.routing import Route
+
+from testyard.bot.actions import refresh_gate
+from testyard.bot.config import RepositoryConfig, ServerConfig, job_environment
+from testyard.bot.context import CHECKOUTS, Policy, RepoContext, ServerContext
+from testyard.bot.dispatch import Dispatcher
+from testyard.bot.loops import start_loop
+from testyard.bot.polling import has_initial_state, note_initial_state, polling_steps
+from testyard.bot.prepare import Preparer
+from testyard.bot.running import RunTicker
+from testyard.bot.sending import Pace, Sender
+from testyard.bot.slowdowns import SlowdownWatcher
+from testyard.bot.store import last_seen, pipelines
+from testyard.bot.webhooks import WebhookReceiver
+from testyard.core.config.files import read_text
+from testyard.core.engine.pruning.pruner import Pruner
+from testyard.core.engine.pruning.removal import Remover
+from testyard.core.executors import make_executors
+from testyard.core.executors.base import Account
+from testyard.core.executors.devices import found_gpus
+from testyard.core.model.errors import UsageError
+from testyard.core.model.stage import FoundGpus
+from testyard.core.report.pruning import pruned_summary
+from testyard.core.store.database import Database
+from testyard.core.store.runs import Runs
+from testyard.core.workspace.checkout import NotFetched
+from testyard.core.workspace.project import default_python, require_python
+from testyard.forge.api import App, Token
+from testyard.forge.client import Forge
+from testyard.forge.errors import ForgeError, ForgeUnavailable
+from testyard.forge.values import Address
+from testyard.slowdowns import bisection_store
+from testyard.worker.gpus import ProbeError
+from testyard.worker.masking import Mask
+
+_PROBE = """
+import json, os, sys
+shown, hidden = json.loads(sys.argv[1])
+if not os.access(sys.executable, os.X_OK):
+    sys.exit("Install testyard with a Python that the jobs' account may run.")
+print(json.dumps([
+    os.getuid(),
+    "TESTYARD_PROBE" in os.environ,
+    [path for path in shown if not os.access(path, os.R_OK | os.W_OK | os.X_OK)],
+    [path for path in hidden if os.access(path, os.R_OK)],
+]))
+"""
+_log = logging.getLogger(__name__)
+
+
+class Secrets(Struct, frozen=True):
+    values: dict[str, str]  # by variable
+
+    def credentials(self, repository: RepositoryConfig) -> Token | App:
+        if file := repository.app_key_file:
+            return App(str(repository.app_id), read_text(Path(file), file))
+        return Token(self.values[repository.token_env or ""])
+
+
+def take_secrets(config: ServerConfig) -> Secrets:
+    """Out of the environment, so that no process that the server starts inherits one."""
+    names = dict.fromkeys(
+        name
+        for one in config.repositories
+        for name in (one.token_env, one.webhook_secret_env, *one.secrets)
+        if name
+    )
+    if unset := [name for name in names if not os.environ.get(name)]:
+        fix = "The config names these variables; set them in the server's environment."
+        raise UsageError(f"not set: {', '.join(unset)}", fix)
+    os.environ.pop("TESTYARD_DATABASE", None)
+    return Secrets({name: os.environ.pop(name) for name in names})
+
+
+def claim_state(state: Path) -> IO[str]:
+    """The folder is this server's for as long as the returned file is open."""
+    try:
+        state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = (state / "server.lock").open("w")
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise UsageError(f"another server uses {state}", "Stop it first.") from None
+    except OSError as error:
+        raise UsageError(f"cannot keep state in {state}: {error.strerror}") from None
+    shutil.rmtree(state / CHECKOUTS, ignore_errors=True)
+    (state / CHECKOUTS).mkdir(exist_ok=True)
+    return lock
+
+
+def start_bot(config: ServerConfig, secrets: Secrets) -> tuple[Database, dict[str, Address], Route]:
+    """Starts the loops. Returns the database, the forges by repository, and the webhooks' route."""
+    env = job_environment(config.jobs)
+    if config.jobs.run_as:
+        _check_job_account(config, env)
+    database = Database(config.state, config.database)
+    repositories = _repositories(config, secrets, database)
+    _check_forges(repositories)
+    _sweep_snapshots(database)
+    for repo in repositories:
+        _refresh_gates(repo)
+    ticker = RunTicker(database, repositories, make_executors(env, Account(config.jobs.run_as)))
+    _start_loops(config, repositories, ticker)
+    _start_pruning(config, database, env)
+    hooks = [
+        (repo, secrets.values[one.webhook_secret_env])
+        for repo, one in zip(repositories, config.repositories, strict=True)
+        if one.webhook_secret_env
+    ]
+    forges = {repo.key: repo.forge.address for repo in repositories}
+    return database, forges, WebhookReceiver(database, hooks).route()
+
+
+def _repositories(config: ServerConfig, secrets: Secrets, database: Database) -> list[RepoContext]:
+    named = config.jobs.python
+    python = require_python(named, config.state) if named else default_python()
+    hooks = {one.webhook_secret_env for one in config.repositories}  # no job comes near these
+    masked = (value for name, value in secrets.values.items() if name not in hooks)
+    dashboard = config.dashboard.url if config.dashboard else None
+    # A secret that is an address shares pieces with the links that comments must keep.
+    links = [f"{one.url}/{one.name}/" for one in config.repositories]
+    links += [f"{dashboard}/runs/"] if dashboard else []
+    server = ServerContext(config.pools, python, _gpus(), Mask(masked, " ".join(links)), dashboard)
+    return [
+        RepoContext(
+            Forge(one.address, secrets.credentials(one)),
+            Policy(
+                one.overriders,
+                {name: secrets.values[name] for name in one.secrets},
+                one.bisect_budget,
+            ),
+            server,
+            database,
+        )
+        for one in config.repositories
+    ]
+
+
+def _gpus() -> FoundGpus | None:
+    try:
+        return found_gpus(os.environ)
+    except ProbeError as error:
+        _log.warning("planning as if this machine had no GPU: %s", error)
+        return None
+
+
+def _start_loops(config: ServerConfig, repositories: list[RepoContext], ticker: RunTicker) -> None:
+    paces: dict[str, Pace] = defaultdict(Pace)
+    start_loop("runs", ticker.step, ticker.has_runs)
+    for repo, one in zip(repositories, config.repositories, strict=True):
+        key, sender = repo.key, Sender(repo, paces[one.address.api_url])
+        for what, step in polling_steps(repo, one.poll).items():
+            start_loop(f"{key}: polling for {what}", step)
+        start_loop(f"{key}: inbox", Dispatcher(repo).step, repo.has_events)
+        start_loop(f"{key}: preparing", Preparer(repo, ticker.has_runs).step, repo.has_pipelines)
+        start_loop(f"{key}: outbox", sender.step, repo.has_writes)
+        start_loop(
+            f"{key}: slowdowns", SlowdownWatcher(repo, ticker.has_runs).step, repo.has_results
+        )
+        how = "webhooks and polling" if one.webhook_secret_env else "polling alone"
+        _log.info("serving %s on %s by %s", one.name, one.url, how)
+
+
+def _start_pruning(config: ServerConfig, database: Database, env: Mapping[str, str]) -> None:
+    """`env` is the jobs'."""
+    if (retention := config.prune) is None:
+        return
+
+    def step() -> float:
+        pruned = Pruner(database, retention, Remover(Account(config.jobs.run_as), env)).prune()
+        if summary := pruned_summary(pruned):
+            _log.info("pruned %s", summary)
+        for problem in pruned.problems:
+            _log.warning("pruning: %s", problem)
+        return retention.every
+
+    start_loop("pruning", step)
+
+
+def _sweep_snapshots(database: Database) -> None:
+    """Remove those that a crash left without a run."""
+    with database.read() as connection:
+        running = [pipelines.get(connection, one).run for one in pipelines.running(connection)]
+        running += bisection_store.samples_under_way(connection)
+    snapshots = (Runs(database).get(run).snapshot for run in running if run)
+    needed = {Path(snapshot.archive) for snapshot in snapshots if snapshot}
+    for archive in set(database.home.glob("snapshots/*.tar")) - needed:
+        archive.unlink()
+
+
+def _refresh_gates(repo: RepoContext) -> None:
+    """An older release may have set a status that the facts do not give."""
+    with repo.database.write() as connection:
+        for head in last_seen.tested_heads(connection, repo.key):
+            refresh_gate(connection, repo, head)
+
+
+def _check_forges(repositories: list[RepoContext]) -> None:
+    problems = [problem for repo in repositories for problem in _forge_problems(repo)]
+    if problems:
+        raise UsageError("\n".join(problems))
+
+
+def _forge_problems(repo: RepoContext) -> Iterator[str]:
+    """An outage stops only a first start: runs that are under way must be seen to their end."""
+    is_known = has_initial_state(repo)
+    try:
+        problems = repo.forge.problems()
+        yield from map(str, problems)
+        if not (problems or is_known):
+            note_initial_state(repo)
+    except (ForgeError, NotFetched) as error:
+        if is_known and isinstance(error, ForgeUnavailable):
+            _log.warning("%s cannot be reached, so its token is unchecked: %s", repo.key, error)
+        else:
+            yield f"cannot reach {repo.forge.address.url}: {error}"
+
+
+def _check_job_account(config: ServerConfig, env: Mapping[str, str]) -> None:
+    """Tries `run_as` out, rather than take it on trust."""
+    os.umask(0o027)  # jobs read through the group, and write only where they are let
+    shared = [_share(Path(pool.workdir or "")) for pool in config.pools.values()]
+    keys = [one.app_key_file for one in config.repositories if one.app_key_file]
+    paths = json.dumps([shared, [str(config.state), *keys]])
+    command = [*config.jobs.run_as, sys.executable, "-I", "-c", _PROBE, paths]
+    try:
+        given = {**env, "TESTYARD_PROBE": "1"}
+        done = subprocess.run(command, env=given, cwd="/", capture_output=True, timeout=60)
+        said = done.stderr.decode(errors="replace").strip()
+        uid, keeps_environment, closed, exposed = json.loads(done.stdout or "[]")
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UsageError(f"run_as does not work: {error}") from None
+    except ValueError:
+        raise UsageError(f"run_as cannot run {sys.executable}", said) from None
+    if uid in (0, os.getuid()):
+        raise UsageError("run_as leads to root or to the server's account", "Name another one.")
+    if not keeps_environment:
+        raise UsageError("run_as drops the jobs' environment", "With sudo, add -E.")
+    if closed:
+        fix = "Give the workdir a group that holds both accounts, and the mode 2750."
+        raise UsageError(f"jobs cannot use {closed[0]}", fix)
+    if exposed:
+        raise UsageError(f"jobs can read {exposed[0]}", f"Run: chmod go= {exposed[0]}")
+
+
+def _share(workdir: Path) -> str:
+    """Jobs store the images that they build here, beside the runs."""
+    try:
+        (workdir / "images").mkdir(exist_ok=True)
+        (workdir / "images").chmod(0o2770)
+    except OSError as error:
+        raise UsageError(f"cannot use the workdir {workdir}: {error.strerror}") from None
+    return str(workdir / "images")

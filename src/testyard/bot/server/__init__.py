@@ -1,1 +1,0 @@
-"""The long-running process: webhook intake, and the loops that act on what is stored."""
