@@ -7,7 +7,9 @@ import sys
 import pytest
 from upgrades.record import RELEASES, make_repository
 
+from testyard.core.store.database import Database
 from testyard.core.store.revision import REVISION
+from testyard.core.store.runs import Runs
 
 
 @pytest.fixture(params=sorted(RELEASES.glob("*.json")), ids=lambda path: path.stem)
@@ -48,6 +50,17 @@ def test_its_runs_history_saved_plan_and_attempts_open(release, project):
     assert project("resume", 2, "--json").outcomes == outcomes | {"Build": "passed"}
     project("run-shard", "plan.json", "Unit-2", "--output", "out/Unit-2")
     assert project("merge", "plan.json", "out", "--json").outcomes == outcomes
+
+
+def test_an_attempt_that_reached_its_time_limit_is_still_known_for_it(release, project):
+    with sqlite3.connect(project.root / ".testyard/testyard.db") as database:
+        has_field = "timed_out" in [
+            row[1] for row in database.execute("PRAGMA table_info(attempts)")
+        ]
+        change = "timed_out = 1" if has_field else "reason = 'its job reached the time limit on n1'"
+        database.execute(f"UPDATE attempts SET {change} WHERE shard = 'Unit-1'")
+    attempts = Runs(Database(project.root / ".testyard", None)).attempts(1)
+    assert [one.shard for one in attempts if one.timed_out] == ["Unit-1"]
 
 
 def test_this_schema_is_recorded():

@@ -4,12 +4,14 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import click
 
 from testyard.cli import EXIT_CANCELLED, EXIT_MISUSE
+from testyard.core.executors.base import Executor
 from testyard.core.model.errors import UsageError
 from testyard.core.model.plan import Plan
 from testyard.core.model.results import Report, Severity, Verdict
@@ -23,6 +25,7 @@ from testyard.core.report.terminal import remark_lines, report_lines
 if TYPE_CHECKING:
     from testyard.core.store.database import Database
 
+Executors = Mapping[str, Executor] | None  # None: each pool's own
 _CANCEL_PATIENCE = 10  # after this, another Ctrl-C gives up waiting
 _EXIT = {
     Verdict.PASSED: 0,
@@ -50,7 +53,9 @@ class Interruption:
         return self._since is not None
 
 
-def follow(database: "Database", run: Run, interruption: Interruption) -> Report:
+def follow(
+    database: "Database", run: Run, interruption: Interruption, executors: Executors = None
+) -> Report:
     from testyard.core.engine.owner import drive
     from testyard.core.store.runs import Runs
 
@@ -62,16 +67,21 @@ def follow(database: "Database", run: Run, interruption: Interruption) -> Report
             logs.print(Runs(database).attempts(run.id) if is_detailed else ())
             show_progress(progress)
 
-        return drive(database, run, show, interruption)
+        return drive(database, run, show, interruption, executors)
 
 
 def see_through(
-    database: "Database", run: Run, interruption: Interruption, junit: Path | None, as_json: bool
+    database: "Database",
+    run: Run,
+    interruption: Interruption,
+    junit: Path | None,
+    as_json: bool,
+    executors: Executors = None,
 ) -> NoReturn:
     """Announce a new run, follow it and give its verdict."""
     plan = run.plan
     say("\n".join([*remark_lines(plan.remarks), f"run {run.id}: {summary(plan)}"]), err=True)
-    report = against_base(database, run, follow(database, run, interruption))
+    report = against_base(database, run, follow(database, run, interruption, executors))
     conclude(plan, report, run.root, junit, as_json)
 
 

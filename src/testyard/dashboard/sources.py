@@ -146,7 +146,7 @@ class Sources:
     def _places(self, run_id: int) -> dict[str, tuple[str, int]]:
         """Each shard's pool, and the GPUs that it holds."""
         return {
-            shard.name: (stage.pool.name, stage.devices * stage.config.nodes)
+            shard.name: (stage.pool.name, shard.resources.all_devices)
             for stage in Runs(self.database).get(run_id).plan.stages
             for shard in stage.shards
         }

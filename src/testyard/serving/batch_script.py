@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from testyard.core.executors.slurm.commands import resources
+from testyard.core.executors.slurm.commands import resource_options
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.units import count
 from testyard.core.report.text import one_line
@@ -22,8 +22,7 @@ _KNOWN_LATER = (
 def batch_script(stage: StagePlan, folder: Path, command: Sequence[str], cpus: int) -> str:
     """The stage has one shard. `command` runs it, from `folder`, in the allocation."""
     (shard,) = stage.shards
-    sized = stage.sized_for(shard)
-    options = [f"--job-name={stage.name}", *resources(sized, shard, cpus), "--no-requeue"]
+    options = [f"--job-name={stage.name}", *resource_options(stage, shard, cpus), "--no-requeue"]
     lines = ["#!/bin/sh", *(f"#SBATCH {_directive(option)}" for option in options), ""]
     install = {"source": "installs the source", "wheel": "installs the wheel", None: ""}
     facts = [
@@ -34,7 +33,7 @@ def batch_script(stage: StagePlan, folder: Path, command: Sequence[str], cpus: i
     notes += ["Words in capitals are known only when the job runs."]
     for step in stage.steps:
         assert isinstance(step, ServingStep)
-        notes += ["", step.name, *_roles(step.serving, sized.config.launcher is not None)]
+        notes += ["", step.name, *_roles(step.serving, shard.resources.uses_srun)]
     lines += (f"# {one_line(note)}".rstrip() for note in notes)
     return "\n".join([*lines, "", "set -e", f"cd {shlex.quote(str(folder))}", _exec(command), ""])
 

@@ -48,7 +48,7 @@ class AttemptFolder:
         write_whole(self.job, job)
 
     def load_job(self) -> Job:
-        return load_job(json.loads(self.job.read_bytes()))
+        return load_job(json.loads(self.job.read_bytes()), str(self.path))
 
     def claim(self, **claimant: Any) -> bool:
         """True for exactly one caller. A hard link is atomic on NFS too."""

@@ -1,8 +1,13 @@
-"""The job format: what the engine asks of one attempt."""
+"""The job format: what the engine asks of one attempt.
+
+The engine writes it, and every process of the worker reads it. In the file, a relative path starts
+from the attempt's folder, so the engine need not know where that folder lies on the node.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import os
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from .events import Finished
@@ -13,6 +18,7 @@ FORMAT = 1
 UNTRIED = ("waived", "unfit", "reused")  # the outcomes for which nothing has run
 FAILURES = ("failed", "crashed", "timed_out")
 SHELL = ("bash", "-e", "-o", "pipefail", "-c")
+LIST_FILE, OUTPUT_DIR = "list.txt", "output"  # in the attempt's folder
 VERIFY = "(verify)"  # the id under which a stage's `verify` is reported
 
 
@@ -244,7 +250,7 @@ def load_step(fields: dict[str, Any]) -> Step:
     return STEP_KINDS[fields["kind"]](**{**fields, **nested})
 
 
-def load_job(fields: dict[str, Any]) -> Job:
+def load_job(fields: dict[str, Any], folder: str) -> Job:
     parts = {
         "retries": Retries,
         "hardware": Hardware,
@@ -258,4 +264,29 @@ def load_job(fields: dict[str, Any]) -> Job:
     nested["finished"] = tuple(Finished(**one) for one in fields["finished"])
     nested["suspects"] = {test: Suspect(**one) for test, one in fields["suspects"].items()}
     nested["inputs"] = tuple(Input(**one) for one in fields["inputs"])
-    return Job(**{**fields, **nested})
+    return _located(Job(**{**fields, **nested}), folder)
+
+
+def _located(job: Job, folder: str) -> Job:
+    """With absolute paths, and with those that `args` ask for by name."""
+
+    def absolute(path: str) -> str:
+        return path if os.path.isabs(path) else os.path.normpath(os.path.join(folder, path))
+
+    def with_paths(step: Step) -> Step:
+        if not isinstance(step, PytestStep):
+            return step
+        args = (arg.replace("{list_file}", absolute(LIST_FILE)) for arg in step.suite.args)
+        args = (arg.replace("{output_dir}", absolute(OUTPUT_DIR)) for arg in args)
+        return replace(step, suite=replace(step.suite, args=tuple(args)))
+
+    output = job.output_dir and absolute(job.output_dir)
+    return replace(
+        job,
+        tree=absolute(job.tree),
+        python=absolute(job.python) if "/" in job.python else job.python,
+        steps=tuple(map(with_paths, job.steps)),
+        env={"TESTYARD_OUTPUT_DIR": output, **job.env} if output else job.env,
+        snapshot=job.snapshot and absolute(job.snapshot),
+        output_dir=output,
+    )

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from testyard.core.engine.supplies import Supplier
+from testyard.core.engine.jobs import Supplier
 from testyard.core.store import disk
 from testyard.core.store.database import StoreError
 

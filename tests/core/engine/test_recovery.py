@@ -3,11 +3,14 @@
 import os
 import signal
 import sqlite3
+import subprocess
+import sys
 
 import pytest
 from harness import is_running, wait_for
 
 from testyard.worker import processes
+from testyard.worker.folder import AttemptFolder
 
 HELD_IN_THE_MIDDLE = """
     @pytest.fixture
@@ -104,10 +107,8 @@ def test_an_attempt_launched_twice_runs_once(project):
     command.wait()
     with sqlite3.connect(project.root / ".testyard/testyard.db") as database:
         database.execute("UPDATE attempts SET state = 'stored', handle = ''")
-    from testyard.core.executors.local import run_supervisor
-    from testyard.worker.folder import AttemptFolder
-
-    run_supervisor(AttemptFolder(next(project.root.glob(".testyard/runs/*/*"))))
+    folder = AttemptFolder(next(project.root.glob(".testyard/runs/*/*")))
+    subprocess.run([sys.executable, "-I", folder.worker, "supervise", folder.path], check=True)
     project.release("middle")
     assert project("resume").status == 0
     assert (project.notes("ran"), len(project.notes("middle"))) == (["first", "last"], 1)

@@ -1,7 +1,6 @@
 """A job's CPUs, and the limits that it meets, on real Slurm. An H100's node has 16 for 4 GPUs."""
 
 import os
-from types import SimpleNamespace
 
 import pytest
 from harness import wait_for
@@ -9,6 +8,7 @@ from services.slurm import POOLS
 
 from testyard.core.executors.slurm import cpus as slurm_cpus
 from testyard.core.executors.slurm import executor
+from testyard.core.model.plan import Resources
 from testyard.core.model.stage import Pool
 
 # What Slurm gave the step of the calling task, on its node.
@@ -106,6 +106,5 @@ def test_nodes_that_a_small_cluster_lacks(node, gres, cpus):
         "nodes": f"NodeName=n {node} Partitions=q,p Reason=CPUTot=1",
     }
     cluster = slurm_cpus.Cluster.ask(lambda *command: answers[command[-1]])
-    stage, pool = SimpleNamespace(launcher=None), Pool(name="p", gres=gres, gpus_per_node=4)
-    planned = SimpleNamespace(stage=stage, pool=pool, devices=1)
-    assert slurm_cpus.cpus_per_task(planned, cluster, {}) == cpus
+    pool = Pool(name="p", gres=gres, gpus_per_node=4)
+    assert slurm_cpus.cpus_per_task(pool, Resources(nodes=1, devices=1), cluster, {}) == cpus

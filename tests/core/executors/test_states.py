@@ -85,6 +85,7 @@ def test_each_sequence_of_states_ends_as_it_should(states, seen, reason):
     executor = Recorded(states)
     statuses = [executor.status(attempts=50) for _ in states]
     assert [status.state for status in statuses] == seen
+    assert statuses[-1].timed_out == (states[-1] == "TIMEOUT")
     assert reason in statuses[-1].reason
     assert ("scancel" in executor.calls) == (reason in ("no longer knows", STUCK, TOO_MUCH))
     assert executor.calls.count("squeue") == len(states)

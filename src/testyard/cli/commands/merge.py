@@ -16,8 +16,7 @@ def command(plan_file: Path, folders: tuple[Path, ...], junit: Path | None, as_j
     """
     from testyard.cli.outcome import against_base, clear_output, conclude
     from testyard.cli.workbench import Workbench
-    from testyard.core.engine.merge import merge
-    from testyard.core.engine.saved_plan import read_plan
+    from testyard.core.engine.saved_plan import merge, read_plan
     from testyard.core.model.run import Provenance, Purpose
     from testyard.core.store.runs import Runs
 

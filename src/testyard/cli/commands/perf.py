@@ -11,6 +11,7 @@ from testyard.cli import options
 
 if TYPE_CHECKING:
     from testyard.cli.workbench import Workbench
+    from testyard.core.executors.base import Executor
     from testyard.core.model.plan import Plan
     from testyard.core.model.request import Request
 
@@ -148,10 +149,10 @@ def submit(junit: Path | None, as_json: bool, **flags: Any) -> None:
         return
     check_runnable(plan)
     outcome.clear_output(junit)
-    if flags["in_allocation"]:
-        _run_here(bench, plan, junit, as_json)
+    executors = _in_allocation(plan) if flags["in_allocation"] else None
     interruption = outcome.Interruption()
-    outcome.see_through(bench.database, bench.start(plan, None), interruption, junit, as_json)
+    run = bench.start(plan, in_place=flags["in_allocation"])
+    outcome.see_through(bench.database, run, interruption, junit, as_json, executors)
 
 
 def _request(bench: "Workbench", flags: dict[str, Any], as_one_job: bool) -> "Request":
@@ -205,7 +206,7 @@ def _print_script(plan: "Plan", flags: dict[str, Any], as_json: bool) -> None:
     words = _words("dry_run", "launch_sh", "in_allocation", "as_json", "site")
     words += [f"--site={flags['site']}"] * bool(flags["site"])
     command = [sys.executable, "-m", "testyard", "perf", "submit", *words, "--in-allocation"]
-    cpus = SlurmExecutor(os.environ).cpus_per_task(stage.sized_for(stage.shards[0]))
+    cpus = SlurmExecutor(os.environ).cpus_per_task(stage.pool, stage.shards[0].resources)
     script = batch_script(stage, Path.cwd(), command, cpus)
     if file := flags["launch_sh"]:
         clear_output(file)
@@ -215,19 +216,14 @@ def _print_script(plan: "Plan", flags: dict[str, Any], as_json: bool) -> None:
         click.echo(document(script=script) if as_json else script, nl=as_json)
 
 
-def _run_here(bench: "Workbench", plan: "Plan", junit: Path | None, as_json: bool) -> None:
-    from testyard.cli.outcome import conclude
-    from testyard.core.engine.allocation import run_in_allocation
+def _in_allocation(plan: "Plan") -> dict[str, "Executor"]:
+    """Slurm has placed this process, so the shards of every pool run beside it, in turn."""
+    from testyard.core.executors import EXECUTORS
+    from testyard.core.executors.local import AttachedExecutor
     from testyard.core.model.errors import UsageError
-    from testyard.core.model.run import new_seed
-    from testyard.core.store.runs import Runs
 
     if "SLURM_JOB_ID" not in os.environ:
         raise UsageError("--in-allocation works only in a Slurm job", "Use sbatch, or drop it.")
     if builder := next((one.name for one in plan.stages if one.config.dockerfile), None):
         raise UsageError(f"a batch script cannot build {builder}", "Name an image with --image.")
-    project, workdir = bench.project, plan.stages[-1].pool.workdir
-    origin = project.provenance(None, plan.artifact_patterns)
-    run = Runs(bench.database).create(plan, origin, project.root, bench.starter.python, new_seed())
-    folder = project.root / os.path.expanduser(workdir) if workdir else project.home
-    conclude(plan, run_in_allocation(bench.database, run, folder), project.root, junit, as_json)
+    return dict.fromkeys(EXECUTORS, AttachedExecutor(os.environ))

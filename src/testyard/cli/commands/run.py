@@ -44,12 +44,12 @@ def command(commit: str | None, junit: Path | None, as_json: bool, **chosen: Any
 
 def _survey(bench: "Workbench", plan: "Plan") -> bool:
     """Collect the stages that are to be shared out and that history does not know."""
-    from testyard.core.engine.jobs import Setting
+    from testyard.core.engine.jobs import RunSettings
     from testyard.core.engine.survey import needs_survey, survey
     from testyard.core.model.run import new_seed
     from testyard.core.report.live import say
 
-    setting = Setting(bench.source.root, bench.starter.python, new_seed())
+    setting = RunSettings(bench.source.root, bench.starter.python, new_seed())
     unknown = [
         stage
         for stage in plan.stages

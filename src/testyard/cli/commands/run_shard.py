@@ -24,7 +24,7 @@ def command(
 
     from testyard.cli.outcome import clear_output, conclude
     from testyard.cli.workbench import Workbench
-    from testyard.core.engine.jobs import Setting
+    from testyard.core.engine.jobs import RunSettings
     from testyard.core.engine.saved_plan import only_shard, read_plan, run_shard, supplies_in_place
     from testyard.core.engine.start import check_runnable
     from testyard.core.model.errors import UsageError
@@ -51,6 +51,6 @@ def command(
         plan = structs.replace(plan, stages=(structs.replace(stage, config=keys),))
     check_runnable(plan)
     clear_output(junit)
-    setting = Setting(root, bench.starter.python, saved.seed, commit=commit or saved.commit)
+    setting = RunSettings(root, bench.starter.python, saved.seed, commit=commit or saved.commit)
     report = run_shard(saved.id, plan, setting, supplies, output)
     conclude(plan, report, root, junit, as_json)

@@ -10,9 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from testyard.core.engine.jobs import python_of
+from testyard.core.engine.jobs import Supplier, python_of
 from testyard.core.engine.ledger import Ledger
-from testyard.core.engine.supplies import Supplier
 from testyard.core.executors import executor_of
 from testyard.core.model.patterns import matches_path
 from testyard.core.model.plan import StagePlan
@@ -145,8 +144,8 @@ class Inputs:
         if stage.config.dockerfile:
             return "built from the tree"
         if not image:
-            setting = self._supplier.setting
-            python = python_of(stage, setting, setting.root)
+            settings = self._supplier.settings
+            python = python_of(stage, settings, settings.root)
             if not self._may_execute(python):
                 raise Unseen(f"the server does not run {python} to ask for its packages")
             installed = self._installed(python)

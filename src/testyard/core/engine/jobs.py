@@ -1,26 +1,42 @@
-"""Writes an attempt's folder: the job, and what the job's command lines refer to."""
+"""Makes each attempt's job, with what it needs of other stages: snapshot, artifacts and images.
 
+The reconciler calls the `Supplier` of a stored run. An executor carries the job and its files to
+where it runs, and `worker/job.py` has the format.
+"""
+
+import contextlib
 import dataclasses
+import errno
+import glob
+import hashlib
 import json
 import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from testyard.core.engine.ledger import Ledger
 from testyard.core.engine.standing import Standing, as_suspects, with_cut_short
+from testyard.core.engine.state import RunState, ShardState
 from testyard.core.engine.suspects import holds
 from testyard.core.executors import executor_of
+from testyard.core.executors.base import Executor, File, Launch, workdir_of
 from testyard.core.executors.devices import expected_hardware
+from testyard.core.executors.local import AttachedExecutor
 from testyard.core.model.plan import Shard, StagePlan
-from testyard.core.model.run import Snapshot
+from testyard.core.model.run import Attempt, Snapshot, folder_name, run_folder_name
+from testyard.core.model.stage import Pool
+from testyard.core.store.artifacts import Artifacts
 from testyard.core.workspace.project import locate_python
 from testyard.worker import job as jobs
+from testyard.worker.events import Artifact
 from testyard.worker.folder import AttemptFolder
 from testyard.worker.gpus import VISIBLE
+from testyard.worker.site.image import archive_name
 
 
-class Setting(Struct, frozen=True):
+class RunSettings(Struct, frozen=True):
     """What the jobs of one run have in common."""
 
     root: Path
@@ -33,7 +49,7 @@ class Setting(Struct, frozen=True):
 class Supplies(Struct, frozen=True):
     """What a job gets from the rest of its run, and from earlier runs."""
 
-    inputs: tuple[jobs.Input, ...] = ()
+    inputs: dict[jobs.Input, File] = {}
     wheels: tuple[str, ...] = ()
     image: str | None = None  # that a needed stage built
     archive: str | None = None
@@ -47,40 +63,185 @@ class Supplies(Struct, frozen=True):
     env: dict[str, str] = {}
     suspects: Standing = {}
     suspects_first: bool = False
+    survey: bool = False  # The job only collects.
 
 
-_NOTHING = Supplies()
-_OUTPUT_VARIABLE = "TESTYARD_OUTPUT_DIR"
+class Supplier:
+    """Passes on what flows between the stages of one run."""
+
+    def __init__(self, home: Path, state: RunState) -> None:
+        self.home = home
+        self._state = state
+        self._run = state.run
+        self._plan = state.run.plan
+        self.artifacts = Artifacts(home)
+        run = self._run
+        self.settings = RunSettings(
+            run.root, run.python, run.seed, run.snapshot, run.provenance.commit
+        )
+
+    def run_folder(self, pool: Pool) -> Path:
+        run = self._run
+        return workdir_of(pool, run.root, self.home) / "runs" / run_folder_name(run.id, run.created)
+
+    def write(self, executor: Executor, shard: ShardState, earlier: Supplies) -> None:
+        """`earlier` holds what comes from earlier runs."""
+        stage, inputs = shard.stage, {}
+        for name, artifact in self.arriving(stage):
+            if not self.artifacts.has(artifact.digest):
+                raise OSError(errno.ENOENT, f"the artifact {artifact.path} of {name} is gone")
+            file = File(self.artifacts.path(artifact.digest), artifact.executable)
+            inputs[jobs.Input(folder_name(name), artifact.path, artifact.digest)] = file
+        builder = self._builder(stage)
+        image = self.built_image(stage)
+        store = builder and self.image_store(builder)
+        is_pyxis = stage.pool.runtime == "pyxis"
+        own_store = self.image_store(stage)
+        if store and image:
+            _note_use(store, image)
+        supplies = structs.replace(
+            earlier,
+            inputs=inputs,
+            wheels=tuple(map(glob.escape, self._wheels(stage))),
+            image=image,
+            archive=str(store / archive_name(image, is_pyxis)) if store and image else None,
+            image_store=str(own_store) if own_store else None,
+            squashfs=any(user.pool.runtime == "pyxis" for user in self._users(stage)),
+            hold=self.hold(stage),
+            env={"TESTYARD_RUN": str(self._run.id)},
+        )
+        folder = shard.attempts[-1].folder
+        send_job(executor, folder, self.settings, stage, shard.shard, shard.ledger, supplies)
+
+    def hold(self, stage: StagePlan) -> float:
+        """How long a job that has failed is kept, for `--debug`."""
+        is_needed = self._plan.is_needed(stage)
+        return (
+            stage.config.debug_hold if self._plan.request.selection.debug and not is_needed else 0
+        )
+
+    def arriving(self, stage: StagePlan) -> Iterator[tuple[str, Artifact]]:
+        """By shard: the artifacts of the stages that this one needs or comes after."""
+        for name in dict.fromkeys([*(s.name for s in self._plan.needed_by(stage)), *stage.after]):
+            for shard in self._state.by_stage[name]:
+                for artifact in shard.ledger.artifacts.values():
+                    # If an ended shard's has vanished, the job must fail rather than go without.
+                    if self.artifacts.has(artifact.digest) or shard.ledger.ended:
+                        yield shard.shard.name, artifact
+
+    def _wheels(self, stage: StagePlan) -> list[str]:
+        """Not those that an older build left beside the new one."""
+        if given := self._plan.request.submission.wheels:
+            return list(given)
+        needed = self._plan.needed_by(stage)
+        shards = (shard for one in needed for shard in self._state.by_stage[one.name])
+        built = (artifact for shard in shards for artifact in shard.ledger.artifacts.values())
+        return [one.path for one in built if one.fresh and one.path.endswith(".whl")]
+
+    def _builder(self, stage: StagePlan) -> StagePlan | None:
+        builders = (one for one in self._plan.stages if one.config.dockerfile and one is not stage)
+        return next((one for one in builders if one.name == stage.config.image), None)
+
+    def _users(self, builder: StagePlan) -> list[StagePlan]:
+        return [one for one in self._plan.stages if one.config.image == builder.name]
+
+    def built_image(self, stage: StagePlan) -> str | None:
+        builder = self._builder(stage)
+        return self._state.by_stage[builder.name][0].ledger.image if builder else None
+
+    def image_store(self, builder: StagePlan) -> Path | None:
+        """None if the image is built and used on this machine alone."""
+        pools = [one.pool for one in (builder, *self._users(builder))]
+        remote = next((pool for pool in pools if not executor_of(pool).is_local), None)
+        if not builder.config.dockerfile or remote is None:
+            return None
+        # A pull request could store any image under the inputs of another's.
+        origin = self._run.provenance
+        scope = hashlib.sha256(f"{origin.repository} {origin.change}".encode()).hexdigest()[:16]
+        return workdir_of(remote, self._run.root, self.home) / "images" / scope
+
+    def take_artifacts(self, shard: ShardState) -> list[str]:
+        """Returns those that have not arrived whole."""
+        folder = AttemptFolder(shard.attempts[-1].folder).artifacts
+        found = shard.ledger.artifacts.values()
+        return [
+            one.path for one in found if not self.artifacts.take(folder / one.digest, one.digest)
+        ]
+
+    def discard_snapshot(self, executors: Mapping[str, Executor]) -> None:
+        if self._run.snapshot:
+            Path(self._run.snapshot.archive).unlink(missing_ok=True)
+            for stage in self._plan.stages:
+                executors[stage.pool.executor].discard_snapshot(self.run_folder(stage.pool))
 
 
-def python_of(stage: StagePlan, setting: Setting, tree: Path) -> str:
+def _note_use(store: Path, image: str) -> None:
+    """For the `prune` of another state that has the same workdir."""
+    for squashfs in (False, True):
+        with contextlib.suppress(OSError):
+            os.utime(store / archive_name(image, squashfs))
+
+
+def python_of(stage: StagePlan, settings: RunSettings, tree: Path) -> str:
     name = stage.config.python
     if stage.config.image and not stage.config.dockerfile:
         return os.path.join(tree, name) if name and "/" in name else name or "python3"
     if not name:
-        return setting.python
+        return settings.python
+    found = locate_python(name, settings.root)
+    if os.path.exists(found) or "/" not in name:
+        return found
     # A snapshot holds no virtual environment, unless a stage makes one there.
-    found = locate_python(name, setting.root)
-    return found if os.path.exists(found) else locate_python(name, tree)
+    return os.path.normpath(tree / os.path.expanduser(name))
 
 
-def write_job(
-    path: Path,
-    setting: Setting,
+def run_attached(
+    folder: Path, settings: RunSettings, stage: StagePlan, shard: Shard, supplies: Supplies
+) -> None:
+    """Run a shard that belongs to no stored run, and so has no reconciler, and wait for it."""
+    executor = AttachedExecutor(os.environ)
+    send_job(executor, folder, settings, stage, shard, Ledger(stage.name), supplies)
+    attempt = Attempt(run=0, stage=stage.name, shard=shard.name, number=1, folder=folder)
+    executor.launch(Launch(attempt, stage, shard))
+    executor.wait()
+
+
+def send_job(
+    executor: Executor,
+    folder: Path,
+    settings: RunSettings,
     stage: StagePlan,
     shard: Shard,
     ledger: Ledger,
-    supplies: Supplies = _NOTHING,
-    survey: bool = False,
+    supplies: Supplies,
 ) -> None:
-    folder, keys, snapshot = AttemptFolder(path), stage.config, setting.snapshot
-    tree = folder.copy / snapshot.prefix if snapshot else setting.root
-    path.mkdir(parents=True, exist_ok=True)
-    list_file = path / "list.txt"
-    if any("{list_file}" in arg for arg in keys.args):
-        list_file.write_text("".join(f"{line}\n" for line in stage.listed), encoding="utf-8")
+    """`ledger` holds what the shard's earlier attempts have reported."""
+    inside = AttemptFolder(Path())  # The job names its files relative to its folder.
+    files: dict[str, File | bytes] = {
+        str(inside.inputs / one.shard / one.path): file for one, file in supplies.inputs.items()
+    }
+    if any("{list_file}" in arg for arg in stage.config.args):
+        files[jobs.LIST_FILE] = "".join(f"{line}\n" for line in stage.listed).encode()
+    snapshot = settings.snapshot
+    tree = inside.copy / snapshot.prefix if snapshot else settings.root
+    job = _job(settings, tree, stage, shard, ledger, supplies)
+    if snapshot:
+        archive = executor.send_snapshot(Path(snapshot.archive), stage.pool, folder)
+        job = dataclasses.replace(job, snapshot=archive, original=snapshot.original)
+    executor.send(folder, json.dumps(job, default=vars).encode(), files)
+
+
+def _job(
+    settings: RunSettings,
+    tree: Path,
+    stage: StagePlan,
+    shard: Shard,
+    ledger: Ledger,
+    supplies: Supplies,
+) -> jobs.Job:
+    config, survey = stage.config, supplies.survey
     # What a command made is lost with its attempt, so it must be made again.
-    makes_something = bool(keys.artifacts or keys.dockerfile)
+    makes_something = bool(config.artifacts or config.dockerfile)
     again = {
         step.name for step in stage.steps if makes_something and not step.reports_tests
     } - ledger.failing
@@ -92,32 +253,28 @@ def write_job(
         step.name for step in steps if any(holds(step, shard.index, t) for t in supplies.suspects)
     ]
     finished = (one for tries in (ledger.trials.values(), *ledger.tries.values()) for one in tries)
-    has_output = keys.verify or any("{output_dir}" in arg for arg in keys.args)
-    output = {_OUTPUT_VARIABLE: str(path / "output")} if has_output else {}
-    places = {"{list_file}": list_file, "{output_dir}": path / "output"}
-    verify = jobs.CommandStep(jobs.VERIFY, keys.timeout, (*jobs.SHELL, keys.verify or ""))
+    has_output = config.verify or any("{output_dir}" in arg for arg in config.args)
+    verify = jobs.CommandStep(jobs.VERIFY, config.timeout, (*jobs.SHELL, config.verify or ""))
     job = jobs.Job(
         shard=shard.name,
         index=shard.index,
         tree=str(tree),
-        python=python_of(stage, setting, tree),
-        steps=tuple(_with_places(step, places) for step in steps),
-        env={**_own_variables(setting, stage, shard), **output, **supplies.env, **keys.env},
-        secrets=keys.secrets,
+        python=python_of(stage, settings, tree),
+        steps=tuple(steps),
+        env={**_own_variables(settings, stage, shard), **supplies.env, **config.env},
+        secrets=config.secrets,
         masked=stage.masked,
-        seed=setting.seed,
-        retries=jobs.Retries(keys.retries, keys.retry_under),
-        restart_after_leak=keys.restart_after_leak,
+        seed=settings.seed,
+        retries=jobs.Retries(config.retries, config.retry_under),
+        restart_after_leak=config.restart_after_leak,
         survey=survey,
-        hardware=jobs.Hardware() if survey else expected_hardware(stage),
+        hardware=jobs.Hardware() if survey else expected_hardware(stage.pool, shard.resources),
         overridden=supplies.overridden,
         hold=supplies.hold,
-        snapshot=snapshot.archive if snapshot else None,
-        original=snapshot.original if snapshot else None,
-        inputs=supplies.inputs,
-        artifacts=() if survey else keys.artifacts,
-        output_dir=output.get(_OUTPUT_VARIABLE),
-        verify=verify if keys.verify and not survey else None,
+        inputs=tuple(supplies.inputs),
+        artifacts=() if survey else config.artifacts,
+        output_dir=jobs.OUTPUT_DIR if has_output else None,
+        verify=verify if config.verify and not survey else None,
         finished=tuple(
             dataclasses.replace(one, detail="", fixtures=[])
             for one in finished
@@ -133,20 +290,21 @@ def write_job(
         company_steps=tuple(
             s for s in stage.steps if isinstance(s, jobs.CommandStep) and s.name in in_company
         ),
-        first_steps=tuple(first) if supplies.suspects_first and not keys.verify else (),
+        first_steps=tuple(first) if supplies.suspects_first and not config.verify else (),
     )
-    job = _building(job, stage, supplies) if keys.dockerfile else _testing(job, stage, supplies)
-    folder.create(json.dumps(job, default=vars).encode())
+    if config.dockerfile:
+        return _building(job, stage, supplies)
+    return _testing(job, stage, shard, supplies)
 
 
 def _building(job: jobs.Job, stage: StagePlan, supplies: Supplies) -> jobs.Job:
     """An image is built on the host, whatever `[tests]` says of image and install."""
-    keys = stage.config
+    config = stage.config
     build = jobs.ImageBuild(
-        dockerfile=keys.dockerfile or "",
+        dockerfile=config.dockerfile or "",
         runtime=stage.pool.runtime,
-        target=keys.target,
-        args=keys.build_args,
+        target=config.target,
+        args=config.build_args,
         store=supplies.image_store,
         squashfs=supplies.squashfs,
     )
@@ -154,47 +312,33 @@ def _building(job: jobs.Job, stage: StagePlan, supplies: Supplies) -> jobs.Job:
     return dataclasses.replace(job, steps=steps)
 
 
-def _testing(job: jobs.Job, stage: StagePlan, supplies: Supplies) -> jobs.Job:
-    keys, pool = stage.config, stage.pool
-    launcher = container = None
-    if keys.launcher:
-        alone = keys.pytest_ranks == "first"
-        launcher = jobs.Launcher(
-            keys.launcher, keys.rank_count, keys.launcher_args, keys.bind, alone
-        )
-    if image := supplies.image or keys.image:
+def _testing(job: jobs.Job, stage: StagePlan, shard: Shard, supplies: Supplies) -> jobs.Job:
+    config, pool = stage.config, stage.pool
+    container = None
+    if image := supplies.image or config.image:
         mounts = tuple(mount if ":" in mount else f"{mount}:{mount}" for mount in pool.mounts)
         container = jobs.Container(
             image, pool.runtime, supplies.archive, mounts, pool.container_args
         )
     return dataclasses.replace(
         job,
-        launcher=launcher,
-        wrapper=keys.wrapper,
+        launcher=shard.resources.launcher,
+        wrapper=config.wrapper,
         container=container,
-        setup=keys.setup,
-        setup_picks_python=not keys.python,
-        install=keys.install,
+        setup=config.setup,
+        setup_picks_python=not config.python,
+        install=config.install,
         wheels=supplies.wheels,
     )
 
 
-def _own_variables(setting: Setting, stage: StagePlan, shard: Shard) -> dict[str, str]:
+def _own_variables(settings: RunSettings, stage: StagePlan, shard: Shard) -> dict[str, str]:
     env = {"TESTYARD_STAGE": stage.name, "TESTYARD_SHARD": shard.name}
-    if setting.commit:
-        env["TESTYARD_COMMIT"] = setting.commit
+    if settings.commit:
+        env["TESTYARD_COMMIT"] = settings.commit
     if stage.pool.simulated:
         env["TESTYARD_SIMULATED"] = "1"
     is_unnumbered = stage.pool.simulated and not executor_of(stage.pool).assigns_gpus(stage.pool)
-    if stage.config.gpus == 0 or is_unnumbered:
-        env[VISIBLE] = ",".join(map(str, range(stage.devices)))
+    if shard.resources.gpus == 0 or is_unnumbered:
+        env[VISIBLE] = ",".join(map(str, range(shard.resources.devices)))
     return env
-
-
-def _with_places(step: jobs.Step, places: dict[str, Path]) -> jobs.Step:
-    if not isinstance(step, jobs.PytestStep):
-        return step
-    args = step.suite.args
-    for placeholder, path in places.items():
-        args = tuple(arg.replace(placeholder, str(path)) for arg in args)
-    return dataclasses.replace(step, suite=dataclasses.replace(step.suite, args=args))

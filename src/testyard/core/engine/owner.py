@@ -105,7 +105,8 @@ def drive(
 ) -> Report:
     """Tick the run until it has ended. An interruption cancels it, and an outage is waited out."""
     slots = Slots()
-    owner = RunOwner(database, run, executors or make_executors(os.environ), slots)
+    executors = executors or make_executors(os.environ, names=run.plan.executors)
+    owner = RunOwner(database, run, executors, slots)
     has_cancelled, told_of, ticks, down_since = False, "", 0, 0.0
     try:
         while True:

@@ -1,11 +1,13 @@
-"""Reads the stored state, looks at the world, and takes the next step.
+"""Takes a run's next step: reads the stored state, polls the jobs, and cancels or launches.
+
+The run's owner ticks it. `state.py` says where the run stands, `jobs.py` makes each job, and an
+executor launches it. When nothing is left to run, the verdict is made and stored.
 
 It may be killed at any point. An attempt is stored before it is launched, and a job claims its
 folder atomically, so nothing is lost and nothing runs twice.
 """
 
 import re
-import shutil
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -14,12 +16,11 @@ from pathlib import Path
 from msgspec import structs
 
 from testyard.core.engine.ending import conclude
-from testyard.core.engine.jobs import Supplies
+from testyard.core.engine.jobs import Supplier, Supplies
 from testyard.core.engine.lost import lost_gpus
 from testyard.core.engine.reuse import Reuser
 from testyard.core.engine.standing import Earlier, load_standing, seconds_of_company
 from testyard.core.engine.state import RunState, ShardState
-from testyard.core.engine.supplies import Supplier
 from testyard.core.engine.suspects import suspects_of
 from testyard.core.engine.verdict import with_remarks
 from testyard.core.engine.working_tree import (
@@ -29,7 +30,7 @@ from testyard.core.engine.working_tree import (
     watch_writes,
 )
 from testyard.core.executors import executor_of
-from testyard.core.executors.base import TIME_LIMIT, Executor, JobStatus, Launch, Refused, Waiting
+from testyard.core.executors.base import Executor, JobStatus, Launch, Refused, Waiting
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.results import Remark, Report, Severity, Verdict
 from testyard.core.model.run import Attempt, AttemptState, Run, folder_name
@@ -41,60 +42,21 @@ from testyard.core.store.runs import Runs
 from testyard.worker.events import Event, encode
 from testyard.worker.folder import AttemptFolder, write_whole
 
+AVOIDED_FOR = 3600  # seconds for which a node's faults count against it
+_FAULTS_ALLOWED = 1
 _NO_SLOT = Waiting("for a free slot")
 _LAUNCHING_TIME = 3  # seconds a tick, so that the lease is renewed and a cancel is heard
 
 
-class Slots:
-    """Admits shards within `-j` and each pool's `max_parallel`. Free GPUs are the executor's part.
-
-    The runs of one server share one of these, so that a pool's limit holds across them.
-    """
-
-    def __init__(self) -> None:
-        self._taken: Counter[str] = Counter()  # by pool
-
-    def recount(self, pools: Iterable[str]) -> None:
-        """Once a round, so that a freed slot goes to the run that is ticked first."""
-        self._taken = Counter(pools)
-
-    def is_next(self, shard: ShardState, state: RunState) -> bool:
-        """Whether its own run leaves room for it. From then on it counts as queued."""
-        pool, is_local = shard.stage.pool, executor_of(shard.stage.pool).is_local
-        if not (is_local or pool.max_parallel):
-            return True
-        launched = [one.stage for one in state.launched]
-        if _is_full(pool, sum(one.pool.name == pool.name for one in launched)):
-            return False
-        if not is_local:
-            return True
-        here = [one for one in launched if executor_of(one.pool).is_local]
-        if slots := state.run.plan.request.slots:
-            return len(here) < slots
-        return bool(shard.stage.config.gpus) or all(one.config.gpus for one in here)
-
-    def launch(self, executor: Executor, launch: Launch) -> str | Waiting | Refused:
-        pool = launch.stage.pool
-        if _is_full(pool, self._taken[pool.name]):
-            return _NO_SLOT
-        answer = executor.launch(launch)
-        self._taken[pool.name] += isinstance(answer, str)
-        return answer
-
-
-def _is_full(pool: Pool, jobs: int) -> bool:
-    return pool.max_parallel is not None and jobs >= pool.max_parallel
-
-
 class Reconciler:
-    """For the holder of the run's lease."""
+    """Only the holder of the run's lease may tick it."""
 
     def __init__(
         self,
         database: Database,
         run: Run,
         executors: Mapping[str, Executor],
-        slots: Slots,
+        slots: "Slots",
         secrets: Mapping[str, str],
     ) -> None:
         """Of the `secrets`, a job gets those that its stage names."""
@@ -102,7 +64,7 @@ class Reconciler:
         self._database = database
         self._runs = Runs(database)
         self._run = run
-        self._executors = executors
+        self._executors = {name: executors[name] for name in run.plan.executors}
         self._writes = watch_writes(run)
         self.state = RunState(run, self._runs.attempts(run.id), cancelled=False)
         self._supplier = Supplier(database.home, self.state)
@@ -153,7 +115,7 @@ class Reconciler:
         standing = {} if tree.has_changed else self._standing
         report = conclude(self._database, run, self.state.ledgers, report, records, standing)
         if not (resumable and report.verdict is Verdict.CANCELLED):
-            self._supplier.discard_snapshot()
+            self._supplier.discard_snapshot(self._executors)
         return report
 
     def _on(self, executor: str) -> list[ShardState]:
@@ -163,20 +125,17 @@ class Reconciler:
         launched = [shard for shard in self._on(executor) if shard.is_launched]
         statuses = self._executors[executor].poll([shard.attempts[-1] for shard in launched])
         for shard, status in zip(launched, statuses, strict=True):
-            if status.state == "gone":
-                self._fence(shard.attempts[-1], status)
+            # A job on a node that was lost may still run, and would double the retry's tests.
+            if status.state == "gone" and status.linger:
+                self._executors[executor].tell_to_stop(shard.attempts[-1])
             shard.ledger.read()  # after the poll, so that an ended job's events are all there
             shard.is_running = status.state != "queued"
             shard.waiting = status.reason if status.state == "queued" else ""
             if status.state == "gone":
-                self._wind_up(shard, status)
+                self._end_attempt(shard, status)
 
-    def _fence(self, attempt: Attempt, status: JobStatus) -> None:
-        """A job on a node that Slurm has lost may still run, and would double the retry's tests."""
-        if status.linger and not AttemptFolder(attempt.folder).cancel.exists():
-            _tell_to_stop(attempt)
-
-    def _wind_up(self, shard: ShardState, status: JobStatus) -> None:
+    def _end_attempt(self, shard: ShardState, status: JobStatus) -> None:
+        """The job is gone. Say whether its attempt finished, was cancelled or was lost."""
         ledger, folder = shard.ledger, AttemptFolder(shard.attempts[-1].folder)
         # The tests can write that file too, so it counts only if we had reason to.
         was_cancelled = folder.path in self._cancelled or (
@@ -187,7 +146,7 @@ class Reconciler:
         has_last_word = (ledger.ended and not lacking) or ledger.fault or was_cancelled
         if not has_last_word and time.monotonic() - shard.gone_since < status.linger:
             return
-        attempt = structs.replace(shard.attempts[-1], node=status.node)
+        attempt = structs.replace(shard.attempts[-1], node=status.node, timed_out=status.timed_out)
         if ledger.ended and not lacking:
             self._close(shard, attempt, AttemptState.FINISHED)
         elif was_cancelled and not ledger.ended:
@@ -199,9 +158,8 @@ class Reconciler:
                 attempt = structs.replace(attempt, faulty_node=status.node)
             self.news.append(f"{shard.shard.name} lost an attempt: {reason}")
             self._close(shard, attempt, AttemptState.LOST, reason)
-            shutil.rmtree(folder.copy, ignore_errors=True)
-        # A job under another account cannot remove what we put there.
-        shutil.rmtree(folder.inputs, ignore_errors=True)
+        was_lost = shard.attempts[-1].state is AttemptState.LOST
+        self._executors[shard.stage.pool.executor].clean_up(attempt, was_lost)
 
     def _close(
         self, shard: ShardState, attempt: Attempt, state: AttemptState, reason: str = ""
@@ -217,8 +175,7 @@ class Reconciler:
         for shard in doomed:
             attempt = shard.attempts[-1]
             self._cancelled.add(attempt.folder)
-            if not AttemptFolder(attempt.folder).cancel.exists():
-                _tell_to_stop(attempt)  # a job that begins after this ends at once
+            self._executors[executor].tell_to_stop(attempt)
             if shard.is_launched:
                 continue
             if (found := self._executors[executor].find(attempt)) is None:
@@ -228,6 +185,7 @@ class Reconciler:
         self._executors[executor].cancel([one.attempts[-1] for one in doomed if one.is_launched])
 
     def _advance(self, shards: list[ShardState], stops: dict[str, str]) -> None:
+        """Launch a stage's shards: first those that failed last time, then the longest."""
         idle = [one for one in shards if not one.is_over and not one.is_launched]
         awaited = idle and self.state.awaited(idle[0].stage, stops)
         for shard in sorted(idle, key=lambda one: (not one.suspects, -one.shard.seconds)):
@@ -254,6 +212,7 @@ class Reconciler:
         shard.ledger.read()
 
     def _launch(self, shard: ShardState) -> None:
+        """An attempt that is already stored may have been launched by an owner that then died."""
         executor = self._executors[shard.stage.pool.executor]
         found: str | Waiting | Refused | None = None
         if shard.active:
@@ -270,7 +229,7 @@ class Reconciler:
         attempt, stage = shard.attempts[-1], shard.stage
         try:
             if not AttemptFolder(attempt.folder).job.exists():
-                self._supplier.write(shard, attempt, self._from_earlier_runs(stage))
+                self._supplier.write(executor, shard, self._from_earlier_runs(stage))
         except OSError as error:
             if is_out_of_room(error):
                 return Waiting("for room on the disk")
@@ -278,10 +237,10 @@ class Reconciler:
         avoided = avoided_nodes(self._runs) if not executor_of(stage.pool).is_local else {}
         self.news += (f"avoiding {n}: {avoided[n]}" for n in avoided.keys() - self._avoided.keys())
         self._avoided |= avoided
-        avoid = {*avoided, *nodes_tried(shard.attempts)}
+        avoid = {*avoided, *_nodes_tried(shard.attempts)}
         slots = self._run.plan.request.slots or 1
         extra = self._supplier.hold(stage)
-        if any(one.reason.startswith(TIME_LIMIT) for one in shard.losses):
+        if any(one.timed_out for one in shard.losses):
             extra += seconds_of_company(shard.ledger)  # or it would get no further
         secrets = {k: v for k, v in self._secrets.items() if k in stage.config.secrets}
         launch = Launch(attempt, stage, shard.shard, avoid, extra, slots, secrets)
@@ -326,13 +285,45 @@ class Reconciler:
             shard.attempts[-1], shard.waiting = attempt, ""
 
 
-def _tell_to_stop(attempt: Attempt) -> None:
-    attempt.folder.mkdir(parents=True, exist_ok=True)
-    write_whole(AttemptFolder(attempt.folder).cancel, b"")
+class Slots:
+    """Admits shards within `-j` and each pool's `max_parallel`. Free GPUs are the executor's part.
+
+    The runs of one server share one of these, so that a pool's limit holds across them.
+    """
+
+    def __init__(self) -> None:
+        self._taken: Counter[str] = Counter()  # by pool
+
+    def recount(self, pools: Iterable[str]) -> None:
+        """Once a round, so that a freed slot goes to the run that is ticked first."""
+        self._taken = Counter(pools)
+
+    def is_next(self, shard: ShardState, state: RunState) -> bool:
+        """Whether its own run leaves room for it. From then on it counts as queued."""
+        pool, is_local = shard.stage.pool, executor_of(shard.stage.pool).is_local
+        if not (is_local or pool.max_parallel):
+            return True
+        launched = [one.stage for one in state.launched]
+        if _is_full(pool, sum(one.pool.name == pool.name for one in launched)):
+            return False
+        if not is_local:
+            return True
+        here = [one for one in launched if executor_of(one.pool).is_local]
+        if slots := state.run.plan.request.slots:
+            return len(here) < slots
+        return bool(shard.stage.config.gpus) or all(one.config.gpus for one in here)
+
+    def launch(self, executor: Executor, launch: Launch) -> str | Waiting | Refused:
+        pool = launch.stage.pool
+        if _is_full(pool, self._taken[pool.name]):
+            return _NO_SLOT
+        answer = executor.launch(launch)
+        self._taken[pool.name] += isinstance(answer, str)
+        return answer
 
 
-AVOIDED_FOR = 3600
-_FAULTS_ALLOWED = 1
+def _is_full(pool: Pool, jobs: int) -> bool:
+    return pool.max_parallel is not None and jobs >= pool.max_parallel
 
 
 def avoided_nodes(runs: Runs) -> dict[str, str]:
@@ -341,7 +332,7 @@ def avoided_nodes(runs: Runs) -> dict[str, str]:
     return {node: reasons[-1] for node, reasons in faults.items() if len(reasons) > _FAULTS_ALLOWED}
 
 
-def nodes_tried(attempts: list[Attempt]) -> set[str]:
+def _nodes_tried(attempts: list[Attempt]) -> set[str]:
     """Where a shard has lost attempts: the node at fault if that is known, and else all."""
     lost = (attempt for attempt in attempts if attempt.state is AttemptState.LOST)
     return {node for attempt in lost if (node := attempt.faulty_node or attempt.node)}

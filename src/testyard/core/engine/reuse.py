@@ -8,10 +8,10 @@ from functools import cached_property
 from msgspec import Struct, structs
 
 from testyard.core.engine.inputs import Inputs, Unseen, digest_of, has_real_gpus
+from testyard.core.engine.jobs import Supplier
 from testyard.core.engine.lost import lost_tests
 from testyard.core.engine.standing import Standing, unfinished_reports
 from testyard.core.engine.state import RunState, ShardState
-from testyard.core.engine.supplies import Supplier
 from testyard.core.engine.verdict import by_stage
 from testyard.core.engine.working_tree import TreeChanges
 from testyard.core.executors import executor_of
@@ -80,7 +80,9 @@ class Reuser:
 
     def _on_same_pool(self, shard: ShardState) -> Iterator[ShardState]:
         shards, pool = self._state.shards.values(), shard.stage.pool.name
-        return (one for one in shards if one.stage.pool.name == pool and one.stage.devices)
+        return (
+            one for one in shards if one.stage.pool.name == pool and one.shard.resources.devices
+        )
 
     def _make_offer(self, stage: StagePlan) -> Offer:
         run, flags = self._run, self._run.plan.request.selection

@@ -1,29 +1,36 @@
-"""Running a saved plan's shards one by one inside another CI."""
+"""A saved plan, whose shards another CI runs one by one, and whose results `merge` then joins.
+
+A shard runs here as any other does, but with no stored run, since the other CI owns its retries.
+Only the merge is stored, and the verdict judges it like any run.
+"""
 
 import time
 import uuid
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct, structs
 
 from testyard.core.config.files import read_text
-from testyard.core.engine.jobs import Setting, Supplies, write_job
+from testyard.core.engine.ending import conclude
+from testyard.core.engine.jobs import RunSettings, Supplies, run_attached
 from testyard.core.engine.ledger import Ledger
-from testyard.core.engine.verdict import Stop, account_for
-from testyard.core.executors.local import run_supervisor
+from testyard.core.engine.verdict import Stop, account_for, judge
+from testyard.core.executors import sized, with_resources
 from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.plan import Plan, SavedPlan, decode_step
-from testyard.core.model.results import Report, Verdict
-from testyard.core.model.run import folder_name
-from testyard.worker.folder import AttemptFolder
+from testyard.core.model.results import Remark, Report, Severity, Verdict
+from testyard.core.model.run import Attempt, AttemptState, Run, folder_name
+from testyard.core.store.database import Database
+from testyard.core.store.runs import Runs
 from testyard.worker.gpus import VISIBLE
 
 FORMAT = 1
 LABEL = "testyard-shard.json"
 
 
-class Label(Struct, frozen=True):
+class ShardLabel(Struct, frozen=True):
     """Says whose results a folder holds."""
 
     plan: str
@@ -45,7 +52,8 @@ def read_plan(path: Path) -> SavedPlan:
     try:
         if msgspec.json.decode(text, type=_Version).format > FORMAT:
             raise UsageError("a newer testyard wrote this plan", "Upgrade testyard.", source)
-        return msgspec.json.decode(text, type=_File, dec_hook=decode_step).saved
+        saved = msgspec.json.decode(text, type=_File, dec_hook=decode_step).saved
+        return structs.replace(saved, plan=sized(saved.plan))
     except (msgspec.MsgspecError, RecursionError) as error:
         fix = "Make one with: testyard plan --output FILE"
         raise UsageError(f"not a saved plan: {error}", fix, source) from None
@@ -57,7 +65,7 @@ def only_shard(plan: Plan, name: str) -> Plan:
             # The other CI has placed the job, so it is a local one with the GPUs that it got.
             pool = structs.replace(stage.pool, executor="local")
             stage = structs.replace(stage, pool=pool, shards=shards, whole=False, left_out=())
-            return structs.replace(plan, stages=(stage.sized_for(shards[0]),), remarks=())
+            return structs.replace(plan, stages=(with_resources(stage),), remarks=())
     names = (shard.name for stage in plan.stages for shard in stage.shards)
     raise UsageError(f"the plan has no shard {name!r}", suggest(name, names))
 
@@ -69,7 +77,9 @@ def supplies_in_place(plan: Plan, name: str) -> Supplies:
     if any(one.dockerfile and one.name == stage.config.image for one in needed):
         fix = "Let the other CI build the image and run the job in it, or name a pushed image."
         raise UsageError(f"{name} runs in the image that {stage.config.image} builds", fix)
-    numbers = ",".join(map(str, range(only_shard(plan, name).stages[0].devices)))
+    numbers = ",".join(
+        map(str, range(only_shard(plan, name).stages[0].shards[0].resources.devices))
+    )
     return Supplies(
         wheels=tuple(pattern for one in needed for pattern in one.artifacts),
         env={VISIBLE: numbers} if stage.pool.simulated else {},
@@ -77,23 +87,22 @@ def supplies_in_place(plan: Plan, name: str) -> Supplies:
 
 
 def run_shard(
-    plan_id: str, plan: Plan, setting: Setting, supplies: Supplies, output: Path
+    plan_id: str, plan: Plan, settings: RunSettings, supplies: Supplies, output: Path
 ) -> Report:
     """`plan` holds that shard alone. Its results go into a new folder below `output`."""
     (stage,) = plan.stages
     (shard,) = stage.shards
     began, ledger = time.time(), Ledger(stage.name)
     # Unique, since a CI may unpack the folders of a job and of its rerun into one place.
-    label = Label(plan_id, shard.name, uuid.uuid4().hex[:8], began)
+    label = ShardLabel(plan_id, shard.name, uuid.uuid4().hex[:8], began)
     folder = output.absolute() / f"{folder_name(shard.name)}.{label.attempt}"
-    try:
-        write_job(folder, setting, stage, shard, ledger, supplies)
-        (folder / LABEL).write_bytes(msgspec.json.encode(label))
-    except OSError as error:
-        raise UsageError(f"cannot write to {output}: {error.strerror}") from None
     cancelled = False
     try:
-        run_supervisor(AttemptFolder(folder))
+        folder.mkdir(parents=True)
+        (folder / LABEL).write_bytes(msgspec.json.encode(label))
+        run_attached(folder, settings, stage, shard, supplies)
+    except OSError as error:
+        raise UsageError(f"cannot write to {output}: {error.strerror}") from None
     except KeyboardInterrupt:
         cancelled = True
     ledger.open(folder)
@@ -107,3 +116,56 @@ def run_shard(
         tests=tuple(found.results),
         remarks=tuple(found.remarks),
     )
+
+
+def merge(database: Database, run: Run, saved: SavedPlan, folders: Sequence[Path]) -> Report:
+    stages = {s.name: stage for stage in run.plan.stages for s in stage.shards}
+    ledgers = {name: Ledger(stage.name) for name, stage in stages.items()}
+    attempts: dict[str, list[Attempt]] = {name: [] for name in stages}
+    foreign = []
+    for folder, label in _labelled(folders):
+        if label is None or label.plan != saved.id or label.shard not in stages:
+            foreign.append(Remark(Severity.INCOMPLETE, f"{folder} is not from this plan"))
+            continue
+        # A shard that the CI ran again counts as a retry.
+        ledger, stage = ledgers[label.shard], stages[label.shard]
+        ledger.open(folder)
+        ledger.read()
+        attempt = Attempt(
+            run=run.id,
+            stage=stage.name,
+            shard=label.shard,
+            number=len(attempts[label.shard]) + 1,
+            folder=folder,
+            state=AttemptState.FINISHED if ledger.ended else AttemptState.LOST,
+            hardware=stage.hardware,
+        )
+        attempts[label.shard].append(attempt)
+        Runs(database).add_attempt(ledger.describe(attempt), ledger.packages)
+    stops = {
+        name: Stop(
+            ledgers[name].fault
+            or f"the results of {name} are {'cut short' if given else 'missing'}"
+        )
+        for name, given in attempts.items()
+        if not ledgers[name].ended
+    }
+    report = judge(run.plan, ledgers, stops)
+    verdict = Verdict.INCOMPLETE if foreign and report.verdict is Verdict.PASSED else report.verdict
+    spans = [(one.began.at, one.ended.at) for one in ledgers.values() if one.began and one.ended]
+    seconds = max(end for _, end in spans) - min(start for start, _ in spans) if spans else 0
+    report = structs.replace(
+        report, verdict=verdict, seconds=seconds, remarks=(*report.remarks, *foreign)
+    )
+    return conclude(database, run, ledgers, report, {}, {})
+
+
+def _labelled(folders: Sequence[Path]) -> Iterator[tuple[Path, ShardLabel | None]]:
+    """In the order in which they ran, each once."""
+    labels: dict[ShardLabel, Path] = {}
+    for path in (path for folder in folders for path in sorted(folder.resolve().rglob(LABEL))):
+        try:
+            labels.setdefault(msgspec.json.decode(path.read_bytes(), type=ShardLabel), path.parent)
+        except (OSError, msgspec.MsgspecError):
+            yield path.parent, None
+    yield from ((labels[label], label) for label in sorted(labels, key=lambda label: label.at))

@@ -21,7 +21,7 @@ from testyard.core.executors.base import Obstacle
 from testyard.core.model.errors import UsageError
 from testyard.core.model.history import History
 from testyard.core.model.metrics import PastValue
-from testyard.core.model.plan import Plan, StagePlan
+from testyard.core.model.plan import Plan, Shard, StagePlan
 from testyard.core.model.request import Request
 from testyard.core.model.run import Purpose, Run, new_seed
 from testyard.core.model.stage import Checkout
@@ -156,31 +156,26 @@ def check_runnable(plan: Plan) -> None:
     """Not part of planning, which must work on a machine that can run none of it."""
     for stage in plan.stages:
         for shard in stage.shards if stage.benchmarks else stage.shards[:1]:
-            sized = stage.sized_for(shard)
-            for message, fix in _obstacles(sized) if sized is stage else _of_benchmarks(sized):
+            for message, fix in _obstacles(stage, shard):
                 raise UsageError(f"{stage.name}: {message}", fix)
 
 
-def _of_benchmarks(sized: StagePlan) -> Iterator[Obstacle]:
-    pool, has = sized.pool, sized.pool.gpus_per_node
-    if executor_of(pool).is_local and not (pool.has_gpus or pool.simulated):
-        has = pool.found.count if pool.found else 0
-    if has is not None and sized.devices > has:
+def _obstacles(stage: StagePlan, shard: Shard) -> Iterator[Obstacle]:
+    pool, resources, executor = stage.pool, shard.resources, executor_of(stage.pool)
+    has, asked = pool.gpus_per_node, count(resources.devices, "GPU")
+    if stage.cases_of(shard):
         fix = "Use a pool with larger nodes, or lower gpus_per_node in the serving config."
-        if executor_of(pool).is_local:
+        if executor.is_local:
             fix = "Use a Slurm pool. For an engine that needs no GPU, make the pool simulated."
-        yield f"a case takes {count(sized.devices, 'GPU')} a node, and {pool.name} has {has}", fix
-    yield from _obstacles(sized)
-
-
-def _obstacles(planned: StagePlan) -> Iterator[Obstacle]:
-    stage, pool = planned.config, planned.pool
-    is_pyxis = planned.uses_pyxis
-    yield from executor_of(pool).obstacles(planned)
-    if pool.gpus_per_node is not None and planned.devices > pool.gpus_per_node:
-        asked = count(planned.devices, "GPU")
-        yield f"it takes {asked} a node, and {pool.name} has {pool.gpus_per_node}", "Lower gpus."
-    if stage.image and not is_pyxis and (stage.nodes > 1 or stage.launcher == "srun"):
+            if not (pool.has_gpus or pool.simulated):
+                has = pool.found.count if pool.found else 0
+        if has is not None and resources.devices > has:
+            yield f"a case takes {asked} a node, and {pool.name} has {has}", fix
+    yield from executor.obstacles(stage, resources)
+    if has is not None and resources.devices > has:
+        yield f"it takes {asked} a node, and {pool.name} has {has}", "Lower gpus."
+    has_nodes, launcher = resources.nodes > 1, resources.launcher
+    if stage.config.image and not stage.uses_pyxis and (has_nodes or resources.uses_srun):
         yield "srun cannot start ranks in Docker or Podman", 'Use runtime = "pyxis".'
-    if is_pyxis and stage.nodes > 1 and stage.launcher == "mpirun":
+    if stage.uses_pyxis and has_nodes and launcher and launcher.name == "mpirun":
         yield "mpirun cannot reach containers on other nodes", 'Use launcher = "srun".'

@@ -1,4 +1,8 @@
-"""Where a run stands: its stored attempts, their events, and what follows from both."""
+"""Where a run stands: its stored attempts, their events, and what follows from both.
+
+The reconciler keeps one `RunState` up to date and acts on it. `show` and the dashboard build one
+only to read it. Its report comes from the verdict.
+"""
 
 import graphlib
 import time
@@ -84,7 +88,7 @@ class RunState:
         self.cancelled = cancelled
         stages = {stage.name: stage for stage in run.plan.stages}
         self.by_stage = {
-            name: [ShardState(stage.sized_for(shard), shard) for shard in stage.shards]
+            name: [ShardState(stage, shard) for shard in stage.shards]
             for name, stage in stages.items()
         }
         self.shards = {one.shard.name: one for group in self.by_stage.values() for one in group}

@@ -54,8 +54,8 @@ def _gpus(stage: StagePlan, seconds: dict[str, float]) -> int:
     """Shards of benchmarks differ in size, so this is their mean over the time that they ran."""
     if not (stage.benchmarks and (total := sum(seconds.values()))):
         return stage.devices * stage.config.nodes
-    sized = ((stage.sized_for(shard), seconds.get(shard.name, 0)) for shard in stage.shards)
-    return round(sum(one.devices * one.config.nodes * wall for one, wall in sized) / total)
+    held = (one.resources.all_devices * seconds.get(one.name, 0) for one in stage.shards)
+    return round(sum(held) / total)
 
 
 def fixture_results(stage: StagePlan, ledgers: Ledgers) -> list[FixtureResult]:

@@ -1,4 +1,7 @@
-"""Collects a stage once before a local run, when history cannot say what to share out."""
+"""Collects a stage once before a local run, when history cannot say what to share out.
+
+`testyard run` calls it between two plannings. What it finds is handed to the planner as history.
+"""
 
 import tempfile
 from collections import Counter
@@ -7,14 +10,12 @@ from pathlib import Path
 
 from msgspec import structs
 
-from testyard.core.engine.jobs import Setting, write_job
+from testyard.core.engine.jobs import RunSettings, Supplies, run_attached
 from testyard.core.engine.learning import learn
 from testyard.core.engine.ledger import Ledger
-from testyard.core.executors import executor_of
-from testyard.core.executors.local import run_supervisor
+from testyard.core.executors import executor_of, with_resources
 from testyard.core.model.history import History, Timing, collection_key, members_by_key
 from testyard.core.model.plan import Shard, Share, StagePlan
-from testyard.worker.folder import AttemptFolder
 from testyard.worker.ids import EVERYTHING
 from testyard.worker.job import PytestStep, Step
 
@@ -24,10 +25,10 @@ _MAX_FIXTURE_GUESS = 16
 
 def needs_survey(stage: StagePlan, known: History) -> bool:
     """Only a stage that can be collected here and now, before anything else has run."""
-    keys = stage.config
+    config = stage.config
     if not executor_of(stage.pool).is_local or stage.needs or stage.after or not stage.whole:
         return False
-    if keys.image or keys.setup or keys.install or keys.launcher or keys.wrapper:
+    if config.image or config.setup or config.install or config.launcher or config.wrapper:
         return False
     return any(_is_unknown(step, known) for step in stage.steps)
 
@@ -42,7 +43,7 @@ def _is_unknown(step: Step, known: History) -> bool:
     return any(collection_key(suite, scope) not in known.members for scope in scopes)
 
 
-def survey(stage: StagePlan, setting: Setting, known: History) -> History:
+def survey(stage: StagePlan, settings: RunSettings, known: History) -> History:
     """`known`, with what the collection adds. If that fails, the run itself will say why."""
     steps = tuple(_unshared(step) for step in stage.steps if _is_unknown(step, known))
     shares = tuple(Share("", 0, at) for at in range(len(steps)))
@@ -50,8 +51,8 @@ def survey(stage: StagePlan, setting: Setting, known: History) -> History:
     ledger = Ledger(stage.name)
     with tempfile.TemporaryDirectory(prefix="testyard-survey-") as folder:
         stage = structs.replace(stage, steps=steps, shards=(shard,))
-        write_job(Path(folder), setting, stage, shard, ledger, survey=True)
-        run_supervisor(AttemptFolder(Path(folder)))
+        stage = with_resources(stage)
+        run_attached(Path(folder), settings, stage, stage.shards[0], Supplies(survey=True))
         ledger.open(Path(folder))
         ledger.read()
     history = structs.replace(

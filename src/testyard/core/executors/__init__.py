@@ -4,12 +4,16 @@
 do. To add one, subclass `Executor`, name it in `EXECUTORS`, and add that name to `Pool.executor`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+
+from msgspec import structs
 
 from testyard.core.executors.base import OWN_ACCOUNT, Account, Executor
 from testyard.core.executors.local import LocalExecutor
 from testyard.core.executors.slurm.executor import SlurmExecutor
+from testyard.core.model.plan import Plan, Resources, Shard, StagePlan
 from testyard.core.model.stage import Pool
+from testyard.worker.job import Launcher
 
 EXECUTORS: dict[str, type[Executor]] = {"local": LocalExecutor, "slurm": SlurmExecutor}
 
@@ -18,6 +22,39 @@ def executor_of(pool: Pool) -> type[Executor]:
     return EXECUTORS[pool.executor]
 
 
-def make_executors(env: Mapping[str, str], account: Account = OWN_ACCOUNT) -> dict[str, Executor]:
-    """One of each kind, by name. Their jobs inherit `env`."""
-    return {name: kind(env, account) for name, kind in EXECUTORS.items()}
+def make_executors(
+    env: Mapping[str, str], account: Account = OWN_ACCOUNT, names: Iterable[str] = EXECUTORS
+) -> dict[str, Executor]:
+    """Their jobs inherit `env`."""
+    return {name: EXECUTORS[name](env, account) for name in names}
+
+
+def with_resources(stage: StagePlan) -> StagePlan:
+    """Say what each shard's job takes on the stage's executor."""
+    shards = (structs.replace(one, resources=_resources(stage, one)) for one in stage.shards)
+    return structs.replace(stage, shards=tuple(shards))
+
+
+def sized(plan: Plan) -> Plan:
+    """For a plan that was stored. The shards of formats 0001 and 0002 had no resources."""
+    if all(shard.resources.nodes for stage in plan.stages for shard in stage.shards):
+        return plan
+    return structs.replace(plan, stages=tuple(map(with_resources, plan.stages)))
+
+
+def _resources(stage: StagePlan, shard: Shard) -> Resources:
+    config, executor = stage.config, executor_of(stage.pool)
+    is_first_alone = config.pytest_ranks == "first"
+    if not (cases := stage.cases_of(shard)):
+        given = (config.rank_count, config.launcher_args, config.bind, is_first_alone)
+        launcher = Launcher(config.launcher, *given) if config.launcher else None
+        return Resources(config.nodes, stage.devices, config.gpus, launcher)
+    # A shard of benchmarks takes what its cases need, whatever the stage says.
+    nodes, devices, launcher = 1, max(case.gpus_used for case in cases), None
+    if executor.spans_nodes:
+        nodes = max(case.nodes for case in cases)
+        devices = max(case.gpus_per_node for case in cases)
+    if executor.has_srun and (not config.image or stage.uses_pyxis):
+        args = config.launcher_args if config.launcher == "srun" else ()
+        launcher = Launcher("srun", nodes * devices or nodes, args, config.bind, is_first_alone)
+    return Resources(nodes, devices, nodes * devices, launcher)

@@ -4,6 +4,9 @@ The reconciler is the only caller for a stored run. An executor keeps no state t
 the process that holds it may be killed at any point.
 """
 
+import os
+import shutil
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,11 +14,12 @@ from typing import ClassVar, Literal
 
 from msgspec import Struct
 
-from testyard.core.model.plan import Shard, StagePlan
+from testyard.core.model.plan import Resources, Shard, StagePlan
 from testyard.core.model.run import Attempt
 from testyard.core.model.stage import Pool
+from testyard.worker.folder import AttemptFolder, write_whole
 
-TIME_LIMIT = "its job reached the time limit"
+_SNAPSHOT = "snapshot.tar"
 Obstacle = tuple[str, str]  # what is wrong, and its fix
 
 
@@ -33,6 +37,18 @@ class Account(Struct, frozen=True):
 OWN_ACCOUNT = Account()
 
 
+class File(Struct, frozen=True):
+    """A file of this machine that a job needs."""
+
+    path: Path
+    executable: bool = False
+
+
+def workdir_of(pool: Pool, root: Path, home: Path) -> Path:
+    """The folder on this machine that holds the pool's attempts."""
+    return root / os.path.expanduser(pool.workdir) if pool.workdir else home
+
+
 class Launch(Struct, frozen=True):
     attempt: Attempt
     stage: StagePlan
@@ -41,6 +57,10 @@ class Launch(Struct, frozen=True):
     extra_seconds: float = 0  # to add to the time limit
     slots: int = 1
     secrets: dict[str, str] = {}  # for the job's environment, and never for a file
+
+    @property
+    def resources(self) -> Resources:
+        return self.shard.resources
 
 
 class Waiting(Struct, frozen=True):
@@ -60,6 +80,7 @@ class JobStatus(Struct, frozen=True):
     reason: str = ""
     node: str = ""  # or several, with commas
     is_nodes_fault: bool = False
+    timed_out: bool = False
     linger: float = 0  # how late its last events may arrive
 
 
@@ -80,8 +101,8 @@ class Executor(ABC):
 
     @staticmethod
     @abstractmethod
-    def obstacles(stage: StagePlan) -> Iterator[Obstacle]:
-        """Why it could not run the stage from this machine. It is asked before a run is stored."""
+    def obstacles(stage: StagePlan, resources: Resources) -> Iterator[Obstacle]:
+        """Why it could not run such a job from this machine. Asked before a run is stored."""
 
     @abstractmethod
     def launch(self, launch: Launch) -> str | Waiting | Refused:
@@ -98,3 +119,44 @@ class Executor(ABC):
     @abstractmethod
     def cancel(self, attempts: Sequence[Attempt]) -> None:
         """Called at each tick until they are gone. They have already been told to stop."""
+
+    # How an attempt's files travel. A job names them relative to its own folder, so that folder
+    # may lie anywhere. Here it is the attempt's own, on a disk that the job shares with this
+    # machine. An executor without such a disk overrides these methods.
+
+    def send_snapshot(self, archive: Path, pool: Pool, folder: Path) -> str:
+        """Returns the path at which the job in `folder` finds it."""
+        if pool.workdir:  # The nodes may see no other folder.
+            source, archive = archive, folder.parent / _SNAPSHOT
+            if not archive.exists():
+                archive.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, archive.with_name(uuid.uuid4().hex)).replace(archive)
+        return os.path.relpath(archive, folder)
+
+    def send(self, folder: Path, job: bytes, files: Mapping[str, File | bytes]) -> None:
+        """Fill the attempt's folder. The job comes last, since it marks the folder as complete."""
+        for name, file in files.items():
+            (target := folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(file, bytes):
+                target.write_bytes(file)
+            else:  # It is copied, since the job could change the original through a link.
+                shutil.copyfile(file.path, target)
+                if file.executable:
+                    target.chmod(0o755)
+        folder.mkdir(parents=True, exist_ok=True)
+        AttemptFolder(folder).create(job)
+
+    def tell_to_stop(self, attempt: Attempt) -> None:
+        """The job ends when it sees this, even one that has yet to begin."""
+        if not (file := AttemptFolder(attempt.folder).cancel).exists():
+            attempt.folder.mkdir(parents=True, exist_ok=True)
+            write_whole(file, b"")
+
+    def clean_up(self, attempt: Attempt, was_lost: bool) -> None:
+        """Remove what the ended job could not: it may have died, or run under another account."""
+        folder = AttemptFolder(attempt.folder)
+        for path in (folder.inputs, folder.copy) if was_lost else (folder.inputs,):
+            shutil.rmtree(path, ignore_errors=True)
+
+    def discard_snapshot(self, run_folder: Path) -> None:
+        (run_folder / _SNAPSHOT).unlink(missing_ok=True)

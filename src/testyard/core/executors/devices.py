@@ -1,4 +1,7 @@
-"""Hands this machine's GPUs to shards, so that no two hold the same one, even of two runs."""
+"""Hands this machine's GPUs to shards, so that no two hold the same one, even of two runs.
+
+The local executor takes its locks here. Planning and the verdict ask what GPUs there are.
+"""
 
 import contextlib
 import hashlib
@@ -10,7 +13,7 @@ from msgspec import Struct
 
 from testyard.core.executors.base import Launch
 from testyard.core.model.gpus import gpu_models
-from testyard.core.model.plan import StagePlan
+from testyard.core.model.plan import Resources, StagePlan
 from testyard.core.model.stage import FoundGpus, Pool
 from testyard.core.model.units import MIB
 from testyard.worker import gpus
@@ -32,12 +35,11 @@ class GpuLocks(Struct, frozen=True):
             one.close()
 
 
-def expected_hardware(stage: StagePlan) -> Hardware:
-    pool = stage.pool
+def expected_hardware(pool: Pool, resources: Resources) -> Hardware:
     return Hardware(
-        nodes=stage.config.nodes,
-        gpus=stage.devices,
-        mode="simulated" if pool.simulated else "checked" if stage.config.gpus else "found",
+        nodes=resources.nodes,
+        gpus=resources.devices,
+        mode="simulated" if pool.simulated else "checked" if resources.gpus else "found",
         memory_mib=pool.gpu_memory and pool.gpu_memory // MIB,
         compute_capability=pool.compute_capability,
         models=_models(pool),
@@ -109,17 +111,17 @@ class Devices:
         self._present: list[gpus.Gpu] = []
         self._probed = -float("inf")
 
-    def lease(self, launch: Launch) -> GpuLocks | None:
+    def lock(self, launch: Launch) -> GpuLocks | None:
         """All that a shard needs or none. None while other shards hold too many."""
-        stage = launch.stage
+        stage, resources = launch.stage, launch.resources
         names_own = _names_own(stage) and not stage.pool.simulated
-        if not (stage.devices or names_own):
+        if not (resources.devices or names_own):
             return GpuLocks(self._without_faulty() if takes_what_it_finds(stage) else {})
         if stage.pool.simulated:
             free = self._lock_all(self._simulated(launch))
-            return _keep(free, list(free), stage.devices, {})
-        found = self._suitable(stage, stage.config.env if names_own else self._env)
-        wanted = len(found) if names_own else stage.devices
+            return _keep(free, list(free), resources.devices, {})
+        found = self._suitable(launch, stage.config.env if names_own else self._env)
+        wanted = len(found) if names_own else resources.devices
         if not 0 < wanted <= len(found):
             self._probed = -float("inf")
             return GpuLocks()  # the worker's own check says what is wrong, as on any executor
@@ -127,7 +129,7 @@ class Devices:
         tokens = list(found)
         # A closed or full GPU that no shard holds is another program's, and would fail the checks.
         ours = alike = [one for one in tokens if not (one in free and found[one].seems_closed)]
-        if stage.config.gpus:
+        if resources.gpus:
             ours = [one for one in ours if not (one in free and found[one].is_busy)]
             # A larger model passes them too, but its times would go into the wrong history.
             alike = [one for one in ours if found[one].model in _models(stage.pool)]
@@ -139,13 +141,14 @@ class Devices:
         has_faulty = any(gpu.fault for gpu in self._visible(self._env).values())
         return {gpus.VISIBLE: ""} if has_faulty else {}
 
-    def _suitable(self, stage: StagePlan, env: Mapping[str, str]) -> dict[str, gpus.Gpu]:
-        expected = expected_hardware(stage)
+    def _suitable(self, launch: Launch, env: Mapping[str, str]) -> dict[str, gpus.Gpu]:
+        resources = launch.resources
+        expected = expected_hardware(launch.stage.pool, resources)
         return {
             token: gpu
             for token, gpu in self._visible(env).items()
             if not (
-                gpu.fault or (mismatch(gpu, expected) if stage.config.gpus else gpu.is_for_display)
+                gpu.fault or (mismatch(gpu, expected) if resources.gpus else gpu.is_for_display)
             )
         }
 
@@ -160,10 +163,10 @@ class Devices:
         return gpus.visible(self._present, env)
 
     def _simulated(self, launch: Launch) -> dict[str, str]:
-        stage = launch.stage
-        count = stage.pool.gpus_per_node or stage.devices * launch.slots
+        stage, resources = launch.stage, launch.resources
+        count = stage.pool.gpus_per_node or resources.devices * launch.slots
         own = [token for token in self._env.get(gpus.VISIBLE, "").split(",") if token]
-        tokens = own[:count] if len(own) >= stage.devices else map(str, range(count))
+        tokens = own[:count] if len(own) >= resources.devices else map(str, range(count))
         all_runs = launch.attempt.folder.parents[1]
         return {token: f"{all_runs} {stage.pool.name} {token}" for token in tokens}
 

@@ -1,4 +1,7 @@
-"""Runs attempts on this machine, each in a session of its own."""
+"""Runs attempts on this machine, each as a supervisor in a session of its own.
+
+`devices.py` hands out the machine's GPUs. The supervisor is the worker's entry point.
+"""
 
 import contextlib
 import os
@@ -8,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 from testyard.core.executors.base import (
     OWN_ACCOUNT,
@@ -19,49 +23,15 @@ from testyard.core.executors.base import (
     Refused,
     Waiting,
 )
-from testyard.core.executors.devices import Devices
+from testyard.core.executors.devices import Devices, GpuLocks
 from testyard.core.model.errors import UsageError
-from testyard.core.model.plan import StagePlan
+from testyard.core.model.plan import Resources, StagePlan
 from testyard.core.model.run import Attempt
 from testyard.core.model.units import count
 from testyard.worker import processes
 from testyard.worker.folder import MARKER_VARIABLE, AttemptFolder
 
 _CANCEL_PATIENCE = 60  # the supervisor needs a few seconds, unless it is stopped or stuck
-
-
-def start_supervisor(
-    folder: AttemptFolder,
-    env: Mapping[str, str] | None = None,
-    locks: Sequence[int] = (),
-    account: Account = OWN_ACCOUNT,
-    detached: bool = True,
-) -> subprocess.Popen[bytes]:
-    with folder.supervisor_log.open("ab") as log:
-        account.hand_over(folder.path)
-        return subprocess.Popen(
-            [*account.prefix, sys.executable, "-I", folder.worker, "supervise", folder.path],
-            cwd=folder.path,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            pass_fds=locks,
-            start_new_session=True,
-            preexec_fn=None if detached else lambda: processes.die_with_parent(signal.SIGTERM),
-        )
-
-
-def run_supervisor(folder: AttemptFolder) -> None:
-    """For a job that belongs to no stored run, and so must not outlive this process."""
-    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    supervisor = start_supervisor(folder, detached=False)
-    try:
-        supervisor.wait()
-    finally:
-        supervisor.terminate()
-        supervisor.wait()
-        signal.signal(signal.SIGTERM, handler)
 
 
 class LocalExecutor(Executor):
@@ -73,23 +43,36 @@ class LocalExecutor(Executor):
         self._children: list[subprocess.Popen[bytes]] = []
 
     @staticmethod
-    def obstacles(stage: StagePlan) -> Iterator[Obstacle]:
-        config, pool = stage.config, stage.pool
+    def obstacles(stage: StagePlan, resources: Resources) -> Iterator[Obstacle]:
+        pool = stage.pool
         fix = f'Set executor = "slurm" under [pool.{pool.name}], here or in the site file.'
-        if config.nodes > 1:
-            yield f"it takes {config.nodes} nodes, and its pool is this one machine", fix
-        if stage.uses_pyxis or config.launcher == "srun":
+        if resources.nodes > 1:
+            yield f"it takes {resources.nodes} nodes, and its pool is this one machine", fix
+        if stage.uses_pyxis or resources.uses_srun:
             yield f"{'pyxis' if stage.uses_pyxis else 'srun'} works only in a Slurm job", fix
 
     def launch(self, launch: Launch) -> str | Waiting | Refused:
-        lease = self._devices.lease(launch)
-        if lease is None:
-            return Waiting(f"for {count(launch.stage.devices or 1, 'free GPU')}")
-        with contextlib.closing(lease):  # the supervisor holds it from here on
-            locks = [one.fileno() for one in lease.sockets]
-            folder = AttemptFolder(launch.attempt.folder)
-            env = {**self._env, **launch.secrets, **lease.env}
-            child = start_supervisor(folder, env, locks, self._account)
+        locks = self._devices.lock(launch)
+        if locks is None:
+            return Waiting(f"for {count(launch.resources.devices or 1, 'free GPU')}")
+        with contextlib.closing(locks):  # the supervisor holds them from here on
+            return self._start(launch, locks)
+
+    def _start(self, launch: Launch, locks: GpuLocks, attached: bool = False) -> str:
+        folder, account = AttemptFolder(launch.attempt.folder), self._account
+        with folder.supervisor_log.open("ab") as log:
+            account.hand_over(folder.path)
+            child = subprocess.Popen(
+                [*account.prefix, sys.executable, "-I", folder.worker, "supervise", folder.path],
+                cwd=folder.path,
+                env={**self._env, **launch.secrets, **locks.env},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[one.fileno() for one in locks.sockets],
+                start_new_session=True,
+                preexec_fn=partial(processes.die_with_parent, signal.SIGTERM) if attached else None,
+            )
         self._children.append(child)
         process = processes.look_up(child.pid)
         return f"{socket.gethostname()} {child.pid} {process.born if process else 0}"
@@ -127,3 +110,26 @@ class LocalExecutor(Executor):
             message = f"{attempt.shard} of run {attempt.run} was started on {host}"
             raise UsageError(message, "Resume or cancel the run there.")
         return int(pid) if processes.is_alive(int(pid), int(born)) else None
+
+
+class AttachedExecutor(LocalExecutor):
+    """Runs one attempt at a time, in a job that another CI or Slurm has already placed.
+
+    The attempt gets the GPUs that this process was given, and does not outlive it.
+    """
+
+    def launch(self, launch: Launch) -> str | Waiting | Refused:
+        if any(child.poll() is None for child in self._children):
+            return Waiting("for the shard before it")
+        return self._start(launch, GpuLocks(), attached=True)
+
+    def wait(self) -> None:
+        """Until the attempt has ended. Ctrl-C or SIGTERM ends it, and raises KeyboardInterrupt."""
+        handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        supervisor = self._children[-1]
+        try:
+            supervisor.wait()
+        finally:
+            supervisor.terminate()
+            supervisor.wait()
+            signal.signal(signal.SIGTERM, handler)

@@ -1,17 +1,21 @@
-"""The plan: stages, shards and left-out entries. It is stored with its run and can be saved."""
+"""The plan: stages, shards and left-out entries. It is stored with its run and can be saved.
+
+The planner makes it, the engine carries it out, and the verdict holds the events against it.
+"""
 
 from collections.abc import Iterable
 from typing import Any
 
 import msgspec
-from msgspec import Struct, field, structs
+from msgspec import Struct, field
 
 from testyard.core.model.metrics import Thresholds
 from testyard.core.model.request import Request
 from testyard.core.model.results import Outcome, Remark, Report, Severity
 from testyard.core.model.stage import Pool, Stage, as_id, hardware_of, in_project
 from testyard.worker.ids import covers, is_within, may_cover_part
-from testyard.worker.job import STEP_KINDS, PytestStep, ServingStep, Step, Suite
+from testyard.worker.job import STEP_KINDS, Launcher, PytestStep, ServingStep, Step, Suite
+from testyard.worker.serving.spec import Serving
 
 
 class Share(Struct, frozen=True, array_like=True):
@@ -22,12 +26,34 @@ class Share(Struct, frozen=True, array_like=True):
     step: int
 
 
+class Resources(Struct, frozen=True, omit_defaults=True):
+    """What a shard's job asks of its executor."""
+
+    nodes: int = 0  # 0 until the executors have sized the shard
+    devices: int = 0  # GPUs on each node
+    gpus: int | None = None  # in all, if that number was asked for rather than found
+    launcher: Launcher | None = None
+
+    @property
+    def all_devices(self) -> int:
+        return self.devices * self.nodes
+
+    @property
+    def tasks_per_node(self) -> int:
+        return max(1, self.launcher.ranks // self.nodes) if self.launcher else 1
+
+    @property
+    def uses_srun(self) -> bool:
+        return self.launcher is not None and self.launcher.name == "srun"
+
+
 class Shard(Struct, frozen=True):
     name: str
     index: int
     seconds: float
     tests: int  # as far as is known before collecting
     entries: tuple[Share, ...]
+    resources: Resources = Resources()
 
     @property
     def steps(self) -> list[int]:
@@ -48,7 +74,7 @@ class StagePlan(Struct, frozen=True, kw_only=True):
     shards: tuple[Shard, ...] = ()
     whole: bool = True  # False if only some of its shards were selected
     measured: bool = False  # False if the estimates are guesses
-    devices: int = 0  # GPUs for each shard, on each node
+    devices: int = 0  # GPUs on each node, for the shards that hold no benchmark
     left_out: tuple[LeftOut, ...] = ()
     needs: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
@@ -82,29 +108,10 @@ class StagePlan(Struct, frozen=True, kw_only=True):
     def benchmarks(self) -> set[str]:
         return {step.name for step in self.steps if isinstance(step, ServingStep)}
 
-    def sized_for(self, shard: Shard) -> "StagePlan":
-        """A shard of benchmarks takes what its cases need, whatever the stage says."""
-        if not self.benchmarks:
-            return self
-        steps = (self.steps[at] for at in shard.steps)
-        cases = [step.serving for step in steps if isinstance(step, ServingStep)]
-        if not cases:
-            return self
-        nodes, devices = 1, max(case.gpus_used for case in cases)
-        is_slurm = self.pool.executor == "slurm"
-        if is_slurm:
-            nodes = max(case.nodes for case in cases)
-            devices = max(case.gpus_per_node for case in cases)
-        uses_srun = is_slurm and (not self.config.image or self.pool.runtime == "pyxis")
-        keys = structs.replace(
-            self.config,
-            gpus=nodes * devices,
-            nodes=nodes,
-            ranks=None,
-            launcher="srun" if uses_srun else None,
-            launcher_args=self.config.launcher_args if self.config.launcher == "srun" else (),
-        )
-        return structs.replace(self, config=keys, devices=devices)
+    def cases_of(self, shard: Shard) -> list[Serving]:
+        """The shard's benchmarks."""
+        steps = (self.steps[at] for at in shard.steps) if self.benchmarks else ()
+        return [step.serving for step in steps if isinstance(step, ServingStep)]
 
 
 class FittingTests(Struct, frozen=True):
@@ -160,6 +167,10 @@ class Plan(Struct, frozen=True, kw_only=True):
     def was_partial(self, report: Report) -> bool:
         """A job can meet what the plan knew nothing of."""
         return self.partial or any(remark.partial for remark in report.remarks)
+
+    @property
+    def executors(self) -> list[str]:
+        return sorted({stage.pool.executor for stage in self.stages})
 
     @property
     def simulated(self) -> bool:

@@ -1,4 +1,7 @@
-"""Stored runs and their attempts."""
+"""Stored runs and their attempts, and how far they have come.
+
+The engine makes these values, the store keeps them, and the executors launch the attempts.
+"""
 
 import hashlib
 import re
@@ -92,6 +95,7 @@ class Attempt(Struct, frozen=True, kw_only=True):
     ended: float | None = None
     stored: float | None = None  # from then until it began, it was queued
     driver: str | None = None  # of its GPUs
+    timed_out: bool = False  # Its executor ended it at its time limit.
 
     @property
     def is_active(self) -> bool:

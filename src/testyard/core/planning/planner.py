@@ -14,7 +14,7 @@ from msgspec import structs
 from testyard.core.config.catalog import Catalog
 from testyard.core.config.hooks import Baselines, HistoryOf
 from testyard.core.config.stages import stages_before
-from testyard.core.executors import executor_of
+from testyard.core.executors import executor_of, with_resources
 from testyard.core.model.errors import UsageError
 from testyard.core.model.metrics import Thresholds
 from testyard.core.model.plan import (
@@ -137,7 +137,7 @@ class Planner:
         steps, shards, measured = cut_into_shards(stage, builder.drafts, estimate, slots, spares)
         shards = self._with_free_names(stage, shards)
         wants_list = any("{list_file}" in arg for arg in stage.args)
-        return StagePlan(
+        planned = StagePlan(
             config=stage,
             pool=pool,
             reason="",
@@ -151,6 +151,7 @@ class Planner:
             thresholds=self._thresholds(stage, steps),
             masked=tuple(sorted(self._secrets - {*stage.secrets, *stage.env})),
         )
+        return with_resources(planned)
 
     def _with_free_names(self, stage: Stage, shards: tuple[Shard, ...]) -> tuple[Shard, ...]:
         """Numbers pass over the names that other stages have given their shards."""

@@ -59,14 +59,13 @@ def matrix_rows(plan: Plan) -> list[dict[str, Any]]:
             "shard": shard.name,
             "stage": stage.name,
             "pool": stage.pool.name,
-            "gpus": sized.gpus or 0,
-            "nodes": sized.nodes,
+            "gpus": shard.resources.gpus or 0,
+            "nodes": shard.resources.nodes,
             "seconds": shard.seconds,
             "needs": stage.needs,
         }
         for stage in plan.stages
         for shard in stage.shards
-        for sized in [stage.sized_for(shard).config]
     ]
 
 

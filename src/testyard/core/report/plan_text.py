@@ -52,9 +52,11 @@ def stage_lines(stage: StagePlan, entries: bool) -> Iterator[str]:
 def _content(stage: StagePlan, shard: Shard) -> str:
     if stage.config.is_command:
         return one_line(stage.config.command or f"builds {stage.config.dockerfile}", 70)
-    if (sized := stage.sized_for(shard)) is not stage:
+    if stage.cases_of(shard):
         what = shard.entries[0].id if len(shard.entries) == 1 else f"{len(shard.entries)} cases"
-        size = f"{count(sized.config.gpus or 0, 'GPU')} on {count(sized.config.nodes, 'node')}"
+        size = (
+            f"{count(shard.resources.gpus or 0, 'GPU')} on {count(shard.resources.nodes, 'node')}"
+        )
         return f"{one_line(what)} ({size})"
     if [share.id for share in shard.entries] == [EVERYTHING]:
         return "what pytest collects" if len(stage.shards) == 1 else "its share of the collection"
@@ -71,9 +73,7 @@ def summary(plan: Plan) -> str:
         line += f", at most {slots} at a time"  # so the run outlasts its longest shard
     if shards and all(stage.measured for stage, _ in shards):
         line += f", the longest about {format_duration(max(shard.seconds for _, shard in shards))}"
-        gpu_hours = (
-            sum((s.sized_for(one).config.gpus or 0) * one.seconds for s, one in shards) / 3600
-        )
+        gpu_hours = sum((one.resources.gpus or 0) * one.seconds for _, one in shards) / 3600
         line += f", {gpu_hours:.1f} GPU hours" * (gpu_hours >= 0.05)
     facts = ["partial"] * plan.partial + ["simulated GPUs"] * plan.simulated
     return line + (f" ({', '.join(facts)})" if facts else "")

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 from sqlalchemy import Connection, RowMapping, bindparam, insert, or_, select, update
 
+from testyard.core.executors import sized
 from testyard.core.model.errors import UsageError
 from testyard.core.model.plan import Plan, decode_step
 from testyard.core.model.run import Attempt, Provenance, Purpose, Run, Snapshot
@@ -56,8 +57,8 @@ class Runs:
         if row is None:
             raise UsageError(f"there is no run {run_id}", "List them with: testyard show --list")
         fields = _fields(row) | {
-            "plan": msgspec.json.decode(
-                zlib.decompress(row["plan"]), type=Plan, dec_hook=decode_step
+            "plan": sized(
+                msgspec.json.decode(zlib.decompress(row["plan"]), type=Plan, dec_hook=decode_step)
             ),
             "provenance": msgspec.convert(_fields(row), Provenance),
             "snapshot": row["snapshot"] and msgspec.json.decode(row["snapshot"]),

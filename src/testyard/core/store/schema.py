@@ -81,6 +81,7 @@ attempts = Table(
     Column("ended", Double),
     Column("stored", Double),
     Column("driver", Text),
+    Column("timed_out", Boolean, nullable=False, server_default=false()),
 )
 
 environments = Table(

@@ -202,8 +202,8 @@ def _timeline(view: RunView, failed_shards: set[str]) -> _Timeline | None:
     changes: dict[str, Counter[float]] = defaultdict(Counter)
     passed = {one.name for one in view.stages() if one.state == "passed"}
     for stage in view.planned.values():
-        gpus = stage.devices * stage.config.nodes
-        for name in (shard.name for shard in stage.shards if shard.name in by_shard):
+        for shard in (one for one in stage.shards if one.name in by_shard):
+            name, gpus = shard.name, shard.resources.all_devices
             own = by_shard[name]
             # A stage can fail with no test failing, so only its verdict makes a shard green.
             ending = "passed" if stage.name in passed else "finished"

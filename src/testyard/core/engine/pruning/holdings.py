@@ -4,8 +4,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from testyard.core.engine.jobs import Supplier
 from testyard.core.engine.state import RunState
-from testyard.core.engine.supplies import Supplier
 from testyard.core.executors import executor_of
 from testyard.core.model.run import run_folder_name
 from testyard.core.store.database import Database

@@ -1,4 +1,7 @@
-"""Slurm's command lines and their output, as text in and values out."""
+"""Slurm's command lines and their output, as text in and values out.
+
+Nothing here starts a process. The executor does that.
+"""
 
 import math
 import re
@@ -10,7 +13,7 @@ from msgspec import Struct
 from testyard.core.executors.base import Launch
 from testyard.core.model.plan import Shard, StagePlan
 from testyard.core.model.run import Attempt
-from testyard.core.model.stage import Pool, Stage
+from testyard.core.model.stage import Pool
 from testyard.worker.folder import AttemptFolder
 from testyard.worker.site.commands import ANY_PYTHON
 
@@ -65,34 +68,30 @@ def batch_script(folder: AttemptFolder, python: str) -> str:
     return f"#!/bin/sh\nexec {shlex.join(command)}\n"
 
 
-def tasks_per_node(stage: Stage) -> int:
-    return max(1, stage.rank_count // stage.nodes) if stage.launcher else 1
-
-
-def resources(planned: StagePlan, shard: Shard, cpus: int, extra_seconds: float = 0) -> list[str]:
+def resource_options(
+    planned: StagePlan, shard: Shard, cpus: int, extra_seconds: float = 0
+) -> list[str]:
     """`cpus` are those of a task. One goes unsaid, so that a site's default holds."""
-    stage, pool = planned.config, planned.pool
+    pool, resources = planned.pool, shard.resources
     options = {
-        "nodes": stage.nodes,
-        "ntasks-per-node": tasks_per_node(stage),
+        "nodes": resources.nodes,
+        "ntasks-per-node": resources.tasks_per_node,
         "cpus-per-task": cpus > 1 and cpus,
-        "gres": planned.devices and pool.gres and f"{pool.gres}:{planned.devices}",
+        "gres": resources.devices and pool.gres and f"{pool.gres}:{resources.devices}",
         "partition": pool.partition,
         "account": pool.account,
         "time": _minutes(planned, shard, extra_seconds),
     }
     return [
         *(f"--{name}={value}" for name, value in options.items() if value),
-        *(["--exclusive"] if _needs_whole_nodes(planned) else []),
-        *(arg.replace("{nodes}", str(stage.nodes)) for arg in pool.sbatch_args),
+        *(["--exclusive"] if resources.devices and _needs_whole_nodes(pool) else []),
+        *(arg.replace("{nodes}", str(resources.nodes)) for arg in pool.sbatch_args),
     ]
 
 
-def _needs_whole_nodes(planned: StagePlan) -> bool:
+def _needs_whole_nodes(pool: Pool) -> bool:
     """Where Slurm does not hand out the GPUs, two jobs on a node would take the same ones."""
-    pool = planned.pool
-    is_settled = pool.gres or pool.simulated or any(map(_SHARING.match, pool.sbatch_args))
-    return planned.devices > 0 and not is_settled
+    return not (pool.gres or pool.simulated or any(map(_SHARING.match, pool.sbatch_args)))
 
 
 def sbatch_command(launch: Launch, script: str, cpus: int, exclude: list[str]) -> list[str]:
@@ -107,7 +106,7 @@ def sbatch_command(launch: Launch, script: str, cpus: int, exclude: list[str]) -
     exclude = excluded_by(pool) + exclude  # of two --exclude, sbatch keeps the last
     return [
         "sbatch",
-        *resources(launch.stage, launch.shard, cpus, launch.extra_seconds),
+        *resource_options(launch.stage, launch.shard, cpus, launch.extra_seconds),
         *_export_with_secrets(launch.stage),
         *([f"--exclude={','.join(exclude)}"] if exclude else []),
         *(f"--{name}={value}" for name, value in own.items()),
@@ -150,6 +149,7 @@ def _minutes(planned: StagePlan, shard: Shard, extra_seconds: float) -> int | No
     return math.ceil((max(budget, expected) + extra_seconds) / 60)
 
 
+# The reasons of a pending job, by their names in Slurm's `job_state_reason.c`.
 # The job may have been left no node by those that it avoids.
 NO_NODE = re.compile(r"ReqNodeNotAvail|BadConstraints|PartitionNodeLimit|PartitionConfig|Nodes req")
 

@@ -7,34 +7,38 @@ import re
 from collections.abc import Iterator, Sequence
 
 from testyard.core.executors.base import Obstacle
-from testyard.core.executors.slurm.commands import option_values, tasks_per_node
-from testyard.core.model.plan import StagePlan
+from testyard.core.executors.slurm.commands import option_values
+from testyard.core.model.plan import Resources, StagePlan
+from testyard.core.model.stage import Pool
 from testyard.core.model.units import count
 
 _NO_PLAIN_JOB = re.compile(r"--(array|wait|test-only|wrap)(=|$)|-[aW]")
 _LETTERS = {"nodes": "N", "ntasks": "n", "gpus": "G"}
 
 
-def conflicts(planned: StagePlan) -> Iterator[Obstacle]:
-    stage = planned.config
-    args = [arg.replace("{nodes}", str(stage.nodes)) for arg in planned.pool.sbatch_args]
+def conflicts(planned: StagePlan, resources: Resources) -> Iterator[Obstacle]:
+    pool = planned.pool
+    args = [arg.replace("{nodes}", str(resources.nodes)) for arg in pool.sbatch_args]
     given: dict[str, Sequence[str]] = {"sbatch_args": args}
-    if stage.launcher == "srun":
-        given["launcher_args"] = stage.launcher_args
+    if resources.launcher and resources.uses_srun:
+        given["launcher_args"] = resources.launcher.args
     for key, words in given.items():
-        for option, needed, fix in (*_of_layout(planned, words), *_of_gpus(planned, words)):
+        for option, needed, fix in (
+            *_of_layout(resources, words),
+            *_of_gpus(pool, resources, words),
+        ):
             yield f"it takes {needed}, and {option} in {key} says otherwise", fix
     if any(arg.startswith(("-M", "--cluster=", "--clusters")) for arg in args):
         fix = "Set SLURM_CLUSTERS instead, which squeue and scancel read too."
         yield "with --clusters in sbatch_args its jobs could not be followed", fix
-    for arg in filter(_NO_PLAIN_JOB.match, planned.pool.sbatch_args):
+    for arg in filter(_NO_PLAIN_JOB.match, pool.sbatch_args):
         yield f"with {arg} in sbatch_args, a shard would not be one plain job", "Remove it."
-    if stage.secrets and any(arg.startswith("--export-file") for arg in args):
+    if planned.config.secrets and any(arg.startswith("--export-file") for arg in args):
         yield "with --export-file in sbatch_args its secrets would not arrive", "Use --export."
 
 
-def _of_layout(planned: StagePlan, args: Sequence[str]) -> Iterator[tuple[str, str, str]]:
-    nodes, each = planned.config.nodes, tasks_per_node(planned.config)
+def _of_layout(resources: Resources, args: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+    nodes, each = resources.nodes, resources.tasks_per_node
     fix = "Remove it. The stage's nodes, gpus and ranks size the job."
     for name, number, needed in (
         ("nodes", nodes, count(nodes, "node")),
@@ -46,20 +50,22 @@ def _of_layout(planned: StagePlan, args: Sequence[str]) -> Iterator[tuple[str, s
             yield f"--{name}={value}", needed, fix
 
 
-def _of_gpus(planned: StagePlan, args: Sequence[str]) -> Iterator[tuple[str, str, str]]:
-    needed = f"{count(planned.devices, 'GPU')} a node"
+def _of_gpus(
+    pool: Pool, resources: Resources, args: Sequence[str]
+) -> Iterator[tuple[str, str, str]]:
+    needed = f"{count(resources.devices, 'GPU')} a node"
     for name, least in (
-        ("gpus", planned.devices * planned.config.nodes),
-        ("gpus-per-node", planned.devices),
-        ("gpus-per-task", planned.devices / tasks_per_node(planned.config)),
+        ("gpus", resources.devices * resources.nodes),
+        ("gpus-per-node", resources.devices),
+        ("gpus-per-task", resources.devices / resources.tasks_per_node),
     ):
         if (value := _last(args, name)) and _sum(value.split(",")) < least:
             yield f"--{name}={value}", needed, "Remove it. The stage's gpus size the job."
     if value := _last(args, "gres"):
-        kind = planned.pool.gres.partition(":")[0] or "gpu"
+        kind = pool.gres.partition(":")[0] or "gpu"
         parts = (one.removeprefix("gres:").removeprefix("gres/") for one in value.split(","))
         gpus = [one for one in parts if one.partition(":")[0] == kind]
-        if (gpus or planned.pool.gres) and _sum(gpus) < planned.devices:
+        if (gpus or pool.gres) and _sum(gpus) < resources.devices:
             fix = "It replaces the pool's gres, so remove it, or name the GPUs in it too."
             yield f"--gres={value}", needed, fix
 

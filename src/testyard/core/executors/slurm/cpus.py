@@ -1,4 +1,7 @@
-"""How many CPUs go with a job's GPUs. Unasked, Slurm gives a task one."""
+"""How many CPUs go with a job's GPUs. Unasked, Slurm gives a task one.
+
+The executor asks before each launch, with what `scontrol` has said of the cluster.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -6,8 +9,8 @@ from typing import Self
 
 from msgspec import Struct
 
-from testyard.core.executors.slurm.commands import option_values, tasks_per_node
-from testyard.core.model.plan import StagePlan
+from testyard.core.executors.slurm.commands import option_values
+from testyard.core.model.plan import Resources
 from testyard.core.model.stage import Pool
 
 Record = dict[str, str]
@@ -39,27 +42,28 @@ class Cluster(Struct, frozen=True):
         return cls(config, partitions.splitlines(), list(map(_record, nodes.splitlines())))
 
 
-def is_left_to_us(planned: StagePlan, env: Mapping[str, str]) -> bool:
+def is_left_to_us(pool: Pool, resources: Resources, env: Mapping[str, str]) -> bool:
     return not (
-        planned.devices == 0
-        or any(map(_CHOSEN_BY_ARGUMENT.match, planned.pool.sbatch_args))
+        resources.devices == 0
+        or any(map(_CHOSEN_BY_ARGUMENT.match, pool.sbatch_args))
         or any(f"SBATCH_{name}" in env for name in _CHOSEN_BY_VARIABLE)
         or env.get("SBATCH_EXCLUSIVE", "user") not in ("user", "mcs")
     )
 
 
-def cpus_per_task(planned: StagePlan, cluster: Cluster, env: Mapping[str, str]) -> int:
+def cpus_per_task(
+    pool: Pool, resources: Resources, cluster: Cluster, env: Mapping[str, str]
+) -> int:
     """The job's share of the poorest node that could take it. 1 leaves the choice to Slurm."""
-    pool = planned.pool
     partitions = _partitions(pool, cluster, env)
     if any(map(_CHOSEN_BY_SITE.search, (cluster.config, *partitions))):
         return 1
     shares = [
-        _share(node, partition, planned.devices / gpus, tasks_per_node(planned.config))
+        _share(node, partition, resources.devices / gpus, resources.tasks_per_node)
         for partition in map(_record, partitions)
         for node in cluster.nodes
         if partition["PartitionName"] in node.get("Partitions", "").split(",")
-        and (gpus := _gpus(node, pool)) >= planned.devices
+        and (gpus := _gpus(node, pool)) >= resources.devices
     ]
     return max(1, min(shares, default=1))
 

@@ -1,4 +1,7 @@
-"""Runs attempts as Slurm batch jobs. One `squeue` serves all of them."""
+"""Runs attempts as Slurm batch jobs. One `squeue` serves all of them.
+
+The reconciler calls it. `commands.py` has the command lines, and each job starts the worker.
+"""
 
 import fcntl
 import re
@@ -13,7 +16,6 @@ from msgspec import structs
 
 from testyard.core.executors.base import (
     OWN_ACCOUNT,
-    TIME_LIMIT,
     Account,
     Executor,
     JobStatus,
@@ -25,7 +27,7 @@ from testyard.core.executors.base import (
 from testyard.core.executors.slurm import commands as slurm
 from testyard.core.executors.slurm import cpus as slurm_cpus
 from testyard.core.executors.slurm.conflicts import conflicts
-from testyard.core.model.plan import StagePlan
+from testyard.core.model.plan import Resources, StagePlan
 from testyard.core.model.run import Attempt
 from testyard.core.model.stage import Pool
 from testyard.worker.folder import AttemptFolder
@@ -40,7 +42,7 @@ _ENDINGS = {
     "COMPLETED": "its job ended without finishing",
     "FAILED": "its job failed",
     "CANCELLED": "its job was cancelled in Slurm",
-    "TIMEOUT": TIME_LIMIT,
+    "TIMEOUT": "its job reached the time limit",
     "PREEMPTED": "its job was preempted",
     "NODE_FAIL": "a node failed",
     "BOOT_FAIL": "a node did not boot",
@@ -86,11 +88,11 @@ class SlurmExecutor(Executor):
         return bool(pool.gres)
 
     @staticmethod
-    def obstacles(stage: StagePlan) -> Iterator[Obstacle]:
+    def obstacles(stage: StagePlan, resources: Resources) -> Iterator[Obstacle]:
         if not shutil.which("sbatch"):
             fix = "Run this on a login node, or point --site at a file with other pools."
             yield f"the pool {stage.pool.name} uses Slurm, and there is no sbatch here", fix
-        yield from conflicts(stage)
+        yield from conflicts(stage, resources)
 
     def launch(self, launch: Launch) -> str | Waiting | Refused:
         if self._clock() < self._held_back:
@@ -100,9 +102,10 @@ class SlurmExecutor(Executor):
         script.write_text(slurm.batch_script(folder, sys.executable))
         if launch.avoid:
             _fallback(folder.path).write_text(",".join(slurm.excluded_by(launch.stage.pool)))
-        stage = launch.stage.config
-        for cpus, exclude in _requests(self.cpus_per_task(launch.stage), sorted(launch.avoid)):
-            _size(folder.path).write_text(f"{slurm.tasks_per_node(stage)} {stage.nodes} {cpus}")
+        resources = launch.resources
+        most = self.cpus_per_task(launch.stage.pool, resources)
+        for cpus, exclude in _requests(most, sorted(launch.avoid)):
+            _size(folder.path).write_text(f"{resources.tasks_per_node} {resources.nodes} {cpus}")
             command = slurm.sbatch_command(launch, str(script), cpus, exclude)
             job, said = self._submit(launch, command)
             if job or slurm.is_passing_refusal(said):
@@ -115,15 +118,15 @@ class SlurmExecutor(Executor):
         self._held_back, self._refusal = self._clock() + 5, f"to submit: {said or 'no answer'}"
         return Waiting(self._refusal)
 
-    def cpus_per_task(self, planned: StagePlan) -> int:
-        if not slurm_cpus.is_left_to_us(planned, self._env):
+    def cpus_per_task(self, pool: Pool, resources: Resources) -> int:
+        if not slurm_cpus.is_left_to_us(pool, resources, self._env):
             return 1
         is_stale = not self._cluster or self._clock() - self._cluster[0] > _CLUSTER_LIFETIME
         if is_stale and (cluster := slurm_cpus.Cluster.ask(self._call)):
             self._cluster = self._clock(), cluster
-        return (
-            slurm_cpus.cpus_per_task(planned, self._cluster[1], self._env) if self._cluster else 1
-        )
+        if not self._cluster:
+            return 1
+        return slurm_cpus.cpus_per_task(pool, resources, self._cluster[1], self._env)
 
     def _submit(self, launch: Launch, command: list[str]) -> tuple[str | None, str]:
         """sbatch holds a lock on the file that gets its answer, even if we are killed meanwhile."""
@@ -231,6 +234,7 @@ class SlurmExecutor(Executor):
             reason + (f" on {job.nodes}" if job.nodes else ""),
             node=job.nodes,
             is_nodes_fault=job.state in ("NODE_FAIL", "BOOT_FAIL"),
+            timed_out=job.state == "TIMEOUT",
             # A job that completed has written all its events, however late NFS shows them.
             linger=70 if job.state == "COMPLETED" else 3,
         )
