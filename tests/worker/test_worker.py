@@ -67,6 +67,6 @@ def test_a_line_that_has_arrived_in_part_is_read_once_it_is_whole(tmp_path):
 
 
 @given(st.text(), st.integers(0, 10**9), st.sampled_from([3600, 0.5, 1e-7, math.inf]))
-def test_the_events_of_a_plain_pass_read_back_as_they_were(test, microseconds, timeout):
+def test_the_events_of_a_pass_read_back_as_they_were(test, microseconds, timeout):
     for event in (Started(test, timeout), Finished(test, "passed", microseconds / 1e6)):
         assert parse(encode(event)) == event

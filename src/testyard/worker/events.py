@@ -8,7 +8,6 @@ import re
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from json.encoder import encode_basestring as _quoted
 from pathlib import Path
 from typing import Any, Literal
 
@@ -347,20 +346,8 @@ def clip(text: str, limit: int = MAX_TEXT) -> str:
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
-def _is_plain_pass(event: Finished) -> bool:
-    more = event.reason or event.detail or event.fixtures or event.reruns or event.restart
-    return event.outcome == "passed" and not (more or event.trial)
-
-
 def encode(event: Event) -> bytes:
-    # Most tests cause just these two, and spelling them out takes a quarter of the time.
-    if type(event) is Started and type(event.timeout) in (int, float) and event.timeout < 1e9:
-        line = f'{{"event":"Started","test":{_quoted(event.test)},"timeout":{event.timeout!r}}}'
-    elif type(event) is Finished and _is_plain_pass(event):
-        ending = f'"outcome":"passed","seconds":{event.seconds:f}'
-        line = f'{{"event":"Finished","test":{_quoted(event.test)},{ending}}}'
-    else:
-        line = _to_json({"event": type(event).__name__, **vars(event)})
+    line = _to_json({"event": type(event).__name__, **vars(event)})
     return line.encode(errors="replace") + b"\n"
 
 
