@@ -35,11 +35,11 @@ from testyard.fit.requirements import FIT_KEYS, WORKER_KEYS
 from testyard.fit.requirements import KEYS as REQUIREMENT_KEYS
 from testyard.serving.model import Engine
 from testyard.serving.settings import ENGINE_KEYS, Perf, Rule
-from testyard.stack.model import (
+from testyard.stack.settings import (
+    CoupledPlace,
     Coupling,
     CudaRelease,
     KnownImage,
-    Place,
     StackSettings,
     TorchRelease,
 )
@@ -98,7 +98,7 @@ UNITS = {
 _COUPLING = Table(
     "Values in several files that must agree.",
     Coupling,
-    own={"leader": Table("", Place), "followers": Table("", Place, shape="array")},
+    own={"leader": Table("", CoupledPlace), "followers": Table("", CoupledPlace, shape="array")},
     shape="array",
 )
 _STACK = {

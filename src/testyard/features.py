@@ -18,7 +18,7 @@ from testyard.core.model.stage import Entry, FoundGpus, Pool, Stage
 if TYPE_CHECKING:
     from testyard.fit.requirements import Requirements
     from testyard.serving.shelf import Shelf
-    from testyard.stack.model import StackSettings
+    from testyard.stack.settings import StackSettings
 
 
 def read_config(

@@ -2,9 +2,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from testyard.stack.dockerfile import parse_dockerfile
-from testyard.stack.model import StackSettings
-from testyard.stack.rules import diagnostics_of
-from testyard.stack.survey import Survey
+from testyard.stack.inventory import Inventory
+from testyard.stack.rules import check_stack
+from testyard.stack.settings import StackSettings
 from testyard.stack.text import Text
 
 
@@ -26,7 +26,7 @@ def parse(text):
 
 
 def contents(text):
-    return Survey(Memory({"Dockerfile": text}), StackSettings()).builds[0].image.contents
+    return Inventory(Memory({"Dockerfile": text}), StackSettings()).builds[0].image.contents
 
 
 def test_comments_and_blank_lines_within_an_instruction_are_dropped():
@@ -86,7 +86,7 @@ def test_any_text_is_read_and_reported_within_its_lines(rest):
     text = f"FROM a\nRUN {rest}"
     lines = [one.source.line for one in parse(text).instructions]
     assert lines == sorted(set(lines))
-    for finding in diagnostics_of(Survey(Memory({"Dockerfile": text}), StackSettings())):
+    for finding in check_stack(Inventory(Memory({"Dockerfile": text}), StackSettings())):
         assert finding.source.path == "Dockerfile"
         assert finding.source.line <= text.count("\n") + 1
         assert "unexpected shape" not in finding.message

@@ -5,15 +5,16 @@ import subprocess
 import pytest
 
 from testyard.core.workspace.tree import WorkingTree
-from testyard.stack.disk import Disk
-from testyard.stack.files import Repository
+from testyard.stack.files import FileSystem, RepositoryFiles
 from testyard.stack.shell.interpreter import Shell
 from testyard.stack.text import Text
 
 
 def follow(script, folder):
     calls = []
-    shell = Shell(Disk.checkout(Repository(WorkingTree(folder))), {}, "/checkout", calls.append)
+    shell = Shell(
+        FileSystem.checkout(RepositoryFiles(WorkingTree(folder))), {}, "/checkout", calls.append
+    )
     shell.run(Text.of_file(script, "script"))
     return [call for call in calls if call.name == "show"]
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from testyard.checks.context import CheckContext
 from testyard.checks.source.files import option_values
-from testyard.checks.treatment import Coverage
+from testyard.checks.treatment import Inclusion
 from testyard.core.model.stage import Entry, as_id, hardware_of, in_project
 from testyard.core.planning.listing import Listing
 from testyard.features import features_of
@@ -26,7 +26,7 @@ class RequiredTests(ListedTests):
         found = []
         for listing, entry, treatment in self._context.treatments.on_each(test):
             own = as_id(test, listing.root_of(entry))
-            waiver = treatment.source if treatment.state is Coverage.WAIVED else None
+            waiver = treatment.source if treatment.state is Inclusion.WAIVED else None
             found.append(Listed(own, listing, entry, waiver, _may_deselect(own, listing, entry)))
         return found
 

@@ -31,10 +31,10 @@ def _check_fit(context: CheckContext) -> Iterable[Diagnostic]:
 
 def _check_stack(context: CheckContext) -> Iterable[Diagnostic]:
     from testyard.core.workspace.tree import WorkingTree
-    from testyard.stack.rules import diagnostics_of
-    from testyard.stack.survey import Survey
+    from testyard.stack.inventory import Inventory
+    from testyard.stack.rules import check_stack
 
-    return diagnostics_of(Survey(WorkingTree(context.root), features_of(context.catalog).stack))
+    return check_stack(Inventory(WorkingTree(context.root), features_of(context.catalog).stack))
 
 
 def _check_perf(context: CheckContext) -> Iterable[Diagnostic]:

@@ -21,7 +21,7 @@ from testyard.core.planning.listing import Listing, Listings
 from testyard.worker.ids import EVERYTHING, file_of, is_within, scopes_of
 
 
-class Coverage(IntEnum):
+class Inclusion(IntEnum):
     """The first that holds on any stage counts."""
 
     RUNS = 0
@@ -33,7 +33,7 @@ class Coverage(IntEnum):
 
 @dataclass(frozen=True)
 class Treatment:
-    state: Coverage
+    state: Inclusion
     source: Source | None = None  # of the line that decides
     why: str = ""
 
@@ -94,10 +94,10 @@ class Treatments:
         return test in self._entries
 
     def of(self, test: str) -> Treatment:
-        best = Treatment(Coverage.UNLISTED)
+        best = Treatment(Inclusion.UNLISTED)
         for scope in scopes_of(test):
             treatments = (
-                [Treatment(Coverage.MAY_RUN, self._mentions[scope])]
+                [Treatment(Inclusion.MAY_RUN, self._mentions[scope])]
                 if scope in self._mentions
                 else []
             )
@@ -105,7 +105,7 @@ class Treatments:
                 *treatments,
                 *(self._on(one, test) for one in self._entries.get(scope, ())),
             ):
-                if treatment.state is Coverage.RUNS:
+                if treatment.state is Inclusion.RUNS:
                     return treatment
                 best = treatment if treatment.state < best.state else best
         return best
@@ -113,7 +113,7 @@ class Treatments:
     def on_each(self, test: str) -> Iterator[tuple[Listing, Entry, Treatment]]:
         """For each entry of each stage that holds the test."""
         for listed in (one for scope in scopes_of(test) for one in self._entries.get(scope, ())):
-            if (treatment := self._on(listed, test)).state is not Coverage.UNLISTED:
+            if (treatment := self._on(listed, test)).state is not Inclusion.UNLISTED:
                 yield listed.listing, listed.entry, treatment
 
     def _on(self, listed: _StageEntry, test: str) -> Treatment:
@@ -121,16 +121,16 @@ class Treatments:
         args = (*entry.args, *stage.args) if not stage.lists_files else ()
         own = test if listed.root == "." else as_id(test, listed.root)
         if args and self._is_left_out(own, listed.root, args):
-            return Treatment(Coverage.UNLISTED)
+            return Treatment(Inclusion.UNLISTED)
         lines = (*waivers.covering(entry), *waivers.of_test(own))
         if waiver := next((line for line in lines if line.skip is not None), None):
-            return Treatment(Coverage.WAIVED, waiver.source, waiver.skip or "")
+            return Treatment(Inclusion.WAIVED, waiver.source, waiver.skip or "")
         if misfit := listed.listing.fit.misfit(entry, [own]):
-            return Treatment(Coverage.UNFIT, entry.source, misfit.reason)
+            return Treatment(Inclusion.UNFIT, entry.source, misfit.reason)
         # A run fails if it deselects a test that its list names.
         is_narrowed = option_values(args, "-k", "-m") and (entry.args or "::" not in entry.id)
         return (
-            Treatment(Coverage.MAY_RUN, entry.source) if is_narrowed else Treatment(Coverage.RUNS)
+            Treatment(Inclusion.MAY_RUN, entry.source) if is_narrowed else Treatment(Inclusion.RUNS)
         )
 
     def _is_left_out(self, test: str, root: str, args: tuple[str, ...]) -> bool:

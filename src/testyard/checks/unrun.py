@@ -8,7 +8,7 @@ from pathlib import Path
 
 from testyard.checks.context import CheckContext
 from testyard.checks.source.collector import Absent, Collector, Test
-from testyard.checks.treatment import Coverage, Treatment
+from testyard.checks.treatment import Inclusion, Treatment
 from testyard.core.config.files import read_text, shown
 from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import Source, UsageError
@@ -21,10 +21,10 @@ _HEADER = re.compile(r"^\s*#\s*(CI_TIMEOUT|GPU_COUNT)\s*=", re.MULTILINE)
 
 
 def unrun_tests(context: CheckContext) -> Iterator[Diagnostic]:
-    return _CoverageCheck(context).diagnostics()
+    return _UnrunCheck(context).diagnostics()
 
 
-class _CoverageCheck:
+class _UnrunCheck:
     def __init__(self, context: CheckContext) -> None:
         self._listings = listings = context.listings
         self._tree = context.tree
@@ -50,9 +50,9 @@ class _CoverageCheck:
             tests = self._tests(file, collector)
             treatments = {test: self._treatments.of(test) for test in tests}
             for treatment, nodes in _widest(treatments).items():
-                if treatment.state is Coverage.UNLISTED:
+                if treatment.state is Inclusion.UNLISTED:
                     yield from self._unlisted(file, nodes, tests)
-                elif treatment.state is not Coverage.RUNS:
+                elif treatment.state is not Inclusion.RUNS:
                     held[treatment] += nodes
         yield from _held_back(held)
         yield from self._doubts(held)
@@ -87,7 +87,7 @@ class _CoverageCheck:
     def _tests(self, file: str, collector: Collector | None) -> dict[str, int]:
         """Each with its line, and split into cases only where lists or waivers do so."""
         named = self._treatments.named.get(file, set()) - {file}
-        is_undivided = not named and self._treatments.of(file).state is not Coverage.UNLISTED
+        is_undivided = not named and self._treatments.of(file).state is not Inclusion.UNLISTED
         if not collector or not file.endswith(".py") or is_undivided:
             return dict.fromkeys(named or [file], 0)
         path = self._tree.path(file)
@@ -99,14 +99,14 @@ class _CoverageCheck:
                 tests[name] = line
             elif cases := collector.cases(test):
                 tests |= dict.fromkeys([f"{name}[{one}]" for one in cases.ids] or [name], line)
-            elif self._treatments.of(name).state is Coverage.UNLISTED:
+            elif self._treatments.of(name).state is Inclusion.UNLISTED:
                 self._in_part[name] = Source(file, line)
             else:
                 tests[name] = line
         known = {node for test in tests for node in nodes_of(test)}
         for name in sorted(named - known - divided):  # those that only pytest can find
             is_absent = isinstance(collector.find(path, name.partition("::")[2]), Absent)
-            if not is_absent and self._treatments.of(name).state is not Coverage.UNLISTED:
+            if not is_absent and self._treatments.of(name).state is not Inclusion.UNLISTED:
                 tests[name] = 0
         return tests
 
@@ -132,7 +132,7 @@ class _CoverageCheck:
             yield Diagnostic(_RULE, Level.WARNING, Source(file, min(inside[found[0]])), message)
 
     def _doubts(self, held: dict[Treatment, list[str]]) -> Iterator[Diagnostic]:
-        unsure = {f.source: held[f] for f in held if f.state is Coverage.MAY_RUN and f.source}
+        unsure = {f.source: held[f] for f in held if f.state is Inclusion.MAY_RUN and f.source}
         if unsure:
             names = some_of(name for names in unsure.values() for name in names)
             message = f"cannot tell if all of {names} runs: -k, -m or a command chooses the tests"
@@ -145,7 +145,7 @@ class _CoverageCheck:
 
 def _held_back(held: dict[Treatment, list[str]]) -> Iterator[Diagnostic]:
     for treatment, names in held.items():
-        if treatment.state is Coverage.WAIVED and treatment.source:
+        if treatment.state is Inclusion.WAIVED and treatment.source:
             message = f"waivers keep {some_of(names)} off every stage"
             yield Diagnostic(_RULE, Level.WARNING, treatment.source, message)
 

@@ -1,4 +1,4 @@
-"""What reading finds: the builds that are asked for, and what ends up installed."""
+"""The values that reading gives: the builds that are asked for, and what ends up installed."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -59,7 +59,7 @@ class Install:
 
 
 @dataclass
-class Environment:
+class StackEnvironment:
     """A stage of an image, a CI job, a matrix cell, or a file on its own."""
 
     base: Text | None = None
@@ -72,15 +72,15 @@ class Environment:
     steps: list[tuple[str, Source]] = field(default_factory=list)
     may_generate: bool = False  # a program has run that can write any file
 
-    def copy(self) -> "Environment":
+    def copy(self) -> "StackEnvironment":
         fields: dict[str, Any] = vars(self)
         own: dict[str, Any] = {k: v.copy() for k, v in fields.items() if isinstance(v, list | dict)}
-        return Environment(**fields | own)
+        return StackEnvironment(**fields | own)
 
 
 @dataclass(frozen=True)
-class Request:
-    """Someone's wish for a build."""
+class BuildRequest:
+    """A build that a job, a stage or a make target asks for."""
 
     dockerfile: str
     source: Source
@@ -95,15 +95,15 @@ class Request:
 
 @dataclass
 class Build:
-    request: Request
+    request: BuildRequest
     target: str
-    stages: dict[str, Environment]  # the target's, then those that it copies from
+    stages: dict[str, StackEnvironment]  # the target's, then those that it copies from
     undeclared: list[Text]  # arguments that the Dockerfile never asks for
     modes: list[tuple[str, Text]]  # other values that the scripts expect of an argument
-    origins: list[Request] = field(default_factory=list)  # all that ask for just this
+    origins: list[BuildRequest] = field(default_factory=list)  # all that ask for just this
 
     @property
-    def image(self) -> Environment:
+    def image(self) -> StackEnvironment:
         return self.stages[self.target]
 
     @property
@@ -118,4 +118,4 @@ class Setup:
     kind: Literal["job", "cell", "file"]
     name: str
     source: Source
-    environment: Environment
+    environment: StackEnvironment

@@ -8,7 +8,7 @@ from importlib.resources import files
 from msgspec import convert
 from packaging.version import Version
 
-from testyard.stack.model import CudaRelease, StackSettings, TorchRelease
+from testyard.stack.settings import CudaRelease, StackSettings, TorchRelease
 from testyard.stack.text import Text
 from testyard.worker.ids import matches_name
 

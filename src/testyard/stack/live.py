@@ -1,4 +1,4 @@
-"""Holds what is really installed against the pins and the fact tables."""
+"""Asks the tests' interpreter and the driver what is installed, and holds that against the pins."""
 
 import subprocess
 from collections.abc import Iterator
@@ -10,8 +10,7 @@ from packaging.version import Version
 from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import Source
 from testyard.stack.facts import Facts, cuda_of, version_of
-from testyard.stack.pins import Pin, pins_of
-from testyard.stack.survey import Survey
+from testyard.stack.inventory import Inventory, Pin, pins_of
 from testyard.worker.gpus import driver_version
 
 _SECONDS = 120  # torch can take long to load from a network file system
@@ -65,11 +64,13 @@ def probe(python: str) -> Installed | None:
     return msgspec.structs.replace(installed, driver=driver_version())
 
 
-def live_findings(installed: Installed, python: str, survey: Survey) -> Iterator[Diagnostic]:
+def live_diagnostics(
+    installed: Installed, python: str, inventory: Inventory
+) -> Iterator[Diagnostic]:
     """Several stacks may stand side by side, so agreeing with any one of them is enough."""
-    environments = [build.image for build in survey.builds]
-    environments += [setup.environment for setup in survey.setups]
-    pins = [pin for one in environments for pin in pins_of(one, survey.facts)]
+    environments = [build.image for build in inventory.builds]
+    environments += [setup.environment for setup in inventory.setups]
+    pins = [pin for one in environments for pin in pins_of(one, inventory.facts)]
     cudas = [pin for pin in pins if pin.name in ("wheels", "cuda") and cuda_of(pin.version)]
     torch, here = installed.packages.get("torch"), Source(python)
     if installed.torch_error:
@@ -85,7 +86,7 @@ def live_findings(installed: Installed, python: str, survey: Survey) -> Iterator
         message = f"torch is not installed, but {pinned[0].source} asks for it"
         yield Diagnostic("live-torch", Level.WARNING, here, message)
     if cuda := cuda_of(installed.torch_cuda or ""):
-        yield from _driver(installed, cuda, survey.facts, here)
+        yield from _driver(installed, cuda, inventory.facts, here)
         if cudas and not any((cuda_of(pin.version) or "")[:2] == cuda[:2] for pin in cudas):
             message = f"torch {torch} is for CUDA {cuda}, but {cudas[0].source} asks for "
             yield Diagnostic(
@@ -96,7 +97,7 @@ def live_findings(installed: Installed, python: str, survey: Survey) -> Iterator
         if asked and not any(_agrees(pin, version) for pin in asked):
             message = f"{name} is {version}, but {asked[0].source} asks for {asked[0].version}"
             yield Diagnostic("live-drift", Level.WARNING, here, message)
-    yield from _companions(installed, survey.facts, here)
+    yield from _companions(installed, inventory.facts, here)
 
 
 def _agrees(pin: Pin, version: str) -> bool:

@@ -6,13 +6,11 @@ from dataclasses import dataclass, field
 
 from packaging.utils import canonicalize_name
 
-from testyard.stack.disk import Disk, is_within
-from testyard.stack.environment import Environment, Install, Kind
-from testyard.stack.pyproject import Pyproject
-from testyard.stack.requirements import FILE_OPTIONS, RequirementFiles, parse_package
-from testyard.stack.shell.calls import Call
-from testyard.stack.shell.options import Options
-from testyard.stack.text import HOLE, Text, shown
+from testyard.stack.environment import Install, Kind, StackEnvironment
+from testyard.stack.files import FileSystem, is_within
+from testyard.stack.requirements import FILE_OPTIONS, Pyproject, RequirementFiles, parse_package
+from testyard.stack.shell.commands import Arguments, Call
+from testyard.stack.text import UNKNOWN, Text, shown
 
 _PIP_OPTIONS = (
     f"{FILE_OPTIONS} -t --target --prefix --root -p --python --trusted-host --cache-dir --timeout"
@@ -29,8 +27,8 @@ _LOOKERS = ("echo", "cat", "grep", "ls", "rm", "chmod", "mkdir", "dirname", "jq"
 
 @dataclass
 class Programs:
-    environment: Environment
-    disk: Disk
+    environment: StackEnvironment
+    fs: FileSystem
     clones: dict[str, str] = field(default_factory=dict)  # the address, by folder
     patches: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by address
     configured: list[Text] = field(default_factory=list)  # indexes in pip's configuration
@@ -38,7 +36,7 @@ class Programs:
 
     def copy(self) -> "Programs":
         own = dict(self.clones), dict(self.patches), list(self.configured), self.activated
-        return Programs(self.environment.copy(), self.disk.copy(), *own)
+        return Programs(self.environment.copy(), self.fs.copy(), *own)
 
     def observe(self, call: Call) -> None:
         name, args = call.name, call.args
@@ -46,27 +44,27 @@ class Programs:
         if is_python and "-m" in args[:3]:
             name, *args = args[args.index(Text("-m")) + 1 :] or [Text()]
         for word in args if name not in _LOOKERS else ():
-            self.disk.used.update(filter(None, [self.disk.origin(call.path(word))]))
+            self.fs.used.update(filter(None, [self.fs.origin(call.path(word))]))
         if re.fullmatch(r"pip[\d.]*", name) or (name == "uv" and args[:1] == ["pip"]):
-            self._pip(call, Options(args[name == "uv" :], _PIP_OPTIONS))
+            self._pip(call, Arguments(args[name == "uv" :], _PIP_OPTIONS))
         elif name == "uv" and args[:1] == ["sync"]:
-            self._sync(call, Options(args, _PIP_OPTIONS))
+            self._sync(call, Arguments(args, _PIP_OPTIONS))
         elif name in ("uv", "venv", "virtualenv", "conda", "mamba", "micromamba", "pyenv"):
-            self._python(call, Options(args, "-p --python -n --name -c --channel"))
+            self._python(call, Arguments(args, "-p --python -n --name -c --channel"))
         elif name in ("apt", "apt-get", "dnf", "yum", "microdnf"):
-            self._system(Options(args, "-o -t"))
+            self._system(Arguments(args, "-o -t"))
         elif name == "git":
-            self._git(call, Options(args, "-C -c -b -B --branch --depth -j --jobs --filter -o"))
+            self._git(call, Arguments(args, "-C -c -b -B --branch --depth -j --jobs --filter -o"))
         elif name in ("cp", "mv", "ln"):
-            self._copy(call, Options(args))
+            self._copy(call, Arguments(args))
         elif name == "patch":
-            self._patch(call, call.folder, Options(args, "-p -i -d").all("-i"))
+            self._patch(call, call.folder, Arguments(args, "-p -i -d").all("-i"))
         elif name not in _LOOKERS:
             self._other(call)
 
     # Python
 
-    def _pip(self, call: Call, options: Options) -> None:
+    def _pip(self, call: Call, options: Arguments) -> None:
         verb, *operands = options.operands or [Text()]
         if verb == "uninstall":
             for name in operands:
@@ -75,7 +73,7 @@ class Programs:
             self.configured += operands[2:]
         elif verb == "install":
             install = self._begin(call, options)
-            files = RequirementFiles(self.disk, install, call.env)
+            files = RequirementFiles(self.fs, install, call.env)
             files.follow(options, call.folder, not self.environment.may_generate)
             for key in ("PIP_CONSTRAINT", "UV_CONSTRAINT"):
                 for name in call.env.get(key, Text()).pieces():
@@ -89,12 +87,12 @@ class Programs:
         else:
             self._other(call)
 
-    def _sync(self, call: Call, options: Options) -> None:
+    def _sync(self, call: Call, options: Arguments) -> None:
         folder = call.path(options.last("--project", "--directory") or ".")
-        if lock := self.disk.origin(f"{folder}/uv.lock"):
+        if lock := self.fs.origin(f"{folder}/uv.lock"):
             self.environment.locks.append(lock)
-        if text := self.disk.read(f"{folder}/pyproject.toml"):
-            with self.disk.repository.reading(text.at(0)):
+        if text := self.fs.read(f"{folder}/pyproject.toml"):
+            with self.fs.repository.reading(text.at(0)):
                 project, install = Pyproject(text), self._begin(call, options)
                 sets = {*map(str, options.all("--extra", "--group", "--only-group"))}
                 sets |= set(project.extras if options.has("--all-extras") else ())
@@ -104,7 +102,7 @@ class Programs:
                 install.packages = [one for one in install.packages if one.name not in left_out]
                 self._finish(call, install)
 
-    def _begin(self, call: Call, options: Options) -> Install:
+    def _begin(self, call: Call, options: Arguments) -> Install:
         indexes = [*self.configured, *options.all("--torch-backend")]
         if options.has("-i", "--index-url"):
             indexes = []  # it replaces the configured one
@@ -145,11 +143,11 @@ class Programs:
             variables = [f"{key}={value.shown}" for key, value in call.prefix.items()]
             about = ", ".join([f"{address} at {commit}", *patches, *variables])
             self.environment.contents["pip", _stem(address)] = about
-        elif install.resolves and (text := self.disk.read(f"{folder}/pyproject.toml")):
-            with self.disk.repository.reading(text.at(0)):
+        elif install.resolves and (text := self.fs.read(f"{folder}/pyproject.toml")):
+            with self.fs.repository.reading(text.at(0)):
                 Pyproject(text).add_to(install, re.findall(r"[\w.-]+", extras), call.name == "uv")
 
-    def _python(self, call: Call, options: Options) -> None:
+    def _python(self, call: Call, options: Arguments) -> None:
         words = options.operands
         if words[:1] in (["activate"], ["create"]):
             self.activated = options.last("-n", "--name") or words[-1]
@@ -166,7 +164,7 @@ class Programs:
 
     # The system
 
-    def _system(self, options: Options) -> None:
+    def _system(self, options: Arguments) -> None:
         verb, *names = options.operands or [Text()]
         for word in names:
             name, version = word.around("=")
@@ -185,7 +183,7 @@ class Programs:
         inside = [one for one in self.clones if is_within(folder, one)]
         return self.clones[max(inside, key=len)] if inside else None
 
-    def _git(self, call: Call, options: Options) -> None:
+    def _git(self, call: Call, options: Arguments) -> None:
         folder, contents = call.path(options.last("-C") or "."), self.environment.contents
         verb, *operands = options.operands or [Text()]
         address = self._clone_at(folder)
@@ -193,10 +191,10 @@ class Programs:
             address = _public(operands[0])
             folder = call.path(operands[1] if operands[1:] else _stem(operands[0]))
             self.clones[folder] = address
-            self.disk.write(folder)
+            self.fs.write(folder)
             contents["git", address] = shown(options.last("-b", "--branch") or "unpinned")
         elif verb == "init":
-            self.disk.write(call.path(operands[0]) if operands else folder)
+            self.fs.write(call.path(operands[0]) if operands else folder)
         elif verb == "remote" and operands[:1] == ["add"] and not address:
             self.clones[folder] = _public(operands[-1])
         elif verb == "apply":
@@ -207,24 +205,24 @@ class Programs:
                 contents["git", address] = revisions[-1].shown
 
     def _patch(self, call: Call, folder: str, files: list[Text]) -> None:
-        names = [self.disk.origin(call.path(file)) or file.shown for file in files]
+        names = [self.fs.origin(call.path(file)) or file.shown for file in files]
         names += [call.stdin.at(0).path] if call.stdin and call.stdin.known else []
         if address := self._clone_at(folder):
             self.patches[address] = (*self.patches.get(address, ()), *names)
 
-    def _copy(self, call: Call, options: Options) -> None:
+    def _copy(self, call: Call, options: Arguments) -> None:
         *olds, new = options.operands or [Text()]
         for old in olds:
             path = call.path(new)
             is_replaced = any("n" in name or "T" in name for name, _ in options.given)
-            if new.endswith("/") or (self.disk.is_folder(path) and not is_replaced):
+            if new.endswith("/") or (self.fs.is_folder(path) and not is_replaced):
                 path = call.path(posixpath.join(new, posixpath.basename(old.rstrip("/"))))
             if call.name == "ln":
                 self.environment.contents["file", shown(path)] = f"link to {old.shown}"
             if "*" in old:
-                self.disk.write(call.path(new))
-            elif HOLE not in path:
-                self.disk.transfer(self.disk, call.path(old), path)
+                self.fs.write(call.path(new))
+            elif UNKNOWN not in path:
+                self.fs.transfer(self.fs, call.path(old), path)
 
     def _other(self, call: Call) -> None:
         """It may write any file that it names, so the content of those is no longer known."""
@@ -236,9 +234,9 @@ class Programs:
                 self.environment.contents["file", _public(word)] = "downloaded"
             name = word.rpartition("=")[2]
             path = call.path(posixpath.basename(name) if "://" in name else name)
-            is_new = re.search(r"\.(txt|in)$", name) and not self.disk.exists(path)
-            if is_new or (edits and self.disk.origin(path) and not path.endswith("sh")):
-                self.disk.write(path)
+            is_new = re.search(r"\.(txt|in)$", name) and not self.fs.exists(path)
+            if is_new or (edits and self.fs.origin(path) and not path.endswith("sh")):
+                self.fs.write(path)
 
 
 def _public(address: Text) -> str:

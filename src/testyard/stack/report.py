@@ -7,9 +7,9 @@ from click import style
 
 from testyard.core.model.units import count
 from testyard.core.report.text import one_line
-from testyard.stack.differences import Change, ImageDifference
+from testyard.stack.inventory import Stack
 from testyard.stack.live import Installed
-from testyard.stack.pins import Stack
+from testyard.stack.revisions import ImageChange, ImageDifference
 
 
 def stack_lines(stacks: Sequence[Stack]) -> Iterator[str]:
@@ -84,7 +84,7 @@ def _asked_by(by_ci: bool, names: Sequence[str]) -> str:
     return f"built by CI: {listed}" if by_ci else f"not built by CI: {listed}"
 
 
-def _change_line(change: Change) -> str:
+def _change_line(change: ImageChange) -> str:
     before, after = (one_line(value or '""', 300) for value in (change.before, change.after))
     if change.before is None:
         sign, value = style("+", fg="green"), after

@@ -6,8 +6,8 @@ from itertools import chain
 
 from testyard.core.model.errors import Source
 
-HOLE = "\ue000"  # stands for the `$` of a value that only a real build would know
-NOWHERE = Source("")
+UNKNOWN = "\ue000"  # stands for the `$` of a value that only a real build would know
+NO_SOURCE = Source("")
 MAX_LENGTH = 1 << 16  # of a computed value; variables that double each other stop here
 
 
@@ -17,7 +17,7 @@ class Text(str):
     __slots__ = ("sources",)
     sources: Sequence[Source]
 
-    def __new__(cls, value: str = "", source: Source | Sequence[Source] = NOWHERE) -> "Text":
+    def __new__(cls, value: str = "", source: Source | Sequence[Source] = NO_SOURCE) -> "Text":
         text = super().__new__(cls, value)
         text.sources = (source,) * len(value) if isinstance(source, Source) else source
         return text
@@ -30,12 +30,12 @@ class Text(str):
         return cls(value, sources[: len(value)])
 
     @classmethod
-    def unknown(cls, name: str, source: Source = NOWHERE) -> "Text":
-        return cls(HOLE + "{" + re.sub(r"[^\w.-]+", "_", name)[:60] + "}", source)
+    def unknown(cls, name: str, source: Source = NO_SOURCE) -> "Text":
+        return cls(UNKNOWN + "{" + re.sub(r"[^\w.-]+", "_", name)[:60] + "}", source)
 
     @property
     def known(self) -> bool:
-        return HOLE not in self
+        return UNKNOWN not in self
 
     @property
     def shown(self) -> str:
@@ -48,7 +48,7 @@ class Text(str):
         return self.at(digit.start() if digit else 0)
 
     def at(self, index: int) -> Source:
-        return self.sources[index] if index < len(self.sources) else NOWHERE
+        return self.sources[index] if index < len(self.sources) else NO_SOURCE
 
     def cut(self, start: int, end: int | None = None) -> "Text":
         return Text(self[start:end], self.sources[start:end])
@@ -72,7 +72,7 @@ class Text(str):
 
 
 def shown(text: str) -> str:
-    return text.replace(HOLE, "$")
+    return text.replace(UNKNOWN, "$")
 
 
 def joined(parts: Iterable[Text], separator: str = "") -> Text:

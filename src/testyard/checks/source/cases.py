@@ -60,14 +60,14 @@ class CaseFinder:
     def cases(self, function: Function, around: list[Scope]) -> Cases | None:
         """`around` holds its classes, innermost first, and then the file that pytest collects."""
         modules = self._modules
-        lineages = [modules.lineage(scope) for scope in around]
+        inheritances = [modules.inheritance(scope) for scope in around]
         own = modules.decorators(function)
         own += [mark for scope in around for mark in modules.decorators(scope)]
-        bases = [base for lineage in lineages for base in lineage.scopes[1:]]
+        bases = [base for inheritance in inheritances for base in inheritance.scopes[1:]]
         inherited = [mark for base in bases for mark in modules.decorators(base)]
         marks = [*own, *inherited]
         if (
-            any(lineage.doubt or lineage.is_unittest for lineage in lineages)
+            any(inheritance.doubt or inheritance.is_unittest for inheritance in inheritances)
             or not all(mark.is_plain for mark in marks)
             or any(mark.mark == "parametrize" for mark in inherited)
         ):

@@ -81,11 +81,11 @@ class Collector:
         return self._listed[path]
 
     def _tests(self, around: list[Scope], prefix: str) -> Iterator[Test]:
-        lineage = self._modules.lineage(around[0])
-        if "__test__" in lineage.members:  # its value decides, and is usually False
+        inheritance = self._modules.inheritance(around[0])
+        if "__test__" in inheritance.members:  # its value decides, and is usually False
             return
         settings = self.files.settings(around[-1].path.parent)
-        for name, member in lineage.members.items():
+        for name, member in inheritance.members.items():
             if isinstance(member, Function | Scope) and member not in around:
                 if self._why_not(name, member, around[0], settings):
                     continue
@@ -99,13 +99,16 @@ class Collector:
         if isinstance(member, Function):
             if any(one.is_fixture for one in self._modules.decorators(member)):
                 return f"{name} is a fixture"
-            is_unittest = self._modules.lineage(scope).is_unittest
+            is_unittest = self._modules.inheritance(scope).is_unittest
             patterns = ("test", "runTest") if is_unittest else settings.python_functions
             return "" if has_name(name, patterns) else f"{name} does not match python_functions"
-        if isinstance(member, Scope) and not (lineage := self._modules.lineage(member)).is_unittest:
+        if (
+            isinstance(member, Scope)
+            and not (inheritance := self._modules.inheritance(member)).is_unittest
+        ):
             if not has_name(name, settings.python_classes):
                 return f"{name} does not match python_classes"
-            if "__init__" in lineage.members:
+            if "__init__" in inheritance.members:
                 return f"pytest does not collect {name}, which has an __init__"
         return ""
 
@@ -114,16 +117,16 @@ class Collector:
         settings = self.files.settings(module.path.parent)
         around, parts = [module], nodes.split("::")
         for depth, name in enumerate(parts):
-            lineage = self._modules.lineage(around[0])
-            if name not in lineage.members:
+            inheritance = self._modules.inheritance(around[0])
+            if name not in inheritance.members:
                 return self._not_defined(name, around, parts[:depth], parts[depth:])
-            member = self._modules.resolve([name], lineage.owners[name])
+            member = self._modules.resolve([name], inheritance.owners[name])
             if not isinstance(member, Function | Scope):
                 return Unknown(_BOUND_LATE)
             if why := self._why_not(name, member, around[0], settings):
-                own = self._modules.lineage(member).doubt if isinstance(member, Scope) else ""
+                own = self._modules.inheritance(member).doubt if isinstance(member, Scope) else ""
                 is_marked = "__test__" in _text_around(member)
-                doubt = own or lineage.doubt or _BOUND_LATE * is_marked
+                doubt = own or inheritance.doubt or _BOUND_LATE * is_marked
                 return Unknown(doubt) if doubt else Absent(why)
             if isinstance(member, Scope):
                 around = [member, *around]
@@ -136,10 +139,10 @@ class Collector:
     def _not_defined(
         self, name: str, around: list[Scope], above: list[str], rest: list[str]
     ) -> Answer:
-        lineage = self._modules.lineage(around[0])
-        if lineage.doubt:
-            return Unknown(lineage.doubt)
-        if any(self._may_expand(name, scope) for scope in lineage.scopes):
+        inheritance = self._modules.inheritance(around[0])
+        if inheritance.doubt:
+            return Unknown(inheritance.doubt)
+        if any(self._may_expand(name, scope) for scope in inheritance.scopes):
             return Unknown(GENERATED)
         tests = [test.names for test in self.tests(around[-1].path)]
         known = {*tests, *(test.rpartition("::")[0] for test in tests)}
@@ -180,7 +183,7 @@ class Collector:
         settings = self.files.settings(module.path.parent)
         patterns = (*settings.python_functions, *settings.python_classes)
         doubts = (
-            self._modules.lineage(member).doubt
+            self._modules.inheritance(member).doubt
             if isinstance(member, Scope)
             else _BOUND_LATE * (not isinstance(member, Function) and has_name(name, patterns))
             for name, member in module.members.items()

@@ -46,7 +46,7 @@ class Decorator:
 
 
 @dataclass
-class Lineage:
+class Inheritance:
     """A class with its bases, or a module alone."""
 
     scopes: list[Scope]
@@ -61,7 +61,7 @@ class Modules:
         self.top = top
         self._outlines: dict[Path, Scope] = {}
         self._found: dict[tuple[Path, str], Path | None] = {}
-        self._lineages: dict[Scope, Lineage] = {}
+        self._inheritances: dict[Scope, Inheritance] = {}
         self._conftests: dict[Path, list[Scope]] = {}
 
     def outline(self, path: Path) -> Scope:
@@ -138,10 +138,10 @@ class Modules:
         outer = member.parent or member
         return found + [self.decorator(one, outer) for one in reversed(member.decorators)]
 
-    def lineage(self, scope: Scope) -> Lineage:
-        if scope in self._lineages:
-            return self._lineages[scope]
-        found = self._lineages[scope] = Lineage([scope], scope.doubt or scope.module.doubt)
+    def inheritance(self, scope: Scope) -> Inheritance:
+        if scope in self._inheritances:
+            return self._inheritances[scope]
+        found = self._inheritances[scope] = Inheritance([scope], scope.doubt or scope.module.doubt)
         if outer := scope.parent:
             names = {name for name, member in outer.members.items() if member is scope}
             decorators = (self.decorator(one, outer) for one in scope.decorators)
@@ -155,9 +155,9 @@ class Modules:
             found.owners |= dict.fromkeys(one.members, one)
         return found
 
-    def _inherit(self, heir: Lineage, base: Target) -> None:
+    def _inherit(self, heir: Inheritance, base: Target) -> None:
         if isinstance(base, Scope):
-            inherited = self.lineage(base)
+            inherited = self.inheritance(base)
             # A shared base comes after all its heirs.
             heir.scopes = [s for s in heir.scopes if s not in inherited.scopes] + inherited.scopes
             heir.doubt = heir.doubt or inherited.doubt

@@ -22,17 +22,18 @@ def command(live: bool, python: str | None, site: str | None, as_json: bool) -> 
     from testyard.core.workspace.tree import WorkingTree
     from testyard.features import features_of
     from testyard.stack.files import folder_to_read
-    from testyard.stack.live import live_findings, probe
-    from testyard.stack.pins import stacks_of
+    from testyard.stack.inventory import Inventory, stacks_of
+    from testyard.stack.live import live_diagnostics, probe
     from testyard.stack.report import installed_lines, stack_fields, stack_lines
-    from testyard.stack.survey import Survey
 
     if python and not live:
         raise click.UsageError("--python goes with --live.")
     bench = Workbench(site)
-    survey = Survey(WorkingTree(folder_to_read(bench.project)), features_of(bench.catalog).stack)
-    stacks = stacks_of(survey)
-    for source, reason in survey.repository.unreadable.items():
+    inventory = Inventory(
+        WorkingTree(folder_to_read(bench.project)), features_of(bench.catalog).stack
+    )
+    stacks = stacks_of(inventory)
+    for source, reason in inventory.repository.unreadable.items():
         click.echo(one_line(f"{source}: note: not read in full: {reason}"), err=True)
     fields: dict[str, object] = {
         "builds": [stack_fields(one) for one in stacks if one.kind == "image"],
@@ -46,7 +47,7 @@ def command(live: bool, python: str | None, site: str | None, as_json: bool) -> 
         installed = probe(python)
         if not installed:
             raise UsageError(f"{python} gave no answer", "Try `import torch` in it to see why.")
-        findings = list(live_findings(installed, python, survey))
+        findings = list(live_diagnostics(installed, python, inventory))
         fields |= {"live": installed, "findings": list(map(diagnostic_fields, findings))}
         lines += [*installed_lines(python, installed), *diagnostic_lines(findings)]
     click.echo(document(**fields) if as_json else "\n".join(lines).rstrip())

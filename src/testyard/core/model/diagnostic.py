@@ -25,6 +25,8 @@ class Diagnostic(Struct, frozen=True):
     message: str
     # With the rule, this recognises the same fault in another commit, where lines have moved.
     identity: str = ""
+    # The other places that take part, a command first. A comment at one can silence a stack rule.
+    related: tuple[Source, ...] = ()
 
 
 def unreadable(error: UsageError, text: str = "") -> Diagnostic:

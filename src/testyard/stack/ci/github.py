@@ -1,24 +1,28 @@
-"""Workflows of GitHub Actions and Gitea: each job, in each cell of its matrix."""
+"""Workflows of GitHub Actions and Gitea: each job, in each cell of its matrix.
+
+In a `${{ ... }}` expression, what depends on the event stays unknown.
+"""
 
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from testyard.core.model.errors import Source
-from testyard.stack.ci.expressions import evaluate, expand, truth
-from testyard.stack.ci.jobs import MAX_CELLS, Found, Job, cell_name, cell_setups, product
-from testyard.stack.disk import CHECKOUT, resolve
-from testyard.stack.files import Repository
-from testyard.stack.text import Text, joined
+from testyard.stack.ci.jobs import MAX_CELLS, CiJob, Discovered, cell_name, cell_setups, product
+from testyard.stack.files import CHECKOUT, RepositoryFiles, Unreadable, resolve
+from testyard.stack.text import MAX_LENGTH, Text, joined
 from testyard.stack.yaml_values import Node, items, mapping, read_yaml, scalar, scalars
 
 WORKFLOWS = r"^\.(github|gitea|forgejo)/workflows/[^/]+\.ya?ml$"
+Lookup = Callable[[list[str]], Node | None]
 
 _MAX_DEPTH = 3
 _MAX_JOBS = 2000
 # Steps without any of these neither install, build, nor pass anything on.
 _MATTERS = re.compile(r"pip|uv |build|conda|GITHUB_(ENV|OUTPUT)|\.sh\b")
+_TOKEN = r"'(?:[^']|'')*'|[\w.*-]+|&&|\|\||[=!<>]=|\S"
+_PRECEDENCE = (("||",), ("&&",), ("==", "!=", "<", ">", "<=", ">="))
 
 
 @dataclass
@@ -51,31 +55,31 @@ class _Scope:
         return None
 
     def text(self, node: Node | None) -> Text:
-        return expand(scalar(node), self.lookup)
+        return _expand(scalar(node), self.lookup)
 
     def texts(self, node: Node | None) -> dict[str, Text]:
         return {key: self.text(value) for key, value in scalars(node).items()}
 
     def value(self, node: Node) -> Node:
-        return evaluate(node, self.lookup) if isinstance(node, Text) and "${{" in node else node
+        return _evaluate(node, self.lookup) if isinstance(node, Text) and "${{" in node else node
 
     def may_run(self, part: dict[str, Node]) -> bool | None:
         condition = scalar(part.get("if"))
         if condition and "${{" not in condition:
             condition = joined([Text("${{"), condition, Text(" }}")])
-        return truth(self.value(condition.trimmed())) if condition else True
+        return _truth(self.value(condition.trimmed())) if condition else True
 
 
-def read_workflow(repository: Repository, path: str, found: Found) -> None:
+def read_workflow(repository: RepositoryFiles, path: str, found: Discovered) -> None:
     _Workflow(repository, path, found, {}, [path]).read()
 
 
 class _Workflow:
     def __init__(
         self,
-        repository: Repository,
+        repository: RepositoryFiles,
         path: str,
-        found: Found,
+        found: Discovered,
         inputs: Mapping[str, Node],
         callers: list[str],
     ) -> None:
@@ -119,7 +123,7 @@ class _Workflow:
             return
         self._found.setups += cell_setups(name, scope.matrix)
         scope.env |= scope.texts(definition.get("env"))
-        job = Job(self._repository, self._found, name, source, by_ci=True)
+        job = CiJob(self._repository, self._found, name, source, by_ci=True)
         container = definition.get("container")
         job.environment.base = scope.text(mapping(container).get("image", container)) or None
         steps = items(definition.get("steps")) or [definition]  # a job may call a workflow
@@ -130,7 +134,7 @@ class _Workflow:
         self._steps(job, [defaults | mapping(step) for step in steps], scope, 0)
         job.finish()
 
-    def _steps(self, job: Job, steps: list[dict[str, Node]], scope: _Scope, depth: int) -> None:
+    def _steps(self, job: CiJob, steps: list[dict[str, Node]], scope: _Scope, depth: int) -> None:
         for step in steps:
             runs = scope.may_run(step)
             if runs is False:
@@ -141,17 +145,17 @@ class _Workflow:
             elif _MATTERS.search(scalar(step.get("run"))) and "sh" in _shell_of(step):
                 files = {name: Text(f"/{name}") for name in ("GITHUB_ENV", "GITHUB_OUTPUT")}
                 for path in files.values():
-                    job.disk.write(path, Text())
+                    job.fs.write(path, Text())
                 env = own.env | files | {"GITHUB_WORKSPACE": Text(CHECKOUT)}
                 shell = job.shell(env, own.text(step.get("working-directory")))
                 shell.guards = () if runs else (scalar(step["if"]),)
                 shell.run(own.text(step["run"]))
-                scope.env |= _assignments(job.disk.read("/GITHUB_ENV"))
-                scope.outputs[scalar(step.get("id"))] = _assignments(
-                    job.disk.read("/GITHUB_OUTPUT")
-                )
+                scope.env |= _assignments(job.fs.read("/GITHUB_ENV"))
+                scope.outputs[scalar(step.get("id"))] = _assignments(job.fs.read("/GITHUB_OUTPUT"))
 
-    def _use(self, job: Job, uses: Text, given: dict[str, Text], scope: _Scope, depth: int) -> None:
+    def _use(
+        self, job: CiJob, uses: Text, given: dict[str, Text], scope: _Scope, depth: int
+    ) -> None:
         path = posixpath.normpath(uses) if uses.startswith("./") else None
         actions = [f"{path}/action.{end}" for end in ("yml", "yaml")]
         action = next((one for one in actions if one in self._repository.paths), None)
@@ -219,3 +223,104 @@ def _holds(cell: Node | None, wanted: Node, scope: _Scope) -> bool:
     if isinstance(wanted, dict):
         return all(_holds(mapping(cell).get(k), value, scope) for k, value in wanted.items())
     return cell == scope.value(wanted)
+
+
+def _evaluate(text: Text, lookup: Lookup) -> Node:
+    """A text that is one expression may be a list or a mapping."""
+    parts: list[Node] = []
+    for piece in text.pieces(r"(?s)\$\{\{.*?(?:\}\}(?!\})|$)|(?:[^$]|\$(?!\{\{))+"):
+        is_expression = piece.startswith("${{")
+        parts.append(_Expression(piece.cut(3, -2), lookup).value() if is_expression else piece)
+    if len(parts) == 1:
+        return parts[0]
+    whole = joined(part if isinstance(part, Text) else Text.unknown("value") for part in parts)
+    return whole if len(whole) <= max(len(text), MAX_LENGTH) * 2 else Text.unknown("long")
+
+
+def _expand(text: Text, lookup: Lookup) -> Text:
+    value = _evaluate(text, lookup) if "${{" in text else text
+    return value if isinstance(value, Text) else Text.unknown("value", text.at(0))
+
+
+def _truth(value: Node) -> bool | None:
+    if not isinstance(value, Text):
+        return True
+    return value not in ("", "false", "0") if value.known else None
+
+
+class _Expression:
+    def __init__(self, text: Text, lookup: Lookup) -> None:
+        self._tokens = text.pieces(_TOKEN)[::-1]
+        self._lookup = lookup
+        self._source: Source = text.at(0)
+        self._unknown = Text.unknown(text.strip(), self._source)
+
+    def value(self) -> Node:
+        value = self._binary(0)
+        return self._unknown if self._tokens else value
+
+    def _take(self, *wanted: str) -> str | None:
+        return self._tokens.pop() if self._tokens and self._tokens[-1] in wanted else None
+
+    def _boolean(self, answer: bool | None) -> Text:
+        return self._unknown if answer is None else Text(str(answer).lower(), self._source)
+
+    def _binary(self, level: int) -> Node:
+        if level == len(_PRECEDENCE):
+            return self._single()
+        left = self._binary(level + 1)
+        while operator := self._take(*_PRECEDENCE[level]):
+            right = self._binary(level + 1)
+            if operator in ("&&", "||"):
+                is_true = _truth(left)
+                chosen = left if is_true == (operator == "||") else right
+                is_open = is_true is None and (operator == "||" or _truth(right) is not False)
+                left = self._unknown if is_open else chosen
+            elif operator in ("==", "!=") and (pair := _known(left, right)):
+                left = self._boolean((pair[0].lower() == pair[1].lower()) == (operator == "=="))
+            else:
+                left = self._unknown
+        return left
+
+    def _single(self) -> Node:
+        token = self._tokens.pop() if self._tokens else self._unknown
+        if token == "!":
+            is_true = _truth(self._single())
+            return self._boolean(None if is_true is None else not is_true)
+        if token == "(":
+            value = self._binary(0)
+            self._take(")")
+            return value
+        if token.startswith("'"):
+            return token.cut(1, -1)
+        if self._take("("):
+            args = [] if self._take(")") else [self._binary(0)]
+            while self._take(","):
+                args.append(self._binary(0))
+            self._take(")")
+            return self._function(token.lower(), args)
+        if re.fullmatch(r"true|false|null|[\d.]+", token):
+            return Text() if token == "null" else token
+        found = self._lookup(token.split("."))
+        return Text.unknown(token, self._source) if found is None else found
+
+    def _function(self, name: str, args: list[Node]) -> Node:
+        match name, _known(*args):
+            case "fromjson", [text]:
+                try:
+                    return read_yaml(text)
+                except Unreadable:
+                    return self._unknown
+            case "format", [template, *values]:
+                named = {f"{{{at}}}": value for at, value in enumerate(values)}
+                return joined(named.get(one, one) for one in template.pieces(r"\{\d\}|[^{]+|\{"))
+            case "contains", [whole, part]:
+                return self._boolean(part.lower() in whole.lower())
+            case "startswith", [whole, part]:
+                return self._boolean(whole.lower().startswith(part.lower()))
+        return self._unknown
+
+
+def _known(*values: Node) -> list[Text]:
+    texts = [value for value in values if isinstance(value, Text) and value.known]
+    return texts if len(texts) == len(values) else []

@@ -3,9 +3,8 @@
 import re
 
 from testyard.core.model.errors import Source
-from testyard.stack.ci.jobs import MAX_CELLS, Found, Job, cell_name, cell_setups, product
-from testyard.stack.disk import CHECKOUT
-from testyard.stack.files import Repository
+from testyard.stack.ci.jobs import MAX_CELLS, CiJob, Discovered, cell_name, cell_setups, product
+from testyard.stack.files import CHECKOUT, RepositoryFiles
 from testyard.stack.shell.words import Expander
 from testyard.stack.text import Text, joined
 from testyard.stack.yaml_values import Node, items, mapping, read_yaml, scalar, scalars
@@ -13,7 +12,7 @@ from testyard.stack.yaml_values import Node, items, mapping, read_yaml, scalar, 
 _PIPELINES = r"^\.gitlab-ci\.ya?ml$|^\.gitlab/.*\.ya?ml$"
 
 
-def read_pipelines(repository: Repository, found: Found) -> None:
+def read_pipelines(repository: RepositoryFiles, found: Discovered) -> None:
     definitions: dict[str, Node] = {}
     sources: dict[str, Source] = {}
     paths = repository.named(_PIPELINES)
@@ -55,7 +54,11 @@ def _extended(
 
 
 def _read_job(
-    repository: Repository, found: Found, name: str, source: Source, definition: dict[str, Node]
+    repository: RepositoryFiles,
+    found: Discovered,
+    name: str,
+    source: Source,
+    definition: dict[str, Node],
 ) -> None:
     rows = items(mapping(definition.get("parallel")).get("matrix")) or [{}]
     cells = [c for row in rows for c in product({k: items(v) for k, v in mapping(row).items()})]
@@ -68,7 +71,7 @@ def _read_job(
             env[key] = Expander((scalars(cell) | env).get).word(raw, quotes=False)
         label, image = cell_name(name, cell), definition.get("image")
         found.setups += cell_setups(label, cell)
-        job = Job(repository, found, label, source, by_ci=True)
+        job = CiJob(repository, found, label, source, by_ci=True)
         job.environment.base = Expander(env.get).word(scalar(mapping(image).get("name", image)))
         job.shell(env).run(script)
         job.finish()

@@ -7,15 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from testyard.core.model.errors import Source
-from testyard.stack.disk import CHECKOUT, Disk, resolve
-from testyard.stack.environment import Environment, Install, Request, Setup
-from testyard.stack.files import Repository
+from testyard.stack.environment import BuildRequest, Install, Setup, StackEnvironment
+from testyard.stack.files import CHECKOUT, FileSystem, RepositoryFiles, resolve
 from testyard.stack.programs import Programs
 from testyard.stack.requirements import parse_package
-from testyard.stack.shell.calls import Call
+from testyard.stack.shell.commands import Arguments, Call
 from testyard.stack.shell.interpreter import Shell
-from testyard.stack.shell.options import Options
-from testyard.stack.text import HOLE, Text, joined
+from testyard.stack.text import UNKNOWN, Text, joined
 from testyard.stack.yaml_values import Node, scalars
 
 MAX_CELLS = 256  # GitHub's own limit
@@ -30,25 +28,25 @@ _PINNED = re.compile(r"(python|py|(?:py)?torch|torchvision|torchaudio|triton|cud
 
 
 @dataclass
-class Found:
-    requests: list[Request] = field(default_factory=list)
+class Discovered:
+    requests: list[BuildRequest] = field(default_factory=list)
     setups: list[Setup] = field(default_factory=list)
 
 
-class Job:
+class CiJob:
     def __init__(
-        self, repository: Repository, found: Found, name: str, source: Source, by_ci: bool
+        self, repository: RepositoryFiles, found: Discovered, name: str, source: Source, by_ci: bool
     ) -> None:
-        self.disk = Disk.checkout(repository)
-        self.environment = Environment(may_generate=True)
-        self._programs = Programs(self.environment, self.disk)
+        self.fs = FileSystem.checkout(repository)
+        self.environment = StackEnvironment(may_generate=True)
+        self._programs = Programs(self.environment, self.fs)
         self._found = found
         self._name = name
         self._source = source
         self._by_ci = by_ci
 
     def shell(self, env: Mapping[str, Text], folder: str = ".") -> Shell:
-        return Shell(self.disk, env, resolve(CHECKOUT, folder), self._observe)
+        return Shell(self.fs, env, resolve(CHECKOUT, folder), self._observe)
 
     def finish(self, is_file: bool = False) -> None:
         if self.environment.installs or self.environment.base:
@@ -61,10 +59,10 @@ class Job:
         if call.name in ("docker", "podman", "buildah", "nerdctl") and {"build", "bud"} & {
             *args[:2]
         }:
-            options = Options(args[2 if args[0] in ("buildx", "image") else 1 :], _BUILD_OPTIONS)
+            options = Arguments(args[2 if args[0] in ("buildx", "image") else 1 :], _BUILD_OPTIONS)
             context = next(reversed(options.operands), Text.unknown("context"))
         elif "kaniko" in call.words[0]:
-            options = Options(args, _BUILD_OPTIONS)
+            options = Arguments(args, _BUILD_OPTIONS)
             context = options.last("--context") or Text(".")
         else:
             return self._programs.observe(call)
@@ -81,15 +79,15 @@ class Job:
         self, file: str, context: str, target: Text | None, args: list[Text], source: Source
     ) -> None:
         """`args` are NAME=VALUE; `file` and `context` are paths in the job."""
-        dockerfile = self.disk.origin(file) or self._by_its_end(file)
+        dockerfile = self.fs.origin(file) or self._by_its_end(file)
         if not dockerfile:
             return
-        folder = self.disk.find(context)
+        folder = self.fs.find(context)
         pairs = [one.around("=") for one in args]
         named = tuple(
             (name, value) for name, value in pairs if _NAME.fullmatch(name) and value is not None
         )
-        request = Request(
+        request = BuildRequest(
             dockerfile,
             source,
             self._name,
@@ -104,8 +102,8 @@ class Job:
     def _by_its_end(self, path: str) -> str | None:
         """For a checkout in another folder, or behind a variable."""
         parts = path.split("/")
-        ends = ("/".join(parts[start:]) for start in range(1, len(parts) - (HOLE not in path)))
-        return next((end for end in ends if end in self.disk.repository.paths), None)
+        ends = ("/".join(parts[start:]) for start in range(1, len(parts) - (UNKNOWN not in path)))
+        return next((end for end in ends if end in self.fs.repository.paths), None)
 
 
 def _split_option(word: Text) -> list[Text]:
@@ -129,7 +127,7 @@ def cell_name(job: str, cell: Mapping[str, Node]) -> str:
 
 def cell_setups(name: str, cell: Mapping[str, Node]) -> list[Setup]:
     """The versions that a cell's keys state, whatever its job does with them."""
-    environment, packages, sources = Environment(), [], []
+    environment, packages, sources = StackEnvironment(), [], []
     for key, value in flattened(cell).items():
         pinned = _PINNED.fullmatch(key.lower())
         if not pinned or not re.fullmatch(r"(cu)?\d[\d.]*", value):

@@ -4,9 +4,8 @@ import posixpath
 import re
 from fnmatch import fnmatchcase
 
-from testyard.stack.ci.jobs import MAX_CELLS, Found, Job
-from testyard.stack.disk import CHECKOUT
-from testyard.stack.files import Repository, Unreadable
+from testyard.stack.ci.jobs import MAX_CELLS, CiJob, Discovered
+from testyard.stack.files import CHECKOUT, RepositoryFiles, Unreadable
 from testyard.stack.shell.words import closing
 from testyard.stack.text import MAX_LENGTH, Text, joined
 
@@ -62,7 +61,7 @@ class _Variables:
         return self.expand(self.values.get(inside, Text()), (*within, inside))
 
 
-def read_makefile(repository: Repository, path: str, found: Found) -> None:
+def read_makefile(repository: RepositoryFiles, path: str, found: Discovered) -> None:
     folder = posixpath.dirname(path)
     shared = _Variables({"CURDIR": Text(posixpath.join(CHECKOUT, folder))})
     specific: dict[str, list[tuple[str, str, Text, bool]]] = {}
@@ -97,7 +96,7 @@ def read_makefile(repository: Repository, path: str, found: Found) -> None:
             variables = _Variables(dict(shared.values))
             for setting in own:
                 variables.assign(*setting)
-            job = Job(repository, found, f"make {name}", target.at(0), by_ci=False)
+            job = CiJob(repository, found, f"make {name}", target.at(0), by_ci=False)
             job.shell({}, folder).run(variables.expand(script))
             job.finish()
 

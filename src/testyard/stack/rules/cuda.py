@@ -2,17 +2,18 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from testyard.core.model.diagnostic import Level
+from msgspec.structs import replace
+
+from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import Source
-from testyard.stack.environment import Environment, Install
+from testyard.stack.environment import Install, StackEnvironment
 from testyard.stack.facts import Facts, cuda_of
-from testyard.stack.model import TorchRelease
-from testyard.stack.pins import index_cuda, wanted
-from testyard.stack.rules.claims import Claim
+from testyard.stack.inventory import index_cuda, wanted
 from testyard.stack.rules.torch import newest_torch
-from testyard.stack.shell.calls import UNPARSED
+from testyard.stack.settings import TorchRelease
+from testyard.stack.shell.commands import UNPARSED
 from testyard.stack.text import Text
 
 _IN_NAME = re.compile(r"[-_](cu(?:da)?1\d[\dx]?)(?=$|[-_\s\[=<>~!;@])")
@@ -36,7 +37,7 @@ class Mention:
         return self.cuda.partition(".")[0]
 
 
-def cuda_claims(environment: Environment, facts: Facts) -> Iterator[Claim]:
+def check_cuda(environment: StackEnvironment, facts: Facts) -> Iterator[Diagnostic]:
     held = list(_held(environment, facts))
     mentions = [one for install in environment.installs for one in _mentions(install)]
     if not all(toolkit.known for toolkit in environment.toolkits):
@@ -53,18 +54,18 @@ def cuda_claims(environment: Environment, facts: Facts) -> Iterator[Claim]:
             continue
         if any(map(_ABOUT_CUDA.search, install.guards)):
             continue
-        claim = _mismatch(mention, own[-1], is_minor, facts)
+        diagnostic = _mismatch(mention, own[-1], is_minor, facts)
         if not _has_right_branch(install, own[-1], mentions):
-            yield claim
+            yield diagnostic
         elif any(map(_ABOUT_CPU.search, install.guards)):
             # The image has one CUDA on every CPU, but may never be built for this one.
-            message = f"{claim.message} (only on some CPUs)"
-            yield replace(claim, level=Level.WARNING, message=message)
+            message = f"{diagnostic.message} (only on some CPUs)"
+            yield replace(diagnostic, severity=Level.WARNING, message=message)
     for install in environment.installs:
-        yield from _build_claims(install, environment, held, mentions, facts)
+        yield from _missing_builds(install, environment, held, mentions, facts)
 
 
-def _held(environment: Environment, facts: Facts) -> Iterator[Mention]:
+def _held(environment: StackEnvironment, facts: Facts) -> Iterator[Mention]:
     base = environment.base
     if base and (cuda := facts.image(base).get("cuda")):
         yield Mention(str(cuda), f"the image {base}", cuda.source)
@@ -103,7 +104,7 @@ def _has_right_branch(install: Install, held: Mention, mentions: list[Mention]) 
     return bool(guards) and any(held.cuda.startswith(one.cuda) for one in others)
 
 
-def _mismatch(mention: Mention, held: Mention, is_minor: bool, facts: Facts) -> Claim:
+def _mismatch(mention: Mention, held: Mention, is_minor: bool, facts: Facts) -> Diagnostic:
     assert mention.install
     used = mention.install.source
     message = f"{mention.what} is for CUDA {mention.cuda}, but {held.what} "
@@ -113,17 +114,19 @@ def _mismatch(mention: Mention, held: Mention, is_minor: bool, facts: Facts) -> 
     torch = newest_torch(mention.install, facts)
     if is_minor and torch and torch.cuda and held.cuda not in torch.cuda:
         message += f". Torch {torch.version} has no build for {held.cuda}, so this may be meant"
-    subject = f"{mention.cuda} on {held.cuda}"
-    return Claim("cuda-mismatch", level, mention.source, message, subject, (used, held.source))
+    identity = f"{mention.cuda} on {held.cuda}"
+    return Diagnostic(
+        "cuda-mismatch", level, mention.source, message, identity, (used, held.source)
+    )
 
 
-def _build_claims(
+def _missing_builds(
     install: Install,
-    environment: Environment,
+    environment: StackEnvironment,
     held: list[Mention],
     mentions: list[Mention],
     facts: Facts,
-) -> Iterator[Claim]:
+) -> Iterator[Diagnostic]:
     """Whether torch exists for the CUDA that is asked for, or is implied by naming no index."""
     torch = next((one for one in wanted(install) if one.name == "torch"), None)
     release = newest_torch(install, facts)
@@ -144,14 +147,14 @@ def _build_claims(
             f"with no wheel index, torch {release.version} comes for CUDA {default.cuda}, "
             f"but {held[-1].what} has CUDA {held[-1].cuda} ({held[-1].source})"
         )
-        subject, others = (
+        identity, related = (
             f"torch {default.cuda} on {held[-1].cuda}",
             (install.source, held[-1].source),
         )
-        yield Claim("cuda-mismatch", Level.WARNING, torch.source, message, subject, others)
+        yield Diagnostic("cuda-mismatch", Level.WARNING, torch.source, message, identity, related)
 
 
-def cell_claims(environment: Environment, facts: Facts) -> Iterator[Claim]:
+def check_cell(environment: StackEnvironment, facts: Facts) -> Iterator[Diagnostic]:
     """A matrix cell names a CUDA without saying whether it is the toolkit's or the wheels'."""
     named = list(_held(environment, facts))
     for other in named[1:]:
@@ -159,8 +162,10 @@ def cell_claims(environment: Environment, facts: Facts) -> Iterator[Claim]:
             message = (
                 f"this cell names CUDA {other.cuda}, and also {named[0].cuda} ({named[0].source})"
             )
-            subject, others = f"{named[0].cuda} {other.cuda}", (named[0].source,)
-            yield Claim("cuda-mismatch", Level.WARNING, other.source, message, subject, others)
+            identity, related = f"{named[0].cuda} {other.cuda}", (named[0].source,)
+            yield Diagnostic(
+                "cuda-mismatch", Level.WARNING, other.source, message, identity, related
+            )
     for install in environment.installs:
         release = newest_torch(install, facts)
         if not named or not release or not release.cuda:
@@ -170,10 +175,14 @@ def cell_claims(environment: Environment, facts: Facts) -> Iterator[Claim]:
             yield _no_build(release, named[0], torch.source)
 
 
-def _no_build(release: TorchRelease, asked: Mention, source: Source, *others: Source) -> Claim:
+def _no_build(
+    release: TorchRelease, asked: Mention, source: Source, *related: Source
+) -> Diagnostic:
     message = (
         f"torch {release.version} has no known build for CUDA {asked.cuda} "
         f"(cu{asked.cuda.replace('.', '')}, {asked.source}); it has {', '.join(release.cuda)}"
     )
-    subject = f"{release.version} {asked.cuda}"
-    return Claim("cuda-build", Level.WARNING, source, message, subject, (*others, asked.source))
+    identity = f"{release.version} {asked.cuda}"
+    return Diagnostic(
+        "cuda-build", Level.WARNING, source, message, identity, (*related, asked.source)
+    )

@@ -3,22 +3,22 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from msgspec import structs
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from testyard.core.model.diagnostic import Level
-from testyard.stack.environment import Environment, Install, Package
+from testyard.core.model.diagnostic import Diagnostic, Level
+from testyard.stack.environment import Install, Package, StackEnvironment
 from testyard.stack.facts import Facts, version_of
-from testyard.stack.model import TorchRelease
-from testyard.stack.pins import wanted
-from testyard.stack.rules.claims import Claim
+from testyard.stack.inventory import wanted
+from testyard.stack.settings import TorchRelease
 from testyard.stack.text import Text
 
 _COMPANIONS = ("torchvision", "torchaudio", "triton")
 _ADD = "Add it under [[stack.torch]]."
 
 
-def asked_for(install: Install, name: str) -> Package | None:
+def _asked_for(install: Install, name: str) -> Package | None:
     """All that the install says of a package, as one. A pin tells more than a range."""
     lines = [one for one in wanted(install) if one.name == name]
     is_installed = name == "triton" or any(not one.is_constraint for one in lines)
@@ -47,33 +47,33 @@ def _reaches(torch: Package, facts: Facts, above: bool) -> bool:
 
 def newest_torch(install: Install, facts: Facts) -> TorchRelease | None:
     """The release that pip would take, if the table is enough to tell."""
-    torch = asked_for(install, "torch")
+    torch = _asked_for(install, "torch")
     if not torch or _reaches(torch, facts, above=True):
         return None
     return next(reversed(_candidates(torch, facts)), None)
 
 
-def torch_claims(environment: Environment, facts: Facts) -> Iterator[Claim]:
+def check_torch(environment: StackEnvironment, facts: Facts) -> Iterator[Diagnostic]:
     base = facts.image(environment.base) if environment.base else {}
     for at, install in enumerate(environment.installs):
-        torch = asked_for(install, "torch")
+        torch = _asked_for(install, "torch")
         if not torch:
             continue
         earlier, later = environment.installs[:at], environment.installs[at + 1 :]
-        if "torch" in base and not any(asked_for(one, "torch") for one in earlier):
+        if "torch" in base and not any(_asked_for(one, "torch") for one in earlier):
             yield from _replaced(install, torch, base["torch"])
         if not _candidates(torch, facts):
             version = version_of(torch.exact or "")
             if version and not version.is_prerelease:
                 message = f"torch {version} is not in the table, so nothing is held against it"
-                yield Claim(
+                yield Diagnostic(
                     "unknown-version", Level.NOTE, torch.source, f"{message}. {_ADD}", "torch"
                 )
             continue
         python = install.python or (None if environment.pythons else base.get("python"))
         yield from _python(torch, python, facts) if python else ()
         for name in _COMPANIONS if install.resolves else ():
-            if companion := asked_for(install, name):
+            if companion := _asked_for(install, name):
                 yield from _pair(torch, companion, facts)
             if torch.exact:
                 yield from _later_pair(install, torch, name, later, facts)
@@ -81,21 +81,21 @@ def torch_claims(environment: Environment, facts: Facts) -> Iterator[Claim]:
 
 
 def _left_behind(
-    environment: Environment, at: int, torch: Package, name: str, facts: Facts
-) -> Iterator[Claim]:
+    environment: StackEnvironment, at: int, torch: Package, name: str, facts: Facts
+) -> Iterator[Diagnostic]:
     """A companion that was pinned earlier. pip changes torch beneath it, and only complains."""
     install, earlier = environment.installs[at], environment.installs[:at]
     names = [one.name for other in environment.installs[at + 1 :] for one in other.packages]
-    if name == "triton" or {name, "torch"} & {*names} or asked_for(install, name):
+    if name == "triton" or {name, "torch"} & {*names} or _asked_for(install, name):
         return  # torch brings its own triton, and the rest is decided elsewhere
-    last = next((one for one in reversed(earlier) if asked_for(one, name)), None)
+    last = next((one for one in reversed(earlier) if _asked_for(one, name)), None)
     if (
         not last
         or not last.resolves
         or (last.place, last.guards) != (install.place, install.guards)
     ):
         return
-    companion = asked_for(last, name)
+    companion = _asked_for(last, name)
     is_kept = environment.contents.get(("pip", name), "removed") != "removed"
     if companion and companion.exact and is_kept:
         yield from _pair(torch, companion, facts)
@@ -103,24 +103,24 @@ def _left_behind(
 
 def _later_pair(
     install: Install, torch: Package, name: str, later: list[Install], facts: Facts
-) -> Iterator[Claim]:
+) -> Iterator[Diagnostic]:
     """A companion that another command pins afterwards, and that stays."""
     same = [one for one in later if one.place == install.place and one.guards == install.guards]
     if any(one.name == "torch" for other in later for one in other.packages):
         return
-    last = next((one for one in reversed(same) if asked_for(one, name)), None)
-    companion = last and asked_for(last, name)
+    last = next((one for one in reversed(same) if _asked_for(one, name)), None)
+    companion = last and _asked_for(last, name)
     if last and last.resolves and companion and companion.exact:
-        for claim in _pair(torch, companion, facts):
+        for diagnostic in _pair(torch, companion, facts):
             # Triton asks for no torch, so pip lets a later one stand.
-            is_override = name == "triton" and claim.level is Level.ERROR
-            yield replace(claim, level=Level.WARNING) if is_override else claim
+            is_override = name == "triton" and diagnostic.severity is Level.ERROR
+            yield structs.replace(diagnostic, severity=Level.WARNING) if is_override else diagnostic
 
 
-def _pair(torch: Package, companion: Package, facts: Facts) -> Iterator[Claim]:
-    def claim(rule: str, level: Level, message: str) -> Claim:
-        subject = f"{torch.version} {name} {companion.version}"
-        return Claim(rule, level, companion.source, message, subject, (torch.source,))
+def _pair(torch: Package, companion: Package, facts: Facts) -> Iterator[Diagnostic]:
+    def report(rule: str, level: Level, message: str) -> Diagnostic:
+        identity = f"{torch.version} {name} {companion.version}"
+        return Diagnostic(rule, level, companion.source, message, identity, (torch.source,))
 
     def fits(release: TorchRelease) -> bool:
         versions = getattr(release, name)
@@ -132,12 +132,12 @@ def _pair(torch: Package, companion: Package, facts: Facts) -> Iterator[Claim]:
     if not companion.specifier:
         if torch.exact and takes and name != "triton":
             message = f"{name} is not pinned; with torch {torch.exact} pip should choose {takes}"
-            yield replace(claim("unpinned-companion", Level.NOTE, message), subject=name)
+            yield structs.replace(report("unpinned-companion", Level.NOTE, message), identity=name)
         return
     owners = [release for release in table if getattr(release, name) and fits(release)]
     if not owners and companion.exact:
         message = f"{name} {companion.version} is not in the table, so it is not held against torch"
-        yield claim("unknown-version", Level.NOTE, f"{message}. {_ADD}")
+        yield report("unknown-version", Level.NOTE, f"{message}. {_ADD}")
         return
     is_open = _reaches(torch, facts, above=True)
     is_closed = not is_open and not _reaches(torch, facts, above=False)
@@ -147,9 +147,9 @@ def _pair(torch: Package, companion: Package, facts: Facts) -> Iterator[Claim]:
             f"{name} {companion.version} does not go with torch {torch.version} ({torch.source})"
         )
         message += f", which takes {takes}" if torch.exact else f"; it needs {owners[-1].version}"
-        yield claim("torch-companion", Level.ERROR, message)
+        yield report("torch-companion", Level.ERROR, message)
     elif not is_open and not fits(newest) and not companion.exact:
-        yield claim("torch-companion", Level.WARNING, _capped(torch, companion, newest, takes))
+        yield report("torch-companion", Level.WARNING, _capped(torch, companion, newest, takes))
 
 
 def _capped(torch: Package, companion: Package, newest: TorchRelease, takes: str) -> str:
@@ -159,7 +159,7 @@ def _capped(torch: Package, companion: Package, newest: TorchRelease, takes: str
     )
 
 
-def _python(torch: Package, python: Text, facts: Facts) -> Iterator[Claim]:
+def _python(torch: Package, python: Text, facts: Facts) -> Iterator[Diagnostic]:
     version, candidates = version_of(python), _candidates(torch, facts)
     if not version:
         return
@@ -174,11 +174,11 @@ def _python(torch: Package, python: Text, facts: Facts) -> Iterator[Claim]:
         return
     message = f"Python is {python}, but torch {torch.version} ({torch.source}) {needs}"
     message += ". YAML reads 3.10 as 3.1 unless it is in quotes" if python == "3.1" else ""
-    subject = f"{python} {torch.version}"
-    yield Claim("torch-python", level, python.source, message, subject, (torch.source,))
+    identity = f"{python} {torch.version}"
+    yield Diagnostic("torch-python", level, python.source, message, identity, (torch.source,))
 
 
-def _replaced(install: Install, torch: Package, brought: Text) -> Iterator[Claim]:
+def _replaced(install: Install, torch: Package, brought: Text) -> Iterator[Diagnostic]:
     """`>=2.9.0` shuts out the 2.9.0a0 of an image, and pip fetches another build."""
     version = version_of(brought)
     if not version or not version.is_prerelease or install.indexes or install.place[:1] > ("",):
@@ -188,5 +188,5 @@ def _replaced(install: Install, torch: Package, brought: Text) -> Iterator[Claim
             f"torch {torch.version} shuts out the {brought} of the base image ({brought.source}), "
             f"so pip replaces that build. Write >={brought} to keep it"
         )
-        subject, others = f"{torch.version} {brought}", (install.source, brought.source)
-        yield Claim("torch-replaced", Level.WARNING, torch.source, message, subject, others)
+        identity, related = f"{torch.version} {brought}", (install.source, brought.source)
+        yield Diagnostic("torch-replaced", Level.WARNING, torch.source, message, identity, related)

@@ -8,20 +8,16 @@ import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, lru_cache, partial
 
-from tree_sitter import Node
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser, Tree
 
-from testyard.stack.disk import Disk, resolve
-from testyard.stack.files import Unreadable
-from testyard.stack.shell.calls import UNPARSED, Call, unwrap
-from testyard.stack.shell.children import child_script
-from testyard.stack.shell.conditions import any_of, decide, matches
-from testyard.stack.shell.filters import output_of
-from testyard.stack.shell.state import Jump, Process, Status
-from testyard.stack.shell.syntax import first_error, parse
-from testyard.stack.shell.words import Expander, Value
-from testyard.stack.text import MAX_LENGTH, NOWHERE, Text, joined
+from testyard.stack.files import FileSystem, Unreadable, resolve
+from testyard.stack.shell.commands import UNPARSED, Call, child_script, output_of, unwrap
+from testyard.stack.shell.state import Jump, ShellState, Status
+from testyard.stack.shell.words import Expander, Value, any_of, decide, matches
+from testyard.stack.text import MAX_LENGTH, NO_SOURCE, UNKNOWN, Text, joined
 
 _MAX_STEPS = 20_000
 _MAX_STEPS_IN_ALL = 1_000_000
@@ -29,15 +25,20 @@ _MAX_DEPTH = 10
 _MAX_ROUNDS = 50
 _QUESTIONS = {"grep", "which", "command", "type", "hash", "dpkg", "rpm", "nvcc", "nvidia-smi", "ls"}
 _TEST_WORD = r"""(?:\\.|\$\((?:[^()]|\([^()]*\))*\)|\$\{[^{}]*\}|"(?:\\.|[^"\\])*"|'[^']*'|\S)+"""
+_MAX_HEREDOC_BYTES = 900
 
 
 class Shell:
     def __init__(
-        self, disk: Disk, env: Mapping[str, Text], folder: str, observe: Callable[[Call], None]
+        self,
+        fs: FileSystem,
+        env: Mapping[str, Text],
+        folder: str,
+        observe: Callable[[Call], None],
     ) -> None:
-        self._disk = disk
+        self._fs = fs
         self._observe = observe
-        self._process = Process(dict(env), set(env), folder)
+        self._state = ShellState(dict(env), set(env), folder)
         self._expander = Expander(self._lookup, self._substitute, self._set)
         self._script = Text()
         self._stdin: Text | None = None
@@ -59,15 +60,15 @@ class Shell:
         """As if started with arguments that are not known."""
         self._set("0", Text(path))
         self._set("BASH_SOURCE", Text(path))
-        self.run(self._disk.read(path) or Text())
+        self.run(self._fs.read(path) or Text())
 
     # Variables
 
     def _lookup(self, name: str) -> Value | None:
-        return self._process.lookup(name)
+        return self._state.lookup(name)
 
     def _set(self, name: str, value: Value) -> None:
-        self._process.assign(name, value)
+        self._state.assign(name, value)
 
     def _substitute(self, command: Text) -> Text:
         with self._captured() as output, self._subshell():
@@ -119,13 +120,13 @@ class Shell:
 
     @contextmanager
     def _subshell(self) -> Iterator[None]:
-        outer, guards = self._process, self.guards
-        self._process = outer.copy()
+        outer, guards = self._state, self.guards
+        self._state = outer.copy()
         try:
             with suppress(Jump):
                 yield
         finally:
-            self._process, self.guards = outer, guards
+            self._state, self.guards = outer, guards
 
     @contextmanager
     def _inside(self, script: Text) -> Iterator[None]:
@@ -139,23 +140,23 @@ class Shell:
 
     def _branches(self, branches: list[tuple[str, Callable[[], object]]]) -> None:
         """Walk each of them from the same state, since any may be the one that is taken."""
-        before, guards = self._process, self.guards
+        before, guards = self._state, self.guards
         survivors, left_early, jump = [], [], None
         with self._captured() as output:
             for guard, walk in branches:
-                self._process, self.guards = before.copy(), (*guards, guard)
+                self._state, self.guards = before.copy(), (*guards, guard)
                 try:
                     walk()
-                    survivors.append(self._process)
+                    survivors.append(self._state)
                 except Jump as caught:
                     jump = caught
                     if caught.word != "exit" and not caught.failed:
-                        survivors.append(self._process)
+                        survivors.append(self._state)
                     left_early += [] if caught.failed else [f"not {guard}"]
         self._stdout += [Text.unknown("output")] if output else []
-        self._process, self.guards = next(iter(survivors), before), (*guards, *left_early)
+        self._state, self.guards = next(iter(survivors), before), (*guards, *left_early)
         for other in survivors[1:]:
-            self._process.absorb(other)
+            self._state.absorb(other)
         if jump and not survivors:
             raise jump
 
@@ -167,14 +168,14 @@ class Shell:
     def _run_text(self, script: Text) -> Status:
         if self._depth >= _MAX_DEPTH:
             return Status.MAYBE
-        root, status = parse(script), Status.YES
+        root, status = _parse(script), Status.YES
         with self._inside(script):
             for node in root.named_children:
                 if node.has_error or root.is_error:
-                    start = first_error(node).start_byte
+                    start = _first_error(node).start_byte
                     nearby = (*script.sources[start:], *reversed(script.sources))
-                    where = next((source for source in nearby if source.path), NOWHERE)
-                    self._disk.repository.note(where, "its shell syntax is not understood")
+                    where = next((source for source in nearby if source.path), NO_SOURCE)
+                    self._fs.repository.note(where, "its shell syntax is not understood")
                     self._branches([(UNPARSED, partial(self._run, node))])
                 else:
                     status = self._run(node)
@@ -187,8 +188,8 @@ class Shell:
     def _run(self, node: Node, redirects: Sequence[Node] = ()) -> Status:
         """The parser hangs a redirection on a whole list; it belongs to the last command."""
         self._steps += 1
-        self._disk.repository.steps += 1
-        if self._steps > _MAX_STEPS or self._disk.repository.steps > _MAX_STEPS_IN_ALL:
+        self._fs.repository.steps += 1
+        if self._steps > _MAX_STEPS or self._fs.repository.steps > _MAX_STEPS_IN_ALL:
             raise Unreadable("it takes too many steps to follow", self._script.at(node.start_byte))
         parts = [child for child in node.named_children if child.type != "comment"]
         match node.type:
@@ -215,7 +216,7 @@ class Shell:
             case "declaration_command" | "unset_command":
                 self._declare(node.children[0].type, parts)
             case "function_definition" if body := node.child_by_field_name("body"):
-                self._process.functions[self._raw(parts[0])] = (body, self._script)
+                self._state.functions[self._raw(parts[0])] = (body, self._script)
             case "negated_command":
                 answer = self._run_all(parts).answer
                 return Status.of(None if answer is None else not answer)
@@ -293,7 +294,7 @@ class Shell:
         return body if is_literal else self._expander.word(body, quotes=False)
 
     def _read(self, file: Text) -> Text | None:
-        return self._disk.read(resolve(self._process.folder, file))
+        return self._fs.read(resolve(self._state.folder, file))
 
     def _write(self, file: Text, content: Text, appends: bool) -> None:
         if self.guards:  # the names of `name=value` lines still hold
@@ -301,7 +302,7 @@ class Shell:
             lines = (joined([name, Text.unknown(name[:-1]), Text("\n")]) for name in names)
             content = joined([*lines, Text.unknown("lines"), Text("\n")])
         content = joined([self._read(file) or Text(), content]) if appends else content
-        self._disk.write(resolve(self._process.folder, file), content.cut(0, MAX_LENGTH))
+        self._fs.write(resolve(self._state.folder, file), content.cut(0, MAX_LENGTH))
 
     def _declare(self, keyword: str, parts: list[Node]) -> None:
         for part in parts:
@@ -312,9 +313,9 @@ class Shell:
             elif "=" in name:
                 name, value = self._expander.word(self._raw(part)).around("=")
             if keyword == "local":
-                self._locals.setdefault(name, self._process.variables.get(name))
+                self._locals.setdefault(name, self._state.variables.get(name))
             if keyword == "export":
-                self._process.exported.add(name)
+                self._state.exported.add(name)
             if value is not None:
                 self._set(name, value)
 
@@ -332,7 +333,7 @@ class Shell:
         return Status.of(decide(words, raw.startswith("[["), self._exists))
 
     def _exists(self, path: Text) -> bool:
-        return self._disk.exists(resolve(self._process.folder, path))
+        return self._fs.exists(resolve(self._state.folder, path))
 
     def _if(self, clauses: list[Node]) -> None:
         if not clauses:
@@ -409,7 +410,7 @@ class Shell:
         words, prefix = unwrap(words, prefix)
         if not words:
             return Status.LIKELY
-        process, name, args = self._process, posixpath.basename(words[0]), words[1:]
+        process, name, args = self._state, posixpath.basename(words[0]), words[1:]
         if words[0] in process.functions:
             return self._function(*process.functions[words[0]], args)
         if (status := self._builtin(words[0], args)) is not None:
@@ -427,7 +428,7 @@ class Shell:
         return Status.MAYBE if name in _QUESTIONS or "-c" in args[:1] else Status.LIKELY
 
     def _builtin(self, name: str, args: list[Text]) -> Status | None:
-        process = self._process
+        process = self._state
         match name:
             case "exit" | "return" | "break" | "continue":
                 raise Jump(name, failed=name in ("exit", "return") and args not in ([], ["0"]))
@@ -454,8 +455,8 @@ class Shell:
     def _function(self, body: Node, script: Text, args: list[Text]) -> Status:
         if self._depth >= _MAX_DEPTH:
             return Status.MAYBE
-        outer = self._process.arguments, self._locals, self.guards
-        self._process.arguments, self._locals = args, {}
+        outer = self._state.arguments, self._locals, self.guards
+        self._state.arguments, self._locals = args, {}
         try:
             with self._inside(script):
                 status = self._run(body)
@@ -465,19 +466,19 @@ class Shell:
             status = Status.MAYBE if jump.failed else Status.LIKELY
         finally:
             for name, value in self._locals.items():
-                self._process.variables.pop(name, None)
-                self._process.variables |= {} if value is None else {name: value}
-            self._process.arguments, self._locals, self.guards = outer
+                self._state.variables.pop(name, None)
+                self._state.variables |= {} if value is None else {name: value}
+            self._state.arguments, self._locals, self.guards = outer
         return status if status is Status.LIKELY else Status.MAYBE
 
     def _source(self, args: list[Text]) -> Status:
         script = self._read(args[0])
         if script is None and args[0].endswith("activate"):
             self._set("VIRTUAL_ENV", args[-1])
-            self._process.exported.add("VIRTUAL_ENV")
+            self._state.exported.add("VIRTUAL_ENV")
         elif script is not None:
             outer = self._lookup("BASH_SOURCE") or Text()
-            self._set("BASH_SOURCE", Text(resolve(self._process.folder, args[0])))
+            self._set("BASH_SOURCE", Text(resolve(self._state.folder, args[0])))
             try:
                 self._run_text(script)
             except Jump as jump:
@@ -487,12 +488,42 @@ class Shell:
         return Status.LIKELY
 
     def _child_shell(self, words: list[Text], env: dict[str, Text]) -> bool:
-        folder = self._process.folder
-        if not (found := child_script(words, env, folder, self._stdin, self._disk)):
+        folder = self._state.folder
+        if not (found := child_script(words, env, folder, self._stdin, self._fs)):
             return False
         script, (name, *arguments) = found
         with self._subshell():
             own = {"0": name, "BASH_SOURCE": name}
-            self._process = Process({**env, **own}, set(env), folder, arguments)
+            self._state = ShellState({**env, **own}, set(env), folder, arguments)
             self._run_text(script)
         return True
+
+
+@cache
+def _parser() -> Parser:
+    return Parser(Language(tree_sitter_bash.language()))
+
+
+@lru_cache(maxsize=1024)
+def _tree(script: str) -> Tree:
+    # One byte for each character, so that positions in the tree are positions in the text.
+    plain = re.sub(UNKNOWN + r"\{[^}]*\}", lambda part: "_" * len(part[0]), script)
+    return _parser().parse(plain.encode("ascii", "replace") + b"\n")
+
+
+def _parse(script: Text) -> Node:
+    # The parser keeps the names of open heredocs in a buffer of 1 KiB, which it checks loosely.
+    if (
+        sum(
+            len(opener) + 6
+            for opener in re.findall(r"""(?<!<)<<(?!<)-?\s*(?:"[^"\n]*|'[^'\n]*|\S*)""", script)
+        )
+        > _MAX_HEREDOC_BYTES
+    ):
+        raise Unreadable("it has too many heredocs", script.at(0))
+    return _tree(str(script)).root_node
+
+
+def _first_error(node: Node) -> Node:
+    inner = next((child for child in node.children if child.has_error), None)
+    return _first_error(inner) if inner and not node.is_error else node

@@ -1,11 +1,11 @@
-"""The state of a shell that is followed on paper."""
+"""The variables, functions and folder of a shell, and how its last command ended."""
 
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from tree_sitter import Node
 
-from testyard.stack.disk import resolve
+from testyard.stack.files import resolve
 from testyard.stack.shell.words import Value
 from testyard.stack.text import MAX_LENGTH, Text
 
@@ -34,7 +34,7 @@ class Jump(Exception):
 
 
 @dataclass
-class Process:
+class ShellState:
     """What a subshell cannot change for its parent."""
 
     variables: dict[str, Value]
@@ -44,7 +44,7 @@ class Process:
     functions: dict[str, tuple[Node, Text]] = field(default_factory=dict)
     folders: tuple[str, ...] = ()
 
-    def copy(self) -> "Process":
+    def copy(self) -> "ShellState":
         variables, exported = dict(self.variables), set(self.exported)
         return replace(self, variables=variables, exported=exported, functions=dict(self.functions))
 
@@ -77,7 +77,7 @@ class Process:
             case "set" if args[:1] == ["--"]:
                 self.arguments = args[1:] if all(word.known for word in args) else None
 
-    def absorb(self, other: "Process") -> None:
+    def absorb(self, other: "ShellState") -> None:
         for name in self.variables.keys() | other.variables.keys():
             if self.variables.get(name) != other.variables.get(name):
                 self.variables[name] = _either(name, self.variables.get(name), other.variables)
