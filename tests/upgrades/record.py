@@ -109,11 +109,12 @@ def stored_by_this_release(root):
         *state.glob("runs/*/*/*"),
         *root.glob("out/*/*/*"),
     ]
+    kept = [path for path in found if path.is_file() and path.suffix != ".pyz"]
     return {
         "project": PROJECT,
         "shown": [answer("show", run) for run in "12"],
         "database": list(sqlite3.connect(state / "testyard.db").iterdump()),
-        "files": {str(path.relative_to(root)): text_of(path) for path in found if path.is_file()},
+        "files": {str(path.relative_to(root)): text_of(path) for path in kept},
     }
 
 
