@@ -109,7 +109,7 @@ def stored_by_this_release(root):
         *state.glob("runs/*/*/*"),
         *root.glob("out/*/*/*"),
     ]
-    kept = [path for path in found if path.is_file() and path.suffix != ".pyz"]
+    kept = [path for path in found if path.is_file() and path.suffix != ".zip"]
     return {
         "project": PROJECT,
         "shown": [answer("show", run) for run in "12"],
