@@ -1,6 +1,5 @@
 """Entry point of the zipapp: `python worker.zip ROLE PATH [ARG...]`."""
 
-import gc
 import importlib
 import os
 import sys
@@ -25,12 +24,9 @@ if __name__ == "__main__":
     # Libraries that start the main program again, as `multiprocessing` does, need a real file.
     archive = os.path.dirname(os.path.abspath(__file__))
     globals().update(__file__=archive, __spec__=None)
-    gc.disable()  # Importing makes many objects and little garbage.
     sys.path[0] = archive
     loader = importlib.import_module("testyard_worker.loader")
     del sys.path[0]  # Nothing of ours may stay importable for the tests.
     loader.Finder(os.path.join(archive, "testyard_worker")).install()
     role = importlib.import_module("testyard_worker." + ROLES[sys.argv[1]])
-    gc.freeze()
-    gc.enable()
     sys.exit(role.main(*sys.argv[2:]))

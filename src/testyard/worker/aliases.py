@@ -5,8 +5,11 @@ An alias is made of names alone. So it outlasts a new value, and confirms no gue
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable
+from io import FileIO
 from itertools import count
+from pathlib import Path
 from typing import NamedTuple
 
 from .masking import Mask, Secrets
@@ -39,8 +42,12 @@ class Aliases:
         lines = (line for _, value in secrets for line in lines_of(value))
         self._distinct = [as_bytes(line) for line in lines if is_distinct(line)]
 
-    def public(self, sources: Iterable[bytes]) -> bytes:
-        """These, also as pytest escapes them, without a secret that `setup` has written there."""
+    def public(self, texts: Iterable[bytes], files: Iterable[Path]) -> bytes:
+        """What these hold, also as pytest escapes it, without a secret that `setup` put there."""
+        sources = list(texts)
+        for file in files:
+            with contextlib.suppress(OSError), FileIO(file) as opened:
+                sources.append(opened.readall())
         text = b"\0".join(sources)
         for secret in self._distinct:
             text = text.replace(secret, b"\0")
@@ -75,6 +82,11 @@ class Aliases:
             for name, at, spelling in self._spellings
             if part in spelling
         )
+
+
+def conftests_above(path: Path, root: str | Path) -> list[Path]:
+    """Where a conftest of that test file may lie. Its text is as public as the test's own."""
+    return [folder / "conftest.py" for folder in path.parents if folder.is_relative_to(root)]
 
 
 def alias_of(text: str, found: list[Found], is_taken: Callable[[str], bool]) -> str:

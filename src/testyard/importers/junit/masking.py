@@ -1,6 +1,5 @@
 """Masks the secrets in another CI's results, and gives its tests the ids that a run would."""
 
-import contextlib
 import functools
 import os
 from collections.abc import Collection, Sequence
@@ -9,7 +8,7 @@ from pathlib import Path
 from msgspec import structs
 
 from testyard.core.model.results import Result
-from testyard.worker.aliases import Aliases, alias_of
+from testyard.worker.aliases import Aliases, alias_of, conftests_above
 
 
 def masked(results: list[Result], names: Collection[str], root: Path) -> list[Result]:
@@ -20,7 +19,11 @@ def masked(results: list[Result], names: Collection[str], root: Path) -> list[Re
 
     @functools.cache
     def public(file: str) -> bytes:
-        return aliases.public(_sources(root, file))
+        path = Path(os.path.normpath(root / file))
+        if not (path.is_relative_to(root) and path.suffix == ".py"):  # a report may name any path
+            return b""
+        files = filter(os.path.isfile, (path, *conftests_above(path, root)))
+        return aliases.public([file.encode(errors="replace") + b"::"], files)
 
     def renamed(texts: Sequence[str], files: Sequence[str]) -> list[str]:
         found = [
@@ -49,16 +52,3 @@ def masked(results: list[Result], names: Collection[str], root: Path) -> list[Re
 
     files = [one.id.partition("::")[0] for one in results]
     return list(map(of, results, renamed([one.id for one in results], files), files))
-
-
-def _sources(root: Path, file: str) -> list[bytes]:
-    """A test's file with its name, and the conftests above it. A report may name any path."""
-    path = Path(os.path.normpath(root / file))
-    if not (path.is_relative_to(root) and path.suffix == ".py"):
-        return []
-    texts = [file.encode(errors="replace") + b"::"]
-    above = (folder / "conftest.py" for folder in path.parents if folder.is_relative_to(root))
-    for one in filter(os.path.isfile, (path, *above)):
-        with contextlib.suppress(OSError):
-            texts.append(one.read_bytes())
-    return texts

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Iterable
-from io import FileIO  # bound now, since tests patch `open`
 from pathlib import Path
 from typing import Union
 
 import pytest
 
-from ..aliases import Aliases, Found, alias_of
+from ..aliases import Aliases, Found, alias_of, conftests_above
 from ..ids import nodes_of
 from ..job import Suite
 from ..masking import Secrets
@@ -91,12 +89,9 @@ class Namer:
         code = getattr(getattr(node, "function", None), "__code__", None)
         files = node.path, Path(code.co_filename) if code else node.path
         if files not in self._sources:
-            above = (one for one in node.path.parents if one.is_relative_to(self.root))
-            texts = [*self._patterns, self.file(node.path).encode()]
-            for file in (*files, *(folder / "conftest.py" for folder in above)):
-                with contextlib.suppress(OSError), FileIO(file) as opened:
-                    texts.append(opened.readall())
-            self._sources[files] = self._aliases.public(texts)
+            texts = (*self._patterns, self.file(node.path).encode())
+            read = (*files, *conftests_above(node.path, self.root))
+            self._sources[files] = self._aliases.public(texts, read)
         return self._sources[files]
 
     def items(self, items: Iterable[pytest.Item]) -> dict[str, pytest.Item]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import platform
 import sys
@@ -48,7 +47,6 @@ _RUNS_NO_TEST = (
     "setuponly",
     "setupplan",
 )
-_GC_PATIENCE = 50
 _BY_CACHE = ("lf", "stepwise", "stepwise_skip", "stepwise_reset")
 
 
@@ -154,16 +152,6 @@ class Options:
             reason = clip(f"collection error: {lines[-1].strip()}", 500)
             file = self._namer.file(error.path)
             self._events.write(Finished(file, "failed", 0, reason, clip("".join(own))))
-
-    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_collection(self) -> Wrapper:
-        """Collecting makes many objects and little garbage. The tests get the usual collector."""
-        usual = gc.get_threshold()
-        relaxed = (usual[0] * _GC_PATIENCE, *usual[1:])
-        gc.set_threshold(*relaxed)
-        yield
-        if gc.get_threshold() == relaxed:  # else an imported module has made its own choice
-            gc.set_threshold(*usual)
 
     def pytest_collection_finish(self) -> None:
         """With such a torch each GPU test skips itself, and the rest would make a pass."""
