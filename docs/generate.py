@@ -33,8 +33,7 @@ from testyard.core.model.stage import Checkout, Pool, Stage
 from testyard.core.model.units import Bytes, Seconds
 from testyard.fit.requirements import FIT_KEYS, WORKER_KEYS
 from testyard.fit.requirements import KEYS as REQUIREMENT_KEYS
-from testyard.serving.model import Engine
-from testyard.serving.settings import ENGINE_KEYS, Perf, Rule
+from testyard.serving.settings import ENGINE_KEYS, Engine, LimitRule, Perf
 from testyard.stack.settings import (
     CoupledPlace,
     Coupling,
@@ -109,7 +108,7 @@ _STACK = {
 }
 _LIMIT = Table(
     "Metrics to gate, and overrides of baselines and tolerances.",
-    Rule,
+    LimitRule,
     own={"before_merge": PERCENTAGE, "after_merge": PERCENTAGE},
     shape="array",
 )

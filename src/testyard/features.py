@@ -17,7 +17,7 @@ from testyard.core.model.stage import Entry, FoundGpus, Pool, Stage
 
 if TYPE_CHECKING:
     from testyard.fit.requirements import Requirements
-    from testyard.serving.shelf import Shelf
+    from testyard.serving.configs import ServingConfigs
     from testyard.stack.settings import StackSettings
 
 
@@ -58,10 +58,10 @@ class Features:
         return Requirements(self._catalog)
 
     @cached_property
-    def serving(self) -> "Shelf":
-        from testyard.serving.shelf import Shelf
+    def serving(self) -> "ServingConfigs":
+        from testyard.serving.configs import ServingConfigs
 
-        return Shelf(self._catalog)
+        return ServingConfigs(self._catalog)
 
     def check_tables(self) -> None:
         present = self._catalog.document.values.keys()
@@ -93,7 +93,7 @@ class Features:
     def fit_rule(self, stage: Stage) -> FitRule:
         if not self.has_requirements:
             return FitRule(stage)
-        from testyard.fit.rules import RequirementRule
+        from testyard.fit.requirements import RequirementRule
 
         return RequirementRule(self.requirements, stage)
 

@@ -5,8 +5,7 @@ from fit.checkpoints import LARGE, write_config
 from hypothesis import given
 from hypothesis import strategies as st
 
-from testyard.fit.demand import Capabilities, Worker
-from testyard.fit.packing import can_place
+from testyard.fit.assessment import Capabilities, Worker, can_place
 from testyard.worker.ids import covers, may_cover_part
 
 

@@ -12,8 +12,8 @@ from testyard.core.model.metrics import Limit, PastValue
 from testyard.core.model.request import Submission
 from testyard.core.model.stage import Pool
 from testyard.features import features_of, read_config
-from testyard.serving.gates import Gatekeeper, baseline_of, settings_of
 from testyard.serving.roles import lay_out
+from testyard.serving.thresholds import baseline_of, settings_of, thresholds_of
 
 DAY = 86400
 STAGE = '[[stage]]\nname = "Perf"\nbenchmarks = ["one.yaml"]\n'
@@ -107,10 +107,12 @@ def test_only_a_load_that_testyard_now_sends_differently_loses_its_stored_baseli
         project.write("split.yaml", text)
         project.config(f'[[stage]]\nname = "P"\nengine = "{engine}"\nbenchmarks = ["split.yaml"]')
         catalog = read_config(project.root)
-        shelf, pool = features_of(catalog).serving, Pool(name="local", gpu="H100", simulated=True)
-        (case,) = shelf.chosen("split.yaml", mode)
-        keeper = Gatekeeper(Baselines(lambda *_: []), shelf, catalog.stages[0], pool)
-        return keeper.gate(case, lay_out(case, shelf, engine, Submission())).limits[0].settings
+        configs, pool = features_of(catalog).serving, Pool(name="local", gpu="H100", simulated=True)
+        (case,) = configs.chosen("split.yaml", mode)
+        catalog.pools[pool.name] = pool
+        serving = lay_out(case, configs, engine, Submission())
+        found = thresholds_of(case, serving, catalog.stages[0], configs, Baselines(lambda *_: []))
+        return found.limits[0].settings
 
     # Databases hold these, from when gen_only sent every round and vLLM was not warmed up.
     assert settings("tensorrt-llm", "e2e") == "cd5ad9fc93b4525c8459d58305ab2bf9"

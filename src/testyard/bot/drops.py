@@ -15,7 +15,7 @@ from testyard.core.model.errors import UsageError
 from testyard.core.model.stage import Entry, Pool, Stage
 from testyard.core.workspace.checkout import Mirror
 from testyard.features import features_of
-from testyard.serving.gates import rules_for, settings_of
+from testyard.serving.thresholds import rules_for, settings_of
 
 # Any other key can make a stage test less, or less often. What it lists is compared by entry.
 _HARMLESS = {
@@ -77,14 +77,14 @@ def coverage_of(catalog: Catalog, today: date) -> dict[str, Coverage]:
 
 def _gates(catalog: Catalog, stage: Stage, entries: list[Entry]) -> dict[str, str]:
     """Other settings leave a benchmark without a baseline, and then it cannot fail."""
-    shelf, gates = features_of(catalog).serving, {}
+    configs, gates = features_of(catalog).serving, {}
     for entry in entries:
-        if case := shelf.case_of(entry, stage):
-            engine, pool = shelf.engine_name(stage), catalog.pool(stage)
+        if case := configs.case_of(entry, stage):
+            engine, pool = configs.engine_name(stage), catalog.pool(stage)
             settings = [(c.name, settings_of(case, c, engine, pool)) for c in case.clients]
-            rules = rules_for(case, shelf.perf.limit)
-            model = shelf.perf.models_root, shelf.model_folders(case)
-            gates[entry.id] = repr((settings, rules, shelf.engines[engine], model))
+            rules = rules_for(case, configs.perf.limit)
+            model = configs.perf.models_root, configs.model_folders(case)
+            gates[entry.id] = repr((settings, rules, configs.engines[engine], model))
     return gates
 
 

@@ -1,18 +1,124 @@
-"""Holds a demand against GPUs, and writes out the arithmetic."""
+"""Holds what a test demands against a stage's GPUs, and writes out the arithmetic.
 
+`requirements.py` makes the demands and calls `assess`. `remedies.py` tries changed ones.
+"""
+
+import itertools
+import operator
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from enum import StrEnum
 
 from msgspec import Struct, structs
 
+from testyard.core.model.stage import Pool, Stage
 from testyard.core.model.units import count, format_size
-from testyard.fit.demand import Demand, Gpus, Worker
-from testyard.fit.packing import can_place, fullest, least_load
-from testyard.fit.size import ModelSize
+from testyard.fit.sizes import ModelSize, UnknownSize
+
+_CLAUSE = re.compile(r"\s*(>=|<=|==|!=|>|<|)\s*(\d{1,2}(?:\.\d)?)\s*")
+_HOLDS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+_HOLDS |= {"": operator.eq, "==": operator.eq, "!=": operator.ne}
 
 # The driver keeps part of the total: of an L40S's 44.99 GiB, CUDA offers 44.39.
 _SURELY_OFFERED = 0.98
+
+_MAX_STEPS = 20_000
+
+
+class Capabilities(Struct, frozen=True):
+    """Any one of the choices will do. Each is comparisons joined by commas, which must all hold."""
+
+    choices: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, choices: Sequence[str]) -> "Capabilities":
+        for choice in choices or [""]:
+            clauses = [_CLAUSE.fullmatch(clause) for clause in choice.split(",")]
+            if not all(clauses) or (len(clauses) > 1 and not all(c and c[1] for c in clauses)):
+                raise ValueError(f"{choice!r} names no compute capabilities")
+        return cls(tuple(choices))
+
+    def allow(self, capability: str) -> bool:
+        return any(
+            all(_HOLDS[sign](float(capability), float(to)) for sign, to in _CLAUSE.findall(choice))
+            for choice in self.choices
+        )
+
+    def __str__(self) -> str:
+        return " or ".join(self.choices)
+
+
+class Worker(Struct, frozen=True, kw_only=True):
+    """`count` processes or servers that are alike, each spread over `tp` x `pp` GPUs."""
+
+    name: str = ""  # of the model, as the user wrote it
+    size: ModelSize | UnknownSize | int  # a number is the declared bytes of one whole worker
+    count: int = 1
+    tp: int = 1
+    pp: int = 1
+    tokens: int = 0
+    cache_bits: int | None = None
+    backend: str | None = None  # of attention
+
+    @property
+    def gpus(self) -> int:
+        return self.tp * self.pp
+
+    @property
+    def weight_bytes(self) -> int:
+        if isinstance(self.size, ModelSize):
+            return self.size.weights.bytes
+        return self.size if isinstance(self.size, int) else 0
+
+    @property
+    def cache_bytes(self) -> int:
+        """Over all its GPUs, where each rank beyond the number of heads holds a copy."""
+        if not isinstance(self.size, ModelSize) or not (cache := self.size.cache):
+            return 0
+        kept = sum(min(self.tokens, window or self.tokens) for window in cache.windows)
+        whole = kept * cache.elements * (self.cache_bits or cache.bits) // 8
+        return whole * self.tp // min(self.tp, cache.heads)
+
+    @property
+    def bytes_per_gpu(self) -> int:
+        return (self.weight_bytes + self.cache_bytes) // self.gpus
+
+    @property
+    def doubt(self) -> str:
+        """Why its size is not known in full, if it is not."""
+        if isinstance(self.size, UnknownSize):
+            return f"the size of {self.name} is unknown: {self.size.why}"
+        if self.tokens and isinstance(self.size, ModelSize) and not self.size.cache:
+            return f"the KV cache of {self.name} is unknown: there is no formula for its family"
+        return ""
+
+
+class Demand(Struct, frozen=True, kw_only=True):
+    workers: tuple[Worker, ...] = ()  # all alive at once
+    gpus: int = 1
+    capabilities: Capabilities | None = None
+    backends: dict[str, Capabilities] = {}  # by name in capitals
+
+
+class Gpus(Struct, frozen=True):
+    """None stands for what is not known."""
+
+    count: int | None
+    name: str = "GPU"
+    memory: int | None = None  # of one, in total: CUDA offers a little less
+    capability: str | None = None
+
+
+def gpus_in(pool: Pool, count: int | None) -> Gpus:
+    if found := pool.found:
+        count = found.count if count is None else count
+        return Gpus(count, found.name, found.memory, found.compute_capability)
+    return Gpus(count, pool.gpu or "GPU", pool.gpu_memory, pool.compute_capability)
+
+
+def gpus_of(stage: Stage, pool: Pool) -> Gpus:
+    return gpus_in(pool, stage.gpus)
 
 
 class Fit(StrEnum):
@@ -68,7 +174,7 @@ def assess_room(demand: Demand, gpus: Gpus) -> Assessment:
     sums, has = _sums(workers), f"which has {format_size(memory)}"
     placed = can_place(workers, number, memory)
     if placed is False:
-        if (least := least_load(workers, number)) > memory:
+        if (least := _least_load(workers, number)) > memory:
             return Assessment(Fit.CANNOT_FIT, f"{sums}: {format_size(least)} on {where}, {has}")
         reason = f"{sums}: however they are placed, too much on {where}, {has}"
         return Assessment(Fit.CANNOT_FIT, reason)
@@ -104,3 +210,56 @@ def _term(worker: Worker) -> str:
         details.append(f"split over {worker.gpus} GPUs")
     total = format_size(worker.weight_bytes + cache)
     return f"{total} ({', '.join(details)})" if details else total
+
+
+def can_place(workers: Sequence[Worker], gpus: int, memory: int) -> bool | None:
+    """Each rank of a worker takes a GPU of its own. None if there are too many ways to try."""
+    if any(worker.gpus > gpus for worker in workers) or _least_load(workers, gpus) > memory:
+        return False
+    if fullest(workers, gpus) <= memory:
+        return True
+    states, steps = {(0,) * gpus}, 0
+    for worker in sorted(workers, key=lambda one: -one.bytes_per_gpu):
+        size = worker.bytes_per_gpu
+        for _ in range(worker.count):
+            reached = set()
+            for loads in states:
+                free = [at for at, load in enumerate(loads) if load + size <= memory]
+                for chosen in itertools.combinations(free, worker.gpus):
+                    if (steps := steps + 1 + gpus // 8) > _MAX_STEPS:
+                        return None
+                    after = list(loads)
+                    for at in chosen:
+                        after[at] += size
+                    reached.add(tuple(sorted(after)))
+            if not (states := reached):
+                return False
+    return True
+
+
+def fullest(workers: Sequence[Worker], gpus: int) -> int:
+    """The load of the fullest GPU, if the largest workers go first and to the emptiest GPUs."""
+    loads = {0: gpus}  # how many GPUs carry each
+    for worker in sorted(workers, key=lambda one: -one.bytes_per_gpu):
+        size = worker.bytes_per_gpu
+        for _ in range(worker.count):
+            left, moves = worker.gpus, []
+            for load in sorted(loads):
+                moves.append((load, min(left, loads[load])))
+                left -= moves[-1][1]
+            for load, moved in moves:
+                loads[load] -= moved
+                loads[load + size] = loads.get(load + size, 0) + moved
+            loads = {load: number for load, number in loads.items() if number}
+    return max(loads)
+
+
+def _least_load(workers: Sequence[Worker], gpus: int) -> int:
+    """What the fullest GPU carries at least, however the workers are placed."""
+    sized = sorted(((one.bytes_per_gpu, one.count * one.gpus) for one in workers), reverse=True)
+    least = -(-sum(size * ranks for size, ranks in sized) // gpus)
+    as_large = 0
+    for size, ranks in sized:
+        as_large += ranks
+        least = max(least, size * -(-as_large // gpus))
+    return least

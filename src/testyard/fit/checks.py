@@ -14,14 +14,11 @@ from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.stage import Entry, hardware_of, in_project
 from testyard.core.model.units import MIB, format_size, some_of
 from testyard.core.planning.listing import Listing, Listings
-from testyard.fit.assessment import Fit
-from testyard.fit.demand import Demand
+from testyard.fit.assessment import Demand, Fit, fullest
 from testyard.fit.measured import Measurements
-from testyard.fit.packing import fullest
 from testyard.fit.remedies import other_pools, remedies
-from testyard.fit.requirements import Requirement, Requirements
-from testyard.fit.rules import RequirementRule, UnmetRequirement
-from testyard.fit.size import UnknownSize
+from testyard.fit.requirements import Requirement, RequirementRule, Requirements, UnmetRequirement
+from testyard.fit.sizes import UnknownSize
 from testyard.worker.ids import covers
 
 _DRIFT = 1.5

@@ -9,7 +9,7 @@ from testyard.core.model.plan import StagePlan
 from testyard.core.model.results import Remark, Severity
 from testyard.core.model.stage import Stage, hardware_of
 from testyard.core.model.units import MIB, count, format_size
-from testyard.fit.demand import Gpus, gpus_of
+from testyard.fit.assessment import Gpus, gpus_of
 from testyard.fit.requirements import Requirements
 from testyard.worker.ids import scopes_of
 from testyard.worker.job import PytestStep, Step

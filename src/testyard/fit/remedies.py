@@ -9,47 +9,55 @@ from testyard.core.executors import executor_of
 from testyard.core.model.gpus import gpu_models
 from testyard.core.model.stage import Pool
 from testyard.core.model.units import count
-from testyard.fit.assessment import Fit, assess, assess_capability, assess_room, gpus_needed
-from testyard.fit.demand import Demand, Gpus, gpus_in
-from testyard.fit.size import ModelSize
+from testyard.fit.assessment import (
+    Demand,
+    Fit,
+    Gpus,
+    assess,
+    assess_capability,
+    assess_room,
+    gpus_in,
+    gpus_needed,
+)
+from testyard.fit.sizes import ModelSize
 
 _MAX_GPUS = 1024
 _NAMED = 3
 
 
-class Place(Struct, frozen=True):
+class Alternative(Struct, frozen=True):
     """Somewhere else to run. `gpus.count` is the most that it can give, if there is a limit."""
 
     gpus: Gpus
     pool: str | None = None
 
 
-def other_pools(pools: Mapping[str, Pool], own: Gpus) -> list[Place]:
-    places = []
+def other_pools(pools: Mapping[str, Pool], own: Gpus) -> list[Alternative]:
+    others = []
     for name, pool in pools.items():
         # Only Slurm gives a stage more GPUs than one node has.
         gpus = gpus_in(pool, None if executor_of(pool).spans_nodes else pool.gpus_per_node)
         if pool.has_gpus and _just(gpus, own.count or 0) != own:
-            places.append(Place(gpus, name))
-    return places
+            others.append(Alternative(gpus, name))
+    return others
 
 
-def table_gpus(own: Gpus) -> list[Place]:
+def table_gpus(own: Gpus) -> list[Alternative]:
     """As many as there are now, of each other kind."""
     kinds = {one.name: one for one in gpu_models() if one.name != own.name}
     return [
-        Place(Gpus(own.count, name, one.memory, one.compute_capability))
+        Alternative(Gpus(own.count, name, one.memory, one.compute_capability))
         for name, one in kinds.items()
     ]
 
 
-def remedies(demand: Demand, gpus: Gpus, places: Iterable[Place]) -> list[str]:
+def remedies(demand: Demand, gpus: Gpus, others: Iterable[Alternative]) -> list[str]:
     """Each completes the sentence "It would fit ..."."""
     here = [""] if assess_room(demand, gpus).verdict is not Fit.CANNOT_FIT else _room(demand, gpus)
     if any(one.verdict is Fit.CANNOT_FIT for one in assess_capability(demand, gpus)):
         backend = _backend(demand, gpus)
         here = [" and ".join(filter(None, (one, backend))) for one in here if backend]
-    elsewhere = sorted(_elsewhere(demand, places))[:_NAMED]
+    elsewhere = sorted(_elsewhere(demand, others))[:_NAMED]
     return [f"with {one}" for one in here if one] + [f"on {text}" for *_, text in elsewhere]
 
 
@@ -118,12 +126,12 @@ def _backend(demand: Demand, gpus: Gpus) -> str | None:
     return f"an attention backend that runs on {capability}"
 
 
-def _elsewhere(demand: Demand, places: Iterable[Place]) -> Iterator[tuple[int, int, str]]:
+def _elsewhere(demand: Demand, others: Iterable[Alternative]) -> Iterator[tuple[int, int, str]]:
     """The fewest and smallest GPUs sort first."""
-    for place in places:
-        number = _fewest_gpus(demand, place.gpus, place.gpus.count or _MAX_GPUS)
-        if number and assess(demand, _just(place.gpus, number)).verdict is Fit.FITS:
-            text = f"{number} x {place.gpus.name}"
-            if place.pool:
-                text = f"{count(number, 'GPU')} of the pool {place.pool}"
-            yield number, place.gpus.memory or 0, text
+    for other in others:
+        number = _fewest_gpus(demand, other.gpus, other.gpus.count or _MAX_GPUS)
+        if number and assess(demand, _just(other.gpus, number)).verdict is Fit.FITS:
+            text = f"{number} x {other.gpus.name}"
+            if other.pool:
+                text = f"{count(number, 'GPU')} of the pool {other.pool}"
+            yield number, other.gpus.memory or 0, text

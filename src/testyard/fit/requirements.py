@@ -1,21 +1,28 @@
-"""`[[requirement]]` and `[fit]`. Models and serving configs are read when first asked for."""
+"""Reads `[[requirement]]` and `[fit]`, and makes of them the planner's rule for what fits.
+
+`testyard.features` hands `RequirementRule` to the planner. Models and serving configs are read only
+when first asked for, and `assessment.py` does the arithmetic.
+"""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
+import yaml
 from msgspec import Meta, Struct
 
 from testyard.core.config.catalog import Catalog
-from testyard.core.config.files import Setting, Table
+from testyard.core.config.files import Setting, Table, read_text
+from testyard.core.config.hooks import FitRule, Misfit
+from testyard.core.config.yaml_nodes import compose
 from testyard.core.model.errors import Source, UsageError
-from testyard.core.model.stage import Positive, Strings
+from testyard.core.model.stage import Positive, Stage, Strings
 from testyard.core.model.units import Bytes
-from testyard.fit.demand import Capabilities, Demand, Worker
-from testyard.fit.served_workers import read_served_workers
-from testyard.fit.sizes.precision import CACHE_DTYPES, DTYPES
-from testyard.fit.sizes.shelf import Shelf
-from testyard.worker.ids import covers
+from testyard.fit.assessment import Assessment, Capabilities, Demand, Fit, Worker, assess, gpus_of
+from testyard.fit.models import ModelFinder
+from testyard.fit.sizes import CACHE_DTYPES, DTYPES, FLOATS, MAX_LAYERS
+from testyard.worker.ids import covers, may_cover_part
 
 _Capabilities = str | float | tuple[str | float, ...]
 _MODEL_KEYS: dict[str, Any] = {
@@ -54,6 +61,12 @@ KEYS = _SHARED_KEYS | {
     "fills_gpu": bool,  #: The tests take whatever memory they find, so their peaks say nothing.
 }
 
+_ROLES = ("context_servers", "generation_servers")
+_DEFAULT_BACKEND = "TRTLLM"
+_NULL = "tag:yaml.org,2002:null"
+_MAX_MERGES = 1000
+_LAYERS = ("model_kwargs", "num_hidden_layers")
+
 
 class Requirement(Struct, frozen=True, eq=False, kw_only=True):
     source: Source
@@ -76,7 +89,7 @@ class Requirements:
         self.folders = [root, *(root / os.path.expanduser(folder) for folder in folders)]
         self.backends = _backends(fit)
         self.all = [_requirement(one, self.backends) for one in config.top.array("requirement")]
-        self._shelf = Shelf(self.folders, tree=root if catalog.is_confined else None)
+        self._models = ModelFinder(self.folders, tree=root if catalog.is_confined else None)
         self._covering: dict[str, list[Requirement]] = {}
         self._demands: dict[Requirement, Demand] = {}
 
@@ -90,7 +103,7 @@ class Requirements:
     def demand(self, requirement: Requirement) -> Demand:
         if requirement not in self._demands:
             self._demands[requirement] = Demand(
-                workers=tuple(make_worker(one, self._shelf) for one in self._workers(requirement)),
+                workers=tuple(make_worker(one, self._models) for one in self._workers(requirement)),
                 gpus=requirement.gpus,
                 capabilities=requirement.capabilities,
                 backends=requirement.backends,
@@ -103,19 +116,65 @@ class Requirements:
             if not path.is_file():
                 fix = "Give it relative to testyard.toml."
                 raise UsageError(f"there is no file {setting.value}", fix, setting.source)
-            for served in read_served_workers(path, setting.value):
-                if not (keys := served | requirement.shared)["model"]:
+            for of_file in read_serving_config(path, setting.value):
+                if not (keys := of_file | requirement.shared)["model"]:
                     fix = 'Add model = "DIR" to the requirement.'
                     raise UsageError(f"{setting.value} names no model", fix, setting.source)
                 yield keys
         yield from requirement.workers
 
 
-def make_worker(keys: dict[str, Any], shelf: Shelf) -> Worker:
+class UnmetRequirement(Misfit, frozen=True):
+    requirement: Requirement
+
+    def __str__(self) -> str:
+        return f"{self.reason} ({self.source})"
+
+
+class RequirementRule(FitRule):
+    """What the requirements say about one stage."""
+
+    def __init__(self, requirements: Requirements, stage: Stage) -> None:
+        super().__init__(stage)
+        self._requirements = requirements
+        self._assessed: dict[Requirement, Assessment] = {}
+        self.gpus = gpus_of(stage, requirements.catalog.pool(stage))
+
+    def assessment(self, requirement: Requirement) -> Assessment:
+        if requirement not in self._assessed:
+            try:
+                found = assess(self._requirements.demand(requirement), self.gpus)
+            except UsageError as error:
+                self.faults.append(error)
+                found = Assessment(Fit.UNKNOWN, error.message)
+            self._assessed[requirement] = found
+        return self._assessed[requirement]
+
+    def misfit_of(self, scope: str) -> Misfit | None:
+        return next(filter(None, map(self._misfit, self._requirements.covering(scope))), None)
+
+    def inside(self, scopes: Iterable[str]) -> dict[str, Misfit]:
+        scopes = list(scopes)
+        found: dict[str, Misfit] = {}
+        for requirement in self._requirements.all:
+            for pattern in requirement.tests:
+                touches = any(may_cover_part(pattern, s) or covers(pattern, s) for s in scopes)
+                if touches and (misfit := self._misfit(requirement)):
+                    found.setdefault(pattern, misfit)
+        return found
+
+    def _misfit(self, requirement: Requirement) -> Misfit | None:
+        found = self.assessment(requirement)
+        if found.verdict is Fit.CANNOT_FIT:
+            return UnmetRequirement(found.reason, requirement.source, requirement)
+        return None
+
+
+def make_worker(keys: dict[str, Any], models: ModelFinder) -> Worker:
     model = None if "memory" in keys else keys["model"]
     return Worker(
         name=model or "",
-        size=shelf.size(model, keys.get("layers"), keys.get("dtype")) if model else keys["memory"],
+        size=models.size(model, keys.get("layers"), keys.get("dtype")) if model else keys["memory"],
         count=keys.get("count", 1),
         tp=keys.get("tp", 1),
         pp=keys.get("pp", 1),
@@ -197,3 +256,79 @@ def _capabilities(value: _Capabilities, source: Source) -> Capabilities:
     except ValueError as error:
         fix = 'Write ">=9.0", or a range as ">=9.0,<12.0", or a set as ["9.0", "10.0"].'
         raise UsageError(str(error), fix, source) from None
+
+
+def read_serving_config(path: Path, name: str) -> list[dict[str, Any]]:
+    """The workers that a config of `trtllm-serve` starts, each with a requirement's keys.
+
+    A role's keys override those at the top. This is not the format of `testyard.serving`.
+    """
+    top = compose(read_text(path, name), name)
+    if not isinstance(top, yaml.MappingNode):
+        raise UsageError("a serving config must hold keys", "Start with model: NAME.", Source(name))
+    keys = _keys(top)
+    roles = [[keys[role], top] for role in _ROLES if role in keys] or [[top]]
+    return [worker for role in roles if (worker := _Role(name, role).worker())["count"]]
+
+
+class _Role:
+    def __init__(self, name: str, layers: list[yaml.Node]) -> None:
+        self._name = name
+        self._layers = layers
+
+    def worker(self) -> dict[str, Any]:
+        default = _DEFAULT_BACKEND if self._text("backend") in (None, "pytorch") else None
+        dtype, cache_dtype = self._text("dtype"), self._text("kv_cache_config", "dtype")
+        return {
+            "model": self._text("model"),
+            "count": self._number("num_instances", least=0),
+            "tp": self._number("tensor_parallel_size"),
+            # At best, context parallelism divides weights and cache as a pipeline does.
+            "pp": self._number("pipeline_parallel_size") * self._number("context_parallel_size"),
+            "layers": self._text(*_LAYERS) and self._number(*_LAYERS),
+            "dtype": dtype if dtype in FLOATS else None,
+            "kv_dtype": cache_dtype if cache_dtype in CACHE_DTYPES else None,
+            "attn_backend": self._text("attn_backend") or default,
+        }
+
+    def _find(self, path: tuple[str, ...]) -> yaml.Node | None:
+        for layer in self._layers:
+            node: yaml.Node | None = layer
+            for key in path:
+                if node and not isinstance(node, yaml.MappingNode):
+                    raise self._wrong(node, f"keys such as {key} must stand here")
+                node = _keys(node).get(key) if node else None
+            if node:
+                return node
+        return None
+
+    def _text(self, *path: str) -> str | None:
+        node = self._find(path)
+        if node and not isinstance(node, yaml.ScalarNode):
+            raise self._wrong(node, f"{path[-1]} must be a single value")
+        return str(node.value) if node else None
+
+    def _number(self, *path: str, least: int = 1) -> int:
+        if not (node := self._find(path)):
+            return 1
+        text = self._text(*path) or ""
+        if not (text.isdecimal() and len(text) < 6 and least <= int(text) <= MAX_LAYERS):
+            raise self._wrong(node, f"{path[-1]} must be a whole number from {least} to 10,000")
+        return int(text)
+
+    def _wrong(self, node: yaml.Node, message: str) -> UsageError:
+        source = Source(self._name, node.start_mark.line + 1)
+        return UsageError(message, "Correct the serving config.", source)
+
+
+def _keys(mapping: yaml.Node) -> dict[str, yaml.Node]:
+    """With those that `<<` merges in, and without those that are null."""
+    keys: dict[str, yaml.Node] = {}
+    pending = [mapping]
+    for node in pending:
+        pairs = node.value if isinstance(node, yaml.MappingNode) else []
+        own = {key.value: value for key, value in pairs if isinstance(key, yaml.ScalarNode)}
+        if (merged := own.pop("<<", None)) and len(pending) < _MAX_MERGES:
+            pending += merged.value if isinstance(merged, yaml.SequenceNode) else [merged]
+        keys = own | keys
+    return {key: value for key, value in keys.items() if value.tag != _NULL}

@@ -1,4 +1,8 @@
-"""The cases of an aggregated or a disaggregated config."""
+"""A case of a serving benchmark, and how it is read from an aggregated or disaggregated config.
+
+The format is that of TensorRT-LLM's perf-sanity tests. `configs.py` finds the files, and `roles.py`
+lays a case out for the worker.
+"""
 
 import math
 import re
@@ -7,12 +11,15 @@ from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from typing import Any, Literal
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from testyard.core.model.errors import Source, UsageError, suggest
-from testyard.serving.document import PLACEHOLDER, Document, Section
-from testyard.serving.model import Case, Client, Server, Unread, nodes_for, option_name
+from testyard.serving.document import PLACEHOLDER, Section, YamlDocument
 from testyard.worker.gpus import VISIBLE
+
+Mode = Literal["aggregated", "e2e", "ctx_only", "gen_only"]
+MODES: tuple[Mode, ...] = ("e2e", "ctx_only", "gen_only")  # of a disaggregated file
+_CHAT_ENDPOINTS = {"openai-chat": "/v1/chat/completions", "openai-responses": "/v1/responses"}
 
 MAX_RANKS = 10_000
 MAX_SERVERS = MAX_CLIENTS = 256
@@ -32,10 +39,6 @@ NOT_OPTIONS = {
     *("gpus", "gpus_per_node", "match_mode", "disagg_run_type", "extra_llm_api_config_path"),
 }
 _OTHER_WORK = ("use_nv_sa_benchmark", "benchmark_client", "only_run_accuracy")
-_CLIENT_KEYS = {
-    *Client.__struct_fields__,
-    *("client_env_var", "accuracy_config", *_OTHER_WORK),
-} - {"env"}
 _BENCHMARK_KEYS = {
     *("mode", "concurrency_list", "multi_round", "input_length", "output_length"),
     *("benchmark_ratio", "backend", "streaming", "dataset_file", "use_chat_template"),
@@ -45,10 +48,132 @@ _NAME = re.compile(r"[\w.+=@-]{1,200}", re.ASCII)  # it goes into ids and the na
 _DATASET = re.compile(r"dataset(_(file|path|name|dir))?")
 _MODEL_FOLDER = re.compile(r"model_(dir_name|dir|path)")
 
-Include = Callable[[str], Document]
+Include = Callable[[str], YamlDocument]
 
 
-def read_cases(document: Document, include: Include) -> list[Case]:
+class Server(Struct, frozen=True, kw_only=True):
+    """`count` servers that are alike. None shares a node with another."""
+
+    kind: Literal["server", "ctx", "gen"]
+    count: int
+    ranks: int
+    nodes: int
+    options: dict[str, Any]
+    backend: str
+    env: dict[str, str]
+    source: Source
+
+    def option(self, dotted: str) -> Any:
+        """None if it is not set. A dot leads into a table."""
+        value: Any = self.options
+        for name in dotted.split("."):
+            table = value if isinstance(value, dict) else {}
+            value = next((to for key, to in table.items() if option_name(key) == name), None)
+        return value
+
+
+def option_name(key: Any) -> str:
+    """vLLM takes dashes and underscores alike."""
+    return str(key).replace("-", "_")
+
+
+class Client(Struct, frozen=True, kw_only=True):
+    name: str
+    concurrency: int
+    iterations: int
+    isl: int
+    osl: int
+    random_range_ratio: float
+    backend: str
+    streaming: bool
+    dataset_file: str
+    use_chat_template: bool = False
+    trust_remote_code: bool = True
+    env: dict[str, str] = {}
+
+    @property
+    def requests(self) -> int:
+        return self.concurrency * self.iterations
+
+    @property
+    def endpoint(self) -> str:
+        return _CHAT_ENDPOINTS.get(self.backend, "/v1/completions")
+
+    @property
+    def is_chat(self) -> bool:
+        """It sends messages, to which the server applies the chat template."""
+        return self.backend in _CHAT_ENDPOINTS
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """For the placeholders of its engine's templates."""
+        own = {key: value for key, value in structs.asdict(self).items() if key != "env"}
+        return own | {"requests": self.requests, "endpoint": self.endpoint}
+
+
+class Unread(Struct, frozen=True):
+    """A key that would change the load or the model, in a place where nothing looks for it."""
+
+    key: str
+    fix: str
+    source: Source
+
+
+class Case(Struct, frozen=True, kw_only=True):
+    name: str  # as in TensorRT-LLM's test ids
+    key: str  # within its file: the server's name, or the mode
+    mode: Mode
+    source: Source
+    model: str
+    model_folder: str = ""
+    supported_gpus: tuple[str, ...]
+    gpus_per_node: int
+    servers: tuple[Server, ...]  # in the order in which they start
+    clients: tuple[Client, ...]
+    front_env: dict[str, str] = {}
+    front_values: dict[str, Any] = {}
+    patience: float = 5400
+    numa_bind: bool = False
+    unsupported: tuple[str, ...] = ()  # extras that it asks for, and for which it is refused
+    unread: tuple[Unread, ...] = ()
+
+    @property
+    def id(self) -> str:
+        return f"{self.source.path}::{self.key}"
+
+    @property
+    def is_disaggregated(self) -> bool:
+        return self.mode in ("e2e", "gen_only")
+
+    @property
+    def nodes(self) -> int:
+        return sum(one.count * one.nodes for one in self.servers)
+
+    @property
+    def gpus_held(self) -> int:
+        return self.nodes * self.gpus_per_node
+
+    @property
+    def gpus_used(self) -> int:
+        return sum(one.count * one.ranks for one in self.servers)
+
+    @property
+    def is_speculative(self) -> bool:
+        configs = (one.options.get("speculative_config") for one in self.servers)
+        return any(isinstance(one, dict) and one.get("decoding_type") for one in configs)
+
+    def runs_on(self, gpu: str | None) -> bool:
+        """Unless it is known not to. The table's A100-80GB is an A100."""
+        names = {name.upper() for name in self.supported_gpus}
+        return not (gpu and names) or bool(names & {gpu.upper(), re.split("[- ]", gpu.upper())[0]})
+
+    def misplacement(self, gpu: str | None) -> str:
+        """Empty if it runs on that GPU."""
+        wanted = " or ".join(self.supported_gpus)
+        return "" if self.runs_on(gpu) else f"{self.name} is meant for {wanted}, and runs on {gpu}"
+
+
+def read_cases(document: YamlDocument, include: Include) -> list[Case]:
     """A disaggregated file has one for each mode. `include` reads a file that a server names."""
     top = document.top
     if "worker_config" in top.values:
@@ -59,6 +184,12 @@ def read_cases(document: Document, include: Include) -> list[Case]:
     entries = top.sections("server_configs")
     _check_names(entries)
     return [_aggregated(top, entry, include) for entry in entries]
+
+
+_CLIENT_KEYS = {
+    *Client.__struct_fields__,
+    *("client_env_var", "accuracy_config", *_OTHER_WORK),
+} - {"env"}
 
 
 def _common(top: Section) -> dict[str, Any]:
@@ -186,7 +317,7 @@ def _server(
         kind=kind,
         count=count,
         ranks=ranks,
-        nodes=nodes_for(ranks, gpus_per_node),
+        nodes=math.ceil(ranks / gpus_per_node),
         options={key: one.get(key) for one, key in places.values() if key not in NOT_OPTIONS},
         backend=entry.text("backend", "pytorch"),
         env=env,

@@ -15,11 +15,10 @@ from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.stage import CONFIG, Stage
 from testyard.core.model.units import count, some_of
 from testyard.core.planning.listing import Listings
-from testyard.serving.cases import NOT_OPTIONS
-from testyard.serving.document import Document, Section
-from testyard.serving.gates import rules_for
-from testyard.serving.model import Case
-from testyard.serving.shelf import Shelf
+from testyard.serving.cases import NOT_OPTIONS, Case
+from testyard.serving.configs import ServingConfigs
+from testyard.serving.document import Section, YamlDocument
+from testyard.serving.thresholds import rules_for
 
 # These describe the run as a whole, so one name in two of them is one setting.
 _SECTIONS = ("metadata", "slurm", "benchmark", "hardware", "environment", "profiling")
@@ -28,7 +27,7 @@ _SECTIONS = ("metadata", "slurm", "benchmark", "hardware", "environment", "profi
 class _Uses:
     """Which stages run which cases."""
 
-    def __init__(self, shelf: Shelf, listings: Listings) -> None:
+    def __init__(self, configs: ServingConfigs, listings: Listings) -> None:
         self.stages: dict[str, list[Stage]] = defaultdict(list)  # by the case's id
         self.faults: list[UsageError] = []
         cases: list[Case] = []
@@ -37,14 +36,14 @@ class _Uses:
                 if listing.stage.benchmarks and not listing.is_whole:
                     listings.catalog.blocks(listing.stage)  # for its error
                 for entry in listing.entries:
-                    if case := shelf.case_of(entry, listing.stage):
+                    if case := configs.case_of(entry, listing.stage):
                         self.stages[case.id].append(listing.stage)
                         cases.append(case)
             except UsageError as error:
                 self.faults.append(error)
         for entry in (one for one in listings.entries() if "::test_e2e[" in one.id):
             try:
-                cases += shelf.named(entry.id, entry.source)
+                cases += configs.named(entry.id, entry.source)
             except UsageError as error:
                 self.faults.append(error)
         self.files = dict.fromkeys(case.source.path for case in cases)  # that something refers to
@@ -55,7 +54,7 @@ class _Uses:
 class _Config:
     """What a rule reads."""
 
-    document: Document
+    document: YamlDocument
     cases: list[Case]  # empty if a fault keeps them from being read
     uses: _Uses
     catalog: Catalog
@@ -212,24 +211,24 @@ _RULES = (
 )
 
 
-def check_serving(shelf: Shelf, listings: Listings) -> Iterator[Diagnostic]:
+def check_serving(configs: ServingConfigs, listings: Listings) -> Iterator[Diagnostic]:
     catalog = listings.catalog
-    if not (shelf.all_files() or shelf.perf.limit or any(s.benchmarks for s in catalog.stages)):
+    if not (configs.all_files() or configs.perf.limit or any(s.benchmarks for s in catalog.stages)):
         return
-    uses = _Uses(shelf, listings)
+    uses = _Uses(configs, listings)
     yield from map(unreadable, uses.faults)
     all_cases: list[Case] = []
-    for file in dict.fromkeys([*shelf.all_files(), *uses.files]):
+    for file in dict.fromkeys([*configs.all_files(), *uses.files]):
         try:
-            cases = shelf.cases(file)
+            cases = configs.cases(file)
         except UsageError as error:
             cases = []
             yield unreadable(error)
         all_cases += cases
-        if document := shelf.documents.get(file):
+        if document := configs.documents.get(file):
             config = _Config(document, cases, uses, catalog)
             yield from (one for rule in _RULES for one in rule(config))
-    for limit in shelf.perf.limit:
+    for limit in configs.perf.limit:
         if not any(rules_for(case, [limit]) for case in all_cases):
             message = f"the limit for cases = {limit.cases!r} matches no case"
             yield Diagnostic("unmatched-limit", Level.WARNING, Source(CONFIG), message)

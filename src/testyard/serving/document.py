@@ -18,7 +18,7 @@ PLACEHOLDER = re.compile(r"<[A-Za-z_][\w-]*>")
 _MERGE = "tag:yaml.org,2002:merge"
 
 
-class Document:
+class YamlDocument:
     def __init__(self, text: str, name: str) -> None:
         self.name = name
         self.lines: dict[Key, int] = {}
@@ -66,7 +66,7 @@ class Document:
 class Section:
     """A mapping, whose values are checked as they are asked for. A null is an absent key."""
 
-    def __init__(self, document: Document, key: Key, values: Any) -> None:
+    def __init__(self, document: YamlDocument, key: Key, values: Any) -> None:
         self._document = document
         self.key = key
         self.source = document.source(key)

@@ -1,14 +1,27 @@
-"""The layout of each case, as `perf plan` shows it to people and to scripts."""
+"""What `perf` prints before anything runs: the layout of each case, and a batch script."""
 
+import shlex
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import msgspec
 from click import style
 
+from testyard.core.executors.slurm.commands import resource_options
+from testyard.core.model.plan import StagePlan
 from testyard.core.model.units import count
 from testyard.core.report.text import one_line
-from testyard.serving.model import Case
+from testyard.serving.cases import Case
+from testyard.worker.job import ServingStep
+from testyard.worker.serving.spec import Role, Serving
+from testyard.worker.serving.templates import fill_words
+
+_KNOWN_LATER = (
+    *("python", "folder", "config", "model", "host", "port", "side_port", "master_port", "rank"),
+    "node_host",
+    *(f"{kind}_{what}" for kind in ("ctx", "gen") for what in ("hosts", "ports", "urls")),
+)
 
 
 def case_lines(cases: Sequence[Case]) -> Iterator[str]:
@@ -49,3 +62,56 @@ def case_fields(case: Case) -> dict[str, Any]:
             msgspec.structs.asdict(one) | {"requests": one.requests} for one in case.clients
         ],
     }
+
+
+def batch_script(stage: StagePlan, folder: Path, command: Sequence[str], cpus: int) -> str:
+    """The stage has one shard. `command` runs it, from `folder`, in the allocation."""
+    (shard,) = stage.shards
+    options = [f"--job-name={stage.name}", *resource_options(stage, shard, cpus), "--no-requeue"]
+    lines = ["#!/bin/sh", *(f"#SBATCH {_directive(option)}" for option in options), ""]
+    install = {"source": "installs the source", "wheel": "installs the wheel", None: ""}
+    facts = [
+        f"runs in {stage.config.image}" * bool(stage.config.image),
+        install[stage.config.install],
+    ]
+    notes = [f"Each node {' and '.join(filter(None, facts))}, once."] * any(facts)
+    notes += ["Words in capitals are known only when the job runs."]
+    for step in stage.steps:
+        assert isinstance(step, ServingStep)
+        notes += ["", step.name, *_roles(step.serving, shard.resources.uses_srun)]
+    lines += (f"# {one_line(note)}".rstrip() for note in notes)
+    return "\n".join([*lines, "", "set -e", f"cd {shlex.quote(str(folder))}", _exec(command), ""])
+
+
+def _directive(option: str) -> str:
+    name, equals, value = one_line(option).partition("=")
+    return f"{name}={shlex.quote(value)}" if equals else name
+
+
+def _exec(command: Sequence[str]) -> str:
+    breaks = (" \\\n    " if word.startswith("--") else " " for word in command)
+    return "exec" + "".join(
+        gap + shlex.quote(word) for gap, word in zip(breaks, command, strict=True)
+    )
+
+
+def _roles(serving: Serving, uses_srun: bool) -> Iterator[str]:
+    for role in serving.roles:
+        values = {name: name.upper() for name in _KNOWN_LATER} | role.values
+        values |= {
+            "role": role.name,
+            "is_rank": uses_srun and serving.task_per_rank and role.ranks > 0,
+            "nodes": role.nodes,
+            "multi_node": role.nodes > 1,
+            "node_rank": "NODE_RANK" if role.nodes > 1 else 0,
+            "dataset": role.values.get("dataset_file"),
+        }
+        env = [*fill_words(role.engine_env, values), *(f"{k}={v}" for k, v in role.env.items())]
+        yield f"  {role.name}: {_place(role)}"
+        yield f"    {shlex.join([*env, *fill_words(role.command, values)])}"
+
+
+def _place(role: Role) -> str:
+    first, last = role.first_node, role.first_node + role.nodes - 1
+    nodes = f"nodes {first} to {last}" if last > first else f"node {first}"
+    return f"{count(role.ranks, 'rank')} on {nodes}" if role.ranks else f"on {nodes}"

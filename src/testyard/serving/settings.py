@@ -1,20 +1,22 @@
-"""`[perf]`, `[[perf.limit]]` and `[engine.*]` tables."""
+"""Reads `[engine.*]`, `[perf]` and `[[perf.limit]]`. The shipped engines are in `engines.toml`."""
 
 import re
 from collections.abc import Iterator
 from functools import cache
 from importlib.resources import files
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from testyard.core.config.files import Document, Setting, Table, key_types, merge_settings
 from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.stage import Strings
-from testyard.serving.model import Client, Engine, Words
+from testyard.serving.cases import Client
 from testyard.worker.gpus import VISIBLE
 from testyard.worker.serving.readings import KNOWN, STEP_TIMES
 from testyard.worker.serving.templates import names_in
+
+Words = tuple[Any, ...]  # a template: see `worker/serving/templates.py`
 
 _OF_ALL = {
     *("python", "role", "folder", "config", "model", "model_name", "host", "port", "timeout"),
@@ -44,7 +46,40 @@ PLACEHOLDERS = {
 STEP_TIME_METRICS = "step_times"  # in `lacks`
 
 
-class Rule(Struct, frozen=True, kw_only=True):
+class Engine(Struct, frozen=True, kw_only=True):
+    """Its fields are the keys of `[engine.NAME]`."""
+
+    server: Words = ()  #: The command that starts a server or a worker.
+    client: Words = ()  #: The command that sends the load and prints the metrics.
+    front: Words = ()  #: The front server's command, which only a disaggregated case needs.
+    #: A table that is filled in and becomes the front server's `{config}`.
+    front_config: dict[str, Any] = {}
+    #: `NAME=VALUE` words for every role. The serving config's own variables win. It cannot choose
+    #: GPUs by `CUDA_VISIBLE_DEVICES`.
+    env: Words = ()
+    health: str = "/health"  #: The path of a server's health check.
+    front_health: str = "/health"  #: The path of the front server's health check.
+    #: On Slurm, whether `server` runs once a node or once a rank. Elsewhere it runs once.
+    tasks: Literal["node", "rank"] = "node"
+    mpi: str = ""  #: The value for `srun --mpi`.
+    hide_gpus: bool = True  #: Hide the GPUs from the front server and the clients.
+    lacks: tuple[str, ...] = ()  #: The metrics that it does not print, or `step_times`.
+    dashed_options: bool = False  #: Write the names of a server's options with dashes.
+    #: The options whose product is a server's GPUs, or `world_size` alone if it is among them and
+    #: set. A case that asks for another number is refused, unless `server` uses `{ranks}`.
+    size_options: tuple[str, ...] = ()
+    refused_options: tuple[str, ...] = ()  #: Refuse a case whose server sets one of these.
+    #: The option in `{config}` that gives the workers and the front server a shared key.
+    auth_option: str = ""
+    #: Raise it to start new baselines when the templates change the load. `vllm` is at 1.
+    revision: int = 0
+    requirements: tuple[str, ...] = ()  #: Files to install with the project, if they exist.
+    #: The command with which `--build-wheel` builds the wheel.
+    build: str = "python -m pip wheel --no-deps --wheel-dir dist ."
+    wheels: tuple[str, ...] = ("dist/*.whl",)  #: Where `--install-mode wheel` looks for the wheel.
+
+
+class LimitRule(Struct, frozen=True, kw_only=True):
     """Its fields are the keys of `[[perf.limit]]`."""
 
     cases: str = "*"  #: A pattern for the names or ids of the cases to which it applies.
@@ -66,7 +101,7 @@ class Perf(Struct, frozen=True, kw_only=True):
     models_root: str = ""
     #: The folder under `models_root` for each `model_name`. It must exist.
     models: dict[str, str] = {}
-    limit: tuple[Rule, ...] = ()
+    limit: tuple[LimitRule, ...] = ()
 
 
 #: The engine to copy. It is a shipped one, or stands earlier in the file.
@@ -88,9 +123,9 @@ def require_engine(name: str, engines: dict[str, Engine], source: Source | None)
         raise UsageError(f"there is no engine {name!r}", suggest(name, engines), source)
 
 
-def _rule(table: Table) -> Rule:
+def _rule(table: Table) -> LimitRule:
     shares = ("before_merge", "after_merge")
-    settings = table.settings(key_types(Rule) | dict.fromkeys(shares, Any), "[[perf.limit]]")
+    settings = table.settings(key_types(LimitRule) | dict.fromkeys(shares, Any), "[[perf.limit]]")
     values = {key: setting.value for key, setting in settings.items()}
     if values.get("metric") not in KNOWN:
         name = values.get("metric", "")
@@ -102,7 +137,7 @@ def _rule(table: Table) -> Rule:
             fix = f'Write it as in {key} = "10%".'
             raise UsageError(f"{key} must be a percentage", fix, settings[key].source)
         values[key] = float(share[1]) / 100
-    return Rule(**values)
+    return LimitRule(**values)
 
 
 def read_engines(config: Document) -> dict[str, Engine]:

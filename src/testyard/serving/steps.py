@@ -14,30 +14,30 @@ from testyard.core.model.plan import StagePlan
 from testyard.core.model.request import Request
 from testyard.core.model.results import Remark, Severity
 from testyard.core.model.stage import Entry, Stage
-from testyard.serving.gates import Gatekeeper, idle_limits
-from testyard.serving.model import Case
+from testyard.serving.cases import Case
+from testyard.serving.configs import ServingConfigs, name_in
 from testyard.serving.roles import lay_out
 from testyard.serving.settings import require_engine
-from testyard.serving.shelf import Shelf, name_in
+from testyard.serving.thresholds import idle_limits, thresholds_of
 from testyard.worker.job import ServingStep, Step
 
 
 class BenchmarkSteps:
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
-        self._catalog = shelf.catalog
+    def __init__(self, configs: ServingConfigs) -> None:
+        self._configs = configs
+        self._catalog = configs.catalog
         self._cases: dict[tuple[str, str], Case] = {}  # by the names of stage and step
 
     def sized(self, stage: Stage) -> Stage:
         """As large as its largest case, for selectors and reports. Each shard is sized apart."""
-        catalog, shelf = self._catalog, self._shelf
+        catalog, configs = self._catalog, self._configs
         if stage.engine:
             source = catalog.definition(stage).source_of("engine")
-            require_engine(stage.engine, shelf.engines, source)
+            require_engine(stage.engine, configs.engines, source)
         with contextlib.suppress(UsageError):  # it concerns only those who plan this stage
             blocks = catalog.blocks(stage) if stage.benchmarks else ()
             entries = (entry for block in blocks for entry in block.entries)
-            cases = [case for entry in entries if (case := shelf.case_of(entry, stage))]
+            cases = [case for entry in entries if (case := configs.case_of(entry, stage))]
             if cases and not executor_of(catalog.pool(stage)).spans_nodes:
                 return structs.replace(stage, nodes=1, gpus=max(one.gpus_used for one in cases))
             if largest := max(cases, key=lambda case: case.gpus_held, default=None):
@@ -47,42 +47,41 @@ class BenchmarkSteps:
     def entries(self, lines: Iterable[tuple[str, Source]]) -> Iterator[Entry]:
         """Each line is FILE or FILE::CASE, and may carry markers."""
         for line in filter(None, (parse_line(*one) for one in lines)):
-            for case in self._shelf.matching(line):
+            for case in self._configs.matching(line):
                 yield structs.replace(line, id=case.id, paths=(case.id,), args=())
 
     def waivers(self, line: Entry, stage: Stage) -> list[Entry]:
         """One of TensorRT-LLM's ids waives a case that the stage names by its file."""
         name = "::test_e2e[" in line.id and name_in(line.id)
         entries = self._catalog.entries(stage) if name else ()
-        cases = (self._shelf.case_of(entry, stage) for entry in entries)
+        cases = (self._configs.case_of(entry, stage) for entry in entries)
         ids = [case.id for case in cases if case and case.name == name]
         return [structs.replace(line, id=one, paths=(one,)) for one in ids] or [line]
 
     def step(self, entry: Entry, stage: Stage, timeout: float, request: Request) -> Step | None:
-        if not (case := self._shelf.case_of(entry, stage)):
+        if not (case := self._configs.case_of(entry, stage)):
             return None
-        serving = lay_out(case, self._shelf, self._shelf.engine_name(stage), request.submission)
+        serving = lay_out(case, self._configs, self._configs.engine_name(stage), request.submission)
         self._cases[stage.name, entry.id] = case
         return ServingStep(entry.id, timeout, serving)
 
     def thresholds(
         self, stage: Stage, steps: Sequence[Step], baselines: Baselines
     ) -> dict[str, Thresholds]:
-        keeper = Gatekeeper(baselines, self._shelf, stage, self._catalog.pool(stage))
-        cases = self._cases
         return {
-            s.name: keeper.gate(cases[stage.name, s.name], s.serving)
-            for s in steps
-            if isinstance(s, ServingStep)
+            step.name: thresholds_of(case, step.serving, stage, self._configs, baselines)
+            for step, case in self._with_cases(stage, steps)
         }
 
     def remarks(self, planned: StagePlan) -> Iterator[Remark]:
         gpu = self._catalog.gpu_of(planned.pool)
-        for case in (
-            self._cases[planned.name, s.name] for s in planned.steps if isinstance(s, ServingStep)
-        ):
+        for _, case in self._with_cases(planned.config, planned.steps):
             if message := case.misplacement(gpu):
                 yield Remark(Severity.NOTE, message, planned.name)
-            for metric in idle_limits(case, planned, self._shelf.perf.limit):
+            for metric in idle_limits(case, planned, self._configs.perf.limit):
                 message = f"{case.name} does not measure {metric}, so its limit gates nothing"
                 yield Remark(Severity.NOTE, message, planned.name)
+
+    def _with_cases(self, stage: Stage, steps: Sequence[Step]) -> list[tuple[ServingStep, Case]]:
+        own = (step for step in steps if isinstance(step, ServingStep))
+        return [(step, self._cases[stage.name, step.name]) for step in own]

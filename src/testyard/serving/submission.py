@@ -21,10 +21,10 @@ from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.request import Request, Selection, Submission
 from testyard.core.model.stage import Entry, Pool, Stage
 from testyard.core.model.units import Seconds, parse_duration
-from testyard.serving.model import Case, Mode
-from testyard.serving.refusals import check_case
+from testyard.serving.cases import Case, Mode
+from testyard.serving.configs import ServingConfigs, name_in
+from testyard.serving.roles import check_case
 from testyard.serving.settings import require_engine
-from testyard.serving.shelf import Shelf, name_in
 
 _FLAGS = Source("the command line")
 _DEFAULT_TIME = Seconds(7200)
@@ -72,16 +72,16 @@ class SubmitOptions(Struct, frozen=True, kw_only=True):
     work_dir: str | None = None
 
 
-def chosen_cases(shelf: Shelf, choice: CaseChoice) -> list[tuple[Case, Entry]]:
+def chosen_cases(configs: ServingConfigs, choice: CaseChoice) -> list[tuple[Case, Entry]]:
     """Each with the line that names it, which may carry a TIMEOUT."""
     words = [*choice.words, *filter(None, [choice.config_file])]
-    shelf.preferred = [_in_project(shelf, w) for w in words if os.path.isfile(w)]
+    configs.preferred = [_in_project(configs, w) for w in words if os.path.isfile(w)]
     if listed := choice.test_list:
         is_file = os.path.isfile(listed)
         lines = parse_lines(read_text(Path(listed), listed), listed) if is_file else [_line(listed)]
-        found = [pair for line in lines for pair in _by_id(shelf, line)]
+        found = [pair for line in lines for pair in _by_id(configs, line)]
     elif words:
-        found = [pair for word in words for pair in _by_word(shelf, word, choice)]
+        found = [pair for word in words for pair in _by_word(configs, word, choice)]
     else:
         raise UsageError("nothing is selected", "Give a serving config, or --test-list ID.")
     if not found:
@@ -89,74 +89,78 @@ def chosen_cases(shelf: Shelf, choice: CaseChoice) -> list[tuple[Case, Entry]]:
     return list({case.id: (case, line) for case, line in found}.values())
 
 
-def _in_project(shelf: Shelf, file: str) -> str:
-    return os.path.relpath(Path(file).resolve(), shelf.catalog.root)
+def _in_project(configs: ServingConfigs, file: str) -> str:
+    return os.path.relpath(Path(file).resolve(), configs.catalog.root)
 
 
 def _line(text: str) -> Entry | UsageError:
     return parse_line(text, _FLAGS) or UsageError(f"{text!r} names no test")
 
 
-def _by_id(shelf: Shelf, line: Entry | UsageError) -> list[tuple[Case, Entry]]:
+def _by_id(configs: ServingConfigs, line: Entry | UsageError) -> list[tuple[Case, Entry]]:
     if isinstance(line, UsageError):
         raise line
     if not name_in(line.id):
         fix = "Write aggr-STEM-SERVER, aggr-ctx_only-STEM, or disagg-MODE-STEM."
         raise UsageError(f"{line.id!r} names no benchmark", fix, line.source)
-    if not (cases := shelf.named(line.id, line.source)):
-        stems = [Path(file).stem for file in shelf.all_files()]
+    if not (cases := configs.named(line.id, line.source)):
+        stems = [Path(file).stem for file in configs.all_files()]
         fix = suggest(line.id.rpartition("[")[2], stems, "Run this in the repository that has it.")
         raise UsageError(f"found no serving config for {line.id}", fix, line.source)
     return [(case, line) for case in cases]
 
 
-def _by_word(shelf: Shelf, word: str, choice: CaseChoice) -> list[tuple[Case, Entry]]:
+def _by_word(configs: ServingConfigs, word: str, choice: CaseChoice) -> list[tuple[Case, Entry]]:
     file, _, key = word.partition("::")
     if not os.path.isfile(file):
         if name_in(word.partition(" ")[0]):
-            return _by_id(shelf, _line(word))
+            return _by_id(configs, _line(word))
         raise UsageError(f"there is no file {file!r}", "Give a serving config, or a test id.")
-    name = _in_project(shelf, file)
-    is_aggregated = shelf.cases(name)[0].mode == "aggregated"
+    name = _in_project(configs, file)
+    is_aggregated = configs.cases(name)[0].mode == "aggregated"
     if choice.mode not in (None, "e2e") and is_aggregated:
         raise UsageError(f"{file} is aggregated, so it has no mode {choice.mode}", "Leave it out.")
     if choice.test_name and not is_aggregated:
         raise UsageError(f"{file} is disaggregated, so it has no names", "Use --benchmark-mode.")
     keys = key or (choice.test_name if is_aggregated else choice.mode) or ""
-    cases = [case for one in keys.split(",") for case in shelf.chosen(name, one.strip())]
+    cases = [case for one in keys.split(",") for case in configs.chosen(name, one.strip())]
     return [(case, Entry(id=case.id, source=case.source)) for case in cases]
 
 
-def vet(shelf: Shelf, cases: list[Case], engine: str | None) -> list[str]:
+def vet(configs: ServingConfigs, cases: list[Case], engine: str | None) -> list[str]:
     """Refuses the cases that `perf submit` would, and gives its notes on the pool's GPU."""
-    catalog = shelf.catalog
-    model = _stage_that_lists(shelf, cases[0]) or catalog.bare_stage()
-    engine = engine or shelf.engine_name(model)
-    require_engine(engine, shelf.engines, None)
+    catalog = configs.catalog
+    model = _stage_that_lists(configs, cases[0]) or catalog.bare_stage()
+    engine = engine or configs.engine_name(model)
+    require_engine(engine, configs.engines, None)
     for case in cases:
-        check_case(case, engine, shelf.engines[engine])
-    gpu = catalog.gpu_of(_pool(shelf, SubmitOptions(), model, cases[0], needs_slurm=False))
+        check_case(case, engine, configs.engines[engine])
+    gpu = catalog.gpu_of(_pool(configs, SubmitOptions(), model, cases[0], needs_slurm=False))
     return [note for case in cases if (note := case.misplacement(gpu))]
 
 
 def request_for(
-    shelf: Shelf, choice: CaseChoice, options: SubmitOptions, words: list[str], as_one_job: bool
+    configs: ServingConfigs,
+    choice: CaseChoice,
+    options: SubmitOptions,
+    words: list[str],
+    as_one_job: bool,
 ) -> Request:
     """Adds the stage to the config, and selects it. `words` would give these options again."""
-    catalog, chosen = shelf.catalog, chosen_cases(shelf, choice)
+    catalog, chosen = configs.catalog, chosen_cases(configs, choice)
     cases = [case for case, _ in chosen]
-    model = _stage_that_lists(shelf, cases[0]) or catalog.bare_stage()
-    pool = _pool(shelf, options, model, cases[0], as_one_job)
-    stage = _stage(shelf, options, model, pool, cases, as_one_job)
+    model = _stage_that_lists(configs, cases[0]) or catalog.bare_stage()
+    pool = _pool(configs, options, model, cases[0], as_one_job)
+    stage = _stage(configs, options, model, pool, cases, as_one_job)
     stage = _timed(stage, model, options.time, [line for _, line in chosen])
-    wheels = _wheels(shelf, options, stage)
+    wheels = _wheels(configs, options, stage)
     if wheels and stage.image:
         pool = structs.replace(
             pool, mounts=(*pool.mounts, *dict.fromkeys(map(os.path.dirname, wheels)))
         )
     catalog.pools[pool.name] = pool
     if options.build_wheel:
-        catalog.adopt(build := _build(shelf, stage), ())
+        catalog.adopt(build := _build(configs, stage), ())
         stage = structs.replace(stage, needs=(*build.needs, build.name))
     catalog.adopt(stage, [structs.replace(line, id=c.id, paths=(c.id,)) for c, line in chosen])
     root = options.llm_models_root
@@ -173,19 +177,19 @@ def request_for(
     )
 
 
-def _stage_that_lists(shelf: Shelf, case: Case) -> Stage | None:
-    catalog = shelf.catalog
+def _stage_that_lists(configs: ServingConfigs, case: Case) -> Stage | None:
+    catalog = configs.catalog
     for stage in catalog.stages:
         with contextlib.suppress(UsageError):
-            if case in (shelf.case_of(one, stage) for one in catalog.entries(stage)):
+            if case in (configs.case_of(one, stage) for one in catalog.entries(stage)):
                 return stage
     return None
 
 
 def _pool(
-    shelf: Shelf, options: SubmitOptions, model: Stage, case: Case, needs_slurm: bool
+    configs: ServingConfigs, options: SubmitOptions, model: Stage, case: Case, needs_slurm: bool
 ) -> Pool:
-    pools, name = shelf.catalog.pools, options.pool
+    pools, name = configs.catalog.pools, options.pool
     if name and name not in pools:
         raise UsageError(f"there is no pool {name!r}", suggest(name, pools))
     needs_slurm = needs_slurm or bool(options.partition or options.account)
@@ -229,7 +233,7 @@ def _has_no_gres(partition: str) -> bool:
 
 
 def _stage(
-    shelf: Shelf,
+    configs: ServingConfigs,
     options: SubmitOptions,
     model: Stage,
     pool: Pool,
@@ -244,7 +248,7 @@ def _stage(
         raise UsageError("--wheel-path and --build-wheel each give a wheel", "Drop one.")
     install = options.install_mode or ("wheel" if wants_wheel else "source")
     if options.engine:
-        require_engine(options.engine, shelf.engines, None)
+        require_engine(options.engine, configs.engines, None)
     if not re.fullmatch(r"[\w.+=@-]{1,150}", options.job_name, re.ASCII):
         raise UsageError("--job-name takes at most 150 letters, digits and . _ - + = @")
     script, waivers = options.install_sh, options.waives_file
@@ -299,7 +303,7 @@ def _slurm_time(text: str) -> Seconds:
         raise UsageError(f"--time cannot be {text!r}", "Write it as in 02:00:00 or 2h.") from None
 
 
-def _wheels(shelf: Shelf, options: SubmitOptions, stage: Stage) -> tuple[str, ...]:
+def _wheels(configs: ServingConfigs, options: SubmitOptions, stage: Stage) -> tuple[str, ...]:
     """The node installs the one that fits its Python, and fails if none or several do."""
     given = options.wheel_path
     if not given and (stage.install != "wheel" or stage.needs or options.build_wheel):
@@ -308,8 +312,8 @@ def _wheels(shelf: Shelf, options: SubmitOptions, stage: Stage) -> tuple[str, ..
         if not given.endswith(".whl"):
             raise UsageError(f"{given} is no wheel", "Give a .whl file, or its folder.")
         return (os.path.abspath(given),)
-    folder = os.path.abspath(given) if given else str(shelf.catalog.root)
-    patterns = ("*.whl",) if given else shelf.engines[shelf.engine_name(stage)].wheels
+    folder = os.path.abspath(given) if given else str(configs.catalog.root)
+    patterns = ("*.whl",) if given else configs.engines[configs.engine_name(stage)].wheels
     found = (path for one in patterns for path in glob.glob(one, root_dir=folder, recursive=True))
     if not (wheels := sorted(os.path.join(folder, path) for path in found)):
         fix = "Name one with --wheel-path, or add --build-wheel."
@@ -317,8 +321,8 @@ def _wheels(shelf: Shelf, options: SubmitOptions, stage: Stage) -> tuple[str, ..
     return tuple(wheels)
 
 
-def _build(shelf: Shelf, stage: Stage) -> Stage:
-    engine = shelf.engines[shelf.engine_name(stage)]
+def _build(configs: ServingConfigs, stage: Stage) -> Stage:
+    engine = configs.engines[configs.engine_name(stage)]
     shared = ("pool", "image", "setup", "python", "env", "secrets", "budget", "timeout")
     return Stage(
         name=f"{stage.name}-build",

@@ -15,7 +15,7 @@ from services.yard import CONFIG, SECRET, Pull, Yard, files
 
 from testyard.core.model.errors import UsageError
 from testyard.features import features_of, read_config
-from testyard.fit.sizes.shelf import Shelf
+from testyard.fit.models import ModelFinder
 from testyard.forge.webhooks import BODY_LIMIT
 from testyard.worker.masking import Mask
 
@@ -164,10 +164,10 @@ def test_the_server_sizes_no_model_outside_the_tree_and_its_own_folders(project)
     (outside / "big" / "config.json").write_text("{}")
     (project.root / "linked").mkdir()
     (project.root / "linked" / "config.json").symlink_to(outside / "big" / "config.json")
-    shelf = Shelf([project.root], {}, tree=project.root)
-    assert [shelf.find(name) for name in ("linked", "../models/big", str(outside))] == [None] * 3
-    shelf = Shelf([project.root], {"TESTYARD_MODELS": str(outside)}, tree=project.root)
-    assert shelf.find("big") == outside / "big"
+    models = ModelFinder([project.root], {}, tree=project.root)
+    assert [models.find(name) for name in ("linked", "../models/big", str(outside))] == [None] * 3
+    models = ModelFinder([project.root], {"TESTYARD_MODELS": str(outside)}, tree=project.root)
+    assert models.find("big") == outside / "big"
     project.config("[[requirement]]\ntests = 'a.py'\nserving_config = 'linked/config.json'")
     requirements = features_of(read_config(project.root, server_pools={})).requirements
     with pytest.raises(UsageError, match="leads outside the repository"):

@@ -1,14 +1,10 @@
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from testyard.cli import options
-
-if TYPE_CHECKING:
-    from testyard.core.config.catalog import Catalog
-    from testyard.fit.demand import Capabilities, Demand, Gpus
 
 _COUNT = click.IntRange(1, 10_000)
 
@@ -34,14 +30,14 @@ def command(
     """Say whether a model fits on some GPUs. Exits with 1 if it cannot."""
     from testyard.core.report.as_json import document
     from testyard.core.workspace.project import Project
-    from testyard.features import read_config
+    from testyard.features import features_of, read_config
     from testyard.fit.assessment import Fit, assess
+    from testyard.fit.command import WorkerOptions, demand_of, fit_fields, fit_lines, gpus_named
     from testyard.fit.remedies import other_pools, remedies, table_gpus
-    from testyard.fit.report import fit_fields, fit_lines
 
     catalog = read_config(Project(Path.cwd()).root, Path(site).absolute() if site else None)
-    hardware = _gpus(catalog, gpu, gpus)
-    demand = _demand(catalog, serving_config, {key: to for key, to in keys.items() if to})
+    hardware = gpus_named(gpu, gpus, catalog.pools)
+    demand = demand_of(features_of(catalog).requirements, serving_config, WorkerOptions(**keys))
     found, ways = assess(demand, hardware), []
     if found.verdict is Fit.CANNOT_FIT:
         places = other_pools(catalog.pools, hardware) or table_gpus(hardware)
@@ -51,55 +47,3 @@ def command(
     else:
         click.echo("\n".join(fit_lines(demand, found, ways)))
     sys.exit(1 if found.verdict is Fit.CANNOT_FIT else 0)
-
-
-def _gpus(catalog: "Catalog", name: str, number: int) -> "Gpus":
-    from testyard.core.model.errors import UsageError, suggest
-    from testyard.core.model.gpus import find_gpu, gpu_models
-    from testyard.fit.demand import Gpus, gpus_in
-
-    pools = {key: pool for key, pool in catalog.pools.items() if pool.has_gpus}
-    if name in pools:
-        return gpus_in(pools[name], number)
-    if model := find_gpu(name):
-        return Gpus(number, model.name, model.memory, model.compute_capability)
-    names = [*pools, *(one.name for one in gpu_models())]
-    kin = [one for one in names if one.lower().startswith(f"{name.lower()}-")]
-    fix = f"{suggest(name, kin or names)} For another GPU, name a pool that gives gpu_memory."
-    raise UsageError(f"there is no GPU or pool {name!r}", fix)
-
-
-def _demand(catalog: "Catalog", serving_config: str | None, keys: dict[str, Any]) -> "Demand":
-    from testyard.core.model.errors import UsageError
-    from testyard.features import features_of
-    from testyard.fit.demand import Demand
-    from testyard.fit.requirements import check_dtypes, make_worker
-    from testyard.fit.served_workers import read_served_workers
-    from testyard.fit.size import UnknownSize
-    from testyard.fit.sizes.shelf import FOLDERS, Shelf
-
-    check_dtypes(keys)
-    shelf = Shelf([Path.cwd(), *features_of(catalog).requirements.folders])
-    served = read_served_workers(Path(serving_config), serving_config) if serving_config else [{}]
-    workers = []
-    for own in (one | keys for one in served):
-        if not own.get("model"):
-            raise UsageError("no model is named", "Give --model DIR.")
-        if not shelf.find(own["model"]):
-            fix = f"Give --model a folder with a config.json, or add its parent to {FOLDERS}."
-            raise UsageError(f"the model {own['model']!r} is in no folder or cache here", fix)
-        workers.append(make_worker(own, shelf))
-        if isinstance(size := workers[-1].size, UnknownSize) and size.fault:
-            raise size.fault
-    return Demand(workers=tuple(workers), backends=_backends(catalog, serving_config))
-
-
-def _backends(catalog: "Catalog", serving_config: str | None) -> "dict[str, Capabilities]":
-    """Those of `[fit]`, or of a requirement for the same serving config."""
-    from testyard.features import features_of
-
-    for one in features_of(catalog).requirements.all if serving_config else ():
-        path = one.serving_config and (catalog.root / one.serving_config.value).resolve()
-        if path == Path(serving_config or "").resolve():
-            return one.backends
-    return features_of(catalog).requirements.backends

@@ -68,10 +68,10 @@ def plan(as_json: bool, **flags: Any) -> None:
     from testyard.serving.submission import CaseChoice, chosen_cases, vet
 
     bench = Workbench(flags["site"], flags["llm_src"])
-    shelf = features_of(bench.catalog).serving
+    configs = features_of(bench.catalog).serving
     choice = CaseChoice(**{name: flags[name] for name in _SELECTS})
-    cases = [case for case, _ in chosen_cases(shelf, choice)]
-    for note in vet(shelf, cases, flags["engine"]):
+    cases = [case for case, _ in chosen_cases(configs, choice)]
+    for note in vet(configs, cases, flags["engine"]):
         click.echo(f"note: {one_line(note)}", err=True)
     if as_json:
         click.echo(document(cases=list(map(case_fields, cases))))
@@ -198,7 +198,7 @@ def _print_script(plan: "Plan", flags: dict[str, Any], as_json: bool) -> None:
     from testyard.core.executors.slurm.executor import SlurmExecutor
     from testyard.core.model.errors import UsageError
     from testyard.core.report.as_json import document
-    from testyard.serving.batch_script import batch_script
+    from testyard.serving.report import batch_script
 
     stage = next(one for one in plan.stages if one.name == flags["job_name"])
     if not stage.shards:

@@ -1,4 +1,8 @@
-"""The repository's serving configs, and the cases that stages and lists name."""
+"""Finds the repository's serving configs, and the cases that stages, lists and targets name.
+
+`testyard.features` keeps one `ServingConfigs` for each config. The rest of this package asks it for
+cases, engines and `[perf]`, and it reads each file once, with `cases.py`.
+"""
 
 import ast
 import contextlib
@@ -13,10 +17,9 @@ from testyard.core.config.catalog import Catalog
 from testyard.core.config.files import read_text, shown
 from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.stage import Entry, Stage, in_project
-from testyard.serving.cases import read_cases
-from testyard.serving.document import MAX_BYTES, Document
-from testyard.serving.model import Case, Engine
-from testyard.serving.settings import Perf, read_engines, read_perf
+from testyard.serving.cases import Case, read_cases
+from testyard.serving.document import MAX_BYTES, YamlDocument
+from testyard.serving.settings import Engine, Perf, read_engines, read_perf
 
 _TEST_ID = re.compile(r"(?:.*::test_e2e\[)?((?:dis)?aggr?)(?:_upload)?(-[^\[\]/]+?)\]?")
 _SHAPE = re.compile(r"""^["']?(server_configs|worker_config)["']? *:""", re.MULTILINE)
@@ -32,12 +35,12 @@ def name_in(test_id: str) -> str | None:
     return found[1] + found[2] if found else None
 
 
-class Shelf:
+class ServingConfigs:
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
         self._cases: dict[str, list[Case]] = {}
         self.preferred: list[str] = []  # files that an id means, wherever they are
-        self.documents: dict[str, Document] = {}
+        self.documents: dict[str, YamlDocument] = {}
 
     @cached_property
     def engines(self) -> dict[str, Engine]:
@@ -56,9 +59,9 @@ class Shelf:
             self._cases[name] = read_cases(self._document(name), self._document)
         return self._cases[name]
 
-    def _document(self, name: str) -> Document:
+    def _document(self, name: str) -> YamlDocument:
         if name not in self.documents:
-            self.documents[name] = Document(read_text(self.catalog.file(name), name), name)
+            self.documents[name] = YamlDocument(read_text(self.catalog.file(name), name), name)
         return self.documents[name]
 
     def matching(self, line: Entry) -> Iterator[Case]:

@@ -1,0 +1,272 @@
+"""Finds a model by its name, and sizes it by the best means at hand. No tensor is loaded.
+
+The headers of a checkpoint's safetensors files come first, and `formulas.py` serves where there is
+only a config. The requirements and `testyard fit` call `ModelFinder`.
+"""
+
+import math
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct, structs
+
+from testyard.core.config.files import read_text, stays_inside
+from testyard.core.model.errors import Source, UsageError
+from testyard.fit.formulas import size_by_formula
+from testyard.fit.sizes import (
+    DTYPES,
+    FLOATS,
+    ModelConfig,
+    ModelSize,
+    NoFormula,
+    UnknownSize,
+    Weights,
+    precision_of,
+)
+
+FOLDERS = "TESTYARD_MODELS"
+_HUB_NAME = re.compile(r"([\w.-]+(?:/[\w.-]+)?)(?:@(\w[\w.-]*))?")
+
+_MAX_HEADER = 100_000_000  # the format's own limit
+_INDEX = "model.safetensors.index.json"
+_LFS_POINTER = b"version "
+_Extent = Annotated[int, Meta(ge=0, le=1 << 62)]
+
+_LAYER = re.compile(r"(?:^|\.)(?:layers?|blocks?|h)\.(\d{1,4})\.")
+_TOWER = re.compile(r"vision|visual|audio")
+_BUFFER = re.compile(r"\.(inv_freq|position_ids|masked_bias)$")
+_SCALE = re.compile(r"[._](scales?|scale_inv|scale_2|qzeros|g_idx|zero_point|absmax)$")
+_PACKED = re.compile(r"(\.qweight|\.weight_packed|_blocks)$")
+_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+_OUTSIDE = -1  # in place of a layer's number
+
+
+class ModelFinder:
+    def __init__(
+        self, folders: Sequence[Path], env: Mapping[str, str] = os.environ, tree: Path | None = None
+    ) -> None:
+        """With `tree`, models are read only from it and from the folders that `env` names."""
+        listed = [Path(one) for one in env.get(FOLDERS, "").split(os.pathsep) if one]
+        self._folders = [*folders, *listed]
+        self._hub = _hub_cache(env)
+        self._allowed = [tree, *listed, self._hub] if tree else None
+        self._sizes: dict[tuple[str, str | None], ModelSize | UnknownSize] = {}
+
+    def find(self, name: str) -> Path | None:
+        """The first place that holds a checkpoint, or else the first that holds a config."""
+        places = [*(folder / os.path.expanduser(name) for folder in self._folders)]
+        places = [place for place in (*places, *self._snapshots(name)) if os.path.exists(place)]
+        return max(filter(self._may_read, places), key=_worth, default=None)
+
+    def _may_read(self, place: Path) -> bool:
+        if (allowed := self._allowed) is None:
+            return True
+        paths = chain([place], place.glob("*"))
+        return all(any(stays_inside(path, folder) for folder in allowed) for path in paths)
+
+    def size(self, name: str, layers: int | None, dtype: str | None) -> ModelSize | UnknownSize:
+        if (name, dtype) not in self._sizes:
+            self._sizes[name, dtype] = self._measure(name, dtype)
+        size = self._sizes[name, dtype]
+        if not layers or isinstance(size, UnknownSize):
+            return size
+        if not size.layers:
+            return UnknownSize("its tensors' names do not tell the layers apart")
+        return size.with_layers(layers)
+
+    def _measure(self, name: str, dtype: str | None) -> ModelSize | UnknownSize:
+        try:
+            if not (path := self.find(name)):
+                return UnknownSize("it is in no model folder, nor in the Hugging Face cache")
+            return _size_at(path, name.rstrip("/"), dtype)
+        except NoFormula as error:
+            return UnknownSize(f"no checkpoint is at hand, and {error}")
+        except UsageError as error:
+            return UnknownSize(f"{error.source}: {error.message}", error)
+
+    def _snapshots(self, name: str) -> Iterator[Path]:
+        if not (found := _HUB_NAME.fullmatch(name)):
+            return
+        repository = self._hub / f"models--{found[1].replace('/', '--')}"
+        revision = found[2] or "main"
+        if os.path.isfile(reference := repository / "refs" / revision):
+            revision = read_text(reference, f"{name}/refs/{revision}").strip()
+        if revision.isalnum():
+            yield repository / "snapshots" / revision
+
+
+def _hub_cache(env: Mapping[str, str]) -> Path:
+    home = env.get("HF_HOME") or os.path.join(env.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+    cache = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or os.path.join(home, "hub")
+    return Path(os.path.expanduser(cache))
+
+
+def _worth(place: Path) -> tuple[bool, bool]:
+    has_tensors = os.path.isdir(place) and any(place.glob("*.safetensors"))
+    return has_tensors, os.path.isfile(place) or os.path.isfile(place / "config.json")
+
+
+def _size_at(path: Path, name: str, dtype: str | None) -> ModelSize:
+    """`path` is a folder, a config or one safetensors file."""
+    if os.path.isdir(path):
+        config, tensors = _config_in(path, name), _read_tensors(path, name)
+    elif path.suffix == ".json" and os.path.isfile(path):
+        config, tensors = ModelConfig.read(path, name), {}
+    else:
+        config, tensors = ModelConfig({}, name), _read_header(path, name) or {}
+    if not tensors and not config.values:
+        raise NoFormula("it has no config.json")
+    counted = _size_of_tensors(tensors, config, dtype) if tensors else None
+    try:
+        computed = size_by_formula(config, precision_of(config.language_model, dtype))
+    except NoFormula:
+        if counted:
+            return counted
+        raise
+    if not counted:
+        return computed
+    counted = structs.replace(counted, cache=computed.cache)
+    if not counted.is_packed or len(counted.layers) != len(computed.layers):
+        return counted
+    outside, *layers = (
+        structs.replace(stored, parameters=formula.parameters)
+        for stored, formula in zip(
+            (counted.outside, *counted.layers), (computed.outside, *computed.layers), strict=True
+        )
+    )
+    return structs.replace(counted, outside=outside, layers=tuple(layers), is_packed=False)
+
+
+def _config_in(folder: Path, name: str) -> ModelConfig:
+    def read(file: str) -> ModelConfig:
+        is_there = os.path.isfile(folder / file)
+        return (
+            ModelConfig.read(folder / file, f"{name}/{file}") if is_there else ModelConfig({}, name)
+        )
+
+    # TensorRT Model Optimizer may state the quantisation in a file of its own.
+    apart = read("hf_quant_config.json").part("quantization")
+    stated = {"quantization_config": apart.values} if apart.text("quant_algo") else {}
+    return read("config.json").over(stated)
+
+
+class _Tensor(Struct, frozen=True):
+    dtype: str
+    shape: Annotated[tuple[_Extent, ...], Meta(max_length=16)]
+    data_offsets: tuple[_Extent, _Extent]
+
+    @property
+    def bytes(self) -> int:
+        return self.data_offsets[1] - self.data_offsets[0]
+
+
+def _read_tensors(folder: Path, name: str) -> dict[str, _Tensor]:
+    """Nothing unless the whole checkpoint is at hand. An index's `total_size` may well be wrong."""
+    tensors: dict[str, _Tensor] = {}
+    for file in _checkpoint_files(folder, name):
+        if (found := _read_header(folder / file, f"{name}/{file}")) is None:
+            return {}
+        tensors |= found
+    return tensors
+
+
+def _checkpoint_files(folder: Path, name: str) -> list[str]:
+    """A folder may hold the same weights twice, in two layouts or precisions."""
+    if (folder / _INDEX).is_file():
+        index = ModelConfig.read(folder / _INDEX, f"{name}/{_INDEX}")
+        files = set(map(str, index.part("weight_map").values.values()))
+        if any("/" in file or "\0" in file for file in files):
+            raise index.wrong("weight_map", "the names of files beside it")
+        if files:
+            return sorted(files)
+    names = sorted(path.name for path in folder.glob("*.safetensors"))
+    if "model.safetensors" in names:
+        return ["model.safetensors"]
+    names = [one for one in names if not one.startswith("adapter")]
+    for one in names:
+        if shard := re.fullmatch(r"(.*)-\d+-of-(\d+)\.safetensors", one):
+            ending = f"-of-{shard[2]}.safetensors"
+            shards = [n for n in names if n.startswith(f"{shard[1]}-") and n.endswith(ending)]
+            return shards if len(shards) >= int(shard[2]) else []
+    return names
+
+
+def _read_header(path: Path, name: str) -> dict[str, _Tensor] | None:
+    """None if the file has not been downloaded."""
+
+    def damaged(what: str) -> UsageError:
+        fix = "Download it again, or remove it to size the model from its config.json."
+        return UsageError(f"not a sound safetensors file: {what}", fix, Source(name))
+
+    try:
+        if not path.is_file():
+            return None
+        with path.open("rb") as file:
+            if (start := file.read(8)) == _LFS_POINTER:
+                return None
+            length = int.from_bytes(start, "little")
+            data = path.stat().st_size - 8 - length
+            if data < 0 or length > _MAX_HEADER:
+                limit = "the file holds" if data < 0 else "the format allows"
+                raise damaged(f"its header claims more bytes than {limit}")
+            fields = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])
+        fields.pop("__metadata__", None)
+        decode = msgspec.json.Decoder(_Tensor).decode
+        tensors = {key: decode(raw) for key, raw in fields.items()}
+    except OSError as error:
+        raise UsageError(f"cannot read it: {error.strerror}", source=Source(name)) from None
+    except (msgspec.MsgspecError, ValueError, RecursionError):
+        raise damaged("its header is no JSON table of tensors") from None
+    reached = 0
+    for begin, end in sorted(tensor.data_offsets for tensor in tensors.values()):
+        if not reached <= begin <= end:
+            raise damaged("its tensors overlap")
+        reached = end
+    if reached > data:
+        raise damaged(f"it ends {reached - data:,} bytes before its last tensor does")
+    return tensors
+
+
+def _size_of_tensors(
+    tensors: dict[str, _Tensor], config: ModelConfig, dtype: str | None
+) -> ModelSize:
+    """Adds up a checkpoint's tensors, without those that are never loaded."""
+    text = config.language_model
+    depth = text.number("num_hidden_layers", 0)
+    is_tied = text.flag("tie_word_embeddings") and any("embed_tokens" in name for name in tensors)
+    has_draft_layers = depth and text.number("num_nextn_predict_layers", 0)
+    parts: dict[int, Weights] = defaultdict(Weights)
+    for name, tensor in tensors.items():
+        found = None if _TOWER.search(name) else _LAYER.search(name)
+        layer = int(found[1]) if found else _OUTSIDE
+        is_mask = name.endswith(".bias") and len(tensor.shape) == 4
+        is_optional = name.startswith("mtp.") or (has_draft_layers and layer >= depth)
+        is_copy = is_tied and name.endswith("lm_head.weight")
+        if not (is_mask or is_optional or is_copy or _BUFFER.search(name)):
+            elements = math.prod(tensor.shape)
+            size = _converted(tensor, elements, layer, dtype) if dtype else tensor.bytes
+            parts[layer] += Weights(0 if _SCALE.search(name) else elements, size)
+    outside = parts.pop(_OUTSIDE, Weights())
+    return ModelSize(
+        basis="safetensors headers",
+        outside=outside,
+        layers=tuple(parts[layer] for layer in sorted(parts)),
+        is_packed=any(
+            _PACKED.search(name) or (name.endswith(".weight") and tensor.dtype == "U8")
+            for name, tensor in tensors.items()
+        ),
+    )
+
+
+def _converted(tensor: _Tensor, elements: int, layer: int, dtype: str) -> int:
+    """What is quantised already stays as it is."""
+    if tensor.dtype not in _FLOAT_TYPES:
+        return tensor.bytes
+    is_matrix = layer != _OUTSIDE and len(tensor.shape) > 1
+    return int(elements * (DTYPES[dtype] if is_matrix else FLOATS.get(dtype, 16))) // 8
