@@ -20,9 +20,8 @@ from testyard.core.model.run import Attempt, AttemptState, Provenance
 from testyard.core.store import schema
 from testyard.core.store.cost_totals import count_if_empty
 from testyard.core.store.database import Database
-from testyard.core.store.results import save_report
+from testyard.core.store.results import save_report, save_stage_result
 from testyard.core.store.runs import Runs
-from testyard.core.store.stage_results import save_stage_result
 from testyard.slowdowns import bisection_store, store
 from testyard.slowdowns.bisection import Answer, Bisection, Conclusion, Question, Sample
 from testyard.slowdowns.model import Change, Slowdown, State, Subject

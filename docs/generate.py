@@ -28,7 +28,7 @@ from testyard.core.config.pools import KEYS as POOL_KEYS
 from testyard.core.config.pools import SERVER_KEYS
 from testyard.core.config.stages import STAGE_KEYS, TEMPLATE_KEYS, TESTS_KEYS
 from testyard.core.config.triggers import Trigger
-from testyard.core.model.retention import Retention
+from testyard.core.engine.pruning import Retention
 from testyard.core.model.stage import Checkout, Pool, Stage
 from testyard.core.model.units import Bytes, Seconds
 from testyard.fit.requirements import FIT_KEYS, WORKER_KEYS

@@ -14,16 +14,15 @@ from pytest import approx
 from sqlalchemy import create_engine, delete, update
 
 from testyard.cli.workbench import Workbench
+from testyard.core.engine.inputs import note_inputs
 from testyard.core.model.plan import Plan
 from testyard.core.model.request import Request
 from testyard.core.model.results import FixtureResult, Outcome, Report, Result, StageResult, Verdict
 from testyard.core.model.run import Provenance
 from testyard.core.store.cost_totals import DAY, count_if_empty, counting
-from testyard.core.store.results import save_report
-from testyard.core.store.reuse import note_inputs
+from testyard.core.store.results import save_report, save_stage_result
 from testyard.core.store.runs import Runs
 from testyard.core.store.schema import cost_totals, runs
-from testyard.core.store.stage_results import save_stage_result
 from testyard.costs.ranking import costs_since
 
 HOUR = 3600

@@ -12,9 +12,8 @@ from testyard.core.model.plan import Plan
 from testyard.core.model.request import Request
 from testyard.core.model.results import Outcome, Report, Result, StageResult, Verdict
 from testyard.core.model.run import Provenance
-from testyard.core.store.results import save_report
+from testyard.core.store.results import save_report, save_stage_result
 from testyard.core.store.runs import Runs
-from testyard.core.store.stage_results import save_stage_result
 from testyard.dashboard.app import VIEWS
 from testyard.dashboard.server import health_route
 from testyard.slowdowns import bisection_store

@@ -8,8 +8,8 @@ import pytest
 from upgrades.record import RELEASES, make_repository
 
 from testyard.core.store.database import Database
-from testyard.core.store.revision import REVISION
 from testyard.core.store.runs import Runs
+from testyard.core.store.schema import REVISION
 
 
 @pytest.fixture(params=sorted(RELEASES.glob("*.json")), ids=lambda path: path.stem)

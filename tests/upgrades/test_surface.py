@@ -16,7 +16,7 @@ from testyard.bot import config
 from testyard.bot.webhooks import WebhookReceiver
 from testyard.cli import main
 from testyard.cli.workbench import Workbench
-from testyard.core.model.retention import Retention
+from testyard.core.engine.pruning import Retention
 from testyard.dashboard.access import Access
 from testyard.dashboard.server import application
 from testyard.dashboard.sources import Sources

@@ -8,8 +8,8 @@ from msgspec import Struct, structs
 
 from testyard.core.config.files import Document, Table, key_types
 from testyard.core.config.pools import read_server_pools
+from testyard.core.engine.pruning import Retention
 from testyard.core.model.errors import Source, UsageError
-from testyard.core.model.retention import Retention
 from testyard.core.model.stage import Pool, Strings
 from testyard.core.model.units import Seconds
 from testyard.forge.values import FRONT_PAGE, Address, ForgeKind

@@ -14,14 +14,13 @@ from testyard.bot.context import RepoContext
 from testyard.bot.drops import configures_pytest
 from testyard.bot.gate import MOST_TESTS, PASSED_OR_REUSED, runs_whole_stages
 from testyard.bot.pipeline import Fault, Pipeline, PipelineSpec
-from testyard.bot.store import last_seen, pipelines
+from testyard.bot.store import baselines, last_seen, pipelines
 from testyard.bot.store.last_seen import SeenPull
 from testyard.core.engine.lost import left_out_by
 from testyard.core.engine.verdict import StageReport, by_stage
 from testyard.core.model.plan import Plan, StagePlan
 from testyard.core.model.results import Outcome, Report, Result, Verdict
 from testyard.core.model.run import Run
-from testyard.core.store import baselines
 from testyard.core.store.runs import Runs
 from testyard.worker.ids import file_of, narrowest_of, scopes_of
 from testyard.worker.job import VERIFY

@@ -35,8 +35,7 @@ from testyard.core.model.request import Request, Selection
 from testyard.core.model.results import Remark, Severity
 from testyard.core.model.run import Purpose
 from testyard.core.planning.selection import StageSelector
-from testyard.core.store.database import StoreError
-from testyard.core.store.disk import full_disk_as_outage, require_room
+from testyard.core.store.database import StoreError, full_disk_as_outage, require_room
 from testyard.core.store.runs import Alongside
 from testyard.core.workspace.checkout import NotFetched, merge
 from testyard.core.workspace.git import changed_paths, merge_base, patch_id, run_git

@@ -38,8 +38,7 @@ from testyard.core.model.plan import Plan
 from testyard.core.model.results import Report, Verdict
 from testyard.core.model.run import Progress, Purpose
 from testyard.core.model.units import count
-from testyard.core.store.database import Database, StoreError
-from testyard.core.store.disk import full_disk_as_outage
+from testyard.core.store.database import Database, StoreError, full_disk_as_outage
 from testyard.core.store.runs import Runs
 from testyard.slowdowns import bisection_store
 from testyard.slowdowns.comparison import shifts

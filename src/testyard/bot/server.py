@@ -32,14 +32,12 @@ from testyard.bot.slowdowns import SlowdownWatcher
 from testyard.bot.store import last_seen, pipelines
 from testyard.bot.webhooks import WebhookReceiver
 from testyard.core.config.files import read_text
-from testyard.core.engine.pruning.pruner import Pruner
-from testyard.core.engine.pruning.removal import Remover
+from testyard.core.engine.pruning import Pruner, Remover, pruned_summary
 from testyard.core.executors import make_executors
 from testyard.core.executors.base import Account
 from testyard.core.executors.devices import found_gpus
 from testyard.core.model.errors import UsageError
 from testyard.core.model.stage import FoundGpus
-from testyard.core.report.pruning import pruned_summary
 from testyard.core.store.database import Database
 from testyard.core.store.runs import Runs
 from testyard.core.workspace.checkout import NotFetched

@@ -17,10 +17,9 @@ from testyard.bot.context import RepoContext
 from testyard.bot.loops import Backoff
 from testyard.bot.pipeline import PipelineSpec
 from testyard.bot.prepare import admit
-from testyard.bot.store import last_seen
+from testyard.bot.store import baselines, last_seen
 from testyard.bot.store.last_seen import Told
 from testyard.core.model.run import Purpose
-from testyard.core.store import baselines
 from testyard.core.store.database import StoreError
 from testyard.core.workspace.git import Lineage
 from testyard.forge.errors import ForgeError

@@ -8,14 +8,14 @@ from msgspec import Struct
 from sqlalchemy import Connection
 
 from testyard.bot.gate import PASSED_OR_REUSED
+from testyard.bot.store import baselines
+from testyard.bot.store.baselines import Precedent
 from testyard.core.model.results import (
     Outcome,
     Result,
     outside_cause,
 )
 from testyard.core.report.text import read_span
-from testyard.core.store import baselines
-from testyard.core.store.baselines import Precedent
 
 _MOST_LABELLED = 300  # more than a comment can show
 _EXCERPT = 4096

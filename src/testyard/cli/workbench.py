@@ -20,8 +20,7 @@ from testyard.core.model.request import Request, Selection
 from testyard.core.model.run import Run
 from testyard.core.model.stage import FoundGpus
 from testyard.core.planning.planner import Planner
-from testyard.core.store.quick_history import peek_history
-from testyard.core.store.revision import FILE
+from testyard.core.store import DATABASE_FILE
 from testyard.core.workspace import git
 from testyard.core.workspace.project import Project, default_python, require_python
 from testyard.features import features_of, read_config
@@ -98,20 +97,13 @@ class Workbench:
     @property
     def has_state(self) -> bool:
         is_remote = bool(os.environ.get("TESTYARD_DATABASE"))
-        return is_remote or (self.project.home / FILE).exists()
+        return is_remote or (self.project.home / DATABASE_FILE).exists()
 
     def history(self, hardware: str) -> History:
         """Reading creates no state."""
         if hardware not in self.histories and self.has_state:
-            self.histories[hardware] = self._load_history(hardware)
+            self.histories[hardware] = self.starter.history(hardware)
         return self.histories.setdefault(hardware, History())
-
-    def _load_history(self, hardware: str) -> History:
-        home, repository = self.project.home, self.project.repository
-        is_local = not os.environ.get("TESTYARD_DATABASE")
-        if is_local and (history := peek_history(home, repository, hardware)):
-            return history
-        return self.starter.history(hardware)
 
     def request(self, options: dict[str, Any]) -> Request:
         """From the options of `options.request`."""

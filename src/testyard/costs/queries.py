@@ -9,7 +9,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 from sqlalchemy import Connection, and_, func, or_, select
 
-from testyard.core.store.cost_totals import DAY, WEEK, Place, Sums
+from testyard.core.store.cost_totals import DAY, WEEK, Sums, TotalsKey
 from testyard.core.store.schema import cost_totals, runs, stage_results, tests
 
 _TEST = np.dtype([("id", "<i4"), ("sums", "<f4", 4)])
@@ -17,7 +17,7 @@ _MOST_ASKED = 500  # ids in one query
 
 
 class StageTotals(Struct, frozen=True):
-    place: Place
+    place: TotalsKey
     budget: float | None  # the latest
     last_day: int
     sums: Sums
@@ -38,7 +38,7 @@ def totals_since(
     query = select(cost_totals).where(or_(days, weeks))
     grouped = defaultdict(list)
     for row in connection.execute(query.filter_by(stage=stage) if stage else query):
-        grouped[Place(row.stage, row.hardware, row.pool, row.purpose, row.gpus)].append(row)
+        grouped[TotalsKey(row.stage, row.hardware, row.pool, row.purpose, row.gpus)].append(row)
     found = []
     for place, rows in grouped.items():
         fixtures: dict[str, list[float]] = defaultdict(lambda: [0, 0])

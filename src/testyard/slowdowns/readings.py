@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import structs
 from sqlalchemy import Connection
 
-from testyard.core.engine.learning import NEGLIGIBLE
+from testyard.core.model.history import NEGLIGIBLE
 from testyard.core.model.results import Outcome, Report, Result, Severity, Verdict, outside_cause
 from testyard.slowdowns import queries
 from testyard.slowdowns.bisection import Bisection, Question, Sample

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from testyard.core.engine.jobs import Supplier
-from testyard.core.store import disk
+from testyard.core.store import database
 from testyard.core.store.database import StoreError
 
 
@@ -52,12 +52,12 @@ def test_a_job_that_cannot_be_written_waits_for_room(project, monkeypatch):
 
 
 def test_only_a_full_disk_counts_as_an_outage(tmp_path, monkeypatch):
-    with pytest.raises(StoreError, match="No space left"), disk.full_disk_as_outage():
+    with pytest.raises(StoreError, match="No space left"), database.full_disk_as_outage():
         os.write(full := os.open("/dev/full", os.O_WRONLY), b"x")
     os.close(full)
-    with pytest.raises(FileNotFoundError), disk.full_disk_as_outage():
+    with pytest.raises(FileNotFoundError), database.full_disk_as_outage():
         (tmp_path / "gone").read_text()
-    disk.require_room(tmp_path)
-    monkeypatch.setattr(disk, "LEAST_ROOM", shutil.disk_usage(tmp_path).total + 1)
+    database.require_room(tmp_path)
+    monkeypatch.setattr(database, "LEAST_ROOM", shutil.disk_usage(tmp_path).total + 1)
     with pytest.raises(StoreError, match="is full"):
-        disk.require_room(tmp_path)
+        database.require_room(tmp_path)

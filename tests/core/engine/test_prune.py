@@ -10,7 +10,7 @@ from sqlalchemy import insert, update
 from testyard.bot.pipeline import Phase, PipelineSpec
 from testyard.bot.store import pipelines
 from testyard.cli.workbench import Workbench
-from testyard.core.engine.pruning import pruner
+from testyard.core.engine import pruning
 from testyard.core.model.plan import Plan
 from testyard.core.model.request import Request
 from testyard.core.model.results import Outcome, Report, Result, Verdict
@@ -22,7 +22,6 @@ from testyard.core.model.run import (
     Snapshot,
     run_folder_name,
 )
-from testyard.core.store import pruning
 from testyard.core.store.artifacts import Artifacts
 from testyard.core.store.results import save_report
 from testyard.core.store.runs import Runs
@@ -236,17 +235,17 @@ def test_an_image_stays_if_another_state_or_a_new_run_has_taken_it_up(project, m
     archives = [project.write(f"../images/{name}.tar", "") for name in ("idle", "new", "theirs")]
     for path in archives[:2]:
         os.utime(path, (0, 0))
-    holdings_of = pruner.holdings_of
+    files_of = pruning._files_of
 
     def with_images(database, run):
-        holdings = holdings_of(database, run)
+        files = files_of(database, run)
         if run.id == 1:
             stored(0, None)  # begins while the others are decided
-        holdings.images = {"sha256:a"}
-        holdings.archives = set(archives if run.id == 1 else archives[1:2])
-        return holdings
+        files.images = {"sha256:a"}
+        files.archives = set(archives if run.id == 1 else archives[1:2])
+        return files
 
-    monkeypatch.setattr(pruner, "holdings_of", with_images)
+    monkeypatch.setattr(pruning, "_files_of", with_images)
     prune(project)
     assert [path.exists() for path in archives] == [False, True, True]
 

@@ -7,8 +7,7 @@ from alembic.migration import MigrationContext
 
 from testyard.cli.workbench import Workbench
 from testyard.core.store.database import Database
-from testyard.core.store.revision import REVISION
-from testyard.core.store.schema import metadata
+from testyard.core.store.schema import REVISION, metadata
 
 
 @pytest.mark.parametrize("by_migrations", [True, False])

@@ -8,7 +8,7 @@ import click
 from testyard.cli import options
 
 if TYPE_CHECKING:
-    from testyard.core.engine.pruning.pruner import Pruned
+    from testyard.core.engine.pruning import Pruned
 
 
 def _size(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
@@ -51,8 +51,8 @@ def command(config: Path | None, dry_run: bool, as_json: bool, **limits: Any) ->
     """Remove old runs' logs, snapshots, artifacts and images. Estimates and costs stay."""
     from msgspec import structs
 
+    from testyard.core.engine.pruning import pruned_summary
     from testyard.core.report.as_json import document
-    from testyard.core.report.pruning import pruned_summary
     from testyard.core.report.text import one_line
 
     pruned = _prune(config, {key: to for key, to in limits.items() if to is not None}, dry_run)
@@ -75,10 +75,8 @@ def _prune(path: Path | None, limits: dict[str, Any], dry_run: bool) -> "Pruned"
     from msgspec import structs
 
     from testyard.cli.workbench import Workbench
-    from testyard.core.engine.pruning.pruner import Pruned, Pruner
-    from testyard.core.engine.pruning.removal import Remover
+    from testyard.core.engine.pruning import Pruned, Pruner, Remover, Retention
     from testyard.core.executors.base import OWN_ACCOUNT, Account
-    from testyard.core.model.retention import Retention
 
     retention, remover = Retention(), Remover(OWN_ACCOUNT, os.environ)
     if path:

@@ -1,39 +1,74 @@
-"""Stores a run's verdict and what it taught: both or neither."""
+"""The end of a run: stores its verdict and what it has taught, both or neither.
 
+The reconciler hands over the report. Lost tests and standing failures may still add remarks to it.
+Then each stage's summary, the history that the planner reads, and the records for reuse go to the
+store.
+"""
+
+import math
+import re
 import time
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import structs
 from sqlalchemy import Connection
 
-from testyard.core.engine.learning import flakes, learn
+from testyard.core.engine.ledger import Ledger
 from testyard.core.engine.lost import LostTests
-from testyard.core.engine.standing import Standing, failures_of, unlifted, untested
-from testyard.core.engine.summary import fixture_results, summarize
-from testyard.core.engine.verdict import Ledgers, by_stage, with_remarks
-from testyard.core.model.history import History
-from testyard.core.model.results import Remark, Report
-from testyard.core.model.run import Attempt, Run
+from testyard.core.engine.reuse import ReuseRecord, save_record
+from testyard.core.engine.standing import (
+    StandingFailures,
+    failures_of,
+    save_failures,
+    unlifted,
+    untested,
+)
+from testyard.core.engine.verdict import Ledgers, StageReport, by_stage, with_remarks
+from testyard.core.model.history import (
+    NEGLIGIBLE,
+    SAMPLES_KEPT,
+    History,
+    Peak,
+    Timing,
+    job_key,
+    members_by_key,
+    startup_key,
+)
+from testyard.core.model.plan import Plan, StagePlan
+from testyard.core.model.results import (
+    FixtureResult,
+    Outcome,
+    Remark,
+    Report,
+    StageResult,
+    Verdict,
+    outside_cause,
+)
+from testyard.core.model.run import Attempt, AttemptState, Run
 from testyard.core.store.cost_totals import counting
 from testyard.core.store.database import Database
-from testyard.core.store.failures import save_failures
-from testyard.core.store.history import load_history, save_history
-from testyard.core.store.past_values import save_past_values
-from testyard.core.store.results import save_report
-from testyard.core.store.reuse import Record, save_record
+from testyard.core.store.history import load_history, save_history, save_past_values
+from testyard.core.store.results import save_report, save_stage_result
 from testyard.core.store.runs import Runs
-from testyard.core.store.stage_results import save_stage_result
 from testyard.core.workspace.snapshot import TestedFiles
-from testyard.worker.job import VERIFY
+from testyard.worker.events import Finished
+from testyard.worker.job import FAILURES, VERIFY, PytestStep
+
+_OUT_OF_MEMORY = re.compile(
+    r"(CUDA|HIP)( \w+)?( error:?)? out of memory|(torch|cuda)[\w.]*\.OutOfMemoryError"
+    r"|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY|CUBLAS_STATUS_ALLOC_FAILED"
+    r"|CUDA runtime error in .{0,200}: out of memory"
+)
 
 
-def conclude(
+def save_ending(
     database: Database,
     run: Run,
     ledgers: Ledgers,
     report: Report,
-    records: Mapping[str, Record],
-    standing: Mapping[str, Standing],
+    records: Mapping[str, ReuseRecord],
+    standing: Mapping[str, StandingFailures],
 ) -> Report:
     """`records` and `standing`, the failures that the run could lift, are by stage."""
     attempts = Runs(database).attempts(run.id)
@@ -58,7 +93,7 @@ def _save_failures(
     run: Run,
     ledgers: Ledgers,
     report: Report,
-    standing: Mapping[str, Standing],
+    standing: Mapping[str, StandingFailures],
     known: Mapping[str, History],
 ) -> Report:
     reports, remarks = by_stage(run.plan, report), list[Remark]()
@@ -71,7 +106,7 @@ def _save_failures(
             liftable.pop(VERIFY, None)
         failures = failures_of(stage, ledgers, results, liftable)
         if run.provenance.trusted:
-            news = flakes(stage, ledgers, failures.lifted, known[stage.hardware])
+            news = _flakes(stage, ledgers, failures.lifted, known[stage.hardware])
             save_history(connection, run.provenance.repository, stage.hardware, news)
         if run.plan.request.selection.accept_lost:
             lifted = (*failures.lifted, *untested(results, before))
@@ -79,6 +114,19 @@ def _save_failures(
         save_failures(connection, run.id, stage.name, failures)
         remarks += unlifted(stage.name, results, before, failures)
     return with_remarks(run.plan, report, remarks)
+
+
+def _flakes(stage: StagePlan, ledgers: Ledgers, lifted: Iterable[str], known: History) -> History:
+    """A pass in a fresh process proves no flake: the tests before it may have broken it."""
+    tests = set(lifted)
+    for ledger in (ledgers[shard.name] for shard in stage.shards):
+        leading = {sequence[0] for sequence in ledger.sequences if sequence}
+        following = {test for sequence in ledger.sequences for test in sequence[1:]}
+        for test, tries in ledger.tries.items():
+            was_retried = tries[0].outcome in FAILURES and test in leading and test not in following
+            if tries[-1].outcome == "passed" and (tries[-1].reruns or was_retried):
+                tests.add(test)
+    return History(flakes={test: (*known.flakes.get(test, ())[-1:], time.time()) for test in tests})
 
 
 def _save_stages(
@@ -89,12 +137,142 @@ def _save_stages(
     report: Report,
     known: Mapping[str, History],
 ) -> None:
-    """Their summaries and what they taught."""
+    """Stores each stage's summary, and what it has taught."""
     repository, reports = run.provenance.repository, by_stage(run.plan, report)
     for stage in run.plan.stages:
         own, history = reports[stage.name], known[stage.hardware]
         launched = [one for one in attempts if one.stage == stage.name]
-        summary = summarize(run.plan, stage, own, launched, ledgers, history)
-        save_stage_result(connection, run.id, summary, fixture_results(stage, ledgers))
+        summary = _stage_result(run.plan, stage, own, launched, ledgers, history)
+        save_stage_result(connection, run.id, summary, _fixture_results(stage, ledgers))
         if run.provenance.trusted:
             save_history(connection, repository, stage.hardware, learn(stage, ledgers, history))
+
+
+def _stage_result(
+    plan: Plan,
+    stage: StagePlan,
+    report: StageReport,
+    attempts: Sequence[Attempt],
+    ledgers: Ledgers,
+    known: History,
+) -> StageResult:
+    """`report` and `attempts` are the stage's own."""
+    began = [one for one in attempts if one.began]
+    by_shard: dict[str, float] = defaultdict(float)
+    for one in began:
+        by_shard[one.shard] += _wall([one])
+    tries = (tries for shard in stage.shards for tries in ledgers[shard.name].tries.values())
+    retried = sum(one.seconds for some in tries for one in some[:-1])
+    retried += sum(t.seconds for s in stage.shards for t in ledgers[s.name].trials.values())
+    reused = [one.id for one in report.results if one.outcome is Outcome.REUSED]
+    verdict = report.verdict
+    ran_once = len(attempts) == len(began) == len(stage.shards) and not (reused or retried)
+    return StageResult(
+        stage=stage.name,
+        pool=stage.pool.name,
+        hardware=stage.hardware,
+        gpus=_gpus(stage, by_shard),
+        shards=len(stage.shards),
+        verdict=verdict,
+        tests=len(report.results),
+        failed=sum(one.outcome.is_failure for one in report.results),
+        seconds=_wall(began),
+        longest=max(by_shard.values(), default=0),
+        budget=stage.config.budget,
+        queued=sum(max(0, one.began - one.stored) for one in began if one.began and one.stored),
+        lost=_wall(one for one in began if one.state is AttemptState.LOST),
+        retried=retried,
+        reused=sum(known.tests.get(test, Timing()).seconds or 0 for test in reused),
+        is_whole=bool(began and ran_once and stage.whole and not plan.request.picks_tests)
+        and verdict is Verdict.PASSED,
+    )
+
+
+def _gpus(stage: StagePlan, seconds: dict[str, float]) -> int:
+    """Shards of benchmarks differ in size, so this is their mean over the time that they ran."""
+    if not (stage.benchmarks and (total := sum(seconds.values()))):
+        return stage.devices * stage.config.nodes
+    held = (one.resources.all_devices * seconds.get(one.name, 0) for one in stage.shards)
+    return round(sum(held) / total)
+
+
+def _wall(attempts: Iterable[Attempt]) -> float:
+    return sum(max(0, one.ended - one.began) for one in attempts if one.began and one.ended)
+
+
+def _fixture_results(stage: StagePlan, ledgers: Ledgers) -> list[FixtureResult]:
+    seconds: dict[str, float] = defaultdict(float)
+    events = [event for shard in stage.shards for event in ledgers[shard.name].fixtures]
+    for event in events:
+        seconds[event.key] += event.seconds
+    setups = Counter(event.key for event in events)
+    return [FixtureResult(key, total, setups[key]) for key, total in seconds.items()]
+
+
+def learn(stage: StagePlan, ledgers: Ledgers, known: History) -> History:
+    """The items of the history that the stage's events change."""
+    changes = History()
+    own = [ledgers[shard.name] for shard in stage.shards]
+    # A fixture made five times in one run would otherwise push out all earlier runs.
+    timed = {event.key: event.seconds for ledger in own for event in ledger.fixtures}
+    for key, seconds in timed.items():
+        if seconds >= NEGLIGIBLE or key in known.fixtures:
+            changes.fixtures[key] = known.fixtures.get(key, Timing()).with_sample(seconds)
+    for test, tries in (item for ledger in own for item in ledger.tries.items()):
+        if test == VERIFY:  # each shard pays for it, so it counts with the job's overhead
+            continue
+        last, timing = tries[-1], known.tests.get(test, Timing())
+        costly = tuple(k for k in last.fixtures if k in changes.fixtures or k in known.fixtures)
+        if last.outcome in ("passed", "xfailed") and not last.reruns:
+            changes.tests[test] = timing.with_sample(last.seconds, costly)
+        elif outside_cause(last.reason, last.detail):
+            continue  # its time is that of the outage
+        elif not timing.samples and (
+            last.outcome == "failed" or (last.outcome == "skipped" and timing.hint is None)
+        ):
+            changes.tests[test] = Timing(hint=last.seconds, fixtures=costly)
+        if last.outcome == "passed" and known.out_of_memory.get(test):
+            changes.out_of_memory[test] = 0
+        elif last.outcome in FAILURES and _ran_out_of_memory(last):
+            changes.out_of_memory[test] = known.out_of_memory.get(test, 0) + 1
+    for test, peak in (item for ledger in own for item in ledger.peaks.items()):
+        if changes.tests.get(test, Timing()).samples:  # it passed, so it reached its true peak
+            before = known.peaks[test].samples_mib if test in known.peaks else ()
+            changes.peaks[test] = Peak((*before, peak.mib)[-SAMPLES_KEPT:], peak.total_mib)
+    if overheads := [one for one in map(_overhead, own) if one is not None]:
+        key = job_key(stage.name)
+        changes.startups[key] = known.startups.get(key, Timing()).with_sample(min(overheads))
+    for at, step in enumerate(stage.steps):
+        sharing = [ledgers[shard.name] for shard in stage.shards if at in shard.steps]
+        found = [one.collections[step.name] for one in sharing if step.name in one.collections]
+        if isinstance(step, PytestStep) and found:
+            key = startup_key(stage.name, step.name)
+            if started := [one.seconds for one in found if one.seconds]:  # and was not reused
+                changes.startups[key] = known.startups.get(key, Timing()).with_sample(min(started))
+            tests = [test for collected in found for test in collected.tests]
+            if len(tests) == found[0].total:
+                members = members_by_key(step.suite, tests)
+                changes.members.update(
+                    (key, tests)
+                    for key, tests in members.items()
+                    if known.members.get(key) != tests
+                )
+    return changes
+
+
+def _overhead(ledger: Ledger) -> float | None:
+    """The time of a job's copy, container, setup and processes, if nothing else can hide in it."""
+    began, ended = ledger.began, ledger.ended
+    collecting = [collected.seconds for collected in ledger.collections.values()]
+    is_plain = ledger.sessions == len(collecting) and not (ledger.failing or ledger.remarks)
+    if not (began and ended and collecting and all(collecting) and is_plain):
+        return None
+    testing = sum(one.seconds for t, tries in ledger.tries.items() if t != VERIFY for one in tries)
+    rest = ended.at - began.at - sum(collecting) - testing - sum(f.seconds for f in ledger.fixtures)
+    return round(rest, 3) if 0 < rest < math.inf else None
+
+
+def _ran_out_of_memory(failure: Finished) -> bool:
+    """Looks at messages alone, since a traceback also quotes source code."""
+    messages = (line for line in failure.detail.split("\n") if line.startswith("E "))
+    return any(map(_OUT_OF_MEMORY.search, (failure.reason, *messages)))

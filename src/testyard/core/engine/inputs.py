@@ -1,4 +1,8 @@
-"""All that goes into a stage: one digest of what is known before it runs, and what it imported."""
+"""All that goes into a stage: a digest of what is known before it runs, and the files it imported.
+
+`reuse` takes over a pass only where both are equal. An input that cannot be seen raises `Unseen`,
+and nothing is reused.
+"""
 
 import hashlib
 import os
@@ -9,6 +13,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 import msgspec
+from sqlalchemy import Connection, insert, select, update
 
 from testyard.core.engine.jobs import Supplier, python_of
 from testyard.core.engine.ledger import Ledger
@@ -16,6 +21,7 @@ from testyard.core.executors import executor_of
 from testyard.core.model.patterns import matches_path
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.run import Purpose, Run
+from testyard.core.store.schema import runs, stage_inputs
 from testyard.core.workspace import git
 from testyard.core.workspace.tree import (
     MAX_FILES,
@@ -208,3 +214,26 @@ def _installed(python: str) -> _Installed:
         return msgspec.json.decode(done.stdout.strip().rpartition(b"\n")[2], type=_Installed)
     except (OSError, subprocess.TimeoutExpired, msgspec.MsgspecError):
         raise Unseen(f"{python} did not say what is installed") from None
+
+
+def note_inputs(connection: Connection, run: int, stage: str, digest: str | None) -> bool:
+    """False if they differ from those with which the stage began, and so are now unknown."""
+    this = (stage_inputs.c.run == run, stage_inputs.c.stage == stage)
+    before = connection.execute(select(stage_inputs.c.digest).where(*this)).first()
+    if before is None:
+        connection.execute(insert(stage_inputs).values(run=run, stage=stage, digest=digest))
+    elif before.digest != digest:
+        connection.execute(update(stage_inputs).where(*this).values(digest=None))
+    return before is None or before.digest == digest
+
+
+def previous_inputs(connection: Connection, run: Run, stage: str) -> str | None:
+    """Those with which the stage last began in the same working tree."""
+    query = (
+        select(stage_inputs.c.digest)
+        .join(runs)
+        .where(stage_inputs.c.stage == stage, runs.c.root == str(run.root), runs.c.id != run.id)
+        .order_by(runs.c.id.desc())
+    )
+    digest: str | None = connection.scalar(query.limit(1))
+    return digest

@@ -17,9 +17,8 @@ from pathlib import Path
 from msgspec import Struct, structs
 
 from testyard.core.engine.ledger import Ledger
-from testyard.core.engine.standing import Standing, as_suspects, with_cut_short
+from testyard.core.engine.standing import StandingFailures, as_suspects, holds, with_cut_short
 from testyard.core.engine.state import RunState, ShardState
-from testyard.core.engine.suspects import holds
 from testyard.core.executors import executor_of
 from testyard.core.executors.base import Executor, File, Launch, workdir_of
 from testyard.core.executors.devices import expected_hardware
@@ -61,7 +60,7 @@ class Supplies(Struct, frozen=True):
     overridden: str = ""  # what was changed after planning
     hold: float = 0
     env: dict[str, str] = {}
-    suspects: Standing = {}
+    suspects: StandingFailures = {}
     suspects_first: bool = False
     survey: bool = False  # The job only collects.
 

@@ -1,12 +1,20 @@
-"""Lost tests: they passed before, and now skip or are gone though their file is unchanged."""
+"""Finds lost tests: they passed before, and now skip or are gone though their file is unchanged.
+
+The end of a run calls `LostTests`, which also keeps the record of what has passed on each stage and
+hardware. Reuse and the bot ask which tests are lost. `lost_gpus` does the same for a stage whose
+GPUs have gone.
+"""
 
 import os
 import posixpath
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import msgspec
-from sqlalchemy import Connection
+from msgspec import Struct
+from sqlalchemy import Connection, delete, insert, select
 
 from testyard.core.engine.inputs import digest_of
 from testyard.core.engine.verdict import Ledgers, by_stage
@@ -19,14 +27,7 @@ from testyard.core.model.results import PASSES, Outcome, Remark, Report, Result,
 from testyard.core.model.run import Purpose, Run
 from testyard.core.model.units import count
 from testyard.core.store.database import Database
-from testyard.core.store.passed_tests import (
-    FilePasses,
-    Key,
-    Passes,
-    hardware_with_passes,
-    load_passes,
-    save_passes,
-)
+from testyard.core.store.schema import passed_tests
 from testyard.core.workspace.snapshot import TestedFiles
 from testyard.worker.ids import EVERYTHING, file_of, narrowest_of, scopes_of
 from testyard.worker.job import PytestStep, Suite
@@ -37,6 +38,27 @@ _LISTED = 20
 _GONE = "they are no longer collected"
 _FIX = "If that is meant, waive them or run once with --accept-lost."
 _NO_PROOF = ("unexpected_pass", "subtests_skipped")
+
+
+class _PassesKey(NamedTuple):
+    repository: str
+    hardware: str
+    stage: str
+    options: str
+
+
+class _FilePasses(Struct, omit_defaults=True):
+    """What has passed of one file in one step."""
+
+    versions: dict[str, set[str]] = {}  # by the file's digest, latest last
+    lost: set[str] = set()
+    accepted: dict[str, str] = {}  # tests that a pull request may lose, with its tree
+    branches: list[str] = []  # that have run the whole file, latest last
+    unpassed: set[str] = set()  # collected, but never passed
+    absent_on: dict[str, set[str]] = {}  # those that ran it before another branch added a test
+
+
+_Passes = dict[str, dict[str, _FilePasses]]  # by step and file
 
 
 class LostTests:
@@ -59,13 +81,13 @@ class LostTests:
             for step in (one for one in stage.steps if isinstance(one, PytestStep)):
                 lost |= self._settle_step(stage, step, results, passes)
             if msgspec.json.encode(passes, order="sorted") != before:
-                save_passes(connection, key, passes)
+                _save_passes(connection, key, passes)
             remarks += self._remarks(stage, lost)
             remarks += _newly_skipped(stage, results, lost, known[stage.hardware])
         return remarks
 
     def _settle_step(
-        self, stage: StagePlan, step: PytestStep, results: Mapping[str, Result], passes: Passes
+        self, stage: StagePlan, step: PytestStep, results: Mapping[str, Result], passes: _Passes
     ) -> dict[str, str]:
         """The lost tests, each with the reason."""
         files = passes.get(step.name, {})
@@ -85,7 +107,7 @@ class LostTests:
         for file in {*files, *passed}:
             path, known = (
                 posixpath.join(step.suite.root, file),
-                files.setdefault(file, FilePasses()),
+                files.setdefault(file, _FilePasses()),
             )
             digest = self._files.digest(path)
             if not digest and self._files.is_not_checked_out(path):
@@ -95,11 +117,11 @@ class LostTests:
                 _learn_branch(known, digest, passed[file], origin.branch, fate.sees_all_of(file))
             if digest:
                 lost |= self._settle_file(known, digest, passed[file], fate)
-        passes[step.name] = {file: one for file, one in files.items() if one != FilePasses()}
+        passes[step.name] = {file: one for file, one in files.items() if one != _FilePasses()}
         return lost
 
     def _settle_file(
-        self, known: FilePasses, digest: str, passed: set[str], fate: "_Fate"
+        self, known: _FilePasses, digest: str, passed: set[str], fate: "_Fate"
     ) -> dict[str, str]:
         origin = self._run.provenance
         expected = (known.versions.get(digest, set()) | known.lost) - passed
@@ -141,56 +163,6 @@ class LostTests:
             yield Remark(severity, f"{message}: {reason}", stage.name, detail)
 
 
-def _passes_of(connection: Connection, run: Run, stage: StagePlan) -> tuple[Key, Passes]:
-    """Other options may let other tests pass, so they have a record of their own."""
-    options = without_selection(without_display(run.plan.request.all_pytest_args))
-    plain = Key(run.provenance.repository, stage.hardware, stage.name, "")
-    key = plain._replace(options=digest_of(options)) if options else plain
-    return key, load_passes(connection, key) or load_passes(connection, plain) or {}
-
-
-def lost_tests(connection: Connection, run: Run, stage: StagePlan) -> set[str]:
-    """Those that earlier runs have lost."""
-    steps = _passes_of(connection, run, stage)[1].values()
-    return {test for files in steps for file in files.values() for test in file.lost}
-
-
-def left_out_by(stage: StagePlan) -> Callable[[str, Result | None], bool]:
-    """Tells whether the stage's lists, waivers or requirements say that a test need not pass."""
-    fates = [_Fate(suite, {}, sees_all=True) for suite in stage.suites]
-
-    def is_left_out(test: str, result: Result | None) -> bool:
-        if result and result.outcome in (Outcome.WAIVED, Outcome.UNFIT):
-            return True
-        return not any(fate.of(test) for fate in fates) if fates else result is None
-
-    return is_left_out
-
-
-def lost_gpus(database: Database, run: Run, report: Report) -> Iterator[Remark]:
-    """A stage that takes whatever GPUs it finds must not pass on the CPU since they have broken."""
-    if any(executor_of(one.pool).is_local and takes_what_it_finds(one) for one in run.plan.stages):
-        yield from (Remark(Severity.NOTE, why) for why in passed_over(os.environ))
-    for planned in run.plan.stages:
-        stage, pool = planned.config, planned.pool
-        if stage.gpus is not None or planned.devices or not executor_of(pool).is_local:
-            continue
-        with database.read() as connection:
-            kinds = hardware_with_passes(connection, run.provenance.repository, stage.name)
-        if not (kinds := {one for one in kinds if not one.startswith(("cpu", "simulated "))}):
-            continue
-        skips = sum(
-            one.stage == stage.name and one.outcome is Outcome.SKIPPED for one in report.tests
-        )
-        if fault := why_no_gpu(os.environ):
-            message = f"it passed on {min(kinds)} before, and now no GPU can be used: {fault}"
-            fix = 'To test without a GPU, set CUDA_VISIBLE_DEVICES="".'
-            yield Remark(Severity.INCOMPLETE, message, stage.name, fix)
-        elif skips:
-            message = f"it passed on {min(kinds)} before, and has no GPU here"
-            yield Remark(Severity.NOTE, f"{message}; {count(skips, 'test')} skipped", stage.name)
-
-
 class _Fate:
     """What became, in this run, of a test that has passed before."""
 
@@ -220,7 +192,7 @@ class _Fate:
         return result.reason if result.caveat == "subtests_skipped" else ""
 
 
-def _learn(known: FilePasses, digest: str, passed: set[str], lost: set[str]) -> None:
+def _learn(known: _FilePasses, digest: str, passed: set[str], lost: set[str]) -> None:
     if passed:
         known.versions[digest] = known.versions.pop(digest, set()) | passed
         known.versions = dict(list(known.versions.items())[-_VERSIONS_KEPT:])
@@ -228,7 +200,7 @@ def _learn(known: FilePasses, digest: str, passed: set[str], lost: set[str]) -> 
 
 
 def _learn_branch(
-    known: FilePasses, digest: str, passed: set[str], branch: str, is_whole: bool
+    known: _FilePasses, digest: str, passed: set[str], branch: str, is_whole: bool
 ) -> None:
     """A parameter that one branch adds in another file is not lost on those that never had it."""
     others = [one for one in known.branches if one != branch][-_BRANCHES_KEPT:]
@@ -241,7 +213,7 @@ def _learn_branch(
     known.absent_on = {test: on for test, on in left.items() if on}
 
 
-def _forget(known: FilePasses, tests: set[str]) -> None:
+def _forget(known: _FilePasses, tests: set[str]) -> None:
     for test in tests:
         known.accepted.pop(test, None)
     for some in (known.lost, *known.versions.values()):
@@ -262,3 +234,69 @@ def _newly_skipped(
         message = f"skipped {count(len(tests), 'test')} that passed before on this hardware"
         detail = "\n".join(f"{result.id}: {result.reason}" for result in tests[:10])
         yield Remark(Severity.NOTE, message, stage.name, detail)
+
+
+def lost_tests(connection: Connection, run: Run, stage: StagePlan) -> set[str]:
+    """The tests that earlier runs have lost."""
+    steps = _passes_of(connection, run, stage)[1].values()
+    return {test for files in steps for file in files.values() for test in file.lost}
+
+
+def left_out_by(stage: StagePlan) -> Callable[[str, Result | None], bool]:
+    """Tells whether the stage's lists, waivers or requirements say that a test need not pass."""
+    fates = [_Fate(suite, {}, sees_all=True) for suite in stage.suites]
+
+    def is_left_out(test: str, result: Result | None) -> bool:
+        if result and result.outcome in (Outcome.WAIVED, Outcome.UNFIT):
+            return True
+        return not any(fate.of(test) for fate in fates) if fates else result is None
+
+    return is_left_out
+
+
+def lost_gpus(database: Database, run: Run, report: Report) -> Iterator[Remark]:
+    """A stage that takes whatever GPUs it finds must not pass on the CPU since they have broken."""
+    if any(executor_of(one.pool).is_local and takes_what_it_finds(one) for one in run.plan.stages):
+        yield from (Remark(Severity.NOTE, why) for why in passed_over(os.environ))
+    for planned in run.plan.stages:
+        stage, pool = planned.config, planned.pool
+        if stage.gpus is not None or planned.devices or not executor_of(pool).is_local:
+            continue
+        with database.read() as connection:
+            kinds = _hardware_with_passes(connection, run.provenance.repository, stage.name)
+        if not (kinds := {one for one in kinds if not one.startswith(("cpu", "simulated "))}):
+            continue
+        skips = sum(
+            one.stage == stage.name and one.outcome is Outcome.SKIPPED for one in report.tests
+        )
+        if fault := why_no_gpu(os.environ):
+            message = f"it passed on {min(kinds)} before, and now no GPU can be used: {fault}"
+            fix = 'To test without a GPU, set CUDA_VISIBLE_DEVICES="".'
+            yield Remark(Severity.INCOMPLETE, message, stage.name, fix)
+        elif skips:
+            message = f"it passed on {min(kinds)} before, and has no GPU here"
+            yield Remark(Severity.NOTE, f"{message}; {count(skips, 'test')} skipped", stage.name)
+
+
+def _passes_of(connection: Connection, run: Run, stage: StagePlan) -> tuple[_PassesKey, _Passes]:
+    """Other options may let other tests pass, so they have a record of their own."""
+    options = without_selection(without_display(run.plan.request.all_pytest_args))
+    plain = _PassesKey(run.provenance.repository, stage.hardware, stage.name, "")
+    key = plain._replace(options=digest_of(options)) if options else plain
+    return key, _load_passes(connection, key) or _load_passes(connection, plain) or {}
+
+
+def _load_passes(connection: Connection, key: _PassesKey) -> _Passes | None:
+    body = connection.scalar(select(passed_tests.c.body).filter_by(**key._asdict()))
+    return msgspec.json.decode(zlib.decompress(body), type=_Passes) if body else None
+
+
+def _save_passes(connection: Connection, key: _PassesKey, passes: _Passes) -> None:
+    body = zlib.compress(msgspec.json.encode(passes), 1)
+    connection.execute(delete(passed_tests).filter_by(**key._asdict()))
+    connection.execute(insert(passed_tests).values(**key._asdict(), body=body))
+
+
+def _hardware_with_passes(connection: Connection, repository: str, stage: str) -> set[str]:
+    query = select(passed_tests.c.hardware).filter_by(repository=repository, stage=stage)
+    return set(connection.scalars(query))

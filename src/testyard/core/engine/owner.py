@@ -17,8 +17,7 @@ from testyard.core.executors import make_executors
 from testyard.core.executors.base import Executor
 from testyard.core.model.results import Report
 from testyard.core.model.run import AttemptState, Progress, Run
-from testyard.core.store.database import Database, StoreError, Unreachable
-from testyard.core.store.disk import full_disk_as_outage
+from testyard.core.store.database import Database, StoreError, Unreachable, full_disk_as_outage
 from testyard.core.store.results import load_report
 from testyard.core.store.runs import Runs
 from testyard.worker import processes

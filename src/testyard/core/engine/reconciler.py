@@ -15,13 +15,18 @@ from pathlib import Path
 
 from msgspec import structs
 
-from testyard.core.engine.ending import conclude
+from testyard.core.engine.ending import save_ending
 from testyard.core.engine.jobs import Supplier, Supplies
 from testyard.core.engine.lost import lost_gpus
 from testyard.core.engine.reuse import Reuser
-from testyard.core.engine.standing import Earlier, load_standing, seconds_of_company
+from testyard.core.engine.standing import (
+    EarlierFailure,
+    last_failures,
+    load_standing,
+    seconds_of_company,
+    suspects_of,
+)
 from testyard.core.engine.state import RunState, ShardState
-from testyard.core.engine.suspects import suspects_of
 from testyard.core.engine.verdict import with_remarks
 from testyard.core.engine.working_tree import (
     TreeChanges,
@@ -35,9 +40,7 @@ from testyard.core.model.plan import StagePlan
 from testyard.core.model.results import Remark, Report, Severity, Verdict
 from testyard.core.model.run import Attempt, AttemptState, Run, folder_name
 from testyard.core.model.stage import Pool
-from testyard.core.store.database import Database
-from testyard.core.store.disk import is_out_of_room
-from testyard.core.store.failures import last_failures
+from testyard.core.store.database import Database, is_out_of_room
 from testyard.core.store.runs import Runs
 from testyard.worker.events import Event, encode
 from testyard.worker.folder import AttemptFolder, write_whole
@@ -113,7 +116,7 @@ class Reconciler:
         report = with_remarks(run.plan, report, remarks)
         records = self._reuser.records(report, tree)
         standing = {} if tree.has_changed else self._standing
-        report = conclude(self._database, run, self.state.ledgers, report, records, standing)
+        report = save_ending(self._database, run, self.state.ledgers, report, records, standing)
         if not (resumable and report.verdict is Verdict.CANCELLED):
             self._supplier.discard_snapshot(self._executors)
         return report
@@ -250,7 +253,7 @@ class Reconciler:
         offer = self._reuser.offer(stage)
         # With passes on offer the tree is unchanged, and what does not stand needs no trial.
         last = {} if offer.passed else self._last_failures.get(stage.name, {})
-        suspects = {test: Earlier(0, reason) for test, reason in last.items()}
+        suspects = {test: EarlierFailure(0, reason) for test, reason in last.items()}
         return Supplies(
             reuse=offer.passed,
             reuse_driver=offer.driver,

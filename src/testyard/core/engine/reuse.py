@@ -1,36 +1,73 @@
-"""Takes over the passes of earlier runs whose inputs were equal."""
+"""Takes over the passes of earlier runs whose inputs were equal.
+
+The reconciler asks `Reuser` for an offer before it launches a stage. A shard with nothing left to
+run gets made-up events in place of a job. `inputs` says what is equal, and a standing failure or a
+lost test is never reused. The end of a run stores a record for later ones.
+"""
 
 import dataclasses
 import time
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
+import msgspec
 from msgspec import Struct, structs
+from sqlalchemy import Connection, select, update
 
-from testyard.core.engine.inputs import Inputs, Unseen, digest_of, has_real_gpus
+from testyard.core.engine.inputs import (
+    Inputs,
+    Unseen,
+    digest_of,
+    has_real_gpus,
+    note_inputs,
+    previous_inputs,
+)
 from testyard.core.engine.jobs import Supplier
 from testyard.core.engine.lost import lost_tests
-from testyard.core.engine.standing import Standing, unfinished_reports
+from testyard.core.engine.standing import StandingFailures, unfinished_reports
 from testyard.core.engine.state import RunState, ShardState
 from testyard.core.engine.verdict import by_stage
 from testyard.core.engine.working_tree import TreeChanges
 from testyard.core.executors import executor_of
 from testyard.core.model.plan import Shard, StagePlan
 from testyard.core.model.results import Outcome, Remark, Report, Result, Severity
-from testyard.core.model.run import Purpose
-from testyard.core.store import reuse as stored
+from testyard.core.model.run import Purpose, Run
 from testyard.core.store.database import Database
-from testyard.core.store.reuse import Record
+from testyard.core.store.runs import usable_by
+from testyard.core.store.schema import runs, stage_inputs
 from testyard.worker import events as ev
 from testyard.worker import ids
 from testyard.worker.job import FORMAT, VERIFY, PytestStep, Step, Suite
 from testyard.worker.site.container import find_runtime, image_id
 from testyard.worker.site.image import archive_name
 
+_RECORDS_READ = 20
 _NO_NEWS = (Outcome.NOT_RUN, Outcome.WAIVED, Outcome.UNFIT)
 
 
+class ReuseRecord(Struct, frozen=True):
+    """What a stage leaves for later runs with equal inputs."""
+
+    passed: dict[str, int]  # the run in which each test really ran
+    not_passed: dict[str, bool]  # whether each failed
+    collections: dict[str, dict[str, str | None]]  # by suite: each test, and its waiver if any
+    artifacts: dict[str, tuple[ev.Artifact, ...]]  # by shard
+    image: str | None
+    groups: dict[str, list[list[str]]] = {}  # by suite: the tests that depend on each other
+    targets: tuple[str, ...] = ()  # its passes lacked the other tests, so they serve only these
+    loaded: dict[str, str] = {}  # the stamps of the files beyond the tree that its tests imported
+    driver: str | None = None
+    unseen: str = ""  # why it lends no pass
+
+    def without_passes(self) -> "ReuseRecord":
+        """What did not pass stays, or an older pass of the same test would count again."""
+        return ReuseRecord({}, self.not_passed, {}, {}, None, driver=self.driver)
+
+
 class Offer(Struct, frozen=True):
+    """What a stage need not run again."""
+
     passed: dict[str, int] = {}
     failed: tuple[str, ...] = ()
     streams: dict[str, list[ev.Event]] = {}  # for the shards that need not be launched at all
@@ -43,7 +80,7 @@ class Reuser:
         database: Database,
         state: RunState,
         supplier: Supplier,
-        standing: Mapping[str, Standing],
+        standing: Mapping[str, StandingFailures],
     ) -> None:
         self._standing = standing
         self._database = database
@@ -91,17 +128,17 @@ class Reuser:
         except Unseen as error:
             digest, unseen = None, str(error)
         with self._database.write() as connection:
-            is_steady = stored.note_inputs(connection, run.id, stage.name, digest)
+            is_steady = note_inputs(connection, run.id, stage.name, digest)
             is_needed = self._run.plan.is_needed(stage)
             if not flags.reuses or (run.provenance.purpose == Purpose.BISECTION and not is_needed):
                 return Offer()  # a bisection's stage is there to be measured
             if not (digest and is_steady):
                 return self._nothing(stage, unseen)
-            records = stored.records(connection, run, digest, flags.reuse_from)
+            records = _load_records(connection, run, digest, flags.reuse_from)
             lost = lost_tests(connection, run, stage)
             # What such a stage left in the working tree is from its last run, whichever that was.
             leaves_files = is_needed and not run.snapshot and not stage.config.dockerfile
-            if leaves_files and stored.previous_inputs(connection, run, stage.name) != digest:
+            if leaves_files and previous_inputs(connection, run, stage.name) != digest:
                 records = []
         if not records:
             return Offer()
@@ -120,11 +157,11 @@ class Reuser:
         self.remarks.append(Remark(Severity.NOTE, f"nothing is reused, since {why}", stage.name))
         return Offer()
 
-    def _may_take(self, record: Record, latest: Record) -> bool:
+    def _may_take(self, record: ReuseRecord, latest: ReuseRecord) -> bool:
         has_company = record.targets in ((), self._run.plan.request.targets)
         return has_company and record.driver == latest.driver
 
-    def _offer_from(self, stage: StagePlan, records: list[Record], lost: set[str]) -> Offer:
+    def _offer_from(self, stage: StagePlan, records: list[ReuseRecord], lost: set[str]) -> Offer:
         failed: dict[str, bool] = {}
         collections: dict[str, dict[str, str | None]] = {}
         groups: dict[str, list[list[str]]] = {}
@@ -178,7 +215,7 @@ class Reuser:
     def _unfinished(self) -> list[tuple[RunState, Report]]:
         return unfinished_reports(self._database, self._run)
 
-    def _products_exist(self, stage: StagePlan, record: Record) -> bool:
+    def _products_exist(self, stage: StagePlan, record: ReuseRecord) -> bool:
         artifacts = (artifact for found in record.artifacts.values() for artifact in found)
         if not all(self._supplier.artifacts.has(artifact.digest) for artifact in artifacts):
             return False
@@ -189,7 +226,7 @@ class Reuser:
             return all((store / archive_name(record.image, kind)).exists() for kind in kinds)
         return bool(image_id(find_runtime(stage.pool.runtime), record.image))
 
-    def records(self, report: Report, tree: TreeChanges) -> dict[str, Record]:
+    def records(self, report: Report, tree: TreeChanges) -> dict[str, ReuseRecord]:
         """What each stage of this run leaves for later ones."""
         records, reports = {}, by_stage(self._run.plan, report)
         for stage in self._run.plan.stages:
@@ -207,7 +244,7 @@ class Reuser:
                 records[name] = structs.replace(record.without_passes(), unseen=str(error))
         return records
 
-    def _record(self, stage: StagePlan, results: list[Result]) -> Record:
+    def _record(self, stage: StagePlan, results: list[Result]) -> ReuseRecord:
         shards = self._state.by_stage[stage.name]
         ledgers = [shard.ledger for shard in shards]
         # A fault outside any test would vanish if the tests around it were not run again.
@@ -249,7 +286,7 @@ class Reuser:
             for one in results
             if one.id not in passed and one.outcome not in _NO_NEWS
         }
-        return Record(
+        return ReuseRecord(
             passed=passed,
             not_passed=not_passed if is_sound else {**not_passed, ids.EVERYTHING: False},
             collections=collections,
@@ -263,7 +300,7 @@ class Reuser:
         )
 
 
-def _latest_passes(records: list[Record], barred: set[str]) -> dict[str, int]:
+def _latest_passes(records: list[ReuseRecord], barred: set[str]) -> dict[str, int]:
     """A file that has failed or skipped as a whole speaks for each of its tests."""
     passed: dict[str, int] = {}
     scopes = set(map(ids.reach_of, barred))
@@ -309,3 +346,39 @@ def _replay(
             yield ev.Finished(test, "unfit", reason=reason)
         else:
             yield ev.reused(test, passed[test]) if test in passed else None
+
+
+def save_record(connection: Connection, run: int, stage: str, record: ReuseRecord) -> None:
+    this = (stage_inputs.c.run == run, stage_inputs.c.stage == stage)
+    packed = zlib.compress(msgspec.json.encode(record), 1)
+    known = stage_inputs.c.digest.is_not(None)
+    connection.execute(update(stage_inputs).where(*this, known).values(record=packed))
+
+
+def withdraw_passes(connection: Connection, run: int) -> None:
+    query = select(stage_inputs.c.stage, stage_inputs.c.record).where(stage_inputs.c.run == run)
+    for stage, packed in connection.execute(query.where(stage_inputs.c.record.is_not(None))).all():
+        save_record(connection, run, stage, _unpack(packed).without_passes())
+
+
+def _load_records(
+    connection: Connection, run: Run, digest: str, only_run: int | None
+) -> list[ReuseRecord]:
+    """Latest first."""
+    query = (
+        select(stage_inputs.c.record)
+        .join(runs)
+        .where(stage_inputs.c.digest == digest, stage_inputs.c.record.is_not(None), usable_by(run))
+        .order_by(runs.c.id.desc())
+    )
+    if not only_run:
+        return list(map(_unpack, connection.scalars(query.limit(_RECORDS_READ))))
+    # Naming an old run must not lift what has failed or skipped since.
+    later = map(_unpack, connection.scalars(query.where(runs.c.id > only_run)))
+    since = {test: is_red for one in later for test, is_red in one.not_passed.items()}
+    named = map(_unpack, connection.scalars(query.where(runs.c.id == only_run)))
+    return [structs.replace(one, not_passed=one.not_passed | since) for one in named]
+
+
+def _unpack(packed: bytes) -> ReuseRecord:
+    return msgspec.json.decode(zlib.decompress(packed), type=ReuseRecord)

@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from testyard.core.config.files import read_text
-from testyard.core.engine.ending import conclude
+from testyard.core.engine.ending import save_ending
 from testyard.core.engine.jobs import RunSettings, Supplies, run_attached
 from testyard.core.engine.ledger import Ledger
 from testyard.core.engine.verdict import Stop, account_for, judge
@@ -157,7 +157,7 @@ def merge(database: Database, run: Run, saved: SavedPlan, folders: Sequence[Path
     report = structs.replace(
         report, verdict=verdict, seconds=seconds, remarks=(*report.remarks, *foreign)
     )
-    return conclude(database, run, ledgers, report, {}, {})
+    return save_ending(database, run, ledgers, report, {}, {})
 
 
 def _labelled(folders: Sequence[Path]) -> Iterator[tuple[Path, ShardLabel | None]]:

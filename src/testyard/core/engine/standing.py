@@ -1,32 +1,43 @@
-"""A failure stands on its tree until the test passes after the tests that came before it."""
+"""The failures of earlier runs that a run must know of.
+
+A failure stands on its tree until the test passes in its company: the tests that its process ran
+before it. The reconciler loads what stands, and what the pull request failed last time. Jobs get
+both as suspects, which may go first. The end of a run stores what it has added and lifted.
+"""
 
 import dataclasses
 import time
+import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
+import msgspec
 from msgspec import Struct, structs
+from sqlalchemy import ColumnElement, Connection, delete, exists, insert, select
 
 from testyard.core.engine.ledger import Ledger
 from testyard.core.engine.state import RunState
 from testyard.core.engine.verdict import Ledgers, by_stage
-from testyard.core.model.plan import StagePlan
+from testyard.core.model.plan import Plan, StagePlan
 from testyard.core.model.results import PASSES, Outcome, Remark, Report, Result, Severity, is_outage
-from testyard.core.model.run import Run
+from testyard.core.model.run import Purpose, Run
 from testyard.core.model.units import count
 from testyard.core.store.database import Database
-from testyard.core.store.failures import Failures, failures_on_tree, unfinished_on_tree
 from testyard.core.store.history import load_history
-from testyard.core.store.runs import Runs
-from testyard.worker.ids import narrowest_of, reach_of, scopes_of
-from testyard.worker.job import FAILURES, Suspect
+from testyard.core.store.results import decode_details
+from testyard.core.store.runs import Runs, usable_by
+from testyard.core.store.schema import results, runs, standing_failures, tests
+from testyard.worker.ids import EVERYTHING, narrowest_of, reach_of, scopes_of
+from testyard.worker.job import FAILURES, PytestStep, Step, Suspect
 
+_PRE_MERGE = (Purpose.PULL_REQUEST, Purpose.MERGE_GROUP)
+_RUNS_READ = 5  # the very last may have been stopped before it got to the failure
+_MOST_FAILURES = 1000  # with more, any order shows one soon
 _FLAKY_FOR = 30 * 86400  # a test that has flaked twice within this time is known to be flaky
-
 Company = tuple[str, ...]  # tests, as one process ran them
 
 
-class Earlier(Struct, frozen=True):
+class EarlierFailure(Struct, frozen=True):
     """A test's failure in an earlier run."""
 
     run: int
@@ -36,20 +47,28 @@ class Earlier(Struct, frozen=True):
     ended_process: bool = False
 
 
-Standing = dict[str, Earlier]  # by test
+StandingFailures = dict[str, EarlierFailure]  # by test
 
 
-def load_standing(database: Database, run: Run) -> dict[str, Standing]:
+class FailureChanges(msgspec.Struct, frozen=True):
+    """What a run changed about the failures that stand on one stage."""
+
+    new: dict[str, Suspect]
+    companies: tuple[tuple[str, ...], ...]
+    lifted: tuple[str, ...]
+
+
+def load_standing(database: Database, run: Run) -> dict[str, StandingFailures]:
     """By stage. A test that is known to be flaky needs no company."""
     with database.read() as connection:
-        changes = failures_on_tree(connection, run)
+        changes = _changes_on_tree(connection, run)
     for state, report in unfinished_reports(database, run):
         reports = by_stage(state.run.plan, report)
         changes += (
             (state.run.id, one.name, failures_of(one, state.ledgers, reports[one.name].results, {}))
             for one in state.run.plan.stages
         )
-    standing: dict[str, Standing] = defaultdict(dict)
+    standing: dict[str, StandingFailures] = defaultdict(dict)
     for number, name, change in changes:
         found = standing[name]
         for test in change.lifted:
@@ -60,14 +79,14 @@ def load_standing(database: Database, run: Run) -> dict[str, Standing]:
                 found[test] = structs.replace(found[test], run=number, reason=failure.reason)
             else:
                 place = company, failure.before, failure.ended_process
-                found[test] = Earlier(number, failure.reason, *place)
+                found[test] = EarlierFailure(number, failure.reason, *place)
     with database.read() as connection:
         for stage in (one for one in run.plan.stages if standing.get(one.name)):
             known = load_history(connection, run.provenance.repository, stage.hardware, ["flakes"])
             found = standing[stage.name]
             for test, times in known.flakes.items():
                 if test in found and len(times) > 1 and time.time() - times[0] < _FLAKY_FOR:
-                    found[test] = Earlier(found[test].run, found[test].reason)
+                    found[test] = EarlierFailure(found[test].run, found[test].reason)
     return dict(standing)
 
 
@@ -75,14 +94,100 @@ def unfinished_reports(database: Database, run: Run) -> list[tuple[RunState, Rep
     """Of the runs on the same tree that were killed, or are still under way."""
     runs = Runs(database)
     with database.read() as connection:
-        numbers = unfinished_on_tree(connection, run)
+        numbers = _unfinished_on_tree(connection, run)
     states = (RunState(runs.get(one), runs.attempts(one), cancelled=False) for one in numbers)
     return [(state, state.report()) for state in states]
 
 
+def last_failures(connection: Connection, run: Run) -> dict[str, dict[str, str]]:
+    """By stage and test, the reasons of those that have not passed since. For pull requests."""
+    origin = run.provenance
+    if origin.change is None:
+        return {}
+    same = (runs.c.repository == origin.repository, runs.c.change == origin.change)
+    earlier = select(runs.c.id).where(*same, runs.c.id < run.id).order_by(runs.c.id.desc())
+    recent = list(connection.scalars(earlier.limit(_RUNS_READ)))
+    later = results.alias()
+    has_passed_since = exists().where(
+        later.c.test == results.c.test,
+        later.c.run.in_(recent),
+        later.c.run > results.c.run,
+        later.c.outcome == Outcome.PASSED.value,
+    )
+    failures = [outcome.value for outcome in Outcome if outcome.is_failure]
+    query = (
+        select(tests.c.stage, tests.c.name, results.c.details)
+        .join(results)
+        .where(results.c.run.in_(recent), results.c.outcome.in_(failures), ~has_passed_since)
+        .order_by(results.c.run.desc())
+    )
+    found: dict[str, dict[str, str]] = defaultdict(dict)
+    for stage, test, details in connection.execute(query.limit(_MOST_FAILURES)):
+        found[stage].setdefault(test, decode_details(details).reason)
+    return dict(found)
+
+
+def suspects_of(plan: Plan, failures: Mapping[str, Collection[str]]) -> dict[str, tuple[str, ...]]:
+    """By shard, those of its stage's failures that it may hold. Such shards go first."""
+    found = {
+        shard.name: tuple(
+            test
+            for test in failures[stage.name]
+            if any(holds(stage.steps[at], shard.index, test) for at in shard.steps)
+        )
+        for stage in plan.stages
+        if stage.name in failures
+        for shard in stage.shards
+    }
+    return {name: tests for name, tests in found.items() if tests}
+
+
+def holds(step: Step, shard: int, test: str) -> bool:
+    """Whether the shard's part of the step may include the test."""
+    if not isinstance(step, PytestStep):
+        return step.name == test
+    suite = step.suite
+    # A command line's paths stand among its arguments.
+    listed = suite.scopes or [arg.rstrip("/") for arg in suite.args]
+    owners = suite.owners[narrowest_of(test, suite.owners) or EVERYTHING]
+    return shard in owners and narrowest_of(test, listed) is not None
+
+
+def as_suspects(standing: StandingFailures) -> tuple[dict[str, Suspect], tuple[Company, ...]]:
+    """Lists each company only once, since a thousand tests can fail in the same one."""
+    companies = {id(one.company): one.company for one in standing.values()}
+    place = {key: at for at, key in enumerate(companies)}
+    suspects = {
+        test: Suspect(one.reason, place[id(one.company)], one.before, one.ended_process)
+        for test, one in standing.items()
+    }
+    return suspects, tuple(companies.values())
+
+
+def with_cut_short(standing: StandingFailures, ledger: Ledger) -> StandingFailures:
+    """Adds the tests in which an attempt ended. One that was in its trial keeps its company."""
+    failed = dict.fromkeys(ledger.need_company, "")
+    failed |= {test: one.reason for test, one in ledger.cut_short.items()}
+    found = _with_company(failed, ledger.sequences)
+    return standing | {
+        test: one
+        for test, one in found.items()
+        if test not in standing or one.before > standing[test].before
+    }
+
+
+def seconds_of_company(ledger: Ledger) -> float:
+    """The time that the next attempt will spend on tests that have run already."""
+    owed = (one for test, one in with_cut_short({}, ledger).items() if test not in ledger.tries)
+    again = {test for one in owed for test in one.company[: one.before]}
+    withdrawn = (one for test, one in ledger.withdrawn_seconds.items() if test not in ledger.tries)
+    kept = (ledger.tries[test][-1].seconds for test in again if test in ledger.tries)
+    return sum(withdrawn) + sum(kept)
+
+
 def failures_of(
-    stage: StagePlan, ledgers: Ledgers, results: list[Result], standing: Standing
-) -> Failures:
+    stage: StagePlan, ledgers: Ledgers, results: list[Result], standing: StandingFailures
+) -> FailureChanges:
     """What the stage's results add to the failures that stand, and what they lift."""
     own = [ledgers[shard.name] for shard in stage.shards]
     # A crash or a hang at exit stands as a failure of the last test that passed before it.
@@ -95,13 +200,13 @@ def failures_of(
     if benchmarks := stage.benchmarks:  # each has its own servers, and none is reused
         failed = {test: why for test, why in failed.items() if test not in benchmarks}
         sequences = [[test for test in one if test not in benchmarks] for one in sequences]
-    found = {test: Earlier(0, reason) for test, reason in failed.items()}
+    found = {test: EarlierFailure(0, reason) for test, reason in failed.items()}
     suspects, companies = as_suspects(found | _with_company(failed, sequences))
     enders = {test for ledger in own for test in _process_enders(ledger)}
     new = {t: dataclasses.replace(s, ended_process=t in enders) for t, s in suspects.items()}
     lifted = _lifted(passed & standing.keys(), standing, sequences)
     lifted |= _collected_again(standing, results)
-    return Failures(new, companies, tuple(sorted(lifted)))
+    return FailureChanges(new, companies, tuple(sorted(lifted)))
 
 
 def _process_enders(ledger: Ledger) -> Iterator[str]:
@@ -111,7 +216,7 @@ def _process_enders(ledger: Ledger) -> Iterator[str]:
             yield test
 
 
-def _collected_again(standing: Standing, results: list[Result]) -> set[str]:
+def _collected_again(standing: StandingFailures, results: list[Result]) -> set[str]:
     """The files that could not be collected, and whose tests have now run."""
     if not (files := standing and standing.keys() - {one.id for one in results}):
         return set()
@@ -119,19 +224,21 @@ def _collected_again(standing: Standing, results: list[Result]) -> set[str]:
     return {file for file in files if reach_of(file) in ran}
 
 
-def _with_company(failed: Mapping[str, str], sequences: Iterable[list[str]]) -> Standing:
+def _with_company(failed: Mapping[str, str], sequences: Iterable[list[str]]) -> StandingFailures:
     """Of several tries, each test gets the company of that which came latest in its process."""
-    found: Standing = {}
+    found: StandingFailures = {}
     for sequence in sequences if failed else ():
         places = {test: at for at, test in enumerate(sequence) if test in failed}
         company = tuple(sequence[: max(places.values(), default=0) + 1])
         for test, at in places.items():
             if test not in found or at > found[test].before:
-                found[test] = Earlier(0, failed[test], company, at)
+                found[test] = EarlierFailure(0, failed[test], company, at)
     return found
 
 
-def _lifted(passed: set[str], standing: Standing, sequences: Iterable[list[str]]) -> set[str]:
+def _lifted(
+    passed: set[str], standing: StandingFailures, sequences: Iterable[list[str]]
+) -> set[str]:
     """Only a test's last try counts, since that is the one that passed."""
     had_company: dict[str, bool] = {}
     for sequence in sequences if passed else ():
@@ -144,8 +251,10 @@ def _lifted(passed: set[str], standing: Standing, sequences: Iterable[list[str]]
 
 
 def unlifted(
-    stage: str, results: list[Result], standing: Standing, failures: Failures
+    stage: str, results: list[Result], standing: StandingFailures, failures: FailureChanges
 ) -> Iterator[Remark]:
+    """Tells of the failures that still stand, though their tests passed or skipped."""
+
     def listed(tests: list[str]) -> str:
         return "\n".join(f"{test} failed in run {standing[test].run}" for test in tests[:10])
 
@@ -159,39 +268,38 @@ def unlifted(
         yield Remark(Severity.INCOMPLETE, message, stage, f"{listed(skips)}\n{fix}")
 
 
-def untested(results: list[Result], standing: Standing) -> list[str]:
+def untested(results: list[Result], standing: StandingFailures) -> list[str]:
     """The failures that stand, and whose tests now skip."""
     skipped = {one.id for one in results if standing and one.outcome is Outcome.SKIPPED}
     return [test for test in standing if narrowest_of(test, skipped)]
 
 
-def with_cut_short(standing: Standing, ledger: Ledger) -> Standing:
-    """Adds the tests in which an attempt ended. One that was in its trial keeps its company."""
-    failed = dict.fromkeys(ledger.need_company, "")
-    failed |= {test: one.reason for test, one in ledger.cut_short.items()}
-    found = _with_company(failed, ledger.sequences)
-    return standing | {
-        test: one
-        for test, one in found.items()
-        if test not in standing or one.before > standing[test].before
-    }
+def save_failures(connection: Connection, run: int, stage: str, failures: FailureChanges) -> None:
+    connection.execute(delete(standing_failures).filter_by(run=run, stage=stage))
+    if failures.new or failures.lifted:
+        body = zlib.compress(msgspec.json.encode(failures), 1)
+        connection.execute(insert(standing_failures).values(run=run, stage=stage, body=body))
 
 
-def seconds_of_company(ledger: Ledger) -> float:
-    """That the next attempt spends on tests that have run already."""
-    owed = (one for test, one in with_cut_short({}, ledger).items() if test not in ledger.tries)
-    again = {test for one in owed for test in one.company[: one.before]}
-    withdrawn = (one for test, one in ledger.withdrawn_seconds.items() if test not in ledger.tries)
-    kept = (ledger.tries[test][-1].seconds for test in again if test in ledger.tries)
-    return sum(withdrawn) + sum(kept)
+def _changes_on_tree(connection: Connection, run: Run) -> list[tuple[int, str, FailureChanges]]:
+    """With run and stage, oldest first."""
+    query = select(standing_failures).join(runs).where(_on_tree(run)).order_by(runs.c.id)
+    return [
+        (row.run, row.stage, msgspec.json.decode(zlib.decompress(row.body), type=FailureChanges))
+        for row in connection.execute(query)
+    ]
 
 
-def as_suspects(standing: Standing) -> tuple[dict[str, Suspect], tuple[Company, ...]]:
-    """Each company once, since a thousand tests can fail in the same one."""
-    companies = {id(one.company): one.company for one in standing.values()}
-    place = {key: at for at, key in enumerate(companies)}
-    suspects = {
-        test: Suspect(one.reason, place[id(one.company)], one.before, one.ended_process)
-        for test, one in standing.items()
-    }
-    return suspects, tuple(companies.values())
+def _unfinished_on_tree(connection: Connection, run: Run) -> list[int]:
+    """Their failures are in their events alone."""
+    query = select(runs.c.id).where(_on_tree(run), runs.c.verdict.is_(None))
+    return list(connection.scalars(query.order_by(runs.c.id)))
+
+
+def _on_tree(run: Run) -> ColumnElement[bool]:
+    """A pass serves only its own pull request, but a failure stands in all with that tree."""
+    origin, counts = run.provenance, usable_by(run)
+    if origin.purpose in _PRE_MERGE:
+        same = runs.c.repository == origin.repository
+        counts |= same & runs.c.purpose.in_(_PRE_MERGE) & (runs.c.id != run.id)
+    return counts & (runs.c.sources == origin.sources)

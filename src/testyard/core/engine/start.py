@@ -76,7 +76,7 @@ class Starter:
                 yield Path(top)
             except UsageError as error:
                 if self.scratch:  # A full disk is no fault of the commit's.
-                    from testyard.core.store.disk import require_room
+                    from testyard.core.store.database import require_room
 
                     require_room(self.scratch)
                 error.replace(f"{top}/", "")
@@ -103,7 +103,7 @@ class Starter:
         def past_values(settings: str, metric: str) -> list[PastValue]:
             if not self.has_history():
                 return []
-            from testyard.core.store.past_values import load_past_values
+            from testyard.core.store.history import load_past_values
 
             with self.database.read() as connection:
                 return load_past_values(connection, self.repository, branch, settings, metric)

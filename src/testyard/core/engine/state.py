@@ -12,8 +12,7 @@ from pathlib import Path
 from msgspec import structs
 
 from testyard.core.engine.ledger import Ledger
-from testyard.core.engine.outcomes import shard_results
-from testyard.core.engine.verdict import Stop, judge, judge_stage
+from testyard.core.engine.verdict import Stop, judge, judge_stage, shard_results
 from testyard.core.model.errors import UsageError
 from testyard.core.model.plan import Shard, StagePlan
 from testyard.core.model.results import Remark, RemarkKind, Report, Severity, Verdict

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from msgspec import structs
 
+from testyard.core.engine.ending import learn
 from testyard.core.engine.jobs import RunSettings, Supplies, run_attached
-from testyard.core.engine.learning import learn
 from testyard.core.engine.ledger import Ledger
 from testyard.core.executors import executor_of, with_resources
 from testyard.core.model.history import History, Timing, collection_key, members_by_key

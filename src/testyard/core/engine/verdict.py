@@ -1,14 +1,19 @@
-"""The verdict: the plan held against the events. Exit codes and JUnit files play no part."""
+"""The verdict: the plan held against the events. Exit codes and JUnit files play no part.
+
+`judge` goes from the run down to each stage, and `shard_results` from a shard's events to each
+test's result. The run's state calls them as the run proceeds, and `ending` stores the last report.
+Nothing here reads a file or the database.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct, structs
 
-from testyard.core.engine.gates import _threshold_remarks
 from testyard.core.engine.ledger import Ledger
-from testyard.core.engine.outcomes import is_related, shard_results
-from testyard.core.model.plan import Plan, StagePlan, fits_somewhere, unfit_everywhere
+from testyard.core.model.metrics import compare
+from testyard.core.model.plan import Plan, Shard, StagePlan, fits_somewhere, unfit_everywhere
 from testyard.core.model.results import (
+    PASSES,
     Outcome,
     Remark,
     RemarkKind,
@@ -18,13 +23,18 @@ from testyard.core.model.results import (
     Verdict,
     partial_because,
 )
-from testyard.worker.job import VERIFY, PytestStep
+from testyard.core.model.units import MIB
+from testyard.worker.events import Finished
+from testyard.worker.ids import EVERYTHING, is_within
+from testyard.worker.job import FAILURES, VERIFY, PytestStep
 
 Ledgers = Mapping[str, Ledger]  # by shard
-
 _LEFT_OUT = (Outcome.WAIVED, Outcome.UNFIT)
 # When two steps or shards report one test, the later of these wins.
 _GRAVITY = ["unfit", "waived", "skipped", "xfailed", "reused", "passed", "flaky", "not_run"]
+_CREDIT = ("passed", "xfailed", "reused")
+_OUTCOMES = {outcome.value: outcome for outcome in Outcome}  # quicker than calling the class
+_NO_ATTEMPT = ("waived", "unfit", "reused", "not_run")
 
 
 class Stop(Struct, frozen=True):
@@ -74,7 +84,7 @@ def judge(plan: Plan, ledgers: Ledgers, stops: Stops, cancelled: bool = False) -
 
 
 def with_remarks(plan: Plan, report: Report, remarks: Iterable[Remark]) -> Report:
-    """For what the events alone do not show. None of it is worse than incomplete."""
+    """Adds what the events alone do not show, none of which is worse than incomplete."""
     excused = {stage.name for stage in plan.stages if stage.config.allow_failure}
     added = [
         structs.replace(r, severity=Severity.NOTE) if r.stage in excused else r for r in remarks
@@ -92,6 +102,40 @@ def by_stage(plan: Plan, report: Report) -> dict[str, StageReport]:
     return reports
 
 
+def _verdict(results: Sequence[Result], remarks: Iterable[Remark]) -> Verdict:
+    severities = {remark.severity for remark in remarks}
+    outcomes = {result.outcome for result in results}
+    if Severity.FAILURE in severities or any(outcome.is_failure for outcome in outcomes):
+        return Verdict.FAILED
+    if severities - {Severity.NOTE} or Outcome.NOT_RUN in outcomes:
+        return Verdict.INCOMPLETE
+    return Verdict.PASSED
+
+
+def _nothing_ran(plan: Plan, results: list[Result]) -> Iterator[Remark]:
+    needed = {name for stage in plan.stages for name in stage.needs}
+    asked_for = [result for result in results if result.stage not in needed]
+    for target, scopes in plan.targets.items():
+        if not any(_is_related(result.id, scope) for result in results for scope in scopes):
+            yield Remark(Severity.MISUSE, f"no tests found in {target}")
+            return
+    suites = {stage.name for stage in plan.stages if stage.suites}
+    if not asked_for or (suites and not any(result.stage in suites for result in results)):
+        yield Remark(Severity.MISUSE, "no tests found")
+    elif all(result.outcome in _LEFT_OUT for result in results):
+        yield Remark(Severity.MISUSE, "every test is left out, so nothing ran")
+
+
+def _is_related(test: str, scope: str) -> bool:
+    """A result for a whole file speaks for a test within it, too."""
+    return is_within(test, scope) or is_within(scope, test)
+
+
+def _tests_of(results: list[Result]) -> list[Result]:
+    """That `verify` passed does not show that anything was tested."""
+    return [one for one in results if one.id != VERIFY]
+
+
 def judge_stage(plan: Plan, stage: StagePlan, ledgers: Ledgers, stops: Stops) -> StageReport:
     report = account_for(plan, stage, ledgers, stops)
     if report.verdict is Verdict.PASSED:
@@ -100,7 +144,7 @@ def judge_stage(plan: Plan, stage: StagePlan, ledgers: Ledgers, stops: Stops) ->
 
 
 def account_for(plan: Plan, stage: StagePlan, ledgers: Ledgers, stops: Stops) -> StageReport:
-    """Without the rule that something must have run, which one shard alone cannot tell."""
+    """The stage's results and remarks. It may be empty, which one shard alone cannot judge."""
     found = [Result(one.id, stage.name, one.outcome, reason=one.reason) for one in stage.left_out]
     remarks = [remark for remark in plan.remarks if remark.stage == stage.name]
     for shard in stage.shards:
@@ -129,6 +173,10 @@ def account_for(plan: Plan, stage: StagePlan, ledgers: Ledgers, stops: Stops) ->
     return StageReport(list(results.values()), list(unique.values()))
 
 
+def _gravity(result: Result) -> int:
+    return len(_GRAVITY) if result.outcome.is_failure else _GRAVITY.index(result.outcome)
+
+
 def _joined(gravest: Result, of_shards: list[Result]) -> Result:
     """A stage has one result for `verify`, since a shard's tests change from run to run."""
     failed = [one for one in of_shards if one.outcome.is_failure]
@@ -139,33 +187,6 @@ def _joined(gravest: Result, of_shards: list[Result]) -> Result:
     output = tuple(span for one in reversed(failed or of_shards) for span in one.output)
     seconds = sum(one.seconds for one in of_shards)
     return structs.replace(gravest, reason=reason, output=output, seconds=seconds)
-
-
-def _tests_of(results: list[Result]) -> list[Result]:
-    """That `verify` passed does not show that anything was tested."""
-    return [one for one in results if one.id != VERIFY]
-
-
-def _gravity(result: Result) -> int:
-    return len(_GRAVITY) if result.outcome.is_failure else _GRAVITY.index(result.outcome)
-
-
-def _verdict(results: Sequence[Result], remarks: Iterable[Remark]) -> Verdict:
-    severities = {remark.severity for remark in remarks}
-    outcomes = {result.outcome for result in results}
-    if Severity.FAILURE in severities or any(outcome.is_failure for outcome in outcomes):
-        return Verdict.FAILED
-    if severities - {Severity.NOTE} or Outcome.NOT_RUN in outcomes:
-        return Verdict.INCOMPLETE
-    return Verdict.PASSED
-
-
-def _unfit_everywhere(plan: Plan, stage: StagePlan, results: Iterable[Result]) -> Iterator[Remark]:
-    """Of tests found inside broad entries. The plan's own remarks speak of whole entries."""
-    for one in results:
-        is_inner = one.outcome is Outcome.UNFIT and one.shard
-        if is_inner and not fits_somewhere(one.id, stage.config.root_of_test(one.id), plan.fitting):
-            yield unfit_everywhere(one.id, stage.name)
 
 
 def _collection_faults(stage: StagePlan, ledgers: Ledgers) -> Iterator[Remark]:
@@ -193,9 +214,27 @@ def _collection_faults(stage: StagePlan, ledgers: Ledgers) -> Iterator[Remark]:
             yield Remark(Severity.INCOMPLETE, message, stage.name)
 
 
-def _is_skip(result: Result) -> bool:
-    is_unrun = result.outcome is Outcome.XFAILED and result.caveat == "xfail_not_run"
-    return is_unrun or result.outcome is Outcome.SKIPPED
+def _unfit_everywhere(plan: Plan, stage: StagePlan, results: Iterable[Result]) -> Iterator[Remark]:
+    """For tests found inside broad entries. The plan's own remarks speak of whole entries."""
+    for one in results:
+        is_inner = one.outcome is Outcome.UNFIT and one.shard
+        if is_inner and not fits_somewhere(one.id, stage.config.root_of_test(one.id), plan.fitting):
+            yield unfit_everywhere(one.id, stage.name)
+
+
+def _threshold_remarks(stage: StagePlan, results: Iterable[Result]) -> Iterator[Remark]:
+    """Tells of each pass that its thresholds did not vouch for."""
+    for result in (one for one in results if one.id in stage.thresholds and one.outcome in PASSES):
+        thresholds = stage.thresholds[result.id]
+        comparisons = compare(thresholds, result.metrics)
+        if warned := [one for one in comparisons if one.state == "warned"]:
+            base = warned[0].limit.on_base
+            why = thresholds.leniency or f"the base has regressed too, in run {base and base.run}"
+            message = f"{result.id} has regressed, and passes since {why}"
+            yield Remark(Severity.NOTE, message, stage.name, "\n".join(map(str, warned)))
+        if not comparisons or any(one.state == "no_baseline" for one in comparisons):
+            message = f"{result.id} has no baseline with equal settings, so it passes unchecked"
+            yield Remark(Severity.NOTE, message, stage.name)
 
 
 def _empty_pass(plan: Plan, stage: StagePlan, results: list[Result]) -> Iterator[Remark]:
@@ -211,15 +250,133 @@ def _empty_pass(plan: Plan, stage: StagePlan, results: list[Result]) -> Iterator
         yield Remark(Severity.MISUSE, "no tests found", stage.name, detail)
 
 
-def _nothing_ran(plan: Plan, results: list[Result]) -> Iterator[Remark]:
-    needed = {name for stage in plan.stages for name in stage.needs}
-    asked_for = [result for result in results if result.stage not in needed]
-    for target, scopes in plan.targets.items():
-        if not any(is_related(result.id, scope) for result in results for scope in scopes):
-            yield Remark(Severity.MISUSE, f"no tests found in {target}")
-            return
-    suites = {stage.name for stage in plan.stages if stage.suites}
-    if not asked_for or (suites and not any(result.stage in suites for result in results)):
-        yield Remark(Severity.MISUSE, "no tests found")
-    elif all(result.outcome in _LEFT_OUT for result in results):
-        yield Remark(Severity.MISUSE, "every test is left out, so nothing ran")
+def _is_skip(result: Result) -> bool:
+    is_unrun = result.outcome is Outcome.XFAILED and result.caveat == "xfail_not_run"
+    return is_unrun or result.outcome is Outcome.SKIPPED
+
+
+def shard_results(stage: StagePlan, shard: Shard, ledger: Ledger, stop: str) -> Iterator[Result]:
+    """`stop` says why the shard did not finish, if it did not."""
+
+    def not_run(test: str, reason: str) -> Result:
+        return Result(test, stage.name, Outcome.NOT_RUN, reason=reason, shard=shard.name)
+
+    owned: dict[str, None] = {}
+    for at in shard.steps:
+        step = stage.steps[at]
+        if not step.reports_tests:
+            owned[step.name] = None
+        elif collected := ledger.collections.get(step.name):
+            owned |= dict.fromkeys(collected.tests)
+            yield from (not_run(entry, "listed, but not collected") for entry in collected.missing)
+        else:
+            planned = (s.id for s in shard.entries if s.step == at and s.id != EVERYTHING)
+            reason = stop or "pytest did not get to collect it"
+            yield from (not_run(entry, reason) for entry in planned if entry not in ledger.tries)
+    if stage.config.verify:
+        owned[VERIFY] = None
+    for test, tries in ledger.tries.items():
+        # Beyond its own tests, a shard can speak only of files that it could not collect,
+        # and of a failure in a test that it ran for the sake of one of its own.
+        if test not in owned and _is_news(tries):
+            yield _result(stage, shard, ledger, tries)
+    known = {} if ledger.unchanged is None else ledger.unchanged
+    for test in owned:
+        if test in known:
+            yield known[test]
+        elif test in ledger.tries:
+            known[test] = _within_thresholds(
+                stage, _result(stage, shard, ledger, ledger.tries[test])
+            )
+            yield known[test]
+        else:
+            yield not_run(test, stop or "the job ended without running it")
+
+
+def _is_news(tries: list[Finished]) -> bool:
+    outcomes = {one.outcome for one in tries}
+    return outcomes.isdisjoint(_CREDIT) or not outcomes.isdisjoint(FAILURES)
+
+
+def _result(stage: StagePlan, shard: Shard, ledger: Ledger, tries: list[Finished]) -> Result:
+    if early := ledger.cut_short.get(tries[0].test):
+        tries = [Finished(tries[0].test, "failed", 0, early.reason, early.detail), *tries]
+    last = told = tries[-1]
+    trial = ledger.trials.get(last.test)
+    failures, attempts = [], int(trial is not None)
+    for one in tries:
+        attempts += 0 if one.outcome in _NO_ATTEMPT else 1 + one.reruns
+        if one.outcome in FAILURES:
+            failures.append(one)
+    outcome, reason = _OUTCOMES[last.outcome], last.reason
+    is_unconfirmed = last.test in ledger.unconfirmed.tests
+    if is_unconfirmed and not failures:
+        outcome, reason = Outcome.NOT_RUN, f"{outcome}, but its wrapper has not ended cleanly"
+    elif is_unconfirmed:
+        told = failures[-1]
+        reason = f"{told.reason} (then {outcome}, but its wrapper has not ended cleanly)"
+        outcome = Outcome(told.outcome)
+    elif last.outcome == "passed" and (failures or last.reruns):
+        told = failures[0] if failures else last
+        outcome, reason = (
+            Outcome.FLAKY,
+            f"passed {_how_it_passed(told)}: {told.reason or 'a failure'}",
+        )
+    elif failures and last is not failures[-1]:  # only a pass lifts a failure
+        last = told = failures[-1]
+        outcome, reason = Outcome(told.outcome), f"{told.reason} (then {outcome} when retried)"
+    elif last.blocked_by and ledger.tries.get(last.blocked_by, [last])[-1].outcome == "passed":
+        outcome, reason = Outcome.NOT_RUN, f"it depends on {last.blocked_by}, which passed too late"
+    elif outcome is Outcome.SKIPPED and stage.config.fail_on_skip:
+        outcome, reason = Outcome.FAILED, f"skipped, and the stage has fail_on_skip: {reason}"
+    elif outcome is Outcome.SKIPPED and _has_lost_its_pass(stage, tries):
+        outcome, reason = Outcome.NOT_RUN, f"passed, then skipped when it ran again: {reason}"
+    is_as_told = outcome == told.outcome
+    return Result(
+        id=last.test,
+        stage=stage.name,
+        outcome=outcome,
+        seconds=last.seconds,
+        attempts=attempts,
+        reason=reason,
+        detail=told.detail,
+        shard=shard.name,
+        leaked=tuple(ledger.leaks.get(last.test, ())),
+        output=tuple(ledger.output.get(last.test, ())),
+        gpu_memory=ledger.peaks[last.test].mib * MIB if last.test in ledger.peaks else None,
+        metrics=tuple(ledger.metrics[last.test].values()) if last.test in ledger.metrics else (),
+        retried=sum(one.seconds for one in (*tries, trial) if one and one is not last),
+        tmp_path=ledger.kept.get(last.test),
+        caveat=told.caveat if is_as_told else "",
+        rank=told.rank if is_as_told else None,
+        reused_from=told.reused_from if is_as_told else 0,
+    )
+
+
+def _has_lost_its_pass(stage: StagePlan, tries: list[Finished]) -> bool:
+    """`verify` or a wrapper has then not judged what the test did."""
+    is_judged = stage.config.verify or stage.config.wrapper
+    return bool(is_judged) and any(one.outcome == "passed" for one in tries)
+
+
+def _how_it_passed(failure: Finished) -> str:
+    if failure.outcome == "passed":  # a plugin ran it again
+        return "after"
+    return "in its turn, and failed alone" if failure.trial else "only in a fresh process, after"
+
+
+def _within_thresholds(stage: StagePlan, result: Result) -> Result:
+    thresholds = stage.thresholds.get(result.id)
+    if thresholds is None or result.outcome not in PASSES:
+        return result
+    comparisons = compare(thresholds, result.metrics)
+    faults = [str(one) for one in comparisons if one.state == "regressed"]
+    measured = {one.measured.name for one in comparisons}
+    faults += (
+        f"{one.metric} was not measured" for one in thresholds.limits if one.metric not in measured
+    )
+    if not faults:
+        return result
+    return structs.replace(
+        result, outcome=Outcome.FAILED, reason=faults[0], detail="\n".join(faults[1:])
+    )

@@ -13,6 +13,7 @@ from testyard.worker.ids import EVERYTHING, scopes_of
 from testyard.worker.job import Suite
 
 SAMPLES_KEPT = 5
+NEGLIGIBLE = 0.005  # a shared fixture of fewer seconds is not worth a row
 _WHOLE = {EVERYTHING}
 
 

@@ -57,6 +57,7 @@ class RemarkKind(StrEnum):
     OTHER = ""
     ALLOWED_FAILURE = "allowed_failure"  # the stage did not pass, and has `allow_failure`
     INFRASTRUCTURE = "infrastructure"  # it tells of lost attempts
+    PRUNED = "pruned"  # it tells what is gone of the run
 
 
 class Remark(Struct, frozen=True):

@@ -1,4 +1,8 @@
-"""Artifacts, kept by the digest of their content."""
+"""Keeps artifacts in the state's folder, by the digest of their content.
+
+The engine takes them in from a job that has ended, and copies them to the jobs that need them. The
+dashboard serves them, and pruning removes them.
+"""
 
 import contextlib
 import hashlib

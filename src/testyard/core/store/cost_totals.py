@@ -1,7 +1,8 @@
-"""Adds each ended run to the totals of its day and its week, so that `costs` reads no results.
+"""Adds each ended run to the totals of its day and its week, which `costs` reads.
 
-A row is one stage's. Its tests are packed into one value, since a row for each would make the
-totals nearly as many as the results.
+The end of a run and the importers call `counting`. The totals outlive the results that pruning
+removes. A row is one stage's, and its tests are packed into one value, since a row for each would
+be written twice more for every result.
 """
 
 import contextlib
@@ -15,6 +16,7 @@ from sqlalchemy import Connection, Row, delete, insert, select
 
 from testyard.core.model.results import Outcome, outside_cause
 from testyard.core.model.run import Purpose
+from testyard.core.store.results import decode_details
 from testyard.core.store.schema import (
     cost_totals,
     fixture_results,
@@ -48,18 +50,12 @@ class Sums(NamedTuple):
     reused: float = 0
 
 
-class Place(NamedTuple):
+class TotalsKey(NamedTuple):
     stage: str
     hardware: str
     pool: str
     purpose: str
     gpus: int
-
-
-class _Details(msgspec.Struct):
-    reason: str = ""
-    detail: str = ""
-    retried: float = 0
 
 
 class _Tally:
@@ -123,7 +119,7 @@ def count_if_empty(connection: Connection) -> None:
         return
     every = connection.execute(select(runs).order_by(runs.c.repository, runs.c.created)).all()
     for key, of_day in itertools.groupby(every, lambda r: (r.repository, int(r.created // DAY))):
-        totals: dict[Place, _Tally] = {}
+        totals: dict[TotalsKey, _Tally] = {}
         for run in of_day:
             for place, tally in _tallies(connection, run).items():
                 totals.setdefault(place, _Tally()).add(tally)
@@ -131,7 +127,11 @@ def count_if_empty(connection: Connection) -> None:
 
 
 def _store(
-    connection: Connection, repository: str, day: int, tallies: Mapping[Place, _Tally], sign: int
+    connection: Connection,
+    repository: str,
+    day: int,
+    tallies: Mapping[TotalsKey, _Tally],
+    sign: int,
 ) -> None:
     for days, (place, tally) in itertools.product((1, WEEK), tallies.items()):
         key = {"repository": repository, "days": days, "first_day": day - day % days}
@@ -145,7 +145,7 @@ def _store(
             connection.execute(insert(cost_totals), key | total.as_row())
 
 
-def _tallies(connection: Connection, run: Row[Any]) -> dict[Place, _Tally]:
+def _tallies(connection: Connection, run: Row[Any]) -> dict[TotalsKey, _Tally]:
     """From what is stored of the run, which is nothing until it first ends."""
     stages = connection.execute(select(stage_results).filter_by(run=run.id)).all()
     tallies = {one.stage: _Tally() for one in stages}
@@ -164,11 +164,11 @@ def _tallies(connection: Connection, run: Row[Any]) -> dict[Place, _Tally]:
     query = query.where(results.c.run == run.id, results.c.attempts > 0)
     parts = connection.execute(query).partitions(1000)
     for stage, test, outcome, seconds, attempts, details in itertools.chain.from_iterable(parts):
-        retried = _decode(details).retried if attempts > 1 else 0
+        retried = decode_details(details).retried if attempts > 1 else 0
         has_flaked = outcome == "flaky" or (outcome == "passed" and test in suspects)
         tallies[stage].tests[test] = _TEST.pack(test, 1, has_flaked, seconds + retried, retried)
     return {
-        Place(one.stage, one.hardware, one.pool, run.purpose, one.gpus): tallies[one.stage]
+        TotalsKey(one.stage, one.hardware, one.pool, run.purpose, one.gpus): tallies[one.stage]
         for one in stages
         if any(tallies[one.stage].sums) or tallies[one.stage].tests
     }
@@ -195,12 +195,8 @@ def _failed_last_time(connection: Connection, run: Row[Any]) -> set[int]:
         test
         for earlier, stage, test, details in (connection.execute(failures) if latest else ())
         if latest.get(stage) == earlier
-        if not outside_cause((text := _decode(details)).reason, text.detail)
+        if not outside_cause((text := decode_details(details)).reason, text.detail)
     }
-
-
-def _decode(details: str | None) -> _Details:
-    return msgspec.json.decode(details or "{}", type=_Details)
 
 
 def _plus(ours: Sequence[float], theirs: Sequence[float], sign: int) -> list[float]:

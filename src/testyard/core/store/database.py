@@ -1,8 +1,16 @@
-"""Opens the database and brings its schema up to date."""
+"""Opens the database, brings its schema up to date, and hands out transactions.
+
+Every other module of the store takes a `Database` or one of its connections. A full disk or a
+database that does not answer raises `StoreError`: such an outage passes, and is never the fault of
+the change under test.
+"""
 
 import contextlib
+import errno
+import itertools
+import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +19,7 @@ from sqlalchemy import (
     Column,
     Connection,
     Engine,
+    Executable,
     MetaData,
     PrimaryKeyConstraint,
     String,
@@ -24,10 +33,12 @@ from sqlalchemy import (
 from sqlalchemy.exc import ArgumentError, DatabaseError, OperationalError
 
 from testyard.core.model.errors import UsageError
-from testyard.core.store.revision import FILE, REVISION
-from testyard.core.store.schema import metadata
+from testyard.core.model.units import MIB
+from testyard.core.store import DATABASE_FILE
+from testyard.core.store.schema import REVISION, metadata
 
 _PATIENCE = 120  # seconds to wait for another process's write
+_BATCH = 5000
 _POSTGRES_READ = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"
 _POSTGRES_WRITE = f"SELECT pg_advisory_xact_lock({int.from_bytes(b'testyard')})"
 _version = Table(  # as Alembic makes it
@@ -36,6 +47,8 @@ _version = Table(  # as Alembic makes it
     Column("version_num", String(32)),
     PrimaryKeyConstraint("version_num", name="alembic_version_pkc"),
 )
+LEAST_ROOM = 32 * MIB
+_MAKE_ROOM = "Make room, for instance with: testyard prune"
 
 
 class StoreError(UsageError):
@@ -52,8 +65,10 @@ class Database:
     def __init__(self, home: Path, url: str | None = None) -> None:
         """`home` holds the files, and without a PostgreSQL `url` the database too."""
         self.home = home
-        self._engine = _postgres(url) if url else _sqlite(home / FILE)
-        self._name = self._engine.url.set(query={}).render_as_string() if url else home / FILE
+        self._engine = _postgres(url) if url else _sqlite(home / DATABASE_FILE)
+        self._name = (
+            self._engine.url.set(query={}).render_as_string() if url else home / DATABASE_FILE
+        )
         self._is_sqlite = not url
         # Threads queue here, since SQLite would have them sleep and try again.
         self._turn = threading.RLock() if self._is_sqlite else contextlib.nullcontext()
@@ -118,6 +133,38 @@ class Database:
             config.attributes["connection"] = connection
             command.upgrade(config, "head")
             count_if_empty(connection)
+
+
+def write_in_batches(
+    connection: Connection, statement: Executable, rows: Iterable[Mapping[str, object]]
+) -> None:
+    """A run can have 100,000 results, whose rows would take much memory all at once."""
+    pending = iter(rows)
+    while batch := list(itertools.islice(pending, _BATCH)):
+        connection.execute(statement, batch)
+
+
+def is_out_of_room(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def require_room(folder: Path) -> None:
+    """For work that git does, whose errors have many wordings."""
+    usage = shutil.disk_usage(folder)
+    if usage.total and usage.free < LEAST_ROOM:  # some file systems tell no size
+        raise StoreError(f"the disk of {folder} is full", _MAKE_ROOM) from None
+
+
+@contextlib.contextmanager
+def full_disk_as_outage() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not is_out_of_room(error):
+            raise
+        raise StoreError(
+            f"cannot write {error.filename or 'a file'}: {error.strerror}", _MAKE_ROOM
+        ) from None
 
 
 def _sqlite(file: Path) -> Engine:

@@ -1,25 +1,39 @@
-"""The reports of runs that have ended."""
+"""Stores the reports of ended runs, and the summaries of their stages.
 
+The end of a run and the importers save them. `show`, the bot and the dashboard load them.
+"""
+
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec import structs
 from sqlalchemy import Connection, delete, insert, select, update
 
 from testyard.core.model.metrics import Metric
-from testyard.core.model.results import KeptFiles, LogSpan, Outcome, Remark, Report, Result, Verdict
+from testyard.core.model.results import (
+    FixtureResult,
+    KeptFiles,
+    LogSpan,
+    Outcome,
+    Remark,
+    Report,
+    Result,
+    StageResult,
+    Verdict,
+)
 from testyard.core.model.run import Run
-from testyard.core.store.bulk import insert_rows
-from testyard.core.store.database import Database
+from testyard.core.store.database import Database, write_in_batches
 from testyard.core.store.runs import portable
-from testyard.core.store.schema import metrics, results, runs, tests
+from testyard.core.store.schema import fixture_results, metrics, results, runs, stage_results, tests
 from testyard.core.store.upgrade import upgraded
 from testyard.worker.events import Caveat
 
-_COLUMNS = ("run", "test", "position", "outcome", "seconds", "attempts", "shard", "details")
 
+class Details(msgspec.Struct, omit_defaults=True):
+    """The fields of a result that have no column. Most passes have none of them."""
 
-class _Details(msgspec.Struct, omit_defaults=True):
     reason: str = ""
     detail: str = ""
     leaked: tuple[str, ...] = ()
@@ -32,22 +46,22 @@ class _Details(msgspec.Struct, omit_defaults=True):
     reused_from: int = 0
 
 
-_NO_DETAILS = _Details()
+_NO_DETAILS = Details()
 
 
 def save_report(connection: Connection, home: Path, run: Run, report: Report) -> None:
     ids = _test_ids(connection, run.provenance.repository, report.tests)
     rows = (
-        (
-            run.id,
-            ids[result.stage, result.id],
-            position,
-            str(result.outcome),
-            result.seconds,
-            result.attempts,
-            result.shard,
-            _pack(result, home),
-        )
+        {
+            "run": run.id,
+            "test": ids[result.stage, result.id],
+            "position": position,
+            "outcome": result.outcome.value,
+            "seconds": result.seconds,
+            "attempts": result.attempts,
+            "shard": result.shard,
+            "details": _pack(result, home),
+        }
         for position, result in enumerate(report.tests)
     )
     measured = [
@@ -57,12 +71,24 @@ def save_report(connection: Connection, home: Path, run: Run, report: Report) ->
     ]
     for table in (results, metrics):
         connection.execute(delete(table).where(table.c.run == run.id))
-    insert_rows(connection, results, _COLUMNS, rows)
-    if measured:
-        connection.execute(insert(metrics), measured)
+    write_in_batches(connection, insert(results), rows)
+    write_in_batches(connection, insert(metrics), measured)
     remarks = msgspec.json.encode(report.remarks).decode()
     ending = {"verdict": report.verdict.value, "seconds": report.seconds, "remarks": remarks}
     connection.execute(update(runs).where(runs.c.id == run.id).values(ending))
+
+
+def save_stage_result(
+    connection: Connection, run_id: int, result: StageResult, fixtures: Sequence[FixtureResult] = ()
+) -> None:
+    """Replaces what was stored for the stage before its run was resumed."""
+    key = {"run": run_id, "stage": result.stage}
+    for table in (stage_results, fixture_results):
+        connection.execute(delete(table).filter_by(**key))
+    row = structs.asdict(result) | key | {"verdict": result.verdict.value}
+    connection.execute(insert(stage_results), row)
+    if fixtures:
+        connection.execute(insert(fixture_results), [structs.asdict(f) | key for f in fixtures])
 
 
 def load_report(database: Database, run_id: int) -> Report | None:
@@ -83,11 +109,6 @@ def load_report(database: Database, run_id: int) -> Report | None:
     return Report(run=run_id, verdict=verdict, seconds=run.seconds, tests=found, remarks=remarks)
 
 
-def decode_remarks(text: str | None) -> tuple[Remark, ...]:
-    """From the column of `runs`."""
-    return tuple(map(upgraded, msgspec.json.decode(text or "[]", type=tuple[Remark, ...])))
-
-
 def result_of(row: Any, home: Path, measured: tuple[Metric, ...] = ()) -> Result:
     """From a row of `results` with its test's stage and name."""
     result = Result(
@@ -103,6 +124,16 @@ def result_of(row: Any, home: Path, measured: tuple[Metric, ...] = ()) -> Result
     return upgraded(result)
 
 
+def decode_details(text: str | None) -> Details:
+    """From the column of `results`. Its paths may be relative to the state's folder."""
+    return msgspec.json.decode(text, type=Details) if text else Details()
+
+
+def decode_remarks(text: str | None) -> tuple[Remark, ...]:
+    """From the column of `runs`."""
+    return tuple(map(upgraded, msgspec.json.decode(text or "[]", type=tuple[Remark, ...])))
+
+
 def _test_ids(
     connection: Connection, repository: str, wanted: tuple[Result, ...]
 ) -> dict[tuple[str, str], int]:
@@ -115,15 +146,16 @@ def _test_ids(
         return {(stages[stage], name): id for rows in parts for stage, name, id in rows}
 
     ids = known()
-    if new := [(repository, one.stage, one.id) for one in wanted if (one.stage, one.id) not in ids]:
-        insert_rows(connection, tests, ("repository", "stage", "name"), new)
+    if new := [one for one in wanted if (one.stage, one.id) not in ids]:
+        rows = ({"repository": repository, "stage": one.stage, "name": one.id} for one in new)
+        write_in_batches(connection, insert(tests), rows)
         ids = known()
     return ids
 
 
 def _pack(result: Result, home: Path) -> str | None:
     spans = [LogSpan(portable(Path(s.path), home), s.offset, s.length) for s in result.output]
-    details = _Details(
+    details = Details(
         result.reason, result.detail, result.leaked, tuple(spans), result.gpu_memory, result.retried
     )
     details.caveat, details.rank = result.caveat, result.rank
@@ -133,8 +165,8 @@ def _pack(result: Result, home: Path) -> str | None:
     return None if details == _NO_DETAILS else msgspec.json.encode(details).decode()
 
 
-def _unpack(text: str | None, home: Path) -> _Details:
-    details = msgspec.json.decode(text, type=_Details) if text else _Details()
+def _unpack(text: str | None, home: Path) -> Details:
+    details = decode_details(text)
     details.output = tuple(LogSpan(str(home / s.path), s.offset, s.length) for s in details.output)
     if kept := details.tmp_path:
         details.tmp_path = msgspec.structs.replace(kept, path=str(home / kept.path))

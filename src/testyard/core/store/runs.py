@@ -1,4 +1,8 @@
-"""Runs, their leases and their attempts."""
+"""Stores runs with their plans, leases and attempts.
+
+The engine creates a run here, and its owner reads it back at each tick. `results` holds what it
+came to once it has ended.
+"""
 
 import hashlib
 import time
@@ -8,20 +12,37 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, RowMapping, bindparam, insert, or_, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    RowMapping,
+    and_,
+    bindparam,
+    false,
+    insert,
+    or_,
+    select,
+    update,
+)
 
 from testyard.core.executors import sized
 from testyard.core.model.errors import UsageError
 from testyard.core.model.plan import Plan, decode_step
 from testyard.core.model.run import Attempt, Provenance, Purpose, Run, Snapshot
 from testyard.core.store.database import Database
-from testyard.core.store.schema import attempts, environments, plans, runs
+from testyard.core.store.schema import (
+    attempts,
+    environments,
+    plans,
+    runs,
+)
 
 Packages = dict[str, str]  # name to version
 # Gets a new run's id, and stores what must be stored with it. If it raises, there is no run.
 Alongside = Callable[[Connection, int], None]
 # Built once, since each tick of each run asks.
 _CANCEL_REQUESTED = select(runs.c.cancel_requested).where(runs.c.id == bindparam("run"))
+RUNS_READ = 50  # the latest of a branch, which serve as its baseline and which pruning spares
 
 
 class Runs:
@@ -166,3 +187,14 @@ def _environment(connection: Connection, packages: Packages) -> str:
     if not connection.scalar(select(environments.c.digest).where(environments.c.digest == digest)):
         connection.execute(insert(environments).values(digest=digest, packages=text.decode()))
     return digest
+
+
+def usable_by(run: Run) -> ColumnElement[bool]:
+    """The other runs that this one may go by. A pull request's serve only that pull request."""
+    origin = run.provenance
+    # A bisection takes only its own: an older build would hide what has changed outside the tree.
+    may_serve = (
+        false() if origin.purpose == Purpose.BISECTION else runs.c.change.is_(None) & runs.c.trusted
+    )
+    own = runs.c.change == origin.change if origin.change else false()
+    return and_(runs.c.repository == origin.repository, runs.c.id != run.id, or_(may_serve, own))

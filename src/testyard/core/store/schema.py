@@ -1,4 +1,8 @@
-"""The tables as they are now. A change needs a migration and a new `REVISION`."""
+"""The tables as they are now. A change needs a migration and a new `REVISION`.
+
+`database` creates a new database from this. A table that serves one concept, such as reuse or the
+bot's outbox, is queried in that concept's own module.
+"""
 
 from sqlalchemy import (
     BigInteger,
@@ -17,6 +21,8 @@ from sqlalchemy import (
     event,
     false,
 )
+
+REVISION = "0004"  # of the latest migration
 
 metadata = MetaData()
 

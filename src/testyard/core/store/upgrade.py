@@ -39,6 +39,8 @@ def upgraded(value: _Stored) -> _Stored:
             fields = {"keeper_lost": True}
         case Remark(message="not a pass, but allow_failure"):
             fields = {"kind": RemarkKind.ALLOWED_FAILURE}
+        case Remark() if value.message.endswith("logs and artifacts have been pruned"):
+            fields = {"kind": RemarkKind.PRUNED}
         case Remark() if re.search(" was lost: |to the infrastructure", value.message):
             fields = {"kind": RemarkKind.INFRASTRUCTURE}
     if isinstance(value, ev.Event):

@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import structs
 from sqlalchemy import Connection
 
-from testyard.core.engine.inputs import digest_of
+from testyard.core.engine.inputs import digest_of, note_inputs
 from testyard.core.engine.verdict import StageReport
 from testyard.core.model.plan import Plan
 from testyard.core.model.request import Request, Selection
@@ -15,10 +15,8 @@ from testyard.core.model.run import Provenance, Purpose, Run
 from testyard.core.model.units import count
 from testyard.core.store.cost_totals import counting
 from testyard.core.store.database import Database
-from testyard.core.store.results import save_report
-from testyard.core.store.reuse import note_inputs
+from testyard.core.store.results import save_report, save_stage_result
 from testyard.core.store.runs import Runs
-from testyard.core.store.stage_results import save_stage_result
 from testyard.importers.history import store
 from testyard.importers.history.builds import Build, BuiltStage
 

@@ -7,9 +7,9 @@ from sqlalchemy import Connection, bindparam, select
 
 from testyard.core.model.results import Outcome
 from testyard.core.model.run import Gone, Purpose
+from testyard.core.store.runs import RUNS_READ
 from testyard.core.store.schema import results, runs, stage_results, tests
 
-RUNS_READ = 50
 # Built once, since that takes longer than to run them, which is done for each failure.
 _NAMED = select(tests.c.id, tests.c.stage).where(tests.c.name == bindparam("name"))
 _PRECEDENTS = (

@@ -1,1 +1,0 @@
-"""Bounds what the state takes of the disk."""
