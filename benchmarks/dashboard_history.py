@@ -12,7 +12,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from testyard.cli.workbench import Workbench
+from testyard.cli.context import CommandContext
 from testyard.core.model.plan import Plan
 from testyard.core.model.request import Request, Selection
 from testyard.core.model.results import LogSpan, Outcome, Report, Result, StageResult, Verdict
@@ -110,7 +110,7 @@ def make_project(folder: Path) -> None:
 
 def make_history(project: Path, home: Path, results: int) -> None:
     with contextlib.chdir(project):
-        bench = Workbench()
+        bench = CommandContext()
         usual = bench.plan(Request(), None)
         huge = bench.plan(Request(selection=Selection(stage_list=("huge",))), None)
     listed = subprocess.check_output(["git", "rev-list", "main"], cwd=project, text=True).split()

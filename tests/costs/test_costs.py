@@ -13,7 +13,7 @@ from alembic.config import Config
 from pytest import approx
 from sqlalchemy import create_engine, delete, update
 
-from testyard.cli.workbench import Workbench
+from testyard.cli.context import CommandContext
 from testyard.core.engine.inputs import note_inputs
 from testyard.core.model.plan import Plan
 from testyard.core.model.request import Request
@@ -32,7 +32,7 @@ class Past:
     """Stores runs of one stage each."""
 
     def __init__(self):
-        self.bench = Workbench()
+        self.bench = CommandContext()
         self.database, self.repository = self.bench.database, self.bench.project.repository
 
     def run(self, *tests, days_ago=0, purpose="branch", inputs=None, again=None, **stage):

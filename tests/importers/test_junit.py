@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from testyard.cli.workbench import Workbench
+from testyard.cli.context import CommandContext
 from testyard.core.model.errors import UsageError
 from testyard.core.model.stage import Stage
 from testyard.importers.junit import reader
@@ -60,7 +60,7 @@ def load(project, *args):
 
 
 def samples(hardware, test):
-    return Workbench().history(hardware).tests[test].samples
+    return CommandContext().history(hardware).tests[test].samples
 
 
 def test_pytests_reports_give_the_ids_outcomes_and_metrics_of_a_run(project):

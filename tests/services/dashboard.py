@@ -12,7 +12,7 @@ import pytest
 import uvicorn
 from harness import missing, wait_for
 
-from testyard.cli.workbench import Workbench
+from testyard.cli.context import CommandContext
 from testyard.dashboard import server
 from testyard.dashboard.access import Access
 from testyard.dashboard.server import local_sources
@@ -32,7 +32,7 @@ def links(answer):
 
 class Site:
     def __init__(self, access):
-        bench = Workbench()
+        bench = CommandContext()
         self.database = bench.database
         app = server.application(local_sources(bench.database, bench.project), access)
         listener = server.bind("127.0.0.1:0")

@@ -3,7 +3,7 @@
 import pytest
 from sqlalchemy import update
 
-from testyard.cli.workbench import Workbench
+from testyard.cli.context import CommandContext
 from testyard.core.store.schema import runs, stage_results
 from testyard.slowdowns.queries import stage_runs
 
@@ -144,7 +144,7 @@ def test_other_branches_and_uncommitted_edits_do_not_count(history, project):
 
 def as_own_runs(first, overhead):
     """Makes the runs from `first` on testyard's own, whose jobs take time to start."""
-    with Workbench().database.write() as connection:
+    with CommandContext().database.write() as connection:
         connection.execute(update(runs).where(runs.c.id >= first).values(purpose="local"))
         longer = {name: stage_results.c[name] + overhead for name in ("seconds", "longest")}
         connection.execute(update(stage_results).where(stage_results.c.run >= first).values(longer))
@@ -174,7 +174,7 @@ def test_old_builds_that_are_imported_late_are_not_the_latest_runs(history, proj
         case = f'<testcase classname="test_a" name="test_a" time="{day}"/>'
         project.write("r.xml", f'<testsuite timestamp="2020-01-0{day}">{case}</testsuite>')
         project("import", "junit", "r.xml", "--stage", "tests")
-    bench = Workbench()
+    bench = CommandContext()
     with bench.database.read() as connection:
         assert [one.run for one in stage_runs(connection, bench.project.repository)] == [2, 1]
 

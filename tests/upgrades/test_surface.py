@@ -15,7 +15,7 @@ from harness import REPOSITORY
 from testyard.bot import config
 from testyard.bot.webhooks import WebhookReceiver
 from testyard.cli import main
-from testyard.cli.workbench import Workbench
+from testyard.cli.context import CommandContext
 from testyard.core.engine.pruning import Retention
 from testyard.dashboard.access import Access
 from testyard.dashboard.server import application
@@ -135,7 +135,7 @@ def test_the_surface_is_pinned_and_nothing_of_it_is_gone(project):
         "json": (name.replace(":.", " ") for name in json_fields(project)),
     }
     today = {f"{kind} {name}" for kind, names in parts.items() for name in names}
-    database = Workbench().database
+    database = CommandContext().database
     app = application(Sources(database), Access("local"), WebhookReceiver(database, []).route())
     routes = [route.path for route in app.routes]
     today |= {f"route {path}" for path in routes}

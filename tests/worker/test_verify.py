@@ -7,7 +7,7 @@ import pytest
 from harness import PRELUDE
 from msgspec import structs
 
-from testyard.cli.workbench import Workbench
+from testyard.cli.context import CommandContext
 from testyard.core.engine.standing import load_standing
 from testyard.worker import processes
 
@@ -181,7 +181,7 @@ def test_a_shard_with_one_test_to_run_reuses_none(project, verified):
 
 def test_its_failure_stands_until_the_whole_stage_passes(project, verified):
     def standing():
-        bench = Workbench()
+        bench = CommandContext()
         next_run = structs.replace(bench.stored_run(None), id=100)
         return list(load_standing(bench.database, next_run).get("tests", ()))
 

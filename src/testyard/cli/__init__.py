@@ -1,4 +1,8 @@
-"""The command line: parse, call, print."""
+"""The command line. Each module in `commands/` parses its flags, calls the core, and prints.
+
+`context.py` holds what the commands start from, and `runs.py` follows a run to its verdict. A
+command imports what is slow only when it runs, so that `--help` stays quick.
+"""
 
 import atexit
 import gc

@@ -58,7 +58,7 @@ def command(
     """
     from msgspec import structs
 
-    from testyard.cli.workbench import Workbench
+    from testyard.cli.context import CommandContext
     from testyard.core.model.request import Request
     from testyard.core.model.units import count
     from testyard.core.report.as_json import document
@@ -66,20 +66,20 @@ def command(
     from testyard.importers.history.importing import Options, import_reports
     from testyard.importers.junit.paths import Labels, find_reports
 
-    bench = Workbench(site)
+    context = CommandContext(site)
     found = [one for path in paths for one in find_reports(path, Labels(**labels))]
     how = Options(
-        repository=repository or bench.project.repository,
+        repository=repository or context.project.repository,
         began=began,
         skip_broken=skip_broken,
         replace=replace,
         dry_run=dry_run,
     )
     imported = import_reports(
-        bench.database,
-        bench.project,
-        bench.catalog,
-        bench.planner(Request()),
+        context.database,
+        context.project,
+        context.catalog,
+        context.planner(Request()),
         found,
         how,
         lambda run: click.echo(one_line(_line(run)), err=as_json),

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import click
 
 from testyard.cli import EXIT_CANCELLED
-from testyard.cli.outcome import Interruption
-from testyard.cli.workbench import Workbench
+from testyard.cli.context import CommandContext
+from testyard.cli.runs import Interruption
 from testyard.core.engine.owner import drive
 from testyard.core.model.errors import UsageError
 from testyard.core.model.stage import CONFIG
@@ -28,17 +28,19 @@ from testyard.slowdowns.questions import begin, question_about
 from testyard.stack.files import folder_to_read
 
 
-def _require_git(bench: Workbench) -> None:
-    if not bench.project.top:
+def _require_git(context: CommandContext) -> None:
+    if not context.project.top:
         raise UsageError("this folder is not in a git repository", "History follows commits.")
 
 
-def survey(bench: Workbench, repository: str | None = None, branch: str | None = None) -> Survey:
-    database, repository = bench.database, repository or bench.project.repository
+def survey(
+    context: CommandContext, repository: str | None = None, branch: str | None = None
+) -> Survey:
+    database, repository = context.database, repository or context.project.repository
     folder = mirror_path(database.home, repository)
     if not folder.is_dir():
-        _require_git(bench)
-        folder = folder_to_read(bench.project)
+        _require_git(context)
+        folder = folder_to_read(context.project)
         lineage = Lineage(folder, branch or "HEAD")
         return refresh(database, repository, lineage, branch or git.branch_of(folder) or "HEAD")
     with database.read() as connection:  # a server's, whose mirror names no branch
@@ -48,17 +50,17 @@ def survey(bench: Workbench, repository: str | None = None, branch: str | None =
     return refresh(database, repository, Lineage(folder, tip[1]), tip[0])
 
 
-def lab_of(bench: Workbench) -> Lab:
-    _require_git(bench)
-    catalog = bench.catalog
+def lab_of(context: CommandContext) -> Lab:
+    _require_git(context)
+    catalog = context.catalog
     files = (CONFIG, *catalog.list_files, *(one.waivers for one in catalog.stages if one.waivers))
     lent = tuple(name for name in dict.fromkeys(files) if (catalog.root / name).is_file())
-    return Lab(starter=bench.starter, lent=lent)
+    return Lab(starter=context.starter, lent=lent)
 
 
-def bisect_open(bench: Workbench, findings: Sequence[Slowdown]) -> None:
+def bisect_open(context: CommandContext, findings: Sequence[Slowdown]) -> None:
     """Those that no bisection has answered yet."""
-    lab, interruption = lab_of(bench), Interruption()
+    lab, interruption = lab_of(context), Interruption()
     for slowdown in sorted(findings, key=lambda one: -one.hours_a_week):
         with lab.starter.database.read() as connection:
             answered = any(

@@ -50,11 +50,11 @@ def _names(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> tup
 
 
 def _complete_stage(_: click.Context, __: click.Parameter, typed: str) -> list[CompletionItem]:
-    from testyard.cli.workbench import Workbench
+    from testyard.cli.context import CommandContext
     from testyard.core.model.errors import UsageError
 
     try:
-        stages = Workbench(os.environ.get("TESTYARD_SITE")).catalog.stages
+        stages = CommandContext(os.environ.get("TESTYARD_SITE")).catalog.stages
     except UsageError:
         return []
     return [CompletionItem(stage.name) for stage in stages if stage.name.startswith(typed)]

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from testyard.cli.workbench import Workbench
+from testyard.cli.context import CommandContext
 from testyard.core.engine.ledger import Ledger
 from testyard.core.engine.verdict import judge
 from testyard.core.model.results import Verdict
@@ -22,7 +22,7 @@ def passed(project, tmp_path):
     project.tests("def test_1(): print('é')\ndef test_2(): pytest.skip()")
     project.tests("def test_3(): note('n'); assert noted('n') > 1\ndef test_4(): pass", "test_b.py")
     assert project.run().status == 0
-    plan = Workbench().stored_run(1).plan
+    plan = CommandContext().stored_run(1).plan
     files = project.root.glob(".testyard/runs/*/*/events.jsonl")
     streams = {file.parent.name.removesuffix(".1"): file.read_bytes() for file in files}
 

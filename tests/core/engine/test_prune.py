@@ -9,7 +9,7 @@ from sqlalchemy import insert, update
 
 from testyard.bot.pipeline import Phase, PipelineSpec
 from testyard.bot.store import pipelines
-from testyard.cli.workbench import Workbench
+from testyard.cli.context import CommandContext
 from testyard.core.engine import pruning
 from testyard.core.model.plan import Plan
 from testyard.core.model.request import Request
@@ -51,7 +51,7 @@ def prune(project, *args):
 
 def stored(days_ago, verdict=Verdict.PASSED, size=0, folder=None, purpose="local", change=None):
     """A run with a log and a snapshot. Returns its folder."""
-    bench = Workbench()
+    bench = CommandContext()
     database, created = bench.database, time.time() - days_ago * DAY
     archive = database.home / "snapshots" / f"{os.urandom(16).hex()}.tar"
     origin = Provenance(repository=bench.project.repository, purpose=purpose, change=change)
@@ -86,7 +86,7 @@ def test_files_go_while_history_stays_and_reuse_lifts_no_failure(project):
     costs, plan = project("costs", "--json").json, project.plan().json
 
     # The later run goes first, as when the earlier one was still active at the time.
-    with Workbench().database.write() as connection:
+    with CommandContext().database.write() as connection:
         assert pruning.mark_pruned(connection, 2, pruning.Gone.FILES)
     assert prune(project)["runs"] == [2]
     assert (len(list(work.glob("runs/*"))), len(list(home.glob("artifacts/*")))) == (1, 1)
@@ -169,7 +169,7 @@ def test_only_what_testyard_made_is_removed(project):
 def test_a_cancelled_run_is_either_resumed_or_pruned(project):
     stored(50, Verdict.CANCELLED)
     stored(50, Verdict.CANCELLED)
-    database = Workbench().database
+    database = CommandContext().database
     Runs(database).reopen(1)
     with database.write() as connection:
         assert not pruning.mark_pruned(connection, 1, pruning.Gone.FILES)
@@ -188,7 +188,7 @@ def test_a_servers_run_stays_until_the_bot_has_reported_it(project, monkeypatch)
     path = project.write("server.toml", config)
     monkeypatch.setenv("TESTYARD_HOME", "state")
     stored(0, purpose="branch")
-    database = Workbench().database
+    database = CommandContext().database
     monkeypatch.delenv("TESTYARD_HOME")
     with database.write() as connection:
         order = PipelineSpec(purpose=Purpose.BRANCH, head="a" * 40, git_ref="main", branch="main")
@@ -223,7 +223,7 @@ def test_a_bisection_under_way_keeps_its_builds(project, monkeypatch, request, d
     for days_ago, number in ((3, 1), (0.1, 1), (0.1, 2), (3, 3)):  # the third was abandoned
         stored(days_ago, purpose="bisect", change=f"bisection {number}")
     stored(4)
-    with Workbench().database.write() as connection:
+    with CommandContext().database.write() as connection:
         rows = [{"repository": "r", "has_ended": one, "body": ""} for one in (False, True, False)]
         connection.execute(insert(bisections), rows)
     pruned = prune(project, "--keep", 0)
@@ -252,7 +252,7 @@ def test_an_image_stays_if_another_state_or_a_new_run_has_taken_it_up(project, m
 
 def test_a_database_without_runs_claims_no_file(project):
     """As in a server's folder, when TESTYARD_DATABASE was forgotten."""
-    Workbench().database.close()
+    CommandContext().database.close()
     artifact = project.write(f".testyard/artifacts/{'a' * 64}", "")
     os.utime(artifact, (0, 0))
     assert (prune(project)["paths"], artifact.exists()) == ([], True)

@@ -3,7 +3,7 @@ import time
 import pytest
 from msgspec import structs
 
-from testyard.cli.workbench import Workbench
+from testyard.cli.context import CommandContext
 from testyard.core.engine.state import RunState, progress_of
 from testyard.core.model.request import Request
 from testyard.core.model.run import Attempt, AttemptState, Provenance, Run
@@ -16,7 +16,7 @@ def test_a_second_attempt_is_judged_by_the_tests_that_remain(
 ):
     """Of 100 tests of 100 s each, the first attempt got through 40, and the second 10 so far."""
     tests = [f"test_a.py::test_{n}" for n in range(100)]
-    plan = Workbench().plan(Request(), None)
+    plan = CommandContext().plan(Request(), None)
     shard = structs.replace(plan.stages[0].shards[0], seconds=10_000)
     stage = structs.replace(plan.stages[0], shards=(shard,), measured=measured)
     plan, origin = structs.replace(plan, stages=(stage,)), Provenance(repository="")

@@ -4,7 +4,7 @@ import pytest
 from harness import wait_for
 from services.machine import GB10, GB200, GB300, GH200
 
-from testyard.cli.workbench import Workbench
+from testyard.cli.context import CommandContext
 from testyard.worker.gpus import probe
 
 POOL = '[pool.local]\ngpu = "H100"\n'
@@ -104,7 +104,7 @@ def test_memory_is_back_before_the_next_test_and_peaks_reach_history(project, ma
     run = project.run("--timeout", "60s")
     assert list(run.outcomes.values()) == ["passed", "crashed", "passed"]
     assert run.tests["test_a.py::test_innocent"]["gpu_memory"] == 1234 << 20
-    peak = Workbench().history("1x H100").peaks["test_a.py::test_innocent"]
+    peak = CommandContext().history("1x H100").peaks["test_a.py::test_innocent"]
     assert (peak.samples_mib, peak.total_mib) == ((1234,), 81559)
 
 

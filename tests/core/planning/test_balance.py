@@ -4,7 +4,7 @@ from datetime import date
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from testyard.cli.workbench import Workbench
+from testyard.cli.context import CommandContext
 from testyard.core.model.history import History, Timing, job_key, members_by_key
 from testyard.core.model.request import Request
 from testyard.core.planning.planner import Planner
@@ -130,7 +130,7 @@ def test_a_spare_repeats_no_setup_and_another_ci_gets_none(project):
     tests = {f"test_{n}.py::test": (10, (f"model{n // 4}",)) for n in range(16)}
     fixtures = {f"model{n}": 20 for n in range(4)}
     assert seconds_of(plan(project, "", tests, 2, fixtures, 1)) == [61] * 4
-    bench = Workbench()
+    bench = CommandContext()
     with bench.database.write() as connection:
         history = History(tests={test: Timing((100,)) for test in tests})
         history.startups[job_key("tests")] = Timing((1,))

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from testyard.cli.workbench import Workbench
+from testyard.cli.context import CommandContext
 from testyard.core.model.history import job_key
 from testyard.core.store.runs import Runs
 
@@ -173,7 +173,7 @@ def test_nested_parametrised_and_class_fixtures_and_the_job_have_their_own_price
             def test_method(self): pass
     """)
     assert project.run().status == 0
-    history = Workbench().history("cpu")
+    history = CommandContext().history("cpu")
     price = {key: timing.seconds for key, timing in history.fixtures.items()}
     assert 0.1 <= price["weights@session[weights=small]"] < 0.5
     assert price["weights@session[weights=large]"] >= 0.5
@@ -202,13 +202,15 @@ def test_a_cancelled_test_keeps_its_estimate(project):
     project.tests("def test_slow(): hold('slow')\ndef test_other(): pass")
     project.release("slow")
     assert project.run().status == 0
-    before = Workbench().history("cpu")
+    before = CommandContext().history("cpu")
     for name in ("slow", "slow.released"):
         (project.trace / name).unlink()
     with ThreadPoolExecutor() as pool:
-        pool.submit(lambda: (project.held("slow"), Runs(Workbench().database).request_cancel(2)))
+        pool.submit(
+            lambda: (project.held("slow"), Runs(CommandContext().database).request_cancel(2))
+        )
         assert project.run().json["verdict"] == "cancelled"
-    after = Workbench().history("cpu")
+    after = CommandContext().history("cpu")
     assert len(before.tests) == 2 and after.tests == before.tests
     assert after.startups[job_key("tests")] == before.startups[job_key("tests")]
 

@@ -5,7 +5,7 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from testyard.cli.workbench import Workbench
+from testyard.cli.context import CommandContext
 from testyard.core.store.database import Database
 from testyard.core.store.schema import REVISION, metadata
 
@@ -23,7 +23,7 @@ def test_a_new_database_and_a_migrated_one_have_the_schema(tmp_path, by_migratio
 
 def test_a_newer_or_broken_database_is_refused_unchanged(project):
     project.tests("def test_a(): pass")
-    path = Workbench().database.home / "testyard.db"
+    path = CommandContext().database.home / "testyard.db"
     with sqlite3.connect(path) as database:
         database.execute("UPDATE alembic_version SET version_num = '9999'")
     for content, told in [(path.read_bytes(), "newer testyard"), (b"junk" * 99, "not a database")]:
@@ -51,7 +51,7 @@ def test_runs_and_attempts_record_where_they_came_from(project):
         "trusted": True,
         "change": None,
         "edited": False,
-        "tree": Workbench().project.provenance().tree,
+        "tree": CommandContext().project.provenance().tree,
         "sources": run["provenance"]["sources"],
     }
     assert head != base

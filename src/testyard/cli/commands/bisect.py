@@ -7,7 +7,7 @@ import click
 from testyard.cli import options
 
 if TYPE_CHECKING:
-    from testyard.cli.workbench import Workbench
+    from testyard.cli.context import CommandContext
     from testyard.core.model.request import Request
     from testyard.slowdowns.bisection import Question
     from testyard.slowdowns.lab import Lab
@@ -47,8 +47,7 @@ def command(as_json: bool, restart: bool, **chosen: Any) -> None:
     from msgspec import structs
 
     from testyard.cli.investigation import carry_on, lab_of
-    from testyard.cli.outcome import Interruption
-    from testyard.cli.workbench import Workbench
+    from testyard.cli.runs import Interruption
     from testyard.core.model.request import Request
     from testyard.core.report.as_json import document
     from testyard.core.workspace.project import require_python
@@ -56,15 +55,15 @@ def command(as_json: bool, restart: bool, **chosen: Any) -> None:
     from testyard.slowdowns.questions import begin
 
     _check_flags(chosen)
-    bench = Workbench(chosen["site"])
-    lab, python, budget = lab_of(bench), chosen["python"], chosen["budget"]
+    context = CommandContext(chosen["site"])
+    lab, python, budget = lab_of(context), chosen["python"], chosen["budget"]
     request = Request(
         pytest_args=chosen["pytest_args"],
         timeout=chosen["timeout"],
-        python=python and require_python(python, bench.project.start),
+        python=python and require_python(python, context.project.start),
         site=chosen["site"],
     )
-    question, slowdown = _question(bench, lab, request, chosen)
+    question, slowdown = _question(context, lab, request, chosen)
     question = structs.replace(
         question,
         request=request,
@@ -91,7 +90,7 @@ def _check_flags(chosen: dict[str, Any]) -> None:
 
 
 def _question(
-    bench: "Workbench", lab: "Lab", request: "Request", chosen: dict[str, Any]
+    context: "CommandContext", lab: "Lab", request: "Request", chosen: dict[str, Any]
 ) -> tuple["Question", int | None]:
     """And the finding that it is about, if there is one."""
     from msgspec import structs
@@ -106,14 +105,14 @@ def _question(
     commits = {
         name: resolve_commit(lab.starter.folder, chosen[name]) for name in names if chosen[name]
     }
-    findings, test = survey(bench).findings, chosen["test"]
+    findings, test = survey(context).findings, chosen["test"]
     if not test:
         question = asked(lab, chosen["slowdown"])
         return structs.replace(question, **commits), chosen["slowdown"]
-    path, stages = None, bench.catalog.stages
+    path, stages = None, context.catalog.stages
     with contextlib.suppress(UsageError):  # a stage's name, or a file that is gone by now
         roots = dict.fromkeys(root for one in stages for root in (one.root, *one.roots.values()))
-        path = bench.project.target(test, list(roots))
+        path = context.project.target(test, list(roots))
     bad = commits.get("bad") or resolve_commit(lab.starter.folder, "HEAD")
     symptom: Symptom = (
         "failure" if chosen["failure"] else "metric" if chosen["metric"] else "duration"

@@ -8,13 +8,13 @@ from testyard.cli import options
 @options.json_flag
 def command(run_id: int | None, as_json: bool) -> None:
     """Cancel a run and wait until nothing of it runs. Finished results are kept."""
-    from testyard.cli.workbench import Workbench
+    from testyard.cli.context import CommandContext
     from testyard.core.engine.owner import drive
     from testyard.core.report.as_json import document
 
-    bench = Workbench()
-    run = bench.stored_run(run_id)
-    verdict = run.verdict or drive(bench.database, run, lambda _: None, lambda: True).verdict
+    context = CommandContext()
+    run = context.stored_run(run_id)
+    verdict = run.verdict or drive(context.database, run, lambda _: None, lambda: True).verdict
     if as_json:
         click.echo(document(run=run.id, verdict=verdict))
     elif run.verdict or verdict != "cancelled":

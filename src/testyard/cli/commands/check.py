@@ -30,7 +30,7 @@ def command(
     from testyard.checks.context import CheckContext
     from testyard.checks.report import annotation_lines, diagnostic_fields, diagnostic_lines
     from testyard.checks.run import against_base, choose_groups, run_checks
-    from testyard.cli.workbench import Workbench
+    from testyard.cli.context import CommandContext
     from testyard.core.model.diagnostic import Level
     from testyard.core.report.as_json import document
     from testyard.stack.files import folder_to_read
@@ -38,15 +38,15 @@ def command(
     if as_json and form == "github":
         raise click.UsageError("Give either --json or --format github.")
     groups = choose_groups([name.strip() for text in only for name in text.split(",")])
-    bench = Workbench(site)
-    commit = bench.merge_base(base)
-    root, top = folder_to_read(bench.project), bench.project.top or bench.project.root
-    context = CheckContext(
-        root, top, Path(site).absolute() if site else None, bench.history, bench.today
+    context = CommandContext(site)
+    commit = context.merge_base(base)
+    root, top = folder_to_read(context.project), context.project.top or context.project.root
+    checked = CheckContext(
+        root, top, Path(site).absolute() if site else None, context.history, context.today
     )
-    findings = run_checks(context, groups)
+    findings = run_checks(checked, groups)
     if commit:
-        findings = against_base(findings, context, groups, commit)
+        findings = against_base(findings, checked, groups, commit)
     if as_json:
         click.echo(document(findings=list(map(diagnostic_fields, findings))))
     elif form == "github":

@@ -50,7 +50,7 @@ def command(
     """Rank tests, fixtures, stages and pools by GPU hours, or without GPUs by time."""
     from datetime import UTC, datetime
 
-    from testyard.cli.workbench import Workbench
+    from testyard.cli.context import CommandContext
     from testyard.core.model.errors import UsageError, suggest
     from testyard.core.report.as_json import document
     from testyard.costs.queries import latest_run_times
@@ -59,13 +59,13 @@ def command(
 
     if as_csv and as_json:
         raise click.UsageError("Give either --csv or --json.")
-    bench = Workbench()
+    context = CommandContext()
     start = "Start one with testyard run, or load another CI's with testyard import junit."
-    if not bench.has_state:
+    if not context.has_state:
         raise UsageError("there is no run yet", start)
-    with bench.database.read() as connection:
+    with context.database.read() as connection:
         latest = latest_run_times(connection)
-        repository = repository or bench.project.repository
+        repository = repository or context.project.repository
         if repository not in latest:
             fix = (
                 f"Name another with --repository: {', '.join(sorted(latest))}" if latest else start

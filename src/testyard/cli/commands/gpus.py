@@ -51,11 +51,11 @@ def _describe(gpu: "Gpu", is_visible: bool) -> str:
 
 
 def _avoided_nodes() -> dict[str, str]:
-    from testyard.cli.workbench import Workbench
+    from testyard.cli.context import CommandContext
 
-    if not (bench := Workbench()).has_state:
+    if not (context := CommandContext()).has_state:
         return {}
     from testyard.core.engine.reconciler import avoided_nodes
     from testyard.core.store.runs import Runs
 
-    return avoided_nodes(Runs(bench.database))
+    return avoided_nodes(Runs(context.database))

@@ -21,11 +21,11 @@ name = "tests"
 @click.command("init")
 def command() -> None:
     """Write a testyard.toml to start from."""
-    from testyard.cli.workbench import Workbench
+    from testyard.cli.context import CommandContext
     from testyard.core.model.errors import UsageError
     from testyard.core.model.stage import CONFIG
 
-    project = Workbench().project
+    project = CommandContext().project
     path = project.root / CONFIG
     try:
         with path.open("x") as file:

@@ -16,7 +16,7 @@ def command(words: tuple[str, ...], follow: bool) -> None:
 
     NAME is a stage, a shard, or a test's id or part of it. RUN defaults to the latest.
     """
-    from testyard.cli.workbench import Workbench
+    from testyard.cli.context import CommandContext
     from testyard.core.engine.state import report_of
     from testyard.core.model.errors import UsageError, suggest
     from testyard.core.model.run import Gone, Purpose
@@ -27,9 +27,9 @@ def command(words: tuple[str, ...], follow: bool) -> None:
     if len(words) > 1 + has_run:
         raise click.UsageError("Give at most one RUN and one NAME, in that order.")
     name = words[-1] if len(words) > has_run else None
-    bench = Workbench()
-    run = bench.stored_run(int(words[0]) if has_run else None)
-    runs = Runs(bench.database)
+    context = CommandContext()
+    run = context.stored_run(int(words[0]) if has_run else None)
+    runs = Runs(context.database)
     names = [n for stage in run.plan.stages for n in (stage.name, *(s.name for s in stage.shards))]
     is_test = name is not None and name not in names
     if run.provenance.purpose == Purpose.IMPORTED or run.pruned:
@@ -38,7 +38,7 @@ def command(words: tuple[str, ...], follow: bool) -> None:
             raise UsageError(why, f"See what is kept with: testyard show {run.id}")
         click.echo(f"note: {why}", err=True)
     if name is not None and is_test:
-        tests = report_of(bench.database, run).tests
+        tests = report_of(context.database, run).tests
         found = [one for one in tests if one.id == name] or [one for one in tests if name in one.id]
         if not found:
             fix = suggest(name, [*names, *(one.id for one in tests[:5000])], "See: testyard show")

@@ -14,19 +14,19 @@ def command(plan_file: Path, folders: tuple[Path, ...], junit: Path | None, as_j
 
     Each DIR is searched at any depth. A missing or foreign shard makes the run incomplete.
     """
-    from testyard.cli.outcome import against_base, clear_output, conclude
-    from testyard.cli.workbench import Workbench
+    from testyard.cli.context import CommandContext
+    from testyard.cli.runs import against_base, clear_output, print_and_exit
     from testyard.core.engine.saved_plan import merge, read_plan
     from testyard.core.model.run import Provenance, Purpose
     from testyard.core.store.runs import Runs
 
-    bench, saved = Workbench(), read_plan(plan_file)
+    context, saved = CommandContext(), read_plan(plan_file)
     clear_output(junit)
-    project = bench.project
+    project = context.project
     provenance = Provenance(
         repository=project.repository, commit=saved.commit, base=saved.base, purpose=Purpose.MERGE
     )
-    python = bench.starter.python
-    run = Runs(bench.database).create(saved.plan, provenance, project.root, python, saved.seed)
-    report = against_base(bench.database, run, merge(bench.database, run, saved, folders))
-    conclude(run.plan, report, project.root, junit, as_json)
+    python = context.starter.python
+    run = Runs(context.database).create(saved.plan, provenance, project.root, python, saved.seed)
+    report = against_base(context.database, run, merge(context.database, run, saved, folders))
+    print_and_exit(run.plan, report, project.root, junit, as_json)

@@ -10,7 +10,7 @@ from click.core import ParameterSource
 from testyard.cli import options
 
 if TYPE_CHECKING:
-    from testyard.cli.workbench import Workbench
+    from testyard.cli.context import CommandContext
     from testyard.core.executors.base import Executor
     from testyard.core.model.plan import Plan
     from testyard.core.model.request import Request
@@ -60,15 +60,14 @@ def command() -> None:
 @options.json_flag
 def plan(as_json: bool, **flags: Any) -> None:
     """Show each case with its servers, ranks, nodes, and GPUs held and used."""
-    from testyard.cli.workbench import Workbench
     from testyard.core.report.as_json import document
     from testyard.core.report.text import one_line
     from testyard.features import features_of
     from testyard.serving.report import case_fields, case_lines
     from testyard.serving.submission import CaseChoice, chosen_cases, vet
 
-    bench = Workbench(flags["site"], flags["llm_src"])
-    configs = features_of(bench.catalog).serving
+    context = CommandContext(flags["site"], flags["llm_src"])
+    configs = features_of(context.catalog).serving
     choice = CaseChoice(**{name: flags[name] for name in _SELECTS})
     cases = [case for case, _ in chosen_cases(configs, choice)]
     for note in vet(configs, cases, flags["engine"]):
@@ -134,28 +133,27 @@ def submit(junit: Path | None, as_json: bool, **flags: Any) -> None:
 
     Exits as `run` does. FILE::NAME picks one server, or one mode.
     """
-    from testyard.cli import outcome
-    from testyard.cli.workbench import Workbench
+    from testyard.cli import runs
     from testyard.core.engine.start import check_runnable
 
     for name in (name for name in _WITHOUT_EFFECT if flags[name]):
         click.echo(f"warning: --{name.replace('_', '-')} has no effect here", err=True)
-    bench = Workbench(flags["site"], flags["llm_src"])
+    context = CommandContext(flags["site"], flags["llm_src"])
     only_prints = flags["dry_run"] or flags["launch_sh"]
-    request = _request(bench, flags, as_one_job=bool(only_prints or flags["in_allocation"]))
-    plan = bench.plan(request, None)
+    request = _request(context, flags, as_one_job=bool(only_prints or flags["in_allocation"]))
+    plan = context.plan(request, None)
     if only_prints:
         _print_script(plan, flags, as_json)
         return
     check_runnable(plan)
-    outcome.clear_output(junit)
+    runs.clear_output(junit)
     executors = _in_allocation(plan) if flags["in_allocation"] else None
-    interruption = outcome.Interruption()
-    run = bench.start(plan, in_place=flags["in_allocation"])
-    outcome.see_through(bench.database, run, interruption, junit, as_json, executors)
+    interruption = runs.Interruption()
+    run = context.start(plan, in_place=flags["in_allocation"])
+    runs.follow_and_exit(context.database, run, interruption, junit, as_json, executors)
 
 
-def _request(bench: "Workbench", flags: dict[str, Any], as_one_job: bool) -> "Request":
+def _request(context: "CommandContext", flags: dict[str, Any], as_one_job: bool) -> "Request":
     from msgspec import structs
 
     from testyard.core.workspace.project import require_python
@@ -165,13 +163,13 @@ def _request(bench: "Workbench", flags: dict[str, Any], as_one_job: bool) -> "Re
     profiled = ("server", "ctx", "gen") if flags["capture_nsys"] else ()
     flags["profile"] = {kind: flags[f"{kind}_nsys"] for kind in profiled}
     request = request_for(
-        features_of(bench.catalog).serving,
+        features_of(context.catalog).serving,
         CaseChoice(**{name: flags[name] for name in _SELECTS}),
         SubmitOptions(**{name: flags[name] for name in SubmitOptions.__struct_fields__}),
         _words(*_SELECTS, *_OF_THIS_CALL, *_WITHOUT_EFFECT, "junit", "as_json"),
         as_one_job,
     )
-    python = flags["python"] and require_python(flags["python"], bench.project.start)
+    python = flags["python"] and require_python(flags["python"], context.project.start)
     return structs.replace(request, slots=flags["slots"], python=python, site=flags["site"])
 
 
@@ -194,7 +192,7 @@ def _words(*left_out: str) -> list[str]:
 
 
 def _print_script(plan: "Plan", flags: dict[str, Any], as_json: bool) -> None:
-    from testyard.cli.outcome import clear_output
+    from testyard.cli.runs import clear_output
     from testyard.core.executors.slurm.executor import SlurmExecutor
     from testyard.core.model.errors import UsageError
     from testyard.core.report.as_json import document

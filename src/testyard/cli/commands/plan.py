@@ -20,23 +20,23 @@ def command(verbose: bool, output: Path | None, matrix: bool, as_json: bool, **c
     """Show what `run` would do, without importing any test."""
     from msgspec import structs
 
-    from testyard.cli.workbench import Workbench
+    from testyard.cli.context import CommandContext
     from testyard.core.report import as_json as json
     from testyard.core.report.plan_text import plan_lines
 
-    bench = Workbench(chosen["site"])
-    base = bench.merge_base(chosen["base"])
-    request = structs.replace(bench.request(chosen), exact_shards=bool(output or matrix))
-    plan = bench.plan(request, base, only_to_show=not (output or matrix))
+    context = CommandContext(chosen["site"])
+    base = context.merge_base(chosen["base"])
+    request = structs.replace(context.request(chosen), exact_shards=bool(output or matrix))
+    plan = context.plan(request, base, only_to_show=not (output or matrix))
     if output:
         import uuid
 
-        from testyard.cli.outcome import clear_output
+        from testyard.cli.runs import clear_output
         from testyard.core.model.plan import SavedPlan
         from testyard.core.model.run import new_seed
         from testyard.core.workspace.git import commit_of, edits_of
 
-        commit, edits = commit_of(bench.project.root), edits_of(bench.project.root)
+        commit, edits = commit_of(context.project.root), edits_of(context.project.root)
         saved = SavedPlan(
             id=uuid.uuid4().hex, commit=commit, edits=edits, base=base, seed=new_seed(), plan=plan
         )

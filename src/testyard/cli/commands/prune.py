@@ -74,7 +74,7 @@ def command(config: Path | None, dry_run: bool, as_json: bool, **limits: Any) ->
 def _prune(path: Path | None, limits: dict[str, Any], dry_run: bool) -> "Pruned":
     from msgspec import structs
 
-    from testyard.cli.workbench import Workbench
+    from testyard.cli.context import CommandContext
     from testyard.core.engine.pruning import Pruned, Pruner, Remover, Retention
     from testyard.core.executors.base import OWN_ACCOUNT, Account
 
@@ -88,8 +88,8 @@ def _prune(path: Path | None, limits: dict[str, Any], dry_run: bool) -> "Pruned"
         remover = Remover(Account(config.jobs.run_as), job_environment(config.jobs))
         database = Database(config.state, config.database) if config.state.is_dir() else None
     else:
-        bench = Workbench()
-        database = bench.database if bench.has_state else None
+        context = CommandContext()
+        database = context.database if context.has_state else None
     if database is None:
         return Pruned()
     return Pruner(database, structs.replace(retention, **limits), remover, dry_run).prune()

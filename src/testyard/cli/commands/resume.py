@@ -11,16 +11,16 @@ from testyard.cli import options
 @options.results
 def command(run_id: int | None, force: bool, junit: Path | None, as_json: bool) -> None:
     """Finish a killed or cancelled run, or follow a live one. No finished test runs again."""
-    from testyard.cli import outcome
-    from testyard.cli.workbench import Workbench
+    from testyard.cli import runs
+    from testyard.cli.context import CommandContext
     from testyard.core.model.errors import UsageError
     from testyard.core.model.results import Verdict
     from testyard.core.store.runs import Runs
     from testyard.core.workspace.project import Project
 
-    bench = Workbench()
-    run = bench.stored_run(run_id)
-    outcome.clear_output(junit)
+    context = CommandContext()
+    run = context.stored_run(run_id)
+    runs.clear_output(junit)
     if run.verdict in (None, Verdict.CANCELLED) and not run.snapshot:
         if not run.root.is_dir():
             raise UsageError(f"run {run.id} tested {run.root}, which is gone", "Start a new run.")
@@ -29,10 +29,10 @@ def command(run_id: int | None, force: bool, junit: Path | None, as_json: bool) 
         if (now.sources, now.commit) != (before.sources, before.commit) and not force:
             fix = "Its results so far may be for other code. Start a new run, or pass --force."
             raise UsageError(f"the working tree has changed since run {run.id} began", fix)
-    interruption = outcome.Interruption()
+    interruption = runs.Interruption()
     if run.verdict is Verdict.CANCELLED:
-        Runs(bench.database).reopen(run.id)
-    report = outcome.against_base(
-        bench.database, run, outcome.follow(bench.database, run, interruption)
+        Runs(context.database).reopen(run.id)
+    report = runs.against_base(
+        context.database, run, runs.follow(context.database, run, interruption)
     )
-    outcome.conclude(run.plan, report, run.root, junit, as_json)
+    runs.print_and_exit(run.plan, report, run.root, junit, as_json)

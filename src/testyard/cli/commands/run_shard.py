@@ -22,8 +22,8 @@ def command(
     """Run one shard of a saved plan here, as a job of another CI."""
     from msgspec import structs
 
-    from testyard.cli.outcome import clear_output, conclude
-    from testyard.cli.workbench import Workbench
+    from testyard.cli.context import CommandContext
+    from testyard.cli.runs import clear_output, print_and_exit
     from testyard.core.engine.jobs import RunSettings
     from testyard.core.engine.saved_plan import only_shard, read_plan, run_shard, supplies_in_place
     from testyard.core.engine.start import check_runnable
@@ -31,8 +31,8 @@ def command(
     from testyard.core.workspace.git import commit_of, edits_of
     from testyard.core.workspace.project import is_same_python, require_python
 
-    bench, saved = Workbench(), read_plan(plan_file)
-    root = bench.project.root
+    context, saved = CommandContext(), read_plan(plan_file)
+    root = context.project.root
     plan = only_shard(saved.plan, shard)
     commit = commit_of(root)
     if commit and saved.commit and commit != saved.commit:
@@ -44,13 +44,13 @@ def command(
     supplies = supplies_in_place(saved.plan, shard)
     if python:
         (stage,) = plan.stages
-        python = require_python(python, bench.project.start)
+        python = require_python(python, context.project.start)
         if stage.config.python and not is_same_python(stage.config.python, python, root):
             supplies = structs.replace(supplies, overridden=f"--python over {stage.config.python}")
         keys = structs.replace(stage.config, python=python)
         plan = structs.replace(plan, stages=(structs.replace(stage, config=keys),))
     check_runnable(plan)
     clear_output(junit)
-    setting = RunSettings(root, bench.starter.python, saved.seed, commit=commit or saved.commit)
-    report = run_shard(saved.id, plan, setting, supplies, output)
-    conclude(plan, report, root, junit, as_json)
+    settings = RunSettings(root, context.starter.python, saved.seed, commit=commit or saved.commit)
+    report = run_shard(saved.id, plan, settings, supplies, output)
+    print_and_exit(plan, report, root, junit, as_json)

@@ -52,9 +52,11 @@ def _alone(listen: str | None, public: bool) -> None:
     import os
 
     from testyard.bot.config import LISTEN
-    from testyard.cli.workbench import Workbench
+    from testyard.cli.context import CommandContext
     from testyard.dashboard.server import local_sources, serve_history
 
-    bench, site = Workbench(), os.environ.get("TESTYARD_SITE")
-    sources = local_sources(bench.database, bench.project, Path(site).absolute() if site else None)
+    context, site = CommandContext(), os.environ.get("TESTYARD_SITE")
+    sources = local_sources(
+        context.database, context.project, Path(site).absolute() if site else None
+    )
     serve_history(sources, listen or LISTEN, public)

@@ -6,7 +6,7 @@ import click
 from testyard.cli import options
 
 if TYPE_CHECKING:
-    from testyard.cli.workbench import Workbench
+    from testyard.cli.context import CommandContext
 
 _LISTED = 20
 
@@ -38,47 +38,48 @@ def command(
     as_json: bool,
 ) -> None:
     """Show a run, by default the latest, even if it has not ended. Exits as that run did."""
-    from testyard.cli.outcome import against_base, clear_output, conclude
-    from testyard.cli.workbench import Workbench
+    from testyard.cli.runs import against_base, clear_output, print_and_exit
     from testyard.core.engine.state import report_of
     from testyard.core.model.errors import UsageError
     from testyard.core.model.run import Purpose
     from testyard.core.model.units import count
 
-    bench = Workbench()
+    context = CommandContext()
     if as_list:
-        _list_runs(bench, as_json)
+        _list_runs(context, as_json)
         return
-    run = bench.stored_run(run_id)
-    report = report_of(bench.database, run)
+    run = context.stored_run(run_id)
+    report = report_of(context.database, run)
     if artifacts:
         from testyard.core.engine.state import export_artifacts
 
         if run.pruned:
             raise UsageError(f"the artifacts of run {run.id} have been pruned")
-        copied = export_artifacts(bench.database, run, artifacts)
+        copied = export_artifacts(context.database, run, artifacts)
         click.echo(f"Copied {count(copied, 'artifact')} to {artifacts}", err=True)
     if html:
         from testyard.dashboard.pages.run import write_page
         from testyard.dashboard.sources import Sources
 
         clear_output(html)
-        write_page(Sources(bench.database, project=bench.project), run.id, html)
+        write_page(Sources(context.database, project=context.project), run.id, html)
     if not report.finished:
         click.echo(f"To follow or finish it: testyard resume {run.id}", err=True)
     # The server's runs have no working tree, so their ids are given as in any checkout.
     root = run.root if run.provenance.purpose in (Purpose.LOCAL, Purpose.MERGE) else Path()
-    conclude(run.plan, against_base(bench.database, run, report), root, junit, as_json, everything)
+    print_and_exit(
+        run.plan, against_base(context.database, run, report), root, junit, as_json, everything
+    )
 
 
-def _list_runs(bench: "Workbench", as_json: bool) -> None:
+def _list_runs(context: "CommandContext", as_json: bool) -> None:
     from datetime import datetime
 
     from testyard.core.model.run import Purpose
     from testyard.core.report.as_json import document, listed_run
     from testyard.core.report.plan_text import summary
 
-    runs = [bench.stored_run(run_id) for run_id in bench.recent_runs(_LISTED)]
+    runs = [context.stored_run(run_id) for run_id in context.recent_runs(_LISTED)]
     if as_json:
         rows = [listed_run(r.id, r.verdict, r.created, r.provenance) for r in runs]
         click.echo(document(runs=rows))

@@ -6,7 +6,7 @@ import click
 from testyard.cli import options
 
 if TYPE_CHECKING:
-    from testyard.cli.workbench import Workbench
+    from testyard.cli.context import CommandContext
     from testyard.slowdowns.findings import Survey
 
 
@@ -42,29 +42,28 @@ def command(
         _series(Path(series), as_json)
         return
     from testyard.cli.investigation import bisect_open, survey
-    from testyard.cli.workbench import Workbench
     from testyard.core.model.errors import UsageError
     from testyard.core.report.as_json import document
     from testyard.slowdowns.findings import judge
     from testyard.slowdowns.report import slowdown_fields
 
-    bench = Workbench(site)
-    if not bench.has_state:
+    context = CommandContext(site)
+    if not context.has_state:
         fix = "Run `testyard run` on some commits, or load history with: testyard import junit"
         raise UsageError("there is no run yet", fix)
     if number := accept or reopen:
-        judged = judge(bench.database, number, is_accepted=bool(accept), note=note)
+        judged = judge(context.database, number, is_accepted=bool(accept), note=note)
         said = f"Slowdown {number} is {judged.state}."
         click.echo(document(slowdowns=[slowdown_fields(judged)]) if as_json else said)
         return
-    found = survey(bench, repository, branch)
+    found = survey(context, repository, branch)
     if bisect:
-        bisect_open(bench, found.findings)
-        found = survey(bench, repository, branch)
-    _print(bench, found, everything, as_json)
+        bisect_open(context, found.findings)
+        found = survey(context, repository, branch)
+    _print(context, found, everything, as_json)
 
 
-def _print(bench: "Workbench", found: "Survey", everything: bool, as_json: bool) -> None:
+def _print(context: "CommandContext", found: "Survey", everything: bool, as_json: bool) -> None:
     from testyard.core.report.as_json import document
     from testyard.slowdowns import bisection_store
     from testyard.slowdowns.bisection_report import bisected_lines, bisection_fields
@@ -73,7 +72,7 @@ def _print(bench: "Workbench", found: "Survey", everything: bool, as_json: bool)
 
     shown = [one for one in found.findings if everything or one.state is State.OPEN]
     shown.sort(key=lambda one: (one.state is not State.OPEN, -one.hours_a_week))
-    with bench.database.read() as connection:
+    with context.database.read() as connection:
         its = {one.id: bisection_store.find(connection, slowdown=one.id) for one in shown}
     if as_json:
         fields = [

@@ -13,7 +13,7 @@ from testyard.cli import options
 def command(live: bool, python: str | None, site: str | None, as_json: bool) -> None:
     """Show the CUDA, torch and Python of each image build, with file and line."""
     from testyard.checks.report import diagnostic_fields, diagnostic_lines
-    from testyard.cli.workbench import Workbench
+    from testyard.cli.context import CommandContext
     from testyard.core.model.diagnostic import Level
     from testyard.core.model.errors import UsageError
     from testyard.core.report.as_json import document
@@ -28,9 +28,9 @@ def command(live: bool, python: str | None, site: str | None, as_json: bool) -> 
 
     if python and not live:
         raise click.UsageError("--python goes with --live.")
-    bench = Workbench(site)
+    context = CommandContext(site)
     inventory = Inventory(
-        WorkingTree(folder_to_read(bench.project)), features_of(bench.catalog).stack
+        WorkingTree(folder_to_read(context.project)), features_of(context.catalog).stack
     )
     stacks = stacks_of(inventory)
     for source, reason in inventory.repository.unreadable.items():
@@ -41,9 +41,9 @@ def command(live: bool, python: str | None, site: str | None, as_json: bool) -> 
     }
     lines, findings = list(stack_lines(stacks)), []
     if live:
-        configured = next((stage.python for stage in bench.catalog.stages if stage.python), None)
-        folder = bench.project.start if python else bench.project.root
-        python = require_python(python or configured or bench.starter.python, folder)
+        configured = next((stage.python for stage in context.catalog.stages if stage.python), None)
+        folder = context.project.start if python else context.project.root
+        python = require_python(python or configured or context.starter.python, folder)
         installed = probe(python)
         if not installed:
             raise UsageError(f"{python} gave no answer", "Try `import torch` in it to see why.")

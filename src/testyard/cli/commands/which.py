@@ -5,7 +5,7 @@ import click
 from testyard.cli import options
 
 if TYPE_CHECKING:
-    from testyard.cli.workbench import Workbench
+    from testyard.cli.context import CommandContext
     from testyard.core.planning.which import Explainer
 
 
@@ -16,22 +16,23 @@ if TYPE_CHECKING:
 @options.json_flag
 def command(tests: tuple[str, ...], stage: str | None, site: str | None, as_json: bool) -> None:
     """Say where a test runs, or what keeps it out. TEST is an id or part of one."""
-    from testyard.cli.workbench import Workbench
     from testyard.core.model.request import Request
     from testyard.core.planning.which import Explainer
 
     if bool(tests) == bool(stage) or "" in tests:
         raise click.UsageError("Give either a TEST or --stage NAME.")
-    bench = Workbench(site)
-    explainer = Explainer(bench.catalog, bench.planner(Request()), bench.history, bench.today)
+    context = CommandContext(site)
+    explainer = Explainer(
+        context.catalog, context.planner(Request()), context.history, context.today
+    )
     if stage:
-        _explain_stage(bench, explainer, stage, as_json)
+        _explain_stage(context, explainer, stage, as_json)
     else:
-        _explain_tests(bench, explainer, tests, as_json)
+        _explain_tests(context, explainer, tests, as_json)
 
 
 def _explain_tests(
-    bench: "Workbench", explainer: "Explainer", tests: tuple[str, ...], as_json: bool
+    context: "CommandContext", explainer: "Explainer", tests: tuple[str, ...], as_json: bool
 ) -> None:
     from testyard.core.model.errors import UsageError, suggest
     from testyard.core.model.units import count
@@ -50,17 +51,19 @@ def _explain_tests(
     if as_json:
         click.echo(document(placements=placements, unreadable=list(unreadable)))
     else:
-        stages = {stage.name: stage for stage in bench.catalog.stages}
+        stages = {stage.name: stage for stage in context.catalog.stages}
         click.echo("\n".join(placement_lines(placements, stages)).rstrip())
 
 
-def _explain_stage(bench: "Workbench", explainer: "Explainer", name: str, as_json: bool) -> None:
+def _explain_stage(
+    context: "CommandContext", explainer: "Explainer", name: str, as_json: bool
+) -> None:
     from testyard.core.model.request import Request, Selection
     from testyard.core.model.units import count
     from testyard.core.report.as_json import document, stage_fields
     from testyard.core.report.plan_text import stage_lines
 
-    stages = bench.planner(Request(selection=Selection(stage_list=(name,)))).selected()
+    stages = context.planner(Request(selection=Selection(stage_list=(name,)))).selected()
     if as_json:
         click.echo(document(stages=[stage_fields(stage) for stage in stages.values()]))
         return

@@ -16,6 +16,7 @@ from testyard.core.engine.ledger import Ledger
 from testyard.core.executors import executor_of, with_resources
 from testyard.core.model.history import History, Timing, collection_key, members_by_key
 from testyard.core.model.plan import Shard, Share, StagePlan
+from testyard.core.model.run import new_seed
 from testyard.worker.ids import EVERYTHING
 from testyard.worker.job import PytestStep, Step
 
@@ -43,11 +44,12 @@ def _is_unknown(step: Step, known: History) -> bool:
     return any(collection_key(suite, scope) not in known.members for scope in scopes)
 
 
-def survey(stage: StagePlan, settings: RunSettings, known: History) -> History:
+def survey(stage: StagePlan, root: Path, python: str, known: History) -> History:
     """`known`, with what the collection adds. If that fails, the run itself will say why."""
     steps = tuple(_unshared(step) for step in stage.steps if _is_unknown(step, known))
     shares = tuple(Share("", 0, at) for at in range(len(steps)))
     shard = Shard(f"{stage.name}-1", 0, 0, 0, shares)
+    settings = RunSettings(root, python, new_seed())
     ledger = Ledger(stage.name)
     with tempfile.TemporaryDirectory(prefix="testyard-survey-") as folder:
         stage = structs.replace(stage, steps=steps, shards=(shard,))

@@ -1,4 +1,8 @@
-"""What commands start from: the project, its catalog, its history and a plan."""
+"""What commands start from: the project, its catalog, its history and a plan.
+
+It turns the user's folder and flags into the values that the core takes. `runs.py` follows the run
+that is started here.
+"""
 
 import contextlib
 import os
@@ -10,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from testyard.cli.typed_secrets import refuse_typed_secrets
 from testyard.core.config.catalog import Catalog
 from testyard.core.engine.start import Starter
 from testyard.core.model.errors import UsageError
@@ -25,6 +28,7 @@ from testyard.core.workspace import git
 from testyard.core.workspace.project import Project, default_python, require_python
 from testyard.features import features_of, read_config
 from testyard.worker.narrowing import narrowing_variables
+from testyard.worker.spellings import is_distinct, lines_of
 
 if TYPE_CHECKING:
     from testyard.core.store.database import Database
@@ -41,7 +45,7 @@ def _find_gpus() -> FoundGpus | None:
         return None
 
 
-class Workbench:
+class CommandContext:
     def __init__(self, site: str | None = None, start: Path | None = None) -> None:
         self.project = Project(start or Path.cwd())
         self.source = self.project  # whose files are tested
@@ -144,7 +148,7 @@ class Workbench:
     def plan(self, request: Request, base: str | None, only_to_show: bool = False) -> Plan:
         changed = git.changed_paths(self.source.root, base) if base else None
         plan = self.planner(request, base).plan(changed, only_to_show)
-        refuse_typed_secrets(plan)
+        _refuse_typed_secrets(plan)
         return plan
 
     def start(self, plan: Plan, base: str | None = None, in_place: bool = False) -> Run:
@@ -168,3 +172,17 @@ class Workbench:
         if run_id is None or not self.has_state:
             (run_id,) = self.recent_runs(1)
         return Runs(self.database).get(run_id)
+
+
+def _refuse_typed_secrets(plan: Plan) -> None:
+    """Plans, jobs and reports repeat the command line, so it must hold no secret."""
+    request = plan.request
+    words = (*request.targets, *request.pytest_args, *request.inherited.values())
+    typed = "\n".join((*words, *(request.submission.words or ())))
+    names = {name for one in plan.stages for name in (*one.config.secrets, *one.masked)}
+    for name in sorted(names):
+        if any(is_distinct(line) and line in typed for line in lines_of(os.environ.get(name, ""))):
+            raise UsageError(
+                f"the arguments hold the value of {name}, and would be stored with it",
+                f"Let the tests read it from the environment. In a test's id, write <{name}>.",
+            )

@@ -70,7 +70,7 @@ def follow(
         return drive(database, run, show, interruption, executors)
 
 
-def see_through(
+def follow_and_exit(
     database: "Database",
     run: Run,
     interruption: Interruption,
@@ -82,7 +82,7 @@ def see_through(
     plan = run.plan
     say("\n".join([*remark_lines(plan.remarks), f"run {run.id}: {summary(plan)}"]), err=True)
     report = against_base(database, run, follow(database, run, interruption, executors))
-    conclude(plan, report, run.root, junit, as_json)
+    print_and_exit(plan, report, run.root, junit, as_json)
 
 
 def against_base(database: "Database", run: Run, report: Report) -> Report:
@@ -103,7 +103,7 @@ def clear_output(path: Path | None) -> None:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
 
 
-def conclude(
+def print_and_exit(
     plan: Plan,
     report: Report,
     root: Path,
