@@ -8,8 +8,8 @@ from harness import wait_for
 from services.podman import BASE
 from services.slurm import POOLS
 
+from testyard.worker.image import inputs_digest
 from testyard.worker.job import ImageBuild
-from testyard.worker.site.image import inputs_digest
 
 DOCKERFILE = f"""
 FROM {BASE} AS ci

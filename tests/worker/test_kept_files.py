@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from testyard.worker.tmp_paths import MAX_BYTES
+from testyard.worker.output import MAX_KEPT
 
 TESTS = """
     def test_fails(tmp_path): (tmp_path / "diff.npy").write_text("d"); assert 0
@@ -32,7 +32,7 @@ def test_what_is_too_large_or_behind_a_link_is_left_out(project):
         def test_a(tmp_path):
             (tmp_path / "small.txt").write_text("x")
             (tmp_path / "link.txt").symlink_to(__file__)
-            open(tmp_path / "weights.bin", "w").truncate({MAX_BYTES + 1})
+            open(tmp_path / "weights.bin", "w").truncate({MAX_KEPT + 1})
             assert 0
     """)
     assert names(project.run().tests["test_a.py::test_a"]["tmp_path"]) == ["small.txt"]

@@ -27,8 +27,8 @@ from testyard.core.store import DATABASE_FILE
 from testyard.core.workspace import git
 from testyard.core.workspace.project import Project, default_python, require_python
 from testyard.features import features_of, read_config
-from testyard.worker.narrowing import narrowing_variables
-from testyard.worker.spellings import is_distinct, lines_of
+from testyard.worker.job import narrowing_variables
+from testyard.worker.masking import is_distinct, lines_of
 
 if TYPE_CHECKING:
     from testyard.core.store.database import Database

@@ -14,8 +14,7 @@ from testyard.core.model.units import count
 from testyard.core.report.text import one_line
 from testyard.serving.cases import Case
 from testyard.worker.job import ServingStep
-from testyard.worker.serving.spec import Role, Serving
-from testyard.worker.serving.templates import fill_words
+from testyard.worker.serving.spec import Role, Serving, fill_words
 
 _KNOWN_LATER = (
     *("python", "folder", "config", "model", "host", "port", "side_port", "master_port", "rank"),

@@ -18,8 +18,7 @@ from testyard.serving.cases import Case, Client, Server, option_name
 from testyard.serving.configs import ServingConfigs
 from testyard.serving.settings import PLACEHOLDERS, STEP_TIME_METRICS, Engine, placeholders_in
 from testyard.worker.serving.readings import ACCEPTED_LENGTH, STANDARD
-from testyard.worker.serving.spec import MODELS_ROOT, Role, Serving
-from testyard.worker.serving.templates import fill_words, names_in
+from testyard.worker.serving.spec import MODELS_ROOT, Role, Serving, fill_words, names_in
 
 
 def lay_out(case: Case, configs: ServingConfigs, engine_name: str, asked: Submission) -> Serving:

@@ -14,9 +14,9 @@ from testyard.core.model.stage import Strings
 from testyard.serving.cases import Client
 from testyard.worker.gpus import VISIBLE
 from testyard.worker.serving.readings import KNOWN, STEP_TIMES
-from testyard.worker.serving.templates import names_in
+from testyard.worker.serving.spec import names_in
 
-Words = tuple[Any, ...]  # a template: see `worker/serving/templates.py`
+Words = tuple[Any, ...]  # a template: see `worker/serving/spec.py`
 
 _OF_ALL = {
     *("python", "role", "folder", "config", "model", "model_name", "host", "port", "timeout"),

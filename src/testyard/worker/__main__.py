@@ -1,20 +1,22 @@
-"""Entry point of the zipapp: `python worker.zip ROLE PATH [ARG...]`."""
+"""Entry point of the zipapp: `python worker.zip PROGRAM PATH [ARG...]`."""
 
 import importlib
 import os
 import sys
+import zipimport
 
-ROLES = {
-    "supervise": "supervisor",
-    "keep": "keeper",
-    "pytest": "plugin",
-    "prepare": "node.prepare",
-    "recheck": "node.recheck",
-    "settle": "node.settle",
-    "ask-cuda": "node.libcuda",
-    "launch": "node.launcher",
-    "attach": "node.attach",
-    "build-image": "site.image",
+# What each process runs: a module, and the function in it that gets the other arguments.
+PROGRAMS = {
+    "supervise": ("supervisor", "main"),
+    "keep": ("keeper", "main"),
+    "pytest": ("plugin", "main"),
+    "build-image": ("image", "main"),
+    "prepare": ("node.prepare", "main"),
+    "ask-cuda": ("node.libcuda", "main"),
+    "launch": ("node.commands", "launch"),
+    "recheck": ("node.commands", "recheck"),
+    "settle": ("node.commands", "settle"),
+    "attach": ("node.commands", "attach"),
 }
 
 if __name__ == "__main__":
@@ -27,6 +29,7 @@ if __name__ == "__main__":
     sys.path[0] = archive
     loader = importlib.import_module("testyard_worker.loader")
     del sys.path[0]  # Nothing of ours may stay importable for the tests.
-    loader.Finder(os.path.join(archive, "testyard_worker")).install()
-    role = importlib.import_module("testyard_worker." + ROLES[sys.argv[1]])
-    sys.exit(role.main(*sys.argv[2:]))
+    loader.Finder(zipimport.zipimporter(archive), os.path.join(archive, "testyard_worker"))
+    module, function = PROGRAMS[sys.argv[1]]
+    program = getattr(importlib.import_module("testyard_worker." + module), function)
+    sys.exit(program(*sys.argv[2:]))

@@ -8,6 +8,12 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
+from typing import TYPE_CHECKING
+
+from . import gpus
+
+if TYPE_CHECKING:
+    from .job import Hardware
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 PCI_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # so that CUDA numbers GPUs as nvidia-smi does
@@ -223,3 +229,22 @@ def _instances(gpu: Gpu) -> list[Gpu]:
 
 def _number(text: str) -> int | None:
     return int(text) if text.isdecimal() else None
+
+
+_SMALLER = 0.9  # cards of one model differ a little, with ECC for instance
+
+
+def mismatch(gpu: gpus.Gpu, expected: Hardware) -> str | None:
+    """Why a GPU cannot count as one of those that a stage asks for."""
+    wanted, capability = expected.compute_capability, gpu.compute_capability
+    if wanted and capability and wanted != capability:
+        return f"its compute capability is {capability}, and the pool's is {wanted}"
+    if expected.memory_mib and gpu.size_mib and gpu.size_mib < _SMALLER * expected.memory_mib:
+        size = f"is the MIG instance {gpu.mig}" if gpu.mig else f"has {gpu.size_mib} MiB"
+        return f"it {size}, and the pool's have {expected.memory_mib} MiB"
+    if not expected.memory_mib and gpu.is_for_display:
+        return "it is meant for a monitor"
+    if not expected.memory_mib and gpu.mig and expected.gpus > 1:
+        # Instances cannot reach each other as GPUs do, so only a pool's own word makes them count.
+        return f"it is the MIG instance {gpu.mig}; to count several, give the pool their gpu_memory"
+    return None

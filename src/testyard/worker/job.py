@@ -7,6 +7,8 @@ from the attempt's folder, so the engine need not know where that folder lies on
 from __future__ import annotations
 
 import os
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -290,3 +292,23 @@ def _located(job: Job, folder: str) -> Job:
         snapshot=job.snapshot and absolute(job.snapshot),
         output_dir=output,
     )
+
+
+class Unavailable(Exception):
+    """The site cannot be set up. This is the machine's fault, not the code's."""
+
+
+_VARIABLES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS")
+ONLY_DISPLAY = re.compile(
+    r"(?<!\S)(-[qvsl]+|-r ?\w+|--(quiet|verbose|no-header|showlocals)|-p ?no:cacheprovider"
+    r"|--(color|tb|durations|durations-min|code-highlight|show-capture)[= ]\S+)(?!\S)"
+)
+
+
+def narrowing_variables(inherited: Mapping[str, str], own: Collection[str] = ()) -> list[str]:
+    """Those that a stage sets itself are part of what it is."""
+    return [
+        name
+        for name in _VARIABLES
+        if name not in own and ONLY_DISPLAY.sub("", inherited.get(name, "")).strip()
+    ]

@@ -15,13 +15,12 @@ import time
 import traceback
 from collections.abc import Callable
 
-from . import mpi, processes, tmp_paths
+from . import processes
 from .events import Exited, KeeperBegan, Problem, Signalled, Writer, clip
 from .masking import replaced_in
 from .node.state import Node
-from .node.wrapper import never_started, pytest_below, wrapped
-from .output import STACKS_HEADING, Log, marker
-from .ranks import size_under
+from .output import STACKS_HEADING, Log, keep_tmp_paths, marker
+from .ranks import launcher_socket, size_under
 from .task import INTERRUPT, KILL, LEAVE, STACKS_SIGNAL, Task
 
 _HELPER_GRACE = 0.5  # helpers such as multiprocessing's notice by themselves that pytest ended
@@ -114,7 +113,7 @@ class Keeper:
         self._log.close()
         if self._task.part:
             self._player.hear(b"")
-        for kept in tmp_paths.keep(self._task, self._node.folder):
+        for kept in keep_tmp_paths(self._task, self._node.folder):
             self._events.write(kept)
         if self._status == -signal.SIGTERM:
             time.sleep(0.5)  # Slurm signals a job's processes one by one, and we may be next
@@ -148,9 +147,9 @@ class Keeper:
         task, python = self._task, self._node.python
         env, player = self._node.environment_of_rank(), None
         if task.part:
-            from .serving.player import Player  # which imports an HTTP client
+            from .serving.role import RoleProcess  # which imports an HTTP client
 
-            player = self._player = Player(task, self._events)  # kept, as it holds the ports
+            player = self._player = RoleProcess(task, self._events)  # kept, as it holds the ports
             command, env = player.prepare(python, env)
             self._log.feed(
                 marker(task.token, task.step.name) + f"$ {shlex.join(command)}\n".encode()
@@ -172,7 +171,7 @@ class Keeper:
             stdin=subprocess.DEVNULL,
             stdout=self._pipe_input,
             stderr=self._pipe_input,
-            pass_fds=mpi.launcher_socket(env),
+            pass_fds=launcher_socket(env),
             start_new_session=True,  # a test that signals its own group must not reach us
             preexec_fn=processes.die_with_parent,
         )
@@ -231,7 +230,7 @@ class Keeper:
         self._pump_until(lambda: not self._pipe_open, 1)
         return survivors
 
-    def _leaks(self) -> list[processes.Process]:
+    def _leaks(self) -> list[processes.LiveProcess]:
         self._has_exited()
         return [one for one in processes.descendants(os.getpid()) if one.pid != self._child.pid]
 
@@ -256,3 +255,31 @@ class Keeper:
                 if len(chunk) < 1024:
                     time.sleep(0.005)  # lets quick tests share one wake-up
         return True
+
+
+def wrapped(task: Task, pytest: list[str]) -> list[str]:
+    """A program that is named by a path is relative to the project, as the config's paths are."""
+    if not task.wrapper:
+        return pytest
+    program, *words = task.wrapper
+    return [os.path.join(task.tree, program) if "/" in program else program, *words, *pytest]
+
+
+def pytest_below(task: Task, child: int) -> int:
+    """The process to signal, since a shell passes no signal on."""
+    file = task.pid_file(task.rank)
+    if not (task.wrapper and file.exists()):
+        return child
+    # A wrapper may give pytest a namespace in which that number means another process.
+    ours = {str(one.pid): one.pid for one in processes.descendants(os.getpid())}
+    return ours.get(file.read_text(), child)
+
+
+def never_started(task: Task, exit: Exited) -> Problem | None:
+    if not task.wrapper or task.rank >= task.testing_ranks or task.pid_file(task.rank).exists():
+        return None
+    how = "was ended" if exit.killed else processes.describe_status(exit.status)
+    message = f"the wrapper {task.wrapper[0]} {how} without having started pytest"
+    if task.rank:
+        message += ' on a rank above 0; if that is meant, set pytest_ranks = "first"'
+    return Problem("failure", message, exit.last_output)

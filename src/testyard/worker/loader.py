@@ -8,48 +8,48 @@ import os
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import spec_from_file_location
+from typing import Any
 from zipimport import zipimporter
-
-_ARCHIVE = zipimporter(os.path.dirname(os.path.dirname(__file__)))
-
-
-class _Loader(SourceFileLoader):
-    """Bytecode that the archive lacks is cached in a folder beside it."""
-
-    def get_data(self, path: str) -> bytes:
-        try:
-            return _ARCHIVE.get_data(path)
-        except OSError:
-            return super().get_data(_beside(path))
-
-    def set_data(self, path: str, data: bytes, *, _mode: int = 0o666) -> None:  # type: ignore[override]
-        super().set_data(_beside(path), data)
-
-    def path_stats(self, path: str) -> dict[str, int]:
-        return {"mtime": 0, "size": len(_ARCHIVE.get_data(path))}  # The archive never changes.
-
-
-def _beside(path: str) -> str:
-    return path.replace(_ARCHIVE.archive, f"{_ARCHIVE.archive}.cache", 1)
 
 
 class Finder:
     """Serves one folder of the archive. It is on no search path, so the tests never meet it."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
-
-    def install(self) -> None:
-        sys.path_importer_cache[self._folder] = self
+    def __init__(self, archive: zipimporter, folder: str) -> None:
+        self._archive, self._folder = archive, folder
+        sys.path_importer_cache[folder] = self
 
     def find_spec(self, name: str, target: object = None) -> "ModuleSpec | None":
         stem = os.path.join(self._folder, name.rpartition(".")[2])
         for path in (f"{stem}.py", f"{stem}/__init__.py"):
             try:
-                _ARCHIVE.get_data(path)
+                self._archive.get_data(path)
             except OSError:
                 continue
             if path.endswith("/__init__.py"):
-                Finder(stem).install()
-            return spec_from_file_location(name, path, loader=_Loader(name, path))
+                Finder(self._archive, stem)
+            return spec_from_file_location(name, path, loader=_Loader(self._archive, name, path))
         return None
+
+
+class _Loader(SourceFileLoader):
+    """Bytecode that the archive lacks is cached in a folder beside it."""
+
+    def __init__(self, archive: zipimporter, name: str, path: str) -> None:
+        super().__init__(name, path)
+        self._zip = archive
+
+    def get_data(self, path: str) -> bytes:
+        try:
+            return self._zip.get_data(path)
+        except OSError:
+            return super().get_data(self._beside(path))
+
+    def set_data(self, path: str, data: Any, *, _mode: int = 0o666) -> None:
+        super().set_data(self._beside(path), data)
+
+    def path_stats(self, path: str) -> dict[str, int]:
+        return {"mtime": 0, "size": len(self._zip.get_data(path))}  # The archive never changes.
+
+    def _beside(self, path: str) -> str:
+        return path.replace(self._zip.archive, f"{self._zip.archive}.cache", 1)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from binascii import b2a_base64
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from io import FileIO
 from itertools import compress, count
 from pathlib import Path
-
-from .spellings import as_bytes, as_text, lines_of, spellings_of
+from typing import NamedTuple
 
 NAMES_VARIABLE = "TESTYARD_SECRETS"
 REPLACED_VARIABLE = "TESTYARD_REPLACED_SECRETS"  # pytest's plugin takes it away from the tests
@@ -159,3 +161,195 @@ def _widened(span: Span, data: bytes) -> Span:
 def _blanked(data: bytes, spans: list[Span]) -> bytes:
     edges = [0, *(edge for span in spans for edge in span), len(data)]
     return _MASK.join(data[start:end] for start, end in zip(edges[::2], edges[1::2]))
+
+
+_UNRESERVED = b"-._~"
+_URL_SAFE = bytes.maketrans(b"+/", b"-_")
+_LONG = 16
+_LEAST_DISTINCT = 8
+
+
+def as_bytes(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def as_text(data: bytes) -> str:
+    return data.decode(errors="surrogatepass")
+
+
+def lines_of(secret: str) -> list[str]:
+    """Tools indent and re-wrap a secret that has several."""
+    return [line.strip() for line in secret.splitlines() if line.strip()]
+
+
+def is_distinct(text: str) -> bool:
+    """Whether it is more than a word such as "postgres", which any text may hold by chance."""
+    has_digit = any(map(str.isdigit, text))
+    return len(text) >= (_LEAST_DISTINCT if has_digit else _LONG)
+
+
+def spellings_of(secret: str) -> list[bytes]:
+    """Each once, and always in the same order. None holds the end of a line."""
+    found = [write(line) for line in lines_of(secret) for write in (as_bytes, os.fsencode)]
+    text = secret.strip()
+    found += _unindented(_escapes(text))
+    if len(text) >= _LEAST_DISTINCT:
+        data = os.fsencode(text)
+        quoted = _quoted(data, _UNRESERVED)
+        found += (quoted, quoted.replace(b"%20", b"+"), _quoted(data, _UNRESERVED + b"/"))
+        found.append(as_bytes(re.sub(r"\W", "_", text)))  # as in a generated test's name
+        for encoded in _base64(data):
+            found += (encoded, encoded.translate(_URL_SAFE))
+    quoted_lines = dict.fromkeys(one for line in lines_of(secret) for one in _quotings(line))
+    found += map(as_bytes, quoted_lines)
+    # An id or a traceback escapes once more what a test has escaped.
+    for once in dict.fromkeys((*_escapes(text), *quoted_lines)):
+        found += _unindented(_escapes(once))
+    return list(dict.fromkeys(found))
+
+
+def _unindented(escapes: Iterable[str]) -> list[bytes]:
+    """Indentation is no secret."""
+    return [as_bytes(part) for one in escapes for part in re.split(r"(?<=\\n) +", one)]
+
+
+def _quotings(line: str) -> Iterator[str]:
+    """Those of HTML and XML, of `shlex.quote`, and of bash's `set -x` and `printf %q`."""
+    markup = line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    yield markup
+    for apostrophe in ("'", "&#x27;", "&#39;", "&apos;"):
+        yield markup.replace('"', "&quot;").replace("'", apostrophe)
+    yield from (line.replace("'", quote) for quote in ("'\\''", "'\"'\"'"))
+    yield re.sub(r"""[][ !"$&'()*,;<>?\\^`{|}]""", r"\\\g<0>", line)
+    escaped = os.fsencode(re.sub(r"['\\]", r"\\\g<0>", line))
+    yield re.sub(rb"[^ -~]", lambda found: b"\\%03o" % found[0][0], escaped).decode()
+
+
+def _escapes(text: str) -> Iterator[str]:
+    """Those of pytest's ids, of `repr` with either quote, and of JSON."""
+    yield text.encode("unicode_escape").decode()
+    for one in (repr(text)[1:-1], repr(os.fsencode(text))[2:-1]):
+        yield from (one, one.replace("\\'", "'").replace("'", "\\'"))
+    yield from (json.dumps(text, ensure_ascii=is_ascii)[1:-1] for is_ascii in (True, False))
+
+
+def _quoted(data: bytes, safe: bytes) -> bytes:
+    """As `urllib.parse.quote`, which every process of every job would have to import."""
+    unsafe = b"[^A-Za-z0-9%s]" % re.escape(safe)
+    return re.sub(unsafe, lambda found: b"%%%02X" % found[0][0], data)
+
+
+def _base64(data: bytes) -> Iterator[bytes]:
+    """What stands before it, such as a user's name, shifts it in one of three ways."""
+    for shift, mixed in enumerate((0, 2, 3)):
+        encoded = b2a_base64(bytes(shift) + data, newline=False)
+        yield encoded[mixed:]
+        yield encoded[mixed : (shift + len(data)) * 4 // 3]  # where more follows it
+
+
+_INSTALLED = ("/site-packages/", "/dist-packages/")
+
+
+def is_installed(path: str) -> bool:
+    return any(folder in path for folder in _INSTALLED)
+
+
+def prefixes(*folders: str) -> tuple[str, ...]:
+    """With which a path below one of these begins, whether or not its links are resolved."""
+    return tuple(os.path.join(one, "") for f in folders for one in (f, os.path.realpath(f)))
+
+
+def holds_secret(mask: Mask, name: str) -> bool:
+    """For a name that a project or a package gives, which may share a word with a secret."""
+    data = as_bytes(name)
+    pieces = (as_text(data[start:end]) for start, end in mask.spans(data))
+    return any(is_distinct(piece) or not piece.islower() for piece in pieces)
+
+
+_PYTESTS_OWN = b"-[]:"  # what it puts around the names and parameters of an id
+_LEAST_CORE = 4
+
+
+class SecretMatch(NamedTuple):
+    """A secret or a piece of one. These sort by where they come from, not by what they hold."""
+
+    is_part: bool
+    name: str
+    spelling: int
+    offset: int
+    length: int
+    start: int  # in the text, in bytes
+
+
+class Aliases:
+    def __init__(self, secrets: Secrets) -> None:
+        self.mask = Mask(value for _, value in secrets)
+        self._spellings = [
+            (name, at, spelling)
+            for name, value in secrets
+            for at, spelling in enumerate(spellings_of(value))
+            if spelling
+        ]
+        lines = (line for _, value in secrets for line in lines_of(value))
+        self._distinct = [as_bytes(line) for line in lines if is_distinct(line)]
+
+    def public(self, texts: Iterable[bytes], files: Iterable[Path]) -> bytes:
+        """What these hold, also as pytest escapes it, without a secret that `setup` put there."""
+        sources = list(texts)
+        for file in files:
+            with contextlib.suppress(OSError), FileIO(file) as opened:
+                sources.append(opened.readall())
+        text = b"\0".join(sources)
+        for secret in self._distinct:
+            text = text.replace(secret, b"\0")
+        return text + text.decode(errors="replace").encode("unicode_escape")
+
+    def is_secret_number(self, value: object) -> bool:
+        """Only a whole and long one counts, or a measurement could vanish by chance."""
+        if not (isinstance(value, (int, float)) and 0 < value < 1e300):
+            return False
+        return not value % 1 and b"%d" % value in self._distinct
+
+    def find(self, text: str, public: Callable[[], bytes]) -> list[SecretMatch]:
+        """A word that a secret merely shares with the source is left, and lists still match."""
+        data, found = as_bytes(text), []
+        for start, end in self.mask.spans(data):
+            piece = data[start:end]
+            core = piece.strip(_PYTESTS_OWN)
+            if (core if len(core) >= _LEAST_CORE else piece) not in public():
+                found.append(self._origin(piece, start))
+        return found
+
+    def _origin(self, piece: bytes, start: int) -> SecretMatch:
+        if whole := [one for one in self._spellings if one[2] in piece]:
+            name, at, _ = max(whole, key=lambda one: len(one[2]))
+            return SecretMatch(False, name, at, 0, len(piece), start)
+        # It may be made of two pieces that overlap, or have been widened to whole characters.
+        sizes = (len(piece), 8, 3)
+        parts = (piece[at : at + size] for size in sizes for at in range(len(piece) - size + 1))
+        return next(
+            SecretMatch(True, name, at, spelling.find(part), len(piece), start)
+            for part in parts
+            for name, at, spelling in self._spellings
+            if part in spelling
+        )
+
+
+def conftests_above(path: Path, root: str | Path) -> list[Path]:
+    """Where a conftest of that test file may lie. Its text is as public as the test's own."""
+    return [folder / "conftest.py" for folder in path.parents if folder.is_relative_to(root)]
+
+
+def alias_of(text: str, found: list[SecretMatch], is_taken: Callable[[str], bool]) -> str:
+    """`<NAME>` or `<NAME:part>` stands for each, with a number if another text has that alias."""
+    data = as_bytes(text)
+
+    def numbered(number: int) -> str:
+        parts, at = [], 0
+        for one in found:
+            marks = [one.name, *["part"] * one.is_part, *[str(number)] * (number > 1)]
+            parts += [as_text(data[at : one.start]), f"<{':'.join(marks)}>"]
+            at = one.start + one.length
+        return "".join(parts) + as_text(data[at:])
+
+    return next(one for one in map(numbered, count(1)) if not (found and is_taken(one)))

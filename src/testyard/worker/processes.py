@@ -23,7 +23,7 @@ _HELPERS = re.compile(
 )
 
 
-class Process(NamedTuple):
+class LiveProcess(NamedTuple):
     pid: int
     parent: int
     born: int  # tells a process from a later one with the same pid
@@ -40,13 +40,13 @@ def _read(pid: int, name: str, limit: int = 4096) -> bytes:
         return b""
 
 
-def look_up(pid: int) -> Process | None:
+def look_up(pid: int) -> LiveProcess | None:
     """None if the process has ended, reaped or not."""
     fields = _read(pid, "stat").rpartition(b")")[2].split()
     # A process shows as a zombie once its first thread has ended, while others may still run.
     if not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1):
         return None
-    return Process(pid, int(fields[1]), int(fields[19]))
+    return LiveProcess(pid, int(fields[1]), int(fields[19]))
 
 
 def is_alive(pid: int, born: int) -> bool:
@@ -67,7 +67,7 @@ def all_pids() -> set[int]:
     return {int(name) for name in listdir("/proc") if name.isdigit()}
 
 
-def descendants(root: int, among: set[int] | None = None) -> list[Process]:
+def descendants(root: int, among: set[int] | None = None) -> list[LiveProcess]:
     children = defaultdict(list)
     for pid in all_pids() if among is None else among:
         if process := look_up(pid):
@@ -78,7 +78,7 @@ def descendants(root: int, among: set[int] | None = None) -> list[Process]:
     return found
 
 
-def carrying(variable: str, value: str) -> list[Process]:
+def carrying(variable: str, value: str) -> list[LiveProcess]:
     """The processes that inherited this setting, for when their ancestors are gone."""
     setting = os.fsencode(f"{variable}={value}")
     pids = (pid for pid in all_pids() if setting in _read(pid, "environ", 2 << 20).split(b"\0"))
@@ -90,10 +90,12 @@ def send(pid: int, signal_number: int) -> None:
         os.kill(pid, signal_number)
 
 
-def end(find: Callable[[], list[Process]], grace: float = 1, patience: float = 30) -> list[Process]:
+def end(
+    find: Callable[[], list[LiveProcess]], grace: float = 1, patience: float = 30
+) -> list[LiveProcess]:
     """Terminate, then kill, until `find` finds nothing. Returns those that cannot be killed."""
     start = time.monotonic()
-    asked: set[Process] = set()
+    asked: set[LiveProcess] = set()
     while (alive := find()) and (waited := time.monotonic() - start) < patience:
         for process in alive:
             if waited >= grace:

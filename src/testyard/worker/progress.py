@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from dataclasses import dataclass, field
 
 from . import events as ev
 from .job import FAILURES, UNTRIED, Job, Step
-from .unconfirmed import Unconfirmed
 
 _VARYING = re.compile(r"^rank \d+: | \((then|this spoils) .*|/tmp/\S+|0x[0-9a-f]+|\d+")
 
 
-class Progress:
+class JobProgress:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._failures: Counter[str] = Counter()
@@ -132,3 +132,95 @@ class Progress:
         """A suspect that now fails in another way may only lack the tests that come before it."""
         suspect = self._job.suspects.get(failure.test)
         return not suspect or _VARYING.sub("", suspect.reason) == _VARYING.sub("", failure.reason)
+
+
+@dataclass
+class ProcessState:
+    is_wrapped: bool = False  # so the exit status is the wrapper's, which may be 0 in any case
+    has_begun: bool = False  # its keeper
+    test: ev.Started | None = None
+    last_pass: str = ""
+    file: str = ""
+    failing: ev.Failing | None = None
+    collected: bool = False
+    restart: bool = False
+    has_failed: bool = False  # its latest test
+    is_trial: bool = False
+    ending: ev.SessionEnding | None = None
+    session: ev.SessionEnded | None = None
+    python: ev.PythonExited | None = None
+    exit: ev.Exited | None = None
+    problems: list[ev.Problem] = field(default_factory=list)
+    spawned: list[ev.Spawned] = field(default_factory=list)
+    # What only the supervisor's clock knows.
+    seconds: float = 0  # that the unfinished test had run
+    paused: float = 0  # that the whole job stood still
+    timed_out: bool = False
+
+    @property
+    def has_reported(self) -> bool:
+        return any(problem.blame != "note" for problem in self.problems)
+
+    @property
+    def has_ended_in_order(self) -> bool:
+        """Its exit status is the one that its results explain."""
+        if self.exit is None:
+            return False
+        status = self.exit.status
+        if self.is_wrapped:
+            if self.python is None or status not in (0, self.python.status):
+                return False
+            status = self.python.status
+        elif self.session:
+            return self.session.explained and status == self.session.status
+        ending = self.session or self.ending
+        return bool(ending and ending.explained and status in (0, ending.status))
+
+    def note(self, event: ev.Event) -> None:
+        if isinstance(event, ev.Started):
+            self.test, self.failing, self.seconds = event, None, 0
+        elif isinstance(event, ev.Finished):
+            self.test, self.restart = None, event.restart
+            self.has_failed = event.outcome in FAILURES
+            self.last_pass = event.test if event.outcome == "passed" else self.last_pass
+        elif isinstance(event, ev.Collecting):
+            self.file = event.file
+        elif isinstance(event, ev.Collected):
+            self.collected, self.is_trial = True, event.trial
+        elif isinstance(event, ev.Failing):
+            self.failing = self.failing or event
+        elif isinstance(event, ev.SessionEnding):
+            self.ending = event
+        elif isinstance(event, ev.SessionEnded):
+            self.session = event
+        elif isinstance(event, ev.PythonExited):
+            self.python = event
+        elif isinstance(event, ev.KeeperBegan):
+            self.has_begun = True
+        elif isinstance(event, ev.Exited):
+            self.exit = event
+        elif isinstance(event, ev.Spawned):
+            self.spawned.append(event)
+        elif isinstance(event, ev.Problem):
+            self.problems.append(event)
+
+
+class Unconfirmed:
+    def __init__(self) -> None:
+        self.tests: set[str] = set()
+        self._of_process: set[str] | None = None  # while a wrapper runs
+
+    def begin(self) -> None:
+        self._of_process = set()
+
+    def note(self, result: ev.Finished) -> None:
+        if self._of_process is not None and result.outcome in ("passed", "xfailed"):
+            self._of_process.add(result.test)
+            self.tests.add(result.test)
+        else:
+            self.tests.discard(result.test)
+
+    def end(self, has_judged: bool) -> None:
+        if has_judged and self._of_process:
+            self.tests -= self._of_process
+        self._of_process = None

@@ -10,18 +10,17 @@ import os
 from abc import ABC, abstractmethod
 from typing import Any, Generic, TypeVar
 
-from . import abort
 from . import events as ev
-from .job import CommandStep, ImageStep, PytestStep, ServingStep, Step
-from .launcher import Stopped, TaskLauncher
-from .narrowing import narrowing_variables
+from .dispatcher import Dispatcher, Stopped
+from .endings import describe_abort
+from .job import CommandStep, ImageStep, PytestStep, ServingStep, Step, narrowing_variables
 from .task import Task, worker_command
 
 _Kind = TypeVar("_Kind", bound=Step)
 
 
-class Runner(ABC, Generic[_Kind]):
-    def __init__(self, step: _Kind, launcher: TaskLauncher) -> None:
+class StepRunner(ABC, Generic[_Kind]):
+    def __init__(self, step: _Kind, launcher: Dispatcher) -> None:
         self.step = step
         self._launcher = launcher
         self._job = launcher.job
@@ -65,7 +64,7 @@ class Runner(ABC, Generic[_Kind]):
         return self._run_once(is_trial) and self._progress.mark > before
 
 
-class PytestRunner(Runner[PytestStep]):
+class PytestRunner(StepRunner[PytestStep]):
     def new_task(self) -> Task:
         job = self._job
         task = self._launcher.new_task(self.step, ("{python}", "{worker}", "pytest", "{task}"))
@@ -96,7 +95,7 @@ class PytestRunner(Runner[PytestStep]):
         return any(one.collected or one.file for one in self._launcher.run(task).accounts)
 
 
-class OneTestRunner(Runner[_Kind]):
+class OneTestRunner(StepRunner[_Kind]):
     """Runs a step that counts as one test, which passes if its process exits with status 0."""
 
     def run(self) -> None:
@@ -144,11 +143,11 @@ class ServingRunner(OneTestRunner[ServingStep]):
         return False
 
     def _execute(self, is_trial: bool) -> None:
-        from .serving.conductor import Conductor, RoleLost
+        from .serving.benchmark import Benchmark, RoleLost
 
         launcher = self._launcher
         launcher.check_cancelled()
-        case = Conductor(self._job, self.step, self.new_task, launcher.start, launcher.is_cancelled)
+        case = Benchmark(self._job, self.step, self.new_task, launcher.start, launcher.is_cancelled)
         try:
             events = list(case.run())
         except RoleLost as lost:
@@ -156,7 +155,7 @@ class ServingRunner(OneTestRunner[ServingStep]):
             settling = lost.running.has_begun and launcher.settle_after_abort(task, status)
             if not settling:
                 raise
-            reason = f"{lost.running.role.name}: {abort.describe(task, status)}"
+            reason = f"{lost.running.role.name}: {describe_abort(task, status)}"
             launcher.emit(ev.Finished(self.step.name, "crashed", 0, reason))
             launcher.stop_after_fault(settling)
             return
@@ -168,7 +167,7 @@ class ServingRunner(OneTestRunner[ServingStep]):
             raise Stopped
 
 
-_RUNNERS: dict[type[Step], type[Runner[Any]]] = {
+_RUNNERS: dict[type[Step], type[StepRunner[Any]]] = {
     PytestStep: PytestRunner,
     CommandStep: CommandRunner,
     ServingStep: ServingRunner,
@@ -176,5 +175,5 @@ _RUNNERS: dict[type[Step], type[Runner[Any]]] = {
 }
 
 
-def runner_for(step: Step, launcher: TaskLauncher) -> Runner[Step]:
+def runner_for(step: Step, launcher: Dispatcher) -> StepRunner[Step]:
     return _RUNNERS[type(step)](step, launcher)

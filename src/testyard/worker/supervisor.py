@@ -11,15 +11,15 @@ import time
 from pathlib import Path
 
 from . import events as ev
-from . import processes, verify
-from .folder import MARKER_VARIABLE, AttemptFolder
-from .job import FORMAT, Job, Step
-from .launcher import KeeperLost, Stopped, TaskLauncher
+from . import processes
+from .dispatcher import Dispatcher, KeeperLost, Stopped
+from .folder import MARKER_VARIABLE, AttemptFolder, artifact_stamps, collect_artifacts, lay_out_tree
+from .job import FORMAT, VERIFY, Job, Step, Unavailable
 from .masking import NAMES_VARIABLE, Mask, job_secrets
-from .node.health import node_name
+from .node.state import node_name
 from .output import end_of
+from .progress import JobProgress
 from .runners import runner_for
-from .site import Unavailable, files
 
 _PREPARE_TIMEOUT = 4 * 3600  # it may pull an image, and build from source
 
@@ -50,7 +50,7 @@ class Supervisor:
     def __init__(self, folder: AttemptFolder, job: Job) -> None:
         self._folder = folder
         self._job = job
-        self._launcher = TaskLauncher(folder, job)
+        self._launcher = Dispatcher(folder, job)
         self._events = self._launcher.events
         self._progress = self._launcher.progress
         self._runners = [runner_for(step, self._launcher) for step in job.steps]
@@ -78,10 +78,10 @@ class Supervisor:
             self._events.write(ev.Narrowed(name))
         if job.overridden:
             self._events.write(ev.Narrowed(job.overridden))
-        files.lay_out(job, self._folder)
+        lay_out_tree(job, self._folder)
         if job.output_dir:
             os.mkdir(job.output_dir)
-        stamps = files.stamps(job)
+        before = artifact_stamps(job)
         self._launcher.site.open()
         if self._prepare():
             if job.hardware.has_real_gpus:
@@ -97,7 +97,7 @@ class Supervisor:
                 raise
             self._launcher.recheck_cuda()
             is_build = not progress.failing and not any(step.reports_tests for step in job.steps)
-            for event in files.collect(job, self._folder, stamps, required=is_build):
+            for event in collect_artifacts(job, self._folder, before, required=is_build):
                 self._launcher.emit(event)
         self._events.write(ev.Ended(time.time()))
         if job.hold and (progress.failing or progress.has_problem):
@@ -144,11 +144,11 @@ class Supervisor:
         job, progress = self._job, self._progress
         assert job.output_dir
         for number in range(job.retries.count + 1):
-            if number and not (progress.failing and verify.may_start_over(job, progress)):
+            if number and not (progress.failing and _may_start_over(job, progress)):
                 return
             if number:
-                verify.empty(Path(job.output_dir))
-            if verify.may_start_over(job, progress):
+                _empty(Path(job.output_dir))
+            if _may_start_over(job, progress):
                 progress.start_over()
             for runner in self._runners:
                 progress.begin_step(runner.step.name)
@@ -158,7 +158,7 @@ class Supervisor:
     def _verify(self, step: Step) -> None:
         if step.name in self._progress.failing:  # in an earlier attempt, and it has no retries
             return
-        if why := verify.obstacle(self._job, self._progress):
+        if why := _obstacle(self._job, self._progress):
             self._launcher.emit(ev.Finished(step.name, "not_run", reason=why))
         else:
             runner_for(step, self._launcher).launch()
@@ -172,3 +172,32 @@ class Supervisor:
         deadline = time.monotonic() + self._job.hold
         while time.monotonic() < deadline and not self._launcher.is_cancelled():
             time.sleep(0.1)
+
+
+def _may_start_over(job: Job, progress: JobProgress) -> bool:
+    """Whether another round could lift every failure. That of a file or of `verify` stays."""
+    scripts = {step.name for step in job.steps}
+    return all(
+        ("::" in test or test in scripts) and test in progress.latest and progress.may_retry(test)
+        for test in progress.failing
+    )
+
+
+def _obstacle(job: Job, progress: JobProgress) -> str:
+    """Why the latest round's output may not be whole, if it may not."""
+    if progress.failing - {VERIFY}:
+        return "a test of its shard failed"
+    if progress.has_problem or not all(map(progress.is_through, job.steps)):
+        return "not all the tests of its shard ran"
+    if restarts := [one.test for one in progress.latest.values() if one.restart]:
+        return f"pytest had to be restarted after {restarts[0]}, which may have lost output"
+    return ""
+
+
+def _empty(folder: Path) -> None:
+    """The folder itself stays, since other nodes may remember it."""
+    for path in folder.iterdir():
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()

@@ -5,13 +5,16 @@ from __future__ import annotations
 import json
 import os
 import signal
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .events import Loaded
 from .folder import AttemptFolder
 from .job import Step, Suspect, load_step
+from .masking import Mask, holds_secret, is_installed, prefixes
 from .ranks import rank_under
-from .serving.spec import Part, load_part
+from .serving.spec import RoleLaunch, load_role_launch
 
 # The supervisor's orders to a running task.
 INTERRUPT = "interrupt"  # as Ctrl-C, so that fixtures are torn down
@@ -66,7 +69,7 @@ class Task:
     failed_before: list[str] = field(default_factory=list)
     broken_files: list[str] = field(default_factory=list)  # importing these kills pytest
     harmless: list[str] = field(default_factory=list)  # kinds of process that end with pytest
-    part: Part | None = None  # of a benchmark, whose roles run side by side
+    part: RoleLaunch | None = None  # of a benchmark, whose roles run side by side
     suspects: dict[str, Suspect] = field(default_factory=dict)
     companies: tuple[tuple[str, ...], ...] = ()
     first: list[str] = field(default_factory=list)  # suspects that are yet to have their trial
@@ -150,7 +153,7 @@ class Task:
     @classmethod
     def load(cls, folder: str) -> Task:
         fields = json.loads(Path(folder, "task.json").read_text())
-        part = load_part(fields["part"]) if fields["part"] else None
+        part = load_role_launch(fields["part"]) if fields["part"] else None
         suspects = {test: Suspect(**one) for test, one in fields["suspects"].items()}
         step = load_step(fields["step"])
         return cls(**{**fields, "step": step, "part": part, "suspects": suspects})
@@ -169,3 +172,36 @@ class Task:
 
     def current_turn(self) -> str:
         return (self.path / "turn").read_text()
+
+
+def without_secrets(event: Loaded, task: Task, mask: Mask) -> Loaded:
+    """A masked path would name no file, so the engine is only told that it lacks some."""
+    if not mask:
+        return event
+    trees = prefixes(*filter(None, (task.original, task.tree)))
+
+    def is_secret(path: str) -> bool:
+        if tree := next(filter(path.startswith, trees), ""):  # which the job names anyway
+            return holds_secret(mask, path[len(tree) :])
+        return holds_secret(mask, path) if is_installed(path) else mask.text(path) != path
+
+    files = {path: digest for path, digest in event.files.items() if not is_secret(path)}
+    return Loaded(event.since, files, event.has_children, len(files) < len(event.files))
+
+
+_SHORTEST = 2  # the supervisor looks ten times a second
+
+
+def note_pause(file: Path, gap: float) -> float:
+    """Goes by the gap between two looks, since a frozen cgroup gets no signal. 0 if it is none."""
+    if gap < _SHORTEST:
+        return 0
+    with file.open("a") as pauses:
+        pauses.write(f"{time.time()} {gap}\n")
+    return gap
+
+
+def paused_since(file: Path, start: float) -> float:
+    """For a process on any node, so `start` is by the wall clock."""
+    pauses = (map(float, line.split()) for line in file.read_text().split("\n")[:-1])
+    return sum(max(0, min(length, end - start)) for end, length in pauses)

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from . import events as ev
-from .abort import conclude_abort, describe
-from .account import Account
-from .blame import conclude
-from .lockstep import Lockstep
-from .pauses import note_pause
-from .task import INTERRUPT, KILL, LEAVE, Task
+from . import gpus
+from .endings import describe_abort, explain_abort, explain_exit, stacks_of
+from .events import GpuMemory, Writer
+from .job import FAILURES
+from .processes import describe_status
+from .progress import ProcessState
+from .task import INTERRUPT, KILL, LEAVE, STOP, Task, note_pause
 
 _EXIT_GRACE = 30  # for Python to exit after pytest has ended
 _WRAPPER_GRACE = 300  # the same with a wrapper, which may write a profile or stop its workers
@@ -20,7 +26,7 @@ _PEER_GRACE = 3  # for the other ranks to report what they saw
 _KEEPER_GRACE = 150  # to end every process, and to see their GPU memory return
 
 
-class Watch:
+class TaskWatch:
     def __init__(
         self, task: Task, tail: ev.Tail, events: ev.Writer, record: Callable[[ev.Event], None]
     ) -> None:
@@ -29,7 +35,7 @@ class Watch:
         self._events = events
         self._record = record
         self._ranks = Lockstep(task) if task.ranks > 1 else None
-        self._overall = Account(is_wrapped=bool(task.wrapper))
+        self._overall = ProcessState(is_wrapped=bool(task.wrapper))
         wrapper_grace = min(_WRAPPER_GRACE, task.import_timeout)
         self._exit_grace = wrapper_grace if task.wrapper else _EXIT_GRACE
         self._order = ""
@@ -40,7 +46,7 @@ class Watch:
         self._allow(task.import_timeout or task.step.timeout)
 
     @property
-    def accounts(self) -> list[Account]:
+    def accounts(self) -> list[ProcessState]:
         return self._ranks.accounts if self._ranks else [self._overall]
 
     @property
@@ -95,13 +101,15 @@ class Watch:
             yield from self._ranks.conclude(overall)
         elif overall.exit:
             overall.timed_out = overall.timed_out and overall.exit.killed
-            yield from conclude(self._task, overall, overall.exit)
+            yield from explain_exit(self._task, overall, overall.exit)
 
     def conclusions_of_abort(self, said: str) -> Iterator[ev.Event]:
         task, overall = self._task, self._overall
         if not (self._ranks or overall.exit):  # readers drop results from `Signalled` until this
             yield ev.Exited(self.status or 0)
-        yield from conclude_abort(task, overall, self.accounts, describe(task, self.status), said)
+        yield from explain_abort(
+            task, overall, self.accounts, describe_abort(task, self.status), said
+        )
 
     def _peers_have_had_their_time(self) -> bool:
         if self._order or not (self._ranks and self._ranks.is_broken):
@@ -150,3 +158,217 @@ class Watch:
         if isinstance(event, ev.SessionEnded):
             return self._exit_grace
         return _KEEPER_GRACE if isinstance(event, ev.Exited) else None
+
+
+_PASSED_ON = (
+    ev.Output, ev.Problem, ev.Failing, ev.Collecting, ev.Kept, ev.TeardownFailed, ev.OtherModel,
+)  # fmt: skip
+_OF_RANK_0 = (ev.Environment, ev.FixtureTimed, ev.OtherPython, ev.Measured, ev.Loaded)
+
+
+class Lockstep:
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._tails = [ev.Tail(task.stream(rank)) for rank in range(task.ranks)]
+        self.accounts = [ProcessState(is_wrapped=bool(task.wrapper)) for _ in self._tails]
+        self._testers = self.accounts[: task.testing_ranks]
+        self._failed_helpers: dict[int, ev.Exited] = {}  # that no result has told of yet
+        self._test = ""
+        self._results: dict[int, ev.Finished] = {}
+        self._turns = 0
+        self._told: set[str] = set()
+        self._is_disordered = False
+        self._has_failed = False  # the latest test that was settled
+
+    @property
+    def is_broken(self) -> bool:
+        """One rank has failed or is gone, so the others may wait for it for ever."""
+        is_suite = self._task.step.reports_tests
+        helpers = self.accounts[len(self._testers) :]
+        return (
+            self._is_disordered
+            or any(one.exit and one.exit.status for one in helpers)
+            or any(
+                (one.failing and self._test) or (one.exit and _left_early(one, one.exit, is_suite))
+                for one in self._testers
+            )
+        )
+
+    @property
+    def has_ended(self) -> bool:
+        return all(one.session for one in self._testers)
+
+    def poll(self) -> Iterator[ev.Event]:
+        for rank, tail in enumerate(self._tails):
+            for event in map(ev.parse, tail.lines()):
+                take = self._merge if rank < len(self._testers) else self._hear_helper
+                yield from take(rank, event)
+
+    def _hear_helper(self, rank: int, event: ev.Event) -> Iterator[ev.Event]:
+        self.accounts[rank].note(event)
+        if isinstance(event, ev.Problem):
+            yield event
+        elif isinstance(event, ev.Collected):
+            self._is_disordered = True
+            message = 'the wrapper starts pytest on a rank above 0, though pytest_ranks is "first"'
+            yield ev.Problem("misuse", message, "Remove pytest_ranks.")
+        elif isinstance(event, ev.Exited) and event.status and not event.killed:
+            self._failed_helpers[rank] = event
+
+    def _blame_helpers(self) -> None:
+        """The test under way has lost those ranks, whatever the first one says of it."""
+        for rank, exit in self._failed_helpers.items():
+            reason = f"the wrapper {describe_status(exit.status)}"
+            self._results[rank] = ev.Finished(self._test, "crashed", 0, reason, exit.last_output)
+        self._failed_helpers = {}
+
+    def _merge(self, rank: int, event: ev.Event) -> Iterator[ev.Event]:
+        is_first_collection = not any(one.collected for one in self.accounts)
+        was_running = self.accounts[rank].test is not None
+        self.accounts[rank].note(event)
+        if isinstance(event, _PASSED_ON) or (rank == 0 and isinstance(event, _OF_RANK_0)):
+            yield event
+        elif isinstance(event, ev.Collected):
+            yield event if is_first_collection else replace(event, tests=[])
+        elif isinstance(event, ev.Started) and not self._test:
+            self._test = event.test
+            yield event
+        elif isinstance(event, ev.Started) and event.test != self._test:
+            self._is_disordered = True
+            detail = f"Rank {rank} began {event.test} while another ran {self._test}."
+            yield ev.Problem("failure", "the ranks have different tests, or another order", detail)
+        elif isinstance(event, ev.Finished) and was_running:
+            self._results[rank] = event
+            if len(self._results) == len(self._testers) and not self._is_disordered:
+                yield self._settle()
+        elif isinstance(event, ev.Finished) and event.test not in self._told:
+            self._told.add(event.test)  # it did not run: each rank says the same of it
+            yield event
+
+    def _settle(self) -> ev.Finished:
+        self._blame_helpers()
+        result = self._joined(self._results)
+        self._has_failed = result.outcome in FAILURES
+        self._test, self._results = "", {}
+        self._turns += 1
+        for account in self.accounts:
+            account.failing = account.failing if result.restart else None
+        self._task.give_turn(STOP if result.restart else str(self._turns))
+        return result
+
+    def _joined(self, results: dict[int, ev.Finished]) -> ev.Finished:
+        """A pass only if every rank passed. The earliest failure leads: it is the likely cause."""
+        failed = sorted((r for r in results if results[r].outcome in FAILURES), key=self._failed_at)
+        seconds = max(one.seconds for one in results.values())
+        if not failed:
+            lead = max(results.values(), key=lambda one: (one.outcome != "passed", one.reruns))
+            restart = any(one.restart for one in results.values())
+            return replace(lead, seconds=seconds, restart=restart)
+        by_detail = defaultdict(list)
+        for rank in (*failed, *(rank for rank in range(len(self.accounts)) if rank not in results)):
+            exit = self.accounts[rank].exit
+            by_detail[results[rank].detail if rank in results else stacks_of(exit)].append(
+                str(rank)
+            )
+        parts = (f"rank {', '.join(ranks)}:\n{text}" for text, ranks in by_detail.items() if text)
+        lead = results[failed[0]]
+        reason, detail = f"rank {failed[0]}: {lead.reason}", ev.clip("\n\n".join(parts))
+        lead = replace(lead, reason=reason, detail=detail, caveat="", rank=failed[0])
+        return replace(lead, seconds=seconds, restart=True)
+
+    def _failed_at(self, rank: int) -> float:
+        account = self.accounts[rank]
+        times = [one.at for one in (account.failing, account.exit) if one]
+        return min(times, default=float("inf"))
+
+    def conclude(self, overall: ProcessState) -> Iterator[ev.Event]:
+        """What became of the test in which the ranks were ended."""
+        by_test: dict[str, dict[int, ev.Finished]] = defaultdict(dict)
+        by_test[self._test] = self._results
+        if self._test:
+            self._blame_helpers()
+        elif not self._has_failed:
+            yield from self._helpers_problems(overall)
+        for rank, account in enumerate(self._testers):
+            if account.exit is None:
+                continue
+            is_waiting = rank in self._results  # for the others to finish
+            account.seconds = overall.seconds
+            account.timed_out = overall.timed_out and account.exit.killed and not is_waiting
+            is_bystander = account.exit.killed and not account.timed_out
+            if is_bystander and account.test and account.failing:  # ended in its teardown
+                test, failing = account.test.test, account.failing
+                by_test[test][rank] = ev.Finished(test, "failed", 0, failing.reason, failing.detail)
+            for event in () if is_bystander else explain_exit(self._task, account, account.exit):
+                if isinstance(event, ev.Finished):
+                    by_test[event.test][rank] = event
+                else:
+                    yield event
+        for results in () if self._is_disordered else by_test.values():
+            has_failed = any(one.outcome in FAILURES for one in results.values())
+            if has_failed or len(results) == len(self._testers):
+                yield self._joined(results)
+
+    def _helpers_problems(self, overall: ProcessState) -> Iterator[ev.Problem]:
+        is_late = overall.timed_out and self.has_ended
+        for rank, account in enumerate(self.accounts):
+            exit = account.exit
+            if rank in self._failed_helpers and exit and not account.has_reported:
+                how = f"{describe_status(exit.status)} outside any test"
+                yield ev.Problem("failure", f"the wrapper of rank {rank} {how}", exit.last_output)
+            elif rank >= len(self._testers) and exit and exit.killed and is_late:
+                message = "the wrapper of a rank above 0 did not exit after the last test"
+                yield ev.Problem("failure", message, exit.last_output)
+
+
+def _left_early(account: ProcessState, exit: ev.Exited, is_suite: bool) -> bool:
+    if not is_suite:
+        return exit.status != 0
+    is_through = account.has_ended_in_order or (account.session and account.session.explained)
+    return account.test is not None or not is_through
+
+
+_INTERVAL = 0.2
+_DUTY = 10  # pauses are this many times as long as a call, which is slow on a big node
+
+
+class Sampler:
+    def __init__(self, events: Writer) -> None:
+        self._events = events
+        self._gpus: list[gpus.Gpu] = []
+
+    def calibrate(self) -> None:
+        """Find the job's GPUs while they are idle. Until then nothing is sampled."""
+        with contextlib.suppress(gpus.ProbeError):
+            found = gpus.visible(gpus.probe(), os.environ).values()
+            self._gpus = [gpu for gpu in found if gpu.used_mib is not None and gpu.memory_mib]
+
+    @contextlib.contextmanager
+    def sampling(self, current_test: Callable[[], str]) -> Iterator[None]:
+        stop = threading.Event()
+        thread = threading.Thread(target=self._sample, args=(current_test, stop), daemon=True)
+        if self._gpus:
+            thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            if self._gpus:
+                thread.join()
+
+    def _sample(self, current_test: Callable[[], str], stop: threading.Event) -> None:
+        peak = GpuMemory("", 0, 0)
+        pause = _INTERVAL
+        while not stop.wait(pause):
+            test, began = current_test(), time.monotonic()
+            try:
+                used = gpus.memory_used() if test else {}
+            except (gpus.ProbeError, OSError):
+                used = {}
+            pause = max(_INTERVAL, _DUTY * (time.monotonic() - began))
+            for gpu in self._gpus if used and test == current_test() else ():
+                # What was in use before the job began, such as a desktop, is not the test's.
+                mib = used.get(gpu.uuid, 0) - (gpu.used_mib or 0)
+                if mib > (peak.mib if peak.test == test else 0):
+                    peak = GpuMemory(test, mib, gpu.memory_mib or 0)
+                    self._events.write(peak)

@@ -14,8 +14,7 @@ from testyard.core.model.stage import Pool
 from testyard.worker.events import Writer
 from testyard.worker.folder import AttemptFolder
 from testyard.worker.job import Container, Hardware, Job
-from testyard.worker.site.commands import Site
-from testyard.worker.site.container import enroot_name
+from testyard.worker.launch import LaunchContext, enroot_name
 
 ATTEMPT = Attempt(run=1, stage="s", shard="s-1", number=1, folder=Path("/r/1/s-1.1"), handle="7")
 STUCK = "stuck in the state NEW_STATE"
@@ -155,7 +154,7 @@ def test_srun_is_told_what_it_does_not_take_over(tmp_path, monkeypatch):
     monkeypatch.setattr(subprocess, "call", lambda command: 0)  # there is no enroot to tidy up
     container, hardware = Container("python:3.12", "pyxis"), Hardware(gpus=2, mode="checked")
     job = Job("s-1", 0, ".", "python", (), secrets=("KEY",), hardware=hardware, container=container)
-    site = Site(job, AttemptFolder(tmp_path), Writer(tmp_path / "events"))
+    site = LaunchContext(job, AttemptFolder(tmp_path), Writer(tmp_path / "events"))
     site.open()
     task = {"ranks": 2, "folder": "task", "part": None, "launcher_args": ()}
     command = site.command(SimpleNamespace(launcher="srun", **task))

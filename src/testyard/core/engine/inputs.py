@@ -31,9 +31,8 @@ from testyard.core.workspace.tree import (
     stamp_of_all,
 )
 from testyard.worker import gpus, packages
-from testyard.worker.job import PytestStep
-from testyard.worker.site import Unavailable
-from testyard.worker.site.container import find_runtime, image_id
+from testyard.worker.job import PytestStep, Unavailable
+from testyard.worker.launch import find_runtime, image_id
 
 # They add to pytest's arguments, or decide what is imported.
 _VARIABLES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD", "PYTHONPATH")

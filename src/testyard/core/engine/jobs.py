@@ -32,7 +32,7 @@ from testyard.worker import job as jobs
 from testyard.worker.events import Artifact
 from testyard.worker.folder import AttemptFolder
 from testyard.worker.gpus import VISIBLE
-from testyard.worker.site.image import archive_name
+from testyard.worker.image import archive_name
 
 
 class RunSettings(Struct, frozen=True):

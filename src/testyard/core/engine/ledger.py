@@ -17,7 +17,7 @@ from testyard.core.store.upgrade import upgraded
 from testyard.worker import events as ev
 from testyard.worker.folder import AttemptFolder
 from testyard.worker.job import FAILURES, FORMAT, UNTRIED, VERIFY
-from testyard.worker.unconfirmed import Unconfirmed
+from testyard.worker.progress import Unconfirmed
 
 _SEVERITY = {"failure": Severity.FAILURE, "misuse": Severity.MISUSE, "note": Severity.NOTE}
 _DIGEST = re.compile("[0-9a-f]{64}")

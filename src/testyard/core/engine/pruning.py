@@ -45,9 +45,9 @@ from testyard.core.store.schema import (
     runs,
     standing_failures,
 )
-from testyard.worker.site import Unavailable
-from testyard.worker.site.container import find_runtime
-from testyard.worker.site.image import archive_name, tag_of
+from testyard.worker.image import archive_name, tag_of
+from testyard.worker.job import Unavailable
+from testyard.worker.launch import find_runtime
 
 _DAY = 86400
 _BASELINES = (Purpose.BRANCH, Purpose.IMPORTED, Purpose.LOCAL, Purpose.MERGE)

@@ -38,9 +38,9 @@ from testyard.core.store.runs import usable_by
 from testyard.core.store.schema import runs, stage_inputs
 from testyard.worker import events as ev
 from testyard.worker import ids
+from testyard.worker.image import archive_name
 from testyard.worker.job import FORMAT, VERIFY, PytestStep, Step, Suite
-from testyard.worker.site.container import find_runtime, image_id
-from testyard.worker.site.image import archive_name
+from testyard.worker.launch import find_runtime, image_id
 
 _RECORDS_READ = 20
 _NO_NEWS = (Outcome.NOT_RUN, Outcome.WAIVED, Outcome.UNFIT)

@@ -21,7 +21,7 @@ from testyard.core.workspace import git
 from testyard.core.workspace.project import Project
 from testyard.core.workspace.snapshot import TestedFiles
 from testyard.core.workspace.tree import TEST_FILE, digest_of_sources
-from testyard.worker.site.files import digest_of
+from testyard.worker.folder import file_digest
 
 _PROGRAMS = (".py", ".sh", ".bash")
 _OVERFLOW = -1  # in place of a watch's number
@@ -217,5 +217,5 @@ def _unseen(
 
 def _digest(path: str) -> str:
     with contextlib.suppress(OSError):
-        return digest_of(Path(path))
+        return file_digest(Path(path))
     return ""

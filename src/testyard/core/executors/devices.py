@@ -18,8 +18,8 @@ from testyard.core.model.stage import FoundGpus, Pool
 from testyard.core.model.units import MIB
 from testyard.worker import gpus
 from testyard.worker.folder import MARKER_VARIABLE
+from testyard.worker.gpus import mismatch
 from testyard.worker.job import Hardware
-from testyard.worker.node.health import mismatch
 
 _PROBE_LIFE = 10
 

@@ -12,7 +12,7 @@ from typing import Literal
 from msgspec import Struct, field, structs
 
 from testyard.core.model.units import Seconds
-from testyard.worker.narrowing import ONLY_DISPLAY
+from testyard.worker.job import ONLY_DISPLAY
 
 # How much a run covers: all, some stages, some of their tests, or only the waived ones.
 Scope = Literal["full", "stages", "tests", "waived"]

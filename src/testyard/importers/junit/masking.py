@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import structs
 
 from testyard.core.model.results import Result
-from testyard.worker.aliases import Aliases, alias_of, conftests_above
+from testyard.worker.masking import Aliases, alias_of, conftests_above
 
 
 def masked(results: list[Result], names: Collection[str], root: Path) -> list[Result]:

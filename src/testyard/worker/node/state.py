@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterator
+import socket
+import time
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from .. import mpi
+from .. import gpus
 from ..events import Problem
 from ..folder import REPOSITORY_VARIABLES
 from ..gpus import VISIBLE
-from ..ranks import rank_under
+from ..ranks import MORE_SLOTS, for_rank, rank_under
 from ..task import Task
-from .health import memory_still_held, node_name
 
 
 @dataclass
@@ -56,7 +57,7 @@ class Node:
         env = {"PYTHONHASHSEED": str(task.seed), **os.environ, "TMPDIR": str(self.folder / "tmp")}
         env.pop("PYTEST_CURRENT_TEST", None)
         if "SLURM_JOB_ID" in env:  # a job without a launcher is one task, and its tests may use MPI
-            env = {**mpi.MORE_SLOTS, **env}
+            env = {**MORE_SLOTS, **env}
         if not task.in_place:  # git must find the private copy, and nothing around or instead of it
             env = {name: value for name, value in env.items() if name not in REPOSITORY_VARIABLES}
             env["GIT_CEILING_DIRECTORIES"] = os.path.realpath(task.attempt.path)
@@ -67,7 +68,7 @@ class Node:
 
     def environment_of_rank(self) -> dict[str, str]:
         """Under any launcher, a rank has the variables that `torch.distributed` reads."""
-        task, env = self._task, mpi.for_rank(self.environment())
+        task, env = self._task, for_rank(self.environment())
         if task.launcher:
             rank, local = rank_under(task.launcher, os.environ)
             env.update(RANK=str(rank), LOCAL_RANK=str(local), WORLD_SIZE=str(task.ranks))
@@ -91,3 +92,29 @@ def put_on_path(python: str, env: dict[str, str]) -> None:
     is_virtual = os.path.exists(os.path.join(folder, "..", "pyvenv.cfg"))
     if folder and folder != path[0] and (is_virtual or folder not in path):
         env["PATH"] = os.pathsep.join([folder, *path])
+
+
+NOISE_MIB = 256
+
+
+def node_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def memory_still_held(idle: Mapping[str, int], patience: float, give_up: Callable[[], bool]) -> str:
+    """Waits for the GPUs' memory to be as it was. Returns what is wrong if it does not."""
+    deadline = time.monotonic() + patience
+    while idle and not give_up():
+        try:
+            used = gpus.memory_used()
+        except (gpus.ProbeError, OSError) as error:
+            return str(error)
+        if lost := idle.keys() - used.keys():
+            return f"{min(lost)} no longer answers"
+        held = max(used[uuid] - mib for uuid, mib in idle.items())
+        if held <= NOISE_MIB:
+            break
+        if time.monotonic() > deadline:
+            return f"{held} MiB of GPU memory had not returned {patience:g}s after a test ended"
+        time.sleep(0.2)
+    return ""

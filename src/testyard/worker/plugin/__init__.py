@@ -5,13 +5,17 @@ The plugins are passed as objects, so a pytest that a test starts inherits nothi
 
 from __future__ import annotations
 
+import atexit
 import faulthandler
 import gc
 import io
 import os
 import sys
+from collections.abc import Callable, Generator
+from pathlib import Path
+from typing import Any, NoReturn
 
-from ..events import Problem, Writer
+from ..events import Problem, PythonExited, Writer, encode
 from ..masking import REPLACED_VARIABLE, job_secrets
 from ..task import STACKS_SIGNAL, WHEEL_VARIABLE, Task
 
@@ -51,7 +55,7 @@ def main(folder: str, rank: str, node: str, *added: str) -> int:
     gc.enable()
     if not task.wrapper:
         return run(task, events, secrets)
-    from .exiting import ExitReport
+    from . import ExitReport
 
     return ExitReport(task.stream(task.rank), events).of(lambda: run(task, events, secrets))
 
@@ -76,3 +80,53 @@ def _lack_of_pytest() -> str:
     if not hasattr(pytest, "version_tuple"):  # new in pytest 7
         return f"has pytest {pytest.__version__}, and testyard needs 7 or newer"
     return ""
+
+
+Wrapper = Generator[None, Any, None]
+
+
+class ExitReport:
+    """To be made before any of the user's code runs, so that its exit handler is the last."""
+
+    def __init__(self, stream: Path, events: Writer) -> None:
+        self._events = events
+        self._write_last = _last_writer(stream) or events.write
+        self._status: int | None = None  # stays so if pytest raises an exception
+        # Bound now, since tests patch `os`.
+        self._getpid, self._exit, self._pid = os.getpid, os._exit, os.getpid()
+        atexit.register(self._at_exit)
+        os._exit = self._exit_at_once
+
+    def of(self, run: Callable[[], int]) -> int:
+        try:
+            self._status = run()
+        except SystemExit as exit:
+            if isinstance(code := exit.code or 0, int):
+                self._status = int(code)
+            raise
+        return self._status
+
+    def _at_exit(self) -> None:
+        if self._status is not None and self._getpid() == self._pid:
+            self._write_last(PythonExited(self._status))
+
+    def _exit_at_once(self, status: int) -> NoReturn:
+        """Some plugins leave in this way, to spare a teardown that hangs."""
+        try:
+            if self._getpid() == self._pid:
+                self._events.write(PythonExited(int(status)))
+        finally:
+            self._exit(status)
+
+
+def _last_writer(stream: Path) -> Callable[[PythonExited], None] | None:
+    """C's `exit` writes out its buffers after every destructor has run, and a crash never does."""
+    try:
+        import ctypes
+
+        libc = ctypes.CDLL(None)
+    except (ImportError, OSError):
+        return None
+    libc.fopen.restype = ctypes.c_void_p
+    file = ctypes.c_void_p(libc.fopen(os.fsencode(stream), b"ae"))
+    return (lambda event: libc.fputs(encode(event), file)) if file else None

@@ -9,13 +9,13 @@ from typing import Any
 import pytest
 
 from ..events import FixtureTimed, Writer
-from .hooks import Wrapper
+from . import Wrapper
 from .leaks import LeakWatch
-from .naming import Namer
+from .naming import ItemNamer
 
 
 class FixtureClock:
-    def __init__(self, namer: Namer, events: Writer, leaks: LeakWatch) -> None:
+    def __init__(self, namer: ItemNamer, events: Writer, leaks: LeakWatch) -> None:
         self._namer = namer
         self._events = events
         self._leaks = leaks
@@ -95,7 +95,7 @@ class FixtureClock:
         return f"{name}@{scope}" + (f"[{','.join(sorted(parameters))}]" if parameters else "")
 
 
-def declared_fixtures(item: pytest.Item, namer: Namer) -> list[str]:
+def declared_fixtures(item: pytest.Item, namer: ItemNamer) -> list[str]:
     """The shared fixtures of a test that has not run, keyed to tell who shares an instance."""
     definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
     indices = item.callspec.indices if hasattr(item, "callspec") else {}

@@ -16,8 +16,7 @@ from time import sleep
 from .. import gpus, processes
 from ..events import Spawned, Writer
 from ..masking import Mask
-from ..node.health import NOISE_MIB
-from ..node.state import Node
+from ..node.state import NOISE_MIB, Node
 from ..task import Task
 
 _PAUSES = (0.01, 0.04, 0.15, 0.3)  # for a process that was told to end and not waited for

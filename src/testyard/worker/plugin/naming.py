@@ -9,16 +9,15 @@ from typing import Union
 
 import pytest
 
-from ..aliases import Aliases, Found, alias_of, conftests_above
 from ..ids import nodes_of
 from ..job import Suite
-from ..masking import Secrets
+from ..masking import Aliases, SecretMatch, Secrets, alias_of, conftests_above
 from ..task import Task
 
 Node = Union[pytest.Item, pytest.Collector]
 
 
-class Namer:
+class ItemNamer:
     def __init__(self, task: Task, suite: Suite, secrets: Secrets) -> None:
         self.root = os.path.realpath(os.path.join(task.tree, suite.root))
         # A parameter may hold the path of the private copy, which each attempt has elsewhere.
@@ -63,7 +62,7 @@ class Namer:
             if test not in self._ids:
                 self._ids[test] = self._claim(parent, own, found)
 
-    def _claim(self, parent: str, own: str, found: list[Found]) -> str:
+    def _claim(self, parent: str, own: str, found: list[SecretMatch]) -> str:
         test = parent + alias_of(own, found, lambda alias: parent + alias in self._taken)
         self._taken.add(test)
         return test
@@ -81,7 +80,7 @@ class Namer:
     def holds_secret(self, text: str, node: Node) -> bool:
         return bool(self.mask and self._find(text, node))
 
-    def _find(self, text: str, node: Node) -> list[Found]:
+    def _find(self, text: str, node: Node) -> list[SecretMatch]:
         return self._aliases.find(text, lambda: self._source_of(node))
 
     def _source_of(self, node: Node) -> bytes:

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import pytest
 
 from ..events import Collected, Collecting, Finished, Writer, clip, reused
 from ..ids import EVERYTHING, assign, digest_of, file_of, is_within, scopes_of, with_variant
-from ..job import Mark, Suite
+from ..job import FAILURES, Mark, Suite
 from ..task import Task
-from .batch import Batch, Chooser
+from . import Wrapper
 from .dependencies import Dependencies
 from .fixtures import declared_fixtures
-from .hooks import Wrapper
-from .naming import Namer
-from .outcomes import skip_reason
+from .naming import ItemNamer
 
 _PLUGIN_TIMEOUT_LEAD = 10  # pytest-timeout gets the first chance, since it can spare the process
 _NO_LIMIT = 1e8  # three years, since JSON has no infinity
@@ -31,7 +30,7 @@ def _has_timeout_plugin(config: pytest.Config) -> bool:
 
 class Selector:
     def __init__(
-        self, task: Task, suite: Suite, namer: Namer, events: Writer, nothing_to_collect: bool
+        self, task: Task, suite: Suite, namer: ItemNamer, events: Writer, nothing_to_collect: bool
     ) -> None:
         self._task = task
         self._suite = suite
@@ -231,3 +230,149 @@ class Selector:
         marks = self._marks_of(test)
         entry = next((mark.scope for mark in marks if mark.isolate), "") if marks else ""
         return f"{entry} {file_of(test)}" if self._suite.isolate == "file" else entry
+
+
+_NOT_AGAIN = (*FAILURES, "not_run")  # running it for another's sake would be a retry in disguise
+
+
+@dataclass
+class Batch:
+    tests: list[str]
+    is_trial: bool = False
+    is_isolated: bool = False  # one test, to which the user has given a process of its own
+    tied: set[str] = field(default_factory=set)  # a restart after these would part two tests
+    blocked: list[Finished] = field(default_factory=list)
+
+
+class Chooser:
+    def __init__(
+        self,
+        task: Task,
+        tests: Sequence[str],
+        own: list[str],
+        pending: list[str],
+        dependencies: Dependencies,
+        isolation: Callable[[str], str],
+        is_left_out: Callable[[str], bool],
+    ) -> None:
+        """`tests` are those of all shards, in order. Of its `own`, this one owes the `pending`."""
+        self._task = task
+        self._position = {test: at for at, test in enumerate(tests)}
+        self._own = own
+        self._pending = dict.fromkeys(pending)
+        self._dependencies = dependencies
+        self._isolation = isolation
+        self._is_left_out = is_left_out
+        self._process_of_group: dict[str, str] = {}
+        for group in dependencies.groups:
+            process = next(filter(None, map(isolation, group)), "")
+            self._process_of_group.update(dict.fromkeys(group, process))
+
+    def choose(self) -> Batch:
+        blocked = self._take_blocked()
+        if not self._pending:
+            return Batch([], blocked=blocked)
+        owed = set(self._task.first)
+        first = [test for test in self._pending if test in owed]
+        if first:
+            process = self._process_of(first[0])
+        else:
+            processes = dict.fromkeys(map(self._process_of, self._pending))
+            process = "" if "" in processes else next(iter(processes))
+        own = [test for test in self._pending if self._process_of(test) == process]
+        in_turn = self._with_prerequisites(own) if self._task.retry else self._in_company(own)
+        trial = self._with_prerequisites(owed.intersection(own))
+        if self._task.is_ahead or in_turn[: len(trial)] != trial:
+            return Batch(trial, is_trial=True, tied=self._tied(trial), blocked=blocked)
+        is_isolated = bool(process) and len(in_turn) == 1
+        return Batch(in_turn, False, is_isolated, self._tied(in_turn), blocked)
+
+    def _process_of(self, test: str) -> str:
+        return (
+            self._process_of_group[test]
+            if test in self._process_of_group
+            else self._isolation(test)
+        )
+
+    def _is_spent(self, test: str) -> bool:
+        return test not in self._pending and self._task.done.get(test) in _NOT_AGAIN
+
+    def _may_run(self, test: str) -> bool:
+        return test in self._position and not (self._is_spent(test) or self._is_left_out(test))
+
+    def _take_blocked(self) -> list[Finished]:
+        """The tests whose prerequisite failed in an earlier process."""
+        prerequisites = self._dependencies.prerequisites
+        cause: dict[str, str] = {}
+        for test in sorted(prerequisites, key=self._position.__getitem__):
+            causes = (one if self._is_spent(one) else cause.get(one) for one in prerequisites[test])
+            if found := next(filter(None, causes), None):
+                cause[test] = found
+        blocked = [
+            Finished(
+                test, "not_run", reason=f"it depends on {one}, which did not pass", blocked_by=one
+            )
+            for test, one in cause.items()
+            if test in self._pending
+        ]
+        for event in blocked:
+            del self._pending[event.test]
+        return blocked
+
+    def _with_prerequisites(self, tests: Collection[str]) -> list[str]:
+        position, dependencies = self._position, self._dependencies
+        queue = sorted(tests, key=position.__getitem__)
+        last = {file_of(test): position[test] for test in queue if dependencies.nameable}
+        for file, nameable in dependencies.nameable.items():
+            queue += (t for t in nameable if position[t] < last.get(file, 0) and self._may_run(t))
+        reach = max((last.get(file, 0) for file in dependencies.far_reaching), default=0)
+        queue += (t for t in dependencies.recorded if position[t] < reach and self._may_run(t))
+        chosen = set(queue)
+        for test in queue if dependencies.prerequisites else ():
+            new = set(filter(self._may_run, dependencies.prerequisites.get(test, ()))) - chosen
+            chosen |= new
+            queue += new
+        return sorted(chosen, key=position.__getitem__)
+
+    def _in_company(self, own: list[str]) -> list[str]:
+        """Adds the tests after which any of these failed last time."""
+        task, process = self._task, self._process_of(own[0])
+        suspects = [task.suspects[test] for test in own if test in task.suspects]
+        reach = {s.company: s.before for s in sorted(suspects, key=lambda s: s.before) if s.before}
+        companies = [
+            [
+                test
+                for test in task.companies[at][: before + 1]
+                if self._may_run(test) and self._process_of(test) == process
+            ]
+            for at, before in reach.items()
+        ]
+        tests = self._with_prerequisites(set(own).union(*companies, self._once_parted(own)))
+        if all(one == sorted(one, key=self._position.__getitem__) for one in companies):
+            return tests
+        # A plugin has put them in another order this time, so the old one leads.
+        return list(dict.fromkeys(test for some in (*companies, tests) for test in some))
+
+    def _once_parted(self, own: list[str]) -> list[str]:
+        """After a crash these passed in a fresh process. If it is gone, they must pass here."""
+        task, process = self._task, self._process_of(own[0])
+        enders = (t for t in own if t in task.suspects and task.suspects[t].ended_process)
+        first = min(map(self._position.__getitem__, enders), default=len(self._position))
+        later = (t for t in self._own if t in task.reuse and self._position[t] > first)
+        return [test for test in later if self._may_run(test) and self._process_of(test) == process]
+
+    def _tied(self, tests: list[str]) -> set[str]:
+        if not (self._dependencies.groups or self._task.suspects):
+            return set()
+        place = {test: at for at, test in enumerate(tests)}
+        tied: set[str] = set()
+        for group in self._dependencies.groups:
+            if places := [place[test] for test in group if test in place]:
+                tied.update(tests[min(places) : max(places)])
+        after = [place[t] for t, one in self._task.suspects.items() if one.before and t in place]
+        return tied.union(tests[: max(after, default=0)])
+
+
+def skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:
+    text = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
+    return clip(text.removeprefix("Skipped: "), 500)

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import io
+import logging
 import os
 import platform
+import re
 import sys
 import traceback
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import pytest
 from _pytest.capture import DontReadFromInput
 
 from ..events import (
+    MAX_TEXT,
     Environment,
     Finished,
     Problem,
@@ -21,19 +27,18 @@ from ..events import (
     Writer,
     clip,
 )
+from ..folder import write_whole
+from ..gpus import VISIBLE
 from ..job import PytestStep
-from ..masking import Secrets
-from ..names import holds_secret
+from ..masking import Mask, Secrets, holds_secret
+from ..node.cuda import Cuda, CudaError
+from ..node.state import Node, node_name
 from ..packages import installed_packages
 from ..task import Task
-from .cache import CacheFilter
-from .configuration import own_configuration
-from .devices import changed_gpus
+from . import Wrapper
 from .fixtures import FixtureClock
-from .hooks import Wrapper
 from .leaks import LeakWatch
-from .naming import Namer
-from .records import RecordLimit
+from .naming import ItemNamer
 from .reporter import Reporter
 from .selector import Selector
 from .sources import SourceWatch
@@ -53,7 +58,7 @@ _BY_CACHE = ("lf", "stepwise", "stepwise_skip", "stepwise_reset")
 def run(task: Task, events: Writer, secrets: Secrets) -> int:
     assert isinstance(task.step, PytestStep)
     suite = task.step.suite
-    namer = Namer(task, suite, secrets)
+    namer = ItemNamer(task, suite, secrets)
     paths = [os.path.join(namer.root, path) for path in suite.paths]
     present = [_as_argument(os.path.relpath(path)) for path in paths if os.path.exists(path)]
     selector = Selector(task, suite, namer, events, nothing_to_collect=bool(paths) and not present)
@@ -61,8 +66,8 @@ def run(task: Task, events: Writer, secrets: Secrets) -> int:
     clock = FixtureClock(namer, events, leaks)
     sources = SourceWatch(task, events, namer.mask)
     reporter = Reporter(task, namer, selector, clock, leaks, sources, events)
-    options = Options(task, namer, events)
-    ending = Ending(selector, reporter, options, events)
+    options = OptionGuard(task, namer, events)
+    ending = ExitStatusCheck(selector, reporter, options, events)
     if not task.announced and not task.survey:
         packages = {
             name: version
@@ -90,11 +95,11 @@ class _Status(int):
     """Equal to pytest's status, but told from any that a plugin assigns."""
 
 
-class Ending:
+class ExitStatusCheck:
     """Tells whether the results explain pytest's exit status."""
 
     def __init__(
-        self, selector: Selector, reporter: Reporter, options: Options, events: Writer
+        self, selector: Selector, reporter: Reporter, options: OptionGuard, events: Writer
     ) -> None:
         self._selector = selector
         self._reporter = reporter
@@ -129,8 +134,8 @@ class Ending:
         return any(status == code for code in expected if expected[code])
 
 
-class Options:
-    def __init__(self, task: Task, namer: Namer, events: Writer) -> None:
+class OptionGuard:
+    def __init__(self, task: Task, namer: ItemNamer, events: Writer) -> None:
         self._task = task
         self._namer = namer
         self._events = events
@@ -191,3 +196,169 @@ class Options:
             os.makedirs(option.basetemp, exist_ok=True)
             option.basetemp = os.path.join(option.basetemp, name)
         yield
+
+
+# In pytest's order, each with what it must hold to count.
+_FILES = {
+    **dict.fromkeys(("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini"), b""),
+    "pyproject.toml": rb"^\s*\[\s*tool\.pytest\b",
+    "tox.ini": rb"^\[pytest\]",
+    "setup.cfg": rb"^\[tool:pytest\]",
+}
+
+
+def own_configuration(copy: Path, args: list[str]) -> list[str]:
+    """The options that make pytest choose as it would in a clone with nothing around it."""
+    is_surrounded = _first(copy.parents, [*_FILES, "setup.py"])
+    given = [*os.environ.get("PYTEST_ADDOPTS", "").split(), *args]
+    if not is_surrounded or any(arg.startswith(("-c", "--config-file")) for arg in given):
+        return []
+    names = (arg.partition("::")[0] for arg in args if not arg.startswith("-"))
+    paths = [Path(name).resolve() for name in names if os.path.exists(name)]
+    paths = [path for path in paths if path.is_relative_to(copy)] or [Path.cwd()]
+
+    def upwards(path: Path) -> list[Path]:
+        return [one for one in (path, *path.parents) if one.is_relative_to(copy)]
+
+    common = upwards(Path(os.path.commonpath(paths)))
+    if _configured(common):
+        return []
+    file, setup = _first(common, ["pyproject.toml"]), _first(common, ["setup.py"])
+    if not (file or setup):
+        file = _configured(one for path in paths for one in upwards(path))
+    if file:
+        return ["-c", str(file)]
+    root = setup.parent if setup else os.path.commonpath([Path.cwd(), *paths])
+    lacking = (o for o in ("--rootdir", "--confcutdir") if not any(a.startswith(o) for a in given))
+    return ["-c", os.devnull, *(f"{option}={root}" for option in lacking)]
+
+
+def _first(folders: Iterable[Path], names: list[str]) -> Path | None:
+    return next((one / name for one in folders for name in names if (one / name).is_file()), None)
+
+
+def _configured(folders: Iterable[Path]) -> Path | None:
+    files = (one / name for one in folders for name in _FILES if (one / name).is_file())
+    return next((f for f in files if re.search(_FILES[f.name], f.read_bytes(), re.M)), None)
+
+
+def changed_gpus(task: Task) -> Problem | None:
+    node = Node(task)
+    was = node.cuda.variables
+    now = {name: os.environ.get(name) for name in was}
+    if now == was or not node.cuda.uuids:
+        return None
+    try:
+        seen = _devices(task, node, now)
+    except CudaError as error:
+        if error.is_the_nodes and task.expects_cuda:
+            return Problem("infrastructure", f"{node_name()}: {error}", node=node_name())
+        seen = []
+    is_within = set(seen) <= {*node.cuda.uuids.values(), ""}
+    if is_within and (not task.expects_cuda or _are_enough(task, node, seen)):
+        return None
+    changes = (f"unset {k}" if v is None else f"set {k}={v}" for k, v in now.items() if v != was[k])
+    message = (
+        f"a wrapper, a conftest.py or an import {' and '.join(changes)}, "
+        f"but the shard's GPUs are {','.join(node.cuda.uuids)}; leave it as it is"
+    )
+    return Problem("failure" if task.expects_cuda else "note", message)
+
+
+def _devices(task: Task, node: Node, now: dict[str, str | None]) -> list[str]:
+    """A rank that is bound in the usual way spares CUDA's start."""
+    names, local = list(node.cuda.uuids), os.environ.get("LOCAL_RANK", "")
+    own = names[int(local) % len(names)] if task.launcher and local.isdecimal() else None
+    if own and now == {**node.cuda.variables, VISIBLE: own}:
+        return [node.cuda.uuids[own]]
+    return [one.uuid for one in Cuda(task.attempt.worker, node.python).devices(os.environ)]
+
+
+def _are_enough(task: Task, node: Node, seen: list[str]) -> bool:
+    """Ranks may divide the GPUs. The last of a node to come here sees whether they did."""
+    hardware = task.attempt.load_job().hardware
+    if not seen or len(seen) >= hardware.gpus or not (task.bind or task.ranks > 1):
+        return len(seen) >= hardware.gpus
+    (folder := node.folder / f"gpus-of-{task.path.name}").mkdir(exist_ok=True)
+    write_whole(folder / f"{task.rank}.txt", " ".join(seen).encode())
+    shares = [file.read_text().split() for file in folder.glob("[0-9]*.txt")]
+    ranks = task.ranks // hardware.nodes
+    used = {uuid for share in shares for uuid in share}
+    return len(shares) != ranks or "" in seen or len(used) >= min(ranks, hardware.gpus)
+
+
+MAX_RECORDS = 10_000  # of one phase of a test
+MAX_CHARACTERS = 4 << 20
+_KEPT_OF_A_PASS = 4 << 10
+
+
+class RecordLimit:
+    def __init__(self) -> None:
+        self._item: pytest.Item | None = None
+        self._reports: list[pytest.TestReport] = []
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        if plugin := session.config.pluginmanager.get_plugin("logging-plugin"):
+            self._bound(plugin.report_handler, serves_caplog=False)
+            self._bound(plugin.caplog_handler, serves_caplog=True)
+
+    def _bound(self, handler: Any, serves_caplog: bool) -> None:
+        def make_room(_: logging.LogRecord) -> bool:
+            is_full = len(handler.records) > MAX_RECORDS or handler.stream.tell() > MAX_CHARACTERS
+            if is_full and not (serves_caplog and self._uses_caplog()):
+                with handler.lock:
+                    del handler.records[:-100]
+                    kept = clip(handler.stream.getvalue(), 4 * MAX_TEXT)
+                    handler.stream = io.StringIO()
+                    handler.stream.write(kept)
+            return True
+
+        handler.addFilter(make_room)
+
+    def _uses_caplog(self) -> bool:
+        """Such a test may assert that some record is absent, so it must see them all."""
+        request = getattr(self._item, "_request", None) or self._item
+        return "caplog" in getattr(request, "fixturenames", ())
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.sections:
+            self._reports.append(report)
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Wrapper:
+        self._item, self._reports = item, []
+        yield
+        # Only now, when every plugin has had the whole of it.
+        for report in self._reports:
+            limit = MAX_TEXT if report.failed else _KEPT_OF_A_PASS
+            report.sections = [
+                (title, clip(text, limit) if title.startswith("Captured log") else text)
+                for title, text in report.sections
+            ]
+        item._report_sections[:] = [one for one in item._report_sections if one[1] != "log"]
+
+
+_LISTS_OF_IDS = ("cache/nodeids", "cache/lastfailed")
+
+
+class CacheFilter:
+    def __init__(self, mask: Mask) -> None:
+        self._mask = mask
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        cache: Any = getattr(session.config, "cache", None)
+        if cache is None or not self._mask:
+            return
+        store = cache.set
+
+        def store_without_secrets(key: str, value: Any) -> None:
+            if key in _LISTS_OF_IDS:
+                ids = [one for one in value if not self._mask.spans(_names(one))]
+                value = {one: value[one] for one in ids} if isinstance(value, dict) else ids
+            store(key, value)
+
+        cache.set = store_without_secrets
+
+
+def _names(nodeid: str) -> bytes:
+    return nodeid.partition("::")[2].encode(errors="replace")

@@ -20,9 +20,8 @@ from typing import Any
 import pytest
 
 from ..events import Loaded, Writer
-from ..masking import Mask
-from ..names import is_installed, prefixes, without_secrets
-from ..task import Task
+from ..masking import Mask, is_installed, prefixes
+from ..task import Task, without_secrets
 
 _WRITTEN = "written"  # in place of a digest: what was imported may have been something else
 

@@ -15,7 +15,7 @@ from testyard.core.model.plan import Shard, StagePlan
 from testyard.core.model.run import Attempt
 from testyard.core.model.stage import Pool
 from testyard.worker.folder import AttemptFolder
-from testyard.worker.site.commands import ANY_PYTHON
+from testyard.worker.launch import ANY_PYTHON
 
 SQUEUE = [
     *("squeue", "--noheader", "--me", "--all", "--states=all"),

@@ -13,21 +13,20 @@ import subprocess
 import time
 from collections.abc import Callable
 
-from . import abort, processes
 from . import events as ev
+from . import processes
+from .endings import may_have_aborted, slurm_keeps_the_job
 from .folder import AttemptFolder
-from .job import CommandStep, Job, Step
+from .job import CommandStep, Job, Step, Unavailable
 from .keeper import Forked
+from .launch import LaunchContext
 from .masking import job_secrets
 from .node.cuda import PATIENCE
-from .node.health import node_name
+from .node.state import node_name
 from .output import end_of
-from .progress import Progress
-from .sampler import Sampler
-from .site import Unavailable
-from .site.commands import Site
+from .progress import JobProgress
 from .task import Task, worker_command
-from .watch import Watch
+from .watch import Sampler, TaskWatch
 
 _SETTLE_TIMEOUT = 180  # GPU memory has a minute to return
 
@@ -40,12 +39,12 @@ class KeeperLost(Unavailable):
     """A keeper has gone without a word, so the running test may have killed it."""
 
 
-class TaskLauncher:
+class Dispatcher:
     def __init__(self, folder: AttemptFolder, job: Job) -> None:
         self.job = job
         self.events = ev.Writer(folder.events)
-        self.site = Site(job, folder, self.events)
-        self.progress = Progress(job)
+        self.site = LaunchContext(job, folder, self.events)
+        self.progress = JobProgress(job)
         self.sampler = Sampler(self.events)
         self.is_prepared = False
         self.signalled = False
@@ -68,7 +67,7 @@ class TaskLauncher:
         for line in self._tail.lines():
             self.progress.record(ev.parse(line))
 
-    def run(self, task: Task) -> Watch:
+    def run(self, task: Task) -> TaskWatch:
         """Runs the task to its end, and reports what became of the tests that it left open."""
         progress, is_trial = self.progress, task.is_ahead
         problems = progress.problems
@@ -148,15 +147,15 @@ class TaskLauncher:
             harmless=sorted(progress.harmless),
         )
 
-    def _watch(self, task: Task) -> Watch:
+    def _watch(self, task: Task) -> TaskWatch:
         self.check_cancelled()
         watch = self._follow(task, self.is_cancelled)
         self.check_cancelled()
         return watch
 
-    def _follow(self, task: Task, is_cancelled: Callable[[], bool]) -> Watch:
+    def _follow(self, task: Task, is_cancelled: Callable[[], bool]) -> TaskWatch:
         task.save()
-        watch = Watch(task, self._tail, self.events, self.progress.record)
+        watch = TaskWatch(task, self._tail, self.events, self.progress.record)
         child = self.start(task)
         try:
             with self.sampler.sampling(watch.current_test):
@@ -182,11 +181,11 @@ class TaskLauncher:
             preexec_fn=lambda: processes.die_with_parent(signal.SIGTERM),
         )
 
-    def stop_after_fault(self, watch: Watch) -> None:
+    def stop_after_fault(self, watch: TaskWatch) -> None:
         if any(p.blame == "infrastructure" for one in watch.accounts for p in one.problems):
             raise Stopped
 
-    def on_each_node(self, name: str, role: str, timeout: float) -> Watch:
+    def on_each_node(self, name: str, role: str, timeout: float) -> TaskWatch:
         task = self._task_of_each_node(name, role, timeout)
         if (watch := self._watch(task)).is_unexplained:
             raise _loss(task, watch)
@@ -219,9 +218,9 @@ class TaskLauncher:
             raise Stopped
         self.emit(ev.CudaAnswered())
 
-    def settle_after_abort(self, task: Task, status: int | None) -> Watch | None:
+    def settle_after_abort(self, task: Task, status: int | None) -> TaskWatch | None:
         """The ranks have ended themselves only if the job and all its nodes are still there."""
-        if not (abort.may_have_aborted(task.launcher, status) and abort.slurm_keeps_the_job()):
+        if not (may_have_aborted(task.launcher, status) and slurm_keeps_the_job()):
             time.sleep(0.5)  # Slurm signals a job's processes one by one, and we may be next
             self.check_cancelled()
             return None
@@ -232,7 +231,7 @@ def _short_rest() -> None:
     time.sleep(0.02)
 
 
-def _loss(task: Task, watch: Watch) -> Unavailable:
+def _loss(task: Task, watch: TaskWatch) -> Unavailable:
     if all(account.has_begun for account in watch.accounts):
         return KeeperLost(ev.NO_KEEPER + (f" under {task.launcher}" if task.launcher else ""))
     return Unavailable(f"{task.launcher or 'the job'} did not start all of the tests' processes")

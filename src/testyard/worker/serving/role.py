@@ -17,12 +17,11 @@ from typing import Any
 from ..events import Figures, Healthy, Writer
 from ..gpus import VISIBLE
 from ..job import ServingStep
+from ..launch import is_free, reserved_port
 from ..masking import Mask
-from ..site.commands import is_free, reserved_port
 from ..task import KILL, Task
 from .readings import figures_in
-from .spec import MODELS_ROOT, Role
-from .templates import fill, fill_words
+from .spec import MODELS_ROOT, Role, fill, fill_words
 
 # With these, a process that imports an MPI library would try to join the step that started it.
 _RANK_IDENTITY = re.compile(r"PMIX?_|OMPI_COMM_WORLD_|SLURM_(PROCID|LOCALID|NODEID|GTIDS|STEP_?ID)")
@@ -31,7 +30,7 @@ _PROBE_PAUSE, _PROBE_PATIENCE = 0.1, 10
 _LONGEST_LINE = 1 << 20
 
 
-class Player:
+class RoleProcess:
     def __init__(self, task: Task, events: Writer) -> None:
         assert task.part and isinstance(task.step, ServingStep)
         self._task, self._part, self._role = task, task.part, task.part.role

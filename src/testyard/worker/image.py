@@ -12,14 +12,12 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..dockerfile import split_instructions, text_at
-from ..events import Image, Writer
-from ..folder import write_whole
-from ..job import ImageBuild, ImageStep
-from ..task import Task
-from . import Unavailable
-from .container import find_runtime
-from .files import digest_of
+from .dockerfile import split_instructions, text_at
+from .events import Image, Writer
+from .folder import file_digest, write_whole
+from .job import ImageBuild, ImageStep, Unavailable
+from .launch import find_runtime
+from .task import Task
 
 # Each run changes these, so `COPY .` would never find its layer in the cache.
 _LITTER = b"\n**/.testyard\n**/__pycache__\n**/.pytest_cache\n"
@@ -104,7 +102,7 @@ def inputs_digest(build: ImageBuild, context: Path) -> str:
         for found in [context] if source == "." else sorted(context.glob(source)):
             for path in (found, *sorted(found.rglob("*") if found.is_dir() else ())):
                 link = os.readlink(path) if path.is_symlink() else ""
-                content = digest_of(path) if path.is_file() else ""
+                content = file_digest(path) if path.is_file() else ""
                 entry = [
                     str(path.relative_to(context)),
                     path.lstat().st_mode & 0o100,

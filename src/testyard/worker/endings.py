@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import os
+import re
+import subprocess
 from collections.abc import Iterator
+from pathlib import Path
 
 from . import events as ev
-from .account import Account
 from .job import Step
-from .output import without_own_frames
+from .output import end_of, without_own_frames
 from .processes import describe_status, is_library_helper
+from .progress import ProcessState
 from .task import Task
 
 _INTERRUPTED = 2
 _USAGE_ERROR = 4
 
 
-def conclude(task: Task, account: Account, exit: ev.Exited) -> Iterator[ev.Event]:
+def explain_exit(task: Task, account: ProcessState, exit: ev.Exited) -> Iterator[ev.Event]:
     if not task.step.reports_tests:
         yield _command_result(task.step, account, exit)
     elif account.test:
@@ -28,7 +32,7 @@ def conclude(task: Task, account: Account, exit: ev.Exited) -> Iterator[ev.Event
     yield from _leaks(account, exit)
 
 
-def _command_result(step: Step, account: Account, exit: ev.Exited) -> ev.Finished:
+def _command_result(step: Step, account: ProcessState, exit: ev.Exited) -> ev.Finished:
     outcome: ev.Ending = "passed"
     reason = ""
     if account.timed_out or exit.seconds - account.paused > step.timeout:
@@ -39,7 +43,7 @@ def _command_result(step: Step, account: Account, exit: ev.Exited) -> ev.Finishe
     return ev.Finished(step.name, outcome, account.seconds, reason)
 
 
-def _unfinished_test(test: ev.Started, account: Account, exit: ev.Exited) -> ev.Finished:
+def _unfinished_test(test: ev.Started, account: ProcessState, exit: ev.Exited) -> ev.Finished:
     outcome: ev.Ending = "crashed"
     if account.timed_out:
         outcome, reason = "timed_out", f"still running after {test.timeout:g}s"
@@ -51,7 +55,7 @@ def _unfinished_test(test: ev.Started, account: Account, exit: ev.Exited) -> ev.
     return ev.Finished(test.test, outcome, account.seconds, reason, "\n\n".join(details).strip())
 
 
-def _unfinished_import(task: Task, account: Account, exit: ev.Exited) -> ev.Finished:
+def _unfinished_import(task: Task, account: ProcessState, exit: ev.Exited) -> ev.Finished:
     if account.timed_out:
         reason = f"still importing after {task.import_timeout:g}s (import_timeout)"
         return ev.Finished(account.file, "timed_out", task.import_timeout, reason, stacks_of(exit))
@@ -59,7 +63,7 @@ def _unfinished_import(task: Task, account: Account, exit: ev.Exited) -> ev.Fini
     return ev.Finished(account.file, "crashed", 0, reason, without_own_frames(exit.last_output))
 
 
-def _unexplained_end(account: Account, exit: ev.Exited) -> ev.Problem | None:
+def _unexplained_end(account: ProcessState, exit: ev.Exited) -> ev.Problem | None:
     """An exit status never makes a pass, but one that no result explains must prevent it."""
     how, output = describe_status(exit.status), without_own_frames(exit.last_output)
     # After a spoilt CUDA context even tearing down may abort, and the run has its failure.
@@ -85,7 +89,7 @@ def _unexplained_end(account: Account, exit: ev.Exited) -> ev.Problem | None:
     return ev.Problem("failure", f"pytest {how} before it had collected the tests", output)
 
 
-def _leaks(account: Account, exit: ev.Exited) -> Iterator[ev.Event]:
+def _leaks(account: ProcessState, exit: ev.Exited) -> Iterator[ev.Event]:
     starter = {str(spawned.pid): spawned.test for spawned in account.spawned}
     was_cut_short = account.session and account.session.status == _INTERRUPTED and account.restart
     if was_cut_short and starter and not account.has_failed:
@@ -101,3 +105,59 @@ def _leaks(account: Account, exit: ev.Exited) -> Iterator[ev.Event]:
 
 def stacks_of(exit: ev.Exited | None) -> str:
     return without_own_frames(exit.stacks).strip() if exit else ""
+
+
+_ANSWER_PATIENCE = 60
+
+
+def may_have_aborted(launcher: str, status: int | None) -> bool:
+    """Slurm kills a step that aborts. Keepers that were only asked to end leave srun a 0."""
+    if status is None or status < 0:  # the launcher was ended itself
+        return False
+    return launcher == "mpirun" or (launcher == "srun" and status > 0)
+
+
+def slurm_keeps_the_job() -> bool:
+    """A job is no longer RUNNING when its signals arrive, unless preemption gives it grace."""
+    if not (job := os.environ.get("SLURM_JOB_ID")):
+        return True
+    command = ["scontrol", "--oneliner", "show", "job", job]
+    try:
+        said = subprocess.run(command, capture_output=True, timeout=_ANSWER_PATIENCE).stdout
+    except FileNotFoundError:  # as in a container, where Slurm's signals reach us too
+        return True
+    except subprocess.TimeoutExpired:
+        return False
+    return b" JobState=RUNNING " in said and not re.search(rb" PreemptTime=\d", said)
+
+
+def describe_abort(task: Task, status: int | None) -> str:
+    return f"{task.launcher} exited with status {status}, as after MPI_Abort or a fatal MPI error"
+
+
+def explain_abort(
+    task: Task, overall: ProcessState, accounts: list[ProcessState], how: str, said: str
+) -> Iterator[ev.Event]:
+    """Which rank aborted is not known, so it is the fault of what the ranks were doing."""
+    test = overall.test.test if overall.test else ""
+    file = next((account.file for account in accounts if account.file), "")
+    outputs = (_output_of_rank(task.log(rank), rank, test) for rank in range(task.ranks))
+    failing = overall.failing if test else None
+    parts = (failing.detail if failing else "", *outputs, said)
+    detail = ev.clip("\n\n".join(filter(None, parts)))
+    if test:
+        reason = f"{failing.reason} (then {how})" if failing else how
+        yield ev.Finished(test, "crashed", overall.seconds, reason, detail)
+    elif file:
+        yield ev.Finished(file, "crashed", 0, f"while this file was imported, {how}", detail)
+    elif not (overall.restart and overall.has_failed):  # which explains a disorderly end
+        yield ev.Problem("failure", f"outside any test, {how}", detail, after=overall.last_pass)
+
+
+def _output_of_rank(log: Path, rank: int, test: str) -> str:
+    """A killed keeper has not said where in its log the test's output is."""
+    *_, text = re.split(r"(?m)^(?===> )", end_of(log))
+    if test and text.startswith("==> "):
+        heading, _, output = text.partition("\n")
+        text = output if heading == f"==> {test}" else ""
+    return text and f"rank {rank}:\n{text}"

@@ -6,16 +6,14 @@ import dataclasses
 import os
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from .. import events as ev
-from ..job import Job, ServingStep
+from ..job import Job, ServingStep, Unavailable
 from ..processes import describe_status
-from ..site import Unavailable
 from ..task import INTERRUPT, KILL, Task
-from .cast import Child, Running
 from .readings import KNOWN, Unusable, read_metrics, read_step_times
-from .spec import Part, Role
+from .spec import Role, RoleLaunch
 
 _TICK = 0.05
 _BLAME_GRACE = 1.5  # a client fails before the keeper of the server that died has said so
@@ -25,7 +23,7 @@ _LOG_LINES = 40
 
 
 class _Failed(Exception):
-    def __init__(self, one: Running, what: str, outcome: ev.Ending = "failed", rank: int = 0):
+    def __init__(self, one: RunningRole, what: str, outcome: ev.Ending = "failed", rank: int = 0):
         self.culprit, self.rank, self.outcome = one, rank, outcome
         self.name = one.role.name + f" (rank {rank})" * (one.task.ranks > 1)
         self.reason = f"{self.name} {what}"
@@ -36,12 +34,12 @@ class _Cancelled(Exception):
 
 
 class RoleLost(Unavailable):
-    def __init__(self, running: Running) -> None:
+    def __init__(self, running: RunningRole) -> None:
         super().__init__(f"{running.role.name} could not be launched, or its keeper was lost")
         self.running = running
 
 
-class Conductor:
+class Benchmark:
     def __init__(
         self,
         job: Job,
@@ -57,7 +55,7 @@ class Conductor:
         self._uses_srun = job.launcher is not None
         self._is_alone = job.hardware.nodes == 1
         self._auth_key = os.urandom(32).hex() if step.serving.auth_option else ""
-        self._started: list[Running] = []
+        self._started: list[RunningRole] = []
         self._measured: list[ev.Measured] = []
 
     def run(self) -> Iterator[ev.Event]:
@@ -111,9 +109,9 @@ class Conductor:
             values[f"{kind}_urls"] = [f"{one.host}:{one.port}" for one in found]
         return values
 
-    def _start(self, role: Role, values: dict[str, Any]) -> Running:
+    def _start(self, role: Role, values: dict[str, Any]) -> RunningRole:
         serving, task = self._serving, self._new_task()
-        part = Part(role, values, is_alone=self._is_alone)
+        part = RoleLaunch(role, values, is_alone=self._is_alone)
         task.launcher, task.ranks, task.bind = "", 1, False
         if role.ranks and self._uses_srun:
             gpus = min(role.ranks, serving.gpus_per_node)
@@ -123,10 +121,12 @@ class Conductor:
             taken = sum(one.role.ranks for one in self._started)
             part = dataclasses.replace(part, first_gpu=taken, gpus=role.ranks)
         task.part = part
-        self._started.append(Running(task, self._launch, "" if role.is_client else self._auth_key))
+        self._started.append(
+            RunningRole(task, self._launch, "" if role.is_client else self._auth_key)
+        )
         return self._started[-1]
 
-    def _measure(self, client: Running) -> None:
+    def _measure(self, client: RunningRole) -> None:
         self._wait(lambda: None if client.exits else client, "had not finished")
         try:
             if client.exits[0].status:
@@ -147,13 +147,13 @@ class Conductor:
         except Unusable as error:
             raise _Failed(workers[0], str(error)) from None
 
-    def _keep(self, client: Running, values: dict[str, float]) -> None:
+    def _keep(self, client: RunningRole, values: dict[str, float]) -> None:
         for name, value in values.items():
             _, unit, better = KNOWN[name]
             name = client.role.prefix + name
             self._measured.append(ev.Measured(self._step.name, name, value, unit, better))
 
-    def _wait(self, awaited: Callable[[], Running | None], state: str) -> None:
+    def _wait(self, awaited: Callable[[], RunningRole | None], state: str) -> None:
         since, patience, timeout = time.monotonic(), self._serving.patience, self._step.timeout
         self._look()
         while late := awaited():
@@ -198,6 +198,64 @@ class Conductor:
         return ev.Finished(name, failure.outcome, seconds, failure.reason, detail)
 
 
-def _how_it_ended(one: Running, rank: int) -> str:
+def _how_it_ended(one: RunningRole, rank: int) -> str:
     refusal = next((p.message for p in one.problems if p.blame == "misuse"), None)
     return f"failed: {refusal}" if refusal else describe_status(one.exits[rank].status)
+
+
+class Child(Protocol):
+    def poll(self) -> int | None: ...
+
+
+class RunningRole:
+    def __init__(self, task: Task, start: Callable[[Task], Child], auth_key: str) -> None:
+        assert task.part
+        self.task, self.role = task, task.part.role
+        self.address: ev.Healthy | None = None
+        self.exits: dict[int, ev.Exited] = {}  # by rank
+        self.outputs: dict[int, ev.Output] = {}
+        self.problems: list[ev.Problem] = []
+        self._figures: list[str] = []
+        self._keepers = 0
+        self.status: int | None = None  # of its launcher
+        task.save()
+        if auth_key:  # a file reaches other nodes and containers, and shows in no list of processes
+            task.auth_file.touch(mode=0o600)
+            task.auth_file.write_text(auth_key)
+        self._tails = [ev.Tail(task.stream(rank)) for rank in range(task.ranks)]
+        self._child = start(task)
+
+    def poll(self) -> None:
+        self.status = self._child.poll()  # first, so that its last events are read
+        for rank, tail in enumerate(self._tails):
+            for event in map(ev.parse, tail.lines()):
+                if isinstance(event, ev.Healthy):
+                    self.address = event
+                elif isinstance(event, ev.KeeperBegan):
+                    self._keepers += 1
+                elif isinstance(event, ev.Exited):
+                    self.exits[rank] = event
+                elif isinstance(event, ev.Output):
+                    self.outputs[rank] = event
+                elif isinstance(event, ev.Figures):
+                    self._figures.append(event.text)
+                elif isinstance(event, ev.Problem):
+                    self.problems.append(event)
+
+    @property
+    def has_begun(self) -> bool:
+        return self._keepers == self.task.ranks
+
+    @property
+    def is_gone(self) -> bool:
+        return self.status is not None
+
+    @property
+    def is_lost(self) -> bool:
+        """Its keepers went without a word."""
+        return self.is_gone and not self.exits
+
+    @property
+    def figures(self) -> str:
+        """That its rank 0 has printed. They are whole only once the role has ended."""
+        return "".join(self._figures)
