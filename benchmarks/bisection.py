@@ -16,16 +16,16 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from testyard.slowdowns.statistics.evidence import (
-    Cause,
-    Conclusion,
+from testyard.slowdowns.model import Cause
+from testyard.slowdowns.statistics.search import (
+    Decision,
     Evidence,
     Measure,
-    Sample,
-    Symptom,
+    Observation,
     Trial,
+    WorseWhen,
+    next_move,
 )
-from testyard.slowdowns.statistics.search import next_move
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Case:
     good: float  # a level or a failure rate
     bad: float
     commits: int = 64
-    symptom: Symptom = Symptom.HIGHER
+    symptom: WorseWhen = WorseWhen.HIGHER
     history: tuple[float, float] | None = None  # the levels of ten old values at each end
     drifting: bool = False  # the noise comes in its real order, so slow days come together
     target: bool = False  # the other cases get a fifth of the trials
@@ -49,10 +49,10 @@ CASES = [
     Case("no step", 1, 1, target=True),
     Case("no step, but 20% in history", 1.2, 1.2, history=(1, 1.2)),
     Case("no step, drifting noise", 1, 1, drifting=True),
-    Case("a failure", 0, 1, symptom=Symptom.FAILURE),
-    Case("a failure in 50% of runs", 0, 0.5, symptom=Symptom.FAILURE),
-    Case("a failure in 20% of runs", 0, 0.2, symptom=Symptom.FAILURE),
-    Case("30% fail at every commit", 0.3, 0.3, symptom=Symptom.FAILURE),
+    Case("a failure", 0, 1, symptom=WorseWhen.FAILURE),
+    Case("a failure in 50% of runs", 0, 0.5, symptom=WorseWhen.FAILURE),
+    Case("a failure in 20% of runs", 0, 0.2, symptom=WorseWhen.FAILURE),
+    Case("30% fail at every commit", 0.3, 0.3, symptom=WorseWhen.FAILURE),
 ]
 
 
@@ -76,7 +76,7 @@ class World:
         self.day = self.random.randrange(len(self.noise))
 
     def draw(self, level):
-        if self.case.symptom is Symptom.FAILURE:
+        if self.case.symptom is WorseWhen.FAILURE:
             return float(self.random.random() < level)
         self.day += 1 if self.case.drifting else self.random.randrange(len(self.noise))
         return level * self.noise[self.day % len(self.noise)]
@@ -99,15 +99,15 @@ def bisect(world):
         history={end: [world.draw(level) for _ in range(10)] for end, level in ends},
         samples=samples,
     )
-    while not isinstance(move := next_move(evidence), Conclusion):
-        samples.append(Sample(move, world.run(move)))
+    while not isinstance(move := next_move(evidence), Decision):
+        samples.append(Observation(move, world.run(move)))
     return move, [one.move for one in samples]
 
 
 def bisect_plainly(world):
     """One sample a commit. It is told the true levels, and parts them in the middle."""
     case, good, bad = world.case, 0, world.case.commits - 1
-    threshold = 0.5 if case.symptom is Symptom.FAILURE else math.sqrt(case.good * case.bad)
+    threshold = 0.5 if case.symptom is WorseWhen.FAILURE else math.sqrt(case.good * case.bad)
     while bad - good > 1:
         half = (good + bad) // 2
         good, bad = (good, half) if world.run(Measure(half)) > threshold else (half, bad)

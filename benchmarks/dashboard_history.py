@@ -22,9 +22,18 @@ from testyard.core.store.cost_totals import count_if_empty
 from testyard.core.store.database import Database
 from testyard.core.store.results import save_report, save_stage_result
 from testyard.core.store.runs import Runs
-from testyard.slowdowns import bisection_store, store
-from testyard.slowdowns.bisection import Answer, Bisection, Conclusion, Question, Sample
-from testyard.slowdowns.model import Change, Slowdown, State, Subject
+from testyard.slowdowns import store
+from testyard.slowdowns.model import (
+    Answer,
+    Bisection,
+    Cause,
+    Question,
+    Sample,
+    SeriesChange,
+    Slowdown,
+    SlowdownState,
+    Subject,
+)
 from testyard.worker import events
 
 REPOSITORY, HARDWARE = "project", "simulated 1x H100"
@@ -158,7 +167,9 @@ def _findings(database: Database, commits: list[str], count: int) -> None:
             bad, good = commits[age * 10 + 4 : age * 10 + 6]
             place = {"stage": "unit-0", "hardware": HARDWARE}
             subjects = (Subject(kind="test", name=test_id(n + age % 90), **place) for n in range(5))
-            changes = (Change(subject=s, good=good, bad=bad, before=1, after=5) for s in subjects)
+            changes = (
+                SeriesChange(subject=s, good=good, bad=bad, before=1, after=5) for s in subjects
+            )
             found = Slowdown(
                 repository=REPOSITORY,
                 branch="main",
@@ -166,17 +177,17 @@ def _findings(database: Database, commits: list[str], count: int) -> None:
                 bad=bad,
                 suspects=1,
                 changes=tuple(changes),
-                state=State.OPEN if age < 5 else State.RECOVERED,
+                state=SlowdownState.OPEN if age < 5 else SlowdownState.RECOVERED,
             )
             search = Bisection(
                 repository=REPOSITORY,
                 question=Question(test=test_id(age % 90), good=good, bad=bad, **place),
                 commits=(good, bad),
                 samples=(Sample(commit=bad, role="check", value=5),) * 20,
-                answer=Answer(conclusion=Conclusion.CULPRIT, reason="", commit=bad),
-                slowdown=store.save(connection, found).id,
+                answer=Answer(conclusion=Cause.CULPRIT, reason="", commit=bad),
+                slowdown=store.save_slowdown(connection, found).id,
             )
-            bisection_store.save(connection, search)
+            store.save_bisection(connection, search)
 
 
 def _launch(database: Database, plan: Plan, origin: Provenance) -> list[Attempt]:

@@ -16,8 +16,8 @@ from testyard.core.store.results import save_report, save_stage_result
 from testyard.core.store.runs import Runs
 from testyard.dashboard.app import VIEWS
 from testyard.dashboard.server import health_route
-from testyard.slowdowns import bisection_store
-from testyard.slowdowns.bisection import Answer, Bisection, Conclusion, Question, Sample
+from testyard.slowdowns.model import Answer, Bisection, Cause, Question, Sample
+from testyard.slowdowns.store import save_bisection
 
 TEST = "test_a.py::test_model"
 
@@ -168,11 +168,11 @@ def test_a_step_is_marked_with_its_culprit(site, project):
         question=Question(test=TEST, stage="unit", hardware="1x H100", good=good, bad=bad),
         commits=(good, bad),
         samples=tuple(samples),
-        answer=Answer(conclusion=Conclusion.CULPRIT, reason="a revert confirms it", commit=bad),
+        answer=Answer(conclusion=Cause.CULPRIT, reason="a revert confirms it", commit=bad),
         slowdown=found["id"],
     )
     with site.database.write() as connection:
-        bisection_store.save(connection, search)
+        save_bisection(connection, search)
 
     history = site.get("/test", id=TEST).text
     assert "unit 1x H100 8m21s 12 0 8.3% 3 GiB" in words(history)

@@ -3,8 +3,8 @@
 import pytest
 from msgspec import structs
 
-from testyard.slowdowns.bisection import Bisection, Question, Sample
-from testyard.slowdowns.moves import next_step
+from testyard.slowdowns.bisector import next_step
+from testyard.slowdowns.model import Bisection, Question, Sample
 
 COMMITS = tuple(f"{number:02}" for number in range(17))
 

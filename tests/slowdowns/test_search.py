@@ -6,16 +6,16 @@ import random
 import msgspec
 import pytest
 
-from testyard.slowdowns.statistics.evidence import (
-    Cause,
-    Conclusion,
+from testyard.slowdowns.model import Cause
+from testyard.slowdowns.statistics.search import (
+    Decision,
     Evidence,
     Measure,
-    Sample,
-    Symptom,
+    Observation,
     Trial,
+    WorseWhen,
+    next_move,
 )
-from testyard.slowdowns.statistics.search import next_move
 
 
 class Bisection:
@@ -24,16 +24,16 @@ class Bisection:
     def __init__(self, changes, *, level=100, seed=0, noise=0.015, unbuilt=(), wild=None, **known):
         self.changes, self.level, self.noise = changes, level, noise
         self.random, self.samples = random.Random(seed), []
-        known = {"commits": 64, "symptom": Symptom.HIGHER, "limit": 150} | known
+        known = {"commits": 64, "symptom": WorseWhen.HIGHER, "limit": 150} | known
         self.evidence = Evidence(samples=self.samples, **known)
-        while not isinstance(move := next_move(self.evidence), Conclusion):
+        while not isinstance(move := next_move(self.evidence), Decision):
             if isinstance(move, Measure) and move.position in unbuilt:
                 assert move.position not in self.evidence.broken
                 broken = self.evidence.broken | {move.position}
                 self.evidence = msgspec.structs.replace(self.evidence, broken=broken)
             else:
                 factor = (wild or {}).get(len(self.samples), 1)
-                self.samples.append(Sample(move, self.run(move) * factor))
+                self.samples.append(Observation(move, self.run(move) * factor))
         self.end, self.moves = move, [one.move for one in self.samples]
 
     def holds(self, move, commit):
@@ -43,7 +43,7 @@ class Bisection:
 
     def run(self, move):
         held = [size for commit, size in self.changes.items() if self.holds(move, commit)]
-        if self.evidence.symptom is Symptom.FAILURE:
+        if self.evidence.symptom is WorseWhen.FAILURE:
             return float(self.random.random() < sum(held))
         student = self.random.gauss(0, 1) / math.sqrt(self.random.gammavariate(1.5, 2) / 3)
         return self.level * math.prod(held) * math.exp(self.noise * student)
@@ -89,7 +89,7 @@ def test_stored_evidence_gives_the_same_moves():
     [(0.8, 100, "lower"), (0, 100, "lower"), (1.5, -10, "lower"), (-1, -2, "higher")],
 )
 def test_metrics_of_any_sign_and_direction(factor, level, symptom):
-    assert Bisection({9: factor}, level=level, symptom=Symptom(symptom)).end.position == 9
+    assert Bisection({9: factor}, level=level, symptom=WorseWhen(symptom)).end.position == 9
 
 
 def test_a_small_step_of_an_exact_metric_is_found():
@@ -198,7 +198,7 @@ def test_a_named_suspect_gets_only_the_experiment():
 @pytest.mark.parametrize(("rate", "samples"), [(1, 20), (0.5, 120)])
 def test_a_failure_is_found_even_if_it_is_flaky(rate, samples):
     for at in (1, 22, 45):
-        run = Bisection({at: rate}, symptom=Symptom.FAILURE, seed=at)
+        run = Bisection({at: rate}, symptom=WorseWhen.FAILURE, seed=at)
         assert (run.end.position, run.end.before) == (at, 0)
         assert len(run.samples) <= samples
 
@@ -207,11 +207,11 @@ def test_a_failure_is_found_even_if_it_is_flaky(rate, samples):
     ("rate", "kind"), [(1, Cause.ENVIRONMENT), (0.4, Cause.ENVIRONMENT), (0, Cause.INCONCLUSIVE)]
 )
 def test_a_failure_at_every_commit_or_none_blames_nobody(rate, kind):
-    end = Bisection({0: rate}, symptom=Symptom.FAILURE).end
+    end = Bisection({0: rate}, symptom=WorseWhen.FAILURE).end
     assert (end.kind, end.suspects) == (kind, None)
 
 
 def test_three_lucky_runs_a_side_do_not_convict_a_suspect_of_a_failure():
-    samples = [Sample(Trial(5, True), 0.0), Sample(Trial(5, False), 1.0)] * 3
-    evidence = Evidence(commits=9, symptom=Symptom.FAILURE, limit=50, suspect=5, samples=samples)
+    samples = [Observation(Trial(5, True), 0.0), Observation(Trial(5, False), 1.0)] * 3
+    evidence = Evidence(commits=9, symptom=WorseWhen.FAILURE, limit=50, suspect=5, samples=samples)
     assert next_move(evidence) == Trial(5, True)

@@ -4,7 +4,13 @@ import random
 import pytest
 from harness import CORPUS, needs_corpus
 
-from testyard.slowdowns.statistics.steps import Step, differs, find_all_steps, find_steps, jump
+from testyard.slowdowns.statistics.steps import (
+    ChangePoint,
+    differs,
+    find_all_steps,
+    find_steps,
+    jump,
+)
 
 
 def noisy(*levels, seed=0, noise=0.02):
@@ -17,8 +23,8 @@ def indexes(values):
 
 
 def test_a_step_gives_its_first_point_and_both_levels():
-    assert find_steps([104, 106, 103, 540, 535, 545]) == [Step(3, 104, 540)]
-    assert find_steps([540, 535, 545, 104, 106, 103]) == [Step(3, 540, 104)]
+    assert find_steps([104, 106, 103, 540, 535, 545]) == [ChangePoint(3, 104, 540)]
+    assert find_steps([540, 535, 545, 104, 106, 103]) == [ChangePoint(3, 540, 104)]
 
 
 @pytest.mark.parametrize(
@@ -86,10 +92,10 @@ def test_batches_and_the_shortcut_for_quiet_series_change_nothing(monkeypatch):
 
 def test_a_jump_is_the_last_one_or_two_points():
     quiet = [104, 106, 103, 105, 104]
-    assert jump([*quiet, 540]) == Step(5, 104, 540)
-    assert jump([*quiet, 540, 530]) == Step(5, 104, 535)
-    assert jump([*quiet, 20]) == Step(5, 104, 20)
-    assert jump([104, 106, 103, 540]) == Step(3, 104, 540)
+    assert jump([*quiet, 540]) == ChangePoint(5, 104, 540)
+    assert jump([*quiet, 540, 530]) == ChangePoint(5, 104, 535)
+    assert jump([*quiet, 20]) == ChangePoint(5, 104, 20)
+    assert jump([104, 106, 103, 540]) == ChangePoint(3, 104, 540)
     for values in ([], [104, 540], quiet, [*quiet, 125], [*quiet, 540, 103], [*quiet, *[540] * 3]):
         assert jump(values) is None
 

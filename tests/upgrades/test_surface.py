@@ -20,10 +20,18 @@ from testyard.core.engine.pruning import Retention
 from testyard.dashboard.access import Access
 from testyard.dashboard.server import application
 from testyard.dashboard.sources import Sources
-from testyard.slowdowns.bisection import Answer, Bisection, Conclusion, Question, Sample
-from testyard.slowdowns.bisection_report import bisection_fields
-from testyard.slowdowns.model import Change, Difference, Slowdown, Threat
-from testyard.slowdowns.report import slowdown_fields
+from testyard.slowdowns.model import (
+    Answer,
+    Bisection,
+    Cause,
+    Difference,
+    Question,
+    Sample,
+    SeriesChange,
+    Slowdown,
+    Threat,
+)
+from testyard.slowdowns.report import bisection_fields, slowdown_fields
 
 PINNED = Path(__file__).with_name("surface.txt")
 STAGES = """
@@ -112,13 +120,13 @@ def json_fields(project):
     ends = {"good": "a", "bad": "b"}
     question = Question(test="t", stage="s", hardware="cpu", **ends)
     differences = (Difference("node", "node", "a", "b"),)
-    answer = Answer(conclusion=Conclusion.CULPRIT, reason="", differences=differences)
+    answer = Answer(conclusion=Cause.CULPRIT, reason="", differences=differences)
     samples = (Sample(commit="a", role="check"),)
     bisection = Bisection(
         repository="", question=question, commits=(), samples=samples, answer=answer
     )
     yield from fields(bisection_fields(bisection), "bisect:")
-    change = Change(
+    change = SeriesChange(
         subject=question.subject, before=1, after=2, threat=Threat("budget", 3, 1, 2), **ends
     )
     finding = Slowdown(

@@ -40,10 +40,10 @@ from testyard.core.model.run import Progress, Purpose
 from testyard.core.model.units import count
 from testyard.core.store.database import Database, StoreError, full_disk_as_outage
 from testyard.core.store.runs import Runs
-from testyard.slowdowns import bisection_store
 from testyard.slowdowns.comparison import shifts
 from testyard.slowdowns.model import Shift
 from testyard.slowdowns.queries import stage_runs
+from testyard.slowdowns.store import samples_under_way
 
 _TICK, _IDLE = 0.1, 60
 _TRIES_TO_CANCEL, _TRIES = 4, 8
@@ -125,7 +125,7 @@ class RunTicker:
         with self._database.read() as connection:
             new = [one for one in pipelines.running(connection) if one not in known]
             found = [pipelines.get(connection, one) for one in new]
-            samples = bisection_store.samples_under_way(connection)
+            samples = samples_under_way(connection)
         wanted: list[tuple[str, int, Pipeline | None]] = [
             *((one.repository, one.run, one) for one in found if one.run),
             *((repository, run, None) for run, repository in samples.items()),

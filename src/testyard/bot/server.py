@@ -46,7 +46,7 @@ from testyard.forge.api import App, Token
 from testyard.forge.client import Forge
 from testyard.forge.errors import ForgeError, ForgeUnavailable
 from testyard.forge.values import Address
-from testyard.slowdowns import bisection_store
+from testyard.slowdowns.store import samples_under_way
 from testyard.worker.gpus import ProbeError
 from testyard.worker.masking import Mask
 
@@ -197,7 +197,7 @@ def _sweep_snapshots(database: Database) -> None:
     """Remove those that a crash left without a run."""
     with database.read() as connection:
         running = [pipelines.get(connection, one).run for one in pipelines.running(connection)]
-        running += bisection_store.samples_under_way(connection)
+        running += samples_under_way(connection)
     snapshots = (Runs(database).get(run).snapshot for run in running if run)
     needed = {Path(snapshot.archive) for snapshot in snapshots if snapshot}
     for archive in set(database.home.glob("snapshots/*.tar")) - needed:

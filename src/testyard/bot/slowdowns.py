@@ -23,17 +23,15 @@ from testyard.core.model.run import Purpose
 from testyard.core.store.database import StoreError
 from testyard.core.workspace.git import Lineage
 from testyard.forge.errors import ForgeError
-from testyard.slowdowns import bisection_store, store
-from testyard.slowdowns.bisection import Bisection, Question
-from testyard.slowdowns.bisection_report import culprit_comment, opening_line, verdict_text
+from testyard.slowdowns import store
 from testyard.slowdowns.bisector import Bisector
-from testyard.slowdowns.changes import NOTICEABLE
-from testyard.slowdowns.findings import refresh
-from testyard.slowdowns.lab import Lab
-from testyard.slowdowns.model import Slowdown, State
+from testyard.slowdowns.detection import refresh
+from testyard.slowdowns.model import Bisection, Question, Slowdown, SlowdownState
 from testyard.slowdowns.queries import branch_tip
 from testyard.slowdowns.questions import begin, question_about
-from testyard.slowdowns.readings import CANCELLED
+from testyard.slowdowns.report import culprit_comment, opening_line, verdict_text
+from testyard.slowdowns.sampler import CANCELLED, Sampler
+from testyard.slowdowns.series import NOTICEABLE
 
 _DAY = 86400
 _TO_MEASURE_AGAIN, _TO_CONFIRM = 4, 6  # samples
@@ -58,10 +56,10 @@ class SlowdownWatcher:
         return self._repo.forge.repository().default_branch
 
     @cached_property
-    def _lab(self) -> Lab:
+    def _sampler(self) -> Sampler:
         repo = self._repo
         spec = PipelineSpec(purpose=Purpose.BRANCH, head="", git_ref="", branch=self._branch)
-        return Lab(starter=repo.starter, admit=lambda plan: admit(plan, spec, repo, {}))
+        return Sampler(starter=repo.starter, admit=lambda plan: admit(plan, spec, repo, {}))
 
     def step(self) -> float:
         self._look()
@@ -130,7 +128,7 @@ class SlowdownWatcher:
 
     def _own(self) -> list[Bisection]:
         with self._database.read() as connection:
-            found = bisection_store.find(connection, repository=self._repo.key)
+            found = store.find_bisections(connection, repository=self._repo.key)
         return [one for one in found if one.by_server]
 
     def _bisector_of(self, bisection: Bisection) -> Bisector:
@@ -138,7 +136,7 @@ class SlowdownWatcher:
             with self._database.read() as connection:
                 tip = branch_tip(connection, self._repo.key, self._branch)
             self._bisector = Bisector(
-                self._lab, bisection.id, tip[1] if tip else bisection.question.bad
+                self._sampler, bisection.id, tip[1] if tip else bisection.question.bad
             )
         return self._bisector
 
@@ -149,7 +147,9 @@ class SlowdownWatcher:
         samples = (sample for one in own for sample in one.samples)
         left = budget - sum(one.gpu_seconds for one in samples if one.ended > time.time() - _DAY)
         with self._database.read() as connection:
-            found = store.find(connection, repository=self._repo.key, state=State.OPEN.value)
+            found = store.find_slowdowns(
+                connection, repository=self._repo.key, state=SlowdownState.OPEN.value
+            )
         tried = {one.slowdown for one in own}
         for slowdown in sorted(found, key=lambda one: -one.hours_a_week):
             if slowdown.id in tried or not (question := self._question(slowdown)):
@@ -158,7 +158,9 @@ class SlowdownWatcher:
             needed = _TO_MEASURE_AGAIN + math.log2(max(slowdown.suspects, 1)) + _TO_CONFIRM
             if max(min(needed * each, budget), _TO_MEASURE_AGAIN * each) <= left > 0:
                 question = structs.replace(question, max_gpu_hours=left / 3600)
-                bisection = begin(self._lab, question, slowdown.id, afresh=True, by_server=True)
+                bisection = begin(
+                    self._repo.starter, question, slowdown.id, afresh=True, by_server=True
+                )
                 _log.info("%s: %s", self._repo.key, opening_line(bisection))
                 return bisection
         return None
@@ -170,11 +172,11 @@ class SlowdownWatcher:
             for one in slowdown.changes
             if (one.better if one.subject.metric else one.after - one.before > NOTICEABLE)
         )
-        return question_about(self._lab, structs.replace(slowdown, changes=worthwhile))
+        return question_about(self._repo.starter, structs.replace(slowdown, changes=worthwhile))
 
     def _sample_seconds(self, slowdown: Slowdown, question: Question) -> float:
         """Of GPU time, without builds."""
         change = next(one for one in slowdown.changes if one.subject == question.subject)
-        timing = self._lab.starter.history(question.hardware).tests.get(question.test)
+        timing = self._repo.starter.history(question.hardware).tests.get(question.test)
         seconds = (timing and timing.seconds) or 0 if question.metric else change.after
         return seconds * max(change.gpus, 1)

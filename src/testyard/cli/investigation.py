@@ -1,4 +1,4 @@
-"""What `slowdowns` and `bisect` share: the lab, the findings, and seeing a bisection through."""
+"""What `slowdowns` and `bisect` share: scanning history, and seeing a bisection through."""
 
 import sys
 from collections.abc import Sequence
@@ -16,15 +16,14 @@ from testyard.core.store.runs import Runs
 from testyard.core.workspace import git
 from testyard.core.workspace.checkout import mirror_path
 from testyard.core.workspace.git import Lineage
-from testyard.slowdowns import bisection_store
-from testyard.slowdowns.bisection import Bisection
-from testyard.slowdowns.bisection_report import answer_lines, opening_line, sample_text
+from testyard.slowdowns import store
 from testyard.slowdowns.bisector import Bisector
-from testyard.slowdowns.findings import Survey, refresh
-from testyard.slowdowns.lab import Lab
-from testyard.slowdowns.model import Slowdown, State
+from testyard.slowdowns.detection import refresh
+from testyard.slowdowns.model import Bisection, Scan, Slowdown, SlowdownState
 from testyard.slowdowns.queries import branch_tip
 from testyard.slowdowns.questions import begin, question_about
+from testyard.slowdowns.report import answer_lines, opening_line, sample_text
+from testyard.slowdowns.sampler import Sampler
 from testyard.stack.files import folder_to_read
 
 
@@ -33,9 +32,9 @@ def _require_git(context: CommandContext) -> None:
         raise UsageError("this folder is not in a git repository", "History follows commits.")
 
 
-def survey(
+def scan_history(
     context: CommandContext, repository: str | None = None, branch: str | None = None
-) -> Survey:
+) -> Scan:
     database, repository = context.database, repository or context.project.repository
     folder = mirror_path(database.home, repository)
     if not folder.is_dir():
@@ -50,34 +49,38 @@ def survey(
     return refresh(database, repository, Lineage(folder, tip[1]), tip[0])
 
 
-def lab_of(context: CommandContext) -> Lab:
+def sampler_of(context: CommandContext) -> Sampler:
     _require_git(context)
     catalog = context.catalog
     files = (CONFIG, *catalog.list_files, *(one.waivers for one in catalog.stages if one.waivers))
-    lent = tuple(name for name in dict.fromkeys(files) if (catalog.root / name).is_file())
-    return Lab(starter=context.starter, lent=lent)
+    fallback_files = tuple(name for name in dict.fromkeys(files) if (catalog.root / name).is_file())
+    return Sampler(starter=context.starter, fallback_files=fallback_files)
 
 
-def bisect_open(context: CommandContext, findings: Sequence[Slowdown]) -> None:
+def bisect_open(context: CommandContext, slowdowns: Sequence[Slowdown]) -> None:
     """Those that no bisection has answered yet."""
-    lab, interruption = lab_of(context), Interruption()
-    for slowdown in sorted(findings, key=lambda one: -one.hours_a_week):
-        with lab.starter.database.read() as connection:
+    sampler, interruption = sampler_of(context), Interruption()
+    for slowdown in sorted(slowdowns, key=lambda one: -one.hours_a_week):
+        with sampler.starter.database.read() as connection:
             answered = any(
-                one.is_answer for one in bisection_store.find(connection, slowdown=slowdown.id)
+                one.is_answer for one in store.find_bisections(connection, slowdown=slowdown.id)
             )
         if (
-            slowdown.state is State.OPEN
+            slowdown.state is SlowdownState.OPEN
             and not answered
-            and (question := question_about(lab, slowdown))
+            and (question := question_about(sampler.starter, slowdown))
         ):
-            ended = carry_on(lab, begin(lab, question, slowdown.id), interruption)
+            ended = run_bisection(
+                sampler, begin(sampler.starter, question, slowdown.id), interruption
+            )
             click.echo("\n".join(answer_lines(ended)) + "\n", err=True)
 
 
-def carry_on(lab: Lab, bisection: Bisection, interruption: Interruption) -> Bisection:
+def run_bisection(sampler: Sampler, bisection: Bisection, interruption: Interruption) -> Bisection:
     bisector, told = (
-        Bisector(lab, bisection.id, git.commit_of(lab.starter.folder) or bisection.question.bad),
+        Bisector(
+            sampler, bisection.id, git.commit_of(sampler.starter.folder) or bisection.question.bad
+        ),
         0,
     )
     opening = ""
@@ -93,7 +96,10 @@ def carry_on(lab: Lab, bisection: Bisection, interruption: Interruption) -> Bise
             with progress_display() as show:
                 shown = show if sys.stderr.isatty() else lambda _: None
                 drive(
-                    lab.starter.database, Runs(lab.starter.database).get(run), shown, interruption
+                    sampler.starter.database,
+                    Runs(sampler.starter.database).get(run),
+                    shown,
+                    interruption,
                 )
         if interruption():
             click.echo("Stopped. The same command goes on from here.", err=True)

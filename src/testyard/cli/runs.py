@@ -88,7 +88,7 @@ def follow_and_exit(
 def against_base(database: "Database", run: Run, report: Report) -> Report:
     if not run.provenance.base:
         return report
-    from testyard.cli.base_notes import with_base_notes
+    from testyard.slowdowns.comparison import with_base_notes
 
     return with_base_notes(database, run, report)
 

@@ -15,11 +15,9 @@ from testyard.dashboard.pages.costs import costs_of
 from testyard.dashboard.pages.runs import matching
 from testyard.dashboard.pages.slowdowns import stored_bisection
 from testyard.dashboard.queries import runs as run_lists
-from testyard.slowdowns import bisection_store
-from testyard.slowdowns import store as stored_slowdowns
-from testyard.slowdowns.bisection_report import bisection_fields
-from testyard.slowdowns.model import State
-from testyard.slowdowns.report import slowdown_fields
+from testyard.slowdowns import store
+from testyard.slowdowns.model import SlowdownState
+from testyard.slowdowns.report import bisection_fields, by_urgency, listed_fields
 
 
 def answer(status: int = 200, /, **fields: Any) -> Response:
@@ -51,20 +49,13 @@ def plan(request: PageRequest) -> Response:
 def slowdowns(request: PageRequest) -> Response:
     repository, which = (
         request.repository,
-        {} if request.params.show else {"state": State.OPEN.value},
+        {} if request.params.show else {"state": SlowdownState.OPEN.value},
     )
     with request.sources.database.read() as connection:
-        found = stored_slowdowns.find(connection, repository=repository, **which)
+        found = store.find_slowdowns(connection, repository=repository, **which)
         listed = [
-            slowdown_fields(one)
-            | {
-                "bisections": list(
-                    map(bisection_fields, bisection_store.find(connection, slowdown=one.id))
-                )
-            }
-            for one in sorted(
-                found, key=lambda one: (one.state is not State.OPEN, -one.hours_a_week)
-            )
+            listed_fields(one, store.find_bisections(connection, slowdown=one.id))
+            for one in by_urgency(found)
         ]
     return answer(slowdowns=listed)
 

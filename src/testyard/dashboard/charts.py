@@ -11,10 +11,9 @@ from msgspec import Struct
 
 from testyard.core.model.results import Outcome
 from testyard.dashboard.page import PageRequest, quantity, ratio
-from testyard.dashboard.queries.findings import latest_bisections, latest_slowdowns
 from testyard.dashboard.queries.points import Point
-from testyard.slowdowns.bisection import Bisection
-from testyard.slowdowns.model import Change, Slowdown, State, Subject
+from testyard.slowdowns.model import Bisection, SeriesChange, Slowdown, SlowdownState, Subject
+from testyard.slowdowns.store import latest_bisections, latest_slowdowns
 
 RAN = (Outcome.PASSED, Outcome.FLAKY, Outcome.FAILED, Outcome.CRASHED, Outcome.TIMED_OUT)
 _DURATIONS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600)
@@ -99,14 +98,14 @@ class Plotter:
             self.bisections = latest_bisections(connection, repository, _FINDINGS_READ)
 
     @cached_property
-    def _steps(self) -> dict[Subject, list[tuple[Slowdown, Change]]]:
-        steps: dict[Subject, list[tuple[Slowdown, Change]]] = {}
-        for slowdown in (one for one in self.slowdowns if one.state is not State.DISMISSED):
+    def _steps(self) -> dict[Subject, list[tuple[Slowdown, SeriesChange]]]:
+        steps: dict[Subject, list[tuple[Slowdown, SeriesChange]]] = {}
+        for slowdown in (one for one in self.slowdowns if one.state is not SlowdownState.DISMISSED):
             for change in slowdown.changes:
                 steps.setdefault(change.subject, []).append((slowdown, change))
         return steps
 
-    def steps_of(self, subject: Subject) -> list[tuple[Slowdown, Change]]:
+    def steps_of(self, subject: Subject) -> list[tuple[Slowdown, SeriesChange]]:
         return self._steps.get(subject, [])
 
     def in_order(self, points: Sequence[Point]) -> list[Point]:

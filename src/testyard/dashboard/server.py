@@ -29,7 +29,7 @@ from testyard.dashboard.app import Dashboard
 from testyard.dashboard.queries import runs
 from testyard.dashboard.sources import Sources
 from testyard.features import read_config
-from testyard.slowdowns.findings import refresh
+from testyard.slowdowns.detection import refresh
 from testyard.slowdowns.queries import runs_ended
 from testyard.stack.files import folder_to_read
 

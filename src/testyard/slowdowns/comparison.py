@@ -1,21 +1,54 @@
-"""A run against its base: the tests that it makes slower or faster, and failures that both have."""
+"""Compares a run with its base: which tests are slower or faster, and which fail in both."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import median
 
+from msgspec import structs
 from sqlalchemy import Connection
 
 from testyard.core.model.plan import Plan
-from testyard.core.model.results import Outcome, Result
+from testyard.core.model.results import Outcome, Remark, Report, Result, Severity
+from testyard.core.model.run import Run
+from testyard.core.model.units import count
+from testyard.core.store.database import Database
+from testyard.core.workspace.git import Lineage, commit_of
 from testyard.slowdowns import queries
-from testyard.slowdowns.changes import NOTICEABLE
 from testyard.slowdowns.model import Shift
-from testyard.slowdowns.queries import StageRun
+from testyard.slowdowns.queries import StageRun, stage_runs
+from testyard.slowdowns.report import shift
+from testyard.slowdowns.series import NOTICEABLE, along
 from testyard.slowdowns.statistics.steps import differs
 
+_LISTED = 20
 _BASE_RUNS = 10
 _MOST_FAILURES = 300
+
+
+def with_base_notes(database: Database, run: Run, report: Report) -> Report:
+    """For `--base`: adds what a pull request's comment would say of the base. No verdict changes.
+
+    It goes by the earlier runs of the base and of the commits before it.
+    """
+    repository, base = run.provenance.repository, run.provenance.base
+    if not (base and run.root.is_dir() and commit_of(run.root, base)):
+        return report
+    with database.read() as connection:
+        earlier = [one for one in stage_runs(connection, repository) if one.run < run.id]
+        of_base = [one for own in along(Lineage(run.root, base), earlier).values() for one in own]
+        compared = (connection, repository, of_base, run.plan, report.tests)
+        failures = [f"{one.id} (run {number})" for one, number in _shared_failures(*compared)]
+        moved = [f"{one.test}: {shift(one.before, one.after, 's')}" for one in shifts(*compared)]
+    notes = {
+        f"the base fails {len(failures):,} of these tests too": failures,
+        f"clearly slower or faster than on the base: {count(len(moved), 'test')}": moved,
+    }
+    remarks = (
+        Remark(Severity.NOTE, message, detail="\n".join(lines[:_LISTED]))
+        for message, lines in notes.items()
+        if lines
+    )
+    return structs.replace(report, remarks=(*report.remarks, *remarks))
 
 
 def shifts(
@@ -39,7 +72,7 @@ def shifts(
     return sorted(found, key=lambda one: -abs(one.after - one.before))
 
 
-def shared_failures(
+def _shared_failures(
     connection: Connection,
     repository: str,
     of_base: Sequence[StageRun],

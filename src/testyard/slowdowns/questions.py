@@ -1,4 +1,4 @@
-"""Starts bisections: from what a user names, or from a finding."""
+"""Starts bisections: from what a user names, or from a slowdown."""
 
 import contextlib
 import itertools
@@ -8,23 +8,23 @@ from collections.abc import Iterator, Sequence
 from msgspec import structs
 
 from testyard.core.config.catalog import Catalog
+from testyard.core.engine.start import Starter
 from testyard.core.model.errors import UsageError, suggest
 from testyard.core.model.metrics import Direction
 from testyard.core.model.request import Request
 from testyard.core.model.stage import Stage, as_id, hardware_of
 from testyard.core.workspace.git import commit_of, commits_between, is_ancestor
-from testyard.slowdowns import bisection_store
-from testyard.slowdowns.bisection import Bisection, Question
-from testyard.slowdowns.findings import finding
-from testyard.slowdowns.lab import Lab
-from testyard.slowdowns.model import Change, Slowdown
+from testyard.slowdowns import store
+from testyard.slowdowns.model import Bisection, Question, SeriesChange, Slowdown
+from testyard.slowdowns.sampler import Sampler
+from testyard.slowdowns.store import get_slowdown
 
 
 def locate(
-    lab: Lab, commit: str, test: str, path: str | None, stage: str | None, request: Request
+    sampler: Sampler, commit: str, test: str, path: str | None, stage: str | None, request: Request
 ) -> list[tuple[str, str, str]]:
     """Id, stage and hardware, wherever the test runs. `path` is `test` within the project."""
-    with lab.checkout(commit, stage) as (_, catalog):
+    with sampler.checkout(commit, stage) as (_, catalog):
         names = [one.name for one in catalog.stages]
         if stage and stage not in names:
             raise UsageError(f"there is no stage {stage!r}", suggest(stage, names))
@@ -32,7 +32,7 @@ def locate(
             (name, one.name, hardware_of(one, catalog.pool(one)))
             for one in catalog.stages
             if stage in (None, one.name)
-            for name in _ids_in(lab, catalog, one, test, path, request)
+            for name in _ids_in(sampler, catalog, one, test, path, request)
         ]
     if not found:
         fix = "See where a test runs with: testyard which TEST"
@@ -44,7 +44,7 @@ def locate(
 
 
 def _ids_in(
-    lab: Lab, catalog: Catalog, stage: Stage, test: str, path: str | None, request: Request
+    sampler: Sampler, catalog: Catalog, stage: Stage, test: str, path: str | None, request: Request
 ) -> Iterator[str]:
     if stage.is_command:
         yield from [test] * (test == stage.name)
@@ -57,15 +57,18 @@ def _ids_in(
     )
     for name in (name for name in ids if not name.startswith("../")):
         with contextlib.suppress(UsageError):
-            lab.plan(catalog, stage, name, request)
+            sampler.plan(catalog, stage, name, request)
             yield name
 
 
-def found_for(
-    lab: Lab, findings: Sequence[Slowdown], candidates: Sequence[Question], has_own_bad: bool
+def choose_question(
+    starter: Starter,
+    slowdowns: Sequence[Slowdown],
+    candidates: Sequence[Question],
+    has_own_bad: bool,
 ) -> tuple[Question, int | None]:
-    """One question of those for each stage, completed from the finding that it is about."""
-    for slowdown, question in itertools.product(reversed(findings), candidates):
+    """Picks one stage's question, and completes it from the slowdown that it is about."""
+    for slowdown, question in itertools.product(reversed(slowdowns), candidates):
         for change in slowdown.changes if question.symptom != "failure" else ():
             if change.subject != question.subject or change.has_recovered:
                 continue
@@ -73,8 +76,8 @@ def found_for(
                 bad = question.bad if has_own_bad else change.bad
                 question = structs.replace(question, good=change.good, bad=bad)
             older = question.good or f"{question.suspect}^"
-            if is_ancestor(lab.starter.folder, older, change.good) and is_ancestor(
-                lab.starter.folder, change.bad, question.bad
+            if is_ancestor(starter.folder, older, change.good) and is_ancestor(
+                starter.folder, change.bad, question.bad
             ):
                 better = question.better or _better(change)
                 return structs.replace(question, better=better), slowdown.id
@@ -88,29 +91,29 @@ def found_for(
     return question, None
 
 
-def asked(lab: Lab, number: int) -> Question:
-    with lab.starter.database.read() as connection:
-        slowdown = finding(connection, number)
-    if slowdown.repository != lab.starter.repository:
+def question_of_slowdown(starter: Starter, number: int) -> Question:
+    with starter.database.read() as connection:
+        slowdown = get_slowdown(connection, number)
+    if slowdown.repository != starter.repository:
         raise UsageError(f"slowdown {number} is of {slowdown.repository}", "Run this in its clone.")
-    if not (question := question_about(lab, slowdown)):
+    if not (question := question_about(starter, slowdown)):
         message = f"slowdown {number} has no test that is still slow and a commit to suspect"
         raise UsageError(message, "Name them: testyard bisect TEST --good REV --bad REV")
     return question
 
 
-def _better(change: Change) -> Direction:
+def _better(change: SeriesChange) -> Direction:
     return "lower" if change.after > change.before else "higher"
 
 
-def question_about(lab: Lab, slowdown: Slowdown) -> Question | None:
+def question_about(starter: Starter, slowdown: Slowdown) -> Question | None:
     """None if no single test shows it, or no commit lies in its range."""
     lasting = (one for one in slowdown.changes if not one.has_recovered and one.good != one.bad)
     for change in sorted(lasting, key=lambda c: (c.good, c.bad) != (slowdown.good, slowdown.bad)):
         subject = change.subject
         test: str | None = subject.name
         if subject.kind == "fixture":
-            timings = lab.starter.history(subject.hardware).tests
+            timings = starter.history(subject.hardware).tests
             users = (name for name in timings if subject.name in timings[name].fixtures)
             test = min(users, key=lambda name: timings[name].seconds or 0, default=None)
         if test:
@@ -130,18 +133,18 @@ def question_about(lab: Lab, slowdown: Slowdown) -> Question | None:
 
 
 def begin(
-    lab: Lab,
+    starter: Starter,
     question: Question,
     slowdown: int | None,
     afresh: bool = False,
     by_server: bool = False,
 ) -> Bisection:
     """Takes up an unfinished bisection of the same question, unless told to start `afresh`."""
-    commits = _commits(lab, question)
+    commits = _commits(starter, question)
     question = structs.replace(question, good=commits[0])
-    with lab.starter.database.write() as connection:
-        unfinished = bisection_store.find(
-            connection, repository=lab.starter.repository, has_ended=False
+    with starter.database.write() as connection:
+        unfinished = store.find_bisections(
+            connection, repository=starter.repository, has_ended=False
         )
         for one in reversed(unfinished):
             if not (afresh or one.by_server) and _is_same(one.question, question):
@@ -150,25 +153,25 @@ def begin(
                     "max_gpu_hours": question.max_gpu_hours,
                 }
                 taken_up = structs.replace(one, question=structs.replace(one.question, **limits))
-                return bisection_store.save(connection, taken_up)
+                return store.save_bisection(connection, taken_up)
         new = Bisection(
-            repository=lab.starter.repository,
+            repository=starter.repository,
             question=question,
             commits=commits,
             slowdown=slowdown,
             created=time.time(),
             by_server=by_server,
         )
-        return bisection_store.save(connection, new)
+        return store.save_bisection(connection, new)
 
 
-def _commits(lab: Lab, question: Question) -> tuple[str, ...]:
+def _commits(starter: Starter, question: Question) -> tuple[str, ...]:
     suspect, bad = question.suspect, question.bad
     if not suspect:
-        return commits_between(lab.starter.folder, question.good, bad)
-    if not is_ancestor(lab.starter.folder, suspect, bad):
+        return commits_between(starter.folder, question.good, bad)
+    if not is_ancestor(starter.folder, suspect, bad):
         raise UsageError(f"{bad[:10]} does not hold {suspect[:10]}", "Name a later one with --bad.")
-    if not (parent := commit_of(lab.starter.folder, f"{suspect}^")):
+    if not (parent := commit_of(starter.folder, f"{suspect}^")):
         raise UsageError(f"{suspect[:10]} has no parent here, so it cannot be reverted")
     return tuple(dict.fromkeys((parent, suspect, bad)))
 

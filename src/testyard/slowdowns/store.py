@@ -1,27 +1,83 @@
-"""Findings of slowdowns."""
+"""Stores slowdowns and bisections. Each is one JSON value, beside the columns that find it."""
+
+from typing import TypeVar
 
 import msgspec
 from msgspec import structs
-from sqlalchemy import Connection, insert, select, update
+from sqlalchemy import Connection, Select, Table, insert, select, update
 
-from testyard.core.store.schema import slowdowns
-from testyard.slowdowns.model import Slowdown
+from testyard.core.model.errors import UsageError
+from testyard.core.store.schema import bisections, runs, slowdowns
+from testyard.slowdowns.model import Bisection, Slowdown, SlowdownState
 
-
-def save(connection: Connection, slowdown: Slowdown) -> Slowdown:
-    row = {"repository": slowdown.repository, "state": slowdown.state.value}
-    row["body"] = msgspec.json.encode(slowdown).decode()
-    if slowdown.id:
-        connection.execute(update(slowdowns).filter_by(id=slowdown.id).values(row))
-        return slowdown
-    new = insert(slowdowns).values(row).returning(slowdowns.c.id)
-    return structs.replace(slowdown, id=connection.execute(new).scalar_one())
+T = TypeVar("T", Slowdown, Bisection)
+_SLOWDOWNS = select(slowdowns.c.id, slowdowns.c.body)
+_BISECTIONS = select(bisections.c.id, bisections.c.body)
 
 
-def find(connection: Connection, **equal: object) -> list[Slowdown]:
+def save_slowdown(connection: Connection, slowdown: Slowdown) -> Slowdown:
+    return _save(connection, slowdowns, slowdown, state=slowdown.state.value)
+
+
+def find_slowdowns(connection: Connection, **equal: object) -> list[Slowdown]:
     """By `id`, `repository` or `state`. Oldest first."""
-    query = select(slowdowns.c.id, slowdowns.c.body).filter_by(**equal).order_by(slowdowns.c.id)
-    return [
-        structs.replace(msgspec.json.decode(body, type=Slowdown), id=number)
-        for number, body in connection.execute(query)
-    ]
+    return _load(connection, Slowdown, _SLOWDOWNS.filter_by(**equal).order_by(slowdowns.c.id))
+
+
+def get_slowdown(connection: Connection, number: int) -> Slowdown:
+    if not (found := find_slowdowns(connection, id=number)):
+        raise UsageError(f"there is no slowdown {number}", "List them with: testyard slowdowns")
+    return found[0]
+
+
+def latest_slowdowns(
+    connection: Connection,
+    repository: str,
+    limit: int,
+    *,
+    is_open: bool | None = None,
+    before: int | None = None,
+) -> list[Slowdown]:
+    query = _SLOWDOWNS.filter_by(repository=repository).order_by(slowdowns.c.id.desc())
+    query = query.where(slowdowns.c.id < (before or 2**31 - 1))
+    if is_open is not None:
+        query = query.where((slowdowns.c.state == SlowdownState.OPEN.value) == is_open)
+    return _load(connection, Slowdown, query.limit(limit))
+
+
+def save_bisection(connection: Connection, bisection: Bisection) -> Bisection:
+    columns = {"slowdown": bisection.slowdown, "has_ended": bisection.answer is not None}
+    return _save(connection, bisections, bisection, **columns)
+
+
+def find_bisections(connection: Connection, **equal: object) -> list[Bisection]:
+    """By `id`, `repository`, `slowdown` or `has_ended`. Oldest first."""
+    return _load(connection, Bisection, _BISECTIONS.filter_by(**equal).order_by(bisections.c.id))
+
+
+def latest_bisections(connection: Connection, repository: str, limit: int) -> list[Bisection]:
+    query = _BISECTIONS.filter_by(repository=repository).order_by(bisections.c.id.desc())
+    return _load(connection, Bisection, query.limit(limit))
+
+
+def samples_under_way(connection: Connection) -> dict[int, str]:
+    """The runs that a server must see through, each with its repository."""
+    own = (one for one in find_bisections(connection, has_ended=False) if one.by_server)
+    if not (pending := [one.pending_run for one in own if one.pending_run]):
+        return {}
+    query = select(runs.c.id, runs.c.repository).where(runs.c.id.in_(pending))
+    return {row.id: row.repository for row in connection.execute(query.filter_by(verdict=None))}
+
+
+def _save(connection: Connection, table: Table, value: T, **columns: object) -> T:
+    row = {"repository": value.repository, "body": msgspec.json.encode(value).decode(), **columns}
+    if value.id:
+        connection.execute(update(table).filter_by(id=value.id).values(row))
+        return value
+    new = insert(table).values(row).returning(table.c.id)
+    return structs.replace(value, id=connection.execute(new).scalar_one())
+
+
+def _load(connection: Connection, kind: type[T], query: Select[int, str]) -> list[T]:
+    rows = connection.execute(query)
+    return [structs.replace(msgspec.json.decode(body, type=kind), id=at) for at, body in rows]

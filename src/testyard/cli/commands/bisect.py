@@ -9,8 +9,8 @@ from testyard.cli import options
 if TYPE_CHECKING:
     from testyard.cli.context import CommandContext
     from testyard.core.model.request import Request
-    from testyard.slowdowns.bisection import Question
-    from testyard.slowdowns.lab import Lab
+    from testyard.slowdowns.model import Question
+    from testyard.slowdowns.sampler import Sampler
 
 _EXIT_INCONCLUSIVE = 3
 
@@ -46,31 +46,33 @@ def command(as_json: bool, restart: bool, **chosen: Any) -> None:
     """
     from msgspec import structs
 
-    from testyard.cli.investigation import carry_on, lab_of
+    from testyard.cli.investigation import run_bisection, sampler_of
     from testyard.cli.runs import Interruption
     from testyard.core.model.request import Request
     from testyard.core.report.as_json import document
     from testyard.core.workspace.project import require_python
-    from testyard.slowdowns.bisection_report import answer_lines, bisection_fields
     from testyard.slowdowns.questions import begin
+    from testyard.slowdowns.report import answer_lines, bisection_fields
 
     _check_flags(chosen)
     context = CommandContext(chosen["site"])
-    lab, python, budget = lab_of(context), chosen["python"], chosen["budget"]
+    sampler, python, budget = sampler_of(context), chosen["python"], chosen["budget"]
     request = Request(
         pytest_args=chosen["pytest_args"],
         timeout=chosen["timeout"],
         python=python and require_python(python, context.project.start),
         site=chosen["site"],
     )
-    question, slowdown = _question(context, lab, request, chosen)
+    question, slowdown = _question(context, sampler, request, chosen)
     question = structs.replace(
         question,
         request=request,
         max_samples=chosen["max_samples"],
         max_gpu_hours=budget and budget / 3600,
     )
-    bisection = carry_on(lab, begin(lab, question, slowdown, restart), Interruption())
+    bisection = run_bisection(
+        sampler, begin(sampler.starter, question, slowdown, restart), Interruption()
+    )
     assert bisection.answer
     lines = [document(**bisection_fields(bisection))] if as_json else answer_lines(bisection)
     click.echo("\n".join(lines))
@@ -90,30 +92,30 @@ def _check_flags(chosen: dict[str, Any]) -> None:
 
 
 def _question(
-    context: "CommandContext", lab: "Lab", request: "Request", chosen: dict[str, Any]
+    context: "CommandContext", sampler: "Sampler", request: "Request", chosen: dict[str, Any]
 ) -> tuple["Question", int | None]:
     """And the finding that it is about, if there is one."""
     from msgspec import structs
 
-    from testyard.cli.investigation import survey
+    from testyard.cli.investigation import scan_history
     from testyard.core.model.errors import UsageError
     from testyard.core.workspace.git import resolve_commit
-    from testyard.slowdowns.bisection import Question, Symptom
-    from testyard.slowdowns.questions import asked, found_for, locate
+    from testyard.slowdowns.model import Question, Symptom
+    from testyard.slowdowns.questions import choose_question, locate, question_of_slowdown
 
     names = ("good", "bad", "suspect")
     commits = {
-        name: resolve_commit(lab.starter.folder, chosen[name]) for name in names if chosen[name]
+        name: resolve_commit(sampler.starter.folder, chosen[name]) for name in names if chosen[name]
     }
-    findings, test = survey(context).findings, chosen["test"]
+    slowdowns, test = scan_history(context).slowdowns, chosen["test"]
     if not test:
-        question = asked(lab, chosen["slowdown"])
+        question = question_of_slowdown(sampler.starter, chosen["slowdown"])
         return structs.replace(question, **commits), chosen["slowdown"]
     path, stages = None, context.catalog.stages
     with contextlib.suppress(UsageError):  # a stage's name, or a file that is gone by now
         roots = dict.fromkeys(root for one in stages for root in (one.root, *one.roots.values()))
         path = context.project.target(test, list(roots))
-    bad = commits.get("bad") or resolve_commit(lab.starter.folder, "HEAD")
+    bad = commits.get("bad") or resolve_commit(sampler.starter.folder, "HEAD")
     symptom: Symptom = (
         "failure" if chosen["failure"] else "metric" if chosen["metric"] else "duration"
     )
@@ -132,6 +134,6 @@ def _question(
             unit="s" if symptom == "duration" else "",
             better=chosen["better"] or (None if chosen["metric"] else "lower"),
         )
-        for name, stage, hardware in locate(lab, bad, test, path, chosen["stage"], request)
+        for name, stage, hardware in locate(sampler, bad, test, path, chosen["stage"], request)
     ]
-    return found_for(lab, findings, candidates, has_own_bad="bad" in commits)
+    return choose_question(sampler.starter, slowdowns, candidates, has_own_bad="bad" in commits)

@@ -7,7 +7,7 @@ from testyard.cli import options
 
 if TYPE_CHECKING:
     from testyard.cli.context import CommandContext
-    from testyard.slowdowns.findings import Survey
+    from testyard.slowdowns.model import Scan
 
 
 @click.command("slowdowns")
@@ -41,10 +41,10 @@ def command(
     if series:
         _series(Path(series), as_json)
         return
-    from testyard.cli.investigation import bisect_open, survey
+    from testyard.cli.investigation import bisect_open, scan_history
     from testyard.core.model.errors import UsageError
     from testyard.core.report.as_json import document
-    from testyard.slowdowns.findings import judge
+    from testyard.slowdowns.detection import set_accepted
     from testyard.slowdowns.report import slowdown_fields
 
     context = CommandContext(site)
@@ -52,44 +52,45 @@ def command(
         fix = "Run `testyard run` on some commits, or load history with: testyard import junit"
         raise UsageError("there is no run yet", fix)
     if number := accept or reopen:
-        judged = judge(context.database, number, is_accepted=bool(accept), note=note)
+        judged = set_accepted(context.database, number, is_accepted=bool(accept), note=note)
         said = f"Slowdown {number} is {judged.state}."
         click.echo(document(slowdowns=[slowdown_fields(judged)]) if as_json else said)
         return
-    found = survey(context, repository, branch)
+    found = scan_history(context, repository, branch)
     if bisect:
-        bisect_open(context, found.findings)
-        found = survey(context, repository, branch)
+        bisect_open(context, found.slowdowns)
+        found = scan_history(context, repository, branch)
     _print(context, found, everything, as_json)
 
 
-def _print(context: "CommandContext", found: "Survey", everything: bool, as_json: bool) -> None:
+def _print(context: "CommandContext", found: "Scan", everything: bool, as_json: bool) -> None:
     from testyard.core.report.as_json import document
-    from testyard.slowdowns import bisection_store
-    from testyard.slowdowns.bisection_report import bisected_lines, bisection_fields
-    from testyard.slowdowns.model import State
-    from testyard.slowdowns.report import slowdown_fields, slowdown_lines, survey_line
+    from testyard.slowdowns import store
+    from testyard.slowdowns.model import SlowdownState
+    from testyard.slowdowns.report import (
+        bisected_lines,
+        by_urgency,
+        listed_fields,
+        scan_line,
+        slowdown_lines,
+    )
 
-    shown = [one for one in found.findings if everything or one.state is State.OPEN]
-    shown.sort(key=lambda one: (one.state is not State.OPEN, -one.hours_a_week))
+    shown = by_urgency(s for s in found.slowdowns if everything or s.state is SlowdownState.OPEN)
     with context.database.read() as connection:
-        its = {one.id: bisection_store.find(connection, slowdown=one.id) for one in shown}
+        its = {one.id: store.find_bisections(connection, slowdown=one.id) for one in shown}
     if as_json:
-        fields = [
-            slowdown_fields(one) | {"bisections": list(map(bisection_fields, its[one.id]))}
-            for one in shown
-        ]
+        fields = [listed_fields(one, its[one.id]) for one in shown]
         click.echo(document(slowdowns=fields, runs=found.runs, series=found.series))
         return
     for one in shown:
         click.echo("\n".join(slowdown_lines(one, list(bisected_lines(one, its[one.id])))) + "\n")
-    click.echo(survey_line(found))
+    click.echo(scan_line(found))
 
 
 def _series(file: Path, as_json: bool) -> None:
     from testyard.core.report.as_json import document
     from testyard.core.report.text import printable
-    from testyard.slowdowns.statistics.series_file import read_series
+    from testyard.slowdowns.series_file import read_series
     from testyard.slowdowns.statistics.steps import find_all_steps
 
     read = read_series(file)

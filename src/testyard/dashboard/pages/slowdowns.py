@@ -7,12 +7,11 @@ from sqlalchemy import Connection
 from testyard.dashboard.charts import RAN, Chart, ChartMark, Dot, Plotter, chart, culprit_of
 from testyard.dashboard.page import Page, PageRequest, missing, quantity
 from testyard.dashboard.queries import points
-from testyard.dashboard.queries.findings import latest_bisections, latest_slowdowns
 from testyard.dashboard.queries.points import MetricKey, Point, Span
-from testyard.slowdowns import bisection_store, store
-from testyard.slowdowns.bisection import Bisection, Sample
-from testyard.slowdowns.model import Change, Slowdown
+from testyard.slowdowns import store
+from testyard.slowdowns.model import Bisection, Sample, SeriesChange, Slowdown
 from testyard.slowdowns.report import advice
+from testyard.slowdowns.store import latest_bisections, latest_slowdowns
 
 _MOST_OPEN = 100
 _CLOSED_A_PAGE = 20
@@ -41,9 +40,9 @@ def listing(request: PageRequest) -> Page:
 def slowdown(request: PageRequest) -> Page:
     number = request.params.number
     with request.sources.database.read() as connection:
-        if not (found := next(iter(store.find(connection, id=number)), None)):
+        if not (found := next(iter(store.find_slowdowns(connection, id=number)), None)):
             raise missing(f"slowdown {number}")
-        searches = bisection_store.find(connection, slowdown=number)
+        searches = store.find_bisections(connection, slowdown=number)
         series = [
             (one, _around(connection, found, one)) for one in found.changes[:_CHANGES_CHARTED]
         ]
@@ -59,7 +58,7 @@ def slowdown(request: PageRequest) -> Page:
     return Page("slowdown.html", values)
 
 
-def _around(connection: Connection, found: Slowdown, change: Change) -> list[Point]:
+def _around(connection: Connection, found: Slowdown, change: SeriesChange) -> list[Point]:
     """The points on both sides of the step, however long ago it was."""
     subject, whole = change.subject, Span(found.repository, found.branch)
     until = points.run_after(connection, whole, change.bad, points.POINTS // 2)
@@ -81,7 +80,7 @@ def _around(connection: Connection, found: Slowdown, change: Change) -> list[Poi
 
 def stored_bisection(request: PageRequest) -> Bisection:
     with request.sources.database.read() as connection:
-        if not (found := bisection_store.find(connection, id=request.params.number)):
+        if not (found := store.find_bisections(connection, id=request.params.number)):
             raise missing(f"bisection {request.params.number}")
     return found[0]
 

@@ -9,7 +9,6 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from testyard.slowdowns.statistics.scale import Floats, Integers, logs, noises
-from testyard.slowdowns.statistics.segments import segments
 
 LEAST_STEP = 0.125
 LEAST_NOISE = 0.05  # quiet series drift by this much
@@ -19,37 +18,43 @@ SETTLED = 7  # a level at an end with fewer points needs a larger step
 NEAR = 10  # the points on each side that give a step's size
 LEAST_JUMP = 0.35  # of a single point
 BLIND_MARGIN = 0.5  # more for a baseline of one point, which says nothing of the noise
-
 _BATCH = 1 << 16  # points, which then fit in the cache
+_TICKS = 16  # to one unit of noise
+_MOST_LEVELS = 512
+# A path is one number: its cost, and below that where its last piece starts. A minimum picks both.
+_START_BITS = 26
+_START = (1 << _START_BITS) - 1
+# By distance in ticks: its square, all but capped beyond two units.
+_SQUARES = (np.arange(512 * _TICKS) / _TICKS) ** 2
 
 
-class Step(Struct, frozen=True):
+class ChangePoint(Struct, frozen=True):
     index: int  # of the first point after it
     before: float
     after: float
 
 
-def find_steps(values: Sequence[float]) -> list[Step]:
+def find_steps(values: Sequence[float]) -> list[ChangePoint]:
     return find_all_steps([values])[0]
 
 
-def find_all_steps(series: Sequence[Sequence[float]]) -> list[list[Step]]:
+def find_all_steps(series: Sequence[Sequence[float]]) -> list[list[ChangePoint]]:
     """`find_steps` of each, and many times as quick."""
-    found: list[list[Step]] = [[] for _ in series]
+    found: list[list[ChangePoint]] = [[] for _ in series]
     for numbers, values, lengths in _batches(series):
         moving = _moving(values)
         if not moving.any():
             continue
         points, lengths = _row_logs(values[moving], lengths[moving]), lengths[moving]
         scales = np.maximum(noises(points, lengths), LEAST_NOISE)
-        pieces = segments(points / scales[:, None], lengths.tolist(), PENALTY)
+        pieces = _segments(points / scales[:, None], lengths.tolist(), PENALTY)
         for row, (number, edges) in enumerate(zip(numbers[moving].tolist(), pieces, strict=True)):
             if len(edges) > 2:
                 found[number] = _steps(series[number], points[row, : edges[-1]].tolist(), edges)
     return found
 
 
-def jump(values: Sequence[float]) -> Step | None:
+def jump(values: Sequence[float]) -> ChangePoint | None:
     """The last one or two points, if they are so far off that they should be measured again."""
     for index in (len(values) - 2, len(values) - 1):
         if index < AT_AN_END:
@@ -57,7 +62,7 @@ def jump(values: Sequence[float]) -> Step | None:
         before, after = values[max(index - NEAR, 0) : index], values[index:]
         sides = {_side(before, value) for value in after}
         if sides in ({1}, {-1}):
-            return Step(index, float(median(before)), float(median(after)))
+            return ChangePoint(index, float(median(before)), float(median(after)))
     return None
 
 
@@ -110,7 +115,7 @@ def _row_logs(rows: Floats, lengths: Integers) -> Floats:
     return points
 
 
-def _steps(values: Sequence[float], points: list[float], edges: list[int]) -> list[Step]:
+def _steps(values: Sequence[float], points: list[float], edges: list[int]) -> list[ChangePoint]:
     levels = [
         (start, end)
         for start, end in pairwise(edges)
@@ -120,7 +125,9 @@ def _steps(values: Sequence[float], points: list[float], edges: list[int]) -> li
     edges = [0, *sorted(cut for cut in cuts if cut), len(points)]
     # Near the step, so that a drift or an older, smaller change does not count.
     return [
-        Step(at, float(median(values[start:at][-NEAR:])), float(median(values[at:end][:NEAR])))
+        ChangePoint(
+            at, float(median(values[start:at][-NEAR:])), float(median(values[at:end][:NEAR]))
+        )
         for start, at, end in zip(edges, edges[1:], edges[2:], strict=False)
     ]
 
@@ -157,3 +164,47 @@ def _halfway(done: list[float]) -> int:
         total += share - 0.45
         scores.append(total - 0.4 * (following - share))
     return scores.index(min(scores))
+
+
+def _packed(costs: Floats) -> Integers:
+    return np.rint(costs * 64).astype(np.int64) << _START_BITS
+
+
+_COSTS = _packed(np.minimum(_SQUARES, 3 + np.log1p(_SQUARES) / 2))
+
+
+def _segments(points: Floats, lengths: Sequence[int], penalty: float) -> list[list[int]]:
+    """The cheapest way to cut each row into flat pieces, as edges from 0 to its length.
+
+    A row's noise is 1, a cut costs `penalty`, and an outlier costs little. This is Viterbi's
+    algorithm over a grid of levels, so its time is linear in the length. All rows take each step
+    together, in whole numbers.
+    """
+    ticks = np.rint(points * _TICKS).astype(np.int64)
+    levels, counts = _levels(ticks)
+    firsts, cut = counts.cumsum() - counts, int(_packed(np.array(penalty)))
+    paths = np.zeros_like(levels)  # the best that ends on each level
+    best = np.empty(ticks.shape[::-1], dtype=np.int64)
+    for at, column in enumerate(ticks.T):
+        paths += _COSTS.take(np.abs(column.repeat(counts) - levels), mode="clip")
+        np.minimum.reduceat(paths, firsts, out=best[at])
+        anew = (best[at] & ~_START) + (cut + at + 1)
+        np.minimum(paths, anew.repeat(counts), out=paths)
+    found = []
+    for row, length in enumerate(lengths):
+        edges = [length]
+        while edges[-1]:
+            edges.append(best.item(edges[-1] - 1, row) & _START)
+        found.append(edges[::-1])
+    return found
+
+
+def _levels(ticks: Integers) -> tuple[Integers, Integers]:
+    """The levels near each row's points, half a unit apart, row after row, and their counts."""
+    spacing = _TICKS // 2
+    near = np.sort((ticks + spacing // 2) // spacing * spacing)
+    kept = np.ones(near.shape, dtype=bool)
+    kept[:, 1:] = near[:, 1:] != near[:, :-1]
+    if (strides := kept.sum(axis=1, keepdims=True) // _MOST_LEVELS + 1).max() > 1:
+        kept &= kept.cumsum(axis=1) % strides == 0
+    return near[kept], kept.sum(axis=1)

@@ -10,13 +10,13 @@ from testyard.core.model.errors import Source, UsageError
 _FIX = 'Give one series a line, as in {"id": "test_a", "values": [104, 106, 540]}.'
 
 
-class Series(msgspec.Struct, frozen=True):
+class NamedValues(msgspec.Struct, frozen=True):
     id: str | int
     values: list[float]
 
 
-def read_series(path: Path) -> list[Series]:
-    found, decoder = [], msgspec.json.Decoder(Series)
+def read_series(path: Path) -> list[NamedValues]:
+    found, decoder = [], msgspec.json.Decoder(NamedValues)
     # Not `splitlines`, which also splits at characters that a JSON string may hold.
     for number, line in enumerate(read_text(path, str(path)).split("\n"), 1):
         try:

@@ -15,7 +15,7 @@ LEAST_STEP = 0.03
 USUAL_NOISE = 0.03
 
 
-class Model(Protocol):
+class NoiseModel(Protocol):
     noises: Floats  # the prior of each kind of noise
     flat: Floats  # [noise, level]: the prior without a step
     step: Floats  # [noise, level before, level after]: the prior with one
@@ -24,7 +24,7 @@ class Model(Protocol):
         """[sample, noise, level]"""
 
 
-class Values:
+class StudentModel:
     """Student-t on log values. Some samples stray far, as on a fleet of unlike machines."""
 
     # Each kind of noise has a scale, a share of strays and a weight.
@@ -66,7 +66,7 @@ class Values:
         return np.asarray(np.log((1 - strays) * near + strays * far + self._WILD))
 
 
-class Failures:
+class BernoulliModel:
     """Bernoulli. The levels are failure rates, and the kind of noise is the bad side's rate."""
 
     _RATES = np.array([0.002, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.9, 0.998])
@@ -83,7 +83,7 @@ class Failures:
 
 
 @dataclass(frozen=True)
-class Belief:
+class Posterior:
     worse: float  # the probability that the later samples are worse
     same: float
     better: float
@@ -91,9 +91,13 @@ class Belief:
     noises: Floats
 
 
-def believe(
-    model: Model, positions: Floats, values: Floats, prior: Floats, noises: Floats | None = None
-) -> Belief:
+def posterior_of(
+    model: NoiseModel,
+    positions: Floats,
+    values: Floats,
+    prior: Floats,
+    noises: Floats | None = None,
+) -> Posterior:
     """`prior` gives each position's chance to be the first worse one. That of 0 is 0."""
     order = np.argsort(positions, kind="stable")
     each = model.log_likelihood(values[order])
@@ -114,7 +118,7 @@ def believe(
     # Good and bad are seldom the wrong way round.
     by_noise = np.array([worse @ cut_prior, same, better @ cut_prior / 10])
     chances = _normalised(by_noise.sum(axis=1)).tolist()
-    return Belief(
+    return Posterior(
         worse=chances[0],
         same=chances[1],
         better=chances[2],
