@@ -98,7 +98,8 @@ class Features:
         return RequirementRule(self.requirements, stage)
 
     def fit_remarks(self, stages: Sequence[StagePlan], history_of: HistoryOf) -> dict[str, Remark]:
-        if not any(one.config.gpus or one.pool.found for one in stages):
+        gpus = (one.pool.found if one.config.gpus is None else one.config.gpus for one in stages)
+        if not any(gpus):
             return {}
         from testyard.fit.measured import Measurements
 

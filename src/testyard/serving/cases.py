@@ -14,7 +14,7 @@ from typing import Any, Literal
 from msgspec import Struct, structs
 
 from testyard.core.model.errors import Source, UsageError, suggest
-from testyard.serving.document import PLACEHOLDER, Section, YamlDocument
+from testyard.serving.document import PLACEHOLDER, YamlDocument, YamlSection
 from testyard.worker.gpus import VISIBLE
 
 Mode = Literal["aggregated", "e2e", "ctx_only", "gen_only"]
@@ -192,7 +192,7 @@ _CLIENT_KEYS = {
 } - {"env"}
 
 
-def _common(top: Section) -> dict[str, Any]:
+def _common(top: YamlSection) -> dict[str, Any]:
     metadata = top.section("metadata")
     gpus = metadata.get("supported_gpus", [])
     if not isinstance(gpus, list) or not all(isinstance(one, str) for one in gpus):
@@ -204,7 +204,7 @@ def _common(top: Section) -> dict[str, Any]:
     }
 
 
-def _aggregated(top: Section, entry: Section, include: Include) -> Case:
+def _aggregated(top: YamlSection, entry: YamlSection, include: Include) -> Case:
     name, common = entry.text("name"), _common(top)
     clients = entry.sections("client_configs")
     _check_names([one for one in clients if "name" in one.values])
@@ -229,7 +229,7 @@ def _aggregated(top: Section, entry: Section, include: Include) -> Case:
     )
 
 
-def _disaggregated(top: Section, include: Include) -> Iterator[Case]:
+def _disaggregated(top: YamlSection, include: Include) -> Iterator[Case]:
     common, stem = _common(top), PurePath(top.source.path).stem
     benchmark, environment = top.section("benchmark"), top.section("environment")
 
@@ -289,7 +289,7 @@ def _disaggregated(top: Section, include: Include) -> Iterator[Case]:
     )
 
 
-def _front_extra(extra: Section) -> dict[str, Any]:
+def _front_extra(extra: YamlSection) -> dict[str, Any]:
     for key in (key for key in _OWN_FRONT_KEYS if key in extra.values):
         message = f"server_config_extra cannot set {key}"
         raise UsageError(message, "Remove it: each job sets its own.", extra.source_of(key))
@@ -299,7 +299,7 @@ def _front_extra(extra: Section) -> dict[str, Any]:
 def _server(
     kind: Literal["server", "ctx", "gen"],
     count: int,
-    entry: Section,
+    entry: YamlSection,
     gpus_per_node: int,
     env: dict[str, str],
     include: Include,
@@ -325,7 +325,7 @@ def _server(
     )
 
 
-def _ranks(places: dict[str, tuple[Section, str]]) -> int:
+def _ranks(places: dict[str, tuple[YamlSection, str]]) -> int:
     """AutoDeploy has only a `world_size`. `gpus` serves engines whose sizes have other names."""
 
     def size(name: str, least: int) -> int:
@@ -340,7 +340,7 @@ def _ranks(places: dict[str, tuple[Section, str]]) -> int:
     return world or (product if is_parallel else size("gpus", 0) or 1)
 
 
-def _client(entry: Section) -> Client:
+def _client(entry: YamlSection) -> Client:
     sizes = {"concurrency": 1, "iterations": 1, "isl": 1024, "osl": 1024}
     values: dict[str, Any] = {key: entry.whole(key, default) for key, default in sizes.items()}
     return Client(
@@ -354,7 +354,7 @@ def _client(entry: Section) -> Client:
     )
 
 
-def _sweep(benchmark: Section, env: dict[str, str]) -> tuple[Client, ...]:
+def _sweep(benchmark: YamlSection, env: dict[str, str]) -> tuple[Client, ...]:
     given = benchmark.get("concurrency_list", 1)
     words = list(map(str, given)) if isinstance(given, list) else str(given).split()
     if not words or not all(re.fullmatch("[1-9][0-9]{0,6}", word) for word in words):
@@ -375,7 +375,7 @@ def _sweep(benchmark: Section, env: dict[str, str]) -> tuple[Client, ...]:
     return _distinct(clients, benchmark.source_of("concurrency_list"))
 
 
-def _manner(section: Section) -> dict[str, Any]:
+def _manner(section: YamlSection) -> dict[str, Any]:
     """The settings that have one name in a client's entry and under `benchmark`."""
     return {
         "backend": section.text("backend", "openai"),
@@ -394,14 +394,14 @@ def _distinct(clients: list[Client], source: Source) -> tuple[Client, ...]:
     return tuple(clients)
 
 
-def _dataset(section: Section) -> str:
+def _dataset(section: YamlSection) -> str:
     """The format's own way to name none is to leave the placeholder there."""
     is_unset = section.values.get("dataset_file") == "<dataset_file>"
     return "" if is_unset else section.text("dataset_file", "")
 
 
 def _unread(
-    top: Section, servers: list[Section], loads: list[Section], known: set[str]
+    top: YamlSection, servers: list[YamlSection], loads: list[YamlSection], known: set[str]
 ) -> Iterator[Unread]:
     """An engine refuses a server's option that it does not know, but never sees these keys."""
     general = ("metadata", "benchmark", "environment", "hardware", "worker_config")
@@ -433,7 +433,7 @@ def _unread(
             yield Unread(dotted, fix, section.source_of(key))
 
 
-def _variables(section: Section, *names: str, has_gpus: bool = False) -> dict[str, str]:
+def _variables(section: YamlSection, *names: str, has_gpus: bool = False) -> dict[str, str]:
     env: dict[str, str] = {}
     for name in names:
         try:
@@ -450,7 +450,7 @@ def _variables(section: Section, *names: str, has_gpus: bool = False) -> dict[st
     return env
 
 
-def _extras(client: Section, accuracy: Section) -> Iterator[str]:
+def _extras(client: YamlSection, accuracy: YamlSection) -> Iterator[str]:
     if accuracy.values.get("enable_accuracy_test"):
         yield "enable_accuracy_test"
     for key in _OTHER_WORK:
@@ -458,7 +458,7 @@ def _extras(client: Section, accuracy: Section) -> Iterator[str]:
             yield key
 
 
-def _check_names(entries: list[Section]) -> None:
+def _check_names(entries: list[YamlSection]) -> None:
     lines: dict[str, int] = {}
     for entry in entries:
         name, source = entry.text("name"), entry.source_of("name")

@@ -17,7 +17,7 @@ from testyard.core.model.units import count, some_of
 from testyard.core.planning.listing import Listings
 from testyard.serving.cases import NOT_OPTIONS, Case
 from testyard.serving.configs import ServingConfigs
-from testyard.serving.document import Section, YamlDocument
+from testyard.serving.document import YamlDocument, YamlSection
 from testyard.serving.thresholds import rules_for
 
 # These describe the run as a whole, so one name in two of them is one setting.
@@ -146,7 +146,7 @@ def _lacking(
             yield from _lacking(own[key], [one[key] for one in siblings], (*path, key))
 
 
-def _is_beside_the_point(server: Section, path: tuple[str, ...]) -> bool:
+def _is_beside_the_point(server: YamlSection, path: tuple[str, ...]) -> bool:
     """Such as attention_dp_config, on a server whose enable_attention_dp is false."""
     switch = f"enable_{str(path[0]).removesuffix('_config')}"
     is_bookkeeping = path[0] in NOT_OPTIONS - {"server_env_var", "backend"}

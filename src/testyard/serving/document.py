@@ -33,8 +33,8 @@ class YamlDocument:
             self.values = construct(node, name)
 
     @property
-    def top(self) -> "Section":
-        return Section(self, (), self.values)
+    def top(self) -> "YamlSection":
+        return YamlSection(self, (), self.values)
 
     def source(self, key: Key) -> Source:
         while key and key not in self.lines:
@@ -63,7 +63,7 @@ class YamlDocument:
                 self._walk(value, (*path, key.value), depth + 1)
 
 
-class Section:
+class YamlSection:
     """A mapping, whose values are checked as they are asked for. A null is an absent key."""
 
     def __init__(self, document: YamlDocument, key: Key, values: Any) -> None:
@@ -78,14 +78,16 @@ class Section:
     def source_of(self, *names: str) -> Source:
         return self._document.source((*self.key, *names))
 
-    def section(self, name: str) -> "Section":
-        return Section(self._document, (*self.key, name), self.values.get(name))
+    def section(self, name: str) -> "YamlSection":
+        return YamlSection(self._document, (*self.key, name), self.values.get(name))
 
-    def sections(self, name: str) -> list["Section"]:
+    def sections(self, name: str) -> list["YamlSection"]:
         items = self.values.get(name)
         if not items or not isinstance(items, list):
             raise self.wrong(name, "one or more items that start with '- '")
-        return [Section(self._document, (*self.key, name, n), one) for n, one in enumerate(items)]
+        return [
+            YamlSection(self._document, (*self.key, name, n), one) for n, one in enumerate(items)
+        ]
 
     def get(self, name: str, default: Any = None) -> Any:
         value = self.values.get(name)

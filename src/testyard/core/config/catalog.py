@@ -1,4 +1,8 @@
-"""Everything that planning may know about a repository. Lists are read when first asked for."""
+"""A project's config: its stages and pools, and the entries, waivers and durations of each stage.
+
+`testyard.features.read_config` makes it, and the planner is its main reader. `testyard.toml` is
+checked at once. Other files are read when first asked for, so a bad one stops only its own stages.
+"""
 
 import contextlib
 import posixpath
@@ -55,48 +59,48 @@ class Catalog:
         find_gpus: Callable[[], FoundGpus | None],
         server_pools: Mapping[str, Pool] | None,
     ) -> None:
-        """`start` is where pytest runs if there is no config: the user's folder, within `root`.
+        """`site` is the file of `--site`, and `find_gpus` probes this machine.
 
-        With `server_pools`, the tree gives only its facts of those, and no file outside it is read.
+        `start` is where pytest runs if there is no `testyard.toml`: the user's folder in `root`.
+        With `server_pools` the tree may only add facts to those, and no file outside it is read.
         """
         self.root = root
         self.is_confined = server_pools is not None
         self.has_config = self.file(CONFIG).exists()
         self.start = None if self.has_config else start
-        config = Document.read(root / CONFIG, CONFIG) if self.has_config else Document("", CONFIG)
-        self.document = config
+        toml = Document.read(root / CONFIG, CONFIG) if self.has_config else Document("", CONFIG)
+        self.document = toml
         self._make_hooks, self.hooks = make_hooks, make_hooks(self)
-        config.top.allow_only((*_TABLES, *self.hooks.tables), CONFIG)
-        self.triggers = read_triggers(config)
-        self.checkout = read_checkout(config)
+        toml.top.allow_only((*_TABLES, *self.hooks.tables), CONFIG)
+        self.triggers = read_triggers(toml)
+        checkout = toml.top.table("checkout").settings(key_types(Checkout), "[checkout]")
+        self.checkout = Checkout(**{key: setting.value for key, setting in checkout.items()})
         self._server_pools, self._find_gpus = server_pools or {}, find_gpus
         self._conflicts: list[Conflict] = []
         if server_pools is None:
             overrides = Document.read(site, shown(site, root)) if site else None
-            self.pools = read_pools(config, overrides)
+            self.pools = read_pools(toml, overrides)
         else:
-            self.pools, self._conflicts = merge_server_pools(config, server_pools)
+            self.pools, self._conflicts = merge_server_pools(toml, server_pools)
         self.hooks.check_tables()
         self._adopted: dict[str, tuple[Entry, ...]] = {}
-        self._defaults = read_defaults(config)
+        self._defaults = read_defaults(toml)
         self._definitions = {
-            one.stage.name: one for one in read_stages(config, self._defaults, self.pools)
+            one.stage.name: one for one in read_stages(toml, self._defaults, self.pools)
         }
         self._scripts: dict[Path, Entry] = {}
         self._waivers: dict[str, list[Entry | UsageError]] = {}
         self._durations: dict[str, dict[str, float]] = {}
         self.stages = [self._with_gpus(one.stage) for one in self._definitions.values()]
-        bare = [
-            p for p in map(self.pool, self.stages) if executor_of(p).is_local and not p.has_gpus
-        ]
-        if bare := [pool for pool in bare if not pool.simulated]:
+        local = [pool for pool in map(self.pool, self.stages) if executor_of(pool).is_local]
+        if bare := [pool for pool in local if not (pool.has_gpus or pool.simulated)]:
             found = find_gpus()
             self.pools |= {pool.name: structs.replace(pool, found=found) for pool in bare}
 
     def check_pools(self) -> None:
-        """The server's word holds, but not where it would run other tests than the tree means.
+        """Refuses a fact of the server's pools that would run other tests than the tree's would.
 
-        Not part of reading, since a change is still held against a base that has this fault.
+        This is no part of reading, since a change is still compared with a base that has the fault.
         """
         if not self._conflicts:
             return
@@ -110,7 +114,7 @@ class Catalog:
                 raise conflict_error(stage.name, own)
 
     def _what_runs(self, stage: Stage) -> list[object]:
-        """All that a pool's facts decide of it."""
+        """Everything about the stage that its pool's facts decide."""
         pool = self.pool(stage)
         found: list[object] = [stage.gpus, stage.nodes]
         if stage.gpus and self.hooks.has_requirements:  # what fits is known only to the planner
@@ -123,6 +127,7 @@ class Catalog:
         return found
 
     def file(self, name: str) -> Path:
+        """Like `expand`, it refuses on the server a path that leads out of the tree."""
         self._confine(self.root / name, name)
         return self.root / name
 
@@ -181,7 +186,7 @@ class Catalog:
         return self._definitions[stage.name]
 
     def check_named_gpus(self, stage: Stage) -> None:
-        """A container is handed its GPUs whatever `env` says."""
+        """Refuses an `env` that hides GPUs, unless a container gets them whatever it says."""
         if VISIBLE not in stage.env or not stage.gpus or stage.image or self.pool(stage).simulated:
             return
         needed = 1 if stage.benchmarks else stage.gpus // stage.nodes  # whose cases differ in size
@@ -193,7 +198,7 @@ class Catalog:
             raise UsageError(message, fix, self.definition(stage).source_of("env"))
 
     def check_root(self, stage: Stage) -> None:
-        """Only where the folder is all that says what to run, and no earlier stage can make it."""
+        """Refuses a missing `root`, if it alone says what to run and no stage could make it."""
         is_bare = not (
             stage.tests or stage.list or stage.lists_files or stage.is_command or stage.needs
         )
@@ -287,7 +292,7 @@ class Catalog:
         return list(entries.values())
 
     def _check_terms(self, missed: list[Constraint], facts: Mapping[str, Fact]) -> None:
-        """A block that misses the stage by a slip of the pen would be dropped in silence."""
+        """Refuses a condition that looks like a typo, since its block would silently not run."""
         if all(one.flaw for one in missed):
             raise UsageError(f"no stage has {missed[0]}", missed[0].flaw, missed[0].source)
         if len(missed) != 1 or not isinstance(term := missed[0], Term):
@@ -318,14 +323,13 @@ class Catalog:
 
     def waivers(self, stage: Stage) -> list[Entry]:
         """Those whose scope takes in the stage, expired or not."""
+        source = self.hooks.step_source if stage.benchmarks else None
         waivers = []
         for line in self.waiver_lines(stage):
             if isinstance(line, UsageError):
                 raise line
             if self.applies(line, stage):
-                waivers += (
-                    self.hooks.step_source.waivers(line, stage) if stage.benchmarks else [line]
-                )
+                waivers += source.waivers(line, stage) if source else [line]
         return waivers
 
     def durations(self, stage: Stage) -> dict[str, float]:
@@ -335,11 +339,6 @@ class Catalog:
             found = read_durations(path, shown(path, self.root)) if path.exists() else {}
             self._durations[name] = found
         return self._durations[name]
-
-
-def read_checkout(config: Document) -> Checkout:
-    settings = config.top.table("checkout").settings(key_types(Checkout), "[checkout]")
-    return Checkout(**{key: setting.value for key, setting in settings.items()})
 
 
 def _is_marked(entry: Entry) -> bool:

@@ -27,10 +27,10 @@ from testyard.core.model.plan import (
 )
 from testyard.core.model.request import Request, Selection
 from testyard.core.model.results import Outcome, Remark, Severity, partial_because
-from testyard.core.model.stage import Stage, as_id, hardware_of, in_project
+from testyard.core.model.stage import Pool, Stage, as_id, hardware_of, in_project
 from testyard.core.model.units import count, format_duration
 from testyard.core.planning.selection import Choice, StageSelector
-from testyard.core.planning.shards import Estimates, cut_into_shards
+from testyard.core.planning.shards import StageCosts, cut_into_shards
 from testyard.core.planning.steps import FitIndex, StepBuilder
 from testyard.core.planning.waivers import WaiverCache
 from testyard.worker.gpus import VISIBLE, names_in
@@ -96,6 +96,7 @@ class Planner:
             raise UsageError("--install-mode overrides install, which no selected stage sets", fix)
         if not any(stage.shards or stage.left_out for stage in stages):
             self._check_emptiness(stages)
+
         on_fit = self._catalog.hooks.fit_remarks(stages, self._history_of)
         remarks = [r for one in stages for r in (*self._remarks(one), on_fit.get(one.name)) if r]
         remarks += self._overrides(stages)
@@ -104,6 +105,7 @@ class Planner:
         if dropped := [name for name in self._dropped_by_paths if name not in chosen]:
             what = count(len(dropped), "stage") if stages else "every stage, so nothing is to run"
             remarks.append(Remark(Severity.NOTE, f"path rules (skip_when_only) left out {what}"))
+
         roots = {".", *(r for one in stages for r in (one.config.root, *one.config.roots.values()))}
         targets = {t: tuple(sorted({as_id(t, root) for root in roots})) for t in request.targets}
         return Plan(
@@ -123,18 +125,11 @@ class Planner:
         builder = StepBuilder(self._catalog, stage, request, self._fit_index, self._waivers)
         self._unfit[stage.name] = builder.unfit
         history = self._history_of(hardware_of(stage, pool))
-        estimate = partial(
-            Estimates, stage, history=history, durations=self._catalog.durations(stage)
-        )
-        slots = (request.slots or 1) if executor_of(pool).is_local else 1
-        devices = (stage.gpus or 0) // stage.nodes
-        if stage.gpus is None and pool.found and not stage.is_command:
-            slots = min(slots, pool.found.count)
-            devices = pool.found.count // slots
-        elif stage.gpus is None and pool.found and not (stage.image or stage.dockerfile):
-            devices = min(len(names_in(stage.env.get(VISIBLE, ""))), pool.found.count)
+        durations = self._catalog.durations(stage)
+        costs_of = partial(StageCosts, stage, history=history, durations=durations)
+        slots, devices = _slots_and_devices(stage, pool, request)
         spares = not request.exact_shards
-        steps, shards, measured = cut_into_shards(stage, builder.drafts, estimate, slots, spares)
+        steps, shards, measured = cut_into_shards(stage, builder.drafts, costs_of, slots, spares)
         shards = self._with_free_names(stage, shards)
         wants_list = any("{list_file}" in arg for arg in stage.args)
         planned = StagePlan(
@@ -181,11 +176,7 @@ class Planner:
         return path in (named, f"{named}/bin/python")
 
     def _thresholds(self, stage: Stage, steps: Sequence[Step]) -> dict[str, Thresholds]:
-        is_gated = (
-            any(isinstance(step, ServingStep) for step in steps)
-            and not self._request.submission.profile
-        )
-        if not (self._baselines and is_gated):
+        if not self._baselines or self._request.submission.profile or not _has_benchmarks(steps):
             return {}
         return self._catalog.hooks.step_source.thresholds(stage, steps, self._baselines)
 
@@ -263,7 +254,7 @@ class Planner:
         for pattern in self._catalog.unmatched_scripts(stage) if planned.shards else ():
             yield Remark(Severity.INCOMPLETE, f"no script matches {pattern}", stage.name)
         yield from self._waivers.miscased(stage)
-        if any(isinstance(step, ServingStep) for step in planned.steps):
+        if _has_benchmarks(planned.steps):
             yield from self._catalog.hooks.step_source.remarks(planned)
         found = planned.pool.found
         if (
@@ -301,6 +292,25 @@ class Planner:
             scopes = self._unfit[planned.name][one.id]
             if not all(fits_somewhere(scope, ".", fitting) for scope in scopes):
                 yield unfit_everywhere(one.id, planned.name)
+
+
+def _slots_and_devices(stage: Stage, pool: Pool, request: Request) -> tuple[int, int]:
+    """How many shards run at once, and how many GPUs each gets on a node.
+
+    A stage that does not say how many GPUs it needs shares out those that this machine has.
+    """
+    slots = (request.slots or 1) if executor_of(pool).is_local else 1
+    devices = (stage.gpus or 0) // stage.nodes
+    if stage.gpus is None and pool.found and not stage.is_command:
+        slots = min(slots, pool.found.count)
+        devices = pool.found.count // slots
+    elif stage.gpus is None and pool.found and not (stage.image or stage.dockerfile):
+        devices = min(len(names_in(stage.env.get(VISIBLE, ""))), pool.found.count)
+    return slots, devices
+
+
+def _has_benchmarks(steps: Sequence[Step]) -> bool:
+    return any(isinstance(step, ServingStep) for step in steps)
 
 
 def _with_overrides(stage: Stage, request: Request) -> Stage:

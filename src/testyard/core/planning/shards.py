@@ -27,7 +27,7 @@ _MAX_SHARDS = 1000
 _START_AND_WORK = 1.25
 
 
-class Estimates:
+class StageCosts:
     """Prefers measured passes, then the durations file, then failures and skips, then the mean."""
 
     def __init__(
@@ -165,7 +165,7 @@ def _process_of(suite: Suite, isolated: list[str], scope: str) -> str:
 def cut_into_shards(
     stage: Stage,
     drafts: list[Draft],
-    estimate: Callable[[list[Draft]], Estimates],
+    costs_of: Callable[[list[Draft]], StageCosts],
     slots: int,
     spares: bool,
 ) -> tuple[tuple[Step, ...], tuple[Shard, ...], bool]:
@@ -176,9 +176,9 @@ def cut_into_shards(
     cases = [draft for draft in drafts if isinstance(draft.step, ServingStep)]
     others = [draft for draft in drafts if not isinstance(draft.step, ServingStep)]
     if not cases or (stage.fixed_shards and not others):
-        estimates = estimate(drafts)
-        return *_cut(stage, drafts, estimates, slots, spares=spares), estimates.measured
-    of_others, of_cases = estimate(others), estimate(cases)
+        costs = costs_of(drafts)
+        return *_cut(stage, drafts, costs, slots, spares=spares), costs.measured
+    of_others, of_cases = costs_of(others), costs_of(cases)
     steps, shards = _cut(stage, others, of_others, slots, spares=spares)
     unnamed = structs.replace(stage, shard_names=())
     names = unnamed.names_of_shards(len(shards) + len(cases))
@@ -191,12 +191,12 @@ def cut_into_shards(
 
 
 def _cut(
-    stage: Stage, drafts: list[Draft], estimates: Estimates, slots: int, spares: bool = False
+    stage: Stage, drafts: list[Draft], costs: StageCosts, slots: int, spares: bool = False
 ) -> tuple[tuple[Step, ...], tuple[Shard, ...]]:
     """With `spares`, the shards take turns on the slots, and there may be more of them."""
-    loads = _loads(stage, estimates, slots) if drafts else []
-    if spares and 1 < len(loads) <= slots and estimates.knows_start and not stage.fixed_shards:
-        loads = with_spares(loads, estimates.prices, estimates.measured)
+    loads = _loads(stage, costs, slots) if drafts else []
+    if spares and 1 < len(loads) <= slots and costs.knows_start and not stage.fixed_shards:
+        loads = with_spares(loads, costs.prices, costs.measured)
     given = [load.units for load in loads]
     placed: list[list[tuple[Unit, int]]] = [[] for _ in drafts]  # by step, with the shard
     for index, units in enumerate(given):
@@ -229,21 +229,21 @@ def _shares(draft: Draft, placed: list[tuple[Unit, int]]) -> dict[tuple[str, int
     return shares
 
 
-def _loads(stage: Stage, estimates: Estimates, slots: int) -> list[Load]:
+def _loads(stage: Stage, costs: StageCosts, slots: int) -> list[Load]:
     def divide(count: int, fill: bool = False) -> list[Load]:
-        return balance(_enough(estimates.units, count), estimates.prices, count, fill)
+        return balance(_enough(costs.units, count), costs.prices, count, fill)
 
     if stage.fixed_shards:
         return divide(stage.fixed_shards, fill=True)
     loads = divide(slots)
-    if not stage.budget or not estimates.has_estimates:
+    if not stage.budget or not costs.has_estimates:
         return loads
     if all(load.seconds <= stage.budget for load in loads):
         return loads
     # No budget is worth shards that spend nearly all their time on starting.
     start = sum(common_setup([bundle for load in loads for bundle in load.bundles]).values())
     budget = max(stage.budget, _START_AND_WORK * start)
-    work = sum(u.seconds if u.is_open else min(u.seconds, budget) for u in estimates.units)
+    work = sum(u.seconds if u.is_open else min(u.seconds, budget) for u in costs.units)
     count = max(slots, min(math.ceil(work / budget), _MAX_SHARDS) - 1)
     while not _fit(loads, budget) and count < _MAX_SHARDS:
         count += 1 + count // 20
