@@ -12,7 +12,7 @@ from testyard.core.config.entries import read_durations
 from testyard.core.config.lists import read_lists
 from testyard.core.engine.ledger import Ledger
 from testyard.features import read_config
-from testyard.importers.tensorrt_llm.stage_table import read_table
+from testyard.importers.tensorrt_llm.stages import read_table
 from testyard.stack.dockerfile import parse_dockerfile
 from testyard.stack.text import Text
 from testyard.worker import events

@@ -17,9 +17,8 @@ from testyard.cli.context import CommandContext
 from testyard.core.model.errors import UsageError
 from testyard.core.model.stage import Stage
 from testyard.importers.junit import reader
-from testyard.importers.junit.names import Files, Namer
-from testyard.importers.junit.reader import Case, read_junit
-from testyard.importers.junit.results import results_of
+from testyard.importers.junit.reader import JunitCase, read_junit
+from testyard.importers.junit.results import ModuleFiles, NodeIds, results_of
 
 SAMPLES = Path(__file__).parent / "junit"
 CLUSTER = """
@@ -50,7 +49,9 @@ def case(name, time=1, inside="", classname="test_a"):
 def results(tmp_path, content):
     path = tmp_path / "report.xml"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return results_of(read_junit(path), "s", Namer(Files(["test_a.py"], "."), Stage(name="s")))
+    return results_of(
+        read_junit(path), "s", NodeIds(ModuleFiles(["test_a.py"], "."), Stage(name="s"))
+    )
 
 
 def load(project, *args):
@@ -293,9 +294,13 @@ def test_ids_come_from_the_files_of_the_tested_commit(project):
 
 def test_an_id_is_relative_to_the_root_that_the_stage_gives_it():
     stage = Stage(name="s", list="l0", root="tests/defs", roots={"unittest/": "tests"})
-    files = Files(["sub/tests/defs/test_a.py", "sub/tests/unittest/test_a.py", "test_a.py"], "sub")
-    namer = Namer(files, stage)
-    ids = [namer.node_id(Case(name, "t", 0, "")) for name in ("test_a", "tests.unittest.test_a")]
+    files = ModuleFiles(
+        ["sub/tests/defs/test_a.py", "sub/tests/unittest/test_a.py", "test_a.py"], "sub"
+    )
+    namer = NodeIds(files, stage)
+    ids = [
+        namer.node_id(JunitCase(name, "t", 0, "")) for name in ("test_a", "tests.unittest.test_a")
+    ]
     assert ids == ["test_a.py::t", "unittest/test_a.py::t"]
 
 

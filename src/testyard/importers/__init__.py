@@ -1,1 +1,5 @@
-"""Makes a `testyard.toml` from what a repository has. Nothing that is read is executed."""
+"""`testyard import`: takes over what a repository's present CI has. Nothing that is read is run.
+
+`scripts` and `tensorrt_llm` each make a `testyard.toml`, which `config` writes and reads back.
+`junit` loads another CI's reports into the store as history. Only the command calls them.
+"""

@@ -1,21 +1,35 @@
 """Makes stages of a folder of shell scripts, laid out as Megatron-Bridge's are or flat."""
 
 import glob
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from msgspec import Struct, structs
 
-from testyard.core.config.files import expand
+from testyard.core.config.entries import read_script
+from testyard.core.config.files import expand, read_text
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.gpus import find_gpu
 from testyard.core.model.units import count
-from testyard.importers.result import SITE_NOTE, Imported, load, not_imported, some_of
-from testyard.importers.script_files import ScriptFile, hardware_of, read_script_file, tier_of
-from testyard.importers.strays import strays
-from testyard.importers.writer import Section, Value
+from testyard.importers.config import (
+    SITE_NOTE,
+    ImportedConfig,
+    TomlTable,
+    Value,
+    load,
+    not_imported,
+    some_of,
+)
 
+_GPU_LIKE = re.compile(r"(a|b|h|l|v|gb|gh|mi|rtx)\d{2,4}[a-z]?", re.IGNORECASE)
+# With a fallback, as in "${CUDA_VISIBLE_DEVICES:-0,1}", a script takes the GPUs that it is given.
+_DEVICES = re.compile(
+    r"""^[^#\n]*?\bCUDA_VISIBLE_DEVICES=["']?(?P<fallback>\$\{CUDA_VISIBLE_DEVICES:?[-=]["']?)?"""
+    r"(?P<numbers>[0-9]{1,3}(?:, ?[0-9]{1,3})*)",
+    re.MULTILINE,
+)
 _FIRST_TIER = "L0"
 _FLAKY = "flaky"
 _COLLISION = (
@@ -30,6 +44,40 @@ _NOT_CARRIED = (
     "Not carried over, since workflows are not read: the events that start each tier, the image, "
     "mounts, variables, secrets, and tests that are not in this folder."
 )
+_PROGRAMS = (".py", ".bash", "")
+
+
+class ScriptFile(Struct, frozen=True):
+    path: PurePosixPath  # in the project
+    declared: int | None  # by GPU_COUNT
+    named: int | None  # the GPUs that it takes for its CUDA_VISIBLE_DEVICES to be valid
+    picks_devices: bool
+
+    @property
+    def gpus(self) -> int:
+        return max((one for one in (self.declared, self.named) if one is not None), default=1)
+
+
+def _read_script_file(root: Path, path: PurePosixPath) -> ScriptFile:
+    settings = list(_DEVICES.finditer(read_text(root / path, str(path))))
+    numbers = [int(number) for one in settings for number in one["numbers"].split(",")]
+    return ScriptFile(
+        path=path,
+        declared=read_script(root / path, str(path)).gpus,
+        named=max(numbers) + 1 if numbers else None,
+        picks_devices=any(not one["fallback"] for one in settings),
+    )
+
+
+def _tier_of(path: PurePosixPath) -> str:
+    found = re.match(r"(L[0-9]+)_", path.name)
+    return found[1] if found else ""
+
+
+def _hardware_of(folder: PurePosixPath) -> str:
+    """The innermost folder that is named after a GPU."""
+    names = reversed(folder.parts)
+    return next((name for name in names if find_gpu(name) or _GPU_LIKE.fullmatch(name)), "")
 
 
 class _Batch(Struct, frozen=True):
@@ -42,7 +90,7 @@ class _Batch(Struct, frozen=True):
 
     @property
     def hardware(self) -> str:
-        return hardware_of(self.folder)
+        return _hardware_of(self.folder)
 
     @property
     def templates(self) -> list[str]:
@@ -50,30 +98,30 @@ class _Batch(Struct, frozen=True):
         return tier + [_FLAKY] * (_FLAKY in self.folder.parts)
 
 
-def import_scripts(root: Path, folder: Path) -> Imported:
+def import_scripts(root: Path, folder: Path) -> ImportedConfig:
     top = _inside(root, folder)
     paths = _find(root, top)
     # Among scripts with a tier, those without are helpers.
-    tests = [path for path in paths if tier_of(path)] or paths
-    scripts = [read_script_file(root, path) for path in tests]
+    tests = [path for path in paths if _tier_of(path)] or paths
+    scripts = [_read_script_file(root, path) for path in tests]
     batches = _batches(top, scripts)
-    uses_gpus = any(one.declared or one.named or hardware_of(one.path.parent) for one in scripts)
+    uses_gpus = any(one.declared or one.named or _hardware_of(one.path.parent) for one in scripts)
     colliding = sum(script.picks_devices for script in scripts)
     collision = f"CUDA_VISIBLE_DEVICES is set by {count(colliding, 'script')}. {_COLLISION}"
     defaults: dict[str, Value] = {"timeout": "30m", "budget": "1h"}
-    sections = [
-        Section(("tests",), defaults, collision if colliding else ""),
+    tables = [
+        TomlTable(("tests",), defaults, collision if colliding else ""),
         *_pools(batches),
         *_templates(batches),
         *(stage for batch in batches for stage in _stages(batch, uses_gpus)),
-        *([not_imported(todos)] if (todos := list(strays(root, top))) else []),
+        *([not_imported(todos)] if (todos := list(_missed_tests(root, top))) else []),
     ]
     heading = (
         f"Imported from {top}. A script's CI_TIMEOUT header overrides the timeout. New scripts "
         "join by their names; a new folder or tier needs a stage."
     )
     has_pools = any(batch.hardware for batch in batches)
-    imported = load(f"{heading} {SITE_NOTE}" if has_pools else heading, sections)
+    imported = load(f"{heading} {SITE_NOTE}" if has_pools else heading, tables)
     helpers = [str(path) for path in paths if path not in tests]
     notes = {
         **dict.fromkeys(imported.notes, True),
@@ -105,10 +153,10 @@ def _find(root: Path, top: PurePosixPath) -> list[PurePosixPath]:
 def _batches(top: PurePosixPath, scripts: list[ScriptFile]) -> list[_Batch]:
     alike: dict[tuple[PurePosixPath, str], list[ScriptFile]] = {}
     for script in scripts:
-        alike.setdefault((script.path.parent, tier_of(script.path)), []).append(script)
+        alike.setdefault((script.path.parent, _tier_of(script.path)), []).append(script)
     batches: dict[str, _Batch] = {}
     for (folder, tier), members in alike.items():
-        hardware = hardware_of(folder)
+        hardware = _hardware_of(folder)
         below = folder.relative_to(top).parts
         own = [part for part in below if part not in (hardware, "active", _FLAKY)]
         words = [*filter(None, (hardware, *own, tier))] or ["scripts"]
@@ -119,38 +167,38 @@ def _batches(top: PurePosixPath, scripts: list[ScriptFile]) -> list[_Batch]:
     return list(batches.values())
 
 
-def _pools(batches: list[_Batch]) -> Iterator[Section]:
+def _pools(batches: list[_Batch]) -> Iterator[TomlTable]:
     for name in sorted({batch.hardware for batch in batches} - {""}):
         most = max(one.gpus for batch in batches if batch.hardware == name for one in batch.scripts)
         size: dict[str, Value] = {"gpus_per_node": max(most, 1)}
         if model := find_gpu(name):
-            yield Section(("pool", name), {"gpu": model.name, **size})
+            yield TomlTable(("pool", name), {"gpu": model.name, **size})
         else:
-            yield Section(("pool", name), size, "TODO: give gpu, or else gpu_memory.")
+            yield TomlTable(("pool", name), size, "TODO: give gpu, or else gpu_memory.")
 
 
-def _templates(batches: list[_Batch]) -> Iterator[Section]:
+def _templates(batches: list[_Batch]) -> Iterator[TomlTable]:
     for name in sorted({name for batch in batches for name in batch.templates}):
         if name == _FLAKY:
-            yield Section(("template", name), {"allow_failure": True}, _FLAKY_NOTE)
+            yield TomlTable(("template", name), {"allow_failure": True}, _FLAKY_NOTE)
         else:
-            yield Section(
+            yield TomlTable(
                 ("template", name), {"tier": name}, f"Add it to a run with --tier {name}."
             )
 
 
-def _stages(batch: _Batch, uses_gpus: bool) -> Iterator[Section]:
+def _stages(batch: _Batch, uses_gpus: bool) -> Iterator[TomlTable]:
     """A few greedy scripts get stages of their own, so that the rest hold no idle GPUs."""
     # Only its GPU_COUNT header keeps a script out of a stage that is too small for it.
     bound = [one.gpus for one in batch.scripts if one.gpus != one.declared]
     usual = max(bound, default=min(one.gpus for one in batch.scripts))
     files = f"{batch.tier}_*.sh" if batch.tier else "*.sh"
     pattern = str(PurePosixPath(glob.escape(str(batch.folder)), files))
-    yield Section(("stage",), _keys(batch, batch.name, usual if uses_gpus else None, [pattern]))
+    yield TomlTable(("stage",), _keys(batch, batch.name, usual if uses_gpus else None, [pattern]))
     for gpus in sorted({one.gpus for one in batch.scripts if one.gpus > usual}):
         paths = [glob.escape(str(one.path)) for one in batch.scripts if one.gpus == gpus]
         comment = f"List here each script of {batch.name} that has GPU_COUNT={gpus}."
-        yield Section(("stage",), _keys(batch, f"{batch.name}-{gpus}_GPUs", gpus, paths), comment)
+        yield TomlTable(("stage",), _keys(batch, f"{batch.name}-{gpus}_GPUs", gpus, paths), comment)
 
 
 def _keys(batch: _Batch, name: str, gpus: int | None, scripts: list[str]) -> dict[str, Value]:
@@ -162,3 +210,28 @@ def _keys(batch: _Batch, name: str, gpus: int | None, scripts: list[str]) -> dic
         "scripts": scripts,
     }
     return {key: value for key, value in keys.items() if value is not None}
+
+
+def _missed_tests(root: Path, top: PurePosixPath) -> Iterator[str]:
+    """A todo for each file that may be a test, though no stage's pattern would run it."""
+    for folder, folders, files in os.walk(root / top):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for path in (Path(folder, name) for name in (*folders, *sorted(files))):
+            if todo := _todo_of(path):
+                yield f"{path.relative_to(root)} {todo}"
+
+
+def _todo_of(path: Path) -> str:
+    if path.is_dir():
+        if path.is_symlink() and any(path.rglob("*.sh")):
+            return "is a link to a folder of scripts, which was not followed. Give them a stage."
+    elif not path.exists():
+        if path.suffix in (".sh", "") or _tier_of(PurePosixPath(path)):
+            return "is a link that leads nowhere. Mend it and import again, or remove it."
+    elif _tier_of(PurePosixPath(path)) and _is_other_program(path):
+        return "is named like a test, but is no *.sh file. If it is one, give it a stage."
+    return ""
+
+
+def _is_other_program(path: Path) -> bool:
+    return path.suffix != ".sh" and (path.suffix in _PROGRAMS or os.access(path, os.X_OK))

@@ -29,7 +29,7 @@ class NotJunit(UsageError):
     """XML of another kind."""
 
 
-class Mark(Struct):
+class Ending(Struct):
     """An element that says how a try ended."""
 
     tag: str
@@ -43,25 +43,25 @@ class Mark(Struct):
         return self.tag in _OTHER_TRIES
 
 
-class Case(Struct):
+class JunitCase(Struct):
     classname: str
     name: str
     seconds: float
     status: str  # CTest's and GoogleTest's
-    marks: list[Mark] = []
+    marks: list[Ending] = []
     properties: dict[str, str] = {}
 
 
-class Suite(Struct):
+class JunitSuite(Struct):
     """With all that is nested in it."""
 
     name: str
     seconds: float
     began: float | None
-    cases: list[Case] = []
+    cases: list[JunitCase] = []
 
 
-def read_junit(path: Path) -> list[Suite]:
+def read_junit(path: Path) -> list[JunitSuite]:
     try:
         if path.stat().st_size > MAX_BYTES:
             fix = "Leave the tests' output out of it, or split it."
@@ -75,11 +75,11 @@ def read_junit(path: Path) -> list[Suite]:
 class _Reader:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._suites: list[Suite] = []
+        self._suites: list[JunitSuite] = []
         self._open: list[str] = []
         self._elements = 0
-        self._case: Case | None = None
-        self._mark: Mark | None = None
+        self._case: JunitCase | None = None
+        self._mark: Ending | None = None
         self._is_surefire = False
         self._parser = parser = expat.ParserCreate()
         parser.buffer_text = True
@@ -88,7 +88,7 @@ class _Reader:
         parser.EndElementHandler = self._end
         parser.CharacterDataHandler = self._text
 
-    def read(self) -> list[Suite]:
+    def read(self) -> list[JunitSuite]:
         parser, size = self._parser, 0
         try:
             with self._path.open("rb") as file:
@@ -135,25 +135,27 @@ class _Reader:
         elif tag == "testsuite" and "testsuite" not in parents:
             self._is_surefire = "surefire" in get("xsi:noNamespaceSchemaLocation", "")
             began = _timestamp(get("timestamp", ""))
-            self._suites.append(Suite(get("name", ""), self._seconds(get("time", "")), began))
+            self._suites.append(JunitSuite(get("name", ""), self._seconds(get("time", "")), began))
         elif tag == "testcase":
             classname, name = get("classname", "").strip(), get("name", "").strip()
             if len(classname) + len(name) > MAX_NAME:
                 raise self._error(f"a test's name is longer than {MAX_NAME:,} characters")
             if not self._suites:  # Node's runner puts cases right under <testsuites>
-                self._suites.append(Suite("", 0, None))
-            self._case = Case(classname, name, self._seconds(get("time", "")), get("status", ""))
+                self._suites.append(JunitSuite("", 0, None))
+            self._case = JunitCase(
+                classname, name, self._seconds(get("time", "")), get("status", "")
+            )
             if classname or name:  # pytest leaves one with neither when it is interrupted
                 self._suites[-1].cases.append(self._case)
         parents.append(tag)
 
-    def _start_in_case(self, case: Case, tag: str, attributes: dict[str, str]) -> None:
+    def _start_in_case(self, case: JunitCase, tag: str, attributes: dict[str, str]) -> None:
         get = attributes.get
         if tag == "property":
             case.properties[get("name", "")] = get("value", "")
         elif tag in _ENDINGS or tag in _OTHER_TRIES:
             message = get("message", "")[:MAX_TEXT]
-            self._mark = Mark(tag, get("type", ""), message, self._seconds(get("time", "")))
+            self._mark = Ending(tag, get("type", ""), message, self._seconds(get("time", "")))
             case.marks.append(self._mark)
 
     def _end(self, tag: str) -> None:

@@ -1,1 +1,5 @@
-"""TensorRT-LLM: its stage maps, and the conventions that its Jenkins pipeline reads into them."""
+"""Imports TensorRT-LLM's stage maps, with the conventions that Jenkins reads into them.
+
+`stages` reads the maps through `groovy`, `templates` says what the words in a stage's name mean,
+and `importer` puts the config together.
+"""

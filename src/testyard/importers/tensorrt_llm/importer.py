@@ -1,30 +1,36 @@
-"""Puts the config of a TensorRT-LLM tree together."""
+"""Puts the config of a TensorRT-LLM tree together: its pools, stages and remaining tasks."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
-from msgspec import structs
+from msgspec import Struct, structs
 
-from testyard.core.config.files import read_text, shown
+from testyard.core.config.files import expand, read_text, shown
+from testyard.core.config.lists import TestList, read_lists, unmet
+from testyard.core.config.pools import facts_of
 from testyard.core.model.errors import Source, UsageError
-from testyard.importers.result import (
+from testyard.core.model.gpus import find_gpu
+from testyard.core.model.units import count
+from testyard.importers.config import (
     NO_COMMAND_YET,
     SITE_NOTE,
-    Imported,
+    ImportedConfig,
+    TomlTable,
+    Value,
     load,
     not_imported,
     some_of,
 )
-from testyard.importers.tensorrt_llm import todos
-from testyard.importers.tensorrt_llm.coverage import list_notes
-from testyard.importers.tensorrt_llm.hardware import NO_GPU, Pools
-from testyard.importers.tensorrt_llm.path_rules import PathRules, read_path_rules
-from testyard.importers.tensorrt_llm.rows import Group, group_rows
-from testyard.importers.tensorrt_llm.stage_maps import read_maps
-from testyard.importers.tensorrt_llm.stage_table import read_table
-from testyard.importers.tensorrt_llm.templates import DEFAULT_TERMS, ROOT, Templates
-from testyard.importers.writer import Section, Value
+from testyard.importers.tensorrt_llm.stages import Row, StageRows, group_rows, read_maps, read_table
+from testyard.importers.tensorrt_llm.templates import (
+    DEFAULT_TERMS,
+    ROOT,
+    PathRules,
+    Templates,
+    read_path_rules,
+)
 
+_NO_GPU = "CPU"
 _STAGE_MAPS = "jenkins/L0_Test.groovy"
 _PATH_RULES = "jenkins/L0_MergeRequest.groovy"
 _LISTS = (
@@ -36,27 +42,96 @@ _NOT_CARRIED = (
     "Not carried over: builds, images and wheel installation, mounts, credentials, approval "
     "labels and change-based test selection."
 )
+_COMMAND_TODO = "Jenkins runs a script of its own here, and no test list. Put it in command."
+_RERUN_POLICY = "jenkins/config/rerun_policy.yml"
 
 
-def import_tensorrt_llm(root: Path, table: Path | None) -> Imported:
+class _Card(Struct, frozen=True):
+    listed_as: str  # what the lists' wildcards are written for
+    model: str | None = None  # in the GPU table
+    capability: str | None = None
+    memory: str | None = None
+
+
+# The types that the GPU table lacks, or knows by a name that the lists do not use.
+_CARDS = {
+    "A100": _Card("A100", capability="8.0"),  # made with 40 and with 80 GB
+    "A100X": _Card("A100X", capability="8.0", memory="80GiB"),
+    "B200_PCIe": _Card("B100", model="B200"),
+    "GB10": _Card("GB10", capability="12.1"),  # shares the host's memory
+    "RTX5080": _Card("GeForce RTX 5080", capability="12.0", memory="16303MiB"),
+    "RTXPro6000D": _Card("RTX 6000D", capability="12.0"),
+}
+
+
+class _Pools:
+    """One pool for each GPU type that begins a stage's name."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        self._rows: dict[tuple[str, str], list[Row]] = {}
+        for row in sorted(rows, key=lambda row: row.gpu_type):
+            self._rows.setdefault((row.gpu_type, row.cpu), []).append(row)
+
+    def name_of(self, row: Row) -> str:
+        is_ambiguous = sum(gpu_type == row.gpu_type for gpu_type, _ in self._rows) > 1
+        return f"{row.gpu_type}-{row.cpu}" if is_ambiguous else row.gpu_type
+
+    @property
+    def unknown(self) -> list[str]:
+        """The pools whose compute capability the user must give."""
+        firsts = (rows[0] for rows in self._rows.values())
+        return [self.name_of(r) for r in firsts if r.gpu_type != _NO_GPU and not _card(r.gpu_type)]
+
+    def tables(self) -> Iterator[TomlTable]:
+        for (gpu_type, cpu), rows in self._rows.items():
+            name = self.name_of(rows[0])
+            platforms = sorted({row.platform for row in rows} - {""})
+            comment = f"Jenkins: {', '.join(platforms)}." if platforms else ""
+            if name in self.unknown:
+                comment += " TODO: give gpu_memory and compute_capability."
+            values: dict[str, Value] = {"facts": {"cpu": cpu}}
+            if gpu_type != _NO_GPU:
+                values = _gpu_keys(gpu_type, cpu, max(row.gpus // row.nodes for row in rows))
+            yield TomlTable(("pool", name), values, comment.strip())
+
+
+def _card(gpu_type: str) -> _Card | None:
+    name = gpu_type.removeprefix("DGX_")
+    model = find_gpu(name)
+    return _CARDS.get(name) or (_Card("", model.name) if model else None)
+
+
+def _gpu_keys(gpu_type: str, cpu: str, gpus_per_node: int) -> dict[str, Value]:
+    card = _card(gpu_type) or _Card(gpu_type)
+    keys: dict[str, Value | None] = {
+        "gpu": card.model,
+        "gpu_memory": card.memory,
+        "compute_capability": card.capability,
+        "gpus_per_node": gpus_per_node,
+        "facts": {"cpu": cpu} | ({"gpu": card.listed_as} if card.listed_as else {}),
+    }
+    return {key: value for key, value in keys.items() if value}
+
+
+def import_tensorrt_llm(root: Path, table: Path | None) -> ImportedConfig:
     groups, computed, faults = (_from_table(root, table), [], []) if table else _from_maps(root)
     listed = [group for group in groups if group.first.list]
     if not listed:
         fix = "Give the test stages a list, such as l0_a10."
         raise UsageError("no stage has a test list", fix, groups[0].first.source)
     rules = read_path_rules(_text_if_any(root, _PATH_RULES), _PATH_RULES)
-    pools = Pools([row for group in groups for row in group.rows])
+    pools = _Pools([row for group in groups for row in group.rows])
     templates = Templates(listed, rules, _text_if_any(root, f"{ROOT}/conftest.py"))
     stages = [_stage(group, pools, templates) for group in listed]
     commands = [_command_stage(group, pools) for group in groups if not group.first.list]
-    commands += [not_imported([*map(todos.computed, computed)])] if computed else []
+    commands += [not_imported([*map(_computed_todo, computed)])] if computed else []
     heading = (
         f"Imported from {table.name if table else _STAGE_MAPS}. {SITE_NOTE} A pool's gpus_per_node "
         "is the most that one of its stages takes."
     )
-    sections = [_defaults(root, rules), *pools.sections(), *templates.sections, *commands, *stages]
-    imported = load(heading, sections)
-    notes = (*imported.notes, *faults, *_notes(root, pools), *list_notes(root, _LISTS, imported))
+    tables = [_defaults(root, rules), *pools.tables(), *templates.tables, *commands, *stages]
+    imported = load(heading, tables)
+    notes = (*imported.notes, *faults, *_notes(root, pools), *_list_notes(root, _LISTS, imported))
     return structs.replace(imported, notes=(*notes, _NOT_CARRIED, SITE_NOTE))
 
 
@@ -64,7 +139,7 @@ def _text_if_any(root: Path, name: str) -> str:
     return read_text(root / name, name) if (root / name).exists() else ""
 
 
-def _from_table(root: Path, table: Path) -> list[Group]:
+def _from_table(root: Path, table: Path) -> list[StageRows]:
     name = shown(table.absolute(), root)
     groups, faults = group_rows(read_table(read_text(table, name), name))
     if faults:
@@ -72,7 +147,7 @@ def _from_table(root: Path, table: Path) -> list[Group]:
     return groups
 
 
-def _from_maps(root: Path) -> tuple[list[Group], list[Source], list[str]]:
+def _from_maps(root: Path) -> tuple[list[StageRows], list[Source], list[str]]:
     """Jenkins runs this file with its faults, so they are told and do not stop the import."""
     if not (root / _STAGE_MAPS).exists():
         fix = "Run this in a TensorRT-LLM checkout, or give the stages with --stages FILE.csv."
@@ -86,7 +161,7 @@ def _from_maps(root: Path) -> tuple[list[Group], list[Source], list[str]]:
     return groups, computed, notes
 
 
-def _defaults(root: Path, rules: PathRules) -> Section:
+def _defaults(root: Path, rules: PathRules) -> TomlTable:
     values: dict[str, Value] = {
         "root": ROOT,
         "roots": {"unittest/": "tests"},
@@ -100,41 +175,41 @@ def _defaults(root: Path, rules: PathRules) -> Section:
         "terms": DEFAULT_TERMS,
         "skip_when_only": rules.dropping(),
     }
-    if todo := list(todos.of_every_stage(root, rules, _PATH_RULES)):
+    if todo := list(_todos_of_every_stage(root, rules, _PATH_RULES)):
         values["todo"] = todo
     if (root / _WAIVERS).exists():
-        return Section(("tests",), values)
+        return TomlTable(("tests",), values)
     del values["waivers"]
-    return Section(("tests",), values, f'TODO: set waivers = "{_WAIVERS}" once it exists.')
+    return TomlTable(("tests",), values, f'TODO: set waivers = "{_WAIVERS}" once it exists.')
 
 
-def _stage(group: Group, pools: Pools, templates: Templates) -> Section:
+def _stage(group: StageRows, pools: _Pools, templates: Templates) -> TomlTable:
     row = group.first
     values: dict[str, Value] = {"name": group.name}
     if extends := templates.of(row):
         values["extends"] = extends if len(extends) > 1 else extends[0]
     values |= {"pool": pools.name_of(row), "list": row.list}
-    gpus = 0 if row.gpu_type == NO_GPU else row.gpus
+    gpus = 0 if row.gpu_type == _NO_GPU else row.gpus
     counts = {"gpus": gpus, "nodes": row.nodes, "shards": len(group.rows)}
     values |= {key: number for key, number in counts.items() if number != 1}
     if not group.is_numbered:
         values["shard_names"] = group.shard_names
-    return Section(("stage",), values)
+    return TomlTable(("stage",), values)
 
 
-def _command_stage(group: Group, pools: Pools) -> Section:
+def _command_stage(group: StageRows, pools: _Pools) -> TomlTable:
     values: dict[str, Value] = {
         "name": group.name,
         "kind": "sanity",
         "pool": pools.name_of(group.first),
         "command": NO_COMMAND_YET,
         "skip_when_only": [],
-        "todo": [todos.COMMAND],
+        "todo": [_COMMAND_TODO],
     }
-    return Section(("stage",), values)
+    return TomlTable(("stage",), values)
 
 
-def _notes(root: Path, pools: Pools) -> Iterator[str]:
+def _notes(root: Path, pools: _Pools) -> Iterator[str]:
     if pools.unknown:
         yield (
             f"The GPU table lacks {some_of(pools.unknown)}. Without compute_capability, "
@@ -147,3 +222,61 @@ def _notes(root: Path, pools: Pools) -> Iterator[str]:
         )
     if not (root / _WAIVERS).exists():
         yield f"There is no {_WAIVERS}, so nothing is waived."
+
+
+def _computed_todo(source: Source) -> str:
+    return f"{source} defines stages in a way that was not imported. Add them to this file."
+
+
+def _todos_of_every_stage(root: Path, rules: PathRules, rules_file: str) -> Iterator[str]:
+    if (root / "tensorrt_llm").is_dir():
+        yield (
+            "Jenkins builds this tree and installs its wheel, or the tests would import whichever "
+            'tensorrt_llm is there. Add a build stage to needs, with install = "wheel".'
+        )
+        yield (
+            "Some tests skip themselves without Jenkins's models and credentials. Set "
+            "LLM_MODELS_ROOT in env, and name those that you use, such as HF_TOKEN, in secrets."
+        )
+    if rules.assumed and (root / rules_file).exists():
+        yield (
+            f"{rules_file} does not give {', '.join(rules.assumed)} as plain values. Compare "
+            "when_changed and skip_when_only with its path rules."
+        )
+    if (root / _RERUN_POLICY).exists():
+        yield f"Set retries and retry_under for the stages that {_RERUN_POLICY} reruns less."
+
+
+def _list_notes(root: Path, patterns: tuple[str, ...], imported: ImportedConfig) -> Iterator[str]:
+    """Holds the stages against the tree's lists, so that an empty stage surprises no one."""
+    lists: dict[str, TestList] = {}
+    faults: list[UsageError] = []
+    for path in expand(root, patterns):
+        try:
+            lists |= {one.name: one for one in read_lists(path, shown(path, root))}
+        except UsageError as error:
+            faults.append(error)
+    faults += (error for one in lists.values() for error in one.errors)
+    if faults:
+        first = f"{faults[0].source}: {faults[0].message}"
+        yield f"The lists have {count(len(faults), 'fault')}, such as {first}."
+    named = {stage.list for stage in imported.stages if stage.list}
+    if missing := sorted(named - lists.keys()):
+        yield (
+            f"The tree lacks {count(len(missing), 'list')}, whose stages cannot be planned: "
+            f"{some_of(missing, 3)}."
+        )
+    empty = [
+        stage.name
+        for stage in imported.stages
+        if stage.list in lists
+        for facts in [facts_of(stage, imported.pools[stage.pool])]
+        if all(unmet(block.constraints, facts) for block in lists[stage.list].blocks)
+    ]
+    if empty:
+        yield (
+            f"No block of the list matches {count(len(empty), 'stage')}: {some_of(empty)}. "
+            "See why with: testyard which --stage NAME"
+        )
+    if unused := sorted(lists.keys() - named):
+        yield f'No stage runs {some_of(unused)}. To run one, add a stage with list = "NAME".'

@@ -1,1 +1,0 @@
-"""Loads the history of another CI."""
