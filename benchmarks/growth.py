@@ -10,7 +10,7 @@ from pathlib import Path
 from testyard.bot.grammar import parse_comment
 from testyard.core.config.entries import read_durations
 from testyard.core.config.lists import read_lists
-from testyard.core.engine.ledger import Ledger
+from testyard.core.engine.events import ShardEvents
 from testyard.features import read_config
 from testyard.importers.tensorrt_llm.stages import read_table
 from testyard.stack.dockerfile import parse_dockerfile
@@ -25,8 +25,8 @@ def each(count, line):
     return "".join(line.format(n=n, next=n + 1) for n in range(count))
 
 
-def ledger(path):
-    (found := Ledger("tests")).open(path.parent)
+def reported(path):
+    (found := ShardEvents("tests")).open(path.parent)
     found.read()
     assert found.tries
     return found
@@ -81,7 +81,7 @@ READERS = [
         lambda n: each(n, "> line {n}\n\n"),
         lambda p: parse_comment(p.read_text()),
     ),
-    ("events.jsonl", 5000, stream, ledger),
+    ("events.jsonl", 5000, stream, reported),
 ]
 
 

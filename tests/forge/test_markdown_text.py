@@ -8,7 +8,7 @@ from harness import wait_for
 from services.hosted import OTHER_WRITER, WRITER
 
 from testyard.bot.grammar import parse_comment
-from testyard.core.report.markdown_text import clip, code_block, inline_code, table_cell
+from testyard.core.report.text import clip, code_block, inline_code, table_cell
 
 PIECES = [
     *(f"@{WRITER}", "#1", "|", "\\", "\\|", "`", "``", "```", "~~~", "\n", "\n\n", " ", "*", "$"),

@@ -18,8 +18,7 @@ from testyard.bot.store import audit, last_seen, outbox, pipelines
 from testyard.bot.store.last_seen import SeenPull
 from testyard.bot.store.outbox import Rank
 from testyard.core.model.run import Purpose
-from testyard.core.report.markdown_text import inline_code
-from testyard.core.report.text import one_line
+from testyard.core.report.text import inline_code, one_line
 from testyard.core.store.runs import request_cancel
 from testyard.forge.values import CommitStatus, PullRequest
 

@@ -42,7 +42,7 @@ from testyard.bot.reuse_pipeline import NO_PASS, full_passes
 from testyard.bot.store import last_seen, pipelines
 from testyard.bot.store.last_seen import Cursor, SeenPull
 from testyard.bot.triggers import Triggers
-from testyard.core.report.markdown_text import inline_code
+from testyard.core.report.text import inline_code
 from testyard.forge.values import Act, Comment, CommentCreated, PullRequest, TimelineEntry
 
 _MAYBE_PUSHED_SINCE = (

@@ -14,9 +14,9 @@ from testyard.core.model.plan import Plan, StagePlan
 from testyard.core.model.results import Outcome, RemarkKind, Report, Result, Severity, Verdict
 from testyard.core.model.run import Progress
 from testyard.core.model.units import count, format_duration
-from testyard.core.report.markdown_text import code_block, inline_code, table_cell
 from testyard.core.report.metrics import TABLE_HEADER, comparison_rows
-from testyard.core.report.reproduce import reproduce
+from testyard.core.report.terminal import reproduce
+from testyard.core.report.text import code_block, inline_code, table_cell
 from testyard.slowdowns.model import Shift
 from testyard.slowdowns.report import shift
 

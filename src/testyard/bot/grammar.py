@@ -13,7 +13,7 @@ from msgspec import Struct, structs
 
 from testyard.core.model.errors import UsageError, close_matches
 from testyard.core.model.request import Selection
-from testyard.core.report.markdown_text import inline_code
+from testyard.core.report.text import inline_code
 
 # Phones and editors turn two hyphens into a dash, and straight quotes into curly ones.
 _DASHES = "(?:--|-?[\u2012-\u2015\u2212]-?)"

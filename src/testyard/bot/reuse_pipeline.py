@@ -8,7 +8,7 @@ from testyard.bot.gate import open_faults
 from testyard.bot.pipeline import Conclusion, Phase, Pipeline, PipelineEnding, PipelineSpec, Tested
 from testyard.bot.store import pipelines
 from testyard.core.model.units import count
-from testyard.core.report.markdown_text import code_block, inline_code
+from testyard.core.report.text import code_block, inline_code
 
 NO_PASS = "No earlier run of this pull request was a full pass, so there is none to reuse."
 

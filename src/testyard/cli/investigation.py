@@ -11,7 +11,7 @@ from testyard.cli.runs import Interruption
 from testyard.core.engine.owner import drive
 from testyard.core.model.errors import UsageError
 from testyard.core.model.stage import CONFIG
-from testyard.core.report.live import progress_display
+from testyard.core.report.terminal import progress_display
 from testyard.core.store.runs import Runs
 from testyard.core.workspace import git
 from testyard.core.workspace.checkout import mirror_path

@@ -17,10 +17,14 @@ from testyard.core.model.plan import Plan
 from testyard.core.model.results import Report, Severity, Verdict
 from testyard.core.model.run import Progress, Run
 from testyard.core.report.as_json import document, report_fields
-from testyard.core.report.live import progress_display, say
-from testyard.core.report.logs import LogPrinter
-from testyard.core.report.plan_text import summary
-from testyard.core.report.terminal import remark_lines, report_lines
+from testyard.core.report.plans import summary
+from testyard.core.report.terminal import (
+    LogPrinter,
+    progress_display,
+    remark_lines,
+    report_lines,
+    say,
+)
 
 if TYPE_CHECKING:
     from testyard.core.store.database import Database

@@ -16,7 +16,7 @@ from testyard.core.model.plan import StagePlan
 from testyard.core.model.results import Outcome, Remark, Report, Result, Severity, Verdict
 from testyard.core.model.run import Attempt, ShardProgress
 from testyard.core.report.metrics import comparisons_of
-from testyard.core.report.reproduce import reproduce
+from testyard.core.report.terminal import reproduce
 from testyard.core.store.runs import Runs
 from testyard.dashboard.page import missing
 from testyard.dashboard.queries import results as result_pages

@@ -102,15 +102,15 @@ class LiveRuns:
             # What was read of an attempt before it was given up may not count.
             if state is None or set(_known_losses(state)) != set(_losses(attempts)):
                 state = RunState(run, [], cancelled=False)
-                for ledger in state.ledgers.values():
-                    ledger.unchanged = {}
+                for events in state.shard_events.values():
+                    events.unchanged = {}
             state.catch_up(attempts)
             self._states = dict([*self._states.items(), (run.id, state)][-_RUNS_KEPT:])
             for shard in state.shards.values():
-                shard.is_running = bool(shard.active and shard.ledger.began)
+                shard.is_running = bool(shard.active and shard.events.began)
                 awaited = state.awaited(shard.stage, {})
                 shard.waiting = "in the queue" if shard.active else f"for {awaited or 'a slot'}"
-            began = {name: one.began.at for name, one in state.ledgers.items() if one.began}
+            began = {name: one.began.at for name, one in state.shard_events.items() if one.began}
             return LiveRun(state.report(), progress_of(state, []), began)
 
 

@@ -9,8 +9,7 @@ import msgspec
 from click import style
 
 from testyard.core.model.units import count, format_duration
-from testyard.core.report.markdown_text import code_block, inline_code
-from testyard.core.report.text import one_line
+from testyard.core.report.text import code_block, inline_code, one_line
 from testyard.slowdowns.model import (
     Bisection,
     Cause,

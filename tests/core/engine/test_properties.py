@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from testyard.cli.context import CommandContext
-from testyard.core.engine.ledger import Ledger
+from testyard.core.engine.events import ShardEvents
 from testyard.core.engine.verdict import judge
 from testyard.core.model.results import Verdict
 from testyard.worker.events import KINDS, MAX_STREAM
@@ -27,14 +27,14 @@ def passed(project, tmp_path):
     streams = {file.parent.name.removesuffix(".1"): file.read_bytes() for file in files}
 
     def verdict(**changed):
-        ledgers = {}
+        shard_events = {}
         for shard, stream in (streams | changed).items():
             (tmp_path / "events.jsonl").unlink(missing_ok=True)  # quicker than truncating
             (tmp_path / "events.jsonl").write_bytes(stream)
-            ledgers[shard] = Ledger("tests")
-            ledgers[shard].open(tmp_path)
-            ledgers[shard].read()
-        return judge(plan, ledgers, {}).verdict
+            shard_events[shard] = ShardEvents("tests")
+            shard_events[shard].open(tmp_path)
+            shard_events[shard].read()
+        return judge(plan, shard_events, {}).verdict
 
     assert verdict() == "passed"
     return streams, verdict
@@ -105,6 +105,6 @@ def test_any_values_in_events_give_a_verdict_and_lift_no_failure(passed, data):
 def test_a_stream_past_its_limit_is_not_read(tmp_path):
     with (tmp_path / "events.jsonl").open("wb") as file:
         file.truncate(MAX_STREAM + 1)
-    (ledger := Ledger("tests")).open(tmp_path)
-    ledger.read()
-    assert "larger than 2 GiB" in ledger.remarks[0].message
+    (events := ShardEvents("tests")).open(tmp_path)
+    events.read()
+    assert "larger than 2 GiB" in events.remarks[0].message

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from testyard.core.engine.ledger import decode
+from testyard.core.engine.events import decode_event
 from testyard.core.model.results import Outcome, RemarkKind, Result
 from testyard.core.store.results import decode_remarks
 from testyard.core.store.upgrade import upgraded
@@ -24,7 +24,10 @@ from testyard.core.store.upgrade import upgraded
 )
 def test_a_reason_gives_the_fields_of_an_event_and_of_a_result(outcome, reason, fields):
     line = json.dumps({"event": "Finished", "test": "t", "outcome": outcome, "reason": reason})
-    for one in (decode(line.encode()), upgraded(Result("t", "s", Outcome(outcome), reason=reason))):
+    for one in (
+        decode_event(line.encode()),
+        upgraded(Result("t", "s", Outcome(outcome), reason=reason)),
+    ):
         assert (one.caveat, one.rank, one.reused_from) == fields
 
 
@@ -32,8 +35,8 @@ def test_an_interrupt_and_a_lost_keeper_are_recognized():
     failing = {"event": "Failing", "reason": "KeyboardInterrupt", "detail": "", "at": 0}
     message = "the tests' keeper process was lost under mpirun"
     problem = {"event": "Problem", "blame": "infrastructure", "message": message}
-    assert decode(json.dumps(failing).encode()).interrupted
-    assert decode(json.dumps(problem).encode()).keeper_lost
+    assert decode_event(json.dumps(failing).encode()).interrupted
+    assert decode_event(json.dumps(problem).encode()).keeper_lost
 
 
 def test_a_remarks_message_gives_its_kind():

@@ -20,7 +20,7 @@ def command(words: tuple[str, ...], follow: bool) -> None:
     from testyard.core.engine.state import report_of
     from testyard.core.model.errors import UsageError, suggest
     from testyard.core.model.run import Gone, Purpose
-    from testyard.core.report.logs import LogPrinter
+    from testyard.core.report.terminal import LogPrinter
     from testyard.core.store.runs import Runs
 
     has_run = bool(words) and words[0].isdecimal() and len(words[0]) < 10

@@ -22,7 +22,7 @@ def command(verbose: bool, output: Path | None, matrix: bool, as_json: bool, **c
 
     from testyard.cli.context import CommandContext
     from testyard.core.report import as_json as json
-    from testyard.core.report.plan_text import plan_lines
+    from testyard.core.report.plans import plan_lines
 
     context = CommandContext(chosen["site"])
     base = context.merge_base(chosen["base"])

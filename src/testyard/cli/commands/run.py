@@ -44,7 +44,7 @@ def command(commit: str | None, junit: Path | None, as_json: bool, **chosen: Any
 def _survey(context: "CommandContext", plan: "Plan") -> bool:
     """Collect the stages that are to be shared out and that history does not know."""
     from testyard.core.engine.survey import needs_survey, survey
-    from testyard.core.report.live import say
+    from testyard.core.report.terminal import say
 
     root, python, slots = context.source.root, context.starter.python, plan.request.slots or 1
     shared_out = (stage for stage in plan.stages if max(slots, len(stage.shards)) > 1)

@@ -77,7 +77,7 @@ def _list_runs(context: "CommandContext", as_json: bool) -> None:
 
     from testyard.core.model.run import Purpose
     from testyard.core.report.as_json import document, listed_run
-    from testyard.core.report.plan_text import summary
+    from testyard.core.report.plans import summary
 
     runs = [context.stored_run(run_id) for run_id in context.recent_runs(_LISTED)]
     if as_json:

@@ -37,7 +37,7 @@ def _explain_tests(
     from testyard.core.model.errors import UsageError, suggest
     from testyard.core.model.units import count
     from testyard.core.report.as_json import document
-    from testyard.core.report.placements import placement_lines
+    from testyard.core.report.plans import placement_lines
 
     found = {test: explainer.placements(test) for test in tests}
     if unreadable := explainer.unreadable:
@@ -61,7 +61,7 @@ def _explain_stage(
     from testyard.core.model.request import Request, Selection
     from testyard.core.model.units import count
     from testyard.core.report.as_json import document, stage_fields
-    from testyard.core.report.plan_text import stage_lines
+    from testyard.core.report.plans import stage_lines
 
     stages = context.planner(Request(selection=Selection(stage_list=(name,)))).selected()
     if as_json:

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec import structs
 from sqlalchemy import Connection
 
-from testyard.core.engine.ledger import Ledger
+from testyard.core.engine.events import EventsByShard, ShardEvents
 from testyard.core.engine.lost import LostTests
 from testyard.core.engine.reuse import ReuseRecord, save_record
 from testyard.core.engine.standing import (
@@ -24,7 +24,7 @@ from testyard.core.engine.standing import (
     unlifted,
     untested,
 )
-from testyard.core.engine.verdict import Ledgers, StageReport, by_stage, with_remarks
+from testyard.core.engine.verdict import StageReport, by_stage, with_remarks
 from testyard.core.model.history import (
     NEGLIGIBLE,
     SAMPLES_KEPT,
@@ -65,7 +65,7 @@ _OUT_OF_MEMORY = re.compile(
 def save_ending(
     database: Database,
     run: Run,
-    ledgers: Ledgers,
+    shard_events: EventsByShard,
     report: Report,
     records: Mapping[str, ReuseRecord],
     standing: Mapping[str, StandingFailures],
@@ -73,12 +73,12 @@ def save_ending(
     """`records` and `standing`, the failures that the run could lift, are by stage."""
     attempts = Runs(database).attempts(run.id)
     with TestedFiles(run) as files, database.write() as connection, counting(connection, run.id):
-        lost = LostTests(run, ledgers, report, files)
+        lost = LostTests(run, shard_events, report, files)
         repository, kinds = run.provenance.repository, {one.hardware for one in run.plan.stages}
         known = {hardware: load_history(connection, repository, hardware) for hardware in kinds}
         report = with_remarks(run.plan, report, lost.settle(connection, known))
-        report = _save_failures(connection, run, ledgers, report, standing, known)
-        _save_stages(connection, run, attempts, ledgers, report, known)
+        report = _save_failures(connection, run, shard_events, report, standing, known)
+        _save_stages(connection, run, attempts, shard_events, report, known)
         for name, record in records.items():
             save_record(connection, run.id, name, record)
         seconds = report.seconds or time.time() - run.created
@@ -91,7 +91,7 @@ def save_ending(
 def _save_failures(
     connection: Connection,
     run: Run,
-    ledgers: Ledgers,
+    shard_events: EventsByShard,
     report: Report,
     standing: Mapping[str, StandingFailures],
     known: Mapping[str, History],
@@ -104,9 +104,9 @@ def _save_failures(
         liftable = {test: one for test, one in before.items() if is_whole or not one.ended_process}
         if not (is_whole and stage.whole):  # `verify` has then judged only a part
             liftable.pop(VERIFY, None)
-        failures = failures_of(stage, ledgers, results, liftable)
+        failures = failures_of(stage, shard_events, results, liftable)
         if run.provenance.trusted:
-            news = _flakes(stage, ledgers, failures.lifted, known[stage.hardware])
+            news = _flakes(stage, shard_events, failures.lifted, known[stage.hardware])
             save_history(connection, run.provenance.repository, stage.hardware, news)
         if run.plan.request.selection.accept_lost:
             lifted = (*failures.lifted, *untested(results, before))
@@ -116,13 +116,15 @@ def _save_failures(
     return with_remarks(run.plan, report, remarks)
 
 
-def _flakes(stage: StagePlan, ledgers: Ledgers, lifted: Iterable[str], known: History) -> History:
+def _flakes(
+    stage: StagePlan, shard_events: EventsByShard, lifted: Iterable[str], known: History
+) -> History:
     """A pass in a fresh process proves no flake: the tests before it may have broken it."""
     tests = set(lifted)
-    for ledger in (ledgers[shard.name] for shard in stage.shards):
-        leading = {sequence[0] for sequence in ledger.sequences if sequence}
-        following = {test for sequence in ledger.sequences for test in sequence[1:]}
-        for test, tries in ledger.tries.items():
+    for events in (shard_events[shard.name] for shard in stage.shards):
+        leading = {sequence[0] for sequence in events.sequences if sequence}
+        following = {test for sequence in events.sequences for test in sequence[1:]}
+        for test, tries in events.tries.items():
             was_retried = tries[0].outcome in FAILURES and test in leading and test not in following
             if tries[-1].outcome == "passed" and (tries[-1].reruns or was_retried):
                 tests.add(test)
@@ -133,7 +135,7 @@ def _save_stages(
     connection: Connection,
     run: Run,
     attempts: list[Attempt],
-    ledgers: Ledgers,
+    shard_events: EventsByShard,
     report: Report,
     known: Mapping[str, History],
 ) -> None:
@@ -142,10 +144,12 @@ def _save_stages(
     for stage in run.plan.stages:
         own, history = reports[stage.name], known[stage.hardware]
         launched = [one for one in attempts if one.stage == stage.name]
-        summary = _stage_result(run.plan, stage, own, launched, ledgers, history)
-        save_stage_result(connection, run.id, summary, _fixture_results(stage, ledgers))
+        summary = _stage_result(run.plan, stage, own, launched, shard_events, history)
+        save_stage_result(connection, run.id, summary, _fixture_results(stage, shard_events))
         if run.provenance.trusted:
-            save_history(connection, repository, stage.hardware, learn(stage, ledgers, history))
+            save_history(
+                connection, repository, stage.hardware, learn(stage, shard_events, history)
+            )
 
 
 def _stage_result(
@@ -153,7 +157,7 @@ def _stage_result(
     stage: StagePlan,
     report: StageReport,
     attempts: Sequence[Attempt],
-    ledgers: Ledgers,
+    shard_events: EventsByShard,
     known: History,
 ) -> StageResult:
     """`report` and `attempts` are the stage's own."""
@@ -161,9 +165,9 @@ def _stage_result(
     by_shard: dict[str, float] = defaultdict(float)
     for one in began:
         by_shard[one.shard] += _wall([one])
-    tries = (tries for shard in stage.shards for tries in ledgers[shard.name].tries.values())
+    tries = (tries for shard in stage.shards for tries in shard_events[shard.name].tries.values())
     retried = sum(one.seconds for some in tries for one in some[:-1])
-    retried += sum(t.seconds for s in stage.shards for t in ledgers[s.name].trials.values())
+    retried += sum(t.seconds for s in stage.shards for t in shard_events[s.name].trials.values())
     reused = [one.id for one in report.results if one.outcome is Outcome.REUSED]
     verdict = report.verdict
     ran_once = len(attempts) == len(began) == len(stage.shards) and not (reused or retried)
@@ -200,25 +204,25 @@ def _wall(attempts: Iterable[Attempt]) -> float:
     return sum(max(0, one.ended - one.began) for one in attempts if one.began and one.ended)
 
 
-def _fixture_results(stage: StagePlan, ledgers: Ledgers) -> list[FixtureResult]:
+def _fixture_results(stage: StagePlan, shard_events: EventsByShard) -> list[FixtureResult]:
     seconds: dict[str, float] = defaultdict(float)
-    events = [event for shard in stage.shards for event in ledgers[shard.name].fixtures]
+    events = [event for shard in stage.shards for event in shard_events[shard.name].fixtures]
     for event in events:
         seconds[event.key] += event.seconds
     setups = Counter(event.key for event in events)
     return [FixtureResult(key, total, setups[key]) for key, total in seconds.items()]
 
 
-def learn(stage: StagePlan, ledgers: Ledgers, known: History) -> History:
+def learn(stage: StagePlan, shard_events: EventsByShard, known: History) -> History:
     """The items of the history that the stage's events change."""
     changes = History()
-    own = [ledgers[shard.name] for shard in stage.shards]
+    own = [shard_events[shard.name] for shard in stage.shards]
     # A fixture made five times in one run would otherwise push out all earlier runs.
-    timed = {event.key: event.seconds for ledger in own for event in ledger.fixtures}
+    timed = {event.key: event.seconds for events in own for event in events.fixtures}
     for key, seconds in timed.items():
         if seconds >= NEGLIGIBLE or key in known.fixtures:
             changes.fixtures[key] = known.fixtures.get(key, Timing()).with_sample(seconds)
-    for test, tries in (item for ledger in own for item in ledger.tries.items()):
+    for test, tries in (item for events in own for item in events.tries.items()):
         if test == VERIFY:  # each shard pays for it, so it counts with the job's overhead
             continue
         last, timing = tries[-1], known.tests.get(test, Timing())
@@ -235,7 +239,7 @@ def learn(stage: StagePlan, ledgers: Ledgers, known: History) -> History:
             changes.out_of_memory[test] = 0
         elif last.outcome in FAILURES and _ran_out_of_memory(last):
             changes.out_of_memory[test] = known.out_of_memory.get(test, 0) + 1
-    for test, peak in (item for ledger in own for item in ledger.peaks.items()):
+    for test, peak in (item for events in own for item in events.peaks.items()):
         if changes.tests.get(test, Timing()).samples:  # it passed, so it reached its true peak
             before = known.peaks[test].samples_mib if test in known.peaks else ()
             changes.peaks[test] = Peak((*before, peak.mib)[-SAMPLES_KEPT:], peak.total_mib)
@@ -243,7 +247,7 @@ def learn(stage: StagePlan, ledgers: Ledgers, known: History) -> History:
         key = job_key(stage.name)
         changes.startups[key] = known.startups.get(key, Timing()).with_sample(min(overheads))
     for at, step in enumerate(stage.steps):
-        sharing = [ledgers[shard.name] for shard in stage.shards if at in shard.steps]
+        sharing = [shard_events[shard.name] for shard in stage.shards if at in shard.steps]
         found = [one.collections[step.name] for one in sharing if step.name in one.collections]
         if isinstance(step, PytestStep) and found:
             key = startup_key(stage.name, step.name)
@@ -260,15 +264,15 @@ def learn(stage: StagePlan, ledgers: Ledgers, known: History) -> History:
     return changes
 
 
-def _overhead(ledger: Ledger) -> float | None:
+def _overhead(events: ShardEvents) -> float | None:
     """The time of a job's copy, container, setup and processes, if nothing else can hide in it."""
-    began, ended = ledger.began, ledger.ended
-    collecting = [collected.seconds for collected in ledger.collections.values()]
-    is_plain = ledger.sessions == len(collecting) and not (ledger.failing or ledger.remarks)
+    began, ended = events.began, events.ended
+    collecting = [collected.seconds for collected in events.collections.values()]
+    is_plain = events.sessions == len(collecting) and not (events.failing or events.remarks)
     if not (began and ended and collecting and all(collecting) and is_plain):
         return None
-    testing = sum(one.seconds for t, tries in ledger.tries.items() if t != VERIFY for one in tries)
-    rest = ended.at - began.at - sum(collecting) - testing - sum(f.seconds for f in ledger.fixtures)
+    testing = sum(one.seconds for t, tries in events.tries.items() if t != VERIFY for one in tries)
+    rest = ended.at - began.at - sum(collecting) - testing - sum(f.seconds for f in events.fixtures)
     return round(rest, 3) if 0 < rest < math.inf else None
 
 

@@ -15,8 +15,8 @@ from pathlib import Path
 import msgspec
 from sqlalchemy import Connection, insert, select, update
 
+from testyard.core.engine.events import ShardEvents
 from testyard.core.engine.jobs import Supplier, python_of
-from testyard.core.engine.ledger import Ledger
 from testyard.core.executors import executor_of
 from testyard.core.model.patterns import matches_path
 from testyard.core.model.plan import StagePlan
@@ -83,19 +83,19 @@ class Inputs:
         return digest_of((tree, stage.config, args, software, artifacts, hardware, where, outside))
 
     def loaded(
-        self, stage: StagePlan, ledgers: Iterable[Ledger], tree: Collection[str]
+        self, stage: StagePlan, shard_events: Iterable[ShardEvents], tree: Collection[str]
     ) -> dict[str, str]:
         """The stamps of what the stage imported, but for the files of the `tree` and artifacts."""
         stamps, run = {}, self._run
         artifacts = [f"{run.root}/{pattern}".lstrip("/") for pattern in run.plan.artifact_patterns]
-        for ledger in ledgers:
-            if ledger.has_other_python:
+        for events in shard_events:
+            if events.has_other_python:
                 raise Unseen("its setup activates another Python environment")
-            if ledger.other_model:
-                raise Unseen(f"run {run.id} had another GPU than the pool's: {ledger.other_model}")
-            if ledger.has_hidden_files:
+            if events.other_model:
+                raise Unseen(f"run {run.id} had another GPU than the pool's: {events.other_model}")
+            if events.has_hidden_files:
                 raise Unseen("it imports from a path that holds a secret")
-            for inside, since in ledger.loaded_since.items():
+            for inside, since in events.loaded_since.items():
                 path = self._on_host(stage, inside)
                 if not path or path in tree or any(matches_path(a, path[1:]) for a in artifacts):
                     continue

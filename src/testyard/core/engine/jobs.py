@@ -16,7 +16,7 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
-from testyard.core.engine.ledger import Ledger
+from testyard.core.engine.events import ShardEvents
 from testyard.core.engine.standing import StandingFailures, as_suspects, holds, with_cut_short
 from testyard.core.engine.state import RunState, ShardState
 from testyard.core.executors import executor_of
@@ -110,7 +110,7 @@ class Supplier:
             env={"TESTYARD_RUN": str(self._run.id)},
         )
         folder = shard.attempts[-1].folder
-        send_job(executor, folder, self.settings, stage, shard.shard, shard.ledger, supplies)
+        send_job(executor, folder, self.settings, stage, shard.shard, shard.events, supplies)
 
     def hold(self, stage: StagePlan) -> float:
         """How long a job that has failed is kept, for `--debug`."""
@@ -123,9 +123,9 @@ class Supplier:
         """By shard: the artifacts of the stages that this one needs or comes after."""
         for name in dict.fromkeys([*(s.name for s in self._plan.needed_by(stage)), *stage.after]):
             for shard in self._state.by_stage[name]:
-                for artifact in shard.ledger.artifacts.values():
+                for artifact in shard.events.artifacts.values():
                     # If an ended shard's has vanished, the job must fail rather than go without.
-                    if self.artifacts.has(artifact.digest) or shard.ledger.ended:
+                    if self.artifacts.has(artifact.digest) or shard.events.ended:
                         yield shard.shard.name, artifact
 
     def _wheels(self, stage: StagePlan) -> list[str]:
@@ -134,7 +134,7 @@ class Supplier:
             return list(given)
         needed = self._plan.needed_by(stage)
         shards = (shard for one in needed for shard in self._state.by_stage[one.name])
-        built = (artifact for shard in shards for artifact in shard.ledger.artifacts.values())
+        built = (artifact for shard in shards for artifact in shard.events.artifacts.values())
         return [one.path for one in built if one.fresh and one.path.endswith(".whl")]
 
     def _builder(self, stage: StagePlan) -> StagePlan | None:
@@ -146,7 +146,7 @@ class Supplier:
 
     def built_image(self, stage: StagePlan) -> str | None:
         builder = self._builder(stage)
-        return self._state.by_stage[builder.name][0].ledger.image if builder else None
+        return self._state.by_stage[builder.name][0].events.image if builder else None
 
     def image_store(self, builder: StagePlan) -> Path | None:
         """None if the image is built and used on this machine alone."""
@@ -162,7 +162,7 @@ class Supplier:
     def take_artifacts(self, shard: ShardState) -> list[str]:
         """Returns those that have not arrived whole."""
         folder = AttemptFolder(shard.attempts[-1].folder).artifacts
-        found = shard.ledger.artifacts.values()
+        found = shard.events.artifacts.values()
         return [
             one.path for one in found if not self.artifacts.take(folder / one.digest, one.digest)
         ]
@@ -199,7 +199,7 @@ def run_attached(
 ) -> None:
     """Run a shard that belongs to no stored run, and so has no reconciler, and wait for it."""
     executor = AttachedExecutor(os.environ)
-    send_job(executor, folder, settings, stage, shard, Ledger(stage.name), supplies)
+    send_job(executor, folder, settings, stage, shard, ShardEvents(stage.name), supplies)
     attempt = Attempt(run=0, stage=stage.name, shard=shard.name, number=1, folder=folder)
     executor.launch(Launch(attempt, stage, shard))
     executor.wait()
@@ -211,10 +211,10 @@ def send_job(
     settings: RunSettings,
     stage: StagePlan,
     shard: Shard,
-    ledger: Ledger,
+    events: ShardEvents,
     supplies: Supplies,
 ) -> None:
-    """`ledger` holds what the shard's earlier attempts have reported."""
+    """`events` holds what the shard's earlier attempts have reported."""
     inside = AttemptFolder(Path())  # The job names its files relative to its folder.
     files: dict[str, File | bytes] = {
         str(inside.inputs / one.shard / one.path): file for one, file in supplies.inputs.items()
@@ -223,7 +223,7 @@ def send_job(
         files[jobs.LIST_FILE] = "".join(f"{line}\n" for line in stage.listed).encode()
     snapshot = settings.snapshot
     tree = inside.copy / snapshot.prefix if snapshot else settings.root
-    job = _job(settings, tree, stage, shard, ledger, supplies)
+    job = _job(settings, tree, stage, shard, events, supplies)
     if snapshot:
         archive = executor.send_snapshot(Path(snapshot.archive), stage.pool, folder)
         job = dataclasses.replace(job, snapshot=archive, original=snapshot.original)
@@ -235,7 +235,7 @@ def _job(
     tree: Path,
     stage: StagePlan,
     shard: Shard,
-    ledger: Ledger,
+    events: ShardEvents,
     supplies: Supplies,
 ) -> jobs.Job:
     config, survey = stage.config, supplies.survey
@@ -243,15 +243,15 @@ def _job(
     makes_something = bool(config.artifacts or config.dockerfile)
     again = {
         step.name for step in stage.steps if makes_something and not step.reports_tests
-    } - ledger.failing
+    } - events.failing
     steps = [stage.steps[at] for at in shard.steps]
-    standing = with_cut_short(supplies.suspects, ledger)
+    standing = with_cut_short(supplies.suspects, events)
     suspects, companies = as_suspects({t: one for t, one in standing.items() if t != jobs.VERIFY})
     in_company = {test for company in companies for test in company}
     first = [
         step.name for step in steps if any(holds(step, shard.index, t) for t in supplies.suspects)
     ]
-    finished = (one for tries in (ledger.trials.values(), *ledger.tries.values()) for one in tries)
+    finished = (one for tries in (events.trials.values(), *events.tries.values()) for one in tries)
     has_output = config.verify or any("{output_dir}" in arg for arg in config.args)
     verify = jobs.CommandStep(jobs.VERIFY, config.timeout, (*jobs.SHELL, config.verify or ""))
     job = jobs.Job(
@@ -278,9 +278,9 @@ def _job(
             dataclasses.replace(one, detail="", fixtures=[])
             for one in finished
             if one.test not in again
-            if one.test not in ledger.unconfirmed.tests or one.outcome in jobs.FAILURES
+            if one.test not in events.unconfirmed.tests or one.outcome in jobs.FAILURES
         ),
-        fatal=tuple(t for t, n in ledger.keepers_lost.items() if n > 1 and t not in ledger.tries),
+        fatal=tuple(t for t, n in events.keepers_lost.items() if n > 1 and t not in events.tries),
         reuse=supplies.reuse,
         failed_before=supplies.failed_before,
         reuse_driver=supplies.reuse_driver,

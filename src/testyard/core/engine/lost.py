@@ -16,8 +16,9 @@ import msgspec
 from msgspec import Struct
 from sqlalchemy import Connection, delete, insert, select
 
+from testyard.core.engine.events import EventsByShard
 from testyard.core.engine.inputs import digest_of
-from testyard.core.engine.verdict import Ledgers, by_stage
+from testyard.core.engine.verdict import by_stage
 from testyard.core.executors import executor_of
 from testyard.core.executors.devices import passed_over, takes_what_it_finds, why_no_gpu
 from testyard.core.model.history import History, Timing
@@ -62,10 +63,12 @@ _Passes = dict[str, dict[str, _FilePasses]]  # by step and file
 
 
 class LostTests:
-    def __init__(self, run: Run, ledgers: Ledgers, report: Report, files: TestedFiles) -> None:
+    def __init__(
+        self, run: Run, shard_events: EventsByShard, report: Report, files: TestedFiles
+    ) -> None:
         self._run = run
         self._files = files
-        self._ledgers = ledgers
+        self._shard_events = shard_events
         self._reports = by_stage(run.plan, report)
         self._request = run.plan.request
         self._accepts = self._request.selection.accept_lost
@@ -91,7 +94,7 @@ class LostTests:
     ) -> dict[str, str]:
         """The lost tests, each with the reason."""
         files = passes.get(step.name, {})
-        sharing = (self._ledgers[s.name].collections.get(step.name) for s in stage.shards)
+        sharing = (self._shard_events[s.name].collections.get(step.name) for s in stage.shards)
         collections = [one for one in sharing if one]
         collected = [test for one in collections for test in one.tests]
         is_whole = bool(collections) and len(collected) == collections[0].total
@@ -145,7 +148,7 @@ class LostTests:
     def _sees_all(self, suite: Suite) -> bool:
         """Whether a test that was not collected is gone, and not just left out of this run."""
         is_from_root = suite.cwd == suite.root or bool(suite.paths)
-        is_narrowed = any(one.narrowed_by for one in self._ledgers.values())
+        is_narrowed = any(one.narrowed_by for one in self._shard_events.values())
         return is_from_root and not (without_display(self._request.all_pytest_args) or is_narrowed)
 
     def _remarks(self, stage: StagePlan, lost: Mapping[str, str]) -> Iterator[Remark]:

@@ -313,10 +313,10 @@ def _files_of(database: Database, stored: _StoredRun) -> _RunFiles:
     state = RunState(run, attempts, cancelled=False)
     supplier = Supplier(database.home, state)
     for stage in makers.values():
-        for ledger in (shard.ledger for shard in state.by_stage[stage.name]):
-            digests = (artifact.digest for artifact in ledger.artifacts.values())
+        for events in (shard.events for shard in state.by_stage[stage.name]):
+            digests = (artifact.digest for artifact in events.artifacts.values())
             files.artifacts.update(map(supplier.artifacts.path, digests))
-            if image := stage.config.dockerfile and ledger.image:
+            if image := stage.config.dockerfile and events.image:
                 files.images.add(image)
                 if executor_of(stage.pool).is_local:
                     files.built_here.add((stage.pool.runtime, image))

@@ -107,16 +107,18 @@ class Reconciler:
             f"the node {node} is avoided for now: {why}" for node, why in self._avoided.items()
         ]
         attempts = self._runs.attempts(run.id)
-        tree = changes_during(run, attempts, self.state.ledgers, self._writes)
+        tree = changes_during(run, attempts, self.state.shard_events, self._writes)
         report = self.state.report(tuple(Remark(Severity.NOTE, note) for note in notes))
         remarks = [*self._reuser.remarks, *tree.remarks, *lost_gpus(self._database, run, report)]
-        remarks += (borrowed := list(borrowed_sources(run, self.state.ledgers)))
+        remarks += (borrowed := list(borrowed_sources(run, self.state.shard_events)))
         if borrowed:
             tree = TreeChanges(has_changed=True, was_written=True)
         report = with_remarks(run.plan, report, remarks)
         records = self._reuser.records(report, tree)
         standing = {} if tree.has_changed else self._standing
-        report = save_ending(self._database, run, self.state.ledgers, report, records, standing)
+        report = save_ending(
+            self._database, run, self.state.shard_events, report, records, standing
+        )
         if not (resumable and report.verdict is Verdict.CANCELLED):
             self._supplier.discard_snapshot(self._executors)
         return report
@@ -131,7 +133,7 @@ class Reconciler:
             # A job on a node that was lost may still run, and would double the retry's tests.
             if status.state == "gone" and status.linger:
                 self._executors[executor].tell_to_stop(shard.attempts[-1])
-            shard.ledger.read()  # after the poll, so that an ended job's events are all there
+            shard.events.read()  # after the poll, so that an ended job's events are all there
             shard.is_running = status.state != "queued"
             shard.waiting = status.reason if status.state == "queued" else ""
             if status.state == "gone":
@@ -139,24 +141,24 @@ class Reconciler:
 
     def _end_attempt(self, shard: ShardState, status: JobStatus) -> None:
         """The job is gone. Say whether its attempt finished, was cancelled or was lost."""
-        ledger, folder = shard.ledger, AttemptFolder(shard.attempts[-1].folder)
+        events, folder = shard.events, AttemptFolder(shard.attempts[-1].folder)
         # The tests can write that file too, so it counts only if we had reason to.
         was_cancelled = folder.path in self._cancelled or (
             folder.cancel.exists() and shard.stage.name in self.state.stage_stops()
         )
-        lacking = self._supplier.take_artifacts(shard) if ledger.ended else []
+        lacking = self._supplier.take_artifacts(shard) if events.ended else []
         shard.gone_since = shard.gone_since or time.monotonic()
-        has_last_word = (ledger.ended and not lacking) or ledger.fault or was_cancelled
+        has_last_word = (events.ended and not lacking) or events.fault or was_cancelled
         if not has_last_word and time.monotonic() - shard.gone_since < status.linger:
             return
         attempt = structs.replace(shard.attempts[-1], node=status.node, timed_out=status.timed_out)
-        if ledger.ended and not lacking:
+        if events.ended and not lacking:
             self._close(shard, attempt, AttemptState.FINISHED)
-        elif was_cancelled and not ledger.ended:
+        elif was_cancelled and not events.ended:
             self._close(shard, attempt, AttemptState.CANCELLED)
         else:
-            reason = f"its artifact {lacking[0]} did not arrive" if lacking else ledger.fault
-            reason = (reason or status.reason) + f", during {ledger.running}" * bool(ledger.running)
+            reason = f"its artifact {lacking[0]} did not arrive" if lacking else events.fault
+            reason = (reason or status.reason) + f", during {events.running}" * bool(events.running)
             if status.is_nodes_fault and re.fullmatch(r"[^,\[]+", status.node):
                 attempt = structs.replace(attempt, faulty_node=status.node)
             self.news.append(f"{shard.shard.name} lost an attempt: {reason}")
@@ -167,8 +169,8 @@ class Reconciler:
     def _close(
         self, shard: ShardState, attempt: Attempt, state: AttemptState, reason: str = ""
     ) -> None:
-        attempt = shard.ledger.describe(structs.replace(attempt, state=state, reason=reason))
-        self._runs.update_attempt(attempt, shard.ledger.packages)
+        attempt = shard.events.describe(structs.replace(attempt, state=state, reason=reason))
+        self._runs.update_attempt(attempt, shard.events.packages)
         shard.close(attempt)
 
     def _cancel(self, executor: str, stops: dict[str, str]) -> None:
@@ -212,7 +214,7 @@ class Reconciler:
         write_whole(AttemptFolder(attempt.folder).events, b"".join(map(encode, stream)))
         self._runs.add_attempt(structs.replace(attempt, reason="reused"))
         shard.add(attempt)
-        shard.ledger.read()
+        shard.events.read()
 
     def _launch(self, shard: ShardState) -> None:
         """An attempt that is already stored may have been launched by an owner that then died."""
@@ -244,7 +246,7 @@ class Reconciler:
         slots = self._run.plan.request.slots or 1
         extra = self._supplier.hold(stage)
         if any(one.timed_out for one in shard.losses):
-            extra += seconds_of_company(shard.ledger)  # or it would get no further
+            extra += seconds_of_company(shard.events)  # or it would get no further
         secrets = {k: v for k, v in self._secrets.items() if k in stage.config.secrets}
         launch = Launch(attempt, stage, shard.shard, avoid, extra, slots, secrets)
         return self._slots.launch(executor, launch)

@@ -113,7 +113,7 @@ class Reuser:
         return any(one.active for one in self._on_same_pool(shard))
 
     def _drivers(self, shard: ShardState) -> set[str]:
-        return {one.ledger.driver for one in self._on_same_pool(shard) if one.ledger.driver}
+        return {one.events.driver for one in self._on_same_pool(shard) if one.events.driver}
 
     def _on_same_pool(self, shard: ShardState) -> Iterator[ShardState]:
         shards, pool = self._state.shards.values(), shard.stage.pool.name
@@ -173,7 +173,7 @@ class Reuser:
             failed |= dict.fromkeys(record.passed, False) | record.not_passed
         barred = {*lost, *self._standing.get(stage.name, ())}
         for state, report in self._unfinished:
-            if _has_fault(r for s in state.by_stage.get(stage.name, ()) for r in s.ledger.remarks):
+            if _has_fault(r for s in state.by_stage.get(stage.name, ()) for r in s.events.remarks):
                 return self._nothing(stage, f"run {report.run} had a fault outside its tests")
             found = (one for one in report.tests if one.stage == stage.name)
             failures = {one.id: True for one in found if one.outcome.is_failure}
@@ -232,12 +232,12 @@ class Reuser:
         for stage in self._run.plan.stages:
             name = stage.name
             record = self._record(stage, reports[name].results)
-            ledgers = [shard.ledger for shard in self._state.by_stage[name]]
+            shard_events = [shard.events for shard in self._state.by_stage[name]]
             try:
                 if tree.was_written:
                     raise Unseen(f"the working tree was written during run {self._run.id}")
                 loaded = self._loaded.get(name, {}) | self._inputs.loaded(
-                    stage, ledgers, tree.files
+                    stage, shard_events, tree.files
                 )
                 records[name] = structs.replace(record, loaded=loaded)
             except Unseen as error:
@@ -246,10 +246,10 @@ class Reuser:
 
     def _record(self, stage: StagePlan, results: list[Result]) -> ReuseRecord:
         shards = self._state.by_stage[stage.name]
-        ledgers = [shard.ledger for shard in shards]
+        shard_events = [shard.events for shard in shards]
         # A fault outside any test would vanish if the tests around it were not run again.
-        is_sound = not _has_fault(r for one in ledgers for r in one.remarks) and all(
-            len({digest for one in ledgers for digest in one.digests.get(step.name, ())}) < 2
+        is_sound = not _has_fault(r for one in shard_events for r in one.remarks) and all(
+            len({digest for one in shard_events for digest in one.digests.get(step.name, ())}) < 2
             for step in stage.steps
         )
         benchmarks = stage.benchmarks  # whose baselines move, and whose machines vary
@@ -263,13 +263,17 @@ class Reuser:
         if stage.config.verify and not (is_whole and VERIFY in passed):
             passed = {}  # no pass counts until all the output has been judged
         collections, groups = {}, {}
-        owned = {t for one in ledgers for found in one.collections.values() for t in found.tests}
+        owned = {
+            t for one in shard_events for found in one.collections.values() for t in found.tests
+        }
         owned.add(VERIFY)
         waivers = {one.id: one.reason for one in results if one.outcome is Outcome.WAIVED}
         # With a file that could not be collected, only collecting again gives the same results.
-        is_clean = is_sound and all(test in owned for one in ledgers for test in one.tries)
+        is_clean = is_sound and all(test in owned for one in shard_events for test in one.tries)
         for step in stage.steps if is_clean else ():
-            found = [one.collections[step.name] for one in ledgers if step.name in one.collections]
+            found = [
+                one.collections[step.name] for one in shard_events if step.name in one.collections
+            ]
             tests = [test for collected in found for test in collected.tests]
             is_complete = found and len(tests) == found[0].total
             if (
@@ -280,7 +284,7 @@ class Reuser:
                 collections[_suite_key(step.suite)] = {t: waivers.get(t) for t in tests}
                 groups[_suite_key(step.suite)] = found[0].groups
         is_remote = not executor_of(stage.pool).is_local  # or else the driver is among the inputs
-        drivers = {one.driver for one in ledgers if one.driver and is_remote}
+        drivers = {one.driver for one in shard_events if one.driver and is_remote}
         not_passed = {
             one.id: one.outcome.is_failure
             for one in results
@@ -291,9 +295,9 @@ class Reuser:
             not_passed=not_passed if is_sound else {**not_passed, ids.EVERYTHING: False},
             collections=collections,
             artifacts={
-                s.shard.name: tuple(s.ledger.artifacts.values()) for s in shards if s.ledger.ended
+                s.shard.name: tuple(s.events.artifacts.values()) for s in shards if s.events.ended
             },
-            image=ledgers[0].image if ledgers else None,
+            image=shard_events[0].image if shard_events else None,
             groups=groups,
             targets=() if self._run.plan.is_needed(stage) else self._run.plan.request.targets,
             driver=min(drivers, default=self._offers.get(stage.name, Offer()).driver),

@@ -14,8 +14,8 @@ from msgspec import Struct, structs
 
 from testyard.core.config.files import read_text
 from testyard.core.engine.ending import save_ending
+from testyard.core.engine.events import ShardEvents
 from testyard.core.engine.jobs import RunSettings, Supplies, run_attached
-from testyard.core.engine.ledger import Ledger
 from testyard.core.engine.verdict import Stop, account_for, judge
 from testyard.core.executors import sized, with_resources
 from testyard.core.model.errors import Source, UsageError, suggest
@@ -92,7 +92,7 @@ def run_shard(
     """`plan` holds that shard alone. Its results go into a new folder below `output`."""
     (stage,) = plan.stages
     (shard,) = stage.shards
-    began, ledger = time.time(), Ledger(stage.name)
+    began, events = time.time(), ShardEvents(stage.name)
     # Unique, since a CI may unpack the folders of a job and of its rerun into one place.
     label = ShardLabel(plan_id, shard.name, uuid.uuid4().hex[:8], began)
     folder = output.absolute() / f"{folder_name(shard.name)}.{label.attempt}"
@@ -105,10 +105,10 @@ def run_shard(
         raise UsageError(f"cannot write to {output}: {error.strerror}") from None
     except KeyboardInterrupt:
         cancelled = True
-    ledger.open(folder)
-    ledger.read()
-    stop = "it was cancelled" if cancelled else ledger.fault
-    found = account_for(plan, stage, {shard.name: ledger}, {shard.name: Stop(stop)} if stop else {})
+    events.open(folder)
+    events.read()
+    stop = "it was cancelled" if cancelled else events.fault
+    found = account_for(plan, stage, {shard.name: events}, {shard.name: Stop(stop)} if stop else {})
     verdict = Verdict.PASSED if stage.config.allow_failure else found.verdict
     return Report(
         verdict=Verdict.CANCELLED if cancelled else verdict,
@@ -120,7 +120,7 @@ def run_shard(
 
 def merge(database: Database, run: Run, saved: SavedPlan, folders: Sequence[Path]) -> Report:
     stages = {s.name: stage for stage in run.plan.stages for s in stage.shards}
-    ledgers = {name: Ledger(stage.name) for name, stage in stages.items()}
+    shard_events = {name: ShardEvents(stage.name) for name, stage in stages.items()}
     attempts: dict[str, list[Attempt]] = {name: [] for name in stages}
     foreign = []
     for folder, label in _labelled(folders):
@@ -128,36 +128,38 @@ def merge(database: Database, run: Run, saved: SavedPlan, folders: Sequence[Path
             foreign.append(Remark(Severity.INCOMPLETE, f"{folder} is not from this plan"))
             continue
         # A shard that the CI ran again counts as a retry.
-        ledger, stage = ledgers[label.shard], stages[label.shard]
-        ledger.open(folder)
-        ledger.read()
+        events, stage = shard_events[label.shard], stages[label.shard]
+        events.open(folder)
+        events.read()
         attempt = Attempt(
             run=run.id,
             stage=stage.name,
             shard=label.shard,
             number=len(attempts[label.shard]) + 1,
             folder=folder,
-            state=AttemptState.FINISHED if ledger.ended else AttemptState.LOST,
+            state=AttemptState.FINISHED if events.ended else AttemptState.LOST,
             hardware=stage.hardware,
         )
         attempts[label.shard].append(attempt)
-        Runs(database).add_attempt(ledger.describe(attempt), ledger.packages)
+        Runs(database).add_attempt(events.describe(attempt), events.packages)
     stops = {
         name: Stop(
-            ledgers[name].fault
+            shard_events[name].fault
             or f"the results of {name} are {'cut short' if given else 'missing'}"
         )
         for name, given in attempts.items()
-        if not ledgers[name].ended
+        if not shard_events[name].ended
     }
-    report = judge(run.plan, ledgers, stops)
+    report = judge(run.plan, shard_events, stops)
     verdict = Verdict.INCOMPLETE if foreign and report.verdict is Verdict.PASSED else report.verdict
-    spans = [(one.began.at, one.ended.at) for one in ledgers.values() if one.began and one.ended]
+    spans = [
+        (one.began.at, one.ended.at) for one in shard_events.values() if one.began and one.ended
+    ]
     seconds = max(end for _, end in spans) - min(start for start, _ in spans) if spans else 0
     report = structs.replace(
         report, verdict=verdict, seconds=seconds, remarks=(*report.remarks, *foreign)
     )
-    return save_ending(database, run, ledgers, report, {}, {})
+    return save_ending(database, run, shard_events, report, {}, {})
 
 
 def _labelled(folders: Sequence[Path]) -> Iterator[tuple[Path, ShardLabel | None]]:

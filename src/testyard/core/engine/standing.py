@@ -15,9 +15,9 @@ import msgspec
 from msgspec import Struct, structs
 from sqlalchemy import ColumnElement, Connection, delete, exists, insert, select
 
-from testyard.core.engine.ledger import Ledger
+from testyard.core.engine.events import EventsByShard, ShardEvents
 from testyard.core.engine.state import RunState
-from testyard.core.engine.verdict import Ledgers, by_stage
+from testyard.core.engine.verdict import by_stage
 from testyard.core.model.plan import Plan, StagePlan
 from testyard.core.model.results import PASSES, Outcome, Remark, Report, Result, Severity, is_outage
 from testyard.core.model.run import Purpose, Run
@@ -65,7 +65,11 @@ def load_standing(database: Database, run: Run) -> dict[str, StandingFailures]:
     for state, report in unfinished_reports(database, run):
         reports = by_stage(state.run.plan, report)
         changes += (
-            (state.run.id, one.name, failures_of(one, state.ledgers, reports[one.name].results, {}))
+            (
+                state.run.id,
+                one.name,
+                failures_of(one, state.shard_events, reports[one.name].results, {}),
+            )
             for one in state.run.plan.stages
         )
     standing: dict[str, StandingFailures] = defaultdict(dict)
@@ -164,11 +168,11 @@ def as_suspects(standing: StandingFailures) -> tuple[dict[str, Suspect], tuple[C
     return suspects, tuple(companies.values())
 
 
-def with_cut_short(standing: StandingFailures, ledger: Ledger) -> StandingFailures:
+def with_cut_short(standing: StandingFailures, events: ShardEvents) -> StandingFailures:
     """Adds the tests in which an attempt ended. One that was in its trial keeps its company."""
-    failed = dict.fromkeys(ledger.need_company, "")
-    failed |= {test: one.reason for test, one in ledger.cut_short.items()}
-    found = _with_company(failed, ledger.sequences)
+    failed = dict.fromkeys(events.need_company, "")
+    failed |= {test: one.reason for test, one in events.cut_short.items()}
+    found = _with_company(failed, events.sequences)
     return standing | {
         test: one
         for test, one in found.items()
@@ -176,42 +180,42 @@ def with_cut_short(standing: StandingFailures, ledger: Ledger) -> StandingFailur
     }
 
 
-def seconds_of_company(ledger: Ledger) -> float:
+def seconds_of_company(events: ShardEvents) -> float:
     """The time that the next attempt will spend on tests that have run already."""
-    owed = (one for test, one in with_cut_short({}, ledger).items() if test not in ledger.tries)
+    owed = (one for test, one in with_cut_short({}, events).items() if test not in events.tries)
     again = {test for one in owed for test in one.company[: one.before]}
-    withdrawn = (one for test, one in ledger.withdrawn_seconds.items() if test not in ledger.tries)
-    kept = (ledger.tries[test][-1].seconds for test in again if test in ledger.tries)
+    withdrawn = (one for test, one in events.withdrawn_seconds.items() if test not in events.tries)
+    kept = (events.tries[test][-1].seconds for test in again if test in events.tries)
     return sum(withdrawn) + sum(kept)
 
 
 def failures_of(
-    stage: StagePlan, ledgers: Ledgers, results: list[Result], standing: StandingFailures
+    stage: StagePlan, shard_events: EventsByShard, results: list[Result], standing: StandingFailures
 ) -> FailureChanges:
     """What the stage's results add to the failures that stand, and what they lift."""
-    own = [ledgers[shard.name] for shard in stage.shards]
+    own = [shard_events[shard.name] for shard in stage.shards]
     # A crash or a hang at exit stands as a failure of the last test that passed before it.
-    failed = {test: one.message for ledger in own for test, one in ledger.bad_endings.items()}
+    failed = {test: one.message for events in own for test, one in events.bad_endings.items()}
     # So does a test that no attempt got through, since it may hang only after the others.
     failed |= {t: "it never ended" for one in own for t in one.need_company if t not in one.tries}
     failed |= {r.id: r.reason for r in results if r.outcome.is_failure and not is_outage(r.reason)}
     passed = {one.id for one in results if standing and one.outcome in PASSES} - failed.keys()
-    sequences = [one for ledger in own for one in ledger.sequences]
+    sequences = [one for events in own for one in events.sequences]
     if benchmarks := stage.benchmarks:  # each has its own servers, and none is reused
         failed = {test: why for test, why in failed.items() if test not in benchmarks}
         sequences = [[test for test in one if test not in benchmarks] for one in sequences]
     found = {test: EarlierFailure(0, reason) for test, reason in failed.items()}
     suspects, companies = as_suspects(found | _with_company(failed, sequences))
-    enders = {test for ledger in own for test in _process_enders(ledger)}
+    enders = {test for events in own for test in _process_enders(events)}
     new = {t: dataclasses.replace(s, ended_process=t in enders) for t, s in suspects.items()}
     lifted = _lifted(passed & standing.keys(), standing, sequences)
     lifted |= _collected_again(standing, results)
     return FailureChanges(new, companies, tuple(sorted(lifted)))
 
 
-def _process_enders(ledger: Ledger) -> Iterator[str]:
-    for test in ledger.failing:
-        failures = (one for one in ledger.tries[test] if one.outcome in FAILURES)
+def _process_enders(events: ShardEvents) -> Iterator[str]:
+    for test in events.failing:
+        failures = (one for one in events.tries[test] if one.outcome in FAILURES)
         if any(one.restart or one.outcome != "failed" for one in failures):
             yield test
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from testyard.core.engine.ledger import Ledger
+from testyard.core.engine.events import ShardEvents
 from testyard.core.engine.verdict import Stop, judge, judge_stage, shard_results
 from testyard.core.model.errors import UsageError
 from testyard.core.model.plan import Shard, StagePlan
@@ -33,7 +33,7 @@ class ShardState:
         self.shard = shard
         self.entries_by_step = Counter(share.step for share in shard.entries)
         self.attempts: list[Attempt] = []
-        self.ledger = Ledger(stage.name)
+        self.events = ShardEvents(stage.name)
         self.waiting = ""  # why it is not running yet
         self.suspects: tuple[str, ...] = ()  # its tests that failed last time
         self.done_before = 0  # tests with a result when its latest attempt began
@@ -44,13 +44,13 @@ class ShardState:
 
     def add(self, attempt: Attempt) -> None:
         self.attempts.append(attempt)
-        self.done_before = len(self.ledger.tries)
-        self.ledger.open(attempt.folder, attempt.events_end)
+        self.done_before = len(self.events.tries)
+        self.events.open(attempt.folder, attempt.events_end)
 
     def close(self, attempt: Attempt) -> None:
         self.attempts[-1], self.is_running, self.gone_since = attempt, False, None
         if attempt.state is AttemptState.LOST:
-            self.ledger.lose()
+            self.events.lose()
 
     @property
     def is_launched(self) -> bool:
@@ -76,7 +76,7 @@ class ShardState:
     def has_failed(self) -> bool:
         """For good: until the shard is over, a retry may lift the failure."""
         if self._has_failed is None and self.is_over:
-            results = shard_results(self.stage, self.shard, self.ledger, "")
+            results = shard_results(self.stage, self.shard, self.events, "")
             self._has_failed = any(result.outcome.is_failure for result in results)
         return bool(self._has_failed)
 
@@ -91,7 +91,7 @@ class RunState:
             for name, stage in stages.items()
         }
         self.shards = {one.shard.name: one for group in self.by_stage.values() for one in group}
-        self.ledgers = {name: one.ledger for name, one in self.shards.items()}
+        self.shard_events = {name: one.events for name, one in self.shards.items()}
         self.catch_up(attempts)
         graph = {name: stage.needs for name, stage in stages.items()}
         self._ordered = [stages[name] for name in graphlib.TopologicalSorter(graph).static_order()]
@@ -104,13 +104,15 @@ class RunState:
             if attempt.number > len(shard.attempts):
                 shard.add(attempt)
             if attempt.number == len(shard.attempts):
-                shard.ledger.read()
+                shard.events.read()
                 shard.close(attempt)
 
     def _verdict(self, stage: StagePlan) -> Verdict | None:
         """None while any of its shards could still run."""
         if stage.name not in self._verdicts and all(s.is_over for s in self.by_stage[stage.name]):
-            self._verdicts[stage.name] = judge_stage(self.run.plan, stage, self.ledgers, {}).verdict
+            self._verdicts[stage.name] = judge_stage(
+                self.run.plan, stage, self.shard_events, {}
+            ).verdict
         return self._verdicts.get(stage.name)
 
     def stage_stops(self) -> dict[str, str]:
@@ -170,15 +172,15 @@ class RunState:
                 stops[name] = Stop(
                     f"{name} lost all {MAX_LOSSES} attempts to the infrastructure", kind
                 )
-            elif not one.ledger.ended:
+            elif not one.events.ended:
                 stops[name] = Stop(stage_stops.get(one.stage.name, "the run has not ended"))
             has_suite = any(step.reports_tests for step in one.stage.steps)
-            if len(one.attempts) > 1 and has_suite and one.ledger.artifacts and self.run.snapshot:
+            if len(one.attempts) > 1 and has_suite and one.events.artifacts and self.run.snapshot:
                 message = f"the artifacts of {name} are those of its last attempt alone"
                 notes.append(Remark(Severity.NOTE, message, one.stage.name))
-            if one.ledger.ended and one.ledger.fault:
-                notes.append(Remark(Severity.NOTE, one.ledger.fault, one.stage.name))
-        report = judge(self.run.plan, self.ledgers, stops, self.cancelled)
+            if one.events.ended and one.events.fault:
+                notes.append(Remark(Severity.NOTE, one.events.fault, one.stage.name))
+        report = judge(self.run.plan, self.shard_events, stops, self.cancelled)
         return structs.replace(report, run=self.run.id, remarks=(*report.remarks, *notes))
 
 
@@ -191,8 +193,8 @@ def report_of(database: Database, run: Run) -> Report:
 
 def export_artifacts(database: Database, run: Run, folder: Path) -> int:
     store = Artifacts(database.home)
-    ledgers = RunState(run, Runs(database).attempts(run.id), cancelled=False).ledgers
-    found = [(name, one) for name in ledgers for one in ledgers[name].artifacts.values()]
+    shard_events = RunState(run, Runs(database).attempts(run.id), cancelled=False).shard_events
+    found = [(name, one) for name in shard_events for one in shard_events[name].artifacts.values()]
     kept = [(name, one) for name, one in found if store.has(one.digest)]
     try:
         for name, one in kept:
@@ -213,10 +215,10 @@ def progress_of(state: RunState, news: list[str]) -> Progress:
     failures: list[str] = []
     for one in state.shards.values():
         failures += (
-            f"{one.shard.name}: {e.outcome} {e.test}: {e.reason}" for e in one.ledger.fresh_failures
+            f"{one.shard.name}: {e.outcome} {e.test}: {e.reason}" for e in one.events.fresh_failures
         )
-        one.ledger.fresh_failures.clear()
-        if (hold := one.ledger.holding) and one.active and not one.has_told_of_hold:
+        one.events.fresh_failures.clear()
+        if (hold := one.events.holding) and one.active and not one.has_told_of_hold:
             one.has_told_of_hold = True
             kept = format_duration(hold.seconds)
             news.append(f"{one.shard.name} failed, and is kept for {kept} or until Ctrl-C.")
@@ -237,29 +239,29 @@ def progress_of(state: RunState, news: list[str]) -> Progress:
 
 
 def _shard_progress(one: ShardState, stops: dict[str, str]) -> ShardProgress:
-    ledger = one.ledger
+    events = one.events
     total = one.shard.tests
-    if ledger.collections:
-        total = sum(len(found.tests) for found in ledger.collections.values())
+    if events.collections:
+        total = sum(len(found.tests) for found in events.collections.values())
         for at, entries in one.entries_by_step.items():
-            total += 0 if one.stage.steps[at].name in ledger.collections else entries
+            total += 0 if one.stage.steps[at].name in events.collections else entries
     if one.is_over or (one.stage.name in stops and not one.active):
         state, activity = "done", ""
-    elif ledger.holding:
+    elif events.holding:
         state, activity = "running", "kept for debugging"
     elif one.is_running:
-        state, activity = "running", ledger.running or ("" if ledger.tries else "starting")
+        state, activity = "running", events.running or ("" if events.tries else "starting")
     else:
         state, activity = "waiting", one.waiting
-    done = len(ledger.tries)
+    done = len(events.tries)
     return ShardProgress(
-        one.shard.name, state, activity, done, max(total, done), len(ledger.failing)
+        one.shard.name, state, activity, done, max(total, done), len(events.failing)
     )
 
 
 def _seconds_left(one: ShardState, shown: ShardProgress) -> float | None:
     """From history until the attempt is overdue, and from its pace so far after that."""
-    began = one.ledger.began
+    began = one.events.began
     elapsed = max(0, time.time() - began.at) if began and one.is_running else 0
     done, total = shown.done - one.done_before, shown.total - one.done_before
     expected = one.shard.seconds * total / shown.total if one.done_before else one.shard.seconds

@@ -11,8 +11,8 @@ from pathlib import Path
 from msgspec import structs
 
 from testyard.core.engine.ending import learn
+from testyard.core.engine.events import ShardEvents
 from testyard.core.engine.jobs import RunSettings, Supplies, run_attached
-from testyard.core.engine.ledger import Ledger
 from testyard.core.executors import executor_of, with_resources
 from testyard.core.model.history import History, Timing, collection_key, members_by_key
 from testyard.core.model.plan import Shard, Share, StagePlan
@@ -50,22 +50,22 @@ def survey(stage: StagePlan, root: Path, python: str, known: History) -> History
     shares = tuple(Share("", 0, at) for at in range(len(steps)))
     shard = Shard(f"{stage.name}-1", 0, 0, 0, shares)
     settings = RunSettings(root, python, new_seed())
-    ledger = Ledger(stage.name)
+    events = ShardEvents(stage.name)
     with tempfile.TemporaryDirectory(prefix="testyard-survey-") as folder:
         stage = structs.replace(stage, steps=steps, shards=(shard,))
         stage = with_resources(stage)
         run_attached(Path(folder), settings, stage, stage.shards[0], Supplies(survey=True))
-        ledger.open(Path(folder))
-        ledger.read()
+        events.open(Path(folder))
+        events.read()
     history = structs.replace(
         known,
         tests=dict(known.tests),
         fixtures=dict(known.fixtures),
         members=dict(known.members),
-        startups=learn(stage, {shard.name: ledger}, History()).startups | known.startups,
+        startups=learn(stage, {shard.name: events}, History()).startups | known.startups,
     )
     for step in steps:
-        if isinstance(step, PytestStep) and (collected := ledger.collections.get(step.name)):
+        if isinstance(step, PytestStep) and (collected := events.collections.get(step.name)):
             history.members.update(members_by_key(step.suite, collected.tests))
             untimed = {t: keys for t, keys in collected.fixtures.items() if t not in known.tests}
             history.tests.update((t, Timing(fixtures=tuple(keys))) for t, keys in untimed.items())

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct, structs
 
-from testyard.core.engine.ledger import Ledger
+from testyard.core.engine.events import EventsByShard, ShardEvents
 from testyard.core.model.metrics import compare
 from testyard.core.model.plan import Plan, Shard, StagePlan, fits_somewhere, unfit_everywhere
 from testyard.core.model.results import (
@@ -28,7 +28,6 @@ from testyard.worker.events import Finished
 from testyard.worker.ids import EVERYTHING, is_within
 from testyard.worker.job import FAILURES, VERIFY, PytestStep
 
-Ledgers = Mapping[str, Ledger]  # by shard
 _LEFT_OUT = (Outcome.WAIVED, Outcome.UNFIT)
 # When two steps or shards report one test, the later of these wins.
 _GRAVITY = ["unfit", "waived", "skipped", "xfailed", "reused", "passed", "flaky", "not_run"]
@@ -59,12 +58,12 @@ class StageReport(Struct, frozen=True):
         return Verdict.INCOMPLETE if is_excused and verdict is Verdict.PASSED else verdict
 
 
-def judge(plan: Plan, ledgers: Ledgers, stops: Stops, cancelled: bool = False) -> Report:
+def judge(plan: Plan, shard_events: EventsByShard, stops: Stops, cancelled: bool = False) -> Report:
     results: list[Result] = []
     counted: list[Result] = []
     remarks = [remark for remark in plan.remarks if not remark.stage]
     for stage in plan.stages:
-        report = judge_stage(plan, stage, ledgers, stops)
+        report = judge_stage(plan, stage, shard_events, stops)
         results += report.results
         if not stage.config.allow_failure:
             counted += report.results
@@ -136,28 +135,32 @@ def _tests_of(results: list[Result]) -> list[Result]:
     return [one for one in results if one.id != VERIFY]
 
 
-def judge_stage(plan: Plan, stage: StagePlan, ledgers: Ledgers, stops: Stops) -> StageReport:
-    report = account_for(plan, stage, ledgers, stops)
+def judge_stage(
+    plan: Plan, stage: StagePlan, shard_events: EventsByShard, stops: Stops
+) -> StageReport:
+    report = account_for(plan, stage, shard_events, stops)
     if report.verdict is Verdict.PASSED:
         report.remarks.extend(_empty_pass(plan, stage, _tests_of(report.results)))
     return report
 
 
-def account_for(plan: Plan, stage: StagePlan, ledgers: Ledgers, stops: Stops) -> StageReport:
+def account_for(
+    plan: Plan, stage: StagePlan, shard_events: EventsByShard, stops: Stops
+) -> StageReport:
     """The stage's results and remarks. It may be empty, which one shard alone cannot judge."""
     found = [Result(one.id, stage.name, one.outcome, reason=one.reason) for one in stage.left_out]
     remarks = [remark for remark in plan.remarks if remark.stage == stage.name]
     for shard in stage.shards:
-        ledger = ledgers[shard.name]
-        stop = None if ledger.ended else stops.get(shard.name, Stop("its events end too soon"))
-        found += shard_results(stage, shard, ledger, stop.reason if stop else "")
-        remarks += ledger.remarks
-        for cause in sorted(ledger.narrowed_by - plan.request.inherited.keys()):
+        events = shard_events[shard.name]
+        stop = None if events.ended else stops.get(shard.name, Stop("its events end too soon"))
+        found += shard_results(stage, shard, events, stop.reason if stop else "")
+        remarks += events.remarks
+        for cause in sorted(events.narrowed_by - plan.request.inherited.keys()):
             remarks.append(partial_because(f"a job was given {cause}", stage.name))
         if stop:
             message = f"not finished: {stop.reason}"
             remarks.append(Remark(Severity.INCOMPLETE, message, stage.name, kind=stop.kind))
-        for command in ledger.leaks.get("", ()):
+        for command in events.leaks.get("", ()):
             message = f"a process outlived pytest and was ended: {command}"
             remarks.append(Remark(Severity.NOTE, message, stage.name))
     results: dict[str, Result] = {}
@@ -167,7 +170,7 @@ def account_for(plan: Plan, stage: StagePlan, ledgers: Ledgers, stops: Stops) ->
     if VERIFY in results:
         results[VERIFY] = _joined(results.pop(VERIFY), [one for one in found if one.id == VERIFY])
     remarks += _threshold_remarks(stage, results.values()) if stage.thresholds else ()
-    remarks += _collection_faults(stage, ledgers)
+    remarks += _collection_faults(stage, shard_events)
     remarks += _unfit_everywhere(plan, stage, results.values())
     unique = {(remark.severity, remark.message): remark for remark in remarks}
     return StageReport(list(results.values()), list(unique.values()))
@@ -189,9 +192,9 @@ def _joined(gravest: Result, of_shards: list[Result]) -> Result:
     return structs.replace(gravest, reason=reason, output=output, seconds=seconds)
 
 
-def _collection_faults(stage: StagePlan, ledgers: Ledgers) -> Iterator[Remark]:
+def _collection_faults(stage: StagePlan, shard_events: EventsByShard) -> Iterator[Remark]:
     for at, step in enumerate(stage.steps):
-        sharing = [ledgers[shard.name] for shard in stage.shards if at in shard.steps]
+        sharing = [shard_events[shard.name] for shard in stage.shards if at in shard.steps]
         if not isinstance(step, PytestStep) or not sharing:
             continue
         collections = [
@@ -255,7 +258,9 @@ def _is_skip(result: Result) -> bool:
     return is_unrun or result.outcome is Outcome.SKIPPED
 
 
-def shard_results(stage: StagePlan, shard: Shard, ledger: Ledger, stop: str) -> Iterator[Result]:
+def shard_results(
+    stage: StagePlan, shard: Shard, events: ShardEvents, stop: str
+) -> Iterator[Result]:
     """`stop` says why the shard did not finish, if it did not."""
 
     def not_run(test: str, reason: str) -> Result:
@@ -266,27 +271,27 @@ def shard_results(stage: StagePlan, shard: Shard, ledger: Ledger, stop: str) -> 
         step = stage.steps[at]
         if not step.reports_tests:
             owned[step.name] = None
-        elif collected := ledger.collections.get(step.name):
+        elif collected := events.collections.get(step.name):
             owned |= dict.fromkeys(collected.tests)
             yield from (not_run(entry, "listed, but not collected") for entry in collected.missing)
         else:
             planned = (s.id for s in shard.entries if s.step == at and s.id != EVERYTHING)
             reason = stop or "pytest did not get to collect it"
-            yield from (not_run(entry, reason) for entry in planned if entry not in ledger.tries)
+            yield from (not_run(entry, reason) for entry in planned if entry not in events.tries)
     if stage.config.verify:
         owned[VERIFY] = None
-    for test, tries in ledger.tries.items():
+    for test, tries in events.tries.items():
         # Beyond its own tests, a shard can speak only of files that it could not collect,
         # and of a failure in a test that it ran for the sake of one of its own.
         if test not in owned and _is_news(tries):
-            yield _result(stage, shard, ledger, tries)
-    known = {} if ledger.unchanged is None else ledger.unchanged
+            yield _result(stage, shard, events, tries)
+    known = {} if events.unchanged is None else events.unchanged
     for test in owned:
         if test in known:
             yield known[test]
-        elif test in ledger.tries:
+        elif test in events.tries:
             known[test] = _within_thresholds(
-                stage, _result(stage, shard, ledger, ledger.tries[test])
+                stage, _result(stage, shard, events, events.tries[test])
             )
             yield known[test]
         else:
@@ -298,18 +303,18 @@ def _is_news(tries: list[Finished]) -> bool:
     return outcomes.isdisjoint(_CREDIT) or not outcomes.isdisjoint(FAILURES)
 
 
-def _result(stage: StagePlan, shard: Shard, ledger: Ledger, tries: list[Finished]) -> Result:
-    if early := ledger.cut_short.get(tries[0].test):
+def _result(stage: StagePlan, shard: Shard, events: ShardEvents, tries: list[Finished]) -> Result:
+    if early := events.cut_short.get(tries[0].test):
         tries = [Finished(tries[0].test, "failed", 0, early.reason, early.detail), *tries]
     last = told = tries[-1]
-    trial = ledger.trials.get(last.test)
+    trial = events.trials.get(last.test)
     failures, attempts = [], int(trial is not None)
     for one in tries:
         attempts += 0 if one.outcome in _NO_ATTEMPT else 1 + one.reruns
         if one.outcome in FAILURES:
             failures.append(one)
     outcome, reason = _OUTCOMES[last.outcome], last.reason
-    is_unconfirmed = last.test in ledger.unconfirmed.tests
+    is_unconfirmed = last.test in events.unconfirmed.tests
     if is_unconfirmed and not failures:
         outcome, reason = Outcome.NOT_RUN, f"{outcome}, but its wrapper has not ended cleanly"
     elif is_unconfirmed:
@@ -325,7 +330,7 @@ def _result(stage: StagePlan, shard: Shard, ledger: Ledger, tries: list[Finished
     elif failures and last is not failures[-1]:  # only a pass lifts a failure
         last = told = failures[-1]
         outcome, reason = Outcome(told.outcome), f"{told.reason} (then {outcome} when retried)"
-    elif last.blocked_by and ledger.tries.get(last.blocked_by, [last])[-1].outcome == "passed":
+    elif last.blocked_by and events.tries.get(last.blocked_by, [last])[-1].outcome == "passed":
         outcome, reason = Outcome.NOT_RUN, f"it depends on {last.blocked_by}, which passed too late"
     elif outcome is Outcome.SKIPPED and stage.config.fail_on_skip:
         outcome, reason = Outcome.FAILED, f"skipped, and the stage has fail_on_skip: {reason}"
@@ -341,12 +346,12 @@ def _result(stage: StagePlan, shard: Shard, ledger: Ledger, tries: list[Finished
         reason=reason,
         detail=told.detail,
         shard=shard.name,
-        leaked=tuple(ledger.leaks.get(last.test, ())),
-        output=tuple(ledger.output.get(last.test, ())),
-        gpu_memory=ledger.peaks[last.test].mib * MIB if last.test in ledger.peaks else None,
-        metrics=tuple(ledger.metrics[last.test].values()) if last.test in ledger.metrics else (),
+        leaked=tuple(events.leaks.get(last.test, ())),
+        output=tuple(events.output.get(last.test, ())),
+        gpu_memory=events.peaks[last.test].mib * MIB if last.test in events.peaks else None,
+        metrics=tuple(events.metrics[last.test].values()) if last.test in events.metrics else (),
         retried=sum(one.seconds for one in (*tries, trial) if one and one is not last),
-        tmp_path=ledger.kept.get(last.test),
+        tmp_path=events.kept.get(last.test),
         caveat=told.caveat if is_as_told else "",
         rank=told.rank if is_as_told else None,
         reused_from=told.reused_from if is_as_told else 0,

@@ -14,7 +14,7 @@ from pathlib import Path
 from inotify_simple import INotify, flags
 from msgspec import Struct
 
-from testyard.core.engine.verdict import Ledgers
+from testyard.core.engine.events import EventsByShard
 from testyard.core.model.results import Remark, Severity
 from testyard.core.model.run import Attempt, Run
 from testyard.core.workspace import git
@@ -80,7 +80,7 @@ def watch_writes(run: Run) -> WriteWatch | None:
 
 
 def changes_during(
-    run: Run, attempts: Sequence[Attempt], ledgers: Ledgers, watch: WriteWatch | None
+    run: Run, attempts: Sequence[Attempt], shard_events: EventsByShard, watch: WriteWatch | None
 ) -> TreeChanges:
     if not _is_in_place(run):
         return TreeChanges()
@@ -100,9 +100,9 @@ def changes_during(
         remarks.append(Remark(Severity.INCOMPLETE, "HEAD moved during the run", detail=_FIX))
     elif used := sorted(
         {
-            *_loaded(touched, written, ledgers, differs),
-            *_unseen(run, programs, attempts, ledgers),
-            *(() if differs or run.plan.request.targets else _missed(run, touched, ledgers)),
+            *_loaded(touched, written, shard_events, differs),
+            *_unseen(run, programs, attempts, shard_events),
+            *(() if differs or run.plan.request.targets else _missed(run, touched, shard_events)),
         }
     ):
         names = "".join(f"{os.path.relpath(path, run.root)}\n" for path in used[:10])
@@ -116,11 +116,11 @@ def changes_during(
     return TreeChanges(tuple(remarks), has_changed, has_changed or bool(touched or programs), paths)
 
 
-def borrowed_sources(run: Run, ledgers: Ledgers) -> Iterator[Remark]:
+def borrowed_sources(run: Run, shard_events: EventsByShard) -> Iterator[Remark]:
     """An import hook, or a path behind the copy's, can lead its tests to the working tree."""
     if not (run.snapshot and (top := run.snapshot.original) and os.path.isdir(top)):
         return
-    loaded = _all_loaded(ledgers)
+    loaded = _all_loaded(shard_events)
     inside = {os.path.relpath(name, top) for name in loaded if name.startswith(f"{top}/")}
     if not (inside := {name for name in inside if "/site-packages/" not in name}):
         return
@@ -175,32 +175,32 @@ def _has_moved(run: Run, top: Path, attempts: Sequence[Attempt]) -> bool:
 
 
 def _loaded(
-    touched: dict[str, int], written: dict[str, int], ledgers: Ledgers, differs: bool
+    touched: dict[str, int], written: dict[str, int], shard_events: EventsByShard, differs: bool
 ) -> Iterator[str]:
     """One that was written before its last import, and is as it was, has done no harm."""
-    for ledger in ledgers.values() if touched else ():
-        for name, since in ledger.loaded_since.items():
+    for events in shard_events.values() if touched else ():
+        for name, since in events.loaded_since.items():
             if "\0" not in name and (path := os.path.realpath(name)) in touched:
                 is_harmless = path not in written or not (differs or written[path] > since)
-                if not (is_harmless and ledger.loaded[name] <= {"", _digest(path)}):
+                if not (is_harmless and events.loaded[name] <= {"", _digest(path)}):
                     yield path
 
 
-def _missed(run: Run, touched: dict[str, int], ledgers: Ledgers) -> set[str]:
+def _missed(run: Run, touched: dict[str, int], shard_events: EventsByShard) -> set[str]:
     """A test file that is back as it was may have been away while pytest collected."""
     tests = filter(TEST_FILE.search, touched)
     files = {path for path in tests if _modified_since(os.path.dirname(path), run.created)}
-    if not (files and any(ledger.collections for ledger in ledgers.values())):
+    if not (files and any(events.collections for events in shard_events.values())):
         return set()
-    return files.difference(map(os.path.realpath, _all_loaded(ledgers)))
+    return files.difference(map(os.path.realpath, _all_loaded(shard_events)))
 
 
-def _all_loaded(ledgers: Ledgers) -> set[str]:
-    return {name for ledger in ledgers.values() for name in ledger.loaded if "\0" not in name}
+def _all_loaded(shard_events: EventsByShard) -> set[str]:
+    return {name for events in shard_events.values() for name in events.loaded if "\0" not in name}
 
 
 def _unseen(
-    run: Run, programs: dict[str, int], attempts: Sequence[Attempt], ledgers: Ledgers
+    run: Run, programs: dict[str, int], attempts: Sequence[Attempt], shard_events: EventsByShard
 ) -> Iterator[str]:
     """A command, or a program that a test starts, may have loaded any. A build may write them."""
     stages = {stage.name: stage for stage in run.plan.stages}
@@ -210,8 +210,8 @@ def _unseen(
             step.reports_tests for step in stage.steps
         )
         is_command = is_command or bool(stage.config.verify or stage.config.wrapper)
-        ledger = ledgers[attempt.shard]
-        if attempt.began and (is_command or ledger.has_had_children or ledger.has_hidden_files):
+        events = shard_events[attempt.shard]
+        if attempt.began and (is_command or events.has_had_children or events.has_hidden_files):
             yield from (path for path, at in programs.items() if at > attempt.began * 1e9)
 
 

@@ -1,4 +1,7 @@
-"""The JSON shapes that users' scripts depend on."""
+"""The JSON shapes that users' scripts depend on.
+
+Commands print them for `--json`, and the dashboard's API answers with the same ones.
+"""
 
 from collections import Counter
 from typing import Any

@@ -1,4 +1,7 @@
-"""JUnit XML: one case a test, with its final outcome."""
+"""A run as JUnit XML: one case for each test, with its final outcome.
+
+Commands write it for `--junit`. It is a module of its own, so that only they import junitparser.
+"""
 
 from pathlib import Path
 

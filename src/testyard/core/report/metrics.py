@@ -11,8 +11,7 @@ from click import style
 from testyard.core.model.metrics import Comparison, compare
 from testyard.core.model.plan import Plan
 from testyard.core.model.results import Report, Result
-from testyard.core.report.markdown_text import table_cell
-from testyard.core.report.text import one_line
+from testyard.core.report.text import one_line, table_cell
 
 _STATES = {"passed": "ok", "regressed": "regressed", "warned": "regressed, allowed"}
 _COLOURS = {"passed": "green", "regressed": "red", "warned": "yellow", "no_baseline": "yellow"}

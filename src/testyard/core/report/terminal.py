@@ -1,19 +1,34 @@
-"""A run for people: failures first, then remarks, then counts that add up to the plan."""
+"""A run for people: its progress and logs while it lasts, and then its report.
 
+The commands that run or show a run call this. Progress goes to standard error, redrawn in a
+terminal and as plain lines anywhere else. The report has the failures first, then the remarks, then
+counts that add up to the plan.
+"""
+
+import codecs
+import contextlib
 import functools
+import os
+import shlex
+import sys
+import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
+import click
 from click import style
 
-from testyard.core.model.plan import Plan
+from testyard.core.model.plan import Plan, StagePlan
 from testyard.core.model.results import Outcome, Remark, Report, Result, Severity, Verdict
-from testyard.core.model.run import Purpose
+from testyard.core.model.run import Attempt, Progress, Purpose, ShardProgress
 from testyard.core.model.units import count, format_duration
 from testyard.core.report.metrics import comparison_lines
-from testyard.core.report.reproduce import reproduce
 from testyard.core.report.text import one_line, printable, read_span
+from testyard.worker.events import open_plain_file
+from testyard.worker.folder import AttemptFolder
+from testyard.worker.ids import without_variant
+from testyard.worker.job import VERIFY
 from testyard.worker.output import STACKS_HEADING, without_own_frames
 
 _IN_FULL = 25  # failures shown with their tracebacks
@@ -27,6 +42,9 @@ _COLOURS = {
     **dict.fromkeys(("failed", "crashed", "timed_out", "failure", "misuse"), "red"),
 }
 _LABELS = {Severity.FAILURE: "failed", Severity.MISUSE: "error"}
+_PLAIN_INTERVAL = 15
+_MAX_FAILURES = 100  # a thousand are better read in the report
+_ROWS = 12
 
 
 def report_lines(plan: Plan, report: Report, root: Path, everything: bool = False) -> Iterator[str]:
@@ -64,10 +82,6 @@ def report_lines(plan: Plan, report: Report, root: Path, everything: bool = Fals
     yield _last_line(plan, report)
 
 
-def _paint(word: str, text: str | None = None, bold: bool = False) -> str:
-    return style(text or word, fg=_COLOURS.get(word), bold=bold or None)
-
-
 def _failure(result: Result, name_stage: bool, with_output: bool) -> Iterator[str]:
     facts = [result.stage] * name_stage + [format_duration(result.seconds)]
     facts += [f"{result.attempts} attempts"] * (result.attempts > 1)
@@ -86,6 +100,36 @@ def _failure(result: Result, name_stage: bool, with_output: bool) -> Iterator[st
     # The log ends with the stacks, which have just been shown.
     if output := without_own_frames(output.partition(STACKS_HEADING)[0]).strip("\n"):
         yield f"  {style('Output:', bold=True)}\n{_excerpt(output, _OUTPUT_LINES)}\n"
+
+
+def reproduce(plan: Plan, stage: StagePlan, result: Result, root: Path) -> str:
+    """The command that runs the test again, from the current folder. `root` is the project's."""
+    request, keys = plan.request, stage.config
+    if (flags := request.submission.words) is not None:
+        cases = [result.id] if keys.benchmarks else plan.stages[-1].config.benchmarks
+        return shlex.join(
+            ["testyard", "perf", "submit", *(os.path.relpath(root / c) for c in cases), *flags]
+        )
+    words = ["testyard", "run"]
+    if stage.name != "tests" or len(plan.stages) > 1 or request.selection.stage_list:
+        words += ["--stage-list", stage.name]
+    timeout = request.timeout and f"{request.timeout:g}s"
+    options = {"--site": request.site, "--python": request.python, "--timeout": timeout}
+    options |= {"--install-mode": request.install_mode, "--commit": request.commit}
+    words += [word for flag, value in options.items() if value for word in (flag, value)]
+    if request.selection.waived:
+        words.append("--waived")
+    file, separator, rest = without_variant(result.id).partition("::")
+    if not keys.is_command and result.id != VERIFY and os.path.basename(file) != "conftest.py":
+        path = os.path.relpath(root / ("." if keys.lists_files else keys.root_of(file)) / file)
+        words.append(
+            f"./{path}{separator}{rest}" if path.startswith("-") else path + separator + rest
+        )
+    if request.inherited:
+        words = ["env", *map("=".join, request.inherited.items()), *words]
+    if request.pytest_args:
+        words += ["--", *request.pytest_args]
+    return shlex.join(words)
 
 
 def _excerpt(text: str, limit: int) -> str:
@@ -163,3 +207,141 @@ def _last_line(plan: Plan, report: Report) -> str:
         f"{_counts(report.tests)} in {format_duration(report.seconds)}"
         + (f" ({', '.join(facts)})" if facts else "")
     )
+
+
+def _paint(word: str, text: str | None = None, bold: bool = False) -> str:
+    return style(text or word, fg=_COLOURS.get(word), bold=bold or None)
+
+
+def say(text: str, nl: bool = True, err: bool = False) -> None:
+    """A reader that has left, as `head` does, must not end a run or change its status."""
+    try:
+        click.echo(text, nl=nl, err=err)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), (sys.stderr if err else sys.stdout).fileno())
+
+
+@contextlib.contextmanager
+def progress_display(plain: bool = False) -> Iterator[Callable[[Progress], None]]:
+    if plain or not sys.stderr.isatty():
+        yield _Plain().show
+        return
+    from rich.console import Console, Group
+    from rich.live import Live
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
+    console = Console(stderr=True)
+    if console.is_dumb_terminal:
+        yield _Plain().show
+        return
+    news, drawn = _News(), 0.0
+
+    def show(progress: Progress) -> None:
+        nonlocal drawn
+        for line in news.of(progress):
+            console.print(Text(line, style="yellow"), soft_wrap=True)
+        if time.monotonic() - drawn < 0.2 or not progress.shards:
+            return
+        drawn = time.monotonic()
+        table = Table.grid(padding=(0, 2), expand=True)
+        for ratio in (None, None, None, 1):
+            table.add_column(no_wrap=True, ratio=ratio, overflow="ellipsis")
+        unfinished = (shard for shard in progress.shards if shard.state != "done")
+        for shard in sorted(unfinished, key=lambda shard: shard.state != "running")[:_ROWS]:
+            bar = ProgressBar(shard.total or 1, shard.done, width=20)
+            activity = Text(_activity(shard), style="dim")
+            table.add_row(Text(shard.name), bar, f"{shard.done}/{shard.total or '?'}", activity)
+        live.update(Group(table, Text(_overall(progress), style="bold")), refresh=True)
+
+    with Live(console=console, transient=True, auto_refresh=False) as live:
+        yield show
+
+
+class _News:
+    def __init__(self) -> None:
+        self._told = 0
+
+    def of(self, progress: Progress) -> list[str]:
+        failures = progress.failures[: _MAX_FAILURES - self._told]
+        self._told += len(failures)
+        return [*(one_line(item, 300) for item in failures), *map(one_line, progress.news)]
+
+
+class _Plain:
+    def __init__(self) -> None:
+        self._news = _News()
+        self._told = time.monotonic()
+        self._states: dict[str, str] = {}
+
+    def show(self, progress: Progress) -> None:
+        lines = self._news.of(progress)
+        for shard in progress.shards:
+            state = _state(shard)
+            if state and self._states.get(shard.name) != state:
+                self._states[shard.name] = state
+                lines.append(f"{shard.name}: {state}")
+        if progress.shards and time.monotonic() - self._told > _PLAIN_INTERVAL:
+            self._told = time.monotonic()
+            lines.append(_overall(progress))
+        for line in lines:
+            say(line, err=True)
+
+
+def _state(shard: ShardProgress) -> str:
+    if shard.state == "done":
+        return f"ended, {_tally([shard])}" if shard.done else ""
+    return "running" if shard.state == "running" else _activity(shard)
+
+
+def _activity(shard: ShardProgress) -> str:
+    prefix = "waiting " if shard.state == "waiting" and shard.activity else ""
+    return prefix + one_line(shard.activity)
+
+
+def _tally(shards: Sequence[ShardProgress]) -> str:
+    done, total = sum(shard.done for shard in shards), sum(shard.total for shard in shards)
+    failed = sum(shard.failed for shard in shards)
+    if not total:
+        return "no test has started yet"
+    return f"{done:,} of {total:,} done" + f", {failed:,} failed" * bool(failed)
+
+
+def _overall(progress: Progress) -> str:
+    left = progress.seconds_left
+    return _tally(progress.shards) + (f", about {format_duration(left)} left" if left else "")
+
+
+class LogPrinter:
+    """Prints attempts' logs as they grow."""
+
+    def __init__(self, write: Callable[[str], None]) -> None:
+        self._write = write
+        self._read: dict[Path, tuple[int, codecs.IncrementalDecoder]] = {}
+        self._last: Path | None = None
+
+    def print(self, attempts: Iterable[Attempt]) -> None:
+        """Whatever was added since the last call, under a heading for each file."""
+        for attempt in attempts:
+            folder = AttemptFolder(attempt.folder)
+            for log in (*folder.logs(), folder.supervisor_log):
+                self._print(log, f"{attempt.shard}, attempt {attempt.number}: {log.name}")
+
+    def _print(self, log: Path, title: str) -> None:
+        offset, decoder = self._read.get(log) or (
+            0,
+            codecs.getincrementaldecoder("utf-8")("replace"),
+        )
+        try:
+            descriptor = open_plain_file(log)
+        except OSError:
+            return
+        with open(descriptor, "rb") as file:
+            file.seek(offset)
+            while chunk := file.read(1 << 20):
+                if self._last != log:
+                    self._last = log
+                    self._write(f"\n######## {title}\n")
+                self._write(printable(decoder.decode(chunk)))
+            self._read[log] = file.tell(), decoder

@@ -11,7 +11,7 @@ from urllib.parse import quote
 from msgspec import Struct
 from starlette.responses import Response, StreamingResponse
 
-from testyard.core.engine.ledger import Ledger
+from testyard.core.engine.events import ShardEvents
 from testyard.core.model.results import LogSpan, Result
 from testyard.core.model.run import Attempt
 from testyard.core.report.text import read_span
@@ -134,11 +134,11 @@ def _near_secrets(view: RunView) -> set[str]:
 
 def _artifacts(view: RunView, shard: str) -> dict[str, Artifact]:
     """Those of its last attempt."""
-    ledger = Ledger("")
+    events = ShardEvents("")
     for attempt in [one for one in view.attempts if one.shard == shard][-1:]:
-        ledger.open(attempt.folder, attempt.events_end)
-        ledger.read()
-    return ledger.artifacts
+        events.open(attempt.folder, attempt.events_end)
+        events.read()
+    return events.artifacts
 
 
 def artifact(request: PageRequest) -> Response:

@@ -1,9 +1,13 @@
-"""What one shard's attempts have reported."""
+"""Reads the events that a shard's attempts report, and keeps what they say of each test.
+
+The worker writes them as lines in the attempt's folder. The run's state has one `ShardEvents` for
+each shard, and reads on at every tick. `verdict` holds them against the plan.
+"""
 
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -11,7 +15,13 @@ from pathlib import Path
 import msgspec
 
 from testyard.core.model.metrics import Metric
-from testyard.core.model.results import KeptFiles, LogSpan, Remark, Result, Severity
+from testyard.core.model.results import (
+    KeptFiles,
+    LogSpan,
+    Remark,
+    Result,
+    Severity,
+)
 from testyard.core.model.run import Attempt
 from testyard.core.store.upgrade import upgraded
 from testyard.worker import events as ev
@@ -22,10 +32,6 @@ from testyard.worker.progress import Unconfirmed
 _SEVERITY = {"failure": Severity.FAILURE, "misuse": Severity.MISUSE, "note": Severity.NOTE}
 _DIGEST = re.compile("[0-9a-f]{64}")
 _IMAGE_ID = re.compile(f"sha256:{_DIGEST.pattern}")
-
-
-def _is_inside(path: str) -> bool:
-    return "\0" not in path and not {"", ".", "..", ".git"}.intersection(path.split("/"))
 
 
 class _Kind(msgspec.Struct):
@@ -40,13 +46,15 @@ def _decoder(kind: str) -> msgspec.json.Decoder[ev.Event]:
     return msgspec.json.Decoder(ev.KINDS[kind])
 
 
-def decode(line: bytes) -> ev.Event:
+def decode_event(line: bytes) -> ev.Event:
     """The code under test can write these files, so each field's type is checked."""
     event: ev.Event = _decoder(_KIND.decode(line).event).decode(line)
     return upgraded(event)
 
 
-class Ledger:
+class ShardEvents:
+    """Call `open` for each attempt in turn, and then `read` as often as needed."""
+
     def __init__(self, stage: str) -> None:
         self._stage = stage
         self.collections: dict[str, ev.Collected] = {}  # the first of each step
@@ -78,7 +86,7 @@ class Ledger:
         self.has_hidden_files = False  # that it imported, and whose paths hold a secret
         self.failing: set[str] = set()  # tests whose latest try failed
         self.fresh_failures: list[ev.Finished] = []  # for whoever shows progress to take
-        # For a watcher who asks again and again, and sets it: results that no event has touched.
+        # A cache of the results that no event has touched. A caller that asks often turns it on.
         self.unchanged: dict[str, Result] | None = None
         self._tail: ev.Tail | None = None
         self._begin()
@@ -98,7 +106,7 @@ class Ledger:
         self._is_lost = False
         self._unchecked: set[str] | None = None  # since CUDA last answered, if it is asked
         self.fault = ""  # of the infrastructure
-        self._is_keeper_lost = False  # is that fault
+        self._is_keeper_lost = False  # that fault is the loss of the tests' keeper
         self.faulty_node: str | None = None
 
     def open(self, folder: Path, end: int | None = None) -> None:
@@ -110,7 +118,10 @@ class Ledger:
         self._tail = ev.Tail(AttemptFolder(folder).events, end)
 
     def lose(self) -> None:
-        """What ended the attempt may have hidden a hang or a crash that needs the earlier tests."""
+        """Notes that the attempt was lost.
+
+        That may have hidden a hang or a crash which comes only after the earlier tests.
+        """
         is_abrupt = self.began and not self.ended and not self._is_lost
         self.ended = None  # it may have ended, but not all that it made has arrived
         self._is_lost = True
@@ -128,7 +139,7 @@ class Ledger:
     def read(self) -> None:
         try:
             for line in self._tail.lines() if self._tail else ():
-                self._apply(decode(line))
+                self._apply(decode_event(line))
         except (OSError, KeyError, ValueError, RecursionError, msgspec.MsgspecError) as error:
             assert self._tail
             self._remark(Severity.INCOMPLETE, f"{self._tail.path} is damaged: {error}")
@@ -277,3 +288,10 @@ class Ledger:
 
     def _remark(self, severity: Severity, message: str, detail: str = "") -> None:
         self.remarks.append(Remark(severity, message, self._stage, detail))
+
+
+EventsByShard = Mapping[str, ShardEvents]
+
+
+def _is_inside(path: str) -> bool:
+    return "\0" not in path and not {"", ".", "..", ".git"}.intersection(path.split("/"))
