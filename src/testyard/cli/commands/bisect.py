@@ -46,6 +46,7 @@ def command(as_json: bool, restart: bool, **chosen: Any) -> None:
     """
     from msgspec import structs
 
+    from testyard.cli.context import CommandContext
     from testyard.cli.investigation import run_bisection, sampler_of
     from testyard.cli.runs import Interruption
     from testyard.core.model.request import Request

@@ -60,6 +60,7 @@ def command() -> None:
 @options.json_flag
 def plan(as_json: bool, **flags: Any) -> None:
     """Show each case with its servers, ranks, nodes, and GPUs held and used."""
+    from testyard.cli.context import CommandContext
     from testyard.core.report.as_json import document
     from testyard.core.report.text import one_line
     from testyard.features import features_of
@@ -134,6 +135,7 @@ def submit(junit: Path | None, as_json: bool, **flags: Any) -> None:
     Exits as `run` does. FILE::NAME picks one server, or one mode.
     """
     from testyard.cli import runs
+    from testyard.cli.context import CommandContext
     from testyard.core.engine.start import check_runnable
 
     for name in (name for name in _WITHOUT_EFFECT if flags[name]):

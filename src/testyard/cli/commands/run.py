@@ -21,6 +21,7 @@ def command(commit: str | None, junit: Path | None, as_json: bool, **chosen: Any
     2 after wrong use, 3 if it is incomplete and 130 if it was cancelled.
     """
     from testyard.cli import runs
+    from testyard.cli.context import CommandContext
     from testyard.core.engine.start import check_runnable
 
     context = CommandContext(chosen["site"])

@@ -38,6 +38,7 @@ def command(
     as_json: bool,
 ) -> None:
     """Show a run, by default the latest, even if it has not ended. Exits as that run did."""
+    from testyard.cli.context import CommandContext
     from testyard.cli.runs import against_base, clear_output, print_and_exit
     from testyard.core.engine.state import report_of
     from testyard.core.model.errors import UsageError

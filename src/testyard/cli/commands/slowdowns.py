@@ -34,6 +34,8 @@ def command(
     as_json: bool,
 ) -> None:
     """Find lasting changes in the durations and metrics of earlier runs, in commit order."""
+    from testyard.cli.context import CommandContext
+
     if sum(map(bool, (accept, reopen, bisect, series))) > 1 or (note and not accept):
         raise click.UsageError(
             "Give only one of --accept, --reopen, --bisect and --series. --note goes with --accept."

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 @options.json_flag
 def command(tests: tuple[str, ...], stage: str | None, site: str | None, as_json: bool) -> None:
     """Say where a test runs, or what keeps it out. TEST is an id or part of one."""
+    from testyard.cli.context import CommandContext
     from testyard.core.model.request import Request
     from testyard.core.planning.which import Explainer
 
