@@ -19,7 +19,7 @@ from testyard.core.report.text import one_line
 from testyard.worker.ids import EVERYTHING
 
 if TYPE_CHECKING:
-    from testyard.core.planning.explain import Placement
+    from testyard.core.planning.which import Placement
 
 _UNFIT_SHOWN = 5
 _LABELS = {"waived": "waived on", "unfit": "unfit on", "no_match": "not on", "no_stage": "nowhere"}
