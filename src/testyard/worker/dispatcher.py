@@ -1,7 +1,7 @@
 """Starts the tasks of an attempt, follows each to its end, and checks the nodes between them.
 
-The supervisor makes one launcher, and the runners of its steps share it. Each task runs under a
-keeper, and `watch` holds it to its deadlines.
+The supervisor makes one dispatcher, which the runners share. `launch` gives it the command line of
+each task's keeper, and `watch` holds the task to its deadlines.
 """
 
 from __future__ import annotations
@@ -39,11 +39,11 @@ class KeeperLost(Unavailable):
     """A keeper has gone without a word, so the running test may have killed it."""
 
 
-class Dispatcher:
+class TaskDispatcher:
     def __init__(self, folder: AttemptFolder, job: Job) -> None:
         self.job = job
         self.events = ev.Writer(folder.events)
-        self.site = LaunchContext(job, folder, self.events)
+        self.context = LaunchContext(job, folder, self.events)
         self.progress = JobProgress(job)
         self.sampler = Sampler(self.events)
         self.is_prepared = False
@@ -67,9 +67,9 @@ class Dispatcher:
         for line in self._tail.lines():
             self.progress.record(ev.parse(line))
 
-    def run(self, task: Task) -> TaskWatch:
+    def run(self, task: Task, is_trial: bool) -> TaskWatch:
         """Runs the task to its end, and reports what became of the tests that it left open."""
-        progress, is_trial = self.progress, task.is_ahead
+        progress, task.is_ahead = self.progress, is_trial
         problems = progress.problems
         if task.wrapper:
             self.emit(ev.WrapperBegan())
@@ -78,15 +78,15 @@ class Dispatcher:
         watch = self._watch(task)
         settling = None
         if not watch.is_unexplained:
-            conclusions = list(watch.conclusions())
+            last_events = list(watch.last_events())
         else:
-            conclusions = list(watch.conclusions_of_abort(end_of(log, logged)))
-            has_begun = all(account.has_begun for account in watch.accounts)
+            last_events = list(watch.last_events_after_abort(end_of(log, logged)))
+            has_begun = all(state.has_begun for state in watch.states)
             if not (has_begun and (settling := self.settle_after_abort(task, watch.status))):
                 raise _loss(task, watch)
-        importing = {account.file for account in watch.accounts}
-        is_trial = is_trial or any(account.is_trial for account in watch.accounts)
-        for event in conclusions:
+        importing = {state.file for state in watch.states}
+        is_trial = is_trial or any(state.is_trial for state in watch.states)
+        for event in last_events:
             if isinstance(event, ev.Finished) and event.test in importing:
                 progress.broken_files.append(event.test)
                 if event.test in progress.latest:  # an earlier attempt has said so
@@ -97,13 +97,13 @@ class Dispatcher:
         self.stop_after_fault(settling or watch)
         if task.wrapper:
             self.emit(ev.WrapperEnded(watch.has_ended_cleanly or progress.problems > problems))
-        for account in watch.accounts:
-            survivors = account.exit.survivors if account.exit else {}
-            progress.harmless.update(s.kind for s in account.spawned if str(s.pid) not in survivors)
+        for state in watch.states:
+            survivors = state.exit.survivors if state.exit else {}
+            progress.harmless.update(s.kind for s in state.spawned if str(s.pid) not in survivors)
         return watch
 
     def end_leftovers(self) -> None:
-        if not self.site.container:  # whose own processes must stay
+        if not self.context.container:  # whose own processes must stay
             processes.end(lambda: processes.descendants(os.getpid()))
             processes.reap()
 
@@ -117,8 +117,8 @@ class Dispatcher:
             command=command,
             tree=job.tree,
             python=job.python,
-            scratch=self.site.scratch,
-            env=self.site.env,
+            scratch=self.context.scratch,
+            env=self.context.env,
             prepared=self.is_prepared,
             launcher=launcher.name if launcher else "",
             launcher_args=launcher.args if launcher else (),
@@ -164,7 +164,7 @@ class Dispatcher:
                 rest = child.rest if is_calm and isinstance(child, Forked) else _short_rest
                 watch.follow(child.poll, is_cancelled, rest)
         finally:
-            if not self.site.container:  # whose own processes must stay
+            if not self.context.container:  # whose own processes must stay
                 processes.end(lambda: processes.descendants(os.getpid()))
                 child.poll()
                 processes.reap()
@@ -175,24 +175,24 @@ class Dispatcher:
         if not task.launcher and not self.job.container:
             return Forked(task)
         return subprocess.Popen(
-            self.site.command(task),
+            self.context.command(task),
             stdin=subprocess.DEVNULL,
             start_new_session=True,
             preexec_fn=lambda: processes.die_with_parent(signal.SIGTERM),
         )
 
     def stop_after_fault(self, watch: TaskWatch) -> None:
-        if any(p.blame == "infrastructure" for one in watch.accounts for p in one.problems):
+        if any(p.blame == "infrastructure" for one in watch.states for p in one.problems):
             raise Stopped
 
-    def on_each_node(self, name: str, role: str, timeout: float) -> TaskWatch:
-        task = self._task_of_each_node(name, role, timeout)
+    def on_each_node(self, name: str, program: str, timeout: float) -> TaskWatch:
+        task = self._task_of_each_node(name, program, timeout)
         if (watch := self._watch(task)).is_unexplained:
             raise _loss(task, watch)
         return watch
 
-    def _task_of_each_node(self, name: str, role: str, timeout: float) -> Task:
-        step = CommandStep(name, timeout, worker_command(role))
+    def _task_of_each_node(self, name: str, program: str, timeout: float) -> Task:
+        step = CommandStep(name, timeout, worker_command(program))
         task = self.new_task(step, step.command)
         task.ranks, task.bind = self.job.hardware.nodes, False
         task.launcher, task.launcher_args = "srun" if task.ranks > 1 else "", ()
@@ -200,7 +200,8 @@ class Dispatcher:
 
     def recheck_cuda(self) -> None:
         """A test that finds no CUDA may pass on the CPU, or skip itself."""
-        tests, self.progress.unchecked = list(self.progress.unchecked), {}
+        tests = list(self.progress.unchecked.tests)
+        self.progress.unchecked.tests.clear()
         if not (tests and self.job.hardware.has_real_gpus):
             return
         task = self._task_of_each_node("(cuda)", "recheck", 3 * PATIENCE)
@@ -209,9 +210,9 @@ class Dispatcher:
             return
         if watch.is_unexplained:
             raise _loss(task, watch)
-        accounts = watch.accounts
-        if any(one.exit and one.exit.status for one in accounts):
-            nodes = [problem.node for one in accounts for problem in one.problems if problem.node]
+        states = watch.states
+        if any(one.exit and one.exit.status for one in states):
+            nodes = [problem.node for one in states for problem in one.problems if problem.node]
             self.emit(ev.CudaLost(min(nodes, default=node_name()), tests))
             if not nodes:
                 raise Unavailable("CUDA could not be asked again after tests had run")
@@ -232,6 +233,6 @@ def _short_rest() -> None:
 
 
 def _loss(task: Task, watch: TaskWatch) -> Unavailable:
-    if all(account.has_begun for account in watch.accounts):
+    if all(state.has_begun for state in watch.states):
         return KeeperLost(ev.NO_KEEPER + (f" under {task.launcher}" if task.launcher else ""))
     return Unavailable(f"{task.launcher or 'the job'} did not start all of the tests' processes")

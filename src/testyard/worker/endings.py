@@ -1,4 +1,8 @@
-"""Turns the way a task ended into results and problems."""
+"""Turns the way in which a process ended into results and problems.
+
+`watch` calls it after each task, with the state of each process. After `MPI_Abort` the launcher
+kills the keepers, so none can report, and the fault is put on what the ranks were doing.
+"""
 
 from __future__ import annotations
 
@@ -17,97 +21,95 @@ from .task import Task
 
 _INTERRUPTED = 2
 _USAGE_ERROR = 4
+_ANSWER_PATIENCE = 60
 
 
-def explain_exit(task: Task, account: ProcessState, exit: ev.Exited) -> Iterator[ev.Event]:
+def explain_exit(task: Task, state: ProcessState, exit: ev.Exited) -> Iterator[ev.Event]:
     if not task.step.reports_tests:
-        yield _command_result(task.step, account, exit)
-    elif account.test:
-        yield _unfinished_test(account.test, account, exit)
-    elif account.file:
-        yield _unfinished_import(task, account, exit)
-    elif not account.has_reported and (problem := _unexplained_end(account, exit)):
-        problem.after = account.last_pass
+        yield _command_result(task.step, state, exit)
+    elif state.test:
+        yield _unfinished_test(state.test, state, exit)
+    elif state.file:
+        yield _unfinished_import(task, state, exit)
+    elif not state.has_reported and (problem := _unexplained_end(state, exit)):
+        problem.after = state.last_pass
         yield problem
-    yield from _leaks(account, exit)
+    yield from _leaks(state, exit)
 
 
-def _command_result(step: Step, account: ProcessState, exit: ev.Exited) -> ev.Finished:
+def _command_result(step: Step, state: ProcessState, exit: ev.Exited) -> ev.Finished:
     outcome: ev.Ending = "passed"
     reason = ""
-    if account.timed_out or exit.seconds - account.paused > step.timeout:
+    if state.timed_out or exit.seconds - state.paused > step.timeout:
         outcome, reason = "timed_out", f"still running after {step.timeout:g}s"
     elif exit.status:
         outcome = "crashed" if exit.status < 0 else "failed"
         reason = f"the command {describe_status(exit.status)}"
-    return ev.Finished(step.name, outcome, account.seconds, reason)
+    return ev.Finished(step.name, outcome, state.seconds, reason)
 
 
-def _unfinished_test(test: ev.Started, account: ProcessState, exit: ev.Exited) -> ev.Finished:
+def _unfinished_test(test: ev.Started, state: ProcessState, exit: ev.Exited) -> ev.Finished:
     outcome: ev.Ending = "crashed"
-    if account.timed_out:
+    if state.timed_out:
         outcome, reason = "timed_out", f"still running after {test.timeout:g}s"
-    elif account.ending or account.session:
+    elif state.ending or state.session:
         reason = "the test stopped pytest"
     else:
         reason = f"the test's process {describe_status(exit.status)}"
-    details = [account.failing.detail if account.failing else "", stacks_of(exit)]
-    return ev.Finished(test.test, outcome, account.seconds, reason, "\n\n".join(details).strip())
+    details = [state.failing.detail if state.failing else "", stacks_of(exit)]
+    return ev.Finished(test.test, outcome, state.seconds, reason, "\n\n".join(details).strip())
 
 
-def _unfinished_import(task: Task, account: ProcessState, exit: ev.Exited) -> ev.Finished:
-    if account.timed_out:
+def _unfinished_import(task: Task, state: ProcessState, exit: ev.Exited) -> ev.Finished:
+    if state.timed_out:
         reason = f"still importing after {task.import_timeout:g}s (import_timeout)"
-        return ev.Finished(account.file, "timed_out", task.import_timeout, reason, stacks_of(exit))
+        return ev.Finished(state.file, "timed_out", task.import_timeout, reason, stacks_of(exit))
     reason = f"pytest {describe_status(exit.status)} while it imported this file"
-    return ev.Finished(account.file, "crashed", 0, reason, without_own_frames(exit.last_output))
+    return ev.Finished(state.file, "crashed", 0, reason, without_own_frames(exit.last_output))
 
 
-def _unexplained_end(account: ProcessState, exit: ev.Exited) -> ev.Problem | None:
+def _unexplained_end(state: ProcessState, exit: ev.Exited) -> ev.Problem | None:
     """An exit status never makes a pass, but one that no result explains must prevent it."""
     how, output = describe_status(exit.status), without_own_frames(exit.last_output)
     # After a spoilt CUDA context even tearing down may abort, and the run has its failure.
-    if account.has_ended_in_order or (account.restart and account.has_failed):
+    if state.has_ended_in_order or (state.restart and state.has_failed):
         return None
-    if account.is_wrapped and account.collected and not (exit.status or account.timed_out):
+    if state.is_wrapped and state.collected and not (exit.status or state.timed_out):
         message = "pytest ended badly outside any test, though the wrapper exited with status 0"
         return ev.Problem("failure", message, output)
-    if account.is_wrapped and account.session and account.session.explained:
-        how = "did not exit" if account.timed_out else how
+    if state.is_wrapped and state.session and state.session.explained:
+        how = "did not exit" if state.timed_out else how
         message = f"the wrapper, or the Python in it, {how} after the last test"
         return ev.Problem("failure", message, stacks_of(exit) or output)
-    if account.timed_out and account.session:
+    if state.timed_out and state.session:
         message = "Python did not exit after the last test, so plain pytest would hang"
         return ev.Problem("failure", message, stacks_of(exit))
-    if account.timed_out:
-        when = "between tests" if account.collected else "at start (see import_timeout)"
+    if state.timed_out:
+        when = "between tests" if state.collected else "at start (see import_timeout)"
         return ev.Problem("failure", f"pytest hung {when}", stacks_of(exit))
-    if account.collected:
+    if state.collected:
         return ev.Problem("failure", f"pytest {how} outside any test", output)
     if exit.status == _USAGE_ERROR:
         return ev.Problem("misuse", "pytest could not start", output)
     return ev.Problem("failure", f"pytest {how} before it had collected the tests", output)
 
 
-def _leaks(account: ProcessState, exit: ev.Exited) -> Iterator[ev.Event]:
-    starter = {str(spawned.pid): spawned.test for spawned in account.spawned}
-    was_cut_short = account.session and account.session.status == _INTERRUPTED and account.restart
-    if was_cut_short and starter and not account.has_failed:
+def _leaks(state: ProcessState, exit: ev.Exited) -> Iterator[ev.Event]:
+    starter = {str(spawned.pid): spawned.test for spawned in state.spawned}
+    was_cut_short = state.session and state.session.status == _INTERRUPTED and state.restart
+    if was_cut_short and starter and not state.has_failed:
         message = (
-            f"pytest was restarted, since {account.spawned[-1].test} left a process running, "
+            f"pytest was restarted, since {state.spawned[-1].test} left a process running, "
             "so the later tests ran without the state of the earlier ones"
         )
         yield ev.Problem("note", message)
     for pid, command in exit.survivors.items():
         if not is_library_helper(command):
-            yield ev.Leaked(starter.get(pid, account.test.test if account.test else ""), command)
+            yield ev.Leaked(starter.get(pid, state.test.test if state.test else ""), command)
 
 
 def stacks_of(exit: ev.Exited | None) -> str:
     return without_own_frames(exit.stacks).strip() if exit else ""
-
-
-_ANSWER_PATIENCE = 60
 
 
 def may_have_aborted(launcher: str, status: int | None) -> bool:
@@ -136,11 +138,11 @@ def describe_abort(task: Task, status: int | None) -> str:
 
 
 def explain_abort(
-    task: Task, overall: ProcessState, accounts: list[ProcessState], how: str, said: str
+    task: Task, overall: ProcessState, states: list[ProcessState], how: str, said: str
 ) -> Iterator[ev.Event]:
     """Which rank aborted is not known, so it is the fault of what the ranks were doing."""
     test = overall.test.test if overall.test else ""
-    file = next((account.file for account in accounts if account.file), "")
+    file = next((state.file for state in states if state.file), "")
     outputs = (_output_of_rank(task.log(rank), rank, test) for rank in range(task.ranks))
     failing = overall.failing if test else None
     parts = (failing.detail if failing else "", *outputs, said)

@@ -1,4 +1,8 @@
-"""The event format: what an attempt reports, one JSON object a line."""
+"""The event format: what an attempt reports, one JSON object a line.
+
+Every process of the worker appends with a `Writer`, which masks secrets. The supervisor and the
+engine read with a `Tail`. The names of the classes and their fields are stored.
+"""
 
 from __future__ import annotations
 
@@ -306,7 +310,7 @@ class Exited(Event):
 
     status: int  # negative: the signal that ended it
     at: float = 0
-    killed: bool = False  # by order
+    killed: bool = False  # as the supervisor instructed
     stacks: str = ""
     last_output: str = ""
     survivors: dict[str, str] = field(default_factory=dict)  # pid to command

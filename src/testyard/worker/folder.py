@@ -1,4 +1,8 @@
-"""The files of an attempt."""
+"""An attempt's folder, and the files that go into it and come out.
+
+The engine creates it with the job and the worker's zipapp. The supervisor claims it, unpacks the
+snapshot and the earlier stages' artifacts, and leaves this stage's artifacts there.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +27,8 @@ REPOSITORY_VARIABLES = (
     *("GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES", "GIT_SHALLOW_FILE"),
 )
 _PACKAGE = "testyard_worker"
+Stamps = dict[Path, tuple[int, int]]
+_STATE = {".testyard", ".git"}
 
 
 class AttemptFolder:
@@ -79,6 +85,13 @@ class AttemptFolder:
         return sorted(self.path.glob("output*.log"), key=lambda log: (len(log.name), log.name))
 
 
+def write_whole(path: Path, data: bytes) -> None:
+    """Readers see all of the data or none of it."""
+    draft = path.with_name(f".{path.name}.{os.urandom(16).hex()}")
+    draft.write_bytes(data)
+    draft.replace(path)
+
+
 @cache
 def zipapp() -> bytes:
     """The worker as one file. Without bytecode in it, every attempt would compile the worker."""
@@ -105,25 +118,6 @@ def zipapp() -> bytes:
     return data.getvalue()
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    """Readers see all of the data or none of it."""
-    draft = path.with_name(f".{path.name}.{os.urandom(16).hex()}")
-    draft.write_bytes(data)
-    draft.replace(path)
-
-
-Stamps = dict[Path, tuple[int, int]]
-_STATE = {".testyard", ".git"}
-
-
-def file_digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
-
-
 def lay_out_tree(job: Job, folder: AttemptFolder) -> None:
     if job.snapshot:
         folder.copy.mkdir()
@@ -142,13 +136,6 @@ def lay_out_tree(job: Job, folder: AttemptFolder) -> None:
             draft = target.with_name(f".{os.urandom(16).hex()}")
             shutil.copy(source, draft)
             draft.replace(target)
-
-
-def _matches(job: Job, pattern: str) -> list[Path]:
-    """A folder stands for its files."""
-    found = sorted(Path(job.tree).glob(pattern))
-    paths = (path for one in found for path in (sorted(one.rglob("*")) if one.is_dir() else [one]))
-    return [p for p in paths if p.is_file() and _STATE.isdisjoint(p.relative_to(job.tree).parts)]
 
 
 def artifact_stamps(job: Job) -> Stamps:
@@ -176,3 +163,18 @@ def collect_artifacts(
         draft.replace(folder.artifacts / digest)
         executable = bool(path.stat().st_mode & 0o100)
         yield Artifact(name, digest, executable, before.get(path) != stamp)
+
+
+def _matches(job: Job, pattern: str) -> list[Path]:
+    """A folder stands for its files."""
+    found = sorted(Path(job.tree).glob(pattern))
+    paths = (path for one in found for path in (sorted(one.rglob("*")) if one.is_dir() else [one]))
+    return [p for p in paths if p.is_file() and _STATE.isdisjoint(p.relative_to(job.tree).parts)]
+
+
+def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()

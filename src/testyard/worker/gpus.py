@@ -1,4 +1,8 @@
-"""This machine's GPUs, as `nvidia-smi` reports them."""
+"""This machine's GPUs, as `nvidia-smi` reports them.
+
+The local executor asks it which GPUs it can lend. On a node, `node.prepare` checks them before any
+test, and `watch` and the plugin measure their memory.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,7 @@ from . import gpus
 if TYPE_CHECKING:
     from .job import Hardware
 
+
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 PCI_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # so that CUDA numbers GPUs as nvidia-smi does
 _PATIENCE = 60  # the first call initialises every GPU, unless the driver is kept loaded
@@ -26,6 +31,7 @@ _NEWER = ("compute_cap", "mig.mode.current", _ECC, "compute_mode")
 _BROKEN = re.compile(r"unknown error|gpu is lost|requires reset|ERR!", re.IGNORECASE)
 # Beside a Grace CPU the operating system manages the GPU's memory, and keeps its page cache there.
 _COHERENT = re.compile(r"\bG[HB]\d+\b")
+_SMALLER = 0.9  # cards of one model differ a little, with ECC for instance
 
 
 class ProbeError(Exception):
@@ -118,6 +124,22 @@ def names_in(value: str) -> list[str]:
     return list(takewhile(lambda one: one.isdecimal() or one.startswith(("GPU-", "MIG-")), parts))
 
 
+def mismatch(gpu: gpus.Gpu, expected: Hardware) -> str | None:
+    """Why a GPU cannot count as one of those that a stage asks for."""
+    wanted, capability = expected.compute_capability, gpu.compute_capability
+    if wanted and capability and wanted != capability:
+        return f"its compute capability is {capability}, and the pool's is {wanted}"
+    if expected.memory_mib and gpu.size_mib and gpu.size_mib < _SMALLER * expected.memory_mib:
+        size = f"is the MIG instance {gpu.mig}" if gpu.mig else f"has {gpu.size_mib} MiB"
+        return f"it {size}, and the pool's have {expected.memory_mib} MiB"
+    if not expected.memory_mib and gpu.is_for_display:
+        return "it is meant for a monitor"
+    if not expected.memory_mib and gpu.mig and expected.gpus > 1:
+        # Instances cannot reach each other as GPUs do, so only a pool's own word makes them count.
+        return f"it is the MIG instance {gpu.mig}; to count several, give the pool their gpu_memory"
+    return None
+
+
 def driver_version() -> str | None:
     """None if there is no driver, or it does not answer."""
     try:
@@ -133,6 +155,12 @@ def memory_used() -> dict[str, int]:
     return _used(_query(("uuid", "name", "memory.used")))
 
 
+def compute_pids() -> set[int]:
+    """The processes that hold GPU memory. In a container these may be the host's numbers."""
+    text = _run("--query-compute-apps=pid", "--format=csv,noheader,nounits")
+    return {int(line) for line in map(str.strip, text.splitlines()) if line.isdecimal()}
+
+
 def _used(rows: Sequence[Mapping[str, str]]) -> dict[str, int]:
     told = [row for row in rows if row["memory.used"].isdecimal()]
     used = {row["uuid"]: int(row["memory.used"]) for row in told}
@@ -145,12 +173,6 @@ def _used(rows: Sequence[Mapping[str, str]]) -> dict[str, int]:
             if all(mib.isdecimal() for mib in held):
                 used[uuid] = sum(map(int, held))
     return used
-
-
-def compute_pids() -> set[int]:
-    """The processes that hold GPU memory. In a container these may be the host's numbers."""
-    text = _run("--query-compute-apps=pid", "--format=csv,noheader,nounits")
-    return {int(line) for line in map(str.strip, text.splitlines()) if line.isdecimal()}
 
 
 def _run(*args: str) -> str:
@@ -229,22 +251,3 @@ def _instances(gpu: Gpu) -> list[Gpu]:
 
 def _number(text: str) -> int | None:
     return int(text) if text.isdecimal() else None
-
-
-_SMALLER = 0.9  # cards of one model differ a little, with ECC for instance
-
-
-def mismatch(gpu: gpus.Gpu, expected: Hardware) -> str | None:
-    """Why a GPU cannot count as one of those that a stage asks for."""
-    wanted, capability = expected.compute_capability, gpu.compute_capability
-    if wanted and capability and wanted != capability:
-        return f"its compute capability is {capability}, and the pool's is {wanted}"
-    if expected.memory_mib and gpu.size_mib and gpu.size_mib < _SMALLER * expected.memory_mib:
-        size = f"is the MIG instance {gpu.mig}" if gpu.mig else f"has {gpu.size_mib} MiB"
-        return f"it {size}, and the pool's have {expected.memory_mib} MiB"
-    if not expected.memory_mib and gpu.is_for_display:
-        return "it is meant for a monitor"
-    if not expected.memory_mib and gpu.mig and expected.gpus > 1:
-        # Instances cannot reach each other as GPUs do, so only a pool's own word makes them count.
-        return f"it is the MIG instance {gpu.mig}; to count several, give the pool their gpu_memory"
-    return None

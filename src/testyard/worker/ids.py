@@ -1,4 +1,7 @@
-"""How test ids nest, and which shard owns each."""
+"""How test ids nest, and which shard owns each.
+
+The planner, the plugin and the engine all use these rules, so that they agree on every test.
+"""
 
 from __future__ import annotations
 

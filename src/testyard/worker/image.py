@@ -1,4 +1,8 @@
-"""Builds a stage's image, unless one has been built from the same inputs."""
+"""Builds a stage's image, unless one has been built from the same inputs.
+
+A keeper runs it as the program of an `ImageStep`. It asks `dockerfile` which files the build reads,
+and reports the image as an event, by which the engine hands it to later stages.
+"""
 
 from __future__ import annotations
 

@@ -22,6 +22,11 @@ FAILURES = ("failed", "crashed", "timed_out")
 SHELL = ("bash", "-e", "-o", "pipefail", "-c")
 LIST_FILE, OUTPUT_DIR = "list.txt", "output"  # in the attempt's folder
 VERIFY = "(verify)"  # the id under which a stage's `verify` is reported
+_NARROWING = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS")
+ONLY_DISPLAY = re.compile(
+    r"(?<!\S)(-[qvsl]+|-r ?\w+|--(quiet|verbose|no-header|showlocals)|-p ?no:cacheprovider"
+    r"|--(color|tb|durations|durations-min|code-highlight|show-capture)[= ]\S+)(?!\S)"
+)
 
 
 @dataclass(frozen=True)
@@ -295,20 +300,13 @@ def _located(job: Job, folder: str) -> Job:
 
 
 class Unavailable(Exception):
-    """The site cannot be set up. This is the machine's fault, not the code's."""
-
-
-_VARIABLES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS")
-ONLY_DISPLAY = re.compile(
-    r"(?<!\S)(-[qvsl]+|-r ?\w+|--(quiet|verbose|no-header|showlocals)|-p ?no:cacheprovider"
-    r"|--(color|tb|durations|durations-min|code-highlight|show-capture)[= ]\S+)(?!\S)"
-)
+    """The job cannot be set up or go on. This is the machine's fault, not the code's."""
 
 
 def narrowing_variables(inherited: Mapping[str, str], own: Collection[str] = ()) -> list[str]:
-    """Those that a stage sets itself are part of what it is."""
+    """The shell's variables that change what pytest runs, but for those that the stage sets."""
     return [
         name
-        for name in _VARIABLES
+        for name in _NARROWING
         if name not in own and ONLY_DISPLAY.sub("", inherited.get(name, "")).strip()
     ]

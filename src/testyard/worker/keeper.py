@@ -1,6 +1,7 @@
-"""The parent of one pytest or command: it keeps the output and ends every descendant.
+"""The parent of one pytest or command. It keeps the output and ends every descendant.
 
-It takes its orders through a file, so it works alike in a container and on another node.
+The dispatcher starts one for each rank. It reads its instructions from the task's folder, passes
+the output to `output.Log`, and reports the exit as an event.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ def main(folder: str) -> int:
     task = Task.load(folder)
     size = size_under(task.launcher, os.environ) or task.ranks
     if size == task.ranks:
-        Keeper(task).keep()
+        _Keeper(task).keep()
     elif task.rank == 0:  # nobody would hear a further rank, and all would wait for a missing one
         ranks = f"{task.launcher} started {size} in all, and the stage has {task.ranks}"
         fix = "Give their number as the stage's ranks, and not in launcher_args."
@@ -56,7 +57,7 @@ class Forked:
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, signal.SIG_DFL)
             processes.die_with_parent(signal.SIGTERM)
-            Keeper(task).keep()
+            _Keeper(task).keep()
         except BaseException:
             traceback.print_exc()
         finally:
@@ -74,10 +75,10 @@ class Forked:
             time.sleep(0.001)  # its files close just before it can be reaped
 
 
-class Keeper:
+class _Keeper:
     def __init__(self, task: Task) -> None:
         self._task = task
-        self._events = Writer(task.stream(task.rank))
+        self._events = task.events()
         self._log = Log(task.log(task.rank), task.token, self._events, task.auth_key())
         self._node = Node(task)
         self._parent = os.getppid()
@@ -100,7 +101,7 @@ class Keeper:
             self._events.write(Exited(127, time.time()))
             return
         began = time.monotonic()
-        order = self._obey()
+        instruction = self._wait_for_end()
         seconds = time.monotonic() - began
         ended, killed = time.time(), not self._has_exited()
         stacks = self._kill() if killed else ""
@@ -111,8 +112,8 @@ class Keeper:
         if stacks:
             self._log.feed(f"{STACKS_HEADING}\n{stacks}".encode())
         self._log.close()
-        if self._task.part:
-            self._player.hear(b"")
+        if self._task.role_launch:
+            self._role.read_output(b"")
         for kept in keep_tmp_paths(self._task, self._node.folder):
             self._events.write(kept)
         if self._status == -signal.SIGTERM:
@@ -122,21 +123,23 @@ class Keeper:
             return
         output = self._log.last_output
         exit = Exited(self._status, ended, killed, stacks, output, survivors, seconds)
-        if order != INTERRUPT and (unstarted := never_started(self._task, exit)):
+        if instruction != INTERRUPT and (unstarted := _never_started(self._task, exit)):
             self._events.write(unstarted)
         self._events.write(exit)
-        is_client = self._task.part and not self._task.part.gpus  # whose servers still hold theirs
-        if order != INTERRUPT and not is_client and (self._status < 0 or survivors):
+        is_client = (
+            self._task.role_launch and not self._task.role_launch.gpus
+        )  # whose servers still hold theirs
+        if instruction != INTERRUPT and not is_client and (self._status < 0 or survivors):
             for problem in self._node.wait_for_gpu_memory(lambda: self._terminated):
                 self._events.write(problem)
-        if self._task.ranks > 1 and not self._task.part:
+        if self._task.ranks > 1 and not self._task.role_launch:
             self._wait_for_peers()
 
     def _wait_for_peers(self) -> None:
         """An MPI launcher kills every keeper once one leaves whose rank did not finalize."""
         deadline = time.monotonic() + _PEERS_PATIENCE
         while not self._terminated and os.getppid() == self._parent and time.monotonic() < deadline:
-            if self._task.current_order() == LEAVE or not self._task.path.exists():
+            if self._task.instruction() == LEAVE or not self._task.path.exists():
                 return
             time.sleep(0.02)
 
@@ -145,12 +148,12 @@ class Keeper:
 
     def _start(self) -> subprocess.Popen[bytes]:
         task, python = self._task, self._node.python
-        env, player = self._node.environment_of_rank(), None
-        if task.part:
+        env, role = self._node.environment_of_rank(), None
+        if task.role_launch:
             from .serving.role import RoleProcess  # which imports an HTTP client
 
-            player = self._player = RoleProcess(task, self._events)  # kept, as it holds the ports
-            command, env = player.prepare(python, env)
+            role = self._role = RoleProcess(task, self._events)  # kept, as it holds the ports
+            command, env = role.prepare(python, env)
             self._log.feed(
                 marker(task.token, task.step.name) + f"$ {shlex.join(command)}\n".encode()
             )
@@ -159,7 +162,7 @@ class Keeper:
             words["{worker}"] = str(task.attempt.worker)
             command = [words.get(word, word) for word in task.command]
             if task.step.reports_tests:
-                command = wrapped(task, [*command, str(task.rank), task.node])
+                command = _wrapped(task, [*command, str(task.rank), task.node])
                 env |= replaced_in(env)
             else:
                 self._log.feed(marker(task.token, task.step.name))
@@ -176,20 +179,20 @@ class Keeper:
             preexec_fn=processes.die_with_parent,
         )
         os.close(self._pipe_input)
-        if player:
-            player.report_health(lambda: self._status is None)
+        if role:
+            role.report_health(lambda: self._status is None)
         return child
 
-    def _obey(self) -> str:
-        """Wait until the child has ended or must be killed. Returns the order that ended it."""
-        order = self._wait_for_order("")
-        if order == INTERRUPT:
+    def _wait_for_end(self) -> str:
+        """Waits until the child has ended or must be killed. Returns the last instruction."""
+        instruction = self._wait_for_instruction("")
+        if instruction == INTERRUPT:
             self._events.write(Signalled())
             # Only pytest itself: a test whose servers died first would report a false failure.
-            pid = pytest_below(self._task, self._child.pid)
+            pid = _pytest_below(self._task, self._child.pid)
             processes.send(pid if self._task.step.reports_tests else -pid, signal.SIGINT)
-            self._wait_for_order(INTERRUPT)
-        return order
+            self._wait_for_instruction(INTERRUPT)
+        return instruction
 
     def _kill(self) -> str:
         self._events.write(Signalled())
@@ -198,21 +201,21 @@ class Keeper:
         self._pump_until(self._has_exited, 30)
         return stacks
 
-    def _wait_for_order(self, obeyed: str) -> str:
+    def _wait_for_instruction(self, followed: str) -> str:
         while not self._pump_until(self._has_exited, _CALM_TICK, _CALM_TICK):
             if self._terminated or os.getppid() != self._parent:
                 self._terminated = True
                 return KILL
-            order = self._task.current_order()
-            if order in (INTERRUPT, KILL) and order != obeyed:
-                return order
-        return obeyed
+            instruction = self._task.instruction()
+            if instruction in (INTERRUPT, KILL) and instruction != followed:
+                return instruction
+        return followed
 
     def _take_stacks(self) -> str:
         file = self._task.stacks(self._task.rank)
         if self._terminated or not file.exists():
             return ""
-        processes.send(pytest_below(self._task, self._child.pid), STACKS_SIGNAL)
+        processes.send(_pytest_below(self._task, self._child.pid), STACKS_SIGNAL)
         self._pump_until(lambda: file.stat().st_size > 0, 2)
         self._pump_until(lambda: False, 0.1)  # the other threads follow the first
         return clip(file.read_text(errors="replace"))
@@ -249,15 +252,15 @@ class Keeper:
             elif select.select([self._pipe], [], [], tick)[0]:
                 chunk = os.read(self._pipe, 1 << 16)
                 self._log.feed(chunk)
-                if self._task.part:
-                    self._player.hear(chunk)
+                if self._task.role_launch:
+                    self._role.read_output(chunk)
                 self._pipe_open = bool(chunk)
                 if len(chunk) < 1024:
                     time.sleep(0.005)  # lets quick tests share one wake-up
         return True
 
 
-def wrapped(task: Task, pytest: list[str]) -> list[str]:
+def _wrapped(task: Task, pytest: list[str]) -> list[str]:
     """A program that is named by a path is relative to the project, as the config's paths are."""
     if not task.wrapper:
         return pytest
@@ -265,7 +268,7 @@ def wrapped(task: Task, pytest: list[str]) -> list[str]:
     return [os.path.join(task.tree, program) if "/" in program else program, *words, *pytest]
 
 
-def pytest_below(task: Task, child: int) -> int:
+def _pytest_below(task: Task, child: int) -> int:
     """The process to signal, since a shell passes no signal on."""
     file = task.pid_file(task.rank)
     if not (task.wrapper and file.exists()):
@@ -275,7 +278,7 @@ def pytest_below(task: Task, child: int) -> int:
     return ours.get(file.read_text(), child)
 
 
-def never_started(task: Task, exit: Exited) -> Problem | None:
+def _never_started(task: Task, exit: Exited) -> Problem | None:
     if not task.wrapper or task.rank >= task.testing_ranks or task.pid_file(task.rank).exists():
         return None
     how = "was ended" if exit.killed else processes.describe_status(exit.status)

@@ -1,4 +1,8 @@
-"""The command lines that start the worker where a task is to run."""
+"""Where a job's tasks start: their scratch folder, port and container, and their command lines.
+
+The dispatcher opens one `LaunchContext` for the attempt, and asks it how to start each keeper. One
+container serves the whole attempt, so that what `setup` installs is there for the tests.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +34,9 @@ ANY_PYTHON = (
     'python=$(command -v "$0" || command -v python3 || command -v python) || '
     '{ echo "testyard needs Python 3.9 or newer here" >&2; exit 127; }; exec "$python" -I "$@"'
 )
+# The container lasts as long as its input is open, and so ends even if the supervisor is killed.
+_MAIN = "import sys; print('ready', flush=True); sys.stdin.read()"
+_AT_SHM = re.compile(r"(^|[:=])/dev/shm/?($|[:,])")
 
 
 class LaunchContext:
@@ -41,7 +48,7 @@ class LaunchContext:
         self._events = events
         self._stack = contextlib.ExitStack()
         self._pyxis: list[str] = []
-        self.container: LocalContainer | None = None
+        self.container: _LocalContainer | None = None
 
     def open(self) -> None:
         job, stack = self._job, self._stack
@@ -65,14 +72,14 @@ class LaunchContext:
                 raise Unavailable("srun could not reach the job's nodes")
         shared = [str(self._folder.path), self.scratch, *([] if job.snapshot else [job.tree])]
         if job.container and job.container.runtime == "pyxis":
-            self._pyxis = pyxis_flags(job.container, shared, self.scratch, self._events)
-            self._pyxis += pyxis_secrets(job)
-            os.environ.update(enroot_variables(job, os.environ))
+            self._pyxis = _pyxis_flags(job.container, shared, self.scratch, self._events)
+            self._pyxis += _pyxis_secrets(job)
+            os.environ.update(_enroot_variables(job, os.environ))
             # pyxis keeps a named container, unless its container_scope is "job".
             remove = ["enroot", "remove", "--force", f"pyxis_{os.path.basename(self.scratch)}"]
             stack.callback(subprocess.call, [*each, "--immediate=5", *remove])
         elif job.container:
-            self.container = LocalContainer(job, job.container, self._events)
+            self.container = _LocalContainer(job, job.container, self._events)
             stack.callback(self.container.stop)
             self.env.update(self.container.start(shared, self.scratch, self._python()))
 
@@ -82,7 +89,7 @@ class LaunchContext:
     def command(self, task: Task) -> list[str]:
         nodes = self._job.hardware.nodes
         if task.launcher == "srun":
-            srun = self._srun_of_role(task) if task.part else self._srun(nodes, task.ranks)
+            srun = self._srun_of_role(task) if task.role_launch else self._srun(nodes, task.ranks)
             if any(arg.startswith(_INSTEAD_OF_CPUS) for arg in task.launcher_args):
                 srun = [arg for arg in srun if not arg.startswith("--cpus-per-task")]
             return [*srun, *task.launcher_args, *self._worker("keep", task)]
@@ -104,8 +111,8 @@ class LaunchContext:
         return [*self._srun(1, 1), "--relative=0"] if self._pyxis else []
 
     def _srun_of_role(self, task: Task) -> list[str]:
-        assert task.part and isinstance(task.step, ServingStep)
-        role, serving = task.part.role, task.step.serving
+        assert task.role_launch and isinstance(task.step, ServingStep)
+        role, serving = task.role_launch.role, task.step.serving
         return [
             *self._srun(role.nodes, task.ranks),
             f"--relative={role.first_node}",
@@ -131,8 +138,8 @@ class LaunchContext:
             return ["sh", "-c", ANY_PYTHON, self._job.python]
         return [sys.executable, "-I"]
 
-    def _worker(self, role: str, task: Task) -> list[str]:
-        return [*self._python(), str(self._folder.worker), role, task.folder]
+    def _worker(self, program: str, task: Task) -> list[str]:
+        return [*self._python(), str(self._folder.worker), program, task.folder]
 
 
 def _cpu_share(tasks: int) -> list[str]:
@@ -147,16 +154,6 @@ def _cpu_share(tasks: int) -> list[str]:
     layout = re.sub(r"\(x\d+\)", "", os.environ.get("SLURM_TASKS_PER_NODE", "1"))  # as in 4(x2),3
     on_node = int(each) * min(map(int, layout.split(",")))
     return [f"--cpus-per-task={max(1, on_node // tasks)}"]
-
-
-def is_free(port: int) -> bool:
-    with socket.socket() as trial:
-        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # as servers do
-        try:
-            trial.bind(("", port))
-        except OSError:
-            return False
-    return True
 
 
 @contextlib.contextmanager
@@ -179,42 +176,17 @@ def _reserve(port: int, held: contextlib.ExitStack) -> bool:
     return is_free(port)
 
 
-# The container lasts as long as its input is open, and so ends even if the supervisor is killed.
-_MAIN = "import sys; print('ready', flush=True); sys.stdin.read()"
-_AT_SHM = re.compile(r"(^|[:=])/dev/shm/?($|[:,])")
+def is_free(port: int) -> bool:
+    with socket.socket() as trial:
+        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # as servers do
+        try:
+            trial.bind(("", port))
+        except OSError:
+            return False
+    return True
 
 
-def find_runtime(name: str | None) -> str:
-    names = [name] if name in ("docker", "podman") else ["podman", "docker"]
-    if found := next(filter(shutil.which, names), None):
-        return found
-    raise Unavailable(f"{' or '.join(names)} is not installed")
-
-
-def image_id(runtime: str, image: str) -> str | None:
-    """None if this machine does not have the image."""
-    command = [runtime, "image", "inspect", "--format", "{{.Id}}", "--", image]
-    done = subprocess.run(command, capture_output=True, text=True)
-    return None if done.returncode else "sha256:" + done.stdout.strip().removeprefix("sha256:")
-
-
-def _is_docker_rootless() -> bool:
-    command = ["docker", "info", "--format", "{{.SecurityOptions}}"]
-    return "name=rootless" in subprocess.run(command, capture_output=True, text=True).stdout
-
-
-def _shared_memory(container: Container) -> list[str]:
-    """NCCL crashes with the usual 64 MB. Half of the memory is what Linux allows on a host."""
-    own = ("--shm-size", "--ipc", "--pod")
-    given = (*container.args, *container.mounts)
-    if any(arg.partition("=")[0] in own or _AT_SHM.search(arg) for arg in given):
-        return []
-    size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    # Podman refuses a size if its configuration says to share the host's.
-    return ["--ipc=private", f"--shm-size={size}"]
-
-
-class LocalContainer:
+class _LocalContainer:
     """Through Docker or Podman."""
 
     def __init__(self, job: Job, container: Container, events: Writer) -> None:
@@ -266,7 +238,7 @@ class LocalContainer:
             subprocess.run([self._runtime, "rm", "--force", self._name], capture_output=True)
 
     def _fetch(self) -> str:
-        image, archive = docker_name(self._container.image), self._container.archive
+        image, archive = _docker_name(self._container.image), self._container.archive
         if not (found := image_id(self._runtime, image)):
             how = ["load", "--input", archive] if archive else ["pull", "--", image]
             subprocess.call([self._runtime, *how])
@@ -290,7 +262,37 @@ class LocalContainer:
         return flags, {gpus.VISIBLE: ",".join(uuids)}
 
 
-def pyxis_flags(
+def find_runtime(name: str | None) -> str:
+    names = [name] if name in ("docker", "podman") else ["podman", "docker"]
+    if found := next(filter(shutil.which, names), None):
+        return found
+    raise Unavailable(f"{' or '.join(names)} is not installed")
+
+
+def image_id(runtime: str, image: str) -> str | None:
+    """None if this machine does not have the image."""
+    command = [runtime, "image", "inspect", "--format", "{{.Id}}", "--", image]
+    done = subprocess.run(command, capture_output=True, text=True)
+    return None if done.returncode else "sha256:" + done.stdout.strip().removeprefix("sha256:")
+
+
+def _is_docker_rootless() -> bool:
+    command = ["docker", "info", "--format", "{{.SecurityOptions}}"]
+    return "name=rootless" in subprocess.run(command, capture_output=True, text=True).stdout
+
+
+def _shared_memory(container: Container) -> list[str]:
+    """NCCL crashes with the usual 64 MB. Half of the memory is what Linux allows on a host."""
+    own = ("--shm-size", "--ipc", "--pod")
+    given = (*container.args, *container.mounts)
+    if any(arg.partition("=")[0] in own or _AT_SHM.search(arg) for arg in given):
+        return []
+    size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    # Podman refuses a size if its configuration says to share the host's.
+    return ["--ipc=private", f"--shm-size={size}"]
+
+
+def _pyxis_flags(
     container: Container, shared: Sequence[str], scratch: str, events: Writer
 ) -> list[str]:
     """For each `srun`. A named container is made by the first step and found by the others."""
@@ -306,12 +308,12 @@ def pyxis_flags(
     ]
 
 
-def pyxis_secrets(job: Job) -> list[str]:
+def _pyxis_secrets(job: Job) -> list[str]:
     """Otherwise an image's `ENV HF_TOKEN=` would win over the job's."""
     return [f"--container-env={','.join(job.secrets)}"] if job.secrets else []
 
 
-def enroot_variables(job: Job, env: Mapping[str, str]) -> dict[str, str]:
+def _enroot_variables(job: Job, env: Mapping[str, str]) -> dict[str, str]:
     """Without these, enroot gives GPUs and CUDA only to images that ask, as NVIDIA's own do."""
     wanted = {
         "NVIDIA_VISIBLE_DEVICES": "all",  # of the job's; Slurm's own means hold it to those
@@ -320,7 +322,7 @@ def enroot_variables(job: Job, env: Mapping[str, str]) -> dict[str, str]:
     return {k: env.get(k, v) for k, v in wanted.items()} if job.hardware.has_real_gpus else {}
 
 
-def docker_name(image: str) -> str:
+def _docker_name(image: str) -> str:
     """The same stage may run under pyxis on one site and under Docker on another."""
     return re.sub(r"^(dockerd?|podman)://", "", image).replace("#", "/")
 

@@ -1,4 +1,8 @@
-"""Keeps secrets out of logs and events. Their values are only ever in the environment."""
+"""Keeps secrets out of logs, events and test ids. Their values are only in the environment.
+
+`events` and `output` pass prose through a `Mask`, which knows the common encodings of each secret.
+The plugin and the JUnit importer use `Aliases` for ids, which must stay the same between runs.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +26,13 @@ _DOTS, _BESIDE_DOTS = b"...", range(3, _PIECE)  # pytest shortens a value to 'hf
 _REACH = 32  # bytes: more than seven characters of four, with the dots
 _BLOCK = 1024
 _MOST_HELD = 64 << 10
+_UNRESERVED = b"-._~"
+_URL_SAFE = bytes.maketrans(b"+/", b"-_")
+_LONG = 16
+_LEAST_DISTINCT = 8
+_INSTALLED = ("/site-packages/", "/dist-packages/")
+_PYTESTS_OWN = b"-[]:"  # what it puts around the names and parameters of an id
+_LEAST_CORE = 4
 
 Span = tuple[int, int]
 Secrets = list[tuple[str, str]]  # names and values
@@ -42,7 +53,7 @@ def replaced_in(env: Mapping[str, str]) -> dict[str, str]:
 class Mask:
     def __init__(self, secrets: Iterable[str], public: str = "") -> None:
         """What stands in `public` too is left as it is."""
-        self._public = as_bytes(public)
+        self._public = _as_bytes(public)
         self._short: set[bytes] = set()
         self._shortened: set[bytes] = set()
         self._pieces: set[int] = set()
@@ -55,7 +66,7 @@ class Mask:
         lines = lines_of(secret)
         if len(secret.strip()) < _SHORTEST:
             return
-        for spelling in spellings_of(secret):
+        for spelling in _spellings_of(secret):
             if _SHORTEST <= len(spelling) < _PIECE:
                 self._short.add(spelling)
             elif len(spelling) >= _PIECE:
@@ -63,7 +74,7 @@ class Mask:
                     self._pieces.update(_pieces(spelling[at:]))
                     self._halves.update(_halves(spelling[at:]))
         for size in _BESIDE_DOTS:
-            ends = as_bytes(lines[0][:size]), as_bytes(lines[-1][-size:])
+            ends = _as_bytes(lines[0][:size]), _as_bytes(lines[-1][-size:])
             self._shortened.update([ends[0] + _DOTS] if len(lines[0]) > size else ())
             self._shortened.update([_DOTS + ends[1]] if len(lines[-1]) > size else ())
 
@@ -76,9 +87,9 @@ class Mask:
 
     def text(self, text: str, keep: int = 0) -> str:
         """The first `keep` bytes stay as they are."""
-        data = as_bytes(text)
+        data = _as_bytes(text)
         spans = [(max(start, keep), end) for start, end in self.spans(data) if end > keep]
-        return as_text(_blanked(data, spans))
+        return _as_text(_blanked(data, spans))
 
     def feed(self, chunk: bytes) -> bytes:
         """Holds back an end that may be a secret's start. An empty chunk lets it go."""
@@ -163,17 +174,117 @@ def _blanked(data: bytes, spans: list[Span]) -> bytes:
     return _MASK.join(data[start:end] for start, end in zip(edges[::2], edges[1::2]))
 
 
-_UNRESERVED = b"-._~"
-_URL_SAFE = bytes.maketrans(b"+/", b"-_")
-_LONG = 16
-_LEAST_DISTINCT = 8
+def holds_secret(mask: Mask, name: str) -> bool:
+    """For a name that a project or a package gives, which may share a word with a secret."""
+    data = _as_bytes(name)
+    pieces = (_as_text(data[start:end]) for start, end in mask.spans(data))
+    return any(is_distinct(piece) or not piece.islower() for piece in pieces)
 
 
-def as_bytes(text: str) -> bytes:
+def is_installed(path: str) -> bool:
+    return any(folder in path for folder in _INSTALLED)
+
+
+def prefixes(*folders: str) -> tuple[str, ...]:
+    """With which a path below one of these begins, whether or not its links are resolved."""
+    return tuple(os.path.join(one, "") for f in folders for one in (f, os.path.realpath(f)))
+
+
+class SecretMatch(NamedTuple):
+    """A secret or a piece of one. These sort by where they come from, not by what they hold."""
+
+    is_part: bool
+    name: str
+    spelling: int
+    offset: int
+    length: int
+    start: int  # in the text, in bytes
+
+
+class Aliases:
+    """Puts a secret's name in its place, where the text must stay the same from run to run.
+
+    An alias is made of names alone. So it outlasts a new value, and confirms no guess at the old.
+    """
+
+    def __init__(self, secrets: Secrets) -> None:
+        self.mask = Mask(value for _, value in secrets)
+        self._spellings = [
+            (name, at, spelling)
+            for name, value in secrets
+            for at, spelling in enumerate(_spellings_of(value))
+            if spelling
+        ]
+        lines = (line for _, value in secrets for line in lines_of(value))
+        self._distinct = [_as_bytes(line) for line in lines if is_distinct(line)]
+
+    def public(self, texts: Iterable[bytes], files: Iterable[Path]) -> bytes:
+        """What these hold, also as pytest escapes it, without a secret that `setup` put there."""
+        sources = list(texts)
+        for file in files:
+            with contextlib.suppress(OSError), FileIO(file) as opened:
+                sources.append(opened.readall())
+        text = b"\0".join(sources)
+        for secret in self._distinct:
+            text = text.replace(secret, b"\0")
+        return text + text.decode(errors="replace").encode("unicode_escape")
+
+    def is_secret_number(self, value: object) -> bool:
+        """Only a whole and long one counts, or a measurement could vanish by chance."""
+        if not (isinstance(value, (int, float)) and 0 < value < 1e300):
+            return False
+        return not value % 1 and b"%d" % value in self._distinct
+
+    def find(self, text: str, public: Callable[[], bytes]) -> list[SecretMatch]:
+        """A word that a secret merely shares with the source is left, and lists still match."""
+        data, found = _as_bytes(text), []
+        for start, end in self.mask.spans(data):
+            piece = data[start:end]
+            core = piece.strip(_PYTESTS_OWN)
+            if (core if len(core) >= _LEAST_CORE else piece) not in public():
+                found.append(self._origin(piece, start))
+        return found
+
+    def _origin(self, piece: bytes, start: int) -> SecretMatch:
+        if whole := [one for one in self._spellings if one[2] in piece]:
+            name, at, _ = max(whole, key=lambda one: len(one[2]))
+            return SecretMatch(False, name, at, 0, len(piece), start)
+        # It may be made of two pieces that overlap, or have been widened to whole characters.
+        sizes = (len(piece), 8, 3)
+        parts = (piece[at : at + size] for size in sizes for at in range(len(piece) - size + 1))
+        return next(
+            SecretMatch(True, name, at, spelling.find(part), len(piece), start)
+            for part in parts
+            for name, at, spelling in self._spellings
+            if part in spelling
+        )
+
+
+def conftests_above(path: Path, root: str | Path) -> list[Path]:
+    """Where a conftest of that test file may lie. Its text is as public as the test's own."""
+    return [folder / "conftest.py" for folder in path.parents if folder.is_relative_to(root)]
+
+
+def alias_of(text: str, found: list[SecretMatch], is_taken: Callable[[str], bool]) -> str:
+    """`<NAME>` or `<NAME:part>` stands for each, with a number if another text has that alias."""
+    data = _as_bytes(text)
+
+    def numbered(number: int) -> str:
+        parts, at = [], 0
+        for one in found:
+            marks = [one.name, *["part"] * one.is_part, *[str(number)] * (number > 1)]
+            parts += [_as_text(data[at : one.start]), f"<{':'.join(marks)}>"]
+            at = one.start + one.length
+        return "".join(parts) + _as_text(data[at:])
+
+    return next(one for one in map(numbered, count(1)) if not (found and is_taken(one)))
+
+
+def _as_bytes(text: str) -> bytes:
     return text.encode(errors="surrogatepass")
 
 
-def as_text(data: bytes) -> str:
+def _as_text(data: bytes) -> str:
     return data.decode(errors="surrogatepass")
 
 
@@ -188,20 +299,20 @@ def is_distinct(text: str) -> bool:
     return len(text) >= (_LEAST_DISTINCT if has_digit else _LONG)
 
 
-def spellings_of(secret: str) -> list[bytes]:
-    """Each once, and always in the same order. None holds the end of a line."""
-    found = [write(line) for line in lines_of(secret) for write in (as_bytes, os.fsencode)]
+def _spellings_of(secret: str) -> list[bytes]:
+    """The ways in which programs write a secret out, always in one order and each on one line."""
+    found = [write(line) for line in lines_of(secret) for write in (_as_bytes, os.fsencode)]
     text = secret.strip()
     found += _unindented(_escapes(text))
     if len(text) >= _LEAST_DISTINCT:
         data = os.fsencode(text)
         quoted = _quoted(data, _UNRESERVED)
         found += (quoted, quoted.replace(b"%20", b"+"), _quoted(data, _UNRESERVED + b"/"))
-        found.append(as_bytes(re.sub(r"\W", "_", text)))  # as in a generated test's name
+        found.append(_as_bytes(re.sub(r"\W", "_", text)))  # as in a generated test's name
         for encoded in _base64(data):
             found += (encoded, encoded.translate(_URL_SAFE))
     quoted_lines = dict.fromkeys(one for line in lines_of(secret) for one in _quotings(line))
-    found += map(as_bytes, quoted_lines)
+    found += map(_as_bytes, quoted_lines)
     # An id or a traceback escapes once more what a test has escaped.
     for once in dict.fromkeys((*_escapes(text), *quoted_lines)):
         found += _unindented(_escapes(once))
@@ -210,7 +321,7 @@ def spellings_of(secret: str) -> list[bytes]:
 
 def _unindented(escapes: Iterable[str]) -> list[bytes]:
     """Indentation is no secret."""
-    return [as_bytes(part) for one in escapes for part in re.split(r"(?<=\\n) +", one)]
+    return [_as_bytes(part) for one in escapes for part in re.split(r"(?<=\\n) +", one)]
 
 
 def _quotings(line: str) -> Iterator[str]:
@@ -245,111 +356,3 @@ def _base64(data: bytes) -> Iterator[bytes]:
         encoded = b2a_base64(bytes(shift) + data, newline=False)
         yield encoded[mixed:]
         yield encoded[mixed : (shift + len(data)) * 4 // 3]  # where more follows it
-
-
-_INSTALLED = ("/site-packages/", "/dist-packages/")
-
-
-def is_installed(path: str) -> bool:
-    return any(folder in path for folder in _INSTALLED)
-
-
-def prefixes(*folders: str) -> tuple[str, ...]:
-    """With which a path below one of these begins, whether or not its links are resolved."""
-    return tuple(os.path.join(one, "") for f in folders for one in (f, os.path.realpath(f)))
-
-
-def holds_secret(mask: Mask, name: str) -> bool:
-    """For a name that a project or a package gives, which may share a word with a secret."""
-    data = as_bytes(name)
-    pieces = (as_text(data[start:end]) for start, end in mask.spans(data))
-    return any(is_distinct(piece) or not piece.islower() for piece in pieces)
-
-
-_PYTESTS_OWN = b"-[]:"  # what it puts around the names and parameters of an id
-_LEAST_CORE = 4
-
-
-class SecretMatch(NamedTuple):
-    """A secret or a piece of one. These sort by where they come from, not by what they hold."""
-
-    is_part: bool
-    name: str
-    spelling: int
-    offset: int
-    length: int
-    start: int  # in the text, in bytes
-
-
-class Aliases:
-    def __init__(self, secrets: Secrets) -> None:
-        self.mask = Mask(value for _, value in secrets)
-        self._spellings = [
-            (name, at, spelling)
-            for name, value in secrets
-            for at, spelling in enumerate(spellings_of(value))
-            if spelling
-        ]
-        lines = (line for _, value in secrets for line in lines_of(value))
-        self._distinct = [as_bytes(line) for line in lines if is_distinct(line)]
-
-    def public(self, texts: Iterable[bytes], files: Iterable[Path]) -> bytes:
-        """What these hold, also as pytest escapes it, without a secret that `setup` put there."""
-        sources = list(texts)
-        for file in files:
-            with contextlib.suppress(OSError), FileIO(file) as opened:
-                sources.append(opened.readall())
-        text = b"\0".join(sources)
-        for secret in self._distinct:
-            text = text.replace(secret, b"\0")
-        return text + text.decode(errors="replace").encode("unicode_escape")
-
-    def is_secret_number(self, value: object) -> bool:
-        """Only a whole and long one counts, or a measurement could vanish by chance."""
-        if not (isinstance(value, (int, float)) and 0 < value < 1e300):
-            return False
-        return not value % 1 and b"%d" % value in self._distinct
-
-    def find(self, text: str, public: Callable[[], bytes]) -> list[SecretMatch]:
-        """A word that a secret merely shares with the source is left, and lists still match."""
-        data, found = as_bytes(text), []
-        for start, end in self.mask.spans(data):
-            piece = data[start:end]
-            core = piece.strip(_PYTESTS_OWN)
-            if (core if len(core) >= _LEAST_CORE else piece) not in public():
-                found.append(self._origin(piece, start))
-        return found
-
-    def _origin(self, piece: bytes, start: int) -> SecretMatch:
-        if whole := [one for one in self._spellings if one[2] in piece]:
-            name, at, _ = max(whole, key=lambda one: len(one[2]))
-            return SecretMatch(False, name, at, 0, len(piece), start)
-        # It may be made of two pieces that overlap, or have been widened to whole characters.
-        sizes = (len(piece), 8, 3)
-        parts = (piece[at : at + size] for size in sizes for at in range(len(piece) - size + 1))
-        return next(
-            SecretMatch(True, name, at, spelling.find(part), len(piece), start)
-            for part in parts
-            for name, at, spelling in self._spellings
-            if part in spelling
-        )
-
-
-def conftests_above(path: Path, root: str | Path) -> list[Path]:
-    """Where a conftest of that test file may lie. Its text is as public as the test's own."""
-    return [folder / "conftest.py" for folder in path.parents if folder.is_relative_to(root)]
-
-
-def alias_of(text: str, found: list[SecretMatch], is_taken: Callable[[str], bool]) -> str:
-    """`<NAME>` or `<NAME:part>` stands for each, with a number if another text has that alias."""
-    data = as_bytes(text)
-
-    def numbered(number: int) -> str:
-        parts, at = [], 0
-        for one in found:
-            marks = [one.name, *["part"] * one.is_part, *[str(number)] * (number > 1)]
-            parts += [as_text(data[at : one.start]), f"<{':'.join(marks)}>"]
-            at = one.start + one.length
-        return "".join(parts) + as_text(data[at:])
-
-    return next(one for one in map(numbered, count(1)) if not (found and is_taken(one)))

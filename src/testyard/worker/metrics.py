@@ -1,4 +1,7 @@
-"""The numbers that a test gives to `record_property` are its metrics."""
+"""Turns the numbers that a test gives to `record_property` into metrics.
+
+The plugin's reporter and the JUnit importer call it, and get `Measured` events.
+"""
 
 from __future__ import annotations
 

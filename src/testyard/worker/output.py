@@ -1,4 +1,8 @@
-"""The bounded log. Tests write to a pipe, and markers in that pipe say whose output follows."""
+"""What is kept of the tests' output: a bounded log, and the `tmp_path` of each failure.
+
+The keeper feeds the log from a pipe, into which the plugin writes markers that say whose output
+follows. Events tell the engine where each test's part lies.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +22,7 @@ from .masking import Mask, job_secrets
 if TYPE_CHECKING:
     from .task import Task
 
+
 MAX_LOG = 256 << 20
 STACKS_HEADING = "[testyard is killing this process. Its threads stand here:]"
 _MAX_MARKER = 1 << 20
@@ -26,24 +31,8 @@ _LAST_OUTPUT = 8 << 10
 _RUNPY = r'(  File "[^"]*runpy(>|\.py)".*\n?(    .*\n)*){0,2}'
 _OWN_START = rf'^{_RUNPY}  File "[^"]*/worker\.zip/__main__\.py".*\n?{_RUNPY}'
 _OWN_FRAME = r'^  File "[^"]*/(_pytest|pluggy|testyard_worker)/.*\n?'
-
-
-def without_own_frames(stacks: str) -> str:
-    """pytest's frames would push the test's out of sight."""
-    return re.sub(f"(?m){_OWN_START}|{_OWN_FRAME}", "", stacks)
-
-
-def end_of(log: Path, start: int = 0) -> str:
-    if not log.exists():
-        return ""
-    with log.open("rb") as file:
-        file.seek(max(start, log.stat().st_size - 2000))
-        return file.read().decode(errors="replace").strip()
-
-
-def marker(token: str, test: str) -> bytes:
-    """`token` is random, so that no output passes for a marker. An empty id ends a test's."""
-    return f"\0{token}{test}\0".encode()
+MAX_KEPT = 256 << 20  # of an attempt
+_LEAST_BYTES = 16 << 10  # what a file counts as, which bounds their number
 
 
 class Log:
@@ -124,15 +113,30 @@ class Log:
             )
 
 
-MAX_KEPT = 256 << 20  # of an attempt
-_LEAST_BYTES = 16 << 10  # what a file counts as, which bounds their number
+def marker(token: str, test: str) -> bytes:
+    """`token` is random, so that no output passes for a marker. An empty id ends a test's."""
+    return f"\0{token}{test}\0".encode()
 
 
-def _register_of(task: Task, node_folder: Path) -> Path:
-    return node_folder / f"tmp-paths-{task.token}-{task.rank}"
+def end_of(log: Path, start: int = 0) -> str:
+    if not log.exists():
+        return ""
+    with log.open("rb") as file:
+        file.seek(max(start, log.stat().st_size - 2000))
+        return file.read().decode(errors="replace").strip()
+
+
+def without_own_frames(stacks: str) -> str:
+    """pytest's frames would push the test's out of sight."""
+    return re.sub(f"(?m){_OWN_START}|{_OWN_FRAME}", "", stacks)
 
 
 class TmpPaths:
+    """The plugin lists a `tmp_path` while its test runs, and takes it off the list after a pass.
+
+    The keeper copies what is still listed, so the files of a crashed or hung test are kept too.
+    """
+
     def __init__(self, task: Task, node_folder: Path) -> None:
         path = _register_of(task, node_folder) if task.keeps_files else os.devnull
         self._file = open(path, "ab", buffering=0)  # noqa: SIM115 - open for the process's life
@@ -164,6 +168,10 @@ def keep_tmp_paths(task: Task, node_folder: Path) -> Iterator[Kept]:
                 room, copied = room - size, copied + 1
         if files:
             yield Kept(test, folder, name, whole=copied == len(files))
+
+
+def _register_of(task: Task, node_folder: Path) -> Path:
+    return node_folder / f"tmp-paths-{task.token}-{task.rank}"
 
 
 def _files(top: Path) -> Iterator[tuple[Path, int]]:

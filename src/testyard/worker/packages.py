@@ -1,4 +1,8 @@
-"""The packages of the running interpreter. Also runs as a script, in any interpreter."""
+"""Lists the packages of the running interpreter.
+
+The plugin reports them with each attempt. The engine also runs this file as a script in the tests'
+interpreter, to tell whether a pass may be reused, so it imports nothing of ours.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Finding and ending processes by descent, never by name. Linux only."""
+"""Finds and ends processes by descent, never by name, on Linux.
+
+The supervisor and the keepers use it to leave nothing running, the plugin to notice leaks, and the
+engine to tell whether a run's owner or a local job is still alive.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Which of a job's tests have a result, and which are to be tried again."""
+"""What the events so far add up to, for one process and for the whole job.
+
+`watch` feeds both. `endings` reads a process's state, and the runners ask the job's progress which
+tests are owed. The engine's reader shares the rules on which passes do not count yet.
+"""
 
 from __future__ import annotations
 
@@ -12,130 +16,10 @@ from .job import FAILURES, UNTRIED, Job, Step
 _VARYING = re.compile(r"^rank \d+: | \((then|this spoils) .*|/tmp/\S+|0x[0-9a-f]+|\d+")
 
 
-class JobProgress:
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._failures: Counter[str] = Counter()
-        self._news = 0
-        self.latest: dict[str, ev.Finished] = {}
-        self.failing: set[str] = set()
-        self.owed_a_trial = set(job.suspects if job.first_steps else ())
-        self.reuse = job.reuse  # the passes that still hold on this node
-        self.commands_run: set[str] = set()
-        self.problems = 0
-        self._unconfirmed = Unconfirmed()
-        self._confirmations: set[tuple[frozenset[str], int]] = set()
-        self.unchecked: dict[str, bool] = {}  # since CUDA last answered: whether each has failed
-        self.harmless: set[str] = set()
-        self.loaded: set[str] = set()  # outside the working tree
-        self.driver: str | None = None
-        self._collections: dict[str, ev.Collected] = {}  # the first of each step
-        self._broken_files: dict[str, list[str]] = {}
-        self.begin_step("")
-        for event in job.finished:
-            self.record(event)
-        self.unchecked.clear()
-
-    def begin_step(self, name: str) -> None:
-        self.collected = self._collections.get(name)
-        self.broken_files = self._broken_files.setdefault(name, [])
-        self.round: set[str] = set()  # the tests that the current round of retries still owes
-
-    @property
-    def mark(self) -> int:
-        """Grows whenever a process brings the job any further."""
-        return self._news + len(self.broken_files)
-
-    @property
-    def has_problem(self) -> bool:
-        return self.problems > 0
-
-    @property
-    def has_untried_tests(self) -> bool:
-        return self.collected is None or any(t not in self.latest for t in self.collected.tests)
-
-    def is_through(self, step: Step) -> bool:
-        if not step.reports_tests:
-            return step.name in self.latest
-        found = self._collections.get(step.name)
-        return found is not None and all(test in self.latest for test in found.tests)
-
-    def start_over(self) -> None:
-        """Every test is owed again. Its failures so far still count against its retries."""
-        self.latest = {}
-
-    def may_retry(self, test: str) -> bool:
-        return test in self.failing and self._job.retries.allow(
-            self._failures[test], self.latest[test]
-        )
-
-    def begin_round(self) -> bool:
-        """Of the failures that get another try, and the tests that those have held up."""
-        own = (
-            [test for test in self.collected.tests if test in self.latest] if self.collected else []
-        )
-        self.round = set(filter(self.may_retry, own))
-        for test in own:  # a test stands after those that it depends on
-            blocker = self.latest.get(self.latest[test].blocked_by)
-            # An earlier attempt may have ended between a test's retry and those that wait for it.
-            was_lifted = blocker and blocker.outcome == "passed" and self._failures[blocker.test]
-            if blocker and (blocker.test in self.round or was_lifted):
-                self.round.add(test)
-        self.round = self.round or self._to_confirm(own)
-        return bool(self.round)
-
-    def _to_confirm(self, own: list[str]) -> set[str]:
-        """These come last, so that no further crash costs them their pass again."""
-        tests = self._unconfirmed.tests.intersection(own)
-        state = frozenset(tests), sum(self._failures.values())
-        if state in self._confirmations:  # another round would end as the last one did
-            return set()
-        self._confirmations.add(state)
-        return tests
-
-    def record(self, event: ev.Event) -> None:
-        if isinstance(event, ev.Collected):
-            self.collected = self._collections.setdefault(event.step, event)
-        elif isinstance(event, ev.Problem) and event.blame != "note":
-            self.problems += 1
-        elif isinstance(event, ev.WrapperBegan):
-            self._unconfirmed.begin()
-        elif isinstance(event, ev.WrapperEnded):
-            self._unconfirmed.end(event.has_judged)
-        elif isinstance(event, ev.Loaded):
-            self.loaded.update(path for path, digest in event.files.items() if not digest)
-        elif isinstance(event, ev.Driver):
-            self.driver = event.version
-        elif isinstance(event, ev.Finished):
-            self._finish(event)
-
-    def _finish(self, event: ev.Finished) -> None:
-        test, has_failed = event.test, event.outcome in FAILURES
-        # A test that runs again only for another's sake is no news, or a job might never end.
-        is_first = test in self.owed_a_trial or not (event.trial or test in self.latest)
-        self._news += is_first or has_failed or test in self.round
-        self.owed_a_trial.discard(test)
-        if event.outcome not in UNTRIED:
-            self.unchecked[test] = has_failed or self.unchecked.get(test, False)
-        if event.trial and not (has_failed and self._is_expected(event)):
-            return
-        self.latest[test] = event
-        self._unconfirmed.note(event)
-        self.round.discard(test)
-        if has_failed:
-            self._failures[test] += 1
-            self.failing.add(test)
-        elif event.outcome == "passed":
-            self.failing.discard(test)
-
-    def _is_expected(self, failure: ev.Finished) -> bool:
-        """A suspect that now fails in another way may only lack the tests that come before it."""
-        suspect = self._job.suspects.get(failure.test)
-        return not suspect or _VARYING.sub("", suspect.reason) == _VARYING.sub("", failure.reason)
-
-
 @dataclass
 class ProcessState:
+    """Where one process stands."""
+
     is_wrapped: bool = False  # so the exit status is the wrapper's, which may be 0 in any case
     has_begun: bool = False  # its keeper
     test: ev.Started | None = None
@@ -205,7 +89,147 @@ class ProcessState:
             self.problems.append(event)
 
 
+class JobProgress:
+    """Which of a job's tests have a result, and which are to be tried again."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._failures: Counter[str] = Counter()
+        self._news = 0
+        self.latest: dict[str, ev.Finished] = {}
+        self.failing: set[str] = set()
+        self.owed_a_trial = set(job.suspects if job.first_steps else ())
+        self.reuse = job.reuse  # the passes that still hold on this node
+        self.commands_run: set[str] = set()
+        self.problems = 0
+        self.unchecked = Unchecked()
+        self._unconfirmed = Unconfirmed()
+        self._confirmations: set[tuple[frozenset[str], int]] = set()
+        self.harmless: set[str] = set()
+        self.loaded: set[str] = set()  # outside the working tree
+        self.driver: str | None = None
+        self._collections: dict[str, ev.Collected] = {}  # the first of each step
+        self._broken_files: dict[str, list[str]] = {}
+        self.begin_step("")
+        for event in job.finished:
+            self.record(event)
+        self.unchecked.tests.clear()  # Those ran in an earlier attempt.
+
+    def begin_step(self, name: str) -> None:
+        self.collected = self._collections.get(name)
+        self.broken_files = self._broken_files.setdefault(name, [])
+        self.round: set[str] = set()  # the tests that the current round of retries still owes
+
+    @property
+    def mark(self) -> int:
+        """Grows whenever a process brings the job any further."""
+        return self._news + len(self.broken_files)
+
+    @property
+    def has_problem(self) -> bool:
+        return self.problems > 0
+
+    @property
+    def has_untried_tests(self) -> bool:
+        return self.collected is None or any(t not in self.latest for t in self.collected.tests)
+
+    def is_through(self, step: Step) -> bool:
+        if not step.reports_tests:
+            return step.name in self.latest
+        found = self._collections.get(step.name)
+        return found is not None and all(test in self.latest for test in found.tests)
+
+    def start_over(self) -> None:
+        """Every test is owed again. Its failures so far still count against its retries."""
+        self.latest = {}
+
+    def may_retry(self, test: str) -> bool:
+        return test in self.failing and self._job.retries.allow(
+            self._failures[test], self.latest[test]
+        )
+
+    def begin_round(self) -> bool:
+        """Begins a round of the failures that get another try, and the tests that they held up."""
+        own = (
+            [test for test in self.collected.tests if test in self.latest] if self.collected else []
+        )
+        self.round = set(filter(self.may_retry, own))
+        for test in own:  # a test stands after those that it depends on
+            blocker = self.latest.get(self.latest[test].blocked_by)
+            # An earlier attempt may have ended between a test's retry and those that wait for it.
+            was_lifted = blocker and blocker.outcome == "passed" and self._failures[blocker.test]
+            if blocker and (blocker.test in self.round or was_lifted):
+                self.round.add(test)
+        self.round = self.round or self._to_confirm(own)
+        return bool(self.round)
+
+    def _to_confirm(self, own: list[str]) -> set[str]:
+        """These come last, so that no further crash costs them their pass again."""
+        tests = self._unconfirmed.tests.intersection(own)
+        state = frozenset(tests), sum(self._failures.values())
+        if state in self._confirmations:  # another round would end as the last one did
+            return set()
+        self._confirmations.add(state)
+        return tests
+
+    def record(self, event: ev.Event) -> None:
+        if isinstance(event, ev.Collected):
+            self.collected = self._collections.setdefault(event.step, event)
+        elif isinstance(event, ev.Problem) and event.blame != "note":
+            self.problems += 1
+        elif isinstance(event, ev.WrapperBegan):
+            self._unconfirmed.begin()
+        elif isinstance(event, ev.WrapperEnded):
+            self._unconfirmed.end(event.has_judged)
+        elif isinstance(event, ev.Loaded):
+            self.loaded.update(path for path, digest in event.files.items() if not digest)
+        elif isinstance(event, ev.Driver):
+            self.driver = event.version
+        elif isinstance(event, ev.Finished):
+            self._finish(event)
+
+    def _finish(self, event: ev.Finished) -> None:
+        test, has_failed = event.test, event.outcome in FAILURES
+        # A test that runs again only for another's sake is no news, or a job might never end.
+        is_first = test in self.owed_a_trial or not (event.trial or test in self.latest)
+        self._news += is_first or has_failed or test in self.round
+        self.owed_a_trial.discard(test)
+        self.unchecked.note(event)
+        if event.trial and not (has_failed and self._is_expected(event)):
+            return
+        self.latest[test] = event
+        self._unconfirmed.note(event)
+        self.round.discard(test)
+        if has_failed:
+            self._failures[test] += 1
+            self.failing.add(test)
+        elif event.outcome == "passed":
+            self.failing.discard(test)
+
+    def _is_expected(self, failure: ev.Finished) -> bool:
+        """A suspect that now fails in another way may only lack the tests that come before it."""
+        suspect = self._job.suspects.get(failure.test)
+        return not suspect or _VARYING.sub("", suspect.reason) == _VARYING.sub("", failure.reason)
+
+
+class Unchecked:
+    """The tests that have run since CUDA last answered. They may have passed without it."""
+
+    def __init__(self) -> None:
+        self.tests: dict[str, bool] = {}  # whether each has failed
+
+    def note(self, result: ev.Finished) -> None:
+        if result.outcome not in UNTRIED:
+            self.tests[result.test] = self.tests.get(result.test) or result.outcome in FAILURES
+
+
 class Unconfirmed:
+    """The passes that a `wrapper` has not confirmed by ending cleanly.
+
+    A tool such as a sanitizer reports when its process ends. What it saw is lost if that process
+    crashes or is ended, so those tests have not passed yet.
+    """
+
     def __init__(self) -> None:
         self.tests: set[str] = set()
         self._of_process: set[str] | None = None  # while a wrapper runs

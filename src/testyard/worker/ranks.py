@@ -1,4 +1,8 @@
-"""Which rank a process is, by what its launcher left in the environment."""
+"""What torchrun, mpirun and srun put in a rank's environment, and what MPI needs there.
+
+`task` and `keeper` ask which rank they are, and `node` builds the environments. MPI's settings are
+variables and not flags, since each MPI passes over the variables that it does not know.
+"""
 
 from __future__ import annotations
 
@@ -33,6 +37,22 @@ BINDING_ORDER = (
     "PMIX_RANK",
     "SLURM_PROCID",
 )
+AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+# Open MPI counts a slot for each of Slurm's tasks or else each core, and we start one for each GPU.
+MORE_SLOTS = {
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
+# Else each of two ranks is held to one core, and the same one in every shard on the machine.
+_UNBOUND = {
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+}
+_PLACEMENT = re.compile(r"bind|map-by|rankfile|cpu|oversubscribe|rmaps|^-rf$")
+# With these, mpirun starts its ranks through srun, which a container lacks.
+_SIGNS_OF_SLURM = ("SLURM_JOBID", "SLURM_JOB_ID", "SLURM_NODELIST", "SLURM_JOB_NODELIST")
+_OF_OUTER_STEP = re.compile(r"PMIX?_(?!MCA_|INSTALL_)|(I_MPI_)?HYDRA_(BOOTSTRAP|LAUNCHER)")
+_HIDDEN = "TESTYARD_HIDDEN_"
 
 
 def rank_under(launcher: str, env: Mapping[str, str]) -> tuple[int, int]:
@@ -54,24 +74,6 @@ def binding_rank(env: Mapping[str, str]) -> int:
                 raise LookupError(f"{name} is {value!r}, which is no rank")
             return int(value)
     raise LookupError(f"no rank variable is set: {', '.join(BINDING_ORDER)}")
-
-
-AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-# Open MPI counts a slot for each of Slurm's tasks or else each core, and we start one for each GPU.
-MORE_SLOTS = {
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-}
-# Else each of two ranks is held to one core, and the same one in every shard on the machine.
-_UNBOUND = {
-    "OMPI_MCA_hwloc_base_binding_policy": "none",
-    "PRTE_MCA_hwloc_default_binding_policy": "none",
-}
-_PLACEMENT = re.compile(r"bind|map-by|rankfile|cpu|oversubscribe|rmaps|^-rf$")
-# With these, mpirun starts its ranks through srun, which a container lacks.
-_SIGNS_OF_SLURM = ("SLURM_JOBID", "SLURM_JOB_ID", "SLURM_NODELIST", "SLURM_JOB_NODELIST")
-_OF_OUTER_STEP = re.compile(r"PMIX?_(?!MCA_|INSTALL_)|(I_MPI_)?HYDRA_(BOOTSTRAP|LAUNCHER)")
-_HIDDEN = "TESTYARD_HIDDEN_"
 
 
 def for_mpirun(env: Mapping[str, str], args: Sequence[str], nodes: int) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """One runner for each kind of step. It launches its step until each test has a result.
 
 The supervisor asks `runner_for` and knows no kind itself. A runner says which command a task runs
-and when to launch another, and hands the task to the `TaskLauncher`.
+and when to launch another, and hands the task to the dispatcher.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from typing import Any, Generic, TypeVar
 
 from . import events as ev
-from .dispatcher import Dispatcher, Stopped
+from .dispatcher import Stopped, TaskDispatcher
 from .endings import describe_abort
 from .job import CommandStep, ImageStep, PytestStep, ServingStep, Step, narrowing_variables
 from .task import Task, worker_command
@@ -20,11 +20,11 @@ _Kind = TypeVar("_Kind", bound=Step)
 
 
 class StepRunner(ABC, Generic[_Kind]):
-    def __init__(self, step: _Kind, launcher: Dispatcher) -> None:
+    def __init__(self, step: _Kind, dispatcher: TaskDispatcher) -> None:
         self.step = step
-        self._launcher = launcher
-        self._job = launcher.job
-        self._progress = launcher.progress
+        self._dispatcher = dispatcher
+        self._job = dispatcher.job
+        self._progress = dispatcher.progress
 
     @abstractmethod
     def new_task(self) -> Task:
@@ -58,8 +58,8 @@ class StepRunner(ABC, Generic[_Kind]):
 
     def launch(self, is_trial: bool = False) -> bool:
         """Runs the step in a fresh process. False if another would bring it no further."""
-        if any(self._progress.unchecked.values()):  # What made a test fail may have broken the GPU.
-            self._launcher.recheck_cuda()
+        if any(self._progress.unchecked.tests.values()):  # A failure may have broken the GPU.
+            self._dispatcher.recheck_cuda()
         before = self._progress.mark
         return self._run_once(is_trial) and self._progress.mark > before
 
@@ -67,7 +67,7 @@ class StepRunner(ABC, Generic[_Kind]):
 class PytestRunner(StepRunner[PytestStep]):
     def new_task(self) -> Task:
         job = self._job
-        task = self._launcher.new_task(self.step, ("{python}", "{worker}", "pytest", "{task}"))
+        task = self._dispatcher.new_task(self.step, ("{python}", "{worker}", "pytest", "{task}"))
         task.cwd, task.import_timeout = self.step.suite.cwd, self.step.import_timeout
         task.wrapper = job.wrapper
         task.first_tests_alone = bool(job.launcher and job.launcher.first_tests_alone)
@@ -90,9 +90,8 @@ class PytestRunner(StepRunner[PytestStep]):
         return bool(self._progress.owed_a_trial)
 
     def _run_once(self, is_trial: bool) -> bool:
-        task = self.new_task()
-        task.is_ahead = is_trial
-        return any(one.collected or one.file for one in self._launcher.run(task).accounts)
+        watch = self._dispatcher.run(self.new_task(), is_trial)
+        return any(one.collected or one.file for one in watch.states)
 
 
 class OneTestRunner(StepRunner[_Kind]):
@@ -101,11 +100,11 @@ class OneTestRunner(StepRunner[_Kind]):
     def run(self) -> None:
         job, progress, name = self._job, self._progress, self.step.name
         if name in progress.reuse and name not in progress.latest:
-            self._launcher.emit(ev.reused(name, progress.reuse[name]))
+            self._dispatcher.emit(ev.reused(name, progress.reuse[name]))
         if name not in progress.latest:
             lacking = set(job.company_of(name)) - progress.commands_run - progress.failing
             for other in (one for one in job.company_steps if one.name in lacking):
-                runner_for(other, self._launcher).launch()
+                runner_for(other, self._dispatcher).launch()
         while name not in progress.latest or progress.may_retry(name):
             if not self.launch():
                 return
@@ -114,30 +113,28 @@ class OneTestRunner(StepRunner[_Kind]):
         return self.step.name in self._progress.owed_a_trial
 
     def _run_once(self, is_trial: bool) -> bool:
-        self._launcher.events.write(ev.Started(self.step.name, self.step.timeout))
+        self._dispatcher.events.write(ev.Started(self.step.name, self.step.timeout))
         self._progress.commands_run.update(() if is_trial else [self.step.name])
         self._execute(is_trial)
         return True
 
     def _execute(self, is_trial: bool) -> None:
-        task = self.new_task()
-        task.is_ahead = is_trial
-        self._launcher.run(task)
+        self._dispatcher.run(self.new_task(), is_trial)
 
 
 class CommandRunner(OneTestRunner[CommandStep]):
     def new_task(self) -> Task:
-        return self._launcher.new_task(self.step, self.step.command)
+        return self._dispatcher.new_task(self.step, self.step.command)
 
 
 class ImageRunner(OneTestRunner[ImageStep]):
     def new_task(self) -> Task:
-        return self._launcher.new_task(self.step, worker_command("build-image"))
+        return self._dispatcher.new_task(self.step, worker_command("build-image"))
 
 
 class ServingRunner(OneTestRunner[ServingStep]):
     def new_task(self) -> Task:
-        return self._launcher.new_task(self.step)  # Each role's keeper makes its own command.
+        return self._dispatcher.new_task(self.step)  # Each role's keeper makes its own command.
 
     def _is_owed_a_trial(self) -> bool:
         return False
@@ -145,24 +142,23 @@ class ServingRunner(OneTestRunner[ServingStep]):
     def _execute(self, is_trial: bool) -> None:
         from .serving.benchmark import Benchmark, RoleLost
 
-        launcher = self._launcher
-        launcher.check_cancelled()
-        case = Benchmark(self._job, self.step, self.new_task, launcher.start, launcher.is_cancelled)
+        dispatcher = self._dispatcher
+        dispatcher.check_cancelled()
         try:
-            events = list(case.run())
+            events = list(Benchmark(self.step, dispatcher).run())
         except RoleLost as lost:
             task, status = lost.running.task, lost.running.status
-            settling = lost.running.has_begun and launcher.settle_after_abort(task, status)
+            settling = lost.running.has_begun and dispatcher.settle_after_abort(task, status)
             if not settling:
                 raise
             reason = f"{lost.running.role.name}: {describe_abort(task, status)}"
-            launcher.emit(ev.Finished(self.step.name, "crashed", 0, reason))
-            launcher.stop_after_fault(settling)
+            dispatcher.emit(ev.Finished(self.step.name, "crashed", 0, reason))
+            dispatcher.stop_after_fault(settling)
             return
-        launcher.end_leftovers()
-        launcher.check_cancelled()
+        dispatcher.end_leftovers()
+        dispatcher.check_cancelled()
         for event in events:
-            launcher.emit(event)
+            dispatcher.emit(event)
         if any(isinstance(one, ev.Problem) and one.blame == "infrastructure" for one in events):
             raise Stopped
 
@@ -175,5 +171,5 @@ _RUNNERS: dict[type[Step], type[StepRunner[Any]]] = {
 }
 
 
-def runner_for(step: Step, launcher: Dispatcher) -> StepRunner[Step]:
-    return _RUNNERS[type(step)](step, launcher)
+def runner_for(step: Step, dispatcher: TaskDispatcher) -> StepRunner[Step]:
+    return _RUNNERS[type(step)](step, dispatcher)

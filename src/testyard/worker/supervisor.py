@@ -1,4 +1,8 @@
-"""Carries out a job: starts its steps afresh until each test has a result, then retries."""
+"""Carries out one job from its first event to its last.
+
+An executor starts it. It claims the attempt's folder, lays out the files, prepares the nodes, lets
+each step's runner run, and collects the artifacts. The `dispatcher` starts the processes.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from pathlib import Path
 
 from . import events as ev
 from . import processes
-from .dispatcher import Dispatcher, KeeperLost, Stopped
+from .dispatcher import KeeperLost, Stopped, TaskDispatcher
 from .folder import MARKER_VARIABLE, AttemptFolder, artifact_stamps, collect_artifacts, lay_out_tree
 from .job import FORMAT, VERIFY, Job, Step, Unavailable
 from .masking import NAMES_VARIABLE, Mask, job_secrets
@@ -50,14 +54,14 @@ class Supervisor:
     def __init__(self, folder: AttemptFolder, job: Job) -> None:
         self._folder = folder
         self._job = job
-        self._launcher = Dispatcher(folder, job)
-        self._events = self._launcher.events
-        self._progress = self._launcher.progress
-        self._runners = [runner_for(step, self._launcher) for step in job.steps]
+        self._dispatcher = TaskDispatcher(folder, job)
+        self._events = self._dispatcher.events
+        self._progress = self._dispatcher.progress
+        self._runners = [runner_for(step, self._dispatcher) for step in job.steps]
 
     def supervise(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, self._launcher.on_signal)
+            signal.signal(number, self._dispatcher.on_signal)
         self._events.write(ev.Began(FORMAT, node_name(), time.time()))
         try:
             self._work()
@@ -67,13 +71,13 @@ class Supervisor:
             self._events.write(ev.Problem("infrastructure", str(error), said, keeper_lost=lost))
             raise Stopped from None
         finally:
-            self._launcher.site.close()
+            self._dispatcher.context.close()
             if self._job.output_dir and job_secrets():  # nothing in it is masked
                 shutil.rmtree(self._job.output_dir, ignore_errors=True)
 
     def _work(self) -> None:
-        job, progress = self._job, self._progress
-        self._launcher.check_cancelled()
+        job, progress, dispatcher = self._job, self._progress, self._dispatcher
+        dispatcher.check_cancelled()
         for name in dict.fromkeys(name for one in self._runners for name in one.narrowed_by()):
             self._events.write(ev.Narrowed(name))
         if job.overridden:
@@ -82,23 +86,23 @@ class Supervisor:
         if job.output_dir:
             os.mkdir(job.output_dir)
         before = artifact_stamps(job)
-        self._launcher.site.open()
+        dispatcher.context.open()
         if self._prepare():
             if job.hardware.has_real_gpus:
-                self._launcher.sampler.calibrate()
+                dispatcher.sampler.calibrate()
             self._check_driver()
             for test in job.fatal:
-                self._launcher.emit(ev.Finished(test, "crashed", 0, "it killed its parent process"))
+                dispatcher.emit(ev.Finished(test, "crashed", 0, "it killed its parent process"))
             try:
                 self._run_steps()
             except (Stopped, Unavailable):
-                if not self._launcher.signalled:  # its passes may be reused, even after a cancel
-                    self._launcher.recheck_cuda()
+                if not dispatcher.signalled:  # its passes may be reused, even after a cancel
+                    dispatcher.recheck_cuda()
                 raise
-            self._launcher.recheck_cuda()
+            dispatcher.recheck_cuda()
             is_build = not progress.failing and not any(step.reports_tests for step in job.steps)
             for event in collect_artifacts(job, self._folder, before, required=is_build):
-                self._launcher.emit(event)
+                dispatcher.emit(event)
         self._events.write(ev.Ended(time.time()))
         if job.hold and (progress.failing or progress.has_problem):
             self._hold()
@@ -119,28 +123,31 @@ class Supervisor:
         job = self._job
         if not (job.setup or job.install or job.original or job.hardware.has_real_gpus):
             return True
-        watch = self._launcher.on_each_node("setup", "prepare", _PREPARE_TIMEOUT)
-        self._launcher.stop_after_fault(watch)
-        failed = [one.exit for one in watch.accounts if one.exit and one.exit.status]
+        watch = self._dispatcher.on_each_node("setup", "prepare", _PREPARE_TIMEOUT)
+        self._dispatcher.stop_after_fault(watch)
+        failed = [one.exit for one in watch.states if one.exit and one.exit.status]
         for exit in sorted(failed, key=lambda exit: exit.at)[:1]:
             output, _, reason = exit.last_output.rpartition("\n")
-            self._launcher.emit(
+            self._dispatcher.emit(
                 ev.Problem("failure", "setup hung" if exit.killed else reason, output)
             )
-        self._launcher.is_prepared = not failed and not self._progress.has_problem
-        if self._launcher.is_prepared and job.hardware.has_real_gpus:
-            self._launcher.emit(ev.CudaAnswered())
-        return self._launcher.is_prepared
+        self._dispatcher.is_prepared = not failed and not self._progress.has_problem
+        if self._dispatcher.is_prepared and job.hardware.has_real_gpus:
+            self._dispatcher.emit(ev.CudaAnswered())
+        return self._dispatcher.is_prepared
 
     def _check_driver(self) -> None:
         before, now = self._job.reuse_driver, self._progress.driver
         if self._progress.reuse and before is not None and before != now:
             self._progress.reuse = {}
             message = f"nothing is reused, since the driver is {now or 'unknown'}, not {before}"
-            self._launcher.emit(ev.Problem("note", message))
+            self._dispatcher.emit(ev.Problem("note", message))
 
     def _run_rounds(self) -> None:
-        """For `verify`: neither a retry nor a later attempt runs only some of the tests."""
+        """Runs all the tests, and all again for a retry, since `verify` judges whole rounds.
+
+        A process may write its tests' output only when it ends, or replace that of the one before.
+        """
         job, progress = self._job, self._progress
         assert job.output_dir
         for number in range(job.retries.count + 1):
@@ -159,18 +166,18 @@ class Supervisor:
         if step.name in self._progress.failing:  # in an earlier attempt, and it has no retries
             return
         if why := _obstacle(self._job, self._progress):
-            self._launcher.emit(ev.Finished(step.name, "not_run", reason=why))
+            self._dispatcher.emit(ev.Finished(step.name, "not_run", reason=why))
         else:
-            runner_for(step, self._launcher).launch()
+            runner_for(step, self._dispatcher).launch()
 
     def _hold(self) -> None:
         task = self._runners[0].new_task()
         task.save()
         script = self._folder.path / "attach.sh"
-        script.write_text(f"exec {shlex.join(self._launcher.site.attach_command(task))}\n")
+        script.write_text(f"exec {shlex.join(self._dispatcher.context.attach_command(task))}\n")
         self._events.write(ev.Holding(self._job.hold, shlex.join(["sh", str(script)])))
         deadline = time.monotonic() + self._job.hold
-        while time.monotonic() < deadline and not self._launcher.is_cancelled():
+        while time.monotonic() < deadline and not self._dispatcher.is_cancelled():
             time.sleep(0.1)
 
 

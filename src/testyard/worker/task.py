@@ -1,4 +1,8 @@
-"""One launch of a step: what the supervisor asks of a keeper and its pytest."""
+"""One launch of a step: what the supervisor asks of a keeper and its pytest.
+
+A runner makes a task, the dispatcher saves it in a folder of its own, and the keeper and the plugin
+load it. They talk through that folder's files, which reach into containers and other nodes.
+"""
 
 from __future__ import annotations
 
@@ -9,26 +13,23 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .events import Loaded
+from .events import Loaded, Writer
 from .folder import AttemptFolder
 from .job import Step, Suspect, load_step
 from .masking import Mask, holds_secret, is_installed, prefixes
 from .ranks import rank_under
 from .serving.spec import RoleLaunch, load_role_launch
 
-# The supervisor's orders to a running task.
+# The supervisor's instructions to a running task.
 INTERRUPT = "interrupt"  # as Ctrl-C, so that fixtures are torn down
 KILL = "kill"  # take the threads' stacks, then kill
 LEAVE = "leave"  # every rank has reported its exit
 # What ranks read between tests, besides the number of tests that all of them have finished.
 STOP = "stop"
+KEEPER_GRACE = 150  # seconds to end every process, and to see their GPU memory return
 WHEEL_VARIABLE = "TESTYARD_WHEEL"  # the file name of the wheel under test
 STACKS_SIGNAL = signal.SIGRTMIN + 7  # tests take SIGUSR1 and SIGUSR2 for themselves
-
-
-def worker_command(role: str) -> tuple[str, ...]:
-    """Runs a part of the worker itself, under the keeper's own Python."""
-    return ("{worker_python}", "-I", "{worker}", role, "{task}")
+_SHORTEST_PAUSE = 2  # the supervisor looks ten times a second
 
 
 @dataclass
@@ -69,7 +70,7 @@ class Task:
     failed_before: list[str] = field(default_factory=list)
     broken_files: list[str] = field(default_factory=list)  # importing these kills pytest
     harmless: list[str] = field(default_factory=list)  # kinds of process that end with pytest
-    part: RoleLaunch | None = None  # of a benchmark, whose roles run side by side
+    role_launch: RoleLaunch | None = None  # of a benchmark, whose roles run side by side
     suspects: dict[str, Suspect] = field(default_factory=dict)
     companies: tuple[tuple[str, ...], ...] = ()
     first: list[str] = field(default_factory=list)  # suspects that are yet to have their trial
@@ -102,11 +103,15 @@ class Task:
 
     def stream(self, rank: int) -> Path:
         """A lone process writes the attempt's events itself, so that no crash can lose one."""
-        is_lone = self.ranks == 1 and not self.part
+        is_lone = self.ranks == 1 and not self.role_launch
         return self.attempt.events if is_lone else self.path / f"events-{rank}.jsonl"
 
+    def events(self) -> Writer:
+        """For the calling process's rank."""
+        return Writer(self.stream(self.rank))
+
     def log(self, rank: int) -> Path:
-        role = f"-{self.part.role.name}" if self.part else ""
+        role = f"-{self.role_launch.role.name}" if self.role_launch else ""
         return self.attempt.path / f"output{role}{f'-{rank}' if self.ranks > 1 else ''}.log"
 
     @property
@@ -124,7 +129,7 @@ class Task:
     def auth_key(self) -> str:
         """That a case's servers share. Its file is there only while they run."""
         try:
-            return self.auth_file.read_text() if self.part else ""
+            return self.auth_file.read_text() if self.role_launch else ""
         except FileNotFoundError:
             return ""
 
@@ -141,29 +146,29 @@ class Task:
     def save(self) -> None:
         self.path.mkdir()
         # Each file is there before anyone looks for it, since NFS remembers a miss.
-        self.order("")
+        self.instruct("")
         self.give_turn("0")
         self.pauses.touch()
         for rank in range(self.ranks):
             self.stream(rank).touch()
-        if self.part:
+        if self.role_launch:
             self.address.touch()
         self.file.write_text(json.dumps(self, default=vars))
 
     @classmethod
     def load(cls, folder: str) -> Task:
         fields = json.loads(Path(folder, "task.json").read_text())
-        part = load_role_launch(fields["part"]) if fields["part"] else None
+        launch = load_role_launch(fields["role_launch"]) if fields["role_launch"] else None
         suspects = {test: Suspect(**one) for test, one in fields["suspects"].items()}
         step = load_step(fields["step"])
-        return cls(**{**fields, "step": step, "part": part, "suspects": suspects})
+        return cls(**{**fields, "step": step, "role_launch": launch, "suspects": suspects})
 
-    def order(self, order: str) -> None:
-        (self.path / "order").write_text(order)
+    def instruct(self, instruction: str) -> None:
+        (self.path / "instruction").write_text(instruction)
 
-    def current_order(self) -> str:
+    def instruction(self) -> str:
         try:
-            return (self.path / "order").read_text()
+            return (self.path / "instruction").read_text()
         except FileNotFoundError:
             return KILL  # the attempt's folder is gone, so nobody is listening
 
@@ -172,6 +177,11 @@ class Task:
 
     def current_turn(self) -> str:
         return (self.path / "turn").read_text()
+
+
+def worker_command(program: str) -> tuple[str, ...]:
+    """Runs a part of the worker itself, under the keeper's own Python."""
+    return ("{worker_python}", "-I", "{worker}", program, "{task}")
 
 
 def without_secrets(event: Loaded, task: Task, mask: Mask) -> Loaded:
@@ -189,12 +199,12 @@ def without_secrets(event: Loaded, task: Task, mask: Mask) -> Loaded:
     return Loaded(event.since, files, event.has_children, len(files) < len(event.files))
 
 
-_SHORTEST = 2  # the supervisor looks ten times a second
-
-
 def note_pause(file: Path, gap: float) -> float:
-    """Goes by the gap between two looks, since a frozen cgroup gets no signal. 0 if it is none."""
-    if gap < _SHORTEST:
+    """Records a time for which the job stood still, as when Slurm suspends it, and returns it.
+
+    It goes by the gap between two looks at the events, since a frozen cgroup gets no signal.
+    """
+    if gap < _SHORTEST_PAUSE:
         return 0
     with file.open("a") as pauses:
         pauses.write(f"{time.time()} {gap}\n")

@@ -1,4 +1,8 @@
-"""Follows one task to its end and holds it to its deadlines."""
+"""Follows one task to its end: its events, its deadlines, its ranks and its GPU memory.
+
+The dispatcher makes a watch for each task. It passes each event on to `progress`, instructs the
+keepers when time is up, and asks `endings` what became of a test that was left without a result.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +21,18 @@ from .events import GpuMemory, Writer
 from .job import FAILURES
 from .processes import describe_status
 from .progress import ProcessState
-from .task import INTERRUPT, KILL, LEAVE, STOP, Task, note_pause
+from .task import INTERRUPT, KEEPER_GRACE, KILL, LEAVE, STOP, Task, note_pause
 
 _EXIT_GRACE = 30  # for Python to exit after pytest has ended
 _WRAPPER_GRACE = 300  # the same with a wrapper, which may write a profile or stop its workers
 _CANCEL_GRACE = 3
 _PEER_GRACE = 3  # for the other ranks to report what they saw
-_KEEPER_GRACE = 150  # to end every process, and to see their GPU memory return
+_PASSED_ON = (
+    ev.Output, ev.Problem, ev.Failing, ev.Collecting, ev.Kept, ev.TeardownFailed, ev.OtherModel,
+)  # fmt: skip
+_OF_RANK_0 = (ev.Environment, ev.FixtureTimed, ev.OtherPython, ev.Measured, ev.Loaded)
+_INTERVAL = 0.2
+_DUTY = 10  # pauses are this many times as long as a call, which is slow on a big node
 
 
 class TaskWatch:
@@ -34,11 +43,11 @@ class TaskWatch:
         self._tail = tail
         self._events = events
         self._record = record
-        self._ranks = Lockstep(task) if task.ranks > 1 else None
+        self._ranks = _Lockstep(task) if task.ranks > 1 else None
         self._overall = ProcessState(is_wrapped=bool(task.wrapper))
         wrapper_grace = min(_WRAPPER_GRACE, task.import_timeout)
         self._exit_grace = wrapper_grace if task.wrapper else _EXIT_GRACE
-        self._order = ""
+        self._instruction = ""
         self._broken_at: float | None = None
         self._is_ending = False
         self._looked = time.monotonic()
@@ -46,23 +55,23 @@ class TaskWatch:
         self._allow(task.import_timeout or task.step.timeout)
 
     @property
-    def accounts(self) -> list[ProcessState]:
-        return self._ranks.accounts if self._ranks else [self._overall]
+    def states(self) -> list[ProcessState]:
+        return self._ranks.states if self._ranks else [self._overall]
 
     @property
     def has_ended_cleanly(self) -> bool:
         """Each pytest ended in order, and each rank's wrapper with status 0."""
-        testers = self.accounts[: self._task.testing_ranks]
-        exits = [account.exit for account in self.accounts]
+        testers = self.states[: self._task.testing_ranks]
+        exits = [state.exit for state in self.states]
         is_clean = all(exit and not (exit.status or exit.killed) for exit in exits)
-        return is_clean and all(account.has_ended_in_order for account in testers)
+        return is_clean and all(state.has_ended_in_order for state in testers)
 
     @property
     def is_unexplained(self) -> bool:
         """A keeper has not reported, or an MPI launcher has failed though no rank did."""
-        if any(account.has_reported for account in self.accounts):
+        if any(state.has_reported for state in self.states):
             return False
-        exits = [account.exit for account in self.accounts]
+        exits = [state.exit for state in self.states]
         has_failed = self.status and self._task.launcher in ("mpirun", "srun")
         return not all(exits) or bool(has_failed and not any(e and e.status for e in exits))
 
@@ -79,49 +88,49 @@ class TaskWatch:
         while (status := poll()) is None:
             self._read()
             overdue = self._looked - self._since > self._allowed
-            if self._ranks and self._order != LEAVE and all(one.exit for one in self.accounts):
-                self._give(LEAVE, _KEEPER_GRACE)
-            elif self._order in (KILL, LEAVE):
+            if self._ranks and self._instruction != LEAVE and all(one.exit for one in self.states):
+                self._instruct(LEAVE, KEEPER_GRACE)
+            elif self._instruction in (KILL, LEAVE):
                 if overdue:
                     break
-            elif not self._order and is_cancelled():
-                self._give(INTERRUPT, _CANCEL_GRACE)
+            elif not self._instruction and is_cancelled():
+                self._instruct(INTERRUPT, _CANCEL_GRACE)
             elif self._peers_have_had_their_time():
-                self._give(KILL, _KEEPER_GRACE)
+                self._instruct(KILL, KEEPER_GRACE)
             elif overdue:
-                self._overall.timed_out = not self._order
-                self._give(KILL, _KEEPER_GRACE)
+                self._overall.timed_out = not self._instruction
+                self._instruct(KILL, KEEPER_GRACE)
             rest()
         self.status = status
         self._read()
 
-    def conclusions(self) -> Iterator[ev.Event]:
+    def last_events(self) -> Iterator[ev.Event]:
         overall = self._overall
         if self._ranks:
-            yield from self._ranks.conclude(overall)
+            yield from self._ranks.explain_exits(overall)
         elif overall.exit:
             overall.timed_out = overall.timed_out and overall.exit.killed
             yield from explain_exit(self._task, overall, overall.exit)
 
-    def conclusions_of_abort(self, said: str) -> Iterator[ev.Event]:
+    def last_events_after_abort(self, said: str) -> Iterator[ev.Event]:
         task, overall = self._task, self._overall
         if not (self._ranks or overall.exit):  # readers drop results from `Signalled` until this
             yield ev.Exited(self.status or 0)
         yield from explain_abort(
-            task, overall, self.accounts, describe_abort(task, self.status), said
+            task, overall, self.states, describe_abort(task, self.status), said
         )
 
     def _peers_have_had_their_time(self) -> bool:
-        if self._order or not (self._ranks and self._ranks.is_broken):
+        if self._instruction or not (self._ranks and self._ranks.is_broken):
             self._broken_at = None
             return False
         self._broken_at = self._broken_at or time.monotonic()
         return time.monotonic() - self._broken_at > _PEER_GRACE
 
-    def _give(self, order: str, seconds: float) -> None:
-        self._task.order(order)
+    def _instruct(self, instruction: str, seconds: float) -> None:
+        self._task.instruct(instruction)
         self._allow(seconds)
-        self._order = order
+        self._instruction = instruction
 
     def _allow(self, seconds: float) -> None:
         self._since, self._allowed = time.monotonic(), seconds
@@ -130,20 +139,24 @@ class TaskWatch:
         before, self._looked = self._looked, time.monotonic()
         pause = note_pause(self._task.pauses, self._looked - before)
         self._since += pause
-        for account in self.accounts if pause else ():
-            account.paused += pause
-        if self._overall.test and not self._overall.exit and not self._order:
+        for state in self.states if pause else ():
+            state.paused += pause
+        if self._overall.test and not self._overall.exit and not self._instruction:
             self._overall.seconds = max(0, self._looked - self._since)
         if self._ranks:
             for event in self._ranks.poll():
                 self._events.write(event)
-            if self._ranks.has_ended and not self._is_ending and not self._order:
+            if self._ranks.has_ended and not self._is_ending and not self._instruction:
                 self._is_ending = True
                 self._allow(self._exit_grace)
         for event in map(ev.parse, self._tail.lines()):
             self._record(event)
             self._overall.note(event)
-            if not self._order and not self._is_ending and (seconds := self._allowance(event)):
+            if (
+                not self._instruction
+                and not self._is_ending
+                and (seconds := self._allowance(event))
+            ):
                 self._allow(seconds)
 
     def _allowance(self, event: ev.Event) -> float | None:
@@ -157,21 +170,20 @@ class TaskWatch:
             return task.import_timeout
         if isinstance(event, ev.SessionEnded):
             return self._exit_grace
-        return _KEEPER_GRACE if isinstance(event, ev.Exited) else None
+        return KEEPER_GRACE if isinstance(event, ev.Exited) else None
 
 
-_PASSED_ON = (
-    ev.Output, ev.Problem, ev.Failing, ev.Collecting, ev.Kept, ev.TeardownFailed, ev.OtherModel,
-)  # fmt: skip
-_OF_RANK_0 = (ev.Environment, ev.FixtureTimed, ev.OtherPython, ev.Measured, ev.Loaded)
+class _Lockstep:
+    """Makes one stream of events out of those of several ranks, which run each test together.
 
+    Where the first rank tests alone, the others are *helpers*: a wrapper runs there, and no pytest.
+    """
 
-class Lockstep:
     def __init__(self, task: Task) -> None:
         self._task = task
         self._tails = [ev.Tail(task.stream(rank)) for rank in range(task.ranks)]
-        self.accounts = [ProcessState(is_wrapped=bool(task.wrapper)) for _ in self._tails]
-        self._testers = self.accounts[: task.testing_ranks]
+        self.states = [ProcessState(is_wrapped=bool(task.wrapper)) for _ in self._tails]
+        self._testers = self.states[: task.testing_ranks]
         self._failed_helpers: dict[int, ev.Exited] = {}  # that no result has told of yet
         self._test = ""
         self._results: dict[int, ev.Finished] = {}
@@ -184,7 +196,7 @@ class Lockstep:
     def is_broken(self) -> bool:
         """One rank has failed or is gone, so the others may wait for it for ever."""
         is_suite = self._task.step.reports_tests
-        helpers = self.accounts[len(self._testers) :]
+        helpers = self.states[len(self._testers) :]
         return (
             self._is_disordered
             or any(one.exit and one.exit.status for one in helpers)
@@ -201,11 +213,11 @@ class Lockstep:
     def poll(self) -> Iterator[ev.Event]:
         for rank, tail in enumerate(self._tails):
             for event in map(ev.parse, tail.lines()):
-                take = self._merge if rank < len(self._testers) else self._hear_helper
+                take = self._merge if rank < len(self._testers) else self._merge_helper
                 yield from take(rank, event)
 
-    def _hear_helper(self, rank: int, event: ev.Event) -> Iterator[ev.Event]:
-        self.accounts[rank].note(event)
+    def _merge_helper(self, rank: int, event: ev.Event) -> Iterator[ev.Event]:
+        self.states[rank].note(event)
         if isinstance(event, ev.Problem):
             yield event
         elif isinstance(event, ev.Collected):
@@ -215,7 +227,7 @@ class Lockstep:
         elif isinstance(event, ev.Exited) and event.status and not event.killed:
             self._failed_helpers[rank] = event
 
-    def _blame_helpers(self) -> None:
+    def _fail_helpers(self) -> None:
         """The test under way has lost those ranks, whatever the first one says of it."""
         for rank, exit in self._failed_helpers.items():
             reason = f"the wrapper {describe_status(exit.status)}"
@@ -223,9 +235,9 @@ class Lockstep:
         self._failed_helpers = {}
 
     def _merge(self, rank: int, event: ev.Event) -> Iterator[ev.Event]:
-        is_first_collection = not any(one.collected for one in self.accounts)
-        was_running = self.accounts[rank].test is not None
-        self.accounts[rank].note(event)
+        is_first_collection = not any(one.collected for one in self.states)
+        was_running = self.states[rank].test is not None
+        self.states[rank].note(event)
         if isinstance(event, _PASSED_ON) or (rank == 0 and isinstance(event, _OF_RANK_0)):
             yield event
         elif isinstance(event, ev.Collected):
@@ -246,13 +258,13 @@ class Lockstep:
             yield event
 
     def _settle(self) -> ev.Finished:
-        self._blame_helpers()
+        self._fail_helpers()
         result = self._joined(self._results)
         self._has_failed = result.outcome in FAILURES
         self._test, self._results = "", {}
         self._turns += 1
-        for account in self.accounts:
-            account.failing = account.failing if result.restart else None
+        for state in self.states:
+            state.failing = state.failing if result.restart else None
         self._task.give_turn(STOP if result.restart else str(self._turns))
         return result
 
@@ -265,8 +277,8 @@ class Lockstep:
             restart = any(one.restart for one in results.values())
             return replace(lead, seconds=seconds, restart=restart)
         by_detail = defaultdict(list)
-        for rank in (*failed, *(rank for rank in range(len(self.accounts)) if rank not in results)):
-            exit = self.accounts[rank].exit
+        for rank in (*failed, *(rank for rank in range(len(self.states)) if rank not in results)):
+            exit = self.states[rank].exit
             by_detail[results[rank].detail if rank in results else stacks_of(exit)].append(
                 str(rank)
             )
@@ -277,29 +289,29 @@ class Lockstep:
         return replace(lead, seconds=seconds, restart=True)
 
     def _failed_at(self, rank: int) -> float:
-        account = self.accounts[rank]
-        times = [one.at for one in (account.failing, account.exit) if one]
+        state = self.states[rank]
+        times = [one.at for one in (state.failing, state.exit) if one]
         return min(times, default=float("inf"))
 
-    def conclude(self, overall: ProcessState) -> Iterator[ev.Event]:
+    def explain_exits(self, overall: ProcessState) -> Iterator[ev.Event]:
         """What became of the test in which the ranks were ended."""
         by_test: dict[str, dict[int, ev.Finished]] = defaultdict(dict)
         by_test[self._test] = self._results
         if self._test:
-            self._blame_helpers()
+            self._fail_helpers()
         elif not self._has_failed:
             yield from self._helpers_problems(overall)
-        for rank, account in enumerate(self._testers):
-            if account.exit is None:
+        for rank, state in enumerate(self._testers):
+            if state.exit is None:
                 continue
             is_waiting = rank in self._results  # for the others to finish
-            account.seconds = overall.seconds
-            account.timed_out = overall.timed_out and account.exit.killed and not is_waiting
-            is_bystander = account.exit.killed and not account.timed_out
-            if is_bystander and account.test and account.failing:  # ended in its teardown
-                test, failing = account.test.test, account.failing
+            state.seconds = overall.seconds
+            state.timed_out = overall.timed_out and state.exit.killed and not is_waiting
+            is_bystander = state.exit.killed and not state.timed_out
+            if is_bystander and state.test and state.failing:  # ended in its teardown
+                test, failing = state.test.test, state.failing
                 by_test[test][rank] = ev.Finished(test, "failed", 0, failing.reason, failing.detail)
-            for event in () if is_bystander else explain_exit(self._task, account, account.exit):
+            for event in () if is_bystander else explain_exit(self._task, state, state.exit):
                 if isinstance(event, ev.Finished):
                     by_test[event.test][rank] = event
                 else:
@@ -311,9 +323,9 @@ class Lockstep:
 
     def _helpers_problems(self, overall: ProcessState) -> Iterator[ev.Problem]:
         is_late = overall.timed_out and self.has_ended
-        for rank, account in enumerate(self.accounts):
-            exit = account.exit
-            if rank in self._failed_helpers and exit and not account.has_reported:
+        for rank, state in enumerate(self.states):
+            exit = state.exit
+            if rank in self._failed_helpers and exit and not state.has_reported:
                 how = f"{describe_status(exit.status)} outside any test"
                 yield ev.Problem("failure", f"the wrapper of rank {rank} {how}", exit.last_output)
             elif rank >= len(self._testers) and exit and exit.killed and is_late:
@@ -321,18 +333,16 @@ class Lockstep:
                 yield ev.Problem("failure", message, exit.last_output)
 
 
-def _left_early(account: ProcessState, exit: ev.Exited, is_suite: bool) -> bool:
+def _left_early(state: ProcessState, exit: ev.Exited, is_suite: bool) -> bool:
     if not is_suite:
         return exit.status != 0
-    is_through = account.has_ended_in_order or (account.session and account.session.explained)
-    return account.test is not None or not is_through
-
-
-_INTERVAL = 0.2
-_DUTY = 10  # pauses are this many times as long as a call, which is slow on a big node
+    is_through = state.has_ended_in_order or (state.session and state.session.explained)
+    return state.test is not None or not is_through
 
 
 class Sampler:
+    """Samples how much GPU memory each test uses, on the supervisor's node."""
+
     def __init__(self, events: Writer) -> None:
         self._events = events
         self._gpus: list[gpus.Gpu] = []

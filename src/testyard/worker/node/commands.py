@@ -1,4 +1,8 @@
-"""Becomes the prepared environment's torchrun or mpirun, with a keeper as each rank."""
+"""The small programs that run in a prepared node's environment.
+
+The dispatcher starts `launch`, `recheck` and `settle`, and a user starts `attach`. Each takes a
+task's folder and reads the node's `state`.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,7 @@ from .state import Node, node_name
 
 
 def launch(folder: str) -> int:
+    """Becomes the prepared environment's torchrun or mpirun, with a keeper as each rank."""
     task = Task.load(folder)
     job, env = task.attempt.load_job(), Node(task).environment()
     assert job.launcher
@@ -41,13 +46,14 @@ def launch(folder: str) -> int:
 
 
 def recheck(folder: str) -> int:
+    """Asks, after tests have run, whether CUDA still starts as it did before them."""
     task = Task.load(folder)
     try:
         _ask_cuda_again(task, Node(task))
     except CudaError as error:
         message = f"{node_name()}: after tests had run, {error}"
         problem = Problem("infrastructure", message, error.advice, node=node_name())
-        Writer(task.stream(task.rank)).write(problem)
+        task.events().write(problem)
         return 1
     return 0
 
@@ -66,13 +72,15 @@ def _ask_cuda_again(task: Task, node: Node) -> None:
 
 
 def settle(folder: str) -> int:
+    """Shows that the node still works after an abort, and waits for its GPUs' memory."""
     task = Task.load(folder)
     for problem in Node(task).wait_for_gpu_memory(give_up=lambda: False):
-        Writer(task.stream(task.rank)).write(problem)
+        task.events().write(problem)
     return 0
 
 
 def attach(folder: str) -> int:
+    """Becomes a shell with the tests' folder and environment, for `--debug`."""
     task = Task.load(folder)
     os.chdir(os.path.join(task.tree, task.cwd))
     os.execvpe("bash", ["bash", "--norc"], Node(task).environment())

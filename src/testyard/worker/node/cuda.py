@@ -1,6 +1,7 @@
-"""Whether CUDA starts for the tests, and on the GPUs that were checked.
+"""Tells whether CUDA starts for the tests, and on the GPUs that were checked.
 
 `nvidia-smi` does not use CUDA, and answers well on a node where each GPU test would skip itself.
+So `prepare`, `commands` and the plugin ask here, and this starts `libcuda` as a child process.
 """
 
 from __future__ import annotations

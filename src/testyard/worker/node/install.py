@@ -1,4 +1,7 @@
-"""Installs the project into an environment that lies over the user's and leaves it unchanged."""
+"""Installs the project into an environment that lies over the user's and leaves it unchanged.
+
+`prepare` calls it, and gives the tests the new interpreter. It copies `layer` there to join both.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The child process that asks the driver's library, as a test's first CUDA call would."""
+"""Asks the driver's library for its devices, as a test's first CUDA call would.
+
+`cuda` starts it as a child process, and reads the answer from its output.
+"""
 
 from __future__ import annotations
 

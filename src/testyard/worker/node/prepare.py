@@ -1,4 +1,8 @@
-"""Once a node, before any test: check the GPUs, run `setup`, ask CUDA, and install the project."""
+"""Prepares a node: checks its GPUs, runs `setup`, asks CUDA, and installs the project.
+
+The supervisor runs it once on each node before any test. It asks `cuda` whether the tests get the
+GPUs that were checked, leaves the project to `install`, and saves the result as the node's `state`.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +30,12 @@ from .state import Confirmed, Node, Prepared, node_name, put_on_path
 
 _SHELL_VARIABLES = {"_", "SHLVL", "PWD", "OLDPWD", "LC_CTYPE"}
 _DUMP = "import json, os, sys; json.dump(dict(os.environ), open(sys.argv[1], 'w'))"
+_WITHOUT_GPU = "For tests that need no GPU, set gpus = 0."
+_BUSY_PATIENCE = 20  # the last job's memory may still be on its way back
+
+
+class _SetupBrokeCuda(Exception):
+    """No test can be judged, but the node is sound and is not to be avoided."""
 
 
 def main(folder: str) -> int:
@@ -35,30 +45,30 @@ def main(folder: str) -> int:
     except (gpus.ProbeError, CudaError) as error:
         advice = error.advice if isinstance(error, CudaError) else ""
         problem = Problem("infrastructure", f"{node_name()}: {error}", advice, node=node_name())
-    except SetupBrokeCuda as error:
+    except _SetupBrokeCuda as error:
         problem = Problem("infrastructure", *error.args)
-    Writer(task.stream(task.rank)).write(problem)
+    task.events().write(problem)
     return 1
 
 
 def _prepare(task: Task) -> int:
     job, node = task.attempt.load_job(), Node(task)
-    devices = NodeDevices(task, job)
+    devices = _NodeDevices(task, job)
     found = devices.given
     idle = {gpu.uuid: gpu.used_mib for gpu in found if gpu.used_mib is not None}
     if found and found[0].driver:
-        Writer(task.stream(task.rank)).write(Driver(found[0].driver))
+        task.events().write(Driver(found[0].driver))
     env, python = dict(devices.env), job.python
     try:
         if job.setup:
             env = _run_setup(job.setup, node.folder, devices)
             if (python := _python_after_setup(job, env)) != job.python:
-                Writer(task.stream(task.rank)).write(OtherPython())
+                task.events().write(OtherPython())
             if folders := dict.fromkeys(_added_to_python_path(task, env), ""):
                 loaded = without_secrets(Loaded(time.time_ns(), folders), task, Mask.of_job())
-                Writer(task.stream(task.rank)).write(loaded)
+                task.events().write(loaded)
         env.update(devices.confirm(python, env))
-        _tell_of_gpus(devices, Writer(task.stream(task.rank)))
+        _tell_of_gpus(devices, task.events())
         if job.install:
             python = install(job, python, node.folder / "env", task.path / "install.lock", env)
             env["VIRTUAL_ENV"] = str(node.folder / "env")
@@ -76,66 +86,9 @@ def _prepare(task: Task) -> int:
     return 0
 
 
-def _tell_of_gpus(devices: NodeDevices, events: Writer) -> None:
-    for gpu, why in devices.hidden.items():
-        events.write(Problem("note", f"the tests do not get {gpu}: {why}"))
-    for gpu in devices.other_models:
-        message = f"{gpu} of {node_name()} is not the pool's model, so no pass will be reused"
-        events.write(Problem("note", message))
-        events.write(OtherModel(gpu.model))
+class _NodeDevices:
+    """Sees to it that the GPUs which the tests get are those that were locked and checked."""
 
-
-def _run_setup(setup: str, scratch: Path, devices: NodeDevices) -> dict[str, str]:
-    try:
-        return _after_setup(setup, scratch, devices.env)
-    except Failed:
-        # A setup that uses CUDA fails on a broken node, and is not to blame.
-        if (fault := devices.fault_before_setup()) and fault.is_the_nodes:
-            raise fault from None
-        raise
-
-
-def _after_setup(setup: str, scratch: Path, env: dict[str, str]) -> dict[str, str]:
-    """The environment that the shell has when it is through."""
-    dump = scratch / "environment.json"
-    save = shlex.join([sys.executable, "-I", "-c", _DUMP, str(dump)])
-    try:
-        status = subprocess.call(
-            ["bash", "-e", "-o", "pipefail", "-c", f"{setup}\n\n{save}", "setup"], env=env
-        )
-    except FileNotFoundError:
-        raise Failed("setup needs bash, which is not installed") from None
-    if status:
-        raise Failed(f"setup {describe_status(status)}")
-    if not dump.exists():
-        raise Failed("setup left its shell with exit or exec, so its exports are lost")
-    return dict(json.loads(dump.read_text()))
-
-
-def _added_to_python_path(task: Task, env: dict[str, str]) -> list[str]:
-    """Beyond the tree. A process that a test starts may import from these unseen."""
-    before, after = (one.get("PYTHONPATH", "").split(os.pathsep) for one in (os.environ, env))
-    added = {os.path.abspath(entry) for entry in after if entry not in before}
-    ours = (task.tree, task.scratch, str(task.attempt.path))
-    return sorted(one for one in added if not any(map(Path(one).is_relative_to, ours)))
-
-
-def _python_after_setup(job: Job, env: dict[str, str]) -> str:
-    """That of an environment that `setup` activated, unless the user has named one."""
-    activated = shutil.which("python", path=env.get("PATH"))
-    if job.setup_picks_python and activated and activated != shutil.which("python"):
-        return os.path.abspath(activated)
-    return job.python
-
-
-_WITHOUT_GPU = "For tests that need no GPU, set gpus = 0."
-
-
-class SetupBrokeCuda(Exception):
-    """No test can be judged, but the node is sound and is not to be avoided."""
-
-
-class NodeDevices:
     def __init__(self, task: Task, job: Job) -> None:
         """Raises `ProbeError` if the stage asks for GPUs that this node does not have."""
         self._job, self._worker = job, task.attempt.worker
@@ -148,7 +101,7 @@ class NodeDevices:
         if not job.hardware.has_real_gpus:
             return
         if self._is_checked:
-            self._present, self.given = healthy_gpus(job.hardware)
+            self._present, self.given = _healthy_gpus(job.hardware)
         else:
             with contextlib.suppress(gpus.ProbeError):
                 self._present = gpus.probe()
@@ -181,7 +134,7 @@ class NodeDevices:
         except CudaError as error:
             error.advice = f"{error.advice} {'' if self._is_checked else _WITHOUT_GPU}".strip()
             if self._job.setup and not self.fault_before_setup():
-                raise SetupBrokeCuda(f"after setup, {error}", error.advice) from None
+                raise _SetupBrokeCuda(f"after setup, {error}", error.advice) from None
             raise
         env = {**env, **changes}
         uuids = {name: digits(gpu) for name, gpu in gpus.visible(self._present, env).items()}
@@ -250,10 +203,7 @@ class NodeDevices:
         return list(gpus.visible(self._present, env).values())
 
 
-_BUSY_PATIENCE = 20  # the last job's memory may still be on its way back
-
-
-def healthy_gpus(expected: Hardware) -> tuple[list[gpus.Gpu], list[gpus.Gpu]]:
+def _healthy_gpus(expected: Hardware) -> tuple[list[gpus.Gpu], list[gpus.Gpu]]:
     """All the node's GPUs, and this job's. Raises `ProbeError` unless those are as planned."""
     deadline = time.monotonic() + _BUSY_PATIENCE
     while True:
@@ -272,3 +222,55 @@ def healthy_gpus(expected: Hardware) -> tuple[list[gpus.Gpu], list[gpus.Gpu]]:
             gpu = busy[0]
             raise gpus.ProbeError(f"another process holds {gpu.used_mib} MiB of GPU {gpu.index}")
         time.sleep(0.5)
+
+
+def _tell_of_gpus(devices: _NodeDevices, events: Writer) -> None:
+    for gpu, why in devices.hidden.items():
+        events.write(Problem("note", f"the tests do not get {gpu}: {why}"))
+    for gpu in devices.other_models:
+        message = f"{gpu} of {node_name()} is not the pool's model, so no pass will be reused"
+        events.write(Problem("note", message))
+        events.write(OtherModel(gpu.model))
+
+
+def _run_setup(setup: str, scratch: Path, devices: _NodeDevices) -> dict[str, str]:
+    try:
+        return _after_setup(setup, scratch, devices.env)
+    except Failed:
+        # A setup that uses CUDA fails on a broken node, and is not to blame.
+        if (fault := devices.fault_before_setup()) and fault.is_the_nodes:
+            raise fault from None
+        raise
+
+
+def _after_setup(setup: str, scratch: Path, env: dict[str, str]) -> dict[str, str]:
+    """The environment that the shell has when it is through."""
+    dump = scratch / "environment.json"
+    save = shlex.join([sys.executable, "-I", "-c", _DUMP, str(dump)])
+    try:
+        status = subprocess.call(
+            ["bash", "-e", "-o", "pipefail", "-c", f"{setup}\n\n{save}", "setup"], env=env
+        )
+    except FileNotFoundError:
+        raise Failed("setup needs bash, which is not installed") from None
+    if status:
+        raise Failed(f"setup {describe_status(status)}")
+    if not dump.exists():
+        raise Failed("setup left its shell with exit or exec, so its exports are lost")
+    return dict(json.loads(dump.read_text()))
+
+
+def _added_to_python_path(task: Task, env: dict[str, str]) -> list[str]:
+    """Beyond the tree. A process that a test starts may import from these unseen."""
+    before, after = (one.get("PYTHONPATH", "").split(os.pathsep) for one in (os.environ, env))
+    added = {os.path.abspath(entry) for entry in after if entry not in before}
+    ours = (task.tree, task.scratch, str(task.attempt.path))
+    return sorted(one for one in added if not any(map(Path(one).is_relative_to, ours)))
+
+
+def _python_after_setup(job: Job, env: dict[str, str]) -> str:
+    """That of an environment that `setup` activated, unless the user has named one."""
+    activated = shutil.which("python", path=env.get("PATH"))
+    if job.setup_picks_python and activated and activated != shutil.which("python"):
+        return os.path.abspath(activated)
+    return job.python

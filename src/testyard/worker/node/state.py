@@ -1,4 +1,8 @@
-"""A node's scratch folder, and the environment that the tests get there."""
+"""A node's scratch folder, and the environment that the tests get there.
+
+`prepare` saves it. Each keeper takes its command's environment from it, and the plugin holds pytest
+to the GPUs that it names.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,8 @@ from ..folder import REPOSITORY_VARIABLES
 from ..gpus import VISIBLE
 from ..ranks import MORE_SLOTS, for_rank, rank_under
 from ..task import Task
+
+NOISE_MIB = 256
 
 
 @dataclass
@@ -92,9 +98,6 @@ def put_on_path(python: str, env: dict[str, str]) -> None:
     is_virtual = os.path.exists(os.path.join(folder, "..", "pyvenv.cfg"))
     if folder and folder != path[0] and (is_virtual or folder not in path):
         env["PATH"] = os.pathsep.join([folder, *path])
-
-
-NOISE_MIB = 256
 
 
 def node_name() -> str:

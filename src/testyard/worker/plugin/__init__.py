@@ -1,6 +1,7 @@
 """Runs pytest in this process, with plugins that keep one shard's tests and report on them.
 
-The plugins are passed as objects, so a pytest that a test starts inherits nothing.
+A keeper starts `main`, which checks that pytest is there and hands over to `session`. The plugins
+are passed as objects, so a pytest that a test starts inherits nothing.
 """
 
 from __future__ import annotations
@@ -19,11 +20,14 @@ from ..events import Problem, PythonExited, Writer, encode
 from ..masking import REPLACED_VARIABLE, job_secrets
 from ..task import STACKS_SIGNAL, WHEEL_VARIABLE, Task
 
+# Hook wrappers are of pluggy's old kind, which pytest 7 may be installed with.
+Wrapper = Generator[None, Any, None]
+
 
 def main(folder: str, rank: str, node: str, *added: str) -> int:
     task = Task.load(folder)
     task.place = int(rank), node
-    events, secrets = Writer(task.stream(task.rank)), job_secrets()
+    events, secrets = task.events(), job_secrets()
     os.environ.pop(REPLACED_VARIABLE, None)
     if task.wrapper and not _is_first_to_start(task):
         fix = "For several ranks use launcher, and for another try use retries."
@@ -55,9 +59,9 @@ def main(folder: str, rank: str, node: str, *added: str) -> int:
     gc.enable()
     if not task.wrapper:
         return run(task, events, secrets)
-    from . import ExitReport
+    from . import _ExitReport
 
-    return ExitReport(task.stream(task.rank), events).of(lambda: run(task, events, secrets))
+    return _ExitReport(task.stream(task.rank), events).of(lambda: run(task, events, secrets))
 
 
 def _is_first_to_start(task: Task) -> bool:
@@ -82,11 +86,12 @@ def _lack_of_pytest() -> str:
     return ""
 
 
-Wrapper = Generator[None, Any, None]
+class _ExitReport:
+    """Reports that a wrapped pytest has exited, since its wrapper may hide how.
 
-
-class ExitReport:
-    """To be made before any of the user's code runs, so that its exit handler is the last."""
+    A parent of our own would know, but a sanitizer or a profiler would then watch that parent.
+    Make it before any of the user's code runs, so that its exit handler is the last.
+    """
 
     def __init__(self, stream: Path, events: Writer) -> None:
         self._events = events

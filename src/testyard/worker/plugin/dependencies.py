@@ -1,6 +1,7 @@
-"""Which tests say that they depend on others: for pytest-dependency, -depends and -order.
+"""Finds the tests that say they depend on others, for pytest-dependency, -depends and -order.
 
-Names are resolved loosely. A link too many only keeps two tests in one process.
+`selector` keeps such tests together, and `reporter` asks which test made another skip. Names are
+resolved loosely, since a link too many only keeps two tests in one process.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Times each test apart from the fixtures that it shares with others."""
+"""Times each test apart from the fixtures that it shares with others.
+
+`reporter` starts and stops the clock. The planner uses the fixtures' times to keep tests together.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Notices the processes that a test leaves behind.
+"""Notices the processes that a test leaves behind, and tells `reporter` if a restart is due.
 
 Killing one here could break later tests: it may belong to a pool or to a cached server. The keeper
 ends whatever outlives pytest.

@@ -1,4 +1,7 @@
-"""Test ids: pytest's node ids, relative to the stage's root wherever pytest puts its own."""
+"""Makes test ids: pytest's node ids, relative to the stage's root and free of secrets.
+
+`session` makes one namer, which the other plugins share. `masking` finds the secrets.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Reports each test as it starts and ends."""
+"""Reports each test as it starts and ends, and stops pytest when a fresh process is needed.
+
+`session` registers it. It turns pytest's reports into events, with what `fixtures`, `leaks` and
+`sources` have seen during the test.
+"""
 
 from __future__ import annotations
 
@@ -39,6 +43,25 @@ from .sources import SourceWatch
 
 _UNTESTED = ("skipped", "xfailed")
 _CLOSED_BY_A_TEST = contextlib.suppress(ValueError, AttributeError)
+# After one of these, every CUDA call in the process fails. The texts are those of
+# cudaGetErrorString; the names are the runtime's and the driver's. Some programs print the number.
+_STICKY_CUDA_ERROR = re.compile(
+    r"an illegal memory access|an illegal instruction was encountered|device-side assert"
+    r"|unspecified launch failure|misaligned address|hardware stack error"
+    r"|invalid program counter|uncorrectable (ECC|NVLink) error"
+    r"|the launch timed out and was terminated"
+    r"|operation not supported on global/shared address space"
+    r"|invalid access of peer GPU memory|tensor memory not completely freed"
+    r"|MPS client has been terminated|async error has occurr?ed in external entity"
+    r"|cuda_?error_?(illegal_?(address|instruction)|assert|launch_?(fail|timeout)|misaligned"
+    r"|hardware_?stack|invalid_?(pc|address_?space)|(ecc|nvlink)_?uncorrectable|contained"
+    r"|tensor_?memory_?leak|mps_?client_?terminated|external_?device)"
+    r"|cuda (runtime |driver )?(error|failure)[ :=(]+(code[ :=]+)?"
+    r"(214|220|226|70[02]|71[04-9]|721|810|911)\b",
+    re.IGNORECASE,
+)
+# torch adds this to every CUDA error, sticky or not.
+_TORCH_ADVICE = "to enable device-side assertions"
 
 
 class _Try:
@@ -229,7 +252,7 @@ class Reporter:
         outcome = yield
         one = self._try
         if call.excinfo:
-            one.spoilt = one.spoilt or sticky_cuda_error(call.excinfo.value)
+            one.spoilt = one.spoilt or _sticky_cuda_error(call.excinfo.value)
             one.has_failed |= not outcome.excinfo and outcome.get_result().failed
 
     @pytest.hookimpl(tryfirst=True)
@@ -247,14 +270,14 @@ class Reporter:
                 if not one.reason and report.caplog:
                     one.detail += f"\n\nCaptured log:\n{clip(report.caplog, MAX_TEXT // 4)}"
             if not one.reason:
-                one.reason = failure_reason(report)
+                one.reason = _failure_reason(report)
                 self._events.write(Failing(one.reason, clip(one.detail), self._now()))
         elif hasattr(report, "context"):  # a subtest's
             one.has_passed_subtest |= report.passed
             if report.skipped and not hasattr(report, "wasxfail"):
                 one.subtest_skip = f"{SUBTESTS_SKIPPED}: {skip_reason(report)}"
         elif report.when != "teardown":
-            one.ending = quiet_ending(report) or one.ending
+            one.ending = _quiet_ending(report) or one.ending
 
     def _end_forked_child(self, failed: bool) -> None:
         """A child that returns from a test would tear its fixtures down and run the rest."""
@@ -271,28 +294,7 @@ class Reporter:
         return self._epoch + self._clock.now()
 
 
-# After one of these, every CUDA call in the process fails. The texts are those of
-# cudaGetErrorString; the names are the runtime's and the driver's. Some programs print the number.
-_STICKY_CUDA_ERROR = re.compile(
-    r"an illegal memory access|an illegal instruction was encountered|device-side assert"
-    r"|unspecified launch failure|misaligned address|hardware stack error"
-    r"|invalid program counter|uncorrectable (ECC|NVLink) error"
-    r"|the launch timed out and was terminated"
-    r"|operation not supported on global/shared address space"
-    r"|invalid access of peer GPU memory|tensor memory not completely freed"
-    r"|MPS client has been terminated|async error has occurr?ed in external entity"
-    r"|cuda_?error_?(illegal_?(address|instruction)|assert|launch_?(fail|timeout)|misaligned"
-    r"|hardware_?stack|invalid_?(pc|address_?space)|(ecc|nvlink)_?uncorrectable|contained"
-    r"|tensor_?memory_?leak|mps_?client_?terminated|external_?device)"
-    r"|cuda (runtime |driver )?(error|failure)[ :=(]+(code[ :=]+)?"
-    r"(214|220|226|70[02]|71[04-9]|721|810|911)\b",
-    re.IGNORECASE,
-)
-# torch adds this to every CUDA error, sticky or not.
-_TORCH_ADVICE = "to enable device-side assertions"
-
-
-def sticky_cuda_error(error: BaseException | None) -> str:
+def _sticky_cuda_error(error: BaseException | None) -> str:
     """Its words, if there is one. Looks at messages alone, since a traceback also quotes code."""
     pending, seen = [error], set()
     while pending:
@@ -312,7 +314,7 @@ def sticky_cuda_error(error: BaseException | None) -> str:
     return ""
 
 
-def failure_reason(report: pytest.TestReport) -> str:
+def _failure_reason(report: pytest.TestReport) -> str:
     crash = getattr(report.longrepr, "reprcrash", None)
     lines = (crash.message if crash else report.longreprtext).strip().splitlines() or ["failed"]
     marked = next((line[1:].strip() for line in lines if line.startswith("E ")), "")
@@ -320,7 +322,7 @@ def failure_reason(report: pytest.TestReport) -> str:
     return clip(reason if report.when == "call" else f"error in {report.when}: {reason}", 500)
 
 
-def quiet_ending(report: pytest.TestReport) -> tuple[Ending, str, Caveat] | None:
+def _quiet_ending(report: pytest.TestReport) -> tuple[Ending, str, Caveat] | None:
     """What a report that is no failure says about the whole test, if anything."""
     if report.skipped and hasattr(report, "wasxfail"):
         has_run = not report.wasxfail.startswith(XFAIL_NOT_RUN)

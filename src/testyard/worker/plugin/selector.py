@@ -1,4 +1,8 @@
-"""Lets pytest collect the whole suite, then keeps the tests that this process is to run."""
+"""Lets pytest collect the whole suite, then keeps the tests that this process is to run.
+
+`session` registers it. It takes ids from `naming` and links between tests from `dependencies`,
+reports the collection, and tells `reporter` each test's id and timeout.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +25,7 @@ from .naming import ItemNamer
 
 _PLUGIN_TIMEOUT_LEAD = 10  # pytest-timeout gets the first chance, since it can spare the process
 _NO_LIMIT = 1e8  # three years, since JSON has no infinity
+_NOT_AGAIN = (*FAILURES, "not_run")  # running it for another's sake would be a retry in disguise
 
 
 def _has_timeout_plugin(config: pytest.Config) -> bool:
@@ -155,7 +160,7 @@ class Selector:
         if not (self._task.survey or session.config.getoption("setuponly", False)):
             pending, settled = self._pending(own)
             rules = self.dependencies, self._isolation, self._is_left_out
-            self.batch = Chooser(self._task, tests, own, pending, *rules).choose()
+            self.batch = _Chooser(self._task, tests, own, pending, *rules).choose()
         digest = digest_of(tests)
         survey = {
             test: declared_fixtures(items[test], self._namer) for test in own if self._task.survey
@@ -232,7 +237,9 @@ class Selector:
         return f"{entry} {file_of(test)}" if self._suite.isolate == "file" else entry
 
 
-_NOT_AGAIN = (*FAILURES, "not_run")  # running it for another's sake would be a retry in disguise
+def skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:
+    text = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
+    return clip(text.removeprefix("Skipped: "), 500)
 
 
 @dataclass
@@ -244,7 +251,9 @@ class Batch:
     blocked: list[Finished] = field(default_factory=list)
 
 
-class Chooser:
+class _Chooser:
+    """Chooses the tests of one process, so that none lacks those that must come before it."""
+
     def __init__(
         self,
         task: Task,
@@ -371,8 +380,3 @@ class Chooser:
                 tied.update(tests[min(places) : max(places)])
         after = [place[t] for t, one in self._task.suspects.items() if one.before and t in place]
         return tied.union(tests[: max(after, default=0)])
-
-
-def skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:
-    text = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
-    return clip(text.removeprefix("Skipped: "), 500)

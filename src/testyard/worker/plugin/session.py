@@ -1,4 +1,8 @@
-"""Builds pytest's command line, and overrides the options that would lose or double tests."""
+"""Sets up one pytest session: its command line, its options and our plugins.
+
+The package's `main` calls `run`. `selector` then chooses the tests and `reporter` reports them,
+while the small plugins here keep pytest from losing or doubling tests and from keeping too much.
+"""
 
 from __future__ import annotations
 
@@ -53,6 +57,17 @@ _RUNS_NO_TEST = (
     "setupplan",
 )
 _BY_CACHE = ("lf", "stepwise", "stepwise_skip", "stepwise_reset")
+# In pytest's order, each with what it must hold to count.
+_FILES = {
+    **dict.fromkeys(("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini"), b""),
+    "pyproject.toml": rb"^\s*\[\s*tool\.pytest\b",
+    "tox.ini": rb"^\[pytest\]",
+    "setup.cfg": rb"^\[tool:pytest\]",
+}
+_MAX_RECORDS = 10_000  # of one phase of a test
+_MAX_CHARACTERS = 4 << 20
+_KEPT_OF_A_PASS = 4 << 10
+_LISTS_OF_IDS = ("cache/nodeids", "cache/lastfailed")
 
 
 def run(task: Task, events: Writer, secrets: Secrets) -> int:
@@ -66,8 +81,8 @@ def run(task: Task, events: Writer, secrets: Secrets) -> int:
     clock = FixtureClock(namer, events, leaks)
     sources = SourceWatch(task, events, namer.mask)
     reporter = Reporter(task, namer, selector, clock, leaks, sources, events)
-    options = OptionGuard(task, namer, events)
-    ending = ExitStatusCheck(selector, reporter, options, events)
+    options = _OptionGuard(task, namer, events)
+    ending = _ExitStatusCheck(selector, reporter, options, events)
     if not task.announced and not task.survey:
         packages = {
             name: version
@@ -78,9 +93,9 @@ def run(task: Task, events: Writer, secrets: Secrets) -> int:
     # Paths first: an option that takes any number of values would swallow them.
     args = [*present, *suite.args]
     if not task.in_place:
-        args[:0] = own_configuration(task.attempt.copy.resolve(), args)
+        args[:0] = _own_configuration(task.attempt.copy.resolve(), args)
     sys.argv[:] = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *args]
-    plugins = [options, selector, clock, reporter, RecordLimit(), CacheFilter(namer.mask), ending]
+    plugins = [options, selector, clock, reporter, _RecordLimit(), _CacheFilter(namer.mask), ending]
     status = int(pytest.main(args, plugins=plugins))
     events.write(SessionEnded(status, ending.explains(status)))
     # A wrapper's own error must not pass for a test's failure, which a retry may lift.
@@ -91,123 +106,7 @@ def _as_argument(path: str) -> str:
     return f"./{path}" if path.startswith(("-", "@")) else path
 
 
-class _Status(int):
-    """Equal to pytest's status, but told from any that a plugin assigns."""
-
-
-class ExitStatusCheck:
-    """Tells whether the results explain pytest's exit status."""
-
-    def __init__(
-        self, selector: Selector, reporter: Reporter, options: OptionGuard, events: Writer
-    ) -> None:
-        self._selector = selector
-        self._reporter = reporter
-        self._options = options
-        self._events = events
-        self._counted_failures = 0
-        self._is_status_pytests = True
-
-    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_sessionfinish(self, session: pytest.Session) -> Wrapper:
-        """A plugin's own verdict must not hide behind a test's failure, which a retry may lift."""
-        if session.exitstatus == pytest.ExitCode.TESTS_FAILED:
-            session.exitstatus = _Status(session.exitstatus)
-        before, self._counted_failures = session.exitstatus, session.testsfailed
-        self._events.write(SessionEnding(int(before), self.explains(before)))
-        outcome = yield
-        if outcome.excinfo:
-            self._events.write(TeardownFailed())
-        self._is_status_pytests = session.exitstatus is before
-        self._counted_failures = session.testsfailed
-
-    def explains(self, status: int) -> bool:
-        selector, reporter = self._selector, self._reporter
-        expected = {
-            pytest.ExitCode.OK: selector.has_collected,
-            pytest.ExitCode.NO_TESTS_COLLECTED: selector.has_collected,
-            pytest.ExitCode.TESTS_FAILED: self._is_status_pytests
-            and 0 < self._counted_failures <= reporter.failures + selector.failures,
-            pytest.ExitCode.INTERRUPTED: reporter.asked_to_stop,
-            pytest.ExitCode.USAGE_ERROR: self._options.conftest_failed,
-        }
-        return any(status == code for code in expected if expected[code])
-
-
-class OptionGuard:
-    def __init__(self, task: Task, namer: ItemNamer, events: Writer) -> None:
-        self._task = task
-        self._namer = namer
-        self._events = events
-        self.conftest_failed = False
-
-    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Wrapper:
-        # pytest would hold all output in memory, and lose it in a crash. The keeper bounds it.
-        if getattr(early_config.known_args_namespace, "capture", "no") != "no":
-            sys.stdin = DontReadFromInput()
-        early_config.known_args_namespace.capture = "no"
-        outcome = yield
-        error = outcome.excinfo[1] if outcome.excinfo else None
-        if error and type(error).__name__ == "ConftestImportFailure":
-            self.conftest_failed = True
-            cause = error.__cause__ or error
-            lines = traceback.format_exception(type(cause), cause, cause.__traceback__)
-            own = [line for line in lines if "/_pytest/" not in line and "<frozen " not in line]
-            reason = clip(f"collection error: {lines[-1].strip()}", 500)
-            file = self._namer.file(error.path)
-            self._events.write(Finished(file, "failed", 0, reason, clip("".join(own))))
-
-    def pytest_collection_finish(self) -> None:
-        """With such a torch each GPU test skips itself, and the rest would make a pass."""
-        build: Any = getattr(sys.modules.get("torch"), "version", None)
-        if self._task.expects_cuda and getattr(build, "cuda", "") is None and not build.hip:
-            message = f"the stage has GPUs, but its torch {build.__version__} is built without CUDA"
-            self._events.write(Problem("failure", message))
-
-    @pytest.hookimpl(trylast=True, specname="pytest_collection_finish")
-    def pytest_guard_gpus(self) -> None:
-        if self._task.has_gpus and (problem := changed_gpus(self._task)):
-            self._events.write(problem)
-            if problem.blame != "note":  # the tests would run on what may be another's GPU
-                pytest.exit(problem.message)
-
-    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_cmdline_main(self, config: pytest.Config) -> Wrapper:
-        option = config.option
-        if any(getattr(option, name, False) for name in _RUNS_NO_TEST):
-            fix = "Give such options to pytest itself, or see: testyard plan"
-            self._events.write(Problem("misuse", "with these options pytest runs no test", fix))
-        # Each process would choose by what the one before it has just written to the cache.
-        if any(getattr(option, name, False) for name in _BY_CACHE):
-            self._events.write(Problem("note", "--lf and --sw are turned off; see --reuse-test"))
-        vars(option).update(dict.fromkeys(_BY_CACHE, False))
-        option.capture = "no"
-        option.maxfail = 0
-        option.continue_on_collection_errors = True
-        if hasattr(option, "numprocesses"):  # pytest-xdist
-            option.numprocesses, option.dist, option.tx = 0, "no", []
-            option.distload = option.looponfail = False
-        if getattr(option, "randomly_seed", None) == "default":  # pytest-randomly
-            option.randomly_seed = self._task.seed
-        if option.basetemp:  # pytest empties it at start, so each process needs its own
-            task = self._task
-            name = f"{task.attempt.path.name}-{task.path.name.rpartition('-')[2]}-{task.rank}"
-            os.makedirs(option.basetemp, exist_ok=True)
-            option.basetemp = os.path.join(option.basetemp, name)
-        yield
-
-
-# In pytest's order, each with what it must hold to count.
-_FILES = {
-    **dict.fromkeys(("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini"), b""),
-    "pyproject.toml": rb"^\s*\[\s*tool\.pytest\b",
-    "tox.ini": rb"^\[pytest\]",
-    "setup.cfg": rb"^\[tool:pytest\]",
-}
-
-
-def own_configuration(copy: Path, args: list[str]) -> list[str]:
+def _own_configuration(copy: Path, args: list[str]) -> list[str]:
     """The options that make pytest choose as it would in a clone with nothing around it."""
     is_surrounded = _first(copy.parents, [*_FILES, "setup.py"])
     given = [*os.environ.get("PYTEST_ADDOPTS", "").split(), *args]
@@ -242,7 +141,74 @@ def _configured(folders: Iterable[Path]) -> Path | None:
     return next((f for f in files if re.search(_FILES[f.name], f.read_bytes(), re.M)), None)
 
 
-def changed_gpus(task: Task) -> Problem | None:
+class _OptionGuard:
+    """Overrides the options that would lose or double tests, and checks the GPUs."""
+
+    def __init__(self, task: Task, namer: ItemNamer, events: Writer) -> None:
+        self._task = task
+        self._namer = namer
+        self._events = events
+        self.conftest_failed = False
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Wrapper:
+        # pytest would hold all output in memory, and lose it in a crash. The keeper bounds it.
+        if getattr(early_config.known_args_namespace, "capture", "no") != "no":
+            sys.stdin = DontReadFromInput()
+        early_config.known_args_namespace.capture = "no"
+        outcome = yield
+        error = outcome.excinfo[1] if outcome.excinfo else None
+        if error and type(error).__name__ == "ConftestImportFailure":
+            self.conftest_failed = True
+            cause = error.__cause__ or error
+            lines = traceback.format_exception(type(cause), cause, cause.__traceback__)
+            own = [line for line in lines if "/_pytest/" not in line and "<frozen " not in line]
+            reason = clip(f"collection error: {lines[-1].strip()}", 500)
+            file = self._namer.file(error.path)
+            self._events.write(Finished(file, "failed", 0, reason, clip("".join(own))))
+
+    def pytest_collection_finish(self) -> None:
+        """With such a torch each GPU test skips itself, and the rest would make a pass."""
+        build: Any = getattr(sys.modules.get("torch"), "version", None)
+        if self._task.expects_cuda and getattr(build, "cuda", "") is None and not build.hip:
+            message = f"the stage has GPUs, but its torch {build.__version__} is built without CUDA"
+            self._events.write(Problem("failure", message))
+
+    @pytest.hookimpl(trylast=True, specname="pytest_collection_finish")
+    def pytest_guard_gpus(self) -> None:
+        if self._task.has_gpus and (problem := _changed_gpus(self._task)):
+            self._events.write(problem)
+            if problem.blame != "note":  # the tests would run on what may be another's GPU
+                pytest.exit(problem.message)
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Wrapper:
+        option = config.option
+        if any(getattr(option, name, False) for name in _RUNS_NO_TEST):
+            fix = "Give such options to pytest itself, or see: testyard plan"
+            self._events.write(Problem("misuse", "with these options pytest runs no test", fix))
+        # Each process would choose by what the one before it has just written to the cache.
+        if any(getattr(option, name, False) for name in _BY_CACHE):
+            self._events.write(Problem("note", "--lf and --sw are turned off; see --reuse-test"))
+        vars(option).update(dict.fromkeys(_BY_CACHE, False))
+        option.capture = "no"
+        option.maxfail = 0
+        option.continue_on_collection_errors = True
+        if hasattr(option, "numprocesses"):  # pytest-xdist
+            option.numprocesses, option.dist, option.tx = 0, "no", []
+            option.distload = option.looponfail = False
+        if getattr(option, "randomly_seed", None) == "default":  # pytest-randomly
+            option.randomly_seed = self._task.seed
+        if option.basetemp:  # pytest empties it at start, so each process needs its own
+            task = self._task
+            name = f"{task.attempt.path.name}-{task.path.name.rpartition('-')[2]}-{task.rank}"
+            os.makedirs(option.basetemp, exist_ok=True)
+            option.basetemp = os.path.join(option.basetemp, name)
+        yield
+
+
+def _changed_gpus(task: Task) -> Problem | None:
+    """A problem if a wrapper, a `conftest.py` or an import has taken the shard's GPUs away."""
     node = Node(task)
     was = node.cuda.variables
     now = {name: os.environ.get(name) for name in was}
@@ -287,12 +253,9 @@ def _are_enough(task: Task, node: Node, seen: list[str]) -> bool:
     return len(shares) != ranks or "" in seen or len(used) >= min(ranks, hardware.gpus)
 
 
-MAX_RECORDS = 10_000  # of one phase of a test
-MAX_CHARACTERS = 4 << 20
-_KEPT_OF_A_PASS = 4 << 10
+class _RecordLimit:
+    """Bounds what pytest keeps of `logging`: every record of a test, and their text to the end."""
 
-
-class RecordLimit:
     def __init__(self) -> None:
         self._item: pytest.Item | None = None
         self._reports: list[pytest.TestReport] = []
@@ -304,7 +267,7 @@ class RecordLimit:
 
     def _bound(self, handler: Any, serves_caplog: bool) -> None:
         def make_room(_: logging.LogRecord) -> bool:
-            is_full = len(handler.records) > MAX_RECORDS or handler.stream.tell() > MAX_CHARACTERS
+            is_full = len(handler.records) > _MAX_RECORDS or handler.stream.tell() > _MAX_CHARACTERS
             if is_full and not (serves_caplog and self._uses_caplog()):
                 with handler.lock:
                     del handler.records[:-100]
@@ -338,10 +301,9 @@ class RecordLimit:
         item._report_sections[:] = [one for one in item._report_sections if one[1] != "log"]
 
 
-_LISTS_OF_IDS = ("cache/nodeids", "cache/lastfailed")
+class _CacheFilter:
+    """Keeps the ids that hold a secret out of `.pytest_cache`."""
 
-
-class CacheFilter:
     def __init__(self, mask: Mask) -> None:
         self._mask = mask
 
@@ -362,3 +324,46 @@ class CacheFilter:
 
 def _names(nodeid: str) -> bytes:
     return nodeid.partition("::")[2].encode(errors="replace")
+
+
+class _Status(int):
+    """Equal to pytest's status, but told from any that a plugin assigns."""
+
+
+class _ExitStatusCheck:
+    """Tells whether the results explain pytest's exit status."""
+
+    def __init__(
+        self, selector: Selector, reporter: Reporter, options: _OptionGuard, events: Writer
+    ) -> None:
+        self._selector = selector
+        self._reporter = reporter
+        self._options = options
+        self._events = events
+        self._counted_failures = 0
+        self._is_status_pytests = True
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Wrapper:
+        """A plugin's own verdict must not hide behind a test's failure, which a retry may lift."""
+        if session.exitstatus == pytest.ExitCode.TESTS_FAILED:
+            session.exitstatus = _Status(session.exitstatus)
+        before, self._counted_failures = session.exitstatus, session.testsfailed
+        self._events.write(SessionEnding(int(before), self.explains(before)))
+        outcome = yield
+        if outcome.excinfo:
+            self._events.write(TeardownFailed())
+        self._is_status_pytests = session.exitstatus is before
+        self._counted_failures = session.testsfailed
+
+    def explains(self, status: int) -> bool:
+        selector, reporter = self._selector, self._reporter
+        expected = {
+            pytest.ExitCode.OK: selector.has_collected,
+            pytest.ExitCode.NO_TESTS_COLLECTED: selector.has_collected,
+            pytest.ExitCode.TESTS_FAILED: self._is_status_pytests
+            and 0 < self._counted_failures <= reporter.failures + selector.failures,
+            pytest.ExitCode.INTERRUPTED: reporter.asked_to_stop,
+            pytest.ExitCode.USAGE_ERROR: self._options.conftest_failed,
+        }
+        return any(status == code for code in expected if expected[code])

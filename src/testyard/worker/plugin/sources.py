@@ -1,4 +1,7 @@
-"""Reports the files that the tests import, so that the engine can tell if one has changed."""
+"""Reports the files that the tests import, so that the engine can tell if one has changed.
+
+`reporter` makes it look after the collection, after each test and at the end.
+"""
 
 from __future__ import annotations
 

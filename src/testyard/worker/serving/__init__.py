@@ -1,1 +1,5 @@
-"""Runs a serving benchmark: several roles in one allocation, each under keepers of its own."""
+"""Runs one case of a serving benchmark: its servers and its clients, side by side.
+
+The planner describes the case with `spec`. The step's runner calls `benchmark`, each keeper calls
+`role`, and `readings` finds the metrics in what they print.
+"""

@@ -1,4 +1,8 @@
-"""Starts a case's roles in order, watches all of them at once, and stops them."""
+"""Starts a case's roles in order, watches all of them at once, and stops them.
+
+`ServingRunner` calls it in the supervisor. Each role is a task with keepers of its own, and
+`readings` turns the figures that they report into metrics.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +10,19 @@ import dataclasses
 import os
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 from .. import events as ev
-from ..job import Job, ServingStep, Unavailable
+from ..dispatcher import TaskDispatcher
+from ..job import ServingStep, Unavailable
 from ..processes import describe_status
-from ..task import INTERRUPT, KILL, Task
+from ..task import INTERRUPT, KEEPER_GRACE, KILL, Task
 from .readings import KNOWN, Unusable, read_metrics, read_step_times
 from .spec import Role, RoleLaunch
 
 _TICK = 0.05
-_BLAME_GRACE = 1.5  # a client fails before the keeper of the server that died has said so
+_DEATH_GRACE = 1.5  # a client fails before the keeper of the server that died has said so
 _STOP_GRACE, _PROFILE_GRACE = 10, 600
-_KEEPER_GRACE = 150
 _LOG_LINES = 40
 
 
@@ -40,20 +44,11 @@ class RoleLost(Unavailable):
 
 
 class Benchmark:
-    def __init__(
-        self,
-        job: Job,
-        step: ServingStep,
-        new_task: Callable[[], Task],
-        start: Callable[[Task], Child],
-        is_cancelled: Callable[[], bool],
-    ) -> None:
+    def __init__(self, step: ServingStep, dispatcher: TaskDispatcher) -> None:
         self._step, self._serving = step, step.serving
-        self._launch = start
-        self._new_task = new_task
-        self._is_cancelled = is_cancelled
-        self._uses_srun = job.launcher is not None
-        self._is_alone = job.hardware.nodes == 1
+        self._dispatcher = dispatcher
+        self._uses_srun = dispatcher.job.launcher is not None
+        self._is_alone = dispatcher.job.hardware.nodes == 1
         self._auth_key = os.urandom(32).hex() if step.serving.auth_option else ""
         self._started: list[RunningRole] = []
         self._measured: list[ev.Measured] = []
@@ -63,13 +58,13 @@ class Benchmark:
         self._began = time.monotonic()
         failure = None
         try:
-            self._perform()
+            self._run_roles()
         except _Failed as error:
             failure = error
         except _Cancelled:
             return
         finally:
-            self._stop(KILL, _KEEPER_GRACE)
+            self._stop(KILL, KEEPER_GRACE)
             for one in self._started:
                 one.task.auth_file.unlink(missing_ok=True)
         # The last output is the one that a report shows.
@@ -80,7 +75,7 @@ class Benchmark:
         yield from () if failure else self._measured
         yield self._result(failure)
 
-    def _perform(self) -> None:
+    def _run_roles(self) -> None:
         roles = self._serving.roles
         self._bring_up([role for role in roles if role.ranks], {})
         self._bring_up([role for role in roles if role.kind == "front"], self._addresses())
@@ -91,7 +86,7 @@ class Benchmark:
         is_profiled = any(role.values.get("profile") for role in roles)
         self._stop(INTERRUPT, _PROFILE_GRACE if is_profiled else _STOP_GRACE)
         if self._serving.times_steps:
-            self._stop(KILL, _KEEPER_GRACE)
+            self._stop(KILL, KEEPER_GRACE)
             self._time_steps()
 
     def _bring_up(self, roles: list[Role], values: dict[str, Any]) -> None:
@@ -110,19 +105,19 @@ class Benchmark:
         return values
 
     def _start(self, role: Role, values: dict[str, Any]) -> RunningRole:
-        serving, task = self._serving, self._new_task()
-        part = RoleLaunch(role, values, is_alone=self._is_alone)
+        serving, task = self._serving, self._dispatcher.new_task(self._step)
+        launch = RoleLaunch(role, values, is_alone=self._is_alone)
         task.launcher, task.ranks, task.bind = "", 1, False
         if role.ranks and self._uses_srun:
             gpus = min(role.ranks, serving.gpus_per_node)
-            part = dataclasses.replace(part, nodes=role.nodes, gpus=gpus)
+            launch = dataclasses.replace(launch, nodes=role.nodes, gpus=gpus)
             task.launcher, task.ranks = "srun", role.ranks if serving.task_per_rank else role.nodes
         elif role.ranks:  # side by side on one machine
             taken = sum(one.role.ranks for one in self._started)
-            part = dataclasses.replace(part, first_gpu=taken, gpus=role.ranks)
-        task.part = part
+            launch = dataclasses.replace(launch, first_gpu=taken, gpus=role.ranks)
+        task.role_launch = launch
         self._started.append(
-            RunningRole(task, self._launch, "" if role.is_client else self._auth_key)
+            RunningRole(task, self._dispatcher, "" if role.is_client else self._auth_key)
         )
         return self._started[-1]
 
@@ -134,7 +129,7 @@ class Benchmark:
             requests = client.role.values["requests"]
             self._keep(client, read_metrics(client.figures, self._serving.metrics, requests))
         except Unusable as error:
-            until = time.monotonic() + _BLAME_GRACE
+            until = time.monotonic() + _DEATH_GRACE
             while time.monotonic() < until:
                 time.sleep(_TICK)
                 self._look()
@@ -168,7 +163,7 @@ class Benchmark:
         """Raises if the case cannot go on."""
         for one in self._started:
             one.poll()
-        if self._is_cancelled():
+        if self._dispatcher.is_cancelled():
             raise _Cancelled
         if lost := next((one for one in self._started if one.is_lost), None):
             raise RoleLost(lost)
@@ -179,10 +174,10 @@ class Benchmark:
             outcome: ev.Ending = "crashed" if one.exits[rank].status < 0 else "failed"
             raise _Failed(one, _how_it_ended(one, rank), outcome, rank)
 
-    def _stop(self, order: str, seconds: float) -> None:
+    def _stop(self, instruction: str, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         for one in self._started:
-            one.task.order(order)
+            one.task.instruct(instruction)
         while not all(one.is_gone for one in self._started) and time.monotonic() < deadline:
             time.sleep(_TICK)
             for one in self._started:
@@ -203,14 +198,12 @@ def _how_it_ended(one: RunningRole, rank: int) -> str:
     return f"failed: {refusal}" if refusal else describe_status(one.exits[rank].status)
 
 
-class Child(Protocol):
-    def poll(self) -> int | None: ...
-
-
 class RunningRole:
-    def __init__(self, task: Task, start: Callable[[Task], Child], auth_key: str) -> None:
-        assert task.part
-        self.task, self.role = task, task.part.role
+    """A role as the supervisor sees it through its keepers' events."""
+
+    def __init__(self, task: Task, dispatcher: TaskDispatcher, auth_key: str) -> None:
+        assert task.role_launch
+        self.task, self.role = task, task.role_launch.role
         self.address: ev.Healthy | None = None
         self.exits: dict[int, ev.Exited] = {}  # by rank
         self.outputs: dict[int, ev.Output] = {}
@@ -223,7 +216,7 @@ class RunningRole:
             task.auth_file.touch(mode=0o600)
             task.auth_file.write_text(auth_key)
         self._tails = [ev.Tail(task.stream(rank)) for rank in range(task.ranks)]
-        self._child = start(task)
+        self._child = dispatcher.start(task)
 
     def poll(self) -> None:
         self.status = self._child.poll()  # first, so that its last events are read

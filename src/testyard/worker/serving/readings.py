@@ -1,4 +1,8 @@
-"""Reads metrics from what a client and the generation workers printed."""
+"""Reads metrics from what a client and the generation workers printed.
+
+`role` picks the figures out of the output, and `benchmark` makes metrics of them. The planner takes
+the metrics' names from here.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""A keeper's side of a role: its address, files, devices and command line, and its health."""
+"""A keeper's side of a role: its address, files, devices and command line, and its health.
+
+The keeper asks it what to start and shows it the output. It reports to `benchmark` by events.
+"""
 
 from __future__ import annotations
 
@@ -32,15 +35,15 @@ _LONGEST_LINE = 1 << 20
 
 class RoleProcess:
     def __init__(self, task: Task, events: Writer) -> None:
-        assert task.part and isinstance(task.step, ServingStep)
-        self._task, self._part, self._role = task, task.part, task.part.role
+        assert task.role_launch and isinstance(task.step, ServingStep)
+        self._task, self._role_launch, self._role = task, task.role_launch, task.role_launch.role
         self._serving = task.step.serving
         self._events = events
         self._reservations = contextlib.ExitStack()  # which last as long as the keeper
         is_measured = self._role.is_client or (
             self._role.kind == "gen" and self._serving.times_steps
         )
-        self._is_heard = is_measured and task.rank == 0
+        self._is_read = is_measured and task.rank == 0
         self._mask = Mask.of_job()
         self._unfinished_line = b""
 
@@ -49,18 +52,18 @@ class RoleProcess:
         task, role = self._task, self._role
         models = self._serving.models_root or env.get("LLM_MODELS_ROOT", "")
         is_rank = bool(task.launcher and self._serving.task_per_rank)
-        node_rank = int(os.environ["SLURM_NODEID"]) if self._part.nodes > 1 else 0
+        node_rank = int(os.environ["SLURM_NODEID"]) if self._role_launch.nodes > 1 else 0
         values = {
             **role.values,
-            **self._part.values,
+            **self._role_launch.values,
             **({} if role.is_client else self._agree_on_address()),
             **self._paths(models),
             "python": python,
             "role": role.name,
             "rank": task.rank,
             "is_rank": is_rank,
-            "nodes": self._part.nodes,
-            "multi_node": self._part.nodes > 1,
+            "nodes": self._role_launch.nodes,
+            "multi_node": self._role_launch.nodes > 1,
             "node_rank": node_rank,
             "node_host": self._own_host(),
             "folder": str(task.attempt.path),
@@ -76,9 +79,9 @@ class RoleProcess:
         env |= {name: value for name, _, value in settings} | role.env | devices
         return fill_words(role.command, values), env
 
-    def hear(self, chunk: bytes) -> None:
+    def read_output(self, chunk: bytes) -> None:
         """Figures are read before the log is masked and cut short. An empty chunk is the end."""
-        if not self._is_heard:
+        if not self._is_read:
             return
         data = self._unfinished_line + chunk
         end = max(map(data.rfind, b"\r\n")) + 1 if chunk else len(data)
@@ -110,7 +113,7 @@ class RoleProcess:
             connection.close()
 
     def _own_host(self) -> str:
-        return "127.0.0.1" if self._part.is_alone else socket.gethostname()
+        return "127.0.0.1" if self._role_launch.is_alone else socket.gethostname()
 
     def _agree_on_address(self) -> dict[str, Any]:
         """Rank 0 picks the ports, since only its node knows which are free."""
@@ -119,13 +122,13 @@ class RoleProcess:
             if fixed and not is_free(fixed):  # whatever holds it would be measured instead
                 raise OSError(0, f"its port {fixed} is in use", "the server")
             # vLLM adds the number of each data-parallel replica to the side port.
-            widths = {"port": 1, "side_port": max(self._part.gpus, 1), "master_port": 1}
+            widths = {"port": 1, "side_port": max(self._role_launch.gpus, 1), "master_port": 1}
             reserve = self._reservations.enter_context
             ports = {name: reserve(reserved_port(width)) for name, width in widths.items()}
             address = {"host": self._own_host(), **ports, "port": fixed or ports["port"]}
             task.address.write_text(json.dumps(address) + "\n")
         while not (text := task.address.read_text()).endswith("\n"):
-            if task.current_order() == KILL:
+            if task.instruction() == KILL:
                 raise SystemExit
             time.sleep(0.05)
         return dict(json.loads(text))
@@ -182,9 +185,9 @@ class RoleProcess:
         return f"{option}: '{key}'\n" + text.removeprefix("{}\n") if key else text
 
     def _devices(self, env: dict[str, str]) -> dict[str, str]:
-        part = self._part
-        if not part.gpus:
+        launch = self._role_launch
+        if not launch.gpus:
             return {VISIBLE: ""} if self._role.hides_gpus else {}
-        end = part.first_gpu + part.gpus
+        end = launch.first_gpu + launch.gpus
         devices = env[VISIBLE].split(",") if env.get(VISIBLE) else list(map(str, range(end)))
-        return {VISIBLE: ",".join(devices[part.first_gpu : end])}
+        return {VISIBLE: ",".join(devices[launch.first_gpu : end])}

@@ -1,4 +1,8 @@
-"""The part of the job format that describes a serving benchmark."""
+"""The part of the job format that describes a serving benchmark, and its templates.
+
+The planner builds these values, and `role` fills in the templates on the node. Filling takes one
+pass, so a value is never read as a template.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 MODELS_ROOT = "@MODELS_ROOT@"  # starts a path in the options that only the node can complete
+_PLACEHOLDER = re.compile(r"\{([a-z_]+)\}")
 
 
 @dataclass(frozen=True)
@@ -76,9 +81,6 @@ def load_serving(fields: dict[str, Any]) -> Serving:
 
 def load_role_launch(fields: dict[str, Any]) -> RoleLaunch:
     return RoleLaunch(**{**fields, "role": Role(**fields["role"])})
-
-
-_PLACEHOLDER = re.compile(r"\{([a-z_]+)\}")
 
 
 def fill_words(template: Iterable[Any], values: Mapping[str, Any]) -> list[str]:
