@@ -66,13 +66,13 @@ class Mask:
         lines = lines_of(secret)
         if len(secret.strip()) < _SHORTEST:
             return
-        for spelling in _spellings_of(secret):
-            if _SHORTEST <= len(spelling) < _PIECE:
-                self._short.add(spelling)
-            elif len(spelling) >= _PIECE:
+        for encoding in _encodings_of(secret):
+            if _SHORTEST <= len(encoding) < _PIECE:
+                self._short.add(encoding)
+            elif len(encoding) >= _PIECE:
                 for at in range(_PIECE):
-                    self._pieces.update(_pieces(spelling[at:]))
-                    self._halves.update(_halves(spelling[at:]))
+                    self._pieces.update(_pieces(encoding[at:]))
+                    self._halves.update(_halves(encoding[at:]))
         for size in _BESIDE_DOTS:
             ends = _as_bytes(lines[0][:size]), _as_bytes(lines[-1][-size:])
             self._shortened.update([ends[0] + _DOTS] if len(lines[0]) > size else ())
@@ -195,7 +195,7 @@ class SecretMatch(NamedTuple):
 
     is_part: bool
     name: str
-    spelling: int
+    encoding: int
     offset: int
     length: int
     start: int  # in the text, in bytes
@@ -209,11 +209,11 @@ class Aliases:
 
     def __init__(self, secrets: Secrets) -> None:
         self.mask = Mask(value for _, value in secrets)
-        self._spellings = [
-            (name, at, spelling)
+        self._encodings = [
+            (name, at, encoding)
             for name, value in secrets
-            for at, spelling in enumerate(_spellings_of(value))
-            if spelling
+            for at, encoding in enumerate(_encodings_of(value))
+            if encoding
         ]
         lines = (line for _, value in secrets for line in lines_of(value))
         self._distinct = [_as_bytes(line) for line in lines if is_distinct(line)]
@@ -246,17 +246,17 @@ class Aliases:
         return found
 
     def _origin(self, piece: bytes, start: int) -> SecretMatch:
-        if whole := [one for one in self._spellings if one[2] in piece]:
+        if whole := [one for one in self._encodings if one[2] in piece]:
             name, at, _ = max(whole, key=lambda one: len(one[2]))
             return SecretMatch(False, name, at, 0, len(piece), start)
         # It may be made of two pieces that overlap, or have been widened to whole characters.
         sizes = (len(piece), 8, 3)
         parts = (piece[at : at + size] for size in sizes for at in range(len(piece) - size + 1))
         return next(
-            SecretMatch(True, name, at, spelling.find(part), len(piece), start)
+            SecretMatch(True, name, at, encoding.find(part), len(piece), start)
             for part in parts
-            for name, at, spelling in self._spellings
-            if part in spelling
+            for name, at, encoding in self._encodings
+            if part in encoding
         )
 
 
@@ -299,7 +299,7 @@ def is_distinct(text: str) -> bool:
     return len(text) >= (_LEAST_DISTINCT if has_digit else _LONG)
 
 
-def _spellings_of(secret: str) -> list[bytes]:
+def _encodings_of(secret: str) -> list[bytes]:
     """The ways in which programs write a secret out, always in one order and each on one line."""
     found = [write(line) for line in lines_of(secret) for write in (_as_bytes, os.fsencode)]
     text = secret.strip()

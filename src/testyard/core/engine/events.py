@@ -26,8 +26,8 @@ from testyard.core.model.run import Attempt
 from testyard.core.store.upgrade import upgraded
 from testyard.worker import events as ev
 from testyard.worker.folder import AttemptFolder
-from testyard.worker.job import FAILURES, FORMAT, UNTRIED, VERIFY
-from testyard.worker.progress import Unconfirmed
+from testyard.worker.job import FAILURES, FORMAT, VERIFY
+from testyard.worker.progress import Unchecked, Unconfirmed
 
 _SEVERITY = {"failure": Severity.FAILURE, "misuse": Severity.MISUSE, "note": Severity.NOTE}
 _DIGEST = re.compile("[0-9a-f]{64}")
@@ -104,7 +104,7 @@ class ShardEvents:
         self.running = ""
         self._failing_now = ""
         self._is_lost = False
-        self._unchecked: set[str] | None = None  # since CUDA last answered, if it is asked
+        self._unchecked: Unchecked | None = None  # None until CUDA has been asked
         self.fault = ""  # of the infrastructure
         self._is_keeper_lost = False  # that fault is the loss of the tests' keeper
         self.faulty_node: str | None = None
@@ -125,7 +125,7 @@ class ShardEvents:
         is_abrupt = self.began and not self.ended and not self._is_lost
         self.ended = None  # it may have ended, but not all that it made has arrived
         self._is_lost = True
-        self._withdraw(self._unchecked or set())
+        self._withdraw(self._unchecked.tests if self._unchecked else ())
         if self.running:
             self.need_company.add(self.running)
         elif is_abrupt and (not self.fault or self._is_keeper_lost):
@@ -221,7 +221,7 @@ class ShardEvents:
             case ev.OtherModel():
                 self.other_model = event.name
             case ev.CudaAnswered():
-                self._unchecked = set()
+                self._unchecked = Unchecked()
             case ev.CudaLost():
                 self._withdraw(event.tests, f" (then CUDA could not be used on {event.node})")
             case ev.GpuMemory():
@@ -257,8 +257,8 @@ class ShardEvents:
         if event.test == self._failing_now:
             self.cut_short.pop(event.test, None)
         self.running = self._failing_now = ""
-        if self._unchecked is not None and event.outcome not in UNTRIED:
-            self._unchecked.add(event.test)
+        if self._unchecked is not None:
+            self._unchecked.note(event)
         if event.trial and event.outcome not in FAILURES:
             self.trials[event.test] = event
             return
