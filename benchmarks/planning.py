@@ -90,10 +90,10 @@ def write_project(name: str, scale: int) -> Path:
 
 def write_history(folder: Path, chance: random.Random) -> None:
     """Five passes of each entry, of about two minutes."""
-    catalog, histories = read_config(folder), defaultdict(History)
-    for stage in catalog.stages:
-        tests = histories[hardware_of(stage, catalog.pool(stage))].tests
-        for one in catalog.entries(stage):
+    config, histories = read_config(folder), defaultdict(History)
+    for stage in config.stages:
+        tests = histories[hardware_of(stage, config.pool(stage))].tests
+        for one in config.entries(stage):
             usual = chance.lognormvariate(4.5, 1)
             samples = tuple(round(usual * chance.uniform(0.9, 1.1), 6) for _ in range(5))
             tests[one.paths[0]] = Timing(samples)

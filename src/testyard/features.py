@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from testyard.core.config.catalog import Catalog
 from testyard.core.config.hooks import FitRule, HistoryOf, StepSource
+from testyard.core.config.project import ProjectConfig
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.results import Remark
 from testyard.core.model.stage import Entry, FoundGpus, Pool, Stage
@@ -27,14 +27,14 @@ def read_config(
     start: str = ".",
     find_gpus: Callable[[], FoundGpus | None] = lambda: None,
     server_pools: Mapping[str, Pool] | None = None,
-) -> Catalog:
-    """The config of the project at `root`. `Catalog` explains the other parameters."""
-    return Catalog(root, Features, site, start, find_gpus, server_pools)
+) -> ProjectConfig:
+    """The config of the project at `root`. `ProjectConfig` explains the other parameters."""
+    return ProjectConfig(root, Features, site, start, find_gpus, server_pools)
 
 
-def features_of(catalog: Catalog) -> "Features":
-    assert isinstance(catalog.hooks, Features)
-    return catalog.hooks
+def features_of(config: ProjectConfig) -> "Features":
+    assert isinstance(config.hooks, Features)
+    return config.hooks
 
 
 class Features:
@@ -42,29 +42,29 @@ class Features:
 
     tables = ("stack", "requirement", "fit", "perf", "engine")
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, config: ProjectConfig) -> None:
+        self._config = config
 
     @cached_property
     def stack(self) -> "StackSettings":
         from testyard.stack.settings import read_stack
 
-        return read_stack(self._catalog.document)
+        return read_stack(self._config.document)
 
     @cached_property
     def requirements(self) -> "Requirements":
         from testyard.fit.requirements import Requirements
 
-        return Requirements(self._catalog)
+        return Requirements(self._config)
 
     @cached_property
     def serving(self) -> "ServingConfigs":
         from testyard.serving.configs import ServingConfigs
 
-        return ServingConfigs(self._catalog)
+        return ServingConfigs(self._config)
 
     def check_tables(self) -> None:
-        present = self._catalog.document.values.keys()
+        present = self._config.document.values.keys()
         if "stack" in present:
             _ = self.stack
         if present & {"requirement", "fit"}:
@@ -88,7 +88,7 @@ class Features:
 
     @property
     def has_requirements(self) -> bool:
-        return bool(self._catalog.document.values.get("requirement"))
+        return bool(self._config.document.values.get("requirement"))
 
     def fit_rule(self, stage: Stage) -> FitRule:
         if not self.has_requirements:

@@ -105,6 +105,6 @@ def test_the_gpus_found_on_this_machine_count(project):
     project.config(REQUIREMENT + 'memory = "46GiB"')
     for mib, patterns in ((46068, [TEST]), (49140, [])):
         found = FoundGpus("L40S", 1, mib << 20, "8.9")
-        catalog = read_config(project.root, find_gpus=lambda found=found: found)
-        plan = Planner(catalog, Request(), lambda _: History(), date.min).plan()
+        config = read_config(project.root, find_gpus=lambda found=found: found)
+        plan = Planner(config, Request(), lambda _: History(), date.min).plan()
         assert list(plan.stages[0].unfit_inside) == patterns

@@ -56,7 +56,7 @@ def test_every_shard_keeps_its_name_and_its_place_in_the_selections(project, row
 
 
 def test_multi_node_stages_have_their_ranks_and_perf_stages_their_check(project, imported):
-    stages = CommandContext().catalog.stages
+    stages = CommandContext().config.stages
     launched = [one for one in stages if one.launcher and one.wrapper and one.ranks is None]
     assert launched == [one for one in stages if one.nodes > 1]
     assert len(launched) == 23

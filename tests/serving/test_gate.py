@@ -106,12 +106,12 @@ def test_only_a_load_that_testyard_now_sends_differently_loses_its_stored_baseli
     def settings(engine, mode, text=split):
         project.write("split.yaml", text)
         project.config(f'[[stage]]\nname = "P"\nengine = "{engine}"\nbenchmarks = ["split.yaml"]')
-        catalog = read_config(project.root)
-        configs, pool = features_of(catalog).serving, Pool(name="local", gpu="H100", simulated=True)
+        config = read_config(project.root)
+        configs, pool = features_of(config).serving, Pool(name="local", gpu="H100", simulated=True)
         (case,) = configs.chosen("split.yaml", mode)
-        catalog.pools[pool.name] = pool
+        config.pools[pool.name] = pool
         serving = lay_out(case, configs, engine, Submission())
-        found = thresholds_of(case, serving, catalog.stages[0], configs, Baselines(lambda *_: []))
+        found = thresholds_of(case, serving, config.stages[0], configs, Baselines(lambda *_: []))
         return found.limits[0].settings
 
     # Databases hold these, from when gen_only sent every round and vLLM was not warmed up.

@@ -14,7 +14,7 @@ from pathlib import Path
 from msgspec import Struct
 from sqlalchemy import Connection
 
-from testyard.core.config.catalog import Catalog
+from testyard.core.config.project import ProjectConfig
 from testyard.core.engine.start import Starter
 from testyard.core.model.stage import FoundGpus, Pool
 from testyard.core.store.database import Database
@@ -42,7 +42,7 @@ class ServerContext(Struct, frozen=True):
     mask: Mask  # of the forges' tokens and the jobs' secrets
     dashboard: str | None = None  # its URL
 
-    def read_catalog(self, root: Path) -> Catalog:
+    def read_config(self, root: Path) -> ProjectConfig:
         return read_config(root, find_gpus=lambda: self.gpus, server_pools=self.pools)
 
 
@@ -73,7 +73,7 @@ class RepoContext:
             home=Project(self.mirror.path),
             repository=self.key,
             python=self.server.python,
-            read_config=self.server.read_catalog,
+            read_config=self.server.read_config,
             open_database=lambda: self.database,
             git_environment=self.mirror.environment,
             scratch=self.database.home / CHECKOUTS,

@@ -9,8 +9,8 @@ from datetime import date
 
 from msgspec import Struct
 
-from testyard.core.config.catalog import Catalog
 from testyard.core.config.files import without_bom
+from testyard.core.config.project import ProjectConfig
 from testyard.core.model.errors import UsageError
 from testyard.core.model.stage import Entry, Pool, Stage
 from testyard.core.workspace.checkout import Mirror
@@ -56,31 +56,31 @@ class Coverage(Struct, frozen=True):
     benchmarks: dict[str, str] = {}  # by id: all that decides its gate
 
 
-def coverage_of(catalog: Catalog, today: date) -> dict[str, Coverage]:
-    found = {stage.name: Coverage(stage, catalog.pool(stage)) for stage in catalog.stages}
+def coverage_of(config: ProjectConfig, today: date) -> dict[str, Coverage]:
+    found = {stage.name: Coverage(stage, config.pool(stage)) for stage in config.stages}
     asked = frozenset(
         (tests, repr((one.gpus, one.capabilities, one.backends, one.workers, one.shared)))
-        for one in features_of(catalog).requirements.all
+        for one in features_of(config).requirements.all
         for tests in one.tests
     )
-    for stage in catalog.stages:
+    for stage in config.stages:
         with contextlib.suppress(UsageError):  # it is reported if the stage is selected
-            entries = catalog.entries(stage)
+            entries = config.entries(stage)
             lines = defaultdict(list)
-            for line in (*entries, *([] if stage.is_command else catalog.waivers(stage))):
+            for line in (*entries, *([] if stage.is_command else config.waivers(stage))):
                 if not line.has_expired(today):
                     lines[line.id].append(line)
-            ids, gates = frozenset(one.id for one in entries), _gates(catalog, stage, entries)
-            found[stage.name] = Coverage(stage, catalog.pool(stage), ids, dict(lines), asked, gates)
+            ids, gates = frozenset(one.id for one in entries), _gates(config, stage, entries)
+            found[stage.name] = Coverage(stage, config.pool(stage), ids, dict(lines), asked, gates)
     return found
 
 
-def _gates(catalog: Catalog, stage: Stage, entries: list[Entry]) -> dict[str, str]:
+def _gates(config: ProjectConfig, stage: Stage, entries: list[Entry]) -> dict[str, str]:
     """Other settings leave a benchmark without a baseline, and then it cannot fail."""
-    configs, gates = features_of(catalog).serving, {}
+    configs, gates = features_of(config).serving, {}
     for entry in entries:
         if case := configs.case_of(entry, stage):
-            engine, pool = configs.engine_name(stage), catalog.pool(stage)
+            engine, pool = configs.engine_name(stage), config.pool(stage)
             settings = [(c.name, settings_of(case, c, engine, pool)) for c in case.clients]
             rules = rules_for(case, configs.perf.limit)
             model = configs.perf.models_root, configs.model_folders(case)

@@ -26,7 +26,7 @@ from testyard.bot.pipeline import Phase, Pipeline, PipelineEnding, PipelineSpec,
 from testyard.bot.reuse_pipeline import reuse_pipeline
 from testyard.bot.store import pipelines
 from testyard.bot.triggers import check_flags
-from testyard.core.config.catalog import Catalog
+from testyard.core.config.project import ProjectConfig
 from testyard.core.engine.start import Origin
 from testyard.core.model.diagnostic import Level
 from testyard.core.model.errors import UsageError
@@ -154,7 +154,7 @@ class _Checkout:
         self._spec = pipeline.spec
         self._today = datetime.now(UTC).date()
         self._base: dict[str, Coverage] = {}
-        self._base_catalog: Catalog | None = None
+        self._base_config: ProjectConfig | None = None
 
     @contextlib.contextmanager
     def tree(self) -> Iterator[Tested]:
@@ -169,8 +169,8 @@ class _Checkout:
         spec, mirror, folder = self._spec, self._repo.mirror, self._folder
         if spec.pull:
             with contextlib.suppress(UsageError):  # a change must be able to mend a broken base
-                catalog = self._read_catalog()
-                self._base, self._base_catalog = coverage_of(catalog, self._today), catalog
+                config = self._read_config()
+                self._base, self._base_config = coverage_of(config, self._today), config
             files = {one.stage.waivers for one in self._base.values()}
             merge(folder, spec.head, {posixpath.normpath(file) for file in files if file})
             mirror.keep(folder, str(self._pipeline.id))
@@ -189,17 +189,17 @@ class _Checkout:
         repo.mirror.fetch(f"refs/heads/{spec.branch}", base)
         return base
 
-    def _read_catalog(self) -> Catalog:
+    def _read_config(self) -> ProjectConfig:
         return self._starter.read_config(self._folder)
 
     def plan(self, tested: Tested) -> tuple[Plan, Tested]:
         spec, repo = self._spec, self._repo
-        self._options = self._read_catalog().checkout
+        self._options = self._read_config().checkout
         self._starter.complete(self._folder, self._options)
-        catalog = self._read_catalog()
-        check_flags(catalog.triggers)
+        config = self._read_config()
+        check_flags(config.triggers)
         changed = changed_paths(self._folder, tested.base) if tested.base else None
-        lost = drops(self._base, coverage_of(catalog, self._today)) if self._base else ()
+        lost = drops(self._base, coverage_of(config, self._today)) if self._base else ()
         if spec.pull and tested.base and changed:
             lost += tuple(changed_options(repo.mirror, tested.base, tested.commit, changed))
         if lost and not spec.writer:
@@ -210,12 +210,12 @@ class _Checkout:
         reuse = spec.selection.reuse_test or spec.purpose is not Purpose.BRANCH
         request = Request(selection=structs.replace(spec.selection, reuse_test=reuse))
         baselines = self._starter.baselines(spec.purpose is Purpose.BRANCH, spec.branch)
-        planned = self._starter.planner(catalog, request, baselines).plan(changed)
+        planned = self._starter.planner(config, request, baselines).plan(changed)
         plan = admit(planned, spec, repo, self._base)
         withdrawn = self._chosen_by_base(changed) - {
             one.name for one in planned.stages if one.whole
         }
-        stages = tuple(one.name for one in catalog.stages)
+        stages = tuple(one.name for one in config.stages)
         return plan, structs.replace(
             tested, drops=lost, stages=stages, withdrawn=tuple(sorted(withdrawn))
         )
@@ -223,12 +223,12 @@ class _Checkout:
     def _chosen_by_base(self, changed: list[str] | None) -> set[str]:
         """The stages that the base's config would have run for this change."""
         flags = self._spec.selection
-        if self._base_catalog is None or flags.can_narrow:
+        if self._base_config is None or flags.can_narrow:
             return set()
         for selection in (flags, Selection()):  # the flags may name what only the change has
             with contextlib.suppress(UsageError):
                 return set(
-                    StageSelector(self._base_catalog, selection, changed, lambda _: []).select()
+                    StageSelector(self._base_config, selection, changed, lambda _: []).select()
                 )
         return set()
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from testyard.checks.source.collector import SourceTree
 from testyard.checks.treatment import Treatments
-from testyard.core.config.catalog import Catalog
 from testyard.core.config.hooks import HistoryOf
+from testyard.core.config.project import ProjectConfig
 from testyard.core.planning.listing import Listings
 from testyard.features import read_config
 
@@ -22,12 +22,12 @@ class CheckContext:
     today: date
 
     @cached_property
-    def catalog(self) -> Catalog:
+    def config(self) -> ProjectConfig:
         return read_config(self.root, self.site)
 
     @cached_property
     def listings(self) -> Listings:
-        return Listings(self.catalog, self.today)
+        return Listings(self.config, self.today)
 
     @cached_property
     def tree(self) -> SourceTree:

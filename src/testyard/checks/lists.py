@@ -15,10 +15,10 @@ from testyard.checks.context import CheckContext
 from testyard.checks.source.collector import Absent, SourceTree
 from testyard.checks.stale import stale_names
 from testyard.checks.unrun import unlisted_scripts, unrun_tests
-from testyard.core.config.catalog import Catalog
 from testyard.core.config.files import read_text
 from testyard.core.config.lists import Block, unmet
 from testyard.core.config.pools import facts_of
+from testyard.core.config.project import ProjectConfig
 from testyard.core.config.stages import stages_before, stages_by_todo
 from testyard.core.model.diagnostic import Diagnostic, Level, unreadable
 from testyard.core.model.errors import Source, did_you_mean
@@ -40,7 +40,7 @@ def unreadable_lines(context: CheckContext) -> Iterator[Diagnostic]:
         source = error.source or Source(CONFIG)
         is_line = error.message.startswith("malformed") and source.line
         # Two malformed lines may well have one message, so their text tells them apart.
-        text = lines(listings.catalog.root, source.path)[source.line - 1 :][:1] if is_line else []
+        text = lines(listings.config.root, source.path)[source.line - 1 :][:1] if is_line else []
         yield unreadable(error, "".join(text).strip())
 
 
@@ -53,28 +53,28 @@ def _lines(root: Path, name: str) -> list[str]:
 
 def _users(listings: Listings) -> dict[str, list[Stage]]:
     users = defaultdict(list)
-    for stage in listings.catalog.stages:
+    for stage in listings.config.stages:
         if stage.list:
             users[stage.list].append(stage)
     return users
 
 
 def missing_lists(context: CheckContext) -> Iterator[Diagnostic]:
-    listings, catalog = context.listings, context.catalog
+    listings, config = context.listings, context.config
     users = _users(listings)
     for name, stages in users.items():
-        if name in catalog.lists or any(PurePath(f).stem == name for f in listings.unreadable):
+        if name in config.lists or any(PurePath(f).stem == name for f in listings.unreadable):
             continue
         message = f"there is no list {name} for {some_of(stage.name for stage in stages)}"
         # A text file holds only the list of its own name.
         hiding = [file for file in listings.unreadable if file.endswith((".yml", ".yaml"))]
         if hiding:
             message += f", unless it is in {some_of(hiding)}"
-        elif not catalog.list_files:
+        elif not config.list_files:
             message += "; no file matches lists = [...] under [tests]"
         else:
-            message += did_you_mean(name, catalog.lists.keys() - users.keys() or catalog.lists)
-        source = catalog.definition(stages[0]).source_of("list")
+            message += did_you_mean(name, config.lists.keys() - users.keys() or config.lists)
+        source = config.definition(stages[0]).source_of("list")
         yield Diagnostic(
             "missing-list", Level.WARNING if hiding else Level.ERROR, source, message, name
         )
@@ -94,7 +94,7 @@ def unmatched_blocks(context: CheckContext) -> Iterator[Diagnostic]:
     users = _users(listings)
     for one in listings.lists:
         for block in one.blocks if one.name in users else ():
-            stage, _, why = _nearest(listings.catalog, ((s, block) for s in users[one.name]))
+            stage, _, why = _nearest(listings.config, ((s, block) for s in users[one.name]))
             if why:
                 entries = count(len(block.entries), "entry", "entries")
                 message = f"no stage matches this block of {entries}; "
@@ -102,11 +102,13 @@ def unmatched_blocks(context: CheckContext) -> Iterator[Diagnostic]:
                 yield Diagnostic("unmatched-block", Level.WARNING, block.source, message)
 
 
-def _nearest(catalog: Catalog, pairs: Iterable[tuple[Stage, Block]]) -> tuple[Stage, Block, str]:
+def _nearest(
+    config: ProjectConfig, pairs: Iterable[tuple[Stage, Block]]
+) -> tuple[Stage, Block, str]:
     """The pair with the fewest unmet conditions, and what those are."""
     misses = []
     for stage, block in pairs:
-        facts = facts_of(stage, catalog.pool(stage))
+        facts = facts_of(stage, config.pool(stage))
         failed = [f"{one} (not {facts[one.key]})" for one in unmet(block.constraints, facts)]
         misses.append((stage, block, failed))
     stage, block, failed = min(misses, key=lambda miss: len(miss[2]))
@@ -119,13 +121,13 @@ def empty_stages(context: CheckContext) -> Iterator[Diagnostic]:
         stage = listing.stage
         if listing.entries or stage.command or not listing.is_whole:
             continue
-        if why := _why_empty(listing, context.catalog, context.tree):
-            source = listings.catalog.definition(stage).source_of("name")
+        if why := _why_empty(listing, context.config, context.tree):
+            source = listings.config.definition(stage).source_of("name")
             message = f"the stage {stage.name} holds no test: {why}"
             yield Diagnostic("empty-stage", Level.ERROR, source, message, stage.name)
 
 
-def _why_empty(listing: Listing, catalog: Catalog, tree: SourceTree) -> str:
+def _why_empty(listing: Listing, config: ProjectConfig, tree: SourceTree) -> str:
     stage = listing.stage
     if listing.holds_everything:
         answer = tree.find(".", stage.root, stage.args)
@@ -137,24 +139,24 @@ def _why_empty(listing: Listing, catalog: Catalog, tree: SourceTree) -> str:
     blocks = [block for block in listing.blocks if block.entries]
     if not blocks:
         return f"the list {stage.list} has no entry" if stage.list else "it has only comments"
-    _, block, why = _nearest(catalog, ((stage, block) for block in blocks))
+    _, block, why = _nearest(config, ((stage, block) for block in blocks))
     if why:
         return f"no block of {stage.list} matches it; the nearest, at {block.source}, {why}"
     return "each of its entries is scoped to another platform"
 
 
 def unfinished_stages(context: CheckContext) -> Iterator[Diagnostic]:
-    catalog = context.catalog
-    for (text, source), stages in stages_by_todo(map(catalog.definition, catalog.stages)).items():
+    config = context.config
+    for (text, source), stages in stages_by_todo(map(config.definition, config.stages)).items():
         message = f"{some_of(stages)} cannot run until this is done: {text}"
         yield Diagnostic("todo", Level.ERROR, source, message, text)
 
 
 def misread_paths(context: CheckContext) -> Iterator[Diagnostic]:
-    catalog = context.catalog
-    has_rules = any(stage.when_changed or stage.skip_when_only for stage in catalog.stages)
-    listed = git(catalog.root, "ls-files", "-z") if has_rules else None
-    for error in misreadings(catalog, listed.split("\0")[:-1] if listed else ()):
+    config = context.config
+    has_rules = any(stage.when_changed or stage.skip_when_only for stage in config.stages)
+    listed = git(config.root, "ls-files", "-z") if has_rules else None
+    for error in misreadings(config, listed.split("\0")[:-1] if listed else ()):
         assert error.source
         yield Diagnostic(
             "unmatched-path", Level.ERROR, error.source, f"{error.message}. {error.fix}"
@@ -162,17 +164,17 @@ def misread_paths(context: CheckContext) -> Iterator[Diagnostic]:
 
 
 def unmatched_afters(context: CheckContext) -> Iterator[Diagnostic]:
-    catalog = context.catalog
-    names = [stage.name for stage in catalog.stages]
+    config = context.config
+    names = [stage.name for stage in config.stages]
     # Stages can share a pattern through a template, and it may serve only some of them.
     matches: dict[tuple[str, Source], bool] = {}
-    for stage in catalog.stages:
-        setting = catalog.definition(stage).settings.get("after")
+    for stage in config.stages:
+        setting = config.definition(stage).settings.get("after")
         sources = setting.sources_of(stage.after) if setting else ()
         for pattern, source in zip(stage.after, sources, strict=True):
             if not matches.get((pattern, source)):
                 alone = structs.replace(stage, after=(pattern,))
-                matches[pattern, source] = bool(stages_before(alone, catalog.stages))
+                matches[pattern, source] = bool(stages_before(alone, config.stages))
     for (pattern, source), has_match in matches.items():
         if not has_match:
             near = did_you_mean(pattern, (name for name in names if name != pattern))
@@ -185,8 +187,8 @@ def unmatched_afters(context: CheckContext) -> Iterator[Diagnostic]:
 
 def duplicate_lists(context: CheckContext) -> Iterator[Diagnostic]:
     listings = context.listings
-    used = {stage.list for stage in listings.catalog.stages}
-    for name, (first, *others) in listings.catalog.lists.items():
+    used = {stage.list for stage in listings.config.stages}
+    for name, (first, *others) in listings.config.lists.items():
         for other in others:
             message = f"the list {name} is defined at {first.source} too; rename one of them"
             severity = Level.ERROR if name in used else Level.WARNING
@@ -197,7 +199,7 @@ def duplicate_entries(context: CheckContext) -> Iterator[Diagnostic]:
     listings = context.listings
     stages: dict[tuple[Entry, Entry], list[str]] = defaultdict(list)
     for listing in listings.stages:
-        if len(listings.catalog.lists.get(listing.stage.list or "", ())) > 1:
+        if len(listings.config.lists.get(listing.stage.list or "", ())) > 1:
             continue
         firsts: dict[str, Entry] = {}
         for entry in listing.entries:
@@ -264,7 +266,7 @@ def expired_waivers(context: CheckContext) -> Iterator[Diagnostic]:
 
 def unscopable_waivers(context: CheckContext) -> Iterator[Diagnostic]:
     """Never an error: another pipeline, or another site's pools, may use the same file."""
-    listings, catalog = context.listings, context.catalog
+    listings, config = context.listings, context.config
     scoped: dict[tuple[str, str], dict[Entry, None]] = defaultdict(dict)
     readers: dict[str, dict[str, Stage]] = defaultdict(dict)
     for listing in listings.stages:
@@ -275,8 +277,8 @@ def unscopable_waivers(context: CheckContext) -> Iterator[Diagnostic]:
                 readers[line.source.path][listing.stage.name] = listing.stage
     for (path, platform), (first, *others) in scoped.items():
         stages = readers[path].values()
-        if not any(catalog.applies(first, stage) for stage in stages):
-            names = {name for one in stages for name in platform_names(one, catalog.pool(one))}
+        if not any(config.applies(first, stage) for stage in stages):
+            names = {name for one in stages for name in platform_names(one, config.pool(one))}
             alike = [name for name in names if platform.lower() in name.lower()]
             lines = (
                 f"this line and {count(len(others), 'other')} do" if others else "this line does"
@@ -308,5 +310,5 @@ _RULES = (
 
 def check_lists(context: CheckContext) -> Iterator[Diagnostic]:
     # Without a config there is no list and no waiver, so all that pytest collects runs.
-    for rule in _RULES if context.catalog.has_config else ():
+    for rule in _RULES if context.config.has_config else ():
         yield from rule(context)

@@ -16,7 +16,7 @@ from testyard.worker.ids import EVERYTHING, covers, file_of, is_within, may_cove
 
 class RequiredTests(ListedTests):
     def __init__(self, context: CheckContext) -> None:
-        requirements = features_of(context.catalog).requirements
+        requirements = features_of(context.config).requirements
         super().__init__(context.listings, requirements, context.history_of)
         self._context = context
         self._tree = context.tree
@@ -87,7 +87,7 @@ class RequiredTests(ListedTests):
 
     def _known_cases(self, function: str, listing: Listing, root: str) -> list[str]:
         """The cases that earlier runs collected, and those that lists and waivers name."""
-        history = self.history_of(hardware_of(listing.stage, self.catalog.pool(listing.stage)))
+        history = self.history_of(hardware_of(listing.stage, self.config.pool(listing.stage)))
         start = f"{as_id(function, root)}["
         collected = (t for tests in history.members.values() for t in tests if t.startswith(start))
         named = (

@@ -26,7 +26,7 @@ _READ = ("", ".py", ".txt", ".yml", ".yaml", ".toml")
 
 
 def _check_fit(context: CheckContext) -> Iterable[Diagnostic]:
-    return check_fit(RequiredTests(context)) if context.catalog.has_config else ()
+    return check_fit(RequiredTests(context)) if context.config.has_config else ()
 
 
 def _check_stack(context: CheckContext) -> Iterable[Diagnostic]:
@@ -34,11 +34,11 @@ def _check_stack(context: CheckContext) -> Iterable[Diagnostic]:
     from testyard.stack.inventory import Inventory
     from testyard.stack.rules import check_stack
 
-    return check_stack(Inventory(WorkingTree(context.root), features_of(context.catalog).stack))
+    return check_stack(Inventory(WorkingTree(context.root), features_of(context.config).stack))
 
 
 def _check_perf(context: CheckContext) -> Iterable[Diagnostic]:
-    return check_serving(features_of(context.catalog).serving, context.listings)
+    return check_serving(features_of(context.config).serving, context.listings)
 
 
 GROUPS: dict[str, Callable[[CheckContext], Iterable[Diagnostic]]] = {

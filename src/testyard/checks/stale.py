@@ -122,14 +122,14 @@ class _NameCheck:
 
     def _conclusions(self, line: Entry, stages: list[Listing]) -> Iterator[_Conclusion]:
         """One for each way in which the stages read the line."""
-        if features_of(self._listings.catalog).serving.knows(line):
+        if features_of(self._listings.config).serving.knows(line):
             yield None
             return
         hardware: dict[tuple[str, Words, bool], set[str]] = defaultdict(set)
         for one in stages:
             stage = one.stage
             reading = one.root_of(line), (*line.args, *stage.args), bool(stage.scripts)
-            hardware[reading].add(hardware_of(stage, self._listings.catalog.pool(stage)))
+            hardware[reading].add(hardware_of(stage, self._listings.config.pool(stage)))
         for (root, args, is_script), kinds in hardware.items():
             if is_script and line.id in self._keys and os.path.isfile(self._tree.path(line.id)):
                 yield None

@@ -52,7 +52,7 @@ class Treatments:
         self._mentions: dict[str, Source] = {}
         self.named: dict[str, set[str]] = defaultdict(set)  # by file: the ids listed or waived
         for listing in listings.stages:
-            source = listings.catalog.definition(listing.stage).source
+            source = listings.config.definition(listing.stage).source
             self._add(listing, source)
             for text in _commands(listing, tree):
                 self._mentions |= dict.fromkeys(self._run_by(text), source)

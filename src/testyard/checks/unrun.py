@@ -173,13 +173,13 @@ def _line_of(test: Test) -> int:
 def unlisted_scripts(context: CheckContext) -> Iterator[Diagnostic]:
     """Those that lie beside listed scripts, and look like them."""
     listings = context.listings
-    root = listings.catalog.root
+    root = listings.config.root
     listed = {root / e.id for one in listings.stages if one.stage.scripts for e in one.entries}
     shapes = defaultdict(set)
     for path in listed:
         shapes[path.parent, path.suffix].add(_shape(path))
     # A helper is named by what calls it.
-    texts = [*map(_text, listed), *(stage.command or "" for stage in listings.catalog.stages)]
+    texts = [*map(_text, listed), *(stage.command or "" for stage in listings.config.stages)]
     for (folder, suffix), known in shapes.items():
         for path in (folder / name for name in os.listdir(folder)):
             if path in listed or path.suffix != suffix or not path.is_file():

@@ -1,4 +1,4 @@
-"""What commands start from: the project, its catalog, its history and a plan.
+"""What commands start from: the project, its config, its history and a plan.
 
 It turns the user's folder and flags into the values that the core takes. `runs.py` follows the run
 that is started here.
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from testyard.core.config.catalog import Catalog
+from testyard.core.config.project import ProjectConfig
 from testyard.core.engine.start import Starter
 from testyard.core.model.errors import UsageError
 from testyard.core.model.history import History
@@ -54,11 +54,11 @@ class CommandContext:
         self._site = site
 
     @cached_property
-    def catalog(self) -> Catalog:
+    def config(self) -> ProjectConfig:
         source = self.source
-        return self.read_catalog(source.root, str(source.start.relative_to(source.root)))
+        return self.read_config(source.root, str(source.start.relative_to(source.root)))
 
-    def read_catalog(self, root: Path, start: str = ".") -> Catalog:
+    def read_config(self, root: Path, start: str = ".") -> ProjectConfig:
         return read_config(
             root, Path(self._site).absolute() if self._site else None, start, _find_gpus
         )
@@ -75,8 +75,8 @@ class CommandContext:
             start = top / self.project.start.relative_to(starter.folder)
             start.mkdir(parents=True, exist_ok=True)
             self.source = Project(start)
-            starter.complete(top, self.catalog.checkout)
-            del self.catalog
+            starter.complete(top, self.config.checkout)
+            del self.config
             yield
 
     @cached_property
@@ -86,7 +86,7 @@ class CommandContext:
             home=project,
             repository=project.repository,
             python=default_python(project.start, project.root, project.top or project.root),
-            read_config=self.read_catalog,
+            read_config=self.read_config,
             open_database=lambda: self.database,
             has_history=lambda: self.has_state,
         )
@@ -111,7 +111,7 @@ class CommandContext:
 
     def request(self, options: dict[str, Any]) -> Request:
         """From the options of `options.request`."""
-        stages = self.catalog.stages
+        stages = self.config.stages
         roots = dict.fromkeys(root for s in stages for root in (s.root, *s.roots.values()))
         python = options["python"]
         return Request(
@@ -130,7 +130,7 @@ class CommandContext:
 
     def _target(self, text: str, roots: list[str]) -> str:
         """A benchmark's id or name need not start with a file."""
-        return features_of(self.catalog).benchmark_target(text) or self.source.target(text, roots)
+        return features_of(self.config).benchmark_target(text) or self.source.target(text, roots)
 
     def merge_base(self, revision: str | None) -> str | None:
         if revision is None:
@@ -143,7 +143,7 @@ class CommandContext:
     def planner(self, request: Request, base: str | None = None) -> Planner:
         """What is measured against a base is not merged yet, whichever tiers it runs."""
         baselines = self.starter.baselines(merged=request.selection.post_merge and not base)
-        return self.starter.planner(self.catalog, request, baselines, self.history)
+        return self.starter.planner(self.config, request, baselines, self.history)
 
     def plan(self, request: Request, base: str | None, only_to_show: bool = False) -> Plan:
         changed = git.changed_paths(self.source.root, base) if base else None
@@ -152,7 +152,7 @@ class CommandContext:
         return plan
 
     def start(self, plan: Plan, base: str | None = None, in_place: bool = False) -> Run:
-        checkout = self.catalog.checkout
+        checkout = self.config.checkout
         return self.starter.start(plan, self.source, checkout, base=base, in_place=in_place)
 
     def recent_runs(self, limit: int) -> list[int]:

@@ -51,9 +51,9 @@ def scan_history(
 
 def sampler_of(context: CommandContext) -> Sampler:
     _require_git(context)
-    catalog = context.catalog
-    files = (CONFIG, *catalog.list_files, *(one.waivers for one in catalog.stages if one.waivers))
-    fallback_files = tuple(name for name in dict.fromkeys(files) if (catalog.root / name).is_file())
+    config = context.config
+    files = (CONFIG, *config.list_files, *(one.waivers for one in config.stages if one.waivers))
+    fallback_files = tuple(name for name in dict.fromkeys(files) if (config.root / name).is_file())
     return Sampler(starter=context.starter, fallback_files=fallback_files)
 
 

@@ -54,7 +54,7 @@ def _complete_stage(_: click.Context, __: click.Parameter, typed: str) -> list[C
     from testyard.core.model.errors import UsageError
 
     try:
-        stages = CommandContext(os.environ.get("TESTYARD_SITE")).catalog.stages
+        stages = CommandContext(os.environ.get("TESTYARD_SITE")).config.stages
     except UsageError:
         return []
     return [CompletionItem(stage.name) for stage in stages if stage.name.startswith(typed)]

@@ -63,10 +63,10 @@ def serve_history(sources: Sources, listen: str, is_public: bool) -> None:
 def local_sources(database: Database, project: Project, site: Path | None = None) -> Sources:
     def pools() -> Mapping[str, Pool]:
         try:
-            catalog = read_config(project.root, site)
+            config = read_config(project.root, site)
         except UsageError:  # it is being edited, and the history does not need it
             return {}
-        return {stage.pool: catalog.pool(stage) for stage in catalog.stages}
+        return {stage.pool: config.pool(stage) for stage in config.stages}
 
     return Sources(database, project=project, pools=pools)
 

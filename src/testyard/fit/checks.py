@@ -48,7 +48,7 @@ class ListedTests(ABC):
         self, listings: Listings, requirements: Requirements, history_of: HistoryOf
     ) -> None:
         self.listings = listings
-        self.catalog = listings.catalog
+        self.config = listings.config
         self.requirements = requirements
         self.history_of = history_of
         self.measurements = Measurements(requirements, history_of)
@@ -150,7 +150,7 @@ def _advice(context: ListedTests, test: Listed, misfit: Misfit) -> str:
     if isinstance(misfit, UnmetRequirement):
         demand = context.requirements.demand(misfit.requirement)
     gpus = context.fit[test.listing].gpus
-    ways = remedies(demand, gpus, other_pools(context.catalog.pools, gpus))
+    ways = remedies(demand, gpus, other_pools(context.config.pools, gpus))
     return f". It would fit {', or '.join(ways)}" if ways else ". No pool holds it"
 
 
@@ -190,7 +190,7 @@ def shortages(context: ListedTests) -> Iterator[Diagnostic]:
 
 def drifts(context: ListedTests) -> Iterator[Diagnostic]:
     """Only for `memory`, since a model's weights are a lower bound and not an estimate."""
-    catalog = context.catalog
+    config = context.config
     for requirement in context.requirements.all:
         declared = requirement.workers and all("memory" in one for one in requirement.workers)
         if not declared or requirement.serving_config:
@@ -201,7 +201,7 @@ def drifts(context: ListedTests) -> Iterator[Diagnostic]:
             number = context.fit[listing].gpus.count
             if not number or context.fit[listing].assessment(requirement).verdict is Fit.CANNOT_FIT:
                 continue
-            hardware = hardware_of(listing.stage, catalog.pool(listing.stage))
+            hardware = hardware_of(listing.stage, config.pool(listing.stage))
             expected = fullest(workers, number)
             seen += [
                 (max(peak.samples_mib) * MIB, expected, test, hardware)

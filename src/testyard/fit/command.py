@@ -70,7 +70,7 @@ def demand_of(requirements: Requirements, file: str | None, options: WorkerOptio
 
 def _backends(requirements: Requirements, file: str | None) -> dict[str, Capabilities]:
     """Those of `[fit]`, or of a requirement for the same serving config."""
-    root = requirements.catalog.root
+    root = requirements.project.root
     for one in requirements.all:
         named = one.serving_config
         if file and named and (root / named.value).resolve() == Path(file).resolve():

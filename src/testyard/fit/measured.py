@@ -22,20 +22,20 @@ _OTHER_SIZE = 1.2
 class Measurements:
     def __init__(self, requirements: Requirements, history_of: HistoryOf) -> None:
         self._requirements = requirements
-        self._catalog = requirements.catalog
+        self._config = requirements.project
         self._history_of = history_of
         self._warnings: dict[tuple[str, Gpus], dict[str, str]] = {}
 
     @cached_property
     def _hardware(self) -> dict[str, tuple[Gpus, History]]:
         """Each kind of real GPUs that some stage runs on."""
-        pools = ((stage, self._catalog.pool(stage)) for stage in self._catalog.stages)
+        pools = ((stage, self._config.pool(stage)) for stage in self._config.stages)
         kinds = {hardware_of(s, pool): gpus_of(s, pool) for s, pool in pools if not pool.simulated}
         return {name: (gpus, self._history_of(name)) for name, gpus in kinds.items() if gpus.count}
 
     def warnings(self, stage: Stage) -> dict[str, str]:
         """By test, whether or not the stage lists it: why it may run out of memory there."""
-        pool = self._catalog.pool(stage)
+        pool = self._config.pool(stage)
         key = hardware, gpus = hardware_of(stage, pool), gpus_of(stage, pool)
         if gpus.count and key not in self._warnings:
             own = self._history_of(hardware)

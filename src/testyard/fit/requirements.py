@@ -12,9 +12,9 @@ from typing import Annotated, Any
 import yaml
 from msgspec import Meta, Struct
 
-from testyard.core.config.catalog import Catalog
 from testyard.core.config.files import Setting, Table, read_text
 from testyard.core.config.hooks import FitRule, Misfit
+from testyard.core.config.project import ProjectConfig
 from testyard.core.config.yaml_nodes import compose
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.stage import Positive, Stage, Strings
@@ -81,15 +81,15 @@ class Requirement(Struct, frozen=True, eq=False, kw_only=True):
 
 
 class Requirements:
-    def __init__(self, catalog: Catalog) -> None:
-        self.catalog = catalog
-        config, root = catalog.document, catalog.root
-        fit = config.top.table("fit").settings(FIT_KEYS, "[fit]")
+    def __init__(self, config: ProjectConfig) -> None:
+        self.project = config
+        toml, root = config.document, config.root
+        fit = toml.top.table("fit").settings(FIT_KEYS, "[fit]")
         folders = fit["models"].value if "models" in fit else ()
         self.folders = [root, *(root / os.path.expanduser(folder) for folder in folders)]
         self.backends = _backends(fit)
-        self.all = [_requirement(one, self.backends) for one in config.top.array("requirement")]
-        self._models = ModelFinder(self.folders, tree=root if catalog.is_confined else None)
+        self.all = [_requirement(one, self.backends) for one in toml.top.array("requirement")]
+        self._models = ModelFinder(self.folders, tree=root if config.is_confined else None)
         self._covering: dict[str, list[Requirement]] = {}
         self._demands: dict[Requirement, Demand] = {}
 
@@ -112,7 +112,7 @@ class Requirements:
 
     def _workers(self, requirement: Requirement) -> Iterator[dict[str, Any]]:
         if setting := requirement.serving_config:
-            path = self.catalog.file(setting.value)
+            path = self.project.file(setting.value)
             if not path.is_file():
                 fix = "Give it relative to testyard.toml."
                 raise UsageError(f"there is no file {setting.value}", fix, setting.source)
@@ -138,7 +138,7 @@ class RequirementRule(FitRule):
         super().__init__(stage)
         self._requirements = requirements
         self._assessed: dict[Requirement, Assessment] = {}
-        self.gpus = gpus_of(stage, requirements.catalog.pool(stage))
+        self.gpus = gpus_of(stage, requirements.project.pool(stage))
 
     def assessment(self, requirement: Requirement) -> Assessment:
         if requirement not in self._assessed:

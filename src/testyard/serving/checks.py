@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from testyard.core.config.catalog import Catalog
+from testyard.core.config.project import ProjectConfig
 from testyard.core.executors import executor_of
 from testyard.core.model.diagnostic import Diagnostic, Level, unreadable
 from testyard.core.model.errors import Source, UsageError
@@ -34,7 +34,7 @@ class _Uses:
         for listing in listings.stages:
             try:
                 if listing.stage.benchmarks and not listing.is_whole:
-                    listings.catalog.blocks(listing.stage)  # for its error
+                    listings.config.blocks(listing.stage)  # for its error
                 for entry in listing.entries:
                     if case := configs.case_of(entry, listing.stage):
                         self.stages[case.id].append(listing.stage)
@@ -47,7 +47,7 @@ class _Uses:
             except UsageError as error:
                 self.faults.append(error)
         self.files = dict.fromkeys(case.source.path for case in cases)  # that something refers to
-        self.are_known = listings.catalog.has_config and listings.are_whole and not self.faults
+        self.are_known = listings.config.has_config and listings.are_whole and not self.faults
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class _Config:
     document: YamlDocument
     cases: list[Case]  # empty if a fault keeps them from being read
     uses: _Uses
-    catalog: Catalog
+    project: ProjectConfig
 
 
 # Faults within one config
@@ -177,7 +177,7 @@ def missing_gpus(config: _Config) -> Iterator[Diagnostic]:
     wanted = " or ".join(cases[0].supported_gpus)
     runs = [(case, stage) for case in cases for stage in config.uses.stages[case.id]]
     for case, stage in runs:
-        pool = config.catalog.pool(stage)
+        pool = config.project.pool(stage)
         where = f"the pool {pool.name} of the stage {stage.name} has"
         if not case.runs_on(pool.gpu):
             message = f"the config is for {wanted}, and {where} {pool.gpu}"
@@ -186,7 +186,7 @@ def missing_gpus(config: _Config) -> Iterator[Diagnostic]:
         if pool.gpus_per_node is not None and needed > pool.gpus_per_node:
             message = f"it takes {needed} GPUs a node, and {where} {pool.gpus_per_node}"
             yield Diagnostic("missing-gpu", Level.ERROR, size, message, stage.name)
-    known = sorted({pool.gpu for pool in config.catalog.pools.values() if pool.gpu})
+    known = sorted({pool.gpu for pool in config.project.pools.values() if pool.gpu})
     if known and not runs and not any(map(cases[0].runs_on, known)):
         message = f"the config is for {wanted}, and the pools have only {some_of(known)}"
         yield Diagnostic("missing-gpu", Level.WARNING, gpus, message)
@@ -212,8 +212,8 @@ _RULES = (
 
 
 def check_serving(configs: ServingConfigs, listings: Listings) -> Iterator[Diagnostic]:
-    catalog = listings.catalog
-    if not (configs.all_files() or configs.perf.limit or any(s.benchmarks for s in catalog.stages)):
+    project = listings.config
+    if not (configs.all_files() or configs.perf.limit or any(s.benchmarks for s in project.stages)):
         return
     uses = _Uses(configs, listings)
     yield from map(unreadable, uses.faults)
@@ -226,7 +226,7 @@ def check_serving(configs: ServingConfigs, listings: Listings) -> Iterator[Diagn
             yield unreadable(error)
         all_cases += cases
         if document := configs.documents.get(file):
-            config = _Config(document, cases, uses, catalog)
+            config = _Config(document, cases, uses, project)
             yield from (one for rule in _RULES for one in rule(config))
     for limit in configs.perf.limit:
         if not any(rules_for(case, [limit]) for case in all_cases):

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from testyard.core.config.catalog import Catalog
 from testyard.core.config.files import read_text, shown
+from testyard.core.config.project import ProjectConfig
 from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.stage import Entry, Stage, in_project
 from testyard.serving.cases import Case, read_cases
@@ -36,19 +36,19 @@ def name_in(test_id: str) -> str | None:
 
 
 class ServingConfigs:
-    def __init__(self, catalog: Catalog) -> None:
-        self.catalog = catalog
+    def __init__(self, config: ProjectConfig) -> None:
+        self.project = config
         self._cases: dict[str, list[Case]] = {}
         self.preferred: list[str] = []  # files that an id means, wherever they are
         self.documents: dict[str, YamlDocument] = {}
 
     @cached_property
     def engines(self) -> dict[str, Engine]:
-        return read_engines(self.catalog.document)
+        return read_engines(self.project.document)
 
     @cached_property
     def perf(self) -> Perf:
-        return read_perf(self.catalog.document, self.engines)
+        return read_perf(self.project.document, self.engines)
 
     def engine_name(self, stage: Stage) -> str:
         return stage.engine or self.perf.engine
@@ -61,22 +61,22 @@ class ServingConfigs:
 
     def _document(self, name: str) -> YamlDocument:
         if name not in self.documents:
-            self.documents[name] = YamlDocument(read_text(self.catalog.file(name), name), name)
+            self.documents[name] = YamlDocument(read_text(self.project.file(name), name), name)
         return self.documents[name]
 
     def matching(self, line: Entry) -> Iterator[Case]:
         """The cases that a line of a stage's `benchmarks` names."""
         pattern, _, key = line.id.partition("::")
-        paths = [path] if (path := self.catalog.file(pattern)).is_file() else self._glob(pattern)
+        paths = [path] if (path := self.project.file(pattern)).is_file() else self._glob(pattern)
         if not paths:
             fix = "Give it relative to testyard.toml."
             raise UsageError(f"no serving config matches {pattern!r}", fix, line.source)
         for path in paths:
-            yield from self.chosen(os.path.relpath(path, self.catalog.root), key, line.source)
+            yield from self.chosen(os.path.relpath(path, self.project.root), key, line.source)
 
     def _glob(self, pattern: str) -> list[Path]:
         is_usable = pattern.strip("./") and not re.search(r"^/|[^/]\*\*|\*\*[^/]", pattern)
-        return self.catalog.expand((pattern,)) if is_usable else []
+        return self.project.expand((pattern,)) if is_usable else []
 
     def chosen(self, file: str, key: str, source: Source | None = None) -> list[Case]:
         """Without a key: each server of an aggregated file, or else e2e if the file has it."""
@@ -122,9 +122,9 @@ class ServingConfigs:
     def target(self, text: str) -> str | None:
         """The listed entry, relative to the project, that a case's name or test id means."""
         name, found = name_in(text), {}
-        for stage in self.catalog.stages if name else ():
+        for stage in self.project.stages if name else ():
             with contextlib.suppress(UsageError):
-                for entry in self.catalog.entries(stage):
+                for entry in self.project.entries(stage):
                     case = self.case_of(entry, stage)
                     if case and case.name == name:
                         found[entry.id] = in_project(entry.id, stage.root_of_test(entry.id))
@@ -151,7 +151,7 @@ class ServingConfigs:
             return True
         with contextlib.suppress(UsageError, OSError):
             is_small = (
-                path := self.catalog.file(name)
+                path := self.project.file(name)
             ).is_file() and path.stat().st_size <= MAX_BYTES
             return is_small and bool(_SHAPE.search(read_text(path, name)))
         return False
@@ -162,11 +162,11 @@ class ServingConfigs:
         paths = (path for one in patterns for path in self._glob(one)) if patterns else self._walk()
         found = defaultdict(list)
         for path in dict.fromkeys(paths):
-            found[path.stem].append(shown(path, self.catalog.root))
+            found[path.stem].append(shown(path, self.project.root))
         return found
 
     def _walk(self) -> Iterator[Path]:
-        for folder, folders, files in os.walk(self.catalog.root):
+        for folder, folders, files in os.walk(self.project.root):
             folders[:] = sorted(one for one in folders if one[0] != "." and one not in _NOT_SOURCE)
             yield from (Path(folder, one) for one in files if one.endswith((".yaml", ".yml")))
 
@@ -182,7 +182,7 @@ class ServingConfigs:
     @cached_property
     def _harness(self) -> str:
         with contextlib.suppress(UsageError):
-            return read_text(self.catalog.file(_HARNESS), _HARNESS)
+            return read_text(self.project.file(_HARNESS), _HARNESS)
         return ""
 
     @cached_property
@@ -190,7 +190,7 @@ class ServingConfigs:
         """TensorRT-LLM's own table, which is read and never run."""
         for name in _MODEL_TABLES:
             with contextlib.suppress(UsageError, SyntaxError, ValueError, AttributeError):
-                for node in ast.parse(read_text(self.catalog.file(name), name)).body:
+                for node in ast.parse(read_text(self.project.file(name), name)).body:
                     if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == _TABLE:
                         return {str(k): str(to) for k, to in ast.literal_eval(node.value).items()}
         return {}

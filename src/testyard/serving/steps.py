@@ -25,20 +25,20 @@ from testyard.worker.job import ServingStep, Step
 class BenchmarkSteps:
     def __init__(self, configs: ServingConfigs) -> None:
         self._configs = configs
-        self._catalog = configs.catalog
+        self._config = configs.project
         self._cases: dict[tuple[str, str], Case] = {}  # by the names of stage and step
 
     def sized(self, stage: Stage) -> Stage:
         """As large as its largest case, for selectors and reports. Each shard is sized apart."""
-        catalog, configs = self._catalog, self._configs
+        config, configs = self._config, self._configs
         if stage.engine:
-            source = catalog.definition(stage).source_of("engine")
+            source = config.definition(stage).source_of("engine")
             require_engine(stage.engine, configs.engines, source)
         with contextlib.suppress(UsageError):  # it concerns only those who plan this stage
-            blocks = catalog.blocks(stage) if stage.benchmarks else ()
+            blocks = config.blocks(stage) if stage.benchmarks else ()
             entries = (entry for block in blocks for entry in block.entries)
             cases = [case for entry in entries if (case := configs.case_of(entry, stage))]
-            if cases and not executor_of(catalog.pool(stage)).spans_nodes:
+            if cases and not executor_of(config.pool(stage)).spans_nodes:
                 return structs.replace(stage, nodes=1, gpus=max(one.gpus_used for one in cases))
             if largest := max(cases, key=lambda case: case.gpus_held, default=None):
                 return structs.replace(stage, nodes=largest.nodes, gpus=largest.gpus_held)
@@ -53,7 +53,7 @@ class BenchmarkSteps:
     def waivers(self, line: Entry, stage: Stage) -> list[Entry]:
         """One of TensorRT-LLM's ids waives a case that the stage names by its file."""
         name = "::test_e2e[" in line.id and name_in(line.id)
-        entries = self._catalog.entries(stage) if name else ()
+        entries = self._config.entries(stage) if name else ()
         cases = (self._configs.case_of(entry, stage) for entry in entries)
         ids = [case.id for case in cases if case and case.name == name]
         return [structs.replace(line, id=one, paths=(one,)) for one in ids] or [line]
@@ -74,7 +74,7 @@ class BenchmarkSteps:
         }
 
     def remarks(self, planned: StagePlan) -> Iterator[Remark]:
-        gpu = self._catalog.gpu_of(planned.pool)
+        gpu = self._config.gpu_of(planned.pool)
         for _, case in self._with_cases(planned.config, planned.steps):
             if message := case.misplacement(gpu):
                 yield Remark(Severity.NOTE, message, planned.name)

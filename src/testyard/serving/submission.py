@@ -90,7 +90,7 @@ def chosen_cases(configs: ServingConfigs, choice: CaseChoice) -> list[tuple[Case
 
 
 def _in_project(configs: ServingConfigs, file: str) -> str:
-    return os.path.relpath(Path(file).resolve(), configs.catalog.root)
+    return os.path.relpath(Path(file).resolve(), configs.project.root)
 
 
 def _line(text: str) -> Entry | UsageError:
@@ -129,13 +129,13 @@ def _by_word(configs: ServingConfigs, word: str, choice: CaseChoice) -> list[tup
 
 def vet(configs: ServingConfigs, cases: list[Case], engine: str | None) -> list[str]:
     """Refuses the cases that `perf submit` would, and gives its notes on the pool's GPU."""
-    catalog = configs.catalog
-    model = _stage_that_lists(configs, cases[0]) or catalog.bare_stage()
+    config = configs.project
+    model = _stage_that_lists(configs, cases[0]) or config.bare_stage()
     engine = engine or configs.engine_name(model)
     require_engine(engine, configs.engines, None)
     for case in cases:
         check_case(case, engine, configs.engines[engine])
-    gpu = catalog.gpu_of(_pool(configs, SubmitOptions(), model, cases[0], needs_slurm=False))
+    gpu = config.gpu_of(_pool(configs, SubmitOptions(), model, cases[0], needs_slurm=False))
     return [note for case in cases if (note := case.misplacement(gpu))]
 
 
@@ -147,9 +147,9 @@ def request_for(
     as_one_job: bool,
 ) -> Request:
     """Adds the stage to the config, and selects it. `words` would give these options again."""
-    catalog, chosen = configs.catalog, chosen_cases(configs, choice)
+    config, chosen = configs.project, chosen_cases(configs, choice)
     cases = [case for case, _ in chosen]
-    model = _stage_that_lists(configs, cases[0]) or catalog.bare_stage()
+    model = _stage_that_lists(configs, cases[0]) or config.bare_stage()
     pool = _pool(configs, options, model, cases[0], as_one_job)
     stage = _stage(configs, options, model, pool, cases, as_one_job)
     stage = _timed(stage, model, options.time, [line for _, line in chosen])
@@ -158,11 +158,11 @@ def request_for(
         pool = structs.replace(
             pool, mounts=(*pool.mounts, *dict.fromkeys(map(os.path.dirname, wheels)))
         )
-    catalog.pools[pool.name] = pool
+    config.pools[pool.name] = pool
     if options.build_wheel:
-        catalog.adopt(build := _build(configs, stage), ())
+        config.adopt(build := _build(configs, stage), ())
         stage = structs.replace(stage, needs=(*build.needs, build.name))
-    catalog.adopt(stage, [structs.replace(line, id=c.id, paths=(c.id,)) for c, line in chosen])
+    config.adopt(stage, [structs.replace(line, id=c.id, paths=(c.id,)) for c, line in chosen])
     root = options.llm_models_root
     return Request(
         selection=Selection(stage_list=(stage.name,), post_merge=options.post_merge),
@@ -178,10 +178,10 @@ def request_for(
 
 
 def _stage_that_lists(configs: ServingConfigs, case: Case) -> Stage | None:
-    catalog = configs.catalog
-    for stage in catalog.stages:
+    config = configs.project
+    for stage in config.stages:
         with contextlib.suppress(UsageError):
-            if case in (configs.case_of(one, stage) for one in catalog.entries(stage)):
+            if case in (configs.case_of(one, stage) for one in config.entries(stage)):
                 return stage
     return None
 
@@ -189,7 +189,7 @@ def _stage_that_lists(configs: ServingConfigs, case: Case) -> Stage | None:
 def _pool(
     configs: ServingConfigs, options: SubmitOptions, model: Stage, case: Case, needs_slurm: bool
 ) -> Pool:
-    pools, name = configs.catalog.pools, options.pool
+    pools, name = configs.project.pools, options.pool
     if name and name not in pools:
         raise UsageError(f"there is no pool {name!r}", suggest(name, pools))
     needs_slurm = needs_slurm or bool(options.partition or options.account)
@@ -312,7 +312,7 @@ def _wheels(configs: ServingConfigs, options: SubmitOptions, stage: Stage) -> tu
         if not given.endswith(".whl"):
             raise UsageError(f"{given} is no wheel", "Give a .whl file, or its folder.")
         return (os.path.abspath(given),)
-    folder = os.path.abspath(given) if given else str(configs.catalog.root)
+    folder = os.path.abspath(given) if given else str(configs.project.root)
     patterns = ("*.whl",) if given else configs.engines[configs.engine_name(stage)].wheels
     found = (path for one in patterns for path in glob.glob(one, root_dir=folder, recursive=True))
     if not (wheels := sorted(os.path.join(folder, path) for path in found)):

@@ -53,7 +53,7 @@ def thresholds_of(
 ) -> Thresholds:
     rules = rules_for(case, configs.perf.limit)
     gated = {*(STEP_TIMES if serving.times_steps else _GATED), *(r.metric for r in rules)}
-    engine, pool = configs.engine_name(stage), configs.catalog.pool(stage)
+    engine, pool = configs.engine_name(stage), configs.project.pool(stage)
     limits = []
     for client in case.clients:
         settings = settings_of(case, client, engine, pool, configs.engines[engine].revision)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import structs
 
-from testyard.core.config.catalog import Catalog
+from testyard.core.config.project import ProjectConfig
 from testyard.core.engine.start import Starter
 from testyard.core.model.errors import UsageError, suggest
 from testyard.core.model.metrics import Direction
@@ -24,15 +24,15 @@ def locate(
     sampler: Sampler, commit: str, test: str, path: str | None, stage: str | None, request: Request
 ) -> list[tuple[str, str, str]]:
     """Id, stage and hardware, wherever the test runs. `path` is `test` within the project."""
-    with sampler.checkout(commit, stage) as (_, catalog):
-        names = [one.name for one in catalog.stages]
+    with sampler.checkout(commit, stage) as (_, config):
+        names = [one.name for one in config.stages]
         if stage and stage not in names:
             raise UsageError(f"there is no stage {stage!r}", suggest(stage, names))
         found = [
-            (name, one.name, hardware_of(one, catalog.pool(one)))
-            for one in catalog.stages
+            (name, one.name, hardware_of(one, config.pool(one)))
+            for one in config.stages
             if stage in (None, one.name)
-            for name in _ids_in(sampler, catalog, one, test, path, request)
+            for name in _ids_in(sampler, config, one, test, path, request)
         ]
     if not found:
         fix = "See where a test runs with: testyard which TEST"
@@ -44,7 +44,12 @@ def locate(
 
 
 def _ids_in(
-    sampler: Sampler, catalog: Catalog, stage: Stage, test: str, path: str | None, request: Request
+    sampler: Sampler,
+    config: ProjectConfig,
+    stage: Stage,
+    test: str,
+    path: str | None,
+    request: Request,
 ) -> Iterator[str]:
     if stage.is_command:
         yield from [test] * (test == stage.name)
@@ -57,7 +62,7 @@ def _ids_in(
     )
     for name in (name for name in ids if not name.startswith("../")):
         with contextlib.suppress(UsageError):
-            sampler.plan(catalog, stage, name, request)
+            sampler.plan(config, stage, name, request)
             yield name
 
 

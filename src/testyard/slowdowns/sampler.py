@@ -14,7 +14,7 @@ from pathlib import Path
 from msgspec import Struct, structs
 from sqlalchemy import Connection
 
-from testyard.core.config.catalog import Catalog
+from testyard.core.config.project import ProjectConfig
 from testyard.core.engine.start import Origin, Starter
 from testyard.core.model.errors import UsageError
 from testyard.core.model.history import NEGLIGIBLE
@@ -53,7 +53,7 @@ class Sampler(Struct, frozen=True, kw_only=True):
     @contextlib.contextmanager
     def checkout(
         self, commit: str, stage: str | None = None, without: str | None = None
-    ) -> Iterator[tuple[Project, Catalog]]:
+    ) -> Iterator[tuple[Project, ProjectConfig]]:
         starter = self.starter
         with starter.private_checkout(commit) as top:
             root = top / starter.home.root.relative_to(starter.folder)
@@ -61,13 +61,13 @@ class Sampler(Struct, frozen=True, kw_only=True):
                 if without:
                     revert(top, without)
                 root.mkdir(parents=True, exist_ok=True)
-                catalog = starter.read_config(root)
-                if not catalog.has_config or (stage and not _stage_of(catalog, stage)):
+                config = starter.read_config(root)
+                if not config.has_config or (stage and not _stage_of(config, stage)):
                     self._copy_fallback_files(root)
-                    catalog = starter.read_config(root)
-                starter.complete(top, catalog.checkout)
-                catalog = starter.read_config(root)
-            yield Project(root), catalog
+                    config = starter.read_config(root)
+                starter.complete(top, config.checkout)
+                config = starter.read_config(root)
+            yield Project(root), config
 
     def _copy_fallback_files(self, root: Path) -> None:
         for name in self.fallback_files:
@@ -78,22 +78,22 @@ class Sampler(Struct, frozen=True, kw_only=True):
     def launch(self, bisection: Bisection, sample: Sample, alongside: Alongside) -> None:
         question = bisection.question
         without = sample.suspect if sample.is_reverted else None
-        with self.checkout(sample.commit, question.stage, without) as (source, catalog):
+        with self.checkout(sample.commit, question.stage, without) as (source, config):
             with _blaming_the_commit(source.top or source.root):
-                plan = self.admit(self._plan_of(catalog, question))
+                plan = self.admit(self._plan_of(config, question))
             # Untrusted, so that an old commit teaches no estimate and lends no pass.
             change = f"{BISECTION_PREFIX}{bisection.id}"
             origin = Origin(Purpose.BISECTION, trusted=False, change=change)
-            self.starter.start(plan, source, catalog.checkout, None, origin, alongside)
+            self.starter.start(plan, source, config.checkout, None, origin, alongside)
 
-    def _plan_of(self, catalog: Catalog, question: Question) -> Plan:
-        if not (stage := _stage_of(catalog, question.stage)):
+    def _plan_of(self, config: ProjectConfig, question: Question) -> Plan:
+        if not (stage := _stage_of(config, question.stage)):
             raise UsageError(f"it has no stage {question.stage}")
-        if (hardware := hardware_of(stage, catalog.pool(stage))) != question.hardware:
+        if (hardware := hardware_of(stage, config.pool(stage))) != question.hardware:
             raise UsageError(f"its {stage.name} runs on {hardware}, not on {question.hardware}")
-        return self.plan(catalog, stage, question.test, question.request)
+        return self.plan(config, stage, question.test, question.request)
 
-    def plan(self, catalog: Catalog, stage: Stage, test: str, request: Request) -> Plan:
+    def plan(self, config: ProjectConfig, stage: Stage, test: str, request: Request) -> Plan:
         """Of that test alone, even if it is waived: people waive what has become slow."""
         name = without_variant(test)
         is_whole = stage.is_command or test == VERIFY
@@ -103,7 +103,7 @@ class Sampler(Struct, frozen=True, kw_only=True):
         request = structs.replace(request, targets=targets, retries=0)
         for waived in (False, True):
             request = structs.replace(request, selection=structs.replace(flags, waived=waived))
-            planner = self.starter.planner(catalog, request)
+            planner = self.starter.planner(config, request)
             planned = planner.plan_stage(stage)
             if planned.shards and not _is_waived(planned, name):
                 return planner.plan()
@@ -115,8 +115,8 @@ def _is_waived(stage: StagePlan, test: str) -> bool:
     return any(m.waived is not None and is_within(test, m.scope) for s in suites for m in s.marks)
 
 
-def _stage_of(catalog: Catalog, name: str) -> Stage | None:
-    return next((stage for stage in catalog.stages if stage.name == name), None)
+def _stage_of(config: ProjectConfig, name: str) -> Stage | None:
+    return next((stage for stage in config.stages if stage.name == name), None)
 
 
 @contextlib.contextmanager

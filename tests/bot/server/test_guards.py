@@ -153,9 +153,9 @@ def test_the_server_reads_nothing_outside_the_tree(project, config):
     (project.root / "link").symlink_to(outside)
     project.config(config.format(outside=outside))
     with pytest.raises(UsageError, match="leads outside the repository"):
-        catalog = read_config(project.root, server_pools={})
-        for read in (catalog.entries, catalog.waivers, catalog.durations):
-            read(catalog.stages[0])
+        confined = read_config(project.root, server_pools={})
+        for read in (confined.entries, confined.waivers, confined.durations):
+            read(confined.stages[0])
 
 
 def test_the_server_sizes_no_model_outside_the_tree_and_its_own_folders(project):

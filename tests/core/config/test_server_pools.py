@@ -27,7 +27,7 @@ unit:
 FITS = '[[requirement]]\ntests = "test_any.py"\nmemory = "100GiB"'
 
 
-def catalog(project, tree, server, more=""):
+def on_server(project, tree, server, more=""):
     project.config(f"[pool.big]\n{tree}\n{STAGE}{more}")
     project.write("lists.yml", LISTS)
     project.write("waives.txt", "full:DGX/test_any.py SKIP (slow there)")
@@ -54,8 +54,8 @@ def test_facts_come_from_the_tree_and_nothing_else_does(project):
         mounts = ["/"]
         container_args = ["--privileged"]
         max_parallel = 99"""
-    found = catalog(project, tree, 'partition = "ci"\nfacts = { os = "linux" }')
-    alone = catalog(
+    found = on_server(project, tree, 'partition = "ci"\nfacts = { os = "linux" }')
+    alone = on_server(
         project,
         "",
         """partition = "ci"
@@ -70,12 +70,14 @@ def test_facts_come_from_the_tree_and_nothing_else_does(project):
 
 
 def test_the_servers_word_holds_where_it_changes_nothing_that_runs(project):
-    pool = catalog(project, 'gpu = "H100"\ngpus_per_node = 8', 'gpu = "H200"\ngpus_per_node = 4')
-    assert pool.pools["big"] == catalog(project, "", 'gpu = "H200"\ngpus_per_node = 4').pools["big"]
+    pool = on_server(project, 'gpu = "H100"\ngpus_per_node = 8', 'gpu = "H200"\ngpus_per_node = 4')
+    assert (
+        pool.pools["big"] == on_server(project, "", 'gpu = "H200"\ngpus_per_node = 4').pools["big"]
+    )
 
 
 def test_naming_the_same_gpu_leaves_the_memory_that_the_tree_gives(project):
-    found = catalog(project, 'gpu = "H100"\ngpu_memory = "94GiB"', 'gpu = "h100"', FITS)
+    found = on_server(project, 'gpu = "H100"\ngpu_memory = "94GiB"', 'gpu = "h100"', FITS)
     assert found.pools["big"].gpu_memory == 94 << 30
 
 
@@ -91,7 +93,7 @@ def test_naming_the_same_gpu_leaves_the_memory_that_the_tree_gives(project):
 )
 def test_a_disagreement_that_changes_what_runs_names_both_sides(project, key, tree, server, more):
     with pytest.raises(UsageError) as raised:
-        catalog(project, f"{key} = {tree}", f"{key} = {server}", more)
+        on_server(project, f"{key} = {tree}", f"{key} = {server}", more)
     said = str(raised.value)
     assert (
         f"{key} is {tree} at testyard.toml:2, but {server} under [pool.big] in the server" in said
@@ -101,4 +103,4 @@ def test_a_disagreement_that_changes_what_runs_names_both_sides(project, key, tr
 
 def test_the_trees_memory_does_not_override_the_servers_gpu(project):
     with pytest.raises(UsageError, match=r"gpu_memory is 143360 MiB at testyard\.toml:2, but"):
-        catalog(project, 'gpu_memory = "140GiB"', 'gpu = "L40S"', FITS)
+        on_server(project, 'gpu_memory = "140GiB"', 'gpu = "L40S"', FITS)

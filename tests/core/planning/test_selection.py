@@ -102,12 +102,12 @@ def by_the_table(flags, changed):
 
 def test_every_combination_of_flags_and_changes_follows_the_table(project):
     project.config(CONFIG)
-    catalog = read_config(project.root)
+    config = read_config(project.root)
     no_status = set(FLAGS) - {"post_merge", "add_multi_gpu_test", "extra_stage"}
     for size, changed in itertools.product(range(len(FLAGS) + 1), CHANGES):
         for flags in itertools.combinations(FLAGS, size):
             selection = Selection(**{flag: FLAGS[flag] for flag in flags})
-            selector = StageSelector(catalog, selection, changed, lambda s: s.names_of_shards(1))
+            selector = StageSelector(config, selection, changed, lambda s: s.names_of_shards(1))
             assert set(selector.select()) == by_the_table(flags, changed), (flags, changed)
             assert selection.can_narrow == bool(no_status & set(flags))
 

@@ -112,7 +112,7 @@ def _question(
     if not test:
         question = question_of_slowdown(sampler.starter, chosen["slowdown"])
         return structs.replace(question, **commits), chosen["slowdown"]
-    path, stages = None, context.catalog.stages
+    path, stages = None, context.config.stages
     with contextlib.suppress(UsageError):  # a stage's name, or a file that is gone by now
         roots = dict.fromkeys(root for one in stages for root in (one.root, *one.roots.values()))
         path = context.project.target(test, list(roots))

@@ -35,12 +35,12 @@ def command(
     from testyard.fit.command import WorkerOptions, demand_of, fit_fields, fit_lines, gpus_named
     from testyard.fit.remedies import other_pools, remedies, table_gpus
 
-    catalog = read_config(Project(Path.cwd()).root, Path(site).absolute() if site else None)
-    hardware = gpus_named(gpu, gpus, catalog.pools)
-    demand = demand_of(features_of(catalog).requirements, serving_config, WorkerOptions(**keys))
+    config = read_config(Project(Path.cwd()).root, Path(site).absolute() if site else None)
+    hardware = gpus_named(gpu, gpus, config.pools)
+    demand = demand_of(features_of(config).requirements, serving_config, WorkerOptions(**keys))
     found, ways = assess(demand, hardware), []
     if found.verdict is Fit.CANNOT_FIT:
-        places = other_pools(catalog.pools, hardware) or table_gpus(hardware)
+        places = other_pools(config.pools, hardware) or table_gpus(hardware)
         ways = remedies(demand, hardware, places)
     if as_json:
         click.echo(document(**fit_fields(demand, hardware, found, ways)))

@@ -170,7 +170,7 @@ def junit(
     imported = import_reports(
         context.database,
         context.project,
-        context.catalog,
+        context.config,
         context.planner(Request()),
         found,
         how,

@@ -68,7 +68,7 @@ def plan(as_json: bool, **flags: Any) -> None:
     from testyard.serving.submission import CaseChoice, chosen_cases, vet
 
     context = CommandContext(flags["site"], flags["llm_src"])
-    configs = features_of(context.catalog).serving
+    configs = features_of(context.config).serving
     choice = CaseChoice(**{name: flags[name] for name in _SELECTS})
     cases = [case for case, _ in chosen_cases(configs, choice)]
     for note in vet(configs, cases, flags["engine"]):
@@ -165,7 +165,7 @@ def _request(context: "CommandContext", flags: dict[str, Any], as_one_job: bool)
     profiled = ("server", "ctx", "gen") if flags["capture_nsys"] else ()
     flags["profile"] = {kind: flags[f"{kind}_nsys"] for kind in profiled}
     request = request_for(
-        features_of(context.catalog).serving,
+        features_of(context.config).serving,
         CaseChoice(**{name: flags[name] for name in _SELECTS}),
         SubmitOptions(**{name: flags[name] for name in SubmitOptions.__struct_fields__}),
         _words(*_SELECTS, *_OF_THIS_CALL, *_WITHOUT_EFFECT, "junit", "as_json"),

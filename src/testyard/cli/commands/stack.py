@@ -30,7 +30,7 @@ def command(live: bool, python: str | None, site: str | None, as_json: bool) -> 
         raise click.UsageError("--python goes with --live.")
     context = CommandContext(site)
     inventory = Inventory(
-        WorkingTree(folder_to_read(context.project)), features_of(context.catalog).stack
+        WorkingTree(folder_to_read(context.project)), features_of(context.config).stack
     )
     stacks = stacks_of(inventory)
     for source, reason in inventory.repository.unreadable.items():
@@ -41,7 +41,7 @@ def command(live: bool, python: str | None, site: str | None, as_json: bool) -> 
     }
     lines, findings = list(stack_lines(stacks)), []
     if live:
-        configured = next((stage.python for stage in context.catalog.stages if stage.python), None)
+        configured = next((stage.python for stage in context.config.stages if stage.python), None)
         folder = context.project.start if python else context.project.root
         python = require_python(python or configured or context.starter.python, folder)
         installed = probe(python)

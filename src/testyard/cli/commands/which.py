@@ -24,7 +24,7 @@ def command(tests: tuple[str, ...], stage: str | None, site: str | None, as_json
         raise click.UsageError("Give either a TEST or --stage NAME.")
     context = CommandContext(site)
     explainer = Explainer(
-        context.catalog, context.planner(Request()), context.history, context.today
+        context.config, context.planner(Request()), context.history, context.today
     )
     if stage:
         _explain_stage(context, explainer, stage, as_json)
@@ -52,7 +52,7 @@ def _explain_tests(
     if as_json:
         click.echo(document(placements=placements, unreadable=list(unreadable)))
     else:
-        stages = {stage.name: stage for stage in context.catalog.stages}
+        stages = {stage.name: stage for stage in context.config.stages}
         click.echo("\n".join(placement_lines(placements, stages)).rstrip())
 
 

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
 
-from testyard.core.config.catalog import Catalog
 from testyard.core.config.hooks import Baselines
+from testyard.core.config.project import ProjectConfig
 from testyard.core.executors import executor_of
 from testyard.core.executors.base import Obstacle
 from testyard.core.model.errors import UsageError
@@ -52,7 +52,7 @@ class Starter:
     home: Project  # the user's working tree, or the server's mirror
     repository: str  # the name under which its history is kept
     python: str  # for the stages that name none
-    read_config: Callable[[Path], Catalog]
+    read_config: Callable[[Path], ProjectConfig]
     open_database: Callable[[], "Database"]
     has_history: Callable[[], bool] = lambda: True  # if not, planning opens no database
     git_environment: Callable[[], Mapping[str, str]] = dict  # it may hold credentials
@@ -112,13 +112,13 @@ class Starter:
 
     def planner(
         self,
-        catalog: Catalog,
+        config: ProjectConfig,
         request: Request,
         baselines: Baselines | None = None,
         history: Callable[[str], History] | None = None,
     ) -> Planner:
         today = datetime.now(UTC).date()
-        return Planner(catalog, request, history or self.history, today, baselines)
+        return Planner(config, request, history or self.history, today, baselines)
 
     def start(
         self,

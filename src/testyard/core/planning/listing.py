@@ -7,12 +7,12 @@ them all. `checks` makes it, and hands it to its own rules and to those of `fit`
 from dataclasses import dataclass
 from datetime import date
 
-from testyard.core.config.catalog import Catalog
 from testyard.core.config.entries import parse_line, read_script
 from testyard.core.config.files import expand, shown
 from testyard.core.config.hooks import FitRule
 from testyard.core.config.lists import Block, unmet
 from testyard.core.config.pools import facts_of
+from testyard.core.config.project import ProjectConfig
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.stage import Entry, Stage
 from testyard.core.planning.waivers import Waivers
@@ -39,16 +39,16 @@ class Listing:
 
 
 class Listings:
-    def __init__(self, catalog: Catalog, today: date) -> None:
-        self.catalog = catalog
+    def __init__(self, config: ProjectConfig, today: date) -> None:
+        self.config = config
         self.today = today
-        files = catalog.list_files
+        files = config.list_files
         self.unreadable = [name for name in files if isinstance(files[name], UsageError)]
-        self.lists = [one for named in catalog.lists.values() for one in named]
+        self.lists = [one for named in config.lists.values() for one in named]
         self.faults = [one for one in files.values() if isinstance(one, UsageError)]
         self.faults += [error for one in self.lists for error in one.errors]
         self.waiver_files: dict[str, list[Entry]] = {}
-        self.stages = [self._listing(stage) for stage in catalog.stages]
+        self.stages = [self._listing(stage) for stage in config.stages]
 
     @property
     def are_whole(self) -> bool:
@@ -62,34 +62,32 @@ class Listings:
         return list(dict.fromkeys(entry for block in blocks.values() for entry in block.entries))
 
     def _listing(self, stage: Stage) -> Listing:
-        catalog = self.catalog
+        config = self.config
         blocks, is_whole = self._blocks(stage)
-        facts = facts_of(stage, catalog.pool(stage))
+        facts = facts_of(stage, config.pool(stage))
         matching = (block for block in blocks if not unmet(block.constraints, facts))
-        entries = [
-            one for block in matching for one in block.entries if catalog.applies(one, stage)
-        ]
+        entries = [one for block in matching for one in block.entries if config.applies(one, stage)]
         lines = self._waiver_lines(stage)
         in_force = [entry for entry in entries if entry.skip is not None]
-        in_force += [line for line in lines if catalog.applies(line, stage)]
+        in_force += [line for line in lines if config.applies(line, stage)]
         waivers = Waivers(in_force, self.today)
         return Listing(
-            stage, blocks, entries, lines, waivers, is_whole, catalog.hooks.fit_rule(stage)
+            stage, blocks, entries, lines, waivers, is_whole, config.hooks.fit_rule(stage)
         )
 
     def _blocks(self, stage: Stage) -> tuple[list[Block], bool]:
-        catalog = self.catalog
+        config = self.config
         if stage.list:
-            named = catalog.lists.get(stage.list, [])
+            named = config.lists.get(stage.list, [])
             blocks = [block for one in named for block in one.blocks]
             return blocks, len(named) == 1 and not named[0].errors
         if stage.benchmarks:
             try:
-                return list(catalog.blocks(stage)), True
+                return list(config.blocks(stage)), True
             except UsageError as error:
                 self.faults.append(error)
                 return [], False
-        definition, faults = catalog.definition(stage), len(self.faults)
+        definition, faults = config.definition(stage), len(self.faults)
         entries: list[Entry | None] = []
         sources = definition.settings["tests"].sources_of(stage.tests) if stage.tests else ()
         for text, source in zip(stage.tests, sources, strict=True):
@@ -97,8 +95,8 @@ class Listings:
                 entries.append(parse_line(text, source))
             except UsageError as error:
                 self.faults.append(error)
-        for path in expand(catalog.root, stage.scripts):
-            name = shown(path, catalog.root)
+        for path in expand(config.root, stage.scripts):
+            name = shown(path, config.root)
             try:
                 entries.append(read_script(path, name))
             except UsageError as error:
@@ -112,7 +110,7 @@ class Listings:
             return []
         if stage.waivers not in self.waiver_files:
             try:
-                lines = self.catalog.waiver_lines(stage)
+                lines = self.config.waiver_lines(stage)
             except UsageError as error:
                 lines = [error]
             self.faults += [line for line in lines if isinstance(line, UsageError)]

@@ -11,8 +11,8 @@ from functools import partial
 
 from msgspec import structs
 
-from testyard.core.config.catalog import Catalog
 from testyard.core.config.hooks import Baselines, HistoryOf
+from testyard.core.config.project import ProjectConfig
 from testyard.core.config.stages import stages_before
 from testyard.core.executors import executor_of, with_resources
 from testyard.core.model.errors import UsageError
@@ -48,7 +48,7 @@ _OVERRIDES = {
 class Planner:
     def __init__(
         self,
-        catalog: Catalog,
+        config: ProjectConfig,
         request: Request,
         history_of: HistoryOf,
         today: date,
@@ -56,21 +56,21 @@ class Planner:
     ) -> None:
         """Without `baselines`, benchmarks are only measured: none has a limit or feeds one."""
         self._baselines = baselines
-        self._catalog = catalog
+        self._config = config
         self._request = request
         self._history_of = history_of
-        self._waivers = WaiverCache(catalog, today)
-        self._stages = {stage.name: stage for stage in catalog.stages}
-        self._given_names = {name for stage in catalog.stages for name in stage.shard_names}
-        self._secrets = catalog.secrets
+        self._waivers = WaiverCache(config, today)
+        self._stages = {stage.name: stage for stage in config.stages}
+        self._given_names = {name for stage in config.stages for name in stage.shard_names}
+        self._secrets = config.secrets
         self._planned: dict[str, StagePlan] = {}
         self._dropped_by_paths: list[str] = []
         self._unfit: dict[str, dict[str, list[str]]] = {}  # by stage, as its builder found
-        self._fit_index = FitIndex(catalog)
+        self._fit_index = FitIndex(config)
 
     def selected(self, changed: Sequence[str] | None = None) -> dict[str, StagePlan]:
         """The stages that the flags and the path rules choose, without those that they need."""
-        selector = StageSelector(self._catalog, self._request.selection, changed, self._shard_names)
+        selector = StageSelector(self._config, self._request.selection, changed, self._shard_names)
         choices = selector.select()
         self._dropped_by_paths = [name for name in selector.dropped_by_paths if name not in choices]
         return {
@@ -80,7 +80,7 @@ class Planner:
 
     def plan(self, changed: Sequence[str] | None = None, only_to_show: bool = False) -> Plan:
         """A plan that is only shown may hold stages with a `todo`."""
-        self._catalog.check_pools()
+        self._config.check_pools()
         request = self._request
         chosen = self.selected(changed)
         if request.targets or request.selection.waived:
@@ -97,7 +97,7 @@ class Planner:
         if not any(stage.shards or stage.left_out for stage in stages):
             self._check_emptiness(stages)
 
-        on_fit = self._catalog.hooks.fit_remarks(stages, self._history_of)
+        on_fit = self._config.hooks.fit_remarks(stages, self._history_of)
         remarks = [r for one in stages for r in (*self._remarks(one), on_fit.get(one.name)) if r]
         remarks += self._overrides(stages)
         fitting = self._fitting_elsewhere(stages)
@@ -118,14 +118,14 @@ class Planner:
         return self._planned[stage.name]
 
     def _plan_stage(self, stage: Stage, request: Request) -> StagePlan:
-        self._catalog.check_root(stage)
-        self._catalog.check_named_gpus(stage)
-        pool = self._catalog.pool(stage)
+        self._config.check_root(stage)
+        self._config.check_named_gpus(stage)
+        pool = self._config.pool(stage)
         stage = _with_overrides(stage, request)
-        builder = StepBuilder(self._catalog, stage, request, self._fit_index, self._waivers)
+        builder = StepBuilder(self._config, stage, request, self._fit_index, self._waivers)
         self._unfit[stage.name] = builder.unfit
         history = self._history_of(hardware_of(stage, pool))
-        durations = self._catalog.durations(stage)
+        durations = self._config.durations(stage)
         costs_of = partial(StageCosts, stage, history=history, durations=durations)
         slots, devices = _slots_and_devices(stage, pool, request)
         spares = not request.exact_shards
@@ -158,7 +158,7 @@ class Planner:
 
     def _overrides(self, stages: Sequence[StagePlan]) -> Iterator[Remark]:
         """What makes a run partial, apart from its selection and its arguments."""
-        request, start = self._request, self._catalog.start
+        request, start = self._request, self._config.start
         yield from (partial_because(f"{name} is set") for name in request.inherited)
         if start not in (None, ".") and not request.targets:
             yield partial_because(f"it starts in {start}, and pytest collects only that folder")
@@ -167,18 +167,18 @@ class Planner:
             for key, flag in _OVERRIDES.items():
                 before, now = getattr(own, key), getattr(planned.config, key)
                 is_same = before == now or (key == "python" and self._names_python(before, now))
-                if key in self._catalog.definition(own).settings and not is_same:
+                if key in self._config.definition(own).settings and not is_same:
                     yield partial_because(f"{flag} overrides the stage's {key}", own.name)
 
     def _names_python(self, name: str | None, path: str) -> bool:
         """As a path to it or to its environment."""
-        named = os.path.normpath(self._catalog.root / os.path.expanduser(name or ""))
+        named = os.path.normpath(self._config.root / os.path.expanduser(name or ""))
         return path in (named, f"{named}/bin/python")
 
     def _thresholds(self, stage: Stage, steps: Sequence[Step]) -> dict[str, Thresholds]:
         if not self._baselines or self._request.submission.profile or not _has_benchmarks(steps):
             return {}
-        return self._catalog.hooks.step_source.thresholds(stage, steps, self._baselines)
+        return self._config.hooks.step_source.thresholds(stage, steps, self._baselines)
 
     def _shard_names(self, stage: Stage) -> list[str]:
         return [shard.name for shard in self.plan_stage(stage).shards]
@@ -206,7 +206,7 @@ class Planner:
                     planned = self._plan_stage(self._stages[name], whole)
                     chosen[name] = structs.replace(planned, reason=reason)
                     pending.append(chosen[name])
-        selected = [stage for stage in self._catalog.stages if stage.name in chosen]
+        selected = [stage for stage in self._config.stages if stage.name in chosen]
         return tuple(
             structs.replace(
                 chosen[stage.name],
@@ -219,7 +219,7 @@ class Planner:
     def _refuse_unfinished(self, stages: tuple[StagePlan, ...]) -> None:
         if not (unfinished := [one.config for one in stages if one.config.todo]):
             return
-        text, source = next(iter(self._catalog.definition(unfinished[0]).todos.items()))
+        text, source = next(iter(self._config.definition(unfinished[0]).todos.items()))
         fix = "Do that and remove the item from todo, or select other stages with --stage-list."
         if len(unfinished) > 1:
             fix += f" {len(unfinished)} selected stages have a todo; see them with: testyard check"
@@ -229,7 +229,7 @@ class Planner:
     def _check_emptiness(self, stages: tuple[StagePlan, ...]) -> None:
         request = self._request
         if stages:
-            source = self._catalog.definition(stages[0].config).source
+            source = self._config.definition(stages[0].config).source
             fix = f"See why with: testyard which --stage {stages[0].name!r}"
             raise UsageError(f"the selected shards of {stages[0].name} hold no test", fix, source)
         if self._dropped_by_paths and not (request.targets or request.selection.waived):
@@ -248,14 +248,14 @@ class Planner:
         stage = planned.config
         if planned.whole and not planned.shards and not planned.left_out:
             yield Remark(Severity.INCOMPLETE, "it lists no test that matches it", stage.name)
-        for text, source in self._catalog.definition(stage).todos.items():
+        for text, source in self._config.definition(stage).todos.items():
             message = f"it cannot run until this is done ({source}): {text}"
             yield Remark(Severity.MISUSE, message, stage.name)
-        for pattern in self._catalog.unmatched_scripts(stage) if planned.shards else ():
+        for pattern in self._config.unmatched_scripts(stage) if planned.shards else ():
             yield Remark(Severity.INCOMPLETE, f"no script matches {pattern}", stage.name)
         yield from self._waivers.miscased(stage)
         if _has_benchmarks(planned.steps):
-            yield from self._catalog.hooks.step_source.remarks(planned)
+            yield from self._config.hooks.step_source.remarks(planned)
         found = planned.pool.found
         if (
             found

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from testyard.core.config.catalog import Catalog
+from testyard.core.config.project import ProjectConfig
 from testyard.core.config.stages import PATH_RULES
 from testyard.core.model.errors import UsageError, suggest
 from testyard.core.model.patterns import likely_meanings, matches_path, matches_paths
@@ -28,13 +28,13 @@ class Choice(Struct, frozen=True):
 class StageSelector:
     def __init__(
         self,
-        catalog: Catalog,
+        config: ProjectConfig,
         flags: Selection,
         changed: Sequence[str] | None,
         shard_names: Callable[[Stage], list[str]],
     ) -> None:
-        self._catalog = catalog
-        self._stages = catalog.stages
+        self._config = config
+        self._stages = config.stages
         self._flags = flags
         self._changed = changed or ()
         self._shard_names = shard_names
@@ -44,7 +44,7 @@ class StageSelector:
         """Without the stages that these need."""
         flags = self._flags
         self._check_values()
-        for error in misreadings(self._catalog, self._changed):
+        for error in misreadings(self._config, self._changed):
             raise error
         if flags.stage_list:
             chosen = self._named("--stage-list", flags.stage_list, {})
@@ -57,7 +57,7 @@ class StageSelector:
 
     def _check_values(self) -> None:
         stages, flags = self._stages, self._flags
-        platforms = {name for s in stages for name in platform_names(s, self._catalog.pool(s))}
+        platforms = {name for s in stages for name in platform_names(s, self._config.pool(s))}
         for flag, values, known in (
             ("--tier", flags.tier, {PRE_MERGE, *(stage.tier for stage in stages)}),
             ("--gpu-type", flags.gpu_type, platforms),
@@ -104,7 +104,7 @@ class StageSelector:
 
     def _has_wanted_platform(self, stage: Stage) -> bool:
         types = {name.lower() for name in self._flags.gpu_type}
-        names = {name.lower() for name in platform_names(stage, self._catalog.pool(stage))}
+        names = {name.lower() for name in platform_names(stage, self._config.pool(stage))}
         if types and not types & names:
             return False
         backends = {name.lower() for name in self._flags.test_backend}
@@ -157,14 +157,14 @@ def _may_name_a_shard(pattern: str, stage: Stage) -> bool:
     return pattern.rpartition("-")[0] == stage.name
 
 
-def misreadings(catalog: Catalog, paths: Sequence[str]) -> Iterator[UsageError]:
+def misreadings(config: ProjectConfig, paths: Sequence[str]) -> Iterator[UsageError]:
     """Finds path rules that match nothing as written, but would match a path if read otherwise.
 
     Only patterns whose miss would leave a stage out are looked at.
     """
     seen = set()
-    for stage in catalog.stages if paths else ():
-        settings = catalog.definition(stage).settings
+    for stage in config.stages if paths else ():
+        settings = config.definition(stage).settings
         for key in (key for key in PATH_RULES if key in settings):
             for at, text in enumerate(patterns := settings[key].value):
                 pattern, adds_tests = text.removeprefix("!"), key == "when_changed"
@@ -174,7 +174,7 @@ def misreadings(catalog: Catalog, paths: Sequence[str]) -> Iterator[UsageError]:
                 if any(matches_path(pattern, path) for path in paths):
                     continue
                 meant = next(iter(likely_meanings(pattern, paths)), None)
-                if meant and not _names_a_file(catalog.root, pattern):
+                if meant and not _names_a_file(config.root, pattern):
                     source = list(settings[key].sources_of(patterns))[at]
                     message = f"{text!r} in {key} matches no file, and so not {meant[1]}"
                     yield UsageError(message, f"Write {meant[0]}, or remove it.", source)

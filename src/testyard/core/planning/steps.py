@@ -12,8 +12,8 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from testyard.core.config.catalog import Catalog
 from testyard.core.config.hooks import FitRule
+from testyard.core.config.project import ProjectConfig
 from testyard.core.model.errors import UsageError
 from testyard.core.model.plan import FittingTests, LeftOut
 from testyard.core.model.request import Request, without_selection
@@ -45,14 +45,14 @@ class FitIndex:
     Scopes are relative to the project here. No list is read until a test is unfit.
     """
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, config: ProjectConfig) -> None:
+        self._config = config
 
     @cached_property
     def _listed(self) -> dict[str, list[tuple[_Lister, str]]]:
         listed = defaultdict(list)
-        for stage in self._catalog.stages:
-            rules = self._catalog.hooks.fit_rule(stage)
+        for stage in self._config.stages:
+            rules = self._config.hooks.fit_rule(stage)
             with contextlib.suppress(UsageError):  # a list that cannot be read takes no test
                 for root, scope in self._scopes(stage, rules):
                     listed[in_project(scope, root)].append(((rules, root), scope))
@@ -69,7 +69,7 @@ class FitIndex:
     def _scopes(self, stage: Stage, rules: FitRule) -> Iterator[tuple[str, str]]:
         if not (stage.is_command or stage.list or stage.tests or stage.lists_files):
             yield stage.root, EVERYTHING
-        for entry in self._catalog.entries(stage):
+        for entry in self._config.entries(stage):
             scopes = entry.paths or (EVERYTHING,)
             if entry.gpus is None or not rules.misfit(entry):
                 yield from ((stage.root_of_test(scopes[0]), scope) for scope in scopes)
@@ -98,21 +98,21 @@ class FitIndex:
 class StepBuilder:
     def __init__(
         self,
-        catalog: Catalog,
+        config: ProjectConfig,
         stage: Stage,
         request: Request,
         fit_index: FitIndex,
         waivers: WaiverCache,
     ) -> None:
         self._fit_index = fit_index
-        self._catalog = catalog
+        self._config = config
         self._stage = stage
         self._request = request
-        self.entries = catalog.entries(stage)
+        self.entries = config.entries(stage)
         self._waivers = waivers.of(stage, self.entries)
         self.left_out: list[LeftOut] = []
         self.unfit: dict[str, list[str]] = {}  # the scopes of each unfit id, in the project
-        self._fit = catalog.hooks.fit_rule(stage)
+        self._fit = config.hooks.fit_rule(stage)
         self.drafts = self._draft()
         if self._fit.faults:
             raise self._fit.faults[0]
@@ -130,7 +130,7 @@ class StepBuilder:
             return self._whatever_pytest_collects()
         by_root: dict[str, list[tuple[Entry, list[str]]]] = defaultdict(list)
         drafts = []
-        hooks = self._catalog.hooks
+        hooks = self._config.hooks
         source = hooks.step_source if hooks.has_own_steps(stage, self.entries) else None
         for entry in self.entries:
             root = stage.root_of_test((entry.paths or (EVERYTHING,))[0])
@@ -197,7 +197,7 @@ class StepBuilder:
             return []
         suite = Suite(
             root=root,
-            cwd=self._catalog.start or root,
+            cwd=self._config.start or root,
             args=self._args(),
             paths=_files(scopes) if targets else (),
             scopes=tuple(dict.fromkeys(scopes)),

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from datetime import date
 from itertools import chain
 
-from testyard.core.config.catalog import Catalog
+from testyard.core.config.project import ProjectConfig
 from testyard.core.model.results import Remark, Severity
 from testyard.core.model.stage import Entry, Stage, scope_names
 from testyard.worker.ids import EVERYTHING, nodes_of, scopes_of
@@ -93,28 +93,28 @@ class Waivers:
 class WaiverCache:
     """Indexes a file of waivers once for all the stages on which the same lines hold."""
 
-    def __init__(self, catalog: Catalog, today: date) -> None:
-        self._catalog = catalog
+    def __init__(self, config: ProjectConfig, today: date) -> None:
+        self._config = config
         self._today = today
         self._scoped: dict[str | None, list[Entry]] = {}  # by file: a line of each `full:` scope
         self._made: dict[tuple[object, ...], Waivers] = {}
 
     def of(self, stage: Stage, entries: Iterable[Entry]) -> Waivers:
         """A list's own SKIP is a waiver too, also for a broad entry that holds the same test."""
-        catalog = self._catalog
+        config = self._config
         skips = [entry for entry in entries if entry.skip is not None]
         if skips or stage.is_command or stage.benchmarks:
             return Waivers(
-                [*skips, *([] if stage.is_command else catalog.waivers(stage))], self._today
+                [*skips, *([] if stage.is_command else config.waivers(stage))], self._today
             )
-        key = (stage.waivers, *(catalog.applies(one, stage) for one in self._scopes(stage)))
+        key = (stage.waivers, *(config.applies(one, stage) for one in self._scopes(stage)))
         if key not in self._made:
-            self._made[key] = Waivers(catalog.waivers(stage), self._today)
+            self._made[key] = Waivers(config.waivers(stage), self._today)
         return self._made[key]
 
     def _scopes(self, stage: Stage) -> list[Entry]:
         if stage.waivers not in self._scoped:
-            lines = (line for line in self._catalog.waiver_lines(stage) if isinstance(line, Entry))
+            lines = (line for line in self._config.waiver_lines(stage) if isinstance(line, Entry))
             self._scoped[stage.waivers] = list({line.platform: line for line in lines}.values())
         return self._scoped[stage.waivers]
 
@@ -122,11 +122,11 @@ class WaiverCache:
         """Case counts in a scope, as it does for TensorRT-LLM, and is easily overlooked."""
         if stage.is_command:
             return
-        blocks = self._catalog.blocks(stage) if stage.list or stage.tests else ()
+        blocks = self._config.blocks(stage) if stage.list or stage.tests else ()
         listed = [entry for block in blocks for entry in block.entries if entry.platform]
         dropping = {entry.platform for entry in listed if entry.skip is None}
         lines = chain(self._scopes(stage), listed)
-        names = scope_names(stage, self._catalog.pool(stage))
+        names = scope_names(stage, self._config.pool(stage))
         by_lower_case = {name.lower(): name for name in names}
         for scope, line in {one.platform: one for one in lines if one.platform}.items():
             if scope not in names and (meant := by_lower_case.get(scope.lower())):

@@ -10,10 +10,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from testyard.core.config.catalog import Catalog
 from testyard.core.config.hooks import HistoryOf
 from testyard.core.config.lists import Block, unmet
 from testyard.core.config.pools import facts_of
+from testyard.core.config.project import ProjectConfig
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.stage import Entry, Stage, as_id, hardware_of
@@ -36,12 +36,12 @@ class Placement(Struct, frozen=True):
 
 class Explainer:
     def __init__(
-        self, catalog: Catalog, planner: Planner, history_of: HistoryOf, today: date
+        self, config: ProjectConfig, planner: Planner, history_of: HistoryOf, today: date
     ) -> None:
-        self._catalog = catalog
+        self._config = config
         self._planner = planner
         self._history_of = history_of
-        self._waivers = WaiverCache(catalog, today)
+        self._waivers = WaiverCache(config, today)
         self._known = cache(self._find_known)
         self._matches: dict[tuple[object, ...], list[tuple[Block, Entry, str]]] = {}
         self.unreadable: dict[str, UsageError] = {}  # by stage
@@ -49,14 +49,14 @@ class Explainer:
     def placements(self, query: str) -> list[Placement]:
         """For each entry or known test that the query names, is part of, or lies within."""
         found: list[Placement] = []
-        for stage in self._catalog.stages:
+        for stage in self._config.stages:
             try:
                 found += self._in_stage(query, stage)
             except UsageError as error:
                 self.unreadable[stage.name] = error
-        used = {stage.list for stage in self._catalog.stages}
-        for name in self._catalog.lists.keys() - used:
-            blocks = (block for one in self._catalog.lists[name] for block in one.blocks)
+        used = {stage.list for stage in self._config.stages}
+        for name in self._config.lists.keys() - used:
+            blocks = (block for one in self._config.lists[name] for block in one.blocks)
             reason = f"no stage uses the list {name}"
             found += (
                 Placement(test, "", "no_stage", entry.source, reason)
@@ -67,16 +67,16 @@ class Explainer:
         return found
 
     def known_names(self) -> set[str]:
-        lists = (one for named in self._catalog.lists.values() for one in named)
+        lists = (one for named in self._config.lists.values() for one in named)
         return {entry.id for one in lists for block in one.blocks for entry in block.entries}
 
     def unmatched_blocks(self, stage: Stage) -> Iterator[tuple[Block, Source, str]]:
-        for block in self._catalog.blocks(stage):
+        for block in self._config.blocks(stage):
             if mismatch := self._mismatch(block, stage):
                 yield block, *mismatch
 
     def _mismatch(self, block: Block, stage: Stage) -> tuple[Source, str] | None:
-        facts = facts_of(stage, self._catalog.pool(stage))
+        facts = facts_of(stage, self._config.pool(stage))
         if not (failed := unmet(block.constraints, facts)):
             return None
         return failed[0].source, "; ".join(f"needs {one}, has {facts[one.key]}" for one in failed)
@@ -84,11 +84,11 @@ class Explainer:
     def _in_stage(self, query: str, stage: Stage) -> list[Placement]:
         if stage.is_command:
             return []
-        blocks = self._catalog.blocks(stage)
+        blocks = self._config.blocks(stage)
         if not blocks:
-            source = self._catalog.definition(stage).source
+            source = self._config.definition(stage).source
             blocks = (Block(source, (), (Entry(id=EVERYTHING, source=source, paths=(".",)),)),)
-        known = self._known(query, hardware_of(stage, self._catalog.pool(stage)))
+        known = self._known(query, hardware_of(stage, self._config.pool(stage)))
         # Many stages share a list, and few of its entries have to do with the query.
         key = (query, stage.list, stage.root, *stage.roots.items(), *known)
         if not stage.list or key not in self._matches:
@@ -109,13 +109,13 @@ class Explainer:
     ) -> Placement:
         if mismatch := self._mismatch(block, stage):
             return Placement(test, stage.name, "no_match", *mismatch)
-        if not self._catalog.applies(entry, stage):
+        if not self._config.applies(entry, stage):
             return Placement(test, stage.name, "no_match", entry.source, f"is for {entry.platform}")
-        waivers = self._waivers.of(stage, self._catalog.entries(stage))
+        waivers = self._waivers.of(stage, self._config.entries(stage))
         lines = [*waivers.covering(entry), *waivers.of_test(test)]
         if waiver := next((line for line in lines if line.skip is not None), None):
             return Placement(test, stage.name, "waived", waiver.source, waiver.skip or "")
-        fit = self._catalog.hooks.fit_rule(stage)
+        fit = self._config.hooks.fit_rule(stage)
         if misfit := fit.misfit(entry, [] if test == entry.id else [test]):
             return Placement(test, stage.name, "unfit", misfit.source, misfit.reason)
         reason = ""

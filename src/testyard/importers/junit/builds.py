@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct, structs
 
-from testyard.core.config.catalog import Catalog
+from testyard.core.config.project import ProjectConfig
 from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.results import Result
@@ -85,18 +85,18 @@ def _matches(pattern: str, labels: Labels) -> Iterator[tuple[str, Labels]]:
 class StageFinder:
     """Files a report under a stage and its hardware. Under any other, no run would find it."""
 
-    def __init__(self, catalog: Catalog, stored_hardware: Collection[str]) -> None:
-        self._catalog = catalog
-        self._by_name = {name: one for one in catalog.stages for name in one.shard_names}
-        self._by_name |= {one.name: one for one in catalog.stages}
-        kinds = {*stored_hardware, *map(self._hardware, catalog.stages)}
+    def __init__(self, config: ProjectConfig, stored_hardware: Collection[str]) -> None:
+        self._config = config
+        self._by_name = {name: one for one in config.stages for name in one.shard_names}
+        self._by_name |= {one.name: one for one in config.stages}
+        kinds = {*stored_hardware, *map(self._hardware, config.stages)}
         self._kinds = {kind.casefold(): kind for kind in kinds}
         self.notes: dict[str, None] = {}
 
     def place(self, name: str | None, hardware: str | None, suite: str) -> StagePlan:
         """A stage of a plan, without shards. `suite` is the name that the report gives itself."""
         stage = self._named(name, hardware) if name else self._only(hardware, suite)
-        pool = self._catalog.pool(stage)
+        pool = self._config.pool(stage)
         if hardware and not self._runs_on(stage, hardware):
             return self._on_other_hardware(stage, self._kinds.get(hardware.casefold(), hardware))
         devices = (stage.gpus or 0) // stage.nodes
@@ -105,10 +105,10 @@ class StageFinder:
         return StagePlan(config=stage, pool=pool, reason=Purpose.IMPORTED, devices=devices)
 
     def _hardware(self, stage: Stage) -> str:
-        return hardware_of(stage, self._catalog.pool(stage))
+        return hardware_of(stage, self._config.pool(stage))
 
     def _runs_on(self, stage: Stage, hardware: str) -> bool:
-        pool = self._catalog.pool(stage)
+        pool = self._config.pool(stage)
         names = (self._hardware(stage), pool.name, pool.gpu or "", *pool.aliases)
         return hardware.casefold() in map(str.casefold, names)
 
@@ -127,7 +127,7 @@ class StageFinder:
     def _only(self, hardware: str | None, suite: str) -> Stage:
         if suite in self._by_name:  # as `--junit` writes it
             return self._by_name[suite]
-        stages = [one for one in self._catalog.stages if one.kind != "build"]
+        stages = [one for one in self._config.stages if one.kind != "build"]
         stages = [one for one in stages if hardware and self._runs_on(one, hardware)] or stages
         if len(stages) == 1:
             return stages[0]

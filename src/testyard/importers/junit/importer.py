@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 from sqlalchemy import Connection, delete, func, insert, select, update
 from sqlalchemy.exc import IntegrityError
 
-from testyard.core.config.catalog import Catalog
+from testyard.core.config.project import ProjectConfig
 from testyard.core.engine.inputs import digest_of, note_inputs
 from testyard.core.engine.survey import needs_survey
 from testyard.core.engine.verdict import StageReport
@@ -70,7 +70,7 @@ class ImportedHistory(Struct, frozen=True):
 def import_reports(
     database: Database,
     project: Project,
-    catalog: Catalog,
+    config: ProjectConfig,
     planner: Planner,
     found: Sequence[ReportPath],
     options: ImportOptions,
@@ -81,7 +81,7 @@ def import_reports(
     with database.read() as connection:
         last_ran = _last_ran(connection, repository)
         known = _runs_by_file(connection, repository)
-    builds = Builds(project, StageFinder(catalog, last_ran), catalog.secrets)
+    builds = Builds(project, StageFinder(config, last_ran), config.secrets)
     files = builds.read_files(found, options.skip_broken)
     if options.replace:
         _replace(database, files, known, options.dry_run)

@@ -49,11 +49,11 @@ _NEAR = 0.8  # post_merge is 0.74 like pre_merge
 _TABLES = ("tests", "pool", "template", "stage", "checkout", "trigger")
 
 
-class Catalog:
+class ProjectConfig:
     def __init__(
         self,
         root: Path,
-        make_hooks: Callable[["Catalog"], Hooks],
+        make_hooks: Callable[["ProjectConfig"], Hooks],
         site: Path | None,
         start: str,
         find_gpus: Callable[[], FoundGpus | None],
@@ -105,7 +105,7 @@ class Catalog:
         if not self._conflicts:
             return
         pools = without_conflicts(self._server_pools, self._conflicts)
-        as_in_tree = Catalog(
+        as_in_tree = ProjectConfig(
             self.root, self._make_hooks, None, self.start or ".", self._find_gpus, pools
         )
         for stage, meant in zip(self.stages, as_in_tree.stages, strict=True):
