@@ -1,4 +1,4 @@
-"""Scripts are followed on paper. Real bash says what the answer is."""
+"""Scripts are followed without being run. Real bash says what the answer is."""
 
 import subprocess
 
