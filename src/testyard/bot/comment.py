@@ -11,7 +11,7 @@ from testyard.bot.lost import Loss
 from testyard.bot.pipeline import Pipeline
 from testyard.bot.triage import FailureGroup
 from testyard.core.model.plan import Plan, StagePlan
-from testyard.core.model.results import Outcome, RemarkKind, Report, Result, Severity, Verdict
+from testyard.core.model.results import Outcome, Report, Result, Severity, Verdict
 from testyard.core.model.run import Progress
 from testyard.core.model.units import count, format_duration
 from testyard.core.report.metrics import TABLE_HEADER, comparison_rows
@@ -256,7 +256,7 @@ def _remarks(data: CommentData) -> Iterator[str]:
     else:
         lines, remarks = [], data.report.remarks
     for remark in sorted(remarks, key=lambda one: one.severity is Severity.NOTE):
-        is_machines = remark.kind is RemarkKind.INFRASTRUCTURE
+        is_machines = remark.blames_infrastructure
         text = f"{remark.stage}: " * bool(remark.stage) + remark.message
         detail = f" {inline_code(remark.detail, 400)}" * bool(remark.detail)
         lines.append(f"- {inline_code(text, 400)}{detail}" + ": *infrastructure*" * is_machines)

@@ -25,6 +25,7 @@ _VARYING = re.compile(r"0x[0-9a-f]+|\d+\.\d+|\d{3,}|/tmp/\S+")
 class LabelledFailure(Struct, frozen=True):
     result: Result
     label: str
+    is_new: bool | None  # None if no earlier run tells
 
 
 class FailureGroup(Struct, frozen=True):
@@ -55,31 +56,34 @@ def triage_against(
     for result in [one for one in results if one.outcome.is_failure][:_MOST_LABELLED]:
         span = result.leading_output
         excerpt = result.detail[-_EXCERPT:] or (read_span(span, _EXCERPT) if span else "")
+        is_new: bool | None
         if cause := outside_cause(result.reason, excerpt):
-            label = "infrastructure"
+            label, is_new = "infrastructure", False
         else:
             precedents = baselines.precedents(connection, runs, result.stage, result.id)
-            label = _label(precedents, runs, has_base)
+            label, is_new = _label(precedents, runs, has_base)
         # The same words from the same place. A command that says nothing shares no cause.
         place = excerpt.strip().rpartition("\n")[2] or (result.stage, result.id)
         signature = cause or (_VARYING.sub("#", result.reason), place)
         group = groups.setdefault(signature, FailureGroup(cause or result.reason, excerpt, []))
-        group.failures.append(LabelledFailure(result, label))
+        group.failures.append(LabelledFailure(result, label, is_new))
     return sorted(groups.values(), key=lambda group: -len(group.failures))
 
 
-def _label(precedents: list[Precedent], runs: list[int], has_base: bool) -> str:
+def _label(precedents: list[Precedent], runs: list[int], has_base: bool) -> tuple[str, bool | None]:
     telling = [one for one in precedents if _is_telling(one)]
     passed_on = {one.commit for one in telling if one.outcome in PASSED_OR_REUSED}
     failed_on = {one.commit for one in telling if one.outcome.is_failure}
     if passed_on & failed_on or any(one.outcome is Outcome.FLAKY for one in telling):
-        return "known flaky"
+        return "known flaky", False
     if telling and telling[0].outcome.is_failure:
         words = "also fails on the base" if has_base else "failed before"
-        return f"{words} (run {telling[0].run})"
+        return f"{words} (run {telling[0].run})", False
     if not has_base:
-        return f"new since run {telling[0].run}" if telling else "no earlier result"
-    return "new in this change" + ("" if runs else ", for all I know: the base has had no run")
+        return (f"new since run {telling[0].run}", True) if telling else ("no earlier result", None)
+    return "new in this change" + (
+        "" if runs else ", for all I know: the base has had no run"
+    ), True
 
 
 def _is_telling(precedent: Precedent) -> bool:

@@ -21,7 +21,7 @@ from testyard.core.config.pools import facts_of
 from testyard.core.config.project import ProjectConfig
 from testyard.core.config.stages import stages_before, stages_by_todo
 from testyard.core.model.diagnostic import Diagnostic, Level, unreadable
-from testyard.core.model.errors import Source, did_you_mean
+from testyard.core.model.errors import MalformedLine, Source, did_you_mean
 from testyard.core.model.stage import CONFIG, Entry, Stage, platform_names
 from testyard.core.model.units import count, some_of
 from testyard.core.planning.listing import Listing, Listings
@@ -38,7 +38,7 @@ def unreadable_lines(context: CheckContext) -> Iterator[Diagnostic]:
     lines = lru_cache(_lines)
     for error in listings.faults:
         source = error.source or Source(CONFIG)
-        is_line = error.message.startswith("malformed") and source.line
+        is_line = isinstance(error, MalformedLine) and source.line
         # Two malformed lines may well have one message, so their text tells them apart.
         text = lines(listings.config.root, source.path)[source.line - 1 :][:1] if is_line else []
         yield unreadable(error, "".join(text).strip())

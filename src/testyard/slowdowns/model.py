@@ -163,6 +163,7 @@ class Sample(Struct, frozen=True, kw_only=True):
     has_run: bool = False  # the test itself, and not only a build
     value: float | None = None  # for a failure 1 or 0; None if nothing could be measured
     reason: str = ""  # why not, or why it failed
+    fault: Literal["", "failed", "uncollected"] = ""  # of the test, if that is why not
     may_repeat: bool = False  # what kept it from a value need not be the commit's doing
     gpu_seconds: float = 0  # a stage without GPUs counts as one
     has_timed_out: bool = False  # so its value is only the least that it would have taken

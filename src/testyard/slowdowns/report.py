@@ -279,7 +279,10 @@ def bisection_fields(bisection: Bisection) -> dict[str, Any]:
         "gpu_seconds": round(bisection.gpu_seconds, 3),
         "question": msgspec.to_builtins(bisection.question),
         "slowdown": bisection.slowdown,
-        "evidence": msgspec.to_builtins(bisection.samples),
+        "evidence": [
+            {key: value for key, value in fields.items() if key != "fault"}
+            for fields in msgspec.to_builtins(bisection.samples)
+        ],
     }
 
 

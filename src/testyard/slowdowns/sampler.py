@@ -36,7 +36,6 @@ from testyard.worker.job import VERIFY
 CANCELLED = "its run was cancelled"
 _CLEARLY, _LEAST_RISE = 1.1, 0.1  # a factor, and seconds beyond it
 _EACH_SIDE = 3  # samples, before which nothing is concluded
-_UNCOLLECTED = "it cannot be collected"
 _TIMED = (Outcome.PASSED, Outcome.FLAKY, Outcome.XFAILED, Outcome.TIMED_OUT)
 
 
@@ -208,7 +207,7 @@ def _as_failure(sample: Sample) -> Sample:
     """A sample that was read as a duration."""
     if sample.value is not None:
         return structs.replace(sample, value=float(bool(sample.reason)))
-    has_failed = sample.reason.startswith("it failed")
+    has_failed = sample.fault == "failed"
     return structs.replace(sample, value=1.0, may_repeat=False) if has_failed else sample
 
 
@@ -266,6 +265,8 @@ def _first_failure(results: Sequence[Result]) -> Result | None:
 
 def _valueless(sample: Sample, own: Sequence[Result]) -> Sample:
     failed = _first_failure(own)
+    if failed and not outside_cause(failed.reason, failed.detail):
+        sample = structs.replace(sample, fault="failed")
     return structs.replace(sample, reason=_told(failed or own[0]), may_repeat=bool(failed))
 
 
@@ -277,16 +278,17 @@ def _without_result(
     above: Sequence[Result],
 ) -> Sample:
     if failed := _first_failure(above or report.tests):
-        what = _UNCOLLECTED if above else f"{failed.stage} failed"
+        what = "it cannot be collected" if above else f"{failed.stage} failed"
         is_outage = bool(outside_cause(failed.reason, failed.detail))
         sample = structs.replace(sample, reason=f"{what}: {failed.reason}", may_repeat=is_outage)
+        sample = structs.replace(sample, fault="uncollected") if above else sample
         # A broken import is the failure that is sought only if the bad commit has it too.
-        of_bad = (one.reason for one in (*earlier, sample) if one.is_of(question.bad))
-        is_sought = bool(above) and any(reason.startswith(_UNCOLLECTED) for reason in of_bad)
+        of_bad = (one.fault for one in (*earlier, sample) if one.is_of(question.bad))
+        is_sought = bool(above) and "uncollected" in of_bad
         if is_sought and question.symptom == "failure" and not is_outage:
             return structs.replace(sample, value=1.0)
         return sample
     remarks = [one for one in report.remarks if one.severity is not Severity.NOTE]
     told = [one.message for one in remarks] + [_told(one) for one in report.tests[-1:]]
-    is_short = any(one.message.startswith("not finished") for one in remarks)
+    is_short = any(one.is_of_unfinished_shard for one in remarks)
     return structs.replace(sample, reason=[*told, "it did not run"][0], may_repeat=is_short)

@@ -80,4 +80,17 @@ def _save(connection: Connection, table: Table, value: T, **columns: object) -> 
 
 def _load(connection: Connection, kind: type[T], query: Select[int, str]) -> list[T]:
     rows = connection.execute(query)
-    return [structs.replace(msgspec.json.decode(body, type=kind), id=at) for at, body in rows]
+    found = (structs.replace(msgspec.json.decode(body, type=kind), id=at) for at, body in rows)
+    return list(map(_upgraded, found))
+
+
+def _upgraded(value: T) -> T:
+    """Earlier releases told a sample's fault only by the words of its reason."""
+    if not isinstance(value, Bisection):
+        return value
+    faults = {"it failed": "failed", "it cannot be collected": "uncollected"}
+    samples = (
+        structs.replace(one, fault=one.fault or faults.get(one.reason.partition(":")[0], ""))
+        for one in value.samples
+    )
+    return structs.replace(value, samples=tuple(samples))

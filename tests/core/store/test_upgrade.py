@@ -5,6 +5,8 @@ import json
 import pytest
 
 from testyard.core.engine.events import decode_event
+from testyard.core.model.errors import Source
+from testyard.core.model.plan import LeftOut
 from testyard.core.model.results import Outcome, RemarkKind, Result
 from testyard.core.store.results import decode_remarks
 from testyard.core.store.upgrade import upgraded
@@ -42,9 +44,16 @@ def test_an_interrupt_and_a_lost_keeper_are_recognized():
 def test_a_remarks_message_gives_its_kind():
     kinds = {
         "not a pass, but allow_failure": RemarkKind.ALLOWED_FAILURE,
-        "attempt 1 of a was lost: NODE_FAIL": RemarkKind.INFRASTRUCTURE,
-        "not finished: a lost all 3 attempts to the infrastructure": RemarkKind.INFRASTRUCTURE,
+        "attempt 1 of a was lost: NODE_FAIL": RemarkKind.LOST_ATTEMPT,
+        "not finished: a lost all 3 attempts to the infrastructure": RemarkKind.OUT_OF_ATTEMPTS,
+        "not finished: its job was refused": RemarkKind.UNFINISHED,
+        "its logs and artifacts have been pruned": RemarkKind.PRUNED,
         "no tests found": RemarkKind.OTHER,
     }
     stored = json.dumps([{"severity": "note", "message": message} for message in kinds])
     assert {one.message: one.kind for one in decode_remarks(stored)} == kinds
+
+
+def test_a_waived_entrys_reason_gives_its_line():
+    stored = LeftOut("t", Outcome.WAIVED, "a bug (again) (lists/a.txt:3)")
+    assert upgraded(stored).waiver == ("a bug (again)", Source("lists/a.txt", 3))

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from testyard.core.config.files import odd_character, read_text
-from testyard.core.model.errors import Source, UsageError, suggest
+from testyard.core.model.errors import MalformedLine, Source, UsageError, suggest
 from testyard.core.model.stage import Entry
 
 MAX_LINE = 16_384
@@ -47,6 +47,10 @@ class _Malformed(Exception):
     pass
 
 
+class _Unclosed(_Malformed):
+    pass
+
+
 def parse_lines(text: str, name: str) -> Iterator[Entry | UsageError]:
     for number, line in enumerate(text.split("\n"), 1):
         try:
@@ -65,7 +69,8 @@ def parse_line(line: str, source: Source) -> Entry | None:
         return _parse(line, source)
     except _Malformed as error:
         message, *fix = error.args
-        raise UsageError(f"malformed line: {message}", fix[0] if fix else _SHAPE, source) from None
+        is_unclosed = isinstance(error, _Unclosed)
+        raise MalformedLine(message, fix[0] if fix else _SHAPE, source, is_unclosed) from None
 
 
 def _parse(line: str, source: Source) -> Entry:
@@ -89,7 +94,7 @@ def _parse_in_full(line: str, source: Source) -> Entry:
     platform = None
     if line.startswith("full:"):
         if not (scope := re.match(r"full:([^/\s:]+)/(?=\S)", line)):
-            raise _Malformed("its scope is not closed", "Write full:PLATFORM/ before the id.")
+            raise _Unclosed("its scope is not closed", "Write full:PLATFORM/ before the id.")
         platform, line = scope[1], line[scope.end() :]
     words, end = _words(line)
     text = line[:end].strip()
@@ -116,7 +121,7 @@ def _words(line: str) -> tuple[list[str], int]:
             at = _closing(line, at) + 1
         elif char in "\"'" and (at == start or line[start] == "-"):
             if (at := line.find(char, at + 1) + 1) == 0:
-                raise _Malformed(f"a {char} is not closed", f"Add the closing {char}.")
+                raise _Unclosed(f"a {char} is not closed", f"Add the closing {char}.")
         elif char in ")]":
             raise _Malformed(f"a {char} closes nothing", "Remove it, or add the opening one.")
         else:
@@ -143,7 +148,7 @@ def _closing(line: str, start: int) -> int:
         depth += 1 if bracket[0] == opener else -1
         if not depth:
             return bracket.start()
-    raise _Malformed(f"a {opener} is not closed", f"Add the closing {closer}.")
+    raise _Unclosed(f"a {opener} is not closed", f"Add the closing {closer}.")
 
 
 def _paths_and_args(text: str, words: list[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -18,7 +18,7 @@ from msgspec import Struct
 from testyard.core.config.entries import parse_line, parse_lines
 from testyard.core.config.files import read_text
 from testyard.core.config.yaml_nodes import compose
-from testyard.core.model.errors import Source, UsageError, suggest
+from testyard.core.model.errors import MalformedLine, Source, UsageError, suggest
 from testyard.core.model.gpus import find_gpu
 from testyard.core.model.stage import Entry, Fact
 
@@ -180,10 +180,10 @@ class _YamlReader:
         try:
             if not isinstance(node, yaml.ScalarNode):
                 fix = "Put the whole line in quotes: YAML reads ': ' as the start of a value."
-                raise UsageError("malformed line: it is not text", fix, self._source(node))
+                raise MalformedLine("it is not text", fix, self._source(node))
             return parse_line(node.value, self._source(node))
         except UsageError as error:
-            if "is not closed" in error.message:
+            if isinstance(error, MalformedLine) and error.is_unclosed:
                 error.fix += " If the line holds ' #', put it in quotes: YAML cuts it there."
             self._errors.append(error)
             return None

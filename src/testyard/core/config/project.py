@@ -29,7 +29,7 @@ from testyard.core.config.pools import (
 from testyard.core.config.stages import Definition, read_defaults, read_stages
 from testyard.core.config.triggers import read_triggers
 from testyard.core.executors import executor_of
-from testyard.core.model.errors import Source, UsageError, suggest
+from testyard.core.model.errors import MalformedLine, Source, UsageError, suggest
 from testyard.core.model.gpus import find_gpu
 from testyard.core.model.stage import (
     CONFIG,
@@ -348,5 +348,5 @@ def _is_marked(entry: Entry) -> bool:
 
 def _as_waiver(line: Entry | UsageError) -> Entry | UsageError:
     if isinstance(line, Entry) and not _is_marked(line):
-        return UsageError("malformed line: it has no marker", "Add SKIP (reason).", line.source)
+        return MalformedLine("it has no marker", "Add SKIP (reason).", line.source)
     return line

@@ -38,7 +38,7 @@ from testyard.core.executors import executor_of
 from testyard.core.executors.base import Executor, JobStatus, Launch, Refused, Waiting
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.results import Remark, Report, Severity, Verdict
-from testyard.core.model.run import Attempt, AttemptState, Run, folder_name
+from testyard.core.model.run import REUSED, Attempt, AttemptState, Run, folder_name
 from testyard.core.model.stage import Pool
 from testyard.core.store.database import Database, is_out_of_room
 from testyard.core.store.runs import Runs
@@ -212,7 +212,7 @@ class Reconciler:
         attempt = self._next_attempt(shard, AttemptState.FINISHED)
         attempt.folder.mkdir(parents=True, exist_ok=True)
         write_whole(AttemptFolder(attempt.folder).events, b"".join(map(encode, stream)))
-        self._runs.add_attempt(structs.replace(attempt, reason="reused"))
+        self._runs.add_attempt(structs.replace(attempt, reason=REUSED))
         shard.add(attempt)
         shard.events.read()
 

@@ -159,18 +159,21 @@ class RunState:
 
     def report(self, remarks: tuple[Remark, ...] = ()) -> Report:
         stage_stops = self.stage_stops()
-        stops, notes, kind = {}, list(remarks), RemarkKind.INFRASTRUCTURE
+        stops, notes = {}, list(remarks)
         for name, one in self.shards.items():
             losses = one.losses
             for lost in losses:
                 message = f"attempt {lost.number} of {name} was lost: {lost.reason}"
-                notes.append(Remark(Severity.NOTE, message, one.stage.name, kind=kind))
+                notes.append(
+                    Remark(Severity.NOTE, message, one.stage.name, kind=RemarkKind.LOST_ATTEMPT)
+                )
             if one.attempts and one.attempts[-1].state is AttemptState.REFUSED:
                 stops[name] = Stop("its job was refused")
                 notes.append(Remark(Severity.MISUSE, one.attempts[-1].reason, one.stage.name))
             elif len(losses) >= MAX_LOSSES:
                 stops[name] = Stop(
-                    f"{name} lost all {MAX_LOSSES} attempts to the infrastructure", kind
+                    f"{name} lost all {MAX_LOSSES} attempts to the infrastructure",
+                    RemarkKind.OUT_OF_ATTEMPTS,
                 )
             elif not one.events.ended:
                 stops[name] = Stop(stage_stops.get(one.stage.name, "the run has not ended"))

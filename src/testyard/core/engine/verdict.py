@@ -40,7 +40,7 @@ class Stop(Struct, frozen=True):
     """Why a shard did not finish."""
 
     reason: str
-    kind: RemarkKind = RemarkKind.OTHER
+    kind: RemarkKind = RemarkKind.UNFINISHED
 
 
 Stops = Mapping[str, Stop]  # by shard

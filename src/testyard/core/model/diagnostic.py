@@ -8,7 +8,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from testyard.core.model.errors import Source, UsageError
+from testyard.core.model.errors import MalformedLine, Source, UsageError
 from testyard.core.model.stage import CONFIG
 
 
@@ -32,6 +32,6 @@ class Diagnostic(Struct, frozen=True):
 def unreadable(error: UsageError, text: str = "") -> Diagnostic:
     """For a line or a file that other commands would refuse. `text` is that of the line."""
     source = error.source or Source(CONFIG)
-    rule = "malformed-line" if error.message.startswith("malformed") else "unreadable-file"
+    rule = "malformed-line" if isinstance(error, MalformedLine) else "unreadable-file"
     message = f"{error.message}. {error.fix}" if error.fix else error.message
     return Diagnostic(rule, Level.ERROR, source, message, text or f"{source.path}: {error.message}")

@@ -36,6 +36,14 @@ class UsageError(Exception):
         self.source = self.source and Source(self.source.path.replace(old, new), self.source.line)
 
 
+class MalformedLine(UsageError):
+    """A line of a list or of the waivers cannot be read, though its file can."""
+
+    def __init__(self, why: str, fix: str, source: Source, is_unclosed: bool = False) -> None:
+        super().__init__(f"malformed line: {why}", fix, source)
+        self.is_unclosed = is_unclosed  # a quote, a bracket or a scope
+
+
 def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:
     """A sentence with the nearest of the known names."""
     names = {name.lower(): name for name in known}

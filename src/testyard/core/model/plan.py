@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
+from testyard.core.model.errors import Source
 from testyard.core.model.metrics import Thresholds
 from testyard.core.model.request import Request
 from testyard.core.model.results import Outcome, Remark, Report, Severity
@@ -60,10 +61,11 @@ class Shard(Struct, frozen=True):
         return sorted({share.step for share in self.entries})
 
 
-class LeftOut(Struct, frozen=True):
+class LeftOut(Struct, frozen=True, omit_defaults=True):
     id: str
     outcome: Outcome
     reason: str
+    waiver: tuple[str, Source] | None = None  # its own reason, and its line
 
 
 class StagePlan(Struct, frozen=True, kw_only=True):

@@ -56,7 +56,9 @@ class RemarkKind(StrEnum):
 
     OTHER = ""
     ALLOWED_FAILURE = "allowed_failure"  # the stage did not pass, and has `allow_failure`
-    INFRASTRUCTURE = "infrastructure"  # it tells of lost attempts
+    LOST_ATTEMPT = "infrastructure"
+    OUT_OF_ATTEMPTS = "out_of_attempts"  # a shard did not finish, since it lost them all
+    UNFINISHED = "unfinished"  # a shard did not finish, for any other reason
     PRUNED = "pruned"  # it tells what is gone of the run
 
 
@@ -69,6 +71,14 @@ class Remark(Struct, frozen=True):
     detail: str = ""
     partial: bool = False  # it names something that has narrowed or overridden the run
     kind: RemarkKind = RemarkKind.OTHER
+
+    @property
+    def blames_infrastructure(self) -> bool:
+        return self.kind in (RemarkKind.LOST_ATTEMPT, RemarkKind.OUT_OF_ATTEMPTS)
+
+    @property
+    def is_of_unfinished_shard(self) -> bool:
+        return self.kind in (RemarkKind.UNFINISHED, RemarkKind.OUT_OF_ATTEMPTS)
 
 
 def partial_because(cause: str, stage: str = "") -> Remark:

@@ -14,6 +14,7 @@ from msgspec import Struct
 from testyard.core.model.plan import Plan
 from testyard.core.model.results import Verdict
 
+REUSED = "reused"  # stored in place of an attempt's reason
 BISECTION_PREFIX = "bisection "  # with its id, the `change` of a bisection's runs
 
 
@@ -96,6 +97,11 @@ class Attempt(Struct, frozen=True, kw_only=True):
     stored: float | None = None  # from then until it began, it was queued
     driver: str | None = None  # of its GPUs
     timed_out: bool = False  # Its executor ended it at its time limit.
+
+    @property
+    def is_reused(self) -> bool:
+        """It was never launched, since all its results were reused."""
+        return self.reason == REUSED
 
     @property
     def is_active(self) -> bool:

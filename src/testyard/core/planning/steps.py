@@ -19,7 +19,7 @@ from testyard.core.model.plan import FittingTests, LeftOut
 from testyard.core.model.request import Request, without_selection
 from testyard.core.model.results import Outcome
 from testyard.core.model.stage import Entry, Stage, as_id, in_project
-from testyard.core.planning.waivers import WaiverCache, reason_of
+from testyard.core.planning.waivers import NO_REASON, WaiverCache, reason_of
 from testyard.worker.ids import EVERYTHING, file_of, is_within, scopes_of
 from testyard.worker.job import SHELL, CommandStep, ImageStep, Mark, PytestStep, Step, Suite
 
@@ -159,7 +159,8 @@ class StepBuilder:
         if self._request.selection.waived:
             scopes = scopes if waiver else self._waived_parts(scopes)
         elif waiver:
-            self.left_out.append(LeftOut(entry.id, Outcome.WAIVED, reason_of(waiver)))
+            said = waiver.skip or NO_REASON, waiver.source
+            self.left_out.append(LeftOut(entry.id, Outcome.WAIVED, reason_of(waiver), said))
             return []
         return [] if scopes and self._leave_out_unfit(entry, root, scopes) else scopes
 

@@ -14,6 +14,8 @@ from testyard.core.model.stage import Entry, Stage, scope_names
 from testyard.worker.ids import EVERYTHING, nodes_of, scopes_of
 from testyard.worker.job import Mark
 
+NO_REASON = "no reason given"
+
 _NOTHING_SAID = (None, None, None)
 
 
@@ -23,7 +25,7 @@ def key_of(line: Entry) -> str:
 
 
 def reason_of(waiver: Entry) -> str:
-    return f"{waiver.skip or 'no reason given'} ({waiver.source})"
+    return f"{waiver.skip or NO_REASON} ({waiver.source})"
 
 
 class Waivers:

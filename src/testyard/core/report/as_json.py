@@ -108,7 +108,9 @@ def stage_fields(stage: StagePlan) -> dict[str, Any]:
             }
             for shard in stage.shards
         ],
-        "left_out": stage.left_out,
+        "left_out": [
+            {"id": one.id, "outcome": one.outcome, "reason": one.reason} for one in stage.left_out
+        ],
         "unfit_inside": [{"tests": k, "reason": why} for k, why in stage.unfit_inside.items()],
     }
 

@@ -36,6 +36,7 @@ from testyard.core.store.schema import (
     plans,
     runs,
 )
+from testyard.core.store.upgrade import upgraded
 
 Packages = dict[str, str]  # name to version
 # Gets a new run's id, and stores what must be stored with it. If it raises, there is no run.
@@ -77,10 +78,9 @@ class Runs:
             row = connection.execute(query).mappings().first()
         if row is None:
             raise UsageError(f"there is no run {run_id}", "List them with: testyard show --list")
+        plan = msgspec.json.decode(zlib.decompress(row["plan"]), type=Plan, dec_hook=decode_step)
         fields = _fields(row) | {
-            "plan": sized(
-                msgspec.json.decode(zlib.decompress(row["plan"]), type=Plan, dec_hook=decode_step)
-            ),
+            "plan": sized(upgraded(plan)),
             "provenance": msgspec.convert(_fields(row), Provenance),
             "snapshot": row["snapshot"] and msgspec.json.decode(row["snapshot"]),
         }

@@ -38,6 +38,7 @@ class _ResultDetails(Struct, frozen=True):
 
     result: Result
     label: str
+    is_new: bool | None
     command: str | None
     outputs: list[PrintedOutput]
     logs: list[LogFile]  # of its shard
@@ -61,13 +62,13 @@ class _Details:
         self._view = view
         self._logs: dict[str, list[LogFile]] = {}
 
-    def of(self, result: Result, label: str = "") -> _ResultDetails:
+    def of(self, result: Result, label: str = "", is_new: bool | None = None) -> _ResultDetails:
         if result.shard not in self._logs:
             own = (one for one in self._view.attempts if one.shard == result.shard)
             self._logs[result.shard] = [log for one in own for log in logs_of(one)]
         logs = self._logs[result.shard]
         return _ResultDetails(
-            result, label, self._view.reproduce(result), outputs_of(result, logs), logs
+            result, label, is_new, self._view.reproduce(result), outputs_of(result, logs), logs
         )
 
 
@@ -126,7 +127,7 @@ def _overview(view: RunView, most_failures: int) -> dict[str, Any]:
     failed = sum(counts.get(outcome, 0) for outcome in FAILURES)
     failures = view.results(ResultFilter(outcomes=FAILURES), 0, most_failures) if failed else []
     groups = [
-        (group.cause, [cases.of(one.result, one.label) for one in group.failures])
+        (group.cause, [cases.of(one.result, one.label, one.is_new) for one in group.failures])
         for group in view.triage(failures)
     ]
     only_flaky = ResultFilter(outcomes=[Outcome.FLAKY])
@@ -234,7 +235,7 @@ def _timeline(view: RunView, failed_shards: set[str]) -> _Timeline | None:
 
 def _span(view: RunView, attempt: Attempt) -> _Span | None:
     ended = time.time() if attempt.is_active else attempt.ended
-    if ended is None or attempt.reason == "reused":
+    if ended is None or attempt.is_reused:
         return None
     began = min(view.began(attempt) or ended, ended)
     return _Span(attempt, min(attempt.stored or began, began), began, ended)

@@ -1,7 +1,6 @@
 """The waivers by age, and what the latest runs with `--waived` made of their tests."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -10,7 +9,7 @@ from msgspec import Struct
 
 from testyard.core.config.entries import parse_lines
 from testyard.core.config.files import without_bom
-from testyard.core.model.errors import Source, UsageError
+from testyard.core.model.errors import UsageError
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.results import Outcome, Result
 from testyard.core.model.stage import Entry, is_on_platform
@@ -26,7 +25,6 @@ _WAIVERS_A_PAGE = 100
 _RUNS_FOR_FILES = 3
 _WAIVED_RUNS_READ = 3
 _RESULTS_READ = 10_000
-_REASON = re.compile(r"(.*) \((.+):(\d+)\)")  # as `reason_of` words it
 
 
 class _WaivedResult(Struct, frozen=True):
@@ -88,12 +86,12 @@ def listing(request: PageRequest) -> Page:
 
 
 def _planned_skips(stages: Iterable[StagePlan]) -> dict[str, list[Entry]]:
-    """By file. A SKIP within a list is known only by the reason that it leaves in a plan."""
+    """By file. A SKIP within a list is known only from the plans that it has affected."""
     skips: dict[str, list[Entry]] = defaultdict(list)
     for one in dict.fromkeys(one for stage in stages for one in stage.left_out):
-        if one.outcome is Outcome.WAIVED and (said := _REASON.fullmatch(one.reason)):
-            source = Source(said[2], int(said[3]))
-            skips[said[2]].append(Entry(id=one.id, source=source, paths=(one.id,), skip=said[1]))
+        if one.waiver:
+            reason, source = one.waiver
+            skips[source.path].append(Entry(id=one.id, source=source, paths=(one.id,), skip=reason))
     return skips
 
 
