@@ -282,7 +282,7 @@ def lost_gpus(database: Database, run: Run, report: Report) -> Iterator[Remark]:
 
 
 def _passes_of(connection: Connection, run: Run, stage: StagePlan) -> tuple[_PassesKey, _Passes]:
-    """Other options may let other tests pass, so they have a record of their own."""
+    """Other pytest options may let other tests pass, so they have a record of their own."""
     options = without_selection(without_display(run.plan.request.all_pytest_args))
     plain = _PassesKey(run.provenance.repository, stage.hardware, stage.name, "")
     key = plain._replace(options=digest_of(options)) if options else plain

@@ -6,6 +6,7 @@ both as suspects, which may go first. The end of a run stores what it has added 
 """
 
 import dataclasses
+import re
 import time
 import zlib
 from collections import defaultdict
@@ -19,7 +20,7 @@ from testyard.core.engine.events import EventsByShard, ShardEvents
 from testyard.core.engine.state import RunState
 from testyard.core.engine.verdict import by_stage
 from testyard.core.model.plan import Plan, StagePlan
-from testyard.core.model.results import PASSES, Outcome, Remark, Report, Result, Severity, is_outage
+from testyard.core.model.results import PASSES, Outcome, Remark, Report, Result, Severity
 from testyard.core.model.run import Purpose, Run
 from testyard.core.model.units import count
 from testyard.core.store.database import Database
@@ -198,7 +199,7 @@ def failures_of(
     failed = {test: one.message for events in own for test, one in events.bad_endings.items()}
     # So does a test that no attempt got through, since it may hang only after the others.
     failed |= {t: "it never ended" for one in own for t in one.need_company if t not in one.tries}
-    failed |= {r.id: r.reason for r in results if r.outcome.is_failure and not is_outage(r.reason)}
+    failed |= {r.id: r.reason for r in results if r.outcome.is_failure and not _is_outage(r.reason)}
     passed = {one.id for one in results if standing and one.outcome in PASSES} - failed.keys()
     sequences = [one for events in own for one in events.sequences]
     if benchmarks := stage.benchmarks:  # each has its own servers, and none is reused
@@ -211,6 +212,11 @@ def failures_of(
     lifted = _lifted(passed & standing.keys(), standing, sequences)
     lifted |= _collected_again(standing, results)
     return FailureChanges(new, companies, tuple(sorted(lifted)))
+
+
+def _is_outage(reason: str) -> bool:
+    """Goes by the last error alone, since a test may handle an outage, or assert its words."""
+    return bool(outside_cause(reason)) and not re.search(r"\bassert\b|AssertionError", reason)
 
 
 def _process_enders(events: ShardEvents) -> Iterator[str]:

@@ -1,4 +1,7 @@
-"""Errors that the user can fix, and where they are."""
+"""Errors that the user can fix, where they are, and what a misspelt name may mean.
+
+Any package raises `UsageError`. The command line prints it, and the bot replies with it.
+"""
 
 import difflib
 import heapq

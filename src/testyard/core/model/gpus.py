@@ -1,6 +1,7 @@
-"""The GPU table. Memory is the total that `nvidia-smi` prints, a little more than CUDA offers.
+"""The table of GPU models, which pools name, executors recognize and fit takes its sizes from.
 
-A GB10 shares the host's memory, so its figure is CUDA's.
+Memory is the total that `nvidia-smi` prints, a little more than CUDA offers. A GB10 shares the
+host's memory, so its figure is CUDA's.
 """
 
 import csv

@@ -11,7 +11,6 @@ from typing import Literal
 from msgspec import Struct, structs
 
 Direction = Literal["higher", "lower"]
-HISTORY_SECONDS = 90 * 86400
 
 
 class Metric(Struct, frozen=True):

@@ -188,7 +188,6 @@ _OUTSIDE = {
 }
 # A test's own server on this machine is no outside dependency.
 _OWN = re.compile(r"localhost|127\.0\.0\.1|0\.0\.0\.0")
-_ASSERTION = re.compile(r"\bassert\b|AssertionError")
 
 
 def outside_cause(reason: str, detail: str = "") -> str | None:
@@ -197,8 +196,3 @@ def outside_cause(reason: str, detail: str = "") -> str | None:
     errors = [line for line in lines if line.startswith("E ")] or lines[-5:]
     text = "\n".join(line[:1000] for line in (reason, *errors) if not _OWN.search(line))
     return next((cause for cause, signs in _OUTSIDE.items() if re.search(signs, text)), None)
-
-
-def is_outage(reason: str) -> bool:
-    """Goes by the last error alone, since a test may handle an outage, or assert its words."""
-    return bool(outside_cause(reason)) and not _ASSERTION.search(reason)

@@ -1,4 +1,7 @@
-"""Durations and sizes as people write them."""
+"""Durations, sizes and counts as people write them.
+
+The config and the flags parse them here, and every report formats them here.
+"""
 
 import re
 from collections.abc import Iterable

@@ -13,12 +13,13 @@ import msgspec
 from sqlalchemy import Connection, delete, insert, select
 
 from testyard.core.model.history import History
-from testyard.core.model.metrics import HISTORY_SECONDS, PastValue, compare
+from testyard.core.model.metrics import PastValue, compare
 from testyard.core.model.results import PASSES, Report
 from testyard.core.model.run import Purpose, Run
 from testyard.core.store.database import write_in_batches
 from testyard.core.store.schema import history, past_values
 
+_VALUES_KEPT_FOR = 90 * 86400
 _LONGEST_NAME = 2000  # PostgreSQL cannot index much more
 _DECODERS = {
     field.name: msgspec.json.Decoder(get_args(field.type)[1]).decode
@@ -67,7 +68,7 @@ def load_past_values(
     query = (
         select(columns.run, columns.at, columns.value, columns.merged)
         .filter_by(repository=repository, branch=branch, settings=settings, metric=metric)
-        .where(columns.at > time.time() - HISTORY_SECONDS)
+        .where(columns.at > time.time() - _VALUES_KEPT_FOR)
         .order_by(columns.run)
     )
     return [PastValue(*row) for row in connection.execute(query)]
@@ -100,7 +101,7 @@ def save_past_values(connection: Connection, run: Run, report: Report) -> None:
                 }
                 for one in comparisons
             ]
-    is_spent = (past_values.c.at < time.time() - HISTORY_SECONDS) | (past_values.c.run == run.id)
+    is_spent = (past_values.c.at < time.time() - _VALUES_KEPT_FOR) | (past_values.c.run == run.id)
     connection.execute(delete(past_values).where(is_spent))
     if rows:
         connection.execute(insert(past_values), rows)
