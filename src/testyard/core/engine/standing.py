@@ -20,7 +20,15 @@ from testyard.core.engine.events import EventsByShard, ShardEvents
 from testyard.core.engine.state import RunState
 from testyard.core.engine.verdict import by_stage
 from testyard.core.model.plan import Plan, StagePlan
-from testyard.core.model.results import PASSES, Outcome, Remark, Report, Result, Severity
+from testyard.core.model.results import (
+    PASSES,
+    Outcome,
+    Remark,
+    Report,
+    Result,
+    Severity,
+    outside_cause,
+)
 from testyard.core.model.run import Purpose, Run
 from testyard.core.model.units import count
 from testyard.core.store.database import Database
