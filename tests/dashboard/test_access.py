@@ -45,11 +45,11 @@ def test_every_address_is_guarded(serve):
 
 
 def test_without_a_token_it_answers_no_proxy_and_no_other_name(serve):
-    site = serve()
+    web = serve()
     for headers in ({"Host": "ci.example.org"}, {"X-Forwarded-For": "192.0.2.1"}, {"Via": "1.1 p"}):
-        assert site.http.get("/", headers=headers).status_code == 403
-    assert site.http.get("/", headers={"Host": "localhost:9000"}).is_success  # as through ssh -L
-    with socket.create_connection(("127.0.0.1", site.http.base_url.port)) as connection:
+        assert web.http.get("/", headers=headers).status_code == 403
+    assert web.http.get("/", headers={"Host": "localhost:9000"}).is_success  # as through ssh -L
+    with socket.create_connection(("127.0.0.1", web.http.base_url.port)) as connection:
         connection.sendall(b"GET / HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n")
         assert b" 403 " in connection.recv(100)
 

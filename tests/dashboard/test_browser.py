@@ -20,8 +20,8 @@ def test_from_a_red_run_to_its_log_in_two_clicks_and_markup_stays_text(page, pro
     project.commit()
     project.git("switch", "-c", "<b>bold</b>")
     assert project.run().status == 1
-    site = serve()
-    page.goto(site.url)
+    web = serve()
+    page.goto(web.url)
     expect(page.get_by_role("link", name="<b>bold</b>")).to_be_visible()
     page.get_by_role("row").filter(has_text="failed").get_by_role("link").first.click()
     expect(page.locator(".failure li")).to_contain_text(f"test_kernel[{MARKUP}]")
@@ -32,7 +32,7 @@ def test_from_a_red_run_to_its_log_in_two_clicks_and_markup_stays_text(page, pro
     page.set_viewport_size({"width": 360, "height": 700})
     page.emulate_media(color_scheme="dark")
     for path in ("runs/1", "runs/1/tests", *map(str.lower, SECTIONS)):
-        page.goto(f"{site.url}/{path}")
+        page.goto(f"{web.url}/{path}")
         assert page.locator("main img, main script").count() == 0
         assert page.evaluate("document.documentElement.scrollWidth") == 360, path
 

@@ -23,26 +23,26 @@ TEST = "test_a.py::test_model"
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
-def site(request, serve, monkeypatch):
+def web(request, serve, monkeypatch):
     if request.param == "postgres":
         monkeypatch.setenv("TESTYARD_DATABASE", request.getfixturevalue("postgres"))
     return serve()
 
 
-def store(site, project, results, targets=(), hardware="1x H100", **origin):
+def store(web, project, results, targets=(), hardware="1x H100", **origin):
     origin = {"repository": project.root.name, "branch": "main"} | origin
     plan = Plan(request=Request(targets=targets), stages=())
-    run = Runs(site.database).create(plan, Provenance(**origin), project.root, "python", 1)
+    run = Runs(web.database).create(plan, Provenance(**origin), project.root, "python", 1)
     failed = sum(one.outcome.is_failure for one in results)
     verdict, seconds = Verdict.FAILED if failed else Verdict.PASSED, results[0].seconds
     place = {"stage": "unit", "pool": "h100", "hardware": hardware, "gpus": 1, "shards": 1}
     stage = StageResult(
         **place, verdict=verdict, tests=len(results), failed=failed, seconds=seconds
     )
-    with site.database.write() as connection:
+    with web.database.write() as connection:
         save_stage_result(connection, run.id, stage)
         report = Report(verdict=verdict, tests=tuple(results))
-        save_report(connection, site.database.home, run, report)
+        save_report(connection, web.database.home, run, report)
     return run.id
 
 
@@ -50,64 +50,64 @@ def result(outcome="passed", seconds=1, id=TEST, **more):
     return Result(id, "unit", Outcome(outcome), seconds, attempts=1, **more)
 
 
-def test_an_empty_history_says_what_to_do_and_a_wrong_address_what_is_wrong(site):
+def test_an_empty_history_says_what_to_do_and_a_wrong_address_what_is_wrong(web):
     for path in (one for one in VIEWS if "{" not in one and one != "/test"):
-        assert site.get(path).status_code == 200, path
-    assert "Start one with testyard run" in site.text("/")
+        assert web.get(path).status_code == 200, path
+    assert "Start one with testyard run" in web.text("/")
     for path in ("/runs/1", "/slowdowns/1", "/bisections/1", "/test", "/nowhere/at/all"):
-        answer = site.get(path)
+        answer = web.get(path)
         assert answer.status_code == 404 and "There is no" in answer.text
     for path in ("/runs/x", f"/runs/{2**70}", "/?verdict=red", "/?pull=-1", "/tests?q=%00"):
-        assert site.get(path).status_code == 400, path
-    assert site.get("/api/runs/7").json() == {"format": 1, "error": "There is no run 7."}
+        assert web.get(path).status_code == 400, path
+    assert web.get("/api/runs/7").json() == {"format": 1, "error": "There is no run 7."}
 
 
-def test_the_grid_shows_where_a_breakage_starts_and_no_pass_hides_it(site, project):
+def test_the_grid_shows_where_a_breakage_starts_and_no_pass_hides_it(web, project):
     commits = [str(digit) * 40 for digit in range(5)]
 
     def cells():
-        return re.findall('title="unit: ([^,"]*)', site.get("/commits").text)
+        return re.findall('title="unit: ([^,"]*)', web.get("/commits").text)
 
     for commit, outcome in zip(commits, ("passed", "passed", "failed", "failed"), strict=False):
-        store(site, project, [result(outcome)], commit=commit)
-    store(site, project, [result()], commit=commits[3], targets=("test_b.py",))
-    store(site, project, [result()], commit=commits[3], purpose="bisect")
-    store(site, project, [result()], commit=commits[4], purpose="pull_request", change="pull 5")
-    store(site, project, [result()], commit=commits[4], targets=("test_b.py",))
+        store(web, project, [result(outcome)], commit=commit)
+    store(web, project, [result()], commit=commits[3], targets=("test_b.py",))
+    store(web, project, [result()], commit=commits[3], purpose="bisect")
+    store(web, project, [result()], commit=commits[4], purpose="pull_request", change="pull 5")
+    store(web, project, [result()], commit=commits[4], targets=("test_b.py",))
     started = "started to fail here"
     assert cells() == ["passed in a partial run", "failed", started, "passed", "passed"]
-    assert "unit has failed since 22222222 . The last pass was at 11111111" in site.text("/commits")
-    assert "new since run 2" in site.text("/runs/3")
-    assert "failed before (run 3)" in site.text("/runs/4")
+    assert "unit has failed since 22222222 . The last pass was at 11111111" in web.text("/commits")
+    assert "new since run 2" in web.text("/runs/3")
+    assert "failed before (run 3)" in web.text("/runs/4")
 
     def listed(**filters):
-        return [one["run"] for one in site.get("/api/runs", **filters).json()["runs"]]
+        return [one["run"] for one in web.get("/api/runs", **filters).json()["runs"]]
 
     assert listed() == [8, 7, 5, 4, 3, 2, 1] and listed(purpose="bisect") == [6]
     assert listed(verdict="failed") == [4, 3] and listed(pull=5) == [7]
     assert listed(before=3) == [2, 1] and listed(branch="other") == []
 
-    store(site, project, [result()], commit=commits[3])
-    assert cells()[1] == "failed" and "has failed since" not in site.text("/commits")
-    assert 'title="unit: failed, then passed' in site.get("/commits").text
+    store(web, project, [result()], commit=commits[3])
+    assert cells()[1] == "failed" and "has failed since" not in web.text("/commits")
+    assert 'title="unit: failed, then passed' in web.get("/commits").text
 
 
-def test_a_simulated_pass_ends_no_breakage_and_a_failures_metric_is_no_pass(site, project):
+def test_a_simulated_pass_ends_no_breakage_and_a_failures_metric_is_no_pass(web, project):
     speed = Metric("decode", 3, "tokens/s", "higher")
-    store(site, project, [result("failed", metrics=(speed,))], commit="1" * 40)
-    store(site, project, [result()], commit="2" * 40, hardware="simulated 1x H100")
-    assert "unit has failed at least since 11111111" in site.text("/commits")
-    assert 'title="simulated unit: passed"' in site.get("/commits").text
-    assert site.text("/").count("simulated GPUs") == 1
-    assert "Run 1 · 11111111 · failed · 3 tokens/s" in site.text("/test", id=TEST)
-    assert "higher is better failed 3 tokens/s" in site.text("/benchmarks")
+    store(web, project, [result("failed", metrics=(speed,))], commit="1" * 40)
+    store(web, project, [result()], commit="2" * 40, hardware="simulated 1x H100")
+    assert "unit has failed at least since 11111111" in web.text("/commits")
+    assert 'title="simulated unit: passed"' in web.get("/commits").text
+    assert web.text("/").count("simulated GPUs") == 1
+    assert "Run 1 · 11111111 · failed · 3 tokens/s" in web.text("/test", id=TEST)
+    assert "higher is better failed 3 tokens/s" in web.text("/benchmarks")
 
 
 def test_a_broken_database_is_unhealthy(project, serve):
-    site = serve()
-    (site.database.home / "testyard.db").write_text("not a database" * 100)
-    assert site.get("/").status_code == site.get("/metrics").status_code == 503
-    assert health_route(site.database).endpoint(None).status_code == 503
+    web = serve()
+    (web.database.home / "testyard.db").write_text("not a database" * 100)
+    assert web.get("/").status_code == web.get("/metrics").status_code == 503
+    assert health_route(web.database).endpoint(None).status_code == 503
 
 
 def test_readers_cannot_crowd_out_the_bot(project, serve, monkeypatch):
@@ -127,17 +127,17 @@ def test_readers_cannot_crowd_out_the_bot(project, serve, monkeypatch):
 
 
 def test_the_largest_numbers_are_charted(project, serve):
-    site, huge = serve(), tuple(Metric(unit, 1.7e308, unit, None) for unit in "sB")
-    store(site, project, [result(metrics=huge)])
-    assert "s 1x H100 1.7e+308 s" in site.text("/benchmarks")
+    web, huge = serve(), tuple(Metric(unit, 1.7e308, unit, None) for unit in "sB")
+    store(web, project, [result(metrics=huge)])
+    assert "s 1x H100 1.7e+308 s" in web.text("/benchmarks")
 
 
-def test_a_large_run_is_paged_with_its_failures_first(site, project):
+def test_a_large_run_is_paged_with_its_failures_first(web, project):
     results = [result(id=f"t.py::test_{n:03}", seconds=n) for n in range(249)]
-    store(site, project, [*results, result("crashed", 0.5, "t.py::test_100%")])
+    store(web, project, [*results, result("crashed", 0.5, "t.py::test_100%")])
 
     def listed(**params):
-        return re.findall(r"t\.py::test_(\S+)", site.text("/runs/1/tests", **params))
+        return re.findall(r"t\.py::test_(\S+)", web.text("/runs/1/tests", **params))
 
     pages = [listed(page=page) for page in (1, 2, 3)]
     assert list(map(len, pages)) == [100, 100, 50]
@@ -147,16 +147,16 @@ def test_a_large_run_is_paged_with_its_failures_first(site, project):
     assert listed(stage="other") == listed(page=9) == []
 
 
-def test_a_step_is_marked_with_its_culprit(site, project):
+def test_a_step_is_marked_with_its_culprit(web, project):
     commits = [project.commit() for _ in range(12)]
     for at, commit in enumerate(commits):
         seconds, outcome = (100 if at < 6 else 500) + at % 3, "flaky" if at == 2 else "passed"
         speed = Metric("decode", 6000 / seconds, "tokens/s", "higher")
         ended = result(outcome, seconds, gpu_memory=3 << 30, metrics=(speed,))
-        store(site, project, [ended], commit=commit)
+        store(web, project, [ended], commit=commit)
     (found,) = project("slowdowns", "--json").json["slowdowns"]
-    assert site.get("/api/slowdowns").json()["slowdowns"] == [found]
-    assert "testyard bisect --slowdown 1" in site.text("/slowdowns/1")
+    assert web.get("/api/slowdowns").json()["slowdowns"] == [found]
+    assert "testyard bisect --slowdown 1" in web.text("/slowdowns/1")
     good, bad = commits[5:7]
     samples = [Sample(commit=good, role="check", value=100), Sample(commit=bad, role="check")]
     samples += (
@@ -171,15 +171,15 @@ def test_a_step_is_marked_with_its_culprit(site, project):
         answer=Answer(conclusion=Cause.CULPRIT, reason="a revert confirms it", commit=bad),
         slowdown=found["id"],
     )
-    with site.database.write() as connection:
+    with web.database.write() as connection:
         save_bisection(connection, search)
 
-    history = site.get("/test", id=TEST).text
+    history = web.get("/test", id=TEST).text
     assert "unit 1x H100 8m21s 12 0 8.3% 3 GiB" in words(history)
     assert '<rect class="step" x="45.83%" width="8.34%"' in history
     assert f"5.0x, by {bad[:8]}" in history and "Peak GPU memory" in history
-    assert f"culprit {bad[:8]}" in site.text("/slowdowns")
-    assert f"with {bad[:8]} 8m20s 8m20s without {bad[:8]} 1m41s" in site.text("/bisections/1")
-    assert site.get("/api/bisections/1").json()["commit"] == bad
-    assert "decode 1x H100 · higher is better slowdown 1 11.95 tokens/s" in site.text("/benchmarks")
-    assert len(site.crawl()) > 20
+    assert f"culprit {bad[:8]}" in web.text("/slowdowns")
+    assert f"with {bad[:8]} 8m20s 8m20s without {bad[:8]} 1m41s" in web.text("/bisections/1")
+    assert web.get("/api/bisections/1").json()["commit"] == bad
+    assert "decode 1x H100 · higher is better slowdown 1 11.95 tokens/s" in web.text("/benchmarks")
+    assert len(web.crawl()) > 20

@@ -27,8 +27,8 @@ artifacts = ["out/*"]
 """
 
 
-def figures(site):
-    families = text_string_to_metric_families(site.get("/metrics").text)
+def figures(web):
+    families = text_string_to_metric_families(web.get("/metrics").text)
     return {(s.name, *s.labels.values()): s.value for one in families for s in one.samples}
 
 
@@ -55,23 +55,23 @@ def test_a_red_run_and_all_that_leads_from_it(project, serve, tmp_path):
     project.commit()
     assert project.run().status == 1
     assert project.run("--waived", "--retries", "0").status == 1
-    site, red = serve(), "test_a.py::test_red[<i>a/../b?c#d&e</i>]"
+    web, red = serve(), "test_a.py::test_red[<i>a/../b?c#d&e</i>]"
 
-    summary = site.text("/runs/1")
+    summary = web.text("/runs/1")
     assert f"1 failure assert 1 == 2 failed {red} unit" in summary
     assert "no earlier result" in summary and "H100 at most 2 GPUs" in summary
     assert f"testyard run --stage-list unit '{red}'" in summary
-    result = site.text("/runs/1/result", stage="unit", id=red)
+    result = web.text("/runs/1/result", stage="unit", id=red)
     assert re.search("try 1 .* try 1 <i>.* try 2 .* try 2 <i>", result)
-    waived = site.text("/runs/1/tests", outcome="waived")
+    waived = web.text("/runs/1/tests", outcome="waived")
     assert "test_mended <i>was</i> slow (waives.txt:1)" in waived and "test_red" not in waived
-    assert "waived tests" in site.text("/") and "1 failure" in site.text("/runs/2")
+    assert "waived tests" in web.text("/") and "1 failure" in web.text("/runs/2")
     assert re.search(
         "Waivers 2 Pass again 1 .* passes again test_a.py::test_mended .* failed test_a.py::test_b",
-        site.text("/waivers"),
+        web.text("/waivers"),
     )
 
-    answers = site.crawl()
+    answers = web.crawl()
     for answer in answers:
         assert "default-src 'none'" in answer.headers["content-security-policy"]
         if "html" in answer.headers["content-type"]:
@@ -81,26 +81,26 @@ def test_a_red_run_and_all_that_leads_from_it(project, serve, tmp_path):
     assert download.headers["content-disposition"].startswith("attachment; ")
     assert download.headers["content-type"] == "application/octet-stream"
 
-    assert site.get("/api/runs/1").json() == project("show", 1, "--json").json
-    assert site.get("/api/runs").json()["runs"] == project("show", "--list", "--json").json["runs"]
-    assert site.get("/api/costs").json() == project("costs", "--json").json
-    assert site.get("/api/runs/1/plan").json()["stages"][0]["name"] == "unit"
-    assert site.http.post("/api/runs/1").status_code == 405
-    assert figures(site)["testyard_last_day_runs", project.root.name, "failed"] == 2
+    assert web.get("/api/runs/1").json() == project("show", 1, "--json").json
+    assert web.get("/api/runs").json()["runs"] == project("show", "--list", "--json").json["runs"]
+    assert web.get("/api/costs").json() == project("costs", "--json").json
+    assert web.get("/api/runs/1/plan").json()["stages"][0]["name"] == "unit"
+    assert web.http.post("/api/runs/1").status_code == 405
+    assert figures(web)["testyard_last_day_runs", project.root.name, "failed"] == 2
 
     (folder,) = project.root.glob(".testyard/runs/1-*/*")
     (outside := tmp_path / "outside.log").write_text("not the run's")
     (folder / "output-9.log").symlink_to(outside)
     for name in ("output-9.log", "../../../../../outside.log", outside, "job.json"):
         for path in ("log", "log/raw", "artifact"):
-            assert site.get(f"/runs/1/{path}", shard="unit-1", file=str(name)).status_code == 404
+            assert web.get(f"/runs/1/{path}", shard="unit-1", file=str(name)).status_code == 404
 
     assert project("prune", "--keep", 1).status == 0
-    assert "Its logs are gone" in site.text("/runs/1")
-    assert "Gone: testyard prune" in site.text("/runs/1/files")
+    assert "Its logs are gone" in web.text("/runs/1")
+    assert "Gone: testyard prune" in web.text("/runs/1/files")
     folder.parent.mkdir(exist_ok=True)
     folder.symlink_to(tmp_path)
-    assert site.get("/runs/1/log", shard="unit-1", file="outside.log").status_code == 404
+    assert web.get("/runs/1/log", shard="unit-1", file="outside.log").status_code == 404
 
 
 def test_a_pass_says_what_it_leaves_out(project, serve):
@@ -126,13 +126,13 @@ def test_a_pass_says_what_it_leaves_out(project, serve):
     project.tests("def test_skips(): pytest.skip()\ndef test_old(): pass")
     project.commit()
     assert project.run().status == 0
-    site = serve()
+    web = serve()
     for path in ("/", "/runs/1"):
-        assert "simulated GPUs with allowed failures" in site.text(path)
-    assert "incomplete unit may fail" in site.text("/runs/1")
-    assert "status good" not in site.get("/runs/1").text.partition("</h1>")[2]
-    assert 'title="simulated unit: incomplete"' in site.get("/commits").text
-    assert "not tried test_a.py::test_old bug (7) · list.txt:2" in site.text("/waivers")
+        assert "simulated GPUs with allowed failures" in web.text(path)
+    assert "incomplete unit may fail" in web.text("/runs/1")
+    assert "status good" not in web.get("/runs/1").text.partition("</h1>")[2]
+    assert 'title="simulated unit: incomplete"' in web.get("/commits").text
+    assert "not tried test_a.py::test_old bug (7) · list.txt:2" in web.text("/waivers")
 
 
 def test_an_imported_run_has_results_and_no_logs(project, serve):
@@ -143,10 +143,10 @@ def test_an_imported_run_has_results_and_no_logs(project, serve):
     )
     project.write("report.xml", f'<testsuite name="pytest">{case}</testsuite>')
     assert project("import", "junit", "report.xml").status == 0
-    site = serve()
-    assert "1 failure no failed test_a.py::test_red" in site.text("/runs/1")
-    assert "this run was imported" in site.text("/runs/1/files")
-    assert len(site.crawl()) > 15
+    web = serve()
+    assert "1 failure no failed test_a.py::test_red" in web.text("/runs/1")
+    assert "this run was imported" in web.text("/runs/1/files")
+    assert len(web.crawl()) > 15
 
 
 def test_a_run_under_way_then_abandoned_and_its_log_in_pages(project, serve, monkeypatch):
@@ -172,37 +172,37 @@ def test_a_run_under_way_then_abandoned_and_its_log_in_pages(project, serve, mon
     )
     run = project.spawn("run")
     project.held("held")
-    site = serve()
-    assert re.search("running H100-one .* waiting later for H100-one", site.text("/runs/1"))
-    assert re.search("simulated 1 2 0 0 .* On H100 .* running H100-one-1", site.text("/pools"))
-    now = figures(site)
+    web = serve()
+    assert re.search("running H100-one .* waiting later for H100-one", web.text("/runs/1"))
+    assert re.search("simulated 1 2 0 0 .* On H100 .* running H100-one-1", web.text("/pools"))
+    now = figures(web)
     assert now["testyard_gpus_held", "H100"] == 2
     assert now["testyard_shards", "local", "waiting"] == 1
-    assert site.get("/api/runs/1").json()["finished"] is False
+    assert web.get("/api/runs/1").json()["finished"] is False
 
     (stream,) = project.root.glob(".testyard/runs/1-*/*/events.jsonl")
     for ending, shown in (("failed", "1 failed"), ("passed", "1 flaky"), ("failed", "1 failed")):
         with stream.open("ab") as file:
             file.write(events.encode(events.Finished("H100-one", ending)))
-        assert f"All 2 {shown} 1 pending" in site.text("/runs/1/tests")
+        assert f"All 2 {shown} 1 pending" in web.text("/runs/1/tests")
 
     (log,) = project.root.glob(".testyard/runs/1-*/*/output.log")
     text = "".join(f"line {number} é\n" for number in range(2000)) + "é" * 9000 + "\n\nend\n"
     log.write_text(text)
-    answer, pages = site.get("/runs/1/log", shard="H100-one-1", file=log.name, offset=0), []
+    answer, pages = web.get("/runs/1/log", shard="H100-one-1", file=log.name, offset=0), []
     while True:
         pages += re.findall(r'(?s)id="log">\n(.*)</pre>', answer.text)
         if not (later := re.search('rel="next" href="[^"]*(offset=\\d+)', answer.text)):
             break
-        answer = site.http.get(next(one for one in links(answer) if one.endswith(later[1])))
+        answer = web.http.get(next(one for one in links(answer) if one.endswith(later[1])))
     assert len(pages) == 6 and html.unescape("".join(pages)) == text
-    assert site.get("/runs/1/log/raw", shard="H100-one-1", file=log.name).text == text
-    last = site.text("/runs/1/log", shard="H100-one-1", file=log.name)
+    assert web.get("/runs/1/log/raw", shard="H100-one-1", file=log.name).text == text
+    last = web.text("/runs/1/log", shard="H100-one-1", file=log.name)
     assert "following" in last and last.endswith("é end") and "line 0" not in last
 
     run.kill()
     run.wait()
-    with site.database.write() as connection:
+    with web.database.write() as connection:
         connection.exec_driver_sql("UPDATE runs SET created = created - 99, lease_until = created")
-    assert "Finish it with testyard resume 1" in site.text("/runs/1")
-    assert figures(site)["testyard_runs", "stalled"] == 1
+    assert "Finish it with testyard resume 1" in web.text("/runs/1")
+    assert figures(web)["testyard_runs", "stalled"] == 1

@@ -30,7 +30,7 @@ def links(answer):
     return [urldefrag(urljoin(str(answer.url), html.unescape(one))).url for one in found]
 
 
-class Site:
+class DashboardServer:
     def __init__(self, access):
         bench = CommandContext()
         self.database = bench.database
@@ -72,15 +72,15 @@ class Site:
 
 @pytest.fixture
 def serve(project):
-    sites = []
+    started = []
 
     def start(access=LOCAL):
-        sites.append(Site(access))
-        return sites[-1]
+        started.append(DashboardServer(access))
+        return started[-1]
 
     yield start
-    for site in sites:
-        site.close()
+    for web in started:
+        web.close()
 
 
 @pytest.fixture

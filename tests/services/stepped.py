@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from testyard.bot.context import Policy, RepoContext, ServerContext
-from testyard.bot.dispatch import Dispatcher
+from testyard.bot.dispatch import InboxDispatcher
 from testyard.bot.polling import has_initial_state, note_initial_state, polling_steps
 from testyard.bot.sending import Sender
 from testyard.bot.store import inbox, last_seen, outbox, pipelines
@@ -31,7 +31,7 @@ class Stepped:
         if not has_initial_state(self.repo):
             note_initial_state(self.repo)
         self.polls = polling_steps(self.repo, INTERVAL)
-        self._dispatcher, self._sender = Dispatcher(self.repo), Sender(self.repo, Unpaced())
+        self._dispatcher, self._sender = InboxDispatcher(self.repo), Sender(self.repo, Unpaced())
 
     def poll(self):
         for step in self.polls.values():

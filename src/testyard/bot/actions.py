@@ -22,9 +22,9 @@ from testyard.core.report.text import inline_code, one_line
 from testyard.core.store.runs import request_cancel
 from testyard.forge.values import CommitStatus, PullRequest
 
-GATE = "testyard"
+_GATE = "testyard"
 # Not the gate: a branch's tip can be a pull request's head, and was tested without the base.
-BRANCH_STATUS = "testyard/branch"
+_BRANCH_STATUS = "testyard/branch"
 MARKER = "<!-- testyard "
 _log = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ def refresh_statuses(
         gate = _put_gate(connection, repo, spec.head, around)
         others.discard(spec.head)
     elif gate := decide_branch(spec.head, around):
-        _put_status(connection, repo, gate, BRANCH_STATUS)
+        _put_status(connection, repo, gate, _BRANCH_STATUS)
     for head in sorted(others):
         if last_seen.open_at(connection, repo.key, head):
             refresh_gate(connection, repo, head)
@@ -103,9 +103,8 @@ def refresh_statuses(
 def put_into_effect(connection: Connection, repo: RepoContext, pipeline: Pipeline) -> str:
     """For an override or a reuse. Returns what to add to the reply if the gate stays shut."""
     gate, conclusion = refresh_statuses(connection, repo, pipeline), pipeline.conclusion
-    if conclusion.ending is PipelineEnding.OVERRIDDEN and not (
-        gate and gate.text == conclusion.text
-    ):
+    is_recorded = gate and gate.text == conclusion.text  # with the gate's own change
+    if conclusion.ending is PipelineEnding.OVERRIDDEN and not is_recorded:
         record(connection, repo, pipeline.spec, "overridden", conclusion.text, ground="override")
     if gate is None or gate.ground:
         return ""
@@ -126,7 +125,7 @@ def _put_gate(
     for number in gate.blocked:
         key, now = f"{number} hold {head}", str(time.time())
         outbox.put(connection, repo.key, key, now, Rank.BLOCK, pull=number, sha=head)
-    if _put_status(connection, repo, gate, GATE):
+    if _put_status(connection, repo, gate, _GATE):
         spec, run = gate.spec, gate.run
         record(connection, repo, spec, gate.state, gate.text, run=run, ground=gate.ground)
     return gate

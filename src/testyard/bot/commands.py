@@ -92,9 +92,8 @@ def handle_comment(
             head_then = event.head_sha if one is comment else None
             is_edit = event.is_edit if one is comment else one.is_edited
             later = _LaterChanges(repo, triggers, pull, seen, one, head_then)
-            _CommandHandler(repo, pull, seen, one).take(
-                Mistake(_EDITED) if is_edit else command, later
-            )
+            handler = _CommandHandler(repo, pull, seen, one)
+            handler.handle(Mistake(_EDITED) if is_edit else command, later)
 
 
 class _LaterChanges:
@@ -130,7 +129,7 @@ class _LaterChanges:
         )
 
     def may_have_another_head(self) -> bool:
-        """For a command that names no commit, and that only the head it meant may get."""
+        """For a command that names no commit, and must apply only to the head that was meant."""
         seen = self._seen
         if self.was_pushed():
             return True
@@ -155,7 +154,7 @@ class _LaterChanges:
     def _timeline(self) -> list[TimelineEntry]:
         found, seen = self._forge.timeline(self._pull.number), self._seen
         pushes = [one.at.timestamp() for one in found if one.act is Act.PUSH]
-        # The head has been away unseen, and GitHub does not list a plain push that brings it back.
+        # The head was replaced and then restored unseen. GitHub lists only the forced push.
         if not self._is_gitea and max(pushes, default=0) > seen.heads[seen.head].updated:
             del seen.heads[seen.head]
             note_head(seen, self._pull, time.time())
@@ -175,7 +174,7 @@ class _CommandHandler:
         self._writer = comment.author
         self._spec = spec_for(pull, seen, comment.author)
 
-    def take(self, command: Command | Mistake, later: _LaterChanges) -> None:
+    def handle(self, command: Command | Mistake, later: _LaterChanges) -> None:
         repo, number = self._repo, self._pull.number
         can_write = repo.forge.permission(self._writer).can_write
         refusal = self._refusal(command, later) if can_write else None
@@ -219,8 +218,9 @@ class _CommandHandler:
                 return None
         if not isinstance(command, StartRun) and later.was_labelled():
             return _LABELLED_SINCE
-        is_a_word = not isinstance(command, StartRun) or command.selection.accept_lost
-        if is_a_word and later.may_have_another_base():
+        # These commands vouch for the change, and so only for the base that their writer saw.
+        vouches = not isinstance(command, StartRun) or command.selection.accept_lost
+        if vouches and later.may_have_another_base():
             return _MAYBE_RETARGETED_SINCE
         return _MAYBE_PUSHED_SINCE if later.may_have_another_head() else None
 
@@ -235,13 +235,13 @@ class _CommandHandler:
         return _LABELLED_SINCE if later.was_labelled() else None
 
     def _act(self, connection: Connection, command: Command | Mistake) -> str | None:
-        """Returns the reply. A pipeline speaks for itself."""
+        """Returns the reply, or None if it starts a pipeline, which has a comment of its own."""
         repo = self._repo
         spec = structs.replace(self._spec, may_override=repo.may_override(self._writer))
         if isinstance(command, Mistake | Help):
             return command.reply if isinstance(command, Mistake) else HELP
         if isinstance(command, ReusePipeline) and not full_passes(connection, repo, spec):
-            return NO_PASS  # and what is running goes on
+            return NO_PASS  # before anything is stopped
         verb = {Kill: "killed it", Skip: "skipped testing", ReusePipeline: "reused a pipeline"}
         why = f"{self._writer} {verb.get(type(command), 'started another run')}"
         stopped = stop(connection, repo, why, pull=spec.pull)

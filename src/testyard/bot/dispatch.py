@@ -29,12 +29,12 @@ _decode = msgspec.json.Decoder(Event).decode
 _log = logging.getLogger(__name__)
 
 
-class Dispatcher:
+class InboxDispatcher:
     def __init__(self, repo: RepoContext) -> None:
         self._repo = repo
         self._triggers = Triggers(repo)
         self._backoff = Backoff(f"{repo.key}: an event")
-        # A forge counts whole seconds, so its lists hide an edit made in a comment's first one.
+        # Comments that were no commands. A forge's lists hide an edit made in the first second.
         self._prose: deque[int] = deque(maxlen=10_000)
 
     def step(self) -> float:
@@ -102,7 +102,7 @@ class Dispatcher:
                 self._triggers.group_changed(event)
 
     def _pull_changed(self, event: values.PullRequestChanged, received: float) -> None:
-        """The event proves that its head once was the head. What holds now, the forge says."""
+        """The event only proves what the head once was, so the forge is asked what it is now."""
         repo, then = self._repo, event.pull_request
         with repo.database.read() as connection:
             seen = last_seen.load(connection, repo.key, SeenPull, then.number)
@@ -115,7 +115,7 @@ class Dispatcher:
 
 
 def _can_wait(event: Event, urgent: set[object]) -> bool:
-    """For the next hour's quota. Nothing waits that could change a gate or stop a run."""
+    """Whether it can wait for more quota. Nothing waits that could change a gate or a run."""
     if isinstance(event, values.PullRequestChanged):
         return urgent.isdisjoint((event.pull_request.number, event.pull_request.head_sha))
     return isinstance(event, values.BranchPushed)

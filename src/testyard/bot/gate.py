@@ -36,7 +36,7 @@ class GateStatus(Struct, frozen=True):
     text: str
     spec: PipelineSpec  # of the pipeline that it goes by, or of one that is missing
     run: int | None = None
-    ground: str = ""  # only if it is green
+    ground: str = ""  # why it is green: "run", "reuse" or "override"; empty if it is not
     blocked: tuple[int, ...] = ()  # the pull requests that must not merge, though it is green
 
 
@@ -56,7 +56,8 @@ def decide(head: str, pulls: _Pulls, pipelines: Sequence[Pipeline]) -> GateStatu
     deciding = [one for one in of_head if _sets_status(one)]
     if not deciding:
         return None
-    # Anyone can open a pull request with this head, so a stranger's needs a writer's part.
+    # Anyone can open a pull request with this head, so a stranger's counts only once a writer has
+    # approved it or given a command there.
     counted = {
         n for n, s in pulls.items() if not s.is_strangers or head in (s.approved, s.commanded)
     }
@@ -104,7 +105,7 @@ def _of_pull(
         purpose=Purpose.PULL_REQUEST, head=seen.head, git_ref="", branch=seen.base_ref, pull=number
     )
     # Closing another pull request stops its run, which says nothing against this one.
-    counting = [
+    relevant = [
         structs.replace(one, is_full=False)
         if one.stopped
         and one.spec.pull not in counted
@@ -112,7 +113,7 @@ def _of_pull(
         else one
         for one in pipelines
     ]
-    gate = _of_target(target, counting)
+    gate = _of_target(target, relevant)
     if gate.ground and not gate.spec.selection.covers(seen.asks):
         return GateStatus(
             StatusState.PENDING, "A label asks for more than has run: /bot run", target
@@ -151,10 +152,8 @@ def _ending_of(pipeline: Pipeline) -> tuple[PipelineEnding | None, str]:
 def _held_by(faults: Sequence[OpenFault], last: Pipeline) -> GateStatus:
     first = min(faults, key=lambda one: one.fault.is_loss)
     fault, run = first.fault, first.pipeline.run
-    state, text = (
-        StatusState.FAILURE,
-        f"{fault.stage} failed in run {run}, and has not passed since",
-    )
+    state = StatusState.FAILURE
+    text = f"{fault.stage} failed in run {run}, and has not passed since"
     if fault.is_loss:
         lost = count(len({test for one in faults for test in one.fault.tests}), "test")
         state, text = StatusState.ERROR, f"Run {run} did not run {lost} that the base runs"
@@ -171,10 +170,10 @@ def _is_own(pipeline: Pipeline, target: PipelineSpec) -> bool:
 
 
 def _related(target: PipelineSpec, pipelines: Sequence[Pipeline]) -> list[Pipeline]:
-    """Those whose faults the target answers for, but for any that an override has put behind it.
+    """The pipelines whose faults count against the target. An override clears the earlier ones.
 
-    A pull request also answers for other commits with its tree, and for its change before a rebase.
-    Branches and merge groups do not, since nobody can override their statuses.
+    For a pull request, those of other commits with its tree count too, and those from before a
+    rebase. For branches and merge groups they do not, since nobody can override their statuses.
     """
     own = [one for one in pipelines if _is_own(one, target)]
     trees = {one.tree for one in own if one.tree and target.pull}

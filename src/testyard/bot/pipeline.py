@@ -37,7 +37,7 @@ class Tested(Struct, frozen=True, kw_only=True):
     patch: str | None = None  # git's id of what a pull request changes, which a rebase keeps
     drops: tuple[str, ...] = ()  # what the base has and this tree does not
     images: str = ""  # what changes in those that CI builds
-    findings: tuple[str, ...] = ()  # about the version stack, that the base does not have
+    findings: tuple[str, ...] = ()  # the version stack's diagnostics that the base does not have
     stages: tuple[str, ...] = ()  # all that this tree has, selected or not
     withdrawn: tuple[str, ...] = ()  # the stages that only the base's config would have selected
 

@@ -36,7 +36,6 @@ from testyard.core.model.results import Remark, Severity
 from testyard.core.model.run import Purpose
 from testyard.core.planning.selection import StageSelector
 from testyard.core.store.database import StoreError, full_disk_as_outage, require_room
-from testyard.core.store.runs import Alongside
 from testyard.core.workspace.checkout import NotFetched, merge
 from testyard.core.workspace.git import changed_paths, merge_base, patch_id, run_git
 from testyard.core.workspace.project import Project
@@ -63,7 +62,7 @@ class Preparer:
             waiting = pipelines.find(connection, [Phase.WAITING], repository=repo.key)
             may_hold = any(one.spec.reuses_pass for one in waiting)
             running = pipelines.find(connection, [Phase.RUNNING] * may_hold, repository=repo.key)
-        # Reuse must know how the run ended that it has stopped.
+        # `reuse-pipeline` has stopped the pull request's run, and must wait to see how it ends.
         busy = {one.spec.pull for one in running}
         held = [one for one in waiting if one.spec.reuses_pass and one.spec.pull in busy]
         before, self._waiting = self._waiting, {one.id for one in waiting}
@@ -96,10 +95,18 @@ class _Overtaken(Exception):
 def _prepare_one(repo: RepoContext, pipeline: Pipeline) -> None:
     """Safe to repeat, after an error or a crash: nothing is stored before the last step."""
     require_room(repo.database.home)
-    checkout = _Checkout(repo, pipeline)
+    spec = pipeline.spec
     try:
-        with checkout.tree() as tested:
-            _start_run(repo, pipeline, checkout, tested)
+        repo.mirror.fetch(spec.git_ref, spec.head)
+        base = _pinned_base(repo, spec)
+        with repo.starter.private_checkout(base if base and spec.pull else spec.head) as folder:
+            checkout = _Checkout(repo, pipeline, folder)
+            tested = checkout.merge(base)
+            if spec.reuses_pass:
+                reuse_pipeline(repo, pipeline, tested)
+            else:
+                _check_reuse_from(repo, spec)
+                checkout.start_run(tested)
     except _Overtaken:
         return
     except StoreError:
@@ -109,32 +116,16 @@ def _prepare_one(repo: RepoContext, pipeline: Pipeline) -> None:
         refuse(repo, pipeline, str(error))
 
 
-def _start_run(
-    repo: RepoContext, pipeline: Pipeline, checkout: "_Checkout", tested: Tested
-) -> None:
-    spec = pipeline.spec
-    if spec.reuses_pass:
-        reuse_pipeline(repo, pipeline, tested)
-        return
-    _check_reuse_from(repo, pipeline)
-    plan, tested = checkout.plan(tested)
-    if spec.pull:
-        tested = _with_image_changes(repo.mirror.path, tested)
-
-    def begin(connection: Connection, run: int) -> None:
-        now = pipelines.get(connection, pipeline.id)
-        if now.phase is not Phase.WAITING:
-            raise _Overtaken
-        is_full = now.is_full and not (plan.partial or plan.simulated)
-        state = {"phase": Phase.RUNNING, "run": run, "tested": tested, "is_full": is_full}
-        refresh_statuses(connection, repo, pipelines.change(connection, pipeline.id, **state))
-
-    checkout.start(plan, tested, begin)
-    repo.has_writes.set()
+def _pinned_base(repo: RepoContext, spec: PipelineSpec) -> str | None:
+    if spec.purpose is Purpose.BRANCH:
+        return None
+    if not (base := repo.forge.branch_head(spec.branch)):
+        raise UsageError(f"its base branch {spec.branch} is gone")
+    repo.mirror.fetch(f"refs/heads/{spec.branch}", base)
+    return base
 
 
-def _check_reuse_from(repo: RepoContext, pipeline: Pipeline) -> None:
-    spec = pipeline.spec
+def _check_reuse_from(repo: RepoContext, spec: PipelineSpec) -> None:
     if spec.pull and (wanted := spec.selection.reuse_from):
         with repo.database.read() as connection:
             found = pipelines.find(connection, repository=repo.key, run=wanted)
@@ -143,33 +134,26 @@ def _check_reuse_from(repo: RepoContext, pipeline: Pipeline) -> None:
 
 
 class _Checkout:
-    """Makes the tree that a pipeline tests, in a folder of its own, and plans from it.
+    """Makes the tree that a pipeline tests, in a folder of its own, and starts a run of it.
 
     Each step raises `UsageError` for what the change's author can put right.
     """
 
-    def __init__(self, repo: RepoContext, pipeline: Pipeline) -> None:
+    def __init__(self, repo: RepoContext, pipeline: Pipeline, folder: Path) -> None:
         self._repo = repo
+        self._starter = repo.starter
+        self._folder = folder
         self._pipeline = pipeline
         self._spec = pipeline.spec
         self._today = datetime.now(UTC).date()
         self._base: dict[str, Coverage] = {}
         self._base_config: ProjectConfig | None = None
 
-    @contextlib.contextmanager
-    def tree(self) -> Iterator[Tested]:
-        """The other steps work within this."""
-        self._repo.mirror.fetch(self._spec.git_ref, self._spec.head)
-        base, self._starter = self._pinned_base(), self._repo.starter
-        commit = base if base and self._spec.pull else self._spec.head
-        with self._starter.private_checkout(commit) as self._folder:
-            yield self._merged(base)
-
-    def _merged(self, base: str | None) -> Tested:
+    def merge(self, base: str | None) -> Tested:
         spec, mirror, folder = self._spec, self._repo.mirror, self._folder
         if spec.pull:
             with contextlib.suppress(UsageError):  # a change must be able to mend a broken base
-                config = self._read_config()
+                config = self._starter.read_config(folder)
                 self._base, self._base_config = coverage_of(config, self._today), config
             files = {one.stage.waivers for one in self._base.values()}
             merge(folder, spec.head, {posixpath.normpath(file) for file in files if file})
@@ -180,23 +164,30 @@ class _Checkout:
         patch = patch_id(folder, base) if base and spec.pull else None
         return Tested(base=base, commit=commit, tree=tree, patch=patch)
 
-    def _pinned_base(self) -> str | None:
-        spec, repo = self._spec, self._repo
-        if spec.purpose is Purpose.BRANCH:
-            return None
-        if not (base := repo.forge.branch_head(spec.branch)):
-            raise UsageError(f"its base branch {spec.branch} is gone")
-        repo.mirror.fetch(f"refs/heads/{spec.branch}", base)
-        return base
+    def start_run(self, tested: Tested) -> None:
+        spec, repo, starter, number = self._spec, self._repo, self._starter, self._pipeline.id
+        options = starter.read_config(self._folder).checkout
+        starter.complete(self._folder, options)
+        plan, tested = self._plan(starter.read_config(self._folder), tested)
+        if spec.pull:
+            tested = _with_image_changes(repo.mirror.path, tested)
 
-    def _read_config(self) -> ProjectConfig:
-        return self._starter.read_config(self._folder)
+        def begin(connection: Connection, run: int) -> None:
+            now = pipelines.get(connection, number)
+            if now.phase is not Phase.WAITING:
+                raise _Overtaken
+            is_full = now.is_full and not (plan.partial or plan.simulated)
+            state = {"phase": Phase.RUNNING, "run": run, "tested": tested, "is_full": is_full}
+            refresh_statuses(connection, repo, pipelines.change(connection, number, **state))
 
-    def plan(self, tested: Tested) -> tuple[Plan, Tested]:
+        is_branch = spec.purpose is Purpose.BRANCH
+        change = None if is_branch else _change_of(spec)
+        origin = Origin(spec.purpose, trusted=is_branch, change=change, branch=spec.branch)
+        starter.start(plan, Project(self._folder), options, tested.base, origin, begin)
+        repo.has_writes.set()
+
+    def _plan(self, config: ProjectConfig, tested: Tested) -> tuple[Plan, Tested]:
         spec, repo = self._spec, self._repo
-        self._options = self._read_config().checkout
-        self._starter.complete(self._folder, self._options)
-        config = self._read_config()
         check_flags(config.triggers)
         changed = changed_paths(self._folder, tested.base) if tested.base else None
         lost = drops(self._base, coverage_of(config, self._today)) if self._base else ()
@@ -212,13 +203,10 @@ class _Checkout:
         baselines = self._starter.baselines(spec.purpose is Purpose.BRANCH, spec.branch)
         planned = self._starter.planner(config, request, baselines).plan(changed)
         plan = admit(planned, spec, repo, self._base)
-        withdrawn = self._chosen_by_base(changed) - {
-            one.name for one in planned.stages if one.whole
-        }
+        whole = {one.name for one in planned.stages if one.whole}
+        withdrawn = tuple(sorted(self._chosen_by_base(changed) - whole))
         stages = tuple(one.name for one in config.stages)
-        return plan, structs.replace(
-            tested, drops=lost, stages=stages, withdrawn=tuple(sorted(withdrawn))
-        )
+        return plan, structs.replace(tested, drops=lost, stages=stages, withdrawn=withdrawn)
 
     def _chosen_by_base(self, changed: list[str] | None) -> set[str]:
         """The stages that the base's config would have run for this change."""
@@ -231,13 +219,6 @@ class _Checkout:
                     StageSelector(self._base_config, selection, changed, lambda _: []).select()
                 )
         return set()
-
-    def start(self, plan: Plan, tested: Tested, alongside: Alongside) -> None:
-        spec, source = self._spec, Project(self._folder)
-        is_branch = spec.purpose is Purpose.BRANCH
-        change = None if is_branch else _change_of(spec)
-        origin = Origin(spec.purpose, trusted=is_branch, change=change, branch=spec.branch)
-        self._starter.start(plan, source, self._options, tested.base, origin, alongside)
 
 
 def _change_of(spec: PipelineSpec) -> str:
@@ -275,7 +256,10 @@ def admit(plan: Plan, spec: PipelineSpec, repo: RepoContext, base: Mapping[str, 
 
 
 def _without_held(plan: Plan, spec: PipelineSpec, base: Mapping[str, Coverage]) -> Plan:
-    """The rest runs, but cannot pass. The base's guard holds even if the change removes it."""
+    """Leaves out the stages that lack a label or secrets. The rest runs, but cannot pass.
+
+    The base's `requires_label` holds even if the change removes it.
+    """
 
     def lacks(one: StagePlan) -> Iterator[tuple[str, str]]:
         for stage in (one.config, *([base[one.name].stage] if one.name in base else [])):

@@ -175,15 +175,13 @@ def _report_progress(
     so_far = Conclusion(faults=tuple(one for one in failures_in(plan, report) if one.tests))
     with repo.write() as connection:
         if pipelines.get(connection, pipeline.id).conclusion != so_far:
-            refresh_statuses(
-                connection, repo, pipelines.change(connection, pipeline.id, conclusion=so_far)
-            )
+            now = pipelines.change(connection, pipeline.id, conclusion=so_far)
+            refresh_statuses(connection, repo, now)
     if pipeline.spec.pull:
         groups = _failure_groups(repo, pipeline, report)
         page = repo.page_of(pipeline.run)
-        text = pipeline_comment(
-            CommentData(pipeline, plan, report, groups, progress, news, page=page)
-        )
+        data = CommentData(pipeline, plan, report, groups, progress, news, page=page)
+        text = pipeline_comment(data)
         with repo.write() as connection:
             key = f"pipeline {pipeline.id}"
             say(connection, repo, pipeline.spec.pull, key, text, can_wait=True)

@@ -121,7 +121,7 @@ class Sender:
 
 
 def _is_green(write: Write) -> bool:
-    """Such a status waits until those that must not merge on it are held back."""
+    """A green status waits until the pull requests that must not merge on it are blocked."""
     status = None if write.pull else msgspec.json.decode(write.body, type=CommitStatus)
     return status is not None and status.state is StatusState.SUCCESS
 

@@ -22,7 +22,7 @@ from starlette.routing import Route
 from testyard.bot.actions import refresh_gate
 from testyard.bot.config import RepositoryConfig, ServerConfig, job_environment
 from testyard.bot.context import CHECKOUTS, Policy, RepoContext, ServerContext
-from testyard.bot.dispatch import Dispatcher
+from testyard.bot.dispatch import InboxDispatcher
 from testyard.bot.loops import start_loop
 from testyard.bot.polling import has_initial_state, note_initial_state, polling_steps
 from testyard.bot.prepare import Preparer
@@ -75,7 +75,7 @@ class Secrets(Struct, frozen=True):
 
 
 def take_secrets(config: ServerConfig) -> Secrets:
-    """Out of the environment, so that no process that the server starts inherits one."""
+    """Takes them out of the environment, so that no process started later inherits one."""
     names = dict.fromkeys(
         name
         for one in config.repositories
@@ -167,12 +167,11 @@ def _start_loops(config: ServerConfig, repositories: list[RepoContext], ticker: 
         key, sender = repo.key, Sender(repo, paces[one.address.api_url])
         for what, step in polling_steps(repo, one.poll).items():
             start_loop(f"{key}: polling for {what}", step)
-        start_loop(f"{key}: inbox", Dispatcher(repo).step, repo.has_events)
+        start_loop(f"{key}: inbox", InboxDispatcher(repo).step, repo.has_events)
         start_loop(f"{key}: preparing", Preparer(repo, ticker.has_runs).step, repo.has_pipelines)
         start_loop(f"{key}: outbox", sender.step, repo.has_writes)
-        start_loop(
-            f"{key}: slowdowns", SlowdownWatcher(repo, ticker.has_runs).step, repo.has_results
-        )
+        watcher = SlowdownWatcher(repo, ticker.has_runs)
+        start_loop(f"{key}: slowdowns", watcher.step, repo.has_results)
         how = "webhooks and polling" if one.webhook_secret_env else "polling alone"
         _log.info("serving %s on %s by %s", one.name, one.url, how)
 

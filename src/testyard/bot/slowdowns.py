@@ -30,7 +30,7 @@ from testyard.slowdowns.model import Bisection, Question, Slowdown, SlowdownStat
 from testyard.slowdowns.queries import branch_tip
 from testyard.slowdowns.questions import begin, question_about
 from testyard.slowdowns.report import culprit_comment, opening_line, verdict_text
-from testyard.slowdowns.sampler import CANCELLED, Sampler
+from testyard.slowdowns.sampler import CANCELLED, CommitSampler
 from testyard.slowdowns.series import NOTICEABLE
 
 _DAY = 86400
@@ -56,10 +56,10 @@ class SlowdownWatcher:
         return self._repo.forge.repository().default_branch
 
     @cached_property
-    def _sampler(self) -> Sampler:
+    def _sampler(self) -> CommitSampler:
         repo = self._repo
         spec = PipelineSpec(purpose=Purpose.BRANCH, head="", git_ref="", branch=self._branch)
-        return Sampler(starter=repo.starter, admit=lambda plan: admit(plan, spec, repo, {}))
+        return CommitSampler(starter=repo.starter, admit=lambda plan: admit(plan, spec, repo, {}))
 
     def step(self) -> float:
         self._look()

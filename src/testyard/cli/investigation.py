@@ -23,7 +23,7 @@ from testyard.slowdowns.model import Bisection, Scan, Slowdown, SlowdownState
 from testyard.slowdowns.queries import branch_tip
 from testyard.slowdowns.questions import begin, question_about
 from testyard.slowdowns.report import answer_lines, opening_line, sample_text
-from testyard.slowdowns.sampler import Sampler
+from testyard.slowdowns.sampler import CommitSampler
 from testyard.stack.files import folder_to_read
 
 
@@ -49,41 +49,34 @@ def scan_history(
     return refresh(database, repository, Lineage(folder, tip[1]), tip[0])
 
 
-def sampler_of(context: CommandContext) -> Sampler:
+def sampler_of(context: CommandContext) -> CommitSampler:
     _require_git(context)
     config = context.config
     files = (CONFIG, *config.list_files, *(one.waivers for one in config.stages if one.waivers))
     fallback_files = tuple(name for name in dict.fromkeys(files) if (config.root / name).is_file())
-    return Sampler(starter=context.starter, fallback_files=fallback_files)
+    return CommitSampler(starter=context.starter, fallback_files=fallback_files)
 
 
 def bisect_open(context: CommandContext, slowdowns: Sequence[Slowdown]) -> None:
-    """Those that no bisection has answered yet."""
+    """Bisects the open slowdowns that no bisection has answered yet, the costliest first."""
     sampler, interruption = sampler_of(context), Interruption()
     for slowdown in sorted(slowdowns, key=lambda one: -one.hours_a_week):
-        with sampler.starter.database.read() as connection:
-            answered = any(
-                one.is_answer for one in store.find_bisections(connection, slowdown=slowdown.id)
-            )
-        if (
-            slowdown.state is SlowdownState.OPEN
-            and not answered
-            and (question := question_about(sampler.starter, slowdown))
-        ):
-            ended = run_bisection(
-                sampler, begin(sampler.starter, question, slowdown.id), interruption
-            )
+        with context.database.read() as connection:
+            earlier = store.find_bisections(connection, slowdown=slowdown.id)
+        if slowdown.state is not SlowdownState.OPEN or any(one.is_answer for one in earlier):
+            continue
+        if question := question_about(sampler.starter, slowdown):
+            bisection = begin(sampler.starter, question, slowdown.id)
+            ended = run_bisection(sampler, bisection, interruption)
             click.echo("\n".join(answer_lines(ended)) + "\n", err=True)
 
 
-def run_bisection(sampler: Sampler, bisection: Bisection, interruption: Interruption) -> Bisection:
-    bisector, told = (
-        Bisector(
-            sampler, bisection.id, git.commit_of(sampler.starter.folder) or bisection.question.bad
-        ),
-        0,
-    )
-    opening = ""
+def run_bisection(
+    sampler: CommitSampler, bisection: Bisection, interruption: Interruption
+) -> Bisection:
+    database, head = sampler.starter.database, git.commit_of(sampler.starter.folder)
+    bisector = Bisector(sampler, bisection.id, head or bisection.question.bad)
+    told, opening = 0, ""
     while True:
         if opening != (opening := opening_line(bisection)):  # its samples may change the question
             click.echo(opening, err=True)
@@ -95,12 +88,7 @@ def run_bisection(sampler: Sampler, bisection: Bisection, interruption: Interrup
         if run := bisection.pending_run:
             with progress_display() as show:
                 shown = show if sys.stderr.isatty() else lambda _: None
-                drive(
-                    sampler.starter.database,
-                    Runs(sampler.starter.database).get(run),
-                    shown,
-                    interruption,
-                )
+                drive(database, Runs(database).get(run), shown, interruption)
         if interruption():
             click.echo("Stopped. The same command goes on from here.", err=True)
             sys.exit(EXIT_CANCELLED)

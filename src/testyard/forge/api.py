@@ -23,7 +23,7 @@ from testyard.forge.values import Address
 T = TypeVar("T")
 _RENEW_EARLY = 600  # seconds; a long fetch must not outlive its token
 _GITHUB_PAGE = 100
-_GITEA_PAGE = 50  # its default maximum; a site may set less
+_GITEA_PAGE = 50  # its default maximum; its operator may set less
 _APP_NEEDS = (
     ("contents", "Contents", "read"),
     ("pull_requests", "Pull requests", "write"),

@@ -22,7 +22,7 @@ from testyard.slowdowns import store
 from testyard.slowdowns.differences import differences, image_changes
 from testyard.slowdowns.model import Answer, Bisection, Cause, Sample, SlowdownState
 from testyard.slowdowns.queries import StageRun, stage_runs
-from testyard.slowdowns.sampler import CANCELLED, Sampler, Unmeasurable, with_result
+from testyard.slowdowns.sampler import CANCELLED, CommitSampler, Unmeasurable, with_result
 from testyard.slowdowns.series import RUNS_KEPT, along, values_of
 from testyard.slowdowns.statistics.search import (
     Decision,
@@ -48,7 +48,7 @@ class _Overtaken(Exception):
 
 
 class Bisector:
-    def __init__(self, sampler: Sampler, number: int, tip: str) -> None:
+    def __init__(self, sampler: CommitSampler, number: int, tip: str) -> None:
         """History is read up to the commit `tip`, if that follows the bad one."""
         self._sampler = sampler
         self._starter = sampler.starter
@@ -148,12 +148,10 @@ class Bisector:
         before: list[int] = []
         after: list[int] = []
         if culprit := answer.commit:
-            folder, parent = (
-                self._starter.folder,
-                bisection.commits[bisection.commits.index(culprit) - 1],
-            )
+            parent = bisection.commits[bisection.commits.index(culprit) - 1]
             lines = image_changes(folder_to_read(self._starter.home), parent, culprit)
-            answer = structs.replace(answer, title=title_of(folder, culprit), image_changes=lines)
+            title = title_of(self._starter.folder, culprit)
+            answer = structs.replace(answer, title=title, image_changes=lines)
             before, after = (runs(role=side, suspect=culprit) for side in ("without", "with"))
         elif answer.conclusion is Cause.ENVIRONMENT:  # the good commit, then and now
             before = [run.run for position, run in self._past if position <= 0][-_OLD_RUNS:]

@@ -16,12 +16,17 @@ from testyard.core.model.stage import Stage, as_id, hardware_of
 from testyard.core.workspace.git import commit_of, commits_between, is_ancestor
 from testyard.slowdowns import store
 from testyard.slowdowns.model import Bisection, Question, SeriesChange, Slowdown
-from testyard.slowdowns.sampler import Sampler
+from testyard.slowdowns.sampler import CommitSampler
 from testyard.slowdowns.store import get_slowdown
 
 
 def locate(
-    sampler: Sampler, commit: str, test: str, path: str | None, stage: str | None, request: Request
+    sampler: CommitSampler,
+    commit: str,
+    test: str,
+    path: str | None,
+    stage: str | None,
+    request: Request,
 ) -> list[tuple[str, str, str]]:
     """Id, stage and hardware, wherever the test runs. `path` is `test` within the project."""
     with sampler.checkout(commit, stage) as (_, config):
@@ -44,7 +49,7 @@ def locate(
 
 
 def _ids_in(
-    sampler: Sampler,
+    sampler: CommitSampler,
     config: ProjectConfig,
     stage: Stage,
     test: str,

@@ -43,7 +43,7 @@ class Unmeasurable(UsageError):
     """The commit is at fault, so trying again would not help."""
 
 
-class Sampler(Struct, frozen=True, kw_only=True):
+class CommitSampler(Struct, frozen=True, kw_only=True):
     starter: Starter
     admit: Callable[[Plan], Plan] = lambda plan: plan
     # Today's config and lists, for the commits from before a stage was configured.

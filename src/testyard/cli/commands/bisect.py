@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from testyard.cli.context import CommandContext
     from testyard.core.model.request import Request
     from testyard.slowdowns.model import Question
-    from testyard.slowdowns.sampler import Sampler
+    from testyard.slowdowns.sampler import CommitSampler
 
 _EXIT_INCONCLUSIVE = 3
 
@@ -93,7 +93,7 @@ def _check_flags(chosen: dict[str, Any]) -> None:
 
 
 def _question(
-    context: "CommandContext", sampler: "Sampler", request: "Request", chosen: dict[str, Any]
+    context: "CommandContext", sampler: "CommitSampler", request: "Request", chosen: dict[str, Any]
 ) -> tuple["Question", int | None]:
     """And the finding that it is about, if there is one."""
     from msgspec import structs

@@ -102,7 +102,7 @@ def grid(request: PageRequest) -> Page:
 
 
 def _cells(own: list[RunRow], stages: dict[int, list[StageResult]]) -> dict[str, _Cell]:
-    """The latest word on each stage. A pass hides no failure, and stands only for what ran."""
+    """Each stage's latest result. A pass hides no failure, and counts only for what ran."""
     cells: dict[str, _Cell] = {}
     for run in reversed(own):
         for one in stages[run.id]:

@@ -1,4 +1,4 @@
-"""Findings of slowdowns, and the evidence of each bisection."""
+"""The slowdowns, and the evidence of each bisection."""
 
 from statistics import median
 
