@@ -88,6 +88,25 @@ setup = "touch /opt/from-setup"
     assert podman("images", "-q", BASE)
 
 
+def test_a_file_that_the_base_images_onbuild_copies_is_an_input(project, podman, slurm):
+    project.write("base/Dockerfile", f"FROM {BASE}\nONBUILD COPY kernel.txt /opt/kernel.txt")
+    podman("build", "--format=docker", "--tag=localhost/onbuild", "base")
+    project.write("Dockerfile", "FROM localhost/onbuild\nRUN grep sound /opt/kernel.txt")
+    project.config(f"""{POOLS}runtime = "podman"
+[[stage]]
+name = "Image"
+pool = "h100"
+dockerfile = "Dockerfile"
+env = {{ BUILDAH_FORMAT = "docker" }}""")
+    outcomes = []
+    for text in ("sound", "sound", "broken"):
+        project.write("kernel.txt", text)
+        project.commit()
+        outcomes.append(project.run().outcomes["Image"])
+    assert outcomes == ["passed", "passed", "failed"]
+    assert "have not changed" in project("logs", 2).stdout
+
+
 def test_an_image_of_the_whole_tree_is_not_built_again_for_testyards_own_files(project, podman):
     project.config('[[stage]]\nname = "Image"\ndockerfile = "Dockerfile"')
     project.write("Dockerfile", f"FROM {BASE}\nCOPY . /src\nRUN test ! -e /src/private")
@@ -139,6 +158,7 @@ def test_the_container_ends_with_its_attempt(project, podman, how):
         ("COPY --chown=1 requirements*.txt \\\n  docker /opt/", False),
         ("COPY --from=build other /opt/\nRUN --mount=type=cache,target=/c true", False),
         ("copy . /opt", True),
+        ("ONBUILD COPY other /opt", True),
         ("ADD $WHAT /opt", True),
         ('COPY ["other", "/opt"]', True),
         ("RUN --mount=type=bind,target=/src make", True),

@@ -25,6 +25,7 @@ from .task import Task
 
 # Each run changes these, so `COPY .` would never find its layer in the cache.
 _LITTER = b"\n**/.testyard\n**/__pycache__\n**/.pytest_cache\n"
+_READS_ALL = "all"  # in place of an image: look it up by the digest of the whole context
 
 
 def archive_name(image: str, squashfs: bool) -> str:
@@ -78,12 +79,17 @@ def _stored(build: ImageBuild, task: Task) -> str:
     store = Path(build.store or "")
     store.mkdir(parents=True, exist_ok=True)
     index = store / f"{inputs_digest(build, Path(task.tree))}.inputs"
+    if index.exists() and index.read_text() == _READS_ALL:
+        index = store / f"{inputs_digest(build, Path(task.tree), whole=True)}.inputs"
     kinds = (False, True) if build.squashfs else (False,)
     image = index.read_text() if index.exists() else ""
     if image and all((store / archive_name(image, kind)).exists() for kind in kinds):
         print(f"Its inputs have not changed, so the image is {image} again.")
         return image
     image, runtime = _build(build, task), find_runtime(build.runtime)
+    if _has_onbuild(build, runtime, image):
+        write_whole(store / f"{inputs_digest(build, Path(task.tree))}.inputs", _READS_ALL.encode())
+        index = store / f"{inputs_digest(build, Path(task.tree), whole=True)}.inputs"
     source = f"{'dockerd' if runtime == 'docker' else runtime}://{tag_of(image)}"
     for squashfs in kinds:
         archive = store / archive_name(image, squashfs)
@@ -97,11 +103,21 @@ def _stored(build: ImageBuild, task: Task) -> str:
     return image
 
 
-def inputs_digest(build: ImageBuild, context: Path) -> str:
+def _has_onbuild(build: ImageBuild, runtime: str, image: str) -> bool:
+    """A base image's ONBUILD may copy any file, and only its history shows that it has one."""
+    text = Path(build.dockerfile).read_text(errors="replace")
+    for name in (image, *re.findall(r"(?im)^\s*FROM\s+(?:--\S+\s+)*(\w\S*)", text)):
+        ask = [runtime, "history", "--no-trunc", "--format={{.CreatedBy}}", name]
+        if b"ONBUILD" in subprocess.run(ask, capture_output=True).stdout:
+            return True
+    return False
+
+
+def inputs_digest(build: ImageBuild, context: Path, whole: bool = False) -> str:
     dockerfile = (context / build.dockerfile).read_text(errors="replace")
-    digest = hashlib.sha256(json.dumps([dockerfile, build.target, build.args]).encode())
+    digest = hashlib.sha256(json.dumps([dockerfile, build.target, build.args, whole]).encode())
     digest.update(os.uname().machine.encode())
-    for source in sorted({*_sources(dockerfile), *_ignore_files(build)}):
+    for source in sorted({*_sources(dockerfile), *_ignore_files(build), *["."] * whole}):
         source = os.path.normpath(source.lstrip("/") or ".")
         for found in [context] if source == "." else sorted(context.glob(source)):
             for path in (found, *sorted(found.rglob("*") if found.is_dir() else ())):
@@ -123,6 +139,8 @@ def _sources(dockerfile: str) -> Iterator[str]:
         yield "."
     for line in _instructions(dockerfile):
         instruction, *words = line.split()
+        if instruction.upper() == "ONBUILD":
+            yield "."
         for mount in (word for word in words if word.startswith("--mount=")):
             if not re.search(r"\bfrom=|type=(cache|tmpfs|secret|ssh)", mount):
                 yield "."
