@@ -6,7 +6,9 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from testyard.cli.context import CommandContext
+from testyard.core.model.history import History
 from testyard.core.store.database import Database
+from testyard.core.store.history import load_history, save_history
 from testyard.core.store.schema import REVISION, metadata
 
 
@@ -67,4 +69,13 @@ def test_a_new_postgresql_database_indexes_names_of_any_length(postgres, tmp_pat
         row = {"repository": "r", "stage": "s", "name": random.Random(0).randbytes(9000).hex()}
         connection.execute(metadata.tables["tests"].insert(), row)
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+    database.close()
+
+
+def test_saving_history_on_postgresql_replaces_only_the_items_given(postgres, tmp_path):
+    database = Database(tmp_path, postgres)
+    with database.write() as connection:
+        save_history(connection, "r", "cpu", History(out_of_memory={"a": 1, "b": 1}))
+        save_history(connection, "r", "cpu", History(out_of_memory={"a": 2}))
+        assert load_history(connection, "r", "cpu").out_of_memory == {"a": 2, "b": 1}
     database.close()
