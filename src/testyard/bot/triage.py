@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable
 
-import msgspec
 from msgspec import Struct
 from sqlalchemy import Connection
 
@@ -16,6 +15,7 @@ from testyard.core.model.results import (
     outside_cause,
 )
 from testyard.core.report.text import read_span
+from testyard.core.store.results import decode_details
 
 _MOST_LABELLED = 300  # more than a comment can show
 _EXCERPT = 4096
@@ -32,11 +32,6 @@ class FailureGroup(Struct, frozen=True):
     cause: str
     excerpt: str
     failures: list[LabelledFailure]
-
-
-class _Text(msgspec.Struct):
-    reason: str = ""
-    detail: str = ""
 
 
 def triage(
@@ -88,6 +83,6 @@ def _label(precedents: list[Precedent], runs: list[int], has_base: bool) -> tupl
 
 def _is_telling(precedent: Precedent) -> bool:
     """An outage that failed a test says nothing of that test."""
-    text = msgspec.json.decode(precedent.details, type=_Text)
+    text = decode_details(precedent.details)
     has_run = precedent.outcome.is_failure or precedent.outcome in PASSED_OR_REUSED
     return has_run and not outside_cause(text.reason, text.detail)

@@ -1,18 +1,21 @@
-"""Ranks what the runs of a window spent their time on."""
+"""Reads the totals of a window of days, and ranks what its runs spent their time on."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Literal
 
+import msgspec
 import numpy as np
 from msgspec import Struct, structs
-from sqlalchemy import Connection
+from numpy.typing import NDArray
+from sqlalchemy import Connection, and_, func, or_, select
 
 from testyard.core.model.run import Purpose
-from testyard.core.store.cost_totals import DAY, Sums
-from testyard.costs import queries as stored
-from testyard.costs.queries import StageTotals
+from testyard.core.store.cost_totals import DAY, WEEK, Sums, TotalsKey
+from testyard.core.store.schema import cost_totals, runs, stage_results, tests
 
+_TEST = np.dtype([("id", "<i4"), ("sums", "<f4", 4)])
+_MOST_ASKED = 500  # ids in one query
 _HOUR = 3600
 
 
@@ -53,6 +56,17 @@ class Costs(Struct, frozen=True, kw_only=True):
     flaky: list[Cost]  # those with the most flakes first
 
 
+class _StageTotals(Struct, frozen=True):
+    place: TotalsKey
+    budget: float | None  # the latest
+    last_day: int
+    sums: Sums
+    fixtures: dict[str, list[float]]  # setups and seconds
+    # A test has an item for each day or week in which it ran.
+    test_ids: NDArray[np.int32]
+    test_sums: NDArray[np.float32]  # runs, flakes, seconds, and those of them in retries
+
+
 def costs_since(
     connection: Connection,
     repository: str,
@@ -62,8 +76,8 @@ def costs_since(
 ) -> Costs:
     """From the start of the day of `since`. `limit` bounds the tests, fixtures and flaky tests."""
     day = int(since // DAY)
-    totals = stored.totals_since(connection, repository, day, stage)
-    counts = stored.runs_by_purpose(connection, repository, day, stage)
+    totals = _totals_since(connection, repository, day, stage)
+    counts = _runs_by_purpose(connection, repository, day, stage)
     budgets = {one.place.stage: one.budget for one in totals}
     total = structs.replace(_sum("total", totals), runs=sum(counts.values()))
 
@@ -78,7 +92,7 @@ def costs_since(
         order = sorted(costs, key=lambda one: (-one.gpu_hours, -one.seconds, one.name))
         return list(map(finish, order[:limit]))
 
-    def grouped(field: str, cost_of: Callable[[str, list[StageTotals]], Cost]) -> list[Cost]:
+    def grouped(field: str, cost_of: Callable[[str, list[_StageTotals]], Cost]) -> list[Cost]:
         groups = defaultdict(list)
         for one in totals:
             groups[getattr(one.place, field)].append(one)
@@ -101,11 +115,61 @@ def costs_since(
     )
 
 
+def latest_run_times(connection: Connection) -> dict[str, float]:
+    """By repository."""
+    query = select(runs.c.repository, func.max(runs.c.created)).group_by(runs.c.repository)
+    return dict(connection.execute(query).all())
+
+
+def _totals_since(
+    connection: Connection, repository: str, day: int, stage: str | None = None
+) -> list[_StageTotals]:
+    """The least recent first. Single days are read only until a week begins."""
+    column, week = cost_totals.c, day + -day % WEEK
+    own = column.repository == repository
+    days = and_(own, column.days == 1, column.first_day >= day, column.first_day < week)
+    weeks = and_(own, column.days == WEEK, column.first_day >= week)
+    query = select(cost_totals).where(or_(days, weeks))
+    grouped = defaultdict(list)
+    for row in connection.execute(query.filter_by(stage=stage) if stage else query):
+        grouped[TotalsKey(row.stage, row.hardware, row.pool, row.purpose, row.gpus)].append(row)
+    found = []
+    for place, rows in grouped.items():
+        fixtures: dict[str, list[float]] = defaultdict(lambda: [0, 0])
+        for row in rows:
+            for name, (setups, seconds) in msgspec.msgpack.decode(row.fixtures).items():
+                fixtures[name][0] += setups
+                fixtures[name][1] += seconds
+        sums = Sums(*map(sum, zip(*(msgspec.msgpack.decode(r.sums) for r in rows), strict=True)))
+        packed = np.frombuffer(b"".join(row.tests for row in rows), _TEST)
+        last = max(rows, key=lambda row: row.first_day)
+        found.append(
+            _StageTotals(
+                place, last.budget, last.first_day, sums, fixtures, packed["id"], packed["sums"]
+            )
+        )
+    return sorted(found, key=lambda one: one.last_day)
+
+
+def _runs_by_purpose(
+    connection: Connection, repository: str, day: int, stage: str | None = None
+) -> dict[str, int]:
+    """How many have ended."""
+    ended = select(stage_results.c.run).where(stage_results.c.run == runs.c.id)
+    query = (
+        select(runs.c.purpose, func.count())
+        .where(runs.c.repository == repository, runs.c.created >= day * DAY)
+        .where((ended.filter_by(stage=stage) if stage else ended).exists())
+        .group_by(runs.c.purpose)
+    )
+    return dict(connection.execute(query).all())
+
+
 def _ratio(part: float, whole: float | None) -> float | None:
     return part / whole if whole else None
 
 
-def _sum(name: str, totals: Sequence[StageTotals]) -> Cost:
+def _sum(name: str, totals: Sequence[_StageTotals]) -> Cost:
     sums = np.array([one.sums for one in totals]).reshape(-1, len(Sums._fields))
     time = Sums(*sums.sum(axis=0).tolist())
     hours = Sums(*(np.array([one.place.gpus for one in totals]) @ sums / _HOUR).tolist())
@@ -122,7 +186,7 @@ def _sum(name: str, totals: Sequence[StageTotals]) -> Cost:
     )
 
 
-def _stage(name: str, totals: Sequence[StageTotals]) -> Cost:
+def _stage(name: str, totals: Sequence[_StageTotals]) -> Cost:
     """A run of part of a stage says little of its budget, and an import lacks its start."""
     judged = [one for one in totals if one.place.purpose != Purpose.BISECTION]
     own = [
@@ -134,7 +198,7 @@ def _stage(name: str, totals: Sequence[StageTotals]) -> Cost:
     return structs.replace(_sum(name, totals), mean_seconds=mean)
 
 
-def _fixtures(totals: Sequence[StageTotals]) -> Iterable[Cost]:
+def _fixtures(totals: Sequence[_StageTotals]) -> Iterable[Cost]:
     found: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0, 0, 0])
     for one in totals:
         for name, (setups, seconds) in one.fixtures.items():
@@ -142,12 +206,12 @@ def _fixtures(totals: Sequence[StageTotals]) -> Iterable[Cost]:
             sums[0] += setups
             sums[1] += seconds
             sums[2] += seconds * one.place.gpus / _HOUR
-    for (stage, name), (runs, seconds, hours) in found.items():
-        mean = seconds / runs
+    for (stage, name), (setups, seconds, hours) in found.items():
+        mean = seconds / setups
         yield Cost(
             name=name,
             stage=stage,
-            runs=int(runs),
+            runs=int(setups),
             seconds=seconds,
             gpu_hours=hours,
             mean_seconds=mean,
@@ -155,7 +219,7 @@ def _fixtures(totals: Sequence[StageTotals]) -> Iterable[Cost]:
 
 
 def _tests(
-    connection: Connection, repository: str, totals: Sequence[StageTotals], limit: int | None
+    connection: Connection, repository: str, totals: Sequence[_StageTotals], limit: int | None
 ) -> tuple[list[Cost], list[Cost]]:
     """The costliest and the flakiest. Only these become objects, as there may be a great many."""
     if not totals:
@@ -173,7 +237,7 @@ def _tests(
     present, flaky = np.flatnonzero(ran), np.flatnonzero(flaked)
     costliest = present[np.lexsort((-took[present], -hours[present]))][:limit].tolist()
     flakiest = flaky[np.lexsort((judged[flaky], -flaked[flaky]))][:limit].tolist()
-    names = stored.names_of(connection, repository, {*costliest, *flakiest})
+    names = _names_of(connection, repository, {*costliest, *flakiest})
 
     def cost_of(test: int) -> Cost:
         runs, seconds, hours, retried, retried_hours, judged, flakes = sums[:, test].tolist()
@@ -191,3 +255,12 @@ def _tests(
         )
 
     return list(map(cost_of, costliest)), list(map(cost_of, flakiest))
+
+
+def _names_of(
+    connection: Connection, repository: str, ids: Collection[int]
+) -> dict[int, tuple[str, str]]:
+    """The stage and the name of at least these tests."""
+    which = tests.c.id.in_(ids) if len(ids) <= _MOST_ASKED else tests.c.repository == repository
+    rows = connection.execute(select(tests.c.id, tests.c.stage, tests.c.name).where(which))
+    return {test: (stage, name) for test, stage, name in rows}

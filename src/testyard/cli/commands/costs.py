@@ -53,8 +53,7 @@ def command(
     from testyard.cli.context import CommandContext
     from testyard.core.model.errors import UsageError, suggest
     from testyard.core.report.as_json import document
-    from testyard.costs.queries import latest_run_times
-    from testyard.costs.ranking import costs_since
+    from testyard.costs.ranking import costs_since, latest_run_times
     from testyard.costs.report import costs_csv, costs_fields, costs_lines
 
     if as_csv and as_json:

@@ -3,13 +3,13 @@
 from collections.abc import Collection
 from typing import Any
 
-import msgspec
 from msgspec import Struct, structs
 from sqlalchemy import ColumnElement, Connection, Table, exists, func, literal, select
 
 from testyard.core.model.metrics import Direction
 from testyard.core.model.results import Outcome
 from testyard.core.model.run import Purpose
+from testyard.core.store.results import decode_details
 from testyard.core.store.schema import fixture_results, metrics, results, runs, stage_results, tests
 from testyard.dashboard.queries.results import FAILURES
 from testyard.dashboard.queries.runs import OF_A_BRANCH
@@ -53,11 +53,6 @@ class MetricKey(Struct, frozen=True):
     better: Direction | None
 
 
-class _Details(Struct):
-    reason: str = ""
-    gpu_memory: int | None = None
-
-
 def stages_of_test(connection: Connection, repository: str, test: str) -> dict[str, int]:
     """With the number that the test has in each."""
     rows = connection.execute(select(tests).filter_by(name=test))
@@ -78,7 +73,7 @@ def of_test(
     for *fields, outcome, text in _latest(
         connection, span, stage, results, columns, results.c.test == test, limit
     ):
-        details = msgspec.json.decode(text or "{}", type=_Details)
+        details = decode_details(text)
         run, commit, is_edited, created, hardware, seconds = fields
         rest = (Outcome(outcome), details.reason, details.gpu_memory)
         points.append(Point(run, commit, is_edited, created, hardware, seconds, *rest))
