@@ -26,7 +26,7 @@ from .node.state import node_name
 from .output import end_of
 from .progress import JobProgress
 from .task import Task, worker_command
-from .watch import Sampler, TaskWatch
+from .watch import MemorySampler, TaskWatch
 
 _SETTLE_TIMEOUT = 180  # GPU memory has a minute to return
 
@@ -45,7 +45,7 @@ class TaskDispatcher:
         self.events = ev.Writer(folder.events)
         self.context = LaunchContext(job, folder, self.events)
         self.progress = JobProgress(job)
-        self.sampler = Sampler(self.events)
+        self.sampler = MemorySampler(self.events)
         self.is_prepared = False
         self.signalled = False
         self._folder = folder

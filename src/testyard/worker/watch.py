@@ -340,7 +340,7 @@ def _left_early(state: ProcessState, exit: ev.Exited, is_suite: bool) -> bool:
     return state.test is not None or not is_through
 
 
-class Sampler:
+class MemorySampler:
     """Samples how much GPU memory each test uses, on the supervisor's node."""
 
     def __init__(self, events: Writer) -> None:
