@@ -56,7 +56,7 @@ def measure(work: Path, shards: int) -> None:
 
 def main() -> None:
     if not (squeue := shutil.which("squeue")):
-        sys.exit("This benchmark needs Slurm: see docs/contributing.md.")
+        sys.exit("This benchmark needs Slurm: see docs/internals/contributing.md.")
     with tempfile.TemporaryDirectory(prefix="scale-", dir="/tmp") as folder:
         work = Path(folder)
         work.chmod(0o755)  # or munge refuses its socket
