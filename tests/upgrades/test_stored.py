@@ -1,6 +1,8 @@
 """What each release has stored opens, whole, in this one."""
 
 import json
+import os
+import socket
 import sqlite3
 import sys
 
@@ -50,6 +52,21 @@ def test_its_runs_history_saved_plan_and_attempts_open(release, project):
     assert project("resume", 2, "--json").outcomes == outcomes | {"Build": "passed"}
     project("run-shard", "plan.json", "Unit-2", "--output", "out/Unit-2")
     assert project("merge", "plan.json", "out", "--json").outcomes == outcomes
+
+
+@pytest.mark.parametrize(("command", "verdict"), [("resume", "failed"), ("cancel", "cancelled")])
+def test_a_run_that_it_left_unfinished_can_be_ended(release, project, command, verdict):
+    """Its owner and its jobs were killed, as by the restart before an upgrade."""
+    dead = f"{socket.gethostname()} {os.getpid()} 1"
+    with sqlite3.connect(project.root / ".testyard/testyard.db") as database:
+        database.execute("UPDATE runs SET verdict = NULL, cancel_requested = 0 WHERE id = 2")
+        launched = "UPDATE attempts SET state = 'launched', handle = ? WHERE state = 'cancelled'"
+        assert database.execute(launched, [dead]).rowcount
+    for marker in project.root.glob(".testyard/runs/2-*/*/cancel"):
+        marker.unlink()
+    assert project(command, 2, "--json").json["verdict"] == verdict
+    outcomes = project("show", 2, "--json").outcomes
+    assert outcomes["test_holds"] == ("passed" if command == "resume" else "not_run")
 
 
 def test_an_attempt_that_reached_its_time_limit_is_still_known_for_it(release, project):
