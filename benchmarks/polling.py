@@ -122,7 +122,7 @@ def measure(folder, github, count):
         server = Stepped(hosted, folder / "state", clock=github.now)
         server.round()
     hour.play(server, numbers)
-    started = {one.order.head for one in server.pipelines()} & set(hour.pushed)
+    started = {one.spec.head for one in server.pipelines()} & set(hour.pushed)
     refused = sum(cost["refused"] for cost in hour.costs.values())
 
     print(
