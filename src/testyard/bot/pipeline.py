@@ -10,7 +10,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from testyard.core.model.request import Selection
-from testyard.core.model.run import Purpose
+from testyard.core.model.run import PIPELINE_ENDED, Purpose
 
 
 class PipelineSpec(Struct, frozen=True, kw_only=True):
@@ -45,7 +45,7 @@ class Tested(Struct, frozen=True, kw_only=True):
 class Phase(StrEnum):
     WAITING = "waiting"
     RUNNING = "running"
-    ENDED = "ended"
+    ENDED = PIPELINE_ENDED
 
 
 ACTIVE = (Phase.WAITING, Phase.RUNNING)

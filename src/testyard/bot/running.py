@@ -68,7 +68,6 @@ class _ActiveRun:
     def tick(self) -> bool:
         """True once the run has ended."""
         if report := self.owner.tick():
-            self.owner.reconciler = None  # so that after an error below, the stored report is read
             self.owner.release()
             if self.pipeline:
                 _end_pipeline(self.repo, self.pipeline, self.plan, report)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from sqlalchemy import Connection, and_, func, or_, select
 
 from testyard.core.model.run import Purpose
+from testyard.core.model.stage import is_simulated
 from testyard.core.store.cost_totals import DAY, WEEK, Sums, TotalsKey
 from testyard.core.store.schema import cost_totals, runs, stage_results, tests
 
@@ -104,7 +105,7 @@ def costs_since(
         repository=repository,
         since=day * DAY,
         ranked_by="gpu_hours" if total.gpu_hours else "seconds",
-        simulated=any(one.place.hardware.startswith("simulated ") for one in totals),
+        simulated=any(is_simulated(one.place.hardware) for one in totals),
         total=finish(total),
         purposes=[structs.replace(one, runs=counts.get(one.name, 0)) for one in purposes],
         pools=grouped("pool", _sum),

@@ -19,6 +19,7 @@ from starlette.requests import Request
 
 from testyard import __version__
 from testyard.core.model.results import Outcome
+from testyard.core.model.stage import is_simulated
 from testyard.core.model.units import count, format_duration, format_size
 from testyard.core.report.text import printable
 from testyard.dashboard.queries import runs
@@ -174,6 +175,7 @@ templates = jinja2.Environment(
     auto_reload=False,
 )
 templates.globals |= {"version": __version__, "now": time.time}
+templates.tests["simulated"] = is_simulated
 templates.filters |= {
     "age": age,
     "ago": ago,

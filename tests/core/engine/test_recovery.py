@@ -9,6 +9,11 @@ import sys
 import pytest
 from harness import is_running, wait_for
 
+from testyard.cli.context import CommandContext
+from testyard.core.engine.owner import drive
+from testyard.core.engine.reconciler import Reconciler
+from testyard.core.model.request import Request
+from testyard.core.store.database import Unreachable
 from testyard.worker import processes
 from testyard.worker.folder import AttemptFolder
 
@@ -262,3 +267,22 @@ def test_a_keeper_that_is_lost_at_each_exit_leaves_no_pass(project):
         def test_b(): pass
     """)
     assert project.run().status == 3
+
+
+def test_an_outage_just_after_the_verdict_does_not_finish_the_run_again(project, monkeypatch):
+    project.tests("def test_a(): pass")
+    context, finish, reports, outages = CommandContext(), Reconciler.finish, [], []
+    run = context.start(context.plan(Request(), None))
+
+    def noting_finish(*args):
+        reports.append(finish(*args))
+        return reports[-1]
+
+    def show(_):
+        if reports and not outages:
+            outages.append(Unreachable("the database is restarting"))
+            raise outages[0]
+
+    monkeypatch.setattr(Reconciler, "finish", noting_finish)
+    assert drive(context.database, run, show, lambda: False).verdict == "passed"
+    assert outages and len(reports) == 1

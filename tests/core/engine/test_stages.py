@@ -153,3 +153,12 @@ def test_path_rules_cannot_turn_a_target_into_a_pass(project):
     project.commit()
     project.write("README.md", "")
     assert project.run("--base", "HEAD", "test_a.py").status == 2
+
+
+def test_a_shard_gets_no_attempt_before_its_pool_has_room_for_it(project):
+    commands = {"first": "true", "second": "false", "third": "true"}
+    stages = "".join(stage(name, command) for name, command in commands.items())
+    project.config(f"[pool.local]\nmax_parallel = 1\n{stages}")
+    assert project.run("-j", "3").outcomes["third"] == "not_run"
+    folders = project.root.glob(".testyard/runs/*/*")
+    assert sorted(one.name for one in folders) == ["first-1.1", "second-1.1"]

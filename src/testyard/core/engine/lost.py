@@ -26,6 +26,7 @@ from testyard.core.model.plan import StagePlan
 from testyard.core.model.request import without_display, without_selection
 from testyard.core.model.results import PASSES, Outcome, Remark, Report, Result, Severity
 from testyard.core.model.run import Purpose, Run
+from testyard.core.model.stage import SIMULATED
 from testyard.core.model.units import count
 from testyard.core.store.database import Database
 from testyard.core.store.schema import passed_tests
@@ -267,7 +268,7 @@ def lost_gpus(database: Database, run: Run, report: Report) -> Iterator[Remark]:
             continue
         with database.read() as connection:
             kinds = _hardware_with_passes(connection, run.provenance.repository, stage.name)
-        if not (kinds := {one for one in kinds if not one.startswith(("cpu", "simulated "))}):
+        if not (kinds := {one for one in kinds if not one.startswith(("cpu", SIMULATED))}):
             continue
         skips = sum(
             one.stage == stage.name and one.outcome is Outcome.SKIPPED for one in report.tests

@@ -52,18 +52,22 @@ class RunOwner:
         assert me
         self._name = f"{socket.gethostname()} {me.pid} {me.born}"
         self._renewed = 0.0
+        self._report: Report | None = None
 
     def tick(self) -> Report | None:
-        """Returns the report once the run has ended."""
+        """Returns the report once the run has ended. The run is finished only once."""
+        if self._report:
+            return self._report
         # After an error, or a spell without the lease, only the store knows where the run stands.
         reconciler, self.reconciler = self.reconciler, None
         is_owner = self._hold_lease()
-        report = None if is_owner and reconciler else load_report(self._database, self.run.id)
-        if is_owner and not report:
+        if not (is_owner and reconciler):
+            self._report = load_report(self._database, self.run.id)
+        if is_owner and not self._report:
             reconciler = reconciler or self._new_reconciler()
-            report = reconciler.finish(self._resumable) if reconciler.tick() else None
+            self._report = reconciler.finish(self._resumable) if reconciler.tick() else None
             self.reconciler = reconciler
-        return report
+        return self._report
 
     def pools_held(self) -> list[str]:
         """The pool of each job that is launched."""
@@ -113,7 +117,7 @@ def drive(
                 if is_interrupted() and not has_cancelled:
                     Runs(database).request_cancel(run.id)
                     has_cancelled = True
-                slots.recount(owner.pools_held())
+                slots.recount(())  # No other run shares them, and this one counts its own jobs.
                 report = owner.tick()
                 if reconciler := owner.reconciler:
                     show(progress_of(reconciler.state, reconciler.news))

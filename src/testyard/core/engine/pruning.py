@@ -19,7 +19,7 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct, structs
-from sqlalchemy import ColumnElement, Connection, Text, cast, delete, func, or_, select, update
+from sqlalchemy import ColumnElement, Connection, Text, cast, delete, exists, func, select, update
 
 from testyard.core.engine.jobs import Supplier
 from testyard.core.engine.reuse import withdraw_passes
@@ -28,7 +28,14 @@ from testyard.core.executors import executor_of
 from testyard.core.executors.base import Account
 from testyard.core.model.plan import Plan, decode_step
 from testyard.core.model.results import Remark, RemarkKind, Severity, Verdict
-from testyard.core.model.run import BISECTION_PREFIX, Gone, Purpose, Snapshot, run_folder_name
+from testyard.core.model.run import (
+    BISECTION_PREFIX,
+    PIPELINE_ENDED,
+    Gone,
+    Purpose,
+    Snapshot,
+    run_folder_name,
+)
 from testyard.core.model.stage import Count
 from testyard.core.model.units import Bytes, Seconds, count, format_size
 from testyard.core.store.database import Database
@@ -285,7 +292,7 @@ def _stored_runs(connection: Connection, home: Path) -> list[_StoredRun]:
 
 def _is_active() -> ColumnElement[bool]:
     """Its jobs may run, its owner is at work, or the bot or a bisection still needs it."""
-    reporting = select(pipelines).where(pipelines.c.run == runs.c.id, pipelines.c.phase != "ended")
+    reporting = exists().where(pipelines.c.run == runs.c.id, pipelines.c.phase != PIPELINE_ENDED)
     is_leased = func.coalesce(runs.c.lease_until, 0) > time.time()
     unanswered = select(BISECTION_PREFIX + cast(bisections.c.id, Text)).filter_by(has_ended=False)
     sample = runs.alias()
@@ -293,7 +300,7 @@ def _is_active() -> ColumnElement[bool]:
         sample.c.change.in_(unanswered), sample.c.created > time.time() - _ABANDONED
     )
     is_sample = runs.c.change.is_not(None) & runs.c.change.in_(under_way)
-    return or_(runs.c.verdict.is_(None), is_leased, reporting.exists(), is_sample)
+    return runs.c.verdict.is_(None) | is_leased | reporting | is_sample
 
 
 def _own_paths(run: _StoredRun, home: Path) -> set[Path]:

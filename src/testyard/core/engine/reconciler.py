@@ -308,15 +308,14 @@ class Slots:
         pool, is_local = shard.stage.pool, executor_of(shard.stage.pool).is_local
         if not (is_local or pool.max_parallel):
             return True
-        launched = [one.stage for one in state.launched]
-        if _is_full(pool, sum(one.pool.name == pool.name for one in launched)):
+        if _is_full(pool, sum(one.stage.pool.name == pool.name for one in state.launched)):
             return False
         if not is_local:
             return True
-        here = [one for one in launched if executor_of(one.pool).is_local]
+        here = [one.shard for one in state.launched if executor_of(one.stage.pool).is_local]
         if slots := state.run.plan.request.slots:
             return len(here) < slots
-        return bool(shard.stage.config.gpus) or all(one.config.gpus for one in here)
+        return bool(shard.shard.resources.gpus) or all(one.resources.gpus for one in here)
 
     def launch(self, executor: Executor, launch: Launch) -> str | Waiting | Refused:
         pool = launch.stage.pool

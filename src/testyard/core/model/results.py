@@ -10,6 +10,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from testyard.core.model.metrics import Metric
+from testyard.core.model.stage import is_simulated
 from testyard.worker.events import Caveat
 
 
@@ -172,7 +173,7 @@ class StageResult(Struct, frozen=True, kw_only=True):
 
     @property
     def is_simulated(self) -> bool:
-        return self.hardware.startswith("simulated ")
+        return is_simulated(self.hardware)
 
 
 # The signs, in a failure's text, that something outside the code caused it.

@@ -23,6 +23,7 @@ Strings = tuple[str, ...]
 CONFIG = "testyard.toml"
 PRE_MERGE = "pre_merge"
 POST_MERGE = "post_merge"
+SIMULATED = "simulated "  # It begins the hardware's name for a pool with simulated GPUs.
 
 
 class FoundGpus(Struct, frozen=True):
@@ -234,7 +235,11 @@ def hardware_of(stage: Stage, pool: Pool) -> str:
     if not stage.gpus:
         return "cpu" if pool.name == "local" else f"cpu {pool.name}"
     number = "" if stage.benchmarks else f"{stage.gpus}x "  # a new case must not end the history
-    return f"{'simulated ' * pool.simulated}{number}{pool.gpu or found or pool.name}"
+    return f"{SIMULATED * pool.simulated}{number}{pool.gpu or found or pool.name}"
+
+
+def is_simulated(hardware: str) -> bool:
+    return hardware.startswith(SIMULATED)
 
 
 def as_id(target: str, root: str) -> str:

@@ -18,7 +18,7 @@ from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.results import Result
 from testyard.core.model.run import Purpose
-from testyard.core.model.stage import FoundGpus, Pool, Stage, hardware_of
+from testyard.core.model.stage import SIMULATED, FoundGpus, Pool, Stage, hardware_of
 from testyard.core.model.units import count
 from testyard.core.workspace import git
 from testyard.core.workspace.project import Project
@@ -139,7 +139,7 @@ class StageFinder:
             own = self._hardware(stage)
             note = f"{stage.name} runs on {own!r} here, and takes no estimates from {hardware!r}"
             self.notes[note] = None
-        counted = re.match(r"(?:simulated )?(\d{1,5})x ", hardware)
+        counted = re.match(r"(\d{1,5})x ", hardware.removeprefix(SIMULATED))
         is_cpu = hardware.casefold().partition(" ")[0] == "cpu"
         gpus = int(counted[1]) if counted else 0 if is_cpu else stage.gpus or 1
         # `hardware_of` names such a stage after what its pool turned out to have.
