@@ -164,6 +164,14 @@ def test_a_limit_on_a_metric_that_the_case_lacks_is_said_aloud(bench):
     assert "p99_ttft" not in remarks
 
 
+@pytest.mark.parametrize("name", ["aggr-one-tp2", "aggr_upload-one-tp2"])
+def test_so_it_is_for_a_case_that_is_listed_and_targeted_by_its_test_id(bench, name):
+    stage = f'[[stage]]\nname = "Perf"\ntests = ["test_perf.py::test_e2e[{name}]"]\n'
+    bench.config('[[perf.limit]]\nmetric = "al"\n' + stage)
+    said = bench.project("plan", "aggr-one-tp2").stdout
+    assert "aggr-one-tp2 does not measure al, so its limit gates nothing" in said
+
+
 def test_a_regression_stops_the_stages_after_it(bench):
     bench.config(
         """

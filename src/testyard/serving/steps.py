@@ -75,10 +75,10 @@ class BenchmarkSteps:
 
     def remarks(self, planned: StagePlan) -> Iterator[Remark]:
         gpu = self._config.gpu_of(planned.pool)
-        for _, case in self._with_cases(planned.config, planned.steps):
+        for step, case in self._with_cases(planned.config, planned.steps):
             if message := case.misplacement(gpu):
                 yield Remark(Severity.NOTE, message, planned.name)
-            for metric in idle_limits(case, planned, self._configs.perf.limit):
+            for metric in idle_limits(case, step.serving, self._configs.perf.limit):
                 message = f"{case.name} does not measure {metric}, so its limit gates nothing"
                 yield Remark(Severity.NOTE, message, planned.name)
 

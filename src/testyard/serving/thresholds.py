@@ -15,7 +15,6 @@ from msgspec import structs
 
 from testyard.core.config.hooks import Baselines
 from testyard.core.model.metrics import Direction, Limit, PastValue, Thresholds
-from testyard.core.model.plan import StagePlan
 from testyard.core.model.stage import Pool, Stage
 from testyard.core.model.units import count
 from testyard.serving.cases import Case, Client, Server
@@ -23,7 +22,6 @@ from testyard.serving.configs import ServingConfigs
 from testyard.serving.roles import prefix_of
 from testyard.serving.settings import LimitRule
 from testyard.worker.ids import matches_name
-from testyard.worker.job import ServingStep
 from testyard.worker.serving.readings import ACCEPTED_LENGTH, KNOWN, STEP_TIMES
 from testyard.worker.serving.spec import Serving
 
@@ -134,11 +132,9 @@ def rules_for(case: Case, rules: Sequence[LimitRule]) -> list[LimitRule]:
     return [r for r in rules if matches_name(r.cases, case.name) or matches_name(r.cases, case.id)]
 
 
-def idle_limits(case: Case, stage: StagePlan, rules: Sequence[LimitRule]) -> list[str]:
+def idle_limits(case: Case, serving: Serving, rules: Sequence[LimitRule]) -> list[str]:
     """The metrics that have a limit for the case, and that its engine or its mode lacks."""
-    servings = (s.serving for s in stage.steps if s.name == case.id and isinstance(s, ServingStep))
-    limited = {rule.metric for rule in rules_for(case, rules)}
-    return [metric for one in servings for metric in sorted(limited - set(_measured(one)))]
+    return sorted({rule.metric for rule in rules_for(case, rules)} - set(_measured(serving)))
 
 
 def _measured(serving: Serving) -> tuple[str, ...]:
