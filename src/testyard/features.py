@@ -4,7 +4,7 @@ Commands, the bot and the checks call `read_config`. It gives the core the hooks
 `core/config/hooks.py` describes. A feature is imported only once a table or a stage calls for it.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ from testyard.core.config.hooks import FitRule, HistoryOf, StepSource
 from testyard.core.config.project import ProjectConfig
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.results import Remark
-from testyard.core.model.stage import Entry, FoundGpus, Pool, Stage
+from testyard.core.model.stage import FoundGpus, Pool, Stage
 
 if TYPE_CHECKING:
     from testyard.fit.requirements import Requirements
@@ -40,7 +40,7 @@ def features_of(config: ProjectConfig) -> "Features":
 class Features:
     """Each feature's part of one config, and the core's hooks into them."""
 
-    tables = ("stack", "requirement", "fit", "perf", "engine")
+    tables: tuple[str, ...] = ("stack", "requirement", "fit", "perf", "engine")
 
     def __init__(self, config: ProjectConfig) -> None:
         self._config = config
@@ -78,12 +78,8 @@ class Features:
 
         return BenchmarkSteps(self.serving)
 
-    def has_own_steps(self, stage: Stage, entries: Iterable[Entry]) -> bool:
-        """A list names a benchmark by the id that TensorRT-LLM's harness gives it."""
-        return bool(stage.benchmarks) or any("::test_e2e[" in entry.id for entry in entries)
-
     def benchmark_target(self, text: str) -> str | None:
-        """The entry that a target means, if it names a benchmark: aggr-... or disagg-..."""
+        """The entry that a target means. Every benchmark's name holds "agg", as in disagg-..."""
         return self.serving.target(text) if "agg" in text else None
 
     @property

@@ -41,7 +41,7 @@ class _Uses:
                         cases.append(case)
             except UsageError as error:
                 self.faults.append(error)
-        for entry in (one for one in listings.entries() if "::test_e2e[" in one.id):
+        for entry in (one for one in listings.entries() if one.may_name_benchmark):
             try:
                 cases += configs.named(entry.id, entry.source)
             except UsageError as error:

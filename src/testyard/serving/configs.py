@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from testyard.core.config.files import read_text, shown
+from testyard.core.config.files import is_usable_glob, read_text, shown
 from testyard.core.config.project import ProjectConfig
 from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.stage import Entry, Stage, in_project
@@ -75,8 +75,7 @@ class ServingConfigs:
             yield from self.chosen(os.path.relpath(path, self.project.root), key, line.source)
 
     def _glob(self, pattern: str) -> list[Path]:
-        is_usable = pattern.strip("./") and not re.search(r"^/|[^/]\*\*|\*\*[^/]", pattern)
-        return self.project.expand((pattern,)) if is_usable else []
+        return self.project.expand((pattern,)) if is_usable_glob(pattern) else []
 
     def chosen(self, file: str, key: str, source: Source | None = None) -> list[Case]:
         """Without a key: each server of an aggregated file, or else e2e if the file has it."""
@@ -94,7 +93,7 @@ class ServingConfigs:
         if stage.benchmarks:
             file, _, key = entry.id.rpartition("::")
             return self.chosen(file, key)[0]
-        is_id = "::test_e2e[" in entry.id and not entry.args
+        is_id = entry.may_name_benchmark and not entry.args
         found = self.named(entry.id, entry.source) if is_id else []
         return found[0] if len(found) == 1 else None
 
@@ -116,7 +115,7 @@ class ServingConfigs:
         with contextlib.suppress(UsageError):
             if file.endswith((".yaml", ".yml")):
                 return bool(self.chosen(file, key))
-            return "::test_e2e[" in line.id and len(self.named(line.id)) == 1
+            return line.may_name_benchmark and len(self.named(line.id)) == 1
         return False
 
     def target(self, text: str) -> str | None:
@@ -150,9 +149,8 @@ class ServingConfigs:
         if self.perf.configs:
             return True
         with contextlib.suppress(UsageError, OSError):
-            is_small = (
-                path := self.project.file(name)
-            ).is_file() and path.stat().st_size <= MAX_BYTES
+            path = self.project.file(name)
+            is_small = path.is_file() and path.stat().st_size <= MAX_BYTES
             return is_small and bool(_SHAPE.search(read_text(path, name)))
         return False
 

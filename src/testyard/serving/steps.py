@@ -1,14 +1,13 @@
 """Serving as the planner's source of steps. The methods are those of the core's `StepSource`."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec import structs
 
-from testyard.core.config.entries import parse_line
 from testyard.core.config.hooks import Baselines
 from testyard.core.executors import executor_of
-from testyard.core.model.errors import Source, UsageError
+from testyard.core.model.errors import UsageError
 from testyard.core.model.metrics import Thresholds
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.request import Request
@@ -44,15 +43,14 @@ class BenchmarkSteps:
                 return structs.replace(stage, nodes=largest.nodes, gpus=largest.gpus_held)
         return stage
 
-    def entries(self, lines: Iterable[tuple[str, Source]]) -> Iterator[Entry]:
-        """Each line is FILE or FILE::CASE, and may carry markers."""
-        for line in filter(None, (parse_line(*one) for one in lines)):
-            for case in self._configs.matching(line):
-                yield structs.replace(line, id=case.id, paths=(case.id,), args=())
+    def entries(self, line: Entry) -> list[Entry]:
+        """The line is FILE or FILE::CASE, and may carry markers."""
+        cases = self._configs.matching(line)
+        return [structs.replace(line, id=case.id, paths=(case.id,), args=()) for case in cases]
 
     def waivers(self, line: Entry, stage: Stage) -> list[Entry]:
         """One of TensorRT-LLM's ids waives a case that the stage names by its file."""
-        name = "::test_e2e[" in line.id and name_in(line.id)
+        name = line.may_name_benchmark and name_in(line.id)
         entries = self._config.entries(stage) if name else ()
         cases = (self._configs.case_of(entry, stage) for entry in entries)
         ids = [case.id for case in cases if case and case.name == name]

@@ -86,9 +86,8 @@ def _parse(line: str, source: Source) -> Entry:
 
 def _parse_in_full(line: str, source: Source) -> Entry:
     if len(line) > MAX_LINE:
-        raise _Malformed(
-            f"it has more than {MAX_LINE:,} characters", "Put each entry on its own line."
-        )
+        fix = "Put each entry on its own line."
+        raise _Malformed(f"it has more than {MAX_LINE:,} characters", fix)
     if strange := re.search("[\0\ufeff\u200b]", line):
         raise _Malformed(f"it holds the invisible character U+{ord(strange[0]):04X}", "Remove it.")
     platform = None
@@ -206,20 +205,17 @@ def _marker_fields(name: str, text: str | None) -> dict[str, Any]:
     if name == "ISOLATION":
         return {"isolate": True}
     if name == "TIMEOUT":
-        if (
-            not re.fullmatch(r"[0-9]+(\.[0-9]+)?", text or "")
-            or not 0 < float(text or 0) < math.inf
-        ):
+        minutes = float(text) if text and re.fullmatch(r"[0-9]+(\.[0-9]+)?", text) else 0
+        if not 0 < minutes < math.inf:
             raise _Malformed("TIMEOUT needs a number of minutes", "Write it as in TIMEOUT (90).")
-        return {"timeout": float(text or 0) * 60}
+        return {"timeout": minutes * 60}
     fields: dict[str, Any] = {name.lower(): text or ""}
     if until := re.search(r"\buntil:?\s+(\d+[-/.]\d+[-/.]\d+)\b", text or "", re.IGNORECASE):
         try:
             fields["until"] = date.fromisoformat(until[1])
         except ValueError:
-            raise _Malformed(
-                f"{until[1]!r} is not a date", "Write it as in until 2027-01-31."
-            ) from None
+            fix = "Write it as in until 2027-01-31."
+            raise _Malformed(f"{until[1]!r} is not a date", fix) from None
     return fields
 
 

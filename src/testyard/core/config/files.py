@@ -34,10 +34,8 @@ _DOTTED = rf"(?:{_NAME})(?:\s*\.\s*(?:{_NAME}))*"
 _HEADER = re.compile(rf"\s*(\[\[?)\s*({_DOTTED})\s*\]\]?\s*(#.*)?$")
 _ASSIGNMENT = re.compile(rf"\s*({_DOTTED})\s*=")
 _DEEP_KEY = re.compile(rf"""(?<![\w"'-])(?:(?>{_NAME})[ \t]*+\.[ \t]*+){{{MAX_DOTS}}}""")
-_WORDS = {"str": "text", "int": "a whole number", "float": "a number", "bool": "true or false"} | {
-    "array": "a list",
-    "object": "a table",
-}
+_WORDS = {"str": "text", "int": "a whole number", "float": "a number", "bool": "true or false"}
+_WORDS |= {"array": "a list", "object": "a table"}
 
 
 def shown(path: Path, root: Path) -> str:
@@ -49,13 +47,6 @@ def stays_inside(path: Path, root: Path) -> bool:
     """Wherever its links lead. git's own files are outside."""
     real, top = Path(os.path.realpath(path)), Path(os.path.realpath(root))
     return real.is_relative_to(top) and ".git" not in real.relative_to(top).parts
-
-
-def confine(path: Path, name: str, root: Path) -> None:
-    """Errors quote the lines of a file, and would put those of the server's in a comment."""
-    if not stays_inside(path, root):
-        fix = "The server follows no path or link out of the tested files."
-        raise UsageError(f"{name!r} leads outside the repository", fix)
 
 
 def read_text(path: Path, name: str) -> str:
@@ -95,6 +86,11 @@ def odd_character(line: str) -> str:
     return f"It holds a {unicodedata.name(found[0]).lower()} (U+{ord(found[0]):04X}). Retype it."
 
 
+def is_usable_glob(pattern: str) -> bool:
+    """It is relative, and `**` stands only for whole folder names."""
+    return bool(pattern.strip("./")) and not re.search(r"^/|[^/]\*\*|\*\*[^/]", pattern)
+
+
 def expand(root: Path, patterns: tuple[str, ...]) -> list[Path]:
     """The files that match, each once: in the patterns' order, then by name."""
     found = (path for pattern in patterns for path in sorted(root.glob(pattern)))
@@ -123,11 +119,8 @@ class Document:
 
     def _check_limits(self, text: str) -> None:
         if len(text) > _MAX_TOML_BYTES:
-            message, fix = (
-                f"it is larger than {format_size(_MAX_TOML_BYTES)}",
-                "Move tests to lists.",
-            )
-            raise UsageError(message, fix, Source(self.name))
+            message = f"it is larger than {format_size(_MAX_TOML_BYTES)}"
+            raise UsageError(message, "Move tests to lists.", Source(self.name))
         for number, line in enumerate(self.lines, 1):
             if line.count(".") >= MAX_DOTS and _DEEP_KEY.search(line):
                 message = f"a key has more than {MAX_DOTS} parts"
@@ -255,9 +248,8 @@ class Table:
         settings = {}
         for name, value in self._values.items():
             source = self._source_of(name)
-            settings[name] = Setting(
-                _convert(name, value, types[name], source), source, self._document
-            )
+            converted = _convert(name, value, types[name], source)
+            settings[name] = Setting(converted, source, self._document)
         return settings
 
 

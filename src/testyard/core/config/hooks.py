@@ -17,16 +17,13 @@ from testyard.core.model.request import Request
 from testyard.core.model.results import Remark
 from testyard.core.model.stage import Entry, Stage
 from testyard.core.model.units import count
-from testyard.worker.ids import EVERYTHING
 from testyard.worker.job import Step
 
 HistoryOf = Callable[[str], History]  # by hardware
 
 
 class Hooks(Protocol):
-    @property
-    def tables(self) -> Sequence[str]:
-        """The tables of `testyard.toml` that belong to features."""
+    tables: tuple[str, ...]  # those of `testyard.toml` that belong to features
 
     def check_tables(self) -> None:
         """Raises the first fault of those tables. The config has read no stage by then."""
@@ -35,18 +32,13 @@ class Hooks(Protocol):
     def step_source(self) -> "StepSource":
         """Asking for it imports the feature, so the core asks only where a stage needs it."""
 
-    def has_own_steps(self, stage: Stage, entries: Iterable[Entry]) -> bool:
-        """Whether the source may have a step for any of the entries."""
-
     @property
     def has_requirements(self) -> bool:
         """Whether the kind of a stage's GPUs can decide which tests it runs."""
 
     def fit_rule(self, stage: Stage) -> "FitRule": ...
 
-    def fit_remarks(
-        self, stages: Sequence[StagePlan], history_of: HistoryOf
-    ) -> Mapping[str, Remark]:
+    def fit_remarks(self, stages: Sequence[StagePlan], history_of: HistoryOf) -> dict[str, Remark]:
         """By stage: a warning about tests that run there, and may not fit."""
 
 
@@ -63,8 +55,8 @@ class StepSource(Protocol):
     def sized(self, stage: Stage) -> Stage:
         """Checks a stage that has `engine` or `benchmarks`, and fills in its GPUs and nodes."""
 
-    def entries(self, lines: Iterable[tuple[str, Source]]) -> Iterable[Entry]:
-        """What the lines of a stage's `benchmarks` stand for."""
+    def entries(self, line: Entry) -> list[Entry]:
+        """What a line of a stage's `benchmarks` stands for."""
 
     def waivers(self, line: Entry, stage: Stage) -> list[Entry]:
         """The waiver under the ids of those entries, if it calls them by another name."""
@@ -103,7 +95,7 @@ class FitRule:
         if entry.gpus is not None and has is not None and entry.gpus > has:
             reason = f"its GPU_COUNT asks for {count(entry.gpus, 'GPU')}, and the stage has {has}"
             return Misfit(reason, entry.source)
-        found = [self.misfit_of(scope) for scope in scopes or entry.paths or (EVERYTHING,)]
+        found = [self.misfit_of(scope) for scope in scopes or entry.scopes]
         return found[0] if all(found) else None
 
     def misfit_of(self, scope: str) -> Misfit | None:

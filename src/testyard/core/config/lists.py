@@ -202,9 +202,8 @@ class _YamlReader:
                     yield Wildcard(key, source, tuple(self._scalar(one, key) for one in patterns))
 
     def _bounds(self, node: yaml.Node, key: str) -> Iterator[tuple[str, float]]:
-        for bound, (source, value) in self._mapping(
-            node, f"the range of {key}", (*_BOUNDS,)
-        ).items():
+        bounds = self._mapping(node, f"the range of {key}", (*_BOUNDS,))
+        for bound, (source, value) in bounds.items():
             if (limit := _number(self._scalar(value, bound))) is None:
                 raise UsageError(f"{value.value!r} is not a number", "Write digits alone.", source)
             yield bound, limit
@@ -230,9 +229,8 @@ class _YamlReader:
         return merged | own
 
     def _sequence(self, node: yaml.Node, what: str) -> list[yaml.Node]:
-        return self._children(
-            node, yaml.SequenceNode, f"{what} must hold items that start with '- '"
-        )
+        rule = f"{what} must hold items that start with '- '"
+        return self._children(node, yaml.SequenceNode, rule)
 
     def _children(self, node: yaml.Node, kind: type[yaml.Node], rule: str) -> list[Any]:
         if node.tag == _NULL:

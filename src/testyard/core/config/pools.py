@@ -57,8 +57,7 @@ def _pool(name: str, settings: dict[str, Setting]) -> Pool:
         values["compute_capability"] = str(capability.value)
     if gpu := settings.get("gpu"):
         if model := find_gpu(gpu.value):
-            known = {"gpu_memory": model.memory, "compute_capability": model.compute_capability}
-            values = known | values | {"gpu": model.name}
+            values = _implied(gpu.value) | values | {"gpu": model.name}
         elif "gpu_memory" not in values:
             names = [one.name for one in gpu_models()]
             kin = [one for one in names if one.lower().startswith(f"{gpu.value.lower()}-")]
@@ -155,8 +154,7 @@ def _with_facts(pool: Pool, facts: dict[str, Any]) -> Pool:
 
 
 def _implied(gpu: str | None) -> dict[str, Any]:
-    model = find_gpu(gpu) if gpu else None
-    if not model:
+    if not (gpu and (model := find_gpu(gpu))):
         return {}
     return {"gpu_memory": model.memory, "compute_capability": model.compute_capability}
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from msgspec import structs
 
 from testyard.core.config.entries import parse_line, parse_lines, read_durations, read_script
-from testyard.core.config.files import Document, confine, expand, key_types, read_text, shown
+from testyard.core.config.files import Document, expand, key_types, read_text, shown, stays_inside
 from testyard.core.config.hooks import Hooks
 from testyard.core.config.lists import Block, Constraint, Term, TestList, read_lists, unmet
 from testyard.core.config.pools import (
@@ -139,8 +139,10 @@ class ProjectConfig:
         return expand(self.root, patterns)
 
     def _confine(self, path: Path, name: str) -> None:
-        if self.is_confined:
-            confine(path, name, self.root)
+        """Errors quote the lines of a file, and would put those of the server's in a comment."""
+        if self.is_confined and not stays_inside(path, self.root):
+            fix = "The server follows no path or link out of the tested files."
+            raise UsageError(f"{name!r} leads outside the repository", fix)
 
     def _with_gpus(self, stage: Stage) -> Stage:
         """A stage of scripts takes as many GPUs as the greediest asks for, if a node has them."""
@@ -199,9 +201,7 @@ class ProjectConfig:
 
     def check_root(self, stage: Stage) -> None:
         """Refuses a missing `root`, if it alone says what to run and no stage could make it."""
-        is_bare = not (
-            stage.tests or stage.list or stage.lists_files or stage.is_command or stage.needs
-        )
+        is_bare = not (stage.has_entries or stage.is_command or stage.needs)
         if is_bare and not self.file(stage.root).is_dir():
             fix = f"Give it relative to {CONFIG}."
             source = self.definition(stage).source_of("root")
@@ -235,10 +235,6 @@ class ProjectConfig:
         definition = self.definition(stage)
         if adopted := self._adopted.get(stage.name):
             return (Block(definition.source, (), adopted),)
-        if stage.benchmarks:
-            setting = definition.settings["benchmarks"]
-            items = zip(stage.benchmarks, setting.sources_of(stage.benchmarks), strict=True)
-            return (Block(setting.source, (), tuple(self.hooks.step_source.entries(items))),)
         if stage.list:
             found = self._list(stage.list, definition.source_of("list"))
             if found.errors:
@@ -247,10 +243,12 @@ class ProjectConfig:
         if stage.scripts:
             entries = tuple(map(self._script, self.expand(stage.scripts)))
             return (Block(definition.source_of("scripts"), (), entries),)
-        if stage.tests:
-            setting = definition.settings["tests"]
-            lines = map(parse_line, stage.tests, setting.sources_of(stage.tests))
-            return (Block(setting.source, (), tuple(filter(None, lines))),)
+        if texts := stage.benchmarks or stage.tests:
+            setting = definition.settings["benchmarks" if stage.benchmarks else "tests"]
+            lines: Iterable[Entry] = filter(None, map(parse_line, texts, setting.sources_of(texts)))
+            if stage.benchmarks:
+                lines = [one for line in lines for one in self.hooks.step_source.entries(line)]
+            return (Block(setting.source, (), tuple(lines)),)
         return ()
 
     def _list(self, name: str, source: Source) -> TestList:
@@ -262,13 +260,10 @@ class ProjectConfig:
             return found[0]
         broken = {path: one for path, one in self.list_files.items() if isinstance(one, UsageError)}
         if broken:  # the list may well be in one of these
-            raise next((one for path, one in broken.items() if Path(path).stem == name), None) or (
-                next(iter(broken.values()))
-            )
-        fix = (
-            f"Its file must match lists = [...] under [tests]. {suggest(name, self.lists)}".strip()
-        )
-        raise UsageError(f"there is no list {name!r}", fix, source)
+            likely = (one for path, one in broken.items() if Path(path).stem == name)
+            raise next(likely, next(iter(broken.values())))
+        fix = f"Its file must match lists = [...] under [tests]. {suggest(name, self.lists)}"
+        raise UsageError(f"there is no list {name!r}", fix.strip(), source)
 
     def unmatched_scripts(self, stage: Stage) -> list[str]:
         return [pattern for pattern in stage.scripts if not self.expand((pattern,))]

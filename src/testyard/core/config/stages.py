@@ -13,7 +13,14 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from testyard.core.config.files import Document, Setting, Table, key_types, merge_settings
+from testyard.core.config.files import (
+    Document,
+    Setting,
+    Table,
+    is_usable_glob,
+    key_types,
+    merge_settings,
+)
 from testyard.core.executors import executor_of
 from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.patterns import flaw_of
@@ -135,9 +142,9 @@ def _strings(value: str | Strings) -> Strings:
 def _inherited(
     own: Settings, templates: dict[str, Settings], resolved: dict[str, Settings], chain: Strings
 ) -> Iterator[Settings]:
-    extends = own.get("extends")
-    for name in _strings(extends.value) if extends else ():
-        assert extends
+    if not (extends := own.get("extends")):
+        return
+    for name in _strings(extends.value):
         if name not in templates:
             fix = suggest(name, templates, f"Add a [template.{name}] table.")
             raise UsageError(f"there is no template {name!r}", fix, extends.source)
@@ -246,17 +253,9 @@ def _check_wrapper_and_verify(settings: Settings) -> None:
 
 
 def _check_globs(setting: Setting | None) -> None:
-    for pattern in setting.value if setting else ():
-        assert setting
-        if (
-            not pattern.strip("./")
-            or pattern.startswith("/")
-            or re.search(r"[^/]\*\*|\*\*[^/]", pattern)
-        ):
-            fix = (
-                'Write it relative to testyard.toml, with ** as a whole folder name: "ci/**/*.yml".'
-            )
-            raise UsageError(f"{pattern!r} is not a usable pattern", fix, setting.source)
+    if setting and (wrong := [one for one in setting.value if not is_usable_glob(one)]):
+        fix = 'Write it relative to testyard.toml, with ** as a whole folder name: "ci/**/*.yml".'
+        raise UsageError(f"{wrong[0]!r} is not a usable pattern", fix, setting.source)
 
 
 def _check_names(definitions: list[Definition]) -> None:

@@ -50,9 +50,8 @@ def _trigger(table: Table) -> Trigger:
     trigger = Trigger(source=table.source, **{key: one.value for key, one in settings.items()})
     for occasion, key in _OWN_KEYS.items():
         if trigger.on == occasion and key not in settings:
-            raise UsageError(
-                f"a {occasion} trigger needs {key}", f'Add {key} = "...".', table.source
-            )
+            fix = f'Add {key} = "...".'
+            raise UsageError(f"a {occasion} trigger needs {key}", fix, table.source)
         if trigger.on != occasion and key in settings:
             fix = f'Remove it, or write on = "{occasion}".'
             raise UsageError(f"{key} has no effect on {trigger.on}", fix, settings[key].source)

@@ -183,6 +183,11 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return bool(self.scripts or self.benchmarks)
 
     @property
+    def has_entries(self) -> bool:
+        """Otherwise it is a command, or runs whatever pytest collects."""
+        return bool(self.tests or self.list or self.lists_files)
+
+    @property
     def rank_count(self) -> int:
         return self.ranks or self.gpus or self.nodes
 
@@ -271,6 +276,16 @@ class Entry(Struct, frozen=True, kw_only=True):
     timeout: float | None = None
     isolate: bool = False
     gpus: int | None = None  # that a script asks for
+
+    @property
+    def scopes(self) -> tuple[str, ...]:
+        """A command line that names no path takes in everything."""
+        return self.paths or (EVERYTHING,)
+
+    @property
+    def may_name_benchmark(self) -> bool:
+        """A list names a benchmark by the id that TensorRT-LLM's harness gives it."""
+        return "::test_e2e[" in self.id
 
     def has_expired(self, today: date) -> bool:
         return self.until is not None and today > self.until

@@ -126,7 +126,8 @@ def _refine(bundles: list[Bundle], prices: Prices, shards: int, fill: bool) -> l
     while fill and len(bundles) < shards and (largest := _largest_divisible(bundles)):
         bundles = _with_split(bundles, largest, prices)
     best = trial = _exchanged(_assign(bundles, shards))
-    floor = _floor(bundles, shards)
+    # No assignment scores lower than an even one that pays for each setup once.
+    floor = (1 + _THRIFT) * Load(bundles).seconds / shards
     for _ in range(_SPLITS_PER_SHARD * shards):
         longest = max(trial, key=lambda load: load.seconds)
         largest = _largest_divisible(longest.bundles)
@@ -183,11 +184,6 @@ def _exchange(longer: Load, shorter: Load) -> tuple[Load, Load] | None:
 def _score(loads: list[Load]) -> float:
     seconds = [load.seconds for load in loads]
     return max(seconds) + _THRIFT * sum(seconds) / len(seconds)
-
-
-def _floor(bundles: list[Bundle], shards: int) -> float:
-    """No assignment scores lower than an even one that pays for each setup once."""
-    return (1 + _THRIFT) * Load(bundles).seconds / shards
 
 
 def _largest_divisible(bundles: list[Bundle]) -> Bundle | None:

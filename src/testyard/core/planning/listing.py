@@ -16,7 +16,6 @@ from testyard.core.config.project import ProjectConfig
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.stage import Entry, Stage
 from testyard.core.planning.waivers import Waivers
-from testyard.worker.ids import EVERYTHING
 
 
 @dataclass(eq=False)
@@ -31,11 +30,10 @@ class Listing:
 
     @property
     def holds_everything(self) -> bool:
-        stage = self.stage
-        return not (stage.list or stage.tests or stage.lists_files or stage.command)
+        return not (self.stage.has_entries or self.stage.command)
 
     def root_of(self, line: Entry) -> str:
-        return "." if self.stage.lists_files else self.stage.root_of((*line.paths, EVERYTHING)[0])
+        return "." if self.stage.lists_files else self.stage.root_of(line.scopes[0])
 
 
 class Listings:
@@ -70,10 +68,8 @@ class Listings:
         lines = self._waiver_lines(stage)
         in_force = [entry for entry in entries if entry.skip is not None]
         in_force += [line for line in lines if config.applies(line, stage)]
-        waivers = Waivers(in_force, self.today)
-        return Listing(
-            stage, blocks, entries, lines, waivers, is_whole, config.hooks.fit_rule(stage)
-        )
+        waivers, fit = Waivers(in_force, self.today), config.hooks.fit_rule(stage)
+        return Listing(stage, blocks, entries, lines, waivers, is_whole, fit)
 
     def _blocks(self, stage: Stage) -> tuple[list[Block], bool]:
         config = self.config

@@ -256,13 +256,8 @@ class Planner:
         yield from self._waivers.miscased(stage)
         if _has_benchmarks(planned.steps):
             yield from self._config.hooks.step_source.remarks(planned)
-        found = planned.pool.found
-        if (
-            found
-            and stage.gpus is None
-            and (self._request.slots or 1) > found.count
-            and planned.devices
-        ):
+        found, slots = planned.pool.found, self._request.slots or 1
+        if found and stage.gpus is None and slots > found.count and planned.devices:
             message = (
                 f"only {count(found.count, 'shard')} can run at once, one on each GPU; "
                 'for tests that need none, set gpus = 0 or CUDA_VISIBLE_DEVICES=""'

@@ -91,10 +91,8 @@ class StageSelector:
             add(multi_gpu, "--add-multi-gpu-test")
         if flags.only_multi_gpu_test:
             chosen.clear()
-            only = (
-                [stage for stage in post if stage.is_multi_gpu] if flags.post_merge else multi_gpu
-            )
-            add(only, "--only-multi-gpu-test")
+            of_tier = post if flags.post_merge else in_tiers
+            add([stage for stage in of_tier if stage.is_multi_gpu], "--only-multi-gpu-test")
         for stage in multi_gpu if flags.disable_multi_gpu_test else ():
             chosen.pop(stage.name, None)
         return chosen
@@ -142,12 +140,9 @@ class StageSelector:
         return chosen
 
     def _matching_shards(self, pattern: str, stage: Stage) -> frozenset[str]:
-        if stage.fixed_shards:
-            names = stage.names_of_shards(stage.fixed_shards)
-        elif _may_name_a_shard(pattern, stage):
+        names = stage.names_of_shards(stage.fixed_shards or 0)
+        if not names and _may_name_a_shard(pattern, stage):
             names = self._shard_names(stage)  # which takes planning it
-        else:
-            names = []
         return frozenset(name for name in names if matches_name(pattern, name))
 
 

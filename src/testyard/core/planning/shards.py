@@ -177,9 +177,9 @@ def cut_into_shards(
     others = [draft for draft in drafts if not isinstance(draft.step, ServingStep)]
     if not cases or (stage.fixed_shards and not others):
         costs = costs_of(drafts)
-        return *_cut(stage, drafts, costs, slots, spares=spares), costs.measured
+        return *_cut(stage, drafts, costs, slots, spares), costs.measured
     of_others, of_cases = costs_of(others), costs_of(cases)
-    steps, shards = _cut(stage, others, of_others, slots, spares=spares)
+    steps, shards = _cut(stage, others, of_others, slots, spares)
     unnamed = structs.replace(stage, shard_names=())
     names = unnamed.names_of_shards(len(shards) + len(cases))
     for unit in of_cases.units:
@@ -191,7 +191,7 @@ def cut_into_shards(
 
 
 def _cut(
-    stage: Stage, drafts: list[Draft], costs: StageCosts, slots: int, spares: bool = False
+    stage: Stage, drafts: list[Draft], costs: StageCosts, slots: int, spares: bool
 ) -> tuple[tuple[Step, ...], tuple[Shard, ...]]:
     """With `spares`, the shards take turns on the slots, and there may be more of them."""
     loads = _loads(stage, costs, slots) if drafts else []

@@ -67,12 +67,11 @@ class FitIndex:
         return inside
 
     def _scopes(self, stage: Stage, rules: FitRule) -> Iterator[tuple[str, str]]:
-        if not (stage.is_command or stage.list or stage.tests or stage.lists_files):
+        if not (stage.is_command or stage.has_entries):
             yield stage.root, EVERYTHING
         for entry in self._config.entries(stage):
-            scopes = entry.paths or (EVERYTHING,)
             if entry.gpus is None or not rules.misfit(entry):
-                yield from ((stage.root_of_test(scopes[0]), scope) for scope in scopes)
+                yield from ((stage.root_of_test(entry.scopes[0]), scope) for scope in entry.scopes)
 
     def near(self, scopes: Iterable[str]) -> tuple[FittingTests, ...]:
         """What fits on the stages that list something around or within these scopes."""
@@ -126,17 +125,15 @@ class StepBuilder:
             if stage.command:
                 only = CommandStep(stage.name, stage.timeout, (*SHELL, stage.command))
             return [Draft(only, {stage.name: stage.name})]
-        if not (stage.tests or stage.list or stage.lists_files):
+        if not stage.has_entries:
             return self._whatever_pytest_collects()
         by_root: dict[str, list[tuple[Entry, list[str]]]] = defaultdict(list)
         drafts = []
-        hooks = self._config.hooks
-        source = hooks.step_source if hooks.has_own_steps(stage, self.entries) else None
         for entry in self.entries:
-            root = stage.root_of_test((entry.paths or (EVERYTHING,))[0])
+            root = stage.root_of_test(entry.scopes[0])
             if not (scopes := self._chosen_parts(entry, root)):
                 continue
-            if source and (step := source.step(entry, stage, self._timeout(entry), self._request)):
+            if step := self._benchmark(entry):
                 drafts.append(Draft(step, {entry.id: entry.id}))
             elif stage.scripts:
                 drafts.append(self._script(entry))
@@ -148,7 +145,7 @@ class StepBuilder:
 
     def _chosen_parts(self, entry: Entry, root: str) -> list[str]:
         """What is left of an entry after targets, waivers and fit."""
-        scopes = list(entry.paths or (EVERYTHING,))
+        scopes = list(entry.scopes)
         if self._request.targets:
             targets = [as_id(target, root) for target in self._request.targets]
             scopes = [part for scope in scopes for part in _overlap(scope, targets)]
@@ -168,11 +165,10 @@ class StepBuilder:
         if not self._fit.misfit(entry, scopes):
             return False
         paths = {scope: in_project(scope, root) for scope in scopes}
-        if not self._stage.lists_files and any(
-            map(self._fit_index.fits_only_in_part, paths.values())
-        ):
+        in_part = self._fit_index.fits_only_in_part
+        if not self._stage.lists_files and any(map(in_part, paths.values())):
             return False  # its shard reports each test as unfit
-        is_whole = scopes == list(entry.paths or (EVERYTHING,))
+        is_whole = scopes == list(entry.scopes)
         for name, parts in ({entry.id: scopes} if is_whole else {s: [s] for s in scopes}).items():
             self.left_out.append(LeftOut(name, Outcome.UNFIT, str(self._fit.misfit(entry, parts))))
             self.unfit[name] = [paths[part] for part in parts]
@@ -232,7 +228,7 @@ class StepBuilder:
 
     def _command_line(self, entry: Entry, root: str, scopes: list[str]) -> Draft:
         """Options such as `-k` hold for a whole pytest process, so the entry gets its own."""
-        is_whole = scopes == list(entry.paths or (EVERYTHING,))
+        is_whole = scopes == list(entry.scopes)
         own = [entry, *self._waivers.covering(entry)]
         suite = Suite(
             root=root,
@@ -250,14 +246,19 @@ class StepBuilder:
 
     def _variant(self, entry: Entry) -> str:
         """Entries that overlap run a test once, unless their options could change its outcome."""
-        paths = entry.paths or (EVERYTHING,)
-        rest = [word for word in without_selection(entry.args) if word.startswith("-")]
-        if not rest:
+        words = without_selection(entry.args)
+        if not any(word.startswith("-") for word in words):
             return ""
-        others = [path for e in self.entries if e is not entry for path in e.paths or (EVERYTHING,)]
-        if not any(_overlap(path, others) for path in paths):
+        others = [scope for e in self.entries if e is not entry for scope in e.scopes]
+        if not any(_overlap(scope, others) for scope in entry.scopes):
             return ""
-        return " ".join(word for word in without_selection(entry.args) if word not in paths)
+        return " ".join(word for word in words if word not in entry.scopes)
+
+    def _benchmark(self, entry: Entry) -> Step | None:
+        if not (self._stage.benchmarks or entry.may_name_benchmark):
+            return None
+        source = self._config.hooks.step_source
+        return source.step(entry, self._stage, self._timeout(entry), self._request)
 
     def _script(self, entry: Entry) -> Draft:
         runner = {".sh": ["bash"], ".bash": ["bash"], ".py": ["{python}"]}
@@ -280,9 +281,8 @@ class StepBuilder:
         return self._waivers.marks(scopes, own, self._request.selection.waived)
 
 
-def _overlap(scope: str, others: Iterable[str]) -> list[str]:
+def _overlap(scope: str, others: list[str]) -> list[str]:
     """The parts of the scope that lie in any of the others."""
-    others = list(others)
     if any(is_within(scope, other) for other in others):
         return [scope]
     return [other for other in others if is_within(other, scope) and not other.startswith("../")]

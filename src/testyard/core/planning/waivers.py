@@ -106,9 +106,8 @@ class WaiverCache:
         config = self._config
         skips = [entry for entry in entries if entry.skip is not None]
         if skips or stage.is_command or stage.benchmarks:
-            return Waivers(
-                [*skips, *([] if stage.is_command else config.waivers(stage))], self._today
-            )
+            of_file = [] if stage.is_command else config.waivers(stage)
+            return Waivers([*skips, *of_file], self._today)
         key = (stage.waivers, *(config.applies(one, stage) for one in self._scopes(stage)))
         if key not in self._made:
             self._made[key] = Waivers(config.waivers(stage), self._today)

@@ -137,7 +137,7 @@ def _matches(
 ) -> Iterator[tuple[Block, Entry, str]]:
     for block in blocks:
         for entry in block.entries:
-            root = "." if stage.lists_files else stage.root_of((*entry.paths, EVERYTHING)[0])
+            root = "." if stage.lists_files else stage.root_of(entry.scopes[0])
             for test in _named(query, entry, root, known):
                 yield block, entry, test
 
@@ -185,7 +185,6 @@ def _shards(planned: StagePlan, test: str, entry: Entry) -> tuple[str, ...]:
                 for share in shard.entries
                 if share.step == at and (share.id == test or is_within(share.id, scope))
             }
-            indices |= inner or set(
-                next(suite.owners[s] for s in scopes_of(scope) if s in suite.owners)
-            )
+            owners = (suite.owners[s] for s in scopes_of(scope) if s in suite.owners)
+            indices.update(inner or next(owners))
     return tuple(shard.name for shard in planned.shards if shard.index in indices)
