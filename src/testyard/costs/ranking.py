@@ -62,10 +62,9 @@ class _StageTotals(Struct, frozen=True):
     budget: float | None  # the latest
     last_day: int
     sums: Sums
-    fixtures: dict[str, list[float]]  # setups and seconds
-    # A test has an item for each day or week in which it ran.
-    test_ids: NDArray[np.int32]
-    test_sums: NDArray[np.float32]  # runs, flakes, seconds, and those of them in retries
+    fixtures: list[dict[str, list[float]]]  # setups and seconds, for each day or week
+    # Likewise, each with its id and its sums: runs, flakes, seconds, and those of them in retries.
+    tests: NDArray[np.void]
 
 
 def costs_since(
@@ -123,7 +122,7 @@ def latest_run_times(connection: Connection) -> dict[str, float]:
 
 
 def _totals_since(
-    connection: Connection, repository: str, day: int, stage: str | None = None
+    connection: Connection, repository: str, day: int, stage: str | None
 ) -> list[_StageTotals]:
     """The least recent first. Single days are read only until a week begins."""
     column, week = cost_totals.c, day + -day % WEEK
@@ -136,24 +135,16 @@ def _totals_since(
         grouped[TotalsKey(row.stage, row.hardware, row.pool, row.purpose, row.gpus)].append(row)
     found = []
     for place, rows in grouped.items():
-        fixtures: dict[str, list[float]] = defaultdict(lambda: [0, 0])
-        for row in rows:
-            for name, (setups, seconds) in msgspec.msgpack.decode(row.fixtures).items():
-                fixtures[name][0] += setups
-                fixtures[name][1] += seconds
+        fixtures = [msgspec.msgpack.decode(row.fixtures) for row in rows]
         sums = Sums(*map(sum, zip(*(msgspec.msgpack.decode(r.sums) for r in rows), strict=True)))
         packed = np.frombuffer(b"".join(row.tests for row in rows), _TEST)
         last = max(rows, key=lambda row: row.first_day)
-        found.append(
-            _StageTotals(
-                place, last.budget, last.first_day, sums, fixtures, packed["id"], packed["sums"]
-            )
-        )
+        found.append(_StageTotals(place, last.budget, last.first_day, sums, fixtures, packed))
     return sorted(found, key=lambda one: one.last_day)
 
 
 def _runs_by_purpose(
-    connection: Connection, repository: str, day: int, stage: str | None = None
+    connection: Connection, repository: str, day: int, stage: str | None
 ) -> dict[str, int]:
     """How many have ended."""
     ended = select(stage_results.c.run).where(stage_results.c.run == runs.c.id)
@@ -190,10 +181,8 @@ def _sum(name: str, totals: Sequence[_StageTotals]) -> Cost:
 def _stage(name: str, totals: Sequence[_StageTotals]) -> Cost:
     """A run of part of a stage says little of its budget, and an import lacks its start."""
     judged = [one for one in totals if one.place.purpose != Purpose.BISECTION]
-    own = [
-        one.sums for one in judged if one.place.purpose != Purpose.IMPORTED and one.sums.whole_runs
-    ]
-    sums = own or [one.sums for one in judged]
+    own = [one for one in judged if one.place.purpose != Purpose.IMPORTED and one.sums.whole_runs]
+    sums = [one.sums for one in own or judged]
     mean = _ratio(sum(one.whole_longest for one in sums), sum(one.whole_runs for one in sums))
     mean = mean or _ratio(sum(one.longest for one in sums), sum(one.runs for one in sums))
     return structs.replace(_sum(name, totals), mean_seconds=mean)
@@ -202,7 +191,7 @@ def _stage(name: str, totals: Sequence[_StageTotals]) -> Cost:
 def _fixtures(totals: Sequence[_StageTotals]) -> Iterable[Cost]:
     found: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0, 0, 0])
     for one in totals:
-        for name, (setups, seconds) in one.fixtures.items():
+        for name, (setups, seconds) in (item for some in one.fixtures for item in some.items()):
             sums = found[one.place.stage, name]
             sums[0] += setups
             sums[1] += seconds
@@ -225,15 +214,14 @@ def _tests(
     """The costliest and the flakiest. Only these become objects, as there may be a great many."""
     if not totals:
         return [], []
-    ids = np.concatenate([one.test_ids for one in totals])
-    runs, flakes, seconds, retried = np.concatenate([one.test_sums for one in totals]).T
-    sizes = [len(one.test_ids) for one in totals]
+    ids = np.concatenate([one.tests["id"] for one in totals])
+    runs, flakes, seconds, retried = np.concatenate([one.tests["sums"] for one in totals]).T
+    sizes = [len(one.tests) for one in totals]
     hourly = np.repeat([one.place.gpus / _HOUR for one in totals], sizes)
     is_judged = np.repeat([one.place.purpose != Purpose.BISECTION for one in totals], sizes)
     columns = (runs, seconds, seconds * hourly, retried, retried * hourly)
-    sums = np.array(
-        [np.bincount(ids, one) for one in (*columns, runs * is_judged, flakes * is_judged)]
-    )
+    of_flakes = (runs * is_judged, flakes * is_judged)
+    sums = np.array([np.bincount(ids, one) for one in (*columns, *of_flakes)])
     ran, took, hours, _, _, judged, flaked = sums
     present, flaky = np.flatnonzero(ran), np.flatnonzero(flaked)
     costliest = present[np.lexsort((-took[present], -hours[present]))][:limit].tolist()

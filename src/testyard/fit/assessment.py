@@ -12,7 +12,7 @@ from enum import StrEnum
 
 from msgspec import Struct, structs
 
-from testyard.core.model.stage import Pool, Stage
+from testyard.core.model.stage import Pool
 from testyard.core.model.units import count, format_size
 from testyard.fit.sizes import ModelSize, UnknownSize
 
@@ -117,10 +117,6 @@ def gpus_in(pool: Pool, count: int | None) -> Gpus:
     return Gpus(count, pool.gpu or "GPU", pool.gpu_memory, pool.compute_capability)
 
 
-def gpus_of(stage: Stage, pool: Pool) -> Gpus:
-    return gpus_in(pool, stage.gpus)
-
-
 class Fit(StrEnum):
     FITS = "fits"  # an estimate, since activations and workspaces come on top
     UNKNOWN = "unknown"
@@ -200,10 +196,8 @@ def _sums(workers: Sequence[Worker]) -> str:
 def _term(worker: Worker) -> str:
     details = []
     if isinstance(worker.size, ModelSize):
-        details = [
-            worker.name,
-            *[count(len(worker.size.layers), "layer")] * bool(worker.size.layers),
-        ]
+        layers = len(worker.size.layers)
+        details = [worker.name, count(layers, "layer")] if layers else [worker.name]
     if cache := worker.cache_bytes:
         details.append(f"with {format_size(cache)} of KV cache for {count(worker.tokens, 'token')}")
     if worker.gpus > 1:

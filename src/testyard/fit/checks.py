@@ -135,9 +135,8 @@ def unfit_tests(context: ListedTests) -> Iterator[Diagnostic]:
         where = f"every stage that lists it. On {stages}" if is_error else stages
         message = f"{_tests_are(one.id for one in found)} unfit on {where}: {misfit}"
         message += _advice(context, found[0], misfit)
-        yield Diagnostic(
-            "unfit", Level.ERROR if is_error else Level.WARNING, source, message, found[0].id
-        )
+        level = Level.ERROR if is_error else Level.WARNING
+        yield Diagnostic("unfit", level, source, message, found[0].id)
 
 
 def _tests_are(ids: Iterable[str]) -> str:

@@ -65,9 +65,8 @@ def _deepseek_experts(config: ModelConfig, layer: int) -> Block:
     is_early = layer < config.number("first_k_dense_replace", 0)
     if not experts or is_early or layer % config.number("moe_layer_freq", 1):
         return _dense(config, layer)
-    width = (experts + config.number("n_shared_experts", 0)) * config.number(
-        "moe_intermediate_size"
-    )
+    shared = config.number("n_shared_experts", 0)
+    width = (experts + shared) * config.number("moe_intermediate_size")
     has_correction = config.text("model_type") == "deepseek_v3"
     return _gated(config, width), experts * (config.number("hidden_size") + has_correction)
 
@@ -174,9 +173,8 @@ def size_by_formula(whole: ModelConfig, precision: Precision) -> ModelSize:
         matrices, others = family.feed_forward(config, layer)
         plain = extras + others + family.norms * hidden
         bits = attention * precision.attention + matrices * precision.feed_forward
-        layers.append(
-            Weights(attention + matrices + plain, int(bits + plain * precision.plain) // 8)
-        )
+        bits += plain * precision.plain
+        layers.append(Weights(attention + matrices + plain, int(bits) // 8))
     tables = 1 if config.flag("tie_word_embeddings") else 2
     outside = tables * config.number("vocab_size") * hidden + hidden
     outside += family.tower(whole) if family.tower else 0

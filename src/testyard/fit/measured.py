@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from testyard.core.config.hooks import HistoryOf
-from testyard.core.model.history import History, Peak
+from testyard.core.model.history import History
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.results import Remark, Severity
 from testyard.core.model.stage import Stage, hardware_of
 from testyard.core.model.units import MIB, count, format_size
-from testyard.fit.assessment import Gpus, gpus_of
+from testyard.fit.assessment import Gpus, gpus_in
 from testyard.fit.requirements import Requirements
 from testyard.worker.ids import scopes_of
 from testyard.worker.job import PytestStep, Step
@@ -29,14 +29,17 @@ class Measurements:
     @cached_property
     def _hardware(self) -> dict[str, tuple[Gpus, History]]:
         """Each kind of real GPUs that some stage runs on."""
-        pools = ((stage, self._config.pool(stage)) for stage in self._config.stages)
-        kinds = {hardware_of(s, pool): gpus_of(s, pool) for s, pool in pools if not pool.simulated}
+        real = (stage for stage in self._config.stages if not self._config.pool(stage).simulated)
+        kinds = dict(map(self._kind_of, real))
         return {name: (gpus, self._history_of(name)) for name, gpus in kinds.items() if gpus.count}
+
+    def _kind_of(self, stage: Stage) -> tuple[str, Gpus]:
+        pool = self._config.pool(stage)
+        return hardware_of(stage, pool), gpus_in(pool, stage.gpus)
 
     def warnings(self, stage: Stage) -> dict[str, str]:
         """By test, whether or not the stage lists it: why it may run out of memory there."""
-        pool = self._config.pool(stage)
-        key = hardware, gpus = hardware_of(stage, pool), gpus_of(stage, pool)
+        key = hardware, gpus = self._kind_of(stage)
         if gpus.count and key not in self._warnings:
             own = self._history_of(hardware)
             histories = (own, *(history for _, history in self._hardware.values()))
@@ -85,12 +88,11 @@ class Measurements:
         """Then its peak tells the size of the card, and not what it needs."""
         if any(one.fills_gpu for one in self._requirements.covering(test)):
             return True
-        peaks = [
-            history.peaks[test] for _, history in self._hardware.values() if test in history.peaks
-        ]
-        if not (peaks := [peak for peak in peaks if peak.total_mib > 0]):
+        found = (history.peaks.get(test) for _, history in self._hardware.values())
+        if not (peaks := [peak for peak in found if peak and peak.total_mib > 0]):
             return False
-        shares, totals = list(map(_share, peaks)), [peak.total_mib for peak in peaks]
+        shares = [max(peak.samples_mib) / peak.total_mib for peak in peaks]
+        totals = [peak.total_mib for peak in peaks]
         scales = max(totals) > _OTHER_SIZE * min(totals) and max(shares) - min(shares) < _SAME_SHARE
         return scales or min(shares) >= _FULL
 
@@ -104,10 +106,6 @@ def _runs(step: Step, test: str) -> bool:
     listed = suite.scopes or [arg.rstrip("/") for arg in suite.args]
     is_waived = any(mark.waived is not None and mark.scope in scopes for mark in suite.marks)
     return not (scopes.isdisjoint(listed) or is_waived or suite.unfit_reason(test))
-
-
-def _share(peak: Peak) -> float:
-    return max(peak.samples_mib) / peak.total_mib
 
 
 def _holds(gpus: Gpus, other: Gpus) -> bool:

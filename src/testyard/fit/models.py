@@ -60,7 +60,7 @@ class ModelFinder:
 
     def find(self, name: str) -> Path | None:
         """The first place that holds a checkpoint, or else the first that holds a config."""
-        places = [*(folder / os.path.expanduser(name) for folder in self._folders)]
+        places = [folder / os.path.expanduser(name) for folder in self._folders]
         places = [place for place in (*places, *self._snapshots(name)) if os.path.exists(place)]
         return max(filter(self._may_read, places), key=_worth, default=None)
 
@@ -134,21 +134,16 @@ def _size_at(path: Path, name: str, dtype: str | None) -> ModelSize:
     counted = structs.replace(counted, cache=computed.cache)
     if not counted.is_packed or len(counted.layers) != len(computed.layers):
         return counted
-    outside, *layers = (
-        structs.replace(stored, parameters=formula.parameters)
-        for stored, formula in zip(
-            (counted.outside, *counted.layers), (computed.outside, *computed.layers), strict=True
-        )
-    )
+    pairs = (counted.outside, computed.outside), *zip(counted.layers, computed.layers, strict=True)
+    outside, *layers = (Weights(formula.parameters, stored.bytes) for stored, formula in pairs)
     return structs.replace(counted, outside=outside, layers=tuple(layers), is_packed=False)
 
 
 def _config_in(folder: Path, name: str) -> ModelConfig:
     def read(file: str) -> ModelConfig:
-        is_there = os.path.isfile(folder / file)
-        return (
-            ModelConfig.read(folder / file, f"{name}/{file}") if is_there else ModelConfig({}, name)
-        )
+        if os.path.isfile(folder / file):
+            return ModelConfig.read(folder / file, f"{name}/{file}")
+        return ModelConfig({}, name)
 
     # TensorRT Model Optimizer may state the quantisation in a file of its own.
     apart = read("hf_quant_config.json").part("quantization")

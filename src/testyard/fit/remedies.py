@@ -44,11 +44,8 @@ def other_pools(pools: Mapping[str, Pool], own: Gpus) -> list[Alternative]:
 
 def table_gpus(own: Gpus) -> list[Alternative]:
     """As many as there are now, of each other kind."""
-    kinds = {one.name: one for one in gpu_models() if one.name != own.name}
-    return [
-        Alternative(Gpus(own.count, name, one.memory, one.compute_capability))
-        for name, one in kinds.items()
-    ]
+    kinds = {m.name: Gpus(own.count, m.name, m.memory, m.compute_capability) for m in gpu_models()}
+    return [Alternative(gpus) for name, gpus in kinds.items() if name != own.name]
 
 
 def remedies(demand: Demand, gpus: Gpus, others: Iterable[Alternative]) -> list[str]:
@@ -70,7 +67,7 @@ def _has_room(demand: Demand, gpus: Gpus) -> bool:
 
 def _fewest_gpus(demand: Demand, gpus: Gpus, most: int = _MAX_GPUS) -> int | None:
     def is_enough(number: int) -> bool:
-        return _has_room(demand, structs.replace(gpus, count=number))
+        return _has_room(demand, _just(gpus, number))
 
     found = bisect_left(range(most + 1), True, lo=1, key=is_enough)
     return found if found <= most else None

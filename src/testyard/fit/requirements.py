@@ -15,11 +15,11 @@ from msgspec import Meta, Struct
 from testyard.core.config.files import Setting, Table, read_text
 from testyard.core.config.hooks import FitRule, Misfit
 from testyard.core.config.project import ProjectConfig
-from testyard.core.config.yaml_nodes import compose
+from testyard.core.config.yaml_nodes import NULL_TAG, compose
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.stage import Positive, Stage, Strings
 from testyard.core.model.units import Bytes
-from testyard.fit.assessment import Assessment, Capabilities, Demand, Fit, Worker, assess, gpus_of
+from testyard.fit.assessment import Assessment, Capabilities, Demand, Fit, Worker, assess, gpus_in
 from testyard.fit.models import ModelFinder
 from testyard.fit.sizes import CACHE_DTYPES, DTYPES, FLOATS, MAX_LAYERS
 from testyard.worker.ids import covers, may_cover_part
@@ -63,7 +63,6 @@ KEYS = _SHARED_KEYS | {
 
 _ROLES = ("context_servers", "generation_servers")
 _DEFAULT_BACKEND = "TRTLLM"
-_NULL = "tag:yaml.org,2002:null"
 _MAX_MERGES = 1000
 _LAYERS = ("model_kwargs", "num_hidden_layers")
 
@@ -138,7 +137,7 @@ class RequirementRule(FitRule):
         super().__init__(stage)
         self._requirements = requirements
         self._assessed: dict[Requirement, Assessment] = {}
-        self.gpus = gpus_of(stage, requirements.project.pool(stage))
+        self.gpus = gpus_in(requirements.project.pool(stage), stage.gpus)
 
     def assessment(self, requirement: Requirement) -> Assessment:
         if requirement not in self._assessed:
@@ -331,4 +330,4 @@ def _keys(mapping: yaml.Node) -> dict[str, yaml.Node]:
         if (merged := own.pop("<<", None)) and len(pending) < _MAX_MERGES:
             pending += merged.value if isinstance(merged, yaml.SequenceNode) else [merged]
         keys = own | keys
-    return {key: value for key, value in keys.items() if value.tag != _NULL}
+    return {key: value for key, value in keys.items() if value.tag != NULL_TAG}

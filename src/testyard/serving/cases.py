@@ -18,7 +18,6 @@ from testyard.serving.document import PLACEHOLDER, YamlDocument, YamlSection
 from testyard.worker.gpus import VISIBLE
 
 Mode = Literal["aggregated", "e2e", "ctx_only", "gen_only"]
-MODES: tuple[Mode, ...] = ("e2e", "ctx_only", "gen_only")  # of a disaggregated file
 _CHAT_ENDPOINTS = {"openai-chat": "/v1/chat/completions", "openai-responses": "/v1/responses"}
 
 MAX_RANKS = 10_000
@@ -343,10 +342,9 @@ def _ranks(places: dict[str, tuple[YamlSection, str]]) -> int:
 def _client(entry: YamlSection) -> Client:
     sizes = {"concurrency": 1, "iterations": 1, "isl": 1024, "osl": 1024}
     values: dict[str, Any] = {key: entry.whole(key, default) for key, default in sizes.items()}
+    by_sizes = "con{concurrency}_iter{iterations}_isl{isl}_osl{osl}".format(**values)
     return Client(
-        name=entry.text(
-            "name", "con{concurrency}_iter{iterations}_isl{isl}_osl{osl}".format(**values)
-        ),
+        name=entry.text("name", by_sizes),
         random_range_ratio=entry.number("random_range_ratio", 0, most=1),
         env=_variables(entry, "client_env_var"),
         **values,
@@ -422,9 +420,8 @@ def _unread(
             elif _MODEL_FOLDER.fullmatch(name) and not is_option:
                 fix = "A model's folder is metadata.model_dir_name."
             elif is_load:
-                fix = suggest(
-                    name, known, "Remove it. Requests are the concurrency times the rounds."
-                )
+                otherwise = "Remove it. Requests are the concurrency times the rounds."
+                fix = suggest(name, known, otherwise)
             elif section.key == ("benchmark",) or name in ("num_prompts", "request_rate"):
                 fix = f"Remove it. The load is set in {place}."
             else:
@@ -453,9 +450,7 @@ def _variables(section: YamlSection, *names: str, has_gpus: bool = False) -> dic
 def _extras(client: YamlSection, accuracy: YamlSection) -> Iterator[str]:
     if accuracy.values.get("enable_accuracy_test"):
         yield "enable_accuracy_test"
-    for key in _OTHER_WORK:
-        if client.values.get(key):
-            yield key
+    yield from (key for key in _OTHER_WORK if client.values.get(key))
 
 
 def _check_names(entries: list[YamlSection]) -> None:

@@ -123,10 +123,9 @@ def missing_from_one_server(config: _Config) -> Iterator[Diagnostic]:
             # Against a lone sibling, a whole feature that one has is what tells the two apart.
             if (len(siblings) > 1 or len(path) > 1) and not _is_beside_the_point(server, path):
                 name = ".".join(map(str, path))
-                is_alike = all(one == values[0] for one in values) and not isinstance(
-                    values[0], dict
-                )
-                shown = str(values[0]).lower() if isinstance(values[0], bool) else values[0]
+                first = values[0]
+                is_alike = all(one == first for one in values) and not isinstance(first, dict)
+                shown = str(first).lower() if isinstance(first, bool) else first
                 message = f"{server.text('name')} lacks {name}, which every other server sets"
                 message += f" to {shown}" * is_alike
                 source = server.source_of(*path[:-1])

@@ -6,16 +6,15 @@ from typing import Any
 
 import yaml
 
-from testyard.core.config.yaml_nodes import compose, construct
+from testyard.core.config.files import Key
+from testyard.core.config.yaml_nodes import MERGE_TAG, compose, construct
 from testyard.core.model.errors import Source, UsageError
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 50_000  # counted with aliases expanded
 MAX_DEPTH = 30
-Key = tuple[str | int, ...]
 
 PLACEHOLDER = re.compile(r"<[A-Za-z_][\w-]*>")
-_MERGE = "tag:yaml.org,2002:merge"
 
 
 class YamlDocument:
@@ -57,7 +56,7 @@ class YamlDocument:
                     source = Source(self.name, key.start_mark.line + 1)
                     raise UsageError("a key must be a single value", "Put it in quotes.", source)
                 line = key.start_mark.line + 1
-                if key.value in seen and key.tag != _MERGE:
+                if key.value in seen and key.tag != MERGE_TAG:
                     self.repeats[line] = key.value, seen[key.value]
                 seen[key.value] = self.lines[*path, key.value] = line
                 self._walk(value, (*path, key.value), depth + 1)
@@ -85,9 +84,8 @@ class YamlSection:
         items = self.values.get(name)
         if not items or not isinstance(items, list):
             raise self.wrong(name, "one or more items that start with '- '")
-        return [
-            YamlSection(self._document, (*self.key, name, n), one) for n, one in enumerate(items)
-        ]
+        key = (*self.key, name)
+        return [YamlSection(self._document, (*key, n), one) for n, one in enumerate(items)]
 
     def get(self, name: str, default: Any = None) -> Any:
         value = self.values.get(name)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from click import style
+from msgspec import structs
 
 from testyard.core.executors.slurm.commands import resource_options
 from testyard.core.model.plan import StagePlan
@@ -57,9 +57,7 @@ def case_fields(case: Case) -> dict[str, Any]:
             {"role": one.kind, "count": one.count, "ranks": one.ranks, "nodes": one.nodes}
             for one in case.servers
         ],
-        "clients": [
-            msgspec.structs.asdict(one) | {"requests": one.requests} for one in case.clients
-        ],
+        "clients": [structs.asdict(one) | {"requests": one.requests} for one in case.clients],
     }
 
 
@@ -68,12 +66,9 @@ def batch_script(stage: StagePlan, folder: Path, command: Sequence[str], cpus: i
     (shard,) = stage.shards
     options = [f"--job-name={stage.name}", *resource_options(stage, shard, cpus), "--no-requeue"]
     lines = ["#!/bin/sh", *(f"#SBATCH {_directive(option)}" for option in options), ""]
-    install = {"source": "installs the source", "wheel": "installs the wheel", None: ""}
-    facts = [
-        f"runs in {stage.config.image}" * bool(stage.config.image),
-        install[stage.config.install],
-    ]
-    notes = [f"Each node {' and '.join(filter(None, facts))}, once."] * any(facts)
+    install, image = stage.config.install, stage.config.image
+    facts = [f"runs in {image}"] * bool(image) + [f"installs the {install}"] * bool(install)
+    notes = [f"Each node {' and '.join(facts)}, once."] if facts else []
     notes += ["Words in capitals are known only when the job runs."]
     for step in stage.steps:
         assert isinstance(step, ServingStep)
@@ -88,10 +83,8 @@ def _directive(option: str) -> str:
 
 
 def _exec(command: Sequence[str]) -> str:
-    breaks = (" \\\n    " if word.startswith("--") else " " for word in command)
-    return "exec" + "".join(
-        gap + shlex.quote(word) for gap, word in zip(breaks, command, strict=True)
-    )
+    words = (("\\\n    " if word.startswith("--") else "") + shlex.quote(word) for word in command)
+    return f"exec {' '.join(words)}"
 
 
 def _roles(serving: Serving, uses_srun: bool) -> Iterator[str]:

@@ -92,9 +92,8 @@ def _options(server: Server, engine: Engine) -> str:
     speculation = options.get("speculative_config")
     draft = isinstance(speculation, dict) and speculation.get("speculative_model")
     if isinstance(speculation, dict) and isinstance(draft, str) and draft[:1] not in "/":
-        options["speculative_config"] = speculation | {
-            "speculative_model": f"{MODELS_ROOT}/{draft}"
-        }
+        path = f"{MODELS_ROOT}/{draft}"
+        options["speculative_config"] = speculation | {"speculative_model": path}
     if engine.dashed_options:
         options = {_dashed(str(key)): value for key, value in options.items()}
     return yaml.safe_dump(options, sort_keys=False, allow_unicode=True)

@@ -6,6 +6,7 @@ the config, and from there the request is planned and run like any other.
 
 import contextlib
 import glob
+import operator
 import os
 import re
 import shlex
@@ -45,6 +46,7 @@ class SubmitOptions(Struct, frozen=True, kw_only=True):
     """The flags that say where and how the cases run."""
 
     job_name: str = "perf-submit"
+    as_one_job: bool = False  # for a batch script, or inside its allocation
     engine: str | None = None
     waives_file: str | None = None
     post_merge: bool = False
@@ -129,35 +131,29 @@ def _by_word(configs: ServingConfigs, word: str, choice: CaseChoice) -> list[tup
 
 def vet(configs: ServingConfigs, cases: list[Case], engine: str | None) -> list[str]:
     """Refuses the cases that `perf submit` would, and gives its notes on the pool's GPU."""
-    config = configs.project
-    model = _stage_that_lists(configs, cases[0]) or config.bare_stage()
+    model = _model_stage(configs, cases[0])
     engine = engine or configs.engine_name(model)
     require_engine(engine, configs.engines, None)
     for case in cases:
         check_case(case, engine, configs.engines[engine])
-    gpu = config.gpu_of(_pool(configs, SubmitOptions(), model, cases[0], needs_slurm=False))
+    gpu = configs.project.gpu_of(_pool(configs, SubmitOptions(), model, cases[0]))
     return [note for case in cases if (note := case.misplacement(gpu))]
 
 
 def request_for(
-    configs: ServingConfigs,
-    choice: CaseChoice,
-    options: SubmitOptions,
-    words: list[str],
-    as_one_job: bool,
+    configs: ServingConfigs, choice: CaseChoice, options: SubmitOptions, words: list[str]
 ) -> Request:
     """Adds the stage to the config, and selects it. `words` would give these options again."""
     config, chosen = configs.project, chosen_cases(configs, choice)
     cases = [case for case, _ in chosen]
-    model = _stage_that_lists(configs, cases[0]) or config.bare_stage()
-    pool = _pool(configs, options, model, cases[0], as_one_job)
-    stage = _stage(configs, options, model, pool, cases, as_one_job)
+    model = _model_stage(configs, cases[0])
+    pool = _pool(configs, options, model, cases[0])
+    stage = _stage(configs, options, model, pool, cases)
     stage = _timed(stage, model, options.time, [line for _, line in chosen])
     wheels = _wheels(configs, options, stage)
     if wheels and stage.image:
-        pool = structs.replace(
-            pool, mounts=(*pool.mounts, *dict.fromkeys(map(os.path.dirname, wheels)))
-        )
+        folders = dict.fromkeys(map(os.path.dirname, wheels))
+        pool = structs.replace(pool, mounts=(*pool.mounts, *folders))
     config.pools[pool.name] = pool
     if options.build_wheel:
         config.adopt(build := _build(configs, stage), ())
@@ -177,24 +173,24 @@ def request_for(
     )
 
 
-def _stage_that_lists(configs: ServingConfigs, case: Case) -> Stage | None:
+def _model_stage(configs: ServingConfigs, case: Case) -> Stage:
+    """The stage whose keys the new one copies: the first that lists the case, if any does."""
     config = configs.project
     for stage in config.stages:
         with contextlib.suppress(UsageError):
             if case in (configs.case_of(one, stage) for one in config.entries(stage)):
                 return stage
-    return None
+    return config.bare_stage()
 
 
-def _pool(
-    configs: ServingConfigs, options: SubmitOptions, model: Stage, case: Case, needs_slurm: bool
-) -> Pool:
+def _pool(configs: ServingConfigs, options: SubmitOptions, model: Stage, case: Case) -> Pool:
     pools, name = configs.project.pools, options.pool
     if name and name not in pools:
         raise UsageError(f"there is no pool {name!r}", suggest(name, pools))
-    needs_slurm = needs_slurm or bool(options.partition or options.account)
+    needs_slurm = options.as_one_job or options.partition or options.account
     pool = pools.get(name or options.cluster_name or "") or pools[model.pool]
-    if not name and pool.executor == "local" and (needs_slurm or not _is_usable(pool)):
+    is_usable = pool.simulated or pool.has_gpus or pool.found
+    if not name and pool.executor == "local" and (needs_slurm or not is_usable):
         fitting = (p for p in pools.values() if p.executor == "slurm" and case.runs_on(p.gpu))
         pool = next(fitting, Pool(name=options.cluster_name or "slurm") if needs_slurm else pool)
     changes: dict[str, Any] = {
@@ -219,10 +215,6 @@ def _pool(
     return structs.replace(pool, runtime="pyxis") if uses_pyxis else pool
 
 
-def _is_usable(pool: Pool) -> bool:
-    return bool(pool.simulated or pool.has_gpus or pool.found)
-
-
 def _has_no_gres(partition: str) -> bool:
     """Some clusters hand out whole nodes, and refuse a request for GPUs."""
     command = ["sinfo", "--noheader", f"--partition={partition}", "--format=%G"]
@@ -233,12 +225,7 @@ def _has_no_gres(partition: str) -> bool:
 
 
 def _stage(
-    configs: ServingConfigs,
-    options: SubmitOptions,
-    model: Stage,
-    pool: Pool,
-    cases: list[Case],
-    as_one_job: bool,
+    configs: ServingConfigs, options: SubmitOptions, model: Stage, pool: Pool, cases: list[Case]
 ) -> Stage:
     wants_wheel = options.wheel_path or options.build_wheel
     if wants_wheel and options.install_mode not in (None, "wheel"):
@@ -262,7 +249,7 @@ def _stage(
         list=None,
         after=(),
         shard_names=(),
-        shards=1 if as_one_job else None,
+        shards=1 if options.as_one_job else None,
         allow_failure=False,
         todo=(),  # like verify, it speaks of the whole of the other stage
         verify=None,
@@ -293,9 +280,7 @@ def _slurm_time(text: str) -> Seconds:
     if found := re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,6})(?::(\d\d?))?(?::(\d\d?))?", text, re.ASCII):
         parts = [int(part) for part in found.groups()[1:] if part]
         units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
-        seconds = int(found[1] or 0) * 86400 + sum(
-            n * u for n, u in zip(parts, units, strict=False)
-        )
+        seconds = int(found[1] or 0) * 86400 + sum(map(operator.mul, parts, units))
         text = f"{seconds}s"
     try:
         return parse_duration(text)

@@ -66,10 +66,8 @@ def command(
         latest = latest_run_times(connection)
         repository = repository or context.project.repository
         if repository not in latest:
-            fix = (
-                f"Name another with --repository: {', '.join(sorted(latest))}" if latest else start
-            )
-            raise UsageError(f"there is no run of {repository}", fix)
+            other = f"Name another with --repository: {', '.join(sorted(latest))}"
+            raise UsageError(f"there is no run of {repository}", other if latest else start)
         limit = top or (None if as_csv or as_json else _SHOWN)
         costs = costs_since(connection, repository, since, limit, stage)
         if stage and not costs.stages:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _FILE = click.Path(exists=True, dir_okay=False)
 _SELECTS = ("words", "test_list", "config_file", "test_name", "mode")
-_OF_THIS_CALL = ("dry_run", "launch_sh", "in_allocation", "llm_src")
+_ONE_JOB = ("dry_run", "launch_sh", "in_allocation")
 _WITHOUT_EFFECT = ("test_prefix", "draft_launch_sh", "run_sh")
 
 _selection = options.group(
@@ -141,10 +141,8 @@ def submit(junit: Path | None, as_json: bool, **flags: Any) -> None:
     for name in (name for name in _WITHOUT_EFFECT if flags[name]):
         click.echo(f"warning: --{name.replace('_', '-')} has no effect here", err=True)
     context = CommandContext(flags["site"], flags["llm_src"])
-    only_prints = flags["dry_run"] or flags["launch_sh"]
-    request = _request(context, flags, as_one_job=bool(only_prints or flags["in_allocation"]))
-    plan = context.plan(request, None)
-    if only_prints:
+    plan = context.plan(_request(context, flags), None)
+    if flags["dry_run"] or flags["launch_sh"]:
         _print_script(plan, flags, as_json)
         return
     check_runnable(plan)
@@ -155,7 +153,7 @@ def submit(junit: Path | None, as_json: bool, **flags: Any) -> None:
     runs.follow_and_exit(context.database, run, interruption, junit, as_json, executors)
 
 
-def _request(context: "CommandContext", flags: dict[str, Any], as_one_job: bool) -> "Request":
+def _request(context: "CommandContext", flags: dict[str, Any]) -> "Request":
     from msgspec import structs
 
     from testyard.core.workspace.project import require_python
@@ -164,12 +162,12 @@ def _request(context: "CommandContext", flags: dict[str, Any], as_one_job: bool)
 
     profiled = ("server", "ctx", "gen") if flags["capture_nsys"] else ()
     flags["profile"] = {kind: flags[f"{kind}_nsys"] for kind in profiled}
+    flags["as_one_job"] = any(flags[name] for name in _ONE_JOB)
     request = request_for(
         features_of(context.config).serving,
         CaseChoice(**{name: flags[name] for name in _SELECTS}),
         SubmitOptions(**{name: flags[name] for name in SubmitOptions.__struct_fields__}),
-        _words(*_SELECTS, *_OF_THIS_CALL, *_WITHOUT_EFFECT, "junit", "as_json"),
-        as_one_job,
+        _words(*_SELECTS, *_ONE_JOB, *_WITHOUT_EFFECT, "llm_src", "junit", "as_json"),
     )
     python = flags["python"] and require_python(flags["python"], context.project.start)
     return structs.replace(request, slots=flags["slots"], python=python, site=flags["site"])
@@ -180,10 +178,8 @@ def _words(*left_out: str) -> list[str]:
     context, words = click.get_current_context(), []
     for one in context.command.params:
         name = one.name or ""
-        if (
-            name in left_out
-            or context.get_parameter_source(name) is not ParameterSource.COMMANDLINE
-        ):
+        is_given = context.get_parameter_source(name) is ParameterSource.COMMANDLINE
+        if name in left_out or not is_given:
             continue
         if isinstance(one, click.Argument):
             words += context.params[name]
@@ -203,7 +199,7 @@ def _print_script(plan: "Plan", flags: dict[str, Any], as_json: bool) -> None:
     stage = next(one for one in plan.stages if one.name == flags["job_name"])
     if not stage.shards:
         raise UsageError(f"every case is left out: {stage.left_out[0].reason}")
-    words = _words("dry_run", "launch_sh", "in_allocation", "as_json", "site")
+    words = _words(*_ONE_JOB, "as_json", "site")
     words += [f"--site={flags['site']}"] * bool(flags["site"])
     command = [sys.executable, "-m", "testyard", "perf", "submit", *words, "--in-allocation"]
     cpus = SlurmExecutor(os.environ).cpus_per_task(stage.pool, stage.shards[0].resources)

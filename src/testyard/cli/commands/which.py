@@ -23,9 +23,8 @@ def command(tests: tuple[str, ...], stage: str | None, site: str | None, as_json
     if bool(tests) == bool(stage) or "" in tests:
         raise click.UsageError("Give either a TEST or --stage NAME.")
     context = CommandContext(site)
-    explainer = Explainer(
-        context.config, context.planner(Request()), context.history, context.today
-    )
+    config, planner = context.config, context.planner(Request())
+    explainer = Explainer(config, planner, context.history, context.today)
     if stage:
         _explain_stage(context, explainer, stage, as_json)
     else:

@@ -43,14 +43,6 @@ _HEADER_VALUES = {
 _WRAPPED = re.compile(r"test_unittests\.py::test_unittests_v2\[(.*)\]")
 
 
-class _Malformed(Exception):
-    pass
-
-
-class _Unclosed(_Malformed):
-    pass
-
-
 def parse_lines(text: str, name: str) -> Iterator[Entry | UsageError]:
     for number, line in enumerate(text.split("\n"), 1):
         try:
@@ -67,10 +59,9 @@ def parse_line(line: str, source: Source) -> Entry | None:
         return None
     try:
         return _parse(line, source)
-    except _Malformed as error:
-        message, *fix = error.args
-        is_unclosed = isinstance(error, _Unclosed)
-        raise MalformedLine(message, fix[0] if fix else _SHAPE, source, is_unclosed) from None
+    except MalformedLine as error:
+        error.source = source
+        raise
 
 
 def _parse(line: str, source: Source) -> Entry:
@@ -87,18 +78,20 @@ def _parse(line: str, source: Source) -> Entry:
 def _parse_in_full(line: str, source: Source) -> Entry:
     if len(line) > MAX_LINE:
         fix = "Put each entry on its own line."
-        raise _Malformed(f"it has more than {MAX_LINE:,} characters", fix)
+        raise MalformedLine(f"it has more than {MAX_LINE:,} characters", fix)
     if strange := re.search("[\0\ufeff\u200b]", line):
-        raise _Malformed(f"it holds the invisible character U+{ord(strange[0]):04X}", "Remove it.")
+        why = f"it holds the invisible character U+{ord(strange[0]):04X}"
+        raise MalformedLine(why, "Remove it.")
     platform = None
     if line.startswith("full:"):
         if not (scope := re.match(r"full:([^/\s:]+)/(?=\S)", line)):
-            raise _Unclosed("its scope is not closed", "Write full:PLATFORM/ before the id.")
+            fix = "Write full:PLATFORM/ before the id."
+            raise MalformedLine("its scope is not closed", fix, is_unclosed=True)
         platform, line = scope[1], line[scope.end() :]
     words, end = _words(line)
     text = line[:end].strip()
     if not words or words[0] in MARKERS:
-        raise _Malformed("it names no test")
+        raise MalformedLine("it names no test", _SHAPE)
     paths, args = _paths_and_args(text, words)
     fields = _markers(line[end:])
     return Entry(id=text, source=source, platform=platform, paths=paths, args=args, **fields)
@@ -120,9 +113,10 @@ def _words(line: str) -> tuple[list[str], int]:
             at = _closing(line, at) + 1
         elif char in "\"'" and (at == start or line[start] == "-"):
             if (at := line.find(char, at + 1) + 1) == 0:
-                raise _Unclosed(f"a {char} is not closed", f"Add the closing {char}.")
+                fix = f"Add the closing {char}."
+                raise MalformedLine(f"a {char} is not closed", fix, is_unclosed=True)
         elif char in ")]":
-            raise _Malformed(f"a {char} closes nothing", "Remove it, or add the opening one.")
+            raise MalformedLine(f"a {char} closes nothing", "Remove it, or add the opening one.")
         else:
             at += 1
     return [word for word in (*words, line[start:at]) if word], at
@@ -130,7 +124,7 @@ def _words(line: str) -> tuple[list[str], int]:
 
 def _end_of_parameters(line: str, start: int) -> int:
     """Their brackets need not be balanced, as in `test[\\x1b[0m]`. Then what follows decides."""
-    with contextlib.suppress(_Malformed):
+    with contextlib.suppress(MalformedLine):
         end = _closing(line, start)
         if _LAST_BRACKET.match(line, end) or re.match(r"\]\s+(-|\S+\.py)", line[end:]):
             return end
@@ -147,7 +141,7 @@ def _closing(line: str, start: int) -> int:
         depth += 1 if bracket[0] == opener else -1
         if not depth:
             return bracket.start()
-    raise _Unclosed(f"a {opener} is not closed", f"Add the closing {closer}.")
+    raise MalformedLine(f"a {opener} is not closed", f"Add the closing {closer}.", is_unclosed=True)
 
 
 def _paths_and_args(text: str, words: list[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -155,20 +149,20 @@ def _paths_and_args(text: str, words: list[str]) -> tuple[tuple[str, ...], tuple
     if not has_options:
         for word in words[1:]:
             if word.startswith("(") or word.upper().partition("(")[0] in MARKERS:
-                raise _Malformed(f"{word!r} follows the id", _SHAPE)
+                raise MalformedLine(f"{word!r} follows the id", _SHAPE)
         first, *others = words
         ends_a_path = first.endswith((".py", "/")) or ".py::" in first
         same_top = all(word.partition("/")[0] == first.partition("/")[0] for word in others)
         if not others or not (ends_a_path or same_top):
             return (_normal(text),), ()  # spaces may be part of a folder's name
         if stray := next((word for word in others if not re.search(r"/|\.py", word)), None):
-            raise _Malformed(f"{stray!r} follows the id", suggest(stray, MARKERS, _SHAPE))
+            raise MalformedLine(f"{stray!r} follows the id", suggest(stray, MARKERS, _SHAPE))
     try:
         args = tuple(word if _is_bare(word) else "".join(shlex.split(word)) for word in words)
     except ValueError as error:
-        raise _Malformed(str(error).lower()) from None
+        raise MalformedLine(str(error).lower(), _SHAPE) from None
     if curly := re.search("(?<!\\S)[\u201c\u2018]", text):
-        raise _Malformed(f"{curly[0]} is not a quote to pytest", 'Use straight quotes: ".')
+        raise MalformedLine(f"{curly[0]} is not a quote to pytest", 'Use straight quotes: ".')
     is_value = [False, *(arg.startswith("-") and not _FLAGS.fullmatch(arg) for arg in args)]
     paths = [arg for at, arg in enumerate(args) if not arg.startswith("-") and not is_value[at]]
     return tuple(map(_normal, paths)), args
@@ -197,7 +191,7 @@ def _markers(rest: str) -> dict[str, Any]:
         rest = f" {after}"
     if rest.strip() and not rest.strip().startswith("#"):
         fix = "Put a reason in parentheses, or a comment after #."
-        raise _Malformed(f"{rest.strip()!r} follows the marker", fix)
+        raise MalformedLine(f"{rest.strip()!r} follows the marker", fix)
     return fields
 
 
@@ -207,7 +201,7 @@ def _marker_fields(name: str, text: str | None) -> dict[str, Any]:
     if name == "TIMEOUT":
         minutes = float(text) if text and re.fullmatch(r"[0-9]+(\.[0-9]+)?", text) else 0
         if not 0 < minutes < math.inf:
-            raise _Malformed("TIMEOUT needs a number of minutes", "Write it as in TIMEOUT (90).")
+            raise MalformedLine("TIMEOUT needs a number of minutes", "Write it as in TIMEOUT (90).")
         return {"timeout": minutes * 60}
     fields: dict[str, Any] = {name.lower(): text or ""}
     if until := re.search(r"\buntil:?\s+(\d+[-/.]\d+[-/.]\d+)\b", text or "", re.IGNORECASE):
@@ -215,7 +209,7 @@ def _marker_fields(name: str, text: str | None) -> dict[str, Any]:
             fields["until"] = date.fromisoformat(until[1])
         except ValueError:
             fix = "Write it as in until 2027-01-31."
-            raise _Malformed(f"{until[1]!r} is not a date", fix) from None
+            raise MalformedLine(f"{until[1]!r} is not a date", fix) from None
     return fields
 
 

@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from testyard.core.config.entries import parse_line, parse_lines
 from testyard.core.config.files import read_text
-from testyard.core.config.yaml_nodes import compose
+from testyard.core.config.yaml_nodes import MERGE_TAG, NULL_TAG, compose
 from testyard.core.model.errors import MalformedLine, Source, UsageError, suggest
 from testyard.core.model.gpus import find_gpu
 from testyard.core.model.stage import Entry, Fact
@@ -29,8 +29,6 @@ _CAPABILITY = "compute_capability"
 
 _MAX_MERGES = 32
 _VERSION = "0.0.1"
-_MERGE = "tag:yaml.org,2002:merge"
-_NULL = "tag:yaml.org,2002:null"
 
 
 class Term(Struct, frozen=True):
@@ -215,11 +213,11 @@ class _YamlReader:
         merged: dict[str, tuple[Source, yaml.Node]] = {}
         for key_node, value in self._children(node, yaml.MappingNode, f"{what} must hold keys"):
             key, source = self._scalar(key_node, "a key"), self._source(key_node)
-            if key_node.tag == _MERGE and depth < _MAX_MERGES:
+            if key_node.tag == MERGE_TAG and depth < _MAX_MERGES:
                 for one in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     for name, found in self._mapping(one, what, allowed, depth + 1).items():
                         merged.setdefault(name, found)
-            elif key in own or key_node.tag == _MERGE:
+            elif key in own or key_node.tag == MERGE_TAG:
                 fix = "Join the two: YAML would keep only the last."
                 raise UsageError(f"{key!r} stands twice in {what}", fix, source)
             elif allowed and key not in allowed:
@@ -233,7 +231,7 @@ class _YamlReader:
         return self._children(node, yaml.SequenceNode, rule)
 
     def _children(self, node: yaml.Node, kind: type[yaml.Node], rule: str) -> list[Any]:
-        if node.tag == _NULL:
+        if node.tag == NULL_TAG:
             return []
         if not isinstance(node, kind):
             raise UsageError(rule, "Check the indentation.", self._source(node))

@@ -15,6 +15,7 @@ from testyard.core.model.units import format_size
 
 MAX_NODES = 2_000_000
 MAX_DEPTH = 100
+MERGE_TAG, NULL_TAG = "tag:yaml.org,2002:merge", "tag:yaml.org,2002:null"
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 

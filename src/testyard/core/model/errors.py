@@ -42,7 +42,9 @@ class UsageError(Exception):
 class MalformedLine(UsageError):
     """A line of a list or of the waivers cannot be read, though its file can."""
 
-    def __init__(self, why: str, fix: str, source: Source, is_unclosed: bool = False) -> None:
+    def __init__(
+        self, why: str, fix: str, source: Source | None = None, is_unclosed: bool = False
+    ) -> None:
         super().__init__(f"malformed line: {why}", fix, source)
         self.is_unclosed = is_unclosed  # a quote, a bracket or a scope
 
