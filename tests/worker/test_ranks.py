@@ -9,6 +9,8 @@ from harness import Answer
 from services.mpi import ISOLATED
 from services.slurm import POOLS
 
+from testyard.worker.events import Finished, parse
+
 RANKED = POOLS + '[tests]\npool = "h100"\ngpus = 4\nnodes = 2\nlauncher = "srun"\n'
 COLLECTIVE = """
     RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -118,6 +120,28 @@ def test_local_launchers_start_a_pytest_for_each_gpu(project, mpi, launcher):
     run = Answer(done.returncode, done.stdout, done.stderr)
     assert (run.outcomes, run.remarks) == ({"test_fails": "failed", "test_meet": "passed"}, "")
     assert sorted(project.notes("devices")) == ["0:0", "1:1"]
+
+
+def test_a_failure_that_now_skips_on_every_rank_keeps_its_caveat(project, mpi):
+    mpi.use("openmpi")
+    project.config('[tests]\nlauncher = "mpirun"\nranks = 2')
+    project.tests(
+        """
+    def test_passes(): pass
+    def test_fails():
+        if noted("skip"):
+            pytest.skip("not now")
+        assert False
+    """
+    )
+    project.commit()
+    assert project.run().outcomes == {"test_passes": "passed", "test_fails": "failed"}
+    (project.trace / "skip").write_text("now\n")
+    assert project.run("--reuse-test").outcomes["test_fails"] == "failed"
+    (stream,) = project.root.glob(".testyard/runs/2-*/*/events.jsonl")
+    events = map(parse, stream.read_bytes().splitlines())
+    *_, last = (one for one in events if isinstance(one, Finished) and one.outcome == "failed")
+    assert (last.caveat, last.rank is None) == ("failed_before", False)
 
 
 def test_ranks_are_bound_on_a_node_whose_gpus_slurm_does_not_hand_out(project, slurm, machine):

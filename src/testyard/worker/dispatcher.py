@@ -12,6 +12,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from . import events as ev
 from . import processes
@@ -113,10 +114,9 @@ class TaskDispatcher:
         self._launches += 1
         return Task(
             folder=str(self._folder.path / f"task-{self._launches}"),
+            job=replace(job, steps=(), company_steps=(), finished=(), reuse={}),
             step=step,
             command=command,
-            tree=job.tree,
-            python=job.python,
             scratch=self.context.scratch,
             env=self.context.env,
             prepared=self.is_prepared,
@@ -124,13 +124,6 @@ class TaskDispatcher:
             launcher_args=launcher.args if launcher else (),
             ranks=launcher.ranks if launcher else 1,
             bind=launcher.bind if launcher else False,
-            index=job.index,
-            seed=job.seed,
-            survey=job.survey,
-            restart_after_leak=job.restart_after_leak,
-            is_verified=job.verify is not None,
-            in_place=not job.snapshot,
-            original=job.original,
             keeps_files=not job_secrets(),  # a file may hold one, and would not be masked
             has_gpus=job.hardware.has_real_gpus,
             expects_cuda=job.hardware.has_real_gpus and job.hardware.mode == "checked",
@@ -138,9 +131,6 @@ class TaskDispatcher:
             done={test: latest.outcome for test, latest in progress.latest.items()},
             retry=sorted(progress.round),
             reuse=progress.reuse,
-            failed_before=list(job.failed_before),
-            suspects=job.suspects,
-            companies=job.companies,
             first=sorted(progress.owed_a_trial),
             loaded=sorted(progress.loaded),
             broken_files=progress.broken_files,
@@ -159,10 +149,7 @@ class TaskDispatcher:
         child = self.start(task)
         try:
             with self.sampler.sampling(watch.current_test):
-                # A sample of GPU memory must know promptly which test it belongs to.
-                is_calm = not self.job.hardware.has_real_gpus
-                rest = child.rest if is_calm and isinstance(child, Forked) else _short_rest
-                watch.follow(child.poll, is_cancelled, rest)
+                watch.follow(child, is_cancelled)
         finally:
             if not self.context.container:  # whose own processes must stay
                 processes.end(lambda: processes.descendants(os.getpid()))
@@ -226,10 +213,6 @@ class TaskDispatcher:
             self.check_cancelled()
             return None
         return self.on_each_node("(after an abort)", "settle", _SETTLE_TIMEOUT)
-
-
-def _short_rest() -> None:
-    time.sleep(0.02)
 
 
 def _loss(task: Task, watch: TaskWatch) -> Unavailable:

@@ -138,9 +138,10 @@ def describe_abort(task: Task, status: int | None) -> str:
 
 
 def explain_abort(
-    task: Task, overall: ProcessState, states: list[ProcessState], how: str, said: str
+    task: Task, overall: ProcessState, states: list[ProcessState], status: int | None, said: str
 ) -> Iterator[ev.Event]:
     """Which rank aborted is not known, so it is the fault of what the ranks were doing."""
+    how = describe_abort(task, status)
     test = overall.test.test if overall.test else ""
     file = next((state.file for state in states if state.file), "")
     outputs = (_output_of_rank(task.log(rank), rank, test) for rank in range(task.ranks))

@@ -149,9 +149,8 @@ def collect_artifacts(
 ) -> Iterator[Event]:
     for pattern in job.artifacts:
         if not _matches(job, pattern):
-            yield Problem(
-                "failure" if required else "note", f"no file matches the artifact {pattern}"
-            )
+            message = f"no file matches the artifact {pattern}"
+            yield Problem("failure" if required else "note", message)
     mask = Mask.of_job()
     for path, stamp in artifact_stamps(job).items():
         if holds_secret(mask, name := os.path.relpath(path, job.tree)):

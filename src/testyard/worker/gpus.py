@@ -14,11 +14,8 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
-from . import gpus
-
 if TYPE_CHECKING:
     from .job import Hardware
-
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 PCI_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # so that CUDA numbers GPUs as nvidia-smi does
@@ -124,7 +121,7 @@ def names_in(value: str) -> list[str]:
     return list(takewhile(lambda one: one.isdecimal() or one.startswith(("GPU-", "MIG-")), parts))
 
 
-def mismatch(gpu: gpus.Gpu, expected: Hardware) -> str | None:
+def mismatch(gpu: Gpu, expected: Hardware) -> str | None:
     """Why a GPU cannot count as one of those that a stage asks for."""
     wanted, capability = expected.compute_capability, gpu.compute_capability
     if wanted and capability and wanted != capability:

@@ -78,9 +78,9 @@ def _stored(build: ImageBuild, task: Task) -> str:
     """On a cluster the next build lands on a node with no such cache, so the store is asked."""
     store = Path(build.store or "")
     store.mkdir(parents=True, exist_ok=True)
-    index = store / f"{inputs_digest(build, Path(task.tree))}.inputs"
+    index = store / f"{inputs_digest(build, Path(task.job.tree))}.inputs"
     if index.exists() and index.read_text() == _READS_ALL:
-        index = store / f"{inputs_digest(build, Path(task.tree), whole=True)}.inputs"
+        index = store / f"{inputs_digest(build, Path(task.job.tree), whole=True)}.inputs"
     kinds = (False, True) if build.squashfs else (False,)
     image = index.read_text() if index.exists() else ""
     if image and all((store / archive_name(image, kind)).exists() for kind in kinds):
@@ -88,8 +88,10 @@ def _stored(build: ImageBuild, task: Task) -> str:
         return image
     image, runtime = _build(build, task), find_runtime(build.runtime)
     if _has_onbuild(build, runtime, image):
-        write_whole(store / f"{inputs_digest(build, Path(task.tree))}.inputs", _READS_ALL.encode())
-        index = store / f"{inputs_digest(build, Path(task.tree), whole=True)}.inputs"
+        write_whole(
+            store / f"{inputs_digest(build, Path(task.job.tree))}.inputs", _READS_ALL.encode()
+        )
+        index = store / f"{inputs_digest(build, Path(task.job.tree), whole=True)}.inputs"
     source = f"{'dockerd' if runtime == 'docker' else runtime}://{tag_of(image)}"
     for squashfs in kinds:
         archive = store / archive_name(image, squashfs)
@@ -123,13 +125,8 @@ def inputs_digest(build: ImageBuild, context: Path, whole: bool = False) -> str:
             for path in (found, *sorted(found.rglob("*") if found.is_dir() else ())):
                 link = os.readlink(path) if path.is_symlink() else ""
                 content = file_digest(path) if path.is_file() else ""
-                entry = [
-                    str(path.relative_to(context)),
-                    path.lstat().st_mode & 0o100,
-                    link,
-                    content,
-                ]
-                digest.update(json.dumps(entry).encode())
+                name, executable = str(path.relative_to(context)), path.lstat().st_mode & 0o100
+                digest.update(json.dumps([name, executable, link, content]).encode())
     return digest.hexdigest()
 
 
@@ -144,9 +141,8 @@ def _sources(dockerfile: str) -> Iterator[str]:
         for mount in (word for word in words if word.startswith("--mount=")):
             if not re.search(r"\bfrom=|type=(cache|tmpfs|secret|ssh)", mount):
                 yield "."
-        if instruction.upper() in ("COPY", "ADD") and not any(
-            w.startswith("--from=") for w in words
-        ):
+        is_from_stage = any(word.startswith("--from=") for word in words)
+        if instruction.upper() in ("COPY", "ADD") and not is_from_stage:
             paths = [word for word in words if not word.startswith("--")][:-1]
             is_plain = not any(re.search(r"""[$"'\[\\]|\*\*|\.\.""", path) for path in paths)
             yield from paths if is_plain else ["."]

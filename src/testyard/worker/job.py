@@ -239,21 +239,18 @@ class Job:
     format: int = FORMAT
 
     def company_of(self, test: str) -> tuple[str, ...]:
-        suspect = self.suspects.get(test)
-        return (
-            self.companies[suspect.company][: suspect.before] if suspect and suspect.before else ()
-        )
+        one = self.suspects.get(test)
+        return self.companies[one.company][: one.before] if one and one.before else ()
 
 
 def load_step(fields: dict[str, Any]) -> Step:
-    parts: dict[str, Any] = {
-        "suite": lambda suite: Suite(
-            **{**suite, "marks": tuple(Mark(**m) for m in suite["marks"])}
-        ),
-        "serving": load_serving,
-        "build": lambda build: ImageBuild(**build),
-    }
-    nested = {name: load(fields[name]) for name, load in parts.items() if fields.get(name)}
+    nested: dict[str, Any] = {}
+    if suite := fields.get("suite"):
+        nested["suite"] = Suite(**{**suite, "marks": tuple(Mark(**one) for one in suite["marks"])})
+    if serving := fields.get("serving"):
+        nested["serving"] = load_serving(serving)
+    if build := fields.get("build"):
+        nested["build"] = ImageBuild(**build)
     return STEP_KINDS[fields["kind"]](**{**fields, **nested})
 
 

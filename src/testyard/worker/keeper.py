@@ -95,9 +95,8 @@ class _Keeper:
         try:
             self._child = self._start()
         except OSError as error:
-            self._events.write(
-                Problem("misuse", f"cannot start {error.filename}: {error.strerror}")
-            )
+            message = f"cannot start {error.filename}: {error.strerror}"
+            self._events.write(Problem("misuse", message))
             self._events.write(Exited(127, time.time()))
             return
         began = time.monotonic()
@@ -126,13 +125,12 @@ class _Keeper:
         if instruction != INTERRUPT and (unstarted := _never_started(self._task, exit)):
             self._events.write(unstarted)
         self._events.write(exit)
-        is_client = (
-            self._task.role_launch and not self._task.role_launch.gpus
-        )  # whose servers still hold theirs
+        launch = self._task.role_launch
+        is_client = launch and not launch.gpus  # whose servers still hold theirs
         if instruction != INTERRUPT and not is_client and (self._status < 0 or survivors):
             for problem in self._node.wait_for_gpu_memory(lambda: self._terminated):
                 self._events.write(problem)
-        if self._task.ranks > 1 and not self._task.role_launch:
+        if self._task.ranks > 1 and not launch:
             self._wait_for_peers()
 
     def _wait_for_peers(self) -> None:
@@ -149,14 +147,13 @@ class _Keeper:
     def _start(self) -> subprocess.Popen[bytes]:
         task, python = self._task, self._node.python
         env, role = self._node.environment_of_rank(), None
+        heading = marker(task.token, task.step.name)
         if task.role_launch:
             from .serving.role import RoleProcess  # which imports an HTTP client
 
             role = self._role = RoleProcess(task, self._events)  # kept, as it holds the ports
             command, env = role.prepare(python, env)
-            self._log.feed(
-                marker(task.token, task.step.name) + f"$ {shlex.join(command)}\n".encode()
-            )
+            self._log.feed(heading + f"$ {shlex.join(command)}\n".encode())
         else:
             words = {"{python}": python, "{worker_python}": sys.executable, "{task}": task.folder}
             words["{worker}"] = str(task.attempt.worker)
@@ -165,8 +162,8 @@ class _Keeper:
                 command = _wrapped(task, [*command, str(task.rank), task.node])
                 env |= replaced_in(env)
             else:
-                self._log.feed(marker(task.token, task.step.name))
-        cwd = os.path.join(task.tree, task.cwd) if task.cwd else task.tree
+                self._log.feed(heading)
+        cwd = os.path.join(task.job.tree, task.cwd) if task.cwd else task.job.tree
         child = subprocess.Popen(
             command,
             cwd=cwd,
@@ -265,7 +262,7 @@ def _wrapped(task: Task, pytest: list[str]) -> list[str]:
     if not task.wrapper:
         return pytest
     program, *words = task.wrapper
-    return [os.path.join(task.tree, program) if "/" in program else program, *words, *pytest]
+    return [os.path.join(task.job.tree, program) if "/" in program else program, *words, *pytest]
 
 
 def _pytest_below(task: Task, child: int) -> int:

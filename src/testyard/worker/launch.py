@@ -71,9 +71,9 @@ class LaunchContext:
             if subprocess.call([*each, "mkdir", "-p", "-m", "700", self.scratch]):
                 raise Unavailable("srun could not reach the job's nodes")
         shared = [str(self._folder.path), self.scratch, *([] if job.snapshot else [job.tree])]
+        mounts = [f"{path}:{path}" for path in shared]
         if job.container and job.container.runtime == "pyxis":
-            self._pyxis = _pyxis_flags(job.container, shared, self.scratch, self._events)
-            self._pyxis += _pyxis_secrets(job)
+            self._pyxis = self._pyxis_flags(job.container, mounts)
             os.environ.update(_enroot_variables(job, os.environ))
             # pyxis keeps a named container, unless its container_scope is "job".
             remove = ["enroot", "remove", "--force", f"pyxis_{os.path.basename(self.scratch)}"]
@@ -81,7 +81,7 @@ class LaunchContext:
         elif job.container:
             self.container = _LocalContainer(job, job.container, self._events)
             stack.callback(self.container.stop)
-            self.env.update(self.container.start(shared, self.scratch, self._python()))
+            self.env.update(self.container.start(mounts, self.scratch, self._python()))
 
     def close(self) -> None:
         self._stack.close()
@@ -104,6 +104,20 @@ class LaunchContext:
         srun = ["srun", f"--jobid={job_id}", "--overlap", "--nodes=1", "--ntasks=1", "--pty"]
         enter = self.container.exec_command(interactive=True) if self.container else self._pyxis
         return [*(srun if job_id else []), *enter, *self._worker("attach", task)]
+
+    def _pyxis_flags(self, container: Container, mounts: Sequence[str]) -> list[str]:
+        """For each `srun`. A named container is made by the first step and found by the others."""
+        if digest := re.search(r"sha256:[0-9a-f]{64}$", container.image):
+            self._events.write(Image(digest[0]))
+        return [
+            f"--container-image={container.archive or enroot_name(container.image)}",
+            f"--container-name={os.path.basename(self.scratch)}",
+            "--container-writable",
+            f"--container-mounts={','.join([*mounts, *container.mounts])}",
+            *container.args,
+            # Otherwise an image's `ENV HF_TOKEN=` would win over the job's.
+            *([f"--container-env={','.join(self._job.secrets)}"] if self._job.secrets else []),
+        ]
 
     def _on_first_node(self) -> list[str]:
         if self.container:
@@ -196,7 +210,7 @@ class _LocalContainer:
         self._runtime = find_runtime(container.runtime)
         self._process: subprocess.Popen[bytes] | None = None
 
-    def start(self, shared: Sequence[str], scratch: str, python: Sequence[str]) -> dict[str, str]:
+    def start(self, mounts: Sequence[str], scratch: str, python: Sequence[str]) -> dict[str, str]:
         """Returns the variables that the tests need inside."""
         self._name = os.path.basename(scratch)
         image = self._fetch()
@@ -206,18 +220,15 @@ class _LocalContainer:
         if self._runtime == "docker" and not _is_docker_rootless():
             user = f"{os.getuid()}:{os.getgid()}"  # or the files that it writes would be root's
             env.update(HOME=scratch, USER=getpass.getuser())
-        mounts = [*(f"{path}:{path}" for path in shared), *self._container.mounts]
+        mounts = [*mounts, *self._container.mounts]
         command = [self._runtime, "run", "--rm", "--interactive", f"--name={self._name}"]
         command += _shared_memory(self._container)
         command += [f"--user={user}", *devices, *(f"--volume={mount}" for mount in mounts)]
         # By name alone, so that no value shows in the list of processes.
         secrets = (NAMES_VARIABLE, *self._job.secrets) if self._job.secrets else ()
         command += [f"--env={name}" for name in secrets]
-        command += [
-            *self._container.args,
-            f"--entrypoint={python[0]}",
-            image.removeprefix("sha256:"),
-        ]
+        command += [*self._container.args, f"--entrypoint={python[0]}"]
+        command.append(image.removeprefix("sha256:"))
         self._process = subprocess.Popen(
             [*command, *python[1:], "-c", _MAIN], stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
@@ -290,27 +301,6 @@ def _shared_memory(container: Container) -> list[str]:
     size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     # Podman refuses a size if its configuration says to share the host's.
     return ["--ipc=private", f"--shm-size={size}"]
-
-
-def _pyxis_flags(
-    container: Container, shared: Sequence[str], scratch: str, events: Writer
-) -> list[str]:
-    """For each `srun`. A named container is made by the first step and found by the others."""
-    if digest := re.search(r"sha256:[0-9a-f]{64}$", container.image):
-        events.write(Image(digest[0]))
-    mounts = [*(f"{path}:{path}" for path in shared), *container.mounts]
-    return [
-        f"--container-image={container.archive or enroot_name(container.image)}",
-        f"--container-name={os.path.basename(scratch)}",
-        "--container-writable",
-        f"--container-mounts={','.join(mounts)}",
-        *container.args,
-    ]
-
-
-def _pyxis_secrets(job: Job) -> list[str]:
-    """Otherwise an image's `ENV HF_TOKEN=` would win over the job's."""
-    return [f"--container-env={','.join(job.secrets)}"] if job.secrets else []
 
 
 def _enroot_variables(job: Job, env: Mapping[str, str]) -> dict[str, str]:

@@ -19,9 +19,8 @@ from typing import TYPE_CHECKING
 from .events import Kept, Output, Writer
 from .masking import Mask, job_secrets
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Reports import this module, and need no task.
     from .task import Task
-
 
 MAX_LOG = 256 << 20
 STACKS_HEADING = "[testyard is killing this process. Its threads stand here:]"
@@ -107,10 +106,8 @@ class Log:
         self._file.write(self._tail if self._last.endswith(b"\n") else self._tail + b"\n")
         if self._test:
             self._file.flush()
-            name = os.path.basename(self._file.name)
-            self._events.write(
-                Output(self._test, name, self._offset, self._file.tell() - self._offset)
-            )
+            name, length = os.path.basename(self._file.name), self._file.tell() - self._offset
+            self._events.write(Output(self._test, name, self._offset, length))
 
 
 def marker(token: str, test: str) -> bytes:

@@ -15,10 +15,8 @@ import sys
 def installed_packages() -> dict[str, str]:
     """From the names of the metadata folders, since reading each takes seconds on NFS."""
     packages: dict[str, str] = {}
-    for folder in sys.path:
-        for name in (
-            os.listdir(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else ()
-        ):
+    for folder in (one for one in sys.path if os.path.isdir(one) and os.access(one, os.R_OK)):
+        for name in os.listdir(folder):
             if found := re.fullmatch(r"([^-]+)-([^-]+)(-py.*)?\.(dist|egg)-info", name):
                 packages.setdefault(re.sub(r"[_.]+", "-", found[1]).lower(), found[2])
     return packages
@@ -36,12 +34,10 @@ def _describe() -> dict[str, object]:
     folders = [p for p in sys.path if p and p not in sites and not p.startswith(standard)]
     folders = [one for one in folders if os.path.dirname(one) != os.path.dirname(standard)]
     for name, module in list(sys.modules.items()):  # setuptools' editable finders
-        folders += (
-            getattr(module, "MAPPING", {}).values() if name.startswith("__editable__") else ()
-        )
-    digest = hashlib.sha256(
-        json.dumps([sys.version, installed_packages()], sort_keys=True).encode()
-    )
+        if name.startswith("__editable__"):
+            folders += getattr(module, "MAPPING", {}).values()
+    installed = json.dumps([sys.version, installed_packages()], sort_keys=True)
+    digest = hashlib.sha256(installed.encode())
     # Two builds of one version differ in their files' hashes, or in the commit that they are of.
     for folder in (one for one in sys.path if one in sites):
         for file in sorted(glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "[Rd]*"))):

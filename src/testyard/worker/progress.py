@@ -125,14 +125,6 @@ class JobProgress:
         """Grows whenever a process brings the job any further."""
         return self._news + len(self.broken_files)
 
-    @property
-    def has_problem(self) -> bool:
-        return self.problems > 0
-
-    @property
-    def has_untried_tests(self) -> bool:
-        return self.collected is None or any(t not in self.latest for t in self.collected.tests)
-
     def is_through(self, step: Step) -> bool:
         if not step.reports_tests:
             return step.name in self.latest
@@ -144,15 +136,13 @@ class JobProgress:
         self.latest = {}
 
     def may_retry(self, test: str) -> bool:
-        return test in self.failing and self._job.retries.allow(
-            self._failures[test], self.latest[test]
-        )
+        retries = self._job.retries
+        return test in self.failing and retries.allow(self._failures[test], self.latest[test])
 
     def begin_round(self) -> bool:
         """Begins a round of the failures that get another try, and the tests that they held up."""
-        own = (
-            [test for test in self.collected.tests if test in self.latest] if self.collected else []
-        )
+        collected = self.collected.tests if self.collected else []
+        own = [test for test in collected if test in self.latest]
         self.round = set(filter(self.may_retry, own))
         for test in own:  # a test stands after those that it depends on
             blocker = self.latest.get(self.latest[test].blocked_by)

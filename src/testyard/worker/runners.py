@@ -75,7 +75,7 @@ class PytestRunner(StepRunner[PytestStep]):
 
     def run(self) -> None:
         progress = self._progress
-        while progress.has_untried_tests and self.launch():
+        while not progress.is_through(self.step) and self.launch():
             if self._job.survey and progress.collected:
                 return
         while not self._job.survey and progress.begin_round():

@@ -104,7 +104,7 @@ class Supervisor:
             for event in collect_artifacts(job, self._folder, before, required=is_build):
                 dispatcher.emit(event)
         self._events.write(ev.Ended(time.time()))
-        if job.hold and (progress.failing or progress.has_problem):
+        if job.hold and (progress.failing or progress.problems):
             self._hold()
 
     def _run_steps(self) -> None:
@@ -120,21 +120,19 @@ class Supervisor:
                 runner.run()
 
     def _prepare(self) -> bool:
-        job = self._job
+        job, dispatcher = self._job, self._dispatcher
         if not (job.setup or job.install or job.original or job.hardware.has_real_gpus):
             return True
-        watch = self._dispatcher.on_each_node("setup", "prepare", _PREPARE_TIMEOUT)
-        self._dispatcher.stop_after_fault(watch)
+        watch = dispatcher.on_each_node("setup", "prepare", _PREPARE_TIMEOUT)
+        dispatcher.stop_after_fault(watch)
         failed = [one.exit for one in watch.states if one.exit and one.exit.status]
         for exit in sorted(failed, key=lambda exit: exit.at)[:1]:
             output, _, reason = exit.last_output.rpartition("\n")
-            self._dispatcher.emit(
-                ev.Problem("failure", "setup hung" if exit.killed else reason, output)
-            )
-        self._dispatcher.is_prepared = not failed and not self._progress.has_problem
-        if self._dispatcher.is_prepared and job.hardware.has_real_gpus:
-            self._dispatcher.emit(ev.CudaAnswered())
-        return self._dispatcher.is_prepared
+            dispatcher.emit(ev.Problem("failure", "setup hung" if exit.killed else reason, output))
+        dispatcher.is_prepared = not failed and not self._progress.problems
+        if dispatcher.is_prepared and job.hardware.has_real_gpus:
+            dispatcher.emit(ev.CudaAnswered())
+        return dispatcher.is_prepared
 
     def _check_driver(self) -> None:
         before, now = self._job.reuse_driver, self._progress.driver
@@ -194,7 +192,7 @@ def _obstacle(job: Job, progress: JobProgress) -> str:
     """Why the latest round's output may not be whole, if it may not."""
     if progress.failing - {VERIFY}:
         return "a test of its shard failed"
-    if progress.has_problem or not all(map(progress.is_through, job.steps)):
+    if progress.problems or not all(map(progress.is_through, job.steps)):
         return "not all the tests of its shard ran"
     if restarts := [one.test for one in progress.latest.values() if one.restart]:
         return f"pytest had to be restarted after {restarts[0]}, which may have lost output"

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from .events import Loaded, Writer
 from .folder import AttemptFolder
-from .job import Step, Suspect, load_step
+from .job import Job, Step, load_job, load_step
 from .masking import Mask, holds_secret, is_installed, prefixes
 from .ranks import rank_under
 from .serving.spec import RoleLaunch, load_role_launch
@@ -35,10 +35,9 @@ _SHORTEST_PAUSE = 2  # the supervisor looks ten times a second
 @dataclass
 class Task:
     folder: str
+    job: Job  # without its steps, `finished` and `reuse`, which are long and not needed here
     step: Step
     command: tuple[str, ...]  # The keeper fills in its placeholders.
-    tree: str
-    python: str
     scratch: str  # the same path on each node
     env: dict[str, str]
     token: str = field(default_factory=lambda: os.urandom(8).hex())  # of its log's markers
@@ -53,13 +52,6 @@ class Task:
     first_tests_alone: bool = False  # on the other ranks the wrapper starts no pytest
     # The rank and the node of a pytest, whose wrapper may remove the variables that tell them.
     place: tuple[int, str] | None = None
-    index: int = 0
-    seed: int = 0
-    survey: bool = False
-    restart_after_leak: bool = False
-    is_verified: bool = False  # so no leak may cost it its process
-    in_place: bool = False
-    original: str | None = None  # the working tree that a private copy stands for
     keeps_files: bool = False  # of failed tests
     has_gpus: bool = False
     expects_cuda: bool = False
@@ -67,12 +59,9 @@ class Task:
     done: dict[str, str] = field(default_factory=dict)  # with the latest outcome
     retry: list[str] = field(default_factory=list)
     reuse: dict[str, int] = field(default_factory=dict)
-    failed_before: list[str] = field(default_factory=list)
     broken_files: list[str] = field(default_factory=list)  # importing these kills pytest
     harmless: list[str] = field(default_factory=list)  # kinds of process that end with pytest
     role_launch: RoleLaunch | None = None  # of a benchmark, whose roles run side by side
-    suspects: dict[str, Suspect] = field(default_factory=dict)
-    companies: tuple[tuple[str, ...], ...] = ()
     first: list[str] = field(default_factory=list)  # suspects that are yet to have their trial
     is_ahead: bool = False  # of its step's turn, so it runs nothing but those
     loaded: list[str] = field(default_factory=list)  # files that need not be reported again
@@ -159,9 +148,8 @@ class Task:
     def load(cls, folder: str) -> Task:
         fields = json.loads(Path(folder, "task.json").read_text())
         launch = load_role_launch(fields["role_launch"]) if fields["role_launch"] else None
-        suspects = {test: Suspect(**one) for test, one in fields["suspects"].items()}
-        step = load_step(fields["step"])
-        return cls(**{**fields, "step": step, "role_launch": launch, "suspects": suspects})
+        job, step = load_job(fields["job"], os.path.dirname(folder)), load_step(fields["step"])
+        return cls(**{**fields, "job": job, "step": step, "role_launch": launch})
 
     def instruct(self, instruction: str) -> None:
         (self.path / "instruction").write_text(instruction)
@@ -188,7 +176,7 @@ def without_secrets(event: Loaded, task: Task, mask: Mask) -> Loaded:
     """A masked path would name no file, so the engine is only told that it lacks some."""
     if not mask:
         return event
-    trees = prefixes(*filter(None, (task.original, task.tree)))
+    trees = prefixes(*filter(None, (task.job.original, task.job.tree)))
 
     def is_secret(path: str) -> bool:
         if tree := next(filter(path.startswith, trees), ""):  # which the job names anyway

@@ -13,12 +13,13 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from subprocess import Popen
 
 from . import events as ev
 from . import gpus
-from .endings import describe_abort, explain_abort, explain_exit, stacks_of
-from .events import GpuMemory, Writer
+from .endings import explain_abort, explain_exit, stacks_of
 from .job import FAILURES
+from .keeper import Forked
 from .processes import describe_status
 from .progress import ProcessState
 from .task import INTERRUPT, KEEPER_GRACE, KILL, LEAVE, STOP, Task, note_pause
@@ -31,7 +32,7 @@ _PASSED_ON = (
     ev.Output, ev.Problem, ev.Failing, ev.Collecting, ev.Kept, ev.TeardownFailed, ev.OtherModel,
 )  # fmt: skip
 _OF_RANK_0 = (ev.Environment, ev.FixtureTimed, ev.OtherPython, ev.Measured, ev.Loaded)
-_INTERVAL = 0.2
+_INTERVAL = 0.2  # between two samples of GPU memory
 _DUTY = 10  # pauses are this many times as long as a call, which is slow on a big node
 
 
@@ -79,13 +80,11 @@ class TaskWatch:
         started = self._overall.test
         return started.test if started else ""
 
-    def follow(
-        self,
-        poll: Callable[[], int | None],
-        is_cancelled: Callable[[], bool],
-        rest: Callable[[], None] = lambda: time.sleep(0.02),
-    ) -> None:
-        while (status := poll()) is None:
+    def follow(self, child: Forked | Popen[bytes], is_cancelled: Callable[[], bool]) -> None:
+        # A sample of GPU memory must know promptly which test it belongs to.
+        is_calm = not self._task.has_gpus
+        rest = child.rest if is_calm and isinstance(child, Forked) else lambda: time.sleep(0.02)
+        while (status := child.poll()) is None:
             self._read()
             overdue = self._looked - self._since > self._allowed
             if self._ranks and self._instruction != LEAVE and all(one.exit for one in self.states):
@@ -113,12 +112,10 @@ class TaskWatch:
             yield from explain_exit(self._task, overall, overall.exit)
 
     def last_events_after_abort(self, said: str) -> Iterator[ev.Event]:
-        task, overall = self._task, self._overall
+        overall = self._overall
         if not (self._ranks or overall.exit):  # readers drop results from `Signalled` until this
             yield ev.Exited(self.status or 0)
-        yield from explain_abort(
-            task, overall, self.states, describe_abort(task, self.status), said
-        )
+        yield from explain_abort(self._task, overall, self.states, self.status, said)
 
     def _peers_have_had_their_time(self) -> bool:
         if self._instruction or not (self._ranks and self._ranks.is_broken):
@@ -152,11 +149,7 @@ class TaskWatch:
         for event in map(ev.parse, self._tail.lines()):
             self._record(event)
             self._overall.note(event)
-            if (
-                not self._instruction
-                and not self._is_ending
-                and (seconds := self._allowance(event))
-            ):
+            if not (self._instruction or self._is_ending) and (seconds := self._allowance(event)):
                 self._allow(seconds)
 
     def _allowance(self, event: ev.Event) -> float | None:
@@ -278,15 +271,12 @@ class _Lockstep:
             return replace(lead, seconds=seconds, restart=restart)
         by_detail = defaultdict(list)
         for rank in (*failed, *(rank for rank in range(len(self.states)) if rank not in results)):
-            exit = self.states[rank].exit
-            by_detail[results[rank].detail if rank in results else stacks_of(exit)].append(
-                str(rank)
-            )
+            text = results[rank].detail if rank in results else stacks_of(self.states[rank].exit)
+            by_detail[text].append(str(rank))
         parts = (f"rank {', '.join(ranks)}:\n{text}" for text, ranks in by_detail.items() if text)
-        lead = results[failed[0]]
-        reason, detail = f"rank {failed[0]}: {lead.reason}", ev.clip("\n\n".join(parts))
-        lead = replace(lead, reason=reason, detail=detail, caveat="", rank=failed[0])
-        return replace(lead, seconds=seconds, restart=True)
+        first, detail = failed[0], ev.clip("\n\n".join(parts))
+        lead = replace(results[first], reason=f"rank {first}: {results[first].reason}", rank=first)
+        return replace(lead, seconds=seconds, detail=detail, restart=True)
 
     def _failed_at(self, rank: int) -> float:
         state = self.states[rank]
@@ -343,7 +333,7 @@ def _left_early(state: ProcessState, exit: ev.Exited, is_suite: bool) -> bool:
 class MemorySampler:
     """Samples how much GPU memory each test uses, on the supervisor's node."""
 
-    def __init__(self, events: Writer) -> None:
+    def __init__(self, events: ev.Writer) -> None:
         self._events = events
         self._gpus: list[gpus.Gpu] = []
 
@@ -367,7 +357,7 @@ class MemorySampler:
                 thread.join()
 
     def _sample(self, current_test: Callable[[], str], stop: threading.Event) -> None:
-        peak = GpuMemory("", 0, 0)
+        peak = ev.GpuMemory("", 0, 0)
         pause = _INTERVAL
         while not stop.wait(pause):
             test, began = current_test(), time.monotonic()
@@ -380,5 +370,5 @@ class MemorySampler:
                 # What was in use before the job began, such as a desktop, is not the test's.
                 mib = used.get(gpu.uuid, 0) - (gpu.used_mib or 0)
                 if mib > (peak.mib if peak.test == test else 0):
-                    peak = GpuMemory(test, mib, gpu.memory_mib or 0)
+                    peak = ev.GpuMemory(test, mib, gpu.memory_mib or 0)
                     self._events.write(peak)

@@ -15,13 +15,7 @@ from pathlib import Path
 import msgspec
 
 from testyard.core.model.metrics import Metric
-from testyard.core.model.results import (
-    KeptFiles,
-    LogSpan,
-    Remark,
-    Result,
-    Severity,
-)
+from testyard.core.model.results import KeptFiles, LogSpan, Remark, Result, Severity
 from testyard.core.model.run import Attempt
 from testyard.core.store.upgrade import upgraded
 from testyard.worker import events as ev

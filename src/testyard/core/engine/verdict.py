@@ -290,9 +290,8 @@ def shard_results(
         if test in known:
             yield known[test]
         elif test in events.tries:
-            known[test] = _within_thresholds(
-                stage, _result(stage, shard, events, events.tries[test])
-            )
+            result = _result(stage, shard, events, events.tries[test])
+            known[test] = _within_thresholds(stage, result)
             yield known[test]
         else:
             yield not_run(test, stop or "the job ended without running it")
@@ -323,10 +322,8 @@ def _result(stage: StagePlan, shard: Shard, events: ShardEvents, tries: list[Fin
         outcome = Outcome(told.outcome)
     elif last.outcome == "passed" and (failures or last.reruns):
         told = failures[0] if failures else last
-        outcome, reason = (
-            Outcome.FLAKY,
-            f"passed {_how_it_passed(told)}: {told.reason or 'a failure'}",
-        )
+        outcome = Outcome.FLAKY
+        reason = f"passed {_how_it_passed(told)}: {told.reason or 'a failure'}"
     elif failures and last is not failures[-1]:  # only a pass lifts a failure
         last = told = failures[-1]
         outcome, reason = Outcome(told.outcome), f"{told.reason} (then {outcome} when retried)"

@@ -53,10 +53,9 @@ def upgraded(value: _Stored) -> _Stored:
             fields = {"stages": tuple(map(upgraded, value.stages))}
         case StagePlan():
             fields = {"left_out": tuple(map(upgraded, value.left_out))}
-        case LeftOut(outcome=Outcome.WAIVED, waiver=None) if said := _WAIVER.fullmatch(
-            value.reason
-        ):
-            fields = {"waiver": (said[1], Source(said[2], int(said[3])))}
+        case LeftOut(outcome=Outcome.WAIVED, waiver=None):
+            if said := _WAIVER.fullmatch(value.reason):
+                fields = {"waiver": (said[1], Source(said[2], int(said[3])))}
     if isinstance(value, ev.Event):
         vars(value).update(fields)
     elif fields:

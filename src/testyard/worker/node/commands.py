@@ -19,7 +19,7 @@ from .state import Node, node_name
 def launch(folder: str) -> int:
     """Becomes the prepared environment's torchrun or mpirun, with a keeper as each rank."""
     task = Task.load(folder)
-    job, env = task.attempt.load_job(), Node(task).environment()
+    job, env = task.job, Node(task).environment()
     assert job.launcher
     nodes = job.hardware.nodes
     if task.launcher == "torchrun":
@@ -82,5 +82,5 @@ def settle(folder: str) -> int:
 def attach(folder: str) -> int:
     """Becomes a shell with the tests' folder and environment, for `--debug`."""
     task = Task.load(folder)
-    os.chdir(os.path.join(task.tree, task.cwd))
+    os.chdir(os.path.join(task.job.tree, task.cwd))
     os.execvpe("bash", ["bash", "--norc"], Node(task).environment())

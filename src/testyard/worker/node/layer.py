@@ -30,7 +30,6 @@ class _WheelFirst:
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         if name in self._hidden:
             raise ModuleNotFoundError(f"the wheel under test has no module {name!r}", name=name)
-        spec = (
-            PathFinder.find_spec(name, [os.path.dirname(__file__)]) if name in self._own else None
-        )
+        here = os.path.dirname(__file__)
+        spec = PathFinder.find_spec(name, [here]) if name in self._own else None
         return spec if spec and spec.origin else None  # a namespace has parts elsewhere too

@@ -52,8 +52,8 @@ def main(folder: str) -> int:
 
 
 def _prepare(task: Task) -> int:
-    job, node = task.attempt.load_job(), Node(task)
-    devices = _NodeDevices(task, job)
+    job, node = task.attempt.load_job(), Node(task)  # with its steps, which `install` reads
+    devices = _NodeDevices(task)
     found = devices.given
     idle = {gpu.uuid: gpu.used_mib for gpu in found if gpu.used_mib is not None}
     if found and found[0].driver:
@@ -68,7 +68,7 @@ def _prepare(task: Task) -> int:
                 loaded = without_secrets(Loaded(time.time_ns(), folders), task, Mask.of_job())
                 task.events().write(loaded)
         env.update(devices.confirm(python, env))
-        _tell_of_gpus(devices, task.events())
+        devices.report(task.events())
         if job.install:
             python = install(job, python, node.folder / "env", task.path / "install.lock", env)
             env["VIRTUAL_ENV"] = str(node.folder / "env")
@@ -89,9 +89,10 @@ def _prepare(task: Task) -> int:
 class _NodeDevices:
     """Sees to it that the GPUs which the tests get are those that were locked and checked."""
 
-    def __init__(self, task: Task, job: Job) -> None:
+    def __init__(self, task: Task) -> None:
         """Raises `ProbeError` if the stage asks for GPUs that this node does not have."""
-        self._job, self._worker = job, task.attempt.worker
+        self._job = job = task.job
+        self._worker = task.attempt.worker
         self._is_checked = job.hardware.mode == "checked"
         self._present: list[gpus.Gpu] = []
         self.given: list[gpus.Gpu] = []
@@ -116,11 +117,15 @@ class _NodeDevices:
         if self.given and (is_unnumbered or self.given != self._named_in(self.env)):
             self.env[VISIBLE] = ",".join(gpu.token for gpu in self.given)
 
-    @property
-    def other_models(self) -> list[gpus.Gpu]:
-        """They pass the checks, but are not what the pool names."""
+    def report(self, events: Writer) -> None:
+        """Tells of the hidden GPUs, and of those that pass the checks but are not the pool's."""
+        for gpu, why in self.hidden.items():
+            events.write(Problem("note", f"the tests do not get {gpu}: {why}"))
         models = set(self._job.hardware.models if self._is_checked else ())
-        return [gpu for gpu in self.given if models and not models & {gpu.product, gpu.model}]
+        for gpu in (one for one in self.given if models and not models & {one.product, one.model}):
+            message = f"{gpu} of {node_name()} is not the pool's model, so no pass will be reused"
+            events.write(Problem("note", message))
+            events.write(OtherModel(gpu.model))
 
     def confirm(self, python: str, env: dict[str, str]) -> dict[str, str]:
         """Asks CUDA in the environment that `setup` left. Returns what must change in it."""
@@ -224,15 +229,6 @@ def _healthy_gpus(expected: Hardware) -> tuple[list[gpus.Gpu], list[gpus.Gpu]]:
         time.sleep(0.5)
 
 
-def _tell_of_gpus(devices: _NodeDevices, events: Writer) -> None:
-    for gpu, why in devices.hidden.items():
-        events.write(Problem("note", f"the tests do not get {gpu}: {why}"))
-    for gpu in devices.other_models:
-        message = f"{gpu} of {node_name()} is not the pool's model, so no pass will be reused"
-        events.write(Problem("note", message))
-        events.write(OtherModel(gpu.model))
-
-
 def _run_setup(setup: str, scratch: Path, devices: _NodeDevices) -> dict[str, str]:
     try:
         return _after_setup(setup, scratch, devices.env)
@@ -264,7 +260,7 @@ def _added_to_python_path(task: Task, env: dict[str, str]) -> list[str]:
     """Beyond the tree. A process that a test starts may import from these unseen."""
     before, after = (one.get("PYTHONPATH", "").split(os.pathsep) for one in (os.environ, env))
     added = {os.path.abspath(entry) for entry in after if entry not in before}
-    ours = (task.tree, task.scratch, str(task.attempt.path))
+    ours = (task.job.tree, task.scratch, str(task.attempt.path))
     return sorted(one for one in added if not any(map(Path(one).is_relative_to, ours)))
 
 

@@ -52,7 +52,7 @@ class Node:
         self._file = self.folder / "prepared.json"
         saved = json.loads(self._file.read_text()) if task.prepared else {}
         self.cuda = Confirmed(**saved.get("cuda", {}))
-        self._prepared = Prepared(**{"python": task.python, **saved, "cuda": self.cuda})
+        self._prepared = Prepared(**{"python": task.job.python, **saved, "cuda": self.cuda})
         self.python, self.idle_mib = self._prepared.python, self._prepared.idle_mib
 
     def save(self, prepared: Prepared) -> None:
@@ -60,15 +60,19 @@ class Node:
 
     def environment(self) -> dict[str, str]:
         task = self._task
-        env = {"PYTHONHASHSEED": str(task.seed), **os.environ, "TMPDIR": str(self.folder / "tmp")}
+        env = {
+            "PYTHONHASHSEED": str(task.job.seed),
+            **os.environ,
+            "TMPDIR": str(self.folder / "tmp"),
+        }
         env.pop("PYTEST_CURRENT_TEST", None)
         if "SLURM_JOB_ID" in env:  # a job without a launcher is one task, and its tests may use MPI
             env = {**MORE_SLOTS, **env}
-        if not task.in_place:  # git must find the private copy, and nothing around or instead of it
+        if task.job.snapshot:  # git must find the private copy, and nothing around or instead of it
             env = {name: value for name, value in env.items() if name not in REPOSITORY_VARIABLES}
             env["GIT_CEILING_DIRECTORIES"] = os.path.realpath(task.attempt.path)
         env.update(task.env)
-        put_on_path(task.python, env)
+        put_on_path(task.job.python, env)
         merged = {**env, **self._prepared.exports}
         return {name: value for name, value in merged.items() if value is not None}
 

@@ -59,8 +59,6 @@ def main(folder: str, rank: str, node: str, *added: str) -> int:
     gc.enable()
     if not task.wrapper:
         return run(task, events, secrets)
-    from . import _ExitReport
-
     return _ExitReport(task.stream(task.rank), events).of(lambda: run(task, events, secrets))
 
 

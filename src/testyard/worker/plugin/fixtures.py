@@ -108,7 +108,6 @@ def declared_fixtures(item: pytest.Item, namer: ItemNamer) -> list[str]:
         node = item.getparent(kind) if kind else None
         # A plain session fixture groups nothing: as a rule every shard needs it.
         if node or (fixture.scope != "function" and name in indices):
-            keys.append(
-                f"{name}@{namer.node(node) if node else fixture.baseid}[{indices.get(name)}]"
-            )
+            owner = namer.node(node) if node else fixture.baseid
+            keys.append(f"{name}@{owner}[{indices.get(name)}]")
     return keys

@@ -49,7 +49,7 @@ class LeakWatch:
         if not (suspects := self._new_roots()):
             return False
         suspects -= {pid for pid in suspects if self._is_harmless(pid)}
-        if not self._task.restart_after_leak:
+        if not self._task.job.restart_after_leak:
             suspects = self._holding_gpu_memory(suspects)
         for pause in _PAUSES:
             if not suspects:

@@ -22,9 +22,9 @@ Node = Union[pytest.Item, pytest.Collector]
 
 class ItemNamer:
     def __init__(self, task: Task, suite: Suite, secrets: Secrets) -> None:
-        self.root = os.path.realpath(os.path.join(task.tree, suite.root))
+        self.root = os.path.realpath(os.path.join(task.job.tree, suite.root))
         # A parameter may hold the path of the private copy, which each attempt has elsewhere.
-        self._copy = os.path.realpath(task.attempt.copy), task.original or "."
+        self._copy = os.path.realpath(task.attempt.copy), task.job.original or "."
         self._files: dict[os.PathLike[str], str] = {}
         self._aliases = Aliases(secrets)
         self.mask = self._aliases.mask

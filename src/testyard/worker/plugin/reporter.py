@@ -16,19 +16,8 @@ from unittest import SkipTest
 
 import pytest
 
-from ..events import (
-    MAX_TEXT,
-    SUBTESTS_SKIPPED,
-    UNEXPECTED_PASS,
-    XFAIL_NOT_RUN,
-    Caveat,
-    Ending,
-    Failing,
-    Finished,
-    Started,
-    Writer,
-    clip,
-)
+from .. import events as ev
+from ..events import MAX_TEXT, Caveat, Ending, clip
 from ..job import FAILURES
 from ..metrics import metrics_of
 from ..node.state import Node
@@ -79,35 +68,26 @@ class _Try:
 
 
 class Reporter:
-    def __init__(
-        self,
-        task: Task,
-        namer: ItemNamer,
-        selector: Selector,
-        clock: FixtureClock,
-        leaks: LeakWatch,
-        sources: SourceWatch,
-        events: Writer,
-    ) -> None:
+    def __init__(self, task: Task, namer: ItemNamer, selector: Selector, events: ev.Writer) -> None:
         self._task = task
         self._namer = namer
         self._selector = selector
-        self._clock = clock
-        self._leaks = leaks
-        self._sources = sources
+        self._leaks = LeakWatch(task, events, namer.mask)
+        self.clock = FixtureClock(namer, events, self._leaks)  # a plugin of its own
+        self._sources = SourceWatch(task, events, namer.mask)
         self._tmp_paths = TmpPaths(task, Node(task).folder)
         self._events = events
         # Bound now, since tests patch `os` and redirect their output.
         self._pipe = open(os.dup(1), "wb", buffering=0)  # noqa: SIM115
         self._getpid, self._exit, self._pid = os.getpid, os._exit, os.getpid()
-        self._epoch = time.time() - clock.now()
+        self._epoch = time.time() - self.clock.now()
         self._try = _Try("")
         self._sleep = time.sleep
         self._previous = ""
         self._finished = 0
         self._has_leaked = False
         self._outcomes: dict[str, str] = {}  # in this process
-        self._failed_before = set(task.failed_before)
+        self._failed_before = set(task.job.failed_before)
         self.failures = 0
         self.asked_to_stop = False
 
@@ -119,25 +99,24 @@ class Reporter:
         test = self._selector.ids[item]
         self._previous, self._try = self._try.test, _Try(test)
         self._leaks.begin(test)
-        timeout, began = self._selector.timeout(item), self._clock.now()
+        timeout, began = self._selector.timeout(item), self.clock.now()
         failures_before = item.session.testsfailed
-        self._events.write(Started(test, timeout))
+        self._events.write(ev.Started(test, timeout))
         self._mark_output(test)
         streams = sys.stdin, sys.stdout, sys.stderr
-        self._clock.begin()
+        self.clock.begin()
         outcome = yield
         self._end_forked_child(failed=True)
-        seconds, fixtures = self._clock.end()
+        seconds, fixtures = self.clock.end()
         if outcome.excinfo:
             error = outcome.excinfo[1]
             detail = pytest.ExceptionInfo.from_exc_info(outcome.excinfo).exconly()
             interrupted = type(error) is KeyboardInterrupt
-            self._events.write(
-                Failing(type(error).__name__, clip(detail), self._now(), interrupted)
-            )
+            name = type(error).__name__
+            self._events.write(ev.Failing(name, clip(detail), self._now(), interrupted))
             return
         sys.stdin, sys.stdout, sys.stderr = streams  # as pytest's capture would restore them
-        one, overrun = self._try, self._clock.now() - began - timeout
+        one, overrun = self._try, self.clock.now() - began - timeout
         paused = self._paused_since(began) if overrun > 0 else 0
         is_late, seconds = overrun > paused, max(0, seconds - paused)
         if one.rerun_reason and not one.reason and item.session.testsfailed > failures_before:
@@ -145,8 +124,8 @@ class Reporter:
         self._has_leaked = self._leaks.end() or self._has_leaked
         self._sources.look(self._leaks.has_had_children)
         # A class's or a module's fixture may own the process, and later tests may need it.
-        may_restart = not self._clock.narrow and test not in self._selector.batch.tied
-        may_restart = may_restart and not self._task.is_verified
+        may_restart = not self.clock.narrow and test not in self._selector.batch.tied
+        may_restart = may_restart and not self._task.job.verify  # a restart may lose its output
         restart = bool(one.spoilt) or is_late or (self._has_leaked and may_restart)
         for event in metrics_of(test, self._namer.properties(item)):
             self._events.write(event)
@@ -176,7 +155,7 @@ class Reporter:
 
     def _result(
         self, item: pytest.Item, seconds: float, fixtures: list[str], restart: bool
-    ) -> Finished:
+    ) -> ev.Finished:
         one, batch, blocker = self._try, self._selector.batch, ""
         outcome, reason, caveat = one.ending or ("failed", "pytest reported no result", "")
         if one.reason:
@@ -197,7 +176,7 @@ class Reporter:
         if one.spoilt:
             outcome, reason = self._spoilt(outcome, reason)
         detail = clip(one.detail or one.rerun_detail)
-        return Finished(
+        return ev.Finished(
             *(one.test, outcome, seconds, reason, detail, fixtures, one.reruns, restart),
             trial=batch.is_trial,
             blocked_by=blocker,
@@ -271,11 +250,11 @@ class Reporter:
                     one.detail += f"\n\nCaptured log:\n{clip(report.caplog, MAX_TEXT // 4)}"
             if not one.reason:
                 one.reason = _failure_reason(report)
-                self._events.write(Failing(one.reason, clip(one.detail), self._now()))
+                self._events.write(ev.Failing(one.reason, clip(one.detail), self._now()))
         elif hasattr(report, "context"):  # a subtest's
             one.has_passed_subtest |= report.passed
             if report.skipped and not hasattr(report, "wasxfail"):
-                one.subtest_skip = f"{SUBTESTS_SKIPPED}: {skip_reason(report)}"
+                one.subtest_skip = f"{ev.SUBTESTS_SKIPPED}: {skip_reason(report)}"
         elif report.when != "teardown":
             one.ending = _quiet_ending(report) or one.ending
 
@@ -291,7 +270,7 @@ class Reporter:
         self._pipe.write(marker(self._task.token, test))
 
     def _now(self) -> float:
-        return self._epoch + self._clock.now()
+        return self._epoch + self.clock.now()
 
 
 def _sticky_cuda_error(error: BaseException | None) -> str:
@@ -325,12 +304,12 @@ def _failure_reason(report: pytest.TestReport) -> str:
 def _quiet_ending(report: pytest.TestReport) -> tuple[Ending, str, Caveat] | None:
     """What a report that is no failure says about the whole test, if anything."""
     if report.skipped and hasattr(report, "wasxfail"):
-        has_run = not report.wasxfail.startswith(XFAIL_NOT_RUN)
+        has_run = not report.wasxfail.startswith(ev.XFAIL_NOT_RUN)
         return "xfailed", clip(report.wasxfail, 500), "" if has_run else "xfail_not_run"
     if report.skipped:
         return "skipped", skip_reason(report), ""
     if report.passed and report.when == "call":
         if hasattr(report, "wasxfail"):
-            return "passed", UNEXPECTED_PASS, "unexpected_pass"
+            return "passed", ev.UNEXPECTED_PASS, "unexpected_pass"
         return "passed", "", ""
     return None

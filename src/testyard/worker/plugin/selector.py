@@ -155,16 +155,15 @@ class Selector:
             tests = sorted(places, key=places.__getitem__) if self._suite.ordered else list(places)
         self.dependencies = Dependencies(items, tests)
         owner = assign(tests, self._suite.owners, self.dependencies.groups)
-        own = [test for test in tests if owner[test] == self._task.index]
+        own = [test for test in tests if owner[test] == self._task.job.index]
         settled: list[Finished] = []
-        if not (self._task.survey or session.config.getoption("setuponly", False)):
+        if not (self._task.job.survey or session.config.getoption("setuponly", False)):
             pending, settled = self._pending(own)
             rules = self.dependencies, self._isolation, self._is_left_out
             self.batch = _Chooser(self._task, tests, own, pending, *rules).choose()
         digest = digest_of(tests)
-        survey = {
-            test: declared_fixtures(items[test], self._namer) for test in own if self._task.survey
-        }
+        surveyed = own if self._task.job.survey else ()
+        survey = {test: declared_fixtures(items[test], self._namer) for test in surveyed}
         self._events.write(
             Collected(
                 step=self._task.step.name,
@@ -204,7 +203,7 @@ class Selector:
             return not any(is_within(entry, node) for node in self._uncollected)
 
         owner = assign(filter(is_missing, self._suite.required), self._suite.owners)
-        missing = [entry for entry in owner if owner[entry] == self._task.index]
+        missing = [entry for entry in owner if owner[entry] == self._task.job.index]
         return [self._task.step.name if entry == EVERYTHING else entry for entry in missing]
 
     def _pending(self, own: list[str]) -> tuple[list[str], list[Finished]]:
@@ -297,11 +296,7 @@ class _Chooser:
         return Batch(in_turn, False, is_isolated, self._tied(in_turn), blocked)
 
     def _process_of(self, test: str) -> str:
-        return (
-            self._process_of_group[test]
-            if test in self._process_of_group
-            else self._isolation(test)
-        )
+        return self._process_of_group.get(test) or self._isolation(test)
 
     def _is_spent(self, test: str) -> bool:
         return test not in self._pending and self._task.done.get(test) in _NOT_AGAIN
@@ -317,15 +312,12 @@ class _Chooser:
             causes = (one if self._is_spent(one) else cause.get(one) for one in prerequisites[test])
             if found := next(filter(None, causes), None):
                 cause[test] = found
-        blocked = [
-            Finished(
-                test, "not_run", reason=f"it depends on {one}, which did not pass", blocked_by=one
-            )
-            for test, one in cause.items()
-            if test in self._pending
-        ]
-        for event in blocked:
-            del self._pending[event.test]
+        blocked = []
+        for test, one in cause.items():
+            if test in self._pending:
+                del self._pending[test]
+                reason = f"it depends on {one}, which did not pass"
+                blocked.append(Finished(test, "not_run", reason=reason, blocked_by=one))
         return blocked
 
     def _with_prerequisites(self, tests: Collection[str]) -> list[str]:
@@ -346,14 +338,10 @@ class _Chooser:
     def _in_company(self, own: list[str]) -> list[str]:
         """Adds the tests after which any of these failed last time."""
         task, process = self._task, self._process_of(own[0])
-        suspects = [task.suspects[test] for test in own if test in task.suspects]
+        suspects = [task.job.suspects[test] for test in own if test in task.job.suspects]
         reach = {s.company: s.before for s in sorted(suspects, key=lambda s: s.before) if s.before}
         companies = [
-            [
-                test
-                for test in task.companies[at][: before + 1]
-                if self._may_run(test) and self._process_of(test) == process
-            ]
+            self._joining(process, task.job.companies[at][: before + 1])
             for at, before in reach.items()
         ]
         tests = self._with_prerequisites(set(own).union(*companies, self._once_parted(own)))
@@ -365,18 +353,22 @@ class _Chooser:
     def _once_parted(self, own: list[str]) -> list[str]:
         """After a crash these passed in a fresh process. If it is gone, they must pass here."""
         task, process = self._task, self._process_of(own[0])
-        enders = (t for t in own if t in task.suspects and task.suspects[t].ended_process)
+        enders = (t for t in own if t in task.job.suspects and task.job.suspects[t].ended_process)
         first = min(map(self._position.__getitem__, enders), default=len(self._position))
         later = (t for t in self._own if t in task.reuse and self._position[t] > first)
-        return [test for test in later if self._may_run(test) and self._process_of(test) == process]
+        return self._joining(process, later)
+
+    def _joining(self, process: str, tests: Iterable[str]) -> list[str]:
+        return [test for test in tests if self._may_run(test) and self._process_of(test) == process]
 
     def _tied(self, tests: list[str]) -> set[str]:
-        if not (self._dependencies.groups or self._task.suspects):
+        if not (self._dependencies.groups or self._task.job.suspects):
             return set()
         place = {test: at for at, test in enumerate(tests)}
         tied: set[str] = set()
         for group in self._dependencies.groups:
             if places := [place[test] for test in group if test in place]:
                 tied.update(tests[min(places) : max(places)])
-        after = [place[t] for t, one in self._task.suspects.items() if one.before and t in place]
+        suspects = self._task.job.suspects
+        after = [place[test] for test, one in suspects.items() if one.before and test in place]
         return tied.union(tests[: max(after, default=0)])

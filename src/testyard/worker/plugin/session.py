@@ -20,17 +20,8 @@ from typing import Any
 import pytest
 from _pytest.capture import DontReadFromInput
 
-from ..events import (
-    MAX_TEXT,
-    Environment,
-    Finished,
-    Problem,
-    SessionEnded,
-    SessionEnding,
-    TeardownFailed,
-    Writer,
-    clip,
-)
+from .. import events as ev
+from ..events import MAX_TEXT, Problem, Writer, clip
 from ..folder import write_whole
 from ..gpus import VISIBLE
 from ..job import PytestStep
@@ -40,12 +31,9 @@ from ..node.state import Node, node_name
 from ..packages import installed_packages
 from ..task import Task
 from . import Wrapper
-from .fixtures import FixtureClock
-from .leaks import LeakWatch
 from .naming import ItemNamer
 from .reporter import Reporter
 from .selector import Selector
-from .sources import SourceWatch
 
 _RUNS_NO_TEST = (
     "help",
@@ -77,27 +65,25 @@ def run(task: Task, events: Writer, secrets: Secrets) -> int:
     paths = [os.path.join(namer.root, path) for path in suite.paths]
     present = [_as_argument(os.path.relpath(path)) for path in paths if os.path.exists(path)]
     selector = Selector(task, suite, namer, events, nothing_to_collect=bool(paths) and not present)
-    leaks = LeakWatch(task, events, namer.mask)
-    clock = FixtureClock(namer, events, leaks)
-    sources = SourceWatch(task, events, namer.mask)
-    reporter = Reporter(task, namer, selector, clock, leaks, sources, events)
+    reporter = Reporter(task, namer, selector, events)
     options = _OptionGuard(task, namer, events)
     ending = _ExitStatusCheck(selector, reporter, options, events)
-    if not task.announced and not task.survey:
+    if not task.announced and not task.job.survey:
         packages = {
             name: version
             for name, version in installed_packages().items()
             if not (namer.mask and holds_secret(namer.mask, f"{name} {version}"))
         }
-        events.write(Environment(platform.python_version(), packages))
+        events.write(ev.Environment(platform.python_version(), packages))
     # Paths first: an option that takes any number of values would swallow them.
     args = [*present, *suite.args]
-    if not task.in_place:
+    if task.job.snapshot:
         args[:0] = _own_configuration(task.attempt.copy.resolve(), args)
     sys.argv[:] = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *args]
-    plugins = [options, selector, clock, reporter, _RecordLimit(), _CacheFilter(namer.mask), ending]
+    limits = _RecordLimit(), _CacheFilter(namer.mask)
+    plugins = [options, selector, reporter.clock, reporter, *limits, ending]
     status = int(pytest.main(args, plugins=plugins))
-    events.write(SessionEnded(status, ending.explains(status)))
+    events.write(ev.SessionEnded(status, ending.explains(status)))
     # A wrapper's own error must not pass for a test's failure, which a retry may lift.
     return 0 if task.wrapper and ending.explains(status) else status
 
@@ -165,7 +151,7 @@ class _OptionGuard:
             own = [line for line in lines if "/_pytest/" not in line and "<frozen " not in line]
             reason = clip(f"collection error: {lines[-1].strip()}", 500)
             file = self._namer.file(error.path)
-            self._events.write(Finished(file, "failed", 0, reason, clip("".join(own))))
+            self._events.write(ev.Finished(file, "failed", 0, reason, clip("".join(own))))
 
     def pytest_collection_finish(self) -> None:
         """With such a torch each GPU test skips itself, and the rest would make a pass."""
@@ -198,7 +184,7 @@ class _OptionGuard:
             option.numprocesses, option.dist, option.tx = 0, "no", []
             option.distload = option.looponfail = False
         if getattr(option, "randomly_seed", None) == "default":  # pytest-randomly
-            option.randomly_seed = self._task.seed
+            option.randomly_seed = self._task.job.seed
         if option.basetemp:  # pytest empties it at start, so each process needs its own
             task = self._task
             name = f"{task.attempt.path.name}-{task.path.name.rpartition('-')[2]}-{task.rank}"
@@ -242,7 +228,7 @@ def _devices(task: Task, node: Node, now: dict[str, str | None]) -> list[str]:
 
 def _are_enough(task: Task, node: Node, seen: list[str]) -> bool:
     """Ranks may divide the GPUs. The last of a node to come here sees whether they did."""
-    hardware = task.attempt.load_job().hardware
+    hardware = task.job.hardware
     if not seen or len(seen) >= hardware.gpus or not (task.bind or task.ranks > 1):
         return len(seen) >= hardware.gpus
     (folder := node.folder / f"gpus-of-{task.path.name}").mkdir(exist_ok=True)
@@ -349,10 +335,10 @@ class _ExitStatusCheck:
         if session.exitstatus == pytest.ExitCode.TESTS_FAILED:
             session.exitstatus = _Status(session.exitstatus)
         before, self._counted_failures = session.exitstatus, session.testsfailed
-        self._events.write(SessionEnding(int(before), self.explains(before)))
+        self._events.write(ev.SessionEnding(int(before), self.explains(before)))
         outcome = yield
         if outcome.excinfo:
-            self._events.write(TeardownFailed())
+            self._events.write(ev.TeardownFailed())
         self._is_status_pytests = session.exitstatus is before
         self._counted_failures = session.testsfailed
 

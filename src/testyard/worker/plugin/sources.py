@@ -41,7 +41,7 @@ class SourceWatch:
         self._has_children = False
         self._standard = os.path.dirname(os.__file__) + os.sep
         self._ours = prefixes(task.scratch, str(task.attempt.path))
-        self._tree = prefixes(_top_of(task.tree)) if task.in_place else ()
+        self._tree = () if task.job.snapshot else prefixes(_top_of(task.job.tree))
         self._read: dict[str, str] = {}  # since the last look, with their digests at the time
         self._watch_reading()
 

@@ -91,9 +91,7 @@ class Benchmark:
 
     def _bring_up(self, roles: list[Role], values: dict[str, Any]) -> None:
         started = [self._start(role, values) for role in roles]
-        self._wait(
-            lambda: next((one for one in started if not one.address), None), "was not healthy"
-        )
+        self._wait(lambda: next((r for r in started if not r.address), None), "was not healthy")
 
     def _addresses(self) -> dict[str, Any]:
         values: dict[str, Any] = {}
@@ -116,9 +114,8 @@ class Benchmark:
             taken = sum(one.role.ranks for one in self._started)
             launch = dataclasses.replace(launch, first_gpu=taken, gpus=role.ranks)
         task.role_launch = launch
-        self._started.append(
-            RunningRole(task, self._dispatcher, "" if role.is_client else self._auth_key)
-        )
+        auth_key = "" if role.is_client else self._auth_key
+        self._started.append(RunningRole(task, self._dispatcher, auth_key))
         return self._started[-1]
 
     def _measure(self, client: RunningRole) -> None:

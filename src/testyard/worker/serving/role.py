@@ -36,14 +36,12 @@ _LONGEST_LINE = 1 << 20
 class RoleProcess:
     def __init__(self, task: Task, events: Writer) -> None:
         assert task.role_launch and isinstance(task.step, ServingStep)
-        self._task, self._role_launch, self._role = task, task.role_launch, task.role_launch.role
+        self._task, self._launch, self._role = task, task.role_launch, task.role_launch.role
         self._serving = task.step.serving
         self._events = events
         self._reservations = contextlib.ExitStack()  # which last as long as the keeper
-        is_measured = self._role.is_client or (
-            self._role.kind == "gen" and self._serving.times_steps
-        )
-        self._is_read = is_measured and task.rank == 0
+        is_timed = self._role.kind == "gen" and self._serving.times_steps
+        self._is_read = (self._role.is_client or is_timed) and task.rank == 0
         self._mask = Mask.of_job()
         self._unfinished_line = b""
 
@@ -52,18 +50,18 @@ class RoleProcess:
         task, role = self._task, self._role
         models = self._serving.models_root or env.get("LLM_MODELS_ROOT", "")
         is_rank = bool(task.launcher and self._serving.task_per_rank)
-        node_rank = int(os.environ["SLURM_NODEID"]) if self._role_launch.nodes > 1 else 0
+        node_rank = int(os.environ["SLURM_NODEID"]) if self._launch.nodes > 1 else 0
         values = {
             **role.values,
-            **self._role_launch.values,
+            **self._launch.values,
             **({} if role.is_client else self._agree_on_address()),
             **self._paths(models),
             "python": python,
             "role": role.name,
             "rank": task.rank,
             "is_rank": is_rank,
-            "nodes": self._role_launch.nodes,
-            "multi_node": self._role_launch.nodes > 1,
+            "nodes": self._launch.nodes,
+            "multi_node": self._launch.nodes > 1,
             "node_rank": node_rank,
             "node_host": self._own_host(),
             "folder": str(task.attempt.path),
@@ -113,7 +111,7 @@ class RoleProcess:
             connection.close()
 
     def _own_host(self) -> str:
-        return "127.0.0.1" if self._role_launch.is_alone else socket.gethostname()
+        return "127.0.0.1" if self._launch.is_alone else socket.gethostname()
 
     def _agree_on_address(self) -> dict[str, Any]:
         """Rank 0 picks the ports, since only its node knows which are free."""
@@ -122,7 +120,7 @@ class RoleProcess:
             if fixed and not is_free(fixed):  # whatever holds it would be measured instead
                 raise OSError(0, f"its port {fixed} is in use", "the server")
             # vLLM adds the number of each data-parallel replica to the side port.
-            widths = {"port": 1, "side_port": max(self._role_launch.gpus, 1), "master_port": 1}
+            widths = {"port": 1, "side_port": max(self._launch.gpus, 1), "master_port": 1}
             reserve = self._reservations.enter_context
             ports = {name: reserve(reserved_port(width)) for name, width in widths.items()}
             address = {"host": self._own_host(), **ports, "port": fixed or ports["port"]}
@@ -145,7 +143,7 @@ class RoleProcess:
         model = role.values["model_name"]
         if serving.model_folders:
             model = self._find("model", models, serving.model_folders[0])
-        elif models and os.path.exists(folder := os.path.join(self._task.tree, models, model)):
+        elif models and os.path.exists(folder := os.path.join(self._task.job.tree, models, model)):
             model = folder
         return {"model": model, "dataset": self._dataset(role, models)}
 
@@ -156,7 +154,7 @@ class RoleProcess:
     def _find(self, what: str, models: str, name: str, *others: str) -> str:
         """Below the models' root, or else at one of the others, from the project's root."""
         paths = dict.fromkeys([os.path.join(models, name), *others])
-        for path in (os.path.join(self._task.tree, path) for path in paths):
+        for path in (os.path.join(self._task.job.tree, path) for path in paths):
             if os.path.exists(path):
                 return path
         hint = "" if models else ", and neither models_root nor LLM_MODELS_ROOT is set"
@@ -185,7 +183,7 @@ class RoleProcess:
         return f"{option}: '{key}'\n" + text.removeprefix("{}\n") if key else text
 
     def _devices(self, env: dict[str, str]) -> dict[str, str]:
-        launch = self._role_launch
+        launch = self._launch
         if not launch.gpus:
             return {VISIBLE: ""} if self._role.hides_gpus else {}
         end = launch.first_gpu + launch.gpus
