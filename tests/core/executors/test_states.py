@@ -156,7 +156,7 @@ def test_srun_is_told_what_it_does_not_take_over(tmp_path, monkeypatch):
     job = Job("s-1", 0, ".", "python", (), secrets=("KEY",), hardware=hardware, container=container)
     site = LaunchContext(job, AttemptFolder(tmp_path), Writer(tmp_path / "events"))
     site.open()
-    task = {"ranks": 2, "folder": "task", "part": None, "launcher_args": ()}
+    task = {"ranks": 2, "folder": "task", "role_launch": None, "launcher_args": ()}
     command = site.command(SimpleNamespace(launcher="srun", **task))
     around_torchrun = site.command(SimpleNamespace(launcher="torchrun", **task))
     site.close()
