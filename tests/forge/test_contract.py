@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from harness import wait_for
-from services.hosted import BOT, OTHER_WRITER, OWNER, STRANGER, WRITER, GitFailed, git
+from services.hosted import BOT, OTHER_WRITER, OWNER, STRANGER, WRITER, GitFailed, SeenStatus, git
 
 from testyard.forge import webhooks
 from testyard.forge.api import Token
@@ -135,14 +135,14 @@ def test_the_gate_guards_the_merge_and_webhooks_tell_the_story(hosted, receiver)
     new = hosted.push("topic", {"a": "2"})
     wait_for(lambda: new in [pull.head_sha for pull in changes(PullChange.PUSHED)])
 
-    assert forge.status(new) is None
+    assert not hosted.statuses(new)
     forge.set_status(new, CommitStatus(StatusState.FAILURE, "\U0001f41b a\nb " + "c" * 200))
-    assert forge.status(new).description == "\ufffd a b " + "c" * 131 + "..."
+    assert hosted.statuses(new)[-1].description == "\ufffd a b " + "c" * 131 + "..."
     assert not hosted.merge(number)
     green = CommitStatus(StatusState.SUCCESS, "run 2 passed", f"{receiver.url}/runs/2")
     forge.set_status(new, green)
     forge.set_status(new, CommitStatus(StatusState.PENDING, context="other"))
-    assert forge.status(new) == green
+    assert hosted.statuses(new)[-1] == SeenStatus(green.state, green.description, green.url)
     assert [status.state for status in hosted.statuses(new)] == ["failure", "success"]
     assert hosted.merge(number)
     with pytest.raises(ForgeRefused, match=r"[Nn]o commit"):
@@ -159,7 +159,7 @@ def test_the_gate_guards_the_merge_and_webhooks_tell_the_story(hosted, receiver)
     [created] = [event.comment for event in events(CommentCreated)]
     assert (created.id, created.pull_request, created.body) == (comment, number, "/bot run")
     for request in receiver.requests:
-        assert request.headers[webhooks.DELIVERY_HEADER]
+        assert request.headers["x-github-delivery"]
         signature = request.headers[webhooks.SIGNATURE_HEADER]
         assert webhooks.is_signed(request.body, signature, "secret")
 

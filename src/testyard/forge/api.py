@@ -202,18 +202,15 @@ def find_problems(api: Api) -> Iterator[AccessProblem]:
     try:
         login = api.login()
     except ForgeRefused as error:
-        yield AccessProblem(
-            f"the credentials for {name} do not work: {error}", _login_fix(api, error)
-        )
+        fix = _login_fix(api, error)
+        yield AccessProblem(f"the credentials for {name} do not work: {error}", fix)
         return
     try:
         repository = api.get(api.repo, wire.RepositoryJson)
     except ForgeRefused as error:
-        fix = "install the App on it." if app else f"give {login} access to it."
-        needs = "" if app else f" {_TOKEN_NEEDS[api.address.kind]}"
-        yield AccessProblem(
-            f"{login} cannot see {name}: {error}", f"Check the name, and {fix}{needs}"
-        )
+        token_needs = _TOKEN_NEEDS[api.address.kind]
+        fix = "install the App on it." if app else f"give {login} access to it. {token_needs}"
+        yield AccessProblem(f"{login} cannot see {name}: {error}", f"Check the name, and {fix}")
         return
     if repository.archived:
         yield AccessProblem(f"{name} is archived", "Unarchive it, or take it out of the config.")

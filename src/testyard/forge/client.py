@@ -75,13 +75,7 @@ class Forge:
 
     def repository(self) -> Repository:
         found = self._api.get(self._repo, wire.RepositoryJson)
-        return Repository(
-            name=found.full_name,
-            default_branch=found.default_branch,
-            clone_url=self.address.clone_url,
-            is_private=found.private,
-            is_archived=found.archived,
-        )
+        return Repository(found.full_name, found.default_branch, self.address.clone_url)
 
     def git_environment(self) -> Mapping[str, str]:
         """Variables that let git 2.31 or newer fetch the clone URL, and no other repository.
@@ -132,10 +126,9 @@ class Forge:
 
     def page_of_open_pull_requests(self, number: int, seen: int) -> tuple[list[PullRequest], bool]:
         """The page, newest first, and whether more follow. Earlier pages held `seen` of them."""
+        path = f"{self._repo}/pulls"
         with self._none_while_empty():
-            items, has_more = self._api.page(
-                f"{self._repo}/pulls", wire.PullRequestJson, number, seen, state="open"
-            )
+            items, has_more = self._api.page(path, wire.PullRequestJson, number, seen, state="open")
             return [one.value() for one in items], has_more
         return [], False
 
@@ -217,16 +210,6 @@ class Forge:
         """Raises `NotFound` if someone has deleted it."""
         path = f"{self._repo}/issues/comments/{comment_id}"
         self._api.write("PATCH", path, {"body": fit_comment(body)}, wire.CommentJson)
-
-    def status(self, sha: str, context: str = "testyard") -> CommitStatus | None:
-        """The newest one."""
-        # Gitea's default order is by the second, which is not stable from page to page.
-        order = {"sort": "leastindex"} if self.address.kind == "gitea" else {}
-        found = self._api.pages(
-            f"{self._repo}/commits/{quote(sha)}/statuses", wire.StatusJson, **order
-        )
-        ours = [one for one in found if one.context == context]
-        return max(ours, key=lambda one: one.id).value() if ours else None
 
     def set_status(self, sha: str, status: CommitStatus) -> None:
         body = {

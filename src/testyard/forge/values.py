@@ -65,12 +65,10 @@ class Permission(StrEnum):
         return self in (Permission.WRITE, Permission.ADMIN)
 
 
-class Repository(Struct, frozen=True, kw_only=True):
+class Repository(Struct, frozen=True):
     name: str  # owner/name, as the forge spells it
     default_branch: str
     clone_url: str
-    is_private: bool
-    is_archived: bool
 
 
 class PullState(StrEnum):

@@ -24,7 +24,6 @@ T = TypeVar("T")
 
 SIGNATURE_HEADER = "x-hub-signature-256"
 EVENT_HEADER = "x-github-event"
-DELIVERY_HEADER = "x-github-delivery"
 BODY_LIMIT = 25 << 20  # GitHub sends nothing larger
 
 _HEADS = "refs/heads/"

@@ -6,26 +6,14 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from testyard.forge.values import (
-    Act,
-    Comment,
-    CommitStatus,
-    Permission,
-    PullRequest,
-    PullState,
-    StatusState,
-    TimelineEntry,
-)
+from testyard.forge.values import Act, Comment, Permission, PullRequest, PullState, TimelineEntry
 
 Sha = Annotated[str, Meta(pattern=r"\A([0-9a-f]{40}|[0-9a-f]{64})\Z")]  # it ends up in git's argv
 Time = Annotated[datetime, Meta(tz=True)]
-_ACTS = {
-    **dict.fromkeys(("head_ref_force_pushed", "reopened", "pull_push", "reopen"), Act.PUSH),
-    **dict.fromkeys(
-        ("base_ref_changed", "automatic_base_change_succeeded", "change_target_branch"),
-        Act.RETARGET,
-    ),
-    **dict.fromkeys(("labeled", "label"), Act.LABEL),
+_ACTS = {  # GitHub's words, and then Gitea's
+    Act.PUSH: ("head_ref_force_pushed", "reopened", "pull_push", "reopen"),
+    Act.RETARGET: ("base_ref_changed", "automatic_base_change_succeeded", "change_target_branch"),
+    Act.LABEL: ("labeled", "label"),
 }
 
 
@@ -41,7 +29,6 @@ class AccessJson(Struct):
 class RepositoryJson(Struct):
     full_name: str
     default_branch: str = ""
-    private: bool = False
     archived: bool = False
     empty: bool = False  # only Gitea says so
     permissions: AccessJson | None = None
@@ -151,7 +138,8 @@ class TimelineEntryJson(Struct):
     body: str | None = None  # Gitea leaves it empty if the label was taken off
 
     def value(self) -> TimelineEntry | None:
-        act = _ACTS.get(self.event or self.type)
+        word = self.event or self.type
+        act = next((act for act, words in _ACTS.items() if word in words), None)
         if act is None or (self.type == "label" and not self.body):
             return None
         label = self.label.name if self.label else None
@@ -161,17 +149,6 @@ class TimelineEntryJson(Struct):
 class StatusJson(Struct):
     id: int
     context: str
-    state: str = ""
-    status: str = ""  # Gitea's word
-    description: str | None = None
-    target_url: str | None = None
-
-    def value(self) -> CommitStatus:
-        known = {state.value: state for state in StatusState}
-        # Gitea stores any word, and lets these two satisfy branch protection.
-        known |= dict.fromkeys(("warning", "skipped"), StatusState.SUCCESS)
-        state = known.get(self.state or self.status, StatusState.ERROR)
-        return CommitStatus(state, self.description or "", self.target_url or "", self.context)
 
 
 class AppJson(Struct):
