@@ -14,8 +14,7 @@ from testyard.core.model.results import Outcome, Report, Result, StageResult, Ve
 from testyard.core.model.run import Provenance
 from testyard.core.store.results import save_report, save_stage_result
 from testyard.core.store.runs import Runs
-from testyard.dashboard.app import VIEWS
-from testyard.dashboard.server import health_route
+from testyard.dashboard.app import VIEWS, health_route
 from testyard.slowdowns.model import Answer, Bisection, Cause, Question, Sample
 from testyard.slowdowns.store import save_bisection
 

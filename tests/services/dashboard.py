@@ -15,6 +15,7 @@ from harness import missing, wait_for
 from testyard.cli.context import CommandContext
 from testyard.dashboard import server
 from testyard.dashboard.access import Access
+from testyard.dashboard.app import application
 from testyard.dashboard.server import local_sources
 
 LOCAL = Access("local")
@@ -34,7 +35,7 @@ class DashboardServer:
     def __init__(self, access):
         bench = CommandContext()
         self.database = bench.database
-        app = server.application(local_sources(bench.database, bench.project), access)
+        app = application(local_sources(bench.database, bench.project), access)
         listener = server.bind("127.0.0.1:0")
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         self.http = httpx.Client(base_url=self.url, verify=False, trust_env=False, timeout=60)

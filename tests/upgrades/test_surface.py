@@ -18,7 +18,7 @@ from testyard.cli import main
 from testyard.cli.context import CommandContext
 from testyard.core.engine.pruning import Retention
 from testyard.dashboard.access import Access
-from testyard.dashboard.server import application
+from testyard.dashboard.app import application
 from testyard.dashboard.sources import Sources
 from testyard.slowdowns.model import (
     Answer,

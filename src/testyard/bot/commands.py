@@ -12,17 +12,7 @@ from functools import cached_property
 from msgspec import structs
 from sqlalchemy import Connection
 
-from testyard.bot.actions import (
-    MARKER,
-    put_into_effect,
-    record,
-    refresh_gate,
-    say,
-    spec_for,
-    start,
-    stop,
-    title_of,
-)
+from testyard.bot import actions
 from testyard.bot.context import RepoContext
 from testyard.bot.grammar import (
     HELP,
@@ -62,7 +52,7 @@ _log = logging.getLogger(__name__)
 
 
 def command_in(comment: Comment) -> Command | Mistake | None:
-    return None if comment.body.startswith(MARKER) else parse_comment(comment.body)
+    return None if comment.body.startswith(actions.MARKER) else parse_comment(comment.body)
 
 
 def handle_comment(
@@ -172,7 +162,7 @@ class _CommandHandler:
         self._seen = seen
         self._comment = comment
         self._writer = comment.author
-        self._spec = spec_for(pull, seen, comment.author)
+        self._spec = actions.spec_for(pull, seen, comment.author)
 
     def handle(self, command: Command | Mistake, later: _LaterChanges) -> None:
         repo, number = self._repo, self._pull.number
@@ -182,17 +172,17 @@ class _CommandHandler:
             if can_write and not isinstance(command, Mistake | Help | Kill):
                 self._seen.commanded = self._seen.head
                 last_seen.save(connection, repo.key, number, self._seen)
-                refresh_gate(connection, repo, self._seen.head)
+                actions.refresh_gate(connection, repo, self._seen.head)
             if not can_write:  # once, or anyone could use up the bot's quota of comments
                 reply = f"{inline_code(self._writer)} has no write access, which commands need."
-                say(connection, repo, number, f"stranger {self._writer}", reply)
+                actions.say(connection, repo, number, f"stranger {self._writer}", reply)
             elif answer := refusal or self._act(connection, command):
-                say(connection, repo, number, f"reply {self._comment.id}", answer)
+                actions.say(connection, repo, number, f"reply {self._comment.id}", answer)
             self._seen.last_command = self._comment.id
             last_seen.save(connection, repo.key, number, self._seen)
         denial = f", refused: {refusal or 'no write access'}" * bool(refusal or not can_write)
-        verb = command.__struct_config__.tag
-        _log.info("%s: %s from %s%s", title_of(repo, self._spec), verb, self._writer, denial)
+        title, verb = actions.title_of(repo, self._spec), command.__struct_config__.tag
+        _log.info("%s: %s from %s%s", title, verb, self._writer, denial)
 
     def _refusal(self, command: Command | Mistake, later: _LaterChanges) -> str | None:
         pull, seen = self._pull, self._seen
@@ -244,7 +234,7 @@ class _CommandHandler:
             return NO_PASS  # before anything is stopped
         verb = {Kill: "killed it", Skip: "skipped testing", ReusePipeline: "reused a pipeline"}
         why = f"{self._writer} {verb.get(type(command), 'started another run')}"
-        stopped = stop(connection, repo, why, pull=spec.pull)
+        stopped = actions.stop(connection, repo, why, pull=spec.pull)
         match command:
             case Kill():
                 runs = [f"run {one.run}" if one.run else "a run about to start" for one in stopped]
@@ -259,17 +249,17 @@ class _CommandHandler:
                     self._seen.released = spec.head
                     spec = structs.replace(spec, with_secrets=True)
                 text = f"Approved by {self._writer}" + ", with secrets" * command.with_secrets
-                record(connection, repo, spec, "approved", text, ground="approval")
+                actions.record(connection, repo, spec, "approved", text, ground="approval")
             case StartRun(selection):
                 spec = structs.replace(spec, selection=selection)
-        start(connection, repo, spec)
+        actions.start(connection, repo, spec)
         return None
 
     def _skip(self, connection: Connection, spec: PipelineSpec, reason: str) -> str:
         repo, text = self._repo, f"Override by {self._writer}, untested: {reason}"
         ended = {"phase": Phase.ENDED, "conclusion": Conclusion(PipelineEnding.OVERRIDDEN, text)}
-        skip = pipelines.change(connection, start(connection, repo, spec), **ended)
-        note = put_into_effect(connection, repo, skip)
+        skip = pipelines.change(connection, actions.start(connection, repo, spec), **ended)
+        note = actions.put_into_effect(connection, repo, skip)
         return (
             f"**Override.** {inline_code(self._writer)} passed the gate of "
             f"{spec.head[:10]} into {inline_code(spec.branch)} without testing: "

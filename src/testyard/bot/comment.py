@@ -1,14 +1,14 @@
 """A pipeline's one comment. All that users wrote is set as code."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from msgspec import Struct
 
 from testyard.bot.gate import OpenFault
 from testyard.bot.lost import Loss
-from testyard.bot.pipeline import Pipeline
+from testyard.bot.pipeline import Pipeline, Tested
 from testyard.bot.triage import FailureGroup
 from testyard.core.model.plan import Plan, StagePlan
 from testyard.core.model.results import Outcome, Report, Result, Severity, Verdict
@@ -45,9 +45,17 @@ class CommentData(Struct, frozen=True):
     excuse: str = ""  # the command that lets a failed test skip, if one now does
     held: str = ""  # what the gate says, if it is shut and does not speak of this run
 
+    @property
+    def tested(self) -> Tested:
+        assert self.pipeline.tested
+        return self.pipeline.tested
+
 
 def pipeline_comment(data: CommentData) -> str:
-    return "\n\n".join(block for section in _SECTIONS for block in section(data) if block)
+    """A section yields blocks of Markdown, and keeps within a share of its own."""
+    overview = (_heading, _open_faults, _losses, _drops, _stages, _benchmarks)
+    details = (_failures, _flaky, _shifts, _images, _remarks)
+    return "\n\n".join(block for section in overview + details for block in section(data) if block)
 
 
 def refusal_comment(pipeline: Pipeline, problem: str) -> str:
@@ -62,7 +70,7 @@ def tally(results: Iterable[Result]) -> str:
 
 def _heading(data: CommentData) -> Iterator[str]:
     pipeline, report, spec = data.pipeline, data.report, data.pipeline.spec
-    assert pipeline.tested and pipeline.tested.base
+    assert data.tested.base
     if data.progress:
         left = data.progress.seconds_left
         more = f", about {format_duration(left)} left" if left else ""
@@ -71,7 +79,7 @@ def _heading(data: CommentData) -> Iterator[str]:
         ending = _VERDICTS.get(report.verdict, report.verdict)
         yield f"### Run {pipeline.run} {ending} after {format_duration(report.seconds)}"
     starter = inline_code(spec.writer) if spec.writer else f"the {spec.trigger} trigger"
-    base = f"{inline_code(spec.branch)} at {pipeline.tested.base[:10]}"
+    base = f"{inline_code(spec.branch)} at {data.tested.base[:10]}"
     yield f"{spec.head[:10]} merged into {base}, started by {starter}."
     if data.page:
         yield f"[Logs, timeline and every test]({data.page})"
@@ -88,10 +96,8 @@ def _heading(data: CommentData) -> Iterator[str]:
 
 def _open_faults(data: CommentData) -> Iterator[str]:
     """This run's own failures have a section of their own."""
-    earlier = [one for one in data.faults if one.pipeline.id != data.pipeline.id]
-    if earlier:
-        yield "#### What still stands"
-        yield "\n".join(_within(map(_fault, earlier), _FAULTS_ROOM))
+    earlier = (_fault(one) for one in data.faults if one.pipeline.id != data.pipeline.id)
+    yield from _listing("What still stands", earlier, _FAULTS_ROOM)
     if data.faults and not data.pipeline.stopped:
         if all(one.fault.is_loss for one in data.faults):
             lead = "Lost tests hold the gate. If they are meant to go, comment"
@@ -116,60 +122,46 @@ def _losses(data: CommentData) -> Iterator[str]:
     if data.uncompared:
         names = inline_code(", ".join(data.uncompared), 300)
         yield f"The base has had no run of {names}, so I cannot tell whether tests are lost there."
-    if not data.losses:
-        return
     groups: dict[tuple[str, str, int, str], list[str]] = {}
     for one in data.losses:
         groups.setdefault((one.excuse, one.stage, one.run, one.fate), []).append(one.test)
-    accepts = data.pipeline.spec.selection.accept_lost
-
-    def lines() -> Iterator[str]:
-        for (excuse, stage, run, fate), tests in sorted(groups.items()):
-            weight = excuse or ("**accepted**" if accepts else "**holds the gate**")
-            what = f"{count(len(tests), 'test')} of {inline_code(stage, 200)} from run {run}"
-            named = [f"  - {inline_code(test, 200)}" for test in tests[:_TESTS_A_GROUP]]
-            named += [f"  - and {len(tests) - len(named):,} more"] * (len(tests) > len(named))
-            yield "\n".join([f"- {what}, {inline_code(fate, 200)}: {weight}", *named])
-
-    yield "#### Run on the base, and not here"
-    yield "\n".join(_within(lines(), _LOST_ROOM))
+    accepts, lines = data.pipeline.spec.selection.accept_lost, []
+    for (excuse, stage, run, fate), tests in sorted(groups.items()):
+        weight = excuse or ("**accepted**" if accepts else "**holds the gate**")
+        what = f"{count(len(tests), 'test')} of {inline_code(stage, 200)} from run {run}"
+        named = [f"  - {inline_code(test, 200)}" for test in tests[:_TESTS_A_GROUP]]
+        named += [f"  - and {len(tests) - len(named):,} more"] * (len(tests) > len(named))
+        lines.append("\n".join([f"- {what}, {inline_code(fate, 200)}: {weight}", *named]))
+    yield from _listing("Run on the base, and not here", lines, _LOST_ROOM)
 
 
 def _flaky(data: CommentData) -> Iterator[str]:
-    if flaky := [one for one in data.report.tests if one.outcome is Outcome.FLAKY]:
-        yield "#### Flaky: passed on a retry"
-        lines = (f"- {inline_code(one.id, 300)} in {inline_code(one.stage, 80)}" for one in flaky)
-        yield "\n".join(_within(lines, _FLAKY_ROOM))
+    flaky = (one for one in data.report.tests if one.outcome is Outcome.FLAKY)
+    lines = (f"- {inline_code(one.id, 300)} in {inline_code(one.stage, 80)}" for one in flaky)
+    yield from _listing("Flaky: passed on a retry", lines, _FLAKY_ROOM)
 
 
 def _drops(data: CommentData) -> Iterator[str]:
-    if data.pipeline.tested and (drops := data.pipeline.tested.drops):
-        yield "#### What this change does to the testing"
-        yield "\n".join(_within((f"- {inline_code(one, 300)}" for one in drops), _LIST_ROOM))
+    lines = (f"- {inline_code(one, 300)}" for one in data.tested.drops)
+    yield from _listing("What this change does to the testing", lines, _LIST_ROOM)
 
 
 def _images(data: CommentData) -> Iterator[str]:
-    tested = data.pipeline.tested
-    if tested and tested.images:
+    if data.tested.images:
         yield "#### What this change does to the images"
-        yield code_block(tested.images, _IMAGES_ROOM)
-    if tested and tested.findings:
-        yield "#### What it adds to `testyard check --only stack`"
-        yield "\n".join(
-            _within((f"- {inline_code(one, 400)}" for one in tested.findings), _IMAGES_ROOM)
-        )
+        yield code_block(data.tested.images, _IMAGES_ROOM)
+    lines = (f"- {inline_code(one, 400)}" for one in data.tested.findings)
+    yield from _listing("What it adds to `testyard check --only stack`", lines, _IMAGES_ROOM)
 
 
 def _shifts(data: CommentData) -> Iterator[str]:
+    header = "| Test | Stage | Base -> here | Runs of the base |\n|---|---|---|---|"
     lines = (
         f"| {table_cell(one.test)} | {table_cell(one.stage, 80)} |"
         f" {shift(one.before, one.after, 's')} | {one.runs} |"
         for one in data.shifts
     )
-    if data.shifts:
-        yield "#### Clearly slower or faster than on the base"
-        header = "| Test | Stage | Base -> here | Runs of the base |\n|---|---|---|---|\n"
-        yield header + "\n".join(_within(lines, _SHIFTS_ROOM))
+    yield from _listing("Clearly slower or faster than on the base", lines, _SHIFTS_ROOM, header)
 
 
 def _stages(data: CommentData) -> Iterator[str]:
@@ -210,9 +202,8 @@ def _state(data: CommentData, stage: StagePlan, results: list[Result]) -> str:
 
 
 def _benchmarks(data: CommentData) -> Iterator[str]:
-    if rows := list(_within(comparison_rows(data.plan, data.report), _BENCHMARKS_ROOM)):
-        yield "#### Benchmarks"
-        yield "\n".join([TABLE_HEADER, *rows])
+    rows = comparison_rows(data.plan, data.report)
+    yield from _listing("Benchmarks", rows, _BENCHMARKS_ROOM, TABLE_HEADER)
 
 
 def _failures(data: CommentData) -> Iterator[str]:
@@ -220,11 +211,10 @@ def _failures(data: CommentData) -> Iterator[str]:
         return
     yield "#### Failures"
     yield from _within((_group(data, group) for group in data.groups), _FAILURES_ROOM)
-    spec, tested = data.pipeline.spec, data.pipeline.tested
-    assert tested
+    spec, base = data.pipeline.spec, data.tested.base
     yield "To get the tree that was tested:"
-    fetch = f"git fetch origin {tested.base} {spec.git_ref}"
-    yield code_block(f"{fetch}\ngit checkout {tested.base}\ngit merge {spec.head}")
+    fetch = f"git fetch origin {base} {spec.git_ref}"
+    yield code_block(f"{fetch}\ngit checkout {base}\ngit merge {spec.head}")
 
 
 def _group(data: CommentData, group: FailureGroup) -> str:
@@ -260,9 +250,14 @@ def _remarks(data: CommentData) -> Iterator[str]:
         text = f"{remark.stage}: " * bool(remark.stage) + remark.message
         detail = f" {inline_code(remark.detail, 400)}" * bool(remark.detail)
         lines.append(f"- {inline_code(text, 400)}{detail}" + ": *infrastructure*" * is_machines)
-    if lines:
-        yield "#### Notes"
-        yield "\n".join(_within(lines, _LIST_ROOM))
+    yield from _listing("Notes", lines, _LIST_ROOM)
+
+
+def _listing(title: str, lines: Iterable[str], room: int, *header: str) -> Iterator[str]:
+    """A list or a table under its title, or nothing if there are no lines."""
+    if shown := list(_within(lines, room)):
+        yield f"#### {title}"
+        yield "\n".join([*header, *shown])
 
 
 def _within(parts: Iterable[str], room: int) -> Iterator[str]:
@@ -276,19 +271,3 @@ def _within(parts: Iterable[str], room: int) -> Iterator[str]:
             left_out += 1
     if left_out:
         yield f"\nAnd {left_out:,} more."
-
-
-# From top to bottom. A section yields blocks of Markdown, and keeps within a share of its own.
-_SECTIONS: tuple[Callable[[CommentData], Iterator[str]], ...] = (
-    _heading,
-    _open_faults,
-    _losses,
-    _drops,
-    _stages,
-    _benchmarks,
-    _failures,
-    _flaky,
-    _shifts,
-    _images,
-    _remarks,
-)

@@ -83,9 +83,10 @@ def read_config(path: Path) -> ServerConfig:
     if "state" not in values:
         fix = 'Add state = "/var/lib/testyard", above the first table.'
         raise UsageError("it names no folder for the server's state", fix, Source(str(path)))
-    jobs = _read(document.top.table("jobs"), JobsConfig, "[jobs]")
-    repositories = [_repository(table, folder) for table in document.top.array("repository")]
-    dashboard = _dashboard(document.top.table("dashboard")) if "dashboard" in settings else None
+    table = document.top.table
+    jobs = _read(table("jobs"), JobsConfig, "[jobs]")
+    repositories = [_repository(one, folder) for one in document.top.array("repository")]
+    dashboard = _dashboard(table("dashboard")) if "dashboard" in settings else None
     _check_repositories(repositories, jobs, dashboard, Source(str(path)))
     state = (folder / os.path.expanduser(values["state"])).resolve()
     return ServerConfig(
@@ -93,9 +94,7 @@ def read_config(path: Path) -> ServerConfig:
         state=state,
         database=values.get("database") or os.environ.get("TESTYARD_DATABASE"),
         jobs=jobs,
-        prune=_read(document.top.table("prune"), Retention, "[prune]")
-        if "prune" in settings
-        else None,
+        prune=_read(table("prune"), Retention, "[prune]") if "prune" in settings else None,
         pools=_pools(document, jobs, folder, state),
         repositories=repositories,
         dashboard=dashboard,

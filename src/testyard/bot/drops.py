@@ -18,30 +18,13 @@ from testyard.features import features_of
 from testyard.serving.thresholds import rules_for, settings_of
 
 # Any other key can make a stage test less, or less often. What it lists is compared by entry.
-_HARMLESS = {
-    *(
-        "tests",
-        "list",
-        "scripts",
-        "benchmarks",
-        "terms",
-        "waivers",
-        "after",
-        "backend",
-        "debug_hold",
-    ),
-    *("budget", "shards", "shard_names", "durations", "timeout", "import_timeout"),
-}
+_LISTING = ("tests", "list", "scripts", "benchmarks", "terms", "waivers")
+_SCHEDULING = ("after", "budget", "shards", "shard_names", "durations")
+_OTHERS = ("backend", "debug_hold", "timeout", "import_timeout")
+_HARMLESS = {*_LISTING, *_SCHEDULING, *_OTHERS}
 # They choose a list's blocks, a waiver's platform and the tests that fit.
-_POOL_FACTS = (
-    "gpu",
-    "gpu_memory",
-    "compute_capability",
-    "gpus_per_node",
-    "simulated",
-    "facts",
-    "aliases",
-)
+_POOL_GPUS = ("gpu", "gpu_memory", "compute_capability", "gpus_per_node", "simulated")
+_POOL_FACTS = (*_POOL_GPUS, "facts", "aliases")
 _PYTEST_FILES = ("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini")
 _SHARED_FILES = ("pyproject.toml", "tox.ini", "setup.cfg")
 _PYTEST_TABLES = re.compile(r"^\[[^]\n]*pytest.*?(?=^\[|\Z)", re.DOTALL | re.MULTILINE)

@@ -94,12 +94,8 @@ class _Comparison:
         for name in dict.fromkeys((*final, *self._tested.withdrawn)):
             now, own = self._stages.get(name), self._reports.get(name, StageReport([], []))
             results = {one.id: one for one in own.results}
-            ran = {
-                s
-                for one in own.results
-                if one.outcome in PASSED_OR_REUSED
-                for s in scopes_of(one.id)
-            }
+            passed = (one.id for one in own.results if one.outcome in PASSED_OR_REUSED)
+            ran = {scope for test in passed for scope in scopes_of(test)}
             expected = self._run_on_base(name)
             if now and not (expected or now.config.is_command):
                 self.uncompared.append(name)
@@ -131,10 +127,9 @@ class _Comparison:
             stage = next(one for one in run.plan.stages if one.name == name)
             reached = {test: one for test, one in outcomes.items() if one is not Outcome.NOT_RUN}
             for test in sorted(reached.keys() - settled):
-                if reached[test] in PASSED_OR_REUSED or (
-                    reached[test].is_failure and test != VERIFY
-                ):
-                    found[test] = _Before(run, stage, reached[test].is_failure)
+                outcome = reached[test]
+                if outcome in PASSED_OR_REUSED or (outcome.is_failure and test != VERIFY):
+                    found[test] = _Before(run, stage, outcome.is_failure)
             settled |= reached.keys()
             # A run says nothing of tests that it did not reach, or whose file did not import.
             is_broken = any(one.is_failure and "::" not in test for test, one in reached.items())

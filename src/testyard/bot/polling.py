@@ -86,9 +86,8 @@ class _CommentPoller:
         repo = self._repo
         with repo.database.read() as connection:
             cursor = last_seen.load(connection, repo.key, Cursor, "comments")
-        comments = repo.forge.comments_since(
-            datetime.fromtimestamp(max(cursor.began, cursor.reached - _OVERLAP), UTC)
-        )
+        since = max(cursor.began, cursor.reached - _OVERLAP)
+        comments = repo.forge.comments_since(datetime.fromtimestamp(since, UTC))
         found = [
             CommentCreated(repo.forge.address.name, one, is_edit=one.is_edited)
             for one in comments
@@ -183,15 +182,12 @@ def _ask_about(repo: RepoContext, numbers: Iterable[int]) -> None:
 def _changes(repo: RepoContext, pulls: list[PullRequest]) -> list[PullRequestChanged]:
     with repo.database.read() as connection:
         known = last_seen.load_some(connection, repo.key, SeenPull, [p.number for p in pulls])
-    return [
-        PullRequestChanged(repo.forge.address.name, PullChange.PUSHED, pull, "")
-        for pull in pulls
-        if _is_news(pull, known.get(str(pull.number), SeenPull()))
-    ]
-
-
-def _is_news(pull: PullRequest, seen: SeenPull) -> bool:
-    return (seen.is_open or pull.state is PullState.OPEN) and not is_as_seen(pull, seen)
+    found = []
+    for pull in pulls:
+        seen = known.get(str(pull.number), SeenPull())
+        if (seen.is_open or pull.state is PullState.OPEN) and not is_as_seen(pull, seen):
+            found.append(PullRequestChanged(repo.forge.address.name, PullChange.PUSHED, pull, ""))
+    return found
 
 
 class _BranchPoller:

@@ -68,10 +68,8 @@ class Preparer:
         before, self._waiting = self._waiting, {one.id for one in waiting}
         for gone in before - self._waiting:
             backoff.forget(gone)
-        pipeline = next(
-            (one for one in waiting if one not in held and backoff.is_due(one.id)), None
-        )
-        if pipeline is None:
+        due = (one for one in waiting if one not in held and backoff.is_due(one.id))
+        if (pipeline := next(due, None)) is None:
             return min(backoff.pause(), 0.2) if held else backoff.pause()
         try:
             _prepare_one(repo, pipeline)
@@ -181,7 +179,8 @@ class _Checkout:
             refresh_statuses(connection, repo, pipelines.change(connection, number, **state))
 
         is_branch = spec.purpose is Purpose.BRANCH
-        change = None if is_branch else _change_of(spec)
+        name = f"pull {spec.pull}" if spec.pull else f"merge group {spec.head}"
+        change = None if is_branch else name
         origin = Origin(spec.purpose, trusted=is_branch, change=change, branch=spec.branch)
         starter.start(plan, Project(self._folder), options, tested.base, origin, begin)
         repo.has_writes.set()
@@ -215,14 +214,9 @@ class _Checkout:
             return set()
         for selection in (flags, Selection()):  # the flags may name what only the change has
             with contextlib.suppress(UsageError):
-                return set(
-                    StageSelector(self._base_config, selection, changed, lambda _: []).select()
-                )
+                selector = StageSelector(self._base_config, selection, changed, lambda _: [])
+                return set(selector.select())
         return set()
-
-
-def _change_of(spec: PipelineSpec) -> str:
-    return f"pull {spec.pull}" if spec.pull else f"merge group {spec.head}"
 
 
 def refuse(repo: RepoContext, pipeline: Pipeline, problem: str) -> None:
@@ -293,10 +287,8 @@ def _without_held(plan: Plan, spec: PipelineSpec, base: Mapping[str, Coverage]) 
 def _with_image_changes(mirror: Path, tested: Tested) -> Tested:
     """What the change does to CI's images and to the version stack. It affects no verdict."""
     assert tested.base
-    built = [
-        one for one in image_differences(mirror, tested.base, tested.commit) if one.built_by_ci
-    ]
-    *lines, _summary = difference_lines(built)
+    builds = image_differences(mirror, tested.base, tested.commit)
+    *lines, _summary = difference_lines([one for one in builds if one.built_by_ci])
     findings = [
         f"{one.source}: {one.severity}: {one.message} [{one.rule}]"
         for one in added_diagnostics(mirror, tested.base, tested.commit)

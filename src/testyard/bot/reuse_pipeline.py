@@ -69,10 +69,8 @@ def _answer(
         reply = f"Run {run} passed on an equal tree, so {head} passes the gate."
         return Conclusion(PipelineEnding.REUSED, text, source=run), reply
     if not spec.may_override:
-        return (
-            Conclusion(),
-            f"Run {run} passed, but {summary}. {who} may not override that.{listing}",
-        )
+        reply = f"Run {run} passed, but {summary}. {who} may not override that.{listing}"
+        return Conclusion(), reply
     text = f"Override by {spec.writer}: run {run} passed, but {summary}"
     reply = (
         f"**Override.** {who} passed the gate of {head} on the strength of "

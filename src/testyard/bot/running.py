@@ -28,7 +28,7 @@ from testyard.bot.loops import Backoff
 from testyard.bot.lost import accepted_in, faults_of, losses_of
 from testyard.bot.pipeline import Conclusion, Phase, Pipeline, PipelineEnding
 from testyard.bot.prepare import refuse
-from testyard.bot.store import pipelines
+from testyard.bot.store import baselines, pipelines
 from testyard.bot.triage import FailureGroup, triage
 from testyard.core.engine.owner import RunOwner
 from testyard.core.engine.reconciler import Reconciler, Slots
@@ -40,7 +40,7 @@ from testyard.core.model.run import Progress, Purpose
 from testyard.core.model.units import count
 from testyard.core.store.database import Database, StoreError, full_disk_as_outage
 from testyard.core.store.runs import Runs
-from testyard.slowdowns.comparison import shifts
+from testyard.slowdowns.comparison import BaseRuns
 from testyard.slowdowns.model import Shift
 from testyard.slowdowns.queries import stage_runs
 from testyard.slowdowns.store import samples_under_way
@@ -87,21 +87,32 @@ class _ActiveRun:
         shown = ([(one.state, one.failed) for one in progress.shards], waits, self._news)
         self._looked = now
         if shown != self._shown or now - self._told > _LATEST:
-            report = reconciler.state.report()
-            _report_progress(self.repo, pipeline, self.plan, report, progress, self._news)
+            self._report_progress(pipeline, reconciler.state.report(), progress)
             self._shown, self._told = shown, now
+
+    def _report_progress(self, pipeline: Pipeline, report: Report, progress: Progress) -> None:
+        repo, plan = self.repo, self.plan
+        # Stored at once, so that they hold the gate even if the run never ends.
+        so_far = Conclusion(faults=tuple(one for one in failures_in(plan, report) if one.tests))
+        with repo.write() as connection:
+            if pipelines.get(connection, pipeline.id).conclusion != so_far:
+                now = pipelines.change(connection, pipeline.id, conclusion=so_far)
+                refresh_statuses(connection, repo, now)
+        if pull := pipeline.spec.pull:
+            groups, page = _failure_groups(repo, pipeline, report), repo.page_of(pipeline.run)
+            data = CommentData(pipeline, plan, report, groups, progress, self._news, page=page)
+            text = pipeline_comment(data)
+            with repo.write() as connection:
+                say(connection, repo, pull, f"pipeline {pipeline.id}", text, can_wait=True)
 
 
 class RunTicker:
     def __init__(
-        self,
-        database: Database,
-        repositories: Sequence[RepoContext],
-        executors: Mapping[str, Executor],
+        self, database: Database, repos: Sequence[RepoContext], executors: Mapping[str, Executor]
     ) -> None:
         self.has_runs = threading.Event()
         self._database = database
-        self._repos = {repo.key: repo for repo in repositories}
+        self._repos = {repo.key: repo for repo in repos}
         self._executors = executors
         self._slots = Slots()
         self._active: dict[int, _ActiveRun] = {}  # by run
@@ -160,30 +171,6 @@ class RunTicker:
         self._backoff.forget(run)
         if has_ended:
             del self._active[run]
-
-
-def _report_progress(
-    repo: RepoContext,
-    pipeline: Pipeline,
-    plan: Plan,
-    report: Report,
-    progress: Progress,
-    news: Sequence[str],
-) -> None:
-    # Stored at once, so that they hold the gate even if the run never ends.
-    so_far = Conclusion(faults=tuple(one for one in failures_in(plan, report) if one.tests))
-    with repo.write() as connection:
-        if pipelines.get(connection, pipeline.id).conclusion != so_far:
-            now = pipelines.change(connection, pipeline.id, conclusion=so_far)
-            refresh_statuses(connection, repo, now)
-    if pipeline.spec.pull:
-        groups = _failure_groups(repo, pipeline, report)
-        page = repo.page_of(pipeline.run)
-        data = CommentData(pipeline, plan, report, groups, progress, news, page=page)
-        text = pipeline_comment(data)
-        with repo.write() as connection:
-            key = f"pipeline {pipeline.id}"
-            say(connection, repo, pipeline.spec.pull, key, text, can_wait=True)
 
 
 def _end_pipeline(repo: RepoContext, pipeline: Pipeline, plan: Plan, report: Report) -> None:
@@ -253,9 +240,10 @@ def _ending(pipeline: Pipeline, plan: Plan, report: Report) -> tuple[PipelineEnd
 def _shifts(repo: RepoContext, pipeline: Pipeline, plan: Plan, report: Report) -> list[Shift]:
     with repo.database.read() as connection:
         of_base = stage_runs(connection, repo.key, branch=pipeline.spec.branch)
-        return shifts(connection, repo.key, of_base, plan, report.tests)
+        return BaseRuns(connection, repo.key, of_base, plan).shifts(report.tests)
 
 
 def _failure_groups(repo: RepoContext, pipeline: Pipeline, report: Report) -> list[FailureGroup]:
     with repo.database.read() as connection:
-        return triage(connection, repo.key, pipeline.spec.branch, report.tests)
+        of_base = baselines.latest_runs(connection, repo.key, pipeline.spec.branch)
+        return triage(connection, of_base, report.tests)

@@ -4,6 +4,7 @@
 until the forge has taken it, so that neither an outage nor a crash loses one.
 """
 
+import contextlib
 import logging
 import threading
 import time
@@ -77,12 +78,12 @@ class Sender:
         is_short = self._repo.forge.is_down_to(Reserve.COMMANDS)
         with self._repo.database.read() as connection:
             waiting = outbox.due(connection, self._repo.key, only_urgent=is_short)
-            due = filter(self._backoff.is_due, waiting)
             blocking = outbox.blocks_due(connection, self._repo.key)
-            writes = (outbox.get(connection, one) for one in due)
-            return next(
-                (one for one in writes if not (one.sha in blocking and _is_green(one))), None
-            )
+            for number in filter(self._backoff.is_due, waiting):
+                write = outbox.get(connection, number)
+                if not (write.sha in blocking and _is_green(write)):
+                    return write
+        return None
 
     def _send(self, write: Write) -> None:
         forge = self._repo.forge
@@ -96,11 +97,8 @@ class Sender:
         marker = f"{MARKER}{write.marker} -->"
         body = f"{marker}\n{write.body}"
         if comment := write.comment or self._find(write, write.pull, marker):
-            try:
+            with contextlib.suppress(NotFound):  # someone has deleted it
                 forge.edit_comment(comment, body)
-            except NotFound:
-                pass  # someone has deleted it
-            else:
                 return
         self._note(write, None)
         self._note(write, forge.create_comment(write.pull, body).id)

@@ -16,7 +16,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
-from msgspec import Struct
 from starlette.routing import Route
 
 from testyard.bot.actions import refresh_gate
@@ -50,6 +49,7 @@ from testyard.slowdowns.store import samples_under_way
 from testyard.worker.gpus import ProbeError
 from testyard.worker.masking import Mask
 
+_Values = Mapping[str, str]  # of variables, by their names
 _PROBE = """
 import json, os, sys
 shown, hidden = json.loads(sys.argv[1])
@@ -65,16 +65,7 @@ print(json.dumps([
 _log = logging.getLogger(__name__)
 
 
-class Secrets(Struct, frozen=True):
-    values: dict[str, str]  # by variable
-
-    def credentials(self, repository: RepositoryConfig) -> Token | App:
-        if file := repository.app_key_file:
-            return App(str(repository.app_id), read_text(Path(file), file))
-        return Token(self.values[repository.token_env or ""])
-
-
-def take_secrets(config: ServerConfig) -> Secrets:
+def take_secrets(config: ServerConfig) -> dict[str, str]:
     """Takes them out of the environment, so that no process started later inherits one."""
     names = dict.fromkeys(
         name
@@ -86,7 +77,7 @@ def take_secrets(config: ServerConfig) -> Secrets:
         fix = "The config names these variables; set them in the server's environment."
         raise UsageError(f"not set: {', '.join(unset)}", fix)
     os.environ.pop("TESTYARD_DATABASE", None)
-    return Secrets({name: os.environ.pop(name) for name in names})
+    return {name: os.environ.pop(name) for name in names}
 
 
 def claim_state(state: Path) -> IO[str]:
@@ -104,14 +95,15 @@ def claim_state(state: Path) -> IO[str]:
     return lock
 
 
-def start_bot(config: ServerConfig, secrets: Secrets) -> tuple[Database, dict[str, Address], Route]:
+def start_bot(config: ServerConfig, secrets: _Values) -> tuple[Database, dict[str, Address], Route]:
     """Starts the loops. Returns the database, the forges by repository, and the webhooks' route."""
     env = job_environment(config.jobs)
     if config.jobs.run_as:
         _check_job_account(config, env)
     database = Database(config.state, config.database)
     repositories = _repositories(config, secrets, database)
-    _check_forges(repositories)
+    if problems := [problem for repo in repositories for problem in _forge_problems(repo)]:
+        raise UsageError("\n".join(problems))
     _sweep_snapshots(database)
     for repo in repositories:
         _refresh_gates(repo)
@@ -119,7 +111,7 @@ def start_bot(config: ServerConfig, secrets: Secrets) -> tuple[Database, dict[st
     _start_loops(config, repositories, ticker)
     _start_pruning(config, database, env)
     hooks = [
-        (repo, secrets.values[one.webhook_secret_env])
+        (repo, secrets[one.webhook_secret_env])
         for repo, one in zip(repositories, config.repositories, strict=True)
         if one.webhook_secret_env
     ]
@@ -127,29 +119,28 @@ def start_bot(config: ServerConfig, secrets: Secrets) -> tuple[Database, dict[st
     return database, forges, WebhookReceiver(database, hooks).route()
 
 
-def _repositories(config: ServerConfig, secrets: Secrets, database: Database) -> list[RepoContext]:
+def _repositories(config: ServerConfig, secrets: _Values, database: Database) -> list[RepoContext]:
     named = config.jobs.python
     python = require_python(named, config.state) if named else default_python()
     hooks = {one.webhook_secret_env for one in config.repositories}  # no job comes near these
-    masked = (value for name, value in secrets.values.items() if name not in hooks)
+    masked = (value for name, value in secrets.items() if name not in hooks)
     dashboard = config.dashboard.url if config.dashboard else None
     # A secret that is an address shares pieces with the links that comments must keep.
     links = [f"{one.url}/{one.name}/" for one in config.repositories]
     links += [f"{dashboard}/runs/"] if dashboard else []
     server = ServerContext(config.pools, python, _gpus(), Mask(masked, " ".join(links)), dashboard)
-    return [
-        RepoContext(
-            Forge(one.address, secrets.credentials(one)),
-            Policy(
-                one.overriders,
-                {name: secrets.values[name] for name in one.secrets},
-                one.bisect_budget,
-            ),
-            server,
-            database,
-        )
-        for one in config.repositories
-    ]
+    repositories = []
+    for one in config.repositories:
+        policy = Policy(one.overriders, {n: secrets[n] for n in one.secrets}, one.bisect_budget)
+        forge = Forge(one.address, _credentials(one, secrets))
+        repositories.append(RepoContext(forge, policy, server, database))
+    return repositories
+
+
+def _credentials(repository: RepositoryConfig, secrets: _Values) -> Token | App:
+    if file := repository.app_key_file:
+        return App(str(repository.app_id), read_text(Path(file), file))
+    return Token(secrets[repository.token_env or ""])
 
 
 def _gpus() -> FoundGpus | None:
@@ -208,12 +199,6 @@ def _refresh_gates(repo: RepoContext) -> None:
     with repo.database.write() as connection:
         for head in last_seen.tested_heads(connection, repo.key):
             refresh_gate(connection, repo, head)
-
-
-def _check_forges(repositories: list[RepoContext]) -> None:
-    problems = [problem for repo in repositories for problem in _forge_problems(repo)]
-    if problems:
-        raise UsageError("\n".join(problems))
 
 
 def _forge_problems(repo: RepoContext) -> Iterator[str]:

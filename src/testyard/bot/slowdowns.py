@@ -26,7 +26,7 @@ from testyard.forge.errors import ForgeError
 from testyard.slowdowns import store
 from testyard.slowdowns.bisector import Bisector
 from testyard.slowdowns.detection import refresh
-from testyard.slowdowns.model import Bisection, Question, Slowdown, SlowdownState
+from testyard.slowdowns.model import Bisection, Question, Slowdown
 from testyard.slowdowns.queries import branch_tip
 from testyard.slowdowns.questions import begin, question_about
 from testyard.slowdowns.report import culprit_comment, opening_line, verdict_text
@@ -135,21 +135,19 @@ class SlowdownWatcher:
         if not self._bisector or self._bisector.number != bisection.id:
             with self._database.read() as connection:
                 tip = branch_tip(connection, self._repo.key, self._branch)
-            self._bisector = Bisector(
-                self._sampler, bisection.id, tip[1] if tip else bisection.question.bad
-            )
+            latest = tip[1] if tip else bisection.question.bad
+            self._bisector = Bisector(self._sampler, bisection.id, latest)
         return self._bisector
 
     def _begin(self, own: list[Bisection]) -> Bisection | None:
         """For the costliest slowdown that what is left of the day's budget should suffice for."""
-        if not (budget := self._repo.policy.bisect_budget):
+        repo = self._repo
+        if not (budget := repo.policy.bisect_budget):
             return None
         samples = (sample for one in own for sample in one.samples)
         left = budget - sum(one.gpu_seconds for one in samples if one.ended > time.time() - _DAY)
         with self._database.read() as connection:
-            found = store.find_slowdowns(
-                connection, repository=self._repo.key, state=SlowdownState.OPEN.value
-            )
+            found = store.find_slowdowns(connection, repository=repo.key, state="open")
         tried = {one.slowdown for one in own}
         for slowdown in sorted(found, key=lambda one: -one.hours_a_week):
             if slowdown.id in tried or not (question := self._question(slowdown)):
@@ -158,10 +156,8 @@ class SlowdownWatcher:
             needed = _TO_MEASURE_AGAIN + math.log2(max(slowdown.suspects, 1)) + _TO_CONFIRM
             if max(min(needed * each, budget), _TO_MEASURE_AGAIN * each) <= left > 0:
                 question = structs.replace(question, max_gpu_hours=left / 3600)
-                bisection = begin(
-                    self._repo.starter, question, slowdown.id, afresh=True, by_server=True
-                )
-                _log.info("%s: %s", self._repo.key, opening_line(bisection))
+                bisection = begin(repo.starter, question, slowdown.id, afresh=True, by_server=True)
+                _log.info("%s: %s", repo.key, opening_line(bisection))
                 return bisection
         return None
 

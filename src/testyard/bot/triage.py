@@ -9,11 +9,7 @@ from sqlalchemy import Connection
 from testyard.bot.gate import PASSED_OR_REUSED
 from testyard.bot.store import baselines
 from testyard.bot.store.baselines import Precedent
-from testyard.core.model.results import (
-    Outcome,
-    Result,
-    outside_cause,
-)
+from testyard.core.model.results import Outcome, Result, outside_cause
 from testyard.core.report.text import read_span
 from testyard.core.store.results import decode_details
 
@@ -35,18 +31,9 @@ class FailureGroup(Struct, frozen=True):
 
 
 def triage(
-    connection: Connection, repository: str, branch: str, results: Iterable[Result]
-) -> list[FailureGroup]:
-    """The largest group first."""
-    return triage_against(
-        connection, baselines.latest_runs(connection, repository, branch), results
-    )
-
-
-def triage_against(
     connection: Connection, runs: list[int], results: Iterable[Result], has_base: bool = True
 ) -> list[FailureGroup]:
-    """`runs` are those of the change's base, or without one the earlier runs of its branch."""
+    """The largest group first. `runs` are the base's, or without one the branch's earlier ones."""
     groups: dict[object, FailureGroup] = {}
     for result in [one for one in results if one.outcome.is_failure][:_MOST_LABELLED]:
         span = result.leading_output
@@ -76,9 +63,8 @@ def _label(precedents: list[Precedent], runs: list[int], has_base: bool) -> tupl
         return f"{words} (run {telling[0].run})", False
     if not has_base:
         return (f"new since run {telling[0].run}", True) if telling else ("no earlier result", None)
-    return "new in this change" + (
-        "" if runs else ", for all I know: the base has had no run"
-    ), True
+    doubt = "" if runs else ", for all I know: the base has had no run"
+    return f"new in this change{doubt}", True
 
 
 def _is_telling(precedent: Precedent) -> bool:

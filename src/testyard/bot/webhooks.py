@@ -18,15 +18,9 @@ from starlette.routing import Route
 from testyard.bot.context import RepoContext
 from testyard.bot.store import inbox
 from testyard.core.store.database import Database, StoreError
+from testyard.forge import webhooks
 from testyard.forge.errors import BadPayload
 from testyard.forge.values import Ignored
-from testyard.forge.webhooks import (
-    BODY_LIMIT,
-    EVENT_HEADER,
-    SIGNATURE_HEADER,
-    is_signed,
-    parse_event,
-)
 
 PER_MINUTE = 20_000  # for each repository
 HELD_LIMIT = 256 << 20  # of all bodies that are still arriving
@@ -53,13 +47,13 @@ class WebhookReceiver:
             return PlainTextResponse(f"{refusal}\n", refusal.status)
 
     async def _take(self, request: Request, body: bytes) -> Response:
-        signature = request.headers.get(SIGNATURE_HEADER)
+        signature = request.headers.get(webhooks.SIGNATURE_HEADER)
         # Before parsing, so that only a holder of some secret can make the server parse.
-        vouched = [one for one, key in self._secrets if is_signed(body, signature, key)]
+        vouched = [one for one, key in self._secrets if webhooks.is_signed(body, signature, key)]
         if not vouched:
             return PlainTextResponse("the signature is missing or wrong\n", 401)
         try:
-            event = parse_event(request.headers.get(EVENT_HEADER, ""), body)
+            event = webhooks.parse_event(request.headers.get(webhooks.EVENT_HEADER, ""), body)
         except BadPayload as error:
             return PlainTextResponse(f"this is no webhook's payload: {error}\n", 400)
         if isinstance(event, Ignored):
@@ -125,8 +119,8 @@ class Throttle:
         return bytes(body)
 
     def _check_size(self, size: int) -> None:
-        if size > BODY_LIMIT:
-            raise TurnedAway(413, f"the body is larger than {BODY_LIMIT >> 20} MiB")
+        if size > webhooks.BODY_LIMIT:
+            raise TurnedAway(413, f"the body is larger than {webhooks.BODY_LIMIT >> 20} MiB")
         # Ordinary webhooks are small, and get through beside a flood of large ones.
         if self._held > (HELD_LIMIT if size < 1 << 20 else HELD_LIMIT // 2):
             raise TurnedAway(503, "too many large bodies are arriving at once")

@@ -31,7 +31,7 @@ def runs(request: PageRequest) -> Response:
 
 
 def _run(request: PageRequest) -> Run:
-    with request.sources.database.read() as connection:
+    with request.database.read() as connection:
         if not run_lists.get(connection, request.params.number):
             raise missing(f"run {request.params.number}")
     return request.sources.run(request.params.number)
@@ -39,7 +39,7 @@ def _run(request: PageRequest) -> Run:
 
 def run(request: PageRequest) -> Response:
     found = _run(request)
-    return answer(**report_fields(found.plan, report_of(request.sources.database, found)))
+    return answer(**report_fields(found.plan, report_of(request.database, found)))
 
 
 def plan(request: PageRequest) -> Response:
@@ -47,11 +47,9 @@ def plan(request: PageRequest) -> Response:
 
 
 def slowdowns(request: PageRequest) -> Response:
-    repository, which = (
-        request.repository,
-        {} if request.params.show else {"state": SlowdownState.OPEN.value},
-    )
-    with request.sources.database.read() as connection:
+    repository = request.repository
+    which = {} if request.params.show else {"state": SlowdownState.OPEN.value}
+    with request.database.read() as connection:
         found = store.find_slowdowns(connection, repository=repository, **which)
         listed = [
             listed_fields(one, store.find_bisections(connection, slowdown=one.id))

@@ -1,20 +1,23 @@
 """The dashboard's addresses, and the access check, headers and errors that all of them share."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from functools import partial
 
+from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from testyard.core.model.errors import UsageError
-from testyard.core.store.database import StoreError
+from testyard.core.store.database import Database, StoreError
 from testyard.dashboard import api
 from testyard.dashboard.access import Access
 from testyard.dashboard.page import STATIC, Page, PageRequest, missing, templates
 from testyard.dashboard.pages import audit, costs, logs, pools, run, runs, slowdowns, tests, waivers
+from testyard.dashboard.queries import runs as run_lists
 from testyard.dashboard.sources import Sources
 
 View = Callable[[PageRequest], Page | Response]
@@ -72,30 +75,36 @@ VIEWS: dict[str, View] = {
 }
 
 
-class Dashboard:
-    def __init__(self, sources: Sources, access: Access) -> None:
-        self._sources = sources
-        self._access = access
-        self._turns = asyncio.Semaphore(_PAGES_AT_ONCE)
+def application(sources: Sources, access: Access, *routes: Route) -> Starlette:
+    """The dashboard beside `/healthz` and `routes`, which `access` does not guard."""
+    turns = asyncio.Semaphore(_PAGES_AT_ONCE)
 
-    def routes(self) -> list[Route]:
-        return [Route(path, self._endpoint(view)) for path, view in VIEWS.items()]
+    async def respond(view: View, http: Request) -> Response:
+        if not (response := access.refusal(http)):
+            async with turns:
+                response = await run_in_threadpool(_answer, view, PageRequest(sources, http))
+        for name, value in _HEADERS.items():
+            response.headers.setdefault(name, value)
+        return response
 
-    async def not_found(self, http: Request, _: Exception) -> Response:
-        return await self._endpoint(_nowhere)(http)
+    async def not_found(http: Request, _: Exception) -> Response:
+        return await respond(_nowhere, http)
 
-    def _endpoint(self, view: View) -> Callable[[Request], Awaitable[Response]]:
-        async def endpoint(http: Request) -> Response:
-            if not (response := self._access.refusal(http)):
-                async with self._turns:
-                    response = await run_in_threadpool(
-                        _answer, view, PageRequest(self._sources, http)
-                    )
-            for name, value in _HEADERS.items():
-                response.headers.setdefault(name, value)
-            return response
+    pages = [Route(path, partial(respond, view)) for path, view in VIEWS.items()]
+    routes = (*routes, health_route(sources.database), *pages)
+    return Starlette(routes=routes, exception_handlers={404: not_found})
 
-        return endpoint
+
+def health_route(database: Database) -> Route:
+    def health(_: Request) -> Response:
+        try:
+            with database.read() as connection:
+                run_lists.get(connection, 1)  # SQLite opens nothing before the first query
+            return PlainTextResponse("ok\n")
+        except StoreError:
+            return PlainTextResponse("the database cannot be used\n", 503)
+
+    return Route("/healthz", health)
 
 
 def _nowhere(_: PageRequest) -> Page:
@@ -114,7 +123,7 @@ def _answer(view: View, request: PageRequest) -> Response:
         status, message = 400, str(error)
     if request.path.startswith("api/"):
         return api.answer(status, error=message)
-    return _render(Page("error.html", {"message": message}), request, status)
+    return _render(Page("error.html", message=message), request, status)
 
 
 def _render(page: Page, request: PageRequest, status: int = 200) -> Response:

@@ -18,7 +18,7 @@ from testyard.slowdowns.store import latest_bisections, latest_slowdowns
 RAN = (Outcome.PASSED, Outcome.FLAKY, Outcome.FAILED, Outcome.CRASHED, Outcome.TIMED_OUT)
 _DURATIONS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600)
 _LABELS = 5
-_FINDINGS_READ = 100
+_LATEST_READ = 100
 
 
 class Dot(Struct, frozen=True):
@@ -92,10 +92,10 @@ class Plotter:
     ):
         """Marks the steps of `slowdowns`, by default those of the latest."""
         self._request = request
-        self._repository = repository
-        with request.sources.database.read() as connection:
-            self.slowdowns = slowdowns or latest_slowdowns(connection, repository, _FINDINGS_READ)
-            self.bisections = latest_bisections(connection, repository, _FINDINGS_READ)
+        self._clone = request.sources.clone(repository)
+        with request.database.read() as connection:
+            self.slowdowns = slowdowns or latest_slowdowns(connection, repository, _LATEST_READ)
+            self.bisections = latest_bisections(connection, repository, _LATEST_READ)
 
     @cached_property
     def _steps(self) -> dict[Subject, list[tuple[Slowdown, SeriesChange]]]:
@@ -110,9 +110,7 @@ class Plotter:
 
     def in_order(self, points: Sequence[Point]) -> list[Point]:
         """By the age of their commits, so that an old commit that runs again keeps its place."""
-        commits = self._request.sources.clone(self._repository).commits(
-            one.commit for one in points
-        )
+        commits = self._clone.commits(one.commit for one in points)
 
         def moment(point: Point) -> tuple[float, int]:
             commit = commits.get(point.commit or "")

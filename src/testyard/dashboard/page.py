@@ -8,7 +8,7 @@ import time
 from datetime import UTC, datetime
 from functools import cached_property
 from importlib import resources
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 from urllib.parse import quote, urlencode
 
 import jinja2
@@ -63,9 +63,9 @@ class Params(Struct, frozen=True):
     show: Literal["all"] | None = None
 
 
-class Page(Struct, frozen=True):
-    template: str
-    values: dict[str, Any]
+class Page:
+    def __init__(self, template: str, /, **values: object) -> None:
+        self.template, self.values = template, values
 
 
 def missing(what: str) -> HTTPException:
@@ -76,7 +76,7 @@ class PageRequest:
     """One request: its checked parameters, and links from where it stands."""
 
     def __init__(self, sources: Sources, http: Request) -> None:
-        self.sources = sources
+        self.sources, self.database = sources, sources.database
         self.path = http.scope["path"].removeprefix("/")
         # A form sends its empty fields too.
         self._query = {name: value for name, value in http.query_params.items() if value}
@@ -104,7 +104,7 @@ class PageRequest:
 
     @cached_property
     def repositories(self) -> list[str]:
-        with self.sources.database.read() as connection:
+        with self.database.read() as connection:
             stored = list(runs.repositories(connection))
         return list(dict.fromkeys([*self.sources.own, *stored] if self.sources.forges else stored))
 
@@ -120,7 +120,7 @@ class PageRequest:
 
     @cached_property
     def branches(self) -> list[str | None]:
-        with self.sources.database.read() as connection:
+        with self.database.read() as connection:
             return runs.branches(connection, self.repository)
 
     @cached_property

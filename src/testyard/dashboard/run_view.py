@@ -2,23 +2,22 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
 from functools import cache, cached_property
 from operator import attrgetter
 from pathlib import Path
 
 from msgspec import Struct
 
-from testyard.bot.triage import FailureGroup, triage_against
+from testyard.bot.triage import FailureGroup, triage
 from testyard.core.engine.verdict import by_stage
 from testyard.core.model.metrics import Comparison
-from testyard.core.model.plan import StagePlan
+from testyard.core.model.plan import Plan, StagePlan
 from testyard.core.model.results import Outcome, Remark, Report, Result, Severity, Verdict
 from testyard.core.model.run import Attempt, ShardProgress
 from testyard.core.report.metrics import comparisons_of
 from testyard.core.report.terminal import reproduce
 from testyard.core.store.runs import Runs
-from testyard.dashboard.page import missing
+from testyard.dashboard.page import PageRequest, missing
 from testyard.dashboard.queries import results as result_pages
 from testyard.dashboard.queries import runs
 from testyard.dashboard.queries.results import ResultFilter
@@ -74,13 +73,13 @@ class RunView:
         found = self.sources.clone(self.repository).commits([self.row.head])
         return next((commit.title for commit in found.values()), "")
 
+    @property
+    def plan(self) -> Plan:
+        return self.sources.run(self.id).plan
+
     @cached_property
     def planned(self) -> dict[str, StagePlan]:
-        return {stage.name: stage for stage in self.sources.run(self.id).plan.stages}
-
-    @property
-    def is_simulated(self) -> bool:
-        return self.sources.run(self.id).plan.simulated
+        return {stage.name: stage for stage in self.plan.stages}
 
     def may_fail(self, stage: str) -> bool:
         return stage in self.planned and self.planned[stage].config.allow_failure
@@ -95,7 +94,7 @@ class RunView:
     def counts(self, wanted: ResultFilter | None = None) -> dict[Outcome, int]:
         wanted = wanted or ResultFilter()
         if self.live:
-            found = Counter(map(attrgetter("outcome"), self._live_results(wanted)))
+            found = Counter(map(attrgetter("outcome"), wanted.among(self.live.report.tests)))
         else:
             with self.sources.database.read() as connection:
                 found = result_pages.counts(connection, self.id, wanted)
@@ -103,14 +102,11 @@ class RunView:
 
     def results(self, wanted: ResultFilter, start: int, limit: int) -> list[Result]:
         if self.live:
-            return sorted(self._live_results(wanted), key=wanted.rank)[start : start + limit]
+            found = wanted.among(self.live.report.tests)
+            return sorted(found, key=wanted.rank)[start : start + limit]
         with self.sources.database.read() as connection:
             home = self.sources.database.home
             return result_pages.page(connection, home, self.id, wanted, start, limit)
-
-    def _live_results(self, wanted: ResultFilter) -> Sequence[Result]:
-        found = self.live.report.tests if self.live else ()
-        return wanted.among(found)
 
     def triage(self, results: list[Result]) -> list[FailureGroup]:
         """Against what was known when the run began."""
@@ -120,21 +116,19 @@ class RunView:
                 connection, origin.repository, origin.branch, _EARLIER_RUNS, before=self.id
             )
             known = [one.id for one in earlier if one.verdict and not one.provenance.edited]
-            return triage_against(connection, known, results, has_base=bool(origin.change))
+            return triage(connection, known, results, has_base=bool(origin.change))
 
     def comparisons(self) -> list[tuple[Result, list[Comparison]]]:
         """Of its benchmarks with their baselines."""
-        limited = [
-            (name, test) for name, stage in self.planned.items() for test in stage.thresholds
-        ]
+        limited = [(stage.name, test) for stage in self.plan.stages for test in stage.thresholds]
         wanted = (ResultFilter(stage=name, test=test) for name, test in limited[:_BENCHMARKS_SHOWN])
         found = tuple(one for each in wanted for one in self.results(each, 0, 1))
         report = Report(verdict=Verdict.INCOMPLETE, tests=found)
-        return comparisons_of(self.sources.run(self.id).plan, report)
+        return comparisons_of(self.plan, report)
 
     def reproduce(self, result: Result) -> str | None:
         stage = self.planned.get(result.stage)
-        return reproduce(self.sources.run(self.id).plan, stage, result, Path()) if stage else None
+        return reproduce(self.plan, stage, result, Path()) if stage else None
 
     def remarks(self) -> list[Remark]:
         """The gravest first. That a stage has not finished is no news while the run goes on."""
@@ -171,7 +165,7 @@ class RunView:
 
     def _live_stages(self) -> list[StageLine]:
         assert self.live
-        plan, report, lines = self.sources.run(self.id).plan, self.live.report, []
+        plan, report, lines = self.plan, self.live.report, []
         reports = cache(lambda: by_stage(plan, report))
         for name, stage in self.planned.items():
             shards = [self.shards[one.name] for one in stage.shards]
@@ -200,3 +194,7 @@ class RunView:
         if self.live and attempt.is_active:
             return self.live.began.get(attempt.shard)
         return attempt.began
+
+
+def view_of(request: PageRequest) -> RunView:
+    return RunView(request.sources, request.params.number)

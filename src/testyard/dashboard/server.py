@@ -10,9 +10,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import uvicorn
-from starlette.applications import Starlette
-from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from testyard.bot.config import DashboardConfig, ServerConfig
@@ -20,13 +17,12 @@ from testyard.bot.loops import start_loop
 from testyard.bot.server import claim_state, start_bot, take_secrets
 from testyard.core.model.errors import UsageError
 from testyard.core.model.stage import Pool
-from testyard.core.store.database import Database, StoreError
+from testyard.core.store.database import Database
 from testyard.core.workspace import git
 from testyard.core.workspace.git import Lineage
 from testyard.core.workspace.project import Project
 from testyard.dashboard.access import HOW_TO_OPEN, Access, decide
-from testyard.dashboard.app import Dashboard
-from testyard.dashboard.queries import runs
+from testyard.dashboard.app import application
 from testyard.dashboard.sources import Sources
 from testyard.features import read_config
 from testyard.slowdowns.detection import refresh
@@ -82,9 +78,8 @@ def _watch(database: Database, project: Project) -> Callable[[], float]:
                 now = head, runs_ended(connection, project.repository)
             if now != seen:
                 branch = git.branch_of(project.top) or "HEAD"
-                refresh(
-                    database, project.repository, Lineage(folder_to_read(project), head), branch
-                )
+                lineage = Lineage(folder_to_read(project), head)
+                refresh(database, project.repository, lineage, branch)
                 seen = now
         return _LOOK_EVERY
 
@@ -92,7 +87,10 @@ def _watch(database: Database, project: Project) -> Callable[[], float]:
 
 
 def bind(listen: str) -> socket.socket:
-    host, port = _split_listen(listen)
+    found = re.fullmatch(r"\[?([^\[\]]+?)\]?:(\d{1,5})", listen)
+    if not found or int(found[2]) > 65535:
+        raise UsageError(f"cannot listen on {listen!r}", "Write it as in 127.0.0.1:8400.")
+    host, port = found[1], int(found[2])
     # With the protocol named, asyncio sends small answers without delay.
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
@@ -104,34 +102,6 @@ def bind(listen: str) -> socket.socket:
         fix = "Choose another address with --listen."
         raise UsageError(f"cannot listen on {listen}: {error.strerror}", fix) from None
     return listener
-
-
-def _split_listen(text: str) -> tuple[str, int]:
-    found = re.fullmatch(r"\[?([^\[\]]+?)\]?:(\d{1,5})", text)
-    if not found or int(found[2]) > 65535:
-        raise UsageError(f"cannot listen on {text!r}", "Write it as in 127.0.0.1:8400.")
-    return found[1], int(found[2])
-
-
-def application(sources: Sources, access: Access, *routes: Route) -> Starlette:
-    """The dashboard beside `/healthz` and `routes`, which `access` does not guard."""
-    dashboard = Dashboard(sources, access)
-    return Starlette(
-        routes=[*routes, health_route(sources.database), *dashboard.routes()],
-        exception_handlers={404: dashboard.not_found},
-    )
-
-
-def health_route(database: Database) -> Route:
-    def health(_: Request) -> Response:
-        try:
-            with database.read() as connection:
-                runs.get(connection, 1)  # SQLite opens nothing before the first query
-            return PlainTextResponse("ok\n")
-        except StoreError:
-            return PlainTextResponse("the database cannot be used\n", 503)
-
-    return Route("/healthz", health)
 
 
 def _listen(listener: socket.socket, sources: Sources, access: Access, *routes: Route) -> None:

@@ -8,7 +8,7 @@ import functools
 import posixpath
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from msgspec import Struct
@@ -99,8 +99,9 @@ class LiveRuns:
     def get(self, run: Run, attempts: list[Attempt]) -> LiveRun:
         with self._lock:
             state = self._states.pop(run.id, None)
+            known = (a for one in state.shards.values() for a in one.attempts) if state else ()
             # What was read of an attempt before it was given up may not count.
-            if state is None or set(_known_losses(state)) != set(_losses(attempts)):
+            if state is None or _losses(known) != _losses(attempts):
                 state = RunState(run, [], cancelled=False)
                 for events in state.shard_events.values():
                     events.unchanged = {}
@@ -114,12 +115,8 @@ class LiveRuns:
             return LiveRun(state.report(), progress_of(state, []), began)
 
 
-def _losses(attempts: list[Attempt]) -> Iterator[tuple[str, int]]:
-    return ((one.shard, one.number) for one in attempts if one.state is AttemptState.LOST)
-
-
-def _known_losses(state: RunState) -> Iterator[tuple[str, int]]:
-    return _losses([one for shard in state.shards.values() for one in shard.attempts])
+def _losses(attempts: Iterable[Attempt]) -> set[tuple[str, int]]:
+    return {(one.shard, one.number) for one in attempts if one.state is AttemptState.LOST}
 
 
 class Sources:

@@ -33,7 +33,6 @@ from testyard.slowdowns.statistics.search import (
     WorseWhen,
     next_move,
 )
-from testyard.slowdowns.store import get_slowdown
 from testyard.stack.files import folder_to_read
 
 _OLD_RUNS = 3
@@ -70,9 +69,8 @@ class Bisector:
             if run := bisection.pending_run:
                 if report := load_report(self._database, run):
                     with self._database.write() as connection:
-                        self._save(
-                            connection, bisection, with_result(connection, bisection, report)
-                        )
+                        read = with_result(connection, bisection, report)
+                        self._save(connection, bisection, read)
             elif not bisection.answer:
                 step = next_step(bisection, self._history(bisection), self._gpus)
                 if isinstance(step, Sample):
@@ -107,9 +105,8 @@ class Bisector:
         """The stage's earlier runs, each at the position of its commit."""
         bisection, folder = self.load(), self._starter.folder
         question, commits = bisection.question, bisection.commits
-        lineage = Lineage(
-            folder, self._tip if is_ancestor(folder, question.bad, self._tip) else question.bad
-        )
+        tip = self._tip if is_ancestor(folder, question.bad, self._tip) else question.bad
+        lineage = Lineage(folder, tip)
         if question.bad not in lineage.positions:
             lineage = Lineage(folder, question.bad)
         with self._database.read() as connection:
@@ -166,10 +163,9 @@ class Bisector:
 
 def _settle_jump(connection: Connection, bisection: Bisection) -> None:
     """The bad commit has been measured again, so a jump is now either real or not."""
-    slowdown, question = get_slowdown(connection, bisection.slowdown or 0), bisection.question
-    again = [
-        one.value for one in bisection.samples if one.is_of(question.bad) and one.value is not None
-    ]
+    slowdown, question = store.get_slowdown(connection, bisection.slowdown or 0), bisection.question
+    values = (one.value for one in bisection.samples if one.is_of(question.bad))
+    again = [value for value in values if value is not None]
     changes = []
     for one in slowdown.changes:
         if one.subject == question.subject and not one.is_certain and len(again) > 1:
@@ -179,12 +175,9 @@ def _settle_jump(connection: Connection, bisection: Bisection) -> None:
         changes.append(one)
     # The other tests of one slow run were slow for the same reason.
     is_noise = not any(one.is_certain for one in changes) and any(c.has_recovered for c in changes)
-    state = (
-        SlowdownState.DISMISSED
-        if is_noise and slowdown.state is SlowdownState.OPEN
-        else slowdown.state
-    )
-    store.save_slowdown(connection, structs.replace(slowdown, changes=tuple(changes), state=state))
+    if is_noise and slowdown.state is SlowdownState.OPEN:
+        slowdown = structs.replace(slowdown, state=SlowdownState.DISMISSED)
+    store.save_slowdown(connection, structs.replace(slowdown, changes=tuple(changes)))
 
 
 def next_step(bisection: Bisection, history: _OldValues, gpus: int = 1) -> Sample | Answer:
@@ -211,24 +204,18 @@ class _SearchState:
         bad = self._sample_for(Measure(len(commits) - 1))
         for name, at in () if question.suspect else (("good", 0), ("bad", len(commits) - 1)):
             if why := self._obstacle(self._sample_for(Measure(at))):
-                if (
-                    question.may_be_failure
-                    and not self._by_kind.get(bad)
-                    and not self._limit_reached()
-                ):
+                is_untried = not self._by_kind.get(bad)
+                if question.may_be_failure and is_untried and not self._limit_reached():
                     return bad  # if that fails too, it is a failure that is sought
                 hint = _ONLY_COMMITTED * (name == "good")
-                return self._stuck(
-                    f"The {name} commit cannot be measured: {why}.{hint}", commits[1:]
-                )
+                return self._stuck(f"The {name} commit cannot be measured: {why}.{hint}")
         if question.better is None and any(one.value is not None for one in self._taken):
             reason = f"{question.metric} does not say whether higher or lower is better."
-            return self._stuck(f"{reason} Say so with --better.", commits[1:])
+            return self._stuck(f"{reason} Say so with --better.")
         move = next_move(self._evidence(limit=10**9))
         if isinstance(move, Decision):
-            return (
-                self._alike(move) if move.kind == "environment" else self._answer(move, move.reason)
-            )
+            is_alike = move.kind is Cause.ENVIRONMENT
+            return self._alike(move) if is_alike else self._answer(move, move.reason)
         if reason := self._limit_reached():
             given_up = next_move(self._evidence(limit=0))
             assert isinstance(given_up, Decision)
@@ -236,7 +223,7 @@ class _SearchState:
         sample = self._sample_for(move)
         if why := self._obstacle(sample):
             reason = f"The revert experiment cannot be done: {sample.commit[:10]}: {why}."
-            return self._stuck(reason, (commits[move.position],))
+            return self._stuck(reason, commits[move.position])
         return sample
 
     def _sample_for(self, move: Measure | Trial) -> Sample:
@@ -297,11 +284,8 @@ class _SearchState:
         limit = question.max_samples or self._symptom.default_limit
         if max(len(launched), self._bisection.times_run) >= limit:
             return f"It stopped at its limit of {count(limit, 'sample')}."
-        hours = question.max_gpu_hours
-        if (
-            hours is not None
-            and self._bisection.gpu_seconds + self._costliest_sample() > hours * 3600
-        ):
+        hours, spent = question.max_gpu_hours, self._bisection.gpu_seconds
+        if hours is not None and spent + self._costliest_sample() > hours * 3600:
             return "It stopped, since another sample could exceed its budget of GPU time."
         return ""
 
@@ -319,13 +303,14 @@ class _SearchState:
         of_good = self._by_kind[self._sample_for(Measure(0))]
         if any(one.has_timed_out for one in of_good):
             reason = "The good commit times out too, so no difference can show. Raise --timeout."
-            return self._stuck(reason, self._commits[1:])
+            return self._stuck(reason)
         failure = next((one.reason for one in of_good if one.value and one.reason), "")
         if failure and self._question.symptom == "failure":
             return self._answer(found, f"{found.reason[:-1]}: {failure[:200]}.{_ONLY_COMMITTED}")
         return self._answer(found, found.reason)
 
-    def _stuck(self, reason: str, left: tuple[str, ...]) -> Answer:
+    def _stuck(self, reason: str, suspect: str | None = None) -> Answer:
+        left = (suspect,) if suspect else self._commits[1:]
         return Answer(conclusion=Cause.INCONCLUSIVE, reason=reason, left=left)
 
     def _answer(self, found: Decision, reason: str) -> Answer:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from statistics import median
 
 from msgspec import structs
@@ -36,9 +37,9 @@ def with_base_notes(database: Database, run: Run, report: Report) -> Report:
     with database.read() as connection:
         earlier = [one for one in stage_runs(connection, repository) if one.run < run.id]
         of_base = [one for own in along(Lineage(run.root, base), earlier).values() for one in own]
-        compared = (connection, repository, of_base, run.plan, report.tests)
-        failures = [f"{one.id} (run {number})" for one, number in _shared_failures(*compared)]
-        moved = [f"{one.test}: {shift(one.before, one.after, 's')}" for one in shifts(*compared)]
+        runs, tests = BaseRuns(connection, repository, of_base, run.plan), report.tests
+        failures = [f"{one.id} (run {number})" for one, number in runs.shared_failures(tests)]
+        moved = [f"{one.test}: {shift(one.before, one.after, 's')}" for one in runs.shifts(tests)]
     notes = {
         f"the base fails {len(failures):,} of these tests too": failures,
         f"clearly slower or faster than on the base: {count(len(moved), 'test')}": moved,
@@ -51,62 +52,48 @@ def with_base_notes(database: Database, run: Run, report: Report) -> Report:
     return structs.replace(report, remarks=(*report.remarks, *remarks))
 
 
-def shifts(
-    connection: Connection,
-    repository: str,
-    of_base: Sequence[StageRun],
-    plan: Plan,
-    results: Sequence[Result],
-) -> list[Shift]:
-    """Against the last runs of the base on the same hardware. The largest first."""
-    base = _latest(of_base)
-    passed: dict[str, list[Result]] = defaultdict(list)
-    for result in (one for one in results if one.outcome is Outcome.PASSED):
-        passed[result.stage].append(result)
-    found = [
-        shift
-        for stage in plan.stages
-        if (runs := base.get((stage.name, stage.hardware)))
-        for shift in _of_stage(connection, repository, stage.name, runs, passed[stage.name])
-    ]
-    return sorted(found, key=lambda one: -abs(one.after - one.before))
+class BaseRuns:
+    """The base's last runs of each stage of a plan, on the same hardware."""
 
+    def __init__(
+        self, connection: Connection, repository: str, of_base: Sequence[StageRun], plan: Plan
+    ) -> None:
+        runs = defaultdict(list)
+        for one in of_base:
+            runs[one.stage, one.hardware].append(one.run)
+        self._runs = {one.name: runs[one.name, one.hardware][-_BASE_RUNS:] for one in plan.stages}
+        self._durations = partial(queries.durations, connection, repository)
+        self._outcomes = partial(queries.outcomes, connection, repository)
 
-def _shared_failures(
-    connection: Connection,
-    repository: str,
-    of_base: Sequence[StageRun],
-    plan: Plan,
-    results: Sequence[Result],
-) -> Iterator[tuple[Result, int]]:
-    """Each with the run in which the base, when it last ran that test, failed it too."""
-    base, hardware = _latest(of_base), {stage.name: stage.hardware for stage in plan.stages}
-    for result in [one for one in results if one.outcome.is_failure][:_MOST_FAILURES]:
-        runs = base.get((result.stage, hardware[result.stage]), [])
-        found = queries.outcomes(connection, repository, result.stage, runs, result.id)
-        ends = {run: end for run, end, _ in found if end.is_failure or end in queries.TIMED}
-        if (last := next((run for run in runs[::-1] if run in ends), 0)) and ends[last].is_failure:
-            yield result, last
+    def shared_failures(self, results: Sequence[Result]) -> Iterator[tuple[Result, int]]:
+        """Each with the run in which the base, when it last ran that test, failed it too."""
+        for result in [one for one in results if one.outcome.is_failure][:_MOST_FAILURES]:
+            runs = self._runs[result.stage]
+            found = self._outcomes(result.stage, runs, result.id)
+            ends = {run: end for run, end, _ in found if end.is_failure or end in queries.TIMED}
+            last = next((run for run in reversed(runs) if run in ends), None)
+            if last and ends[last].is_failure:
+                yield result, last
 
+    def shifts(self, results: Sequence[Result]) -> list[Shift]:
+        """The largest first."""
+        passed = defaultdict(list)
+        for result in (one for one in results if one.outcome is Outcome.PASSED):
+            passed[result.stage].append(result)
+        stages = (stage for stage, runs in self._runs.items() if runs)
+        found = (one for stage in stages for one in self._shifts_in(stage, passed[stage]))
+        return sorted(found, key=lambda one: -abs(one.after - one.before))
 
-def _latest(of_base: Sequence[StageRun]) -> dict[tuple[str, str], list[int]]:
-    runs: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for one in of_base:
-        runs[one.stage, one.hardware].append(one.run)
-    return {key: own[-_BASE_RUNS:] for key, own in runs.items()}
-
-
-def _of_stage(
-    connection: Connection, repository: str, stage: str, runs: list[int], results: list[Result]
-) -> Iterator[Shift]:
-    long: dict[str, dict[int, float]] = defaultdict(dict)
-    for test, run, seconds in queries.durations(connection, repository, stage, runs, NOTICEABLE):
-        long[test][run] = seconds
-    for result in results:
-        by_run = long.get(result.id, {})
-        if not by_run and result.seconds > NOTICEABLE:
-            ends = queries.outcomes(connection, repository, stage, runs, result.id)
-            by_run = {run: seconds for run, end, seconds in ends if end in queries.TIMED}
-        before = [by_run[run] for run in runs if run in by_run]
-        if differs(before, result.seconds) and abs(result.seconds - median(before)) > NOTICEABLE:
-            yield Shift(result.id, stage, median(before), result.seconds, len(before))
+    def _shifts_in(self, stage: str, results: list[Result]) -> Iterator[Shift]:
+        runs = self._runs[stage]
+        long: dict[str, dict[int, float]] = defaultdict(dict)
+        for test, run, seconds in self._durations(stage, runs, NOTICEABLE):
+            long[test][run] = seconds
+        for result in results:
+            by_run, now = long.get(result.id, {}), result.seconds
+            if not by_run and now > NOTICEABLE:
+                ends = self._outcomes(stage, runs, result.id)
+                by_run = {run: seconds for run, end, seconds in ends if end in queries.TIMED}
+            before = [by_run[run] for run in runs if run in by_run]
+            if differs(before, now) and abs(now - median(before)) > NOTICEABLE:
+                yield Shift(result.id, stage, median(before), now, len(before))

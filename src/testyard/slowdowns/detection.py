@@ -31,7 +31,6 @@ from testyard.slowdowns.series import (
     worsenings,
 )
 from testyard.slowdowns.statistics.steps import ChangePoint, find_all_steps
-from testyard.slowdowns.store import get_slowdown
 
 _Positions = Mapping[str, int]  # of commits
 
@@ -64,22 +63,17 @@ def refresh(database: Database, repository: str, lineage: Lineage, branch: str) 
 
 def set_accepted(database: Database, number: int, is_accepted: bool, note: str = "") -> Slowdown:
     with database.read() as connection:
-        state = get_slowdown(connection, number).state
+        state = store.get_slowdown(connection, number).state
     if state not in (SlowdownState.OPEN, SlowdownState.ACCEPTED):
         raise UsageError(f"slowdown {number} is closed already: it is {state}")
-    return _amend(
-        database,
-        number,
-        state=SlowdownState.ACCEPTED if is_accepted else SlowdownState.OPEN,
-        note=note,
-    )
+    state = SlowdownState.ACCEPTED if is_accepted else SlowdownState.OPEN
+    return _amend(database, number, state=state, note=note)
 
 
 def _amend(database: Database, number: int, **fields: object) -> Slowdown:
     with database.write() as connection:
-        return store.save_slowdown(
-            connection, structs.replace(get_slowdown(connection, number), **fields)
-        )
+        amended = structs.replace(store.get_slowdown(connection, number), **fields)
+        return store.save_slowdown(connection, amended)
 
 
 def _on(lineage: Lineage, slowdowns: Sequence[Slowdown]) -> list[Slowdown]:
@@ -132,10 +126,9 @@ class _Matcher:
     ) -> SeriesChange:
         """Takes the step that `old` has become out of `fresh`. More runs can move a step."""
         if old.has_recovered and not old.is_certain:  # dismissed, though its points stay
-            for at in [
-                at for at, new in fresh.items() if (new.bad, new.is_certain) == (old.bad, False)
-            ]:
-                del fresh[at]
+            for at, new in list(fresh.items()):
+                if new.bad == old.bad and not new.is_certain:
+                    del fresh[at]
             return old
         places = [self._positions[one.commit] for one in series.runs]
         first = bisect.bisect_left(places, self._positions[old.bad])

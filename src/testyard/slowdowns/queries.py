@@ -96,9 +96,8 @@ def branch_tip(
     """A server's branch, by default that with the most runs, and the commit of its latest run."""
     ended = select(runs.c.branch).filter_by(repository=repository, purpose=Purpose.BRANCH)
     ended = ended.where(runs.c.verdict.is_not(None))
-    branch = branch or connection.scalar(
-        ended.group_by(runs.c.branch).order_by(func.count().desc())
-    )
+    busiest = ended.group_by(runs.c.branch).order_by(func.count().desc())
+    branch = branch or connection.scalar(busiest)
     query = ended.add_columns(runs.c.commit).filter_by(branch=branch).order_by(runs.c.id.desc())
     return connection.execute(query.limit(1)).first()
 
@@ -155,9 +154,8 @@ def times_run(
     if test is not None:
         ran = results.c.test.in_(_tests_of(repository, stage, name=test)) & (results.c.attempts > 0)
         recent = recent.join(results, results.c.run == runs.c.id).where(ran)
-    times, first = connection.execute(
-        recent.with_only_columns(func.count(), func.min(runs.c.created))
-    ).one()
+    counted = recent.with_only_columns(func.count(), func.min(runs.c.created))
+    times, first = connection.execute(counted).one()
     return times, last - (first or last)
 
 

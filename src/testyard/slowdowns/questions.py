@@ -1,13 +1,11 @@
 """Starts bisections: from what a user names, or from a slowdown."""
 
-import contextlib
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from msgspec import structs
 
-from testyard.core.config.project import ProjectConfig
 from testyard.core.engine.start import Starter
 from testyard.core.model.errors import UsageError, suggest
 from testyard.core.model.metrics import Direction
@@ -17,7 +15,6 @@ from testyard.core.workspace.git import commit_of, commits_between, is_ancestor
 from testyard.slowdowns import store
 from testyard.slowdowns.model import Bisection, Question, SeriesChange, Slowdown
 from testyard.slowdowns.sampler import CommitSampler
-from testyard.slowdowns.store import get_slowdown
 
 
 def locate(
@@ -33,42 +30,31 @@ def locate(
         names = [one.name for one in config.stages]
         if stage and stage not in names:
             raise UsageError(f"there is no stage {stage!r}", suggest(stage, names))
-        found = [
-            (name, one.name, hardware_of(one, config.pool(one)))
-            for one in config.stages
-            if stage in (None, one.name)
-            for name in _ids_in(sampler, config, one, test, path, request)
-        ]
+        found = []
+        for one in (one for one in config.stages if stage in (None, one.name)):
+            for name in _ids_in(one, test, path):
+                try:
+                    if not one.is_command:
+                        sampler.plan(config, one, name, request)
+                except UsageError:  # the stage does not run it
+                    continue
+                found.append((name, one.name, hardware_of(one, config.pool(one))))
     if not found:
+        denial = f"{stage} does not run" if stage else "no stage runs"
         fix = "See where a test runs with: testyard which TEST"
-        raise UsageError(
-            f"{stage or 'no stage'} {'does not run' if stage else 'runs'} {test} at {commit[:10]}",
-            fix,
-        )
+        raise UsageError(f"{denial} {test} at {commit[:10]}", fix)
     return found
 
 
-def _ids_in(
-    sampler: CommitSampler,
-    config: ProjectConfig,
-    stage: Stage,
-    test: str,
-    path: str | None,
-    request: Request,
-) -> Iterator[str]:
+def _ids_in(stage: Stage, test: str, path: str | None) -> list[str]:
+    """The ids that the test would have in that stage."""
     if stage.is_command:
-        yield from [test] * (test == stage.name)
-        return
-    roots = dict.fromkeys((stage.root, *stage.roots.values(), "."))
-    ids = (
-        [as_id(path, root) for root in roots if stage.root_of_test(as_id(path, root)) == root]
-        if path
-        else [test]
-    )
-    for name in (name for name in ids if not name.startswith("../")):
-        with contextlib.suppress(UsageError):
-            sampler.plan(config, stage, name, request)
-            yield name
+        return [test] if test == stage.name else []
+    ids = [test]
+    if path:
+        roots = dict.fromkeys((stage.root, *stage.roots.values(), "."))
+        ids = [as_id(path, root) for root in roots if stage.root_of_test(as_id(path, root)) == root]
+    return [name for name in ids if not name.startswith("../")]
 
 
 def choose_question(
@@ -86,9 +72,8 @@ def choose_question(
                 bad = question.bad if has_own_bad else change.bad
                 question = structs.replace(question, good=change.good, bad=bad)
             older = question.good or f"{question.suspect}^"
-            if is_ancestor(starter.folder, older, change.good) and is_ancestor(
-                starter.folder, change.bad, question.bad
-            ):
+            ends = ((older, change.good), (change.bad, question.bad))
+            if all(is_ancestor(starter.folder, first, last) for first, last in ends):
                 better = question.better or _better(change)
                 return structs.replace(question, better=better), slowdown.id
     question = candidates[0]
@@ -103,7 +88,7 @@ def choose_question(
 
 def question_of_slowdown(starter: Starter, number: int) -> Question:
     with starter.database.read() as connection:
-        slowdown = get_slowdown(connection, number)
+        slowdown = store.get_slowdown(connection, number)
     if slowdown.repository != starter.repository:
         raise UsageError(f"slowdown {number} is of {slowdown.repository}", "Run this in its clone.")
     if not (question := question_about(starter, slowdown)):
@@ -153,17 +138,12 @@ def begin(
     commits = _commits(starter, question)
     question = structs.replace(question, good=commits[0])
     with starter.database.write() as connection:
-        unfinished = store.find_bisections(
-            connection, repository=starter.repository, has_ended=False
-        )
-        for one in reversed(unfinished):
+        going = store.find_bisections(connection, repository=starter.repository, has_ended=False)
+        for one in reversed(going):
             if not (afresh or one.by_server) and _is_same(one.question, question):
-                limits = {
-                    "max_samples": question.max_samples,
-                    "max_gpu_hours": question.max_gpu_hours,
-                }
-                taken_up = structs.replace(one, question=structs.replace(one.question, **limits))
-                return store.save_bisection(connection, taken_up)
+                samples, hours = question.max_samples, question.max_gpu_hours
+                limited = structs.replace(one.question, max_samples=samples, max_gpu_hours=hours)
+                return store.save_bisection(connection, structs.replace(one, question=limited))
         new = Bisection(
             repository=starter.repository,
             question=question,

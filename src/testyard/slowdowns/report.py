@@ -302,6 +302,5 @@ def _effect(bisection: Bisection) -> str:
 
 def _cost(bisection: Bisection) -> str:
     has_gpus = not bisection.question.hardware.startswith("cpu")
-    return (
-        f"{count(bisection.times_run, 'sample')} took {_gpu_time(bisection.gpu_seconds, has_gpus)}."
-    )
+    took = _gpu_time(bisection.gpu_seconds, has_gpus)
+    return f"{count(bisection.times_run, 'sample')} took {took}."

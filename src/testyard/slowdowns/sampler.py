@@ -180,9 +180,8 @@ def _about_a_fixture(connection: Connection, bisection: Bisection) -> Bisection 
         return None
 
     def rise(values: Mapping[int, float]) -> float:
-        good, bad = (
-            [values[run] for run in taken if is_bad[run] is side] for side in (False, True)
-        )
+        good = [values[run] for run in taken if not is_bad[run]]
+        bad = [values[run] for run in taken if is_bad[run]]
         return min(bad) - _CLEARLY * max(good) if good and bad else 0
 
     times: dict[str, dict[int, float]] = defaultdict(lambda: dict.fromkeys(taken, NEGLIGIBLE))

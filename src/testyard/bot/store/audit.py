@@ -1,6 +1,6 @@
 """The audit log: every change of a gate and every person's word. Entries are only ever added."""
 
-from msgspec import Struct, structs
+from msgspec import Struct, convert, structs
 from sqlalchemy import Connection, insert, select
 
 from testyard.core.store.schema import audit
@@ -25,9 +25,8 @@ def add(connection: Connection, entry: AuditEntry) -> None:
 
 def entries(connection: Connection, **equal: object) -> list[AuditEntry]:
     """Oldest first."""
-    names = AuditEntry.__struct_fields__
-    query = select(*(audit.c[name] for name in names)).filter_by(**equal).order_by(audit.c.id)
-    return [AuditEntry(**dict(zip(names, row, strict=True))) for row in connection.execute(query)]
+    rows = connection.execute(select(audit).filter_by(**equal).order_by(audit.c.id))
+    return [convert(row, AuditEntry, from_attributes=True) for row in rows]
 
 
 def latest(
@@ -35,8 +34,5 @@ def latest(
 ) -> dict[int, AuditEntry]:
     """By their numbers, latest first."""
     query = select(audit).filter_by(**equal).where(audit.c.id < (before or 2**31 - 1))
-    rows = connection.execute(query.order_by(audit.c.id.desc()).limit(limit)).mappings()
-    return {
-        r["id"]: AuditEntry(**{name: r[name] for name in AuditEntry.__struct_fields__})
-        for r in rows
-    }
+    rows = connection.execute(query.order_by(audit.c.id.desc()).limit(limit))
+    return {row.id: convert(row, AuditEntry, from_attributes=True) for row in rows}

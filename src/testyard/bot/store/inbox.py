@@ -23,10 +23,8 @@ def add(connection: Connection, events: Sequence[tuple[str, bytes]]) -> None:
 
 def waiting(connection: Connection, repository: str) -> list[StoredEvent]:
     query = select(inbox.c.id, inbox.c.event, inbox.c.received).order_by(inbox.c.id)
-    return [
-        StoredEvent(*row)
-        for row in connection.execute(query.where(inbox.c.repository == repository))
-    ]
+    rows = connection.execute(query.filter_by(repository=repository))
+    return [StoredEvent(*row) for row in rows]
 
 
 def remove(connection: Connection, ids: Sequence[int]) -> None:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
-from sqlalchemy import Connection, delete, insert, select
+from sqlalchemy import ColumnElement, Connection, delete, insert, select
 
 from testyard.core.model.request import Selection
 from testyard.core.store.schema import pipelines, sightings
@@ -66,8 +66,10 @@ def load(connection: Connection, repository: str, kind: type[Seen], name: object
     return msgspec.json.decode(connection.scalar(query) or "{}", type=kind)
 
 
-def load_all(connection: Connection, repository: str, kind: type[Seen]) -> dict[str, Seen]:
-    query = select(sightings.c.name, sightings.c.value)
+def load_all(
+    connection: Connection, repository: str, kind: type[Seen], *where: ColumnElement[bool]
+) -> dict[str, Seen]:
+    query = select(sightings.c.name, sightings.c.value).where(*where)
     rows = connection.execute(query.filter_by(repository=repository, kind=kind.__name__))
     return {name: msgspec.json.decode(value, type=kind) for name, value in rows}
 
@@ -76,12 +78,10 @@ def load_some(
     connection: Connection, repository: str, kind: type[Seen], names: Sequence[object]
 ) -> dict[str, Seen]:
     """Those that are stored."""
-    query = select(sightings.c.name, sightings.c.value)
-    query, found = query.filter_by(repository=repository, kind=kind.__name__), {}
+    found: dict[str, Seen] = {}
     for start in range(0, len(names), _AT_ONCE):
-        some = sightings.c.name.in_([str(name) for name in names[start : start + _AT_ONCE]])
-        for name, value in connection.execute(query.where(some)):
-            found[name] = msgspec.json.decode(value, type=kind)
+        some = [str(name) for name in names[start : start + _AT_ONCE]]
+        found |= load_all(connection, repository, kind, sightings.c.name.in_(some))
     return found
 
 

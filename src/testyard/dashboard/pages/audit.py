@@ -13,7 +13,7 @@ def matching(
     params = request.params
     equal = {"repository": params.repository, "pull": params.pull}
     equal["ground"] = "override" if only_overrides else None
-    with request.sources.database.read() as connection:
+    with request.database.read() as connection:
         given = {name: value for name, value in equal.items() if value}
         found = audit.latest(connection, _ENTRIES_A_PAGE + 1, params.before, **given)
     older = list(found)[-2] if len(found) > _ENTRIES_A_PAGE else None
@@ -22,4 +22,4 @@ def matching(
 
 def log(request: PageRequest) -> Page:
     entries, older = matching(request, only_overrides=not request.params.show)
-    return Page("audit.html", {"entries": entries, "older": older})
+    return Page("audit.html", entries=entries, older=older)

@@ -18,14 +18,12 @@ def since_of(request: PageRequest) -> float:
 
 def costs_of(request: PageRequest, limit: int | None = None) -> Costs:
     repository = request.repository
-    with request.sources.database.read() as connection:
+    with request.database.read() as connection:
         return costs_since(connection, repository, since_of(request), limit, request.params.stage)
 
 
 def rankings(request: PageRequest) -> Page:
-    return Page(
-        "costs.html", {"costs": costs_of(request, _RANKED), "days": request.params.days or _DAYS}
-    )
+    return Page("costs.html", costs=costs_of(request, _RANKED), days=request.params.days or _DAYS)
 
 
 def as_csv(request: PageRequest) -> Response:

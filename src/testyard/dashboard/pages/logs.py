@@ -17,7 +17,7 @@ from testyard.core.model.run import Attempt
 from testyard.core.report.text import read_span
 from testyard.core.store.artifacts import Artifacts
 from testyard.dashboard.page import Page, PageRequest, missing
-from testyard.dashboard.run_view import RunView
+from testyard.dashboard.run_view import RunView, view_of
 from testyard.worker.events import Artifact, open_plain_file
 from testyard.worker.output import STACKS_HEADING, without_own_frames
 
@@ -91,6 +91,10 @@ def logs_of(attempt: Attempt) -> list[LogFile]:
     return sorted(logs, key=lambda log: (log.name == "supervisor.log", len(log.name), log.name))
 
 
+def logs_of_shard(view: RunView, shard: str | None) -> list[LogFile]:
+    return [log for one in view.attempts if one.shard == shard for log in logs_of(one)]
+
+
 def outputs_of(result: Result, logs: list[LogFile]) -> list[PrintedOutput]:
     by_path, leading = {str(log.path): log for log in logs}, result.leading_output
     tries = {path: itertools.count(1) for path in by_path}
@@ -99,35 +103,29 @@ def outputs_of(result: Result, logs: list[LogFile]) -> list[PrintedOutput]:
 
 
 def files(request: PageRequest) -> Page:
-    view, store = (
-        RunView(request.sources, request.params.number),
-        Artifacts(request.sources.database.home),
-    )
+    view, store = view_of(request), Artifacts(request.database.home)
     shards = [s.name for one in view.planned.values() if one.config.artifacts for s in one.shards]
     made = [(shard, one) for shard in shards for one in _artifacts(view, shard).values()]
     shown = request.page_of(made, _ARTIFACTS_A_PAGE)
     attempts = sorted(view.attempts, key=lambda one: (one.stage, len(one.shard), one.shard))
     return Page(
         "run_files.html",
-        {
-            "run": view,
-            "attempts": [(one, logs_of(one)) for one in attempts],
-            "artifacts": [(shard, one, store.size(one.digest)) for shard, one in shown],
-            "withheld": _near_secrets(view),
-            "total": len(made),
-            "size": _ARTIFACTS_A_PAGE,
-            "makes_artifacts": bool(shards),
-        },
+        run=view,
+        attempts=[(one, logs_of(one)) for one in attempts],
+        artifacts=[(shard, one, store.size(one.digest)) for shard, one in shown],
+        withheld=_near_secrets(view),
+        total=len(made),
+        size=_ARTIFACTS_A_PAGE,
+        makes_artifacts=bool(shards),
     )
 
 
 def _near_secrets(view: RunView) -> set[str]:
     """The shards whose artifacts may hold a secret. No search could tell, as many are packed."""
-    plan = view.sources.run(view.id).plan
     return {
         shard.name
-        for one in plan.stages
-        if any(stage.config.secrets for stage in (one, *plan.needed_by(one)))
+        for one in view.plan.stages
+        if any(stage.config.secrets for stage in (one, *view.plan.needed_by(one)))
         for shard in one.shards
     }
 
@@ -142,9 +140,9 @@ def _artifacts(view: RunView, shard: str) -> dict[str, Artifact]:
 
 
 def artifact(request: PageRequest) -> Response:
-    params, view = request.params, RunView(request.sources, request.params.number)
+    params, view = request.params, view_of(request)
     found = _artifacts(view, params.shard or "").get(params.file or "")
-    store = Artifacts(request.sources.database.home)
+    store = Artifacts(request.database.home)
     if not found or store.size(found.digest) is None:
         raise missing(f"such artifact in run {view.id}")
     if params.shard in _near_secrets(view):
@@ -153,18 +151,17 @@ def artifact(request: PageRequest) -> Response:
 
 
 def log(request: PageRequest) -> Page:
-    params, view = request.params, RunView(request.sources, request.params.number)
+    params, view = request.params, view_of(request)
     found, siblings = _named_log(request, view)
     try:
         window = _window(found, params.offset, (params.start, params.end))
     except OSError:
         raise missing("way to read this log") from None
-    values = {"run": view, "log": found, "siblings": siblings, "window": window, "step": PAGE}
-    return Page("log.html", values)
+    return Page("log.html", run=view, log=found, siblings=siblings, window=window, step=PAGE)
 
 
 def raw_log(request: PageRequest) -> Response:
-    found, _ = _named_log(request, RunView(request.sources, request.params.number))
+    found, _ = _named_log(request, view_of(request))
     try:
         return _attachment(found.open(), f"{found.attempt.folder.name}-{found.name}")
     except OSError:
@@ -174,7 +171,7 @@ def raw_log(request: PageRequest) -> Response:
 def _named_log(request: PageRequest, view: RunView) -> tuple[LogFile, list[LogFile]]:
     """And all of its shard's."""
     params = request.params
-    own = [log for one in view.attempts if one.shard == params.shard for log in logs_of(one)]
+    own = logs_of_shard(view, params.shard)
     for log in own:
         if (log.attempt.number, log.name) == (params.attempt, params.file):
             return log, own

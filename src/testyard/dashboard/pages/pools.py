@@ -80,13 +80,13 @@ def _activity(sources: Sources) -> _Activity:
 
 
 def listing(request: PageRequest) -> Page:
-    avoided = avoided_nodes(Runs(request.sources.database))
-    return Page("pools.html", {"activity": _activity(request.sources), "avoided": avoided})
+    avoided = avoided_nodes(Runs(request.database))
+    return Page("pools.html", activity=_activity(request.sources), avoided=avoided)
 
 
 def metrics(request: PageRequest) -> Response:
     """For Prometheus. Each figure is read from the store, so none is lost in a restart."""
-    registry, database = CollectorRegistry(), request.sources.database
+    registry, database = CollectorRegistry(), request.database
     ProcessCollector(registry=registry)
 
     def gauge(name: str, text: str, *labels: str) -> Gauge:

@@ -6,22 +6,24 @@ import itertools
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from markupsafe import Markup
 from msgspec import Struct, structs
 
+from testyard.bot.triage import LabelledFailure
 from testyard.core.model.errors import UsageError
 from testyard.core.model.results import Outcome, Result
 from testyard.core.model.run import Attempt, AttemptState
 from testyard.core.model.units import format_duration
 from testyard.dashboard.charts import round_step, tick
 from testyard.dashboard.page import STATIC, Page, PageRequest, missing, templates
-from testyard.dashboard.pages.logs import LogFile, PrintedOutput, logs_of, outputs_of
+from testyard.dashboard.pages.logs import LogFile, PrintedOutput, logs_of, logs_of_shard, outputs_of
 from testyard.dashboard.queries import results
 from testyard.dashboard.queries.results import FAILURES, ResultFilter
-from testyard.dashboard.run_view import RunView
+from testyard.dashboard.run_view import RunView, view_of
 from testyard.dashboard.sources import Sources
 
 _TESTS_A_PAGE = 100
@@ -36,12 +38,19 @@ _MOST_TICKS = 5
 class _ResultDetails(Struct, frozen=True):
     """A result, with all that helps to understand it."""
 
+    view: RunView
     result: Result
-    label: str
-    is_new: bool | None
-    command: str | None
-    outputs: list[PrintedOutput]
     logs: list[LogFile]  # of its shard
+    label: str
+    is_new: bool | None = None
+
+    @property
+    def command(self) -> str | None:
+        return self.view.reproduce(self.result)
+
+    @property
+    def outputs(self) -> list[PrintedOutput]:
+        return outputs_of(self.result, self.logs)
 
     @property
     def leading(self) -> PrintedOutput | None:
@@ -57,53 +66,37 @@ class _ResultDetails(Struct, frozen=True):
         return last.address if last else None
 
 
-class _Details:
-    def __init__(self, view: RunView) -> None:
-        self._view = view
-        self._logs: dict[str, list[LogFile]] = {}
-
-    def of(self, result: Result, label: str = "", is_new: bool | None = None) -> _ResultDetails:
-        if result.shard not in self._logs:
-            own = (one for one in self._view.attempts if one.shard == result.shard)
-            self._logs[result.shard] = [log for one in own for log in logs_of(one)]
-        logs = self._logs[result.shard]
-        return _ResultDetails(
-            result, label, is_new, self._view.reproduce(result), outputs_of(result, logs), logs
-        )
-
-
 def summary(request: PageRequest) -> Page:
-    view = RunView(request.sources, request.params.number)
+    view = view_of(request)
     running = [one for one in view.attempts if one.is_active and view.began(one)]
     tails = [log for one in running[:_TAILS_SHOWN] for log in logs_of(one)[:1]]
-    return Page("run.html", _overview(view, _FAILURES_SHOWN) | {"tails": tails})
+    return Page("run.html", **_overview(view, _FAILURES_SHOWN), tails=tails)
 
 
 def tests(request: PageRequest) -> Page:
-    params, view = request.params, RunView(request.sources, request.params.number)
+    params, view = request.params, view_of(request)
     narrowed = ResultFilter(stage=params.stage, text=params.q)
     counts = view.counts(narrowed)
     outcomes = [params.outcome] if params.outcome else ()
     wanted = structs.replace(narrowed, outcomes=outcomes, slowest_first=bool(params.sort))
     return Page(
         "run_tests.html",
-        {
-            "run": view,
-            "counts": counts,
-            "total": counts.get(params.outcome, 0) if params.outcome else sum(counts.values()),
-            "results": view.results(wanted, (params.page - 1) * _TESTS_A_PAGE, _TESTS_A_PAGE),
-            "size": _TESTS_A_PAGE,
-        },
+        run=view,
+        counts=counts,
+        total=counts.get(params.outcome, 0) if params.outcome else sum(counts.values()),
+        results=view.results(wanted, (params.page - 1) * _TESTS_A_PAGE, _TESTS_A_PAGE),
+        size=_TESTS_A_PAGE,
     )
 
 
 def result(request: PageRequest) -> Page:
-    params, view = request.params, RunView(request.sources, request.params.number)
+    params, view = request.params, view_of(request)
     found = view.results(ResultFilter(stage=params.stage, test=params.id or ""), 0, 1)
     if not found:
         raise missing(f"test {params.id or 'without an id'} in run {view.id}")
     label = next((group.failures[0].label for group in view.triage(found)), "")
-    return Page("result.html", {"run": view, "case": _Details(view).of(found[0], label)})
+    case = _ResultDetails(view, found[0], logs_of_shard(view, found[0].shard), label)
+    return Page("result.html", run=view, case=case)
 
 
 def write_page(sources: Sources, run_id: int, path: Path) -> None:
@@ -123,13 +116,14 @@ def write_page(sources: Sources, run_id: int, path: Path) -> None:
 
 
 def _overview(view: RunView, most_failures: int) -> dict[str, Any]:
-    counts, cases = view.counts(), _Details(view)
+    counts, logs = view.counts(), cache(partial(logs_of_shard, view))
+
+    def details(one: LabelledFailure) -> _ResultDetails:
+        return _ResultDetails(view, one.result, logs(one.result.shard), one.label, one.is_new)
+
     failed = sum(counts.get(outcome, 0) for outcome in FAILURES)
     failures = view.results(ResultFilter(outcomes=FAILURES), 0, most_failures) if failed else []
-    groups = [
-        (group.cause, [cases.of(one.result, one.label, one.is_new) for one in group.failures])
-        for group in view.triage(failures)
-    ]
+    groups = [(one.cause, list(map(details, one.failures))) for one in view.triage(failures)]
     only_flaky = ResultFilter(outcomes=[Outcome.FLAKY])
     return {
         "run": view,
@@ -187,13 +181,12 @@ class _Span(Struct, frozen=True):
 
 def _timeline(view: RunView, failed_shards: set[str]) -> _Timeline | None:
     """Lays the shards out over time, in percentages, so that it fits any width."""
-    spans = {(one.shard, one.number): span for one in view.attempts if (span := _span(view, one))}
-    if not spans:
+    if not (spans := [span for one in view.attempts if (span := _span(view, one))]):
         return None
-    start = min(span.stored for span in spans.values())
-    length = max(0.1, max(span.ended for span in spans.values()) - start)
+    start = min(span.stored for span in spans)
+    length = max(0.1, max(span.ended for span in spans) - start)
     by_shard = defaultdict(list)
-    for span in spans.values():
+    for span in spans:
         by_shard[span.attempt.shard].append(span)
 
     def place(moment: float) -> float:
@@ -204,26 +197,22 @@ def _timeline(view: RunView, failed_shards: set[str]) -> _Timeline | None:
     passed = {one.name for one in view.stages() if one.state == "passed"}
     for stage in view.planned.values():
         for shard in (one for one in stage.shards if one.name in by_shard):
-            name, gpus = shard.name, shard.resources.all_devices
+            name, pool, gpus = shard.name, stage.pool.name, shard.resources.all_devices
             own = by_shard[name]
             # A stage can fail with no test failing, so only its verdict makes a shard green.
             ending = "passed" if stage.name in passed else "finished"
-            bars = [
-                _Bar(kind, place(since), round(place(until) - place(since), 2), text)
-                for span in own
-                for kind, since, until, text in _parts(
-                    span, "failed" if name in failed_shards else ending
-                )
-            ]
+            ending = "failed" if name in failed_shards else ending
+            bars = []
             for span in own:
-                changes[stage.pool.name][span.began] += gpus
-                changes[stage.pool.name][span.ended] -= gpus
+                for kind, since, until, text in _parts(span, ending):
+                    width = round(place(until) - place(since), 2)
+                    bars.append(_Bar(kind, place(since), width, text))
+                changes[pool][span.began] += gpus
+                changes[pool][span.ended] -= gpus
             nodes = ", ".join(dict.fromkeys(one.attempt.node for one in own if one.attempt.node))
             queued = sum(one.began - one.stored for one in own)
             ran = sum(one.ended - one.began for one in own)
-            lanes[stage.pool.name].append(
-                _Lane(name, bars[-1].kind, gpus, nodes, bars, queued, ran)
-            )
+            lanes[pool].append(_Lane(name, bars[-1].kind, gpus, nodes, bars, queued, ran))
     pools = [
         _PoolLanes(name, own, *_held([(place(at), by) for at, by in sorted(changes[name].items())]))
         for name, own in lanes.items()

@@ -19,14 +19,14 @@ _RUNS_A_GRID = 60
 def matching(request: PageRequest) -> tuple[list[RunRow], int | None]:
     """A page of runs, and the `before` of the next if there is one."""
     filters = {name: getattr(request.params, name) for name in _FILTERS}
-    with request.sources.database.read() as connection:
+    with request.database.read() as connection:
         rows = runs.find(connection, _RUNS_A_PAGE + 1, **filters)
     return rows[:_RUNS_A_PAGE], rows[-2].id if len(rows) > _RUNS_A_PAGE else None
 
 
 def listing(request: PageRequest) -> Page:
     rows, older = matching(request)
-    with request.sources.database.read() as connection:
+    with request.database.read() as connection:
         stages = runs.stages_of(connection, [row.id for row in rows])
     commits: dict[str, Commit] = {}
     for name in {row.provenance.repository for row in rows}:
@@ -34,13 +34,11 @@ def listing(request: PageRequest) -> Page:
         commits |= request.sources.clone(name).commits(heads)
     return Page(
         "runs.html",
-        {
-            "rows": [(row, state_of(row), stages[row.id]) for row in rows],
-            "gpu_seconds": {n: sum(s.gpus * s.seconds for s in own) for n, own in stages.items()},
-            "commits": commits,
-            "older": older,
-            "is_filtered": any(getattr(request.params, name) for name in _FILTERS[1:]),
-        },
+        rows=[(row, state_of(row), stages[row.id]) for row in rows],
+        gpu_seconds={n: sum(s.gpus * s.seconds for s in own) for n, own in stages.items()},
+        commits=commits,
+        older=older,
+        is_filtered=any(getattr(request.params, name) for name in _FILTERS[1:]),
     )
 
 
@@ -71,7 +69,7 @@ class _Breakage(Struct, frozen=True):
 def grid(request: PageRequest) -> Page:
     """Commits against stages. A breakage is where a stage began to fail."""
     repository, branch, before = request.repository, request.branch, request.params.before
-    with request.sources.database.read() as connection:
+    with request.database.read() as connection:
         found = runs.of_branch(connection, repository, branch, _RUNS_A_GRID + 1, before)
         shown = [one for one in found[:_RUNS_A_GRID] if one.provenance.commit]
         stages = runs.stages_of(connection, [one.id for one in shown])
@@ -91,13 +89,11 @@ def grid(request: PageRequest) -> Page:
     breakages = _breakages([row for row in rows if not row.is_edited], names)
     return Page(
         "commits.html",
-        {
-            "rows": rows,
-            "stages": names,
-            "commits": commits,
-            "breakages": [] if before else breakages,
-            "older": found[-2].id if len(found) > _RUNS_A_GRID else None,
-        },
+        rows=rows,
+        stages=names,
+        commits=commits,
+        breakages=[] if before else breakages,
+        older=found[-2].id if len(found) > _RUNS_A_GRID else None,
     )
 
 

@@ -21,41 +21,40 @@ _CHANGES_CHARTED = 4
 
 def listing(request: PageRequest) -> Page:
     repository, before = request.repository, request.params.before
-    with request.sources.database.read() as connection:
+    with request.database.read() as connection:
         unsolved = latest_slowdowns(connection, repository, _MOST_OPEN, is_open=True)
         closed = latest_slowdowns(
             connection, repository, _CLOSED_A_PAGE + 1, is_open=False, before=before
         )
         searches = latest_bisections(connection, repository, _MOST_OPEN)
-    values = {
-        "unsolved": sorted(unsolved, key=lambda one: -one.hours_a_week),
-        "closed": closed[:_CLOSED_A_PAGE],
-        "older": closed[-2].id if len(closed) > _CLOSED_A_PAGE else None,
-        "culprits": {one.id: culprit_of(one, searches) for one in (*unsolved, *closed)},
-        "bisections": searches[:_BISECTIONS_SHOWN],
-    }
-    return Page("slowdowns.html", values)
+    return Page(
+        "slowdowns.html",
+        unsolved=sorted(unsolved, key=lambda one: -one.hours_a_week),
+        closed=closed[:_CLOSED_A_PAGE],
+        older=closed[-2].id if len(closed) > _CLOSED_A_PAGE else None,
+        culprits={one.id: culprit_of(one, searches) for one in (*unsolved, *closed)},
+        bisections=searches[:_BISECTIONS_SHOWN],
+    )
 
 
 def slowdown(request: PageRequest) -> Page:
     number = request.params.number
-    with request.sources.database.read() as connection:
+    with request.database.read() as connection:
         if not (found := next(iter(store.find_slowdowns(connection, id=number)), None)):
             raise missing(f"slowdown {number}")
         searches = store.find_bisections(connection, slowdown=number)
-        series = [
-            (one, _around(connection, found, one)) for one in found.changes[:_CHANGES_CHARTED]
-        ]
+        charted = found.changes[:_CHANGES_CHARTED]
+        series = [(one, _around(connection, found, one)) for one in charted]
     plotter = Plotter(request, found.repository, [found])
     plotter.bisections = searches
-    values = {
-        "slowdown": found,
-        "bisections": searches,
-        "advice": advice(found, any(one.is_certain for one in found.changes)),
-        "charts": [(one, plotter.plot(one.subject, own, one.unit)) for one, own in series if own],
-        "commits": request.sources.clone(found.repository).commits([found.good, found.bad]),
-    }
-    return Page("slowdown.html", values)
+    return Page(
+        "slowdown.html",
+        slowdown=found,
+        bisections=searches,
+        advice=advice(found, any(one.is_certain for one in found.changes)),
+        charts=[(one, plotter.plot(one.subject, own, one.unit)) for one, own in series if own],
+        commits=request.sources.clone(found.repository).commits([found.good, found.bad]),
+    )
 
 
 def _around(connection: Connection, found: Slowdown, change: SeriesChange) -> list[Point]:
@@ -79,7 +78,7 @@ def _around(connection: Connection, found: Slowdown, change: SeriesChange) -> li
 
 
 def stored_bisection(request: PageRequest) -> Bisection:
-    with request.sources.database.read() as connection:
+    with request.database.read() as connection:
         if not (found := store.find_bisections(connection, id=request.params.number)):
             raise missing(f"bisection {request.params.number}")
     return found[0]
@@ -93,13 +92,13 @@ def bisection(request: PageRequest) -> Page:
     for one in found.samples:
         if one.suspect and one.value is not None:
             sides.setdefault((one.suspect, one.role), []).append(one.value)
-    values = {
-        "bisection": found,
-        "chart": _search_chart(request, found),
-        "sides": [(*key, own, median(own)) for key, own in sorted(sides.items())],
-        "commits": request.sources.clone(found.repository).commits(hashes),
-    }
-    return Page("bisection.html", values)
+    return Page(
+        "bisection.html",
+        bisection=found,
+        chart=_search_chart(request, found),
+        sides=[(*key, own, median(own)) for key, own in sorted(sides.items())],
+        commits=request.sources.clone(found.repository).commits(hashes),
+    )
 
 
 def _search_chart(request: PageRequest, found: Bisection) -> Chart | None:

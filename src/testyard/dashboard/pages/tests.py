@@ -59,12 +59,12 @@ class _StageHistory(Struct, frozen=True):
 
 def search(request: PageRequest) -> Page:
     repository, text = request.repository, request.params.q
-    with request.sources.database.read() as connection:
+    with request.database.read() as connection:
         if text:
             found = stored.names_like(connection, repository, text, _FOUND_SHOWN + 1)
-            return Page("tests.html", {"found": found, "most": _FOUND_SHOWN})
+            return Page("tests.html", found=found, most=_FOUND_SHOWN)
         costs = costs_since(connection, repository, since_of(request), _RANKED_SHOWN)
-    return Page("tests.html", {"costs": costs})
+    return Page("tests.html", costs=costs)
 
 
 def history(request: PageRequest) -> Page:
@@ -72,7 +72,7 @@ def history(request: PageRequest) -> Page:
     span = Span(request.repository, request.branch, params.before)
     places: list[_StageHistory] = []
     keys: list[MetricKey] = []
-    with request.sources.database.read() as connection:
+    with request.database.read() as connection:
         if not (stages := stored.stages_of_test(connection, span.repository, name)):
             raise missing(f"test {name or 'without an id'} in any run that has ended")
         for stage, number in stages.items():
@@ -91,17 +91,17 @@ def history(request: PageRequest) -> Page:
     series = list(_series(shown, measured))
     latest = [(point, one.subject.stage) for one in own_places for point in one.points]
     full = [one.points[-1].run for one in shown if len(one.points) == stored.POINTS]
-    values = {
-        "name": name,
-        "places": places,
-        "charts": [(title, one, plotter.plot(one, own, unit)) for title, one, own, unit in series],
-        "is_abridged": len(shown) < len(own_places),
-        "metrics": list(dict.fromkeys(key.name for key in keys)) if keys != chosen else [],
-        "steps": [step for _, subject, _, _ in series for step in plotter.steps_of(subject)],
-        "latest": sorted(latest, key=lambda one: -one[0].run)[:_RESULTS_LISTED],
-        "older": max(full, default=None),
-    }
-    return Page("test.html", values)
+    return Page(
+        "test.html",
+        name=name,
+        places=places,
+        charts=[(title, one, plotter.plot(one, own, unit)) for title, one, own, unit in series],
+        is_abridged=len(shown) < len(own_places),
+        metrics=list(dict.fromkeys(key.name for key in keys)) if keys != chosen else [],
+        steps=[step for _, subject, _, _ in series for step in plotter.steps_of(subject)],
+        latest=sorted(latest, key=lambda one: -one[0].run)[:_RESULTS_LISTED],
+        older=max(full, default=None),
+    )
 
 
 def _series(
@@ -131,7 +131,7 @@ class _MetricRow(Struct, frozen=True):
 def benchmarks(request: PageRequest) -> Page:
     """Every metric that the branch's recent runs have measured."""
     params, span = request.params, Span(request.repository, request.branch)
-    with request.sources.database.read() as connection:
+    with request.database.read() as connection:
         keys = stored.metrics_in(connection, stored.runs_with_metrics(connection, span))
         keys = [one for one in keys if (params.q or "").lower() in f"{one.test} {one.name}".lower()]
         shown = request.page_of(keys, _METRICS_A_PAGE)
@@ -144,11 +144,10 @@ def benchmarks(request: PageRequest) -> Page:
             *earlier, latest = plotter.in_order(own)
             usual = median(one.value for one in earlier[-_USUAL:]) if earlier else None
             found = next((one for one, _ in plotter.steps_of(subject) if one.state == "open"), None)
-            line = _MetricRow(
-                subject, key, latest, usual, plotter.plot(subject, own, key.unit), found
-            )
+            chart = plotter.plot(subject, own, key.unit)
+            line = _MetricRow(subject, key, latest, usual, chart, found)
             lines.setdefault((key.test, key.stage), []).append(line)
-    return Page("benchmarks.html", {"lines": lines, "total": len(keys), "size": _METRICS_A_PAGE})
+    return Page("benchmarks.html", lines=lines, total=len(keys), size=_METRICS_A_PAGE)
 
 
 def _by_hardware(points: list[Point]) -> dict[str, list[Point]]:

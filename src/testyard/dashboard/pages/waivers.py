@@ -72,17 +72,17 @@ def listing(request: PageRequest) -> Page:
                 since = times[line.source.line - 1] if line.source.line <= len(times) else None
                 waivers.append(_WaiverRow(line, since, _own(line, trials.get(key_of(line), []))))
     waivers.sort(key=lambda one: (not one.passes, one.since or math.inf))
-    values = {
-        "waivers": request.page_of(waivers, _WAIVERS_A_PAGE),
-        "total": len(waivers),
-        "size": _WAIVERS_A_PAGE,
-        "passing": sum(one.passes for one in waivers),
-        "untried": sum(not one.trials for one in waivers if one.line.skip is not None),
-        "oldest": min((one.since for one in waivers if one.since), default=None),
-        "problems": problems,
-        "today": datetime.now(UTC).date(),
-    }
-    return Page("waivers.html", values)
+    return Page(
+        "waivers.html",
+        waivers=request.page_of(waivers, _WAIVERS_A_PAGE),
+        total=len(waivers),
+        size=_WAIVERS_A_PAGE,
+        passing=sum(one.passes for one in waivers),
+        untried=sum(not one.trials for one in waivers if one.line.skip is not None),
+        oldest=min((one.since for one in waivers if one.since), default=None),
+        problems=problems,
+        today=datetime.now(UTC).date(),
+    )
 
 
 def _planned_skips(stages: Iterable[StagePlan]) -> dict[str, list[Entry]]:

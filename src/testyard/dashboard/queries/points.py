@@ -65,18 +65,13 @@ def names_like(connection: Connection, repository: str, text: str, limit: int) -
     return sorted(connection.scalars(query.distinct().limit(limit)))
 
 
-def of_test(
-    connection: Connection, span: Span, stage: str, test: int, limit: int = POINTS
-) -> list[Point]:
+def of_test(connection: Connection, span: Span, stage: str, test: int) -> list[Point]:
     columns = (results.c.seconds, results.c.outcome, results.c.details)
-    points = []
-    for *fields, outcome, text in _latest(
-        connection, span, stage, results, columns, results.c.test == test, limit
-    ):
+    points, same = [], results.c.test == test
+    for *fields, outcome, text in _latest(connection, span, stage, results, columns, same):
         details = decode_details(text)
-        run, commit, is_edited, created, hardware, seconds = fields
-        rest = (Outcome(outcome), details.reason, details.gpu_memory)
-        points.append(Point(run, commit, is_edited, created, hardware, seconds, *rest))
+        fields += Outcome(outcome), details.reason, details.gpu_memory
+        points.append(Point(*fields))
     return points
 
 
@@ -103,10 +98,8 @@ def of_fixture(connection: Connection, span: Span, stage: str, name: str) -> lis
 
 def of_stage(connection: Connection, span: Span, stage: str, is_imported: bool) -> list[Point]:
     own = stage_results.c
-    origin = (
-        runs.c.purpose == Purpose.IMPORTED if is_imported else runs.c.purpose != Purpose.IMPORTED
-    )
-    whole = (own.stage == stage) & own.is_whole & origin
+    imported = runs.c.purpose == Purpose.IMPORTED
+    whole = (own.stage == stage) & own.is_whole & (imported if is_imported else ~imported)
     rows = _latest(connection, span, stage, stage_results, (own.seconds,), whole)
     return [Point(*row) for row in rows]
 
@@ -121,9 +114,7 @@ def _latest(
     limit: int = POINTS,
 ) -> list[Any]:
     """Latest first."""
-    hardware = select(_SUMMARY.c.hardware).where(
-        _SUMMARY.c.run == runs.c.id, _SUMMARY.c.stage == stage
-    )
+    hardware = select(_SUMMARY.c.hardware).filter_by(run=runs.c.id, stage=stage)
     origin = (runs.c.id, runs.c.commit, runs.c.edited, runs.c.created)
     query = select(*origin, func.coalesce(hardware.scalar_subquery(), literal("")), *columns)
     query = query.select_from(table.join(runs)).where(where, span.where)

@@ -150,6 +150,5 @@ def use_of_pools(connection: Connection, since: float) -> list[tuple[str, float,
     own = stage_results.c
     sums = map(func.sum, (own.gpus * own.seconds, own.queued, own.shards))
     recent = own.run.in_(select(runs.c.id).where(runs.c.created > since))
-    return list(
-        map(tuple, connection.execute(select(own.pool, *sums).where(recent).group_by(own.pool)))
-    )
+    query = select(own.pool, *sums).where(recent).group_by(own.pool)
+    return list(map(tuple, connection.execute(query)))

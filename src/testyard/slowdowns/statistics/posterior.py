@@ -5,7 +5,6 @@ are unknown, and are summed over on a grid. Here higher is always worse.
 """
 
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
@@ -13,15 +12,6 @@ from testyard.slowdowns.statistics.scale import Floats
 
 LEAST_STEP = 0.03
 USUAL_NOISE = 0.03
-
-
-class NoiseModel(Protocol):
-    noises: Floats  # the prior of each kind of noise
-    flat: Floats  # [noise, level]: the prior without a step
-    step: Floats  # [noise, level before, level after]: the prior with one
-
-    def log_likelihood(self, values: Floats) -> Floats:
-        """[sample, noise, level]"""
 
 
 class StudentModel:
@@ -80,6 +70,11 @@ class BernoulliModel:
 
     def log_likelihood(self, values: Floats) -> Floats:
         return np.log(np.where(values[:, None, None] > 0.5, self._RATES, 1 - self._RATES))
+
+
+# Each has three priors: `noises` of each kind of noise, `flat` [noise, level] without a step, and
+# `step` [noise, level before, level after] with one. `log_likelihood` is [sample, noise, level].
+NoiseModel = StudentModel | BernoulliModel
 
 
 @dataclass(frozen=True)

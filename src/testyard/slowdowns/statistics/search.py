@@ -82,7 +82,6 @@ class Decision(Struct, frozen=True, kw_only=True):
     reason: str  # a sentence that names no commit
     position: int | None = None  # of the culprit
     suspects: tuple[int, int] | None = None  # the first and last position left, if any is
-    probability: float = 0.0  # of the culprit, of the range, or that good and bad are alike
     # Medians or failure rates: without and with the culprit, or else of the good and bad commit.
     before: float | None = None
     after: float | None = None
@@ -121,7 +120,7 @@ class _Search:
                 return self._next_trial(named)
             return self._of_trial(Cause.INCONCLUSIVE, "The revert makes nothing better.", named)
         if len(self.building) < 2:
-            return self._open("Fewer than two of the commits build.", (1, self.last), 1)
+            return self._open("Fewer than two of the commits build.", (1, self.last))
         return self._compare_ends() or self._narrow()
 
     def give_up(self) -> Decision:
@@ -132,9 +131,9 @@ class _Search:
         measured = self.estimates.count(self.good) and self.estimates.count(self.bad)
         if not measured or self.estimates.search.worse < WORTH_SEARCHING:
             reason += " before the good and the bad commit could be told apart."
-            return self._open(reason, (1, self.last), 1)
+            return self._open(reason, (1, self.last))
         first, last = np.searchsorted(self._chances.cumsum(), [0.025, 0.975]).tolist()
-        return self._open(f"{reason}.", (first, last), self._chances[first : last + 1].sum())
+        return self._open(f"{reason}.", (first, last))
 
     def _compare_ends(self) -> Move | None:
         """None once the bad commit is known to be worse."""
@@ -147,21 +146,21 @@ class _Search:
         if self.estimates.count(fewer) < REPEATS:
             return fewer
         if posterior.better >= SURE:
-            return self._open("The good commit is worse than the bad one.", None, posterior.better)
+            return self._open("The good commit is worse than the bad one.")
         failure = self.evidence.symptom is WorseWhen.FAILURE
         if failure and not any(one.value for one in self.evidence.samples):
             if self.estimates.count(self.bad) < PASSES:
                 return self.bad  # another pass of the good commit would say nothing
             reason = f"The failure does not come back: the bad commit passed {PASSES} times."
-            return self._open(reason, None, posterior.same)
-        return self._alike(posterior.same) if posterior.same > 1 - RULED_OUT else fewer
+            return self._open(reason)
+        return self._alike() if posterior.same > 1 - RULED_OUT else fewer
 
-    def _alike(self, chance: float) -> Decision:
+    def _alike(self) -> Decision:
         if self.good.position > 0 or self.bad.position < self.last:
             first = 1 if self.good.position > 0 else self.bad.position + 1
             last = self.last if self.bad.position < self.last else self.good.position
             reason = "An end of the range does not build, and the commits that do are alike."
-            return self._open(reason, (first, last), chance)
+            return self._open(reason, (first, last))
         reason = "The good and the bad commit do not differ now."
         now, old = self.estimates.height(self.bad), self.estimates.old_heights
         if self.evidence.symptom is WorseWhen.FAILURE:
@@ -170,10 +169,7 @@ class _Search:
             reason = "The good commit is now as slow as the bad one."
         elif old:
             reason = "The bad commit is now as fast as the good one."
-        before, after = self.estimates.level(self.good), self.estimates.level(self.bad)
-        return Decision(
-            kind=Cause.ENVIRONMENT, reason=reason, probability=chance, before=before, after=after
-        )
+        return self._of_ends(Cause.ENVIRONMENT, reason, None)
 
     @cached_property
     def _chances(self) -> Floats:
@@ -202,7 +198,7 @@ class _Search:
             return self._next_trial(suspect) if self.estimates.count(fewer) else fewer
         if self.estimates.count(fewer) < REPEATS or shares[best] < SURE:
             return fewer
-        return self._open(reason, (parent + 1, suspect), shares[best])
+        return self._open(reason, (parent + 1, suspect))
 
     def _aim(self) -> float:
         """The share of the chances that the next sample should have before it.
@@ -235,26 +231,21 @@ class _Search:
         return bool(old and now is not None and now - old[0] > max(0.1, 0.4 * (old[1] - old[0])))
 
     def _of_trial(self, kind: Cause, reason: str, suspect: int) -> Decision:
-        chance = self.trials.get(suspect, 0.5)
         return Decision(
             kind=kind,
             reason=reason,
             position=suspect if kind is Cause.CULPRIT else None,
-            suspects=(suspect, suspect) if chance >= RULED_OUT else None,
-            probability=chance,
+            suspects=(suspect, suspect) if self.trials.get(suspect, 1) >= RULED_OUT else None,
             before=self.estimates.level(Trial(suspect, reverted=True)),
             after=self.estimates.level(Trial(suspect, reverted=False)),
         )
 
-    def _open(self, reason: str, suspects: tuple[int, int] | None, chance: float) -> Decision:
-        return Decision(
-            kind=Cause.INCONCLUSIVE,
-            reason=reason,
-            suspects=suspects,
-            probability=float(chance),
-            before=self.estimates.level(self.good),
-            after=self.estimates.level(self.bad),
-        )
+    def _open(self, reason: str, suspects: tuple[int, int] | None = None) -> Decision:
+        return self._of_ends(Cause.INCONCLUSIVE, reason, suspects)
+
+    def _of_ends(self, kind: Cause, reason: str, suspects: tuple[int, int] | None) -> Decision:
+        before, after = self.estimates.level(self.good), self.estimates.level(self.bad)
+        return Decision(kind=kind, reason=reason, suspects=suspects, before=before, after=after)
 
 
 class _Estimates:
@@ -298,10 +289,8 @@ class _Estimates:
     @cached_property
     def search(self) -> Posterior:
         """What all samples but the trials' say. There must be one."""
-        heights = self._heights[self._measured]
-        return posterior_of(
-            self._model(heights), self._positions[self._measured], heights, self._prior
-        )
+        positions, heights = self._positions[self._measured], self._heights[self._measured]
+        return posterior_of(self._model(heights), positions, heights, self._prior)
 
     def trial(self, suspect: int) -> Posterior:
         """A test of its own, with its own levels. The search tells it what to expect."""
