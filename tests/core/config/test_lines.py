@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from testyard.core.config.entries import _Malformed, _parse, _parse_in_full, parse_line
-from testyard.core.model.errors import Source, UsageError
+from testyard.core.config.entries import _parse, _parse_in_full, parse_line
+from testyard.core.model.errors import MalformedLine, Source, UsageError
 
 HERE = Source("list.txt", 7)
 
@@ -96,7 +96,7 @@ def test_the_quick_way_for_plain_lines_reads_them_as_the_whole_grammar_does(star
     def read(parse):
         try:
             return parse((start + "".join(rest)).strip(), HERE)
-        except _Malformed as error:
+        except MalformedLine as error:
             return error.args
 
     assert read(_parse) == read(_parse_in_full)
