@@ -16,7 +16,7 @@ from testyard.cli.context import CommandContext
 from testyard.core.model.plan import Plan
 from testyard.core.model.request import Request, Selection
 from testyard.core.model.results import LogSpan, Outcome, Report, Result, StageResult, Verdict
-from testyard.core.model.run import Attempt, AttemptState, Provenance
+from testyard.core.model.run import Attempt, AttemptState, Provenance, Purpose
 from testyard.core.store import schema
 from testyard.core.store.cost_totals import count_if_empty
 from testyard.core.store.database import Database
@@ -119,9 +119,9 @@ def make_project(folder: Path) -> None:
 
 def make_history(project: Path, home: Path, results: int) -> None:
     with contextlib.chdir(project):
-        bench = CommandContext()
-        usual = bench.plan(Request(), None)
-        huge = bench.plan(Request(selection=Selection(stage_list=("huge",))), None)
+        context = CommandContext()
+        usual = context.plan(Request(), None)
+        huge = context.plan(Request(selection=Selection(stage_list=("huge",))), None)
     listed = subprocess.check_output(["git", "rev-list", "main"], cwd=project, text=True).split()
     home.mkdir()
     database, count = Database(home), results // (TESTS * STAGES)
@@ -129,7 +129,9 @@ def make_history(project: Path, home: Path, results: int) -> None:
     _findings(database, listed, count)
     with database.write() as connection:
         count_if_empty(connection)
-    origin = Provenance(repository=REPOSITORY, commit=listed[0], branch="main", purpose="branch")
+    origin = Provenance(
+        repository=REPOSITORY, commit=listed[0], branch="main", purpose=Purpose.BRANCH
+    )
     _ended_run(database, huge, origin)
     _running_run(database, huge, origin)
     database.close()

@@ -6,8 +6,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import date
-from functools import lru_cache
-from pathlib import Path, PurePath
+from functools import cache
+from pathlib import PurePath
 
 from msgspec import structs
 
@@ -24,7 +24,7 @@ from testyard.core.model.diagnostic import Diagnostic, Level, unreadable
 from testyard.core.model.errors import MalformedLine, Source, did_you_mean
 from testyard.core.model.stage import CONFIG, Entry, Stage, platform_names
 from testyard.core.model.units import count, some_of
-from testyard.core.planning.listing import Listing, Listings
+from testyard.core.planning.listing import Listing
 from testyard.core.planning.selection import misreadings
 from testyard.core.planning.waivers import key_of
 from testyard.core.workspace.git import git
@@ -34,26 +34,21 @@ from testyard.worker.ids import nodes_of
 
 
 def unreadable_lines(context: CheckContext) -> Iterator[Diagnostic]:
-    listings = context.listings
-    lines = lru_cache(_lines)
-    for error in listings.faults:
+    lines = cache(lambda name: read_text(context.config.root / name, name).split("\n"))
+    for error in context.listings.faults:
         source = error.source or Source(CONFIG)
         is_line = isinstance(error, MalformedLine) and source.line
         # Two malformed lines may well have one message, so their text tells them apart.
-        text = lines(listings.config.root, source.path)[source.line - 1 :][:1] if is_line else []
+        text = lines(source.path)[source.line - 1 :][:1] if is_line else []
         yield unreadable(error, "".join(text).strip())
-
-
-def _lines(root: Path, name: str) -> list[str]:
-    return read_text(root / name, name).split("\n")
 
 
 # Stages and lists that do not meet
 
 
-def _users(listings: Listings) -> dict[str, list[Stage]]:
+def _users(config: ProjectConfig) -> dict[str, list[Stage]]:
     users = defaultdict(list)
-    for stage in listings.config.stages:
+    for stage in config.stages:
         if stage.list:
             users[stage.list].append(stage)
     return users
@@ -61,7 +56,7 @@ def _users(listings: Listings) -> dict[str, list[Stage]]:
 
 def missing_lists(context: CheckContext) -> Iterator[Diagnostic]:
     listings, config = context.listings, context.config
-    users = _users(listings)
+    users = _users(config)
     for name, stages in users.items():
         if name in config.lists or any(PurePath(f).stem == name for f in listings.unreadable):
             continue
@@ -75,26 +70,23 @@ def missing_lists(context: CheckContext) -> Iterator[Diagnostic]:
         else:
             message += did_you_mean(name, config.lists.keys() - users.keys() or config.lists)
         source = config.definition(stages[0]).source_of("list")
-        yield Diagnostic(
-            "missing-list", Level.WARNING if hiding else Level.ERROR, source, message, name
-        )
+        level = Level.WARNING if hiding else Level.ERROR
+        yield Diagnostic("missing-list", level, source, message, name)
 
 
 def unused_lists(context: CheckContext) -> Iterator[Diagnostic]:
-    listings = context.listings
-    users = _users(listings)
-    for one in listings.lists:
+    users = _users(context.config)
+    for one in context.listings.lists:
         if one.name not in users:
             message = f"no stage uses the list {one.name}"
             yield Diagnostic("unused-list", Level.WARNING, one.source, message)
 
 
 def unmatched_blocks(context: CheckContext) -> Iterator[Diagnostic]:
-    listings = context.listings
-    users = _users(listings)
-    for one in listings.lists:
+    users = _users(context.config)
+    for one in context.listings.lists:
         for block in one.blocks if one.name in users else ():
-            stage, _, why = _nearest(listings.config, ((s, block) for s in users[one.name]))
+            stage, _, why = _nearest(context.config, ((s, block) for s in users[one.name]))
             if why:
                 entries = count(len(block.entries), "entry", "entries")
                 message = f"no stage matches this block of {entries}; "
@@ -116,13 +108,12 @@ def _nearest(
 
 
 def empty_stages(context: CheckContext) -> Iterator[Diagnostic]:
-    listings = context.listings
-    for listing in listings.stages:
+    for listing in context.listings.stages:
         stage = listing.stage
         if listing.entries or stage.command or not listing.is_whole:
             continue
         if why := _why_empty(listing, context.config, context.tree):
-            source = listings.config.definition(stage).source_of("name")
+            source = context.config.definition(stage).source_of("name")
             message = f"the stage {stage.name} holds no test: {why}"
             yield Diagnostic("empty-stage", Level.ERROR, source, message, stage.name)
 
@@ -158,9 +149,8 @@ def misread_paths(context: CheckContext) -> Iterator[Diagnostic]:
     listed = git(config.root, "ls-files", "-z") if has_rules else None
     for error in misreadings(config, listed.split("\0")[:-1] if listed else ()):
         assert error.source
-        yield Diagnostic(
-            "unmatched-path", Level.ERROR, error.source, f"{error.message}. {error.fix}"
-        )
+        message = f"{error.message}. {error.fix}"
+        yield Diagnostic("unmatched-path", Level.ERROR, error.source, message)
 
 
 def unmatched_afters(context: CheckContext) -> Iterator[Diagnostic]:
@@ -186,20 +176,18 @@ def unmatched_afters(context: CheckContext) -> Iterator[Diagnostic]:
 
 
 def duplicate_lists(context: CheckContext) -> Iterator[Diagnostic]:
-    listings = context.listings
-    used = {stage.list for stage in listings.config.stages}
-    for name, (first, *others) in listings.config.lists.items():
+    users = _users(context.config)
+    for name, (first, *others) in context.config.lists.items():
         for other in others:
             message = f"the list {name} is defined at {first.source} too; rename one of them"
-            severity = Level.ERROR if name in used else Level.WARNING
+            severity = Level.ERROR if name in users else Level.WARNING
             yield Diagnostic("duplicate-list", severity, other.source, message, name)
 
 
 def duplicate_entries(context: CheckContext) -> Iterator[Diagnostic]:
-    listings = context.listings
     stages: dict[tuple[Entry, Entry], list[str]] = defaultdict(list)
-    for listing in listings.stages:
-        if len(listings.config.lists.get(listing.stage.list or "", ())) > 1:
+    for listing in context.listings.stages:
+        if len(context.config.lists.get(listing.stage.list or "", ())) > 1:
             continue
         firsts: dict[str, Entry] = {}
         for entry in listing.entries:
@@ -219,9 +207,8 @@ def duplicate_entries(context: CheckContext) -> Iterator[Diagnostic]:
 
 
 def duplicate_waivers(context: CheckContext) -> Iterator[Diagnostic]:
-    listings = context.listings
-    for lines in listings.waiver_files.values():
-        current = [line for line in lines if not line.has_expired(listings.today)]
+    for lines in context.listings.waiver_files.values():
+        current = [line for line in lines if not line.has_expired(context.today)]
         by_key = defaultdict(list)
         for line in current:
             by_key[key_of(line)].append(line)
@@ -280,10 +267,8 @@ def unscopable_waivers(context: CheckContext) -> Iterator[Diagnostic]:
         if not any(config.applies(first, stage) for stage in stages):
             names = {name for one in stages for name in platform_names(one, config.pool(one))}
             alike = [name for name in names if platform.lower() in name.lower()]
-            lines = (
-                f"this line and {count(len(others), 'other')} do" if others else "this line does"
-            )
-            message = f"full:{platform}/ matches no stage, alias or SM, so {lines} nothing"
+            do = f"and {count(len(others), 'other')} do" if others else "does"
+            message = f"full:{platform}/ matches no stage, alias or SM, so this line {do} nothing"
             message += did_you_mean(platform, alike or names, 0 if alike else 0.85)
             yield Diagnostic("unscopable-waiver", Level.WARNING, first.source, message)
 

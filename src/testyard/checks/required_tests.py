@@ -67,16 +67,12 @@ class RequiredTests(ListedTests):
                 if not (is_within(name, scope) and self._touching(name, root)):
                     continue
                 has_shown = True
-                is_divided = any(
-                    one.startswith(f"{name}[") for one in self._context.treatments.named[file]
-                )
-                if self._is_named(name, root) and not is_divided:
+                if self._is_named(name, root) and not self._named_cases(name):
                     yield name
                     continue
-                cases = collector.cases(test)
-                ids = [f"{name}[{one}]" for one in cases.ids] if cases else []
-                ids = ids or (self._known_cases(name, listing, root) if not cases else [])
-                if not cases and not ids:
+                if cases := collector.cases(test):
+                    ids = [f"{name}[{one}]" for one in cases.ids]
+                elif not (ids := self._known_cases(name, listing, root)):
                     self.undecided.update(self._touching(name, root))
                 yield from (one for one in ids if self._is_named(one, root))
         if not has_shown and scope != EVERYTHING and self._is_named(scope, root):
@@ -90,12 +86,11 @@ class RequiredTests(ListedTests):
         history = self.history_of(hardware_of(listing.stage, self.config.pool(listing.stage)))
         start = f"{as_id(function, root)}["
         collected = (t for tests in history.members.values() for t in tests if t.startswith(start))
-        named = (
-            t
-            for t in self._context.treatments.named[file_of(function)]
-            if t.startswith(f"{function}[")
-        )
-        return sorted({*(in_project(test, root) for test in collected), *named})
+        return sorted({*(in_project(t, root) for t in collected), *self._named_cases(function)})
+
+    def _named_cases(self, function: str) -> list[str]:
+        named = self._context.treatments.named[file_of(function)]
+        return [test for test in named if test.startswith(f"{function}[")]
 
 
 def _may_deselect(test: str, listing: Listing, entry: Entry) -> bool:

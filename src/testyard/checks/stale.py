@@ -7,7 +7,9 @@ source cannot tell.
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import cache
+
+from msgspec import Struct
 
 from testyard.checks.context import CheckContext
 from testyard.checks.source.collector import Absent, Answer, Unknown
@@ -28,8 +30,7 @@ _SELECTS = "pytest's options, such as -k and -m, choose the tests"
 _LIST_MISSING = "such a waiver must equal an entry, and some lists cannot be read"
 
 
-@dataclass(frozen=True)
-class _NotCollected:
+class _NotCollected(Struct, frozen=True):
     """Source cannot tell, and the last collection lacked it."""
 
     why: str
@@ -47,9 +48,9 @@ class _NameCheck:
     def __init__(self, context: CheckContext) -> None:
         self._listings = listings = context.listings
         self._tree = context.tree
+        self._find = cache(context.tree.find)
         self._past = _PastCollections(context.history_of)
         self._keys = {key_of(entry) for entry in listings.entries()}
-        self._answers: dict[tuple[str, str, Words], Answer] = {}
         self._doubts: dict[tuple[str, str], list[Entry]] = defaultdict(list)
 
     def diagnostics(self) -> Iterator[Diagnostic]:
@@ -62,9 +63,8 @@ class _NameCheck:
             else:
                 others = some_of(str(line.source.line) for line in lines if line is not first)
                 what = f"{count(len(lines), 'line')} name tests ({first.id}, and at {others})"
-            yield Diagnostic(
-                "cannot-tell", Level.NOTE, first.source, f"cannot tell if {what}: {why}"
-            )
+            message = f"cannot tell if {what}: {why}"
+            yield Diagnostic("cannot-tell", Level.NOTE, first.source, message)
 
     def _entries(self) -> Iterator[Diagnostic]:
         stages = [one for one in self._listings.stages if not one.stage.lists_files]
@@ -89,10 +89,8 @@ class _NameCheck:
                 conclusion: _Conclusion
                 if line.args and line.id not in self._keys:
                     why = "with options or several paths, a waiver must equal an entry"
-                    near = did_you_mean(line.id, self._keys)
-                    conclusion = (
-                        Absent(why + near) if listings.are_whole else Unknown(_LIST_MISSING)
-                    )
+                    why += did_you_mean(line.id, self._keys)
+                    conclusion = Absent(why) if listings.are_whole else Unknown(_LIST_MISSING)
                 elif line.args:  # the entry is checked in its place
                     continue
                 elif key_of(line) not in self._keys and self._is_folder(line, readers):
@@ -144,10 +142,7 @@ class _NameCheck:
         paths = [p for at, p in enumerate(line.paths) if at < sure or "/" in p or ".py" in p]
         if "--pyargs" in args:
             return Unknown(_SELECTS)
-        for path in paths:
-            if (path, root, args) not in self._answers:
-                self._answers[path, root, args] = self._tree.find(path, root, args)
-        answers = [self._answers[path, root, args] for path in paths]
+        answers = [self._find(path, root, args) for path in paths]
         if len(answers) > 1:  # pytest minds a path that is not there, but not an empty one
             answers = [
                 answer

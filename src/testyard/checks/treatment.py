@@ -8,9 +8,11 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from enum import IntEnum
 from fnmatch import fnmatchcase
+from pathlib import Path
+
+from msgspec import Struct
 
 from testyard.checks.source.collector import SourceTree
 from testyard.checks.source.files import ignored_by, option_values
@@ -31,15 +33,13 @@ class Inclusion(IntEnum):
     UNLISTED = 4
 
 
-@dataclass(frozen=True)
-class Treatment:
+class Treatment(Struct, frozen=True):
     state: Inclusion
     source: Source | None = None  # of the line that decides
     why: str = ""
 
 
-@dataclass(frozen=True)
-class _StageEntry:
+class _StageEntry(Struct, frozen=True):
     listing: Listing
     entry: Entry
     root: str
@@ -96,15 +96,10 @@ class Treatments:
     def of(self, test: str) -> Treatment:
         best = Treatment(Inclusion.UNLISTED)
         for scope in scopes_of(test):
-            treatments = (
-                [Treatment(Inclusion.MAY_RUN, self._mentions[scope])]
-                if scope in self._mentions
-                else []
-            )
-            for treatment in (
-                *treatments,
-                *(self._on(one, test) for one in self._entries.get(scope, ())),
-            ):
+            if scope in self._mentions and best.state > Inclusion.MAY_RUN:
+                best = Treatment(Inclusion.MAY_RUN, self._mentions[scope])
+            for listed in self._entries.get(scope, ()):
+                treatment = self._on(listed, test)
                 if treatment.state is Inclusion.RUNS:
                     return treatment
                 best = treatment if treatment.state < best.state else best
@@ -128,10 +123,9 @@ class Treatments:
         if misfit := listed.listing.fit.misfit(entry, [own]):
             return Treatment(Inclusion.UNFIT, entry.source, misfit.reason)
         # A run fails if it deselects a test that its list names.
-        is_narrowed = option_values(args, "-k", "-m") and (entry.args or "::" not in entry.id)
-        return (
-            Treatment(Inclusion.MAY_RUN, entry.source) if is_narrowed else Treatment(Inclusion.RUNS)
-        )
+        if option_values(args, "-k", "-m") and (entry.args or "::" not in entry.id):
+            return Treatment(Inclusion.MAY_RUN, entry.source)
+        return Treatment(Inclusion.RUNS)
 
     def _is_left_out(self, test: str, root: str, args: tuple[str, ...]) -> bool:
         path = self._tree.path(root, file_of(test))
@@ -146,7 +140,11 @@ def _commands(listing: Listing, tree: SourceTree) -> Iterator[str]:
     if listing.stage.command:
         yield listing.stage.command
     for entry in listing.entries if listing.stage.scripts else ():
-        try:
-            yield read_text(tree.path(entry.id), entry.id)
-        except UsageError:  # reported with the other unreadable files
-            continue
+        yield text_if_readable(tree.path(entry.id))
+
+
+def text_if_readable(path: Path) -> str:
+    try:
+        return read_text(path, path.name)
+    except UsageError:  # a listed script is reported with the other unreadable files
+        return ""

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from testyard.checks.context import CheckContext
 from testyard.checks.source.collector import Absent, Collector, Test
-from testyard.checks.treatment import Inclusion, Treatment
-from testyard.core.config.files import read_text, shown
+from testyard.checks.treatment import Inclusion, Treatment, text_if_readable
+from testyard.core.config.files import shown
 from testyard.core.model.diagnostic import Diagnostic, Level
-from testyard.core.model.errors import Source, UsageError
+from testyard.core.model.errors import Source
 from testyard.core.model.stage import in_project
 from testyard.core.model.units import count, some_of
 from testyard.worker.ids import file_of, nodes_of, scopes_of
@@ -54,7 +54,10 @@ class _UnrunCheck:
                     yield from self._unlisted(file, nodes, tests)
                 elif treatment.state is not Inclusion.RUNS:
                     held[treatment] += nodes
-        yield from _held_back(held)
+        for treatment, names in held.items():
+            if treatment.state is Inclusion.WAIVED and treatment.source:
+                message = f"waivers keep {some_of(names)} off every stage"
+                yield Diagnostic(_RULE, Level.WARNING, treatment.source, message)
         yield from self._doubts(held)
 
     def _files(self) -> dict[str, Collector | None]:
@@ -143,13 +146,6 @@ class _UnrunCheck:
             yield Diagnostic("cannot-tell", Level.NOTE, next(iter(self._in_part.values())), message)
 
 
-def _held_back(held: dict[Treatment, list[str]]) -> Iterator[Diagnostic]:
-    for treatment, names in held.items():
-        if treatment.state is Inclusion.WAIVED and treatment.source:
-            message = f"waivers keep {some_of(names)} off every stage"
-            yield Diagnostic(_RULE, Level.WARNING, treatment.source, message)
-
-
 def _widest(treatments: dict[str, Treatment]) -> dict[Treatment, list[str]]:
     """Tests by treatment. A file, class or function stands for its tests if they all share one."""
     inside = defaultdict(set)
@@ -179,12 +175,15 @@ def unlisted_scripts(context: CheckContext) -> Iterator[Diagnostic]:
     for path in listed:
         shapes[path.parent, path.suffix].add(_shape(path))
     # A helper is named by what calls it.
-    texts = [*map(_text, listed), *(stage.command or "" for stage in listings.config.stages)]
+    texts = [
+        *map(text_if_readable, listed),
+        *(stage.command or "" for stage in listings.config.stages),
+    ]
     for (folder, suffix), known in shapes.items():
         for path in (folder / name for name in os.listdir(folder)):
             if path in listed or path.suffix != suffix or not path.is_file():
                 continue
-            is_alike = _shape(path) in known or _HEADER.search(_text(path))
+            is_alike = _shape(path) in known or _HEADER.search(text_if_readable(path))
             if is_alike and not any(path.name in text for text in texts):
                 name = shown(path, root)
                 message = f"no stage lists {name}, though it looks like the scripts beside it"
@@ -194,10 +193,3 @@ def unlisted_scripts(context: CheckContext) -> Iterator[Diagnostic]:
 def _shape(path: Path) -> str:
     """The name's first word without its digits, so that L0_a.sh and L3_b.sh are alike."""
     return re.sub(r"\d+", "0", re.split(r"[_.-]", path.name)[0])
-
-
-def _text(path: Path) -> str:
-    try:
-        return read_text(path, path.name)
-    except UsageError:
-        return ""

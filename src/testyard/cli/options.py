@@ -81,6 +81,11 @@ def duration_option(flag: str, text: str) -> Callable[[Any], Any]:
     return click.option(flag, metavar="DURATION", callback=duration, help=text)
 
 
+def server_config(text: str, required: bool = False) -> Callable[[Any], Any]:
+    file = click.Path(dir_okay=False, path_type=Path)
+    return click.option("--config", "path", required=required, metavar="FILE", type=file, help=text)
+
+
 ID = click.IntRange(1, 2**31 - 1)
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 site = click.option(

@@ -17,6 +17,7 @@ from testyard.core.model.errors import UsageError
 from testyard.core.model.stage import CONFIG, Pool, Stage
 
 Value = str | int | bool | Sequence[str] | Mapping[str, str]
+Values = Mapping[str, Value | None]  # a key whose value is None is left out
 SITE_NOTE = (
     "Pools run on this machine until a site file (--site FILE) sets their executor and partition."
 )
@@ -27,20 +28,15 @@ _WIDTH = 100
 
 class TomlTable(Struct, frozen=True):
     path: tuple[str, ...]  # ("pool", "h100"); ("stage",) is one of an array
-    values: dict[str, Value]
+    values: Values
     comment: str = ""
-
-
-def _render(heading: str, tables: Iterable[TomlTable]) -> str:
-    blocks = [_comment(heading), *map(_table, tables)]
-    return "\n\n".join("\n".join(lines) for lines in blocks) + "\n"
 
 
 def _table(table: TomlTable) -> list[str]:
     header = ".".join(map(_key, table.path))
     lines = ["[[stage]]" if table.path == ("stage",) else f"[{header}]"]
     for key, value in table.values.items():
-        lines += _assignment(key, value)
+        lines += () if value is None else _assignment(key, value)
     return _comment(table.comment) + lines
 
 
@@ -82,7 +78,7 @@ class ImportedConfig(Struct, frozen=True):
 
 def load(heading: str, tables: Iterable[TomlTable]) -> ImportedConfig:
     """Reads the text back as every other command will, before anything is written."""
-    text = _render(heading, tables)
+    text = "\n\n".join(map("\n".join, (_comment(heading), *map(_table, tables)))) + "\n"
     fix = "Nothing was written. Correct the name or the value where it comes from."
     try:
         text.encode()
@@ -104,10 +100,10 @@ def load(heading: str, tables: Iterable[TomlTable]) -> ImportedConfig:
 
 def not_imported(todos: list[str]) -> TomlTable:
     """Nothing tells when those tests would run, so this stage is in every plain run."""
-    values: dict[str, Value] = {
+    values = {
         "name": "Not_imported",
         "command": NO_COMMAND_YET,
-        "skip_when_only": [],
+        "skip_when_only": (),
         "todo": todos,
     }
     return TomlTable(("stage",), values, "Remove this stage with its last item.")

@@ -17,7 +17,7 @@ from testyard.importers.config import (
     SITE_NOTE,
     ImportedConfig,
     TomlTable,
-    Value,
+    Values,
     load,
     not_imported,
     some_of,
@@ -108,9 +108,8 @@ def import_scripts(root: Path, folder: Path) -> ImportedConfig:
     uses_gpus = any(one.declared or one.named or _hardware_of(one.path.parent) for one in scripts)
     colliding = sum(script.picks_devices for script in scripts)
     collision = f"CUDA_VISIBLE_DEVICES is set by {count(colliding, 'script')}. {_COLLISION}"
-    defaults: dict[str, Value] = {"timeout": "30m", "budget": "1h"}
     tables = [
-        TomlTable(("tests",), defaults, collision if colliding else ""),
+        TomlTable(("tests",), {"timeout": "30m", "budget": "1h"}, collision if colliding else ""),
         *_pools(batches),
         *_templates(batches),
         *(stage for batch in batches for stage in _stages(batch, uses_gpus)),
@@ -170,11 +169,11 @@ def _batches(top: PurePosixPath, scripts: list[ScriptFile]) -> list[_Batch]:
 def _pools(batches: list[_Batch]) -> Iterator[TomlTable]:
     for name in sorted({batch.hardware for batch in batches} - {""}):
         most = max(one.gpus for batch in batches if batch.hardware == name for one in batch.scripts)
-        size: dict[str, Value] = {"gpus_per_node": max(most, 1)}
-        if model := find_gpu(name):
-            yield TomlTable(("pool", name), {"gpu": model.name, **size})
-        else:
-            yield TomlTable(("pool", name), size, "TODO: give gpu, or else gpu_memory.")
+        model = find_gpu(name)
+        values: Values = {"gpu": model.name if model else None, "gpus_per_node": max(most, 1)}
+        yield TomlTable(
+            ("pool", name), values, "" if model else "TODO: give gpu, or else gpu_memory."
+        )
 
 
 def _templates(batches: list[_Batch]) -> Iterator[TomlTable]:
@@ -182,9 +181,8 @@ def _templates(batches: list[_Batch]) -> Iterator[TomlTable]:
         if name == _FLAKY:
             yield TomlTable(("template", name), {"allow_failure": True}, _FLAKY_NOTE)
         else:
-            yield TomlTable(
-                ("template", name), {"tier": name}, f"Add it to a run with --tier {name}."
-            )
+            comment = f"Add it to a run with --tier {name}."
+            yield TomlTable(("template", name), {"tier": name}, comment)
 
 
 def _stages(batch: _Batch, uses_gpus: bool) -> Iterator[TomlTable]:
@@ -194,22 +192,25 @@ def _stages(batch: _Batch, uses_gpus: bool) -> Iterator[TomlTable]:
     usual = max(bound, default=min(one.gpus for one in batch.scripts))
     files = f"{batch.tier}_*.sh" if batch.tier else "*.sh"
     pattern = str(PurePosixPath(glob.escape(str(batch.folder)), files))
-    yield TomlTable(("stage",), _keys(batch, batch.name, usual if uses_gpus else None, [pattern]))
+    yield _stage(batch, batch.name, usual if uses_gpus else None, [pattern])
     for gpus in sorted({one.gpus for one in batch.scripts if one.gpus > usual}):
         paths = [glob.escape(str(one.path)) for one in batch.scripts if one.gpus == gpus]
         comment = f"List here each script of {batch.name} that has GPU_COUNT={gpus}."
-        yield TomlTable(("stage",), _keys(batch, f"{batch.name}-{gpus}_GPUs", gpus, paths), comment)
+        yield _stage(batch, f"{batch.name}-{gpus}_GPUs", gpus, paths, comment)
 
 
-def _keys(batch: _Batch, name: str, gpus: int | None, scripts: list[str]) -> dict[str, Value]:
-    keys: dict[str, Value | None] = {
+def _stage(
+    batch: _Batch, name: str, gpus: int | None, scripts: list[str], comment: str = ""
+) -> TomlTable:
+    extends, pool = batch.templates or None, batch.hardware or None
+    values: Values = {
         "name": name,
-        "extends": batch.templates or None,
-        "pool": batch.hardware or None,
+        "extends": extends,
+        "pool": pool,
         "gpus": gpus,
         "scripts": scripts,
     }
-    return {key: value for key, value in keys.items() if value is not None}
+    return TomlTable(("stage",), values, comment)
 
 
 def _missed_tests(root: Path, top: PurePosixPath) -> Iterator[str]:

@@ -8,7 +8,9 @@ import json
 import posixpath
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from testyard.core.model.errors import Source
 from testyard.stack.environment import Build, BuildRequest, StackEnvironment
@@ -17,7 +19,7 @@ from testyard.stack.files import BuildContext, FileSystem, Placed, RepositoryFil
 from testyard.stack.programs import Programs
 from testyard.stack.shell.interpreter import Shell
 from testyard.stack.shell.words import Expander
-from testyard.stack.text import UNKNOWN, Text, joined, shown
+from testyard.stack.text import UNKNOWN, Text, assigned, joined, shown
 from testyard.worker.dockerfile import Span, split_instructions
 
 _WORD = r"""(?:\\.|"(?:\\.|[^"\\])*"|'[^']*'|\$\{[^{}]*\}|\S)+"""
@@ -34,15 +36,13 @@ _PREDEFINED = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Heredoc:
+class Heredoc(Struct, frozen=True):
     name: str
     body: Text
     expands: bool
 
 
-@dataclass(frozen=True)
-class Instruction:
+class Instruction(Struct, frozen=True):
     keyword: str
     flags: tuple[tuple[str, Text], ...]
     rest: Text
@@ -67,19 +67,17 @@ class Instruction:
         return [Text(word, self.rest.at(max(0, self.rest.find(word)))) for word in words]
 
 
-@dataclass
-class BuildStage:
+class BuildStage(Struct):
     name: str  # its number if it has none
     base: Text
     source: Source
-    instructions: list[Instruction] = field(default_factory=list)
+    instructions: list[Instruction] = []
 
 
-@dataclass
-class Dockerfile:
-    preamble: list[Instruction] = field(default_factory=list)  # the ARGs before the first FROM
-    stages: list[BuildStage] = field(default_factory=list)
-    problems: list[tuple[Source, str]] = field(default_factory=list)
+class Dockerfile(Struct):
+    preamble: list[Instruction] = []  # the ARGs before the first FROM
+    stages: list[BuildStage] = []
+    problems: list[tuple[Source, str]] = []
 
     @property
     def instructions(self) -> list[Instruction]:
@@ -131,16 +129,17 @@ def _instructions(text: Text, problems: list[tuple[Source, str]]) -> Iterator[In
         yield Instruction(keyword.upper(), tuple(flags), rest.cut(at), bodies, line.at(0))
 
 
-@dataclass
-class _Layer:
+class _Layer(Struct):
+    index: int  # of its stage
     programs: Programs
-    variables: dict[str, Text] = field(default_factory=dict)
+    variables: dict[str, Text] = {}
     folder: str = "/"
     needs: tuple[int, ...] = ()  # the stages that it copies from
     is_root: bool = True
 
-    def copy(self) -> "_Layer":
-        return replace(self, programs=self.programs.copy(), variables=dict(self.variables))
+    def copy(self, index: int) -> "_Layer":
+        programs, variables = self.programs.copy(), dict(self.variables)
+        return replace(self, index=index, programs=programs, variables=variables)
 
     def expand(self, raw: Text) -> Text:
         return Expander(self.variables.get).word(raw)
@@ -157,13 +156,9 @@ class Builder:
         self._given = dict(request.args)
         self._context = _context(repository, file, request)
         self._globals: dict[str, Text] = {}
-        self._layers: dict[int, _Layer] = {}
+        self.layers: dict[int, _Layer] = {}  # the stages that have been built
         self._defaults: dict[tuple[str, Source], str] = {}  # the argument, by its default
         self._modes: list[tuple[str, Text]] = []
-
-    @property
-    def reached(self) -> set[int]:
-        return set(self._layers)
 
     def build(self, target: int) -> Build:
         for instruction in self._file.preamble:
@@ -206,12 +201,12 @@ class Builder:
         return names
 
     def _stage(self, index: int) -> _Layer:
-        if index not in self._layers:
-            self._layers[index] = layer = self._start(index)
+        if index not in self.layers:
+            self.layers[index] = layer = self._start(index)
             for instruction in self._file.stages[index].instructions:
                 with self._repository.reading(instruction.source):
-                    self._apply(instruction, layer, index)
-        return self._layers[index]
+                    self._apply(instruction, layer)
+        return self.layers[index]
 
     def _start(self, index: int) -> _Layer:
         stage = self._file.stages[index]
@@ -220,7 +215,9 @@ class Builder:
         if parent is None:
             environment = StackEnvironment(base, contents={("base", "image"): base.shown})
             environment.steps.append((f"FROM {base.shown}", stage.source))
-            layer = _Layer(Programs(environment, FileSystem(self._repository, self._context)))
+            layer = _Layer(
+                index, Programs(environment, FileSystem(self._repository, self._context))
+            )
             if not re.search(r"(^|/)(cuda|ubuntu|python|debian)(:|$)", base):
                 # Its files are unknown, and its working folder is a guess.
                 layer.programs.fs.is_bare = False
@@ -229,13 +226,13 @@ class Builder:
             if cuda := self._facts.image(base).get("cuda"):  # as NVIDIA's images set it
                 layer.variables["CUDA_VERSION"] = joined([cuda, Text(".0", cuda.source)])
         else:
-            layer = self._stage(parent).copy()
+            layer = self._stage(parent).copy(index)
         for name in re.findall(r"\$\{?(\w+)", stage.base):
             if name in self._globals:
                 layer.programs.environment.contents["arg", name] = self._globals[name].shown
         return layer
 
-    def _apply(self, instruction: Instruction, layer: _Layer, index: int) -> None:
+    def _apply(self, instruction: Instruction, layer: _Layer) -> None:
         environment = layer.programs.environment
         step = joined([instruction.rest, *(one.body for one in instruction.heredocs)], " ")
         match instruction.keyword:
@@ -253,14 +250,13 @@ class Builder:
             case "USER":
                 layer.is_root = layer.expand(instruction.rest).partition(":")[0] in ("root", "0")
             case "COPY" | "ADD":
-                self._copy(instruction, layer, index)
+                self._copy(instruction, layer)
             case "RUN":
-                self._run(instruction, layer, index)
-        environment.steps.append(
-            (" ".join([instruction.keyword, *step.split()]), instruction.source)
-        )
+                self._run(instruction, layer)
+        line = " ".join([instruction.keyword, *step.split()])
+        environment.steps.append((line, instruction.source))
 
-    def _copy(self, instruction: Instruction, layer: _Layer, index: int) -> None:
+    def _copy(self, instruction: Instruction, layer: _Layer) -> None:
         *sources, target = map(layer.expand, instruction.exec_form or instruction.words or [Text()])
         origin = next(map(layer.expand, instruction.flag("from")), None)
         fs, path = layer.programs.fs, resolve(layer.folder, target)
@@ -278,14 +274,14 @@ class Builder:
             if instruction.flag("parents") or not source.known:
                 fs.write(path)
             else:
-                self._place(layer, index, origin, source, path, is_folder)
+                self._place(layer, origin, source, path, is_folder)
 
     def _place(
-        self, layer: _Layer, index: int, origin: Text | None, old: str, new: str, is_folder: bool
+        self, layer: _Layer, origin: Text | None, old: str, new: str, is_folder: bool
     ) -> None:
         fs, repository = layer.programs.fs, self._repository
         if origin is not None:
-            other = self._file.stage_named(origin, before=index)
+            other = self._file.stage_named(origin, before=layer.index)
             if other is None:
                 return fs.write(new)
             source = self._stage(other)
@@ -318,20 +314,16 @@ class Builder:
         )
         return None if is_elsewhere or self._repository.is_closed(path) else path
 
-    def _run(self, instruction: Instruction, layer: _Layer, index: int) -> None:
+    def _run(self, instruction: Instruction, layer: _Layer) -> None:
         fs = layer.programs.fs
         before = len(fs.placed)
         for flag in instruction.flag("mount"):
-            mount = {
-                str(k): v for k, v in (p.around("=") for p in layer.expand(flag).pieces("[^,]+"))
-            }
+            options = (option.around("=") for option in layer.expand(flag).pieces("[^,]+"))
+            mount = {str(key): value for key, value in options}
             target = mount.get("target") or mount.get("dst") or mount.get("destination")
             if target and mount.get("type", "bind") == "bind":
-                source, path = (
-                    mount.get("source") or mount.get("src"),
-                    resolve(layer.folder, target),
-                )
-                self._place(layer, index, mount.get("from"), source or ".", path, False)
+                source = mount.get("source") or mount.get("src") or "."
+                self._place(layer, mount.get("from"), source, resolve(layer.folder, target), False)
             elif mount.get("type") == "secret":
                 fs.write(resolve(layer.folder, target or "/run/secrets"))
         mounts = slice(before, len(fs.placed))
@@ -365,8 +357,7 @@ def _pairs(instruction: Instruction) -> list[tuple[str, Text]]:
     words = instruction.words
     if words and "=" not in words[0]:  # the old form: ENV NAME the rest of the line
         return [(str(words[0]), instruction.rest.cut(len(words[0])).trimmed())]
-    pairs = (word.around("=") for word in words)
-    return [(name.strip('"'), value) for name, value in pairs if value is not None]
+    return [(name.strip('"'), value) for name, value in assigned(words)]
 
 
 def _matches(repository: RepositoryFiles, context: str, pattern: str) -> list[str]:

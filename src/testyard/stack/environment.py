@@ -1,8 +1,8 @@
 """The values that reading gives: the builds that are asked for, and what ends up installed."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
+from msgspec import Struct, structs
 from packaging.markers import Marker
 from packaging.specifiers import SpecifierSet
 
@@ -12,8 +12,7 @@ from testyard.stack.text import Text
 Kind = Literal["base", "arg", "env", "pip", "apt", "git", "file", "run"]
 
 
-@dataclass(frozen=True)
-class Package:
+class Package(Struct, frozen=True):
     name: str
     text: Text  # as written, with variables expanded
     specifier: SpecifierSet | None  # None if it depends on something unknown
@@ -33,8 +32,7 @@ class Package:
         return self.exact or str(self.specifier) or "unpinned"
 
 
-@dataclass(frozen=True)
-class Include:
+class Include(Struct, frozen=True):
     """A requirements or constraints file that is not where it is looked for."""
 
     name: Text
@@ -43,43 +41,41 @@ class Include:
     lacking: str | None = None  # the build copies it from this path, which the repository lacks
 
 
-@dataclass
-class Install:
+class Install(Struct):
     """What one resolver is given at once."""
 
     source: Source
-    packages: list[Package] = field(default_factory=list)
-    indexes: list[Text] = field(default_factory=list)
-    missing: list[Include] = field(default_factory=list)
-    included: set[Source] = field(default_factory=set)  # the lines whose files were found
+    packages: list[Package] = []
+    indexes: list[Text] = []
+    missing: list[Include] = []
+    included: set[Source] = set()  # the lines whose files were found
     guards: tuple[str, ...] = ()
     place: tuple[str, ...] = ()  # tells the Python environments of one image apart
     python: Text | None = None
     resolves: bool = True  # not with --no-deps
 
 
-@dataclass
-class StackEnvironment:
+class StackEnvironment(Struct):
     """A stage of an image, a CI job, a matrix cell, or a file on its own."""
 
     base: Text | None = None
-    toolkits: list[Text] = field(default_factory=list)  # CUDA versions besides the base's
-    pythons: list[Text] = field(default_factory=list)
+    toolkits: list[Text] = []  # CUDA versions besides the base's
+    pythons: list[Text] = []
     tensorrt: Text | None = None  # as a variable names it
-    installs: list[Install] = field(default_factory=list)
-    contents: dict[tuple[Kind, str], str] = field(default_factory=dict)
-    locks: list[str] = field(default_factory=list)
-    steps: list[tuple[str, Source]] = field(default_factory=list)
+    installs: list[Install] = []
+    contents: dict[tuple[Kind, str], str] = {}
+    locks: list[str] = []
+    steps: list[tuple[str, Source]] = []
     may_generate: bool = False  # a program has run that can write any file
 
     def copy(self) -> "StackEnvironment":
-        fields: dict[str, Any] = vars(self)
-        own: dict[str, Any] = {k: v.copy() for k, v in fields.items() if isinstance(v, list | dict)}
-        return StackEnvironment(**fields | own)
+        fields = structs.asdict(self).items()
+        return structs.replace(
+            self, **{k: v.copy() for k, v in fields if isinstance(v, list | dict)}
+        )
 
 
-@dataclass(frozen=True)
-class BuildRequest:
+class BuildRequest(Struct, frozen=True):
     """A build that a job, a stage or a make target asks for."""
 
     dockerfile: str
@@ -93,14 +89,13 @@ class BuildRequest:
     is_guess: bool = False  # a mode that the scripts offer, though nothing is seen to ask for it
 
 
-@dataclass
-class Build:
+class Build(Struct):
     request: BuildRequest
     target: str
     stages: dict[str, StackEnvironment]  # the target's, then those that it copies from
     undeclared: list[Text]  # arguments that the Dockerfile never asks for
     modes: list[tuple[str, Text]]  # other values that the scripts expect of an argument
-    origins: list[BuildRequest] = field(default_factory=list)  # all that ask for just this
+    origins: list[BuildRequest] = []  # all that ask for just this
 
     @property
     def image(self) -> StackEnvironment:
@@ -110,9 +105,12 @@ class Build:
     def by_ci(self) -> bool:
         return any(request.by_ci for request in self.origins)
 
+    @property
+    def built_by(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(request.origin for request in self.origins if request.origin))
 
-@dataclass
-class Setup:
+
+class Setup(Struct):
     """An environment that is no image build."""
 
     kind: Literal["job", "cell", "file"]

@@ -4,10 +4,12 @@ import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from testyard.core.config.files import decode
 from testyard.core.model.errors import Source
@@ -107,8 +109,7 @@ def folder_to_read(project: Project) -> Path:
     return project.root if (project.root / CONFIG).exists() else project.top or project.root
 
 
-@dataclass(frozen=True)
-class BuildContext:
+class BuildContext(Struct, frozen=True):
     """The folder that a build copies from."""
 
     folder: str = ""
@@ -123,8 +124,7 @@ class BuildContext:
         return False
 
 
-@dataclass(frozen=True)
-class Placed:
+class Placed(Struct, frozen=True):
     """What was put at a path. With neither an origin nor content, it is unknown."""
 
     path: str
@@ -133,14 +133,13 @@ class Placed:
     lacking: str | None = None  # the file that was to be copied here, if the repository lacks it
 
 
-@dataclass
-class FileSystem:
+class FileSystem(Struct):
     """That of an image or a job, as far as its files come from the repository or its scripts."""
 
     repository: RepositoryFiles
-    context: BuildContext = field(default_factory=BuildContext)
-    placed: list[Placed] = field(default_factory=list)
-    used: set[str] = field(default_factory=set)  # the repository's files that steps have read
+    context: BuildContext = BuildContext()
+    placed: list[Placed] = []
+    used: set[str] = set()  # the repository's files that steps have read
     is_bare: bool = True  # the base image holds little but a system
 
     @classmethod

@@ -5,8 +5,10 @@
 
 import posixpath
 import re
-from dataclasses import dataclass, replace
 from functools import cached_property
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from testyard.core.model.errors import Source
 from testyard.stack.ci.github import WORKFLOWS, read_workflow
@@ -49,8 +51,7 @@ _ORDER = ("base", "cuda", "python", "torch", "torchvision", "torchaudio", "trito
 _INDEX = re.compile(r"(?:^|/)(cu1\d\d)(?:/|$)")
 
 
-@dataclass(frozen=True)
-class PlainAssignment:
+class PlainAssignment(Struct, frozen=True):
     """A name that is given a plain value in Groovy, `.properties`, `.env` or a Makefile."""
 
     name: str
@@ -65,24 +66,6 @@ class PlainAssignment:
         return self.name.replace("_", "").lower() == argument.replace("_", "").lower()
 
 
-def _read_assignments(repository: RepositoryFiles) -> list[PlainAssignment]:
-    found = []
-    for path in repository.named(_FILES):
-        text = repository.text(path)
-        for match in _ASSIGNMENT.finditer(text):
-            if match["name"] and match.lastgroup:
-                found.append(PlainAssignment(match["name"], text.group(match, match.lastgroup)))
-    return found
-
-
-def _install_commands(repository: RepositoryFiles) -> list[Text]:
-    """The pip commands within Groovy's strings, each on its own."""
-    texts = map(repository.text, repository.named(_GROOVY))
-    lines = (line for text in texts for line in text.lines() if "pip" in line)
-    active = (line for line in lines if not line.lstrip().startswith(("//", "*", "#")))
-    return [command for line in active for command in line.pieces(_INSTALL)]
-
-
 class Inventory:
     def __init__(self, tree: FileTree, settings: StackSettings) -> None:
         self.settings = settings
@@ -92,11 +75,16 @@ class Inventory:
 
     @cached_property
     def assignments(self) -> list[PlainAssignment]:
-        return _read_assignments(self.repository)
+        return [
+            PlainAssignment(match["name"], text.group(match, match.lastgroup))
+            for text in map(self.repository.text, self.repository.named(_FILES))
+            for match in _ASSIGNMENT.finditer(text)
+            if match["name"] and match.lastgroup
+        ]
 
     @cached_property
     def _found(self) -> Discovered:
-        repository, found = self.repository, Discovered()
+        repository, found = self.repository, Discovered(self.repository)
         for one in self.settings.builds:
             args = tuple((Text(k, source), Text(value, source)) for k, value, source in one.args)
             path, origin = posixpath.normpath(one.dockerfile), f"stage {one.stage}"
@@ -106,12 +94,12 @@ class Inventory:
         for pattern, read in ((WORKFLOWS, read_workflow), (MAKEFILES, read_makefile)):
             for path in repository.named(pattern):
                 with repository.reading(Source(path)):
-                    read(repository, path, found)
-        read_pipelines(repository, found)
+                    read(found, path)
+        read_pipelines(found)
         for path in repository.named(r"\.(ba)?sh$"):
             if _SCRIPT_MATTERS.search(repository.content(path)):
                 with repository.reading(Source(path)):
-                    job = CiJob(repository, found, path, Source(path), by_ci=False)
+                    job = CiJob(found, path, Source(path), by_ci=False)
                     job.shell({}).run_file(f"{CHECKOUT}/{path}")
                     job.finish(is_file=True)
         return found
@@ -122,15 +110,21 @@ class Inventory:
         for path in repository.named(rf"{_REQUIREMENTS}|(^|/)pyproject\.toml$"):
             with repository.reading(Source(path)):
                 for name, install in self._installs_of(path).items():
-                    setups.append(
-                        Setup("file", name, Source(path), StackEnvironment(installs=[install]))
-                    )
-        for command in _install_commands(repository):
+                    environment = StackEnvironment(installs=[install])
+                    setups.append(Setup("file", name, Source(path), environment))
+        for command in self._groovy_installs():
             with repository.reading(source := command.at(0)):
-                job = CiJob(repository, Discovered(setups=setups), source.path, source, by_ci=False)
+                job = CiJob(Discovered(repository, setups=setups), source.path, source, by_ci=False)
                 job.shell({}).run(command)
                 job.finish(is_file=True)
         return setups
+
+    def _groovy_installs(self) -> list[Text]:
+        """The pip commands within Groovy's strings, each on its own."""
+        texts = map(self.repository.text, self.repository.named(_GROOVY))
+        lines = (line for text in texts for line in text.lines() if "pip" in line)
+        active = (line for line in lines if not line.lstrip().startswith(("//", "*", "#")))
+        return [command for line in active for command in line.pieces(_INSTALL)]
 
     def _installs_of(self, path: str) -> dict[str, Install]:
         installs = {path: Install(Source(path))}
@@ -173,7 +167,7 @@ class Inventory:
             if key not in builds and len(builds) < _MAX_BUILDS:
                 builder = Builder(self.repository, self.facts, file, request)
                 builds[key] = builder.build(target)
-                reached.update(builder.reached)
+                reached.update(builder.layers)
             if key in builds:
                 builds[key].origins.append(request)
             return builds.get(key)
@@ -216,16 +210,14 @@ class Inventory:
         ]
 
 
-@dataclass(frozen=True)
-class Pin:
+class Pin(Struct, frozen=True):
     name: str
     version: str
     source: Source
     from_base: bool = False
 
 
-@dataclass(frozen=True)
-class Stack:
+class Stack(Struct, frozen=True):
     kind: str  # image, job, cell or file
     name: str
     pins: tuple[Pin, ...]
@@ -247,7 +239,7 @@ def wanted(install: Install) -> list[Package]:
 def pins_of(environment: StackEnvironment, facts: Facts) -> list[Pin]:
     pins = {}
     if base := environment.base:
-        pins["base"] = Pin("base", base.shown, base.cut(base.rfind(":") + 1).at(0))
+        pins["base"] = Pin("base", base.shown, base.at(base.rfind(":") + 1))
         pins |= {k: Pin(k, str(v), v.source, True) for k, v in facts.image(base).items()}
     for toolkit in environment.toolkits:
         pins["cuda"] = Pin("cuda", cuda_of(toolkit) or toolkit.shown, toolkit.source)
@@ -276,10 +268,8 @@ def stacks_of(inventory: Inventory) -> list[Stack]:
         target = None if build.target.isdecimal() else build.target
         key = path, target, tuple((pin.name, pin.version) for pin in pins)
         old = stacks.get(key, Stack("image", path, pins, target))
-        names = dict.fromkeys((*old.built_by, *(one.origin for one in build.origins if one.origin)))
-        stacks[key] = replace(
-            old, built_by_ci=old.built_by_ci or build.by_ci, built_by=tuple(names)
-        )
+        names = tuple(dict.fromkeys(old.built_by + build.built_by))
+        stacks[key] = replace(old, built_by_ci=old.built_by_ci or build.by_ci, built_by=names)
     seen = {pin for stack in stacks.values() for pin in stack.pins}
     named = (
         Setup("file", one.name, one.value.source, StackEnvironment(one.value))

@@ -89,9 +89,8 @@ def live_diagnostics(
         yield from _driver(installed, cuda, inventory.facts, here)
         if cudas and not any((cuda_of(pin.version) or "")[:2] == cuda[:2] for pin in cudas):
             message = f"torch {torch} is for CUDA {cuda}, but {cudas[0].source} asks for "
-            yield Diagnostic(
-                "live-drift", Level.ERROR, here, f"{message}{cuda_of(cudas[0].version)}"
-            )
+            message += str(cuda_of(cudas[0].version))
+            yield Diagnostic("live-drift", Level.ERROR, here, message)
     for name, version in installed.packages.items():
         asked = [pin for pin in pins if pin.name == name and pin.version != "unpinned"]
         if asked and not any(_agrees(pin, version) for pin in asked):
@@ -125,9 +124,8 @@ def _driver(installed: Installed, cuda: str, facts: Facts, here: Source) -> Iter
             f"the driver is {installed.driver}, but torch's CUDA {cuda} needs {floor} or newer"
         )
         message += ". Torch still sees a GPU, as compatibility libraries allow" * installed.sees_gpu
-        yield Diagnostic(
-            "live-driver", Level.WARNING if installed.sees_gpu else Level.ERROR, here, message
-        )
+        level = Level.WARNING if installed.sees_gpu else Level.ERROR
+        yield Diagnostic("live-driver", level, here, message)
     elif exact and exact.toolkit_driver and driver < Version(exact.toolkit_driver):
         message = (
             f"the driver is {installed.driver}, older than the {exact.toolkit_driver} that came "

@@ -2,8 +2,8 @@
 
 import posixpath
 import re
-from dataclasses import dataclass, field
 
+from msgspec import Struct
 from packaging.utils import canonicalize_name
 
 from testyard.stack.environment import Install, Kind, StackEnvironment
@@ -25,13 +25,12 @@ _GENERATORS = re.compile(r"python[\d.]*|make|cmake|tar|unzip|uv|poetry|pip-compi
 _LOOKERS = ("echo", "cat", "grep", "ls", "rm", "chmod", "mkdir", "dirname", "jq", "cut", "printf")
 
 
-@dataclass
-class Programs:
+class Programs(Struct):
     environment: StackEnvironment
     fs: FileSystem
-    clones: dict[str, str] = field(default_factory=dict)  # the address, by folder
-    patches: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by address
-    configured: list[Text] = field(default_factory=list)  # indexes in pip's configuration
+    clones: dict[str, str] = {}  # the address, by folder
+    patches: dict[str, tuple[str, ...]] = {}  # by address
+    configured: list[Text] = []  # indexes in pip's configuration
     activated: str = ""
 
     def copy(self) -> "Programs":
@@ -83,7 +82,7 @@ class Programs:
                     install.packages.append(package)
                 else:
                     self._project(call, install, operand)
-            self._finish(call, install)
+            self._finish(install)
         else:
             self._other(call)
 
@@ -100,7 +99,7 @@ class Programs:
                 project.add_to(install, sorted(sets - {*options.all("--no-extra")}), with_uv=True)
                 left_out = options.all("--no-install-package")
                 install.packages = [one for one in install.packages if one.name not in left_out]
-                self._finish(call, install)
+                self._finish(install)
 
     def _begin(self, call: Call, options: Arguments) -> Install:
         indexes = [*self.configured, *options.all("--torch-backend")]
@@ -122,17 +121,15 @@ class Programs:
             resolves=not options.has("--no-deps"),
         )
 
-    def _finish(self, call: Call, install: Install) -> None:
+    def _finish(self, install: Install) -> None:
         self.environment.installs.append(install)
-        for package in install.packages:
-            key = "pip", package.name
-            if not package.is_constraint and (
-                package.version != "unpinned" or key not in self.environment.contents
-            ):
-                builds = re.findall(r"\b(?:cu\d{3}|cpu|rocm[\d.]+)\b", " ".join(install.indexes))
+        builds = re.findall(r"\b(?:cu\d{3}|cpu|rocm[\d.]+)\b", " ".join(install.indexes))
+        contents = self.environment.contents
+        for package in (one for one in install.packages if not one.is_constraint):
+            if package.version != "unpinned" or ("pip", package.name) not in contents:
                 index = f" from {builds[0]}" if builds and package.name.startswith("torch") else ""
                 marker = f"; {package.marker}" if package.marker else ""
-                self.environment.contents["pip", package.name] = package.version + index + marker
+                contents["pip", package.name] = package.version + index + marker
 
     def _project(self, call: Call, install: Install, operand: Text) -> None:
         name, _, extras = operand.partition("[")

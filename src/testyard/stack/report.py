@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from click import style
+from msgspec.structs import asdict
 
-from testyard.core.model.units import count
+from testyard.core.model.units import count, some_of
 from testyard.core.report.text import one_line
 from testyard.stack.inventory import Stack
 from testyard.stack.live import Installed
@@ -14,11 +15,8 @@ from testyard.stack.revisions import ImageChange, ImageDifference
 
 def stack_lines(stacks: Sequence[Stack]) -> Iterator[str]:
     for stack in stacks:
-        title = f"{stack.name}, stage {stack.target}" if stack.target else stack.name
-        about = (
-            _asked_by(stack.built_by_ci, stack.built_by) if stack.kind == "image" else stack.kind
-        )
-        yield f"{style(one_line(title), bold=True)}  ({about})"
+        about = _asked_by(stack) if stack.kind == "image" else stack.kind
+        yield _heading(stack.name, stack.target, about)
         width = max((len(pin.version) for pin in stack.pins if pin.name != "base"), default=0)
         for pin in stack.pins:
             where = f"{pin.source}{', in the base image' * pin.from_base}"
@@ -55,8 +53,7 @@ def installed_lines(python: str, installed: Installed) -> Iterator[str]:
 
 def difference_lines(differences: Sequence[ImageDifference]) -> Iterator[str]:
     for one in differences:
-        title = f"{one.dockerfile}, stage {one.target}" if one.target else one.dockerfile
-        yield f"{style(one_line(title), bold=True)}  ({_asked_by(one.built_by_ci, one.built_by)})"
+        yield _heading(one.dockerfile, one.target, _asked_by(one))
         yield from map(_change_line, one.changes)
         if one.rebuilt_from:
             yield one_line(f"  The layers from {one.rebuilt_from} on are built anew.")
@@ -74,14 +71,18 @@ def difference_fields(difference: ImageDifference) -> dict[str, Any]:
         "built_by_ci": difference.built_by_ci,
         "built_by": list(map(one_line, difference.built_by)),
         "rebuilt_from": rebuilt and {"path": one_line(rebuilt.path), "line": rebuilt.line},
-        "changes": [vars(one) | {"name": one_line(one.name)} for one in difference.changes],
+        "changes": [asdict(one) | {"name": one_line(one.name)} for one in difference.changes],
     }
 
 
-def _asked_by(by_ci: bool, names: Sequence[str]) -> str:
-    more = f" and {len(names) - 1} more" if names[1:] else ""
-    listed = one_line(names[0] + more) if names else "its defaults"
-    return f"built by CI: {listed}" if by_ci else f"not built by CI: {listed}"
+def _heading(name: str, target: str | None, about: str) -> str:
+    title = f"{name}, stage {target}" if target else name
+    return f"{style(one_line(title), bold=True)}  ({about})"
+
+
+def _asked_by(build: Stack | ImageDifference) -> str:
+    listed = one_line(some_of(build.built_by, 1)) if build.built_by else "its defaults"
+    return f"built by CI: {listed}" if build.built_by_ci else f"not built by CI: {listed}"
 
 
 def _change_line(change: ImageChange) -> str:

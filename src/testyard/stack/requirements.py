@@ -5,10 +5,10 @@ import re
 import tomllib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from msgspec.structs import replace
 from packaging.markers import Marker
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
@@ -37,15 +37,16 @@ _NAME = re.compile(r"[A-Za-z0-9][\w.-]*(?=\s*(?:[\[=<>~!@;]|$))")
 _WHEEL = re.compile(r"(?:^|/)([A-Za-z]\w*)-(\d[^-/]*)-[^/]*\.whl(?:#.*)?$")
 _GIT = re.compile(r"git\+\w+://(?:[^/]*@)?[^@#]*/([\w.-]+?)(?:\.git)?/?(?:[@#].*)?$")
 
+_load = lru_cache(maxsize=16)(tomllib.loads)
+
 
 def parse_package(text: Text, is_constraint: bool = False) -> Package | None:
     """None for what names no package, such as a folder."""
     marker, specifier = None, None
     if wheel := _WHEEL.search(text):
         name, version = wheel[1], wheel[2].replace("%2B", "+")
-        specifier = (
-            SpecifierSet(f"=={version}") if re.fullmatch(r"[\d.]*\d(\+\w+)?", version) else None
-        )
+        if re.fullmatch(r"[\d.]*\d(\+\w+)?", version):
+            specifier = SpecifierSet(f"=={version}")
         source = text.at(wheel.start(2))
     elif git := _GIT.match(text):
         name, source = git[1], text.at(len(text) - 1)
@@ -109,11 +110,6 @@ def _logical_lines(text: Text) -> list[Text]:
         content = line.cut(0, comment.start()) if comment else line
         lines.append(joined(content.pieces(r"(?:[^\\\n]|\\(?!\n))+")).trimmed())
     return [line for line in lines if line]
-
-
-@lru_cache(maxsize=16)
-def _load(content: str) -> dict[str, Any]:
-    return tomllib.loads(content)
 
 
 class Pyproject:

@@ -6,10 +6,12 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import get_args
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from testyard.core.config.files import Document, decode
 from testyard.core.model.diagnostic import Diagnostic
@@ -23,18 +25,17 @@ from testyard.stack.rules import check_stack
 from testyard.stack.settings import StackSettings, read_stack
 
 Contents = dict[tuple[Kind, str], str]
+_Side = tuple[Inventory, Build | None]  # a commit, and the build in it if it has one
 
 
-@dataclass(frozen=True)
-class ImageChange:
+class ImageChange(Struct, frozen=True):
     kind: Kind
     name: str
     before: str | None  # None: it was not there
     after: str | None
 
 
-@dataclass(frozen=True)
-class ImageDifference:
+class ImageDifference(Struct, frozen=True):
     dockerfile: str
     target: str | None  # None for a last stage without a name
     built_by_ci: bool
@@ -43,15 +44,16 @@ class ImageDifference:
     rebuilt_from: Source | None  # the first step that differs; the layers from there are built anew
 
 
-def _differences(before: Inventory, after: Inventory) -> list[ImageDifference]:
+def image_differences(folder: Path, before: str, after: str) -> list[ImageDifference]:
     """Only the builds that changed, those of CI first."""
-    olds, news = _grouped(before), _grouped(after)
     found: list[ImageDifference] = []
-    for key in sorted(olds.keys() | news.keys()):
-        shown: list[ImageDifference] = []
-        for old, new in _paired(olds.get(key, []), news.get(key, [])):
-            _add(shown, _difference(key, (before, old), (after, new)))
-        found += shown
+    with _inventory(folder, before) as was, _inventory(folder, after) as now:
+        olds, news = _grouped(was), _grouped(now)
+        for key in sorted(olds.keys() | news.keys()):
+            shown: list[ImageDifference] = []
+            for old, new in _paired(olds.get(key, []), news.get(key, [])):
+                _add(shown, _difference(*key, (was, old), (now, new)))
+            found += shown
     return sorted(found, key=lambda one: not one.built_by_ci)
 
 
@@ -70,14 +72,11 @@ def _paired(olds: list[Build], news: list[Build]) -> list[tuple[Build | None, Bu
         (-len(_traits(old) & _traits(new)), a, b)
         for a, old in enumerate(olds)
         for b, new in enumerate(news)
+        if bool(old.request.origin) == bool(new.request.origin)
     )
     left, right = dict(enumerate(olds)), dict(enumerate(news))
     for _, a, b in sorted(scores):
-        if (
-            a in left
-            and b in right
-            and bool(olds[a].request.origin) == bool(news[b].request.origin)
-        ):
+        if a in left and b in right:
             pairs.append((left.pop(a), right.pop(b)))
     # A build that CI begins or ceases to ask for is no new image if the defaults give the same.
     plain = [next((one for one in side if not one.request.origin), None) for side in (olds, news)]
@@ -108,18 +107,14 @@ def _contents(inventory: Inventory, build: Build | None) -> Contents:
     return contents
 
 
-def _difference(
-    key: tuple[str, str],
-    before: tuple[Inventory, Build | None],
-    after: tuple[Inventory, Build | None],
-) -> ImageDifference:
+def _difference(path: str, target: str, before: _Side, after: _Side) -> ImageDifference:
     old, new = _contents(*before), _contents(*after)
     order = get_args(Kind)
-    changes = [
+    changes = tuple(
         ImageChange(kind, name, old.get((kind, name)), new.get((kind, name)))
         for kind, name in sorted(old | new, key=lambda item: (order.index(item[0]), item[1]))
         if old.get((kind, name)) != new.get((kind, name))
-    ]
+    )
     steps = [
         [step for stage in build.stages.values() for step in stage.steps] if build else []
         for build in (before[1], after[1])
@@ -129,33 +124,26 @@ def _difference(
         if (was and was[0]) != (now and now[0]):
             rebuilt = now[1] if now else None
             if not changes:  # nothing that is understood, but the image is not the same
-                changes.append(
-                    ImageChange("run", str((now or was)[1]), was and was[0], now and now[0])
+                changes = (
+                    ImageChange("run", str((now or was)[1]), was and was[0], now and now[0]),
                 )
             break
     builds = [build for build in (after[1], before[1]) if build]
     asked = next((build for build in builds if build.request.origin), builds[0])
-    built_by = tuple(dict.fromkeys(one.origin for one in asked.origins if one.origin))
-    return ImageDifference(key[0], key[1] or None, asked.by_ci, built_by, tuple(changes), rebuilt)
+    return ImageDifference(path, target or None, asked.by_ci, asked.built_by, changes, rebuilt)
 
 
 def _add(shown: list[ImageDifference], new: ImageDifference) -> None:
     """Cells that changed alike are one entry, and the defaults appear only if they tell more."""
     names = {(change.kind, change.name) for one in shown for change in one.changes}
-    if not new.changes or (
-        not new.built_by and all((c.kind, c.name) in names for c in new.changes)
-    ):
+    tells_more = any((change.kind, change.name) not in names for change in new.changes)
+    if not new.changes or not (new.built_by or tells_more):
         return
     for at, one in enumerate(shown):
         if one.changes == new.changes:
             shown[at] = replace(one, built_by=tuple(dict.fromkeys(one.built_by + new.built_by)))
             return
     shown.append(new)
-
-
-def image_differences(folder: Path, before: str, after: str) -> list[ImageDifference]:
-    with _inventory(folder, before) as old, _inventory(folder, after) as new:
-        return _differences(old, new)
 
 
 def stack_diagnostics(folder: Path, revision: str) -> list[Diagnostic]:

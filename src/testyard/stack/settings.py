@@ -117,14 +117,10 @@ def _fact(table: Table, kind: type[S], name: str) -> S:
 def _coupling(table: Table) -> Coupling:
     coupling = _read(table, Coupling, "coupling", source=table.source)
     for place in (coupling.leader, *coupling.followers):
-        _check_place(place, table.source)
+        if not re.search(r"\{(word)?\}", place.text):
+            fix = 'Put {} where the version stands, as in "ARG BASE_TAG={}-py3".'
+            raise UsageError(f"the text {place.text!r} marks no value", fix, table.source)
     return coupling
-
-
-def _check_place(place: CoupledPlace, source: Source) -> None:
-    if not re.search(r"\{(word)?\}", place.text):
-        fix = 'Put {} where the version stands, as in "ARG BASE_TAG={}-py3".'
-        raise UsageError(f"the text {place.text!r} marks no value", fix, source)
 
 
 def _extended(own: dict[str, Any], unused: dict[str, Any], depth: int = 0) -> dict[str, Any]:
@@ -132,20 +128,20 @@ def _extended(own: dict[str, Any], unused: dict[str, Any], depth: int = 0) -> di
     if depth == MAX_EXTENDS:  # which reading the stages refuses
         return own
     for name in map(str, names if isinstance(names, list) else [names]):
-        values = _merged(values, _extended(unused.pop(name, {}), unused, depth + 1))
-    return _merged(values, own)
+        values = merged(values, _extended(unused.pop(name, {}), unused, depth + 1))
+    return merged(values, own)
 
 
-def _merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+def merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """As `extends` does it: a table that both have is joined, and any other value replaced."""
     tables = (key for key in own if isinstance(own[key], dict) and isinstance(base.get(key), dict))
     return base | own | {key: base[key] | own[key] for key in tables}
 
 
 def _builds(config: Document) -> Iterator[DeclaredBuild]:
     """From the bare tables: a revision's pools and lists need not be at hand."""
-    templates = {
-        name: config.values["template"][name] for name in config.top.named_tables("template")
-    }
+    names = config.top.named_tables("template")
+    templates = {name: config.values["template"][name] for name in names}
     for at, _ in enumerate(config.top.array("stage")):
         values = _extended(config.values["stage"][at], dict(templates))
         dockerfile, given = values.get("dockerfile"), values.get("build_args", {})

@@ -75,6 +75,12 @@ def shown(text: str) -> str:
     return text.replace(UNKNOWN, "$")
 
 
+def assigned(words: Iterable[Text]) -> list[tuple[Text, Text]]:
+    """The name and the value of each word that reads NAME=VALUE."""
+    pairs = (word.around("=") for word in words)
+    return [(name, value) for name, value in pairs if value is not None]
+
+
 def joined(parts: Iterable[Text], separator: str = "") -> Text:
     items = list(parts)
     if len(items) == 1:

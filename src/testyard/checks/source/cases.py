@@ -6,10 +6,11 @@ An id is given only where literals fix it for every version of pytest.
 import ast
 import re
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from functools import cache
 from itertools import product
 from math import prod
+
+from msgspec import Struct
 
 from testyard.checks.source.modules import Decorator, Modules
 from testyard.checks.source.outline import (
@@ -20,7 +21,6 @@ from testyard.checks.source.outline import (
     Scope,
     Value,
     dotted,
-    functions_of,
 )
 
 _MAX_CASES = 20_000
@@ -36,26 +36,24 @@ _PLAIN_TEXT = re.compile(r"[ -\[\]-~]{1,100}")
 _CONTAINERS = (ast.List, ast.Tuple, ast.Dict, ast.Set)
 
 
-@dataclass(frozen=True)
-class Cases:
+class Cases(Struct, frozen=True):
     ids: list[str]  # none: the function is not parametrised
     may_grow: bool  # an installed plugin could act on its marks, and add a part to each id
 
 
-@dataclass
-class _Fixtures:
+class _Fixtures(Struct):
     """Those of one class or file."""
 
     is_open: bool = False  # a hook, or a fixture that is not in sight, may add parameters
-    needs: dict[str, list[str]] = field(default_factory=dict)
-    varied: set[str] = field(default_factory=set)
-    automatic: set[str] = field(default_factory=set)
+    needs: dict[str, list[str]] = {}
+    varied: set[str] = set()
+    automatic: set[str] = set()
 
 
 class CaseFinder:
     def __init__(self, modules: Modules) -> None:
         self._modules = modules
-        self._fixtures: dict[Scope, _Fixtures] = {}
+        self._fixtures_of = cache(self._read_fixtures)
 
     def cases(self, function: Function, around: list[Scope]) -> Cases | None:
         """`around` holds its classes, innermost first, and then the file that pytest collects."""
@@ -72,14 +70,18 @@ class CaseFinder:
             or any(mark.mark == "parametrize" for mark in inherited)
         ):
             return None
-        found = _parametrized([mark for mark in own if mark.mark == "parametrize"], modules)
-        if found is None:
+        try:
+            axes = [_Axis(mark, modules) for mark in own if mark.mark == "parametrize"]
+        except _Inexact:
             return None
-        filled, ids = found
+        if prod(len(axis.ids) for axis in axes) > _MAX_CASES:
+            return None
+        filled = {name for axis in axes for name in axis.names}
         wanted = {*function.arguments, *(name for mark in marks for name in _used_fixtures(mark))}
         scopes = [*around, *bases, *modules.conftests(around[-1].path.parent)]
         if self._may_vary(wanted, filled, list(map(self._fixtures_of, scopes))):
             return None
+        ids = ["-".join(parts) for parts in product(*(axis.ids for axis in axes))] if axes else []
         foreign = any(mark.mark and mark.mark not in _OWN_MARKS for mark in marks)
         return Cases(ids, foreign or function.is_async)
 
@@ -91,29 +93,28 @@ class CaseFinder:
             if name not in seen:
                 seen.add(name)
                 owners = [one for one in known if name in one.needs]
-                if any(name in one.varied for one in owners) or not (
-                    owners or _OWN_FIXTURES.fullmatch(name)
-                ):
+                is_known = owners or _OWN_FIXTURES.fullmatch(name)
+                if not is_known or any(name in one.varied for one in owners):
                     return True
                 pending += [need for one in owners for need in one.needs[name]]
         return False
 
-    def _fixtures_of(self, scope: Scope) -> _Fixtures:
-        if scope not in self._fixtures:
-            found = self._fixtures[scope] = _Fixtures(_is_open(scope))
-            for name, function in functions_of(scope):
-                for one in self._modules.decorators(function):
-                    keywords = {word.arg for word in one.call.keywords} if one.call else set()
-                    if not one.is_fixture:
-                        found.is_open |= "autouse" in keywords
-                        continue
-                    found.is_open |= bool(keywords & {"name", None})
-                    found.needs[name] = function.arguments
-                    if "params" in keywords:
-                        found.varied.add(name)
-                    if "autouse" in keywords:
-                        found.automatic.add(name)
-        return self._fixtures[scope]
+    def _read_fixtures(self, scope: Scope) -> _Fixtures:
+        found = _Fixtures(_is_open(scope))
+        functions = {name: one for name, one in scope.members.items() if isinstance(one, Function)}
+        for name, function in functions.items():
+            for one in self._modules.decorators(function):
+                keywords = {word.arg for word in one.call.keywords} if one.call else set()
+                if not one.is_fixture:
+                    found.is_open |= "autouse" in keywords
+                    continue
+                found.is_open |= bool(keywords & {"name", None})
+                found.needs[name] = function.arguments
+                if "params" in keywords:
+                    found.varied.add(name)
+                if "autouse" in keywords:
+                    found.automatic.add(name)
+        return found
 
 
 def _is_open(scope: Scope) -> bool:
@@ -136,21 +137,7 @@ def _used_fixtures(mark: Decorator) -> list[str]:
 
 
 class _Inexact(Exception):
-    pass
-
-
-def _parametrized(
-    marks: Sequence[Decorator], modules: Modules
-) -> tuple[set[str], list[str]] | None:
-    """The arguments that the marks fill, and the text between the brackets of each case."""
-    try:
-        axes = [_Axis(mark, modules) for mark in marks]
-    except _Inexact:
-        return None
-    if prod(len(axis.ids) for axis in axes) > _MAX_CASES:
-        return None
-    cases = ["-".join(parts) for parts in product(*(axis.ids for axis in axes))] if axes else []
-    return {name for axis in axes for name in axis.names}, cases
+    """The source does not fix the ids."""
 
 
 class _Axis:

@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
+
+from msgspec import Struct
 
 from testyard.checks.source.cases import CaseFinder, Cases
 from testyard.checks.source.files import PytestSettings, TestFiles, Words, has_name, option_values
-from testyard.checks.source.modules import Modules, Target
+from testyard.checks.source.modules import Modules
 from testyard.checks.source.outline import GENERATED, Function, Scope
 from testyard.core.model.errors import did_you_mean
 from testyard.core.workspace.git import git
@@ -23,23 +24,21 @@ _COLLECTS = re.compile(r"pytest_collect_(file|directory)|pytest_pycollect_make|\
 _VALUED = ("-c", "--config-file", "-o", "--override-ini")
 
 
-@dataclass(frozen=True)
-class Absent:
+class Absent(Struct, frozen=True):
     """Proved to name no test."""
 
     why: str
 
 
-@dataclass(frozen=True)
-class Unknown:
+class Unknown(Struct, frozen=True):
     why: str
 
 
 Answer = Absent | Unknown | None  # None: it is there
+_Defined = Function | Scope
 
 
-@dataclass(frozen=True)
-class Test:
+class Test(Struct, frozen=True):
     names: str  # the id after its file, without parameters
     function: Function
     around: list[Scope]  # innermost first
@@ -53,7 +52,7 @@ class Collector:
         self._modules = modules
         self._finder = cases
         self._args = args
-        self._listed: dict[Path, list[Test]] = {}
+        self.tests = cache(self._shown_tests)
         self._cases: dict[tuple[Function, Scope], Cases | None] = {}
 
     def cases(self, test: Test) -> Cases | None:
@@ -74,11 +73,9 @@ class Collector:
             return Unknown(_COLLECTOR)
         return answer
 
-    def tests(self, path: Path) -> list[Test]:
+    def _shown_tests(self, path: Path) -> list[Test]:
         """Those that the source shows. There may be more."""
-        if path not in self._listed:
-            self._listed[path] = list(self._tests([self._modules.outline(path)], ""))
-        return self._listed[path]
+        return list(self._tests([self._modules.outline(path)], ""))
 
     def _tests(self, around: list[Scope], prefix: str) -> Iterator[Test]:
         inheritance = self._modules.inheritance(around[0])
@@ -94,7 +91,7 @@ class Collector:
                 else:
                     yield from self._tests([member, *around], f"{prefix}{name}::")
 
-    def _why_not(self, name: str, member: Target, scope: Scope, settings: PytestSettings) -> str:
+    def _why_not(self, name: str, member: _Defined, scope: Scope, settings: PytestSettings) -> str:
         """Why pytest passes over a function or a class."""
         if isinstance(member, Function):
             if any(one.is_fixture for one in self._modules.decorators(member)):
@@ -102,10 +99,8 @@ class Collector:
             is_unittest = self._modules.inheritance(scope).is_unittest
             patterns = ("test", "runTest") if is_unittest else settings.python_functions
             return "" if has_name(name, patterns) else f"{name} does not match python_functions"
-        if (
-            isinstance(member, Scope)
-            and not (inheritance := self._modules.inheritance(member)).is_unittest
-        ):
+        inheritance = self._modules.inheritance(member)
+        if not inheritance.is_unittest:
             if not has_name(name, settings.python_classes):
                 return f"{name} does not match python_classes"
             if "__init__" in inheritance.members:
@@ -125,7 +120,8 @@ class Collector:
                 return Unknown(_BOUND_LATE)
             if why := self._why_not(name, member, around[0], settings):
                 own = self._modules.inheritance(member).doubt if isinstance(member, Scope) else ""
-                is_marked = "__test__" in _text_around(member)
+                around_it = member.scope if isinstance(member, Function) else member
+                is_marked = "__test__" in around_it.module.text
                 doubt = own or inheritance.doubt or _BOUND_LATE * is_marked
                 return Unknown(doubt) if doubt else Absent(why)
             if isinstance(member, Scope):
@@ -149,9 +145,8 @@ class Collector:
         wanted = "::".join((*above, *rest))
         moved = [one for one in tests if one.rpartition("::")[2] == rest[-1]]
         owner = above[-1] if above else around[-1].path.name
-        return Absent(
-            f"{owner} has no {name}{did_you_mean(wanted, moved or known, 0 if moved else 0.6)}"
-        )
+        near = did_you_mean(wanted, moved or known, 0 if moved else 0.6)
+        return Absent(f"{owner} has no {name}{near}")
 
     def _may_expand(self, name: str, scope: Scope) -> bool:
         """Decorators such as `parameterized.expand` put numbered copies beside the original."""
@@ -168,9 +163,8 @@ class Collector:
         case, name = case[:-1], test.names.rpartition("::")[2]
         if case in cases.ids:
             return None
-        if cases.may_grow and (
-            not cases.ids or any(f"-{one}-" in f"-{case}-" for one in cases.ids)
-        ):
+        holds_one = any(f"-{one}-" in f"-{case}-" for one in cases.ids)
+        if cases.may_grow and (holds_one or not cases.ids):
             return Unknown(_COMPUTED_IDS)
         if not cases.ids:
             return Absent(f"{name} is not parametrised")
@@ -188,9 +182,8 @@ class Collector:
             else _BOUND_LATE * (not isinstance(member, Function) and has_name(name, patterns))
             for name, member in module.members.items()
         )
-        doubt = module.doubt or next(
-            filter(None, doubts), _BOUND_LATE * ("__test__" in module.text)
-        )
+        is_marked = "__test__" in module.text
+        doubt = module.doubt or next(filter(None, doubts), _BOUND_LATE * is_marked)
         return Unknown(doubt) if doubt else Absent(f"{module.path.name} defines none")
 
     def _in_folder(self, folder: Path) -> Answer:
@@ -224,19 +217,17 @@ class Collector:
         return any(_COLLECTS.search(one.text) for one in self._modules.conftests(folder))
 
 
-def _text_around(member: Function | Scope) -> str:
-    return (member.scope if isinstance(member, Function) else member).module.text
-
-
 class SourceTree:
     """A project's files, as the rules ask about them. Paths here are relative to the project."""
 
     def __init__(self, root: Path, top: Path) -> None:
         self.root = root
         self._top = top
-        self._modules = Modules(top)
-        self._cases = CaseFinder(self._modules)
-        self._collectors: dict[tuple[str, Words], Collector] = {}
+        modules = Modules(top)
+        cases = CaseFinder(modules)
+        self._collectors = cache(
+            lambda root, args: Collector(modules, cases, self.path(root), args)
+        )
         self._missing: dict[tuple[Path, Collector], Answer] = {}
 
     def path(self, *parts: str) -> Path:
@@ -249,10 +240,7 @@ class SourceTree:
         """Command lines that differ only in what they select share one."""
         kept = [word for flag in _VALUED for v in option_values(args, flag) for word in (flag, v)]
         kept += [arg for arg in args if arg.startswith("--doctest") or "{list_file}" in arg]
-        key = root, tuple(kept)
-        if key not in self._collectors:
-            self._collectors[key] = Collector(self._modules, self._cases, self.path(root), key[1])
-        return self._collectors[key]
+        return self._collectors(root, tuple(kept))
 
     def find(self, test: str, root: str, args: Words) -> Answer:
         file, _, names = test.partition("::")

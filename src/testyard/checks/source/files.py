@@ -9,6 +9,7 @@ import shlex
 import tomllib
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ Words = tuple[str, ...]
 
 _FILES = ("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini")
 _SHARED_FILES = ("pyproject.toml", "tox.ini", "setup.cfg")
+_COLLECT_IGNORE = re.compile(r"collect_ignore\w*[^=(\[\n]*[=(]\s*(\[[^]]*]|[^\n)]*)")
 _DEFAULTS = {
     "python_files": "test_*.py *_test.py",
     "python_classes": "Test",
@@ -70,14 +72,12 @@ def _read_settings(folders: Sequence[Path], cwd: Path, args: Words) -> PytestSet
     files += [folder / name for folder in folders for name in (*_FILES, *_SHARED_FILES)]
     tables = ((file.parent, _read(file)) for file in files if file.is_file())
     folder, table = next(((f, table) for f, table in tables if table is not None), (cwd, {}))
-    for override in option_values(
-        (*_words(table.get("addopts", "")), *args), "-o", "--override-ini"
-    ):
+    words = (*_words(table.get("addopts", "")), *args)
+    for override in option_values(words, "-o", "--override-ini"):
         key, _, value = override.partition("=")
         table[key] = value
-    return PytestSettings(
-        folder, **{key: _words(table.get(key, _DEFAULTS[key])) for key in _DEFAULTS}
-    )
+    values = _DEFAULTS | table
+    return PytestSettings(folder, **{key: _words(values[key]) for key in _DEFAULTS})
 
 
 def _read(file: Path) -> dict[str, Any] | None:
@@ -115,17 +115,15 @@ class TestFiles:
         self._args = args
         self._own = _read_settings(modules.folders_above(root), root, args)
         self._ignored = ignored_by((*self._own.addopts, *args), root)
-        self._settings: dict[Path, PytestSettings] = {}
-        self._listed: dict[Path, list[Path]] = {}
+        self.settings = cache(self._settings)
+        self.under = cache(self._under)
 
-    def settings(self, folder: Path) -> PytestSettings:
+    def _settings(self, folder: Path) -> PytestSettings:
         """Which file pytest reads depends on the paths that it is given, so both count."""
-        if folder not in self._settings:
-            near = _read_settings(self._modules.folders_above(folder), self.root, self._args)
-            keys = ("python_files", "python_classes", "python_functions", "addopts")
-            both = {key: (*getattr(self._own, key), *getattr(near, key)) for key in keys}
-            self._settings[folder] = near if near == self._own else structs.replace(near, **both)
-        return self._settings[folder]
+        near = _read_settings(self._modules.folders_above(folder), self.root, self._args)
+        keys = ("python_files", "python_classes", "python_functions", "addopts")
+        both = {key: (*getattr(self._own, key), *getattr(near, key)) for key in keys}
+        return near if near == self._own else structs.replace(near, **both)
 
     def starts(self) -> list[Path]:
         """Where pytest looks when it is given no path."""
@@ -134,10 +132,8 @@ class TestFiles:
         paths = [Path(os.path.normpath(self.root / name)) for names in found for name in names]
         return sorted(paths) or [self.root]
 
-    def under(self, path: Path) -> list[Path]:
-        if path not in self._listed:
-            self._listed[path] = [path] if os.path.isfile(path) else list(self._walk(path))
-        return self._listed[path]
+    def _under(self, path: Path) -> list[Path]:
+        return [path] if os.path.isfile(path) else list(self._walk(path))
 
     def _walk(self, folder: Path) -> Iterator[Path]:
         try:
@@ -169,9 +165,7 @@ def ignored_by(args: Words, cwd: Path) -> list[str]:
 def _ignored_in(conftest: Scope) -> Iterator[str]:
     """Each path that a conftest adds to `collect_ignore`, under whatever condition."""
     folder = glob.escape(str(conftest.path.parent))
-    for found in re.finditer(
-        r"collect_ignore\w*[^=(\[\n]*[=(]\s*(\[[^]]*]|[^\n)]*)", conftest.text
-    ):
+    for found in _COLLECT_IGNORE.finditer(conftest.text):
         try:
             value = ast.literal_eval(found[1])
         except (ValueError, SyntaxError, TypeError):

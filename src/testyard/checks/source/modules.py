@@ -2,8 +2,10 @@
 
 import ast
 import sys
-from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
+
+from msgspec import Struct
 
 from testyard.checks.source.outline import (
     GENERATED,
@@ -16,8 +18,7 @@ from testyard.checks.source.outline import (
     read_outline,
 )
 
-FOREIGN_BASE = "the class inherits from one whose source was not found"
-
+_FOREIGN_BASE = "the class inherits from one whose source was not found"
 _MAX_HOPS = 16  # aliases and imports can form a cycle
 _PLAIN_BASES = ("object", "abc.ABC", "typing.Generic", "typing.Protocol")
 _PLAIN_DECORATORS = ("staticmethod", "classmethod", "abc.", "unittest.skip", "unittest.expected")
@@ -25,8 +26,7 @@ _PLAIN_DECORATORS = ("staticmethod", "classmethod", "abc.", "unittest.skip", "un
 Target = Function | Value | Scope | str  # text: the dotted name of something from elsewhere
 
 
-@dataclass(frozen=True)
-class Decorator:
+class Decorator(Struct, frozen=True):
     name: str  # in full, as in pytest.mark.skip; empty if unknown
     call: ast.Call | None
     scope: Scope  # where the call's arguments are looked up
@@ -45,38 +45,30 @@ class Decorator:
         return bool(self.mark) or self.is_fixture or self.name.startswith(_PLAIN_DECORATORS)
 
 
-@dataclass
-class Inheritance:
+class Inheritance(Struct):
     """A class with its bases, or a module alone."""
 
     scopes: list[Scope]
     doubt: str = ""
     is_unittest: bool = False
-    members: dict[str, Member] = field(default_factory=dict)
-    owners: dict[str, Scope] = field(default_factory=dict)
+    members: dict[str, Member] = {}
+    owners: dict[str, Scope] = {}
 
 
 class Modules:
     def __init__(self, top: Path) -> None:
         self.top = top
-        self._outlines: dict[Path, Scope] = {}
-        self._found: dict[tuple[Path, str], Path | None] = {}
+        self.outline = cache(read_outline)
+        self.conftests = cache(self._conftests)
+        self._find = cache(self._file_of)
         self._inheritances: dict[Scope, Inheritance] = {}
-        self._conftests: dict[Path, list[Scope]] = {}
-
-    def outline(self, path: Path) -> Scope:
-        if path not in self._outlines:
-            self._outlines[path] = read_outline(path)
-        return self._outlines[path]
 
     def folders_above(self, folder: Path) -> list[Path]:
         return [one for one in (folder, *folder.parents) if one.is_relative_to(self.top)]
 
-    def conftests(self, folder: Path) -> list[Scope]:
-        if folder not in self._conftests:
-            paths = (one / "conftest.py" for one in self.folders_above(folder))
-            self._conftests[folder] = [self.outline(path) for path in paths if path.is_file()]
-        return self._conftests[folder]
+    def _conftests(self, folder: Path) -> list[Scope]:
+        paths = (one / "conftest.py" for one in self.folders_above(folder))
+        return [self.outline(path) for path in paths if path.is_file()]
 
     def resolve(self, names: list[str], scope: Scope, hops: int = 0) -> Target:
         """What a dotted name stands for in a scope."""
@@ -106,18 +98,16 @@ class Modules:
                     return self.resolve(names[end:], self.outline(path), hops)
         return dots + ".".join(names)
 
-    def _find(self, folder: Path, module: str) -> Path | None:
-        if (folder, module) not in self._found:
-            name = module.lstrip(".")
-            above = self.folders_above(folder)
-            if level := len(module) - len(name):
-                starts = above[level - 1 : level]
-            else:  # no package is on the import path itself
-                starts = [one for one in above if name and not (one / "__init__.py").exists()]
-            stem = name.replace(".", "/") or "."
-            files = (s / file for s in starts for file in (f"{stem}/__init__.py", f"{stem}.py"))
-            self._found[folder, module] = next(filter(Path.is_file, files), None)
-        return self._found[folder, module]
+    def _file_of(self, folder: Path, module: str) -> Path | None:
+        name = module.lstrip(".")
+        above = self.folders_above(folder)
+        if level := len(module) - len(name):
+            starts = above[level - 1 : level]
+        else:  # no package is on the import path itself
+            starts = [one for one in above if name and not (one / "__init__.py").exists()]
+        stem = name.replace(".", "/") or "."
+        files = (s / file for s in starts for file in (f"{stem}/__init__.py", f"{stem}.py"))
+        return next(filter(Path.is_file, files), None)
 
     def decorator(self, expression: ast.expr, scope: Scope, hops: int = 0) -> Decorator:
         call = expression if isinstance(expression, ast.Call) else None
@@ -165,4 +155,4 @@ class Modules:
         elif isinstance(base, str) and base.startswith("unittest.") and base.endswith("TestCase"):
             heir.is_unittest = True
         elif base not in _PLAIN_BASES:
-            heir.doubt = heir.doubt or FOREIGN_BASE
+            heir.doubt = heir.doubt or _FOREIGN_BASE

@@ -4,9 +4,9 @@ import ast
 import re
 import sys
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
+
+from msgspec import Struct
 
 GENERATED = "the file may generate tests on import"
 STAR_IMPORT = "the file has a star import"
@@ -22,8 +22,7 @@ _TEST = re.compile(
 )
 
 
-@dataclass(eq=False)
-class Function:
+class Function(Struct, eq=False):
     line: int
     scope: "Scope"
     arguments: list[str]  # those without a default, which pytest fills
@@ -31,32 +30,29 @@ class Function:
     is_async: bool
 
 
-@dataclass(eq=False)
-class Import:
+class Import(Struct, frozen=True):
     module: str  # with the leading dots of a relative import
     name: str = ""
 
 
-@dataclass(eq=False)
-class Value:
+class Value(Struct, eq=False):
     scope: "Scope"
     expression: ast.expr | None = None  # None: it cannot be said what the name ends up as
 
 
-@dataclass(eq=False)
-class Scope:
+class Scope(Struct, eq=False):
     """A module or a class."""
 
     path: Path
     line: int = 0
     parent: "Scope | None" = None
-    bases: list[ast.expr] = field(default_factory=list)
-    decorators: list[ast.expr] = field(default_factory=list)
-    members: dict[str, "Member"] = field(default_factory=dict)
+    bases: list[ast.expr] = []
+    decorators: list[ast.expr] = []
+    members: dict[str, "Member"] = {}
     doubt: str = ""  # why it may have more members than these
     # The rest is filled in for a module alone.
     text: str = ""
-    touched: set[str] = field(default_factory=set)  # names that import-time code could alter
+    touched: set[str] = set()  # names that import-time code could alter
 
     @property
     def module(self) -> "Scope":
@@ -189,9 +185,8 @@ class _Reader:
 
 def _bind(scope: Scope, name: str, member: Member) -> None:
     """Which of two bindings holds may depend on a condition."""
-    earlier = scope.members.get(name)
-    is_same = isinstance(earlier, Import) and vars(earlier) == vars(member)
-    scope.members[name] = member if earlier is None or is_same else Value(scope)
+    is_only = scope.members.get(name, member) == member  # the same import twice is one binding
+    scope.members[name] = member if is_only else Value(scope)
 
 
 def _reflects(node: ast.AST) -> bool:
@@ -203,10 +198,6 @@ def _reflects(node: ast.AST) -> bool:
         case ast.Global(names=names):
             return any(name.lower().startswith("test") for name in names)
     return False
-
-
-def functions_of(scope: Scope) -> Iterator[tuple[str, Function]]:
-    return ((name, one) for name, one in scope.members.items() if isinstance(one, Function))
 
 
 def _parse(source: bytes) -> tuple[ast.Module, bytes]:

@@ -6,15 +6,8 @@ from testyard.cli import options
 
 
 @click.command("audit")
-@click.option(
-    "--config",
-    "path",
-    required=True,
-    metavar="FILE",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="The server's config.",
-)
-@click.option("--pull", type=click.IntRange(1, 2**31 - 1), help="Show only this pull request.")
+@options.server_config("The server's config.", required=True)
+@click.option("--pull", type=options.ID, help="Show only this pull request.")
 @options.json_flag
 def command(path: Path, pull: int | None, as_json: bool) -> None:
     """Show the server's audit log: each change of a merge gate, and each approval."""

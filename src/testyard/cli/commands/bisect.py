@@ -95,7 +95,7 @@ def _check_flags(chosen: dict[str, Any]) -> None:
 def _question(
     context: "CommandContext", sampler: "CommitSampler", request: "Request", chosen: dict[str, Any]
 ) -> tuple["Question", int | None]:
-    """And the finding that it is about, if there is one."""
+    """The question that the flags ask, and the slowdown that it is about, if there is one."""
     from msgspec import structs
 
     from testyard.cli.investigation import scan_history

@@ -11,8 +11,11 @@ if TYPE_CHECKING:
     from testyard.importers.config import ImportedConfig
     from testyard.importers.junit.importer import ImportedRun
 
-_force = click.option("--force", is_flag=True, help="Replace an existing testyard.toml.")
-_print = click.option("--print", "only_print", is_flag=True, help="Only print the config.")
+_output = options.group(
+    click.option("--force", is_flag=True, help="Replace an existing testyard.toml."),
+    click.option("--print", "only_print", is_flag=True, help="Only print the config."),
+    options.json_flag,
+)
 
 
 @click.group("import")
@@ -27,9 +30,7 @@ def command() -> None:
     metavar="FILE.csv",
     help="Read the stages from this table instead of jenkins/L0_Test.groovy.",
 )
-@_force
-@_print
-@options.json_flag
+@_output
 def tensorrt_llm(stages: Path | None, force: bool, only_print: bool, as_json: bool) -> None:
     """Import the stages, lists and waivers of a TensorRT-LLM checkout.
 
@@ -45,9 +46,7 @@ def tensorrt_llm(stages: Path | None, force: bool, only_print: bool, as_json: bo
 @click.argument(
     "folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path)
 )
-@_force
-@_print
-@options.json_flag
+@_output
 def scripts(folder: Path, force: bool, only_print: bool, as_json: bool) -> None:
     """Import a folder of shell scripts, each of them one test.
 
@@ -61,6 +60,7 @@ def scripts(folder: Path, force: bool, only_print: bool, as_json: bool) -> None:
 def _import(
     importer: Callable[[Path], "ImportedConfig"], force: bool, only_print: bool, as_json: bool
 ) -> None:
+    from testyard.core.config.files import write_config
     from testyard.core.model.stage import CONFIG
     from testyard.core.model.units import count
     from testyard.core.report.as_json import document
@@ -71,7 +71,8 @@ def _import(
     path = (project.top or project.start) / CONFIG
     imported = importer(path.parent)
     if not only_print:
-        _write(path, imported.text, force)
+        fix = "Replace it with --force, or see the new one with --print."
+        write_config(path, imported.text, fix, force)
     for note in imported.notes:
         click.echo(f"note: {one_line(note)}", err=True)
     if as_json:
@@ -88,19 +89,6 @@ def _import(
     else:
         size = f"{count(len(imported.stages), 'stage')} on {count(len(imported.pools), 'pool')}"
         click.echo(f"Wrote {path}: {size}. Next: testyard plan")
-
-
-def _write(path: Path, text: str, force: bool) -> None:
-    from testyard.core.model.errors import UsageError
-
-    try:
-        with path.open("w" if force else "x", encoding="utf-8") as file:
-            file.write(text)
-    except FileExistsError:
-        fix = "Replace it with --force, or see the new one with --print."
-        raise UsageError(f"{path} exists already", fix) from None
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _time(_: click.Context, __: click.Parameter, text: str | None) -> float | None:

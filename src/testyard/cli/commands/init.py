@@ -22,16 +22,9 @@ name = "tests"
 def command() -> None:
     """Write a testyard.toml to start from."""
     from testyard.cli.context import CommandContext
-    from testyard.core.model.errors import UsageError
+    from testyard.core.config.files import write_config
     from testyard.core.model.stage import CONFIG
 
-    project = CommandContext().project
-    path = project.root / CONFIG
-    try:
-        with path.open("x") as file:
-            file.write(_TEMPLATE)
-    except FileExistsError:
-        raise UsageError(f"{path} exists already", "Edit it, or move it away first.") from None
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    path = CommandContext().project.root / CONFIG
+    write_config(path, _TEMPLATE, "Edit it, or move it away first.")
     click.echo(f"Wrote {path}. Next: testyard run -j auto")

@@ -21,11 +21,9 @@ def _size(_: click.Context, __: click.Parameter, text: str | None) -> int | None
 
 
 @click.command("prune")
-@click.option(
+@options.duration_option(
     "--older-than",
-    metavar="DURATION",
-    callback=options.duration,
-    help="Remove the files of older runs. Default: 30d, unless --keep or --max-size is given.",
+    "Remove the files of older runs. Default: 30d, unless --keep or --max-size is given.",
 )
 @click.option(
     "--keep", metavar="N", type=click.IntRange(0), help="Keep the files of only the latest N runs."
@@ -33,21 +31,11 @@ def _size(_: click.Context, __: click.Parameter, text: str | None) -> int | None
 @click.option(
     "--max-size", metavar="SIZE", callback=_size, help="Keep only the latest runs that fit in SIZE."
 )
-@click.option(
-    "--history",
-    metavar="DURATION",
-    callback=options.duration,
-    help="Remove the tests' results of older runs too. Default: 365d.",
-)
-@click.option(
-    "--config",
-    metavar="FILE",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="Prune this server's state. Its [prune] table gives the defaults.",
-)
+@options.duration_option("--history", "Remove the tests' results of older runs too. Default: 365d.")
+@options.server_config("Prune this server's state. Its [prune] table gives the defaults.")
 @click.option("--dry-run", is_flag=True, help="List what would go, and remove nothing.")
 @options.json_flag
-def command(config: Path | None, dry_run: bool, as_json: bool, **limits: Any) -> None:
+def command(path: Path | None, dry_run: bool, as_json: bool, **limits: Any) -> None:
     """Remove old runs' logs, snapshots, artifacts and images. Estimates and costs stay."""
     from msgspec import structs
 
@@ -55,7 +43,7 @@ def command(config: Path | None, dry_run: bool, as_json: bool, **limits: Any) ->
     from testyard.core.report.as_json import document
     from testyard.core.report.text import one_line
 
-    pruned = _prune(config, {key: to for key, to in limits.items() if to is not None}, dry_run)
+    pruned = _prune(path, {key: to for key, to in limits.items() if to is not None}, dry_run)
     for problem in pruned.problems:
         click.echo(f"warning: {one_line(problem)}", err=True)
     if pruned.active:

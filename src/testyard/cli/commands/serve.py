@@ -1,16 +1,13 @@
+import os
 from pathlib import Path
 
 import click
 
+from testyard.cli import options
+
 
 @click.command("serve")
-@click.option(
-    "--config",
-    "path",
-    metavar="FILE",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="The server's config, which names the bot's pools and repositories.",
-)
+@options.server_config("The server's config, which names the bot's pools and repositories.")
 @click.option(
     "--listen",
     metavar="HOST:PORT",
@@ -49,8 +46,6 @@ def _with_the_bot(path: Path, listen: str | None, public: bool) -> None:
 
 
 def _alone(listen: str | None, public: bool) -> None:
-    import os
-
     from testyard.bot.config import LISTEN
     from testyard.cli.context import CommandContext
     from testyard.dashboard.server import local_sources, serve_history

@@ -1,13 +1,8 @@
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from testyard.cli import options
-
-if TYPE_CHECKING:
-    from testyard.cli.context import CommandContext
-    from testyard.slowdowns.model import Scan
 
 
 @click.command("slowdowns")
@@ -46,8 +41,9 @@ def command(
     from testyard.cli.investigation import bisect_open, scan_history
     from testyard.core.model.errors import UsageError
     from testyard.core.report.as_json import document
+    from testyard.slowdowns import report, store
     from testyard.slowdowns.detection import set_accepted
-    from testyard.slowdowns.report import slowdown_fields
+    from testyard.slowdowns.model import SlowdownState
 
     context = CommandContext(site)
     if not context.has_state:
@@ -56,37 +52,25 @@ def command(
     if number := accept or reopen:
         judged = set_accepted(context.database, number, is_accepted=bool(accept), note=note)
         said = f"Slowdown {number} is {judged.state}."
-        click.echo(document(slowdowns=[slowdown_fields(judged)]) if as_json else said)
+        click.echo(document(slowdowns=[report.slowdown_fields(judged)]) if as_json else said)
         return
     found = scan_history(context, repository, branch)
     if bisect:
         bisect_open(context, found.slowdowns)
         found = scan_history(context, repository, branch)
-    _print(context, found, everything, as_json)
-
-
-def _print(context: "CommandContext", found: "Scan", everything: bool, as_json: bool) -> None:
-    from testyard.core.report.as_json import document
-    from testyard.slowdowns import store
-    from testyard.slowdowns.model import SlowdownState
-    from testyard.slowdowns.report import (
-        bisected_lines,
-        by_urgency,
-        listed_fields,
-        scan_line,
-        slowdown_lines,
+    shown = report.by_urgency(
+        s for s in found.slowdowns if everything or s.state is SlowdownState.OPEN
     )
-
-    shown = by_urgency(s for s in found.slowdowns if everything or s.state is SlowdownState.OPEN)
     with context.database.read() as connection:
         its = {one.id: store.find_bisections(connection, slowdown=one.id) for one in shown}
     if as_json:
-        fields = [listed_fields(one, its[one.id]) for one in shown]
+        fields = [report.listed_fields(one, its[one.id]) for one in shown]
         click.echo(document(slowdowns=fields, runs=found.runs, series=found.series))
         return
     for one in shown:
-        click.echo("\n".join(slowdown_lines(one, list(bisected_lines(one, its[one.id])))) + "\n")
-    click.echo(scan_line(found))
+        bisected = list(report.bisected_lines(one, its[one.id]))
+        click.echo("\n".join(report.slowdown_lines(one, bisected)) + "\n")
+    click.echo(report.scan_line(found))
 
 
 def _series(file: Path, as_json: bool) -> None:

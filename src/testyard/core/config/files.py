@@ -68,6 +68,17 @@ def read_text(path: Path, name: str) -> str:
     return text
 
 
+def write_config(path: Path, text: str, fix: str, replace: bool = False) -> None:
+    """`fix` says what to do about a file that is there already."""
+    try:
+        with path.open("w" if replace else "x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        raise UsageError(f"{path} exists already", fix) from None
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
 def decode(data: bytes) -> str:
     """For a file that cannot be corrected, such as one of a commit: bad bytes are replaced."""
     return without_bom(data.decode(errors="replace"))

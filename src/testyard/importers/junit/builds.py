@@ -215,7 +215,7 @@ class Builds:
     def _describe(self, found: ReportPath, suites: list[JunitSuite]) -> ReportFile:
         labels = found.labels
         try:
-            labels = msgspec.structs.replace(labels, commit=self._commit(labels.commit))
+            labels = structs.replace(labels, commit=self._commit(labels.commit))
             for name in {suite.name for suite in suites}:
                 self._stages.place(labels.stage, labels.hardware, name)
         except UsageError as error:
@@ -239,19 +239,17 @@ class Builds:
         """Oldest first. `began` overrides the times in the files."""
         groups = defaultdict(list)
         for file in files:
-            groups[msgspec.structs.replace(file.labels, stage=None)].append(file)
+            groups[structs.replace(file.labels, stage=None)].append(file)
         root, builds = self._project.root, []
         current = git.branch_of(root)
         for labels, own in groups.items():
             commit, branch = labels.commit, labels.branch
             if not branch and commit:
-                is_on_it = git.git(root, "merge-base", "--is-ancestor", commit, "HEAD") is not None
-                branch = current if is_on_it else None
+                branch = current if git.is_ancestor(root, commit, "HEAD") else None
             when = began or min((file.began for file in own if file.began), default=None)
             if not when and commit:
-                when = float(
-                    (git.git(root, "rev-list", "-1", "--timestamp", commit) or "0").split()[0]
-                )
+                committed = git.git(root, "rev-list", "-1", "--timestamp", commit) or "0"
+                when = float(committed.split()[0])
             builds.append(CiBuild(commit, branch, min(when or time.time(), time.time()), own))
         return sorted(builds, key=lambda build: build.began)
 
@@ -267,9 +265,8 @@ class Builds:
         for name, plan in plans.items():
             ids, shards = NodeIds(tree, plan.config), suites[name].values()
             results = results_of((suite for shard in shards for suite in shard), name, ids)
-            results = masked(
-                results, self._secrets, (self._project.root / plan.config.root).resolve()
-            )
+            root = (self._project.root / plan.config.root).resolve()
+            results = masked(results, self._secrets, root)
             self._guessed |= ids.guessed
             yield BuiltStage(plan, results, [sum(map(_seconds, shard)) for shard in shards])
 

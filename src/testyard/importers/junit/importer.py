@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct, structs
@@ -150,11 +150,7 @@ def _report_of(build: CiBuild, stages: Sequence[BuiltStage]) -> Report:
 
 
 def _store_build(
-    database: Database,
-    repository: str,
-    build: CiBuild,
-    stages: Sequence[BuiltStage],
-    report: Report,
+    database: Database, repository: str, build: CiBuild, stages: list[BuiltStage], report: Report
 ) -> int:
     """As an ended run. It has no tree and leaves no record, so nothing can reuse it."""
     # Nothing says that its reports are all there were, so it is partial.
@@ -168,14 +164,12 @@ def _store_build(
     )
 
     def end(connection: Connection, run_id: int) -> None:
-        _note_files(connection, repository, run_id, build.began, [f.digest for f in build.files])
+        _note_files(connection, repository, run_id, build)
         with counting(connection, run_id):
             for stage in stages:
                 # So that a test which fails and passes on one commit counts as flaky.
-                inputs = build.commit and digest_of(
-                    (build.commit, stage.plan.name, stage.plan.hardware)
-                )
-                note_inputs(connection, run_id, stage.plan.name, inputs)
+                inputs = build.commit, stage.plan.name, stage.plan.hardware
+                note_inputs(connection, run_id, stage.plan.name, build.commit and digest_of(inputs))
                 save_stage_result(connection, run_id, _summary(stage))
             save_report(connection, database.home, structs.replace(run, id=run_id), report)
 
@@ -206,22 +200,19 @@ def _summary(built: BuiltStage) -> StageResult:
 
 def _runs_by_file(connection: Connection, repository: str) -> dict[str, int]:
     """By the file's digest."""
-    query = select(schema.imported_files.c.digest, schema.imported_files.c.run).filter_by(
-        repository=repository
-    )
+    files = schema.imported_files.c
+    query = select(files.digest, files.run).filter_by(repository=repository)
     return dict(connection.execute(query).all())
 
 
-def _note_files(
-    connection: Connection, repository: str, run: int, began: float, digests: Collection[str]
-) -> None:
+def _note_files(connection: Connection, repository: str, run: int, build: CiBuild) -> None:
     """Records that a new run came from these files, and dates it back to its build."""
-    rows = [{"repository": repository, "digest": digest, "run": run} for digest in digests]
+    rows = [{"repository": repository, "digest": one.digest, "run": run} for one in build.files]
     try:
         connection.execute(insert(schema.imported_files), rows)
     except IntegrityError:
         raise UsageError("another import has the same files", "Try again once it ends.") from None
-    connection.execute(update(schema.runs).filter_by(id=run).values(created=began))
+    connection.execute(update(schema.runs).filter_by(id=run).values(created=build.began))
 
 
 def _remove_run(connection: Connection, run: int) -> None:

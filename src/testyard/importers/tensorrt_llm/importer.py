@@ -16,19 +16,13 @@ from testyard.importers.config import (
     SITE_NOTE,
     ImportedConfig,
     TomlTable,
-    Value,
+    Values,
     load,
     not_imported,
     some_of,
 )
 from testyard.importers.tensorrt_llm.stages import Row, StageRows, group_rows, read_maps, read_table
-from testyard.importers.tensorrt_llm.templates import (
-    DEFAULT_TERMS,
-    ROOT,
-    PathRules,
-    Templates,
-    read_path_rules,
-)
+from testyard.importers.tensorrt_llm.templates import ROOT, PathRules, Templates, read_path_rules
 
 _NO_GPU = "CPU"
 _STAGE_MAPS = "jenkins/L0_Test.groovy"
@@ -43,6 +37,7 @@ _NOT_CARRIED = (
     "labels and change-based test selection."
 )
 _COMMAND_TODO = "Jenkins runs a script of its own here, and no test list. Put it in command."
+_COMPUTED_TODO = "defines stages in a way that was not imported. Add them to this file."
 _RERUN_POLICY = "jenkins/config/rerun_policy.yml"
 
 
@@ -89,7 +84,7 @@ class _Pools:
             comment = f"Jenkins: {', '.join(platforms)}." if platforms else ""
             if name in self.unknown:
                 comment += " TODO: give gpu_memory and compute_capability."
-            values: dict[str, Value] = {"facts": {"cpu": cpu}}
+            values: Values = {"facts": {"cpu": cpu}}
             if gpu_type != _NO_GPU:
                 values = _gpu_keys(gpu_type, cpu, max(row.gpus // row.nodes for row in rows))
             yield TomlTable(("pool", name), values, comment.strip())
@@ -101,16 +96,15 @@ def _card(gpu_type: str) -> _Card | None:
     return _CARDS.get(name) or (_Card("", model.name) if model else None)
 
 
-def _gpu_keys(gpu_type: str, cpu: str, gpus_per_node: int) -> dict[str, Value]:
+def _gpu_keys(gpu_type: str, cpu: str, gpus_per_node: int) -> Values:
     card = _card(gpu_type) or _Card(gpu_type)
-    keys: dict[str, Value | None] = {
+    return {
         "gpu": card.model,
         "gpu_memory": card.memory,
         "compute_capability": card.capability,
-        "gpus_per_node": gpus_per_node,
+        "gpus_per_node": gpus_per_node or None,
         "facts": {"cpu": cpu} | ({"gpu": card.listed_as} if card.listed_as else {}),
     }
-    return {key: value for key, value in keys.items() if value}
 
 
 def import_tensorrt_llm(root: Path, table: Path | None) -> ImportedConfig:
@@ -124,14 +118,14 @@ def import_tensorrt_llm(root: Path, table: Path | None) -> ImportedConfig:
     templates = Templates(listed, rules, _text_if_any(root, f"{ROOT}/conftest.py"))
     stages = [_stage(group, pools, templates) for group in listed]
     commands = [_command_stage(group, pools) for group in groups if not group.first.list]
-    commands += [not_imported([*map(_computed_todo, computed)])] if computed else []
+    commands += [not_imported([f"{one} {_COMPUTED_TODO}" for one in computed])] if computed else []
     heading = (
         f"Imported from {table.name if table else _STAGE_MAPS}. {SITE_NOTE} A pool's gpus_per_node "
         "is the most that one of its stages takes."
     )
     tables = [_defaults(root, rules), *pools.tables(), *templates.tables, *commands, *stages]
     imported = load(heading, tables)
-    notes = (*imported.notes, *faults, *_notes(root, pools), *_list_notes(root, _LISTS, imported))
+    notes = (*imported.notes, *faults, *_notes(root, pools), *_list_notes(root, imported))
     return structs.replace(imported, notes=(*notes, _NOT_CARRIED, SITE_NOTE))
 
 
@@ -162,43 +156,42 @@ def _from_maps(root: Path) -> tuple[list[StageRows], list[Source], list[str]]:
 
 
 def _defaults(root: Path, rules: PathRules) -> TomlTable:
-    values: dict[str, Value] = {
+    has_waivers = (root / _WAIVERS).exists()
+    values: Values = {
         "root": ROOT,
         "roots": {"unittest/": "tests"},
         "lists": _LISTS,
-        "waivers": _WAIVERS,
+        "waivers": _WAIVERS if has_waivers else None,
         "durations": f"{ROOT}/.test_durations",
         "timeout": "60m",
         "retries": 2,
         "retry_under": "10m",
         "shards": 1,
-        "terms": DEFAULT_TERMS,
+        "terms": {"auto_trigger": "others", "orchestrator": "mpi"},
         "skip_when_only": rules.dropping(),
+        "todo": list(_todos_of_every_stage(root, rules)) or None,
     }
-    if todo := list(_todos_of_every_stage(root, rules, _PATH_RULES)):
-        values["todo"] = todo
-    if (root / _WAIVERS).exists():
-        return TomlTable(("tests",), values)
-    del values["waivers"]
-    return TomlTable(("tests",), values, f'TODO: set waivers = "{_WAIVERS}" once it exists.')
+    comment = "" if has_waivers else f'TODO: set waivers = "{_WAIVERS}" once it exists.'
+    return TomlTable(("tests",), values, comment)
 
 
 def _stage(group: StageRows, pools: _Pools, templates: Templates) -> TomlTable:
-    row = group.first
-    values: dict[str, Value] = {"name": group.name}
-    if extends := templates.of(row):
-        values["extends"] = extends if len(extends) > 1 else extends[0]
-    values |= {"pool": pools.name_of(row), "list": row.list}
+    row, extends = group.first, templates.of(group.first)
     gpus = 0 if row.gpu_type == _NO_GPU else row.gpus
     counts = {"gpus": gpus, "nodes": row.nodes, "shards": len(group.rows)}
-    values |= {key: number for key, number in counts.items() if number != 1}
-    if not group.is_numbered:
-        values["shard_names"] = group.shard_names
+    values: Values = {
+        "name": group.name,
+        "extends": extends[0] if len(extends) == 1 else extends or None,
+        "pool": pools.name_of(row),
+        "list": row.list,
+        **{key: number for key, number in counts.items() if number != 1},
+        "shard_names": None if group.is_numbered else group.shard_names,
+    }
     return TomlTable(("stage",), values)
 
 
 def _command_stage(group: StageRows, pools: _Pools) -> TomlTable:
-    values: dict[str, Value] = {
+    values: Values = {
         "name": group.name,
         "kind": "sanity",
         "pool": pools.name_of(group.first),
@@ -224,11 +217,7 @@ def _notes(root: Path, pools: _Pools) -> Iterator[str]:
         yield f"There is no {_WAIVERS}, so nothing is waived."
 
 
-def _computed_todo(source: Source) -> str:
-    return f"{source} defines stages in a way that was not imported. Add them to this file."
-
-
-def _todos_of_every_stage(root: Path, rules: PathRules, rules_file: str) -> Iterator[str]:
+def _todos_of_every_stage(root: Path, rules: PathRules) -> Iterator[str]:
     if (root / "tensorrt_llm").is_dir():
         yield (
             "Jenkins builds this tree and installs its wheel, or the tests would import whichever "
@@ -238,20 +227,20 @@ def _todos_of_every_stage(root: Path, rules: PathRules, rules_file: str) -> Iter
             "Some tests skip themselves without Jenkins's models and credentials. Set "
             "LLM_MODELS_ROOT in env, and name those that you use, such as HF_TOKEN, in secrets."
         )
-    if rules.assumed and (root / rules_file).exists():
+    if rules.assumed and (root / _PATH_RULES).exists():
         yield (
-            f"{rules_file} does not give {', '.join(rules.assumed)} as plain values. Compare "
+            f"{_PATH_RULES} does not give {', '.join(rules.assumed)} as plain values. Compare "
             "when_changed and skip_when_only with its path rules."
         )
     if (root / _RERUN_POLICY).exists():
         yield f"Set retries and retry_under for the stages that {_RERUN_POLICY} reruns less."
 
 
-def _list_notes(root: Path, patterns: tuple[str, ...], imported: ImportedConfig) -> Iterator[str]:
+def _list_notes(root: Path, imported: ImportedConfig) -> Iterator[str]:
     """Holds the stages against the tree's lists, so that an empty stage surprises no one."""
     lists: dict[str, TestList] = {}
     faults: list[UsageError] = []
-    for path in expand(root, patterns):
+    for path in expand(root, _LISTS):
         try:
             lists |= {one.name: one for one in read_lists(path, shown(path, root))}
         except UsageError as error:

@@ -6,13 +6,12 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from testyard.core.model.stage import POST_MERGE
-from testyard.importers.config import TomlTable, Value
+from testyard.importers.config import TomlTable, Values
 from testyard.importers.tensorrt_llm.groovy import Item, Script
 from testyard.importers.tensorrt_llm.stages import Row, StageRows
 from testyard.worker.ids import matches_name
 
 ROOT = "tests/integration/defs"
-DEFAULT_TERMS = {"auto_trigger": "others", "orchestrator": "mpi"}
 
 # For a tree that does not say. Each is a prefix, as in the pipeline.
 _MULTI_GPU = [
@@ -87,11 +86,9 @@ def read_path_rules(text: str, name: str) -> PathRules:
     script = Script(text, name)
     variables = ("relatedFileList", "specialFileToTagMap", "groupFileMap")
     related, tags, groups = (_items(script, variable) for variable in variables)
-    found = _texts(related), _table(tags), _table(groups)
+    paths, by_path, by_group = found = _texts(related), _table(tags), _table(groups)
     assumed = [variable for variable, rule in zip(variables, found, strict=True) if not rule]
-    return PathRules(
-        found[0] or _MULTI_GPU, found[1] or _TAGS_BY_PATH, found[2] or _GROUPS, assumed
-    )
+    return PathRules(paths or _MULTI_GPU, by_path or _TAGS_BY_PATH, by_group or _GROUPS, assumed)
 
 
 def _items(script: Script, variable: str) -> list[Item]:
@@ -139,7 +136,7 @@ class Templates:
         )
         return list(filter(None, found))
 
-    def _use(self, name: str, values: dict[str, Value], comment: str = "") -> str:
+    def _use(self, name: str, values: Values, comment: str = "") -> str:
         self._tables.setdefault(name, TomlTable(("template", name), values, comment))
         return name
 
@@ -159,7 +156,7 @@ class Templates:
         return word and self._use(_TRIGGERS[word], {"terms": {"auto_trigger": _TRIGGERS[word]}})
 
     def _ray(self, row: Row) -> str | None:
-        values: dict[str, Value] = {"terms": {"orchestrator": "ray"}, "args": ["--run-ray"]}
+        values: Values = {"terms": {"orchestrator": "ray"}, "args": ["--run-ray"]}
         return _first_word(row, ("Ray",)) and self._use("ray", values)
 
     def _perf(self, row: Row) -> str | None:
@@ -172,7 +169,7 @@ class Templates:
         baseline = f"{ROOT}/perf/base_perf{suffix}.csv"
         results = "$TESTYARD_OUTPUT_DIR/perf_script_test_results.csv"
         check = f'python3 {ROOT}/perf/sanity_perf_check.py "{results}" {baseline}'
-        values: dict[str, Value] = {
+        values: Values = {
             "args": args + ["--run-ray"] * is_ray,
             "verify": f"ls {baseline} && {check}",
         }
@@ -191,17 +188,14 @@ class Templates:
     def _sidecars(self, row: Row) -> str | None:
         if not (row.sidecars or _first_word(row, ("ModelExpress",))):
             return None
-        values: dict[str, Value] = {
-            "env": {"TRTLLM_MX_E2E_REQUIRED": "1"},
-            "todo": [_SIDECARS_TODO],
-        }
+        values: Values = {"env": {"TRTLLM_MX_E2E_REQUIRED": "1"}, "todo": [_SIDECARS_TODO]}
         comment = "The variable makes these tests fail where they would skip themselves."
         return self._use("model_express", values, comment)
 
     def _multi_node(self, row: Row) -> str | None:
         if row.nodes == 1:
             return None
-        values: dict[str, Value] = {
+        values: Values = {
             "launcher": "srun",
             "launcher_args": ["--mpi=pmix"],
             "wrapper": ["trtllm-llmapi-launch"],
@@ -220,10 +214,10 @@ class Templates:
         if (name := f"multi_gpu_{row.cpu}") in self._tables:
             return name
         after = _single_gpu_patterns(self._groups, row.cpu)
-        if not after:
-            return self._use(name, {"on_request": True})
         comment = "After the single-GPU stages of the same architecture, if they are selected."
-        return self._use(name, {"on_request": True, "after": after}, comment)
+        return self._use(
+            name, {"on_request": True, "after": after or None}, comment if after else ""
+        )
 
     def _paths(self, row: Row) -> str | None:
         """One template for each mix of rules, since a later list replaces an earlier one."""

@@ -6,12 +6,15 @@ In a `${{ ... }}` expression, what depends on the event stays unknown.
 import posixpath
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from testyard.core.model.errors import Source
 from testyard.stack.ci.jobs import MAX_CELLS, CiJob, Discovered, cell_name, cell_setups, product
-from testyard.stack.files import CHECKOUT, RepositoryFiles, Unreadable, resolve
-from testyard.stack.text import MAX_LENGTH, Text, joined
+from testyard.stack.files import CHECKOUT, Unreadable, resolve
+from testyard.stack.shell.words import negated
+from testyard.stack.text import MAX_LENGTH, Text, assigned, joined
 from testyard.stack.yaml_values import Node, items, mapping, read_yaml, scalar, scalars
 
 WORKFLOWS = r"^\.(github|gitea|forgejo)/workflows/[^/]+\.ya?ml$"
@@ -25,13 +28,12 @@ _TOKEN = r"'(?:[^']|'')*'|[\w.*-]+|&&|\|\||[=!<>]=|\S"
 _PRECEDENCE = (("||",), ("&&",), ("==", "!=", "<", ">", "<=", ">="))
 
 
-@dataclass
-class _Scope:
+class _Scope(Struct):
     workflow: "_Workflow"
     inputs: Mapping[str, Node]
-    matrix: dict[str, Node] = field(default_factory=dict)
-    env: dict[str, Text] = field(default_factory=dict)
-    outputs: dict[str, dict[str, Text]] = field(default_factory=dict)  # by step
+    matrix: dict[str, Node] = {}
+    env: dict[str, Text] = {}
+    outputs: dict[str, dict[str, Text]] = {}  # by step
 
     def lookup(self, path: list[str]) -> Node | None:
         match path:
@@ -70,24 +72,19 @@ class _Scope:
         return _truth(self.value(condition.trimmed())) if condition else True
 
 
-def read_workflow(repository: RepositoryFiles, path: str, found: Discovered) -> None:
-    _Workflow(repository, path, found, {}, [path]).read()
+def read_workflow(found: Discovered, path: str) -> None:
+    _Workflow(found, path, {}, [path]).read()
 
 
 class _Workflow:
     def __init__(
-        self,
-        repository: RepositoryFiles,
-        path: str,
-        found: Discovered,
-        inputs: Mapping[str, Node],
-        callers: list[str],
+        self, found: Discovered, path: str, inputs: Mapping[str, Node], callers: list[str]
     ) -> None:
-        self._repository = repository
+        self._repository = found.repository
         self._path = path
         self._found = found
         self._callers = callers
-        self._top = mapping(read_yaml(repository.text(path), numbers=True))
+        self._top = mapping(read_yaml(self._repository.text(path), numbers=True))
         self._outputs: dict[str, dict[str, Text]] = {}
         events = mapping(self._top.get("on"))
         # Other events start it without inputs, so the defaults do not say what it builds.
@@ -123,7 +120,7 @@ class _Workflow:
             return
         self._found.setups += cell_setups(name, scope.matrix)
         scope.env |= scope.texts(definition.get("env"))
-        job = CiJob(self._repository, self._found, name, source, by_ci=True)
+        job = CiJob(self._found, name, source, by_ci=True)
         container = definition.get("container")
         job.environment.base = scope.text(mapping(container).get("image", container)) or None
         steps = items(definition.get("steps")) or [definition]  # a job may call a workflow
@@ -162,7 +159,7 @@ class _Workflow:
         if path in self._repository.paths:
             if self._callers.count(path) < MAX_CELLS and path not in (self._path, self._callers[0]):
                 self._callers.append(path)
-                _Workflow(self._repository, path, self._found, given, self._callers).read()
+                _Workflow(self._found, path, given, self._callers).read()
         elif action and depth < _MAX_DEPTH:
             top = mapping(read_yaml(self._repository.text(action), numbers=True))
             inner = _Scope(self, _defaults(top.get("inputs")) | given, scope.matrix, scope.env)
@@ -192,8 +189,7 @@ def _defaults(inputs: Node | None) -> dict[str, Node]:
 
 
 def _assignments(written: Text | None) -> dict[str, Text]:
-    pairs = (line.around("=") for line in (written or Text()).lines())
-    return {str(name): value for name, value in pairs if value is not None}
+    return {str(name): value for name, value in assigned((written or Text()).lines())}
 
 
 def _cells(node: Node, scope: _Scope) -> list[dict[str, Node]]:
@@ -285,8 +281,7 @@ class _Expression:
     def _single(self) -> Node:
         token = self._tokens.pop() if self._tokens else self._unknown
         if token == "!":
-            is_true = _truth(self._single())
-            return self._boolean(None if is_true is None else not is_true)
+            return self._boolean(negated(_truth(self._single())))
         if token == "(":
             value = self._binary(0)
             self._take(")")

@@ -4,7 +4,8 @@ import re
 
 from testyard.core.model.errors import Source
 from testyard.stack.ci.jobs import MAX_CELLS, CiJob, Discovered, cell_name, cell_setups, product
-from testyard.stack.files import CHECKOUT, RepositoryFiles
+from testyard.stack.files import CHECKOUT
+from testyard.stack.settings import merged
 from testyard.stack.shell.words import Expander
 from testyard.stack.text import Text, joined
 from testyard.stack.yaml_values import Node, items, mapping, read_yaml, scalar, scalars
@@ -12,7 +13,8 @@ from testyard.stack.yaml_values import Node, items, mapping, read_yaml, scalar, 
 _PIPELINES = r"^\.gitlab-ci\.ya?ml$|^\.gitlab/.*\.ya?ml$"
 
 
-def read_pipelines(repository: RepositoryFiles, found: Discovered) -> None:
+def read_pipelines(found: Discovered) -> None:
+    repository = found.repository
     definitions: dict[str, Node] = {}
     sources: dict[str, Source] = {}
     paths = repository.named(_PIPELINES)
@@ -20,7 +22,7 @@ def read_pipelines(repository: RepositoryFiles, found: Discovered) -> None:
         with repository.reading(Source(path)):
             text = repository.text(path)
             top = mapping(read_yaml(text))
-            definitions = _merged(definitions, top)
+            definitions = merged(definitions, top)
             sources |= {key[1]: text.at(key.start()) for key in re.finditer(r"(?m)^(\S+):", text)}
             for one in items(top.get("include")):
                 name = scalar(mapping(one).get("local", one)).lstrip("/")
@@ -30,15 +32,10 @@ def read_pipelines(repository: RepositoryFiles, found: Discovered) -> None:
         if not name.startswith(".") and name != "default":
             with repository.reading(source):
                 shared = {"variables": definitions.get("variables", {})}
-                job = _merged(mapping(definitions.get("default")), shared)
-                job = _merged(job, _extended(name, definitions, resolved))
+                job = merged(mapping(definitions.get("default")), shared)
+                job = merged(job, _extended(name, definitions, resolved))
                 if "script" in job:
-                    _read_job(repository, found, name, source, job)
-
-
-def _merged(base: dict[str, Node], own: dict[str, Node]) -> dict[str, Node]:
-    both = {k for k in own if isinstance(own[k], dict) and isinstance(base.get(k), dict)}
-    return base | own | {key: mapping(base[key]) | mapping(own[key]) for key in both}
+                    _read_job(found, name, source, job)
 
 
 def _extended(
@@ -48,18 +45,12 @@ def _extended(
         resolved[name] = own = mapping(definitions.get(name))  # which ends a cycle
         base: dict[str, Node] = {}
         for parent in items(own.get("extends")):
-            base = _merged(base, _extended(scalar(parent), definitions, resolved))
-        resolved[name] = _merged(base, own)
+            base = merged(base, _extended(scalar(parent), definitions, resolved))
+        resolved[name] = merged(base, own)
     return resolved[name]
 
 
-def _read_job(
-    repository: RepositoryFiles,
-    found: Discovered,
-    name: str,
-    source: Source,
-    definition: dict[str, Node],
-) -> None:
+def _read_job(found: Discovered, name: str, source: Source, definition: dict[str, Node]) -> None:
     rows = items(mapping(definition.get("parallel")).get("matrix")) or [{}]
     cells = [c for row in rows for c in product({k: items(v) for k, v in mapping(row).items()})]
     parts = [one for key in ("before_script", "script") for one in items(definition.get(key))]
@@ -71,7 +62,7 @@ def _read_job(
             env[key] = Expander((scalars(cell) | env).get).word(raw, quotes=False)
         label, image = cell_name(name, cell), definition.get("image")
         found.setups += cell_setups(label, cell)
-        job = CiJob(repository, found, label, source, by_ci=True)
+        job = CiJob(found, label, source, by_ci=True)
         job.environment.base = Expander(env.get).word(scalar(mapping(image).get("name", image)))
         job.shell(env).run(script)
         job.finish()

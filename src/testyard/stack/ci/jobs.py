@@ -4,7 +4,8 @@ import itertools
 import posixpath
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from testyard.core.model.errors import Source
 from testyard.stack.environment import BuildRequest, Install, Setup, StackEnvironment
@@ -13,11 +14,12 @@ from testyard.stack.programs import Programs
 from testyard.stack.requirements import parse_package
 from testyard.stack.shell.commands import Arguments, Call
 from testyard.stack.shell.interpreter import Shell
-from testyard.stack.text import UNKNOWN, Text, joined
+from testyard.stack.text import UNKNOWN, Text, assigned, joined
 from testyard.stack.yaml_values import Node, scalars
 
 MAX_CELLS = 256  # GitHub's own limit
 
+_BUILDERS = ("docker", "podman", "buildah", "nerdctl")
 _BUILD_OPTIONS = (
     "-f --file --target --build-arg -t --tag --platform --secret --cache-from --cache-to --label"
     " --progress --builder --network -o --output --build-context --ssh --add-host --shm-size"
@@ -27,17 +29,17 @@ _NAME = re.compile(r"[\w.-]+")
 _PINNED = re.compile(r"(python|py|(?:py)?torch|torchvision|torchaudio|triton|cuda)(?:[-_]?ver\w*)?")
 
 
-@dataclass
-class Discovered:
-    requests: list[BuildRequest] = field(default_factory=list)
-    setups: list[Setup] = field(default_factory=list)
+class Discovered(Struct):
+    """What the CI files of one repository have asked for so far."""
+
+    repository: RepositoryFiles
+    requests: list[BuildRequest] = []
+    setups: list[Setup] = []
 
 
 class CiJob:
-    def __init__(
-        self, repository: RepositoryFiles, found: Discovered, name: str, source: Source, by_ci: bool
-    ) -> None:
-        self.fs = FileSystem.checkout(repository)
+    def __init__(self, found: Discovered, name: str, source: Source, by_ci: bool) -> None:
+        self.fs = FileSystem.checkout(found.repository)
         self.environment = StackEnvironment(may_generate=True)
         self._programs = Programs(self.environment, self.fs)
         self._found = found
@@ -56,9 +58,7 @@ class CiJob:
     def _observe(self, call: Call) -> None:
         # A variable may hold several arguments that a later `eval` or `make` would split.
         args = [one for word in call.args for one in _split_option(word)]
-        if call.name in ("docker", "podman", "buildah", "nerdctl") and {"build", "bud"} & {
-            *args[:2]
-        }:
+        if call.name in _BUILDERS and {"build", "bud"} & {*args[:2]}:
             options = Arguments(args[2 if args[0] in ("buildx", "image") else 1 :], _BUILD_OPTIONS)
             context = next(reversed(options.operands), Text.unknown("context"))
         elif "kaniko" in call.words[0]:
@@ -83,10 +83,7 @@ class CiJob:
         if not dockerfile:
             return
         folder = self.fs.find(context)
-        pairs = [one.around("=") for one in args]
-        named = tuple(
-            (name, value) for name, value in pairs if _NAME.fullmatch(name) and value is not None
-        )
+        named = tuple((name, value) for name, value in assigned(args) if _NAME.fullmatch(name))
         request = BuildRequest(
             dockerfile,
             source,

@@ -5,7 +5,7 @@ import re
 from fnmatch import fnmatchcase
 
 from testyard.stack.ci.jobs import MAX_CELLS, CiJob, Discovered
-from testyard.stack.files import CHECKOUT, RepositoryFiles, Unreadable
+from testyard.stack.files import CHECKOUT, Unreadable
 from testyard.stack.shell.words import closing
 from testyard.stack.text import MAX_LENGTH, Text, joined
 
@@ -17,6 +17,7 @@ _ASSIGNMENT = re.compile(
 )
 _MATTERS = re.compile(r"\b(build|install)\b")
 _MAX_EXPANSIONS = 20_000
+_Setting = tuple[str, str, Text, bool]  # the arguments of `_Variables.assign`
 
 
 class _Variables:
@@ -61,13 +62,13 @@ class _Variables:
         return self.expand(self.values.get(inside, Text()), (*within, inside))
 
 
-def read_makefile(repository: RepositoryFiles, path: str, found: Discovered) -> None:
+def read_makefile(found: Discovered, path: str) -> None:
     folder = posixpath.dirname(path)
     shared = _Variables({"CURDIR": Text(posixpath.join(CHECKOUT, folder))})
-    specific: dict[str, list[tuple[str, str, Text, bool]]] = {}
+    specific: dict[str, list[_Setting]] = {}  # by the pattern of the targets
     recipes: list[tuple[Text, list[Text]]] = []
     conditionals, in_define = 0, False
-    for whole in repository.text(path).pieces(r"(?:\\\n|[^\n])+"):
+    for whole in found.repository.text(path).pieces(r"(?:\\\n|[^\n])+"):
         line = joined(whole.pieces(r"(?:[^\\\n]|\\(?!\n))+"), " ")
         if in_define or line.startswith("define "):
             in_define = not line.startswith("endef")
@@ -92,33 +93,21 @@ def read_makefile(repository: RepositoryFiles, path: str, found: Discovered) -> 
         script = joined(joined([Text("("), one, Text("\n)\n", one.at(0))]) for one in commands)
         if not _MATTERS.search(script):
             continue
-        for name, own in _instances(target, specific)[:MAX_CELLS]:
+        for name in _instances(target, specific)[:MAX_CELLS]:
             variables = _Variables(dict(shared.values))
-            for setting in own:
-                variables.assign(*setting)
-            job = CiJob(repository, found, f"make {name}", target.at(0), by_ci=False)
+            for pattern, settings in specific.items():
+                for setting in settings if fnmatchcase(name, pattern.replace("%", "*")) else ():
+                    variables.assign(*setting)
+            job = CiJob(found, f"make {name}", target.at(0), by_ci=False)
             job.shell({}, folder).run(variables.expand(script))
             job.finish()
 
 
-def _instances(
-    target: str, specific: dict[str, list[tuple[str, str, Text, bool]]]
-) -> list[tuple[str, list[tuple[str, str, Text, bool]]]]:
+def _instances(target: str, specific: dict[str, list[_Setting]]) -> list[str]:
     """`%_build` with variables for `rocky_%` is also `rocky_build`."""
     names = [target]
     if target.startswith("%"):
         stems = (pattern.rstrip("%") for pattern in specific if pattern.endswith("%"))
         names += [stem + target[1:].lstrip(stem[-1:]) for stem in stems]
         names += [name for name in specific if fnmatchcase(name, target.replace("%", "*"))]
-    return [
-        (
-            name,
-            [
-                s
-                for p, own in specific.items()
-                if fnmatchcase(name, p.replace("%", "*"))
-                for s in own
-            ],
-        )
-        for name in dict.fromkeys(names)
-    ]
+    return list(dict.fromkeys(names))

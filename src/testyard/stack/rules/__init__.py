@@ -35,12 +35,14 @@ def _environments(inventory: Inventory) -> Iterator[Diagnostic]:
         if setup.source.path.endswith((".txt", ".in")):
             yield from builds.missing_in_repository(environment, included)
     for build in inventory.builds:
+        key = build.request.dockerfile, build.target
+        variants = [one for one in inventory.builds if (one.request.dockerfile, one.target) == key]
         with repository.reading(build.request.source):
             found = _in_build(build, inventory)
             if build.request.is_guess:
-                yield from _in_mode(found, build, inventory)
+                yield from _in_mode(found, build, variants)
             else:
-                yield from map(_as_warning, found) if _is_overridden(build, inventory) else found
+                yield from map(_as_warning, found) if _is_overridden(build, variants) else found
 
 
 def _in_build(build: Build, inventory: Inventory) -> Iterator[Diagnostic]:
@@ -52,12 +54,10 @@ def _in_build(build: Build, inventory: Inventory) -> Iterator[Diagnostic]:
 
 
 def _in_mode(
-    found: Iterator[Diagnostic], build: Build, inventory: Inventory
+    found: Iterator[Diagnostic], build: Build, variants: list[Build]
 ) -> Iterator[Diagnostic]:
     """If the same script has an index for the defaults too, the mode may be for another base."""
-    key = build.request.dockerfile, build.target
-    same = (one for one in inventory.builds if (one.request.dockerfile, one.target) == key)
-    stages = (stage for one in same if not one.request.args for stage in one.stages.values())
+    stages = (stage for one in variants if not one.request.args for stage in one.stages.values())
     installs = (one for stage in stages for one in stage.installs)
     choosers = {one.source.path for one in installs if any(map(index_cuda, one.indexes))}
     for one in found:
@@ -66,12 +66,9 @@ def _in_mode(
             yield replace(one, message=f"{one.message} (with {build.request.origin})")
 
 
-def _is_overridden(build: Build, inventory: Inventory) -> bool:
+def _is_overridden(build: Build, variants: list[Build]) -> bool:
     """The defaults of an image that CI builds with other arguments, all of them known."""
-    key = build.request.dockerfile, build.target
-    real = [
-        one for one in inventory.builds if one.by_ci and (one.request.dockerfile, one.target) == key
-    ]
+    real = [one for one in variants if one.by_ci]
     is_known = all(value.known for one in real for _, value in one.request.args)
     return bool(real) and is_known and not build.request.origin
 

@@ -60,9 +60,8 @@ def missing_in_repository(
     """A build may put files side by side that lie apart in the repository."""
     for one in (one for install in environment.installs for one in install.missing):
         if one.path.startswith(f"{CHECKOUT}/") and one.name.at(0) not in in_images:
-            message = (
-                f"this includes {one.path.removeprefix(f'{CHECKOUT}/')}, which the repository lacks"
-            )
+            path = one.path.removeprefix(f"{CHECKOUT}/")
+            message = f"this includes {path}, which the repository lacks"
             yield Diagnostic("missing-include", Level.ERROR, one.name.at(0), message, one.name)
 
 
@@ -105,9 +104,8 @@ def doubtful_images(inventory: Inventory) -> Iterator[Diagnostic]:
         message = (
             f"{image} is not in the table, so its CUDA is unknown. Add it under [[stack.image]]"
         )
-        yield Diagnostic(
-            "unknown-version", Level.NOTE, image.cut(image.rfind(":") + 1).at(0), message, image
-        )
+        tag = image.at(image.rfind(":") + 1)
+        yield Diagnostic("unknown-version", Level.NOTE, tag, message, image)
 
 
 def arbitrary_wheels(inventory: Inventory) -> Iterator[Diagnostic]:
@@ -161,9 +159,8 @@ def _values(place: CoupledPlace, repository: RepositoryFiles) -> list[Text]:
         lines = [one for one in repository.text(path).lines() if not re.match(r"\s*(#|//)", one)]
         text = joined(_under(lines, place.under) if place.under else lines, "\n")
         for found in expression.finditer(text):
-            values.append(
-                joined((text.group(found, n + 1) for n in range(expression.groups)), ", ")
-            )
+            parts = (text.group(found, n + 1) for n in range(expression.groups))
+            values.append(joined(parts, ", "))
     return values
 
 

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from testyard.core.model.diagnostic import Diagnostic, Level
@@ -25,8 +25,7 @@ _ABOUT_CUDA = re.compile(
 _ABOUT_CPU = re.compile(r"x86_64|amd64|aarch64|arm64")
 
 
-@dataclass(frozen=True)
-class Mention:
+class Mention(Struct, frozen=True):
     cuda: str  # as 12.8, or 12 where only the major is said
     what: str
     source: Source
@@ -143,36 +142,35 @@ def _missing_builds(
         return
     default = Mention(release.default_cuda, "", torch.source, install)
     if held and default.major not in {one.major for one in held} and not install.guards:
+        last = held[-1]
         message = (
             f"with no wheel index, torch {release.version} comes for CUDA {default.cuda}, "
-            f"but {held[-1].what} has CUDA {held[-1].cuda} ({held[-1].source})"
+            f"but {last.what} has CUDA {last.cuda} ({last.source})"
         )
-        identity, related = (
-            f"torch {default.cuda} on {held[-1].cuda}",
-            (install.source, held[-1].source),
-        )
+        identity, related = f"torch {default.cuda} on {last.cuda}", (install.source, last.source)
         yield Diagnostic("cuda-mismatch", Level.WARNING, torch.source, message, identity, related)
 
 
 def check_cell(environment: StackEnvironment, facts: Facts) -> Iterator[Diagnostic]:
     """A matrix cell names a CUDA without saying whether it is the toolkit's or the wheels'."""
     named = list(_held(environment, facts))
+    if not named:
+        return
+    first = named[0]
     for other in named[1:]:
-        if other.major != named[0].major:
-            message = (
-                f"this cell names CUDA {other.cuda}, and also {named[0].cuda} ({named[0].source})"
-            )
-            identity, related = f"{named[0].cuda} {other.cuda}", (named[0].source,)
+        if other.major != first.major:
+            message = f"this cell names CUDA {other.cuda}, and also {first.cuda} ({first.source})"
+            identity, related = f"{first.cuda} {other.cuda}", (first.source,)
             yield Diagnostic(
                 "cuda-mismatch", Level.WARNING, other.source, message, identity, related
             )
     for install in environment.installs:
         release = newest_torch(install, facts)
-        if not named or not release or not release.cuda:
+        if not release or not release.cuda:
             continue
         if not any(known.startswith(one.cuda) for known in release.cuda for one in named):
             torch = next(one for one in install.packages if one.name == "torch")
-            yield _no_build(release, named[0], torch.source)
+            yield _no_build(release, first, torch.source)
 
 
 def _no_build(

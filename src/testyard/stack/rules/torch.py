@@ -1,9 +1,8 @@
 """Torch against its companions, its Python and the copy that a base image brings."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
-from msgspec import structs
+from msgspec.structs import replace
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
@@ -66,9 +65,8 @@ def check_torch(environment: StackEnvironment, facts: Facts) -> Iterator[Diagnos
             version = version_of(torch.exact or "")
             if version and not version.is_prerelease:
                 message = f"torch {version} is not in the table, so nothing is held against it"
-                yield Diagnostic(
-                    "unknown-version", Level.NOTE, torch.source, f"{message}. {_ADD}", "torch"
-                )
+                message += f". {_ADD}"
+                yield Diagnostic("unknown-version", Level.NOTE, torch.source, message, "torch")
             continue
         python = install.python or (None if environment.pythons else base.get("python"))
         yield from _python(torch, python, facts) if python else ()
@@ -80,6 +78,11 @@ def check_torch(environment: StackEnvironment, facts: Facts) -> Iterator[Diagnos
                 yield from _left_behind(environment, at, torch, name, facts)
 
 
+def _is_beside(one: Install, other: Install) -> bool:
+    """Whether both go into one Python environment, under the same conditions."""
+    return (one.place, one.guards) == (other.place, other.guards)
+
+
 def _left_behind(
     environment: StackEnvironment, at: int, torch: Package, name: str, facts: Facts
 ) -> Iterator[Diagnostic]:
@@ -89,11 +92,7 @@ def _left_behind(
     if name == "triton" or {name, "torch"} & {*names} or _asked_for(install, name):
         return  # torch brings its own triton, and the rest is decided elsewhere
     last = next((one for one in reversed(earlier) if _asked_for(one, name)), None)
-    if (
-        not last
-        or not last.resolves
-        or (last.place, last.guards) != (install.place, install.guards)
-    ):
+    if not last or not last.resolves or not _is_beside(last, install):
         return
     companion = _asked_for(last, name)
     is_kept = environment.contents.get(("pip", name), "removed") != "removed"
@@ -105,7 +104,7 @@ def _later_pair(
     install: Install, torch: Package, name: str, later: list[Install], facts: Facts
 ) -> Iterator[Diagnostic]:
     """A companion that another command pins afterwards, and that stays."""
-    same = [one for one in later if one.place == install.place and one.guards == install.guards]
+    same = [one for one in later if _is_beside(one, install)]
     if any(one.name == "torch" for other in later for one in other.packages):
         return
     last = next((one for one in reversed(same) if _asked_for(one, name)), None)
@@ -114,7 +113,7 @@ def _later_pair(
         for diagnostic in _pair(torch, companion, facts):
             # Triton asks for no torch, so pip lets a later one stand.
             is_override = name == "triton" and diagnostic.severity is Level.ERROR
-            yield structs.replace(diagnostic, severity=Level.WARNING) if is_override else diagnostic
+            yield replace(diagnostic, severity=Level.WARNING) if is_override else diagnostic
 
 
 def _pair(torch: Package, companion: Package, facts: Facts) -> Iterator[Diagnostic]:
@@ -132,7 +131,7 @@ def _pair(torch: Package, companion: Package, facts: Facts) -> Iterator[Diagnost
     if not companion.specifier:
         if torch.exact and takes and name != "triton":
             message = f"{name} is not pinned; with torch {torch.exact} pip should choose {takes}"
-            yield structs.replace(report("unpinned-companion", Level.NOTE, message), identity=name)
+            yield replace(report("unpinned-companion", Level.NOTE, message), identity=name)
         return
     owners = [release for release in table if getattr(release, name) and fits(release)]
     if not owners and companion.exact:
@@ -149,14 +148,11 @@ def _pair(torch: Package, companion: Package, facts: Facts) -> Iterator[Diagnost
         message += f", which takes {takes}" if torch.exact else f"; it needs {owners[-1].version}"
         yield report("torch-companion", Level.ERROR, message)
     elif not is_open and not fits(newest) and not companion.exact:
-        yield report("torch-companion", Level.WARNING, _capped(torch, companion, newest, takes))
-
-
-def _capped(torch: Package, companion: Package, newest: TorchRelease, takes: str) -> str:
-    return (
-        f"torch may be {newest.version} ({torch.source}), which takes {companion.name} {takes}, "
-        f"but {companion.name} is held to {companion.version}: pip must settle for another torch"
-    )
+        message = (
+            f"torch may be {newest.version} ({torch.source}), which takes {name} {takes}, "
+            f"but {name} is held to {companion.version}: pip must settle for another torch"
+        )
+        yield report("torch-companion", Level.WARNING, message)
 
 
 def _python(torch: Package, python: Text, facts: Facts) -> Iterator[Diagnostic]:

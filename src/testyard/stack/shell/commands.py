@@ -3,7 +3,8 @@
 import posixpath
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from testyard.core.model.errors import Source
 from testyard.stack.files import FileSystem, resolve
@@ -48,8 +49,7 @@ class Arguments:
         return bool(self.all(*names))
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(Struct, frozen=True):
     name: str
     words: list[Text]
     env: dict[str, Text]

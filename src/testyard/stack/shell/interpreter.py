@@ -16,7 +16,7 @@ from tree_sitter import Language, Node, Parser, Tree
 from testyard.stack.files import FileSystem, Unreadable, resolve
 from testyard.stack.shell.commands import UNPARSED, Call, child_script, output_of, unwrap
 from testyard.stack.shell.state import Jump, ShellState, Status
-from testyard.stack.shell.words import Expander, Value, any_of, decide, matches
+from testyard.stack.shell.words import Expander, Value, any_of, decide, matches, negated
 from testyard.stack.text import MAX_LENGTH, NO_SOURCE, UNKNOWN, Text, joined
 
 _MAX_STEPS = 20_000
@@ -30,11 +30,7 @@ _MAX_HEREDOC_BYTES = 900
 
 class Shell:
     def __init__(
-        self,
-        fs: FileSystem,
-        env: Mapping[str, Text],
-        folder: str,
-        observe: Callable[[Call], None],
+        self, fs: FileSystem, env: Mapping[str, Text], folder: str, observe: Callable[[Call], None]
     ) -> None:
         self._fs = fs
         self._observe = observe
@@ -192,9 +188,9 @@ class Shell:
         if self._steps > _MAX_STEPS or self._fs.repository.steps > _MAX_STEPS_IN_ALL:
             raise Unreadable("it takes too many steps to follow", self._script.at(node.start_byte))
         parts = [child for child in node.named_children if child.type != "comment"]
+        own = [part for part in parts if part.type.endswith("_redirect")]
         match node.type:
             case "redirected_statement":
-                own = [part for part in parts if part.type.endswith("_redirect")]
                 body = node.child_by_field_name("body")
                 return self._run(body, [*own, *redirects]) if body else Status.LIKELY
             case "list" if len(parts) == 2:
@@ -203,7 +199,6 @@ class Shell:
             case "pipeline":
                 return self._pipeline(parts, redirects)
             case "command":
-                own = [part for part in parts if part.type.endswith("_redirect")]
                 return self._redirected([*own, *redirects], partial(self._command, node))
         if redirects:
             return self._redirected(redirects, lambda _: self._run(node))
@@ -218,8 +213,7 @@ class Shell:
             case "function_definition" if body := node.child_by_field_name("body"):
                 self._state.functions[self._raw(parts[0])] = (body, self._script)
             case "negated_command":
-                answer = self._run_all(parts).answer
-                return Status.of(None if answer is None else not answer)
+                return Status.of(negated(self._run_all(parts).answer))
             case "test_command" | "compound_statement" if node.children[0].type != "{":
                 return self._test(self._raw(node))
             case "subshell":
@@ -410,16 +404,16 @@ class Shell:
         words, prefix = unwrap(words, prefix)
         if not words:
             return Status.LIKELY
-        process, name, args = self._state, posixpath.basename(words[0]), words[1:]
-        if words[0] in process.functions:
-            return self._function(*process.functions[words[0]], args)
+        state, name, args = self._state, posixpath.basename(words[0]), words[1:]
+        if words[0] in state.functions:
+            return self._function(*state.functions[words[0]], args)
         if (status := self._builtin(words[0], args)) is not None:
             return status
-        variables = process.variables.items()
-        env = {k: v for k, v in variables if k in process.exported and isinstance(v, Text)} | prefix
+        variables = state.variables.items()
+        env = {k: v for k, v in variables if k in state.exported and isinstance(v, Text)} | prefix
         if self._child_shell(words, env):
             return Status.LIKELY
-        self._observe(Call(name, words, env, prefix, process.folder, self.guards, self._stdin))
+        self._observe(Call(name, words, env, prefix, state.folder, self.guards, self._stdin))
         output = output_of(name, args, self._stdin, self._read)
         self._stdout.append(Text.unknown(name, words[0].at(0)) if output is None else output)
         for file in args if name == "tee" else ():
@@ -428,7 +422,6 @@ class Shell:
         return Status.MAYBE if name in _QUESTIONS or "-c" in args[:1] else Status.LIKELY
 
     def _builtin(self, name: str, args: list[Text]) -> Status | None:
-        process = self._state
         match name:
             case "exit" | "return" | "break" | "continue":
                 raise Jump(name, failed=name in ("exit", "return") and args not in ([], ["0"]))
@@ -437,9 +430,9 @@ class Shell:
             case "test":
                 return Status.of(decide(args, False, self._exists))
             case "cd" | "pushd" | "popd" | "shift" | "set":
-                process.move(name, args)
+                self._state.move(name, args)
             case "pwd":
-                self._stdout.append(Text(process.folder))
+                self._stdout.append(Text(self._state.folder))
             case "read" | "mapfile" | "readarray" | "getopts":
                 for word in filter(str.isidentifier, [*args, "OPTARG"]):
                     self._set(word, Text.unknown(word))
@@ -513,13 +506,8 @@ def _tree(script: str) -> Tree:
 
 def _parse(script: Text) -> Node:
     # The parser keeps the names of open heredocs in a buffer of 1 KiB, which it checks loosely.
-    if (
-        sum(
-            len(opener) + 6
-            for opener in re.findall(r"""(?<!<)<<(?!<)-?\s*(?:"[^"\n]*|'[^'\n]*|\S*)""", script)
-        )
-        > _MAX_HEREDOC_BYTES
-    ):
+    openers = re.findall(r"""(?<!<)<<(?!<)-?\s*(?:"[^"\n]*|'[^'\n]*|\S*)""", script)
+    if sum(len(opener) + 6 for opener in openers) > _MAX_HEREDOC_BYTES:
         raise Unreadable("it has too many heredocs", script.at(0))
     return _tree(str(script)).root_node
 

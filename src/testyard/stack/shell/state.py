@@ -1,8 +1,9 @@
 """The variables, functions and folder of a shell, and how its last command ended."""
 
-from dataclasses import dataclass, field, replace
 from enum import Enum
 
+from msgspec import Struct
+from msgspec.structs import replace
 from tree_sitter import Node
 
 from testyard.stack.files import resolve
@@ -33,15 +34,14 @@ class Jump(Exception):
         self.failed = failed
 
 
-@dataclass
-class ShellState:
+class ShellState(Struct):
     """What a subshell cannot change for its parent."""
 
     variables: dict[str, Value]
     exported: set[str]
     folder: str
     arguments: list[Text] | None = None
-    functions: dict[str, tuple[Node, Text]] = field(default_factory=dict)
+    functions: dict[str, tuple[Node, Text]] = {}
     folders: tuple[str, ...] = ()
 
     def copy(self) -> "ShellState":
@@ -79,18 +79,16 @@ class ShellState:
 
     def absorb(self, other: "ShellState") -> None:
         for name in self.variables.keys() | other.variables.keys():
-            if self.variables.get(name) != other.variables.get(name):
-                self.variables[name] = _either(name, self.variables.get(name), other.variables)
+            mine, theirs = self.variables.get(name), other.variables.get(name)
+            if mine == theirs:
+                continue
+            if isinstance(mine, list) and isinstance(theirs, list):
+                self.variables[name] = [*(one for one in mine if one in theirs), Text.unknown(name)]
+            else:
+                self.variables[name] = Text.unknown(name)
         self.exported |= other.exported
         self.functions |= other.functions
         if self.folder != other.folder:
             self.folder = Text.unknown("PWD")
         if self.arguments != other.arguments:
             self.arguments = None
-
-
-def _either(name: str, mine: Value | None, others: dict[str, Value]) -> Value:
-    theirs = others.get(name)
-    if isinstance(mine, list) and isinstance(theirs, list):
-        return [*(item for item in mine if item in theirs), Text.unknown(name)]
-    return Text.unknown(name)

@@ -194,7 +194,7 @@ def any_of(answers: Iterable[bool | None]) -> bool | None:
     return True if True in found else None if None in found else False
 
 
-def _negated(answer: bool | None) -> bool | None:
+def negated(answer: bool | None) -> bool | None:
     return None if answer is None else not answer
 
 
@@ -230,16 +230,16 @@ def decide(words: list[Text], patterns: bool, exists: Callable[[Text], bool]) ->
             if word in separators and not depth and 0 < at < len(words) - 1:
                 sides = [decide(side, patterns, exists) for side in (words[:at], words[at + 1 :])]
                 is_or = "||" in separators
-                return any_of(sides) if is_or else _negated(any_of(map(_negated, sides)))
+                return any_of(sides) if is_or else negated(any_of(map(negated, sides)))
     match words:
         case ["!", _, *_]:
-            return _negated(decide(words[1:], patterns, exists))
+            return negated(decide(words[1:], patterns, exists))
         case ["(", *_, ")"]:
             return decide(words[1:-1], patterns, exists)
         case [value] | ["-n", value]:
             return _is_filled(value)
         case ["-z", value]:
-            return _negated(_is_filled(value))
+            return negated(_is_filled(value))
         case ["-f" | "-e" | "-d" | "-r" | "-s" | "-x", path]:
             return exists(path) or None  # the base image may hold it
         case [left, comparison, right]:
@@ -253,7 +253,7 @@ def _is_filled(value: Text) -> bool | None:
 
 def _compare(left: Text, comparison: str, right: Text, patterns: bool) -> bool | None:
     if comparison == "!=":
-        return _negated(_compare(left, "=", right, patterns))
+        return negated(_compare(left, "=", right, patterns))
     if comparison in ("=", "==") and patterns:
         return matches(left, right)
     if not (left.known and right.known):
