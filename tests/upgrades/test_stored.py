@@ -64,7 +64,10 @@ def test_a_run_that_it_left_unfinished_can_be_ended(release, project, command, v
         assert database.execute(launched, [dead]).rowcount
     for marker in project.root.glob(".testyard/runs/2-*/*/cancel"):
         marker.unlink()
-    assert project(command, 2, "--json").json["verdict"] == verdict
+        claim = {"host": socket.gethostname(), "pid": os.getpid(), "born": 1}
+        marker.with_name("claim").write_text(json.dumps(claim))
+    answer = project(command, 2, "--json")
+    assert answer.json.get("verdict") == verdict, answer
     outcomes = project("show", 2, "--json").outcomes
     assert outcomes["test_holds"] == ("passed" if command == "resume" else "not_run")
 
