@@ -59,9 +59,8 @@ class CommandContext:
         return self.read_config(source.root, str(source.start.relative_to(source.root)))
 
     def read_config(self, root: Path, start: str = ".") -> ProjectConfig:
-        return read_config(
-            root, Path(self._site).absolute() if self._site else None, start, _find_gpus
-        )
+        site = Path(self._site).absolute() if self._site else None
+        return read_config(root, site, start, _find_gpus)
 
     @contextlib.contextmanager
     def at_commit(self, revision: str | None) -> Iterator[None]:
@@ -136,9 +135,8 @@ class CommandContext:
         if revision is None:
             return None
         # A private checkout has the commits, but not the names of the user's branches.
-        return git.merge_base(
-            self.source.root, git.commit_of(self.project.root, revision) or revision
-        )
+        commit = git.commit_of(self.project.root, revision)
+        return git.merge_base(self.source.root, commit or revision)
 
     def planner(self, request: Request, base: str | None = None) -> Planner:
         """What is measured against a base is not merged yet, whichever tiers it runs."""
@@ -158,11 +156,8 @@ class CommandContext:
     def recent_runs(self, limit: int) -> list[int]:
         from testyard.core.store.runs import Runs
 
-        project = self.project
-        found = self.has_state and Runs(self.database).latest(
-            project.repository, project.root, limit
-        )
-        if not found:
+        repository, root = self.project.repository, self.project.root
+        if not (found := self.has_state and Runs(self.database).latest(repository, root, limit)):
             raise UsageError("there is no run yet", "Start one with: testyard run")
         return found
 

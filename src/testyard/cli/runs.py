@@ -1,4 +1,7 @@
-"""How the commands that give a verdict follow a run, print it and exit."""
+"""How the commands that give a verdict follow a run, print it and exit.
+
+They call it with the run that `context.py` has started, and it hands that to the engine's owner.
+"""
 
 import os
 import signal
@@ -71,7 +74,8 @@ def follow(
             logs.print(Runs(database).attempts(run.id) if is_detailed else ())
             show_progress(progress)
 
-        return drive(database, run, show, interruption, executors)
+        report = drive(database, run, show, interruption, executors)
+    return against_base(database, run, report)
 
 
 def follow_and_exit(
@@ -85,7 +89,7 @@ def follow_and_exit(
     """Announce a new run, follow it and give its verdict."""
     plan = run.plan
     say("\n".join([*remark_lines(plan.remarks), f"run {run.id}: {summary(plan)}"]), err=True)
-    report = against_base(database, run, follow(database, run, interruption, executors))
+    report = follow(database, run, interruption, executors)
     print_and_exit(plan, report, run.root, junit, as_json)
 
 

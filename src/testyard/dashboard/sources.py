@@ -102,7 +102,7 @@ class LiveRuns:
             known = (a for one in state.shards.values() for a in one.attempts) if state else ()
             # What was read of an attempt before it was given up may not count.
             if state is None or _losses(known) != _losses(attempts):
-                state = RunState(run, [], cancelled=False)
+                state = RunState(run, [])
                 for events in state.shard_events.values():
                     events.unchanged = {}
             state.catch_up(attempts)

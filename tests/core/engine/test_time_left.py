@@ -30,6 +30,6 @@ def test_a_second_attempt_is_judged_by_the_tests_that_remain(
         (folder / "events.jsonl").write_bytes(b"".join(map(ev.encode, events)))
         names = {"run": 1, "stage": stage.name, "shard": shard.name, "number": number}
         attempts.append(Attempt(**names, folder=folder, state=AttemptState(state)))
-    state = RunState(run, attempts, cancelled=False)
+    state = RunState(run, attempts)
     state.shards[shard.name].is_running = True
     assert progress_of(state, []).seconds_left == pytest.approx(left, rel=0.05)

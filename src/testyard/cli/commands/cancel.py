@@ -1,3 +1,5 @@
+"""`testyard cancel` takes a run over, or asks its owner, and waits until it has ended."""
+
 import click
 
 from testyard.cli import options

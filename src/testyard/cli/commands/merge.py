@@ -1,3 +1,5 @@
+"""`testyard merge` joins the results of `run-shard`, through the engine's `saved_plan`."""
+
 from pathlib import Path
 
 import click

@@ -1,3 +1,5 @@
+"""`testyard plan` prints the planner's plan, or saves it for another CI."""
+
 from pathlib import Path
 from typing import Any
 

@@ -1,3 +1,5 @@
+"""`testyard resume` takes up a stored run again, and follows it as `run` does."""
+
 from pathlib import Path
 
 import click
@@ -32,7 +34,5 @@ def command(run_id: int | None, force: bool, junit: Path | None, as_json: bool) 
     interruption = runs.Interruption()
     if run.verdict is Verdict.CANCELLED:
         Runs(context.database).reopen(run.id)
-    report = runs.against_base(
-        context.database, run, runs.follow(context.database, run, interruption)
-    )
+    report = runs.follow(context.database, run, interruption)
     runs.print_and_exit(run.plan, report, run.root, junit, as_json)

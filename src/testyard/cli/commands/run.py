@@ -1,3 +1,5 @@
+"""`testyard run` plans, starts a run, and follows it to its verdict."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 

@@ -1,3 +1,5 @@
+"""`testyard run-shard` runs one shard of a saved plan, through the engine's `saved_plan`."""
+
 from pathlib import Path
 
 import click

@@ -1,3 +1,5 @@
+"""`testyard show` prints a stored run's report, or how the run stands so far."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -40,7 +42,7 @@ def command(
     """Show a run, by default the latest, even if it has not ended. Exits as that run did."""
     from testyard.cli.context import CommandContext
     from testyard.cli.runs import against_base, clear_output, print_and_exit
-    from testyard.core.engine.state import report_of
+    from testyard.core.engine.state import export_artifacts, report_of
     from testyard.core.model.errors import UsageError
     from testyard.core.model.run import Purpose
     from testyard.core.model.units import count
@@ -52,8 +54,6 @@ def command(
     run = context.stored_run(run_id)
     report = report_of(context.database, run)
     if artifacts:
-        from testyard.core.engine.state import export_artifacts
-
         if run.pruned:
             raise UsageError(f"the artifacts of run {run.id} have been pruned")
         copied = export_artifacts(context.database, run, artifacts)
@@ -68,9 +68,8 @@ def command(
         click.echo(f"To follow or finish it: testyard resume {run.id}", err=True)
     # The server's runs have no working tree, so their ids are given as in any checkout.
     root = run.root if run.provenance.purpose in (Purpose.LOCAL, Purpose.MERGE) else Path()
-    print_and_exit(
-        run.plan, against_base(context.database, run, report), root, junit, as_json, everything
-    )
+    report = against_base(context.database, run, report)
+    print_and_exit(run.plan, report, root, junit, as_json, everything)
 
 
 def _list_runs(context: "CommandContext", as_json: bool) -> None:

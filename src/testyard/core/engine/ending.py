@@ -14,16 +14,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec import structs
 from sqlalchemy import Connection
 
+from testyard.core.engine import standing
 from testyard.core.engine.events import EventsByShard, ShardEvents
 from testyard.core.engine.lost import LostTests
 from testyard.core.engine.reuse import ReuseRecord, save_record
-from testyard.core.engine.standing import (
-    StandingFailures,
-    failures_of,
-    save_failures,
-    unlifted,
-    untested,
-)
 from testyard.core.engine.verdict import StageReport, by_stage, with_remarks
 from testyard.core.model.history import (
     NEGLIGIBLE,
@@ -68,17 +62,25 @@ def save_ending(
     shard_events: EventsByShard,
     report: Report,
     records: Mapping[str, ReuseRecord],
-    standing: Mapping[str, StandingFailures],
+    liftable: Mapping[str, standing.StandingFailures],
 ) -> Report:
-    """`records` and `standing`, the failures that the run could lift, are by stage."""
-    attempts = Runs(database).attempts(run.id)
+    """`records` and `liftable`, the failures that stand and that it could lift, are by stage."""
+    plan, origin, attempts = run.plan, run.provenance, Runs(database).attempts(run.id)
     with TestedFiles(run) as files, database.write() as connection, counting(connection, run.id):
         lost = LostTests(run, shard_events, report, files)
-        repository, kinds = run.provenance.repository, {one.hardware for one in run.plan.stages}
-        known = {hardware: load_history(connection, repository, hardware) for hardware in kinds}
-        report = with_remarks(run.plan, report, lost.settle(connection, known))
-        report = _save_failures(connection, run, shard_events, report, standing, known)
-        _save_stages(connection, run, attempts, shard_events, report, known)
+        kinds = {one.hardware for one in plan.stages}
+        known = {kind: load_history(connection, origin.repository, kind) for kind in kinds}
+        report = with_remarks(plan, report, lost.settle(connection, known))
+        report = _save_failures(connection, run, shard_events, report, liftable, known)
+        reports = by_stage(plan, report)
+        for stage in plan.stages:
+            own, history = reports[stage.name], known[stage.hardware]
+            launched = [one for one in attempts if one.stage == stage.name]
+            summary = _stage_result(plan, stage, own, launched, shard_events, history)
+            save_stage_result(connection, run.id, summary, _fixture_results(stage, shard_events))
+            if origin.trusted:
+                news = learn(stage, shard_events, history)
+                save_history(connection, origin.repository, stage.hardware, news)
         for name, record in records.items():
             save_record(connection, run.id, name, record)
         seconds = report.seconds or time.time() - run.created
@@ -93,26 +95,26 @@ def _save_failures(
     run: Run,
     shard_events: EventsByShard,
     report: Report,
-    standing: Mapping[str, StandingFailures],
+    earlier: Mapping[str, standing.StandingFailures],
     known: Mapping[str, History],
 ) -> Report:
     reports, remarks = by_stage(run.plan, report), list[Remark]()
     for stage in run.plan.stages:
-        results, before = reports[stage.name].results, standing.get(stage.name, {})
+        results, before = reports[stage.name].results, earlier.get(stage.name, {})
         # Only a whole run has the tests that a crash had parted from those before it.
         is_whole = not run.plan.request.picks_tests
         liftable = {test: one for test, one in before.items() if is_whole or not one.ended_process}
         if not (is_whole and stage.whole):  # `verify` has then judged only a part
             liftable.pop(VERIFY, None)
-        failures = failures_of(stage, shard_events, results, liftable)
+        failures = standing.failures_of(stage, shard_events, results, liftable)
         if run.provenance.trusted:
             news = _flakes(stage, shard_events, failures.lifted, known[stage.hardware])
             save_history(connection, run.provenance.repository, stage.hardware, news)
         if run.plan.request.selection.accept_lost:
-            lifted = (*failures.lifted, *untested(results, before))
+            lifted = (*failures.lifted, *standing.untested(results, before))
             failures = structs.replace(failures, lifted=lifted)
-        save_failures(connection, run.id, stage.name, failures)
-        remarks += unlifted(stage.name, results, before, failures)
+        standing.save_failures(connection, run.id, stage.name, failures)
+        remarks += standing.unlifted(stage.name, results, before, failures)
     return with_remarks(run.plan, report, remarks)
 
 
@@ -129,27 +131,6 @@ def _flakes(
             if tries[-1].outcome == "passed" and (tries[-1].reruns or was_retried):
                 tests.add(test)
     return History(flakes={test: (*known.flakes.get(test, ())[-1:], time.time()) for test in tests})
-
-
-def _save_stages(
-    connection: Connection,
-    run: Run,
-    attempts: list[Attempt],
-    shard_events: EventsByShard,
-    report: Report,
-    known: Mapping[str, History],
-) -> None:
-    """Stores each stage's summary, and what it has taught."""
-    repository, reports = run.provenance.repository, by_stage(run.plan, report)
-    for stage in run.plan.stages:
-        own, history = reports[stage.name], known[stage.hardware]
-        launched = [one for one in attempts if one.stage == stage.name]
-        summary = _stage_result(run.plan, stage, own, launched, shard_events, history)
-        save_stage_result(connection, run.id, summary, _fixture_results(stage, shard_events))
-        if run.provenance.trusted:
-            save_history(
-                connection, repository, stage.hardware, learn(stage, shard_events, history)
-            )
 
 
 def _stage_result(
@@ -169,7 +150,6 @@ def _stage_result(
     retried = sum(one.seconds for some in tries for one in some[:-1])
     retried += sum(t.seconds for s in stage.shards for t in shard_events[s.name].trials.values())
     reused = [one.id for one in report.results if one.outcome is Outcome.REUSED]
-    verdict = report.verdict
     ran_once = len(attempts) == len(began) == len(stage.shards) and not (reused or retried)
     return StageResult(
         stage=stage.name,
@@ -177,7 +157,7 @@ def _stage_result(
         hardware=stage.hardware,
         gpus=_gpus(stage, by_shard),
         shards=len(stage.shards),
-        verdict=verdict,
+        verdict=report.verdict,
         tests=len(report.results),
         failed=sum(one.outcome.is_failure for one in report.results),
         seconds=_wall(began),
@@ -188,7 +168,7 @@ def _stage_result(
         retried=retried,
         reused=sum(known.tests.get(test, Timing()).seconds or 0 for test in reused),
         is_whole=bool(began and ran_once and stage.whole and not plan.request.picks_tests)
-        and verdict is Verdict.PASSED,
+        and report.verdict is Verdict.PASSED,
     )
 
 
@@ -255,12 +235,9 @@ def learn(stage: StagePlan, shard_events: EventsByShard, known: History) -> Hist
                 changes.startups[key] = known.startups.get(key, Timing()).with_sample(min(started))
             tests = [test for collected in found for test in collected.tests]
             if len(tests) == found[0].total:
-                members = members_by_key(step.suite, tests)
-                changes.members.update(
-                    (key, tests)
-                    for key, tests in members.items()
-                    if known.members.get(key) != tests
-                )
+                for key, members in members_by_key(step.suite, tests).items():
+                    if known.members.get(key) != members:
+                        changes.members[key] = members
     return changes
 
 

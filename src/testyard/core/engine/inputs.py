@@ -74,10 +74,8 @@ class Inputs:
         args = () if stage.config.is_command else self._run.plan.request.pytest_args
         is_here = has_real_gpus(stage) and executor_of(stage.pool).is_local
         hardware = (stage.pool, stage.devices, self._drivers if is_here else None)
-        where = (
-            self._run.snapshot is None,
-            [step.suite.cwd for step in stage.steps[:1] if isinstance(step, PytestStep)],
-        )
+        first_cwd = [step.suite.cwd for step in stage.steps[:1] if isinstance(step, PytestStep)]
+        where = (self._run.snapshot is None, first_cwd)
         variables = [os.environ.get(name) for name in _VARIABLES]
         outside = (variables, self._compiled_in_place(stage))
         return digest_of((tree, stage.config, args, software, artifacts, hardware, where, outside))
@@ -173,12 +171,10 @@ class Inputs:
 
     def _python_path(self, stage: StagePlan) -> Iterator[str]:
         entries = stage.config.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
-        places = sorted(
-            {step.suite.cwd if isinstance(step, PytestStep) else "." for step in stage.steps}
-        )
+        places = {step.suite.cwd if isinstance(step, PytestStep) else "." for step in stage.steps}
         for entry in filter(None, entries.split(os.pathsep)):
             if os.path.isabs(entry) or not self._run.snapshot:  # or else it lies in the copy
-                yield from (str(self._run.root / place / entry) for place in places)
+                yield from (str(self._run.root / place / entry) for place in sorted(places))
 
     def _folder_stamp(self, folder: str, is_needed: bool) -> str:
         """Of what Python may import from it, unless the tree's digest holds that."""
@@ -190,9 +186,8 @@ class Inputs:
         try:
             return stamp_of_all(path, leave_out=(top, self._supplier.home))
         except TooManyFiles:
-            raise Unseen(
-                f"Python imports from {folder}, which has over {MAX_FILES:,} files"
-            ) from None
+            why = f"Python imports from {folder}, which has over {MAX_FILES:,} files"
+            raise Unseen(why) from None
 
     def _may_execute(self, python: str) -> bool:
         """The tested tree does not choose what the server runs under its own account."""

@@ -34,6 +34,8 @@ from testyard.worker.folder import AttemptFolder
 from testyard.worker.gpus import VISIBLE
 from testyard.worker.image import archive_name
 
+_INSIDE = AttemptFolder(Path())  # A job names its files relative to its own folder.
+
 
 class RunSettings(Struct, frozen=True):
     """What the jobs of one run have in common."""
@@ -69,15 +71,12 @@ class Supplier:
     """Passes on what flows between the stages of one run."""
 
     def __init__(self, home: Path, state: RunState) -> None:
+        run = state.run
+        self._state, self._run, self._plan = state, run, run.plan
         self.home = home
-        self._state = state
-        self._run = state.run
-        self._plan = state.run.plan
         self.artifacts = Artifacts(home)
-        run = self._run
-        self.settings = RunSettings(
-            run.root, run.python, run.seed, run.snapshot, run.provenance.commit
-        )
+        commit = run.provenance.commit
+        self.settings = RunSettings(run.root, run.python, run.seed, run.snapshot, commit)
 
     def run_folder(self, pool: Pool) -> Path:
         run = self._run
@@ -110,14 +109,12 @@ class Supplier:
             env={"TESTYARD_RUN": str(self._run.id)},
         )
         folder = shard.attempts[-1].folder
-        send_job(executor, folder, self.settings, stage, shard.shard, shard.events, supplies)
+        _send_job(executor, folder, self.settings, stage, shard.shard, shard.events, supplies)
 
     def hold(self, stage: StagePlan) -> float:
         """How long a job that has failed is kept, for `--debug`."""
-        is_needed = self._plan.is_needed(stage)
-        return (
-            stage.config.debug_hold if self._plan.request.selection.debug and not is_needed else 0
-        )
+        is_held = self._plan.request.selection.debug and not self._plan.is_needed(stage)
+        return stage.config.debug_hold if is_held else 0
 
     def arriving(self, stage: StagePlan) -> Iterator[tuple[str, Artifact]]:
         """By shard: the artifacts of the stages that this one needs or comes after."""
@@ -162,10 +159,8 @@ class Supplier:
     def take_artifacts(self, shard: ShardState) -> list[str]:
         """Returns those that have not arrived whole."""
         folder = AttemptFolder(shard.attempts[-1].folder).artifacts
-        found = shard.events.artifacts.values()
-        return [
-            one.path for one in found if not self.artifacts.take(folder / one.digest, one.digest)
-        ]
+        found, take = shard.events.artifacts.values(), self.artifacts.take
+        return [one.path for one in found if not take(folder / one.digest, one.digest)]
 
     def discard_snapshot(self, executors: Mapping[str, Executor]) -> None:
         if self._run.snapshot:
@@ -199,13 +194,13 @@ def run_attached(
 ) -> None:
     """Run a shard that belongs to no stored run, and so has no reconciler, and wait for it."""
     executor = AttachedExecutor(os.environ)
-    send_job(executor, folder, settings, stage, shard, ShardEvents(stage.name), supplies)
+    _send_job(executor, folder, settings, stage, shard, ShardEvents(stage.name), supplies)
     attempt = Attempt(run=0, stage=stage.name, shard=shard.name, number=1, folder=folder)
     executor.launch(Launch(attempt, stage, shard))
     executor.wait()
 
 
-def send_job(
+def _send_job(
     executor: Executor,
     folder: Path,
     settings: RunSettings,
@@ -215,42 +210,31 @@ def send_job(
     supplies: Supplies,
 ) -> None:
     """`events` holds what the shard's earlier attempts have reported."""
-    inside = AttemptFolder(Path())  # The job names its files relative to its folder.
     files: dict[str, File | bytes] = {
-        str(inside.inputs / one.shard / one.path): file for one, file in supplies.inputs.items()
+        str(_INSIDE.inputs / one.shard / one.path): file for one, file in supplies.inputs.items()
     }
     if any("{list_file}" in arg for arg in stage.config.args):
         files[jobs.LIST_FILE] = "".join(f"{line}\n" for line in stage.listed).encode()
-    snapshot = settings.snapshot
-    tree = inside.copy / snapshot.prefix if snapshot else settings.root
-    job = _job(settings, tree, stage, shard, events, supplies)
-    if snapshot:
+    job = _job(settings, stage, shard, events, supplies)
+    if snapshot := settings.snapshot:
         archive = executor.send_snapshot(Path(snapshot.archive), stage.pool, folder)
         job = dataclasses.replace(job, snapshot=archive, original=snapshot.original)
     executor.send(folder, json.dumps(job, default=vars).encode(), files)
 
 
 def _job(
-    settings: RunSettings,
-    tree: Path,
-    stage: StagePlan,
-    shard: Shard,
-    events: ShardEvents,
-    supplies: Supplies,
+    settings: RunSettings, stage: StagePlan, shard: Shard, events: ShardEvents, supplies: Supplies
 ) -> jobs.Job:
     config, survey = stage.config, supplies.survey
+    tree = _INSIDE.copy / settings.snapshot.prefix if settings.snapshot else settings.root
     # What a command made is lost with its attempt, so it must be made again.
-    makes_something = bool(config.artifacts or config.dockerfile)
-    again = {
-        step.name for step in stage.steps if makes_something and not step.reports_tests
-    } - events.failing
+    makers = stage.steps if config.artifacts or config.dockerfile else ()
+    again = {step.name for step in makers if not step.reports_tests} - events.failing
     steps = [stage.steps[at] for at in shard.steps]
     standing = with_cut_short(supplies.suspects, events)
     suspects, companies = as_suspects({t: one for t, one in standing.items() if t != jobs.VERIFY})
     in_company = {test for company in companies for test in company}
-    first = [
-        step.name for step in steps if any(holds(step, shard.index, t) for t in supplies.suspects)
-    ]
+    first = (s.name for s in steps if any(holds(s, shard.index, t) for t in supplies.suspects))
     finished = (one for tries in (events.trials.values(), *events.tries.values()) for one in tries)
     has_output = config.verify or any("{output_dir}" in arg for arg in config.args)
     verify = jobs.CommandStep(jobs.VERIFY, config.timeout, (*jobs.SHELL, config.verify or ""))

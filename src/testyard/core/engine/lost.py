@@ -109,10 +109,8 @@ class LostTests:
         lost: dict[str, str] = {}
         origin = self._run.provenance
         for file in {*files, *passed}:
-            path, known = (
-                posixpath.join(step.suite.root, file),
-                files.setdefault(file, _FilePasses()),
-            )
+            path = posixpath.join(step.suite.root, file)
+            known = files.setdefault(file, _FilePasses())
             digest = self._files.digest(path)
             if not digest and self._files.is_not_checked_out(path):
                 digest = next(reversed(known.versions), None)
@@ -262,12 +260,13 @@ def lost_gpus(database: Database, run: Run, report: Report) -> Iterator[Remark]:
     """A stage that takes whatever GPUs it finds must not pass on the CPU since they have broken."""
     if any(executor_of(one.pool).is_local and takes_what_it_finds(one) for one in run.plan.stages):
         yield from (Remark(Severity.NOTE, why) for why in passed_over(os.environ))
+    with_passes = select(passed_tests.c.hardware).filter_by(repository=run.provenance.repository)
     for planned in run.plan.stages:
         stage, pool = planned.config, planned.pool
         if stage.gpus is not None or planned.devices or not executor_of(pool).is_local:
             continue
         with database.read() as connection:
-            kinds = _hardware_with_passes(connection, run.provenance.repository, stage.name)
+            kinds = set(connection.scalars(with_passes.filter_by(stage=stage.name)))
         if not (kinds := {one for one in kinds if not one.startswith(("cpu", SIMULATED))}):
             continue
         skips = sum(
@@ -299,8 +298,3 @@ def _save_passes(connection: Connection, key: _PassesKey, passes: _Passes) -> No
     body = zlib.compress(msgspec.json.encode(passes), 1)
     connection.execute(delete(passed_tests).filter_by(**key._asdict()))
     connection.execute(insert(passed_tests).values(**key._asdict(), body=body))
-
-
-def _hardware_with_passes(connection: Connection, repository: str, stage: str) -> set[str]:
-    query = select(passed_tests.c.hardware).filter_by(repository=repository, stage=stage)
-    return set(connection.scalars(query))

@@ -38,20 +38,11 @@ from testyard.core.model.run import (
 )
 from testyard.core.model.stage import Count
 from testyard.core.model.units import Bytes, Seconds, count, format_size
+from testyard.core.store import schema
 from testyard.core.store.database import Database
 from testyard.core.store.results import decode_remarks
 from testyard.core.store.runs import RUNS_READ, Runs
-from testyard.core.store.schema import (
-    attempts,
-    bisections,
-    fixture_results,
-    metrics,
-    pipelines,
-    plans,
-    results,
-    runs,
-    standing_failures,
-)
+from testyard.core.store.schema import attempts, bisections, pipelines, plans, runs
 from testyard.worker.image import archive_name, tag_of
 from testyard.worker.job import Unavailable
 from testyard.worker.launch import find_runtime
@@ -155,7 +146,9 @@ class Pruner:
         self._done = Pruned(problems=remover.problems)
 
     def prune(self) -> Pruned:
-        if not (runs := self._stored()):  # then the files are those of another database
+        if not (
+            runs := _stored_runs(self._database)
+        ):  # then the files are those of another database
             return self._done
         for run in sorted(runs, key=lambda run: not run.is_active):
             self._decide(run)
@@ -169,13 +162,9 @@ class Pruner:
         self._remove(self._going.own)
         return self._done
 
-    def _stored(self) -> list[_StoredRun]:
-        with self._database.read() as connection:
-            return _stored_runs(connection, self._database.home)
-
     def _keep_newly_used(self, ended: set[int]) -> None:
         """Deciding can take minutes, in which a build may have come to an old image again."""
-        for run in self._stored():
+        for run in _stored_runs(self._database):
             if run.is_active or run.id not in ended:
                 self._kept.add(_files_of(self._database, run))
 
@@ -260,18 +249,20 @@ class Pruner:
                 self._done.image_tags.append(tag)
 
 
-def _stored_runs(connection: Connection, home: Path) -> list[_StoredRun]:
+def _stored_runs(database: Database) -> list[_StoredRun]:
     """Latest first."""
     folders: dict[int, set[str]] = defaultdict(set)
     images: dict[int, set[str]] = defaultdict(set)
     query = select(attempts.c.run, attempts.c.folder, attempts.c.image)
-    for run, folder, image in connection.execute(query):
-        folders[run].add(folder.rpartition("/")[0])
-        images[run] |= {image} if image else set()
+    every = select(runs, _is_active().label("is_active"))
+    with database.read() as connection:
+        for run, folder, image in connection.execute(query):
+            folders[run].add(folder.rpartition("/")[0])
+            images[run] |= {image} if image else set()
+        rows = connection.execute(every.order_by(runs.c.created.desc(), runs.c.id.desc())).all()
     later: Counter[object] = Counter()
     found = []
-    every = select(runs, _is_active().label("is_active"))
-    for row in connection.execute(every.order_by(runs.c.created.desc(), runs.c.id.desc())):
+    for row in rows:
         line = (row.repository, row.purpose, row.branch)
         later[line] += row.verdict is not None
         snapshot = row.snapshot and msgspec.json.decode(row.snapshot, type=Snapshot)
@@ -283,7 +274,7 @@ def _stored_runs(connection: Connection, home: Path) -> list[_StoredRun]:
             is_baseline=row.purpose in _BASELINES and later[line] <= RUNS_READ,
             pruned=row.pruned and Gone(row.pruned),
             snapshot=Path(snapshot.archive) if snapshot else None,
-            folders={home / folder for folder in folders[row.id]},
+            folders={database.home / folder for folder in folders[row.id]},
             images=images[row.id],
         )
         found.append(stored)
@@ -317,7 +308,7 @@ def _files_of(database: Database, stored: _StoredRun) -> _RunFiles:
     run = runs.get(stored.id)
     makers = {s.name: s for s in run.plan.stages if s.config.artifacts or s.config.dockerfile}
     attempts = [one for one in runs.attempts(run.id) if one.stage in makers] if makers else []
-    state = RunState(run, attempts, cancelled=False)
+    state = RunState(run, attempts)
     supplier = Supplier(database.home, state)
     for stage in makers.values():
         for events in (shard.events for shard in state.by_stage[stage.name]):
@@ -353,7 +344,7 @@ def mark_pruned(connection: Connection, run_id: int, gone: Gone) -> bool:
 
 def _delete_results(connection: Connection, run_id: int) -> None:
     """All that grows with the number of tests. Pipelines and findings still refer to the rest."""
-    for table in (results, metrics, fixture_results, standing_failures):
+    for table in (schema.results, schema.metrics, schema.fixture_results, schema.standing_failures):
         connection.execute(delete(table).filter_by(run=run_id))
     packed = connection.execute(select(plans.c.plan).filter_by(run=run_id)).scalar_one()
     plan = msgspec.json.decode(zlib.decompress(packed), type=Plan, dec_hook=decode_step)

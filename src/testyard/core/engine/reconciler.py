@@ -15,25 +15,13 @@ from pathlib import Path
 
 from msgspec import structs
 
+from testyard.core.engine import standing, working_tree
 from testyard.core.engine.ending import save_ending
 from testyard.core.engine.jobs import Supplier, Supplies
 from testyard.core.engine.lost import lost_gpus
 from testyard.core.engine.reuse import Reuser
-from testyard.core.engine.standing import (
-    EarlierFailure,
-    last_failures,
-    load_standing,
-    seconds_of_company,
-    suspects_of,
-)
 from testyard.core.engine.state import RunState, ShardState
 from testyard.core.engine.verdict import with_remarks
-from testyard.core.engine.working_tree import (
-    TreeChanges,
-    borrowed_sources,
-    changes_during,
-    watch_writes,
-)
 from testyard.core.executors import executor_of
 from testyard.core.executors.base import Executor, JobStatus, Launch, Refused, Waiting
 from testyard.core.model.plan import StagePlan
@@ -68,17 +56,17 @@ class Reconciler:
         self._runs = Runs(database)
         self._run = run
         self._executors = {name: executors[name] for name in run.plan.executors}
-        self._writes = watch_writes(run)
-        self.state = RunState(run, self._runs.attempts(run.id), cancelled=False)
+        self._writes = working_tree.watch_writes(run)
+        self.state = RunState(run, self._runs.attempts(run.id))
         self._supplier = Supplier(database.home, self.state)
-        self._standing = load_standing(database, run)
+        self._standing = standing.load_standing(database, run)
         self._reuser = Reuser(database, self.state, self._supplier, self._standing)
         with database.read() as connection:
-            self._last_failures = last_failures(connection, run)
+            self._last_failures = standing.last_failures(connection, run)
         self._suspects_go_first = bool(run.provenance.change or run.plan.request.selection.reuses)
         names = {*self._standing, *self._last_failures} if self._suspects_go_first else ()
         failures = {n: {*self._standing.get(n, ()), *self._last_failures.get(n, ())} for n in names}
-        for name, tests in suspects_of(run.plan, failures).items():
+        for name, tests in standing.suspects_of(run.plan, failures).items():
             self.state.shards[name].suspects = tests
         self._cancelled: set[Path] = set()  # the folders of the attempts that we have told to stop
         stages = self.state.by_stage
@@ -102,23 +90,18 @@ class Reconciler:
         return state.is_finished(stops)
 
     def finish(self, resumable: bool) -> Report:
-        run = self._run
-        notes = [
-            f"the node {node} is avoided for now: {why}" for node, why in self._avoided.items()
-        ]
-        attempts = self._runs.attempts(run.id)
-        tree = changes_during(run, attempts, self.state.shard_events, self._writes)
+        run, events = self._run, self.state.shard_events
+        notes = (f"the node {n} is avoided for now: {why}" for n, why in self._avoided.items())
+        tree = working_tree.changes_during(run, self._runs.attempts(run.id), events, self._writes)
         report = self.state.report(tuple(Remark(Severity.NOTE, note) for note in notes))
         remarks = [*self._reuser.remarks, *tree.remarks, *lost_gpus(self._database, run, report)]
-        remarks += (borrowed := list(borrowed_sources(run, self.state.shard_events)))
+        remarks += (borrowed := list(working_tree.borrowed_sources(run, events)))
         if borrowed:
-            tree = TreeChanges(has_changed=True, was_written=True)
+            tree = working_tree.TreeChanges(has_changed=True, was_written=True)
         report = with_remarks(run.plan, report, remarks)
         records = self._reuser.records(report, tree)
-        standing = {} if tree.has_changed else self._standing
-        report = save_ending(
-            self._database, run, self.state.shard_events, report, records, standing
-        )
+        liftable = {} if tree.has_changed else self._standing
+        report = save_ending(self._database, run, events, report, records, liftable)
         if not (resumable and report.verdict is Verdict.CANCELLED):
             self._supplier.discard_snapshot(self._executors)
         return report
@@ -163,7 +146,7 @@ class Reconciler:
                 attempt = structs.replace(attempt, faulty_node=status.node)
             self.news.append(f"{shard.shard.name} lost an attempt: {reason}")
             self._close(shard, attempt, AttemptState.LOST, reason)
-        was_lost = shard.attempts[-1].state is AttemptState.LOST
+        was_lost = shard.last_state is AttemptState.LOST
         self._executors[shard.stage.pool.executor].clean_up(attempt, was_lost)
 
     def _close(
@@ -173,21 +156,20 @@ class Reconciler:
         self._runs.update_attempt(attempt, shard.events.packages)
         shard.close(attempt)
 
-    def _cancel(self, executor: str, stops: dict[str, str]) -> None:
-        doomed = [
-            shard for shard in self._on(executor) if shard.active and shard.stage.name in stops
-        ]
+    def _cancel(self, name: str, stops: dict[str, str]) -> None:
+        executor = self._executors[name]
+        doomed = [one for one in self._on(name) if one.active and one.stage.name in stops]
         for shard in doomed:
             attempt = shard.attempts[-1]
             self._cancelled.add(attempt.folder)
-            self._executors[executor].tell_to_stop(attempt)
+            executor.tell_to_stop(attempt)
             if shard.is_launched:
                 continue
-            if (found := self._executors[executor].find(attempt)) is None:
+            if (found := executor.find(attempt)) is None:
                 self._close(shard, attempt, AttemptState.CANCELLED)
             else:
                 self._record_launch(shard, found)
-        self._executors[executor].cancel([one.attempts[-1] for one in doomed if one.is_launched])
+        executor.cancel([one.attempts[-1] for one in doomed if one.is_launched])
 
     def _advance(self, shards: list[ShardState], stops: dict[str, str]) -> None:
         """Launch a stage's shards: first those that failed last time, then the longest."""
@@ -242,11 +224,12 @@ class Reconciler:
         avoided = avoided_nodes(self._runs) if not executor_of(stage.pool).is_local else {}
         self.news += (f"avoiding {n}: {avoided[n]}" for n in avoided.keys() - self._avoided.keys())
         self._avoided |= avoided
-        avoid = {*avoided, *_nodes_tried(shard.attempts)}
+        # Where it has lost attempts: the node at fault if that is known, and else all of them.
+        avoid = {*avoided, *filter(None, (one.faulty_node or one.node for one in shard.losses))}
         slots = self._run.plan.request.slots or 1
         extra = self._supplier.hold(stage)
         if any(one.timed_out for one in shard.losses):
-            extra += seconds_of_company(shard.events)  # or it would get no further
+            extra += standing.seconds_of_company(shard.events)  # or it would get no further
         secrets = {k: v for k, v in self._secrets.items() if k in stage.config.secrets}
         launch = Launch(attempt, stage, shard.shard, avoid, extra, slots, secrets)
         return self._slots.launch(executor, launch)
@@ -255,7 +238,7 @@ class Reconciler:
         offer = self._reuser.offer(stage)
         # With passes on offer the tree is unchanged, and what does not stand needs no trial.
         last = {} if offer.passed else self._last_failures.get(stage.name, {})
-        suspects = {test: EarlierFailure(0, reason) for test, reason in last.items()}
+        suspects = {test: standing.EarlierFailure(0, reason) for test, reason in last.items()}
         return Supplies(
             reuse=offer.passed,
             reuse_driver=offer.driver,
@@ -334,9 +317,3 @@ def avoided_nodes(runs: Runs) -> dict[str, str]:
     """Those that have failed again and again of late, each with its last fault."""
     faults = runs.faults_by_node(since=time.time() - AVOIDED_FOR)
     return {node: reasons[-1] for node, reasons in faults.items() if len(reasons) > _FAULTS_ALLOWED}
-
-
-def _nodes_tried(attempts: list[Attempt]) -> set[str]:
-    """Where a shard has lost attempts: the node at fault if that is known, and else all."""
-    lost = (attempt for attempt in attempts if attempt.state is AttemptState.LOST)
-    return {node for attempt in lost if (node := attempt.faulty_node or attempt.node)}

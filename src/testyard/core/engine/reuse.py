@@ -49,11 +49,11 @@ _NO_NEWS = (Outcome.NOT_RUN, Outcome.WAIVED, Outcome.UNFIT)
 class ReuseRecord(Struct, frozen=True):
     """What a stage leaves for later runs with equal inputs."""
 
-    passed: dict[str, int]  # the run in which each test really ran
-    not_passed: dict[str, bool]  # whether each failed
-    collections: dict[str, dict[str, str | None]]  # by suite: each test, and its waiver if any
-    artifacts: dict[str, tuple[ev.Artifact, ...]]  # by shard
-    image: str | None
+    passed: dict[str, int] = {}  # the run in which each test really ran
+    not_passed: dict[str, bool] = {}  # whether each failed
+    collections: dict[str, dict[str, str | None]] = {}  # by suite: each test, and its waiver if any
+    artifacts: dict[str, tuple[ev.Artifact, ...]] = {}  # by shard
+    image: str | None = None
     groups: dict[str, list[list[str]]] = {}  # by suite: the tests that depend on each other
     targets: tuple[str, ...] = ()  # its passes lacked the other tests, so they serve only these
     loaded: dict[str, str] = {}  # the stamps of the files beyond the tree that its tests imported
@@ -62,7 +62,7 @@ class ReuseRecord(Struct, frozen=True):
 
     def without_passes(self) -> "ReuseRecord":
         """What did not pass stays, or an older pass of the same test would count again."""
-        return ReuseRecord({}, self.not_passed, {}, {}, None, driver=self.driver)
+        return ReuseRecord(not_passed=self.not_passed, driver=self.driver)
 
 
 class Offer(Struct, frozen=True):
@@ -116,10 +116,8 @@ class Reuser:
         return {one.events.driver for one in self._on_same_pool(shard) if one.events.driver}
 
     def _on_same_pool(self, shard: ShardState) -> Iterator[ShardState]:
-        shards, pool = self._state.shards.values(), shard.stage.pool.name
-        return (
-            one for one in shards if one.stage.pool.name == pool and one.shard.resources.devices
-        )
+        with_gpus = (one for one in self._state.shards.values() if one.shard.resources.devices)
+        return (one for one in with_gpus if one.stage.pool.name == shard.stage.pool.name)
 
     def _make_offer(self, stage: StagePlan) -> Offer:
         run, flags = self._run, self._run.plan.request.selection
@@ -163,14 +161,13 @@ class Reuser:
 
     def _offer_from(self, stage: StagePlan, records: list[ReuseRecord], lost: set[str]) -> Offer:
         failed: dict[str, bool] = {}
-        collections: dict[str, dict[str, str | None]] = {}
-        groups: dict[str, list[list[str]]] = {}
-        loaded = self._loaded[stage.name] = {}
+        known = ReuseRecord()
         for record in reversed(records):  # the latest word on a test counts
-            collections |= record.collections
-            groups |= record.groups
-            loaded |= record.loaded
+            known.collections.update(record.collections)
+            known.groups.update(record.groups)
+            known.loaded.update(record.loaded)
             failed |= dict.fromkeys(record.passed, False) | record.not_passed
+        self._loaded[stage.name] = known.loaded
         barred = {*lost, *self._standing.get(stage.name, ())}
         for state, report in self._unfinished:
             if _has_fault(r for s in state.by_stage.get(stage.name, ()) for r in s.events.remarks):
@@ -183,11 +180,8 @@ class Reuser:
         latest = records[0]
         streams = {}
         for shard in stage.shards:
-            events = [
-                e
-                for at in shard.steps
-                for e in _replay(stage.steps[at], shard, passed, collections, groups)
-            ]
+            steps = (stage.steps[at] for at in shard.steps)
+            events = [event for step in steps for event in _replay(step, shard, passed, known)]
             if stage.config.verify:
                 events.append(ev.reused(VERIFY, passed[VERIFY]) if VERIFY in passed else None)
             if None not in events:
@@ -201,9 +195,7 @@ class Reuser:
         is_remote = has_real_gpus(stage) and not executor_of(stage.pool).is_local
         driver = latest.driver or "" if is_remote else None
         if stage.config.artifacts or stage.config.dockerfile:  # half of what it makes is no use
-            is_whole = (
-                len(streams) == len(stage.shards) and streams.keys() == latest.artifacts.keys()
-            )
+            is_whole = {s.name for s in stage.shards} == streams.keys() == latest.artifacts.keys()
             is_usable = is_whole and self._products_exist(stage, latest)
             return Offer(streams=streams, driver=driver) if is_usable else Offer()
         if stage.config.verify:  # a shard that runs at all must give it the output of every test
@@ -236,10 +228,8 @@ class Reuser:
             try:
                 if tree.was_written:
                     raise Unseen(f"the working tree was written during run {self._run.id}")
-                loaded = self._loaded.get(name, {}) | self._inputs.loaded(
-                    stage, shard_events, tree.files
-                )
-                records[name] = structs.replace(record, loaded=loaded)
+                loaded = self._inputs.loaded(stage, shard_events, tree.files)
+                records[name] = structs.replace(record, loaded=self._loaded.get(name, {}) | loaded)
             except Unseen as error:
                 records[name] = structs.replace(record.without_passes(), unseen=str(error))
         return records
@@ -263,24 +253,16 @@ class Reuser:
         if stage.config.verify and not (is_whole and VERIFY in passed):
             passed = {}  # no pass counts until all the output has been judged
         collections, groups = {}, {}
-        owned = {
-            t for one in shard_events for found in one.collections.values() for t in found.tests
-        }
-        owned.add(VERIFY)
+        collected = [one.collections for one in shard_events]
+        owned = {VERIFY}.union(*(one.tests for by_step in collected for one in by_step.values()))
         waivers = {one.id: one.reason for one in results if one.outcome is Outcome.WAIVED}
         # With a file that could not be collected, only collecting again gives the same results.
         is_clean = is_sound and all(test in owned for one in shard_events for test in one.tries)
         for step in stage.steps if is_clean else ():
-            found = [
-                one.collections[step.name] for one in shard_events if step.name in one.collections
-            ]
-            tests = [test for collected in found for test in collected.tests]
+            found = [by_step[step.name] for by_step in collected if step.name in by_step]
+            tests = [test for one in found for test in one.tests]
             is_complete = found and len(tests) == found[0].total
-            if (
-                isinstance(step, PytestStep)
-                and is_complete
-                and not any(one.missing for one in found)
-            ):
+            if isinstance(step, PytestStep) and is_complete and not any(c.missing for c in found):
                 collections[_suite_key(step.suite)] = {t: waivers.get(t) for t in tests}
                 groups[_suite_key(step.suite)] = found[0].groups
         is_remote = not executor_of(stage.pool).is_local  # or else the driver is among the inputs
@@ -325,19 +307,15 @@ def _suite_key(suite: Suite) -> str:
 
 
 def _replay(
-    step: Step,
-    shard: Shard,
-    passed: dict[str, int],
-    collections: dict[str, dict[str, str | None]],
-    groups: dict[str, list[list[str]]],
+    step: Step, shard: Shard, passed: dict[str, int], known: ReuseRecord
 ) -> Iterator[ev.Event | None]:
     """The events that a shard would report, with None for each thing that it must really do."""
     own: dict[str, str | None] = {step.name: None}
     if isinstance(step, PytestStep):
-        if not (tests := collections.get(_suite_key(step.suite))):
+        if not (tests := known.collections.get(_suite_key(step.suite))):
             yield None
             return
-        together = groups.get(_suite_key(step.suite), [])
+        together = known.groups.get(_suite_key(step.suite), [])
         owners = ids.assign(tests, step.suite.owners, together)
         own = {test: waiver for test, waiver in tests.items() if owners[test] == shard.index}
         yield ev.Collected(

@@ -6,6 +6,7 @@ Only the merge is stored, and the verdict judges it like any run.
 
 import time
 import uuid
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -77,13 +78,10 @@ def supplies_in_place(plan: Plan, name: str) -> Supplies:
     if any(one.dockerfile and one.name == stage.config.image for one in needed):
         fix = "Let the other CI build the image and run the job in it, or name a pushed image."
         raise UsageError(f"{name} runs in the image that {stage.config.image} builds", fix)
-    numbers = ",".join(
-        map(str, range(only_shard(plan, name).stages[0].shards[0].resources.devices))
-    )
-    return Supplies(
-        wheels=tuple(pattern for one in needed for pattern in one.artifacts),
-        env={VISIBLE: numbers} if stage.pool.simulated else {},
-    )
+    (shard,) = only_shard(plan, name).stages[0].shards
+    numbers = ",".join(map(str, range(shard.resources.devices)))
+    wheels = tuple(pattern for one in needed for pattern in one.artifacts)
+    return Supplies(wheels=wheels, env={VISIBLE: numbers} if stage.pool.simulated else {})
 
 
 def run_shard(
@@ -121,7 +119,7 @@ def run_shard(
 def merge(database: Database, run: Run, saved: SavedPlan, folders: Sequence[Path]) -> Report:
     stages = {s.name: stage for stage in run.plan.stages for s in stage.shards}
     shard_events = {name: ShardEvents(stage.name) for name, stage in stages.items()}
-    attempts: dict[str, list[Attempt]] = {name: [] for name in stages}
+    attempts: Counter[str] = Counter()  # by shard
     foreign = []
     for folder, label in _labelled(folders):
         if label is None or label.plan != saved.id or label.shard not in stages:
@@ -131,34 +129,28 @@ def merge(database: Database, run: Run, saved: SavedPlan, folders: Sequence[Path
         events, stage = shard_events[label.shard], stages[label.shard]
         events.open(folder)
         events.read()
+        attempts[label.shard] += 1
         attempt = Attempt(
             run=run.id,
             stage=stage.name,
             shard=label.shard,
-            number=len(attempts[label.shard]) + 1,
+            number=attempts[label.shard],
             folder=folder,
             state=AttemptState.FINISHED if events.ended else AttemptState.LOST,
             hardware=stage.hardware,
         )
-        attempts[label.shard].append(attempt)
         Runs(database).add_attempt(events.describe(attempt), events.packages)
-    stops = {
-        name: Stop(
-            shard_events[name].fault
-            or f"the results of {name} are {'cut short' if given else 'missing'}"
-        )
-        for name, given in attempts.items()
-        if not shard_events[name].ended
-    }
+    stops = {}
+    for name, events in shard_events.items():
+        if not events.ended:
+            how = "cut short" if attempts[name] else "missing"
+            stops[name] = Stop(events.fault or f"the results of {name} are {how}")
     report = judge(run.plan, shard_events, stops)
     verdict = Verdict.INCOMPLETE if foreign and report.verdict is Verdict.PASSED else report.verdict
-    spans = [
-        (one.began.at, one.ended.at) for one in shard_events.values() if one.began and one.ended
-    ]
+    spans = [(e.began.at, e.ended.at) for e in shard_events.values() if e.began and e.ended]
     seconds = max(end for _, end in spans) - min(start for start, _ in spans) if spans else 0
-    report = structs.replace(
-        report, verdict=verdict, seconds=seconds, remarks=(*report.remarks, *foreign)
-    )
+    remarks = (*report.remarks, *foreign)
+    report = structs.replace(report, verdict=verdict, seconds=seconds, remarks=remarks)
     return save_ending(database, run, shard_events, report, {}, {})
 
 

@@ -59,11 +59,11 @@ class EarlierFailure(Struct, frozen=True):
 StandingFailures = dict[str, EarlierFailure]  # by test
 
 
-class FailureChanges(msgspec.Struct, frozen=True):
+class FailureChanges(Struct, frozen=True):
     """What a run changed about the failures that stand on one stage."""
 
     new: dict[str, Suspect]
-    companies: tuple[tuple[str, ...], ...]
+    companies: tuple[Company, ...]
     lifted: tuple[str, ...]
 
 
@@ -73,14 +73,9 @@ def load_standing(database: Database, run: Run) -> dict[str, StandingFailures]:
         changes = _changes_on_tree(connection, run)
     for state, report in unfinished_reports(database, run):
         reports = by_stage(state.run.plan, report)
-        changes += (
-            (
-                state.run.id,
-                one.name,
-                failures_of(one, state.shard_events, reports[one.name].results, {}),
-            )
-            for one in state.run.plan.stages
-        )
+        for stage in state.run.plan.stages:
+            change = failures_of(stage, state.shard_events, reports[stage.name].results, {})
+            changes.append((state.run.id, stage.name, change))
     standing: dict[str, StandingFailures] = defaultdict(dict)
     for number, name, change in changes:
         found = standing[name]
@@ -104,11 +99,12 @@ def load_standing(database: Database, run: Run) -> dict[str, StandingFailures]:
 
 
 def unfinished_reports(database: Database, run: Run) -> list[tuple[RunState, Report]]:
-    """Of the runs on the same tree that were killed, or are still under way."""
-    runs = Runs(database)
+    """Of the runs on the same tree that were killed or go on. Only their events have failures."""
+    query = select(runs.c.id).where(_on_tree(run), runs.c.verdict.is_(None)).order_by(runs.c.id)
     with database.read() as connection:
-        numbers = _unfinished_on_tree(connection, run)
-    states = (RunState(runs.get(one), runs.attempts(one), cancelled=False) for one in numbers)
+        numbers = list(connection.scalars(query))
+    stored = Runs(database)
+    states = (RunState(stored.get(one), stored.attempts(one)) for one in numbers)
     return [(state, state.report()) for state in states]
 
 
@@ -306,12 +302,6 @@ def _changes_on_tree(connection: Connection, run: Run) -> list[tuple[int, str, F
         (row.run, row.stage, msgspec.json.decode(zlib.decompress(row.body), type=FailureChanges))
         for row in connection.execute(query)
     ]
-
-
-def _unfinished_on_tree(connection: Connection, run: Run) -> list[int]:
-    """Their failures are in their events alone."""
-    query = select(runs.c.id).where(_on_tree(run), runs.c.verdict.is_(None))
-    return list(connection.scalars(query.order_by(runs.c.id)))
 
 
 def _on_tree(run: Run) -> ColumnElement[bool]:

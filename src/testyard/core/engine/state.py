@@ -53,8 +53,12 @@ class ShardState:
             self.events.lose()
 
     @property
+    def last_state(self) -> AttemptState | None:
+        return self.attempts[-1].state if self.attempts else None
+
+    @property
     def is_launched(self) -> bool:
-        return bool(self.attempts) and self.attempts[-1].state is AttemptState.LAUNCHED
+        return self.last_state is AttemptState.LAUNCHED
 
     @property
     def active(self) -> Attempt | None:
@@ -67,10 +71,8 @@ class ShardState:
     @property
     def is_over(self) -> bool:
         """It has finished, or has had all its attempts."""
-        last = self.attempts[-1].state if self.attempts else None
-        return (
-            last in (AttemptState.FINISHED, AttemptState.REFUSED) or len(self.losses) >= MAX_LOSSES
-        )
+        is_final = self.last_state in (AttemptState.FINISHED, AttemptState.REFUSED)
+        return is_final or len(self.losses) >= MAX_LOSSES
 
     @property
     def has_failed(self) -> bool:
@@ -82,9 +84,9 @@ class ShardState:
 
 
 class RunState:
-    def __init__(self, run: Run, attempts: list[Attempt], cancelled: bool) -> None:
+    def __init__(self, run: Run, attempts: list[Attempt]) -> None:
         self.run = run
-        self.cancelled = cancelled
+        self.cancelled = False
         stages = {stage.name: stage for stage in run.plan.stages}
         self.by_stage = {
             name: [ShardState(stage, shard) for shard in stage.shards]
@@ -110,9 +112,8 @@ class RunState:
     def _verdict(self, stage: StagePlan) -> Verdict | None:
         """None while any of its shards could still run."""
         if stage.name not in self._verdicts and all(s.is_over for s in self.by_stage[stage.name]):
-            self._verdicts[stage.name] = judge_stage(
-                self.run.plan, stage, self.shard_events, {}
-            ).verdict
+            judged = judge_stage(self.run.plan, stage, self.shard_events, {})
+            self._verdicts[stage.name] = judged.verdict
         return self._verdicts.get(stage.name)
 
     def stage_stops(self) -> dict[str, str]:
@@ -161,28 +162,24 @@ class RunState:
         stage_stops = self.stage_stops()
         stops, notes = {}, list(remarks)
         for name, one in self.shards.items():
-            losses = one.losses
-            for lost in losses:
+            stage = one.stage.name
+            for lost in one.losses:
                 message = f"attempt {lost.number} of {name} was lost: {lost.reason}"
-                notes.append(
-                    Remark(Severity.NOTE, message, one.stage.name, kind=RemarkKind.LOST_ATTEMPT)
-                )
-            if one.attempts and one.attempts[-1].state is AttemptState.REFUSED:
+                notes.append(Remark(Severity.NOTE, message, stage, kind=RemarkKind.LOST_ATTEMPT))
+            if one.last_state is AttemptState.REFUSED:
                 stops[name] = Stop("its job was refused")
-                notes.append(Remark(Severity.MISUSE, one.attempts[-1].reason, one.stage.name))
-            elif len(losses) >= MAX_LOSSES:
-                stops[name] = Stop(
-                    f"{name} lost all {MAX_LOSSES} attempts to the infrastructure",
-                    RemarkKind.OUT_OF_ATTEMPTS,
-                )
+                notes.append(Remark(Severity.MISUSE, one.attempts[-1].reason, stage))
+            elif len(one.losses) >= MAX_LOSSES:
+                message = f"{name} lost all {MAX_LOSSES} attempts to the infrastructure"
+                stops[name] = Stop(message, RemarkKind.OUT_OF_ATTEMPTS)
             elif not one.events.ended:
-                stops[name] = Stop(stage_stops.get(one.stage.name, "the run has not ended"))
+                stops[name] = Stop(stage_stops.get(stage, "the run has not ended"))
             has_suite = any(step.reports_tests for step in one.stage.steps)
             if len(one.attempts) > 1 and has_suite and one.events.artifacts and self.run.snapshot:
                 message = f"the artifacts of {name} are those of its last attempt alone"
-                notes.append(Remark(Severity.NOTE, message, one.stage.name))
+                notes.append(Remark(Severity.NOTE, message, stage))
             if one.events.ended and one.events.fault:
-                notes.append(Remark(Severity.NOTE, one.events.fault, one.stage.name))
+                notes.append(Remark(Severity.NOTE, one.events.fault, stage))
         report = judge(self.run.plan, self.shard_events, stops, self.cancelled)
         return structs.replace(report, run=self.run.id, remarks=(*report.remarks, *notes))
 
@@ -191,12 +188,14 @@ def report_of(database: Database, run: Run) -> Report:
     """The stored report, or else how things stand. Changes nothing."""
     if stored := load_report(database, run.id):
         return stored
-    return _so_far(RunState(run, Runs(database).attempts(run.id), cancelled=False))
+    seconds = time.time() - run.created
+    report = RunState(run, Runs(database).attempts(run.id)).report()
+    return structs.replace(report, verdict=Verdict.INCOMPLETE, finished=False, seconds=seconds)
 
 
 def export_artifacts(database: Database, run: Run, folder: Path) -> int:
     store = Artifacts(database.home)
-    shard_events = RunState(run, Runs(database).attempts(run.id), cancelled=False).shard_events
+    shard_events = RunState(run, Runs(database).attempts(run.id)).shard_events
     found = [(name, one) for name in shard_events for one in shard_events[name].artifacts.values()]
     kept = [(name, one) for name, one in found if store.has(one.digest)]
     try:
@@ -205,12 +204,6 @@ def export_artifacts(database: Database, run: Run, folder: Path) -> int:
     except OSError as error:
         raise UsageError(f"cannot write to {folder}: {error.strerror}") from None
     return len(kept)
-
-
-def _so_far(state: RunState) -> Report:
-    seconds = time.time() - state.run.created
-    report = state.report()
-    return structs.replace(report, verdict=Verdict.INCOMPLETE, finished=False, seconds=seconds)
 
 
 def progress_of(state: RunState, news: list[str]) -> Progress:
@@ -229,11 +222,8 @@ def progress_of(state: RunState, news: list[str]) -> Progress:
     told, news[:] = tuple(news), []
     stops = state.stage_stops()
     shards = tuple(_shard_progress(one, stops) for one in state.shards.values())
-    left = [
-        _seconds_left(one, shown)
-        for one, shown in zip(state.shards.values(), shards, strict=True)
-        if shown.state != "done"
-    ]
+    pairs = zip(state.shards.values(), shards, strict=True)
+    left = [_seconds_left(one, shown) for one, shown in pairs if shown.state != "done"]
     known = [seconds for seconds in left if seconds is not None]
     if not known or len(known) < len(left):
         return Progress(shards, None, told, tuple(failures))
@@ -256,10 +246,8 @@ def _shard_progress(one: ShardState, stops: dict[str, str]) -> ShardProgress:
         state, activity = "running", events.running or ("" if events.tries else "starting")
     else:
         state, activity = "waiting", one.waiting
-    done = len(events.tries)
-    return ShardProgress(
-        one.shard.name, state, activity, done, max(total, done), len(events.failing)
-    )
+    done, failed = len(events.tries), len(events.failing)
+    return ShardProgress(one.shard.name, state, activity, done, max(total, done), failed)
 
 
 def _seconds_left(one: ShardState, shown: ShardProgress) -> float | None:

@@ -52,8 +52,7 @@ def survey(stage: StagePlan, root: Path, python: str, known: History) -> History
     settings = RunSettings(root, python, new_seed())
     events = ShardEvents(stage.name)
     with tempfile.TemporaryDirectory(prefix="testyard-survey-") as folder:
-        stage = structs.replace(stage, steps=steps, shards=(shard,))
-        stage = with_resources(stage)
+        stage = with_resources(structs.replace(stage, steps=steps, shards=(shard,)))
         run_attached(Path(folder), settings, stage, stage.shards[0], Supplies(survey=True))
         events.open(Path(folder))
         events.read()

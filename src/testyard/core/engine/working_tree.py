@@ -47,9 +47,8 @@ class WriteWatch:
         self._inotify: INotify | None = None
         self._watches: dict[str, tuple[int, int]] = {}  # its number, and the path's change time
         listed = git.git_list(top, "ls-files", "--recurse-submodules")
-        names = [
-            one for one in listed if one.endswith(_PROGRAMS) if os.path.lexists(f"{top}/{one}")
-        ]
+        programs = (one for one in listed if one.endswith(_PROGRAMS))
+        names = [one for one in programs if os.path.lexists(f"{top}/{one}")]
         self._files = {f"{top}/{name}" for name in names}
         inner = map(Path, set(map(os.path.dirname, names)) - {""})
         folders = {f"{top}/{one}" for folder in inner for one in (folder, *folder.parents[:-1])}
@@ -88,7 +87,8 @@ def changes_during(
     top, files = project.top or project.root, project.sources(run.plan.artifact_patterns)
     differs = digest_of_sources(files) != run.provenance.sources
     tracked = [f"{top}/{file.path}" for file in files if file.tracked and not file.is_submodule]
-    tracked += (f"{top}/{path}" for path in _deleted(project) if differs)
+    if differs and project.top:
+        tracked += (f"{top}/{path}" for path in git.git_list(top, "ls-files", "--deleted"))
     touched = {path: at for path in tracked if (at := _touched_at(path)) > run.created * 1e9}
     # `chmod` and `ln` touch a file too. `cp -p` writes one, and sets its time back.
     edited = _edited(project) if touched and differs else ()
@@ -149,10 +149,6 @@ def _is_in_place(run: Run) -> bool:
     return bool(run.provenance.sources) and not run.snapshot and run.root.is_dir()
 
 
-def _deleted(project: Project) -> list[str]:
-    return git.git_list(project.top, "ls-files", "--deleted") if project.top else []
-
-
 def _edited(project: Project) -> set[str]:
     listing = ("-c", "core.fileMode=false", "diff", "-z", "--name-only")
     names = git.git(project.top, *listing) if project.top else None
@@ -206,10 +202,9 @@ def _unseen(
     stages = {stage.name: stage for stage in run.plan.stages}
     for attempt in attempts if programs else ():
         stage = stages[attempt.stage]
-        is_command = stage.config.kind != "build" and not all(
-            step.reports_tests for step in stage.steps
-        )
-        is_command = is_command or bool(stage.config.verify or stage.config.wrapper)
+        has_command = not all(step.reports_tests for step in stage.steps)
+        config = stage.config
+        is_command = (has_command and config.kind != "build") or config.verify or config.wrapper
         events = shard_events[attempt.shard]
         if attempt.began and (is_command or events.has_had_children or events.has_hidden_files):
             yield from (path for path, at in programs.items() if at > attempt.began * 1e9)

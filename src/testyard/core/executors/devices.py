@@ -18,7 +18,6 @@ from testyard.core.model.stage import FoundGpus, Pool
 from testyard.core.model.units import MIB
 from testyard.worker import gpus
 from testyard.worker.folder import MARKER_VARIABLE
-from testyard.worker.gpus import mismatch
 from testyard.worker.job import Hardware
 
 _PROBE_LIFE = 10
@@ -44,12 +43,6 @@ def expected_hardware(pool: Pool, resources: Resources) -> Hardware:
         compute_capability=pool.compute_capability,
         models=_models(pool),
     )
-
-
-def usable_gpus(env: Mapping[str, str]) -> dict[str, gpus.Gpu]:
-    """Raises `ProbeError`. An empty CUDA_VISIBLE_DEVICES spares the probe."""
-    found = gpus.visible(gpus.probe(), env) if env.get(gpus.VISIBLE) != "" else {}
-    return {token: gpu for token, gpu in found.items() if not gpu.fault}
 
 
 def why_no_gpu(env: Mapping[str, str]) -> str:
@@ -89,7 +82,9 @@ def _names_own(stage: StagePlan) -> bool:
 
 
 def found_gpus(env: Mapping[str, str]) -> FoundGpus | None:
-    found = [gpu for gpu in usable_gpus(env).values() if not gpu.is_for_display]
+    """Raises `ProbeError`. An empty CUDA_VISIBLE_DEVICES spares the probe."""
+    visible = gpus.visible(gpus.probe(), env) if env.get(gpus.VISIBLE) != "" else {}
+    found = [gpu for gpu in visible.values() if not (gpu.fault or gpu.is_for_display)]
     if not found:
         return None
     name = max(found, key=lambda gpu: gpu.size_mib or 0).model
@@ -144,13 +139,10 @@ class Devices:
     def _suitable(self, launch: Launch, env: Mapping[str, str]) -> dict[str, gpus.Gpu]:
         resources = launch.resources
         expected = expected_hardware(launch.stage.pool, resources)
-        return {
-            token: gpu
-            for token, gpu in self._visible(env).items()
-            if not (
-                gpu.fault or (mismatch(gpu, expected) if resources.gpus else gpu.is_for_display)
-            )
-        }
+        sound = {token: gpu for token, gpu in self._visible(env).items() if not gpu.fault}
+        if resources.gpus:
+            return {token: gpu for token, gpu in sound.items() if not gpus.mismatch(gpu, expected)}
+        return {token: gpu for token, gpu in sound.items() if not gpu.is_for_display}
 
     def _visible(self, env: Mapping[str, str]) -> dict[str, gpus.Gpu]:
         if env.get(gpus.VISIBLE) == "":
@@ -193,8 +185,5 @@ def _keep(
     held = [token for token in tokens if token in free][:wanted]
     held = held if len(held) == wanted else []
     GpuLocks({}, [lock for token, lock in free.items() if token not in held]).close()
-    return (
-        GpuLocks({**env, gpus.VISIBLE: ",".join(held)}, [free[one] for one in held])
-        if held
-        else None
-    )
+    kept = GpuLocks({**env, gpus.VISIBLE: ",".join(held)}, [free[one] for one in held])
+    return kept if held else None

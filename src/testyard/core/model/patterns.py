@@ -67,6 +67,5 @@ def _path_expression(pattern: str) -> re.Pattern[str]:
     plain = pattern.removeprefix("./").strip("/")
     parts = re.split(r"(\*\*/|\*\*|\*|\?)", plain)
     inside = "" if "*" in plain.rpartition("/")[2] and not pattern.endswith("/") else "(?:/.*)?"
-    return re.compile(
-        "".join(special.get(part) or re.escape(part) for part in parts) + inside, re.S
-    )
+    expression = "".join(special.get(part) or re.escape(part) for part in parts)
+    return re.compile(expression + inside, re.S)

@@ -48,18 +48,9 @@ class Selection(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def can_narrow(self) -> bool:
-        return any(
-            (
-                self.stage_list,
-                self.gpu_type,
-                self.test_backend,
-                self.skip_test,
-                self.only_multi_gpu_test,
-                self.disable_multi_gpu_test,
-                self.waived,
-                self.debug,
-            )
-        )
+        by_name = self.stage_list or self.gpu_type or self.test_backend
+        by_size = self.only_multi_gpu_test or self.disable_multi_gpu_test
+        return bool(by_name or by_size or self.skip_test or self.waived or self.debug)
 
     def widened_by(self, other: "Selection") -> "Selection":
         """With all that the other's flags add to a plain run, and none that they take away."""
@@ -120,10 +111,8 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def all_pytest_args(self) -> tuple[str, ...]:
-        return (
-            *(w for text in self.inherited.values() for w in _words_of(text)),
-            *self.pytest_args,
-        )
+        inherited = (word for text in self.inherited.values() for word in _words_of(text))
+        return (*inherited, *self.pytest_args)
 
     @property
     def picks_tests(self) -> bool:

@@ -25,22 +25,18 @@ _OUTPUT_KEPT = 16 << 10
 
 
 def write_junit(path: Path, plan: Plan, report: Report) -> None:
-    suites = {stage.name: TestSuite(printable(stage.name)) for stage in plan.stages}
-    cases: dict[str, list[TestCase]] = {name: [] for name in suites}
+    cases: dict[str, list[TestCase]] = {stage.name: [] for stage in plan.stages}
     for result in report.tests:
         cases[result.stage].append(_case(result))
     # Without these, a run that is no pass for want of results would read as green.
-    red = {
-        result.stage for result in report.tests if _KINDS.get(result.outcome) in (Failure, Error)
-    }
+    red = {one.stage for one in report.tests if _KINDS.get(one.outcome) in (Failure, Error)}
     for remark in report.remarks:
         if remark.severity is not Severity.NOTE and remark.stage not in red:
-            name = remark.stage or "testyard"
-            suites.setdefault(name, TestSuite(name))
-            cases.setdefault(name, []).append(_remark_case(remark))
+            cases.setdefault(remark.stage or "testyard", []).append(_remark_case(remark))
     xml = JUnitXml("testyard")
-    for name, suite in suites.items():
-        suite.add_testcases(cases[name])
+    for name, own in cases.items():
+        suite = TestSuite(printable(name))
+        suite.add_testcases(own)
         xml.append(suite)
     xml.update_statistics()
     xml.write(str(path))

@@ -23,9 +23,7 @@ TABLE_HEADER = (
 
 def comparisons_of(plan: Plan, report: Report) -> list[tuple[Result, list[Comparison]]]:
     thresholds = {stage.name: stage.thresholds for stage in plan.stages if stage.thresholds}
-    results = (
-        one for one in report.tests if one.metrics and one.id in thresholds.get(one.stage, ())
-    )
+    results = (r for r in report.tests if r.metrics and r.id in thresholds.get(r.stage, ()))
     return [(one, compare(thresholds[one.stage][one.id], one.metrics)) for one in results]
 
 
@@ -61,9 +59,8 @@ def comparison_lines(plan: Plan, report: Report, everything: bool) -> Iterator[s
         width = max((len(one.name) for one in shown), default=0)
         for metric in shown:
             line = f"    {metric.name:{width}} {metric.value:12,.2f} {metric.unit:6}"
-            yield one_line(line).rstrip() + (
-                f"  {_against_baseline(limited[metric.name])}" if metric.name in limited else ""
-            )
+            judged = f"  {_against_baseline(one)}" if (one := limited.get(metric.name)) else ""
+            yield one_line(line).rstrip() + judged
     if found:
         yield ""
 

@@ -13,7 +13,7 @@ from testyard.core.executors import executor_of
 from testyard.core.model.plan import Plan, Shard, StagePlan
 from testyard.core.model.results import Outcome
 from testyard.core.model.stage import Stage
-from testyard.core.model.units import count, format_duration
+from testyard.core.model.units import count, format_duration, some_of
 from testyard.core.report.terminal import remark_lines
 from testyard.core.report.text import one_line
 from testyard.worker.ids import EVERYTHING
@@ -64,10 +64,8 @@ def _content(stage: StagePlan, shard: Shard) -> str:
         return one_line(stage.config.command or f"builds {stage.config.dockerfile}", 70)
     if stage.cases_of(shard):
         what = shard.entries[0].id if len(shard.entries) == 1 else f"{len(shard.entries)} cases"
-        size = (
-            f"{count(shard.resources.gpus or 0, 'GPU')} on {count(shard.resources.nodes, 'node')}"
-        )
-        return f"{one_line(what)} ({size})"
+        gpus, nodes = count(shard.resources.gpus or 0, "GPU"), count(shard.resources.nodes, "node")
+        return f"{one_line(what)} ({gpus} on {nodes})"
     if [share.id for share in shard.entries] == [EVERYTHING]:
         return "what pytest collects" if len(stage.shards) == 1 else "its share of the collection"
     if shard.tests > len(shard.entries) or not (stage.config.tests or stage.config.list):
@@ -108,9 +106,7 @@ def placement_lines(
             if one.state != "runs":
                 alike[one.state != "waived", one.state, _because(one)].append(one.stage)
         for (_, state, because), names in sorted(alike.items(), key=lambda item: item[0][0]):
-            listed = ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED} more" * (
-                len(names) > _NAMED
-            )
+            listed = some_of(names, _NAMED)
             yield f"  {style(_LABELS[state], fg='yellow')} {listed}".rstrip() + because
         if running:
             # Stages rather than shards, whose contents change with history.

@@ -45,6 +45,7 @@ _LABELS = {Severity.FAILURE: "failed", Severity.MISUSE: "error"}
 _PLAIN_INTERVAL = 15
 _MAX_FAILURES = 100  # a thousand are better read in the report
 _ROWS = 12
+_Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 def report_lines(plan: Plan, report: Report, root: Path, everything: bool = False) -> Iterator[str]:
@@ -107,9 +108,8 @@ def reproduce(plan: Plan, stage: StagePlan, result: Result, root: Path) -> str:
     request, keys = plan.request, stage.config
     if (flags := request.submission.words) is not None:
         cases = [result.id] if keys.benchmarks else plan.stages[-1].config.benchmarks
-        return shlex.join(
-            ["testyard", "perf", "submit", *(os.path.relpath(root / c) for c in cases), *flags]
-        )
+        paths = (os.path.relpath(root / case) for case in cases)
+        return shlex.join(["testyard", "perf", "submit", *paths, *flags])
     words = ["testyard", "run"]
     if stage.name != "tests" or len(plan.stages) > 1 or request.selection.stage_list:
         words += ["--stage-list", stage.name]
@@ -122,9 +122,7 @@ def reproduce(plan: Plan, stage: StagePlan, result: Result, root: Path) -> str:
     file, separator, rest = without_variant(result.id).partition("::")
     if not keys.is_command and result.id != VERIFY and os.path.basename(file) != "conftest.py":
         path = os.path.relpath(root / ("." if keys.lists_files else keys.root_of(file)) / file)
-        words.append(
-            f"./{path}{separator}{rest}" if path.startswith("-") else path + separator + rest
-        )
+        words.append(("./" if path.startswith("-") else "") + path + separator + rest)
     if request.inherited:
         words = ["env", *map("=".join, request.inherited.items()), *words]
     if request.pytest_args:
@@ -158,9 +156,7 @@ def _name(result: Result, name_stage: bool) -> str:
 
 
 def _leaks(results: Iterable[Result], name_stage: bool) -> Iterator[str]:
-    leaks = [
-        (_name(result, name_stage), command) for result in results for command in result.leaked
-    ]
+    leaks = [(_name(one, name_stage), command) for one in results for command in one.leaked]
     if leaks:
         yield style(f"Processes left running, now ended ({len(leaks)})", bold=True)
         yield from (f"  {test}: {one_line(command)}" for test, command in leaks)
@@ -329,10 +325,7 @@ class LogPrinter:
                 self._print(log, f"{attempt.shard}, attempt {attempt.number}: {log.name}")
 
     def _print(self, log: Path, title: str) -> None:
-        offset, decoder = self._read.get(log) or (
-            0,
-            codecs.getincrementaldecoder("utf-8")("replace"),
-        )
+        offset, decoder = self._read.get(log) or (0, _Decoder("replace"))
         try:
             descriptor = open_plain_file(log)
         except OSError:

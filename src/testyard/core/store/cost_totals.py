@@ -8,8 +8,8 @@ be written twice more for every result.
 import contextlib
 import itertools
 import struct
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 from sqlalchemy import Connection, Row, delete, insert, select
@@ -32,8 +32,6 @@ WEEK = 7  # days
 
 _TEST = struct.Struct("<i4f")  # its id, runs, flakes, seconds, and those of them in retries
 _FAILURES = [outcome.value for outcome in Outcome if outcome.is_failure]
-
-K = TypeVar("K")
 
 
 class Sums(NamedTuple):
@@ -89,7 +87,11 @@ class _Tally:
     def add(self, other: "_Tally", sign: int = 1) -> None:
         self.budget = other.budget
         self.sums = _plus(self.sums, other.sums, sign)
-        _merge(self.fixtures, other.fixtures, sign)
+        # A fixture or a test goes when its count falls to zero.
+        for name, sums in other.fixtures.items():
+            self.fixtures[name] = _plus(self.fixtures.get(name, (0, 0)), sums, sign)
+            if self.fixtures[name][0] <= 0:
+                del self.fixtures[name]
         for test, packed in other.tests.items():
             if test not in self.tests:
                 if sign > 0:
@@ -101,6 +103,9 @@ class _Tally:
                 self.tests[test] = _TEST.pack(test, runs, *rest)
             else:
                 del self.tests[test]
+
+
+_Tallies = dict[TotalsKey, _Tally]
 
 
 @contextlib.contextmanager
@@ -119,20 +124,14 @@ def count_if_empty(connection: Connection) -> None:
         return
     every = connection.execute(select(runs).order_by(runs.c.repository, runs.c.created)).all()
     for key, of_day in itertools.groupby(every, lambda r: (r.repository, int(r.created // DAY))):
-        totals: dict[TotalsKey, _Tally] = {}
+        totals: _Tallies = {}
         for run in of_day:
             for place, tally in _tallies(connection, run).items():
                 totals.setdefault(place, _Tally()).add(tally)
         _store(connection, *key, totals, 1)
 
 
-def _store(
-    connection: Connection,
-    repository: str,
-    day: int,
-    tallies: Mapping[TotalsKey, _Tally],
-    sign: int,
-) -> None:
+def _store(connection: Connection, repository: str, day: int, tallies: _Tallies, sign: int) -> None:
     for days, (place, tally) in itertools.product((1, WEEK), tallies.items()):
         key = {"repository": repository, "days": days, "first_day": day - day % days}
         key |= place._asdict()
@@ -145,7 +144,7 @@ def _store(
             connection.execute(insert(cost_totals), key | total.as_row())
 
 
-def _tallies(connection: Connection, run: Row[Any]) -> dict[TotalsKey, _Tally]:
+def _tallies(connection: Connection, run: Row[Any]) -> _Tallies:
     """From what is stored of the run, which is nothing until it first ends."""
     stages = connection.execute(select(stage_results).filter_by(run=run.id)).all()
     tallies = {one.stage: _Tally() for one in stages}
@@ -201,15 +200,3 @@ def _failed_last_time(connection: Connection, run: Row[Any]) -> set[int]:
 
 def _plus(ours: Sequence[float], theirs: Sequence[float], sign: int) -> list[float]:
     return [a + sign * b for a, b in zip(ours, theirs, strict=True)]
-
-
-def _merge(ours: dict[K, Sequence[float]], theirs: Mapping[K, Sequence[float]], sign: int) -> None:
-    """The first of each item's sums is a count, and an item whose count falls to zero goes."""
-    for key, sums in theirs.items():
-        if key not in ours:
-            if sign > 0:
-                ours[key] = sums
-        elif (total := _plus(ours[key], sums, sign))[0] > 0:
-            ours[key] = total
-        else:
-            del ours[key]

@@ -14,22 +14,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import (
-    URL,
-    Column,
-    Connection,
-    Engine,
-    Executable,
-    MetaData,
-    PrimaryKeyConstraint,
-    String,
-    Table,
-    create_engine,
-    event,
-    inspect,
-    make_url,
-    text,
-)
+import sqlalchemy as sa
+from sqlalchemy import Connection
 from sqlalchemy.exc import ArgumentError, DatabaseError, OperationalError
 
 from testyard.core.model.errors import UsageError
@@ -41,11 +27,11 @@ _PATIENCE = 120  # seconds to wait for another process's write
 _BATCH = 5000
 _POSTGRES_READ = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"
 _POSTGRES_WRITE = f"SELECT pg_advisory_xact_lock({int.from_bytes(b'testyard')})"
-_version = Table(  # as Alembic makes it
+_version = sa.Table(  # as Alembic makes it
     "alembic_version",
-    MetaData(),
-    Column("version_num", String(32)),
-    PrimaryKeyConstraint("version_num", name="alembic_version_pkc"),
+    sa.MetaData(),
+    sa.Column("version_num", sa.String(32)),
+    sa.PrimaryKeyConstraint("version_num", name="alembic_version_pkc"),
 )
 LEAST_ROOM = 32 * MIB
 _MAKE_ROOM = "Make room, for instance with: testyard prune"
@@ -65,10 +51,9 @@ class Database:
     def __init__(self, home: Path, url: str | None = None) -> None:
         """`home` holds the files, and without a PostgreSQL `url` the database too."""
         self.home = home
-        self._engine = _postgres(url) if url else _sqlite(home / DATABASE_FILE)
-        self._name = (
-            self._engine.url.set(query={}).render_as_string() if url else home / DATABASE_FILE
-        )
+        file = home / DATABASE_FILE
+        self._engine = _postgres(url) if url else _sqlite(file)
+        self._name = self._engine.url.set(query={}).render_as_string() if url else file
         self._is_sqlite = not url
         # Threads queue here, since SQLite would have them sleep and try again.
         self._turn = threading.RLock() if self._is_sqlite else contextlib.nullcontext()
@@ -107,7 +92,7 @@ class Database:
     def _create(self) -> bool:
         """A new database needs no migrations, nor the time to import Alembic."""
         with self.write() as connection:
-            if inspect(connection).has_table(_version.name):
+            if sa.inspect(connection).has_table(_version.name):
                 return False
             metadata.create_all(connection, checkfirst=False)
             _version.create(connection)
@@ -126,17 +111,15 @@ class Database:
         known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
         with self.write() as connection:
             if _revision(connection) not in (None, *known):
-                message = f"{self._name} was written by a newer testyard"
-                raise UsageError(
-                    message, "Upgrade testyard, or set TESTYARD_HOME to another folder."
-                )
+                fix = "Upgrade testyard, or set TESTYARD_HOME to another folder."
+                raise UsageError(f"{self._name} was written by a newer testyard", fix)
             config.attributes["connection"] = connection
             command.upgrade(config, "head")
             count_if_empty(connection)
 
 
 def write_in_batches(
-    connection: Connection, statement: Executable, rows: Iterable[Mapping[str, object]]
+    connection: Connection, statement: sa.Executable, rows: Iterable[Mapping[str, object]]
 ) -> None:
     """A run can have 100,000 results, whose rows would take much memory all at once."""
     pending = iter(rows)
@@ -162,24 +145,23 @@ def full_disk_as_outage() -> Iterator[None]:
     except OSError as error:
         if not is_out_of_room(error):
             raise
-        raise StoreError(
-            f"cannot write {error.filename or 'a file'}: {error.strerror}", _MAKE_ROOM
-        ) from None
+        message = f"cannot write {error.filename or 'a file'}: {error.strerror}"
+        raise StoreError(message, _MAKE_ROOM) from None
 
 
-def _sqlite(file: Path) -> Engine:
+def _sqlite(file: Path) -> sa.Engine:
     # The default journal, since write-ahead logging does not work across NFS clients.
-    url = URL.create("sqlite", database=str(file))
-    engine = create_engine(url, connect_args={"timeout": _PATIENCE})
-    event.listen(engine, "connect", _take_over_transactions)
+    url = sa.URL.create("sqlite", database=str(file))
+    engine = sa.create_engine(url, connect_args={"timeout": _PATIENCE})
+    sa.event.listen(engine, "connect", _take_over_transactions)
     return engine
 
 
-def _postgres(text: str) -> Engine:
+def _postgres(text: str) -> sa.Engine:
     try:
-        url = make_url(text)
+        url = sa.make_url(text)
         if url.get_backend_name() in ("postgres", "postgresql"):
-            return create_engine(url.set(drivername="postgresql+psycopg"), pool_pre_ping=True)
+            return sa.create_engine(url.set(drivername="postgresql+psycopg"), pool_pre_ping=True)
     except ImportError:
         fix = "Install it with: pip install 'testyard[postgres]'"
         raise UsageError("PostgreSQL needs psycopg", fix) from None
@@ -196,7 +178,5 @@ def _take_over_transactions(connection: Any, _: object) -> None:
 
 
 def _revision(connection: Connection) -> str | None:
-    if not inspect(connection).has_table("alembic_version"):
-        return None
-    revision: str | None = connection.scalar(text("SELECT version_num FROM alembic_version"))
-    return revision
+    has_table = sa.inspect(connection).has_table(_version.name)
+    return connection.scalar(sa.select(_version.c.version_num)) if has_table else None

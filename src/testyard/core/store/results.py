@@ -3,7 +3,8 @@
 The end of a run and the importers save them. `show`, the bot and the dashboard load them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,7 @@ class Details(msgspec.Struct, omit_defaults=True):
 
 
 _NO_DETAILS = Details()
+_details_of = attrgetter(*Details.__struct_fields__)
 
 
 def save_report(connection: Connection, home: Path, run: Run, report: Report) -> None:
@@ -65,7 +67,7 @@ def save_report(connection: Connection, home: Path, run: Run, report: Report) ->
         for position, result in enumerate(report.tests)
     )
     measured = [
-        {"run": run.id, "test": ids[result.stage, result.id], **msgspec.structs.asdict(metric)}
+        {"run": run.id, "test": ids[result.stage, result.id], **structs.asdict(metric)}
         for result in report.tests
         for metric in result.metrics
     ]
@@ -111,6 +113,8 @@ def load_report(database: Database, run_id: int) -> Report | None:
 
 def result_of(row: Any, home: Path, measured: tuple[Metric, ...] = ()) -> Result:
     """From a row of `results` with its test's stage and name."""
+    details = decode_details(row.details)
+    _move_paths(details, lambda path: str(home / path))
     result = Result(
         id=row.name,
         stage=row.stage,
@@ -119,7 +123,7 @@ def result_of(row: Any, home: Path, measured: tuple[Metric, ...] = ()) -> Result
         attempts=row.attempts,
         shard=row.shard,
         metrics=measured,
-        **msgspec.structs.asdict(_unpack(row.details, home)),
+        **structs.asdict(details),
     )
     return upgraded(result)
 
@@ -154,20 +158,12 @@ def _test_ids(
 
 
 def _pack(result: Result, home: Path) -> str | None:
-    spans = [LogSpan(portable(Path(s.path), home), s.offset, s.length) for s in result.output]
-    details = Details(
-        result.reason, result.detail, result.leaked, tuple(spans), result.gpu_memory, result.retried
-    )
-    details.caveat, details.rank = result.caveat, result.rank
-    details.reused_from = result.reused_from
-    if kept := result.tmp_path:
-        details.tmp_path = msgspec.structs.replace(kept, path=portable(Path(kept.path), home))
+    details = Details(*_details_of(result))
+    _move_paths(details, lambda path: portable(Path(path), home))
     return None if details == _NO_DETAILS else msgspec.json.encode(details).decode()
 
 
-def _unpack(text: str | None, home: Path) -> Details:
-    details = decode_details(text)
-    details.output = tuple(LogSpan(str(home / s.path), s.offset, s.length) for s in details.output)
+def _move_paths(details: Details, moved: Callable[[str], str]) -> None:
+    details.output = tuple(structs.replace(one, path=moved(one.path)) for one in details.output)
     if kept := details.tmp_path:
-        details.tmp_path = msgspec.structs.replace(kept, path=str(home / kept.path))
-    return details
+        details.tmp_path = structs.replace(kept, path=moved(kept.path))

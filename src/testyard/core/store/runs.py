@@ -7,35 +7,19 @@ came to once it has ended.
 import hashlib
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from sqlalchemy import (
-    ColumnElement,
-    Connection,
-    RowMapping,
-    and_,
-    bindparam,
-    false,
-    insert,
-    or_,
-    select,
-    update,
-)
+from sqlalchemy import ColumnElement, Connection, bindparam, false, insert, select, update
 
 from testyard.core.executors import sized
 from testyard.core.model.errors import UsageError
 from testyard.core.model.plan import Plan, decode_step
 from testyard.core.model.run import Attempt, Provenance, Purpose, Run, Snapshot
 from testyard.core.store.database import Database
-from testyard.core.store.schema import (
-    attempts,
-    environments,
-    plans,
-    runs,
-)
+from testyard.core.store.schema import attempts, environments, plans, runs
 from testyard.core.store.upgrade import upgraded
 
 Packages = dict[str, str]  # name to version
@@ -87,7 +71,7 @@ class Runs:
         return msgspec.convert(fields, Run, dec_hook=lambda _, path: Path(path))
 
     def latest(self, repository: str, root: Path, limit: int = 1) -> list[int]:
-        ours = or_(runs.c.repository == repository, runs.c.root == str(root))
+        ours = (runs.c.repository == repository) | (runs.c.root == str(root))
         ours &= runs.c.purpose != Purpose.BISECTION
         with self._database.read() as connection:
             query = select(runs.c.id).where(ours).order_by(runs.c.id.desc()).limit(limit)
@@ -172,7 +156,7 @@ def portable(path: Path, home: Path) -> str:
     return str(path.relative_to(home) if path.is_relative_to(home) else path)
 
 
-def _fields(row: RowMapping) -> dict[str, Any]:
+def _fields(row: Mapping[Any, Any]) -> dict[str, Any]:
     # SQLAlchemy's keys are a subclass of str, which msgspec refuses.
     return {str(name): value for name, value in row.items()}
 
@@ -192,9 +176,8 @@ def _environment(connection: Connection, packages: Packages) -> str:
 def usable_by(run: Run) -> ColumnElement[bool]:
     """The other runs that this one may go by. A pull request's serve only that pull request."""
     origin = run.provenance
+    counts = runs.c.change == origin.change if origin.change else false()
     # A bisection takes only its own: an older build would hide what has changed outside the tree.
-    may_serve = (
-        false() if origin.purpose == Purpose.BISECTION else runs.c.change.is_(None) & runs.c.trusted
-    )
-    own = runs.c.change == origin.change if origin.change else false()
-    return and_(runs.c.repository == origin.repository, runs.c.id != run.id, or_(may_serve, own))
+    if origin.purpose != Purpose.BISECTION:
+        counts |= runs.c.change.is_(None) & runs.c.trusted
+    return (runs.c.repository == origin.repository) & (runs.c.id != run.id) & counts

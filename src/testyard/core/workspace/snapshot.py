@@ -18,16 +18,8 @@ from pathlib import Path
 from testyard.core.model.errors import UsageError
 from testyard.core.model.run import Run, Snapshot
 from testyard.core.model.stage import Checkout
-from testyard.core.workspace.git import (
-    GitError,
-    branch_of,
-    commit_of,
-    environment,
-    git,
-    git_list,
-    refusal,
-    run_git,
-)
+from testyard.core.workspace import git
+from testyard.core.workspace.git import git_list, run_git
 from testyard.core.workspace.project import Project
 from testyard.core.workspace.tree import TreeFile, digest_of_sources
 
@@ -39,7 +31,7 @@ def take_snapshot(
     project: Project, checkout: Checkout, generated: Sequence[str], folder: Path
 ) -> Snapshot:
     top = project.top or project.root
-    if not project.top and (why := refusal(top)):
+    if not project.top and (why := git.refusal(top)):
         raise UsageError("cannot tell which files to copy", why)
     files = project.files(generated)
     archive = folder / f"{uuid.uuid4().hex}.tar"
@@ -90,7 +82,7 @@ def _make_repository(source: Path, folder: Path, has_lfs: bool) -> None:
     run_git(folder, "init", "--quiet", "--template=", f"--object-format={kind}")
     run_git(folder, "config", "core.logAllRefUpdates", "false")
     run_git(folder, "config", "submodule.active", ".")
-    commit, branch = commit_of(source), branch_of(source)
+    commit, branch = git.commit_of(source), git.branch_of(source)
     entries = [line.partition("\t") for line in git_list(source, "ls-files", "--stage", "-t")]
     staged = [(*fields.split(), path) for fields, _, path in entries]
     present = [one for one in staged if one[0] != "S" and one[1] != "160000"]
@@ -117,12 +109,13 @@ def _copy_objects(source: Path, folder: Path, wanted: list[str]) -> None:
     """By way of standard output, so that nothing is written in the user's repository."""
     command = ["git", "pack-objects", "--quiet", "--revs", "--missing=allow-any", "--stdout"]
     with (folder / ".git/objects/pack/pack-copy.pack").open("wb") as pack:
-        names = "".join(f"{name}\n" for name in wanted).encode()
+        names, env = "".join(f"{name}\n" for name in wanted).encode(), git.environment()
         done = subprocess.run(
-            command, cwd=source, env=environment(), input=names, stdout=pack, stderr=subprocess.PIPE
+            command, cwd=source, env=env, input=names, stdout=pack, stderr=subprocess.PIPE
         )
     if done.returncode:
-        raise GitError("git cannot copy the tested commit", done.stderr.decode(errors="replace"))
+        said = done.stderr.decode(errors="replace")
+        raise git.GitError("git cannot copy the tested commit", said)
     run_git(folder, "index-pack", pack.name)
 
 
@@ -156,7 +149,7 @@ class TestedFiles(contextlib.ExitStack):
     def _absent(self) -> tuple[str, ...]:
         run = self._run
         is_users = not run.snapshot or (run.snapshot.original and not run.plan.request.commit)
-        listed = git(run.root, "ls-files", "-z", "-t", "--stage") if is_users else ""
+        listed = git.git(run.root, "ls-files", "-z", "-t", "--stage") if is_users else ""
         entries = (line.partition("\t") for line in (listed or "").split("\0"))
         return tuple(
             f"{path}/"

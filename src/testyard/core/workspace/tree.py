@@ -122,9 +122,8 @@ def digest_of_sources(files: Iterable[TreeFile]) -> str:
 
 def ignored_modules(folder: Path) -> list[tuple[str, int, int]]:
     """Path, size and time. In a folder that is ignored whole, only what pytest would collect."""
-    ignored = git_list(
-        folder, "ls-files", "--others", "--ignored", "--exclude-standard", "--directory"
-    )
+    options = ("--others", "--ignored", "--exclude-standard", "--directory")
+    ignored = git_list(folder, "ls-files", *options)
     modules = [path for path in ignored if _MODULE.search(path)]
     for one in (folder / path for path in ignored if path.endswith("/")):
         modules += sorted(os.path.relpath(path, folder) for path in _test_files(one))
@@ -233,11 +232,9 @@ class Revision:
     """
 
     def __init__(self, folder: Path, revision: str) -> None:
-        commit = commit_of(folder, revision)
-        if not commit:
-            raise UsageError(
-                f"{revision!r} is no commit here", "Check the name, or fetch it first."
-            )
+        if not (commit := commit_of(folder, revision)):
+            fix = "Check the name, or fetch it first."
+            raise UsageError(f"{revision!r} is no commit here", fix)
         self.commit = commit
         self._reader = Blobs(folder)
         self._blobs: dict[str, str] = {}

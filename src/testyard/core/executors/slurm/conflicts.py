@@ -14,6 +14,7 @@ from testyard.core.model.units import count
 
 _NO_PLAIN_JOB = re.compile(r"--(array|wait|test-only|wrap)(=|$)|-[aW]")
 _LETTERS = {"nodes": "N", "ntasks": "n", "gpus": "G"}
+_Conflict = tuple[str, str, str]  # the option, what the job needs instead, and the fix
 
 
 def conflicts(planned: StagePlan, resources: Resources) -> Iterator[Obstacle]:
@@ -23,10 +24,8 @@ def conflicts(planned: StagePlan, resources: Resources) -> Iterator[Obstacle]:
     if resources.launcher and resources.uses_srun:
         given["launcher_args"] = resources.launcher.args
     for key, words in given.items():
-        for option, needed, fix in (
-            *_of_layout(resources, words),
-            *_of_gpus(pool, resources, words),
-        ):
+        contrary = (*_of_layout(resources, words), *_of_gpus(pool, resources, words))
+        for option, needed, fix in contrary:
             yield f"it takes {needed}, and {option} in {key} says otherwise", fix
     if any(arg.startswith(("-M", "--cluster=", "--clusters")) for arg in args):
         fix = "Set SLURM_CLUSTERS instead, which squeue and scancel read too."
@@ -37,7 +36,7 @@ def conflicts(planned: StagePlan, resources: Resources) -> Iterator[Obstacle]:
         yield "with --export-file in sbatch_args its secrets would not arrive", "Use --export."
 
 
-def _of_layout(resources: Resources, args: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+def _of_layout(resources: Resources, args: Sequence[str]) -> Iterator[_Conflict]:
     nodes, each = resources.nodes, resources.tasks_per_node
     fix = "Remove it. The stage's nodes, gpus and ranks size the job."
     for name, number, needed in (
@@ -50,12 +49,10 @@ def _of_layout(resources: Resources, args: Sequence[str]) -> Iterator[tuple[str,
             yield f"--{name}={value}", needed, fix
 
 
-def _of_gpus(
-    pool: Pool, resources: Resources, args: Sequence[str]
-) -> Iterator[tuple[str, str, str]]:
+def _of_gpus(pool: Pool, resources: Resources, args: Sequence[str]) -> Iterator[_Conflict]:
     needed = f"{count(resources.devices, 'GPU')} a node"
     for name, least in (
-        ("gpus", resources.devices * resources.nodes),
+        ("gpus", resources.all_devices),
         ("gpus-per-node", resources.devices),
         ("gpus-per-task", resources.devices / resources.tasks_per_node),
     ):

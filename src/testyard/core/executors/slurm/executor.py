@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from typing import Any
 
 from msgspec import structs
 
@@ -55,6 +55,10 @@ _NOT_PASSED_ON = re.compile(
     r"|SBATCH_(WAIT|ARRAY_INX|EXPORT|ERROR)$"
 )
 _UNREACHABLE = "for Slurm's controller to answer"
+# Our files in an attempt's folder.
+_RECEIPT = "sbatch.out"
+_SIZE = "cpus"  # the job's tasks on a node, its nodes, and the CPUs that we chose for a task
+_FALLBACK = "always-excluded"  # the nodes that stay excluded if avoiding others leaves the job none
 
 
 class SlurmExecutor(Executor):
@@ -97,15 +101,13 @@ class SlurmExecutor(Executor):
     def launch(self, launch: Launch) -> str | Waiting | Refused:
         if self._clock() < self._held_back:
             return Waiting(self._refusal)
-        folder = AttemptFolder(launch.attempt.folder)
-        script = folder.path / "job.sh"
-        script.write_text(slurm.batch_script(folder, sys.executable))
+        folder, pool, resources = launch.attempt.folder, launch.stage.pool, launch.resources
+        script = folder / "job.sh"
+        script.write_text(slurm.batch_script(AttemptFolder(folder), sys.executable))
         if launch.avoid:
-            _fallback(folder.path).write_text(",".join(slurm.excluded_by(launch.stage.pool)))
-        resources = launch.resources
-        most = self.cpus_per_task(launch.stage.pool, resources)
-        for cpus, exclude in _requests(most, sorted(launch.avoid)):
-            _size(folder.path).write_text(f"{resources.tasks_per_node} {resources.nodes} {cpus}")
+            (folder / _FALLBACK).write_text(",".join(slurm.excluded_by(pool)))
+        for cpus, exclude in _requests(self.cpus_per_task(pool, resources), sorted(launch.avoid)):
+            (folder / _SIZE).write_text(f"{resources.tasks_per_node} {resources.nodes} {cpus}")
             command = slurm.sbatch_command(launch, str(script), cpus, exclude)
             job, said = self._submit(launch, command)
             if job or slurm.is_passing_refusal(said):
@@ -130,29 +132,21 @@ class SlurmExecutor(Executor):
 
     def _submit(self, launch: Launch, command: list[str]) -> tuple[str | None, str]:
         """sbatch holds a lock on the file that gets its answer, even if we are killed meanwhile."""
-        folder = AttemptFolder(launch.attempt.folder)
-        with _receipt(folder.path).open("w+") as receipt:
+        folder = launch.attempt.folder
+        with (folder / _RECEIPT).open("w+") as receipt:
             fcntl.flock(receipt, fcntl.LOCK_EX)
-            self._account.hand_over(folder.path)
+            self._account.hand_over(folder)
             try:
-                subprocess.run(
-                    [*self._account.prefix, *command],
-                    env={**self._env, **launch.secrets},
-                    stdin=subprocess.DEVNULL,
-                    stdout=receipt,
-                    stderr=receipt,
-                    timeout=_ANSWER_PATIENCE,
-                    start_new_session=True,
-                )
+                self._run(command, {**self._env, **launch.secrets}, stdout=receipt, stderr=receipt)
             except subprocess.TimeoutExpired:
                 return None, "unable to contact Slurm's controller"
             except OSError as error:
                 return None, f"cannot start sbatch: {error.strerror}"
-        said = _receipt(folder.path).read_text(errors="replace")
+        said = (folder / _RECEIPT).read_text(errors="replace")
         return slurm.parse_job_id(said), " ".join(said.replace("sbatch: error:", "").split())
 
     def find(self, attempt: Attempt) -> str | Waiting | None:
-        receipt = _receipt(attempt.folder)
+        receipt = attempt.folder / _RECEIPT
         if not receipt.exists():
             return None
         with receipt.open("r+", errors="replace") as file:
@@ -241,10 +235,9 @@ class SlurmExecutor(Executor):
 
     def _pending(self, attempt: Attempt, job: slurm.QueuedJob) -> JobStatus:
         is_hopeless = slurm.is_hopeless(job.reason, self._others_run)
-        if slurm.NO_NODE.match(job.reason) and _fallback(attempt.folder).exists():
-            nodes = _fallback(attempt.folder).read_text()
-            self._update(job, f"ExcNodeList={nodes}")
-            _fallback(attempt.folder).unlink()
+        if slurm.NO_NODE.match(job.reason) and (fallback := attempt.folder / _FALLBACK).exists():
+            self._update(job, f"ExcNodeList={fallback.read_text()}")
+            fallback.unlink()
         elif is_hopeless and slurm.may_pass_with_fewer_cpus(job.reason):
             self._halve_cpus(attempt, job)
         if not is_hopeless:
@@ -258,12 +251,12 @@ class SlurmExecutor(Executor):
     def _halve_cpus(self, attempt: Attempt, job: slurm.QueuedJob) -> None:
         """CPUs that were our own idea must not keep a job from starting."""
         try:
-            tasks, nodes, cpus = map(int, _size(attempt.folder).read_text().split())
+            tasks, nodes, cpus = map(int, (attempt.folder / _SIZE).read_text().split())
         except (OSError, ValueError):  # an earlier release has launched it
             return
         if cpus > 1:
             self._update(job, *slurm.cpu_settings(tasks, nodes, cpus // 2))
-            _size(attempt.folder).write_text(f"{tasks} {nodes} {cpus // 2}")
+            (attempt.folder / _SIZE).write_text(f"{tasks} {nodes} {cpus // 2}")
 
     def _update(self, job: slurm.QueuedJob, *settings: str) -> None:
         """scontrol fails if the job still cannot start, though it has made the change."""
@@ -277,19 +270,22 @@ class SlurmExecutor(Executor):
         # SQUEUE_PARTITION and its like would hide jobs.
         env = {k: v for k, v in self._env.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
         try:
-            done = subprocess.run(
-                [*self._account.prefix, *command],
-                env=env,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=_ANSWER_PATIENCE,
-                start_new_session=True,  # Ctrl-C is for us to handle
-            )
+            done = self._run(command, env, capture_output=True, text=True, errors="replace")
         except (OSError, subprocess.TimeoutExpired):
             return None
         return None if done.returncode else done.stdout
+
+    def _run(
+        self, command: Sequence[str], env: Mapping[str, str], **output: Any
+    ) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(
+            [*self._account.prefix, *command],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            timeout=_ANSWER_PATIENCE,
+            start_new_session=True,  # Ctrl-C is for us to handle
+            **output,
+        )
 
 
 def _requests(cpus: int, avoid: list[str]) -> Iterator[tuple[int, list[str]]]:
@@ -306,17 +302,3 @@ def _progress(job: slurm.QueuedJob) -> int:
     if job.state == "PENDING":
         return 1 if slurm.is_hopeless(job.reason, others_run=False) else 2
     return 0 if job.state == "REVOKED" else 4 if job.state in _ACTIVE else 3
-
-
-def _size(folder: Path) -> Path:
-    """Holds the job's tasks on a node, its nodes, and the CPUs that we chose for a task."""
-    return folder / "cpus"
-
-
-def _fallback(folder: Path) -> Path:
-    """Holds the nodes that stay excluded if avoiding the others leaves the job none."""
-    return folder / "always-excluded"
-
-
-def _receipt(folder: Path) -> Path:
-    return folder / "sbatch.out"
