@@ -97,6 +97,6 @@ def test_the_quick_way_for_plain_lines_reads_them_as_the_whole_grammar_does(star
         try:
             return parse((start + "".join(rest)).strip(), HERE)
         except MalformedLine as error:
-            return error.args
+            return error.message, error.fix, error.is_unclosed
 
     assert read(_parse) == read(_parse_in_full)
