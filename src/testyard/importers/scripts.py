@@ -171,9 +171,8 @@ def _pools(batches: list[_Batch]) -> Iterator[TomlTable]:
         most = max(one.gpus for batch in batches if batch.hardware == name for one in batch.scripts)
         model = find_gpu(name)
         values: Values = {"gpu": model.name if model else None, "gpus_per_node": max(most, 1)}
-        yield TomlTable(
-            ("pool", name), values, "" if model else "TODO: give gpu, or else gpu_memory."
-        )
+        comment = "" if model else "TODO: give gpu, or else gpu_memory."
+        yield TomlTable(("pool", name), values, comment)
 
 
 def _templates(batches: list[_Batch]) -> Iterator[TomlTable]:

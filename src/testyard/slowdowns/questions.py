@@ -9,7 +9,6 @@ from msgspec import structs
 from testyard.core.engine.start import Starter
 from testyard.core.model.errors import UsageError, suggest
 from testyard.core.model.metrics import Direction
-from testyard.core.model.request import Request
 from testyard.core.model.stage import Stage, as_id, hardware_of
 from testyard.core.workspace.git import commit_of, commits_between, is_ancestor
 from testyard.slowdowns import store
@@ -18,14 +17,10 @@ from testyard.slowdowns.sampler import CommitSampler
 
 
 def locate(
-    sampler: CommitSampler,
-    commit: str,
-    test: str,
-    path: str | None,
-    stage: str | None,
-    request: Request,
-) -> list[tuple[str, str, str]]:
-    """Id, stage and hardware, wherever the test runs. `path` is `test` within the project."""
+    sampler: CommitSampler, asked: Question, path: str | None, stage: str | None
+) -> list[Question]:
+    """The question for each stage that runs its test. `path` is that test within the project."""
+    test, commit = asked.test, asked.bad
     with sampler.checkout(commit, stage) as (_, config):
         names = [one.name for one in config.stages]
         if stage and stage not in names:
@@ -35,10 +30,11 @@ def locate(
             for name in _ids_in(one, test, path):
                 try:
                     if not one.is_command:
-                        sampler.plan(config, one, name, request)
+                        sampler.plan(config, one, name, asked.request)
                 except UsageError:  # the stage does not run it
                     continue
-                found.append((name, one.name, hardware_of(one, config.pool(one))))
+                hardware = hardware_of(one, config.pool(one))
+                found.append(structs.replace(asked, test=name, stage=one.name, hardware=hardware))
     if not found:
         denial = f"{stage} does not run" if stage else "no stage runs"
         fix = "See where a test runs with: testyard which TEST"

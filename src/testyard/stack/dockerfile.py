@@ -215,12 +215,11 @@ class Builder:
         if parent is None:
             environment = StackEnvironment(base, contents={("base", "image"): base.shown})
             environment.steps.append((f"FROM {base.shown}", stage.source))
-            layer = _Layer(
-                index, Programs(environment, FileSystem(self._repository, self._context))
-            )
+            fs = FileSystem(self._repository, self._context)
+            layer = _Layer(index, Programs(environment, fs))
             if not re.search(r"(^|/)(cuda|ubuntu|python|debian)(:|$)", base):
                 # Its files are unknown, and its working folder is a guess.
-                layer.programs.fs.is_bare = False
+                fs.is_bare = False
                 layer.folder, environment.may_generate = "/workspace", "nvidia/" not in base
                 layer.is_root = "nvidia/" in base
             if cuda := self._facts.image(base).get("cuda"):  # as NVIDIA's images set it

@@ -70,9 +70,8 @@ class StackEnvironment(Struct):
 
     def copy(self) -> "StackEnvironment":
         fields = structs.asdict(self).items()
-        return structs.replace(
-            self, **{k: v.copy() for k, v in fields if isinstance(v, list | dict)}
-        )
+        own = {name: value.copy() for name, value in fields if isinstance(value, list | dict)}
+        return structs.replace(self, **own)
 
 
 class BuildRequest(Struct, frozen=True):

@@ -124,9 +124,8 @@ def _difference(path: str, target: str, before: _Side, after: _Side) -> ImageDif
         if (was and was[0]) != (now and now[0]):
             rebuilt = now[1] if now else None
             if not changes:  # nothing that is understood, but the image is not the same
-                changes = (
-                    ImageChange("run", str((now or was)[1]), was and was[0], now and now[0]),
-                )
+                source = (now or was)[1]
+                changes = (ImageChange("run", str(source), was and was[0], now and now[0]),)
             break
     builds = [build for build in (after[1], before[1]) if build]
     asked = next((build for build in builds if build.request.origin), builds[0])

@@ -116,25 +116,23 @@ def _question(
     with contextlib.suppress(UsageError):  # a stage's name, or a file that is gone by now
         roots = dict.fromkeys(root for one in stages for root in (one.root, *one.roots.values()))
         path = context.project.target(test, list(roots))
-    bad = commits.get("bad") or resolve_commit(sampler.starter.folder, "HEAD")
     symptom: Symptom = (
         "failure" if chosen["failure"] else "metric" if chosen["metric"] else "duration"
     )
-    candidates = [
-        Question(
-            test=name,
-            stage=stage,
-            hardware=hardware,
-            good=commits.get("good", ""),
-            bad=bad,
-            suspect=commits.get("suspect"),
-            symptom=symptom,
-            may_be_failure=symptom == "duration" and not chosen["fixture"],
-            metric=chosen["metric"] or "",
-            fixture=chosen["fixture"] or "",
-            unit="s" if symptom == "duration" else "",
-            better=chosen["better"] or (None if chosen["metric"] else "lower"),
-        )
-        for name, stage, hardware in locate(sampler, bad, test, path, chosen["stage"], request)
-    ]
+    asked = Question(
+        test=test,
+        stage="",  # `locate` fills in this and the hardware
+        hardware="",
+        good=commits.get("good", ""),
+        bad=commits.get("bad") or resolve_commit(sampler.starter.folder, "HEAD"),
+        suspect=commits.get("suspect"),
+        symptom=symptom,
+        may_be_failure=symptom == "duration" and not chosen["fixture"],
+        metric=chosen["metric"] or "",
+        fixture=chosen["fixture"] or "",
+        unit="s" if symptom == "duration" else "",
+        better=chosen["better"] or (None if chosen["metric"] else "lower"),
+        request=request,
+    )
+    candidates = locate(sampler, asked, path, chosen["stage"])
     return choose_question(sampler.starter, slowdowns, candidates, has_own_bad="bad" in commits)

@@ -215,9 +215,8 @@ class Templates:
             return name
         after = _single_gpu_patterns(self._groups, row.cpu)
         comment = "After the single-GPU stages of the same architecture, if they are selected."
-        return self._use(
-            name, {"on_request": True, "after": after or None}, comment if after else ""
-        )
+        values: Values = {"on_request": True, "after": after or None}
+        return self._use(name, values, comment if after else "")
 
     def _paths(self, row: Row) -> str | None:
         """One template for each mix of rules, since a later list replaces an earlier one."""
