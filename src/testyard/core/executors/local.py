@@ -24,6 +24,7 @@ from testyard.core.executors.base import (
     Waiting,
 )
 from testyard.core.executors.devices import Devices, GpuLocks
+from testyard.core.executors.slurm.conflicts import unusable_args
 from testyard.core.model.errors import UsageError
 from testyard.core.model.plan import Resources, StagePlan
 from testyard.core.model.run import Attempt
@@ -50,6 +51,8 @@ class LocalExecutor(Executor):
             yield f"it takes {resources.nodes} nodes, and its pool is this one machine", fix
         if stage.uses_pyxis or resources.uses_srun:
             yield f"{'pyxis' if stage.uses_pyxis else 'srun'} works only in a Slurm job", fix
+        if pool.sbatch_args:  # The same pool is on Slurm under another site file.
+            yield from unusable_args(stage)
 
     def launch(self, launch: Launch) -> str | Waiting | Refused:
         locks = self._devices.lock(launch)

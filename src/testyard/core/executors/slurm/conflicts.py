@@ -27,10 +27,16 @@ def conflicts(planned: StagePlan, resources: Resources) -> Iterator[Obstacle]:
         contrary = (*_of_layout(resources, words), *_of_gpus(pool, resources, words))
         for option, needed, fix in contrary:
             yield f"it takes {needed}, and {option} in {key} says otherwise", fix
+    yield from unusable_args(planned)
+
+
+def unusable_args(planned: StagePlan) -> Iterator[Obstacle]:
+    """Those of a pool's `sbatch_args` that no job can have, whatever its size."""
+    args = planned.pool.sbatch_args
     if any(arg.startswith(("-M", "--cluster=", "--clusters")) for arg in args):
         fix = "Set SLURM_CLUSTERS instead, which squeue and scancel read too."
         yield "with --clusters in sbatch_args its jobs could not be followed", fix
-    for arg in filter(_NO_PLAIN_JOB.match, pool.sbatch_args):
+    for arg in filter(_NO_PLAIN_JOB.match, args):
         yield f"with {arg} in sbatch_args, a shard would not be one plain job", "Remove it."
     if planned.config.secrets and any(arg.startswith("--export-file") for arg in args):
         yield "with --export-file in sbatch_args its secrets would not arrive", "Use --export."
