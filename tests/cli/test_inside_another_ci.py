@@ -79,3 +79,75 @@ def test_a_shard_knows_its_commit(project):
     project("plan", "--output", "plan.json")
     project("run-shard", "plan.json", "tests-1", "--output", "out")
     assert project.notes("commit") == [commit]
+
+
+def pipeline(project, *flags):
+    """Returns what `merge` answers."""
+    shutil.rmtree("out", ignore_errors=True)
+    for row in project("plan", "--output", "plan.json", "--matrix", *flags).json["include"]:
+        project("run-shard", "plan.json", row["shard"], "--output", "out")
+    return project("merge", "plan.json", "out", "--json")
+
+
+@pytest.mark.parametrize("first", [lambda project: project.run(), pipeline], ids=["run", "merge"])
+def test_other_shards_do_not_lift_a_failure(project, first):
+    project.write("state.py", "seen = []")
+    project.tests("import state\ndef test_a(): state.seen.append(not noted('mended'))")
+    project.tests("import state\ndef test_b(): assert not any(state.seen)", "test_b.py")
+    project.write(".gitignore", "out\n*.json\n__pycache__")
+    project.commit()
+    assert first(project).outcomes["test_b"] == "failed"
+    assert pipeline(project, "-j", 2).outcomes["test_b"] == "failed"
+    (project.trace / "mended").write_text("\n")
+    assert pipeline(project, "-j", 2).status == 0
+    assert project("plan", "--output", "plan.json").status == 0
+    assert json.loads((project.root / "plan.json").read_text())["saved"]["standing"] == {}
+
+
+def test_a_failure_that_merge_has_stored_is_not_reused_as_a_pass(project):
+    project.tests("def test_a(): assert not noted('broken')")
+    project.write(".gitignore", "out\n*.json\n__pycache__")
+    project.commit()
+    assert project.run().status == 0
+    (project.trace / "broken").write_text("\n")
+    assert pipeline(project).status == 1
+    assert project.run("--reuse-test").outcomes == {"test_a": "failed"}
+
+
+def test_a_shard_whose_sources_are_edited_while_it_runs_is_no_pass(project):
+    project.write("kernel.py", "sound = False")
+    project.tests("""
+        def test_a(): open("kernel.py", "w").write("sound = True")
+        def test_b(): import kernel; assert kernel.sound
+    """)
+    project.commit()
+    merged = pipeline(project)
+    assert (merged.status, "written during the run" in merged.remarks) == (3, True)
+
+
+def test_a_conftest_that_came_after_the_plan_is_no_pass(project):
+    project.tests("def test_a(): pass\ndef test_b(): assert False")
+    project.commit()
+    project("plan", "--output", "plan.json")
+    project.write("generated.py", "")
+    project.write(
+        "conftest.py", "import generated\ndef pytest_collection_modifyitems(items): items.pop()"
+    )
+    assert project("run-shard", "plan.json", "tests-1", "--output", "out").status == 3
+    merged = project("merge", "plan.json", "out", "--json")
+    assert (merged.status, merged.remarks.strip()) == (
+        3,
+        "conftest.py was not there when the plan was made",
+    )
+
+
+def test_a_shard_without_git_has_the_plans_files_too(project, planned):
+    def status():
+        return project("run-shard", "plan.json", "tests-1", "--output", "out").status
+
+    shutil.rmtree(".git")
+    assert status() == 0
+    project.tests("def test_1(): pass\ndef test_2(): pass")
+    assert status() == 2
+    (project.root / "test_a.py").unlink()
+    assert status() == 2

@@ -18,6 +18,7 @@ from msgspec import Struct, structs
 
 from testyard.core.config.entries import parse_line, parse_lines
 from testyard.core.config.files import read_text
+from testyard.core.executors import executor_of
 from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.request import Request, Selection, Submission
 from testyard.core.model.stage import Entry, Pool, Stage
@@ -190,8 +191,8 @@ def _pool(configs: ServingConfigs, options: SubmitOptions, model: Stage, case: C
     needs_slurm = options.as_one_job or options.partition or options.account
     pool = pools.get(name or options.cluster_name or "") or pools[model.pool]
     is_usable = pool.simulated or pool.has_gpus or pool.found
-    if not name and pool.executor == "local" and (needs_slurm or not is_usable):
-        fitting = (p for p in pools.values() if p.executor == "slurm" and case.runs_on(p.gpu))
+    if not name and executor_of(pool).is_local and (needs_slurm or not is_usable):
+        fitting = (p for p in pools.values() if executor_of(p).has_srun and case.runs_on(p.gpu))
         pool = next(fitting, Pool(name=options.cluster_name or "slurm") if needs_slurm else pool)
     changes: dict[str, Any] = {
         "partition": options.partition or pool.partition,
@@ -211,7 +212,7 @@ def _pool(configs: ServingConfigs, options: SubmitOptions, model: Stage, case: C
     if options.segment:
         changes["sbatch_args"] = (*pool.sbatch_args, "--segment={nodes}")
     pool = structs.replace(pool, **changes)
-    uses_pyxis = options.image and pool.executor == "slurm" and not pool.runtime
+    uses_pyxis = options.image and executor_of(pool).has_srun and not pool.runtime
     return structs.replace(pool, runtime="pyxis") if uses_pyxis else pool
 
 

@@ -26,7 +26,11 @@ def command(plan_file: Path, folders: tuple[Path, ...], junit: Path | None, as_j
     clear_output(junit)
     project = context.project
     provenance = Provenance(
-        repository=project.repository, commit=saved.commit, base=saved.base, purpose=Purpose.MERGE
+        repository=project.repository,
+        commit=saved.commit,
+        base=saved.base,
+        sources=saved.sources,
+        purpose=Purpose.MERGE,
     )
     python = context.starter.python
     run = Runs(context.database).create(saved.plan, provenance, project.root, python, saved.seed)

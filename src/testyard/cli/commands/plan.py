@@ -31,17 +31,11 @@ def command(verbose: bool, output: Path | None, matrix: bool, as_json: bool, **c
     request = structs.replace(context.request(chosen), exact_shards=bool(output or matrix))
     plan = context.plan(request, base, only_to_show=not (output or matrix))
     if output:
-        import uuid
-
         from testyard.cli.runs import clear_output
-        from testyard.core.model.plan import SavedPlan
-        from testyard.core.model.run import new_seed
-        from testyard.core.workspace.git import commit_of, edits_of
+        from testyard.core.engine.saved_plan import save_plan
 
-        commit, edits = commit_of(context.project.root), edits_of(context.project.root)
-        saved = SavedPlan(
-            id=uuid.uuid4().hex, commit=commit, edits=edits, base=base, seed=new_seed(), plan=plan
-        )
+        database = context.database if context.has_state else None
+        saved = save_plan(plan, context.project, base, database)
         clear_output(output)
         output.write_text(json.document(**json.plan_fields(plan), saved=saved), encoding="utf-8")
     if matrix:

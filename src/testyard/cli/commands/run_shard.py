@@ -27,23 +27,22 @@ def command(
     from testyard.cli.context import CommandContext
     from testyard.cli.runs import clear_output, print_and_exit
     from testyard.core.engine.jobs import RunSettings
-    from testyard.core.engine.saved_plan import only_shard, read_plan, run_shard, supplies_in_place
+    from testyard.core.engine.saved_plan import (
+        check_tree,
+        only_shard,
+        read_plan,
+        run_shard,
+        supplies_in_place,
+    )
     from testyard.core.engine.start import check_runnable
-    from testyard.core.model.errors import UsageError
-    from testyard.core.workspace.git import commit_of, edits_of
+    from testyard.core.workspace.git import commit_of
     from testyard.core.workspace.project import is_same_python, require_python
 
     context, saved = CommandContext(), read_plan(plan_file)
     root = context.project.root
     plan = only_shard(saved.plan, shard)
-    commit = commit_of(root)
-    if commit and saved.commit and commit != saved.commit:
-        message = f"the plan is for commit {saved.commit[:12]}, but {commit[:12]} is checked out"
-        raise UsageError(message, "Check out the same commit in each job.")
-    if commit and saved.commit and edits_of(root) != saved.edits:
-        fix = "See `git status`, and make the same changes before planning."
-        raise UsageError("the tracked files differ from those that the plan is for", fix)
-    supplies = supplies_in_place(saved.plan, shard)
+    check_tree(saved, root)
+    supplies = supplies_in_place(saved, shard)
     if python:
         (stage,) = plan.stages
         python = require_python(python, context.project.start)
@@ -53,6 +52,8 @@ def command(
         plan = structs.replace(plan, stages=(structs.replace(stage, config=keys),))
     check_runnable(plan)
     clear_output(junit)
-    settings = RunSettings(root, context.starter.python, saved.seed, commit=commit or saved.commit)
-    report = run_shard(saved.id, plan, settings, supplies, output)
+    settings = RunSettings(
+        root, context.starter.python, saved.seed, commit=commit_of(root) or saved.commit
+    )
+    report = run_shard(saved, plan, settings, supplies, output)
     print_and_exit(plan, report, root, junit, as_json)

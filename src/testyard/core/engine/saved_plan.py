@@ -17,18 +17,38 @@ from testyard.core.config.files import read_text
 from testyard.core.engine.ending import save_ending
 from testyard.core.engine.events import ShardEvents
 from testyard.core.engine.jobs import RunSettings, Supplies, run_attached
+from testyard.core.engine.standing import Company, EarlierFailure, as_suspects, load_standing
 from testyard.core.engine.verdict import Stop, account_for, judge
+from testyard.core.engine.working_tree import changes_during, watch_writes
 from testyard.core.executors import sized, with_resources
 from testyard.core.model.errors import Source, UsageError, suggest
-from testyard.core.model.plan import Plan, SavedPlan, decode_step
+from testyard.core.model.plan import Plan, decode_step
 from testyard.core.model.results import Remark, Report, Severity, Verdict
-from testyard.core.model.run import Attempt, AttemptState, Run, folder_name
+from testyard.core.model.run import Attempt, AttemptState, Run, folder_name, new_seed
 from testyard.core.store.database import Database
 from testyard.core.store.runs import Runs
+from testyard.core.workspace.git import commit_of, edits_of
+from testyard.core.workspace.project import Project
+from testyard.core.workspace.tree import TEST_FILE
+from testyard.worker.folder import file_digest, write_whole
 from testyard.worker.gpus import VISIBLE
+from testyard.worker.job import Suspect
 
 FORMAT = 1
 LABEL = "testyard-shard.json"
+_PROGRAMS = (".py", ".sh", ".ini", ".toml", ".cfg")
+
+
+class SavedPlan(Struct, frozen=True, kw_only=True):
+    id: str  # random, so that results of any other plan are told apart
+    commit: str | None
+    edits: str | None  # digest of the uncommitted changes
+    base: str | None
+    seed: int
+    plan: Plan
+    sources: str | None = None  # digest of the tree, on which its failures stand
+    programs: dict[str, str] | None = None  # digests by path, for a shard that has no git
+    standing: dict[str, tuple[dict[str, Suspect], tuple[Company, ...]]] = {}  # by stage
 
 
 class ShardLabel(Struct, frozen=True):
@@ -38,6 +58,7 @@ class ShardLabel(Struct, frozen=True):
     shard: str
     attempt: str
     at: float
+    faults: tuple[Remark, ...] = ()  # why they may be of other code than the plan's
 
 
 class _Version(Struct):
@@ -46,6 +67,43 @@ class _Version(Struct):
 
 class _File(Struct):
     saved: SavedPlan
+
+
+def save_plan(
+    plan: Plan, project: Project, base: str | None, database: Database | None
+) -> SavedPlan:
+    """With the failures that stand on this tree, since the shards have no state to ask."""
+    run = _unstored_run(plan, project)
+    found = load_standing(database, run) if database else {}
+    return SavedPlan(
+        id=uuid.uuid4().hex,
+        commit=run.provenance.commit,
+        edits=edits_of(project.root),
+        base=base,
+        seed=run.seed,
+        plan=plan,
+        sources=run.provenance.sources,
+        programs={name: _digest(project.root / name) for name in _programs(plan, project)},
+        standing={stage: as_suspects(failures) for stage, failures in found.items() if failures},
+    )
+
+
+def _unstored_run(plan: Plan, project: Project) -> Run:
+    created, origin = time.time(), project.provenance(None, plan.artifact_patterns)
+    seed, root = new_seed(origin.tree), project.root
+    return Run(id=0, plan=plan, provenance=origin, root=root, python="", seed=seed, created=created)
+
+
+def _programs(plan: Plan, project: Project) -> list[str]:
+    """Relative to the project's root."""
+    top = project.top or project.root
+    paths = (top / file.path for file in project.sources(plan.artifact_patterns))
+    inside = (path for path in paths if path.is_relative_to(project.root) and path.is_file())
+    return [str(path.relative_to(project.root)) for path in inside if path.suffix in _PROGRAMS]
+
+
+def _digest(path: Path) -> str:
+    return file_digest(path)[:16]
 
 
 def read_plan(path: Path) -> SavedPlan:
@@ -60,6 +118,25 @@ def read_plan(path: Path) -> SavedPlan:
         raise UsageError(f"not a saved plan: {error}", fix, source) from None
 
 
+def check_tree(saved: SavedPlan, root: Path) -> None:
+    """Refuse to run a shard on other code than the plan is for."""
+    if saved.commit and (commit := commit_of(root)):
+        if commit != saved.commit:
+            message = (
+                f"the plan is for commit {saved.commit[:12]}, but {commit[:12]} is checked out"
+            )
+            raise UsageError(message, "Check out the same commit in each job.")
+        if edits_of(root) != saved.edits:
+            fix = "See `git status`, and make the same changes before planning."
+            raise UsageError("the tracked files differ from those that the plan is for", fix)
+        return
+    for name, digest in (saved.programs or {}).items():
+        # A job that tests an installed wheel may have been given only the tests.
+        if _digest(root / name) != digest if (root / name).is_file() else TEST_FILE.search(name):
+            fix = "Give each job the files from which the plan was made."
+            raise UsageError(f"{name} is not as it was when the plan was made", fix)
+
+
 def only_shard(plan: Plan, name: str) -> Plan:
     for stage in plan.stages:
         if shards := tuple(shard for shard in stage.shards if shard.name == name):
@@ -71,8 +148,9 @@ def only_shard(plan: Plan, name: str) -> Plan:
     raise UsageError(f"the plan has no shard {name!r}", suggest(name, names))
 
 
-def supplies_in_place(plan: Plan, name: str) -> Supplies:
+def supplies_in_place(saved: SavedPlan, name: str) -> Supplies:
     """The other CI carries artifacts, so wheels are looked for where their stages put them."""
+    plan = saved.plan
     stage = next(one for one in plan.stages if any(shard.name == name for shard in one.shards))
     needed = [one.config for one in plan.needed_by(stage)]
     if any(one.dockerfile and one.name == stage.config.image for one in needed):
@@ -81,23 +159,32 @@ def supplies_in_place(plan: Plan, name: str) -> Supplies:
     (shard,) = only_shard(plan, name).stages[0].shards
     numbers = ",".join(map(str, range(shard.resources.devices)))
     wheels = tuple(pattern for one in needed for pattern in one.artifacts)
-    return Supplies(wheels=wheels, env={VISIBLE: numbers} if stage.pool.simulated else {})
+    suspects, companies = saved.standing.get(stage.name, ({}, ()))
+    standing = {
+        test: EarlierFailure(0, one.reason, companies[one.company], one.before, one.ended_process)
+        for test, one in suspects.items()
+    }
+    env = {VISIBLE: numbers} if stage.pool.simulated else {}
+    return Supplies(wheels=wheels, env=env, suspects=standing)
 
 
 def run_shard(
-    plan_id: str, plan: Plan, settings: RunSettings, supplies: Supplies, output: Path
+    saved: SavedPlan, plan: Plan, settings: RunSettings, supplies: Supplies, output: Path
 ) -> Report:
     """`plan` holds that shard alone. Its results go into a new folder below `output`."""
     (stage,) = plan.stages
     (shard,) = stage.shards
-    began, events = time.time(), ShardEvents(stage.name)
+    project, events = Project(settings.root), ShardEvents(stage.name)
+    run = _unstored_run(saved.plan, project)
+    writes, began = watch_writes(run), run.created
     # Unique, since a CI may unpack the folders of a job and of its rerun into one place.
-    label = ShardLabel(plan_id, shard.name, uuid.uuid4().hex[:8], began)
+    label = ShardLabel(saved.id, shard.name, uuid.uuid4().hex[:8], began)
     folder = output.absolute() / f"{folder_name(shard.name)}.{label.attempt}"
+    unchecked = Remark(Severity.INCOMPLETE, f"{shard.name} was ended before it checked its tree")
     cancelled = False
     try:
         folder.mkdir(parents=True)
-        (folder / LABEL).write_bytes(msgspec.json.encode(label))
+        _write_label(folder, label, unchecked)
         run_attached(folder, settings, stage, shard, supplies)
     except OSError as error:
         raise UsageError(f"cannot write to {output}: {error.strerror}") from None
@@ -105,31 +192,50 @@ def run_shard(
         cancelled = True
     events.open(folder)
     events.read()
+    attempt = Attempt(run=0, stage=stage.name, shard=shard.name, number=1, folder=folder)
+    changes = changes_during(run, [events.describe(attempt)], {shard.name: events}, writes)
+    faults = [one for one in changes.remarks if one.severity is not Severity.NOTE]
+    faults += _added_conftests(saved, project, events)
+    _write_label(folder, label, *faults)
     stop = "it was cancelled" if cancelled else events.fault
     found = account_for(plan, stage, {shard.name: events}, {shard.name: Stop(stop)} if stop else {})
     verdict = Verdict.PASSED if stage.config.allow_failure else found.verdict
+    verdict = Verdict.INCOMPLETE if faults and verdict is Verdict.PASSED else verdict
     return Report(
         verdict=Verdict.CANCELLED if cancelled else verdict,
         seconds=time.time() - began,
         tests=tuple(found.results),
-        remarks=tuple(found.remarks),
+        remarks=(*found.remarks, *faults),
     )
+
+
+def _write_label(folder: Path, label: ShardLabel, *faults: Remark) -> None:
+    write_whole(folder / LABEL, msgspec.json.encode(structs.replace(label, faults=faults)))
+
+
+def _added_conftests(saved: SavedPlan, project: Project, events: ShardEvents) -> Iterator[Remark]:
+    """A job may generate modules. But a `conftest.py` decides which tests there are."""
+    for name in _programs(saved.plan, project) if saved.programs is not None else ():
+        is_added = Path(name).name == "conftest.py" and name not in (saved.programs or {})
+        if is_added and str(project.root / name) in events.loaded:
+            yield Remark(Severity.INCOMPLETE, f"{name} was not there when the plan was made")
 
 
 def merge(database: Database, run: Run, saved: SavedPlan, folders: Sequence[Path]) -> Report:
     stages = {s.name: stage for stage in run.plan.stages for s in stage.shards}
     shard_events = {name: ShardEvents(stage.name) for name, stage in stages.items()}
     attempts: Counter[str] = Counter()  # by shard
-    foreign = []
+    doubts, faults = [], {}
     for folder, label in _labelled(folders):
         if label is None or label.plan != saved.id or label.shard not in stages:
-            foreign.append(Remark(Severity.INCOMPLETE, f"{folder} is not from this plan"))
+            doubts.append(Remark(Severity.INCOMPLETE, f"{folder} is not from this plan"))
             continue
         # A shard that the CI ran again counts as a retry.
         events, stage = shard_events[label.shard], stages[label.shard]
         events.open(folder)
         events.read()
         attempts[label.shard] += 1
+        faults[label.shard] = label.faults  # The last attempt has run all its tests again.
         attempt = Attempt(
             run=run.id,
             stage=stage.name,
@@ -146,12 +252,14 @@ def merge(database: Database, run: Run, saved: SavedPlan, folders: Sequence[Path
             how = "cut short" if attempts[name] else "missing"
             stops[name] = Stop(events.fault or f"the results of {name} are {how}")
     report = judge(run.plan, shard_events, stops)
-    verdict = Verdict.INCOMPLETE if foreign and report.verdict is Verdict.PASSED else report.verdict
+    doubts += (fault for own in faults.values() for fault in own)
+    verdict = Verdict.INCOMPLETE if doubts and report.verdict is Verdict.PASSED else report.verdict
     spans = [(e.began.at, e.ended.at) for e in shard_events.values() if e.began and e.ended]
     seconds = max(end for _, end in spans) - min(start for start, _ in spans) if spans else 0
-    remarks = (*report.remarks, *foreign)
+    remarks = (*report.remarks, *doubts)
     report = structs.replace(report, verdict=verdict, seconds=seconds, remarks=remarks)
-    return save_ending(database, run, shard_events, report, {}, {})
+    liftable = load_standing(database, run) if saved.sources and not doubts else {}
+    return save_ending(database, run, shard_events, report, {}, liftable)
 
 
 def _labelled(folders: Sequence[Path]) -> Iterator[tuple[Path, ShardLabel | None]]:

@@ -195,17 +195,6 @@ class Plan(Struct, frozen=True, kw_only=True):
         return not (self.request.selection.disable_fail_fast or self.request.selection.waived)
 
 
-class SavedPlan(Struct, frozen=True, kw_only=True):
-    """A plan whose shards another CI runs."""
-
-    id: str  # random, so that results of any other plan are told apart
-    commit: str | None
-    edits: str | None  # digest of the uncommitted changes
-    base: str | None
-    seed: int
-    plan: Plan
-
-
 def decode_step(_: type, fields: Any) -> Step:
     """The `dec_hook` that msgspec needs for anything that holds a plan, of any format."""
     fields = msgspec.convert(fields, dict[str, Any])
