@@ -87,8 +87,7 @@ def test_ranks_that_slurm_ends_cost_an_attempt_and_no_test(project, slurm, blow)
     project.config(SRUN)
     project.tests("""
         def test_a():
-            note("began")
-            if noted("began") <= 2 and os.environ["RANK"] == "0":
+            if os.environ["RANK"] == "0" and not noted("a"):
                 hold("a")
     """)
     command = project.spawn("run", "--json")
