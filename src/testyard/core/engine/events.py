@@ -43,7 +43,7 @@ def _decoder(kind: str) -> msgspec.json.Decoder[ev.Event]:
 def decode_event(line: bytes) -> ev.Event:
     """The code under test can write these files, so each field's type is checked."""
     event: ev.Event = _decoder(_KIND.decode(line).event).decode(line)
-    return upgraded(event)
+    return event if type(event) is ev.Started else upgraded(event)
 
 
 class ShardEvents:

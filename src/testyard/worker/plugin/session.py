@@ -6,6 +6,7 @@ while the small plugins here keep pytest from losing or doubling tests and from 
 
 from __future__ import annotations
 
+import gc
 import io
 import logging
 import os
@@ -152,6 +153,16 @@ class _OptionGuard:
             reason = clip(f"collection error: {lines[-1].strip()}", 500)
             file = self._namer.file(error.path)
             self._events.write(ev.Finished(file, "failed", 0, reason, clip("".join(own))))
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_collection(self) -> Wrapper:
+        """Collecting makes many objects and little garbage. The tests get the usual collector."""
+        usual = gc.get_threshold()
+        relaxed = (usual[0] * 50, *usual[1:])
+        gc.set_threshold(*relaxed)
+        yield
+        if gc.get_threshold() == relaxed:  # else an imported module has made its own choice
+            gc.set_threshold(*usual)
 
     def pytest_collection_finish(self) -> None:
         """With such a torch each GPU test skips itself, and the rest would make a pass."""
