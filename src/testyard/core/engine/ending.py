@@ -65,28 +65,43 @@ def save_ending(
     liftable: Mapping[str, standing.StandingFailures],
 ) -> Report:
     """`records` and `liftable`, the failures that stand and that it could lift, are by stage."""
-    plan, origin, attempts = run.plan, run.provenance, Runs(database).attempts(run.id)
+    attempts = Runs(database).attempts(run.id)
     with TestedFiles(run) as files, database.write() as connection, counting(connection, run.id):
-        lost = LostTests(run, shard_events, report, files)
-        kinds = {one.hardware for one in plan.stages}
-        known = {kind: load_history(connection, origin.repository, kind) for kind in kinds}
-        report = with_remarks(plan, report, lost.settle(connection, known))
-        report = _save_failures(connection, run, shard_events, report, liftable, known)
-        reports = by_stage(plan, report)
-        for stage in plan.stages:
-            own, history = reports[stage.name], known[stage.hardware]
-            launched = [one for one in attempts if one.stage == stage.name]
-            summary = _stage_result(plan, stage, own, launched, shard_events, history)
-            save_stage_result(connection, run.id, summary, _fixture_results(stage, shard_events))
-            if origin.trusted:
-                news = learn(stage, shard_events, history)
-                save_history(connection, origin.repository, stage.hardware, news)
+        report = _save_stages(connection, run, attempts, shard_events, report, files, liftable)
         for name, record in records.items():
             save_record(connection, run.id, name, record)
         seconds = report.seconds or time.time() - run.created
         report = structs.replace(report, run=run.id, seconds=seconds)
         save_past_values(connection, run, report)
         save_report(connection, database.home, run, report)
+    return report
+
+
+def _save_stages(
+    connection: Connection,
+    run: Run,
+    attempts: list[Attempt],
+    shard_events: EventsByShard,
+    report: Report,
+    files: TestedFiles,
+    liftable: Mapping[str, standing.StandingFailures],
+) -> Report:
+    """The history is large, and is freed on return, before the results are stored."""
+    plan, origin = run.plan, run.provenance
+    lost = LostTests(run, shard_events, report, files)
+    kinds = {one.hardware for one in plan.stages}
+    known = {kind: load_history(connection, origin.repository, kind) for kind in kinds}
+    report = with_remarks(plan, report, lost.settle(connection, known))
+    report = _save_failures(connection, run, shard_events, report, liftable, known)
+    reports = by_stage(plan, report)
+    for stage in plan.stages:
+        own, history = reports[stage.name], known[stage.hardware]
+        launched = [one for one in attempts if one.stage == stage.name]
+        summary = _stage_result(plan, stage, own, launched, shard_events, history)
+        save_stage_result(connection, run.id, summary, _fixture_results(stage, shard_events))
+        if origin.trusted:
+            news = learn(stage, shard_events, history)
+            save_history(connection, origin.repository, stage.hardware, news)
     return report
 
 

@@ -17,7 +17,7 @@ NEGLIGIBLE = 0.005  # a shared fixture of fewer seconds is not worth a row
 _WHOLE = {EVERYTHING}
 
 
-class Timing(Struct, frozen=True):
+class Timing(Struct, frozen=True, gc=False):
     samples: tuple[float, ...] = ()  # the latest passes
     hint: float | None = None  # a failure's or a skip's time, for a test that never passed
     fixtures: tuple[str, ...] = ()

@@ -19,7 +19,7 @@ from testyard.worker.job import STEP_KINDS, Launcher, PytestStep, ServingStep, S
 from testyard.worker.serving.spec import Serving
 
 
-class Share(Struct, frozen=True, array_like=True):
+class Share(Struct, frozen=True, array_like=True, gc=False):
     """An entry that a shard runs, or one test of an entry that several shards share."""
 
     id: str

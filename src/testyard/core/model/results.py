@@ -100,7 +100,8 @@ class LogSpan(Struct, frozen=True, array_like=True):
     length: int
 
 
-class Result(Struct, frozen=True):
+# Values that a run has one of for each test are spared the garbage collector, here and elsewhere.
+class Result(Struct, frozen=True, gc=False):
     id: str
     stage: str
     outcome: Outcome

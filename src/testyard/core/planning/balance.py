@@ -27,7 +27,7 @@ _LAUNCH = 0.3  # seconds from one shard's end until the next can measure its own
 _TWO_SPARES, _ONE_SPARE = (0.6, 0.27, 0.13), (0.7, 0.3)
 
 
-class Unit(Struct, frozen=True):
+class Unit(Struct, frozen=True, gc=False):
     """The least that a shard can be given: a known test, or an entry of unknown content."""
 
     step: int
