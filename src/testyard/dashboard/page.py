@@ -18,6 +18,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from testyard import __version__
+from testyard.core.executors import executor_of
 from testyard.core.model.results import Outcome
 from testyard.core.model.stage import is_simulated
 from testyard.core.model.units import count, format_duration, format_size
@@ -174,7 +175,7 @@ templates = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-templates.globals |= {"version": __version__, "now": time.time}
+templates.globals |= {"version": __version__, "now": time.time, "executor_of": executor_of}
 templates.tests["simulated"] = is_simulated
 templates.filters |= {
     "age": age,
