@@ -14,6 +14,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from .dockerfile import split_instructions, text_at
@@ -78,9 +79,13 @@ def _stored(build: ImageBuild, task: Task) -> str:
     """On a cluster the next build lands on a node with no such cache, so the store is asked."""
     store = Path(build.store or "")
     store.mkdir(parents=True, exist_ok=True)
-    index = store / f"{inputs_digest(build, Path(task.job.tree))}.inputs"
-    if index.exists() and index.read_text() == _READS_ALL:
-        index = store / f"{inputs_digest(build, Path(task.job.tree), whole=True)}.inputs"
+
+    @cache
+    def index_of(whole: bool) -> Path:
+        return store / f"{inputs_digest(build, Path(task.job.tree), whole)}.inputs"
+
+    narrow = index_of(False)
+    index = index_of(True) if narrow.exists() and narrow.read_text() == _READS_ALL else narrow
     kinds = (False, True) if build.squashfs else (False,)
     image = index.read_text() if index.exists() else ""
     if image and all((store / archive_name(image, kind)).exists() for kind in kinds):
@@ -88,10 +93,8 @@ def _stored(build: ImageBuild, task: Task) -> str:
         return image
     image, runtime = _build(build, task), find_runtime(build.runtime)
     if _has_onbuild(build, runtime, image):
-        write_whole(
-            store / f"{inputs_digest(build, Path(task.job.tree))}.inputs", _READS_ALL.encode()
-        )
-        index = store / f"{inputs_digest(build, Path(task.job.tree), whole=True)}.inputs"
+        write_whole(narrow, _READS_ALL.encode())
+        index = index_of(True)
     source = f"{'dockerd' if runtime == 'docker' else runtime}://{tag_of(image)}"
     for squashfs in kinds:
         archive = store / archive_name(image, squashfs)

@@ -4,6 +4,7 @@ A shard runs here as any other does, but with no stored run, since the other CI 
 Only the merge is stored, and the verdict judges it like any run.
 """
 
+import os
 import time
 import uuid
 from collections import Counter
@@ -18,7 +19,7 @@ from testyard.core.engine.ending import save_ending
 from testyard.core.engine.events import ShardEvents
 from testyard.core.engine.jobs import RunSettings, Supplies, run_attached
 from testyard.core.engine.standing import Company, EarlierFailure, as_suspects, load_standing
-from testyard.core.engine.verdict import Stop, account_for, judge
+from testyard.core.engine.verdict import Stop, account_for, judge, with_remarks
 from testyard.core.engine.working_tree import changes_during, watch_writes
 from testyard.core.executors import sized, with_resources
 from testyard.core.model.errors import Source, UsageError, suggest
@@ -200,13 +201,13 @@ def run_shard(
     stop = "it was cancelled" if cancelled else events.fault
     found = account_for(plan, stage, {shard.name: events}, {shard.name: Stop(stop)} if stop else {})
     verdict = Verdict.PASSED if stage.config.allow_failure else found.verdict
-    verdict = Verdict.INCOMPLETE if faults and verdict is Verdict.PASSED else verdict
-    return Report(
+    report = Report(
         verdict=Verdict.CANCELLED if cancelled else verdict,
         seconds=time.time() - began,
         tests=tuple(found.results),
-        remarks=(*found.remarks, *faults),
+        remarks=tuple(found.remarks),
     )
+    return with_remarks(plan, report, faults)
 
 
 def _write_label(folder: Path, label: ShardLabel, *faults: Remark) -> None:
@@ -215,10 +216,12 @@ def _write_label(folder: Path, label: ShardLabel, *faults: Remark) -> None:
 
 def _added_conftests(saved: SavedPlan, project: Project, events: ShardEvents) -> Iterator[Remark]:
     """A job may generate modules. But a `conftest.py` decides which tests there are."""
-    for name in _programs(saved.plan, project) if saved.programs is not None else ():
-        is_added = Path(name).name == "conftest.py" and name not in (saved.programs or {})
-        if is_added and str(project.root / name) in events.loaded:
-            yield Remark(Severity.INCOMPLETE, f"{name} was not there when the plan was made")
+    if saved.programs is None:
+        return
+    loaded = (path for path in events.loaded if path.endswith("/conftest.py"))
+    names = {os.path.relpath(path, project.root) for path in loaded} - saved.programs.keys()
+    for name in sorted(names and names.intersection(_programs(saved.plan, project))):
+        yield Remark(Severity.INCOMPLETE, f"{name} was not there when the plan was made")
 
 
 def merge(database: Database, run: Run, saved: SavedPlan, folders: Sequence[Path]) -> Report:
@@ -253,11 +256,9 @@ def merge(database: Database, run: Run, saved: SavedPlan, folders: Sequence[Path
             stops[name] = Stop(events.fault or f"the results of {name} are {how}")
     report = judge(run.plan, shard_events, stops)
     doubts += (fault for own in faults.values() for fault in own)
-    verdict = Verdict.INCOMPLETE if doubts and report.verdict is Verdict.PASSED else report.verdict
     spans = [(e.began.at, e.ended.at) for e in shard_events.values() if e.began and e.ended]
     seconds = max(end for _, end in spans) - min(start for start, _ in spans) if spans else 0
-    remarks = (*report.remarks, *doubts)
-    report = structs.replace(report, verdict=verdict, seconds=seconds, remarks=remarks)
+    report = with_remarks(run.plan, structs.replace(report, seconds=seconds), doubts)
     liftable = load_standing(database, run) if saved.sources and not doubts else {}
     return save_ending(database, run, shard_events, report, {}, liftable)
 

@@ -56,8 +56,9 @@ def upgraded(value: _Stored) -> _Stored:
         case LeftOut(outcome=Outcome.WAIVED, waiver=None):
             if said := _WAIVER.fullmatch(value.reason):
                 fields = {"waiver": (said[1], Source(said[2], int(said[3])))}
-    if fields and isinstance(value, ev.Event):
+    if not fields:
+        return value
+    if isinstance(value, ev.Event):
         vars(value).update(fields)
-    elif fields and not isinstance(value, ev.Event):
-        return structs.replace(value, **fields)
-    return value
+        return value
+    return structs.replace(value, **fields)
