@@ -151,3 +151,14 @@ def test_a_shard_without_git_has_the_plans_files_too(project, planned):
     assert status() == 2
     (project.root / "test_a.py").unlink()
     assert status() == 2
+
+
+def test_a_shard_without_git_refuses_a_changed_file_of_any_kind(project):
+    project.tests("def test_a(): assert open('kernel.cu').read().strip() == 'sound'")
+    project.write("kernel.cu", "broken")
+    project.commit()
+    project("plan", "--output", "plan.json")
+    shutil.rmtree(".git")
+    project.write("kernel.cu", "sound")
+    answer = project("run-shard", "plan.json", "tests-1", "--output", "out")
+    assert (answer.status, "kernel.cu is not as it was" in answer.stderr) == (2, True)

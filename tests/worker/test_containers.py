@@ -88,10 +88,23 @@ setup = "touch /opt/from-setup"
     assert podman("images", "-q", BASE)
 
 
-def test_a_file_that_the_base_images_onbuild_copies_is_an_input(project, podman, slurm):
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("FROM localhost/onbuild", ""),
+        (
+            "ARG FIRST=onbuild\nFROM localhost/${FIRST} AS a",
+            f"FROM {BASE}\nCOPY --from=a /opt/kernel.txt /",
+        ),
+    ],
+    ids=["plain", "named by an argument in an earlier stage"],
+)
+def test_a_file_that_the_base_images_onbuild_copies_is_an_input(
+    project, podman, slurm, before, after
+):
     project.write("base/Dockerfile", f"FROM {BASE}\nONBUILD COPY kernel.txt /opt/kernel.txt")
     podman("build", "--format=docker", "--tag=localhost/onbuild", "base")
-    project.write("Dockerfile", "FROM localhost/onbuild\nRUN grep sound /opt/kernel.txt")
+    project.write("Dockerfile", f"{before}\nRUN grep sound /opt/kernel.txt\n{after}")
     project.config(f"""{POOLS}runtime = "podman"
 [[stage]]
 name = "Image"

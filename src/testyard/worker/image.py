@@ -16,6 +16,7 @@ import sys
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
+from string import Template
 
 from .dockerfile import split_instructions, text_at
 from .events import Image, Writer
@@ -111,8 +112,12 @@ def _stored(build: ImageBuild, task: Task) -> str:
 def _has_onbuild(build: ImageBuild, runtime: str, image: str) -> bool:
     """A base image's ONBUILD may copy any file, and only its history shows that it has one."""
     text = Path(build.dockerfile).read_text(errors="replace")
-    for name in (image, *re.findall(r"(?im)^\s*FROM\s+(?:--\S+\s+)*(\w\S*)", text)):
-        ask = [runtime, "history", "--no-trunc", "--format={{.CreatedBy}}", name]
+    args: dict[str, str] = {}
+    for name, default in re.findall(r"""(?im)^\s*ARG\s+(\w+)=["']?([^\s"']*)""", text):
+        args.setdefault(name, Template(default).safe_substitute({**args, **build.args}))
+    bases = re.findall(r"(?im)^\s*FROM\s+(?:--\S+\s+)*([\w$]\S*)", text)
+    for name in (image, *(Template(one).safe_substitute({**args, **build.args}) for one in bases)):
+        ask = [runtime, "history", "--no-trunc", "--format={{.CreatedBy}}", "--", name]
         if b"ONBUILD" in subprocess.run(ask, capture_output=True).stdout:
             return True
     return False

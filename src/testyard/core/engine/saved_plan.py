@@ -37,7 +37,6 @@ from testyard.worker.job import Suspect
 
 FORMAT = 1
 LABEL = "testyard-shard.json"
-_PROGRAMS = (".py", ".sh", ".ini", ".toml", ".cfg")
 
 
 class SavedPlan(Struct, frozen=True, kw_only=True):
@@ -48,7 +47,7 @@ class SavedPlan(Struct, frozen=True, kw_only=True):
     seed: int
     plan: Plan
     sources: str | None = None  # digest of the tree, on which its failures stand
-    programs: dict[str, str] | None = None  # digests by path, for a shard that has no git
+    files: dict[str, str] | None = None  # digests by path, for a shard that has no git
     standing: dict[str, tuple[dict[str, Suspect], tuple[Company, ...]]] = {}  # by stage
 
 
@@ -84,7 +83,7 @@ def save_plan(
         seed=run.seed,
         plan=plan,
         sources=run.provenance.sources,
-        programs={name: _digest(project.root / name) for name in _programs(plan, project)},
+        files={name: _digest(project.root / name) for name in _source_files(plan, project)},
         standing={stage: as_suspects(failures) for stage, failures in found.items() if failures},
     )
 
@@ -95,12 +94,12 @@ def _unstored_run(plan: Plan, project: Project) -> Run:
     return Run(id=0, plan=plan, provenance=origin, root=root, python="", seed=seed, created=created)
 
 
-def _programs(plan: Plan, project: Project) -> list[str]:
-    """Relative to the project's root."""
-    top = project.top or project.root
-    paths = (top / file.path for file in project.sources(plan.artifact_patterns))
+def _source_files(plan: Plan, project: Project) -> list[str]:
+    """The tracked files and the Python ones, relative to the project's root."""
+    top, found = project.top or project.root, project.sources(plan.artifact_patterns)
+    paths = (top / file.path for file in found if file.tracked or file.path.endswith(".py"))
     inside = (path for path in paths if path.is_relative_to(project.root) and path.is_file())
-    return [str(path.relative_to(project.root)) for path in inside if path.suffix in _PROGRAMS]
+    return [str(path.relative_to(project.root)) for path in inside]
 
 
 def _digest(path: Path) -> str:
@@ -131,7 +130,7 @@ def check_tree(saved: SavedPlan, root: Path) -> None:
             fix = "See `git status`, and make the same changes before planning."
             raise UsageError("the tracked files differ from those that the plan is for", fix)
         return
-    for name, digest in (saved.programs or {}).items():
+    for name, digest in (saved.files or {}).items():
         # A job that tests an installed wheel may have been given only the tests.
         if _digest(root / name) != digest if (root / name).is_file() else TEST_FILE.search(name):
             fix = "Give each job the files from which the plan was made."
@@ -216,11 +215,11 @@ def _write_label(folder: Path, label: ShardLabel, *faults: Remark) -> None:
 
 def _added_conftests(saved: SavedPlan, project: Project, events: ShardEvents) -> Iterator[Remark]:
     """A job may generate modules. But a `conftest.py` decides which tests there are."""
-    if saved.programs is None:
+    if saved.files is None:
         return
     loaded = (path for path in events.loaded if path.endswith("/conftest.py"))
-    names = {os.path.relpath(path, project.root) for path in loaded} - saved.programs.keys()
-    for name in sorted(names and names.intersection(_programs(saved.plan, project))):
+    names = {os.path.relpath(path, project.root) for path in loaded} - saved.files.keys()
+    for name in sorted(names and names.intersection(_source_files(saved.plan, project))):
         yield Remark(Severity.INCOMPLETE, f"{name} was not there when the plan was made")
 
 
