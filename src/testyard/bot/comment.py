@@ -11,7 +11,7 @@ from testyard.bot.lost import Loss
 from testyard.bot.pipeline import Pipeline, Tested
 from testyard.bot.triage import FailureGroup
 from testyard.core.model.plan import Plan, StagePlan
-from testyard.core.model.results import Outcome, Report, Result, Severity, Verdict
+from testyard.core.model.results import Outcome, RemarkKind, Report, Result, Severity, Verdict
 from testyard.core.model.run import Progress
 from testyard.core.model.units import count, format_duration
 from testyard.core.report.metrics import TABLE_HEADER, comparison_rows
@@ -230,11 +230,12 @@ def _group(data: CommentData, group: FailureGroup) -> str:
         lines += (f"- and {number} more: *{label}*" for label, number in rest.most_common(5))
     stage = next(one for one in data.plan.stages if one.name == first.stage)
     excerpt = "\n".join(group.excerpt.strip("\n").splitlines()[-_EXCERPT_LINES:])
+    command = reproduce(data.plan, stage, first, Path(), data.report.seed)
     blocks = [
         f"{several}{inline_code(group.cause or first.outcome, 300)}",
         "\n".join(lines),
         excerpt and code_block(excerpt, 2000),
-        f"Reproduce: {inline_code(reproduce(data.plan, stage, first, Path()), 1000)}",
+        f"Reproduce: {inline_code(command, 1000)}",
     ]
     return "\n\n".join(filter(None, blocks))
 
@@ -244,7 +245,8 @@ def _remarks(data: CommentData) -> Iterator[str]:
         lines = [f"- {inline_code(one, 400)}" for one in data.news]
         remarks = data.plan.remarks
     else:
-        lines, remarks = [], data.report.remarks
+        lines = []
+        remarks = tuple(r for r in data.report.remarks if r.kind is not RemarkKind.WARNINGS)
     for remark in sorted(remarks, key=lambda one: one.severity is Severity.NOTE):
         is_machines = remark.blames_infrastructure
         text = f"{remark.stage}: " * bool(remark.stage) + remark.message

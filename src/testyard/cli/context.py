@@ -13,13 +13,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from msgspec import structs
 
+from testyard.cli.pytest_options import PytestOptions
 from testyard.core.config.project import ProjectConfig
 from testyard.core.engine.start import Starter
 from testyard.core.model.errors import UsageError
 from testyard.core.model.history import History
 from testyard.core.model.plan import Plan
 from testyard.core.model.request import Request, Selection
+from testyard.core.model.results import Remark, Severity
 from testyard.core.model.run import Run
 from testyard.core.model.stage import FoundGpus
 from testyard.core.planning.planner import Planner
@@ -119,6 +122,8 @@ class CommandContext:
             pytest_args=options["pytest_args"],
             inherited={name: os.environ[name] for name in narrowing_variables(os.environ)},
             slots=options["slots"],
+            seed=options["seed"],
+            hash_seed=os.environ.get("PYTHONHASHSEED", ""),
             timeout=options["timeout"],
             retries=options["retries"],
             python=python and require_python(python, self.project.start),
@@ -148,6 +153,38 @@ class CommandContext:
         plan = self.planner(request, base).plan(changed, only_to_show)
         _refuse_typed_secrets(plan)
         return plan
+
+    def plan_as_pytest(
+        self, options: PytestOptions, base: str | None, only_to_show: bool = False
+    ) -> Plan:
+        """With what pytest's options ask of the whole run."""
+        request = options.request()
+        if options.wants_last_failed:
+            request = structs.replace(request, last_failed={})
+        plan = self.plan(request, base, only_to_show)
+        if options.wants_last_failed:
+            failed = options.seeks_failures and self._of_last_failed(plan, base, only_to_show)
+            if not (failed or options.runs_all_without_failures):
+                raise UsageError("no test failed last time, and --lfnf=none runs no other")
+            note = Remark(Severity.NOTE, "none of these tests failed last time, so --lf runs all")
+            plan = failed or structs.replace(plan, remarks=(*plan.remarks, note))
+        return options.settled(plan)
+
+    def _of_last_failed(self, whole: Plan, base: str | None, only_to_show: bool) -> Plan | None:
+        from testyard.core.engine.last_failed import last_failed
+        from testyard.core.engine.saved_plan import unstored_run
+
+        run = unstored_run(whole, self.source)
+        origin = structs.replace(run.provenance, repository=self.project.repository)
+        run = structs.replace(run, provenance=origin)
+        if failed := self.has_state and last_failed(self.database, run):
+            # The whole could be planned, so this fails only if none of them is left to select.
+            with contextlib.suppress(UsageError):
+                request = structs.replace(whole.request, last_failed=failed)
+                plan = self.plan(request, base, only_to_show)
+                if any(stage.shards for stage in plan.stages):
+                    return plan
+        return None
 
     def start(self, plan: Plan, base: str | None = None, in_place: bool = False) -> Run:
         checkout = self.config.checkout

@@ -86,7 +86,7 @@ def run_bisection(
         if bisection.answer:
             return bisection
         if run := bisection.pending_run:
-            with progress_display() as show:
+            with progress_display() as (show, _):
                 shown = show if sys.stderr.isatty() else lambda _: None
                 drive(database, Runs(database).get(run), shown, interruption)
         if interruption():

@@ -16,7 +16,11 @@ class PytestCommand(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         end = args.index("--") if "--" in args else len(args)
-        rest = super().parse_args(ctx, args[:end])
+        try:
+            rest = super().parse_args(ctx, args[:end])
+        except click.NoSuchOption as error:
+            message = f"{error.format_message()}\nOptions for pytest go after a lone --."
+            raise click.UsageError(message, ctx) from None
         ctx.params["pytest_args"] = tuple(args[end + 1 :])
         return rest
 
@@ -143,6 +147,22 @@ selection = group(
     click.option("--base", metavar="REV", help="Apply path rules to the changes since REV."),
     site,
 )
+as_in_pytest = group(
+    click.option("-k", "keyword", metavar="EXPR", help="Run the tests whose names match."),
+    click.option("-m", "markers", metavar="EXPR", help="Run the tests whose marks match."),
+    click.option("-n", "--numprocesses", metavar="N", help="The same as -j."),
+    click.option("-x", "--exitfirst", is_flag=True, help="Stop the run at the first failure."),
+    click.option("--maxfail", metavar="N", help="Stop the run after N failures."),
+    click.option(
+        "--lf", "--last-failed", "last_failed", is_flag=True, help="Run only what failed last time."
+    ),
+    _flag("--pdb", "Open the debugger at each failure."),
+    _flag("--trace", "Open the debugger at the start of each test."),
+    click.option("-s", "streams", is_flag=True, help="Show what the tests print, as they run."),
+    click.option("-v", "--verbose", count=True, help="Print a line for each test."),
+    click.option("-q", "--quiet", count=True, help="Undo one -v."),
+    click.option("--durations", metavar="N", help="List the N slowest tests. 0: all."),
+)
 request = group(
     click.argument("targets", metavar="[TARGET]...", nargs=-1, type=click.Path()),
     slots,
@@ -154,6 +174,12 @@ request = group(
         help="Override how often a failed test is tried again, except in build stages.",
     ),
     python,
+    click.option(
+        "--seed",
+        metavar="N",
+        type=click.IntRange(1, 2**31 - 1),
+        help="For PYTHONHASHSEED and for plugins that shuffle. Default: one for each tree.",
+    ),
     click.option(
         "--install-mode",
         type=click.Choice(["source", "wheel"]),

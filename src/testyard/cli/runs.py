@@ -14,12 +14,14 @@ from typing import TYPE_CHECKING, NoReturn
 import click
 
 from testyard.cli import EXIT_CANCELLED, EXIT_MISUSE
+from testyard.cli.debugging import lending_terminal
 from testyard.core.executors.base import Executor
 from testyard.core.model.errors import UsageError
 from testyard.core.model.plan import Plan
 from testyard.core.model.results import Report, Severity, Verdict
 from testyard.core.model.run import Progress, Run
 from testyard.core.report.as_json import document, report_fields
+from testyard.core.report.extras import ResultPrinter
 from testyard.core.report.plans import summary
 from testyard.core.report.terminal import (
     LogPrinter,
@@ -61,18 +63,36 @@ class Interruption:
 
 
 def follow(
-    database: "Database", run: Run, interruption: Interruption, executors: Executors = None
+    database: "Database",
+    run: Run,
+    interruption: Interruption,
+    as_json: bool,
+    executors: Executors = None,
 ) -> Report:
     from testyard.core.engine.owner import drive
     from testyard.core.store.runs import Runs
 
     is_detailed = run.plan.request.selection.detailed_log
-    logs = LogPrinter(lambda text: say(text, nl=False, err=True))
-    with progress_display(plain=is_detailed) as show_progress:
+    display = run.plan.request.display
+    printers: list[LogPrinter | ResultPrinter] = []
+    if is_detailed or display.streams:
+        printers.append(LogPrinter(lambda text: say(text, nl=False, err=as_json or is_detailed)))
+    if display.verbose:
+        printers.append(
+            ResultPrinter(lambda text: say(text, err=as_json), len(run.plan.stages) > 1)
+        )
+    held: list[Progress] = []  # the news that came while a debugger had the terminal
+    with lending_terminal() as lender, progress_display(bool(printers)) as (show_progress, clear):
 
         def show(progress: Progress) -> None:
-            logs.print(Runs(database).attempts(run.id) if is_detailed else ())
-            show_progress(progress)
+            if lender.is_lent(clear):
+                held.extend([progress] if progress.news or progress.failures else [])
+                return
+            for printer in printers:
+                printer.print(Runs(database).attempts(run.id))
+            for one in (*held, progress):
+                show_progress(one)
+            held.clear()
 
         report = drive(database, run, show, interruption, executors)
     return against_base(database, run, report)
@@ -86,11 +106,20 @@ def follow_and_exit(
     as_json: bool,
     executors: Executors = None,
 ) -> NoReturn:
-    """Announce a new run, follow it and give its verdict."""
+    report = announce_and_follow(database, run, interruption, as_json, executors)
+    print_and_exit(run.plan, report, run.root, junit, as_json)
+
+
+def announce_and_follow(
+    database: "Database",
+    run: Run,
+    interruption: Interruption,
+    as_json: bool,
+    executors: Executors = None,
+) -> Report:
     plan = run.plan
     say("\n".join([*remark_lines(plan.remarks), f"run {run.id}: {summary(plan)}"]), err=True)
-    report = follow(database, run, interruption, executors)
-    print_and_exit(plan, report, run.root, junit, as_json)
+    return follow(database, run, interruption, as_json, executors)
 
 
 def against_base(database: "Database", run: Run, report: Report) -> Report:

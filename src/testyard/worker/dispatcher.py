@@ -49,7 +49,7 @@ class TaskDispatcher:
         self.sampler = MemorySampler(self.events)
         self.is_prepared = False
         self.signalled = False
-        self._folder = folder
+        self.folder = folder
         self._tail = ev.Tail(folder.events)
         self._launches = 0
 
@@ -57,7 +57,7 @@ class TaskDispatcher:
         self.signalled = True
 
     def is_cancelled(self) -> bool:
-        return self.signalled or self._folder.cancel.exists()
+        return self.signalled or self.folder.cancel.exists()
 
     def check_cancelled(self) -> None:
         if self.is_cancelled():
@@ -74,7 +74,7 @@ class TaskDispatcher:
         problems = progress.problems
         if task.wrapper:
             self.emit(ev.WrapperBegan())
-        log = self._folder.supervisor_log
+        log = self.folder.supervisor_log
         logged = log.stat().st_size if log.exists() else 0
         watch = self._watch(task)
         settling = None
@@ -113,7 +113,7 @@ class TaskDispatcher:
         launcher = None if step is job.verify else job.launcher
         self._launches += 1
         return Task(
-            folder=str(self._folder.path / f"task-{self._launches}"),
+            folder=str(self.folder.path / f"task-{self._launches}"),
             job=replace(job, steps=(), company_steps=(), finished=(), reuse={}),
             step=step,
             command=command,

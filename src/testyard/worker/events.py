@@ -21,6 +21,7 @@ MAX_LINE = 64 << 20  # holds the ids of half a million tests
 MAX_STREAM = 2 << 30
 MAX_TEXT = 64 << 10
 _PROSE = {"reason", "detail", "message", "stacks", "last_output", "command"}
+OTHER_WARNINGS = "other warnings"  # stands for those beyond a limit
 NO_KEEPER = "the tests' keeper process was lost"
 
 Ending = Literal[
@@ -217,6 +218,43 @@ class Finished(Event):
     caveat: Caveat = ""
     rank: int | None = None  # that failed first, if there are several
     reused_from: int = 0  # the run in which it passed
+
+
+@dataclass
+class Debugging(Event):
+    """From "began" to "ended" a debugger has the terminal or waits for it, and no deadline runs."""
+
+    state: Literal["began", "ended", "quit"]
+
+
+@dataclass
+class Warned(Event):
+    """Sent when a process first meets a warning, and at its end for the times after that."""
+
+    message: str
+    is_of_test: bool
+    count: int = 1
+    is_repeat: bool = False
+    detail: str = ""  # the test or the file
+
+
+@dataclass
+class WarningRules(Event):
+    is_shown: bool = True
+    most: int | None = None
+
+
+@dataclass
+class Seeded(Event):
+    plugin: str
+    seed: str
+
+
+@dataclass
+class Deselected(Event):
+    """No test of the suite is left, and this took some away."""
+
+    by: str
 
 
 @dataclass

@@ -23,10 +23,16 @@ SHELL = ("bash", "-e", "-o", "pipefail", "-c")
 LIST_FILE, OUTPUT_DIR = "list.txt", "output"  # in the attempt's folder
 VERIFY = "(verify)"  # the id under which a stage's `verify` is reported
 _NARROWING = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS")
+# With these options pytest gives each test the same result. A run that `-x` has stopped is no pass.
 ONLY_DISPLAY = re.compile(
-    r"(?<!\S)(-[qvsl]+|-r ?\w+|--(quiet|verbose|no-header|showlocals)|-p ?no:cacheprovider"
-    r"|--(color|tb|durations|durations-min|code-highlight|show-capture)[= ]\S+)(?!\S)"
+    r"(?<!\S)(-[qvslx]+|-[qvslx]*[rn][= ]?\w+|-p ?no:cacheprovider"
+    r"|--(quiet|verbose|no-header|no-summary|(no-)?showlocals|full-trace|xfail-tb|exitfirst"
+    r"|disable-(pytest-)?warnings|no-fold-skipped|force-short-summary|setup-show)"
+    r"|--(color|tb|durations|durations-min|code-highlight|show-capture|capture|verbosity"
+    r"|report-chars|maxfail|numprocesses|maxprocesses)[= ]\S+)(?!\S)"
 )
+TERMINAL_VARIABLE = "TESTYARD_TERMINAL"  # the socket at which a debugger asks for the terminal
+QUIT = b"quit"  # said there by a debugger that was quit, and then to those that wait
 
 
 @dataclass(frozen=True)
@@ -140,6 +146,18 @@ class Retries:
 
 
 @dataclass(frozen=True)
+class RunOptions:
+    """What becomes of those options of pytest's that concern the whole run."""
+
+    maxfail: int = 0
+    last_failed: bool = False  # the plan has honoured `--lf`
+    processes: bool = False  # `-j` or a key has taken the place of `-n`
+    is_shared: bool = False  # other processes run some of the stage's tests
+    streams: bool = False  # the user reads the log as it grows
+    may_debug: bool = False
+
+
+@dataclass(frozen=True)
 class Suspect:
     """A test that failed last time. It stands in its company after `before` other tests."""
 
@@ -203,6 +221,7 @@ class Job:
     masked: tuple[str, ...] = ()  # more that it masks, but that no container is given
     seed: int = 0  # shared by a run's shards, so that they collect alike
     retries: Retries = Retries()
+    options: RunOptions = RunOptions()
     restart_after_leak: bool = False
     overridden: str = ""  # what was changed after planning
     survey: bool = False  # collect, report shared fixtures, and run nothing
@@ -257,6 +276,7 @@ def load_step(fields: dict[str, Any]) -> Step:
 def load_job(fields: dict[str, Any], folder: str) -> Job:
     parts = {
         "retries": Retries,
+        "options": RunOptions,
         "hardware": Hardware,
         "launcher": Launcher,
         "container": Container,

@@ -139,6 +139,9 @@ class JobProgress:
         retries = self._job.retries
         return test in self.failing and retries.allow(self._failures[test], self.latest[test])
 
+    def is_final(self, failing: str) -> bool:
+        return failing in self.latest and not self.may_retry(failing)
+
     def begin_round(self) -> bool:
         """Begins a round of the failures that get another try, and the tests that they held up."""
         collected = self.collected.tests if self.collected else []

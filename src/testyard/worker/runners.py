@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 from . import events as ev
 from .dispatcher import Stopped, TaskDispatcher
 from .endings import describe_abort
+from .halt import Halt
 from .job import CommandStep, ImageStep, PytestStep, ServingStep, Step, narrowing_variables
 from .task import Task, worker_command
 
@@ -58,6 +59,10 @@ class StepRunner(ABC, Generic[_Kind]):
 
     def launch(self, is_trial: bool = False) -> bool:
         """Runs the step in a fresh process. False if another would bring it no further."""
+        progress, halt = self._progress, Halt(self._job, self._dispatcher.folder)
+        halt.mark(test for test in progress.failing if progress.is_final(test))
+        if halt.is_due:
+            return False
         if any(self._progress.unchecked.tests.values()):  # A failure may have broken the GPU.
             self._dispatcher.recheck_cuda()
         before = self._progress.mark

@@ -32,6 +32,7 @@ _PASSED_ON = (
     ev.Output, ev.Problem, ev.Failing, ev.Collecting, ev.Kept, ev.TeardownFailed, ev.OtherModel,
 )  # fmt: skip
 _OF_RANK_0 = (ev.Environment, ev.FixtureTimed, ev.OtherPython, ev.Measured, ev.Loaded)
+_ASIDES = (ev.Warned, ev.WarningRules, ev.Seeded, ev.Deselected)
 _INTERVAL = 0.2  # between two samples of GPU memory
 _DUTY = 10  # pauses are this many times as long as a call, which is slow on a big node
 
@@ -161,6 +162,10 @@ class TaskWatch:
             return max(task.step.timeout, task.import_timeout)
         if isinstance(event, ev.Collecting) and not self._overall.test:
             return task.import_timeout
+        if isinstance(event, ev.Debugging):
+            test = self._overall.test
+            usual = test.timeout if test else max(task.step.timeout, task.import_timeout)
+            return float("inf") if event.state == "began" else usual
         if isinstance(event, ev.SessionEnded):
             return self._exit_grace
         return KEEPER_GRACE if isinstance(event, ev.Exited) else None
@@ -231,7 +236,7 @@ class _Lockstep:
         is_first_collection = not any(one.collected for one in self.states)
         was_running = self.states[rank].test is not None
         self.states[rank].note(event)
-        if isinstance(event, _PASSED_ON) or (rank == 0 and isinstance(event, _OF_RANK_0)):
+        if isinstance(event, _PASSED_ON) or (rank == 0 and isinstance(event, _OF_RANK_0 + _ASIDES)):
             yield event
         elif isinstance(event, ev.Collected):
             yield event if is_first_collection else replace(event, tests=[])

@@ -23,13 +23,15 @@ def command(verbose: bool, output: Path | None, matrix: bool, as_json: bool, **c
     from msgspec import structs
 
     from testyard.cli.context import CommandContext
+    from testyard.cli.pytest_options import PytestOptions
     from testyard.core.report import as_json as json
     from testyard.core.report.plans import plan_lines
 
     context = CommandContext(chosen["site"])
     base = context.merge_base(chosen["base"])
     request = structs.replace(context.request(chosen), exact_shards=bool(output or matrix))
-    plan = context.plan(request, base, only_to_show=not (output or matrix))
+    asked = PytestOptions(context, request, is_saved=request.exact_shards)
+    plan = context.plan_as_pytest(asked, base, only_to_show=not (output or matrix))
     if output:
         from testyard.cli.runs import clear_output
         from testyard.core.engine.saved_plan import save_plan

@@ -34,5 +34,5 @@ def command(run_id: int | None, force: bool, junit: Path | None, as_json: bool) 
     interruption = runs.Interruption()
     if run.verdict is Verdict.CANCELLED:
         Runs(context.database).reopen(run.id)
-    report = runs.follow(context.database, run, interruption)
+    report = runs.follow(context.database, run, interruption, as_json)
     runs.print_and_exit(run.plan, report, run.root, junit, as_json)

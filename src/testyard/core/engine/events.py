@@ -14,6 +14,7 @@ from pathlib import Path
 
 import msgspec
 
+from testyard.core.engine.asides import Asides
 from testyard.core.model.metrics import Metric
 from testyard.core.model.results import KeptFiles, LogSpan, Remark, Result, Severity
 from testyard.core.model.run import Attempt
@@ -73,6 +74,7 @@ class ShardEvents:
         self.need_company: set[str] = set()  # interrupted, perhaps by the earlier tests' fault
         self.keepers_lost: Counter[str] = Counter()  # by the test that was running
         self.unconfirmed = Unconfirmed()
+        self.asides = Asides()
         self.withdrawn_seconds: dict[str, float] = {}  # of the tests that are owed again
         self.has_other_python = False
         self.other_model = ""  # of GPU than the pool's
@@ -246,6 +248,8 @@ class ShardEvents:
                 self.sequences.append([])
             case ev.Ended():
                 self.ended = event
+            case _:
+                self.asides.note(event)
 
     def _finish(self, event: ev.Finished) -> None:
         if event.test == self._failing_now:

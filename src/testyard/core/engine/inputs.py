@@ -20,6 +20,7 @@ from testyard.core.engine.jobs import Supplier, python_of
 from testyard.core.executors import executor_of
 from testyard.core.model.patterns import matches_path
 from testyard.core.model.plan import StagePlan
+from testyard.core.model.request import without_display
 from testyard.core.model.run import Purpose, Run
 from testyard.core.store.schema import runs, stage_inputs
 from testyard.core.workspace import git
@@ -71,7 +72,9 @@ class Inputs:
             raise Unseen(f"git lists no files, or a link leads to more than {MAX_FILES:,}")
         software = self._software(stage)
         artifacts = sorted((one.path, one.digest) for _, one in self._supplier.arriving(stage))
-        args = () if stage.config.is_command else self._run.plan.request.pytest_args
+        request = self._run.plan.request
+        args = [] if stage.config.is_command else without_display(request.pytest_args)
+        args += [f"--seed={request.seed}"] if request.seed else []
         is_here = has_real_gpus(stage) and executor_of(stage.pool).is_local
         hardware = (stage.pool, stage.devices, self._drivers if is_here else None)
         first_cwd = [step.suite.cwd for step in stage.steps[:1] if isinstance(step, PytestStep)]

@@ -18,12 +18,13 @@ from msgspec import Struct, structs
 
 from testyard.core.engine.events import ShardEvents
 from testyard.core.engine.standing import StandingFailures, as_suspects, holds, with_cut_short
+from testyard.core.engine.start import can_debug
 from testyard.core.engine.state import RunState, ShardState
 from testyard.core.executors import executor_of
 from testyard.core.executors.base import Executor, File, Launch, workdir_of
 from testyard.core.executors.devices import expected_hardware
 from testyard.core.executors.local import AttachedExecutor
-from testyard.core.model.plan import Shard, StagePlan
+from testyard.core.model.plan import Plan, Shard, StagePlan
 from testyard.core.model.run import Attempt, Snapshot, folder_name, run_folder_name
 from testyard.core.model.stage import Pool
 from testyard.core.store.artifacts import Artifacts
@@ -64,6 +65,7 @@ class Supplies(Struct, frozen=True):
     env: dict[str, str] = {}
     suspects: StandingFailures = {}
     suspects_first: bool = False
+    options: jobs.RunOptions = jobs.RunOptions()
     survey: bool = False  # The job only collects.
 
 
@@ -106,6 +108,7 @@ class Supplier:
             image_store=str(own_store) if own_store else None,
             squashfs=any(user.pool.runtime == "pyxis" for user in self._users(stage)),
             hold=self.hold(stage),
+            options=options_of(self._plan, stage),
             env={"TESTYARD_RUN": str(self._run.id)},
         )
         folder = shard.attempts[-1].folder
@@ -174,6 +177,18 @@ def _note_use(store: Path, image: str) -> None:
     for squashfs in (False, True):
         with contextlib.suppress(OSError):
             os.utime(store / archive_name(image, squashfs))
+
+
+def options_of(plan: Plan, stage: StagePlan) -> jobs.RunOptions:
+    request = plan.request
+    return jobs.RunOptions(
+        maxfail=0 if stage.config.allow_failure else request.maxfail,
+        last_failed=request.last_failed is not None,
+        processes=bool(request.slots) and executor_of(stage.pool).is_local,
+        is_shared=len(stage.shards) > 1,
+        streams=request.display.streams,
+        may_debug=can_debug(stage),
+    )
 
 
 def python_of(stage: StagePlan, settings: RunSettings, tree: Path) -> str:
@@ -249,6 +264,7 @@ def _job(
         masked=stage.masked,
         seed=settings.seed,
         retries=jobs.Retries(config.retries, config.retry_under),
+        options=supplies.options,
         restart_after_leak=config.restart_after_leak,
         survey=survey,
         hardware=jobs.Hardware() if survey else expected_hardware(stage.pool, shard.resources),

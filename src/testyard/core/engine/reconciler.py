@@ -100,7 +100,8 @@ class Reconciler:
             tree = working_tree.TreeChanges(has_changed=True, was_written=True)
         report = with_remarks(run.plan, report, remarks)
         records = self._reuser.records(report, tree)
-        liftable = {} if tree.has_changed else self._standing
+        was_debugged = any(one.asides.was_debugged for one in events.values())
+        liftable = {} if tree.has_changed or was_debugged else self._standing
         report = save_ending(self._database, run, events, report, records, liftable)
         if not (resumable and report.verdict is Verdict.CANCELLED):
             self._supplier.discard_snapshot(self._executors)
@@ -159,6 +160,7 @@ class Reconciler:
     def _cancel(self, name: str, stops: dict[str, str]) -> None:
         executor = self._executors[name]
         doomed = [one for one in self._on(name) if one.active and one.stage.name in stops]
+        doomed = [one for one in doomed if not self.state.is_spared(one)]
         for shard in doomed:
             attempt = shard.attempts[-1]
             self._cancelled.add(attempt.folder)

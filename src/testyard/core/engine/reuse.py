@@ -252,6 +252,8 @@ class Reuser:
         is_whole = stage.whole and not self._run.plan.request.picks_tests
         if stage.config.verify and not (is_whole and VERIFY in passed):
             passed = {}  # no pass counts until all the output has been judged
+        if self._run.plan.request.last_failed or any(e.asides.was_debugged for e in shard_events):
+            passed = {}  # they lacked their company, or the user may have changed their values
         collections, groups = {}, {}
         collected = [one.collections for one in shard_events]
         owned = {VERIFY}.union(*(one.tests for by_step in collected for one in by_step.values()))

@@ -17,8 +17,9 @@ from msgspec import Struct, structs
 from testyard.core.config.files import read_text
 from testyard.core.engine.ending import save_ending
 from testyard.core.engine.events import ShardEvents
-from testyard.core.engine.jobs import RunSettings, Supplies, run_attached
+from testyard.core.engine.jobs import RunSettings, Supplies, options_of, run_attached
 from testyard.core.engine.standing import Company, EarlierFailure, as_suspects, load_standing
+from testyard.core.engine.state import for_whole_run
 from testyard.core.engine.verdict import Stop, account_for, judge, with_remarks
 from testyard.core.engine.working_tree import changes_during, watch_writes
 from testyard.core.executors import sized, with_resources
@@ -73,7 +74,7 @@ def save_plan(
     plan: Plan, project: Project, base: str | None, database: Database | None
 ) -> SavedPlan:
     """With the failures that stand on this tree, since the shards have no state to ask."""
-    run = _unstored_run(plan, project)
+    run = unstored_run(plan, project)
     found = load_standing(database, run) if database else {}
     return SavedPlan(
         id=uuid.uuid4().hex,
@@ -88,9 +89,9 @@ def save_plan(
     )
 
 
-def _unstored_run(plan: Plan, project: Project) -> Run:
+def unstored_run(plan: Plan, project: Project) -> Run:
     created, origin = time.time(), project.provenance(None, plan.artifact_patterns)
-    seed, root = new_seed(origin.tree), project.root
+    seed, root = plan.request.seed or new_seed(origin.tree), project.root
     return Run(id=0, plan=plan, provenance=origin, root=root, python="", seed=seed, created=created)
 
 
@@ -165,7 +166,9 @@ def supplies_in_place(saved: SavedPlan, name: str) -> Supplies:
         for test, one in suspects.items()
     }
     env = {VISIBLE: numbers} if stage.pool.simulated else {}
-    return Supplies(wheels=wheels, env=env, suspects=standing)
+    return Supplies(
+        wheels=wheels, env=env, suspects=standing, options=options_of(saved.plan, stage)
+    )
 
 
 def run_shard(
@@ -175,7 +178,7 @@ def run_shard(
     (stage,) = plan.stages
     (shard,) = stage.shards
     project, events = Project(settings.root), ShardEvents(stage.name)
-    run = _unstored_run(saved.plan, project)
+    run = unstored_run(saved.plan, project)
     writes, began = watch_writes(run), run.created
     # Unique, since a CI may unpack the folders of a job and of its rerun into one place.
     label = ShardLabel(saved.id, shard.name, uuid.uuid4().hex[:8], began)
@@ -206,6 +209,7 @@ def run_shard(
         tests=tuple(found.results),
         remarks=tuple(found.remarks),
     )
+    report = for_whole_run(plan, report, {shard.name: events}, saved.seed)
     return with_remarks(plan, report, faults)
 
 
@@ -253,7 +257,7 @@ def merge(database: Database, run: Run, saved: SavedPlan, folders: Sequence[Path
         if not events.ended:
             how = "cut short" if attempts[name] else "missing"
             stops[name] = Stop(events.fault or f"the results of {name} are {how}")
-    report = judge(run.plan, shard_events, stops)
+    report = for_whole_run(run.plan, judge(run.plan, shard_events, stops), shard_events, run.seed)
     doubts += (fault for own in faults.values() for fault in own)
     spans = [(e.began.at, e.ended.at) for e in shard_events.values() if e.began and e.ended]
     seconds = max(end for _, end in spans) - min(start for start, _ in spans) if spans else 0

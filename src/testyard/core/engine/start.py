@@ -148,8 +148,16 @@ class Starter:
             # A mirror has no working tree that anything could be installed from.
             if source is not home:
                 snapshot = structs.replace(snapshot, original=str(home.top) if home.top else None)
-        seed, runs = new_seed(provenance.tree), Runs(database)
+        seed, runs = plan.request.seed or new_seed(provenance.tree), Runs(database)
         return runs.create(plan, provenance, home.root, self.python, seed, snapshot, alongside)
+
+
+def can_debug(stage: StagePlan) -> bool:
+    """Whether a debugger in its tests can be lent the user's terminal."""
+    has_ranks = any(
+        one.resources.launcher and one.resources.launcher.ranks > 1 for one in stage.shards
+    )
+    return executor_of(stage.pool).is_local and not (stage.config.image or has_ranks)
 
 
 def check_runnable(plan: Plan) -> None:

@@ -11,10 +11,12 @@ from pathlib import Path
 
 from msgspec import structs
 
-from testyard.core.engine.events import ShardEvents
+from testyard.core.engine.asides import with_asides
+from testyard.core.engine.events import EventsByShard, ShardEvents
+from testyard.core.engine.halting import halts_by_itself, why_halted, with_halt
 from testyard.core.engine.verdict import Stop, judge, judge_stage, shard_results
 from testyard.core.model.errors import UsageError
-from testyard.core.model.plan import Shard, StagePlan
+from testyard.core.model.plan import Plan, Shard, StagePlan
 from testyard.core.model.results import Remark, RemarkKind, Report, Severity, Verdict
 from testyard.core.model.run import Attempt, AttemptState, Progress, Run, ShardProgress, folder_name
 from testyard.core.model.units import format_duration
@@ -24,6 +26,7 @@ from testyard.core.store.results import load_report
 from testyard.core.store.runs import Runs
 
 MAX_LOSSES = 3  # the first attempt and two more
+_HALT_GRACE = 2  # seconds for a test that runs beside the one which stopped its shard
 CANCELLED = "the run was cancelled"
 
 
@@ -40,6 +43,7 @@ class ShardState:
         self.is_running = False
         self.has_told_of_hold = False
         self.gone_since: float | None = None  # while its last events are awaited
+        self.halted_at: float | None = None
         self._has_failed: bool | None = None
 
     def add(self, attempt: Attempt) -> None:
@@ -130,17 +134,33 @@ class RunState:
             or (not verdicts[stage.name] and any(s.has_failed for s in self.by_stage[stage.name]))
         ]
         stops: dict[str, str] = {}
+        halted = why_halted(plan, self.shard_events)
         for stage in self._ordered:
             unmet = [n for n in stage.needs if n in stops or verdicts[n] not in (None, "passed")]
             if verdicts[stage.name]:
                 continue
             if self.cancelled:
                 stops[stage.name] = CANCELLED
+            elif halted:
+                stops[stage.name] = halted
             elif unmet:
                 stops[stage.name] = f"it needs {unmet[0]}, which did not pass"
             elif failed and stage.name not in failed:
                 stops[stage.name] = f"{failed[0]} failed first (see --disable-fail-fast)"
         return stops
+
+    def is_spared(self, shard: ShardState) -> bool:
+        """Its stage must stop, but the user is debugging in it, or it is ending by itself."""
+        events = shard.events
+        if self.cancelled or not shard.is_launched:
+            return False
+        if events.asides.debuggers > 0:
+            return True
+        if not halts_by_itself(self.run.plan, shard.stage, events):
+            return False
+        shard.halted_at = shard.halted_at or time.monotonic()
+        is_overdue = events.running and time.monotonic() - shard.halted_at > _HALT_GRACE
+        return events.asides.has_quit or not is_overdue
 
     def awaited(self, stage: StagePlan, stops: dict[str, str]) -> str | None:
         """A stage that this one must still wait for."""
@@ -181,7 +201,15 @@ class RunState:
             if one.events.ended and one.events.fault:
                 notes.append(Remark(Severity.NOTE, one.events.fault, stage))
         report = judge(self.run.plan, self.shard_events, stops, self.cancelled)
+        report = for_whole_run(self.run.plan, report, self.shard_events, self.run.seed)
         return structs.replace(report, run=self.run.id, remarks=(*report.remarks, *notes))
+
+
+def for_whole_run(plan: Plan, report: Report, shard_events: EventsByShard, seed: int) -> Report:
+    """Adds what a single pytest would have said of its session."""
+    asides = {one.name: [shard_events[s.name].asides for s in one.shards] for one in plan.stages}
+    report = with_halt(plan, structs.replace(report, seed=seed), shard_events)
+    return with_asides(plan, report, asides)
 
 
 def report_of(database: Database, run: Run) -> Report:

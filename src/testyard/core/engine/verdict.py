@@ -116,11 +116,11 @@ def _nothing_ran(plan: Plan, results: list[Result]) -> Iterator[Remark]:
     asked_for = [result for result in results if result.stage not in needed]
     for target, scopes in plan.targets.items():
         if not any(_is_related(result.id, scope) for result in results for scope in scopes):
-            yield Remark(Severity.MISUSE, f"no tests found in {target}")
+            yield Remark(Severity.MISUSE, f"no tests found in {target}", kind=RemarkKind.NO_TESTS)
             return
     suites = {stage.name for stage in plan.stages if stage.suites}
     if not asked_for or (suites and not any(result.stage in suites for result in results)):
-        yield Remark(Severity.MISUSE, "no tests found")
+        yield Remark(Severity.MISUSE, "no tests found", kind=RemarkKind.NO_TESTS)
     elif all(result.outcome in _LEFT_OUT for result in results):
         yield Remark(Severity.MISUSE, "every test is left out, so nothing ran")
 
@@ -249,8 +249,10 @@ def _empty_pass(plan: Plan, stage: StagePlan, results: list[Result]) -> Iterator
         detail = f"The first gave this reason: {skip.reason}"
         yield Remark(Severity.FAILURE, "all its tests skipped themselves", stage.name, detail)
     elif stage.shards and stage.whole and not is_narrowed and not any(r.shard for r in results):
-        detail = "pytest looks for test_*.py and *_test.py. Check the folder, and -k or -m options."
-        yield Remark(Severity.MISUSE, "no tests found", stage.name, detail)
+        detail = "pytest looks for test_*.py and *_test.py. Check the folder."
+        yield Remark(
+            Severity.MISUSE, "no tests found", stage.name, detail, kind=RemarkKind.NO_TESTS
+        )
 
 
 def _is_skip(result: Result) -> bool:

@@ -102,7 +102,11 @@ def changes_during(
         {
             *_loaded(touched, written, shard_events, differs),
             *_unseen(run, programs, attempts, shard_events),
-            *(() if differs or run.plan.request.targets else _missed(run, touched, shard_events)),
+            *(
+                ()
+                if differs or run.plan.request.targets or run.plan.request.last_failed
+                else _missed(run, touched, shard_events)
+            ),
         }
     ):
         names = "".join(f"{os.path.relpath(path, run.root)}\n" for path in used[:10])

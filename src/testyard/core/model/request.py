@@ -89,12 +89,29 @@ class Submission(Struct, frozen=True, kw_only=True, omit_defaults=True):
     wheels: tuple[str, ...] = ()
 
 
+class Display(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What pytest's options ask to be shown of the whole run."""
+
+    verbose: bool = False
+    streams: bool = False
+    durations: int | None = None  # 0: all
+    durations_min: float = 0.005
+    report_chars: str = ""
+    hides_output: bool = False
+
+
 class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     selection: Selection = Selection()
     targets: tuple[str, ...] = ()  # paths or ids, relative to the project
     pytest_args: tuple[str, ...] = ()
     inherited: dict[str, str] = {}  # the variables of the shell that add to pytest's arguments
     slots: int | None = None
+    maxfail: int = 0
+    # For `--lf`, by stage. If it is empty nothing has failed, and so all tests run.
+    last_failed: dict[str, tuple[str, ...]] | None = None
+    seed: int | None = None  # instead of the tree's
+    hash_seed: str = ""  # the shell's own `PYTHONHASHSEED`
+    display: Display = Display()
     exact_shards: bool = False  # no more than `slots`, since another CI gives each a machine
     timeout: Seconds | None = None
     retries: int | None = None
@@ -107,17 +124,23 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def deselects(self) -> bool:
         """Whether the user's pytest arguments ask for tests to be left out."""
-        return len(without_selection(self.all_pytest_args)) < len(self.all_pytest_args)
+        args = self.all_pytest_args
+        return bool(self.last_failed) or len(without_selection(args)) < len(args)
 
     @property
     def all_pytest_args(self) -> tuple[str, ...]:
-        inherited = (word for text in self.inherited.values() for word in _words_of(text))
+        inherited = (word for text in self.inherited.values() for word in words_of(text))
         return (*inherited, *self.pytest_args)
 
     @property
     def picks_tests(self) -> bool:
         """Whether a stage may run fewer tests than it holds, or run them in another way."""
-        return bool(self.targets or self.all_pytest_args or self.selection.waived)
+        return bool(self.names_tests or without_display(self.all_pytest_args) or self.seed)
+
+    @property
+    def names_tests(self) -> bool:
+        """Whether the plan itself leaves out all but certain tests."""
+        return bool(self.targets or self.last_failed or self.selection.waived)
 
     @property
     def scope(self) -> Scope:
@@ -129,12 +152,12 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def is_partial(self) -> bool:
-        return self.selection.can_narrow or self.picks_tests
+        return self.selection.can_narrow or self.picks_tests or self.last_failed is not None
 
 
 def without_display(args: Iterable[str]) -> list[str]:
     """Drops pytest's options that change only what it prints."""
-    return _words_of(ONLY_DISPLAY.sub("", shlex.join(args)))
+    return words_of(ONLY_DISPLAY.sub("", shlex.join(args)))
 
 
 def without_selection(args: Iterable[str]) -> list[str]:
@@ -148,7 +171,7 @@ def without_selection(args: Iterable[str]) -> list[str]:
     return rest
 
 
-def _words_of(text: str) -> list[str]:
+def words_of(text: str) -> list[str]:
     try:
         return shlex.split(text)
     except ValueError:  # pytest will say what is wrong with it

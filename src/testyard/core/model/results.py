@@ -60,6 +60,9 @@ class RemarkKind(StrEnum):
     LOST_ATTEMPT = "infrastructure"
     OUT_OF_ATTEMPTS = "out_of_attempts"  # a shard did not finish, since it lost them all
     UNFINISHED = "unfinished"  # a shard did not finish, for any other reason
+    HALTED = "halted"  # by `-x` or a debugger, which is why tests have not run
+    NO_TESTS = "no_tests"
+    WARNINGS = "warnings"  # pytest's, of the whole run
     PRUNED = "pruned"  # it tells what is gone of the run
 
 
@@ -79,7 +82,7 @@ class Remark(Struct, frozen=True):
 
     @property
     def is_of_unfinished_shard(self) -> bool:
-        return self.kind in (RemarkKind.UNFINISHED, RemarkKind.OUT_OF_ATTEMPTS)
+        return self.kind in (RemarkKind.UNFINISHED, RemarkKind.OUT_OF_ATTEMPTS, RemarkKind.HALTED)
 
 
 def partial_because(cause: str, stage: str = "") -> Remark:
@@ -135,6 +138,7 @@ class Report(Struct, frozen=True, kw_only=True):
     seconds: float = 0
     tests: tuple[Result, ...] = ()
     remarks: tuple[Remark, ...] = ()
+    seed: int = 0
 
     @property
     def is_misuse(self) -> bool:

@@ -83,7 +83,7 @@ class Planner:
         self._config.check_pools()
         request = self._request
         chosen = self.selected(changed)
-        if request.targets or request.selection.waived:
+        if request.names_tests:
             chosen = {name: one for name, one in chosen.items() if one.shards or one.left_out}
         if request.selection.debug and sum(len(one.shards) for one in chosen.values()) != 1:
             fix = "Name one stage with --stage-list, or one shard if it has several."
@@ -195,7 +195,12 @@ class Planner:
     def _with_needs(self, chosen: dict[str, StagePlan]) -> tuple[StagePlan, ...]:
         """A needed stage runs whole, whatever narrows the run."""
         whole = structs.replace(
-            self._request, targets=(), pytest_args=(), inherited={}, selection=Selection()
+            self._request,
+            targets=(),
+            pytest_args=(),
+            inherited={},
+            last_failed=None,
+            selection=Selection(),
         )
         pending, needed = list(chosen.values()), set()
         for stage in pending:

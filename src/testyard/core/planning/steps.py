@@ -19,6 +19,7 @@ from testyard.core.model.plan import FittingTests, LeftOut
 from testyard.core.model.request import Request, without_selection
 from testyard.core.model.results import Outcome
 from testyard.core.model.stage import Entry, Stage, as_id, in_project
+from testyard.core.planning.failed import FailedTests
 from testyard.core.planning.waivers import NO_REASON, WaiverCache, reason_of
 from testyard.worker.ids import EVERYTHING, file_of, is_within, scopes_of
 from testyard.worker.job import SHELL, CommandStep, ImageStep, Mark, PytestStep, Step, Suite
@@ -112,6 +113,8 @@ class StepBuilder:
         self.left_out: list[LeftOut] = []
         self.unfit: dict[str, list[str]] = {}  # the scopes of each unfit id, in the project
         self._fit = config.hooks.fit_rule(stage)
+        failed = request.last_failed
+        self._failed = FailedTests(failed.get(stage.name, ())) if failed else None
         self.drafts = self._draft()
         if self._fit.faults:
             raise self._fit.faults[0]
@@ -120,6 +123,8 @@ class StepBuilder:
         stage = self._stage
         if stage.is_command:
             if self._request.targets or self._request.selection.waived:
+                return []
+            if self._failed and not self._failed.within([stage.name]):
                 return []
             only: Step = ImageStep(stage.name, stage.timeout)
             if stage.command:
@@ -149,6 +154,7 @@ class StepBuilder:
         if self._request.targets:
             targets = [as_id(target, root) for target in self._request.targets]
             scopes = [part for scope in scopes for part in _overlap(scope, targets)]
+        scopes = self._failed.within(scopes) if self._failed else scopes
         if not scopes:
             return []
         lines = self._waivers.covering(entry)
@@ -186,17 +192,26 @@ class StepBuilder:
                 parts += [w.paths[0] for w in self._waivers.inside(scope) if w.skip is not None]
         return parts
 
+    def _failed_parts(self, failed: FailedTests, targets: list[str]) -> list[str]:
+        """Of the folder in which pytest would start, and of the files that are still there."""
+        root = self._stage.root
+        scopes = failed.within(targets or [as_id(self._config.start or root, root)])
+        return [one for one in scopes if (self._config.root / root / file_of(one)).exists()]
+
     def _whatever_pytest_collects(self) -> list[Draft]:
         root = self._stage.root
         targets = [as_id(target, root) for target in self._request.targets]
         scopes = targets or [EVERYTHING]
+        if self._failed and not (scopes := self._failed_parts(self._failed, targets)):
+            return []
+        is_narrowed = targets or (self._failed and EVERYTHING not in scopes)
         if self._request.selection.waived and not (scopes := self._waived_parts(scopes)):
             return []
         suite = Suite(
             root=root,
             cwd=self._config.start or root,
             args=self._args(),
-            paths=_files(scopes) if targets else (),
+            paths=_files(scopes) if is_narrowed else (),
             scopes=tuple(dict.fromkeys(scopes)),
             marks=self._marks(scopes, []),
             unfit=self._unfit_inside(scopes),

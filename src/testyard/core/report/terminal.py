@@ -20,9 +20,18 @@ import click
 from click import style
 
 from testyard.core.model.plan import Plan, StagePlan
-from testyard.core.model.results import Outcome, Remark, Report, Result, Severity, Verdict
+from testyard.core.model.results import (
+    Outcome,
+    Remark,
+    RemarkKind,
+    Report,
+    Result,
+    Severity,
+    Verdict,
+)
 from testyard.core.model.run import Attempt, Progress, Purpose, ShardProgress
 from testyard.core.model.units import count, format_duration
+from testyard.core.report.extras import asked_listings, slowest_lines
 from testyard.core.report.metrics import comparison_lines
 from testyard.core.report.text import one_line, printable, read_span
 from testyard.worker.events import open_plain_file
@@ -50,32 +59,39 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 
 def report_lines(plan: Plan, report: Report, root: Path, everything: bool = False) -> Iterator[str]:
     stages = {stage.name: stage for stage in plan.stages}
-    by_outcome = defaultdict(list)
+    by_outcome, display = defaultdict(list), plan.request.display
     for result in report.tests:
         by_outcome["failure" if result.outcome.is_failure else result.outcome].append(result)
     failures = by_outcome["failure"]
     listing = functools.partial(_listing, name_stage=len(stages) > 1)
     for result in failures if everything else failures[:_IN_FULL]:
         is_benchmark = result.id in stages[result.stage].benchmarks
-        yield from _failure(result, len(stages) > 1, with_output=not is_benchmark)
+        yield from _failure(
+            result, len(stages) > 1, with_output=not (is_benchmark or display.hides_output)
+        )
         if stages[result.stage].reason != Purpose.IMPORTED:  # which may have been no pytest test
-            command = reproduce(plan, stages[result.stage], result, root)
+            command = reproduce(plan, stages[result.stage], result, root, report.seed)
             yield f"  {style('Reproduce:', bold=True)} {one_line(command)}\n"
     limit = len(report.tests) if everything else _LISTED
     if not everything:
         yield from listing("More failures", failures[_IN_FULL:], limit)
     yield from listing("Flaky", by_outcome[Outcome.FLAKY], limit)
-    if report.verdict is not Verdict.CANCELLED or everything:
+    was_halted = any(remark.kind is RemarkKind.HALTED for remark in report.remarks)
+    if everything or not (was_halted or report.verdict is Verdict.CANCELLED):
         yield from listing("Not run", by_outcome[Outcome.NOT_RUN], limit)
     yield from listing("Unfit", by_outcome[Outcome.UNFIT], limit)
     if everything:
         for outcome in (Outcome.WAIVED, Outcome.SKIPPED, Outcome.XFAILED):
             yield from listing(outcome.capitalize(), by_outcome[outcome], limit)
+    else:
+        for title, asked in asked_listings(report, display.report_chars):
+            yield from listing(title, asked, len(asked))
     if plan.request.selection.waived:
         needed = {name for stage in plan.stages for name in stage.needs}
         passing = [one for one in by_outcome[Outcome.PASSED] if one.stage not in needed]
         yield from listing("Waived, and passing now", passing, len(passing))
     yield from comparison_lines(plan, report, everything)
+    yield from slowest_lines(report, display, lambda one: _name(one, len(stages) > 1))
     yield from _leaks(report.tests, len(stages) > 1)
     yield from remark_lines(report.remarks, len(stages) > 1)
     if len(stages) > 1:
@@ -103,7 +119,7 @@ def _failure(result: Result, name_stage: bool, with_output: bool) -> Iterator[st
         yield f"  {style('Output:', bold=True)}\n{_excerpt(output, _OUTPUT_LINES)}\n"
 
 
-def reproduce(plan: Plan, stage: StagePlan, result: Result, root: Path) -> str:
+def reproduce(plan: Plan, stage: StagePlan, result: Result, root: Path, seed: int) -> str:
     """The command that runs the test again, from the current folder. `root` is the project's."""
     request, keys = plan.request, stage.config
     if (flags := request.submission.words) is not None:
@@ -116,6 +132,7 @@ def reproduce(plan: Plan, stage: StagePlan, result: Result, root: Path) -> str:
     timeout = request.timeout and f"{request.timeout:g}s"
     options = {"--site": request.site, "--python": request.python, "--timeout": timeout}
     options |= {"--install-mode": request.install_mode, "--commit": request.commit}
+    options["--seed"] = str(seed or "")
     words += [word for flag, value in options.items() if value for word in (flag, value)]
     if request.selection.waived:
         words.append("--waived")
@@ -123,8 +140,9 @@ def reproduce(plan: Plan, stage: StagePlan, result: Result, root: Path) -> str:
     if not keys.is_command and result.id != VERIFY and os.path.basename(file) != "conftest.py":
         path = os.path.relpath(root / ("." if keys.lists_files else keys.root_of(file)) / file)
         words.append(("./" if path.startswith("-") else "") + path + separator + rest)
-    if request.inherited:
-        words = ["env", *map("=".join, request.inherited.items()), *words]
+    hash_seed = {"PYTHONHASHSEED": request.hash_seed} if request.hash_seed else {}
+    if variables := request.inherited | hash_seed:
+        words = ["env", *map("=".join, variables.items()), *words]
     if request.pytest_args:
         words += ["--", *request.pytest_args]
     return shlex.join(words)
@@ -165,15 +183,17 @@ def _leaks(results: Iterable[Result], name_stage: bool) -> Iterator[str]:
 
 def remark_lines(remarks: Iterable[Remark], name_stage: bool = True) -> Iterator[str]:
     """Those that differ only in their stage are told once."""
-    stages = defaultdict(list)
+    stages, warnings = defaultdict(list), set()
     for remark in remarks:
+        if remark.kind is RemarkKind.WARNINGS:
+            warnings.add(remark.detail)
         stages[remark.severity, remark.message, remark.detail].append(remark.stage)
     for (severity, message, detail), names in stages.items():
         where = ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
         label = _paint(severity, _LABELS.get(severity, severity.value), bold=True)
         yield f"{label}: {f'{where}: ' if name_stage and where else ''}{one_line(message)}"
         if detail:
-            yield _excerpt(detail, _OUTPUT_LINES)
+            yield _excerpt(detail, _DETAIL_LINES if detail in warnings else _OUTPUT_LINES)
     if stages:
         yield ""
 
@@ -218,9 +238,12 @@ def say(text: str, nl: bool = True, err: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def progress_display(plain: bool = False) -> Iterator[Callable[[Progress], None]]:
+def progress_display(
+    plain: bool = False,
+) -> Iterator[tuple[Callable[[Progress], None], Callable[[], None]]]:
+    """Yields a function that shows the progress, and one that clears it until it is next shown."""
     if plain or not sys.stderr.isatty():
-        yield _Plain().show
+        yield _Plain().show, lambda: None
         return
     from rich.console import Console, Group
     from rich.live import Live
@@ -230,7 +253,7 @@ def progress_display(plain: bool = False) -> Iterator[Callable[[Progress], None]
 
     console = Console(stderr=True)
     if console.is_dumb_terminal:
-        yield _Plain().show
+        yield _Plain().show, lambda: None
         return
     news, drawn = _News(), 0.0
 
@@ -249,10 +272,15 @@ def progress_display(plain: bool = False) -> Iterator[Callable[[Progress], None]
             bar = ProgressBar(shard.total or 1, shard.done, width=20)
             activity = Text(_activity(shard), style="dim")
             table.add_row(Text(shard.name), bar, f"{shard.done}/{shard.total or '?'}", activity)
+        live.start()
         live.update(Group(table, Text(_overall(progress), style="bold")), refresh=True)
 
+    def clear() -> None:
+        live.update("", refresh=True)  # or its next start would erase as many lines as it had
+        live.stop()
+
     with Live(console=console, transient=True, auto_refresh=False) as live:
-        yield show
+        yield show, clear
 
 
 class _News:

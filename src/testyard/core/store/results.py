@@ -108,7 +108,14 @@ def load_report(database: Database, run_id: int) -> Report | None:
         found = tuple(result_of(row, database.home, measured.get(row.test, ())) for row in rows)
     remarks = decode_remarks(run.remarks)
     verdict = Verdict(run.verdict)
-    return Report(run=run_id, verdict=verdict, seconds=run.seconds, tests=found, remarks=remarks)
+    return Report(
+        run=run_id,
+        verdict=verdict,
+        seconds=run.seconds,
+        tests=found,
+        remarks=remarks,
+        seed=run.seed,
+    )
 
 
 def result_of(row: Any, home: Path, measured: tuple[Metric, ...] = ()) -> Result:

@@ -65,6 +65,7 @@ class _Try:
         self.spoilt = ""  # by which error
         self.has_passed_subtest = False
         self.subtest_skip = ""
+        self.overruled: tuple[Ending, str] | None = None
 
 
 class Reporter:
@@ -90,6 +91,16 @@ class Reporter:
         self._failed_before = set(task.job.failed_before)
         self.failures = 0
         self.asked_to_stop = False
+        self.debugged = 0.0  # seconds of the current test
+
+    @property
+    def current_test(self) -> str:
+        return self._try.test
+
+    def overrule(self, outcome: Ending, reason: str) -> None:
+        """The current test ends so, whatever pytest makes of it, unless it has failed already."""
+        if not self._try.reason:
+            self._try.overruled = outcome, reason
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Wrapper:
@@ -98,6 +109,7 @@ class Reporter:
             return
         test = self._selector.ids[item]
         self._previous, self._try = self._try.test, _Try(test)
+        self.debugged = 0
         self._leaks.begin(test)
         timeout, began = self._selector.timeout(item), self.clock.now()
         failures_before = item.session.testsfailed
@@ -108,7 +120,8 @@ class Reporter:
         outcome = yield
         self._end_forked_child(failed=True)
         seconds, fixtures = self.clock.end()
-        if outcome.excinfo:
+        # Only a debugger that was quit asks to stop during a test.
+        if outcome.excinfo and not self.asked_to_stop:
             error = outcome.excinfo[1]
             detail = pytest.ExceptionInfo.from_exc_info(outcome.excinfo).exconly()
             interrupted = type(error) is KeyboardInterrupt
@@ -118,6 +131,7 @@ class Reporter:
         sys.stdin, sys.stdout, sys.stderr = streams  # as pytest's capture would restore them
         one, overrun = self._try, self.clock.now() - began - timeout
         paused = self._paused_since(began) if overrun > 0 else 0
+        paused += self.debugged
         is_late, seconds = overrun > paused, max(0, seconds - paused)
         if one.rerun_reason and not one.reason and item.session.testsfailed > failures_before:
             one.reason = one.rerun_reason  # it was run again, but pytest still counts the failure
@@ -158,7 +172,9 @@ class Reporter:
     ) -> ev.Finished:
         one, batch, blocker = self._try, self._selector.batch, ""
         outcome, reason, caveat = one.ending or ("failed", "pytest reported no result", "")
-        if one.reason:
+        if one.overruled:
+            (outcome, reason), caveat = one.overruled, ""
+        elif one.reason:
             outcome, reason, caveat = "failed", one.reason, ""
         elif one.reruns and outcome != "passed":
             outcome, reason, caveat = "failed", f"failed, then {outcome} when run again", ""

@@ -32,20 +32,14 @@ from ..node.state import Node, node_name
 from ..packages import installed_packages
 from ..task import Task
 from . import Wrapper
+from .asides import Asides
+from .debugger import Debugger
 from .naming import ItemNamer
+from .options import take_over
 from .reporter import Reporter
 from .selector import Selector
+from .stopper import MarkingWriter, Stopper
 
-_RUNS_NO_TEST = (
-    "help",
-    "version",
-    "markers",
-    "showfixtures",
-    "collectonly",
-    "setuponly",
-    "setupplan",
-)
-_BY_CACHE = ("lf", "stepwise", "stepwise_skip", "stepwise_reset")
 # In pytest's order, each with what it must hold to count.
 _FILES = {
     **dict.fromkeys(("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini"), b""),
@@ -62,6 +56,7 @@ _LISTS_OF_IDS = ("cache/nodeids", "cache/lastfailed")
 def run(task: Task, events: Writer, secrets: Secrets) -> int:
     assert isinstance(task.step, PytestStep)
     suite = task.step.suite
+    events = MarkingWriter(task) if task.job.options.maxfail else events
     namer = ItemNamer(task, suite, secrets)
     paths = [os.path.join(namer.root, path) for path in suite.paths]
     present = [_as_argument(os.path.relpath(path)) for path in paths if os.path.exists(path)]
@@ -83,6 +78,8 @@ def run(task: Task, events: Writer, secrets: Secrets) -> int:
     sys.argv[:] = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *args]
     limits = _RecordLimit(), _CacheFilter(namer.mask)
     plugins = [options, selector, reporter.clock, reporter, *limits, ending]
+    plugins += [Asides(task, events), Debugger(task, reporter, events)]
+    plugins += [Stopper(task, reporter)] if task.job.options.maxfail else []
     status = int(pytest.main(args, plugins=plugins))
     events.write(ev.SessionEnded(status, ending.explains(status)))
     # A wrapper's own error must not pass for a test's failure, which a retry may lift.
@@ -181,21 +178,13 @@ class _OptionGuard:
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Wrapper:
         option = config.option
-        if any(getattr(option, name, False) for name in _RUNS_NO_TEST):
-            fix = "Give such options to pytest itself, or see: testyard plan"
-            self._events.write(Problem("misuse", "with these options pytest runs no test", fix))
-        # Each process would choose by what the one before it has just written to the cache.
-        if any(getattr(option, name, False) for name in _BY_CACHE):
-            self._events.write(Problem("note", "--lf and --sw are turned off; see --reuse-test"))
-        vars(option).update(dict.fromkeys(_BY_CACHE, False))
+        for problem in take_over(option, self._task):
+            self._events.write(problem)
         option.capture = "no"
-        option.maxfail = 0
         option.continue_on_collection_errors = True
         if hasattr(option, "numprocesses"):  # pytest-xdist
             option.numprocesses, option.dist, option.tx = 0, "no", []
-            option.distload = option.looponfail = False
-        if getattr(option, "randomly_seed", None) == "default":  # pytest-randomly
-            option.randomly_seed = self._task.job.seed
+            option.distload = False
         if option.basetemp:  # pytest empties it at start, so each process needs its own
             task = self._task
             name = f"{task.attempt.path.name}-{task.path.name.rpartition('-')[2]}-{task.rank}"

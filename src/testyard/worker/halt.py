@@ -1,0 +1,38 @@
+"""Tells the processes of one attempt when to start no further test: after `-x`, or `quit` in pdb.
+
+The plugin and the runners both mark failures here, and both ask. The engine stops the other shards,
+by its own count in `core/engine/halting.py`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterable
+
+from .folder import AttemptFolder
+from .job import Job
+
+
+class Halt:
+    def __init__(self, job: Job, folder: AttemptFolder) -> None:
+        self._maxfail = job.options.maxfail
+        self._failures = folder.path / "failures"  # one empty file for each test
+        self._quit = folder.path / "quit"
+
+    def mark(self, failures: Iterable[str]) -> None:
+        """Takes the tests whose failure no retry can lift."""
+        for test in failures if self._maxfail else ():
+            self._failures.mkdir(exist_ok=True)
+            (self._failures / hashlib.sha256(test.encode(errors="replace")).hexdigest()).touch()
+
+    def quit(self) -> None:
+        self._quit.touch()
+
+    @property
+    def is_due(self) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            if self._maxfail and len(os.listdir(self._failures)) >= self._maxfail:
+                return True
+        return self._quit.exists()
