@@ -48,6 +48,7 @@ def commands_in(text, languages=("sh", "console")):
 def steady(output):
     """The lines of an output, without the times, addresses and folders that differ between runs."""
     output = re.sub(r"\d{4}-\d\d-\d\d \d\d:\d\d|0x[0-9a-f]+|\b[\d.]+s\b", "_", output)
+    output = re.sub(r"--seed \d+", "--seed _", output)
     output = re.sub(r'File ".*/tests/', 'File "tests/', output)
     return [" ".join(line.split()) for line in output.strip().splitlines()]
 

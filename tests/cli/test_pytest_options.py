@@ -81,7 +81,7 @@ def test_maxfail_counts_crashes_and_collection_errors_but_no_flaky_test(project)
 
 def test_a_saved_plan_leaves_the_projects_x_off_and_says_so(project, tmp_path):
     project.tests(THREE)
-    project.write("pytest.ini", "[pytest]\naddopts = -x -n 2")
+    project.write("pytest.ini", "[pytest]\naddopts = -p xdist.plugin -x -n 2")
     project("plan", "--output", tmp_path / "plan")
     run = project("run-shard", tmp_path / "plan", "tests", "--output", tmp_path / "out", "--json")
     assert (run.status, project.notes("ran")) == (1, ["a", "b", "c"])
@@ -134,12 +134,12 @@ def test_lf_lifts_no_failure_that_needs_its_company(project):
         ("", ["--", "-vn3"], 3),
         ("-n auto --maxprocesses 3", [], 3),
         ("-n 3", ["-j", "2"], 2),
-        ("-n 3", ["-n0"], None),
+        ("-n 3", ["-n0"], 1),
     ],
 )
 def test_n_means_j(project, monkeypatch, addopts, args, slots):
     monkeypatch.setenv("PYTEST_XDIST_AUTO_NUM_WORKERS", "8")
-    project.write("setup.cfg", f"[tool:pytest]\naddopts = {addopts}")
+    project.write("setup.cfg", f"[tool:pytest]\naddopts = -p xdist.plugin {addopts}")
     project.tests("@pytest.mark.parametrize('n', range(6))\ndef test_a(n): pass")
     run = project.run(*args)
     assert (run.status, run.json["partial"], "-n is" in run.remarks) == (0, False, False)
@@ -151,7 +151,8 @@ def test_an_option_that_cannot_work_is_refused_or_gets_a_note(project):
     for args in (["--pdb"], ["--", "--trace"], ["--", "-f"], ["-j2", "-n3"], ["--maxfail", "x"]):
         assert project("run", *args).status == 2
     assert "go after a lone --" in project("run", "--tb=short").stderr
-    project.write("pytest.ini", "[pytest]\naddopts = --sw --pdb --tx popen --dist each -f")
+    addopts = "-p xdist.plugin -p xdist.looponfail --sw --pdb --tx popen --dist each -f"
+    project.write("pytest.ini", f"[pytest]\naddopts = {addopts}")
     run = project.run()
     assert run.status == 0
     for flag in ("--sw", "--pdb", "--tx", "--dist each", "--looponfail"):

@@ -60,7 +60,7 @@ def test_a_red_run_and_all_that_leads_from_it(project, serve, tmp_path):
     summary = web.text("/runs/1")
     assert f"1 failure assert 1 == 2 failed {red} unit" in summary
     assert "no earlier result" in summary and "H100 at most 2 GPUs" in summary
-    assert f"testyard run --stage-list unit '{red}'" in summary
+    assert re.search(rf"testyard run --stage-list unit --seed \d+ '{re.escape(red)}'", summary)
     result = web.text("/runs/1/result", stage="unit", id=red)
     assert re.search("try 1 .* try 1 <i>.* try 2 .* try 2 <i>", result)
     waived = web.text("/runs/1/tests", outcome="waived")

@@ -1,6 +1,7 @@
 """`verify`: a command that judges what a shard's tests wrote."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -87,7 +88,7 @@ def test_one_that_does_not_pass_fails_the_run_and_has_no_retry(project, command,
     assert (run.status, run.outcomes) == (1, {"test_a": "passed", "(verify)": outcome})
     assert run.tests["(verify)"]["attempts"] == 1
     report = project("show").stdout
-    assert shown in report and "testyard run\n" in report
+    assert shown in report and re.search(r"testyard run --seed \d+\n", report)
     assert not project.processes()
 
 

@@ -186,7 +186,7 @@ class PytestOptions:
         return structs.replace(
             request,
             pytest_args=tuple(word for one in kept for word in one.words),
-            slots=request.slots or processes or None,
+            slots=request.slots or processes or (1 if self._own.processes == 0 else None),
             maxfail=maxfail,
             display=max((one.display for one in stages), key=lambda one: one != Display()),
         )

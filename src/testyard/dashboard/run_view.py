@@ -128,7 +128,7 @@ class RunView:
 
     def reproduce(self, result: Result) -> str | None:
         stage = self.planned.get(result.stage)
-        return reproduce(self.plan, stage, result, Path(), self.run.seed) if stage else None
+        return reproduce(self.plan, stage, result, Path(), self.row.seed) if stage else None
 
     def remarks(self) -> list[Remark]:
         """The gravest first. That a stage has not finished is no news while the run goes on."""

@@ -25,7 +25,7 @@ def addopts_of(files: Iterable[Path]) -> list[str]:
     """Those of the first file that configures pytest."""
     try:
         tables = (_table_of(file) for file in files if file.is_file())
-        table = next((one for one in tables if one is not None), {})
+        table: Any = next((one for one in tables if one is not None), {})
         words = table.get("addopts", [])
         words = shlex.split(words) if isinstance(words, str) else list(map(str, words))
         is_live = str(table.get("log_cli")).lower() in ("true", "1", "yes", "on")

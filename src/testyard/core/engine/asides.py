@@ -41,6 +41,8 @@ class Asides:
                 self.seeds.add((event.plugin[:100], event.seed[:100]))
             case ev.Deselected() if len(self.deselecters) < _LISTED:
                 self.deselecters.add(event.by[:100])
+            case ev.Exited():  # perhaps with its debugger open
+                self.debuggers = 0
             case ev.Debugging():
                 self.was_debugged = True
                 self.has_quit |= event.state == "quit"

@@ -21,7 +21,7 @@ class FailedTests:
                 self._inside[outer].append(scope)
 
     def within(self, scopes: Iterable[str]) -> list[str]:
-        parts = []
+        parts: list[str] = []
         for scope in scopes:
             parts += [scope] if narrowest_of(scope, self._scopes) else self._inside.get(scope, ())
         return parts

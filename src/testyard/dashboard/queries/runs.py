@@ -26,6 +26,7 @@ class RunRow(Struct, frozen=True, kw_only=True):
     provenance: Provenance
     created: float
     scope: Scope
+    seed: int
     verdict: Verdict | None
     seconds: float | None
     lease_until: float | None
@@ -44,6 +45,7 @@ class RunRow(Struct, frozen=True, kw_only=True):
 _ROWS = select(
     *(runs.c[name] for name in Provenance.__struct_fields__),
     *(runs.c[name] for name in ("id", "created", "scope", "verdict", "seconds", "lease_until")),
+    runs.c.seed,
     pipelines.c.order,
 ).select_from(runs.outerjoin(pipelines))
 

@@ -214,6 +214,7 @@ class Reporter:
     def pytest_runtestloop(self, session: pytest.Session) -> Wrapper:
         if terminal := session.config.pluginmanager.get_plugin("terminalreporter"):
             terminal.showfspath = False  # the log names each test anyway
+            terminal.write_ensure_prefix = terminal.wrap_write = lambda *_, **__: None  # with -v
         self._sources.look_at_collection(session)
         yield
         self._sources.look_at_libraries()
