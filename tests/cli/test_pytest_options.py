@@ -83,7 +83,7 @@ def test_a_saved_plan_leaves_the_projects_x_off_and_says_so(project, tmp_path):
     project.tests(THREE)
     project.write("pytest.ini", "[pytest]\naddopts = -p xdist.plugin -x -n 2")
     project("plan", "--output", tmp_path / "plan")
-    run = project("run-shard", tmp_path / "plan", "tests", "--output", tmp_path / "out", "--json")
+    run = project("run-shard", tmp_path / "plan", "tests-1", "--output", tmp_path / "out", "--json")
     assert (run.status, project.notes("ran")) == (1, ["a", "b", "c"])
     assert "-x and --maxfail are turned off" in run.remarks and "-n is turned off" in run.remarks
 
