@@ -95,5 +95,7 @@ class BaseRuns:
                 ends = self._outcomes(stage, runs, result.id)
                 by_run = {run: seconds for run, end, seconds in ends if end in queries.TIMED}
             before = [by_run[run] for run in runs if run in by_run]
+            if result.compiled and before and now > median(before):
+                continue  # The base may have found its kernels in a cache.
             if differs(before, now) and abs(now - median(before)) > NOTICEABLE:
                 yield Shift(result.id, stage, median(before), now, len(before))

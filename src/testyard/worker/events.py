@@ -204,6 +204,14 @@ class Failing(Event):
 
 
 @dataclass
+class FailedAt(Event):
+    """Where one of several ranks stands after a failed test. Only the supervisor reads it."""
+
+    place: str  # a digest of the traceback; empty if it is not known after all
+    collectives: dict[str, int]  # how many each of the rank's process groups has begun
+
+
+@dataclass
 class Finished(Event):
     test: str
     outcome: Ending
@@ -218,6 +226,7 @@ class Finished(Event):
     caveat: Caveat = ""
     rank: int | None = None  # that failed first, if there are several
     reused_from: int = 0  # the run in which it passed
+    compiled: bool = False  # kernels were added to a lasting cache while it ran
 
 
 @dataclass

@@ -201,6 +201,15 @@ class Container:
 
 
 @dataclass(frozen=True)
+class Caches:
+    """Where compilers keep their work."""
+
+    folder: str = ""  # which lasts between runs. Empty: they begin with nothing.
+    inputs: str = ""  # a digest of all that goes into the stage
+    shares_home: bool = False  # The caches in the home folder are the user's own, and stay there.
+
+
+@dataclass(frozen=True)
 class Input:
     """An artifact of an earlier stage. It waits at `inputs/SHARD/PATH`, and goes to `PATH`."""
 
@@ -231,6 +240,7 @@ class Job:
     launcher: Launcher | None = None
     wrapper: tuple[str, ...] = ()
     container: Container | None = None
+    caches: Caches | None = None
     hold: float = 0  # seconds to keep the allocation after a failure
 
     # What it needs first, and what it leaves.
@@ -280,8 +290,9 @@ def load_job(fields: dict[str, Any], folder: str) -> Job:
         "hardware": Hardware,
         "launcher": Launcher,
         "container": Container,
+        "caches": Caches,
     }
-    nested = {name: kind(**fields[name]) for name, kind in parts.items() if fields[name]}
+    nested = {name: kind(**fields[name]) for name, kind in parts.items() if fields.get(name)}
     nested["steps"] = tuple(map(load_step, fields["steps"]))
     nested["company_steps"] = tuple(map(load_step, fields["company_steps"]))
     nested["verify"] = load_step(fields["verify"]) if fields.get("verify") else None

@@ -71,6 +71,7 @@ class LaunchContext:
             if subprocess.call([*each, "mkdir", "-p", "-m", "700", self.scratch]):
                 raise Unavailable("srun could not reach the job's nodes")
         shared = [str(self._folder.path), self.scratch, *([] if job.snapshot else [job.tree])]
+        shared += [job.caches.folder] if job.caches and job.caches.folder else []
         mounts = [f"{path}:{path}" for path in shared]
         if job.container and job.container.runtime == "pyxis":
             self._pyxis = self._pyxis_flags(job.container, mounts)

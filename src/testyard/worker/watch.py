@@ -185,6 +185,7 @@ class _Lockstep:
         self._failed_helpers: dict[int, ev.Exited] = {}  # that no result has told of yet
         self._test = ""
         self._results: dict[int, ev.Finished] = {}
+        self._places: dict[int, ev.FailedAt] = {}  # in the test under way
         self._turns = 0
         self._told: set[str] = set()
         self._is_disordered = False
@@ -240,6 +241,8 @@ class _Lockstep:
             yield event
         elif isinstance(event, ev.Collected):
             yield event if is_first_collection else replace(event, tests=[])
+        elif isinstance(event, ev.FailedAt):
+            self._places[rank] = event
         elif isinstance(event, ev.Started) and not self._test:
             self._test = event.test
             yield event
@@ -258,13 +261,26 @@ class _Lockstep:
     def _settle(self) -> ev.Finished:
         self._fail_helpers()
         result = self._joined(self._results)
+        result.restart = result.restart and not self._have_failed_alike()
         self._has_failed = result.outcome in FAILURES
-        self._test, self._results = "", {}
+        self._test, self._results, self._places = "", {}, {}
         self._turns += 1
         for state in self.states:
             state.failing = state.failing if result.restart else None
         self._task.give_turn(STOP if result.restart else str(self._turns))
         return result
+
+    def _have_failed_alike(self) -> bool:
+        """Every rank left the test at the same line, after the same collectives."""
+        places, counts = list(self._places.values()), {}
+        for one in places:
+            counts.update(one.collectives)
+        return (
+            len(places) == len(self.states)
+            and all(one.outcome == "failed" and not one.restart for one in self._results.values())
+            and all(one.place and one.place == places[0].place for one in places)
+            and all(one.collectives.items() <= counts.items() for one in places)
+        )
 
     def _joined(self, results: dict[int, ev.Finished]) -> ev.Finished:
         """A pass only if every rank passed. The earliest failure leads: it is the likely cause."""

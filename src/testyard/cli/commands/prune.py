@@ -31,12 +31,18 @@ def _size(_: click.Context, __: click.Parameter, text: str | None) -> int | None
 @click.option(
     "--max-size", metavar="SIZE", callback=_size, help="Keep only the latest runs that fit in SIZE."
 )
+@click.option(
+    "--max-cache-size",
+    metavar="SIZE",
+    callback=_size,
+    help="Keep only the latest compilers' caches that fit in SIZE. Default: 20GB.",
+)
 @options.duration_option("--history", "Remove the tests' results of older runs too. Default: 365d.")
 @options.server_config("Prune this server's state. Its [prune] table gives the defaults.")
 @click.option("--dry-run", is_flag=True, help="List what would go, and remove nothing.")
 @options.json_flag
 def command(path: Path | None, dry_run: bool, as_json: bool, **limits: Any) -> None:
-    """Remove old runs' logs, snapshots, artifacts and images. Estimates and costs stay."""
+    """Remove old runs' logs, snapshots, artifacts, images and caches. Estimates and costs stay."""
     from msgspec import structs
 
     from testyard.core.engine.pruning import pruned_summary

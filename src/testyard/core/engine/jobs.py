@@ -16,6 +16,7 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
+from testyard.core.engine.caches import caches_of
 from testyard.core.engine.events import ShardEvents
 from testyard.core.engine.standing import StandingFailures, as_suspects, holds, with_cut_short
 from testyard.core.engine.start import can_debug
@@ -60,6 +61,8 @@ class Supplies(Struct, frozen=True):
     reuse: dict[str, int] = {}
     reuse_driver: str | None = None
     failed_before: tuple[str, ...] = ()
+    digest: str | None = None  # of the stage's inputs
+    caches: jobs.Caches | None = None
     overridden: str = ""  # what was changed after planning
     hold: float = 0
     env: dict[str, str] = {}
@@ -107,6 +110,7 @@ class Supplier:
             archive=str(store / archive_name(image, is_pyxis)) if store and image else None,
             image_store=str(own_store) if own_store else None,
             squashfs=any(user.pool.runtime == "pyxis" for user in self._users(stage)),
+            caches=caches_of(self._run, stage, earlier.digest, self.home, executor),
             hold=self.hold(stage),
             options=options_of(self._plan, stage),
             env={"TESTYARD_RUN": str(self._run.id)},
@@ -324,6 +328,7 @@ def _testing(job: jobs.Job, stage: StagePlan, shard: Shard, supplies: Supplies) 
         launcher=shard.resources.launcher,
         wrapper=config.wrapper,
         container=container,
+        caches=supplies.caches,
         setup=config.setup,
         setup_picks_python=not config.python,
         install=config.install,

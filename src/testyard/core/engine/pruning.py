@@ -21,6 +21,7 @@ import msgspec
 from msgspec import Struct, structs
 from sqlalchemy import ColumnElement, Connection, Text, cast, delete, exists, func, select, update
 
+from testyard.core.engine.caches import cache_folders
 from testyard.core.engine.jobs import Supplier
 from testyard.core.engine.reuse import withdraw_passes
 from testyard.core.engine.state import RunState
@@ -67,6 +68,8 @@ class Retention(Struct, frozen=True, kw_only=True):
     older_than: Seconds | None = None
     keep: Count | None = None  #: Keep the files of only this many of the latest runs.
     max_size: Bytes | None = None  #: Remove the oldest runs' files until the rest fit in this size.
+    #: Remove the compilers' caches that were used longest ago, until the rest fit in this size.
+    max_cache_size: Bytes = Bytes(20 * 10**9)
     #: Older runs lose their tests' results and metrics too, except each branch's latest 50.
     history: Seconds = Seconds(365 * _DAY)
     every: Seconds = Seconds(3600)  #: How often the server prunes.
@@ -160,7 +163,27 @@ class Pruner:
         self._remove_unheld("artifacts", self._began - _GRACE * bool(self._done.active))
         self._remove_unheld("snapshots", self._began - _GRACE)
         self._remove(self._going.own)
+        self._remove_caches(runs)
         return self._done
+
+    def _remove_caches(self, runs: list[_StoredRun]) -> None:
+        folders = (one for run in runs for one in run.folders if one.parent.name == "runs")
+        room, oldest = self._retention.max_cache_size, self._retention.max_age or 30 * _DAY
+        going = []
+        for cache in cache_folders({one.parent.parent for one in folders}, self._database.home):
+            is_wanted = not cache.is_retired and self._began - cache.last_used <= oldest
+            if is_wanted and (size := _size_of(cache.path)) <= room:
+                room = Bytes(room - size)
+                continue
+            going.append(cache)
+            if not self._dry_run:
+                cache.retire()
+        if not going:
+            return
+        # Asked anew, since a run may have begun and been given one of these in the meantime.
+        active = [run.created for run in _stored_runs(self._database) if run.is_active]
+        unused_since = min(active, default=float("inf")) - _SKEW
+        self._remove(cache.path for cache in going if cache.last_used < unused_since)
 
     def _keep_newly_used(self, ended: set[int]) -> None:
         """Deciding can take minutes, in which a build may have come to an old image again."""

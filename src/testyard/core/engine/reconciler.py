@@ -244,6 +244,7 @@ class Reconciler:
         return Supplies(
             reuse=offer.passed,
             reuse_driver=offer.driver,
+            digest=self._reuser.digests[stage.name],
             failed_before=offer.failed,
             suspects=suspects | self._standing.get(stage.name, {}),
             suspects_first=self._suspects_go_first,

@@ -90,6 +90,7 @@ class Reuser:
         self._inputs = Inputs(state.run, supplier)
         self._loaded: dict[str, dict[str, str]] = {}  # by stage: what its reused passes rest on
         self._offers: dict[str, Offer] = {}
+        self.digests: dict[str, str | None] = {}  # of the inputs of each stage that has an offer
         self.remarks: list[Remark] = []
 
     def offer(self, stage: StagePlan) -> Offer:
@@ -127,6 +128,7 @@ class Reuser:
             digest, unseen = None, str(error)
         with self._database.write() as connection:
             is_steady = note_inputs(connection, run.id, stage.name, digest)
+            self.digests[stage.name] = digest if is_steady else None
             is_needed = self._run.plan.is_needed(stage)
             if not flags.reuses or (run.provenance.purpose == Purpose.BISECTION and not is_needed):
                 return Offer()  # a bisection's stage is there to be measured

@@ -351,6 +351,7 @@ def _result(stage: StagePlan, shard: Shard, events: ShardEvents, tries: list[Fin
         metrics=tuple(events.metrics[last.test].values()) if last.test in events.metrics else (),
         retried=sum(one.seconds for one in (*tries, trial) if one and one is not last),
         tmp_path=events.kept.get(last.test),
+        compiled=last.compiled,
         caveat=told.caveat if is_as_told else "",
         rank=told.rank if is_as_told else None,
         reused_from=told.reused_from if is_as_told else 0,

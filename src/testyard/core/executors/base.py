@@ -146,6 +146,11 @@ class Executor(ABC):
         folder.mkdir(parents=True, exist_ok=True)
         AttemptFolder(folder).create(job)
 
+    def make_shared_folder(self, folder: Path) -> None:
+        """One that outlasts the attempts, and in which their jobs may write."""
+        folder.mkdir(parents=True, exist_ok=True)
+        self._account.hand_over(folder)
+
     def tell_to_stop(self, attempt: Attempt) -> None:
         """The job ends when it sees this, even one that has yet to begin."""
         if not (file := AttemptFolder(attempt.folder).cancel).exists():

@@ -119,6 +119,7 @@ class Result(Struct, frozen=True, gc=False):
     metrics: tuple[Metric, ...] = ()  # of its last try
     retried: float = 0  # the seconds of the tries before it
     tmp_path: KeptFiles | None = None
+    compiled: bool = False  # kernels were added to a lasting cache during its last try
     caveat: Caveat = ""
     rank: int | None = None  # that failed first, if there are several
     reused_from: int = 0  # the run in which it passed

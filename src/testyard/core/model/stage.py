@@ -167,6 +167,8 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     isolate: Literal["file", "test"] | None = None
     #: Restart pytest after any leaked process, not only one that holds GPU memory.
     restart_after_leak: bool = False
+    #: Keep what Inductor, Triton and other compilers have built, for later runs.
+    keep_caches: bool = True
     fail_on_skip: bool = False  #: Count a test that skips itself as failed.
     #: Run the stage, but let it neither count in the verdict nor stop other stages.
     allow_failure: bool = False

@@ -42,6 +42,7 @@ class Details(msgspec.Struct, omit_defaults=True):
     gpu_memory: int | None = None
     retried: float = 0
     tmp_path: KeptFiles | None = None
+    compiled: bool = False
     caveat: Caveat = ""
     rank: int | None = None
     reused_from: int = 0

@@ -20,6 +20,7 @@ from ..folder import REPOSITORY_VARIABLES
 from ..gpus import VISIBLE
 from ..ranks import MORE_SLOTS, for_rank, rank_under
 from ..task import Task
+from .caches import cache_variables
 
 NOISE_MIB = 256
 
@@ -74,7 +75,8 @@ class Node:
         env.update(task.env)
         put_on_path(task.job.python, env)
         merged = {**env, **self._prepared.exports}
-        return {name: value for name, value in merged.items() if value is not None}
+        env = {name: value for name, value in merged.items() if value is not None}
+        return {**cache_variables(task, self.folder, self.python, env), **env}
 
     def environment_of_rank(self) -> dict[str, str]:
         """Under any launcher, a rank has the variables that `torch.distributed` reads."""

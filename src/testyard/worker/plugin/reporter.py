@@ -20,6 +20,7 @@ from .. import events as ev
 from ..events import MAX_TEXT, Caveat, Ending, clip
 from ..job import FAILURES
 from ..metrics import metrics_of
+from ..node.caches import CompileWatch
 from ..node.state import Node
 from ..output import TmpPaths, marker
 from ..task import STOP, Task, paused_since
@@ -76,6 +77,7 @@ class Reporter:
         self._leaks = LeakWatch(task, events, namer.mask)
         self.clock = FixtureClock(namer, events, self._leaks)  # a plugin of its own
         self._sources = SourceWatch(task, events, namer.mask)
+        self._compiles = CompileWatch(task)
         self._tmp_paths = TmpPaths(task, Node(task).folder)
         self._events = events
         # Bound now, since tests patch `os` and redirect their output.
@@ -144,6 +146,7 @@ class Reporter:
         for event in metrics_of(test, self._namer.properties(item)):
             self._events.write(event)
         result = self._result(item, seconds, fixtures, restart)
+        result.compiled = self._compiles.has_compiled(self._epoch + began, seconds)
         if is_late:
             result.outcome, result.reason = "timed_out", f"still running after {timeout:g}s"
             result.caveat = ""

@@ -34,6 +34,7 @@ from ..task import Task
 from . import Wrapper
 from .asides import Asides
 from .debugger import Debugger
+from .lockstep import RankPlace
 from .naming import ItemNamer
 from .options import take_over
 from .reporter import Reporter
@@ -80,6 +81,7 @@ def run(task: Task, events: Writer, secrets: Secrets) -> int:
     plugins = [options, selector, reporter.clock, reporter, *limits, ending]
     plugins += [Asides(task, events), Debugger(task, reporter, events)]
     plugins += [Stopper(task, reporter)] if task.job.options.maxfail else []
+    plugins += [RankPlace(events)] if task.ranks > 1 else []
     status = int(pytest.main(args, plugins=plugins))
     events.write(ev.SessionEnded(status, ending.explains(status)))
     # A wrapper's own error must not pass for a test's failure, which a retry may lift.
