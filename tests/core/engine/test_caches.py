@@ -95,8 +95,10 @@ def test_a_containers_home_caches_last_too(project, podman, torch, executor, req
         + f'container_args = ["--env", "TRACE"]\n[tests]\npool = "h100"\nimage = "{BASE}"\n'
         + f'setup = "export PYTHONPATH=$PYTHONPATH:{torch}"\n'
     )
-    assert [found(project), found(project)] == ["", f"{BOTH} triton extensions"]
-    project.write("kernel.cu", "changed")
+    assert found(project) == ""
+    if executor == "local":  # On Slurm, an image's tag leaves the inputs unknown.
+        assert found(project) == f"{BOTH} triton extensions"
+        project.write("kernel.cu", "changed")
     assert found(project) == f"{BOTH} triton"
 
 
