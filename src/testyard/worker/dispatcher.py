@@ -6,12 +6,13 @@ each task's keeper, and `watch` holds the task to its deadlines.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import signal
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from . import events as ev
@@ -26,6 +27,7 @@ from .node.cuda import PATIENCE
 from .node.state import node_name
 from .output import end_of
 from .progress import JobProgress
+from .queue import Taker
 from .task import Task, worker_command
 from .watch import MemorySampler, TaskWatch
 
@@ -49,9 +51,29 @@ class TaskDispatcher:
         self.sampler = MemorySampler(self.events)
         self.is_prepared = False
         self.signalled = False
+        self.taker = Taker(job.index)
+        self.queue = job.queue  # the folder of the queues that its tasks pull from
         self.folder = folder
         self._tail = ev.Tail(folder.events)
         self._launches = 0
+
+    def become_slot(self, taker: Taker, place: int) -> None:
+        """For a fork of the supervisor, which from now on sees only its own events."""
+        self.taker, self._tail.only_slot = taker, taker.slot
+        self.events = ev.Writer(self.folder.events, taker.slot)
+        self.sampler = MemorySampler(self.events)  # What a GPU holds is no longer one test's.
+        self.context.take_place(place)
+        self.queue = self.job.queue or self.context.scratch
+
+    @contextlib.contextmanager
+    def reporting_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except (Unavailable, OSError) as error:
+            said = end_of(self.folder.supervisor_log)  # by srun, a launcher or a container runtime
+            lost = isinstance(error, KeeperLost)
+            self.events.write(ev.Problem("infrastructure", str(error), said, keeper_lost=lost))
+            raise Stopped from None
 
     def on_signal(self, *_: object) -> None:
         self.signalled = True
@@ -65,6 +87,9 @@ class TaskDispatcher:
 
     def emit(self, event: ev.Event) -> None:
         self.events.write(event)
+        self.catch_up()
+
+    def catch_up(self) -> None:
         for line in self._tail.lines():
             self.progress.record(ev.parse(line))
 
@@ -112,8 +137,9 @@ class TaskDispatcher:
         job, progress = self.job, self.progress
         launcher = None if step is job.verify else job.launcher
         self._launches += 1
+        number = f"{self.taker.slot}.{self._launches}" if self.taker.slot else self._launches
         return Task(
-            folder=str(self.folder.path / f"task-{self._launches}"),
+            folder=str(self.folder.path / f"task-{number}"),
             job=replace(job, steps=(), company_steps=(), finished=(), reuse={}),
             step=step,
             command=command,
@@ -135,6 +161,9 @@ class TaskDispatcher:
             loaded=sorted(progress.loaded),
             broken_files=progress.broken_files,
             harmless=sorted(progress.harmless),
+            queue=self.queue,
+            slot=self.taker.slot,
+            width=self.taker.width,
         )
 
     def _watch(self, task: Task) -> TaskWatch:
@@ -204,7 +233,8 @@ class TaskDispatcher:
             if not nodes:
                 raise Unavailable("CUDA could not be asked again after tests had run")
             raise Stopped
-        self.emit(ev.CudaAnswered())
+        if not self.taker.slot:  # whose answer says nothing of the tests in other slots
+            self.emit(ev.CudaAnswered())
 
     def settle_after_abort(self, task: Task, status: int | None) -> TaskWatch | None:
         """The ranks have ended themselves only if the job and all its nodes are still there."""

@@ -182,9 +182,25 @@ class Collected(Event):
     seconds: float
     tests: list[str]  # this shard's; left out once an equal collection has named them
     missing: list[str] = field(default_factory=list)
-    fixtures: dict[str, list[str]] = field(default_factory=dict)  # only in a survey
-    groups: list[list[str]] = field(default_factory=list)  # of tests that depend on each other
+    groups: list[list[str]] = field(default_factory=list)  # of tests that must stay together
     trial: bool = False  # this process runs only what failed last time
+    queued: bool = False  # The shard's tests are those that it goes on to take.
+
+
+@dataclass
+class Queued(Event):
+    """This process has filled the queue that the stage's shards share."""
+
+    step: str
+    tests: list[str]
+
+
+@dataclass
+class Took(Event):
+    """These are the shard's own from now on. With none, it says that the process is waiting."""
+
+    step: str
+    tests: list[str]
 
 
 @dataclass
@@ -226,6 +242,7 @@ class Finished(Event):
     caveat: Caveat = ""
     rank: int | None = None  # that failed first, if there are several
     reused_from: int = 0  # the run in which it passed
+    shared: bool = False  # It ran in a slot, beside others. Readers take this from the line's slot.
     compiled: bool = False  # kernels were added to a lasting cache while it ran
 
 
@@ -410,13 +427,16 @@ def encode(event: Event) -> bytes:
 
 
 class Writer:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, slot: int = 0) -> None:
+        """The slots of a job share its file, so each line ends with the number of its own."""
         self._file = open(path, "ab", buffering=0)  # noqa: SIM115 - open for the process's life
+        self._ending = b',"slot":%d}\n' % slot if slot else b""
         self._mask = Mask.of_job()
 
     def write(self, event: Event) -> None:
         """One system call an event, so that several processes can append to one file."""
         data = encode(self._masked(event) if self._mask else event)
+        data = data[:-2] + self._ending if self._ending else data
         if self._file.write(data) != len(data):
             raise OSError(f"no space left for {self._file.name}")
 
@@ -449,6 +469,12 @@ def _starts(*kinds: type[Event]) -> tuple[bytes, ...]:
 _SIGNALLED, _EXITED = _starts(Signalled), _starts(Exited)
 _RESULTS = _starts(Collecting, Collected, Started, Failing, Finished, SessionEnding, SessionEnded)
 _RESULTS += _starts(PythonExited)
+_SLOT = re.compile(rb',"slot":(\d{1,4})}\n')
+
+
+def slot_of(line: bytes) -> int:
+    found = _SLOT.search(line, len(line) - 14)
+    return int(found[1]) if found else 0
 
 
 class Tail:
@@ -461,8 +487,9 @@ class Tail:
     def __init__(self, path: Path, end: int | None = None) -> None:
         self.path = path
         self.offset = 0
+        self.only_slot: int | None = None
         self._end = end
-        self._is_signalled = False
+        self._signalled: set[int] = set()  # slots
 
     def lines(self) -> Iterator[bytes]:
         try:
@@ -482,15 +509,20 @@ class Tail:
                 if not line.endswith(b"\n") or b"\0" in line:
                     return
                 self.offset += len(line)
-                if not self._is_signalled:
-                    self._is_signalled = line.startswith(_SIGNALLED)
-                elif line.startswith(_RESULTS):
+                if self.only_slot is not None and slot_of(line) != self.only_slot:
                     continue
-                elif line.startswith(_EXITED):
-                    self._is_signalled = False
+                if line.startswith(_SIGNALLED):
+                    self._signalled.add(slot_of(line))
+                elif self._signalled and slot_of(line) in self._signalled:
+                    if line.startswith(_RESULTS):
+                        continue
+                    if line.startswith(_EXITED):
+                        self._signalled.remove(slot_of(line))
                 yield line
 
 
 def parse(line: bytes) -> Event:
     fields: dict[str, Any] = json.loads(line)
+    if fields.pop("slot", 0) and fields["event"] == "Finished":
+        fields["shared"] = True
     return KINDS[fields.pop("event")](**fields)

@@ -21,6 +21,8 @@ UNTRIED = ("waived", "unfit", "reused")  # the outcomes for which nothing has ru
 FAILURES = ("failed", "crashed", "timed_out")
 SHELL = ("bash", "-e", "-o", "pipefail", "-c")
 LIST_FILE, OUTPUT_DIR = "list.txt", "output"  # in the attempt's folder
+ESTIMATES_FILE = "estimates.json"  # there too, for a job whose processes pull from a queue
+WORKER_VARIABLE = "PYTEST_XDIST_WORKER"
 VERIFY = "(verify)"  # the id under which a stage's `verify` is reported
 _NARROWING = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS")
 # With these options pytest gives each test the same result. A run that `-x` has stopped is no pass.
@@ -210,6 +212,24 @@ class Caches:
 
 
 @dataclass(frozen=True)
+class Peers:
+    """The processes that run side by side in one tree, which are numbered as under pytest-xdist."""
+
+    first: int  # the number of this job's first
+    count: int
+    uid: str
+    tmp: str | None = None  # a folder that they share, if they belong to several jobs
+
+    def variables(self, place: int) -> dict[str, str]:
+        """For the process at that place among the job's."""
+        return {
+            WORKER_VARIABLE: f"gw{self.first + place}",
+            "PYTEST_XDIST_WORKER_COUNT": str(self.count),
+            "PYTEST_XDIST_TESTRUNUID": self.uid,
+        }
+
+
+@dataclass(frozen=True)
 class Input:
     """An artifact of an earlier stage. It waits at `inputs/SHARD/PATH`, and goes to `PATH`."""
 
@@ -233,7 +253,12 @@ class Job:
     options: RunOptions = RunOptions()
     restart_after_leak: bool = False
     overridden: str = ""  # what was changed after planning
-    survey: bool = False  # collect, report shared fixtures, and run nothing
+
+    # With whom it shares its tests.
+    queue: str | None = None  # a folder of the queues that all the stage's shards pull from
+    pullers: int = 1  # how many shards do so
+    waves: tuple[int, ...] = ()  # how many processes run at once in each
+    peers: Peers | None = None
 
     # Where and how it runs.
     hardware: Hardware = Hardware()
@@ -291,6 +316,7 @@ def load_job(fields: dict[str, Any], folder: str) -> Job:
         "launcher": Launcher,
         "container": Container,
         "caches": Caches,
+        "peers": Peers,
     }
     nested = {name: kind(**fields[name]) for name, kind in parts.items() if fields.get(name)}
     nested["steps"] = tuple(map(load_step, fields["steps"]))
@@ -324,6 +350,7 @@ def _located(job: Job, folder: str) -> Job:
         env={"TESTYARD_OUTPUT_DIR": output, **job.env} if output else job.env,
         snapshot=job.snapshot and absolute(job.snapshot),
         output_dir=output,
+        queue=job.queue and absolute(job.queue),
     )
 
 

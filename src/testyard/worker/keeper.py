@@ -126,8 +126,8 @@ class _Keeper:
             self._events.write(unstarted)
         self._events.write(exit)
         launch = self._task.role_launch
-        is_client = launch and not launch.gpus  # whose servers still hold theirs
-        if instruction != INTERRUPT and not is_client and (self._status < 0 or survivors):
+        has_neighbours = self._task.slot or (launch and not launch.gpus)  # who still hold memory
+        if instruction != INTERRUPT and not has_neighbours and (self._status < 0 or survivors):
             for problem in self._node.wait_for_gpu_memory(lambda: self._terminated):
                 self._events.write(problem)
         if self._task.ranks > 1 and not launch:

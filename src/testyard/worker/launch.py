@@ -18,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 from . import gpus
 from .events import Image, Writer
@@ -28,6 +29,7 @@ from .ranks import AS_ROOT
 from .task import Task
 
 _PORTS = range(10_000, 20_000)  # below those that the kernel hands out, and torch's default
+_PORT_VARIABLES = ("TESTYARD_PORT", "MASTER_PORT")
 _INSTEAD_OF_CPUS = ("--cpus-per-gpu", "--tres-per-task=cpu")  # srun refuses both at once
 # The worker needs just any Python. The tests' own may not exist until `setup` has run.
 ANY_PYTHON = (
@@ -55,16 +57,14 @@ class LaunchContext:
         # Not in the attempt's folder: the path of a Unix socket must be short, and its disk local.
         self.scratch = tempfile.mkdtemp(prefix="testyard-")
         stack.callback(shutil.rmtree, self.scratch, ignore_errors=True)
-        port = str(stack.enter_context(reserved_port()))
         self.env = {
             MARKER_VARIABLE: str(self._folder.path),
             "TESTYARD_ARTIFACTS": str(self._folder.inputs),
-            "TESTYARD_PORT": port,
-            "MASTER_PORT": port,
             "MASTER_ADDR": socket.gethostname() if job.hardware.nodes > 1 else "127.0.0.1",
             **(AS_ROOT if job.container else {}),  # in most, we are root
             **job.env,
         }
+        self.take_place(0)
         each = self._srun(job.hardware.nodes, job.hardware.nodes, contained=False)
         if job.hardware.nodes > 1:
             stack.callback(subprocess.call, [*each, "--immediate=5", "rm", "-rf", self.scratch])
@@ -72,6 +72,9 @@ class LaunchContext:
                 raise Unavailable("srun could not reach the job's nodes")
         shared = [str(self._folder.path), self.scratch, *([] if job.snapshot else [job.tree])]
         shared += [job.caches.folder] if job.caches and job.caches.folder else []
+        for folder in filter(None, (job.queue, job.peers.tmp if job.peers else None)):
+            shared.append(_private_folder(folder))
+        stack.callback(self._remove_basetemps)
         mounts = [f"{path}:{path}" for path in shared]
         if job.container and job.container.runtime == "pyxis":
             self._pyxis = self._pyxis_flags(job.container, mounts)
@@ -84,8 +87,22 @@ class LaunchContext:
             stack.callback(self.container.stop)
             self.env.update(self.container.start(mounts, self.scratch, self._python()))
 
+    def take_place(self, place: int) -> None:
+        """Each of the job's processes that run at once has a port and a number of its own."""
+        port = str(self._stack.enter_context(reserved_port()))
+        self.env |= {name: port for name in _PORT_VARIABLES if name not in self._job.env}
+        self.env |= self._job.peers.variables(place) if self._job.peers else {}
+
     def close(self) -> None:
         self._stack.close()
+
+    def _remove_basetemps(self) -> None:
+        """The rest of the shared folder goes with the run."""
+        if not ((peers := self._job.peers) and peers.tmp):
+            return
+        for place in range(max(self._job.waves, default=1)):
+            for folder in Path(peers.tmp).glob(f"popen-gw{peers.first + place}-*"):
+                shutil.rmtree(folder, ignore_errors=True)
 
     def command(self, task: Task) -> list[str]:
         nodes = self._job.hardware.nodes
@@ -155,6 +172,15 @@ class LaunchContext:
 
     def _worker(self, program: str, task: Task) -> list[str]:
         return [*self._python(), str(self._folder.worker), program, task.folder]
+
+
+def _private_folder(path: str) -> str:
+    """The first of several jobs makes it."""
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(path, 0o700)
+    if os.lstat(path).st_uid != os.geteuid():
+        raise Unavailable(f"{path} belongs to another user")
+    return path
 
 
 def _cpu_share(tasks: int) -> list[str]:

@@ -142,10 +142,9 @@ class JobProgress:
     def is_final(self, failing: str) -> bool:
         return failing in self.latest and not self.may_retry(failing)
 
-    def begin_round(self) -> bool:
+    def begin_round(self, tests: list[str]) -> bool:
         """Begins a round of the failures that get another try, and the tests that they held up."""
-        collected = self.collected.tests if self.collected else []
-        own = [test for test in collected if test in self.latest]
+        own = [test for test in tests if test in self.latest]
         self.round = set(filter(self.may_retry, own))
         for test in own:  # a test stands after those that it depends on
             blocker = self.latest.get(self.latest[test].blocked_by)

@@ -15,9 +15,11 @@ from .dispatcher import Stopped, TaskDispatcher
 from .endings import describe_abort
 from .halt import Halt
 from .job import CommandStep, ImageStep, PytestStep, ServingStep, Step, narrowing_variables
+from .queue import Queue, opened
 from .task import Task, worker_command
 
 _Kind = TypeVar("_Kind", bound=Step)
+_PYTHON_START = 0.5  # seconds before pytest begins to collect
 
 
 class StepRunner(ABC, Generic[_Kind]):
@@ -79,14 +81,25 @@ class PytestRunner(StepRunner[PytestStep]):
         return task
 
     def run(self) -> None:
-        progress = self._progress
-        while not progress.is_through(self.step) and self.launch():
-            if self._job.survey and progress.collected:
-                return
-        while not self._job.survey and progress.begin_round():
+        progress, dispatcher = self._progress, self._dispatcher
+        with opened(dispatcher.queue, self.step.name, dispatcher.taker) as queue:
+            while self._has_work(queue) and self.launch():
+                pass
+            taken = queue.own() if queue else None
+        if dispatcher.taker.slot:
+            return  # A retry runs alone.
+        collected = progress.collected.tests if progress.collected else []
+        while progress.begin_round(collected if taken is None else taken):
             while progress.round:
                 if not self.launch():
                     return
+
+    def _has_work(self, queue: Queue | None) -> bool:
+        progress = self._progress
+        if not queue:
+            return not progress.is_through(self.step)
+        start = progress.collected.seconds + _PYTHON_START if progress.collected else 0
+        return any(test not in progress.latest for test in queue.own()) or queue.has_work(start)
 
     def narrowed_by(self) -> list[str]:
         return [] if self._job.container else narrowing_variables(os.environ, self._job.env)

@@ -15,15 +15,15 @@ import time
 from pathlib import Path
 
 from . import events as ev
-from . import processes
-from .dispatcher import KeeperLost, Stopped, TaskDispatcher
+from . import processes, queue
+from .dispatcher import Stopped, TaskDispatcher
 from .folder import MARKER_VARIABLE, AttemptFolder, artifact_stamps, collect_artifacts, lay_out_tree
 from .job import FORMAT, VERIFY, Job, Step, Unavailable
 from .masking import NAMES_VARIABLE, Mask, job_secrets
 from .node.state import node_name
-from .output import end_of
 from .progress import JobProgress
-from .runners import runner_for
+from .runners import StepRunner, runner_for
+from .slots import run_waves
 
 _PREPARE_TIMEOUT = 4 * 3600  # it may pull an image, and build from source
 
@@ -64,12 +64,8 @@ class Supervisor:
             signal.signal(number, self._dispatcher.on_signal)
         self._events.write(ev.Began(FORMAT, node_name(), time.time()))
         try:
-            self._work()
-        except (Unavailable, OSError) as error:
-            said = end_of(self._folder.supervisor_log)  # by srun, a launcher or a container runtime
-            lost = isinstance(error, KeeperLost)
-            self._events.write(ev.Problem("infrastructure", str(error), said, keeper_lost=lost))
-            raise Stopped from None
+            with self._dispatcher.reporting_faults():
+                self._work()
         finally:
             self._dispatcher.context.close()
             if self._job.output_dir and job_secrets():  # nothing in it is masked
@@ -113,11 +109,29 @@ class Supervisor:
             self._run_rounds()
             self._verify(job.verify)
         else:
-            for runner in self._runners:
+            for runner in () if job.queue else self._runners:  # whose order puts suspects first
                 runner.try_ahead()
-            for runner in self._runners:
-                self._progress.begin_step(runner.step.name)
-                runner.run()
+            run_waves(self._dispatcher, self._run_each)
+            self._run_each()
+
+    def _run_each(self) -> None:
+        """With a queue: first the steps that nobody has begun, then a part of the others."""
+        folder, taker = self._dispatcher.queue, self._dispatcher.taker
+        begun_by_others = []
+        for runner in (one for one in self._runners if one.step.reports_tests or not taker.slot):
+            if not folder or queue.begin(folder, runner.step.name, taker):
+                self._run(runner)
+            elif runner.step.reports_tests:
+                begun_by_others.append(runner)
+        for runner in begun_by_others:
+            self._run(runner)
+
+    def _run(self, runner: StepRunner[Step]) -> None:
+        name = runner.step.name
+        if self._job.queue and not runner.step.reports_tests:
+            self._events.write(ev.Took(name, [name]))
+        self._progress.begin_step(name)
+        runner.run()
 
     def _prepare(self) -> bool:
         job, dispatcher = self._job, self._dispatcher

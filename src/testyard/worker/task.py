@@ -17,6 +17,7 @@ from .events import Loaded, Writer
 from .folder import AttemptFolder
 from .job import Job, Step, load_job, load_step
 from .masking import Mask, holds_secret, is_installed, prefixes
+from .queue import Taker
 from .ranks import rank_under
 from .serving.spec import RoleLaunch, load_role_launch
 
@@ -65,6 +66,17 @@ class Task:
     first: list[str] = field(default_factory=list)  # suspects that are yet to have their trial
     is_ahead: bool = False  # of its step's turn, so it runs nothing but those
     loaded: list[str] = field(default_factory=list)  # files that need not be reported again
+    queue: str | None = None  # the folder of the queue to pull from
+    slot: int = 0  # If it has one, other processes share the job's GPUs with it.
+    width: int = 1  # of its wave
+
+    @property
+    def taker(self) -> Taker:
+        return Taker(self.job.index, self.slot, self.width)
+
+    @property
+    def shared_tmp(self) -> str:
+        return (self.job.peers and self.job.peers.tmp) or self.scratch
 
     @property
     def path(self) -> Path:
@@ -97,10 +109,11 @@ class Task:
 
     def events(self) -> Writer:
         """For the calling process's rank."""
-        return Writer(self.stream(self.rank))
+        return Writer(self.stream(self.rank), self.slot)
 
     def log(self, rank: int) -> Path:
         role = f"-{self.role_launch.role.name}" if self.role_launch else ""
+        role += f"-slot{self.slot}" if self.slot else ""
         return self.attempt.path / f"output{role}{f'-{rank}' if self.ranks > 1 else ''}.log"
 
     @property

@@ -158,7 +158,7 @@ class TaskWatch:
         task = self._task
         if isinstance(event, ev.Started):
             return event.timeout
-        if isinstance(event, (ev.Finished, ev.Collected)) and not self._overall.test:
+        if isinstance(event, (ev.Finished, ev.Collected, ev.Took)) and not self._overall.test:
             return max(task.step.timeout, task.import_timeout)
         if isinstance(event, ev.Collecting) and not self._overall.test:
             return task.import_timeout

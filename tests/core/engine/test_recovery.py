@@ -158,15 +158,6 @@ def test_resume_does_not_mix_two_trees_unless_forced(project):
     assert "working tree changed" in project("resume", "--json", "--force").remarks
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_ending_the_command_while_it_collects_leaves_nothing(project, number):
-    project.tests("hold('importing')")
-    command = project.spawn("run", "-j", "2")
-    project.held("importing")
-    command.send_signal(number)
-    wait_for(lambda: not project.processes())
-
-
 def test_two_runs_start_at_once_in_a_new_repository(project):
     project.tests("""
         def test_meet():

@@ -23,7 +23,13 @@ def test_without_config_one_process_sees_all_gpus_and_jobs_divide_them(project, 
     machine.has({}, {}, {}, {})
     for name in "abcde":
         project.tests(
-            "def test(): note('seen', os.environ['CUDA_VISIBLE_DEVICES'])", f"test_{name}.py"
+            """
+            def test():
+                note("seen", os.environ["CUDA_VISIBLE_DEVICES"])
+                while noted("seen") < int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)):
+                    time.sleep(0.01)
+            """,
+            f"test_{name}.py",
         )
 
     def seen(*flags):

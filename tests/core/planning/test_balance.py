@@ -4,11 +4,9 @@ from datetime import date
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from testyard.cli.context import CommandContext
 from testyard.core.model.history import History, Timing, job_key, members_by_key
 from testyard.core.model.request import Request
 from testyard.core.planning.planner import Planner
-from testyard.core.store.history import save_history
 from testyard.features import read_config
 from testyard.worker.ids import assign, is_within
 
@@ -116,29 +114,18 @@ def test_files_are_swapped_where_longest_first_is_uneven(project):
     assert seconds_of(plan(project, "", tests, 2)) == [6, 6]
 
 
-def test_spare_shards_are_cut_only_where_a_start_is_known_to_be_cheap(project):
-    tests, fixtures = files(20, 2, 1, "model{}"), {f"model{n}": 8 for n in range(20)}
-    assert seconds_of(plan(project, "", tests, 2, fixtures, 1)) == [11, 11, 31, 31, 61, 61]
-    assert seconds_of(plan(project, "", tests, 2, fixtures, 4)) == [34, 34, 74, 74]
-    assert seconds_of(plan(project, "", tests, 2, fixtures, 9)) == [109, 109]
-    assert seconds_of(plan(project, "", tests, 2, fixtures)) == [100, 100]
-    assert seconds_of(plan(project, "[tests]\nshards = 2", tests, 2, fixtures, 1)) == [101, 101]
-    assert seconds_of(plan(project, "", tests, 1, fixtures, 1)) == [201]
+def test_shards_share_a_queue_unless_each_must_hold_what_the_plan_says(project):
+    def is_queued(config, *flags):
+        project.config(config)
+        (stage,) = project.plan("-j", "2", *flags).json["stages"]
+        return stage["queued"]
 
-
-def test_a_spare_repeats_no_setup_and_another_ci_gets_none(project):
-    tests = {f"test_{n}.py::test": (10, (f"model{n // 4}",)) for n in range(16)}
-    fixtures = {f"model{n}": 20 for n in range(4)}
-    assert seconds_of(plan(project, "", tests, 2, fixtures, 1)) == [61] * 4
-    bench = CommandContext()
-    with bench.database.write() as connection:
-        history = History(tests={test: Timing((100,)) for test in tests})
-        history.startups[job_key("tests")] = Timing((1,))
-        save_history(connection, bench.project.repository, "cpu", history)
-    project.config(f"[[stage]]\nname = 'tests'\ntests = {list(tests)}")
-    assert len(project.plan("-j", "2").shards) == 6
-    assert "6 shards, at most 2 at a time, the longest" in project("plan", "-j", "2").stdout
-    assert len(project("plan", "-j", "2", "--matrix").json["include"]) == 2
+    project.tests("")
+    assert is_queued("") and is_queued("", "test_a.py::TestClass")
+    assert not is_queued("", "--output", "plan.json")
+    assert not is_queued("", "--stage-list", "tests-2")
+    for key in ("shards = 2", "verify = 'true'", "launcher = 'torchrun'\nranks = 2"):
+        assert not is_queued(f"[tests]\n{key}")
 
 
 def test_only_shards_that_take_turns_here_are_said_to(project):

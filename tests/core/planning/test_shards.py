@@ -31,6 +31,7 @@ def many(count):
 
 
 def test_tests_that_come_and_go_between_runs_each_run_once(project):
+    project.config("[tests]\nshards = 3")
     project.write("conftest.py", TRACED)
     for name in "abc":
         project.tests(many(4), f"test_{name}.py")
@@ -52,6 +53,7 @@ def test_tests_that_come_and_go_between_runs_each_run_once(project):
 
 
 def test_each_shard_collects_everything_as_plain_pytest_would(project):
+    project.config("[tests]\nshards = 2")
     project.write("registry.py", "NAMES = []")
     project.write(
         "conftest.py",
@@ -71,6 +73,7 @@ def test_each_shard_collects_everything_as_plain_pytest_would(project):
 
 
 def test_explicit_targets_and_hostile_addopts_lose_and_double_nothing(project):
+    project.config("[tests]\nshards = 2")
     project.write("pytest.ini", "[pytest]\naddopts = -x -p xdist.plugin -n 2 --basetemp=scratch")
     project.write("conftest.py", TRACED)
     project.tests("def test_1(tmp_path): assert False\ndef test_2(tmp_path): pass")
@@ -107,10 +110,10 @@ def test_shards_that_collect_different_tests_are_no_pass(project):
     assert "collected different sets" in run.remarks
 
 
-def test_no_shard_is_launched_empty(project):
+def test_no_more_shards_are_launched_than_history_knows_tests(project):
     project.tests("def test_only(): pass")
-    assert project.run("-j", "4").status == 0
-    assert len(list(project.root.glob(".testyard/runs/*/*"))) == 1
+    assert project.run().status == project.run("-j", "4").status == 0
+    assert len(list(project.root.glob(".testyard/runs/2-*/*"))) == 1
 
 
 def test_fixed_shards_without_history_divide_what_they_collect(project):
@@ -237,6 +240,5 @@ def test_an_outage_of_a_model_hub_gives_no_estimate(project):
 def test_numbered_shards_pass_over_a_name_that_another_stage_has_given(project):
     project.config('[[stage]]\nname = "A"\n[[stage]]\nname = "B"\nshard_names = ["A-2"]')
     project.tests("def test_1(): pass\ndef test_2(): pass")
-    run = project.run("-j", "2")
-    shards = {(test["stage"], test["shard"]) for test in run.json["tests"]}
-    assert (run.status, shards) == (0, {("A", "A-1"), ("A", "A-3"), ("B", "A-2")})
+    assert list(project.plan("-j", "2").shards) == ["A-1", "A-3", "A-2"]
+    assert project.run("-j", "2").status == 0

@@ -27,7 +27,7 @@ from testyard.core.store.upgrade import upgraded
 def test_a_reason_gives_the_fields_of_an_event_and_of_a_result(outcome, reason, fields):
     line = json.dumps({"event": "Finished", "test": "t", "outcome": outcome, "reason": reason})
     for one in (
-        decode_event(line.encode()),
+        decode_event(line.encode())[0],
         upgraded(Result("t", "s", Outcome(outcome), reason=reason)),
     ):
         assert (one.caveat, one.rank, one.reused_from) == fields
@@ -37,8 +37,8 @@ def test_an_interrupt_and_a_lost_keeper_are_recognized():
     failing = {"event": "Failing", "reason": "KeyboardInterrupt", "detail": "", "at": 0}
     message = "the tests' keeper process was lost under mpirun"
     problem = {"event": "Problem", "blame": "infrastructure", "message": message}
-    assert decode_event(json.dumps(failing).encode()).interrupted
-    assert decode_event(json.dumps(problem).encode()).keeper_lost
+    assert decode_event(json.dumps(failing).encode())[0].interrupted
+    assert decode_event(json.dumps(problem).encode())[0].keeper_lost
 
 
 def test_a_remarks_message_gives_its_kind():

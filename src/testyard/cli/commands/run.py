@@ -1,7 +1,7 @@
 """`testyard run` plans, starts a run, and follows it to its verdict."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -10,7 +10,6 @@ from testyard.cli import options
 if TYPE_CHECKING:
     from testyard.cli.context import CommandContext
     from testyard.cli.runs import Interruption
-    from testyard.core.model.plan import Plan
     from testyard.core.model.run import Run
 
 
@@ -62,25 +61,8 @@ def _start(
         asked.check_debugger(plan, has_terminal())
         if chosen["reuse_from"]:
             context.stored_run(chosen["reuse_from"])
-        if _survey(context, plan):
-            plan = context.plan_as_pytest(asked, base)
         interruption = runs.Interruption()
         run = context.start(plan, base)
     # The run holds its own plan, and with many tests these are much of our memory.
     context.histories.clear()
     return run, interruption
-
-
-def _survey(context: "CommandContext", plan: "Plan") -> bool:
-    """Collect the stages that are to be shared out and that history does not know."""
-    from testyard.core.engine.survey import needs_survey, survey
-    from testyard.core.report.terminal import say
-
-    root, python, slots = context.source.root, context.starter.python, plan.request.slots or 1
-    shared_out = (stage for stage in plan.stages if max(slots, len(stage.shards)) > 1)
-    unknown = [one for one in shared_out if needs_survey(one, context.history(one.hardware))]
-    for stage in unknown:
-        say(f"{stage.name}: collecting, since there is no history to plan from", err=True)
-        known = context.history(stage.hardware)
-        context.histories[stage.hardware] = survey(stage, root, python, known)
-    return bool(unknown)

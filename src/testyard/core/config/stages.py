@@ -42,16 +42,20 @@ _WHERE_POOLS_ARE = "here or in the site file; for the bot, in the server's confi
 # Of the defaults in `[tests]`, a build takes none of these.
 _TESTS_ONLY = (
     *("install", "gpus", "nodes", "launcher", "ranks", "bind", "launcher_args"),
-    *("wrapper", "pytest_ranks", "verify"),
+    *("wrapper", "pytest_ranks", "verify", "processes"),
 )
 # For each kind of stage, the keys that make no sense there, each with what to do instead.
-_NO_PYTEST = dict.fromkeys(("wrapper", "pytest_ranks"), "Remove it: the stage starts no pytest.")
+_NO_PYTEST = dict.fromkeys(
+    ("wrapper", "pytest_ranks", "processes"), "Remove it: the stage starts no pytest."
+)
 _SENSELESS = {
     "scripts": _NO_PYTEST,
     "benchmarks": _NO_PYTEST | {"verify": "Give the cases limits under [perf] instead."},
     "command": _NO_PYTEST | {"verify": "Make it the command's last line."},
     "dockerfile": _NO_PYTEST | {"verify": "Check the image in a stage that needs this one."},
 }
+# Ranks move in step, and the others judge the whole output of one process.
+_ONE_PROCESS = ("launcher", "wrapper", "verify")
 _OWN_KEYS = ("name", "shard_names", "needs", "after", *_WHAT_TO_RUN)
 STAGE_KEYS: dict[str, Any] = key_types(Stage) | {"pool": str | Strings}
 STAGE_KEYS["extends"] = str | Strings  #: The templates to take defaults from. Later ones win.
@@ -106,6 +110,7 @@ def read_stages(config: Document, defaults: Settings, pools: dict[str, Pool]) ->
         is_build = "dockerfile" in own or ("kind" in own and own["kind"].value == "build")
         unfit = {key for kind in _SENSELESS if kind in own for key in _SENSELESS[kind]}
         unfit.update(_TESTS_ONLY if is_build else ())
+        unfit.update(["processes"] if own.keys() & _ONE_PROCESS else ())
         fitting = {key: defaults[key] for key in defaults if key not in unfit}
         settings = merge_settings([fitting, own])
         for one in _expand(settings, table.source, pools):
@@ -221,6 +226,10 @@ def _check_keys(settings: Settings) -> None:
         if key in settings and needed not in settings:
             fix = f"Add {needed}, or remove {key}."
             raise UsageError(f"{key} has no effect without {needed}", fix, settings[key].source)
+    if (processes := settings.get("processes")) and processes.value != 1:
+        for key in (key for key in _ONE_PROCESS if key in settings and settings[key].value):
+            message = f"a stage with {key} runs one pytest process at a time"
+            raise UsageError(message, "Remove processes, or use more shards.", processes.source)
     names, shards = settings.get("shard_names"), settings.get("shards")
     if names and shards and len(names.value) != shards.value:
         message = f"{len(names.value)} shard_names for {shards.value} shards"

@@ -242,13 +242,16 @@ def learn(stage: StagePlan, shard_events: EventsByShard, known: History) -> Hist
         key = job_key(stage.name)
         changes.startups[key] = known.startups.get(key, Timing()).with_sample(min(overheads))
     for at, step in enumerate(stage.steps):
-        sharing = [shard_events[shard.name] for shard in stage.shards if at in shard.steps]
+        sharing = [
+            shard_events[shard.name] for shard in stage.shards if stage.queued or at in shard.steps
+        ]
         found = [one.collections[step.name] for one in sharing if step.name in one.collections]
         if isinstance(step, PytestStep) and found:
             key = startup_key(stage.name, step.name)
             if started := [one.seconds for one in found if one.seconds]:  # and was not reused
                 changes.startups[key] = known.startups.get(key, Timing()).with_sample(min(started))
-            tests = [test for collected in found for test in collected.tests]
+            queued = (one.queued[step.name] for one in sharing if step.name in one.queued)
+            tests = next(queued, [test for collected in found for test in collected.tests])
             if len(tests) == found[0].total:
                 for key, members in members_by_key(step.suite, tests).items():
                     if known.members.get(key) != members:

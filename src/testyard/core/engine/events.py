@@ -31,6 +31,7 @@ _IMAGE_ID = re.compile(f"sha256:{_DIGEST.pattern}")
 
 class _Kind(msgspec.Struct):
     event: str
+    slot: int = 0
 
 
 _KIND = msgspec.json.Decoder(_Kind)
@@ -41,10 +42,22 @@ def _decoder(kind: str) -> msgspec.json.Decoder[ev.Event]:
     return msgspec.json.Decoder(ev.KINDS[kind])
 
 
-def decode_event(line: bytes) -> ev.Event:
-    """The code under test can write these files, so each field's type is checked."""
-    event: ev.Event = _decoder(_KIND.decode(line).event).decode(line)
-    return event if type(event) is ev.Started else upgraded(event)
+def decode_event(line: bytes) -> tuple[ev.Event, int]:
+    """With its slot. The code under test can write these files, so each field's type is checked."""
+    kind = _KIND.decode(line)
+    event: ev.Event = _decoder(kind.event).decode(line)
+    return event if type(event) is ev.Started else upgraded(event), kind.slot
+
+
+class _Slot:
+    """Where one of an attempt's processes stands. Without `processes` there is only slot 0."""
+
+    def __init__(self) -> None:
+        self.running = ""
+        self.failing = ""
+        self.sequence: list[str] = []
+        self.has_lost_keeper = False
+        self.has_exited = False
 
 
 class ShardEvents:
@@ -53,12 +66,16 @@ class ShardEvents:
     def __init__(self, stage: str) -> None:
         self._stage = stage
         self.collections: dict[str, ev.Collected] = {}  # the first of each step
+        self.queued: dict[
+            str, list[str]
+        ] = {}  # by step: all its tests, if this shard has listed them
+        self.taken: dict[str, set[str]] = defaultdict(set)  # by step, from the stage's queue
         self.sessions = 0  # of pytest
         self.digests: dict[str, set[str]] = defaultdict(set)
         self.tries: dict[str, list[ev.Finished]] = {}
         self.trials: dict[str, ev.Finished] = {}  # that did not fail, and so prove nothing
         # The tests that each process started, or an attempt's commands.
-        self.sequences: list[list[str]] = [[]]
+        self.sequences: list[list[str]] = []
         self.loaded: dict[str, set[str]] = defaultdict(set)  # each file's digests
         self.loaded_since: dict[str, int] = {}  # the start of the last process that loaded it
         self.narrowed_by: set[str] = set()
@@ -97,18 +114,22 @@ class ShardEvents:
         self.driver: str | None = None
         self.artifacts: dict[str, ev.Artifact] = {}
         self.holding: ev.Holding | None = None
-        self.running = ""
-        self._failing_now = ""
+        self._slots: dict[int, _Slot] = {}
         self._is_lost = False
         self._unchecked: Unchecked | None = None  # None until CUDA has been asked
         self.fault = ""  # of the infrastructure
-        self._is_keeper_lost = False  # that fault is the loss of the tests' keeper
         self.faulty_node: str | None = None
+
+    @property
+    def running(self) -> str:
+        """A test that is under way, if any is."""
+        return next((slot.running for slot in self._slots.values() if slot.running), "")
 
     def open(self, folder: Path, end: int | None = None) -> None:
         """Turn to the shard's next attempt."""
-        if self.running and self._is_keeper_lost:
-            self.keepers_lost[self.running] += 1
+        self.keepers_lost.update(
+            slot.running for slot in self._slots.values() if slot.running and slot.has_lost_keeper
+        )
         self._begin()
         self._folder = folder
         self._tail = ev.Tail(AttemptFolder(folder).events, end)
@@ -122,20 +143,22 @@ class ShardEvents:
         self.ended = None  # it may have ended, but not all that it made has arrived
         self._is_lost = True
         self._withdraw(self._unchecked.tests if self._unchecked else ())
-        if self.running:
-            self.need_company.add(self.running)
-        elif is_abrupt and (not self.fault or self._is_keeper_lost):
-            for test in self.sequences[-1][-1:]:  # perhaps at exit, so its last test is owed again
-                self.need_company.add(test)
-                if all(one.outcome not in FAILURES for one in self.tries.get(test, ())):
-                    self.tries.pop(test, None)
-            if self.unchanged:
-                self.unchanged.clear()
+        for number, slot in self._slots.items():
+            is_unexplained = is_abrupt and (not self.fault or slot.has_lost_keeper)
+            if slot.running:
+                self.need_company.add(slot.running)
+            elif is_unexplained and not (number and slot.has_exited):
+                for test in slot.sequence[-1:]:  # perhaps at exit, so its last test is owed again
+                    self.need_company.add(test)
+                    if all(one.outcome not in FAILURES for one in self.tries.get(test, ())):
+                        self.tries.pop(test, None)
+        if self.unchanged:
+            self.unchanged.clear()
 
     def read(self) -> None:
         try:
             for line in self._tail.lines() if self._tail else ():
-                self._apply(decode_event(line))
+                self._apply(*decode_event(line))
         except (OSError, KeyError, ValueError, RecursionError, msgspec.MsgspecError) as error:
             assert self._tail
             self._remark(Severity.INCOMPLETE, f"{self._tail.path} is damaged: {error}")
@@ -159,18 +182,24 @@ class ShardEvents:
             ended=self.ended.at if self.ended else time.time(),
         )
 
-    def _apply(self, event: ev.Event) -> None:
+    def _apply(self, event: ev.Event, number: int) -> None:
+        if not (slot := self._slots.get(number)):
+            slot = self._slots[number] = _Slot()
+            self._begin_sequence(slot)
         if self.unchanged:
-            self.unchanged.pop(getattr(event, "test", self.running), None)
+            self.unchanged.pop(getattr(event, "test", slot.running), None)
         match event:
             case ev.Finished():
-                self._finish(event)
+                event.shared = number > 0
+                self._finish(event, slot)
             case ev.Started():
-                self.running = event.test
+                slot.running = event.test
                 if event.test == VERIFY:  # whose company is its whole stage
-                    self.sequences.append([])
-                self.sequences[-1].append(event.test)
+                    self._begin_sequence(slot)
+                slot.sequence.append(event.test)
                 self.metrics.pop(event.test, None)
+            case ev.Took():
+                self._take(event)
             case ev.Output() if Path(event.log).name == event.log:
                 span = LogSpan(str(self._folder / event.log), event.offset, event.length)
                 self.output[event.test].append(span)
@@ -178,9 +207,13 @@ class ShardEvents:
                 self.fixtures.append(event)
             case ev.Collected():
                 self.sessions += 1
-                self.sequences.append([])
+                self._begin_sequence(slot)
                 self.collections.setdefault(event.step, event)
                 self.digests[event.step].add(event.digest)
+            case ev.Queued():
+                self.queued[event.step] = event.tests
+            case ev.Exited():
+                slot.has_exited = True
             case ev.Loaded():
                 self.has_had_children |= event.has_children
                 self.has_hidden_files |= event.has_hidden
@@ -198,14 +231,14 @@ class ShardEvents:
                 said = " ".join(event.detail.split())[-300:]
                 if not self.fault:
                     self.fault = event.message + (f" ({said})" if said else "")
-                    self._is_keeper_lost = event.keeper_lost
+                    slot.has_lost_keeper = event.keeper_lost
                 self.faulty_node = self.faulty_node or event.node or None
             # A cancel's interrupt is no failure. One that a test raises itself gets a `Finished`.
-            case ev.Failing() if self.running and not event.interrupted:
-                self.cut_short.setdefault(self.running, event)
-                self._failing_now = self.running
-            case ev.TeardownFailed() if self.running:
-                self.need_company.add(self.running)
+            case ev.Failing() if slot.running and not event.interrupted:
+                self.cut_short.setdefault(slot.running, event)
+                slot.failing = slot.running
+            case ev.TeardownFailed() if slot.running:
+                self.need_company.add(slot.running)
             case ev.WrapperBegan():
                 self.unconfirmed.begin()
             case ev.WrapperEnded():
@@ -245,16 +278,29 @@ class ShardEvents:
                 raise ValueError("a newer testyard wrote it")
             case ev.Began():
                 self.began = event
-                self.sequences.append([])
             case ev.Ended():
                 self.ended = event
             case _:
                 self.asides.note(event)
 
-    def _finish(self, event: ev.Finished) -> None:
-        if event.test == self._failing_now:
+    def _begin_sequence(self, slot: _Slot) -> None:
+        slot.sequence, slot.has_exited = [], False
+        self.sequences.append(slot.sequence)
+
+    def _take(self, event: ev.Took) -> None:
+        """A process that follows another says again what that one had left undone."""
+        taken, collected = self.taken[event.step], self.collections.get(event.step)
+        if collected and collected.queued:
+            collected.tests += (test for test in event.tests if test not in taken)
+        taken.update(event.tests)
+
+    def _finish(self, event: ev.Finished, slot: _Slot) -> None:
+        earlier = self.tries.get(event.test) if event.shared and not slot.running else None
+        if earlier and earlier[-1].outcome == event.outcome:
+            return  # Each slot tells of a file that it could not collect.
+        if event.test == slot.failing:
             self.cut_short.pop(event.test, None)
-        self.running = self._failing_now = ""
+        slot.running = slot.failing = ""
         if self._unchecked is not None:
             self._unchecked.note(event)
         if event.trial and event.outcome not in FAILURES:

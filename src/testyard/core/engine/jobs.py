@@ -18,6 +18,7 @@ from msgspec import Struct, structs
 
 from testyard.core.engine.caches import caches_of
 from testyard.core.engine.events import ShardEvents
+from testyard.core.engine.queueing import Sharing, queue_folder, steps_to_pull
 from testyard.core.engine.standing import StandingFailures, as_suspects, holds, with_cut_short
 from testyard.core.engine.start import can_debug
 from testyard.core.engine.state import RunState, ShardState
@@ -69,7 +70,8 @@ class Supplies(Struct, frozen=True):
     suspects: StandingFailures = {}
     suspects_first: bool = False
     options: jobs.RunOptions = jobs.RunOptions()
-    survey: bool = False  # The job only collects.
+    sharing: Sharing = Sharing()
+    peers: jobs.Peers | None = None
 
 
 class Supplier:
@@ -88,7 +90,7 @@ class Supplier:
         return workdir_of(pool, run.root, self.home) / "runs" / run_folder_name(run.id, run.created)
 
     def write(self, executor: Executor, shard: ShardState, earlier: Supplies) -> None:
-        """`earlier` holds what comes from earlier runs."""
+        """`earlier` holds what the reconciler has gathered, mostly from earlier runs."""
         stage, inputs = shard.stage, {}
         for name, artifact in self.arriving(stage):
             if not self.artifacts.has(artifact.digest):
@@ -234,6 +236,8 @@ def _send_job(
     }
     if any("{list_file}" in arg for arg in stage.config.args):
         files[jobs.LIST_FILE] = "".join(f"{line}\n" for line in stage.listed).encode()
+    if supplies.sharing.estimates:
+        files[jobs.ESTIMATES_FILE] = supplies.sharing.estimates
     job = _job(settings, stage, shard, events, supplies)
     if snapshot := settings.snapshot:
         archive = executor.send_snapshot(Path(snapshot.archive), stage.pool, folder)
@@ -244,12 +248,14 @@ def _send_job(
 def _job(
     settings: RunSettings, stage: StagePlan, shard: Shard, events: ShardEvents, supplies: Supplies
 ) -> jobs.Job:
-    config, survey = stage.config, supplies.survey
+    config = stage.config
     tree = _INSIDE.copy / settings.snapshot.prefix if settings.snapshot else settings.root
     # What a command made is lost with its attempt, so it must be made again.
     makers = stage.steps if config.artifacts or config.dockerfile else ()
     again = {step.name for step in makers if not step.reports_tests} - events.failing
     steps = [stage.steps[at] for at in shard.steps]
+    if stage.queued:
+        steps = steps_to_pull(stage, shard, supplies.suspects if supplies.suspects_first else ())
     standing = with_cut_short(supplies.suspects, events)
     suspects, companies = as_suspects({t: one for t, one in standing.items() if t != jobs.VERIFY})
     in_company = {test for company in companies for test in company}
@@ -270,14 +276,17 @@ def _job(
         retries=jobs.Retries(config.retries, config.retry_under),
         options=supplies.options,
         restart_after_leak=config.restart_after_leak,
-        survey=survey,
-        hardware=jobs.Hardware() if survey else expected_hardware(stage.pool, shard.resources),
+        queue=queue_folder(stage) if stage.queued else None,
+        pullers=len(stage.shards) if stage.queued else 1,
+        waves=supplies.sharing.waves,
+        peers=supplies.peers,
+        hardware=expected_hardware(stage.pool, shard.resources),
         overridden=supplies.overridden,
         hold=supplies.hold,
         inputs=tuple(supplies.inputs),
-        artifacts=() if survey else config.artifacts,
+        artifacts=config.artifacts,
         output_dir=jobs.OUTPUT_DIR if has_output else None,
-        verify=verify if config.verify and not survey else None,
+        verify=verify if config.verify else None,
         finished=tuple(
             dataclasses.replace(one, detail="", fixtures=[])
             for one in finished

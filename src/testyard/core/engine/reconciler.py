@@ -8,6 +8,7 @@ folder atomically, so nothing is lost and nothing runs twice.
 """
 
 import re
+import socket
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -19,12 +20,12 @@ from testyard.core.engine import standing, working_tree
 from testyard.core.engine.ending import save_ending
 from testyard.core.engine.jobs import Supplier, Supplies
 from testyard.core.engine.lost import lost_gpus
-from testyard.core.engine.reuse import Reuser
+from testyard.core.engine.queueing import Queueing, is_drained
+from testyard.core.engine.reuse import Reuser, idle_stream
 from testyard.core.engine.state import RunState, ShardState
 from testyard.core.engine.verdict import with_remarks
 from testyard.core.executors import executor_of
 from testyard.core.executors.base import Executor, JobStatus, Launch, Refused, Waiting
-from testyard.core.model.plan import StagePlan
 from testyard.core.model.results import Remark, Report, Severity, Verdict
 from testyard.core.model.run import REUSED, Attempt, AttemptState, Run, folder_name
 from testyard.core.model.stage import Pool
@@ -59,6 +60,7 @@ class Reconciler:
         self._writes = working_tree.watch_writes(run)
         self.state = RunState(run, self._runs.attempts(run.id))
         self._supplier = Supplier(database.home, self.state)
+        self._queueing = Queueing(database, self.state)
         self._standing = standing.load_standing(database, run)
         self._reuser = Reuser(database, self.state, self._supplier, self._standing)
         with database.read() as connection:
@@ -105,6 +107,7 @@ class Reconciler:
         report = save_ending(self._database, run, events, report, records, liftable)
         if not (resumable and report.verdict is Verdict.CANCELLED):
             self._supplier.discard_snapshot(self._executors)
+        self._queueing.clean_up()
         return report
 
     def _on(self, executor: str) -> list[ShardState]:
@@ -177,11 +180,14 @@ class Reconciler:
         """Launch a stage's shards: first those that failed last time, then the longest."""
         idle = [one for one in shards if not one.is_over and not one.is_launched]
         awaited = idle and self.state.awaited(idle[0].stage, stops)
+        is_late = bool(idle) and is_drained(shards)
         for shard in sorted(idle, key=lambda one: (not one.suspects, -one.shard.seconds)):
             if awaited:
                 shard.waiting = f"for {awaited}"
             elif time.monotonic() > self._deadline:
                 return
+            elif is_late and len(shard.attempts) == bool(shard.active) and self._pass_over(shard):
+                continue
             elif not shard.attempts and self._reuser.awaits_driver(shard):
                 shard.waiting = "for another job to show the pool's driver"
             elif not shard.attempts and (stream := self._reuser.stream_for(shard)):
@@ -191,14 +197,28 @@ class Reconciler:
             else:
                 shard.waiting = _NO_SLOT.reason
 
-    def _replay(self, shard: ShardState, stream: list[Event]) -> None:
+    def _replay(self, shard: ShardState, stream: list[Event], reason: str = REUSED) -> None:
         """A shard with nothing left to run gets an attempt that is never launched."""
         attempt = self._next_attempt(shard, AttemptState.FINISHED)
         attempt.folder.mkdir(parents=True, exist_ok=True)
         write_whole(AttemptFolder(attempt.folder).events, b"".join(map(encode, stream)))
-        self._runs.add_attempt(structs.replace(attempt, reason=REUSED))
+        self._runs.add_attempt(structs.replace(attempt, reason=reason))
         shard.add(attempt)
         shard.events.read()
+
+    def _pass_over(self, shard: ShardState) -> bool:
+        """A shard need not wait for a slot or a GPU once the others have emptied the queue."""
+        if not shard.active:
+            self._replay(shard, idle_stream(), reason="")
+            return True
+        attempt, folder = shard.active, AttemptFolder(shard.active.folder)
+        # An owner that then died may have launched it.
+        if not (folder.job.exists() and folder.claim(host=socket.gethostname(), pid=0, born=0)):
+            return False
+        write_whole(folder.events, b"".join(map(encode, idle_stream())))
+        shard.events.read()
+        self._close(shard, attempt, AttemptState.FINISHED)
+        return True
 
     def _launch(self, shard: ShardState) -> None:
         """An attempt that is already stored may have been launched by an owner that then died."""
@@ -218,7 +238,7 @@ class Reconciler:
         attempt, stage = shard.attempts[-1], shard.stage
         try:
             if not AttemptFolder(attempt.folder).job.exists():
-                self._supplier.write(executor, shard, self._from_earlier_runs(stage))
+                self._supplier.write(executor, shard, self._supplies(shard))
         except OSError as error:
             if is_out_of_room(error):
                 return Waiting("for room on the disk")
@@ -236,7 +256,8 @@ class Reconciler:
         launch = Launch(attempt, stage, shard.shard, avoid, extra, slots, secrets)
         return self._slots.launch(executor, launch)
 
-    def _from_earlier_runs(self, stage: StagePlan) -> Supplies:
+    def _supplies(self, shard: ShardState) -> Supplies:
+        stage = shard.stage
         offer = self._reuser.offer(stage)
         # With passes on offer the tree is unchanged, and what does not stand needs no trial.
         last = {} if offer.passed else self._last_failures.get(stage.name, {})
@@ -248,6 +269,8 @@ class Reconciler:
             failed_before=offer.failed,
             suspects=suspects | self._standing.get(stage.name, {}),
             suspects_first=self._suspects_go_first,
+            sharing=self._queueing.sharing(stage),
+            peers=self._queueing.peers(shard),
         )
 
     def _next_attempt(self, shard: ShardState, state: AttemptState) -> Attempt:

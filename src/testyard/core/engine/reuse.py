@@ -104,7 +104,10 @@ class Reuser:
         offer = self.offer(shard.stage)
         if offer.driver is not None and self._drivers(shard) != {offer.driver}:
             return None
-        return offer.streams.get(shard.shard.name)
+        stream = offer.streams.get(shard.shard.name)
+        if stream and shard.stage.queued and len(offer.streams) < len(shard.stage.shards):
+            return idle_stream()  # The shards that have work take the reused tests too.
+        return stream
 
     def awaits_driver(self, shard: ShardState) -> bool:
         """One job shows a pool's driver, so the other shards with nothing to run wait for it."""
@@ -302,6 +305,11 @@ def _latest_passes(records: list[ReuseRecord], barred: set[str]) -> dict[str, in
     return passed
 
 
+def idle_stream() -> list[ev.Event]:
+    """The events of a shard that takes nothing from its stage's queue."""
+    return [ev.Began(FORMAT, "", time.time()), ev.Ended(time.time())]
+
+
 def _has_fault(remarks: Iterable[Remark]) -> bool:
     return any(remark.severity is not Severity.NOTE for remark in remarks)
 
@@ -325,6 +333,8 @@ def _replay(
         yield ev.Collected(
             step.name, ids.digest_of(tests), len(tests), 0, list(own), groups=together
         )
+    else:
+        yield ev.Took(step.name, [step.name])
     for test, waiver in own.items():
         if waiver is not None:
             yield ev.Finished(test, "waived", reason=waiver)

@@ -18,12 +18,14 @@ from testyard.core.config.files import read_text
 from testyard.core.engine.ending import save_ending
 from testyard.core.engine.events import ShardEvents
 from testyard.core.engine.jobs import RunSettings, Supplies, options_of, run_attached
+from testyard.core.engine.queueing import Sharing, peers_within, sharing_of
 from testyard.core.engine.standing import Company, EarlierFailure, as_suspects, load_standing
 from testyard.core.engine.state import for_whole_run
 from testyard.core.engine.verdict import Stop, account_for, judge, with_remarks
 from testyard.core.engine.working_tree import changes_during, watch_writes
 from testyard.core.executors import sized, with_resources
 from testyard.core.model.errors import Source, UsageError, suggest
+from testyard.core.model.history import History
 from testyard.core.model.plan import Plan, decode_step
 from testyard.core.model.results import Remark, Report, Severity, Verdict
 from testyard.core.model.run import Attempt, AttemptState, Run, folder_name, new_seed
@@ -166,8 +168,15 @@ def supplies_in_place(saved: SavedPlan, name: str) -> Supplies:
         for test, one in suspects.items()
     }
     env = {VISIBLE: numbers} if stage.pool.simulated else {}
+    sharing = sharing_of(stage, History()) if stage.config.processes != 1 else Sharing()
+    peers = peers_within(sharing, saved.id)
     return Supplies(
-        wheels=wheels, env=env, suspects=standing, options=options_of(saved.plan, stage)
+        wheels=wheels,
+        env=env,
+        suspects=standing,
+        sharing=sharing,
+        peers=peers,
+        options=options_of(saved.plan, stage),
     )
 
 

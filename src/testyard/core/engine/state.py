@@ -249,7 +249,9 @@ def progress_of(state: RunState, news: list[str]) -> Progress:
             news.append(f"Attach with: {hold.command}")
     told, news[:] = tuple(news), []
     stops = state.stage_stops()
-    shards = tuple(_shard_progress(one, stops) for one in state.shards.values())
+    shards = tuple(
+        _shard_progress(one, stops, state.by_stage[one.stage.name]) for one in state.shards.values()
+    )
     pairs = zip(state.shards.values(), shards, strict=True)
     left = [_seconds_left(one, shown) for one, shown in pairs if shown.state != "done"]
     known = [seconds for seconds in left if seconds is not None]
@@ -259,10 +261,14 @@ def progress_of(state: RunState, news: list[str]) -> Progress:
     return Progress(shards, max(*known, sum(known) / at_once), told, tuple(failures))
 
 
-def _shard_progress(one: ShardState, stops: dict[str, str]) -> ShardProgress:
+def _shard_progress(
+    one: ShardState, stops: dict[str, str], of_stage: list[ShardState]
+) -> ShardProgress:
     events = one.events
     total = one.shard.tests
-    if events.collections:
+    if one.stage.queued and any(other.events.taken for other in of_stage):
+        total = _share_of_queue(one, of_stage)
+    elif events.collections and not one.stage.queued:
         total = sum(len(found.tests) for found in events.collections.values())
         for at, entries in one.entries_by_step.items():
             total += 0 if one.stage.steps[at].name in events.collections else entries
@@ -276,6 +282,16 @@ def _shard_progress(one: ShardState, stops: dict[str, str]) -> ShardProgress:
         state, activity = "waiting", one.waiting
     done, failed = len(events.tries), len(events.failing)
     return ShardProgress(one.shard.name, state, activity, done, max(total, done), failed)
+
+
+def _share_of_queue(one: ShardState, of_stage: list[ShardState]) -> int:
+    """What it has taken, and an equal part of what is left, so that the parts add up."""
+    queued = {step: tests for other in of_stage for step, tests in other.events.queued.items()}
+    total = sum(len(queued.get(step.name, [step.name])) for step in one.stage.steps)
+    taken = {other: sum(map(len, other.events.taken.values())) for other in of_stage}
+    pulling = [other for other in of_stage if not other.is_over]
+    left = range(total - sum(taken.values()))
+    return taken[one] + (len(left[pulling.index(one) :: len(pulling)]) if one in pulling else 0)
 
 
 def _seconds_left(one: ShardState, shown: ShardProgress) -> float | None:

@@ -163,6 +163,7 @@ def account_for(
         for command in events.leaks.get("", ()):
             message = f"a process outlived pytest and was ended: {command}"
             remarks.append(Remark(Severity.NOTE, message, stage.name))
+    found += _never_taken(stage, shard_events, stops) if stage.queued else ()
     results: dict[str, Result] = {}
     for result in found:
         if result.id not in results or _gravity(result) > _gravity(results[result.id]):
@@ -174,6 +175,28 @@ def account_for(
     remarks += _unfit_everywhere(plan, stage, results.values())
     unique = {(remark.severity, remark.message): remark for remark in remarks}
     return StageReport(list(results.values()), list(unique.values()))
+
+
+def _never_taken(stage: StagePlan, shard_events: EventsByShard, stops: Stops) -> Iterator[Result]:
+    """The tests that were left in the stage's queue."""
+    own = [shard_events[shard.name] for shard in stage.shards]
+    stop = next((stops[shard.name].reason for shard in stage.shards if shard.name in stops), "")
+    for test in left_in_queue(stage, own):
+        if test != EVERYTHING and not any(test in events.tries for events in own):
+            yield Result(test, stage.name, Outcome.NOT_RUN, reason=stop or "no shard took it")
+
+
+def left_in_queue(stage: StagePlan, own: Sequence[ShardEvents]) -> Iterator[str]:
+    """Its tests that no shard has taken, or its planned entries if none has collected them."""
+    for at, step in enumerate(stage.steps):
+        if not step.reports_tests:
+            tests = [step.name]
+        elif any(step.name in events.queued or step.name in events.collections for events in own):
+            tests = next((one.queued[step.name] for one in own if step.name in one.queued), [])
+        else:
+            tests = [one.id for shard in stage.shards for one in shard.entries if one.step == at]
+        taken = set[str]().union(*(events.taken.get(step.name, ()) for events in own))
+        yield from (test for test in tests if test not in taken)
 
 
 def _gravity(result: Result) -> int:
@@ -194,13 +217,17 @@ def _joined(gravest: Result, of_shards: list[Result]) -> Result:
 
 def _collection_faults(stage: StagePlan, shard_events: EventsByShard) -> Iterator[Remark]:
     for at, step in enumerate(stage.steps):
-        sharing = [shard_events[shard.name] for shard in stage.shards if at in shard.steps]
+        sharing = [
+            shard_events[shard.name] for shard in stage.shards if stage.queued or at in shard.steps
+        ]
         if not isinstance(step, PytestStep) or not sharing:
             continue
         collections = [
             one.collections[step.name] for one in sharing if step.name in one.collections
         ]
         owned = [test for collected in collections for test in collected.tests]
+        # One that is still in the queue has the result `not_run`.
+        known = set(owned).union(*(one.queued.get(step.name, ()) for one in sharing))
         if len({digest for one in sharing for digest in one.digests.get(step.name, ())}) > 1:
             detail = (
                 "Test ids must be the same in every process. Look for parameters made from random "
@@ -208,11 +235,11 @@ def _collection_faults(stage: StagePlan, shard_events: EventsByShard) -> Iterato
             )
             message = "its processes collected different sets of tests"
             yield Remark(Severity.INCOMPLETE, message, stage.name, detail)
-        elif len(collections) < len(sharing):
+        elif len(collections) < (1 if stage.queued else len(sharing)):
             explained = (not one.ended or one.remarks or one.failing for one in sharing)
             if not any(explained):
                 yield Remark(Severity.INCOMPLETE, "a shard reported no collection", stage.name)
-        elif len(set(owned)) != len(owned) or (stage.whole and len(owned) != collections[0].total):
+        elif len(set(owned)) != len(owned) or (stage.whole and len(known) != collections[0].total):
             message = f"its shards took {len(owned)} of the {collections[0].total} tests collected"
             yield Remark(Severity.INCOMPLETE, message, stage.name)
 
@@ -269,14 +296,15 @@ def shard_results(
         return Result(test, stage.name, Outcome.NOT_RUN, reason=reason, shard=shard.name)
 
     owned: dict[str, None] = {}
-    for at in shard.steps:
+    for at in stage.steps_of(shard):
         step = stage.steps[at]
         if not step.reports_tests:
-            owned[step.name] = None
+            if not stage.queued or step.name in events.taken:
+                owned[step.name] = None
         elif collected := events.collections.get(step.name):
             owned |= dict.fromkeys(collected.tests)
             yield from (not_run(entry, "listed, but not collected") for entry in collected.missing)
-        else:
+        elif not stage.queued:
             planned = (s.id for s in shard.entries if s.step == at and s.id != EVERYTHING)
             reason = stop or "pytest did not get to collect it"
             yield from (not_run(entry, reason) for entry in planned if entry not in events.tries)

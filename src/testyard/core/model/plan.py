@@ -75,6 +75,7 @@ class StagePlan(Struct, frozen=True, kw_only=True):
     steps: tuple[Step, ...] = ()
     shards: tuple[Shard, ...] = ()
     whole: bool = True  # False if only some of its shards were selected
+    queued: bool = False  # Its shards pull from one queue, so their entries are only a forecast.
     measured: bool = False  # False if the estimates are guesses
     devices: int = 0  # GPUs on each node, for the shards that hold no benchmark
     left_out: tuple[LeftOut, ...] = ()
@@ -109,6 +110,10 @@ class StagePlan(Struct, frozen=True, kw_only=True):
     @property
     def benchmarks(self) -> set[str]:
         return {step.name for step in self.steps if isinstance(step, ServingStep)}
+
+    def steps_of(self, shard: Shard) -> list[int]:
+        """Those of which it may run a part."""
+        return list(range(len(self.steps))) if self.queued else shard.steps
 
     def cases_of(self, shard: Shard) -> list[Serving]:
         """The shard's benchmarks."""

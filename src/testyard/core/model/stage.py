@@ -137,6 +137,9 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     budget: Seconds | None = None
     shards: Positive | None = None  #: How many shards to make, unless there are fewer tests.
     shard_names: Strings = ()  #: Like `shards`, but it gives each shard its name.
+    #: How many pytest processes each shard runs at once. They share its GPUs. With `"auto"`, the
+    #: tests' measured memory decides.
+    processes: Annotated[int, Meta(ge=1, le=256)] | Literal["auto"] = 1
 
     # How it runs.
     root: str = "."  #: The folder in which pytest runs. Ids and entries are relative to it.

@@ -1,7 +1,7 @@
 """Shares units of work out between shards, keeping together those with costly setup in common.
 
-This is arithmetic alone. `shards.py` estimates the units and their prices, calls `balance` and
-`with_spares`, and turns the loads into shards.
+This is arithmetic alone. `shards.py` estimates the units and their prices, calls `balance`, and
+turns the loads into shards.
 """
 
 import itertools
@@ -21,10 +21,6 @@ _THRIFT = 0.5
 _SPLITS_PER_SHARD = 10
 _EVEN = 0.98  # no estimate is good enough to chase a smaller difference between shards
 _MAX_PAIRS = 20_000  # with more bundles than this allows, they are small and greed does well
-
-_SPARE_COST = 0.05  # of a slot's time, to be spent on further starts
-_LAUNCH = 0.3  # seconds from one shard's end until the next can measure its own start
-_TWO_SPARES, _ONE_SPARE = (0.6, 0.27, 0.13), (0.7, 0.3)
 
 
 class Unit(Struct, frozen=True, gc=False):
@@ -207,43 +203,3 @@ def _split(bundle: Bundle, prices: Prices) -> list[Bundle]:
     cuts = range(1, len(units))
     cut = min(cuts, key=lambda at: (abs(2 * sums[at - 1] - sums[-1]), abs(2 * at - len(units))))
     return [Bundle(units[:cut], prices), Bundle(units[cut:], prices)]
-
-
-def with_spares(loads: list[Load], prices: Prices, measured: bool) -> list[Load]:
-    """Holds some of each slot's work back in small shards, for whichever slot is free first.
-
-    Estimates are never exact, and a GPU may be busy when the run begins. Shards start longest
-    first, so with exact estimates each slot still gets about the work that was planned for it.
-    Where tests have not been timed a start may cost more than it seems, so one spare must do.
-    """
-    choices: list[tuple[float, ...]] = [_TWO_SPARES, _ONE_SPARE] if measured else [_ONE_SPARE]
-    pieces = [piece for load in loads for piece in _pieces(load, prices, choices)]
-    return sorted(pieces, key=lambda piece: -piece.seconds) if len(pieces) > len(loads) else loads
-
-
-def _pieces(load: Load, prices: Prices, choices: list[tuple[float, ...]]) -> list[Load]:
-    common = common_setup(load.bundles)
-    start = sum(common.values())
-    for shares in choices:
-        if (len(shares) - 1) * (start + _LAUNCH) <= _SPARE_COST * load.seconds:
-            room = {Load(): share * (load.seconds - start) for share in shares}
-            for bundle in sorted(_apart(load, prices, set(common)), key=lambda one: -one.alone):
-                roomiest = max(room, key=room.__getitem__)
-                roomiest.add(bundle)
-                room[roomiest] -= bundle.alone - start
-            return [piece for piece in room if piece.bundles]
-    return [load]
-
-
-def _apart(load: Load, prices: Prices, common: set[str]) -> list[Bundle]:
-    """Joins the bundles that share a setup, so that a spare repeats none but the common ones."""
-    joined: dict[Bundle, None] = {}
-    holder: dict[str, Bundle] = {}
-    for bundle in load.bundles:
-        if kin := dict.fromkeys(holder[key] for key in bundle.shared if key in holder):
-            bundle = Bundle([unit for one in (*kin, bundle) for unit in one.units], prices)
-        for one in kin:
-            del joined[one]
-        joined[bundle] = None
-        holder |= dict.fromkeys(bundle.shared.keys() - common, bundle)
-    return list(joined)

@@ -31,7 +31,7 @@ from testyard.core.model.stage import Pool, Stage, as_id, hardware_of, in_projec
 from testyard.core.model.units import count, format_duration
 from testyard.core.planning.selection import Choice, StageSelector
 from testyard.core.planning.shards import StageCosts, cut_into_shards
-from testyard.core.planning.steps import FitIndex, StepBuilder
+from testyard.core.planning.steps import Draft, FitIndex, StepBuilder
 from testyard.core.planning.waivers import WaiverCache
 from testyard.worker.gpus import VISIBLE, names_in
 from testyard.worker.ids import EVERYTHING
@@ -128,8 +128,8 @@ class Planner:
         durations = self._config.durations(stage)
         costs_of = partial(StageCosts, stage, history=history, durations=durations)
         slots, devices = _slots_and_devices(stage, pool, request)
-        spares = not request.exact_shards
-        steps, shards, measured = cut_into_shards(stage, builder.drafts, costs_of, slots, spares)
+        queued = slots > 1 and not request.exact_shards and _may_pull(stage, builder.drafts)
+        steps, shards, measured = cut_into_shards(stage, builder.drafts, costs_of, slots, queued)
         shards = self._with_free_names(stage, shards)
         wants_list = any("{list_file}" in arg for arg in stage.args)
         planned = StagePlan(
@@ -138,6 +138,7 @@ class Planner:
             reason="",
             steps=steps,
             shards=shards,
+            queued=queued and 1 < len(shards) <= slots,
             measured=measured,
             devices=devices,
             left_out=tuple(builder.left_out),
@@ -189,7 +190,12 @@ class Planner:
         # What is left out belongs to no shard, so it is shown with the first.
         left_out = stage.left_out if whole or any(not shard.index for shard in shards) else ()
         return structs.replace(
-            stage, reason=choice.reason, shards=shards, whole=whole, left_out=left_out
+            stage,
+            reason=choice.reason,
+            shards=shards,
+            whole=whole,
+            left_out=left_out,
+            queued=stage.queued and whole,
         )
 
     def _with_needs(self, chosen: dict[str, StagePlan]) -> tuple[StagePlan, ...]:
@@ -307,6 +313,12 @@ def _slots_and_devices(stage: Stage, pool: Pool, request: Request) -> tuple[int,
     elif stage.gpus is None and pool.found and not (stage.image or stage.dockerfile):
         devices = min(len(names_in(stage.env.get(VISIBLE, ""))), pool.found.count)
     return slots, devices
+
+
+def _may_pull(stage: Stage, drafts: Sequence[Draft]) -> bool:
+    """Named shards must hold what the plan says, ranks move in step, and `verify` needs tests."""
+    has_benchmarks = _has_benchmarks([draft.step for draft in drafts])
+    return not (stage.fixed_shards or stage.launcher or stage.verify or has_benchmarks)
 
 
 def _has_benchmarks(steps: Sequence[Step]) -> bool:

@@ -15,7 +15,7 @@ from msgspec import structs
 from testyard.core.model.history import History, Timing, collection_key, job_key, startup_key
 from testyard.core.model.plan import Shard, Share
 from testyard.core.model.stage import Stage
-from testyard.core.planning.balance import Load, Unit, balance, common_setup, with_spares
+from testyard.core.planning.balance import Load, Unit, balance, common_setup
 from testyard.core.planning.steps import Draft
 from testyard.worker.ids import EVERYTHING, file_of, narrowest_of, scopes_of
 from testyard.worker.job import PytestStep, ServingStep, Step, Suite
@@ -25,6 +25,7 @@ _JOB = "job"
 
 _MAX_SHARDS = 1000
 _START_AND_WORK = 1.25
+_CHEAP_SETUP = 1.0
 
 
 class StageCosts:
@@ -41,7 +42,6 @@ class StageCosts:
         self._inside: dict[str, list[str]] | None = None
         self._emptied: set[tuple[str, str]] = set()  # by step: entries known to hold only misfits
         job = history.startups.get(job_key(stage.name), _UNKNOWN).seconds
-        self.knows_start = job is not None
         self.prices = {_JOB: job or 0}
         pieces = [
             [(*piece, self._estimate(draft, piece[0])) for piece in self._pieces(draft)]
@@ -51,6 +51,7 @@ class StageCosts:
         self.measured = bool(known)
         self._guess = sum(known) / len(known) if known else 1.0
         self.has_estimates = self.measured or self._goes_by_timeouts
+        self.longest_setup = 0.0  # of the shared fixtures
         self.units: list[Unit] = []
         for at, draft in enumerate(drafts):
             startup = history.startups.get(startup_key(stage.name, draft.step.name), _UNKNOWN)
@@ -59,6 +60,12 @@ class StageCosts:
             for scope, entry, is_open, seconds in pieces[at]:
                 seconds = guess if seconds is None else seconds
                 self.units.append(Unit(at, scope, entry, seconds, shared_by(scope), is_open))
+
+    def with_untimed_open(self) -> list[Unit]:
+        """A class or a function that has never run may hold any number of tests."""
+        untimed = (u.scope for u in self.units if u.scope == u.entry and "::" in u.scope)
+        nodes = {one for one in untimed if one not in self._history.tests and one[-1] != "]"}
+        return [structs.replace(u, is_open=True) if u.scope in nodes else u for u in self.units]
 
     def _pieces(self, draft: Draft) -> Iterator[tuple[str, str, bool]]:
         """Scope, entry and openness. A test that two entries hold goes with the narrower."""
@@ -141,6 +148,7 @@ class StageCosts:
             key = process, tests.get(scope, _UNKNOWN).fixtures
             if key not in known:
                 prices = {f"{at} {process} {one}": self._fixture_price(one) for one in key[1]}
+                self.longest_setup = max([self.longest_setup, *prices.values()])
                 prices[f"{at} {process}"] = startup
                 self.prices |= prices
                 known[key] = (_JOB, *prices)
@@ -149,9 +157,7 @@ class StageCosts:
         return shared_by
 
     def _fixture_price(self, key: str) -> float:
-        timing = self._history.fixtures.get(key, _UNKNOWN)
-        # A surveyed fixture's hint counts in tests, since nothing has been timed.
-        return timing.seconds or (timing.hint or 0) * self._guess
+        return self._history.fixtures.get(key, _UNKNOWN).seconds or 0
 
 
 def _process_of(suite: Suite, isolated: list[str], scope: str) -> str:
@@ -167,7 +173,7 @@ def cut_into_shards(
     drafts: list[Draft],
     costs_of: Callable[[list[Draft]], StageCosts],
     slots: int,
-    spares: bool,
+    queued: bool,
 ) -> tuple[tuple[Step, ...], tuple[Shard, ...], bool]:
     """Gives the steps, the shards, and whether the estimates rest on measurements.
 
@@ -177,9 +183,9 @@ def cut_into_shards(
     others = [draft for draft in drafts if not isinstance(draft.step, ServingStep)]
     if not cases or (stage.fixed_shards and not others):
         costs = costs_of(drafts)
-        return *_cut(stage, drafts, costs, slots, spares), costs.measured
+        return *_cut(stage, drafts, costs, slots, queued), costs.measured
     of_others, of_cases = costs_of(others), costs_of(cases)
-    steps, shards = _cut(stage, others, of_others, slots, spares)
+    steps, shards = _cut(stage, others, of_others, slots, queued)
     unnamed = structs.replace(stage, shard_names=())
     names = unnamed.names_of_shards(len(shards) + len(cases))
     for unit in of_cases.units:
@@ -191,12 +197,9 @@ def cut_into_shards(
 
 
 def _cut(
-    stage: Stage, drafts: list[Draft], costs: StageCosts, slots: int, spares: bool
+    stage: Stage, drafts: list[Draft], costs: StageCosts, slots: int, queued: bool
 ) -> tuple[tuple[Step, ...], tuple[Shard, ...]]:
-    """With `spares`, the shards take turns on the slots, and there may be more of them."""
-    loads = _loads(stage, costs, slots) if drafts else []
-    if spares and 1 < len(loads) <= slots and costs.knows_start and not stage.fixed_shards:
-        loads = with_spares(loads, costs.prices, costs.measured)
+    loads = _loads(stage, costs, slots, queued) if drafts else []
     given = [load.units for load in loads]
     placed: list[list[tuple[Unit, int]]] = [[] for _ in drafts]  # by step, with the shard
     for index, units in enumerate(given):
@@ -229,13 +232,15 @@ def _shares(draft: Draft, placed: list[tuple[Unit, int]]) -> dict[tuple[str, int
     return shares
 
 
-def _loads(stage: Stage, costs: StageCosts, slots: int) -> list[Load]:
-    def divide(count: int, fill: bool = False) -> list[Load]:
-        return balance(_enough(costs.units, count), costs.prices, count, fill)
+def _loads(stage: Stage, costs: StageCosts, slots: int, queued: bool) -> list[Load]:
+    def divide(count: int, fill: bool) -> list[Load]:
+        units = costs.with_untimed_open() if queued else costs.units
+        return balance(_enough(units, count), costs.prices, count, fill)
 
     if stage.fixed_shards:
         return divide(stage.fixed_shards, fill=True)
-    loads = divide(slots)
+    # For a queue this is a forecast, which may be wrong. Where setup is cheap, it gets every slot.
+    loads = divide(slots, fill=queued and costs.longest_setup < _CHEAP_SETUP)
     if not stage.budget or not costs.has_estimates:
         return loads
     if all(load.seconds <= stage.budget for load in loads):

@@ -97,6 +97,7 @@ def stage_fields(stage: StagePlan) -> dict[str, Any]:
         "after": stage.after,
         "reason": stage.reason,
         "measured": stage.measured,
+        "queued": stage.queued,
         "shards": [
             {
                 "name": shard.name,

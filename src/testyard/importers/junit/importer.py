@@ -11,7 +11,6 @@ from sqlalchemy.exc import IntegrityError
 
 from testyard.core.config.project import ProjectConfig
 from testyard.core.engine.inputs import digest_of, note_inputs
-from testyard.core.engine.survey import needs_survey
 from testyard.core.engine.verdict import StageReport
 from testyard.core.model.errors import UsageError
 from testyard.core.model.history import SAMPLES_KEPT, History, Timing, members_by_key
@@ -264,12 +263,12 @@ class _Estimates:
         self._latest[plan.hardware, plan.name] = plan.config, tests
 
     def members(self, planner: Planner) -> dict[str, dict[str, tuple[str, ...]]]:
-        """By hardware, for the stages that cannot be collected before they are cut into shards."""
+        """By hardware: the tests of each entry, by which a stage is cut into shards."""
         members: dict[str, dict[str, tuple[str, ...]]] = defaultdict(dict)
         for (hardware, _), (stage, tests) in self._latest.items():
             with contextlib.suppress(UsageError, KeyError):  # it is gone, or cannot be planned
                 planned = planner.plan_stage(stage)
-                if planned.hardware == hardware and not needs_survey(planned, History()):
+                if planned.hardware == hardware:
                     for suite in planned.suites:
                         members[hardware] |= members_by_key(suite, tests)
         return members

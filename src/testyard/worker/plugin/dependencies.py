@@ -10,7 +10,7 @@ import ast
 import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from types import ModuleType
@@ -61,14 +61,7 @@ class Dependencies:
             earlier = tests[: max(map(position.__getitem__, ends))]
             self.recorded = [test for test in earlier if marks_all or test in marked]
             links += ((ends[0], test) for test in (*ends, *self.recorded))
-        group_of: dict[str, list[str]] = {}
-        for link in links:
-            small, large = sorted((group_of.setdefault(test, [test]) for test in link), key=len)
-            if small is not large:
-                large += small
-                group_of.update(dict.fromkeys(small, large))
-        groups = {id(group): group for group in group_of.values() if len(group) > 1}
-        self.groups = sorted(map(sorted, groups.values()))
+        self.groups = joined(links)
 
     def _links_of(self, test: str) -> Iterator[tuple[str, str]]:
         """Each test that must come first, with the one that follows it."""
@@ -134,6 +127,18 @@ class Dependencies:
     @cached_property
     def _position(self) -> dict[str, int]:
         return {test: at for at, test in enumerate(self._items)}
+
+
+def joined(ties: Iterable[Sequence[str]]) -> list[list[str]]:
+    """The groups that arise when ties with a test in common are made one."""
+    group_of: dict[str, list[str]] = {}
+    for link in (pair for tie in ties for pair in zip(tie, tie[1:])):
+        small, large = sorted((group_of.setdefault(test, [test]) for test in link), key=len)
+        if small is not large:
+            large += small
+            group_of.update(dict.fromkeys(small, large))
+    groups = {id(group): group for group in group_of.values() if len(group) > 1}
+    return sorted(map(sorted, groups.values()))
 
 
 def _is_marked(item: pytest.Item) -> bool:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import pytest
@@ -29,7 +30,9 @@ class FixtureClock:
         self._parameters: dict[str, set[str]] = {}
         self._used: set[str] = set()
         self._test_began = 0.0
-        self.narrow: set[str] = set()  # the class and module fixtures that are set up now
+        self.set_up: set[str] = set()  # the shared fixtures that are set up now
+        self.narrow: set[str] = set()  # those of them that belong to a class or a module
+        self.on_setup: Callable[[str, bool], None] = lambda key, has_ended: None
 
     def _own_time(self) -> float:
         """A clock that stands still during shared fixtures, so nested ones are not counted."""
@@ -57,6 +60,7 @@ class FixtureClock:
             return
         key = self._keys[fixturedef] = self._key(fixturedef, request)
         spent = teardown_began = 0.0
+        self.set_up.add(key)
         if request.scope in ("class", "module"):
             self.narrow.add(key)
 
@@ -67,16 +71,19 @@ class FixtureClock:
         def after_teardown() -> None:
             seconds = self._charge(teardown_began) + spent
             self._leaks.release(key)
+            self.set_up.discard(key)
             self.narrow.discard(key)
             if not failed:
                 self._events.write(FixtureTimed(key, round(seconds, 6)))
 
         # Finalizers run last to first, so these two enclose the fixture's own.
         request.addfinalizer(after_teardown)
+        self.on_setup(key, False)
         with self._leaks.holding(key):
             began = self._own_time()
             outcome = yield
             spent = self._charge(began)
+        self.on_setup(key, True)
         failed = outcome.excinfo is not None  # it skipped or broke, so its time says nothing
         request.addfinalizer(before_teardown)
 
@@ -96,18 +103,3 @@ class FixtureClock:
         self._parameters[name] = parameters
         scope = "session" if request.node is request.session else self._namer.node(request.node)
         return f"{name}@{scope}" + (f"[{','.join(sorted(parameters))}]" if parameters else "")
-
-
-def declared_fixtures(item: pytest.Item, namer: ItemNamer) -> list[str]:
-    """The shared fixtures of a test that has not run, keyed to tell who shares an instance."""
-    definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
-    indices = item.callspec.indices if hasattr(item, "callspec") else {}
-    keys = []
-    for name, (*_, fixture) in definitions.items():
-        kind: Any = {"class": pytest.Class, "module": pytest.Module}.get(fixture.scope)
-        node = item.getparent(kind) if kind else None
-        # A plain session fixture groups nothing: as a rule every shard needs it.
-        if node or (fixture.scope != "function" and name in indices):
-            owner = namer.node(node) if node else fixture.baseid
-            keys.append(f"{name}@{owner}[{indices.get(name)}]")
-    return keys

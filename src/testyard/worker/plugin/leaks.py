@@ -32,7 +32,7 @@ class LeakWatch:
         self._usage: object = None
         self._foreign: set[int] = set()
         self._any_alive = self._has_spawned = False
-        self._idle_mib = Node(task).idle_mib if task.has_gpus else {}
+        self._idle_mib = Node(task).idle_mib if task.has_gpus and not task.slot else {}
         self._usage_at_first_test: object = None
         self._test = ""
         self._known: set[int] = set()

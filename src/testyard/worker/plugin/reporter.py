@@ -76,6 +76,8 @@ class Reporter:
         self._selector = selector
         self._leaks = LeakWatch(task, events, namer.mask)
         self.clock = FixtureClock(namer, events, self._leaks)  # a plugin of its own
+        if puller := selector.puller:
+            puller.set_up, self.clock.on_setup = self.clock.set_up, puller.note_setup
         self._sources = SourceWatch(task, events, namer.mask)
         self._compiles = CompileWatch(task)
         self._tmp_paths = TmpPaths(task, Node(task).folder)
@@ -153,7 +155,7 @@ class Reporter:
         self._outcomes[test] = result.outcome
         self._tmp_paths.settle(keep=result.outcome in FAILURES)
         self._events.write(result)
-        if item is not item.session.items[-1] and (restart or not self._may_go_on()):
+        if self._selector.may_follow(item) and (restart or not self._may_go_on()):
             item.session.shouldstop = "testyard continues in a fresh process"
             self.asked_to_stop = True
 
@@ -242,8 +244,10 @@ class Reporter:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Wrapper:
         outcome = yield
-        is_wanted = fixturedef.argname == "tmp_path" and not request.config.option.basetemp
-        if is_wanted and not outcome.excinfo:
+        if fixturedef.argname != "tmp_path" or outcome.excinfo:
+            return
+        basetemp, ours = request.config.option.basetemp, self._task.shared_tmp
+        if not basetemp or os.path.dirname(basetemp) == ours:  # One that the user gave stays.
             self._tmp_paths.add(self._try.test, str(outcome.get_result()))
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)

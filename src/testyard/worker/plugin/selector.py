@@ -1,31 +1,33 @@
 """Lets pytest collect the whole suite, then keeps the tests that this process is to run.
 
 `session` registers it. It takes ids from `naming` and links between tests from `dependencies`,
-reports the collection, and tells `reporter` each test's id and timeout.
+reports the collection, and tells `reporter` each test's id and timeout. With a queue, it leaves the
+choice and pytest's loop to `pulling`.
 """
 
 from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import pytest
 
 from ..events import Collected, Collecting, Finished, Writer, clip, reused
 from ..ids import EVERYTHING, assign, digest_of, file_of, is_within, scopes_of, with_variant
-from ..job import FAILURES, Mark, Suite
+from ..job import Mark, Suite
 from ..task import Task
 from . import Wrapper
-from .dependencies import Dependencies
-from .fixtures import declared_fixtures
+from .batch import Batch, Chooser
+from .dependencies import Dependencies, joined
 from .naming import ItemNamer
+from .pulling import Puller
+from .xdist import marked_groups
 
 _PLUGIN_TIMEOUT_LEAD = 10  # pytest-timeout gets the first chance, since it can spare the process
 _NO_LIMIT = 1e8  # three years, since JSON has no infinity
-_NOT_AGAIN = (*FAILURES, "not_run")  # running it for another's sake would be a retry in disguise
 
 
 def _has_timeout_plugin(config: pytest.Config) -> bool:
@@ -53,6 +55,7 @@ class Selector:
         self.ids: dict[pytest.Item, str] = {}
         self.batch = Batch([])
         self.dependencies = Dependencies({}, [])
+        self.puller = Puller(task, events) if task.queue else None
         self.has_collected = False
         self.failures = 0
 
@@ -71,6 +74,10 @@ class Selector:
                     return max(seconds, self._task.step.timeout)
                 return seconds
         return self._task.step.timeout
+
+    def may_follow(self, item: pytest.Item) -> bool:
+        """Whether this process may have another test after that one."""
+        return self.puller.may_go_on if self.puller else item is not item.session.items[-1]
 
     def _marks_of(self, test: str) -> list[Mark]:
         if not self._marks:
@@ -154,36 +161,54 @@ class Selector:
             places = {test: place for test in items if (place := self._place(test)) is not None}
             tests = sorted(places, key=places.__getitem__) if self._suite.ordered else list(places)
         self.dependencies = Dependencies(items, tests)
-        owner = assign(tests, self._suite.owners, self.dependencies.groups)
+        groups = joined([*self.dependencies.groups, *marked_groups(items)])
+        owner = assign(tests, self._suite.owners, groups)
         own = [test for test in tests if owner[test] == self._task.job.index]
-        settled: list[Finished] = []
-        if not (self._task.job.survey or session.config.getoption("setuponly", False)):
-            pending, settled = self._pending(own)
-            rules = self.dependencies, self._isolation, self._is_left_out
-            self.batch = _Chooser(self._task, tests, own, pending, *rules).choose()
-        digest = digest_of(tests)
-        surveyed = own if self._task.job.survey else ()
-        survey = {test: declared_fixtures(items[test], self._namer) for test in surveyed}
-        self._events.write(
-            Collected(
-                step=self._task.step.name,
-                digest=digest,
-                total=len(tests),
-                seconds=time.monotonic() - self._began,
-                tests=[] if digest == self._task.announced else own,
-                missing=self._missing(tests),
-                fixtures=survey,
-                groups=[] if digest == self._task.announced else self.dependencies.groups,
-                trial=self.batch.is_trial,
-            )
+        digest, is_queued = digest_of(tests), bool(self._task.job.queue)
+        is_known = digest == self._task.announced
+        collected = Collected(
+            step=self._task.step.name,
+            digest=digest,
+            total=len(tests),
+            seconds=time.monotonic() - self._began,
+            tests=[] if is_known or is_queued else own,
+            missing=self._missing(tests),
+            groups=[] if is_known else groups,
+            queued=is_queued,
         )
+        self._chooser = Chooser(
+            self._task, tests, own, self.dependencies, self._isolation, self._is_left_out
+        )
+        settled: list[Finished] = []
+        runs_tests = not session.config.getoption("setuponly", False)
+        if self.puller and runs_tests:
+            owed = {test: items[test] for test in self._pending(own)[0]}
+            self.puller.join(digest, own, owed, groups, self._isolation)
+            own = self.puller.take_first(lambda tests: bool(self._pending(tests)[0]))
+        if runs_tests:
+            pending, settled = self._pending(own)
+            self.batch = self._chooser.choose(pending)
+        self._events.write(replace(collected, trial=self.batch.is_trial))
         self.has_collected = True
+        chosen = self.batch.tests
+        if self.puller:
+            is_whole = self.batch.is_trial or self.batch.process or self._task.retry
+            self.puller.begin(items, chosen, None if is_whole else self._choose_more)
+            chosen = chosen if is_whole else tests
         for event in (*settled, *self.batch.blocked):
             self._events.write(event)
-        self.ids = {items[test]: test for test in self.batch.tests}
+        self.ids = {items[test]: test for test in chosen}
         session.items[:] = self.ids
         session.testscollected = len(self.ids)
         yield
+
+    def _choose_more(self, unit: list[str]) -> tuple[list[str], list[Finished]]:
+        pending, settled = self._pending(unit)
+        if len(unit) == 1 and unit[0] not in self._task.job.suspects:  # It needs no other test.
+            return pending, settled
+        batch = self._chooser.choose(pending, is_first=False)
+        self.batch.tied |= batch.tied
+        return batch.tests, settled + batch.blocked
 
     def _place(self, test: str) -> int | None:
         """The position of the narrowest entry that holds the test."""
@@ -239,136 +264,3 @@ class Selector:
 def skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:
     text = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
     return clip(text.removeprefix("Skipped: "), 500)
-
-
-@dataclass
-class Batch:
-    tests: list[str]
-    is_trial: bool = False
-    is_isolated: bool = False  # one test, to which the user has given a process of its own
-    tied: set[str] = field(default_factory=set)  # a restart after these would part two tests
-    blocked: list[Finished] = field(default_factory=list)
-
-
-class _Chooser:
-    """Chooses the tests of one process, so that none lacks those that must come before it."""
-
-    def __init__(
-        self,
-        task: Task,
-        tests: Sequence[str],
-        own: list[str],
-        pending: list[str],
-        dependencies: Dependencies,
-        isolation: Callable[[str], str],
-        is_left_out: Callable[[str], bool],
-    ) -> None:
-        """`tests` are those of all shards, in order. Of its `own`, this one owes the `pending`."""
-        self._task = task
-        self._position = {test: at for at, test in enumerate(tests)}
-        self._own = own
-        self._pending = dict.fromkeys(pending)
-        self._dependencies = dependencies
-        self._isolation = isolation
-        self._is_left_out = is_left_out
-        self._process_of_group: dict[str, str] = {}
-        for group in dependencies.groups:
-            process = next(filter(None, map(isolation, group)), "")
-            self._process_of_group.update(dict.fromkeys(group, process))
-
-    def choose(self) -> Batch:
-        blocked = self._take_blocked()
-        if not self._pending:
-            return Batch([], blocked=blocked)
-        owed = set(self._task.first)
-        first = [test for test in self._pending if test in owed]
-        if first:
-            process = self._process_of(first[0])
-        else:
-            processes = dict.fromkeys(map(self._process_of, self._pending))
-            process = "" if "" in processes else next(iter(processes))
-        own = [test for test in self._pending if self._process_of(test) == process]
-        in_turn = self._with_prerequisites(own) if self._task.retry else self._in_company(own)
-        trial = self._with_prerequisites(owed.intersection(own))
-        if self._task.is_ahead or in_turn[: len(trial)] != trial:
-            return Batch(trial, is_trial=True, tied=self._tied(trial), blocked=blocked)
-        is_isolated = bool(process) and len(in_turn) == 1
-        return Batch(in_turn, False, is_isolated, self._tied(in_turn), blocked)
-
-    def _process_of(self, test: str) -> str:
-        return self._process_of_group.get(test) or self._isolation(test)
-
-    def _is_spent(self, test: str) -> bool:
-        return test not in self._pending and self._task.done.get(test) in _NOT_AGAIN
-
-    def _may_run(self, test: str) -> bool:
-        return test in self._position and not (self._is_spent(test) or self._is_left_out(test))
-
-    def _take_blocked(self) -> list[Finished]:
-        """The tests whose prerequisite failed in an earlier process."""
-        prerequisites = self._dependencies.prerequisites
-        cause: dict[str, str] = {}
-        for test in sorted(prerequisites, key=self._position.__getitem__):
-            causes = (one if self._is_spent(one) else cause.get(one) for one in prerequisites[test])
-            if found := next(filter(None, causes), None):
-                cause[test] = found
-        blocked = []
-        for test, one in cause.items():
-            if test in self._pending:
-                del self._pending[test]
-                reason = f"it depends on {one}, which did not pass"
-                blocked.append(Finished(test, "not_run", reason=reason, blocked_by=one))
-        return blocked
-
-    def _with_prerequisites(self, tests: Collection[str]) -> list[str]:
-        position, dependencies = self._position, self._dependencies
-        queue = sorted(tests, key=position.__getitem__)
-        last = {file_of(test): position[test] for test in queue if dependencies.nameable}
-        for file, nameable in dependencies.nameable.items():
-            queue += (t for t in nameable if position[t] < last.get(file, 0) and self._may_run(t))
-        reach = max((last.get(file, 0) for file in dependencies.far_reaching), default=0)
-        queue += (t for t in dependencies.recorded if position[t] < reach and self._may_run(t))
-        chosen = set(queue)
-        for test in queue if dependencies.prerequisites else ():
-            new = set(filter(self._may_run, dependencies.prerequisites.get(test, ()))) - chosen
-            chosen |= new
-            queue += new
-        return sorted(chosen, key=position.__getitem__)
-
-    def _in_company(self, own: list[str]) -> list[str]:
-        """Adds the tests after which any of these failed last time."""
-        task, process = self._task, self._process_of(own[0])
-        suspects = [task.job.suspects[test] for test in own if test in task.job.suspects]
-        reach = {s.company: s.before for s in sorted(suspects, key=lambda s: s.before) if s.before}
-        companies = [
-            self._joining(process, task.job.companies[at][: before + 1])
-            for at, before in reach.items()
-        ]
-        tests = self._with_prerequisites(set(own).union(*companies, self._once_parted(own)))
-        if all(one == sorted(one, key=self._position.__getitem__) for one in companies):
-            return tests
-        # A plugin has put them in another order this time, so the old one leads.
-        return list(dict.fromkeys(test for some in (*companies, tests) for test in some))
-
-    def _once_parted(self, own: list[str]) -> list[str]:
-        """After a crash these passed in a fresh process. If it is gone, they must pass here."""
-        task, process = self._task, self._process_of(own[0])
-        enders = (t for t in own if t in task.job.suspects and task.job.suspects[t].ended_process)
-        first = min(map(self._position.__getitem__, enders), default=len(self._position))
-        later = (t for t in self._own if t in task.reuse and self._position[t] > first)
-        return self._joining(process, later)
-
-    def _joining(self, process: str, tests: Iterable[str]) -> list[str]:
-        return [test for test in tests if self._may_run(test) and self._process_of(test) == process]
-
-    def _tied(self, tests: list[str]) -> set[str]:
-        if not (self._dependencies.groups or self._task.job.suspects):
-            return set()
-        place = {test: at for at, test in enumerate(tests)}
-        tied: set[str] = set()
-        for group in self._dependencies.groups:
-            if places := [place[test] for test in group if test in place]:
-                tied.update(tests[min(places) : max(places)])
-        suspects = self._task.job.suspects
-        after = [place[test] for test, one in suspects.items() if one.before and test in place]
-        return tied.union(tests[: max(after, default=0)])

@@ -40,6 +40,7 @@ from .options import take_over
 from .reporter import Reporter
 from .selector import Selector
 from .stopper import MarkingWriter, Stopper
+from .xdist import AsUnderXdist
 
 # In pytest's order, each with what it must hold to count.
 _FILES = {
@@ -65,7 +66,7 @@ def run(task: Task, events: Writer, secrets: Secrets) -> int:
     reporter = Reporter(task, namer, selector, events)
     options = _OptionGuard(task, namer, events)
     ending = _ExitStatusCheck(selector, reporter, options, events)
-    if not task.announced and not task.job.survey:
+    if not task.announced:
         packages = {
             name: version
             for name, version in installed_packages().items()
@@ -82,6 +83,7 @@ def run(task: Task, events: Writer, secrets: Secrets) -> int:
     plugins += [Asides(task, events), Debugger(task, reporter, events)]
     plugins += [Stopper(task, reporter)] if task.job.options.maxfail else []
     plugins += [RankPlace(events)] if task.ranks > 1 else []
+    plugins += filter(None, [AsUnderXdist(task), selector.puller])
     status = int(pytest.main(args, plugins=plugins))
     events.write(ev.SessionEnded(status, ending.explains(status)))
     # A wrapper's own error must not pass for a test's failure, which a retry may lift.
