@@ -40,6 +40,7 @@ bench: $(BENCH)/ready
 	"$(BIN)/python" benchmarks/limits.py
 	"$(BIN)/python" benchmarks/growth.py
 	$(BENCH)/bin/python benchmarks/shared_setup.py
+	"$(BIN)/python" benchmarks/sharing.py
 	$(BENCH)/bin/python benchmarks/rerun.py
 	$(BENCH)/bin/python benchmarks/many_tests.py
 	$(BENCH)/bin/python benchmarks/planning.py

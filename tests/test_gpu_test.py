@@ -28,7 +28,7 @@ def python(tmp_path, monkeypatch):
 def test_all_holds_on_the_stand_ins(machine, python):
     machine.has(*DGX_STATION)
     done = gpu_test(python)
-    assert (done.returncode, done.stdout.count("held  ")) == (0, 8), done.stdout + done.stderr
+    assert (done.returncode, done.stdout.count("held  ")) == (0, 10), done.stdout + done.stderr
 
 
 def test_without_a_gpu_or_torch_it_says_so_and_fails(machine, python):

@@ -10,7 +10,7 @@ from pathlib import Path
 from checks import Checks, NotHere
 from trial import Broken, Trial, require
 
-SECONDS = 270  # which leaves time to cancel a run within five minutes
+SECONDS = 450  # which leaves time to cancel a run within eight minutes
 HAS_CUDA = "import torch; assert torch.version.cuda, 'it is built without CUDA'"
 
 

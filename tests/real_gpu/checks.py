@@ -2,10 +2,12 @@
 
 import shlex
 from functools import cached_property
+from itertools import pairwise
 
 from trial import require
 
 SHARDS = ("test_device[0]", "test_device[1]")
+SMALL = [f"test_small[{number}]" for number in range(8)]
 
 
 class NotHere(Exception):
@@ -33,6 +35,8 @@ class Checks:
             "out of memory": self.out_of_memory,
             "a leaked process": self.leak,
             "a hung kernel": self.hung_kernel,
+            "sharing by need": self.sharing,
+            "out of memory while sharing": self.crowding,
         }
 
     @cached_property
@@ -107,6 +111,35 @@ class Checks:
     def hung_kernel(self):
         self._then_next("test_hung_kernel", "timed_out", timeout="3s")
         return "it timed out, and the next test could use the GPU"
+
+    def sharing(self):
+        self._require_shareable()
+        if self._gpus[0]["used_mib"] is None:
+            raise NotHere("nvidia-smi does not tell how much of this GPU's memory is used")
+        # The quick test runs with the large one's memory cached, and must not be charged for it.
+        tests = ("test_large", "test_quick", "test_small")
+        first = self._trial.run(self._one, *tests, processes="auto")
+        require(not any(first.expect(t, "passed")["shared"] for t in SMALL), "unmeasured, shared")
+        run = self._trial.run(self._one, *tests, after=first, processes="auto")
+        require(not run.expect("test_large", "passed")["shared"], "a large test shared the GPU")
+        small = [run.expect(test, "passed") for test in SMALL]
+        alone = [one["id"] for one in (run.expect(tests[1], "passed"), *small) if not one["shared"]]
+        require(not alone, f"{', '.join(alone)} ran alone. {run.remarks}")
+        spans = sorted((one["facts"]["began"], one["facts"]["ended"]) for one in small)
+        require(any(b[0] < a[1] for a, b in pairwise(spans)), "no two tests ran at once")
+        return f"small tests ran {small[0]['shared']} at a time, and a large one alone"
+
+    def crowding(self):
+        self._require_shareable()
+        run = self._trial.run(self._one, "test_greedy", processes=2)
+        widths = sorted(run.expect(f"test_greedy[{one}]", "passed")["shared"] for one in range(2))
+        require(widths[0] == 0 and "out of memory" in run.remarks, f"the run says: {run.remarks}")
+        require("was lost" not in run.remarks, run.remarks)
+        return "the test that was refused ran again alone, and passed"
+
+    def _require_shareable(self):
+        if self._gpus[0]["compute_mode"] == "Exclusive_Process":
+            raise NotHere("this GPU takes only one process at a time")
 
     def _then_next(self, test, outcome, reason="", **keys):
         run = self._trial.run(self._one, test, "test_next", **keys)

@@ -47,6 +47,8 @@ def driver(function, *args):
 # While importing, so that starting CUDA counts against no test's time limit.
 BEGAN = time.time()
 compute()
+_BORN = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+STARTED = time.clock_gettime(time.CLOCK_BOOTTIME) - _BORN / os.sysconf("SC_CLK_TCK")  # in seconds
 
 
 @pytest.fixture(autouse=True)
@@ -109,6 +111,41 @@ def test_leak(facts):
 def test_hung_kernel():
     torch.cuda._sleep(10**12)  # clock cycles, which take minutes
     torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize("number", range(8))
+def test_small(facts, number):
+    facts["began"] = time.time()
+    held = torch.ones(GIB // 8, dtype=torch.uint8, device="cuda")
+    time.sleep(max(0.5, STARTED / 2))  # so that a second process pays for its start
+    facts["ended"] = time.time()
+    del held
+
+
+def test_quick():
+    compute()
+
+
+def most_of_the_gpu():
+    size = torch.cuda.get_device_properties(0).total_memory * 6 // 10
+    return torch.ones(size, dtype=torch.uint8, device="cuda")
+
+
+def test_large():
+    most_of_the_gpu()
+
+
+@pytest.mark.parametrize("number", range(2))
+def test_greedy(number):
+    """Each holds its memory until the other has asked too, so that one is refused."""
+    asked = [Path(f"{os.environ['GPU_TEST_FACTS']}-asked-{one}") for one in range(2)]
+    try:
+        held = most_of_the_gpu()
+    finally:
+        asked[number].touch()
+    while not asked[1 - number].exists():
+        time.sleep(0.05)
+    del held
 
 
 def test_next(facts):

@@ -64,11 +64,15 @@ class Trial:
         require(stdout, f"testyard exited with status {command.returncode}: {stderr[-500:]}")
         return json.loads(stdout)
 
-    def run(self, devices, *tests, **keys):
-        """Each test's result by its name, with the facts that it noted, and the run's remarks."""
-        project = Path(tempfile.mkdtemp(prefix=tests[0].partition("[")[0] + "-", dir=self.folder))
+    def run(self, devices, *tests, after=None, **keys):
+        """Each test's result by its name, with the facts that it noted, and the run's remarks.
+
+        It has the history of the run that it comes `after`.
+        """
+        name = tests[0].partition("[")[0] + "-"
+        project = after.project if after else Path(tempfile.mkdtemp(prefix=name, dir=self.folder))
         facts = Path(f"{project}-facts")
-        facts.mkdir()
+        facts.mkdir(exist_ok=True)
         shutil.copy(Path(__file__).with_name("suite.py"), project / "test_gpu.py")
         entries = [f"test_gpu.py::{test}" for test in tests]
         keys = {"name": "gpu", "gpus": 1, "timeout": "60s", "tests": entries} | keys
@@ -81,12 +85,12 @@ class Trial:
         remarks = "; ".join(f"{one['message']} {one['detail']}" for one in report["remarks"])
         for file in facts.iterdir():
             results.get(file.name, {}).update(facts=json.loads(file.read_text()))
-        return Outcomes(results, remarks)
+        return Outcomes(project, results, remarks)
 
 
 class Outcomes:
-    def __init__(self, results, remarks):
-        self._results, self.remarks = results, remarks
+    def __init__(self, project, results, remarks):
+        self.project, self._results, self.remarks = project, results, remarks
 
     def expect(self, test, outcome, reason=""):
         result = self._results.get(test, {"outcome": "missing", "reason": ""})

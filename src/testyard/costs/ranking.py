@@ -13,6 +13,7 @@ from sqlalchemy import Connection, and_, func, or_, select
 from testyard.core.model.run import Purpose
 from testyard.core.model.stage import is_simulated
 from testyard.core.store.cost_totals import DAY, WEEK, Sums, TotalsKey
+from testyard.core.store.history import load_history
 from testyard.core.store.schema import cost_totals, runs, stage_results, tests
 
 _TEST = np.dtype([("id", "<i4"), ("sums", "<f4", 4)])
@@ -39,6 +40,7 @@ class Cost(Struct, frozen=True, kw_only=True):
     reuse_gpu_hours: float | None = None
     flakes: int | None = None
     flake_rate: float | None = None
+    sharing_gpu_hours: float | None = None  # that `processes = "auto"` would save, by estimate
 
 
 class Costs(Struct, frozen=True, kw_only=True):
@@ -79,7 +81,11 @@ def costs_since(
     totals = _totals_since(connection, repository, day, stage)
     counts = _runs_by_purpose(connection, repository, day, stage)
     budgets = {one.place.stage: one.budget for one in totals}
-    total = structs.replace(_sum("total", totals), runs=sum(counts.values()))
+    savings = _saved_by_sharing(connection, repository, totals)
+    total = _sum("total", totals)
+    total = structs.replace(
+        total, runs=sum(counts.values()), sharing_gpu_hours=sum(savings.values())
+    )
 
     def finish(cost: Cost) -> Cost:
         share = _ratio(cost.gpu_hours, total.gpu_hours)
@@ -99,7 +105,7 @@ def costs_since(
         return ranked(cost_of(name, group) for name, group in groups.items())
 
     tests, flaky = _tests(connection, repository, totals, limit)
-    purposes = grouped("purpose", _sum)
+    purposes, stages = grouped("purpose", _sum), grouped("stage", _stage)
     return Costs(
         repository=repository,
         since=day * DAY,
@@ -108,7 +114,7 @@ def costs_since(
         total=finish(total),
         purposes=[structs.replace(one, runs=counts.get(one.name, 0)) for one in purposes],
         pools=grouped("pool", _sum),
-        stages=grouped("stage", _stage),
+        stages=[structs.replace(one, sharing_gpu_hours=savings.get(one.name)) for one in stages],
         tests=ranked(tests),
         fixtures=ranked(_fixtures(totals), limit),
         flaky=list(map(finish, flaky)),
@@ -155,6 +161,21 @@ def _runs_by_purpose(
         .group_by(runs.c.purpose)
     )
     return dict(connection.execute(query).all())
+
+
+def _saved_by_sharing(
+    connection: Connection, repository: str, totals: Sequence[_StageTotals]
+) -> dict[str, float]:
+    """GPU hours by stage. Its latest whole run has said what part of its time it would save."""
+    kinds = {one.place.hardware for one in totals if one.place.gpus}
+    known = {kind: load_history(connection, repository, kind, ["savings"]) for kind in kinds}
+    hours: dict[str, float] = defaultdict(float)
+    for one in totals:
+        place = one.place
+        is_counted = place.gpus and place.purpose != Purpose.BISECTION  # whose samples run alone
+        if part := is_counted and known[place.hardware].savings.get(place.stage):
+            hours[place.stage] += part * one.sums.seconds * place.gpus / _HOUR
+    return hours
 
 
 def _ratio(part: float, whole: float | None) -> float | None:

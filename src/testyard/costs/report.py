@@ -21,6 +21,7 @@ _KINDS = {
     "fixtures": "fixture",
     "flaky": "flaky",
 }
+_MOST_TOLD = 5  # stages that sharing would make cheaper
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 Columns = Mapping[str, Callable[[Cost], str]]
@@ -100,6 +101,12 @@ def costs_lines(costs: Costs) -> Iterator[str]:
         f"Jobs queued for {format_duration(total.queue_seconds or 0)}. "
         f"Reuse saved {amount(total.reuse_seconds, total.reuse_gpu_hours)}."
     )
+    for one in sorted(costs.stages, key=lambda one: -(one.sharing_gpu_hours or 0))[:_MOST_TOLD]:
+        if saved := one.sharing_gpu_hours:
+            yield (
+                f'With processes = "auto", {one_line(one.name)} would save up to {_hours(saved)} '
+                f"GPU hours, or {_percent(saved / one.gpu_hours)} of its time."
+            )
 
 
 def _table(

@@ -78,7 +78,7 @@ class BaseRuns:
     def shifts(self, results: Sequence[Result]) -> list[Shift]:
         """The largest first."""
         passed = defaultdict(list)
-        for result in (one for one in results if one.outcome is Outcome.PASSED):
+        for result in (one for one in results if one.outcome is Outcome.PASSED and not one.shared):
             passed[result.stage].append(result)
         stages = (stage for stage, runs in self._runs.items() if runs)
         found = (one for stage in stages for one in self._shifts_in(stage, passed[stage]))
@@ -93,7 +93,7 @@ class BaseRuns:
             by_run, now = long.get(result.id, {}), result.seconds
             if not by_run and now > NOTICEABLE:
                 ends = self._outcomes(stage, runs, result.id)
-                by_run = {run: seconds for run, end, seconds in ends if end in queries.TIMED}
+                by_run = {run: s for run, end, s in ends if end in queries.TIMED and s is not None}
             before = [by_run[run] for run in runs if run in by_run]
             if result.compiled and before and now > median(before):
                 continue  # The base may have found its kernels in a cache.

@@ -106,7 +106,7 @@ def durations(
     connection: Connection, repository: str, stage: str, among: Collection[int], least: float
 ) -> Iterator[tuple[str, int, float]]:
     """Test, run and seconds, of the tests that took `least` seconds or more in any of the runs."""
-    timed = (results.c.run.in_(among), results.c.outcome.in_(TIMED))
+    timed = (results.c.run.in_(among), results.c.outcome.in_(TIMED), results.c.shared == 0)
     long = select(results.c.test).where(*timed, results.c.seconds >= least)
     long = long.where(results.c.test.in_(_tests_of(repository, stage))).correlate(None)
     query = select(tests.c.name, results.c.run, results.c.seconds).select_from(results.join(tests))
@@ -115,11 +115,12 @@ def durations(
 
 def outcomes(
     connection: Connection, repository: str, stage: str, among: Collection[int], test: str
-) -> Iterator[tuple[int, Outcome, float]]:
-    query = select(results.c.run, results.c.outcome, results.c.seconds)
+) -> Iterator[tuple[int, Outcome, float | None]]:
+    """With the seconds, unless other processes ran beside the test."""
+    query = select(results.c.run, results.c.outcome, results.c.seconds, results.c.shared)
     query = query.where(results.c.test.in_(_tests_of(repository, stage, name=test)))
-    for run, outcome, seconds in connection.execute(query.where(results.c.run.in_(among))):
-        yield run, Outcome(outcome), seconds
+    for run, outcome, seconds, shared in connection.execute(query.where(results.c.run.in_(among))):
+        yield run, Outcome(outcome), None if shared else seconds
 
 
 def measured(
@@ -135,7 +136,8 @@ def fixtures(
     connection: Connection, stage: str, among: Collection[int]
 ) -> Iterator[tuple[str, int, float]]:
     """Fixture, run, and the seconds of one setup, since their number varies with the shards."""
-    query = select(fixture_results).filter_by(stage=stage).where(fixture_results.c.run.in_(among))
+    query = select(fixture_results).filter_by(stage=stage, shared=False)
+    query = query.where(fixture_results.c.run.in_(among))
     return ((row.name, row.run, row.seconds / row.setups) for row in connection.execute(query))
 
 

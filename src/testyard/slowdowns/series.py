@@ -107,7 +107,7 @@ def values_of(
     if question.symptom == "failure":
         told = ((run, end) for run, end, _ in ends if end.is_failure or end in stored.TIMED)
         return {run: float(end is not Outcome.PASSED) for run, end in told}
-    return {run: seconds for run, end, seconds in ends if end in stored.TIMED}
+    return {run: took for run, end, took in ends if end in stored.TIMED and took is not None}
 
 
 def _in_order(

@@ -51,6 +51,7 @@ class TaskDispatcher:
         self.sampler = MemorySampler(self.events)
         self.is_prepared = False
         self.signalled = False
+        self.has_had_wave = False  # whose GPU memory may not have returned yet
         self.taker = Taker(job.index)
         self.queue = job.queue  # the folder of the queues that its tasks pull from
         self.folder = folder
@@ -63,6 +64,7 @@ class TaskDispatcher:
         self.events = ev.Writer(self.folder.events, taker.slot)
         self.sampler = MemorySampler(self.events)  # What a GPU holds is no longer one test's.
         self.context.take_place(place)
+        self.progress.become_slot()
         self.queue = self.job.queue or self.context.scratch
 
     @contextlib.contextmanager
@@ -95,6 +97,7 @@ class TaskDispatcher:
 
     def run(self, task: Task, is_trial: bool) -> TaskWatch:
         """Runs the task to its end, and reports what became of the tests that it left open."""
+        self.await_gpu_memory()
         progress, task.is_ahead = self.progress, is_trial
         problems = progress.problems
         if task.wrapper:
@@ -113,7 +116,7 @@ class TaskDispatcher:
         importing = {state.file for state in watch.states}
         is_trial = is_trial or any(state.is_trial for state in watch.states)
         for event in last_events:
-            if isinstance(event, ev.Finished) and event.test in importing:
+            if isinstance(event, ev.Finished) and event.test in importing and not event.set_aside:
                 progress.broken_files.append(event.test)
                 if event.test in progress.latest:  # an earlier attempt has said so
                     continue
@@ -127,6 +130,12 @@ class TaskDispatcher:
             survivors = state.exit.survivors if state.exit else {}
             progress.harmless.update(s.kind for s in state.spawned if str(s.pid) not in survivors)
         return watch
+
+    def await_gpu_memory(self) -> None:
+        """A slot's keeper cannot wait for it, since its neighbours still hold theirs."""
+        is_due, self.has_had_wave = self.has_had_wave, False
+        if is_due and self.job.hardware.has_real_gpus:
+            self.stop_after_fault(self.on_each_node("(after a wave)", "settle", _SETTLE_TIMEOUT))
 
     def end_leftovers(self) -> None:
         if not self.context.container:  # whose own processes must stay
@@ -164,6 +173,7 @@ class TaskDispatcher:
             queue=self.queue,
             slot=self.taker.slot,
             width=self.taker.width,
+            set_aside={t: one for t, one in progress.set_aside.items() if one.set_aside == "time"},
         )
 
     def _watch(self, task: Task) -> TaskWatch:

@@ -12,6 +12,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+from . import crowding
 from . import events as ev
 from .job import Step
 from .output import end_of, without_own_frames
@@ -28,13 +29,41 @@ def explain_exit(task: Task, state: ProcessState, exit: ev.Exited) -> Iterator[e
     if not task.step.reports_tests:
         yield _command_result(task.step, state, exit)
     elif state.test:
-        yield _unfinished_test(state.test, state, exit)
+        result = _unfinished_test(state.test, state, exit)
+        yield _beside_others(task, result, state, exit) if task.slot else result
+    elif task.slot and not state.collected and (state.is_set_aside or _lacked_memory(exit)):
+        if not state.is_set_aside:
+            result = ev.Finished(state.file or task.step.name, "crashed")
+            yield crowding.set_aside(result, "import", _lacked_memory(exit), task.width)
     elif state.file:
         yield _unfinished_import(task, state, exit)
     elif not state.has_reported and (problem := _unexplained_end(state, exit)):
-        problem.after = state.last_pass
+        if task.slot and (crowding.was_killed(exit) or (state.restart and state.is_set_aside)):
+            problem.blame = "note"
+        else:
+            problem.after = state.last_pass
         yield problem
     yield from _leaks(state, exit)
+
+
+def _lacked_memory(exit: ev.Exited, output: str | None = None) -> str:
+    """What speaks for it, if anything does."""
+    if crowding.was_killed(exit):
+        return "its process was killed, as when the host lacks memory"
+    output = exit.last_output if output is None else output
+    return crowding.shortage_in(output) if exit.status else ""
+
+
+def _beside_others(
+    task: Task, result: ev.Finished, state: ProcessState, exit: ev.Exited
+) -> ev.Finished:
+    """A test may also hang for memory, as when it waits for a server that was refused it."""
+    said = crowding.output_of(task.log(0), result.test)
+    if shortage := _lacked_memory(exit, f"{state.failing.reason if state.failing else ''}\n{said}"):
+        return crowding.set_aside(result, "memory", shortage, task.width)
+    if crowding.is_timeout(result, said) and not state.failing:
+        return crowding.set_aside(result, "time", result.reason, task.width)
+    return result
 
 
 def _command_result(step: Step, state: ProcessState, exit: ev.Exited) -> ev.Finished:

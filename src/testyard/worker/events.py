@@ -30,6 +30,9 @@ Ending = Literal[
 ]  # fmt: skip
 # What qualifies an outcome. failed_before: it failed in an earlier run, and would now skip.
 Caveat = Literal["", "unexpected_pass", "subtests_skipped", "xfail_not_run", "failed_before"]
+# Why a try beside other processes does not count. import: a file lacked memory. company: it did not
+# pass after another test's try was set aside.
+Doubt = Literal["", "memory", "import", "time", "metrics", "company"]
 UNEXPECTED_PASS = "passed, though it is marked xfail"
 SUBTESTS_SKIPPED = "all its subtests skipped"  # how the reason of such a pass begins
 XFAIL_NOT_RUN = "[NOTRUN]"  # how pytest begins the reason of `xfail(run=False)`
@@ -128,6 +131,42 @@ class GpuMemory(Event):
     test: str
     mib: int
     total_mib: int
+
+
+@dataclass
+class Used(Event):
+    """What one try of a test on a GPU took. Sent before its `Finished`."""
+
+    test: str
+    cpu: float  # seconds
+    host_mib: int
+    tensors_mib: int  # an upper bound, on the fullest GPU
+    reserved_mib: int  # by torch, when the test began or ended
+    is_steady: bool  # torch had reserved as much throughout
+    alone: bool  # it is a benchmark, or is marked so
+
+
+@dataclass
+class OutsideTorch(Event):
+    """The GPU memory that a lone process held after its last test, beyond torch's reserve."""
+
+    mib: int
+
+
+@dataclass
+class Capacity(Event):
+    """What the job's processes have between them. `gpu_mib` is 0 if they cannot share by it."""
+
+    cores: float
+    host_mib: int
+    gpu_mib: int
+
+
+@dataclass
+class Wave(Event):
+    """So many slots now run at once."""
+
+    width: int
 
 
 @dataclass
@@ -242,7 +281,8 @@ class Finished(Event):
     caveat: Caveat = ""
     rank: int | None = None  # that failed first, if there are several
     reused_from: int = 0  # the run in which it passed
-    shared: bool = False  # It ran in a slot, beside others. Readers take this from the line's slot.
+    shared: int = 0  # the width of its wave, if it ran in one. The engine goes by the line's slot.
+    set_aside: Doubt = ""  # why this shared try does not count, so that the test is owed alone
     compiled: bool = False  # kernels were added to a lasting cache while it ran
 
 
@@ -297,6 +337,7 @@ class Kept(Event):
 class FixtureTimed(Event):
     key: str
     seconds: float  # setup and teardown, without those of the fixtures it uses
+    shared: int = 0  # as in `Finished`
 
 
 @dataclass
@@ -523,6 +564,5 @@ class Tail:
 
 def parse(line: bytes) -> Event:
     fields: dict[str, Any] = json.loads(line)
-    if fields.pop("slot", 0) and fields["event"] == "Finished":
-        fields["shared"] = True
+    fields.pop("slot", 0)
     return KINDS[fields.pop("event")](**fields)

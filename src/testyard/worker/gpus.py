@@ -60,9 +60,13 @@ class Gpu:
         return f"{self.product} {self.mig or ''}".strip()
 
     @property
+    def is_exclusive(self) -> bool:
+        return self.compute_mode == "Exclusive_Process"
+
+    @property
     def seems_closed(self) -> bool:
         """To a new process. Only CUDA knows, since a desktop or MPS holds memory too."""
-        is_held = self.compute_mode == "Exclusive_Process" and (self.used_mib or 0) > _CONTEXT_MIB
+        is_held = self.is_exclusive and (self.used_mib or 0) > _CONTEXT_MIB
         return is_held or self.compute_mode == "Prohibited"
 
     @property

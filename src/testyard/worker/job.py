@@ -258,6 +258,7 @@ class Job:
     queue: str | None = None  # a folder of the queues that all the stage's shards pull from
     pullers: int = 1  # how many shards do so
     waves: tuple[int, ...] = ()  # how many processes run at once in each
+    shares_by_need: bool = False  # Its stage has `processes = "auto"`.
     peers: Peers | None = None
 
     # Where and how it runs.

@@ -29,6 +29,7 @@ class ProcessState:
     collected: bool = False
     restart: bool = False
     has_failed: bool = False  # its latest test
+    is_set_aside: bool = False  # its latest test, or the file that it imported
     is_trial: bool = False
     ending: ev.SessionEnding | None = None
     session: ev.SessionEnded | None = None
@@ -65,7 +66,7 @@ class ProcessState:
             self.test, self.failing, self.seconds = event, None, 0
         elif isinstance(event, ev.Finished):
             self.test, self.restart = None, event.restart
-            self.has_failed = event.outcome in FAILURES
+            self.has_failed, self.is_set_aside = event.outcome in FAILURES, bool(event.set_aside)
             self.last_pass = event.test if event.outcome == "passed" else self.last_pass
         elif isinstance(event, ev.Collecting):
             self.file = event.file
@@ -98,6 +99,8 @@ class JobProgress:
         self._news = 0
         self.latest: dict[str, ev.Finished] = {}
         self.failing: set[str] = set()
+        self.set_aside: dict[str, ev.Finished] = {}  # of the tests that are owed a try alone
+        self._is_slot = False
         self.owed_a_trial = set(job.suspects if job.first_steps else ())
         self.reuse = job.reuse  # the passes that still hold on this node
         self.commands_run: set[str] = set()
@@ -114,6 +117,11 @@ class JobProgress:
         for event in job.finished:
             self.record(event)
         self.unchecked.tests.clear()  # Those ran in an earlier attempt.
+
+    def become_slot(self) -> None:
+        """A slot counts a test that is set aside as done, and so leaves it to the supervisor."""
+        self._is_slot = True
+        self.latest.update(self.set_aside)
 
     def begin_step(self, name: str) -> None:
         self.collected = self._collections.get(name)
@@ -177,8 +185,21 @@ class JobProgress:
             self.loaded.update(path for path, digest in event.files.items() if not digest)
         elif isinstance(event, ev.Driver):
             self.driver = event.version
+        elif isinstance(event, ev.Finished) and event.set_aside:
+            self._set_aside(event)
         elif isinstance(event, ev.Finished):
+            self.set_aside.pop(event.test, None)
             self._finish(event)
+
+    def _set_aside(self, event: ev.Finished) -> None:
+        if event.set_aside == "import":  # This is no news, so its slot starts no further process.
+            return
+        self.set_aside[event.test] = event
+        if self._is_slot:
+            self._news += 1
+            groups = self.collected.groups if self.collected else []
+            mates = next((group for group in groups if event.test in group), [event.test])
+            self.latest.update({test: event for test in mates if test not in self.latest})
 
     def _finish(self, event: ev.Finished) -> None:
         test, has_failed = event.test, event.outcome in FAILURES

@@ -15,6 +15,7 @@ from collections.abc import Callable
 
 from . import processes
 from .dispatcher import Stopped, TaskDispatcher
+from .events import Problem, Wave
 from .job import Unavailable
 from .queue import Taker
 
@@ -22,11 +23,18 @@ _STOPPED = 3  # a slot's exit status, after it has said why
 
 
 def run_waves(dispatcher: TaskDispatcher, work: Callable[[], None]) -> None:
+    if dispatcher.job.waves and (gpu := dispatcher.sampler.exclusive):
+        message = f"{gpu} is in exclusive compute mode, so the tests run in one process"
+        dispatcher.emit(Problem("note", message))
+        return
     first = 1
     for width in dispatcher.job.waves:
+        dispatcher.await_gpu_memory()
+        dispatcher.emit(Wave(width))
         takers = [Taker(dispatcher.job.index, first + at, width) for at in range(width)]
         _wait({_fork(dispatcher, taker, at, work) for at, taker in enumerate(takers)}, dispatcher)
         first += width
+        dispatcher.has_had_wave = True
 
 
 def _fork(dispatcher: TaskDispatcher, taker: Taker, place: int, work: Callable[[], None]) -> int:

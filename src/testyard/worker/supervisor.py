@@ -20,6 +20,7 @@ from .dispatcher import Stopped, TaskDispatcher
 from .folder import MARKER_VARIABLE, AttemptFolder, artifact_stamps, collect_artifacts, lay_out_tree
 from .job import FORMAT, VERIFY, Job, Step, Unavailable
 from .masking import NAMES_VARIABLE, Mask, job_secrets
+from .node import capacity
 from .node.state import node_name
 from .progress import JobProgress
 from .runners import StepRunner, runner_for
@@ -86,6 +87,8 @@ class Supervisor:
         if self._prepare():
             if job.hardware.has_real_gpus:
                 dispatcher.sampler.calibrate()
+            elif job.shares_by_need:
+                dispatcher.emit(ev.Capacity(capacity.cores(), capacity.memory_mib(), 0))
             self._check_driver()
             for test in job.fatal:
                 dispatcher.emit(ev.Finished(test, "crashed", 0, "it killed its parent process"))

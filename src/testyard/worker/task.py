@@ -13,7 +13,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .events import Loaded, Writer
+from .events import Finished, Loaded, Writer
 from .folder import AttemptFolder
 from .job import Job, Step, load_job, load_step
 from .masking import Mask, holds_secret, is_installed, prefixes
@@ -69,6 +69,7 @@ class Task:
     queue: str | None = None  # the folder of the queue to pull from
     slot: int = 0  # If it has one, other processes share the job's GPUs with it.
     width: int = 1  # of its wave
+    set_aside: dict[str, Finished] = field(default_factory=dict)  # tries that timed out in a wave
 
     @property
     def taker(self) -> Taker:
@@ -162,6 +163,7 @@ class Task:
         fields = json.loads(Path(folder, "task.json").read_text())
         launch = load_role_launch(fields["role_launch"]) if fields["role_launch"] else None
         job, step = load_job(fields["job"], os.path.dirname(folder)), load_step(fields["step"])
+        fields["set_aside"] = {test: Finished(**one) for test, one in fields["set_aside"].items()}
         return cls(**{**fields, "job": job, "step": step, "role_launch": launch})
 
     def instruct(self, instruction: str) -> None:

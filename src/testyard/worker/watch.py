@@ -20,6 +20,7 @@ from . import gpus
 from .endings import explain_abort, explain_exit, stacks_of
 from .job import FAILURES
 from .keeper import Forked
+from .node import capacity
 from .processes import describe_status
 from .progress import ProcessState
 from .task import INTERRUPT, KEEPER_GRACE, KILL, LEAVE, STOP, Task, note_pause
@@ -357,12 +358,21 @@ class MemorySampler:
     def __init__(self, events: ev.Writer) -> None:
         self._events = events
         self._gpus: list[gpus.Gpu] = []
+        self.exclusive: gpus.Gpu | None = None  # one that takes only one process
 
     def calibrate(self) -> None:
         """Find the job's GPUs while they are idle. Until then nothing is sampled."""
         with contextlib.suppress(gpus.ProbeError):
-            found = gpus.visible(gpus.probe(), os.environ).values()
+            present = gpus.probe()
+            found = gpus.visible(present, os.environ).values()
             self._gpus = [gpu for gpu in found if gpu.used_mib is not None and gpu.memory_mib]
+            self.exclusive = next((gpu for gpu in found if gpu.is_exclusive), None)
+            free = [(gpu.memory_mib or 0) - (gpu.used_mib or 0) for gpu in self._gpus]
+            can_share = free and len(free) == len(found) and not self.exclusive
+            # Other jobs have the machine's other GPUs. Slurm has set this job's part aside itself.
+            part = 1 if "SLURM_JOB_ID" in os.environ else len(found) / max(1, len(present))
+            host = capacity.cores() * part, int(capacity.memory_mib() * part)
+            self._events.write(ev.Capacity(*host, min(free) if can_share else 0))
 
     @contextlib.contextmanager
     def sampling(self, current_test: Callable[[], str]) -> Iterator[None]:

@@ -6,7 +6,6 @@ store.
 """
 
 import math
-import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,6 +16,7 @@ from sqlalchemy import Connection
 from testyard.core.engine import standing
 from testyard.core.engine.events import EventsByShard, ShardEvents
 from testyard.core.engine.lost import LostTests
+from testyard.core.engine.needs import learn_needs, learn_skipped_files, seconds_alone
 from testyard.core.engine.reuse import ReuseRecord, save_record
 from testyard.core.engine.verdict import StageReport, by_stage, with_remarks
 from testyard.core.model.history import (
@@ -24,6 +24,7 @@ from testyard.core.model.history import (
     SAMPLES_KEPT,
     History,
     Peak,
+    Room,
     Timing,
     job_key,
     members_by_key,
@@ -40,20 +41,16 @@ from testyard.core.model.results import (
     outside_cause,
 )
 from testyard.core.model.run import Attempt, AttemptState, Run
+from testyard.core.planning.waves import plan_waves
 from testyard.core.store.cost_totals import counting
 from testyard.core.store.database import Database
 from testyard.core.store.history import load_history, save_history, save_past_values
 from testyard.core.store.results import save_report, save_stage_result
 from testyard.core.store.runs import Runs
 from testyard.core.workspace.snapshot import TestedFiles
+from testyard.worker.crowding import OUT_OF_GPU_MEMORY
 from testyard.worker.events import Finished
 from testyard.worker.job import FAILURES, VERIFY, PytestStep
-
-_OUT_OF_MEMORY = re.compile(
-    r"(CUDA|HIP)( \w+)?( error:?)? out of memory|(torch|cuda)[\w.]*\.OutOfMemoryError"
-    r"|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY|CUBLAS_STATUS_ALLOC_FAILED"
-    r"|CUDA runtime error in .{0,200}: out of memory"
-)
 
 
 def save_ending(
@@ -101,8 +98,36 @@ def _save_stages(
         save_stage_result(connection, run.id, summary, _fixture_results(stage, shard_events))
         if origin.trusted:
             news = learn(stage, shard_events, history)
+            if summary.seconds and stage.name in news.rooms and _is_all(plan, stage, own):
+                saved = _saved_by_sharing(stage, shard_events, history, news)
+                news.savings[stage.name] = min(1, saved / summary.seconds)
             save_history(connection, origin.repository, stage.hardware, news)
     return report
+
+
+def _is_all(plan: Plan, stage: StagePlan, report: StageReport) -> bool:
+    has_gaps = any(one.outcome in (Outcome.REUSED, Outcome.NOT_RUN) for one in report.results)
+    return stage.whole and not plan.request.picks_tests and not has_gaps
+
+
+def _saved_by_sharing(
+    stage: StagePlan, shard_events: EventsByShard, known: History, news: History
+) -> float:
+    """The seconds that `processes = "auto"` would take off the run, if the stage does not share."""
+    keys = stage.config
+    if keys.processes != 1 or keys.verify or keys.wrapper or keys.isolate:
+        return 0
+    now = History(
+        tests=known.tests | news.tests,
+        fixtures=known.fixtures | news.fixtures,
+        needs=known.needs | news.needs,
+    )
+    saved = 0.0
+    for events in (shard_events[shard.name] for shard in stage.shards):
+        for collected in events.collections.values():
+            ran = (test for test in collected.tests if test in events.readings.used)
+            saved += plan_waves(ran, now, news.rooms[stage.name], collected.seconds).saved
+    return saved
 
 
 def _save_failures(
@@ -162,10 +187,13 @@ def _stage_result(
     for one in began:
         by_shard[one.shard] += _wall([one])
     tries = (tries for shard in stage.shards for tries in shard_events[shard.name].tries.values())
-    retried = sum(one.seconds for some in tries for one in some[:-1])
+    spent = [one for some in tries for one in some[:-1]]
+    spent += (one for s in stage.shards for one in shard_events[s.name].set_aside.values())
+    retried = sum(one.seconds / (one.shared or 1) for one in spent)
     retried += sum(t.seconds for s in stage.shards for t in shard_events[s.name].trials.values())
     reused = [one.id for one in report.results if one.outcome is Outcome.REUSED]
     ran_once = len(attempts) == len(began) == len(stage.shards) and not (reused or retried)
+    has_shared = any(shard_events[shard.name].width for shard in stage.shards)
     return StageResult(
         stage=stage.name,
         pool=stage.pool.name,
@@ -183,6 +211,7 @@ def _stage_result(
         retried=retried,
         reused=sum(known.tests.get(test, Timing()).seconds or 0 for test in reused),
         is_whole=bool(began and ran_once and stage.whole and not plan.request.picks_tests)
+        and not has_shared
         and report.verdict is Verdict.PASSED,
     )
 
@@ -203,9 +232,10 @@ def _fixture_results(stage: StagePlan, shard_events: EventsByShard) -> list[Fixt
     seconds: dict[str, float] = defaultdict(float)
     events = [event for shard in stage.shards for event in shard_events[shard.name].fixtures]
     for event in events:
-        seconds[event.key] += event.seconds
+        seconds[event.key] += event.seconds / (event.shared or 1)
+    shared = {event.key for event in events if event.shared}
     setups = Counter(event.key for event in events)
-    return [FixtureResult(key, total, setups[key]) for key, total in seconds.items()]
+    return [FixtureResult(key, total, setups[key], key in shared) for key, total in seconds.items()]
 
 
 def learn(stage: StagePlan, shard_events: EventsByShard, known: History) -> History:
@@ -213,17 +243,18 @@ def learn(stage: StagePlan, shard_events: EventsByShard, known: History) -> Hist
     changes = History()
     own = [shard_events[shard.name] for shard in stage.shards]
     # A fixture made five times in one run would otherwise push out all earlier runs.
-    timed = {event.key: event.seconds for events in own for event in events.fixtures}
-    for key, seconds in timed.items():
-        if seconds >= NEGLIGIBLE or key in known.fixtures:
-            changes.fixtures[key] = known.fixtures.get(key, Timing()).with_sample(seconds)
+    timed = {event.key: event for events in own for event in events.fixtures}
+    for key, event in timed.items():
+        if event.seconds >= NEGLIGIBLE or key in known.fixtures:
+            timing = known.fixtures.get(key, Timing())
+            changes.fixtures[key] = timing.with_sample(seconds_alone(event, timing))
     for test, tries in (item for events in own for item in events.tries.items()):
         if test == VERIFY:  # each shard pays for it, so it counts with the job's overhead
             continue
         last, timing = tries[-1], known.tests.get(test, Timing())
         costly = tuple(k for k in last.fixtures if k in changes.fixtures or k in known.fixtures)
         if last.outcome in ("passed", "xfailed") and not last.reruns:
-            changes.tests[test] = timing.with_sample(last.seconds, costly)
+            changes.tests[test] = timing.with_sample(seconds_alone(last, timing), costly)
         elif outside_cause(last.reason, last.detail):
             continue  # its time is that of the outage
         elif not timing.samples and (
@@ -238,6 +269,11 @@ def learn(stage: StagePlan, shard_events: EventsByShard, known: History) -> Hist
         if changes.tests.get(test, Timing()).samples:  # it passed, so it reached its true peak
             before = known.peaks[test].samples_mib if test in known.peaks else ()
             changes.peaks[test] = Peak((*before, peak.mib)[-SAMPLES_KEPT:], peak.total_mib)
+    for events in own:
+        changes.needs.update(learn_needs(events, known))
+        changes.skipped_files.update(learn_skipped_files(events, known))
+        if has := events.capacity:
+            changes.rooms[stage.name] = Room(has.cores, has.host_mib, has.gpu_mib)
     if overheads := [one for one in map(_overhead, own) if one is not None]:
         key = job_key(stage.name)
         changes.startups[key] = known.startups.get(key, Timing()).with_sample(min(overheads))
@@ -248,7 +284,8 @@ def learn(stage: StagePlan, shard_events: EventsByShard, known: History) -> Hist
         found = [one.collections[step.name] for one in sharing if step.name in one.collections]
         if isinstance(step, PytestStep) and found:
             key = startup_key(stage.name, step.name)
-            if started := [one.seconds for one in found if one.seconds]:  # and was not reused
+            started = [one.seconds for one in found if one.seconds]  # and was not reused
+            if started and not (key in known.startups and any(one.width for one in sharing)):
                 changes.startups[key] = known.startups.get(key, Timing()).with_sample(min(started))
             queued = (one.queued[step.name] for one in sharing if step.name in one.queued)
             tests = next(queued, [test for collected in found for test in collected.tests])
@@ -274,4 +311,4 @@ def _overhead(events: ShardEvents) -> float | None:
 def _ran_out_of_memory(failure: Finished) -> bool:
     """Looks at messages alone, since a traceback also quotes source code."""
     messages = (line for line in failure.detail.split("\n") if line.startswith("E "))
-    return any(map(_OUT_OF_MEMORY.search, (failure.reason, *messages)))
+    return any(map(OUT_OF_GPU_MEMORY.search, (failure.reason, *messages)))

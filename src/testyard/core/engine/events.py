@@ -15,14 +15,17 @@ from pathlib import Path
 import msgspec
 
 from testyard.core.engine.asides import Asides
+from testyard.core.engine.needs import Readings
 from testyard.core.model.metrics import Metric
 from testyard.core.model.results import KeptFiles, LogSpan, Remark, Result, Severity
 from testyard.core.model.run import Attempt
 from testyard.core.store.upgrade import upgraded
 from testyard.worker import events as ev
+from testyard.worker.crowding import shortage_in
 from testyard.worker.folder import AttemptFolder
 from testyard.worker.job import FAILURES, FORMAT, VERIFY
 from testyard.worker.progress import Unchecked, Unconfirmed
+from testyard.worker.queue import MAX_SLOTS
 
 _SEVERITY = {"failure": Severity.FAILURE, "misuse": Severity.MISUSE, "note": Severity.NOTE}
 _DIGEST = re.compile("[0-9a-f]{64}")
@@ -85,6 +88,10 @@ class ShardEvents:
         self.fixtures: list[ev.FixtureTimed] = []
         self.remarks: list[Remark] = []
         self.peaks: dict[str, ev.GpuMemory] = {}
+        self.readings = Readings()
+        self.capacity: ev.Capacity | None = None
+        self.width = 0  # of the latest wave
+        self.set_aside: dict[str, ev.Finished] = {}  # shared tries that do not count
         self.metrics: dict[str, dict[str, Metric]] = {}  # of each test's latest try
         self.cut_short: dict[str, ev.Failing] = {}  # failures whose attempt ended in teardown
         self.bad_endings: dict[str, ev.Problem] = {}  # by the last pass of their process
@@ -190,7 +197,7 @@ class ShardEvents:
             self.unchanged.pop(getattr(event, "test", slot.running), None)
         match event:
             case ev.Finished():
-                event.shared = number > 0
+                event.shared = self.width if number else 0
                 self._finish(event, slot)
             case ev.Started():
                 slot.running = event.test
@@ -204,9 +211,11 @@ class ShardEvents:
                 span = LogSpan(str(self._folder / event.log), event.offset, event.length)
                 self.output[event.test].append(span)
             case ev.FixtureTimed():
+                event.shared = self.width if number else 0
                 self.fixtures.append(event)
             case ev.Collected():
                 self.sessions += 1
+                self.readings.begin_process()
                 self._begin_sequence(slot)
                 self.collections.setdefault(event.step, event)
                 self.digests[event.step].add(event.digest)
@@ -233,6 +242,8 @@ class ShardEvents:
                     self.fault = event.message + (f" ({said})" if said else "")
                     slot.has_lost_keeper = event.keeper_lost
                 self.faulty_node = self.faulty_node or event.node or None
+            case ev.Failing() if number and shortage_in(event.reason):
+                pass  # It would have been set aside, had its teardown ended.
             # A cancel's interrupt is no failure. One that a test raises itself gets a `Finished`.
             case ev.Failing() if slot.running and not event.interrupted:
                 self.cut_short.setdefault(slot.running, event)
@@ -255,6 +266,13 @@ class ShardEvents:
                 self._withdraw(event.tests, f" (then CUDA could not be used on {event.node})")
             case ev.GpuMemory():
                 self.peaks[event.test] = event
+                self.readings.note(event)
+            case ev.Used() | ev.OutsideTorch():
+                self.readings.note(event)
+            case ev.Capacity():
+                self.capacity = event
+            case ev.Wave():
+                self.width = min(max(1, event.width), MAX_SLOTS)
             case ev.Measured():
                 metric = Metric(event.name, event.value, event.unit, event.better)
                 self.metrics.setdefault(event.test, {})[event.name] = metric
@@ -301,6 +319,12 @@ class ShardEvents:
         if event.test == slot.failing:
             self.cut_short.pop(event.test, None)
         slot.running = slot.failing = ""
+        if event.set_aside:
+            self.set_aside[event.test] = event
+            self.metrics.pop(event.test, None)
+            if slot.sequence[-1:] == [event.test]:
+                slot.sequence.pop()
+            return
         if self._unchecked is not None:
             self._unchecked.note(event)
         if event.trial and event.outcome not in FAILURES:

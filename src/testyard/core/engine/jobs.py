@@ -279,6 +279,7 @@ def _job(
         queue=queue_folder(stage) if stage.queued else None,
         pullers=len(stage.shards) if stage.queued else 1,
         waves=supplies.sharing.waves,
+        shares_by_need=config.processes == "auto",
         peers=supplies.peers,
         hardware=expected_hardware(stage.pool, shard.resources),
         overridden=supplies.overridden,
@@ -289,7 +290,7 @@ def _job(
         verify=verify if config.verify else None,
         finished=tuple(
             dataclasses.replace(one, detail="", fixtures=[])
-            for one in finished
+            for one in (*events.set_aside.values(), *finished)
             if one.test not in again
             if one.test not in events.unconfirmed.tests or one.outcome in jobs.FAILURES
         ),

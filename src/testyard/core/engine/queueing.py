@@ -8,36 +8,58 @@ import dataclasses
 import hashlib
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from testyard.core.engine.standing import holds
 from testyard.core.engine.state import RunState, ShardState
 from testyard.core.engine.verdict import left_in_queue
 from testyard.core.executors import executor_of
-from testyard.core.model.history import History
+from testyard.core.executors.devices import expected_hardware
+from testyard.core.model.history import History, Room, Timing, collection_key, startup_key
 from testyard.core.model.plan import Shard, StagePlan
-from testyard.core.model.run import AttemptState, folder_name
+from testyard.core.model.run import AttemptState, Purpose, folder_name
+from testyard.core.planning.waves import plan_waves, width_without_gpus
 from testyard.core.store.database import Database
 from testyard.core.store.history import load_history
 from testyard.worker.folder import AttemptFolder
 from testyard.worker.ids import EVERYTHING
 from testyard.worker.job import Peers, PytestStep, Step
+from testyard.worker.node import capacity
 
-_ESTIMATED = ("tests", "fixtures")  # the fields of history that a queue goes by
+# The fields of history that a queue goes by, and those that waves do.
+_ESTIMATED = ("tests", "fixtures")
+_MEASURED = ("needs", "rooms", "startups", "members", "skipped_files")
 
 
 class Sharing(Struct, frozen=True):
     waves: tuple[int, ...] = ()  # how many of a job's processes run at once in each
     estimates: bytes = b""  # from which the first process to collect forms the groups
+    admitted: dict[str, int] = {}  # with their widths, if only measured tests may share
+
+    def without(self, reused: Collection[str]) -> "Sharing":
+        """A wave is not started for tests that need not run."""
+        if not (self.admitted and reused):
+            return self
+        owed = Counter(width for test, width in self.admitted.items() if test not in reused)
+        return structs.replace(self, waves=tuple(one for one in self.waves if owed[one] > 1))
 
 
-def sharing_of(stage: StagePlan, history: History) -> Sharing:
-    processes = stage.config.processes
-    width = processes if isinstance(processes, int) else 1
+def sharing_of(stage: StagePlan, history: History, room: Room | None, jobs: int = 1) -> Sharing:
+    """`room` is what so many jobs have between them, or None if the tests must run alone."""
+    processes, admitted = stage.config.processes, dict[str, int]()
+    if room is None:
+        width = 1
+    elif isinstance(processes, int):
+        width = processes
+    elif _has_real_gpus(stage):
+        width, admitted = 1, _admitted(stage, history)
+    else:
+        width = width_without_gpus(room, jobs)
     timed = ((test, one.seconds or one.hint, one.fixtures) for test, one in history.tests.items())
     prices = {key: one.seconds or 0 for key, one in history.fixtures.items()}
     tests = {
@@ -51,9 +73,36 @@ def sharing_of(stage: StagePlan, history: History) -> Sharing:
         "entries": {one.id: one.seconds for one in shares if one.id not in tests},
         "fixtures": prices,
         "width": width,  # of the tests that have none of their own
-        "widths": {},
+        "widths": admitted or {test: 1 for test, need in history.needs.items() if need.alone},
+        "skipped_files": [file for file, skips in history.skipped_files.items() if skips],
     }
-    return Sharing((width,) if width > 1 else (), msgspec.json.encode(estimates))
+    waves = sorted({width, *admitted.values()} - {1}, reverse=True)
+    return Sharing(tuple(waves), msgspec.json.encode(estimates), admitted)
+
+
+def room_here() -> Room:
+    return Room(capacity.cores(), capacity.memory_mib())
+
+
+def _has_real_gpus(stage: StagePlan) -> bool:
+    return any(expected_hardware(stage.pool, one.resources).has_real_gpus for one in stage.shards)
+
+
+def _admitted(stage: StagePlan, history: History) -> dict[str, int]:
+    """Each shard pays for each wave's starts."""
+    tests, collecting = set[str](), 0.0
+    for step in (one for one in stage.steps if isinstance(one, PytestStep)):
+        keys = (collection_key(step.suite, scope) for scope in step.suite.scopes or [EVERYTHING])
+        found = [history.members.get(key, ()) for key in keys]
+        tests.update(*found)
+        if not all(found):
+            whole = _owned_by(step, stage.shards[0])
+            tests.update(t for t in history.needs if holds(whole, stage.shards[0].index, t))
+        collecting += (
+            history.startups.get(startup_key(stage.name, step.name), Timing()).seconds or 0
+        )
+    room = history.rooms.get(stage.name, Room())
+    return plan_waves(tests, history, room, collecting * len(stage.shards)).widths
 
 
 def queue_folder(stage: StagePlan) -> str:
@@ -115,8 +164,15 @@ class Queueing:
         if stage.name not in self._sharing:
             repository = self._run.provenance.repository
             with self._database.read() as connection:
-                history = load_history(connection, repository, stage.hardware, _ESTIMATED)
-            self._sharing[stage.name] = sharing_of(stage, history)
+                fields = (*_ESTIMATED, *(_MEASURED if stage.config.processes != 1 else ()))
+                history = load_history(connection, repository, stage.hardware, fields)
+            if self._run.provenance.purpose == Purpose.BISECTION:  # whose samples are timed
+                found = sharing_of(stage, history, None)
+            elif executor_of(stage.pool).is_local:
+                found = sharing_of(stage, history, room_here(), max(1, self._at_once))
+            else:
+                found = sharing_of(stage, history, history.rooms.get(stage.name, Room()))
+            self._sharing[stage.name] = found
         return self._sharing[stage.name]
 
     def peers(self, shard: ShardState) -> Peers | None:

@@ -269,7 +269,7 @@ class Reconciler:
             failed_before=offer.failed,
             suspects=suspects | self._standing.get(stage.name, {}),
             suspects_first=self._suspects_go_first,
-            sharing=self._queueing.sharing(stage),
+            sharing=self._queueing.sharing(stage).without(offer.passed),
             peers=self._queueing.peers(shard),
         )
 

@@ -18,7 +18,7 @@ from testyard.core.config.files import read_text
 from testyard.core.engine.ending import save_ending
 from testyard.core.engine.events import ShardEvents
 from testyard.core.engine.jobs import RunSettings, Supplies, options_of, run_attached
-from testyard.core.engine.queueing import Sharing, peers_within, sharing_of
+from testyard.core.engine.queueing import Sharing, peers_within, room_here, sharing_of
 from testyard.core.engine.standing import Company, EarlierFailure, as_suspects, load_standing
 from testyard.core.engine.state import for_whole_run
 from testyard.core.engine.verdict import Stop, account_for, judge, with_remarks
@@ -168,7 +168,9 @@ def supplies_in_place(saved: SavedPlan, name: str) -> Supplies:
         for test, one in suspects.items()
     }
     env = {VISIBLE: numbers} if stage.pool.simulated else {}
-    sharing = sharing_of(stage, History()) if stage.config.processes != 1 else Sharing()
+    sharing = (
+        sharing_of(stage, History(), room_here()) if stage.config.processes != 1 else Sharing()
+    )
     peers = peers_within(sharing, saved.id)
     return Supplies(
         wheels=wheels,

@@ -23,7 +23,7 @@ from testyard.core.model.results import (
     Verdict,
     partial_because,
 )
-from testyard.core.model.units import MIB
+from testyard.core.model.units import MIB, count
 from testyard.worker.events import Finished
 from testyard.worker.ids import EVERYTHING, is_within
 from testyard.worker.job import FAILURES, VERIFY, PytestStep
@@ -33,6 +33,7 @@ _LEFT_OUT = (Outcome.WAIVED, Outcome.UNFIT)
 _GRAVITY = ["unfit", "waived", "skipped", "xfailed", "reused", "passed", "flaky", "not_run"]
 _CREDIT = ("passed", "xfailed", "reused")
 _OUTCOMES = {outcome.value: outcome for outcome in Outcome}  # quicker than calling the class
+_MOST_LISTED = 1000
 _NO_ATTEMPT = ("waived", "unfit", "reused", "not_run")
 
 
@@ -172,6 +173,7 @@ def account_for(
         results[VERIFY] = _joined(results.pop(VERIFY), [one for one in found if one.id == VERIFY])
     remarks += _threshold_remarks(stage, results.values()) if stage.thresholds else ()
     remarks += _collection_faults(stage, shard_events)
+    remarks += _set_aside(stage, shard_events)
     remarks += _unfit_everywhere(plan, stage, results.values())
     unique = {(remark.severity, remark.message): remark for remark in remarks}
     return StageReport(list(results.values()), list(unique.values()))
@@ -197,6 +199,14 @@ def left_in_queue(stage: StagePlan, own: Sequence[ShardEvents]) -> Iterator[str]
             tests = [one.id for shard in stage.shards for one in shard.entries if one.step == at]
         taken = set[str]().union(*(events.taken.get(step.name, ()) for events in own))
         yield from (test for test in tests if test not in taken)
+
+
+def _set_aside(stage: StagePlan, shard_events: EventsByShard) -> Iterator[Remark]:
+    own = (shard_events[shard.name] for shard in stage.shards)
+    if tries := [one for events in own for one in events.set_aside.values()]:
+        message = f"set aside {count(len(tries), 'result')} that sharing may have changed"
+        detail = "\n".join(f"{one.test}: {one.reason}" for one in tries[:_MOST_LISTED])
+        yield Remark(Severity.NOTE, f"{message}, for a try alone", stage.name, detail)
 
 
 def _gravity(result: Result) -> int:
@@ -383,6 +393,7 @@ def _result(stage: StagePlan, shard: Shard, events: ShardEvents, tries: list[Fin
         caveat=told.caveat if is_as_told else "",
         rank=told.rank if is_as_told else None,
         reused_from=told.reused_from if is_as_told else 0,
+        shared=last.shared,
     )
 
 

@@ -39,12 +39,38 @@ class Peak(Struct, frozen=True):
     total_mib: int
 
 
+class Need(Struct, frozen=True, array_like=True, gc=False):
+    """Upper bounds of what a test took in its latest run, with the process around it."""
+
+    outside_mib: int | None = None  # on its fullest GPU, apart from torch's allocator
+    tensors_mib: int = 0
+    host_mib: int = 0
+    cpu: float = 0  # seconds
+    alone: int = 0  # for how many more runs it must not share
+
+    @property
+    def gpu_mib(self) -> int:
+        return (self.outside_mib or 0) + self.tensors_mib
+
+
+class Room(Struct, frozen=True):
+    """What a job of a stage last had for its processes."""
+
+    cores: float = 1
+    host_mib: int = 0
+    gpu_mib: int = 0  # on its tightest GPU, or 0 if the GPUs cannot be shared by measurement
+
+
 class History(Struct, frozen=True):
     tests: dict[str, Timing] = {}
     fixtures: dict[str, Timing] = {}
     startups: dict[str, Timing] = {}  # by `startup_key`: the time to start and collect
     members: dict[str, tuple[str, ...]] = {}  # by `collection_key`: the tests last found there
     peaks: dict[str, Peak] = {}
+    needs: dict[str, Need] = {}
+    skipped_files: dict[str, bool] = {}  # whether each skips for lack of memory even alone
+    rooms: dict[str, Room] = {}  # by stage
+    savings: dict[str, float] = {}  # by stage: the share of its time that sharing would save
     out_of_memory: dict[str, int] = {}  # runs that a test has failed so since its last pass
     flakes: dict[str, tuple[float, ...]] = {}  # when it last failed and then passed in one company
 

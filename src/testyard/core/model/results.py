@@ -123,6 +123,7 @@ class Result(Struct, frozen=True, gc=False):
     caveat: Caveat = ""
     rank: int | None = None  # that failed first, if there are several
     reused_from: int = 0  # the run in which it passed
+    shared: int = 0  # how many processes ran at once in its last try, or 0 if it ran alone
 
     @property
     def leading_output(self) -> LogSpan | None:
@@ -152,6 +153,7 @@ class FixtureResult(Struct, frozen=True):
     name: str
     seconds: float  # of all its setups and teardowns, in all shards
     setups: int
+    shared: bool = False  # a setup ran beside other processes, and counts as its part of the time
 
 
 class StageResult(Struct, frozen=True, kw_only=True):

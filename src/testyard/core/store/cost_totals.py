@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import Connection, Row, delete, insert, select
+from sqlalchemy import Connection, Row, case, delete, insert, select
 
 from testyard.core.model.results import Outcome, outside_cause
 from testyard.core.model.run import Purpose
@@ -158,7 +158,9 @@ def _tallies(connection: Connection, run: Row[Any]) -> _Tallies:
     for one in connection.execute(select(fixture_results).filter_by(run=run.id)):
         tallies[one.stage].fixtures[one.name] = (one.setups, one.seconds)
     suspects = _failed_last_time(connection, run)
-    columns = (results.c[name] for name in ("test", "outcome", "seconds", "attempts", "details"))
+    # Tests that ran at once held the GPUs together, so each is charged its part.
+    held = results.c.seconds / case((results.c.shared > 1, results.c.shared), else_=1)
+    columns = (results.c.test, results.c.outcome, held, results.c.attempts, results.c.details)
     query = select(tests.c.stage, *columns).join_from(results, tests)
     query = query.where(results.c.run == run.id, results.c.attempts > 0)
     parts = connection.execute(query).partitions(1000)

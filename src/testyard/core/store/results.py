@@ -63,6 +63,7 @@ def save_report(connection: Connection, home: Path, run: Run, report: Report) ->
             "seconds": result.seconds,
             "attempts": result.attempts,
             "shard": result.shard,
+            "shared": result.shared,
             "details": _pack(result, home),
         }
         for position, result in enumerate(report.tests)
@@ -130,6 +131,7 @@ def result_of(row: Any, home: Path, measured: tuple[Metric, ...] = ()) -> Result
         seconds=row.seconds,
         attempts=row.attempts,
         shard=row.shard,
+        shared=row.shared,
         metrics=measured,
         **structs.asdict(details),
     )

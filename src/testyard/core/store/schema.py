@@ -127,6 +127,7 @@ results = Table(
     Column("attempts", Integer, nullable=False),
     Column("shard", Text, nullable=False),
     Column("details", Text),
+    Column("shared", Integer, nullable=False, server_default="0"),
     Index("ix_results_test", "test", "run"),
     sqlite_with_rowid=False,
 )
@@ -175,6 +176,7 @@ fixture_results = Table(
     Column("name", Text, nullable=False),
     Column("seconds", Double, nullable=False),
     Column("setups", Integer, nullable=False),
+    Column("shared", Boolean, nullable=False, server_default=false()),
 )
 
 # What the runs of a day, or of a week, add up to. `cost_totals.py` says what the columns hold.

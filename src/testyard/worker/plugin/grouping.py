@@ -19,6 +19,7 @@ from ..ids import file_of, narrowest_of
 from ..masking import is_installed
 from ..queue import Group
 from .dependencies import joined
+from .usage import must_run_alone
 
 _COSTLY = 0.2  # seconds of setup, for which it pays to take a test out of its file
 _LEAST_PIECE = 1.0
@@ -31,7 +32,8 @@ class Grouping:
         """`items` holds the tests that are to run."""
         known = json.loads(estimates.read_bytes())
         self._prices: dict[str, float] = known["fixtures"]
-        self._width: Callable[[str], int] = lambda t: known["widths"].get(t, known["width"])
+        self._widths: dict[str, int] = known["widths"]
+        self._usual_width: int = known["width"]
         self._items = items
         timed = {test: known["tests"][test] for test in items if test in known["tests"]}
         self._seconds = {test: seconds for test, (seconds, _) in timed.items()}
@@ -64,6 +66,10 @@ class Grouping:
         fair = sum(sum(g.seconds) + sum(g.setups.values()) for g in found.values()) / processes
         pieces = [piece for group in found.values() for piece in self._cut(group, fair)]
         return sorted(pieces, key=lambda g: (first.isdisjoint(g.units[0]), -self._length(g)))
+
+    def _width(self, test: str) -> int:
+        width = self._widths.get(test, self._usual_width)
+        return 1 if width > 1 and must_run_alone(self._items[test]) else width
 
     def _costliest_setups(self) -> dict[str, object]:
         """For each test, what it is grouped by: a fixture that outlives its file, or the file."""

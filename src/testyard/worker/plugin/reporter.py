@@ -11,6 +11,7 @@ import os
 import re
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 from unittest import SkipTest
 
@@ -29,7 +30,9 @@ from .fixtures import FixtureClock
 from .leaks import LeakWatch
 from .naming import ItemNamer
 from .selector import Selector, skip_reason
+from .sharing import SharedResults
 from .sources import SourceWatch
+from .usage import UsageMeter
 
 _UNTESTED = ("skipped", "xfailed")
 _CLOSED_BY_A_TEST = contextlib.suppress(ValueError, AttributeError)
@@ -80,10 +83,12 @@ class Reporter:
             puller.set_up, self.clock.on_setup = self.clock.set_up, puller.note_setup
         self._sources = SourceWatch(task, events, namer.mask)
         self._compiles = CompileWatch(task)
+        self._usage = UsageMeter(task, events)
         self._tmp_paths = TmpPaths(task, Node(task).folder)
         self._events = events
         # Bound now, since tests patch `os` and redirect their output.
         self._pipe = open(os.dup(1), "wb", buffering=0)  # noqa: SIM115
+        self._sharing = SharedResults(task, self._pipe.fileno())
         self._getpid, self._exit, self._pid = os.getpid, os._exit, os.getpid()
         self._epoch = time.time() - self.clock.now()
         self._try = _Try("")
@@ -120,6 +125,7 @@ class Reporter:
         self._events.write(ev.Started(test, timeout))
         self._mark_output(test)
         streams = sys.stdin, sys.stdout, sys.stderr
+        self._usage.begin()
         self.clock.begin()
         outcome = yield
         self._end_forked_child(failed=True)
@@ -133,6 +139,7 @@ class Reporter:
             self._events.write(ev.Failing(name, clip(detail), self._now(), interrupted))
             return
         sys.stdin, sys.stdout, sys.stderr = streams  # as pytest's capture would restore them
+        self._usage.end(test, item)
         one, overrun = self._try, self.clock.now() - began - timeout
         paused = self._paused_since(began) if overrun > 0 else 0
         paused += self.debugged
@@ -145,13 +152,17 @@ class Reporter:
         may_restart = not self.clock.narrow and test not in self._selector.batch.tied
         may_restart = may_restart and not self._task.job.verify  # a restart may lose its output
         restart = bool(one.spoilt) or is_late or (self._has_leaked and may_restart)
-        for event in metrics_of(test, self._namer.properties(item)):
+        metrics = list(metrics_of(test, self._namer.properties(item)))
+        for event in metrics:
             self._events.write(event)
         result = self._result(item, seconds, fixtures, restart)
         result.compiled = self._compiles.has_compiled(self._epoch + began, seconds)
         if is_late:
             result.outcome, result.reason = "timed_out", f"still running after {timeout:g}s"
             result.caveat = ""
+        if self._task.slot or self._task.set_aside:
+            signs = bool(metrics), self._usage.was_refused, self._selector.dependencies.groups
+            result = self._sharing.judge(result, self.clock.now() - began - paused, *signs)
         self._outcomes[test] = result.outcome
         self._tmp_paths.settle(keep=result.outcome in FAILURES)
         self._events.write(result)
@@ -223,6 +234,7 @@ class Reporter:
         self._sources.look_at_collection(session)
         yield
         self._sources.look_at_libraries()
+        self._usage.read_gpus()
         self._mark_output("")
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
@@ -256,6 +268,7 @@ class Reporter:
         one = self._try
         if call.excinfo:
             one.spoilt = one.spoilt or _sticky_cuda_error(call.excinfo.value)
+            self._sharing.note(_chain(call.excinfo.value))
             one.has_failed |= not outcome.excinfo and outcome.get_result().failed
 
     @pytest.hookimpl(tryfirst=True)
@@ -297,23 +310,30 @@ class Reporter:
         return self._epoch + self.clock.now()
 
 
-def _sticky_cuda_error(error: BaseException | None) -> str:
-    """Its words, if there is one. Looks at messages alone, since a traceback also quotes code."""
-    pending, seen = [error], set()
+def _chain(first: BaseException) -> Iterator[BaseException]:
+    """The error, and those that led to it."""
+    pending: list[BaseException | None] = [first]
+    seen = set()
     while pending:
         error = pending.pop()
         if error is None or id(error) in seen:
             continue
         seen.add(id(error))
+        yield error
+        pending += [error.__cause__, error.__context__]
+        if type(error).__name__.endswith("ExceptionGroup"):
+            pending += getattr(error, "exceptions", ())
+
+
+def _sticky_cuda_error(first: BaseException) -> str:
+    """Its words, if there is one. Looks at messages alone, since a traceback also quotes code."""
+    for error in _chain(first):
         texts = [part for part in error.args if isinstance(part, str)] + [getattr(error, "msg", "")]
         # The reason for a skip may well quote the error that it avoids.
         is_reason = isinstance(error, (pytest.skip.Exception, pytest.xfail.Exception, SkipTest))
         text = " ".join(map(str, texts)).replace(_TORCH_ADVICE, "")
         if not is_reason and (found := _STICKY_CUDA_ERROR.search(text)):
             return found[0]
-        pending += [error.__cause__, error.__context__]
-        if type(error).__name__.endswith("ExceptionGroup"):
-            pending += getattr(error, "exceptions", ())
     return ""
 
 

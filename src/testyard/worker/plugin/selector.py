@@ -24,6 +24,7 @@ from .batch import Batch, Chooser
 from .dependencies import Dependencies, joined
 from .naming import ItemNamer
 from .pulling import Puller
+from .sharing import leave_if_crowded
 from .xdist import marked_groups
 
 _PLUGIN_TIMEOUT_LEAD = 10  # pytest-timeout gets the first chance, since it can spare the process
@@ -89,6 +90,7 @@ class Selector:
 
     def pytest_configure(self, config: pytest.Config) -> None:
         config.addinivalue_line("markers", "unstable(reason): marked UNSTABLE in a test list")
+        config.addinivalue_line("markers", "alone: no other test shares the GPU with this one")
         if not _has_timeout_plugin(config):
             config.addinivalue_line("markers", "timeout(seconds): this test's time limit")
 
@@ -131,12 +133,16 @@ class Selector:
         elif reason := self._suite.unfit_reason(node):
             self._events.write(Finished(node, "unfit", reason=reason))
         elif report.skipped:
-            self._events.write(Finished(node, "skipped", reason=skip_reason(report)))
+            self._report_import(Finished(node, "skipped", reason=skip_reason(report)))
         else:
             detail = report.longreprtext
             error = detail.strip().rpartition("\n")[2].removeprefix("E ").strip()
             reason = clip(f"collection error: {error}", 500)
-            self._events.write(Finished(node, "failed", 0, reason, clip(detail)))
+            self._report_import(Finished(node, "failed", 0, reason, clip(detail)))
+
+    def _report_import(self, result: Finished) -> None:
+        leave_if_crowded(self._task, self._events, result)
+        self._events.write(result)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         if not self._suite.required and not self._marks:

@@ -39,6 +39,7 @@ from .naming import ItemNamer
 from .options import take_over
 from .reporter import Reporter
 from .selector import Selector
+from .sharing import leave_if_crowded
 from .stopper import MarkingWriter, Stopper
 from .xdist import AsUnderXdist
 
@@ -153,7 +154,9 @@ class _OptionGuard:
             own = [line for line in lines if "/_pytest/" not in line and "<frozen " not in line]
             reason = clip(f"collection error: {lines[-1].strip()}", 500)
             file = self._namer.file(error.path)
-            self._events.write(ev.Finished(file, "failed", 0, reason, clip("".join(own))))
+            result = ev.Finished(file, "failed", 0, reason, clip("".join(own)))
+            leave_if_crowded(self._task, self._events, result)
+            self._events.write(result)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_collection(self) -> Wrapper:
