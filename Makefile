@@ -37,6 +37,7 @@ format: $(READY)
 
 bench: $(BENCH)/ready
 	$(BENCH)/bin/python benchmarks/overhead.py
+	$(BENCH)/bin/python benchmarks/real_suites.py $(REAL)
 	"$(BIN)/python" benchmarks/limits.py
 	"$(BIN)/python" benchmarks/growth.py
 	$(BENCH)/bin/python benchmarks/shared_setup.py
