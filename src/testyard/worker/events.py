@@ -201,6 +201,28 @@ class Figures(Event):
 
 
 @dataclass
+class Covering(Event):
+    """pytest-cov measures this process."""
+
+    subject: str  # a digest of what it measures, and how
+    part: str  # its folder below `coverage/`; empty if its tests are reused
+    threshold: float  # `fail_under`
+
+
+@dataclass
+class JunitAsked(Event):
+    """This process has `--junitxml`. The other fields are from pytest's options."""
+
+    path: str  # empty if the file is the job's own
+    records: str  # its file below `junit/`; empty if its tests are reused
+    suite: str
+    prefix: str
+    root: str  # of the tests' ids, from pytest's rootdir
+    logging: str
+    logs_passes: bool
+
+
+@dataclass
 class Holding(Event):
     """After `Ended`: the allocation is kept for debugging."""
 

@@ -42,6 +42,8 @@ class AttemptFolder:
         self.inputs = path / "inputs"
         self.artifacts = path / "artifacts"
         self.tmp = path / "tmp"  # what failed tests left in their `tmp_path`
+        self.coverage = path / "coverage"
+        self.junit = path / "junit"
         self._zipapp = path / "worker.zip"  # coverage.py finds no source in a `.pyz`
         self._claim = path / "claim"
 

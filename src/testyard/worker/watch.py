@@ -31,6 +31,7 @@ _CANCEL_GRACE = 3
 _PEER_GRACE = 3  # for the other ranks to report what they saw
 _PASSED_ON = (
     ev.Output, ev.Problem, ev.Failing, ev.Collecting, ev.Kept, ev.TeardownFailed, ev.OtherModel,
+    ev.Covering, ev.JunitAsked,
 )  # fmt: skip
 _OF_RANK_0 = (ev.Environment, ev.FixtureTimed, ev.OtherPython, ev.Measured, ev.Loaded)
 _ASIDES = (ev.Warned, ev.WarningRules, ev.Seeded, ev.Deselected)

@@ -86,6 +86,8 @@ class ShardEvents:
         self.output: dict[str, list[LogSpan]] = defaultdict(list)
         self.leaks: dict[str, list[str]] = defaultdict(list)
         self.fixtures: list[ev.FixtureTimed] = []
+        self.coverings: list[tuple[Path, ev.Covering]] = []  # each with its attempt's folder
+        self.junits: dict[tuple[Path, str], ev.JunitAsked] = {}  # the last of each process
         self.remarks: list[Remark] = []
         self.peaks: dict[str, ev.GpuMemory] = {}
         self.readings = Readings()
@@ -232,6 +234,10 @@ class ShardEvents:
             case ev.Kept() if "/" not in event.name and _is_inside(event.name):
                 path = str(AttemptFolder(self._folder).tmp / event.name)
                 self.kept.setdefault(event.test, KeptFiles(path, event.original, event.whole))
+            case ev.Covering():
+                self.coverings.append((self._folder, event))
+            case ev.JunitAsked():
+                self.junits[self._folder, event.records] = event
             case ev.Narrowed():
                 self.narrowed_by.add(event.cause)
             case ev.Leaked():

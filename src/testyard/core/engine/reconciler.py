@@ -22,6 +22,7 @@ from testyard.core.engine.jobs import Supplier, Supplies
 from testyard.core.engine.lost import lost_gpus
 from testyard.core.engine.queueing import Queueing, is_drained
 from testyard.core.engine.reuse import Reuser, idle_stream
+from testyard.core.engine.outputs import RunOutputs
 from testyard.core.engine.state import RunState, ShardState
 from testyard.core.engine.verdict import with_remarks
 from testyard.core.executors import executor_of
@@ -74,10 +75,13 @@ class Reconciler:
         stages = self.state.by_stage
         self._order = sorted(stages, key=lambda name: not any(s.suspects for s in stages[name]))
         self._avoided: dict[str, str] = {}
+        self._ending: tuple[Report, working_tree.TreeChanges, RunOutputs] | None = None
         self.news: list[str] = []
 
     def tick(self) -> bool:
         """True once nothing runs and nothing is left to launch."""
+        if self._ending:
+            return self._ending[2].is_ready()
         state = self.state
         state.cancelled = state.cancelled or self._runs.is_cancel_requested(self._run.id)
         for name in self._executors:
@@ -89,9 +93,13 @@ class Reconciler:
         for name in self._order:
             if name not in stops:
                 self._advance(state.by_stage[name], stops)
-        return state.is_finished(stops)
+        if not state.is_finished(stops):
+            return False
+        report, tree = self._judge()
+        self._ending = report, tree, RunOutputs(self._run, state.shard_events, report)
+        return self._ending[2].is_ready()
 
-    def finish(self, resumable: bool) -> Report:
+    def _judge(self) -> tuple[Report, working_tree.TreeChanges]:
         run, events = self._run, self.state.shard_events
         notes = (f"the node {n} is avoided for now: {why}" for n, why in self._avoided.items())
         tree = working_tree.changes_during(run, self._runs.attempts(run.id), events, self._writes)
@@ -100,11 +108,17 @@ class Reconciler:
         remarks += (borrowed := list(working_tree.borrowed_sources(run, events)))
         if borrowed:
             tree = working_tree.TreeChanges(has_changed=True, was_written=True)
-        report = with_remarks(run.plan, report, remarks)
-        records = self._reuser.records(report, tree)
+        return with_remarks(run.plan, report, remarks), tree
+
+    def finish(self, resumable: bool) -> Report:
+        assert self._ending
+        run, events, (report, tree, outputs) = self._run, self.state.shard_events, self._ending
+        report = with_remarks(run.plan, report, outputs.remarks())
+        records = self._reuser.records(report, tree, outputs.unproved)
         was_debugged = any(one.asides.was_debugged for one in events.values())
         liftable = {} if tree.has_changed or was_debugged else self._standing
         report = save_ending(self._database, run, events, report, records, liftable)
+        outputs.write_junit(report)
         if not (resumable and report.verdict is Verdict.CANCELLED):
             self._supplier.discard_snapshot(self._executors)
         self._queueing.clean_up()

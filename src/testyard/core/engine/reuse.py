@@ -59,6 +59,9 @@ class ReuseRecord(Struct, frozen=True):
     loaded: dict[str, str] = {}  # the stamps of the files beyond the tree that its tests imported
     driver: str | None = None
     unseen: str = ""  # why it lends no pass
+    # What its pytest said of the run's files, which a shard that is not launched must say too.
+    coverings: tuple[ev.Covering, ...] = ()
+    junits: tuple[ev.JunitAsked, ...] = ()
 
     def without_passes(self) -> "ReuseRecord":
         """What did not pass stays, or an older pass of the same test would count again."""
@@ -193,6 +196,8 @@ class Reuser:
                 streams[shard.name] = [
                     ev.Began(FORMAT, "", time.time()),
                     *filter(None, events),
+                    *next((one.coverings for one in records if one.coverings), ()),
+                    *next((one.junits for one in records if one.junits), ()),
                     *latest.artifacts.get(shard.name, ()),
                     *([ev.Image(latest.image)] if latest.image else []),
                     ev.Ended(time.time()),
@@ -223,14 +228,19 @@ class Reuser:
             return all((store / archive_name(record.image, kind)).exists() for kind in kinds)
         return bool(image_id(find_runtime(stage.pool.runtime), record.image))
 
-    def records(self, report: Report, tree: TreeChanges) -> dict[str, ReuseRecord]:
-        """What each stage of this run leaves for later ones."""
+    def records(
+        self, report: Report, tree: TreeChanges, unproved: set[str]
+    ) -> dict[str, ReuseRecord]:
+        """What each stage of this run leaves for later ones. See `RunOutputs` for `unproved`."""
         records, reports = {}, by_stage(self._run.plan, report)
         for stage in self._run.plan.stages:
             name = stage.name
             record = self._record(stage, reports[name].results)
             shard_events = [shard.events for shard in self._state.by_stage[name]]
             try:
+                if name in unproved:
+                    record.not_passed[ids.EVERYTHING] = False
+                    raise Unseen(f"run {self._run.id} has not shown its coverage to be enough")
                 if tree.was_written:
                     raise Unseen(f"the working tree was written during run {self._run.id}")
                 loaded = self._inputs.loaded(stage, shard_events, tree.files)
@@ -279,7 +289,11 @@ class Reuser:
             for one in results
             if one.id not in passed and one.outcome not in _NO_NEWS
         }
+        coverings = {(c.subject, c.threshold) for one in shard_events for _, c in one.coverings}
+        junits = {asked.path: asked for one in shard_events for asked in one.junits.values()}
         return ReuseRecord(
+            coverings=tuple(ev.Covering(subject, "", least) for subject, least in coverings),
+            junits=tuple(dataclasses.replace(asked, records="") for asked in junits.values()),
             passed=passed,
             not_passed=not_passed if is_sound else {**not_passed, ids.EVERYTHING: False},
             collections=collections,

@@ -19,6 +19,7 @@ from testyard.core.engine.ending import save_ending
 from testyard.core.engine.events import ShardEvents
 from testyard.core.engine.jobs import RunSettings, Supplies, options_of, run_attached
 from testyard.core.engine.queueing import Sharing, peers_within, room_here, sharing_of
+from testyard.core.engine.outputs import RunOutputs
 from testyard.core.engine.standing import Company, EarlierFailure, as_suspects, load_standing
 from testyard.core.engine.state import for_whole_run
 from testyard.core.engine.verdict import Stop, account_for, judge, with_remarks
@@ -221,7 +222,12 @@ def run_shard(
         remarks=tuple(found.remarks),
     )
     report = for_whole_run(plan, report, {shard.name: events}, saved.seed)
-    return with_remarks(plan, report, faults)
+    outputs = RunOutputs(run, {shard.name: events}, None)
+    if events.coverings:
+        faults.append(Remark(Severity.NOTE, "coverage is left for merge to report and to judge"))
+    report = with_remarks(plan, report, [*faults, *outputs.remarks()])
+    outputs.write_junit(report)
+    return report
 
 
 def _write_label(folder: Path, label: ShardLabel, *faults: Remark) -> None:
@@ -274,7 +280,13 @@ def merge(database: Database, run: Run, saved: SavedPlan, folders: Sequence[Path
     seconds = max(end for _, end in spans) - min(start for start, _ in spans) if spans else 0
     report = with_remarks(run.plan, structs.replace(report, seconds=seconds), doubts)
     liftable = load_standing(database, run) if saved.sources and not doubts else {}
-    return save_ending(database, run, shard_events, report, {}, liftable)
+    outputs = RunOutputs(run, shard_events, report)
+    while not outputs.is_ready():
+        time.sleep(0.02)
+    report = with_remarks(run.plan, report, outputs.remarks())
+    report = save_ending(database, run, shard_events, report, {}, liftable)
+    outputs.write_junit(report)
+    return report
 
 
 def _labelled(folders: Sequence[Path]) -> Iterator[tuple[Path, ShardLabel | None]]:

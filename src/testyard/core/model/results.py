@@ -63,6 +63,7 @@ class RemarkKind(StrEnum):
     HALTED = "halted"  # by `-x` or a debugger, which is why tests have not run
     NO_TESTS = "no_tests"
     WARNINGS = "warnings"  # pytest's, of the whole run
+    COVERAGE = "coverage"  # its detail is coverage's report
     PRUNED = "pruned"  # it tells what is gone of the run
 
 

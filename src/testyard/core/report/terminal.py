@@ -44,6 +44,7 @@ _IN_FULL = 25  # failures shown with their tracebacks
 _LISTED = 10
 _DETAIL_LINES = 80
 _OUTPUT_LINES = 30
+_LINES_OF_KIND = {RemarkKind.WARNINGS: _DETAIL_LINES, RemarkKind.COVERAGE: sys.maxsize}
 _LINE_WIDTH = 400
 _COLOURS = {
     **dict.fromkeys(("passed", "reused"), "green"),
@@ -183,17 +184,16 @@ def _leaks(results: Iterable[Result], name_stage: bool) -> Iterator[str]:
 
 def remark_lines(remarks: Iterable[Remark], name_stage: bool = True) -> Iterator[str]:
     """Those that differ only in their stage are told once."""
-    stages, warnings = defaultdict(list), set()
+    stages, limits = defaultdict(list), {}
     for remark in remarks:
-        if remark.kind is RemarkKind.WARNINGS:
-            warnings.add(remark.detail)
+        limits[remark.detail] = _LINES_OF_KIND.get(remark.kind, _OUTPUT_LINES)
         stages[remark.severity, remark.message, remark.detail].append(remark.stage)
     for (severity, message, detail), names in stages.items():
         where = ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
         label = _paint(severity, _LABELS.get(severity, severity.value), bold=True)
         yield f"{label}: {f'{where}: ' if name_stage and where else ''}{one_line(message)}"
         if detail:
-            yield _excerpt(detail, _DETAIL_LINES if detail in warnings else _OUTPUT_LINES)
+            yield _excerpt(detail, limits[detail])
     if stages:
         yield ""
 

@@ -182,7 +182,8 @@ def patch_id(folder: Path, base: str) -> str | None:
 
 def is_litter(path: str) -> bool:
     """What running tests leaves behind, in a repository that does not ignore it."""
-    return bool(re.search(r"(^|/)(__pycache__|\.pytest_cache|\.hypothesis|\.testyard)/", path))
+    folders = r"(__pycache__|\.pytest_cache|\.hypothesis|\.testyard)/"
+    return bool(re.search(rf"(^|/)({folders}|\.coverage$)", path))
 
 
 class Blobs:

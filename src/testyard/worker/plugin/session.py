@@ -37,6 +37,7 @@ from .debugger import Debugger
 from .lockstep import RankPlace
 from .naming import ItemNamer
 from .options import take_over
+from .outputs import Outputs
 from .reporter import Reporter
 from .selector import Selector
 from .sharing import leave_if_crowded
@@ -75,7 +76,8 @@ def run(task: Task, events: Writer, secrets: Secrets) -> int:
         }
         events.write(ev.Environment(platform.python_version(), packages))
     # Paths first: an option that takes any number of values would swallow them.
-    args = [*present, *suite.args]
+    # So would a bare `--cov` at the end of `addopts`, but for an option that we set anyway.
+    args = [*["--continue-on-collection-errors"] * bool(present), *present, *suite.args]
     if task.job.snapshot:
         args[:0] = _own_configuration(task.attempt.copy.resolve(), args)
     sys.argv[:] = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *args]
@@ -85,6 +87,7 @@ def run(task: Task, events: Writer, secrets: Secrets) -> int:
     plugins += [Stopper(task, reporter)] if task.job.options.maxfail else []
     plugins += [RankPlace(events)] if task.ranks > 1 else []
     plugins += filter(None, [AsUnderXdist(task), selector.puller])
+    plugins.append(Outputs(task, namer, selector, events))
     status = int(pytest.main(args, plugins=plugins))
     events.write(ev.SessionEnded(status, ending.explains(status)))
     # A wrapper's own error must not pass for a test's failure, which a retry may lift.

@@ -42,7 +42,7 @@ class SourceWatch:
         self._standard = os.path.dirname(os.__file__) + os.sep
         caches = task.job.caches.folder if task.job.caches else ""
         self._ours = prefixes(*filter(None, (task.scratch, str(task.attempt.path), caches)))
-        self._tree = () if task.job.snapshot else prefixes(_top_of(task.job.tree))
+        self._tree = () if task.job.snapshot else prefixes(top_of(task.job.tree))
         self._read: dict[str, str] = {}  # since the last look, with their digests at the time
         self._watch_reading()
 
@@ -124,7 +124,7 @@ def _file_of(module: object) -> str:
     return path if isinstance(path, str) else ""
 
 
-def _top_of(tree: str) -> str:
+def top_of(tree: str) -> str:
     """The project may be one folder of its repository."""
     folder = tree
     while not os.path.exists(os.path.join(folder, ".git")):
