@@ -42,7 +42,8 @@ def test_each_ending_stands_once_with_the_projects_options(project):
     project.config('[[stage]]\nname = "S"\nshards = 2\nretries = 1\nretry_under = "2s"')
     project.commit()
     assert project.run("--commit", "HEAD", "-j", "2", "--timeout", "3s").status == 1
-    assert endings(file := project.root / "o/r.xml") == {
+    file = project.root / "o/r.xml"
+    assert endings(file) == {
         "p.tests.test_a:test_ok": [],
         "p.tests.test_a:test_fails": ["failure"],
         "p.tests.test_a:test_crash": ["error"],
