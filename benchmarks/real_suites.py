@@ -70,7 +70,8 @@ ROWS = [
         commit="5d602fdbff04c33c1c4de55cda9d4ae1d7cb7e40",
         paths=files(
             "tests",
-            "bdlora bufferdict lorafa loraplus mapping osf randlora shira unilora vblora velora vera",
+            "bdlora bufferdict lorafa loraplus mapping osf randlora shira unilora vblora velora"
+            " vera",
         ),
         args=("-p", "pytest_cov"),  # Its config asks for coverage.
     ),

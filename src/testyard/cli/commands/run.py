@@ -1,7 +1,7 @@
 """`testyard run` plans, starts a run, and follows it to its verdict."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 

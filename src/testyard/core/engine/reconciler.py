@@ -20,9 +20,9 @@ from testyard.core.engine import standing, working_tree
 from testyard.core.engine.ending import save_ending
 from testyard.core.engine.jobs import Supplier, Supplies
 from testyard.core.engine.lost import lost_gpus
+from testyard.core.engine.outputs import RunOutputs
 from testyard.core.engine.queueing import Queueing, is_drained
 from testyard.core.engine.reuse import Reuser, idle_stream
-from testyard.core.engine.outputs import RunOutputs
 from testyard.core.engine.state import RunState, ShardState
 from testyard.core.engine.verdict import with_remarks
 from testyard.core.executors import executor_of

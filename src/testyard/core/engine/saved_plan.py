@@ -18,8 +18,8 @@ from testyard.core.config.files import read_text
 from testyard.core.engine.ending import save_ending
 from testyard.core.engine.events import ShardEvents
 from testyard.core.engine.jobs import RunSettings, Supplies, options_of, run_attached
-from testyard.core.engine.queueing import Sharing, peers_within, room_here, sharing_of
 from testyard.core.engine.outputs import RunOutputs
+from testyard.core.engine.queueing import Sharing, peers_within, room_here, sharing_of
 from testyard.core.engine.standing import Company, EarlierFailure, as_suspects, load_standing
 from testyard.core.engine.state import for_whole_run
 from testyard.core.engine.verdict import Stop, account_for, judge, with_remarks
