@@ -1,8 +1,7 @@
 """A suite whose cost is shared setup, as when tests load models, on 4 and 8 slots.
 
-Sleeps imitate the loads and the tests, and the GPUs are simulated. The peers use the processor
-only as they start, so they run at once, a few seconds apart. testyard starts shards all along, so
-it runs alone.
+Sleeps imitate the loads and the tests, and the GPUs are simulated. Each tool uses the processor
+only as it starts, so they run at once, a few seconds apart.
 """
 
 import json
@@ -33,6 +32,8 @@ MODELS = {"large": 24, "medium": 14, "small": 8, "tiny": 4}  # seconds to load
 ERROR = 0.3
 LATE = 0.5  # of the time that the run would take with all its slots
 STAGGER = 6
+NO_HISTORY = "testyard, no history"
+OF_THE_BOUND = {"testyard": 1.1, NO_HISTORY: 1.2}  # and 1.25 when disturbed
 CONFTEST = f"""\
 import json, pathlib, time, pytest
 
@@ -167,21 +168,23 @@ def peers(suite: Suite, slots: int) -> Iterator[tuple[str, Callable[[], Outcome]
 
 def one_round(suite: Suite, number: int, state: Path) -> tuple[dict[str, Outcome], Costs]:
     """Each contender's outcome, and the bound for each of testyard's."""
-    outcomes = staggered(dict(pair for slots in SLOTS for pair in peers(suite, slots)))
+    contenders = dict(pair for slots in SLOTS for pair in peers(suite, slots))
     bounds = {}
     for slots in SLOTS:
         wrong, late = suite.misjudged(number), LATE * suite.bound(suite.costs, slots)
         for case, costs, delay in [
             ("testyard", suite.costs, 0),
+            (NO_HISTORY, suite.costs, 0),
             ("testyard, wrong estimates", wrong, 0),
             ("testyard, a late slot", suite.costs, late),
             ("testyard, both", wrong, late),
         ]:
             folder = suite.write(f"testyard-{len(bounds)}", costs, slots)
-            shutil.copytree(state, folder / ".testyard")
-            outcomes[f"{slots}: {case}"] = testyard(folder, slots, delay)
+            if case != NO_HISTORY:
+                shutil.copytree(state, folder / ".testyard")
+            contenders[f"{slots}: {case}"] = partial(testyard, folder, slots, delay)
             bounds[f"{slots}: {case}"] = suite.bound(costs, slots, delay)
-    return outcomes, bounds
+    return staggered(contenders), bounds
 
 
 def main() -> None:
@@ -191,7 +194,7 @@ def main() -> None:
     suite = Suite(chosen.scale)
     print(f"{len(suite.needs)} tests; {sum(suite.costs.values()):.0f} s with each setup once")
     first = suite.write("first", suite.costs, max(SLOTS))
-    show_median(f"{max(SLOTS)}: testyard, no history", testyard(first, max(SLOTS))[:1])
+    testyard(first, max(SLOTS))
     rounds = [one_round(suite, number, first / ".testyard") for number in range(chosen.rounds)]
     (names, cases), median = rounds[0], statistics.median
     wall = {name: show_median(name, [found[name][0] for found, _ in rounds]) for name in names}
@@ -204,7 +207,7 @@ def main() -> None:
         show_ratio(f"{ours} to the best xdist", wall[ours] / best, 1)
     for case in cases:
         ratio = median(found[case][0] / bounds[case] for found, bounds in rounds)
-        show_ratio(f"{case} to the bound", ratio, 1.25 if "," in case else 1.15)
+        show_ratio(f"{case} to the bound", ratio, OF_THE_BOUND.get(case.partition(": ")[2], 1.25))
 
 
 if __name__ == "__main__":
