@@ -36,3 +36,14 @@ def test_a_checkout_of_another_user_is_named_as_the_cause(project):
     os.chown(project.root, 65534, -1)
     answer = project("run", "--commit", "HEAD")
     assert (answer.status, "safe.directory" in answer.stderr) == (2, True), answer
+
+
+def test_only_imports_have_a_relaxed_garbage_collector(project):
+    project.write("conftest.py", "import gc, builtins\nbuiltins.AT_IMPORT = gc.get_threshold()")
+    project.tests(
+        """
+        import gc
+        def test_usual(): assert AT_IMPORT[0] == 50 * gc.get_threshold()[0]
+        """
+    )
+    assert list(project.run().outcomes.values()) == ["passed"]

@@ -81,7 +81,7 @@ def run(task: Task, events: Writer, secrets: Secrets) -> int:
     if task.job.snapshot:
         args[:0] = _own_configuration(task.attempt.copy.resolve(), args)
     sys.argv[:] = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *args]
-    limits = _RecordLimit(), _CacheFilter(namer.mask)
+    limits = _RelaxedCollector(), _RecordLimit(), _CacheFilter(namer.mask)
     plugins = [options, selector, reporter.clock, reporter, *limits, ending]
     plugins += [Asides(task, events), Debugger(task, reporter, events)]
     plugins += [Stopper(task, reporter)] if task.job.options.maxfail else []
@@ -161,16 +161,6 @@ class _OptionGuard:
             leave_if_crowded(self._task, self._events, result)
             self._events.write(result)
 
-    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_collection(self) -> Wrapper:
-        """Collecting makes many objects and little garbage. The tests get the usual collector."""
-        usual = gc.get_threshold()
-        relaxed = (usual[0] * 50, *usual[1:])
-        gc.set_threshold(*relaxed)
-        yield
-        if gc.get_threshold() == relaxed:  # else an imported module has made its own choice
-            gc.set_threshold(*usual)
-
     def pytest_collection_finish(self) -> None:
         """With such a torch each GPU test skips itself, and the rest would make a pass."""
         build: Any = getattr(sys.modules.get("torch"), "version", None)
@@ -247,6 +237,24 @@ def _are_enough(task: Task, node: Node, seen: list[str]) -> bool:
     ranks = task.ranks // hardware.nodes
     used = {uuid for share in shares for uuid in share}
     return len(shares) != ranks or "" in seen or len(used) >= min(ranks, hardware.gpus)
+
+
+class _RelaxedCollector:
+    """Importing and collecting make many objects and little garbage. Tests get the usual collector.
+
+    It begins before pytest starts, since a plugin or a `conftest.py` may be what imports torch.
+    """
+
+    def __init__(self) -> None:
+        self._usual = gc.get_threshold()
+        self._relaxed = (self._usual[0] * 50, *self._usual[1:])
+        gc.set_threshold(*self._relaxed)
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_collection(self) -> Wrapper:
+        yield
+        if gc.get_threshold() == self._relaxed:  # else an imported module has made its own choice
+            gc.set_threshold(*self._usual)
 
 
 class _RecordLimit:
