@@ -238,7 +238,7 @@ def test_a_session_fixture_that_fails_in_its_teardown_fails_the_run(project, two
     assert run.status == 1 and "still serving" in run.stdout
 
 
-@pytest.mark.parametrize("plugins", ["", "-p xdist.plugin -n 2"])
+@pytest.mark.parametrize("plugins", ["", "-p xdist.plugin --dist load"])
 def test_processes_are_told_apart_as_under_xdist(project, two, plugins):
     project.write("pytest.ini", f"[pytest]\naddopts = --strict-markers {plugins}")
     project.tests(
