@@ -1,5 +1,7 @@
 """Flows that need a forge whose deliveries, clock and faults a test controls."""
 
+import re
+
 import pytest
 from harness import wait_for
 from services.fake_github import APP_ID, APP_LOGIN, app_private_key
@@ -192,7 +194,7 @@ def test_download(model):
     }.items():
         assert f"`test_a.py::test_{test}` in `tests`: *{label}*" in comment
     assert "12 failures with one cause" in comment
-    assert "`testyard run test_a.py::test_new`" in comment
+    assert re.search(r"`testyard run --seed \d+ test_a.py::test_new`", comment)
     assert pull.gate("failure") == "Run 2 failed: 16 failed"
 
 

@@ -20,6 +20,8 @@ def test_the_worker_needs_only_python_3_9_and_its_standard_library():
         allowed = sys.stdlib_module_names | (
             {"pytest", "_pytest"} if path.parent.name == "plugin" else set()
         )
+        if path.name in ("covering.py", "combine.py"):  # They run only for pytest-cov.
+            allowed |= {"coverage"}
         for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 9))):
             if isinstance(node, ast.Import):
                 assert {alias.name.split(".")[0] for alias in node.names} <= allowed, path

@@ -79,7 +79,8 @@ def test_explicit_targets_and_hostile_addopts_lose_and_double_nothing(project):
     project.tests("def test_1(tmp_path): assert False\ndef test_2(tmp_path): pass")
     project.tests("def test_3(tmp_path): pass\ndef test_not_asked(): pass", "test_b.py")
     project.tests("import no_such_module", "test_c.py")
-    run = project.run("-j", "2", "test_a.py", "test_a.py::test_2", "test_b.py::test_3", "test_c.py")
+    targets = "test_a.py", "test_a.py::test_2", "test_b.py::test_3", "test_c.py"
+    run = project.run("-j", "2", "--maxfail", "0", *targets)
     assert run.outcomes == {
         "test_c.py": "failed",
         "test_1": "failed",

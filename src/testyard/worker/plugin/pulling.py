@@ -140,7 +140,8 @@ class Puller:
         state.teardown_exact = lambda nextitem: tear_down(self._to_keep(session, nextitem))
         try:
             while self._wait():
-                item = self._items[last := self._upcoming.popleft()]
+                last = self._upcoming.popleft()
+                item = self._items[last]
                 guess = next(iter(self._upcoming), None) or (self._choose and self._queue.guess())
                 self._guess = self._items[guess] if guess else None
                 if self._choose:
