@@ -18,7 +18,7 @@ NOTING = """
 """
 # As much of torch.distributed as the worker reads. The last test holds it against the real one.
 STAND_IN = """
-    import types
+    import json, types
     class ProcessGroup:
         count = 0
         def __init__(self):
@@ -39,6 +39,11 @@ STAND_IN = """
         world, new_group = ProcessGroup(), ProcessGroup
     def collective(): world.count += 1
     def send(): world.send()
+    entries = []
+    sys.modules["torch._C._distributed_c10d"] = types.SimpleNamespace(
+        _dump_fr_trace_json=lambda onlyActive: json.dumps({"entries": entries})
+    )
+    def unmatched(): collective(); entries.append({"retired": False})
 """
 REAL = """
     import torch, torch.distributed as dist
@@ -50,6 +55,9 @@ REAL = """
         if "ahead" not in os.environ["PYTEST_CURRENT_TEST"]:
             work.wait()
     def send(): pending.append(dist.isend(torch.ones(1), 1 - RANK))
+    def unmatched():
+        begin = dist.all_reduce if RANK else lambda *a, **k: dist.broadcast(*a, 0, **k)
+        pending.append(begin(torch.ones(1), async_op=True))
 """
 TESTS = """
     def test_alike():
@@ -64,6 +72,9 @@ TESTS = """
         assert RANK == 1
     def test_a_message_is_left():
         if RANK: send()
+        assert False
+    def test_the_collectives_differ():
+        unmatched()
         assert False
     def test_a_group_is_left():
         new_group()
@@ -92,7 +103,7 @@ def test_ranks_go_on_only_if_they_failed_in_step(project, mpi, launcher, library
     command = [*ISOLATED, sys.executable, "-m", "testyard", "run", "--json"]
     done = subprocess.run(command, capture_output=True, text=True)
     run = Answer(done.returncode, done.stdout, done.stderr)
-    assert (list(run.outcomes.values()), run.remarks) == (["failed"] * 9 + ["passed"], "")
+    assert (list(run.outcomes.values()), run.remarks) == (["failed"] * 10 + ["passed"], "")
     assert "rank 0" in run.tests["test_a.py::test_alike"]["detail"]
     pids = [line.split()[1] for line in project.notes("ran")]
-    assert [pids.index(pid) for pid in pids] == [0, 0, 0, 3, 4, 5, 6, 7, 8, 9]
+    assert [pids.index(pid) for pid in pids] == [0, 0, 0, 3, 4, 5, 6, 7, 8, 9, 10]

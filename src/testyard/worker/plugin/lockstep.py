@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import json
 import sys
 import traceback
 from collections.abc import Callable
+from time import sleep
 from typing import Any
 
 import pytest
@@ -31,6 +33,8 @@ _OTHER_LIBRARIES = (
 )  # fmt: skip
 _SENDS = ("send", "recv", "recv_anysource")
 _INTERRUPTERS = ("pytest_timeout", "torch.distributed")
+_RECORDERS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")  # of gloo and of NCCL
+_PAUSES = (0, 0.01, 0.1, 0.2, 0.5)  # NCCL's watchdog sees an end up to 0.1 s late.
 
 
 class RankPlace:
@@ -73,7 +77,7 @@ class RankPlace:
 
     def _report(self) -> None:
         groups = _torch_groups()
-        if groups is not None and not self._has_sent and not _has_other_library():
+        if groups is not None and not (self._has_sent or _has_other_library() or _is_stuck()):
             self._events.write(FailedAt(self._failure, groups))
 
     def _watch_sends(self) -> None:
@@ -119,6 +123,21 @@ def _torch_groups() -> dict[str, int] | None:
         }
     except Exception:  # such as a backend that does not count, or another version of torch
         return None
+
+
+def _is_stuck() -> bool:
+    """Equal counts may be of collectives that do not match, and those never end."""
+    c10d = sys.modules.get("torch._C._distributed_c10d")
+    dumps = [getattr(c10d, name) for name in _RECORDERS if hasattr(c10d, name)]
+    for pause in _PAUSES:
+        sleep(pause)
+        try:
+            records = [json.loads(dump(onlyActive=True)).get("entries", ()) for dump in dumps]
+            if all(entry["retired"] for entries in records for entry in entries):
+                return False
+        except Exception:  # another version of torch
+            break
+    return True
 
 
 def _has_other_library() -> bool:
