@@ -13,6 +13,7 @@ def test_hangs(): hold("never")
 def test_flaky():
     note("tries")
     assert noted("tries") > 1
+def test_stops(): pytest.exit("enough")
 def test_skips(): pytest.skip("not here")
 @pytest.fixture
 def broken():
@@ -49,13 +50,14 @@ def test_each_ending_stands_once_with_the_projects_options(project):
         "p.tests.test_a:test_crash": ["error"],
         "p.tests.test_a:test_hangs": ["error"],
         "p.tests.test_a:test_flaky": [],
+        "p.tests.test_a:test_stops": ["error"],
         "p.tests.test_a:test_skips": ["skipped"],
         "p.tests.test_a:test_twice": ["failure", "error"],
         "p:tests.test_b": ["error"],
     }
     (suite,) = ElementTree.parse(file).getroot()
     counts = [suite.get(key) for key in ("name", "tests", "failures", "errors", "skipped")]
-    assert counts == ["unit", "8", "2", "3", "1"]
+    assert counts == ["unit", "9", "2", "4", "1"]
     assert suite.find("properties/property").attrib == {"name": "gpu", "value": "none"}
     ok = cases(file)["p.tests.test_a:test_ok"]
     assert ok.find("properties/property").attrib == {"name": "speed", "value": "3"}

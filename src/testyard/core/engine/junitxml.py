@@ -143,7 +143,8 @@ def _tag_of(case: Element) -> str:
 
 
 def _case(result: Result, asked: JunitAsked, record: _Record | None) -> Element:
-    attributes = record.attributes if record else _names(result.id, asked)
+    # pytest gives no names to the case of a test that was interrupted.
+    attributes = _names(result.id, asked) | (record.attributes if record else {})
     case = _element("testcase", {"time": f"{result.seconds:.3f}"} | attributes)
     _add_properties(case, record.properties if record else ())
     tag = _TAGS.get(result.outcome, "")

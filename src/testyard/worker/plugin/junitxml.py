@@ -62,6 +62,11 @@ class _Recorder:
         if cases and (test := self._outputs.selector.ids.get(item)):
             self._write(test, cases)
 
+    def pytest_sessionfinish(self) -> None:
+        """A session's fixtures may be torn down after its last test."""
+        if len(self._log.global_properties) > self._properties:
+            self._write("", [])
+
     def _write(self, test: str, cases: list[Element]) -> None:
         found = (one for case in cases for one in case.iterfind("properties/property"))
         properties = dict.fromkeys((one.attrib["name"], one.attrib["value"]) for one in found)
