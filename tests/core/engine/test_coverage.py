@@ -128,6 +128,42 @@ def test_stages_add_up_and_a_run_with_reuse_is_not_judged(project, covered):
     assert project.run("test_a.py").status == 1  # as under pytest
 
 
+def test_passes_that_were_held_to_a_lower_threshold_do_not_lift_a_higher_one(project, covered):
+    stages = "".join(f'[[stage]]\nname = "{n}"\ntests = ["test_{n}.py"]\n' for n in "ab")
+    covered("--cov=lib", stages + 'args = ["--cov-fail-under=100"]')
+    assert project.run("--stage-list", "a").status == 0
+    answer = project.run("--reuse-test")
+    assert answer.status == 3 and "no run that was held to fail_under" in answer.remarks, answer
+    answer = project.run("--reuse-test")
+    assert answer.status == 1 and "coverage of 88% is less than" in answer.remarks, answer
+
+
+@pytest.mark.parametrize(("config", "jobs"), [("", "3"), ("[tests]\nprocesses = 2", "1")])
+def test_a_queue_has_pytests_lines_and_cases(project, covered, config, jobs):
+    last = """
+        import pytest
+        from lib import code
+        @pytest.fixture(scope="session", autouse=True)
+        def last(record_testsuite_property):
+            yield
+            record_testsuite_property("torn", code.a(0))
+    """
+    project.write("conftest.py", last)
+    covered("--cov=lib --cov-branch --cov-fail-under=100 --junitxml=r.xml", config)
+    expected = by_pytest(project)
+    assert project.run("-j", jobs).status == 0
+    assert measured(project.root / ".coverage") == expected
+    cases = (project.root / "r.xml").read_text()
+    assert (cases.count("<testcase "), cases.count('<property name="torn"')) == (2, 1)
+
+
+def test_a_run_that_stopped_early_owes_no_total(project, covered):
+    project.tests("def test_a(): os.kill(os.getpid(), signal.SIGKILL)")
+    covered("--cov=lib --cov-fail-under=87", "")
+    answer = project.run("-x")
+    assert answer.status == 1 and "Run again" not in answer.remarks, answer
+
+
 def test_a_crash_or_a_restart_loses_no_line_of_the_tests_before_it(project, covered):
     text = """
         from lib import code

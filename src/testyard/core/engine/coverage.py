@@ -34,6 +34,7 @@ from testyard.worker.folder import AttemptFolder, zipapp
 _PATIENCE = 1800
 _MOST_TEXT = 1 << 20
 _NOT_COMBINED = "Run again. To go without the threshold, pass --cov-fail-under=0 to pytest."
+_UNHELD = "Run again, which reuses none of them. Give these stages one threshold to avoid this."
 
 
 @dataclass
@@ -43,7 +44,11 @@ class _Subject:
     stages: dict[str, StagePlan] = field(default_factory=dict)
     parts: dict[str, None] = field(default_factory=dict)
     pythons: set[str] = field(default_factory=set)
-    threshold: float = 0
+    thresholds: dict[str, float] = field(default_factory=dict)  # by stage
+
+    @property
+    def threshold(self) -> float:
+        return max(self.thresholds.values())
 
 
 class _Answer(Struct, frozen=True):
@@ -142,12 +147,12 @@ class CoverageCheck:
     def _remarks_on(self, key: str) -> Iterator[Remark]:
         subject = self._subjects[key]
         answer = self._answers.get(key, _Answer(error="no Python could combine it"))
-        reused = any(
-            one.outcome is Outcome.REUSED and one.stage in subject.stages
-            for one in self._report.tests
+        reused = {one.stage for one in self._report.tests if one.outcome is Outcome.REUSED}
+        reused &= subject.stages.keys()
+        # Reused passes come from a run that has reached their stage's threshold, if no higher one.
+        needs_proof = subject.threshold > max(
+            map(subject.thresholds.__getitem__, reused), default=0
         )
-        # Reused passes come only from a run that has reached the threshold.
-        needs_proof = subject.threshold and not reused
         if self._report.verdict is Verdict.CANCELLED:
             self.unproved.update(subject.stages if needs_proof else ())
             return
@@ -162,18 +167,26 @@ class CoverageCheck:
         self.unproved.update(subject.stages if needs_proof and is_short else ())
         if answer.error:
             yield from [_note("coverage is partial", text)] if text else ()
-            severity = Severity.INCOMPLETE if subject.threshold and not reused else Severity.NOTE
+            is_owed = needs_proof and not self._cut_short()  # which is no pass in any case
+            severity, detail = (
+                (Severity.INCOMPLETE, _NOT_COMBINED) if is_owed else (Severity.NOTE, "")
+            )
             message = f"coverage cannot be combined: {clip(answer.error, 500)}"
-            detail = _NOT_COMBINED if subject.threshold else ""
             yield from (Remark(severity, message, name, detail) for name in subject.stages)
         elif answer.total is None:
             return  # Nobody asks for it, or a test has failed under --no-cov-on-fail.
-        elif why := "tests are reused" if reused else self._lack(subject, answer):
+        elif (
+            why := "tests are reused" if reused and not needs_proof else self._lack(subject, answer)
+        ):
             self.unproved.update(subject.stages if needs_proof else ())
             message = f"coverage is partial, since {why}: {total}"
             note = _note(message + f", not judged against {wanted}" * bool(subject.threshold), text)
             # With this, the run lifts none of the gate's faults.
             yield structs.replace(note, partial=bool(needs_proof and self._run.plan.partial))
+        elif answer.is_low and reused:
+            yield _note(f"coverage is partial, since tests are reused: {total}", text)
+            message = f"the reused tests come from no run that was held to fail_under, {wanted}"
+            yield from (Remark(Severity.INCOMPLETE, message, n, _UNHELD) for n in subject.stages)
         elif answer.is_low:
             yield _note(f"coverage is {total}", text)
             message = f"coverage of {total} is less than fail_under, {wanted}"
@@ -185,15 +198,19 @@ class CoverageCheck:
     def _lack(self, subject: _Subject, answer: _Answer) -> str:
         """Why the run has not measured all that pytest would have, if it has not."""
         plan = self._run.plan
-        cut = {one.stage for one in self._report.tests if one.outcome is Outcome.NOT_RUN}
-        unfinished = [s for s in plan.stages if s.name in self._unfinished | cut and s.suites]
-        if needed := [one.name for one in unfinished if not one.config.allow_failure]:
+        if needed := self._cut_short():
             return f"{needed[0]} did not finish"
         if plan.request.selection.waived or not all(s.whole for s in subject.stages.values()):
             return "only a part of a stage ran"
         if answer.is_low and plan.partial and not self._rights.writes:
             return "only some stages ran"  # A comment cannot turn the threshold off.
         return ""
+
+    def _cut_short(self) -> list[str]:
+        """A stage that may fail is left out, or its failure would turn the threshold off."""
+        cut = {one.stage for one in self._report.tests if one.outcome is Outcome.NOT_RUN}
+        stages = (s for s in self._run.plan.stages if s.name in self._unfinished | cut and s.suites)
+        return [one.name for one in stages if not one.config.allow_failure]
 
 
 def _subjects_of(run: Run, shard_events: EventsByShard) -> dict[str, _Subject]:
@@ -203,7 +220,8 @@ def _subjects_of(run: Run, shard_events: EventsByShard) -> dict[str, _Subject]:
             for folder, event in events.coverings:
                 subject = subjects.setdefault(event.subject, _Subject())
                 subject.stages[stage.name] = stage
-                subject.threshold = max(subject.threshold, event.threshold)
+                known = subject.thresholds.get(stage.name, 0)
+                subject.thresholds[stage.name] = max(known, event.threshold)
                 if re.fullmatch(r"\w[\w.-]*", event.part):
                     subject.parts[str(AttemptFolder(folder.resolve()).coverage / event.part)] = None
                     python = events.environment.python if events.environment else ""
