@@ -18,6 +18,7 @@ COMPILES = """
             "inductor": os.environ.get("TORCHINDUCTOR_CACHE_DIR", default),
             "headers": f"{default}/precompiled_headers",
             "triton": os.environ.get("TRITON_CACHE_DIR"),
+            "cupy": os.environ.get("CUPY_CACHE_DIR"),
             "extensions": os.environ.get("TORCH_EXTENSIONS_DIR"),
         }
         found = [name for name, at in folders.items() if at and os.path.exists(f"{at}/built")]
@@ -71,6 +72,32 @@ def test_kernels_outlast_an_edit_but_graphs_do_not_and_neither_outlasts_torch(pr
     assert found(project) == "headers"
 
 
+def test_graphs_are_dropped_if_a_file_was_edited_during_their_run(project):
+    project.write("ops.py", "backward = 3")
+    project.tests("def test_holds(): noted('held') or hold('held')", "test_b.py")
+    project.commit()
+    holding = project.spawn("run")
+    project.held("held")
+    project.write("ops.py", "backward = 4")
+    project.release("held")
+    project.finish(holding)
+    project.git("checkout", "ops.py")
+    assert [found(project), found(project)] == [BOTH, BOTH]
+    spoilt, fresh, again = project.notes("tag")
+    assert spoilt != fresh == again
+
+
+def test_graphs_are_dropped_once_a_module_beyond_the_tree_changes(project):
+    (built := project.trace / "built.py").write_text("backward = 3")
+    project.tests(f"def test_op(): import runpy; runpy.run_path({str(built)!r})", "test_b.py")
+    for targets in ([], ["test_a.py"]):  # The second run does not load it.
+        found(project, *targets)
+    built.write_text("backward = 40")
+    assert [found(project), found(project)] == [BOTH, BOTH]
+    first, second, fresh, again = project.notes("tag")
+    assert first == second != fresh == again
+
+
 def test_the_users_own_folder_wins_and_a_stage_can_do_without(project, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(project.trace / "own"))
     assert [found(project), found(project)] == ["", BOTH]
@@ -97,7 +124,7 @@ def test_a_containers_home_caches_last_too(project, podman, torch, executor, req
     )
     assert found(project) == ""
     if executor == "local":  # On Slurm, an image's tag leaves the inputs unknown.
-        assert found(project) == f"{BOTH} triton extensions"
+        assert found(project) == f"{BOTH} triton cupy extensions"
         project.write("kernel.cu", "changed")
     assert found(project) == f"{BOTH} triton"
 

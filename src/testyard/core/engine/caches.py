@@ -47,9 +47,9 @@ class CacheFolder(Struct, frozen=True):
 
 
 def caches_of(
-    run: Run, stage: StagePlan, inputs: str | None, home: Path, executor: Executor
+    run: Run, stage: StagePlan, graphs: str | None, home: Path, executor: Executor
 ) -> Caches | None:
-    """`inputs` is the digest of all that goes into the stage, if that is known."""
+    """`graphs` stands for all that goes into the stage, if that is known."""
     config, origin = stage.config, run.provenance
     if config.dockerfile:
         return None
@@ -66,7 +66,7 @@ def caches_of(
         folder = _take(top, _digest((trust, stage.pool.name, config.image)), executor)
     except OSError:  # The tests can do without.
         return Caches(shares_home=shares_home)
-    return Caches(str(folder), _digest(inputs or (run.id, run.created, stage.name)), shares_home)
+    return Caches(str(folder), _digest(graphs or (run.id, run.created, stage.name)), shares_home)
 
 
 def cache_folders(workdirs: Iterable[Path], home: Path) -> list[CacheFolder]:

@@ -62,7 +62,7 @@ class Supplies(Struct, frozen=True):
     reuse: dict[str, int] = {}
     reuse_driver: str | None = None
     failed_before: tuple[str, ...] = ()
-    digest: str | None = None  # of the stage's inputs
+    graphs: str | None = None  # the name of the compiled graphs that fit the stage's inputs
     caches: jobs.Caches | None = None
     overridden: str = ""  # what was changed after planning
     hold: float = 0
@@ -112,7 +112,7 @@ class Supplier:
             archive=str(store / archive_name(image, is_pyxis)) if store and image else None,
             image_store=str(own_store) if own_store else None,
             squashfs=any(user.pool.runtime == "pyxis" for user in self._users(stage)),
-            caches=caches_of(self._run, stage, earlier.digest, self.home, executor),
+            caches=caches_of(self._run, stage, earlier.graphs, self.home, executor),
             hold=self.hold(stage),
             options=options_of(self._plan, stage),
             env={"TESTYARD_RUN": str(self._run.id)},

@@ -279,7 +279,7 @@ class Reconciler:
         return Supplies(
             reuse=offer.passed,
             reuse_driver=offer.driver,
-            digest=self._reuser.digests[stage.name],
+            graphs=self._reuser.graphs.get(stage.name),
             failed_before=offer.failed,
             suspects=suspects | self._standing.get(stage.name, {}),
             suspects_first=self._suspects_go_first,

@@ -5,6 +5,7 @@ run gets made-up events in place of a job. `inputs` says what is equal, and a st
 lost test is never reused. The end of a run stores a record for later ones.
 """
 
+import contextlib
 import dataclasses
 import time
 import zlib
@@ -62,6 +63,7 @@ class ReuseRecord(Struct, frozen=True):
     # What its pytest said of the run's files, which a shard that is not launched must say too.
     coverings: tuple[ev.Covering, ...] = ()
     junits: tuple[ev.JunitAsked, ...] = ()
+    graphs: str = ""  # the name under which it compiled, if its inputs held until it ended
 
     def without_passes(self) -> "ReuseRecord":
         """What did not pass stays, or an older pass of the same test would count again."""
@@ -91,9 +93,9 @@ class Reuser:
         self._run = state.run
         self._supplier = supplier
         self._inputs = Inputs(state.run, supplier)
-        self._loaded: dict[str, dict[str, str]] = {}  # by stage: what its reused passes rest on
+        self._loaded: dict[str, dict[str, str]] = {}  # by stage: what its reused work rests on
         self._offers: dict[str, Offer] = {}
-        self.digests: dict[str, str | None] = {}  # of the inputs of each stage that has an offer
+        self.graphs: dict[str, str] = {}  # by stage: the name of the compiled graphs that it gets
         self.remarks: list[Remark] = []
 
     def offer(self, stage: StagePlan) -> Offer:
@@ -132,9 +134,11 @@ class Reuser:
             digest, unseen = self._inputs.digest(stage), "its inputs changed while the run waited"
         except Unseen as error:
             digest, unseen = None, str(error)
+        graphs = digest and self._graphs_of(stage, digest)  # before this run is the last one
         with self._database.write() as connection:
             is_steady = note_inputs(connection, run.id, stage.name, digest)
-            self.digests[stage.name] = digest if is_steady else None
+            if graphs and is_steady:
+                self.graphs[stage.name] = graphs
             is_needed = self._run.plan.is_needed(stage)
             if not flags.reuses or (run.provenance.purpose == Purpose.BISECTION and not is_needed):
                 return Offer()  # a bisection's stage is there to be measured
@@ -159,6 +163,23 @@ class Reuser:
         offer = self._offer_from(stage, usable, lost)
         return self._nothing(stage, reasons[0]) if reasons[0] and not offer.passed else offer
 
+    def _graphs_of(self, stage: StagePlan, digest: str) -> str:
+        """Only the last run with these inputs hands its graphs on, since it could add to them.
+
+        It may have traced a file that was edited meanwhile, or a library that is rebuilt by now.
+        """
+        query = select(stage_inputs).where(stage_inputs.c.digest == digest)
+        with self._database.read() as connection:
+            last = connection.execute(query.order_by(stage_inputs.c.run.desc()).limit(1)).first()
+        if last is None:
+            return digest
+        record = _unpack(last.record) if last.record and last.run < self._run.id else ReuseRecord()
+        with contextlib.suppress(Unseen):
+            if record.graphs and not self._inputs.changed_file(record.loaded):
+                self._loaded[stage.name] = record.loaded
+                return record.graphs
+        return digest_of((digest, self._run.id, self._run.created))
+
     def _nothing(self, stage: StagePlan, why: str) -> Offer:
         self.remarks.append(Remark(Severity.NOTE, f"nothing is reused, since {why}", stage.name))
         return Offer()
@@ -175,7 +196,7 @@ class Reuser:
             known.groups.update(record.groups)
             known.loaded.update(record.loaded)
             failed |= dict.fromkeys(record.passed, False) | record.not_passed
-        self._loaded[stage.name] = known.loaded
+        self._loaded.setdefault(stage.name, {}).update(known.loaded)
         barred = {*lost, *self._standing.get(stage.name, ())}
         for state, report in self._unfinished:
             if _has_fault(r for s in state.by_stage.get(stage.name, ()) for r in s.events.remarks):
@@ -292,6 +313,7 @@ class Reuser:
         coverings = {(c.subject, c.threshold) for one in shard_events for _, c in one.coverings}
         junits = {asked.path: asked for one in shard_events for asked in one.junits.values()}
         return ReuseRecord(
+            graphs=self.graphs.get(stage.name, ""),
             coverings=tuple(ev.Covering(subject, "", least) for subject, least in coverings),
             junits=tuple(dataclasses.replace(asked, records="") for asked in junits.values()),
             passed=passed,

@@ -29,12 +29,12 @@ _KERNELS = {
     "TRITON_CACHE_DIR": ".triton/cache",
     "CUDA_CACHE_PATH": ".nv/ComputeCache",
     "PYTORCH_KERNEL_CACHE_PATH": ".cache/torch/kernels",
-    "CUPY_CACHE_DIR": ".cupy/kernel_cache",
     "DG_JIT_CACHE_DIR": ".deep_gemm",
-    "FLASHINFER_WORKSPACE_BASE": ".cache/flashinfer",
 }
 _GRAPHS = {
     "TORCH_EXTENSIONS_DIR": ".cache/torch_extensions",
+    "FLASHINFER_WORKSPACE_BASE": ".cache/flashinfer",  # Ninja goes by the sources' times.
+    "CUPY_CACHE_DIR": ".cupy/kernel_cache",  # It overlooks a kernel's own headers.
     "VLLM_CACHE_ROOT": ".cache/vllm",
     "NUMBA_CACHE_DIR": ".cache/numba",
 }
