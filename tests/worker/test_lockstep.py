@@ -107,3 +107,21 @@ def test_ranks_go_on_only_if_they_failed_in_step(project, mpi, launcher, library
     assert "rank 0" in run.tests["test_a.py::test_alike"]["detail"]
     pids = [line.split()[1] for line in project.notes("ran")]
     assert [pids.index(pid) for pid in pids] == [0, 0, 0, 3, 4, 5, 6, 7, 8, 9, 10]
+
+
+def test_ranks_that_are_out_of_step_do_not_wait_for_their_teardown(project, mpi):
+    mpi.use("openmpi")
+    project.config(CONFIG % "mpirun" + '\nimport_timeout = "1m"\ntimeout = "1m"')
+    tests = """
+        @pytest.fixture(scope="session")
+        def group():
+            yield
+            hold("never")
+        def test_fails(group): raise RuntimeError("NCCL error")
+        def test_last(): pass
+    """
+    project.tests(tests)
+    command = [*ISOLATED, sys.executable, "-m", "testyard", "run", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    run = Answer(done.returncode, done.stdout, done.stderr)
+    assert (list(run.outcomes.values()), run.remarks) == (["failed", "passed"], "")

@@ -29,6 +29,7 @@ _EXIT_GRACE = 30  # for Python to exit after pytest has ended
 _WRAPPER_GRACE = 300  # the same with a wrapper, which may write a profile or stop its workers
 _CANCEL_GRACE = 3
 _PEER_GRACE = 3  # for the other ranks to report what they saw
+_TEARDOWN_GRACE = 10  # for ranks that are restarted after a failure to end their session
 _PASSED_ON = (
     ev.Output, ev.Problem, ev.Failing, ev.Collecting, ev.Kept, ev.TeardownFailed, ev.OtherModel,
     ev.Covering, ev.JunitAsked,
@@ -121,11 +122,13 @@ class TaskWatch:
         yield from explain_abort(self._task, overall, self.states, self.status, said)
 
     def _peers_have_had_their_time(self) -> bool:
-        if self._instruction or not (self._ranks and self._ranks.is_broken):
+        ranks = self._ranks
+        if self._instruction or not (ranks and (ranks.is_broken or ranks.is_giving_up)):
             self._broken_at = None
             return False
         self._broken_at = self._broken_at or time.monotonic()
-        return time.monotonic() - self._broken_at > _PEER_GRACE
+        grace = _PEER_GRACE if ranks.is_broken else _TEARDOWN_GRACE
+        return time.monotonic() - self._broken_at > grace
 
     def _instruct(self, instruction: str, seconds: float) -> None:
         self._task.instruct(instruction)
@@ -192,6 +195,7 @@ class _Lockstep:
         self._told: set[str] = set()
         self._is_disordered = False
         self._has_failed = False  # the latest test that was settled
+        self._is_out_of_step = False
 
     @property
     def is_broken(self) -> bool:
@@ -206,6 +210,11 @@ class _Lockstep:
                 for one in self._testers
             )
         )
+
+    @property
+    def is_giving_up(self) -> bool:
+        """They are out of step, so a fixture's teardown may wait for a collective for ever."""
+        return self._is_out_of_step and not self.has_ended
 
     @property
     def has_ended(self) -> bool:
@@ -265,6 +274,7 @@ class _Lockstep:
         result = self._joined(self._results)
         result.restart = result.restart and not self._have_failed_alike()
         self._has_failed = result.outcome in FAILURES
+        self._is_out_of_step = self._has_failed and result.restart and len(self._testers) > 1
         self._test, self._results, self._places = "", {}, {}
         self._turns += 1
         for state in self.states:
