@@ -145,8 +145,14 @@ def test_a_queue_has_pytests_lines_and_cases(project, covered, config, jobs):
         from lib import code
         @pytest.fixture(scope="session", autouse=True)
         def last(record_testsuite_property):
+            late.append(record_testsuite_property)
             yield
-            record_testsuite_property("torn", code.a(0))
+            code.a(0)
+        late = []
+        @pytest.hookimpl(tryfirst=True)
+        def pytest_sessionfinish():  # A queue may tear a fixture down as late as this.
+            for record in late:
+                record("torn", 1)
     """
     project.write("conftest.py", last)
     covered("--cov=lib --cov-branch --cov-fail-under=100 --junitxml=r.xml", config)
