@@ -80,6 +80,13 @@ def sharing_of(stage: StagePlan, history: History, room: Room | None, jobs: int 
     return Sharing(tuple(waves), msgspec.json.encode(estimates), admitted)
 
 
+def history_to_share(database: Database, repository: str, stage: StagePlan) -> History:
+    """As much as `sharing_of` goes by."""
+    fields = (*_ESTIMATED, *(_MEASURED if stage.config.processes != 1 else ()))
+    with database.read() as connection:
+        return load_history(connection, repository, stage.hardware, fields)
+
+
 def room_here() -> Room:
     return Room(capacity.cores(), capacity.memory_mib())
 
@@ -162,10 +169,7 @@ class Queueing:
         if not (stage.suites and (stage.queued or stage.config.processes != 1)):
             return Sharing()
         if stage.name not in self._sharing:
-            repository = self._run.provenance.repository
-            with self._database.read() as connection:
-                fields = (*_ESTIMATED, *(_MEASURED if stage.config.processes != 1 else ()))
-                history = load_history(connection, repository, stage.hardware, fields)
+            history = history_to_share(self._database, self._run.provenance.repository, stage)
             if self._run.provenance.purpose == Purpose.BISECTION:  # whose samples are timed
                 found = sharing_of(stage, history, None)
             elif executor_of(stage.pool).is_local:

@@ -19,7 +19,13 @@ from testyard.core.engine.ending import save_ending
 from testyard.core.engine.events import ShardEvents
 from testyard.core.engine.jobs import RunSettings, Supplies, options_of, run_attached
 from testyard.core.engine.outputs import RunOutputs
-from testyard.core.engine.queueing import Sharing, peers_within, room_here, sharing_of
+from testyard.core.engine.queueing import (
+    Sharing,
+    history_to_share,
+    peers_within,
+    room_here,
+    sharing_of,
+)
 from testyard.core.engine.standing import Company, EarlierFailure, as_suspects, load_standing
 from testyard.core.engine.state import for_whole_run
 from testyard.core.engine.verdict import Stop, account_for, judge, with_remarks
@@ -53,6 +59,7 @@ class SavedPlan(Struct, frozen=True, kw_only=True):
     sources: str | None = None  # digest of the tree, on which its failures stand
     files: dict[str, str] | None = None  # digests by path, for a shard that has no git
     standing: dict[str, tuple[dict[str, Suspect], tuple[Company, ...]]] = {}  # by stage
+    histories: dict[str, History] = {}  # by hardware, for the stages with `processes`
 
 
 class ShardLabel(Struct, frozen=True):
@@ -76,9 +83,10 @@ class _File(Struct):
 def save_plan(
     plan: Plan, project: Project, base: str | None, database: Database | None
 ) -> SavedPlan:
-    """With the failures that stand on this tree, since the shards have no state to ask."""
+    """With the failures that stand and the tests' needs, since the shards have no state to ask."""
     run = unstored_run(plan, project)
     found = load_standing(database, run) if database else {}
+    sharing = {one.hardware: one for one in plan.stages if one.config.processes != 1}
     return SavedPlan(
         id=uuid.uuid4().hex,
         commit=run.provenance.commit,
@@ -89,6 +97,11 @@ def save_plan(
         sources=run.provenance.sources,
         files={name: _digest(project.root / name) for name in _source_files(plan, project)},
         standing={stage: as_suspects(failures) for stage, failures in found.items() if failures},
+        histories={
+            hardware: history_to_share(database, run.provenance.repository, stage)
+            for hardware, stage in sharing.items()
+            if database
+        },
     )
 
 
@@ -169,9 +182,8 @@ def supplies_in_place(saved: SavedPlan, name: str) -> Supplies:
         for test, one in suspects.items()
     }
     env = {VISIBLE: numbers} if stage.pool.simulated else {}
-    sharing = (
-        sharing_of(stage, History(), room_here()) if stage.config.processes != 1 else Sharing()
-    )
+    history = saved.histories.get(stage.hardware, History())
+    sharing = sharing_of(stage, history, room_here()) if stage.config.processes != 1 else Sharing()
     peers = peers_within(sharing, saved.id)
     return Supplies(
         wheels=wheels,
