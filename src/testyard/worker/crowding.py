@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .events import Doubt, Exited, Finished, clip
+from .job import FAILURES
 
 OUT_OF_GPU_MEMORY = re.compile(
     r"(CUDA|HIP)( \w+)?( error:?)? out of memory|(torch|cuda)[\w.]*\.OutOfMemoryError"
@@ -68,8 +69,9 @@ def is_timeout(result: Finished, output: str = "") -> bool:
 
 def set_aside(result: Finished, doubt: Doubt, reason: str, width: int) -> Finished:
     """As `not_run`, a reader that knows nothing of this takes it for no pass and no failure."""
+    has_failed = result.outcome in FAILURES
     result = replace(result, outcome="not_run", reason=reason, caveat="")
-    return replace(result, set_aside=doubt, shared=width)
+    return replace(result, set_aside=doubt, shared=width, needs_company=has_failed)
 
 
 def after_timeout(alone: Finished, seconds: float, shared: Finished) -> Finished:

@@ -26,7 +26,7 @@ from .masking import job_secrets
 from .node.cuda import PATIENCE
 from .node.state import node_name
 from .output import end_of
-from .progress import JobProgress
+from .progress import JobProgress, SharedCompanies
 from .queue import Taker
 from .task import Task, worker_command
 from .watch import MemorySampler, TaskWatch
@@ -56,6 +56,7 @@ class TaskDispatcher:
         self.queue = job.queue  # the folder of the queues that its tasks pull from
         self.folder = folder
         self._tail = ev.Tail(folder.events)
+        self._companies = SharedCompanies()
         self._launches = 0
 
     def become_slot(self, taker: Taker, place: int) -> None:
@@ -93,7 +94,9 @@ class TaskDispatcher:
 
     def catch_up(self) -> None:
         for line in self._tail.lines():
-            self.progress.record(ev.parse(line))
+            self.progress.record(event := ev.parse(line))
+            if not self.taker.slot and (slot := ev.slot_of(line)):
+                self._companies.note(slot, event)
 
     def run(self, task: Task, is_trial: bool) -> TaskWatch:
         """Runs the task to its end, and reports what became of the tests that it left open."""
@@ -143,7 +146,7 @@ class TaskDispatcher:
             processes.reap()
 
     def new_task(self, step: Step, command: tuple[str, ...] = ()) -> Task:
-        job, progress = self.job, self.progress
+        job, progress = self._companies.added_to(self.job), self.progress
         launcher = None if step is job.verify else job.launcher
         self._launches += 1
         number = f"{self.taker.slot}.{self._launches}" if self.taker.slot else self._launches

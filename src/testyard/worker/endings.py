@@ -40,6 +40,9 @@ def explain_exit(task: Task, state: ProcessState, exit: ev.Exited) -> Iterator[e
     elif not state.has_reported and (problem := _unexplained_end(state, exit)):
         if task.slot and (crowding.was_killed(exit) or (state.restart and state.is_set_aside)):
             problem.blame = "note"
+            if state.last_pass and not state.is_set_aside:  # The process may end so alone too.
+                result = ev.Finished(state.last_pass, "crashed")
+                yield crowding.set_aside(result, "memory", _lacked_memory(exit), task.width)
         else:
             problem.after = state.last_pass
         yield problem

@@ -305,6 +305,7 @@ class Finished(Event):
     reused_from: int = 0  # the run in which it passed
     shared: int = 0  # the width of its wave, if it ran in one. The engine goes by the line's slot.
     set_aside: Doubt = ""  # why this shared try does not count, so that the test is owed alone
+    needs_company: bool = False  # That try failed, perhaps for what the tests before it had left.
     compiled: bool = False  # kernels were added to a lasting cache while it ran
 
 

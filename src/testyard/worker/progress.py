@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from . import events as ev
-from .job import FAILURES, UNTRIED, Job, Step
+from .job import FAILURES, UNTRIED, Job, Step, Suspect
 
 _VARYING = re.compile(r"^rank \d+: | \((then|this spoils) .*|/tmp/\S+|0x[0-9a-f]+|\d+")
 
@@ -195,6 +195,8 @@ class JobProgress:
         if event.set_aside == "import":  # This is no news, so its slot starts no further process.
             return
         self.set_aside[event.test] = event
+        if event.needs_company and event.test not in self.failing:
+            self.latest.pop(event.test, None)  # An earlier pass does not answer this failure.
         if self._is_slot:
             self._news += 1
             groups = self.collected.groups if self.collected else []
@@ -223,6 +225,34 @@ class JobProgress:
         """A suspect that now fails in another way may only lack the tests that come before it."""
         suspect = self._job.suspects.get(failure.test)
         return not suspect or _VARYING.sub("", suspect.reason) == _VARYING.sub("", failure.reason)
+
+
+class SharedCompanies:
+    """The tests that ran before each failure that a slot has set aside. They may be its cause."""
+
+    def __init__(self) -> None:
+        self._running: dict[int, dict[str, int]] = {}  # by slot: each test's place in its process
+        self._of_failure: dict[str, dict[str, int]] = {}
+
+    def note(self, slot: int, event: ev.Event) -> None:
+        started = self._running.setdefault(slot, {})
+        if isinstance(event, ev.Collected):
+            self._running[slot] = {}
+        elif isinstance(event, ev.Started):
+            started.setdefault(event.test, len(started))
+        elif isinstance(event, ev.Finished) and event.needs_company and event.test in started:
+            self._of_failure[event.test] = started
+
+    def added_to(self, job: Job) -> Job:
+        """Each of those failures becomes a suspect, unless it is one with more company."""
+        suspects, companies = dict(job.suspects), list(job.companies)
+        places: dict[int, int] = {}
+        for test, started in self._of_failure.items():
+            if started[test] > suspects.get(test, Suspect("")).before:
+                if (place := places.setdefault(id(started), len(companies))) == len(companies):
+                    companies.append(tuple(started))
+                suspects[test] = Suspect("", place, started[test])
+        return replace(job, suspects=suspects, companies=tuple(companies))
 
 
 class Unchecked:

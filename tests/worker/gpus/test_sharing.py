@@ -6,7 +6,7 @@ import pytest
 from services.machine import EXCLUSIVE, HERE
 
 from testyard.cli.context import CommandContext
-from testyard.core.model.history import History, Timing
+from testyard.core.model.history import History, Need, Timing
 from testyard.core.store.history import save_history
 from testyard.slowdowns import queries
 
@@ -220,6 +220,94 @@ def test_a_timeout_is_excused_only_if_sharing_can_explain_it(project, gpu):
     project.tests(HEAD + "    def test_hung(): time.sleep(60 * is_shared())", "test_b.py")
     run = project.run("--disable-fail-fast")
     assert run.outcomes == {"test_slow": "passed", "test_hung": "timed_out"}, run
+
+
+AFTER_OTHERS = {
+    "leak": """
+    kept = []
+    def test_before(): kept.append(gib(45))
+    def test_after(): gib(45)
+    """,
+    "caught": """
+    kept = []
+    def test_before(): kept.append(1)
+    def test_after():
+        with pytest.raises(RuntimeError):
+            gib(99)
+        assert not kept
+    """,
+    "beside_a_skip": """
+    kept = []
+    def test_before(): kept.append(1)
+    def test_skips(): pytest.skip("needs 141 GB")
+    def test_after(): assert not kept
+    """,
+}
+WHOLE_FILES = 'processes = 2\nargs = ["-pxdist.plugin", "--dist=loadfile"]'
+
+
+@pytest.mark.parametrize("kind", AFTER_OTHERS)
+def test_a_failure_that_earlier_tests_cause_is_not_lifted_alone(project, gpu, kind):
+    project.config(STAGE + WHOLE_FILES)
+    project.tests(HEAD + AFTER_OTHERS[kind])
+    run = project.run()
+    assert (run.status, run.outcomes["test_after"]) == (1, "failed"), run
+    assert "set aside" in run.remarks
+    assert not history().needs.get("test_a.py::test_after", Need()).alone
+
+
+def test_a_failure_that_is_set_aside_keeps_its_company_in_the_next_run(project, gpu):
+    project.config(STAGE + WHOLE_FILES)
+    project.tests(HEAD + AFTER_OTHERS["leak"] + "def test_last(): note('through')")
+    stops = "def test_stops():\n    while not noted('through'): time.sleep(0.02)\n    assert False"
+    project.tests(stops, "test_b.py")
+    assert project.run("-x").outcomes["test_after"] == "not_run"
+    assert project.run("test_a.py::test_after").remarks.count("so the failure stands") == 1
+
+
+def test_a_standing_failure_waits_for_company_that_was_set_aside(project, gpu, monkeypatch):
+    project.config(STAGE + WHOLE_FILES)
+    project.tests(
+        HEAD
+        + """
+    kept = []
+    def test_before():
+        kept.append(gib(99 if is_shared() and os.getenv("CROWDED") else 1))
+    def test_after():
+        assert not kept
+    """
+    )
+    assert project.run().outcomes["test_after"] == "failed"
+    monkeypatch.setenv("CROWDED", "1")
+    assert project.run().outcomes == {"test_before": "passed", "test_after": "failed"}
+
+
+@pytest.mark.parametrize(("when", "status"), [("is_shared()", 0), ("True", 1)])
+def test_a_process_that_is_killed_as_it_ends_must_end_well_alone(project, gpu, when, status):
+    project.config(STAGE + "processes = 2")
+    project.tests(
+        HEAD
+        + f"""
+    def test_a():
+        if {when}:
+            __import__("atexit").register(os.kill, os.getpid(), signal.SIGKILL)
+    """
+    )
+    run = project.run()
+    assert (run.status, run.outcomes) == (status, {"test_a": "passed"}), run
+
+
+def test_a_saved_plan_carries_the_measurements(project, gpu, tmp_path):
+    project.config(STAGE + 'processes = "auto"\nshards = 1')
+    project.tests(HEAD + "    def test_small_a(): gib(1)\n    def test_small_b(): gib(1)")
+    plan = str(tmp_path / "saved.json")
+    for width in (0, 2):
+        results = str(tmp_path / f"results-{width}")
+        project("plan", "--output", plan)
+        project("run-shard", plan, "unit-1", "--output", results)
+        merged = project("merge", plan, results, "--json")
+        assert [one["shared"] for one in merged.json["tests"]] == [width] * 2, merged
+        as_if_long()
 
 
 def test_growth_outside_torch_has_all_that_shared_measured_again(project, gpu, monkeypatch):

@@ -158,11 +158,14 @@ class ShardEvents:
                 self.need_company.add(slot.running)
             elif is_unexplained and not (number and slot.has_exited):
                 for test in slot.sequence[-1:]:  # perhaps at exit, so its last test is owed again
-                    self.need_company.add(test)
-                    if all(one.outcome not in FAILURES for one in self.tries.get(test, ())):
-                        self.tries.pop(test, None)
+                    self._owe_in_company(test)
         if self.unchanged:
             self.unchanged.clear()
+
+    def _owe_in_company(self, test: str) -> None:
+        self.need_company.add(test)
+        if all(one.outcome not in FAILURES for one in self.tries.get(test, ())):
+            self.tries.pop(test, None)
 
     def read(self) -> None:
         try:
@@ -328,8 +331,8 @@ class ShardEvents:
         if event.set_aside:
             self.set_aside[event.test] = event
             self.metrics.pop(event.test, None)
-            if slot.sequence[-1:] == [event.test]:
-                slot.sequence.pop()
+            if event.needs_company and event.set_aside != "import":
+                self._owe_in_company(event.test)
             return
         if self._unchecked is not None:
             self._unchecked.note(event)

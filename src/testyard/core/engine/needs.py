@@ -67,7 +67,9 @@ def learn_needs(events: "ShardEvents", known: History) -> dict[str, Need]:
         last, used, old = tries[-1], readings.used.get(test), known.needs.get(test)
         # It may have failed for a port or a file that a peer held.
         is_lifted = not last.shared and last.outcome == "passed" and len(tries) > 1
-        was_hurt = test in events.set_aside or (is_lifted and _failed_shared(tries))
+        # One that fails alone too keeps its place, or it would escape a test that makes it fail.
+        is_excused = test in events.set_aside and last.outcome not in FAILURES
+        was_hurt = is_excused or (is_lifted and _failed_shared(tries))
         if not (used or old or was_hurt):
             continue
         need = old or Need()

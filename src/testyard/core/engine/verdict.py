@@ -374,6 +374,7 @@ def _result(stage: StagePlan, shard: Shard, events: ShardEvents, tries: list[Fin
     elif outcome is Outcome.SKIPPED and _has_lost_its_pass(stage, tries):
         outcome, reason = Outcome.NOT_RUN, f"passed, then skipped when it ran again: {reason}"
     is_as_told = outcome == told.outcome
+    spent = (one for one in (*tries, trial) if one and one is not last)
     return Result(
         id=last.test,
         stage=stage.name,
@@ -387,7 +388,7 @@ def _result(stage: StagePlan, shard: Shard, events: ShardEvents, tries: list[Fin
         output=tuple(events.output.get(last.test, ())),
         gpu_memory=events.peaks[last.test].mib * MIB if last.test in events.peaks else None,
         metrics=tuple(events.metrics[last.test].values()) if last.test in events.metrics else (),
-        retried=sum(one.seconds for one in (*tries, trial) if one and one is not last),
+        retried=sum(one.seconds / (one.shared or 1) for one in spent),
         tmp_path=events.kept.get(last.test),
         compiled=last.compiled,
         caveat=told.caveat if is_as_told else "",

@@ -39,7 +39,7 @@ def stage_lines(stage: StagePlan, entries: bool) -> Iterator[str]:
     facts = [f"pool {stage.pool.name}", *[stage.hardware] * bool(keys.gpus), stage.reason]
     facts += [f"{keys.nodes} nodes"] * (keys.nodes > 1)
     facts += ["one queue"] * stage.queued
-    facts += [f"processes {keys.processes}"] * (keys.processes != 1)
+    facts += [f"processes {keys.processes}, estimated as one"] * (keys.processes != 1)
     facts += [f"needs {', '.join(stage.needs)}"] * bool(stage.needs)
     yield f"{style(stage.name, bold=True)} ({'; '.join(filter(None, facts))})"
     width = max((len(shard.name) for shard in stage.shards), default=0)

@@ -18,7 +18,7 @@ from time import sleep
 from .. import crowding
 from ..events import Doubt, Finished, Writer
 from ..ids import file_of
-from ..job import ESTIMATES_FILE
+from ..job import ESTIMATES_FILE, FAILURES
 from ..task import Task
 
 _PAUSE, _PAUSES = 0.02, 100
@@ -96,6 +96,8 @@ class SharedResults:
             return "time", result.reason
         if has_metrics:
             return "metrics", "it records metrics"
+        if result.outcome not in FAILURES and (missed := self._missed_company(result.test)):
+            return "company", f"it failed before after {missed}, which was set aside"
         if result.outcome == "passed" and not (result.reruns or result.caveat):
             return "", ""
         if result.outcome != "failed" and crowding.is_skipped_for_size(result.reason):
@@ -107,6 +109,10 @@ class SharedResults:
         if cause := next(filter(None, map(self._hurt.get, leads)), None):
             return "company", f"{result.outcome} after {cause.test} was set aside"
         return "", ""
+
+    def _missed_company(self, test: str) -> str:
+        company, done = self._task.job.company_of(test), self._task.done
+        return next((one for one in company if one in self._hurt or done.get(one) == "not_run"), "")
 
     def _output_of(self, test: str) -> str:
         for _ in range(_PAUSES):
