@@ -237,17 +237,15 @@ AFTER_OTHERS = {
         assert not kept
     """,
     "beside_a_skip": """
-    kept = []
-    def test_before(): kept.append(1)
     def test_skips(): pytest.skip("needs 141 GB")
-    def test_after(): assert not kept
+    def test_after(): assert not is_shared()
     """,
 }
 WHOLE_FILES = 'processes = 2\nargs = ["-pxdist.plugin", "--dist=loadfile"]'
 
 
 @pytest.mark.parametrize("kind", AFTER_OTHERS)
-def test_a_failure_that_earlier_tests_cause_is_not_lifted_alone(project, gpu, kind):
+def test_a_failure_that_sharing_did_not_cause_is_not_lifted_alone(project, gpu, kind):
     project.config(STAGE + WHOLE_FILES)
     project.tests(HEAD + AFTER_OTHERS[kind])
     run = project.run()

@@ -84,7 +84,9 @@ class SharedResults:
             replace(result, seconds=seconds), doubt, reason, self._task.width
         )
         if doubt != "metrics" or result.detail:
-            self._hurt[result.test] = self._hurt[file_of(result.test)] = result
+            self._hurt[result.test] = result
+        if result.needs_company:  # A test that always skips for its size must excuse no failure.
+            self._hurt[file_of(result.test)] = result
         return result
 
     def _doubt(
