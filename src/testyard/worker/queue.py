@@ -18,10 +18,8 @@ import json
 import os
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
-
-# Bound now, since tests patch these.
 from fcntl import LOCK_EX, LOCK_NB, LOCK_UN, lockf
-from os import fstat, ftruncate, pread, write
+from functools import partial
 from pathlib import Path
 from time import CLOCK_MONOTONIC, clock_gettime
 from typing import Any
@@ -30,6 +28,7 @@ MAX_SLOTS = 1024  # of one job, over all its waves
 _LEAST_GAIN = 0.25  # in seconds. The tests of one file may lean on each other.
 _GAIN_PER_SETUP = 0.25  # A setup that is repeated costs GPU time too.
 _QUICK_SETUP = 1.0
+_LONGEST_WAIT = 20.0  # for a setup that is overdue
 _CHANGING_OVER = ""  # in place of a fixture
 _encode, _decode = json.JSONEncoder(separators=(",", ":")).encode, json.JSONDecoder().decode
 
@@ -91,6 +90,10 @@ class Queue:
 
     def __init__(self, folder: str, step: str, taker: Taker) -> None:
         self._file = os.open(path_of(folder, step), os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o644)
+        # Bound now, since tests patch these. pyfakefs does so even among a module's imports.
+        self._lockf, self._fstat = partial(lockf, self._file), partial(os.fstat, self._file)
+        self._write, self._pread = partial(os.write, self._file), partial(os.pread, self._file)
+        self._ftruncate = partial(os.ftruncate, self._file)
         self._taker, self._me = taker, taker.number
         self._offset = 0
         self.digest = ""  # of the collection with which it was filled
@@ -106,12 +109,12 @@ class Queue:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        lockf(self._file, LOCK_EX, 1, 0)
+        self._lockf(LOCK_EX, 1, 0)
         try:
             self._replay()
             yield
         finally:
-            lockf(self._file, LOCK_UN, 1, 0)
+            self._lockf(LOCK_UN, 1, 0)
 
     def fill(self, digest: str, groups: list[Group]) -> None:
         """Call it while the queue is `locked`, and only if it has no digest."""
@@ -120,7 +123,7 @@ class Queue:
     def join(self) -> None:
         """From now until this process ends, the others leave its group to it."""
         with self.locked(), contextlib.suppress(BlockingIOError, PermissionError):
-            lockf(self._file, LOCK_EX | LOCK_NB, 1, 1 + self._me)
+            self._lockf(LOCK_EX | LOCK_NB, 1, 1 + self._me)
 
     def own(self) -> list[str]:
         """All that this taker has claimed. For a supervisor, all that its shard has."""
@@ -146,7 +149,7 @@ class Queue:
         if any(self._suits(share, is_fresh=True) for share in self._untouched.values()):
             return False  # There is work for a fresh process.
         return any(
-            share.setting_up or _setup_of(share, set_up) < _QUICK_SETUP
+            _is_worth_waiting_for(share, set_up)
             for share in self._held.values()
             if self._suits(share, is_fresh=False)
         )
@@ -222,26 +225,26 @@ class Queue:
 
     def _is_alive(self, holder: int) -> bool:
         try:
-            lockf(self._file, LOCK_EX | LOCK_NB, 1, 1 + holder)
+            self._lockf(LOCK_EX | LOCK_NB, 1, 1 + holder)
         except (BlockingIOError, PermissionError):
             return True
-        lockf(self._file, LOCK_UN, 1, 1 + holder)
+        self._lockf(LOCK_UN, 1, 1 + holder)
         return False
 
     def _append(self, *entry: Any) -> None:
         line = _encode(entry).encode() + b"\n"
-        if write(self._file, line) != len(line):
+        if self._write(line) != len(line):
             raise OSError("no space left for the queue of tests")
         self._offset += len(line)
         self._apply(*entry)
 
     def _replay(self) -> None:
-        if not (size := fstat(self._file).st_size - self._offset):
+        if not (size := self._fstat().st_size - self._offset):
             return
-        *lines, torn = pread(self._file, size, self._offset).split(b"\n")
+        *lines, torn = self._pread(size, self._offset).split(b"\n")
         self._offset += size - len(torn)
         if torn:  # Its writer was killed, and so has not acted on it.
-            ftruncate(self._file, self._offset)
+            self._ftruncate(self._offset)
         for line in lines:
             self._apply(*_decode(line.decode()))
 
@@ -284,6 +287,15 @@ def opened(folder: str | None, step: str, taker: Taker) -> Iterator[Queue | None
         return
     with contextlib.closing(Queue(folder, step, taker)) as queue:
         yield queue
+
+
+def _is_worth_waiting_for(share: _Share, set_up: Container[str]) -> bool:
+    if not share.setting_up:
+        return _setup_of(share, set_up) < _QUICK_SETUP
+    # The setup may itself be waiting, for a lock that one of our session's fixtures holds.
+    fixture, since = share.setting_up
+    overdue = _now() - since - share.setups.get(fixture, 0)
+    return overdue < (_QUICK_SETUP if fixture in set_up else _LONGEST_WAIT)
 
 
 def _setup_of(share: _Share, set_up: Container[str]) -> float:
