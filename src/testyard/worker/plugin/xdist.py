@@ -6,14 +6,20 @@ one process stay in one. xdist itself is turned off.
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import os
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
 
 import pytest
 
 from ..ids import file_of
-from ..job import WORKER_VARIABLE
+from ..job import WORKER_VARIABLE, Peers
+from ..masking import is_installed
 from ..task import Task
 from . import Wrapper
 
@@ -45,10 +51,44 @@ class AsUnderXdist:
         if not self._peers:
             yield
             return
-        given = {"workerid": self._worker, "workercount": self._peers.count}
-        vars(session.config)["workerinput"] = {**given, "testrunuid": self._peers.uid}
-        yield
-        vars(session.config).pop("workerinput", None)
+        node = _Node(session.config, self._worker, self._peers)
+        # This process has done a controller's part of `pytest_configure`, so it goes on as one.
+        node.call("pytest_configure_node")
+        with node.as_worker():
+            yield
+        if node.workeroutput:  # Without any, a hook may look for what only a worker's hooks put in.
+            node.call("pytest_testnodedown", error=None)
+        # A loop that was cut short leaves its fixtures to `pytest_sessionfinish`.
+        state: Any = session._setupstate
+        state.teardown_exact = node.as_worker()(state.teardown_exact)
+
+
+class _Node:
+    """What a controller's hooks are given for a worker."""
+
+    def __init__(self, config: pytest.Config, worker: str, peers: Peers) -> None:
+        self.config = config
+        self.gateway = SimpleNamespace(id=worker)
+        given = {"workerid": worker, "workercount": peers.count, "testrunuid": peers.uid}
+        self.workerinput = {**given, "mainargv": sys.argv}
+        self.workeroutput: dict[str, object] = {}
+
+    def call(self, name: str, **arguments: object) -> None:
+        """Only the project's own hooks. Installed plugins know that xdist is turned off."""
+        if hook := getattr(self.config.hook, name, None):
+            hooks = hook.get_hookimpls()
+            installed = [one.plugin for one in hooks if is_installed(inspect.getfile(one.function))]
+            self.config.pluginmanager.subset_hook_caller(name, installed)(node=self, **arguments)
+
+    @contextlib.contextmanager
+    def as_worker(self) -> Iterator[None]:
+        shown = {"workerinput": self.workerinput, "workeroutput": self.workeroutput}
+        vars(self.config).update(shown)
+        try:
+            yield
+        finally:
+            for name in shown:
+                vars(self.config).pop(name, None)
 
 
 class _Fixtures:
