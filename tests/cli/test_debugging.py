@@ -134,3 +134,27 @@ def test_without_a_terminal_a_breakpoint_fails_its_test(project):
     run = project.run()
     assert list(run.outcomes.values()) == ["failed", "failed", "failed", "passed"]
     assert "needs a terminal" in run.tests["test_a.py::test_caught"]["reason"]
+
+
+def test_quit_stops_the_other_processes_of_its_shard(project, terminal):
+    project.config("[tests]\nprocesses = 2")
+    project.tests("def test_a():\n    while not noted('b'): time.sleep(0.02)\n    breakpoint()")
+    project.tests("def test_b(): hold('b')", "test_b.py")
+    user = terminal()
+    user.prompt()
+    user.type("q\n")
+    assert user.status() == 3
+
+
+def test_a_debugger_stays_open_when_another_process_of_its_shard_ends(project, terminal):
+    project.config("[tests]\nprocesses = 2")
+    project.tests("def test_a():\n    while not noted('b'): time.sleep(0.02)\n    breakpoint()")
+    project.tests("def test_b(): hold('b'); os._exit(1)", "test_b.py")
+    user = terminal("-x")
+    user.prompt()
+    project.release("b")
+    user.type("p time.sleep(4)\n")
+    assert user.prompt().split() == ["p", "time.sleep(4)", "None"]
+    user.type("c\n")
+    assert user.status() == 1
+    assert project("show", "--json").outcomes == {"test_a": "passed", "test_b": "crashed"}

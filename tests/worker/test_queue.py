@@ -301,3 +301,123 @@ def test_processes_goes_with_no_key_that_needs_one_process(project):
     assert answer.status == 2 and "testyard.toml:3" in answer.stderr
     project.config("[tests]\nprocesses = 2\n[[stage]]\nname = 's'\nverify = 'true'")
     assert project("plan").status == 0
+
+
+def test_x_stops_both_processes_and_no_test_runs_twice(project, two):
+    project.tests(MEETING + "    def test_fails(): meet(0); assert False\n    def test_1(): pass")
+    project.tests(
+        MEETING + "    def test_held(): meet(1); hold('b')\n    def test_2(): pass", "test_b.py"
+    )
+    project.write("pytest.ini", "[pytest]\naddopts = -p xdist.plugin --dist loadfile")
+    run = project.run(*two, "-x")
+    assert Counter(run.outcomes.values()) == {"failed": 1, "not_run": 3}
+    assert sorted(project.notes("calls")) == ["test_fails", "test_held"]
+
+
+def test_x_changes_nothing_if_all_pass(project, two):
+    project.tests("def test_1(): pass\ndef test_2(): pass")
+    assert project.run(*two, "-x").status == 0
+    assert sorted(project.notes("calls")) == ["test_1", "test_2"]
+
+
+def test_x_starts_no_test_after_a_collection_error(project, two):
+    project.tests("def test_1(): pass\ndef test_2(): pass")
+    project.tests("import nothing", "test_b.py")
+    assert (project.run(*two, "-x").status, project.notes("calls")) == (1, [])
+
+
+def test_an_option_of_one_process_gets_its_note(project, two):
+    project.tests("def test_1(): pass\ndef test_2(): pass")
+    assert "--log-file holds for each" in project.run(*two, "--", "--log-file=log").remarks
+
+
+def test_an_idle_process_does_not_sit_on_a_lock_that_another_needs(project, two):
+    lock = """
+import fcntl
+@pytest.fixture(scope="session", autouse=True)
+def database():
+    note("met")
+    while noted("met") < 2: time.sleep(0.01)
+    with open(os.path.join(os.environ["TRACE"], "lock"), "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+"""
+    project.write("conftest.py", PRELUDE + lock)
+    for name in "ab":
+        project.tests(f"def test_{name}1(): pass\ndef test_{name}2(): pass", f"test_{name}.py")
+    run = project.run(*two, "--timeout", "15s")
+    assert (Counter(run.outcomes.values()), "set aside" in run.remarks) == ({"passed": 4}, False)
+
+
+@pytest.mark.parametrize("plugins", ["", "-p xdist.plugin -p pytest_cov.plugin --cov=."])
+def test_a_conftest_and_its_fixtures_talk_as_a_controller_and_its_worker(project, plugins):
+    project.config("[tests]\nprocesses = 2\nrestart_after_leak = true")
+    project.write("pytest.ini", f"[pytest]\naddopts = {plugins}")
+    hooks = """
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node): node.workerinput["port"] = node.gateway.id
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node): note("reported", node.workeroutput["ran"])
+@pytest.fixture(scope="session")
+def port(pytestconfig):
+    yield pytestconfig.workerinput["port"]
+    note("closed", pytestconfig.workerinput["port"])
+"""
+    project.write("conftest.py", PRELUDE + hooks)
+    project.tests("""
+        pytestmark = pytest.mark.xdist_group("one")
+        def test_1(port, worker_id, pytestconfig):
+            assert port == worker_id
+            pytestconfig.workeroutput["ran"] = "test_1"
+            subprocess.Popen(["sleep", "60"])
+        def test_2(port): pass
+    """)
+    run = project.run()
+    assert (run.status, project.notes("reported"), len(project.notes("closed"))) == (
+        0,
+        ["test_1"],
+        2,
+    )
+
+
+def test_a_hang_that_was_set_aside_stands_with_its_company(project):
+    project.config("[tests]\nprocesses = 2")
+    project.tests("""
+        def test_spoils(): os.environ["SPOILT"] = "1"
+        @pytest.mark.timeout(2)
+        def test_victim(): note("began"); time.sleep(60 * ("SPOILT" in os.environ))
+    """)
+    project.tests("def test_busy():\n    while not noted('began'): time.sleep(0.02)", "test_b.py")
+    for _ in range(2):
+        assert project.run().outcomes["test_victim"] == "timed_out"
+
+
+def test_a_fake_file_system_does_not_reach_the_queue(project, two):
+    project.tests("""
+        import fcntl
+        @pytest.fixture
+        def fs(monkeypatch):
+            "As pyfakefs does, it also replaces what modules have imported by name."
+            real = (os.fstat, os.write, os.pread, fcntl.lockf)
+            for module in list(sys.modules.values()):
+                for name, value in list(getattr(module, "__dict__", {}).items()):
+                    if any(value is one for one in real):
+                        monkeypatch.setattr(module, name, None)
+        def test_1(fs): pass
+        def test_2(fs): pass
+    """)
+    assert project.run(*two).outcomes == {"test_1": "passed", "test_2": "passed"}
+
+
+def test_the_loop_of_a_conftest_doubles_no_test(project):
+    loop = """
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop(session):
+    for item in session.items: item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+    return True
+"""
+    project.write("conftest.py", COUNTING + loop)
+    project.tests("@pytest.mark.parametrize('n', range(4))\ndef test(n): pass")
+    run = project.run("-j", 2)
+    assert (len(run.outcomes), len(project.notes("calls"))) == (4, 4)
+    assert run.remarks.count("pytest_runtestloop") == 1 and "of conftest" in run.remarks

@@ -20,6 +20,7 @@ class Halt:
         self._maxfail = job.options.maxfail
         self._failures = folder.path / "failures"  # one empty file for each test
         self._quit = folder.path / "quit"
+        self._access, self._listdir = os.access, os.listdir  # Bound now, since tests patch `os`.
 
     def mark(self, failures: Iterable[str]) -> None:
         """Takes the tests whose failure no retry can lift."""
@@ -33,6 +34,6 @@ class Halt:
     @property
     def is_due(self) -> bool:
         with contextlib.suppress(FileNotFoundError):
-            if self._maxfail and len(os.listdir(self._failures)) >= self._maxfail:
+            if self._maxfail and len(self._listdir(self._failures)) >= self._maxfail:
                 return True
-        return self._quit.exists()
+        return self._access(self._quit, os.F_OK)

@@ -27,11 +27,11 @@ class Asides:
         self.rules = ev.WarningRules()
         self.seeds: set[tuple[str, str]] = set()
         self.deselecters: set[str] = set()
-        self.debuggers = 0  # that are open, or wait for the terminal
+        self.debuggers: set[int] = set()  # the slots in which one is open, or awaits the terminal
         self.was_debugged = False
-        self.has_quit = False
+        self.quitters: set[int] = set()  # the slots in which one was quit
 
-    def note(self, event: ev.Event) -> None:
+    def note(self, event: ev.Event, slot: int) -> None:
         match event:
             case ev.Warned():
                 self._note_warning(event)
@@ -41,12 +41,14 @@ class Asides:
                 self.seeds.add((event.plugin[:100], event.seed[:100]))
             case ev.Deselected() if len(self.deselecters) < _LISTED:
                 self.deselecters.add(event.by[:100])
-            case ev.Exited():  # perhaps with its debugger open
-                self.debuggers = 0
             case ev.Debugging():
                 self.was_debugged = True
-                self.has_quit |= event.state == "quit"
-                self.debuggers += (event.state == "began") - (event.state == "ended")
+                if event.state == "began":
+                    self.debuggers.add(slot)
+                elif event.state == "ended":
+                    self.debuggers.discard(slot)
+                else:
+                    self.quitters.add(slot)
 
     def _note_warning(self, event: ev.Warned) -> None:
         message = ev.clip(event.message, 2000)

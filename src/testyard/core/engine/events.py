@@ -134,6 +134,10 @@ class ShardEvents:
         """A test that is under way, if any is."""
         return next((slot.running for slot in self._slots.values() if slot.running), "")
 
+    @property
+    def busy_slots(self) -> set[int]:
+        return {number for number, slot in self._slots.items() if slot.running}
+
     def open(self, folder: Path, end: int | None = None) -> None:
         """Turn to the shard's next attempt."""
         self.keepers_lost.update(
@@ -228,6 +232,7 @@ class ShardEvents:
                 self.queued[event.step] = event.tests
             case ev.Exited():
                 slot.has_exited = True
+                self.asides.debuggers.discard(number)  # It may have died with one open.
             case ev.Loaded():
                 self.has_had_children |= event.has_children
                 self.has_hidden_files |= event.has_hidden
@@ -308,7 +313,7 @@ class ShardEvents:
             case ev.Ended():
                 self.ended = event
             case _:
-                self.asides.note(event)
+                self.asides.note(event, number)
 
     def _begin_sequence(self, slot: _Slot) -> None:
         slot.sequence, slot.has_exited = [], False

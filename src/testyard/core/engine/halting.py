@@ -17,7 +17,7 @@ from testyard.worker.job import FAILURES, Retries
 
 def why_halted(plan: Plan, shard_events: EventsByShard) -> str:
     """Empty while the run may go on."""
-    if any(events.asides.has_quit for events in shard_events.values()):
+    if any(events.asides.quitters for events in shard_events.values()):
         return "the debugger was quit"
     if not (maxfail := plan.request.maxfail):
         return ""
@@ -33,7 +33,7 @@ def why_halted(plan: Plan, shard_events: EventsByShard) -> str:
 
 def halts_by_itself(plan: Plan, stage: StagePlan, events: ShardEvents) -> bool:
     failures = sum(1 for _ in _final_failures(stage, events))
-    return events.asides.has_quit or 0 < plan.request.maxfail <= failures
+    return bool(events.asides.quitters) or 0 < plan.request.maxfail <= failures
 
 
 def _final_failures(stage: StagePlan, events: ShardEvents) -> Iterator[str]:

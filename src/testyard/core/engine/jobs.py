@@ -191,7 +191,7 @@ def options_of(plan: Plan, stage: StagePlan) -> jobs.RunOptions:
         maxfail=0 if stage.config.allow_failure else request.maxfail,
         last_failed=request.last_failed is not None,
         processes=bool(request.slots) and executor_of(stage.pool).is_local,
-        is_shared=len(stage.shards) > 1,
+        is_shared=len(stage.shards) > 1 or stage.config.processes != 1,
         streams=request.display.streams,
         may_debug=can_debug(stage),
     )

@@ -154,13 +154,13 @@ class RunState:
         events = shard.events
         if self.cancelled or not shard.is_launched:
             return False
-        if events.asides.debuggers > 0:
+        if events.asides.debuggers:
             return True
         if not halts_by_itself(self.run.plan, shard.stage, events):
             return False
         shard.halted_at = shard.halted_at or time.monotonic()
-        is_overdue = events.running and time.monotonic() - shard.halted_at > _HALT_GRACE
-        return events.asides.has_quit or not is_overdue
+        is_overdue = time.monotonic() - shard.halted_at > _HALT_GRACE
+        return not is_overdue or events.busy_slots <= events.asides.quitters
 
     def awaited(self, stage: StagePlan, stops: dict[str, str]) -> str | None:
         """A stage that this one must still wait for."""

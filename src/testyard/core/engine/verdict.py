@@ -184,7 +184,8 @@ def _never_taken(stage: StagePlan, shard_events: EventsByShard, stops: Stops) ->
     own = [shard_events[shard.name] for shard in stage.shards]
     stop = next((stops[shard.name].reason for shard in stage.shards if shard.name in stops), "")
     for test in left_in_queue(stage, own):
-        if test != EVERYTHING and not any(test in events.tries for events in own):
+        tried = (events.tries[test] for events in own if test in events.tries)
+        if test != EVERYTHING and not any(map(_is_news, tried)):
             yield Result(test, stage.name, Outcome.NOT_RUN, reason=stop or "no shard took it")
 
 

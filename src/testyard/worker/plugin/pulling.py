@@ -17,6 +17,7 @@ from typing import Any
 import pytest
 
 from ..events import Finished, Problem, Queued, Took, Writer, clip
+from ..halt import Halt
 from ..job import ESTIMATES_FILE
 from ..queue import Group, Queue
 from ..task import Task
@@ -30,6 +31,15 @@ _PAUSE = 0.03
 _PAUSES_BETWEEN_SIGNS = 10
 
 
+class _Loop:
+    def __init__(self, run: Callable[[pytest.Session], bool | None]) -> None:
+        self._run = run
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
+        return self._run(session)
+
+
 class Puller:
     """`selector` calls `join`, `take_first` and `begin`, in that order."""
 
@@ -39,6 +49,7 @@ class Puller:
         self._step = task.step.name
         self._queue = Queue(task.queue, self._step, task.taker)
         self._events = events
+        self._halt = Halt(task.job, task.attempt)
         self._has_joined = False
         self._taken: list[str] = []  # before the loop
         self._items: Mapping[str, pytest.Item] = {}
@@ -131,10 +142,24 @@ class Puller:
         if self._choose and self._getpid() == self._pid:
             self._queue.note_setup(fixture, has_ended)
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> Wrapper:
+        """Another loop would run every test in every process. The latest plugin is asked first."""
+        yield
+        for one in session.config.hook.pytest_runtestloop.get_hookimpls():
+            module = getattr(one.function, "__module__", "")
+            is_wrapper = one.hookwrapper or getattr(one, "wrapper", False)
+            if not (is_wrapper or module.startswith(("_pytest.", f"{__package__}."))):
+                message = f"pytest_runtestloop of {module} is not called, as under pytest-xdist"
+                fix = "A stage with `shards`, and without `processes`, calls it."
+                self._events.write(Problem("note", message, fix))
+        session.config.pluginmanager.register(_Loop(self._loop))
+
+    def _loop(self, session: pytest.Session) -> bool | None:
         if session.config.option.collectonly:
             return None
+        if self._halt.is_due:
+            return True
         state: Any = session._setupstate
         tear_down, last = state.teardown_exact, ""
         state.teardown_exact = lambda nextitem: tear_down(self._to_keep(session, nextitem))
@@ -189,6 +214,8 @@ class Puller:
         pauses = 0
         while not self._pull() and self.may_go_on:
             sleep(_PAUSE)
+            if self._halt.is_due:
+                self._choose = None
             if not (pauses := pauses + 1) % _PAUSES_BETWEEN_SIGNS:
                 self._events.write(Took(self._step, []))  # or we would seem to hang
         while self._settled:

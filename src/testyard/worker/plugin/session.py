@@ -84,7 +84,7 @@ def run(task: Task, events: Writer, secrets: Secrets) -> int:
     limits = _RelaxedCollector(), _RecordLimit(), _CacheFilter(namer.mask)
     plugins = [options, selector, reporter.clock, reporter, *limits, ending]
     plugins += [Asides(task, events), Debugger(task, reporter, events)]
-    plugins += [Stopper(task, reporter)] if task.job.options.maxfail else []
+    plugins += [Stopper(task, reporter)] if task.job.options.maxfail or task.slot else []
     plugins += [RankPlace(events)] if task.ranks > 1 else []
     plugins += filter(None, [AsUnderXdist(task), selector.puller])
     plugins.append(Outputs(task, namer, selector, events))

@@ -1,7 +1,7 @@
 """Ends a pytest between two tests once `halt` says so.
 
-`session` registers it under `-x`, and `debugger` when a debugger opens, so that a plain run pays
-nothing. pytest's own `-x` cannot serve, since it knows nothing of retries or of other processes.
+`session` registers it under `-x` and in slots, and `debugger` when a debugger opens, so that a
+plain run pays nothing. pytest's own `-x` knows nothing of retries or of other processes.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ class MarkingWriter(ev.Writer):
     """Marks each final failure before it reports it, so that the other ranks see it in time."""
 
     def __init__(self, task: Task) -> None:
-        super().__init__(task.stream(task.rank))
+        super().__init__(task.stream(task.rank), task.slot)
         self._halt = Halt(task.job, task.attempt)
         self._retries = task.job.retries
         self._retried = set(task.retry)
