@@ -81,7 +81,13 @@ ROWS = [
         owner="Lightning-AI",
         commit="dab033394560ab3ce05e3d14c13f32e4cde6b351",
         paths=files("tests/unittests/bases", "aggregation collections composition hashing metric"),
-        args=("-p", "pytest_cov", "-p", "pytest_doctestplus", "--cov=torchmetrics"),
+        # Its own settings for coverage are ones that coverage.py refuses.
+        args=(
+            "-ppytest_cov",
+            "-ppytest_doctestplus",
+            "--cov=torchmetrics",
+            "--cov-config=/dev/null",
+        ),
     ),
     Row(
         "models",

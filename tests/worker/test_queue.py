@@ -66,6 +66,17 @@ def test_an_idle_process_takes_over_tests_that_history_took_for_quick(project, t
     assert project.run(*two).outcomes == {"test[0]": "passed", "test[1]": "passed"}
 
 
+def test_untimed_files_that_share_no_setup_keep_pytests_order(project):
+    project.write("conftest.py", PRELUDE + 'def pytest_runtest_call(item): note("in", item.name)')
+    for size, name in enumerate("abcd", 1):
+        tests = "".join(f"\n    def test_{name}{n}(self): meet()" for n in range(size))
+        meet = 'def meet():\n    while noted("in") < 2: time.sleep(0.01)\n'
+        source = f"import unittest\n{meet}class Test(unittest.TestCase):{tests}"
+        project.tests(source, f"test_{name}.py")
+    assert project.run("-j", 2).status == 0
+    assert sorted(project.notes("in")[:2]) == ["test_a0", "test_b0"]
+
+
 def test_the_longest_go_first_and_a_session_fixture_keeps_its_tests_together(project):
     project.write(
         "conftest.py",

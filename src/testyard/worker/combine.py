@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import io
 import json
 import os
@@ -43,6 +44,7 @@ def main(folder: str) -> int:
     if coverage.version_info < (7,):
         return NO_COVERAGE
     warnings.simplefilter("ignore")
+    gc.set_threshold(50_000)  # Parsing the sources makes many objects and few cycles.
     request = json.loads(Path(folder, "request.json").read_text())
     answers: dict[str, dict[str, Any]] = {}
     written: set[str] = set()

@@ -127,7 +127,8 @@ class Grouping:
             for (_, node, _), count in users.items()
         )
         if not self._mean:
-            return len(tests) + guessed
+            # One that can be parted for nothing need not start early, and keeps pytest's order.
+            return len(tests) + guessed if guessed or len(tests) > len(group.units) else 0
         return sum(group.seconds) + sum(group.setups.values()) + guessed * self._mean
 
 
@@ -154,7 +155,7 @@ def _declared(item: pytest.Item) -> list[tuple[str, Any, int | None]]:
     indices = item.callspec.indices if hasattr(item, "callspec") else {}
     found = []
     for name, (*_, fixture) in definitions.items():
-        if fixture.scope == "function":
+        if fixture.scope == "function" or _is_empty_class_setup(name, item):
             continue
         kind: Any = {"class": pytest.Class, "module": pytest.Module}.get(fixture.scope)
         node = item.getparent(kind) if kind else None
@@ -163,3 +164,11 @@ def _declared(item: pytest.Item) -> list[tuple[str, Any, int | None]]:
         if node or name in indices or not is_installed(file):
             found.append((name, node, indices.get(name)))
     return found
+
+
+def _is_empty_class_setup(fixture: str, item: pytest.Item) -> bool:
+    """pytest gives each class of unittest's a fixture, whether it has a `setUpClass` or not."""
+    if not fixture.lstrip("_").startswith("unittest_setUpClass_fixture"):
+        return False
+    setup = getattr(getattr(item, "cls", None), "setUpClass", None)
+    return getattr(setup, "__module__", "") == "unittest.case"
