@@ -15,6 +15,7 @@ def test_late_doubled_and_lost_events(yard, host, github):
     hosted, hooks = host(files()), github.webhooks
     yard.configure(hosted).start()
     pull = Pull(hosted, {"a.py": "reviewed"}, user=STRANGER)
+    pull.ask("/bot --help", "/bot run")  # Until it has seen the base, the server doubts that too.
     hooks.paused = True
     pull.say(f"/ok to test {pull.head[:7]}")
     pull.say('/bot skip --comment "looks harmless"')
@@ -23,7 +24,7 @@ def test_late_doubled_and_lost_events(yard, host, github):
     for delivery in (*late[::-1], *late, hooks.deliveries[-1]):
         assert hooks.deliver(delivery) == 202
     pull.reply("may have been pushed after")
-    assert "is not this pull request's head" in pull.replies()[0]
+    assert "is not this pull request's head" in pull.replies()[1]
     assert not yard.jobs() and pull.states() == []
 
     github.advance(5)
@@ -35,7 +36,7 @@ def test_late_doubled_and_lost_events(yard, host, github):
     for _ in range(2):
         hooks.deliver(hooks.deliveries[-1])
     pull.reply("Run 1 passed")
-    assert pull.gate("success") and len(pull.replies()) == 3 and len(yard.jobs()) == 1
+    assert pull.gate("success") and len(pull.replies()) == 4 and len(yard.jobs()) == 1
 
     # A skip that was meant for a harmless head does not pass an earlier one that comes back.
     earlier = pull.push({"a.py": "harmful"})
@@ -48,7 +49,7 @@ def test_late_doubled_and_lost_events(yard, host, github):
     skip = hooks.deliveries[-1]
     hosted._publish("change", earlier, STRANGER)
     hooks.deliver(skip)
-    wait_for(lambda: len(pull.replies()) == 4)
+    wait_for(lambda: len(pull.replies()) == 5)
     assert "may have been pushed after" in pull.replies()[-1] and pull.states(earlier) == []
     pull.head = earlier
     hooks.paused = False
