@@ -1,6 +1,7 @@
 """Processes that pull from one queue: the shards of `-j`, and the slots of `processes`."""
 
 import os
+import shutil
 import signal
 from collections import Counter
 
@@ -75,6 +76,13 @@ def test_untimed_files_that_share_no_setup_keep_pytests_order(project):
         project.tests(source, f"test_{name}.py")
     assert project.run("-j", 2).status == 0
     assert sorted(project.notes("in")[:2]) == ["test_a0", "test_b0"]
+
+
+def test_a_queue_leaves_a_state_folder_that_can_be_copied(project, tmp_path):
+    project.tests("def test_1(): pass\ndef test_2(): pass")
+    assert project.run("-j", 2).status == 0
+    copy = shutil.copytree(project.root / ".testyard", tmp_path / "copy")
+    assert list(copy.rglob("*.begun"))
 
 
 def test_the_longest_go_first_and_a_session_fixture_keeps_its_tests_together(project):

@@ -79,10 +79,12 @@ def path_of(folder: str, step: str) -> Path:
 
 def begin(folder: str, step: str, taker: Taker) -> bool:
     """Whether the taker is the first to begin the step, now or in an earlier attempt."""
-    mark = path_of(folder, step).with_suffix(".begun")
-    with contextlib.suppress(FileExistsError):
-        mark.symlink_to(str(taker.number))
-    return os.readlink(mark) == str(taker.number)
+    with path_of(folder, step).with_suffix(".begun").open("a+") as mark:
+        lockf(mark, LOCK_EX)
+        mark.seek(0)
+        if not (first := mark.read()):
+            mark.write(first := str(taker.number))
+    return first == str(taker.number)
 
 
 class Queue:
