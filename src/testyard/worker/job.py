@@ -22,6 +22,7 @@ FAILURES = ("failed", "crashed", "timed_out")
 SHELL = ("bash", "-e", "-o", "pipefail", "-c")
 LIST_FILE, OUTPUT_DIR = "list.txt", "output"  # in the attempt's folder
 ESTIMATES_FILE = "estimates.json"  # there too, for a job whose processes pull from a queue
+PYTHON_START = 0.5  # seconds before pytest begins to collect
 WORKER_VARIABLE = "PYTEST_XDIST_WORKER"
 VERIFY = "(verify)"  # the id under which a stage's `verify` is reported
 _NARROWING = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS")

@@ -14,12 +14,19 @@ from . import events as ev
 from .dispatcher import Stopped, TaskDispatcher
 from .endings import describe_abort
 from .halt import Halt
-from .job import CommandStep, ImageStep, PytestStep, ServingStep, Step, narrowing_variables
+from .job import (
+    PYTHON_START,
+    CommandStep,
+    ImageStep,
+    PytestStep,
+    ServingStep,
+    Step,
+    narrowing_variables,
+)
 from .queue import Queue, opened
 from .task import Task, worker_command
 
 _Kind = TypeVar("_Kind", bound=Step)
-_PYTHON_START = 0.5  # seconds before pytest begins to collect
 
 
 class StepRunner(ABC, Generic[_Kind]):
@@ -98,7 +105,7 @@ class PytestRunner(StepRunner[PytestStep]):
         progress = self._progress
         if not queue:
             return not progress.is_through(self.step)
-        start = progress.collected.seconds + _PYTHON_START if progress.collected else 0
+        start = progress.collected.seconds + PYTHON_START if progress.collected else 0
         return any(test not in progress.latest for test in queue.own()) or queue.has_work(start)
 
     def narrowed_by(self) -> list[str]:

@@ -278,9 +278,7 @@ def learn(stage: StagePlan, shard_events: EventsByShard, known: History) -> Hist
         key = job_key(stage.name)
         changes.startups[key] = known.startups.get(key, Timing()).with_sample(min(overheads))
     for at, step in enumerate(stage.steps):
-        sharing = [
-            shard_events[shard.name] for shard in stage.shards if stage.queued or at in shard.steps
-        ]
+        sharing = [shard_events[one.name] for one in stage.shards if at in stage.steps_of(one)]
         found = [one.collections[step.name] for one in sharing if step.name in one.collections]
         if isinstance(step, PytestStep) and found:
             key = startup_key(stage.name, step.name)

@@ -228,9 +228,7 @@ def _joined(gravest: Result, of_shards: list[Result]) -> Result:
 
 def _collection_faults(stage: StagePlan, shard_events: EventsByShard) -> Iterator[Remark]:
     for at, step in enumerate(stage.steps):
-        sharing = [
-            shard_events[shard.name] for shard in stage.shards if stage.queued or at in shard.steps
-        ]
+        sharing = [shard_events[one.name] for one in stage.shards if at in stage.steps_of(one)]
         if not isinstance(step, PytestStep) or not sharing:
             continue
         collections = [

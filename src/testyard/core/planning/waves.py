@@ -13,12 +13,12 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from testyard.core.model.history import History, Need, Room, Timing
+from testyard.worker.job import PYTHON_START
 
 WIDEST = 16  # processes take turns on a GPU, so more would only wait
 _MOST_PROCESSES = 256
 _FILLED = 0.85  # of the GPU's and the host's memory
 _FRAGMENTATION = 1.25  # what torch reserves, for each byte of tensors
-_PYTHON_START = 0.5  # seconds
 _HOST_MIB_EACH = 2048  # for a process of which nothing is known
 _LEAST_GAIN = 0.9  # a wave must bring its tests' time down to this
 
@@ -55,7 +55,7 @@ class _Load:
 
 def plan_waves(tests: Iterable[str], history: History, room: Room, collecting: float) -> Waves:
     """Each process costs `collecting` seconds, and a little more, before its first test."""
-    start = collecting + _PYTHON_START
+    start = collecting + PYTHON_START
     loads: dict[int, _Load] = defaultdict(_Load)  # by the widest wave that its tests fit
     for test in tests:
         timing, need = history.tests.get(test, Timing()), history.needs.get(test)
