@@ -12,7 +12,7 @@ from testyard.core.model.units import MIB, count, format_size
 from testyard.fit.assessment import Gpus, gpus_in
 from testyard.fit.requirements import Requirements
 from testyard.worker.ids import scopes_of
-from testyard.worker.job import PytestStep, Step
+from testyard.worker.job import Step, SuiteStep
 
 _FULL = 0.85  # serving engines take nine tenths of a card unless told otherwise
 _SAME_SHARE = 0.05
@@ -98,7 +98,7 @@ class Measurements:
 
 
 def _runs(step: Step, test: str) -> bool:
-    if not isinstance(step, PytestStep):
+    if not isinstance(step, SuiteStep):
         return step.name == test
     suite = step.suite
     scopes = set(scopes_of(test))

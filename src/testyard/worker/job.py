@@ -95,14 +95,26 @@ class Step:
     reports_tests: ClassVar[bool] = False
 
 
+class SuiteStep(Step):
+    """A step with many tests. Each shard lists them all, and runs those that it owns."""
+
+    import_timeout: float
+    suite: Suite
+    reports_tests: ClassVar[bool] = True
+
+    def with_suite(self, **changes: Any) -> Step:
+        step: Any = self  # Each subclass is a dataclass.
+        changed: Step = replace(step, suite=replace(self.suite, **changes))
+        return changed
+
+
 @dataclass(frozen=True)
-class PytestStep(Step):
+class PytestStep(SuiteStep):
     name: str
     timeout: float  # for each test
     import_timeout: float
     suite: Suite
     kind: str = "pytest"
-    reports_tests: ClassVar[bool] = True
 
 
 @dataclass(frozen=True)
@@ -337,11 +349,11 @@ def _located(job: Job, folder: str) -> Job:
         return path if os.path.isabs(path) else os.path.normpath(os.path.join(folder, path))
 
     def with_paths(step: Step) -> Step:
-        if not isinstance(step, PytestStep):
+        if not isinstance(step, SuiteStep):
             return step
         args = (arg.replace("{list_file}", absolute(LIST_FILE)) for arg in step.suite.args)
         args = (arg.replace("{output_dir}", absolute(OUTPUT_DIR)) for arg in args)
-        return replace(step, suite=replace(step.suite, args=tuple(args)))
+        return step.with_suite(args=tuple(args))
 
     output = job.output_dir and absolute(job.output_dir)
     return replace(

@@ -50,7 +50,7 @@ from testyard.core.store.runs import Runs
 from testyard.core.workspace.snapshot import TestedFiles
 from testyard.worker.crowding import OUT_OF_GPU_MEMORY
 from testyard.worker.events import Finished
-from testyard.worker.job import FAILURES, VERIFY, PytestStep
+from testyard.worker.job import FAILURES, VERIFY, SuiteStep
 
 
 def save_ending(
@@ -280,7 +280,7 @@ def learn(stage: StagePlan, shard_events: EventsByShard, known: History) -> Hist
     for at, step in enumerate(stage.steps):
         sharing = [shard_events[one.name] for one in stage.shards if at in stage.steps_of(one)]
         found = [one.collections[step.name] for one in sharing if step.name in one.collections]
-        if isinstance(step, PytestStep) and found:
+        if isinstance(step, SuiteStep) and found:
             key = startup_key(stage.name, step.name)
             started = [one.seconds for one in found if one.seconds]  # and was not reused
             if started and not (key in known.startups and any(one.width for one in sharing)):

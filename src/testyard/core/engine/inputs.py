@@ -32,7 +32,7 @@ from testyard.core.workspace.tree import (
     stamp_of_all,
 )
 from testyard.worker import gpus, packages
-from testyard.worker.job import PytestStep, Unavailable
+from testyard.worker.job import SuiteStep, Unavailable
 from testyard.worker.launch import find_runtime, image_id
 
 # They add to pytest's arguments, or decide what is imported.
@@ -77,7 +77,7 @@ class Inputs:
         args += [f"--seed={request.seed}"] if request.seed else []
         is_here = has_real_gpus(stage) and executor_of(stage.pool).is_local
         hardware = (stage.pool, stage.devices, self._drivers if is_here else None)
-        first_cwd = [step.suite.cwd for step in stage.steps[:1] if isinstance(step, PytestStep)]
+        first_cwd = [step.suite.cwd for step in stage.steps[:1] if isinstance(step, SuiteStep)]
         where = (self._run.snapshot is None, first_cwd)
         variables = [os.environ.get(name) for name in _VARIABLES]
         outside = (variables, self._compiled_in_place(stage))
@@ -174,7 +174,7 @@ class Inputs:
 
     def _python_path(self, stage: StagePlan) -> Iterator[str]:
         entries = stage.config.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
-        places = {step.suite.cwd if isinstance(step, PytestStep) else "." for step in stage.steps}
+        places = {step.suite.cwd if isinstance(step, SuiteStep) else "." for step in stage.steps}
         for entry in filter(None, entries.split(os.pathsep)):
             if os.path.isabs(entry) or not self._run.snapshot:  # or else it lies in the copy
                 yield from (str(self._run.root / place / entry) for place in sorted(places))

@@ -32,7 +32,7 @@ from testyard.core.store.database import Database
 from testyard.core.store.schema import passed_tests
 from testyard.core.workspace.snapshot import TestedFiles
 from testyard.worker.ids import EVERYTHING, file_of, narrowest_of, scopes_of
-from testyard.worker.job import PytestStep, Suite
+from testyard.worker.job import Suite, SuiteStep
 
 _VERSIONS_KEPT = 4  # of a file, for those who switch between branches
 _BRANCHES_KEPT = 10
@@ -82,7 +82,7 @@ class LostTests:
             before = msgspec.json.encode(passes, order="sorted")
             results = {one.id: one for one in self._reports[stage.name].results}
             lost: dict[str, str] = {}
-            for step in (one for one in stage.steps if isinstance(one, PytestStep)):
+            for step in (one for one in stage.steps if isinstance(one, SuiteStep)):
                 lost |= self._settle_step(stage, step, results, passes)
             if msgspec.json.encode(passes, order="sorted") != before:
                 _save_passes(connection, key, passes)
@@ -91,7 +91,7 @@ class LostTests:
         return remarks
 
     def _settle_step(
-        self, stage: StagePlan, step: PytestStep, results: Mapping[str, Result], passes: _Passes
+        self, stage: StagePlan, step: SuiteStep, results: Mapping[str, Result], passes: _Passes
     ) -> dict[str, str]:
         """The lost tests, each with the reason."""
         files = passes.get(step.name, {})

@@ -4,7 +4,6 @@ Under `-j` the shards of a local stage pull from one queue, and with `processes`
 of one job. The queue itself is the worker's. The reconciler asks here before it writes a job.
 """
 
-import dataclasses
 import hashlib
 import shutil
 import tempfile
@@ -28,7 +27,7 @@ from testyard.core.store.database import Database
 from testyard.core.store.history import load_history
 from testyard.worker.folder import AttemptFolder
 from testyard.worker.ids import EVERYTHING
-from testyard.worker.job import Peers, PytestStep, Step
+from testyard.worker.job import Peers, Step, SuiteStep
 from testyard.worker.node import capacity
 
 # The fields of history that a queue goes by, and those that waves do.
@@ -98,7 +97,7 @@ def _has_real_gpus(stage: StagePlan) -> bool:
 def _admitted(stage: StagePlan, history: History) -> dict[str, int]:
     """Each shard pays for each wave's starts."""
     tests, collecting = set[str](), 0.0
-    for step in (one for one in stage.steps if isinstance(one, PytestStep)):
+    for step in (one for one in stage.steps if isinstance(one, SuiteStep)):
         keys = (collection_key(step.suite, scope) for scope in step.suite.scopes or [EVERYTHING])
         found = [history.members.get(key, ()) for key in keys]
         tests.update(*found)
@@ -129,10 +128,9 @@ def steps_to_pull(stage: StagePlan, shard: Shard, suspects: Collection[str]) -> 
 
 
 def _owned_by(step: Step, shard: Shard) -> Step:
-    if not isinstance(step, PytestStep):
+    if not isinstance(step, SuiteStep):
         return step
-    suite = dataclasses.replace(step.suite, owners={EVERYTHING: (shard.index,)})
-    return dataclasses.replace(step, suite=suite)
+    return step.with_suite(owners={EVERYTHING: (shard.index,)})
 
 
 def is_drained(shards: list[ShardState]) -> bool:

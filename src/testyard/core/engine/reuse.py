@@ -40,7 +40,7 @@ from testyard.core.store.schema import runs, stage_inputs
 from testyard.worker import events as ev
 from testyard.worker import ids
 from testyard.worker.image import archive_name
-from testyard.worker.job import FORMAT, VERIFY, PytestStep, Step, Suite
+from testyard.worker.job import FORMAT, VERIFY, Step, Suite, SuiteStep
 from testyard.worker.launch import find_runtime, image_id
 
 _RECORDS_READ = 20
@@ -300,7 +300,7 @@ class Reuser:
             found = [by_step[step.name] for by_step in collected if step.name in by_step]
             tests = [test for one in found for test in one.tests]
             is_complete = found and len(tests) == found[0].total
-            if isinstance(step, PytestStep) and is_complete and not any(c.missing for c in found):
+            if isinstance(step, SuiteStep) and is_complete and not any(c.missing for c in found):
                 collections[_suite_key(step.suite)] = {t: waivers.get(t) for t in tests}
                 groups[_suite_key(step.suite)] = found[0].groups
         is_remote = not executor_of(stage.pool).is_local  # or else the driver is among the inputs
@@ -359,7 +359,7 @@ def _replay(
 ) -> Iterator[ev.Event | None]:
     """The events that a shard would report, with None for each thing that it must really do."""
     own: dict[str, str | None] = {step.name: None}
-    if isinstance(step, PytestStep):
+    if isinstance(step, SuiteStep):
         if not (tests := known.collections.get(_suite_key(step.suite))):
             yield None
             return
@@ -374,7 +374,7 @@ def _replay(
     for test, waiver in own.items():
         if waiver is not None:
             yield ev.Finished(test, "waived", reason=waiver)
-        elif isinstance(step, PytestStep) and (reason := step.suite.unfit_reason(test)):
+        elif isinstance(step, SuiteStep) and (reason := step.suite.unfit_reason(test)):
             yield ev.Finished(test, "unfit", reason=reason)
         else:
             yield ev.reused(test, passed[test]) if test in passed else None

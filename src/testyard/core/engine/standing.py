@@ -37,7 +37,7 @@ from testyard.core.store.results import decode_details
 from testyard.core.store.runs import Runs, usable_by
 from testyard.core.store.schema import results, runs, standing_failures, tests
 from testyard.worker.ids import EVERYTHING, narrowest_of, reach_of, scopes_of
-from testyard.worker.job import FAILURES, PytestStep, Step, Suspect
+from testyard.worker.job import FAILURES, Step, SuiteStep, Suspect
 
 _PRE_MERGE = (Purpose.PULL_REQUEST, Purpose.MERGE_GROUP)
 _RUNS_READ = 5  # the very last may have been stopped before it got to the failure
@@ -153,7 +153,7 @@ def suspects_of(plan: Plan, failures: Mapping[str, Collection[str]]) -> dict[str
 
 def holds(step: Step, shard: int, test: str) -> bool:
     """Whether the shard's part of the step may include the test."""
-    if not isinstance(step, PytestStep):
+    if not isinstance(step, SuiteStep):
         return step.name == test
     suite = step.suite
     # A command line's paths stand among its arguments.

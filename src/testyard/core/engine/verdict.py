@@ -26,7 +26,7 @@ from testyard.core.model.results import (
 from testyard.core.model.units import MIB, count
 from testyard.worker.events import Finished
 from testyard.worker.ids import EVERYTHING, is_within
-from testyard.worker.job import FAILURES, VERIFY, PytestStep
+from testyard.worker.job import FAILURES, VERIFY, SuiteStep
 
 _LEFT_OUT = (Outcome.WAIVED, Outcome.UNFIT)
 # When two steps or shards report one test, the later of these wins.
@@ -229,7 +229,7 @@ def _joined(gravest: Result, of_shards: list[Result]) -> Result:
 def _collection_faults(stage: StagePlan, shard_events: EventsByShard) -> Iterator[Remark]:
     for at, step in enumerate(stage.steps):
         sharing = [shard_events[one.name] for one in stage.shards if at in stage.steps_of(one)]
-        if not isinstance(step, PytestStep) or not sharing:
+        if not isinstance(step, SuiteStep) or not sharing:
             continue
         collections = [
             one.collections[step.name] for one in sharing if step.name in one.collections

@@ -15,7 +15,7 @@ from testyard.core.model.request import Request
 from testyard.core.model.results import Outcome, Remark, Report, Severity
 from testyard.core.model.stage import Pool, Stage, as_id, hardware_of, in_project
 from testyard.worker.ids import covers, is_within, may_cover_part
-from testyard.worker.job import STEP_KINDS, Launcher, PytestStep, ServingStep, Step, Suite
+from testyard.worker.job import STEP_KINDS, Launcher, ServingStep, Step, Suite, SuiteStep
 from testyard.worker.serving.spec import Serving
 
 
@@ -91,8 +91,7 @@ class StagePlan(Struct, frozen=True, kw_only=True):
 
     @property
     def suites(self) -> list[Suite]:
-        """Of its pytest steps."""
-        return [step.suite for step in self.steps if isinstance(step, PytestStep)]
+        return [step.suite for step in self.steps if isinstance(step, SuiteStep)]
 
     @property
     def unfit_inside(self) -> dict[str, str]:

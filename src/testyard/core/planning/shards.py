@@ -4,7 +4,6 @@ The planner hands it the drafts from `steps.py`. It estimates from history what 
 `balance.py` shares the tests out.
 """
 
-import dataclasses
 import itertools
 import math
 from collections import Counter, defaultdict
@@ -18,7 +17,7 @@ from testyard.core.model.stage import Stage
 from testyard.core.planning.balance import Load, Unit, balance, common_setup
 from testyard.core.planning.steps import Draft
 from testyard.worker.ids import EVERYTHING, file_of, narrowest_of, scopes_of
-from testyard.worker.job import PytestStep, ServingStep, Step, Suite
+from testyard.worker.job import ServingStep, Step, Suite, SuiteStep
 
 _UNKNOWN = Timing()
 _JOB = "job"
@@ -285,7 +284,7 @@ def _enough(units: list[Unit], shards: int) -> list[Unit]:
 
 def _owned(step: Step, placed: list[tuple[Unit, int]], loads: list[Load]) -> Step:
     """Own by file where that says the same, so that a new test joins the tests beside it."""
-    if not isinstance(step, PytestStep):
+    if not isinstance(step, SuiteStep):
         return step
     members = sorted({index for _, index in placed})
     owners: dict[str, tuple[int, ...]] = {
@@ -303,4 +302,4 @@ def _owned(step: Step, placed: list[tuple[Unit, int]], loads: list[Load]) -> Ste
         for scope in sorted(wanted, key=lambda scope: (scope != EVERYTHING, len(scope))):
             if owners[narrowest_of(scope, owners) or EVERYTHING] != wanted[scope]:
                 owners[scope] = wanted[scope]
-    return dataclasses.replace(step, suite=dataclasses.replace(step.suite, owners=owners))
+    return step.with_suite(owners=owners)

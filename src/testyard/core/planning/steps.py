@@ -22,7 +22,16 @@ from testyard.core.model.stage import Entry, Stage, as_id, in_project
 from testyard.core.planning.failed import FailedTests
 from testyard.core.planning.waivers import NO_REASON, WaiverCache, reason_of
 from testyard.worker.ids import EVERYTHING, file_of, is_within, scopes_of
-from testyard.worker.job import SHELL, CommandStep, ImageStep, Mark, PytestStep, Step, Suite
+from testyard.worker.job import (
+    SHELL,
+    CommandStep,
+    ImageStep,
+    Mark,
+    PytestStep,
+    Step,
+    Suite,
+    SuiteStep,
+)
 
 _Lister = tuple[FitRule, str]  # a stage's rules, and one of its roots
 
@@ -37,7 +46,7 @@ class Draft(Struct):
 
     @property
     def suite(self) -> Suite | None:
-        return self.step.suite if isinstance(self.step, PytestStep) else None
+        return self.step.suite if isinstance(self.step, SuiteStep) else None
 
 
 class FitIndex:

@@ -20,7 +20,7 @@ from testyard.core.model.stage import Entry, Stage, as_id, hardware_of
 from testyard.core.planning.planner import Planner
 from testyard.core.planning.waivers import WaiverCache, key_of
 from testyard.worker.ids import EVERYTHING, is_within, scopes_of
-from testyard.worker.job import PytestStep
+from testyard.worker.job import SuiteStep
 
 State = Literal["runs", "waived", "unfit", "no_match", "no_stage"]
 
@@ -172,7 +172,7 @@ def _rank(placement: Placement) -> tuple[int, int]:
 def _shards(planned: StagePlan, test: str, entry: Entry) -> tuple[str, ...]:
     indices: set[int] = set()
     for at, step in enumerate(planned.steps):
-        suite = step.suite if isinstance(step, PytestStep) else None
+        suite = step.suite if isinstance(step, SuiteStep) else None
         if step.name == entry.id and test == entry.id:
             indices |= {shard.index for shard in planned.shards if at in shard.steps}
         elif suite and (

@@ -13,7 +13,7 @@ from testyard.core.model.results import Remark, Report, Result, Verdict
 from testyard.core.model.run import Provenance
 from testyard.core.report.metrics import comparison_fields
 from testyard.worker.ids import scopes_of
-from testyard.worker.job import PytestStep
+from testyard.worker.job import SuiteStep
 
 FORMAT = 1
 
@@ -118,7 +118,7 @@ def stage_fields(stage: StagePlan) -> dict[str, Any]:
 
 def _timeout(stage: StagePlan, share: Share) -> float:
     step = stage.steps[share.step]
-    marks = step.suite.marks if isinstance(step, PytestStep) else ()
+    marks = step.suite.marks if isinstance(step, SuiteStep) else ()
     scopes = scopes_of(share.id) if marks else ()
     timeouts = (m.timeout for scope in scopes for m in marks if m.timeout and m.scope == scope)
     return next(timeouts, step.timeout)
