@@ -128,6 +128,7 @@ selection = group(
     _list("--extra-stage", "NAMES", "Add these stages or shards.", shell_complete=_complete_stage),
     _list("--gpu-type", "TYPES", "Keep only the stages on these GPUs."),
     _list("--test-backend", "NAMES", "Leave out the stages of other backends."),
+    _list("--axis", "AXIS=VALUE", "Keep only the cells of a matrix that have these values."),
     _list("--tier", "NAME", "Run this tier as well as pre_merge."),
     _flag("--post-merge", "Add the post_merge tier and the multi-GPU stages."),
     _flag("--skip-test", "Keep only the build and sanity stages."),

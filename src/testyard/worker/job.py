@@ -285,6 +285,7 @@ class Job:
     # What it needs first, and what it leaves.
     snapshot: str | None = None  # an archive to unpack as the private copy that holds `tree`
     original: str | None = None  # the working tree that the snapshot stands for
+    python_version: str | None = None  # that of the axis `python`, which the node must find
     setup: str | None = None
     setup_picks_python: bool = False
     install: str | None = None
@@ -305,6 +306,11 @@ class Job:
     company_steps: tuple[Step, ...] = ()  # the scripts among those, whichever shard owns them
     first_steps: tuple[str, ...] = ()  # their suspects get a trial before all else
     format: int = FORMAT
+
+    @property
+    def changes_software(self) -> bool:
+        """Whether only a prepared node knows the tests' interpreter and packages."""
+        return bool(self.setup or self.install or self.python_version)
 
     def company_of(self, test: str) -> tuple[str, ...]:
         one = self.suspects.get(test)

@@ -138,7 +138,7 @@ class Supervisor:
 
     def _prepare(self) -> bool:
         job, dispatcher = self._job, self._dispatcher
-        if not (job.setup or job.install or job.original or job.hardware.has_real_gpus):
+        if not (job.changes_software or job.original or job.hardware.has_real_gpus):
             return True
         watch = dispatcher.on_each_node("setup", "prepare", _PREPARE_TIMEOUT)
         dispatcher.stop_after_fault(watch)

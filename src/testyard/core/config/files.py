@@ -259,7 +259,7 @@ class Table:
         settings = {}
         for name, value in self._values.items():
             source = self._source_of(name)
-            converted = _convert(name, value, types[name], source)
+            converted = convert(name, value, types[name], source)
             settings[name] = Setting(converted, source, self._document)
         return settings
 
@@ -269,7 +269,7 @@ def key_types(struct: type[msgspec.Struct]) -> dict[str, Any]:
     return {field.name: field.type for field in msgspec.structs.fields(struct)}
 
 
-def _convert(name: str, value: Any, kind: Any, source: Source) -> Any:
+def convert(name: str, value: Any, kind: Any, source: Source) -> Any:
     options = (kind, *typing.get_args(kind))
     if "\\u0000" in msgspec.json.encode(value).decode().replace("\\\\", ""):
         raise UsageError(f"{name} holds a NUL character", "Remove it.", source)

@@ -82,7 +82,7 @@ def facts_of(stage: Stage, pool: Pool) -> dict[str, Fact]:
     if capability := pool.compute_capability:
         facts["compute_capability"] = capability
         facts |= {name: float(capability) >= floor for name, floor in _FEATURES.items()}
-    return facts | pool.facts | stage.terms
+    return stage.matrix | facts | pool.facts | stage.terms
 
 
 class Conflict(Struct, frozen=True):

@@ -17,7 +17,7 @@ from msgspec import structs
 from testyard.core.config.entries import parse_line, parse_lines, read_durations, read_script
 from testyard.core.config.files import Document, expand, key_types, read_text, shown, stays_inside
 from testyard.core.config.hooks import Hooks
-from testyard.core.config.lists import Block, Constraint, Term, TestList, read_lists, unmet
+from testyard.core.config.lists import Block, Constraint, Range, Term, TestList, read_lists, unmet
 from testyard.core.config.pools import (
     Conflict,
     conflict_error,
@@ -278,6 +278,7 @@ class ProjectConfig:
         facts = facts_of(stage, self.pool(stage))
         entries: dict[str, Entry] = {}
         for block in self.blocks(stage):
+            _check_ranges(block, stage)
             if missed := unmet(block.constraints, facts):
                 self._check_terms(missed, facts)
                 continue
@@ -334,6 +335,14 @@ class ProjectConfig:
             found = read_durations(path, shown(path, self.root)) if path.exists() else {}
             self._durations[name] = found
         return self._durations[name]
+
+
+def _check_ranges(block: Block, stage: Stage) -> None:
+    """As a number 3.10 is less than 3.9, and the block would silently not run."""
+    for one in block.constraints if stage.matrix else ():
+        if isinstance(one, Range) and not stage.matrix.get(one.key, "0").isdecimal():
+            message = f"ranges compare numbers, and the axis {one.key} has {stage.matrix[one.key]}"
+            raise UsageError(message, "List the values under wildcards.", one.source)
 
 
 def _is_marked(entry: Entry) -> bool:

@@ -17,14 +17,16 @@ from testyard.core.config.files import (
     Document,
     Setting,
     Table,
+    convert,
     is_usable_glob,
     key_types,
     merge_settings,
 )
+from testyard.core.config.matrix import Cell, Matrix, awaits_cell, filled, read_matrix
 from testyard.core.executors import executor_of
 from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.patterns import flaw_of
-from testyard.core.model.stage import Pool, Stage, Strings
+from testyard.core.model.stage import Pool, Stage, Strings, suffix_of
 from testyard.worker.ids import matches_name
 
 Settings = dict[str, Setting]
@@ -42,7 +44,7 @@ _WHERE_POOLS_ARE = "here or in the site file; for the bot, in the server's confi
 # Of the defaults in `[tests]`, a build takes none of these.
 _TESTS_ONLY = (
     *("install", "gpus", "nodes", "launcher", "ranks", "bind", "launcher_args"),
-    *("wrapper", "pytest_ranks", "verify", "processes"),
+    *("wrapper", "pytest_ranks", "verify", "processes", "matrix"),
 )
 # For each kind of stage, the keys that make no sense there, each with what to do instead.
 _NO_PYTEST = dict.fromkeys(
@@ -57,7 +59,7 @@ _SENSELESS = {
 # Ranks move in step, and the others judge the whole output of one process.
 _ONE_PROCESS = ("launcher", "wrapper", "verify")
 _OWN_KEYS = ("name", "shard_names", "needs", "after", *_WHAT_TO_RUN)
-STAGE_KEYS: dict[str, Any] = key_types(Stage) | {"pool": str | Strings}
+STAGE_KEYS: dict[str, Any] = key_types(Stage) | {"pool": str | Strings, "matrix": dict[str, Any]}
 STAGE_KEYS["extends"] = str | Strings  #: The templates to take defaults from. Later ones win.
 TEMPLATE_KEYS = {key: STAGE_KEYS[key] for key in STAGE_KEYS if key not in ("name", "shard_names")}
 TESTS_KEYS = {key: STAGE_KEYS[key] for key in key_types(Stage) if key not in _OWN_KEYS}
@@ -111,6 +113,7 @@ def read_stages(config: Document, defaults: Settings, pools: dict[str, Pool]) ->
         unfit = {key for kind in _SENSELESS if kind in own for key in _SENSELESS[kind]}
         unfit.update(_TESTS_ONLY if is_build else ())
         unfit.update(["processes"] if own.keys() & _ONE_PROCESS else ())
+        unfit.update(["python"] if _axis_replaces_python(own, defaults) else ())
         fitting = {key: defaults[key] for key in defaults if key not in unfit}
         settings = merge_settings([fitting, own])
         for one in _expand(settings, table.source, pools):
@@ -122,8 +125,9 @@ def read_stages(config: Document, defaults: Settings, pools: dict[str, Pool]) ->
     _check_names(definitions)
     named: dict[str, list[Stage]] = {}
     for one in definitions:
-        for name in {one.stage.name, one.settings["name"].value}:
-            named.setdefault(name, []).append(one.stage)
+        stage, given = one.stage, one.settings["name"].value
+        for name in {stage.name, stage.base_name, given, given + suffix_of(stage.matrix)}:
+            named.setdefault(name, []).append(stage)
     definitions = [_resolve_needs(one, named) for one in definitions]
     _check_order(definitions)
     return definitions
@@ -131,13 +135,27 @@ def read_stages(config: Document, defaults: Settings, pools: dict[str, Pool]) ->
 
 def _settings(table: Table, keys: dict[str, Any], where: str) -> Settings:
     """`todo` becomes a table of its items' lines, so that no layer replaces another's items."""
-    settings = table.settings(keys, where)
+    settings = table.settings(dict.fromkeys(keys, Any), where)
+    for key, setting in settings.items():
+        if key in ("matrix", "todo", "lists") or not awaits_cell(setting, keys[key]):
+            value = convert(key, setting.value, keys[key], setting.source)
+            settings[key] = structs.replace(setting, value=value)
+    if matrix := settings.get("matrix"):
+        settings["matrix"] = structs.replace(matrix, value=read_matrix(matrix))
     if todo := settings.get("todo"):
         if not all(text.strip() for text in todo.value):
             raise UsageError("an item of todo is empty", "Say what is left to do.", todo.source)
         lines = dict(zip(todo.value, todo.sources_of(todo.value), strict=True))
         settings["todo"] = structs.replace(todo, value=lines)
     return settings
+
+
+def _axis_replaces_python(own: Settings, defaults: Settings) -> bool:
+    """The interpreter under `[tests]` is there for the stages that have no such axis."""
+    matrix, python = own.get("matrix"), defaults.get("python")
+    return bool(
+        matrix and python and "python" in matrix.value.cells[0] and "{matrix." not in python.value
+    )
 
 
 def _strings(value: str | Strings) -> Strings:
@@ -168,12 +186,28 @@ def _inherited(
 def _expand(settings: Settings, source: Source, pools: dict[str, Pool]) -> Iterator[Definition]:
     if "name" not in settings:
         raise UsageError("this stage has no name", 'Add name = "...".', source)
+    matrix = settings["matrix"].value if "matrix" in settings else Matrix()
+    for cell in matrix.cells:
+        own = {key: filled(key, one, STAGE_KEYS[key], cell) for key, one in settings.items()}
+        if "python" in cell and "python" in own and own["python"] == settings["python"]:
+            message = "python names one interpreter, but the matrix has an axis python"
+            fix = "Remove it, or put {matrix.python} into it."
+            raise UsageError(message, fix, settings["python"].source)
+        yield from _on_pools(own, cell, source, pools)
+
+
+def _on_pools(
+    settings: Settings, cell: Cell, source: Source, pools: dict[str, Pool]
+) -> Iterator[Definition]:
     _check_keys(settings)
     _check_wrapper_and_verify(settings)
     values = {key: setting.value for key, setting in settings.items() if key != "extends"}
     values["root"] = posixpath.normpath(values.get("root", "."))
     values["roots"] = {key: posixpath.normpath(to) for key, to in values.get("roots", {}).items()}
     values["todo"] = tuple(values.get("todo", ()))
+    values["matrix"], suffix = cell, suffix_of(cell)
+    values["name"] += suffix
+    values["shard_names"] = tuple(name + suffix for name in values.get("shard_names", ()))
     chosen = values.pop("pool", "local")
     for pool in _strings(chosen):
         if pool not in pools:
@@ -282,17 +316,19 @@ def _check_names(definitions: list[Definition]) -> None:
                 message = f"the name {name!r} is already used at {taken[name].source}"
                 raise UsageError(message, "Rename one of them.", one.source_of("name"))
             taken[name] = one
+    for one in definitions:
+        if one.stage.matrix and (name := one.stage.base_name) in stages:
+            message = f"the name {name!r} is already used at {stages[name].source}"
+            raise UsageError(message, "Rename one of them.", one.source_of("name"))
 
 
 def _resolve_needs(one: Definition, named: dict[str, list[Stage]]) -> Definition:
-    """A need of a stage with a list of pools means the one on the same pool, or else all."""
     needs: list[str] = []
     for need in one.stage.needs:
         if not (found := named.get(need)):
             fix = suggest(need, named)
             raise UsageError(f"there is no stage {need!r} to need", fix, one.source_of("needs"))
-        same_pool = [stage for stage in found if stage.pool == one.stage.pool]
-        needs += [stage.name for stage in same_pool or found]
+        needs += [stage.name for stage in _nearest(one.stage, found)]
     stage = structs.replace(one.stage, needs=tuple(needs))
     builders = [other for other in named.get(stage.image or "", ()) if other.dockerfile]
     if builders and not stage.dockerfile:
@@ -304,13 +340,27 @@ def _resolve_needs(one: Definition, named: dict[str, list[Stage]]) -> Definition
     return structs.replace(one, stage=stage)
 
 
+def _nearest(stage: Stage, found: list[Stage]) -> list[Stage]:
+    """Those with the stage's values, or else all. Of a list of pools, its own, or else all."""
+    own = stage.matrix
+    alike = [one for one in found if all(own.get(k, to) == to for k, to in one.matrix.items())]
+    on_pool = {suffix_of(one.matrix) for one in found if one.pool == stage.pool}
+    return [
+        one
+        for one in alike or found
+        if one.pool == stage.pool or suffix_of(one.matrix) not in on_pool
+    ]
+
+
 def stages_before(stage: Stage, others: list[Stage]) -> Strings:
     """The stages that `after` names."""
     return tuple(
         other.name
         for other in (others if stage.after else ())
         if other.name != stage.name
-        for names in [[other.name, *other.names_of_shards(other.fixed_shards or 1)]]
+        for names in [
+            [other.name, other.base_name, *other.names_of_shards(other.fixed_shards or 1)]
+        ]
         if any(matches_name(pattern, name) for pattern in stage.after for name in names)
     )
 

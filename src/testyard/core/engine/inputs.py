@@ -91,7 +91,7 @@ class Inputs:
         artifacts = [f"{run.root}/{pattern}".lstrip("/") for pattern in run.plan.artifact_patterns]
         for events in shard_events:
             if events.has_other_python:
-                raise Unseen("its setup activates another Python environment")
+                raise Unseen("its setup or its axis python picks another Python environment")
             if events.other_model:
                 raise Unseen(f"run {run.id} had another GPU than the pool's: {events.other_model}")
             if events.has_hidden_files:

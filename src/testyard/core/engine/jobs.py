@@ -339,6 +339,7 @@ def _testing(job: jobs.Job, stage: StagePlan, shard: Shard, supplies: Supplies) 
         wrapper=config.wrapper,
         container=container,
         caches=supplies.caches,
+        python_version=config.matrix.get("python"),
         setup=config.setup,
         setup_picks_python=not config.python,
         install=config.install,

@@ -27,6 +27,7 @@ class Selection(Struct, frozen=True, kw_only=True, omit_defaults=True):
     extra_stage: tuple[str, ...] = ()
     gpu_type: tuple[str, ...] = ()
     test_backend: tuple[str, ...] = ()
+    axis: tuple[str, ...] = ()
     tier: tuple[str, ...] = ()
     post_merge: bool = False
     skip_test: bool = False
@@ -48,7 +49,7 @@ class Selection(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def can_narrow(self) -> bool:
-        by_name = self.stage_list or self.gpu_type or self.test_backend
+        by_name = self.stage_list or self.gpu_type or self.test_backend or self.axis
         by_size = self.only_multi_gpu_test or self.disable_multi_gpu_test
         return bool(by_name or by_size or self.skip_test or self.waived or self.debug)
 

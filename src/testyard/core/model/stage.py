@@ -6,6 +6,7 @@ The fields of pools and stages are the keys of `testyard.toml`.
 
 import builtins
 import posixpath
+import re
 from datetime import date
 from typing import Annotated, Literal
 
@@ -82,6 +83,9 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str  #: The stage's name. Its shards are called `NAME-1`, `NAME-2` and so on.
     #: `--skip-test` keeps only `build` and `sanity` stages.
     kind: Literal["build", "sanity", "test"] = "test"
+    #: Axes, each with a list of values. It makes a stage `NAME-VALUE-VALUE` for each combination,
+    #: but for those under `exclude`, and `{matrix.AXIS}` in another key becomes the value.
+    matrix: dict[str, str] = {}  # in a stage that has been read, the values of its own cell
 
     # What it runs.
     tests: Strings = ()  #: The entries to run: test ids, files, folders or pytest command lines.
@@ -178,6 +182,16 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     debug_hold: Seconds = Seconds(1800)  #: How long `--debug` keeps the allocation.
 
     @property
+    def base_name(self) -> str:
+        """The name that the cells of a matrix share."""
+        return self.name.removesuffix(suffix_of(self.matrix))
+
+    @property
+    def axes(self) -> builtins.list[str]:
+        """Its values, as `--axis` and `full:` name them."""
+        return [f"{axis}={_as_name(value)}" for axis, value in sorted(self.matrix.items())]
+
+    @property
     def is_command(self) -> bool:
         """It counts as one test, named after the stage."""
         return bool(self.command or self.dockerfile)
@@ -221,15 +235,24 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.roots[max(prefixes, key=len)] if prefixes else self.root
 
 
+def suffix_of(cell: dict[str, str]) -> str:
+    return "".join(f"-{_as_name(value)}" for value in cell.values())
+
+
+def _as_name(value: str) -> str:
+    """Without what ends a name in a selector or after `full:`."""
+    return re.sub(r"[\s,*\\/:]", "_", value)
+
+
 def platform_names(stage: Stage, pool: Pool) -> set[str]:
     """What `full:NAME/` and `--gpu-type` can call a stage."""
     return {stage.name, stage.name.partition("-")[0], *pool.aliases}
 
 
 def scope_names(stage: Stage, pool: Pool) -> set[str]:
-    """Those, and the `smNN` that only `full:` takes."""
+    """Those, and the `smNN` and the names of a matrix that only `full:` takes."""
     sm = [f"sm{pool.compute_capability.replace('.', '')}"] if pool.compute_capability else []
-    return platform_names(stage, pool).union(sm)
+    return platform_names(stage, pool).union(sm, stage.axes, [stage.base_name])
 
 
 def is_on_platform(platform: str | None, stage: Stage, pool: Pool) -> bool:
@@ -238,7 +261,12 @@ def is_on_platform(platform: str | None, stage: Stage, pool: Pool) -> bool:
 
 
 def hardware_of(stage: Stage, pool: Pool) -> str:
-    """History is kept apart for each of these."""
+    """History is kept apart for each of these. A test's times differ between cells as well."""
+    machine = _machine_of(stage, pool)
+    return f"{machine} ({', '.join(stage.axes)})" if stage.matrix else machine
+
+
+def _machine_of(stage: Stage, pool: Pool) -> str:
     found = pool.found.name if pool.found else None
     if stage.gpus is None and found and not stage.is_command:
         return found

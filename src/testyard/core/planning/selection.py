@@ -17,6 +17,7 @@ from testyard.core.model.errors import UsageError, suggest
 from testyard.core.model.patterns import likely_meanings, matches_path, matches_paths
 from testyard.core.model.request import Selection
 from testyard.core.model.stage import POST_MERGE, PRE_MERGE, Stage, platform_names
+from testyard.core.model.units import some_of
 from testyard.worker.ids import matches_name
 
 
@@ -53,6 +54,8 @@ class StageSelector:
             stages = [stage for stage in self._stages if stage.name in reasons]
             stages = self._by_paths(list(filter(self._has_wanted_platform, stages)))
             chosen = {stage.name: Choice(reasons[stage.name]) for stage in stages}
+        if flags.axis:
+            chosen = {s.name: chosen[s.name] for s in self._on_axes() if s.name in chosen}
         return self._named("--extra-stage", flags.extra_stage, chosen)
 
     def _check_values(self) -> None:
@@ -66,6 +69,17 @@ class StageSelector:
             for value in values:
                 if value.lower() not in map(str.lower, known):
                     raise UsageError(f"{flag} {value!r} matches no stage", suggest(value, known))
+
+    def _on_axes(self) -> list[Stage]:
+        """Those that have, on each axis that is named, one of the values that are."""
+        known = {one for stage in self._stages for one in stage.axes}
+        wanted: dict[str, set[str]] = {}
+        for text in self._flags.axis:
+            if not (found := {one for one in known if matches_name(text, one)}) or "=" not in text:
+                fix = f"Choose from: {some_of(sorted(known), 20)}." if known else ""
+                raise UsageError(f"--axis {text!r} matches no stage", fix or "None has a matrix.")
+            wanted.setdefault(text.partition("=")[0], set()).update(found)
+        return [s for s in self._stages if all(one.intersection(s.axes) for one in wanted.values())]
 
     def _by_tier(self) -> dict[str, str]:
         flags = self._flags
@@ -128,7 +142,7 @@ class StageSelector:
             matched = False
             for stage in self._stages:
                 before = chosen.get(stage.name, Choice(flag, frozenset()))
-                if matches_name(pattern, stage.name):
+                if matches_name(pattern, stage.name) or matches_name(pattern, stage.base_name):
                     chosen[stage.name], matched = Choice(before.reason), True
                 elif shards := self._matching_shards(pattern, stage):
                     union = None if before.shards is None else before.shards | shards

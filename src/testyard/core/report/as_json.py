@@ -59,6 +59,7 @@ def plan_fields(plan: Plan) -> dict[str, Any]:
 def matrix_rows(plan: Plan) -> list[dict[str, Any]]:
     return [
         {
+            **stage.config.matrix,
             "shard": shard.name,
             "stage": stage.name,
             "pool": stage.pool.name,
@@ -90,6 +91,7 @@ def stage_fields(stage: StagePlan) -> dict[str, Any]:
         "name": stage.name,
         "pool": stage.pool.name,
         "kind": stage.config.kind,
+        "matrix": stage.config.matrix,
         "tier": stage.config.tier,
         "gpus": stage.config.gpus or 0,
         "nodes": stage.config.nodes,

@@ -113,7 +113,7 @@ def _variables(task: Task, scratch: Path, python: str, env: dict[str, str]) -> d
     caches, job = task.job.caches, task.job
     assert caches
     # Until `setup` and `install` are through, nobody knows which compilers there will be.
-    is_settled = task.prepared or not (job.setup or job.install)
+    is_settled = task.prepared or not job.changes_software
     is_lasting = caches.folder and is_settled and _can_hold_code(caches.folder)
     if is_lasting and (software := _software(python, env)) is not None:
         tag = _digest(caches.inputs, *software)

@@ -26,6 +26,7 @@ from ..processes import describe_status
 from ..task import Task, without_secrets
 from .cuda import OUT_OF_MEMORY, Cuda, CudaError, Device, digits
 from .install import Failed, install, point_at_copy
+from .interpreter import add_commands, find_python, no_python
 from .state import Confirmed, Node, Prepared, node_name, put_on_path
 
 _SHELL_VARIABLES = {"_", "SHLVL", "PWD", "OLDPWD", "LC_CTYPE"}
@@ -67,6 +68,8 @@ def _prepare(task: Task) -> int:
             if folders := dict.fromkeys(_added_to_python_path(task, env), ""):
                 loaded = without_secrets(Loaded(time.time_ns(), folders), task, Mask.of_job())
                 task.events().write(loaded)
+        if job.python_version:
+            python = _python_of_axis(task, python, node.folder, env)
         env.update(devices.confirm(python, env))
         devices.report(task.events())
         if job.install:
@@ -262,6 +265,18 @@ def _added_to_python_path(task: Task, env: dict[str, str]) -> list[str]:
     added = {os.path.abspath(entry) for entry in after if entry not in before}
     ours = (task.job.tree, task.scratch, str(task.attempt.path))
     return sorted(one for one in added if not any(map(Path(one).is_relative_to, ours)))
+
+
+def _python_of_axis(task: Task, python: str, scratch: Path, env: dict[str, str]) -> str:
+    version = task.job.python_version
+    assert version
+    is_named = not task.job.setup_picks_python or python != task.job.python
+    if not (found := find_python(version, python, is_named, env)):
+        raise Failed(no_python(version))
+    if found != python:
+        task.events().write(OtherPython())
+    add_commands(found, scratch / "bin", env)
+    return found
 
 
 def _python_after_setup(job: Job, env: dict[str, str]) -> str:

@@ -1,0 +1,104 @@
+"""Finds the interpreter that a cell's axis `python` asks for, and makes commands mean it.
+
+`prepare` calls it on the node, since only there can anyone see which Pythons exist. Each candidate
+is asked for its version, so no cell ever runs on another's.
+"""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+from .install import Failed
+from .state import node_name
+
+VERSION = re.compile(r"(pypy)?(3\.[0-9]+)(\.[0-9]+)?(t?)")
+_DESCRIBE = """\
+import sys, sysconfig
+kind, free = sys.implementation.name, sysconfig.get_config_var("Py_GIL_DISABLED")
+print("\\n%s%d.%d.%d%s" % (kind.replace("cpython", ""), *sys.version_info[:3], "t" * bool(free)))
+print(sys.executable)"""
+
+
+def find_python(version: str, default: str, is_named: bool, env: dict[str, str]) -> str | None:
+    """`default` comes first, and is the only choice if the user has named it."""
+    wanted = VERSION.fullmatch(version)
+    assert wanted
+    has, path = _describe(default, env)
+    if _fits(has, wanted):
+        return default
+    if is_named:
+        raise Failed(f"the axis python is {version}, but {default} is {has or 'no Python'}")
+    for candidate in _candidates(wanted, env):
+        has, path = _describe(candidate, env)
+        if _fits(has, wanted):
+            return path  # not that of a shim, which may lead elsewhere from another folder
+    return None
+
+
+def no_python(version: str) -> str:
+    return f"{node_name()} has no Python {version}; put one on PATH, or install it with uv or pyenv"
+
+
+def add_commands(python: str, folder: Path, env: dict[str, str]) -> None:
+    """Puts `folder` first on PATH. Without these, a command would find another Python's."""
+    folder.mkdir(exist_ok=True)
+    python = shutil.which(python, path=env.get("PATH")) or python
+    beside = os.path.dirname(python)
+    modules = {name: ["-m", name.rstrip("3")] for name in ("pytest", "pip", "pip3")}
+    for name, args in {"python": [], "python3": [], **modules}.items():
+        add_command(folder / name, [python, *args])
+    is_virtual = os.path.exists(os.path.join(beside, "..", "pyvenv.cfg"))
+    path = env.get("PATH", os.defpath).split(os.pathsep)
+    first = [str(folder), *([beside] if is_virtual or beside not in path else [])]
+    env["PATH"] = os.pathsep.join(dict.fromkeys([*first, *path]))
+
+
+def add_command(path: Path, command: list[str]) -> None:
+    if not os.path.lexists(path):
+        path.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+        path.chmod(0o755)
+
+
+def _fits(has: str, wanted: re.Match[str]) -> bool:
+    found = VERSION.fullmatch(has)
+    return bool(found and found.group(1, 2, 4) == wanted.group(1, 2, 4)) and (
+        wanted[3] is None or has == wanted[0]
+    )
+
+
+def _describe(python: str, env: dict[str, str]) -> tuple[str, str]:
+    """Its version as an axis would name it, and its path. Both are empty if it does not start."""
+    try:
+        done = subprocess.run(
+            [python, "-I", "-c", _DESCRIBE], env=env, capture_output=True, timeout=60, check=True
+        )
+    except (OSError, subprocess.SubprocessError):
+        return "", ""
+    *_, version, path = ["", "", *os.fsdecode(done.stdout).splitlines()]
+    return version, path
+
+
+def _candidates(wanted: re.Match[str], env: dict[str, str]) -> Iterator[str]:
+    """uv's own search gives up at a pyenv shim of a version that is not active."""
+    home = env.get("HOME", "/root")
+    data = env.get("XDG_DATA_HOME") or f"{home}/.local/share"
+    stores = (
+        env.get("UV_PYTHON_INSTALL_DIR") or f"{data}/uv/python",
+        f"{env.get('PYENV_ROOT') or f'{home}/.pyenv'}/versions",
+    )
+    folders = env.get("PATH", os.defpath).split(os.pathsep)
+    for store in stores:
+        folders += sorted(glob.glob(f"{glob.escape(store)}/*/bin"), key=_numbers, reverse=True)
+    name = f"{wanted[1] or 'python'}{wanted[2]}{wanted[4]}"
+    return filter(os.path.exists, (os.path.join(one, name) for one in dict.fromkeys(folders)))
+
+
+def _numbers(path: str) -> list[int]:
+    return list(map(int, re.findall(r"[0-9]+", path)))
