@@ -359,6 +359,7 @@ GUIDES = {
     "import junit": "guides/costs.md",
     "import scripts": "guides/migration.md",
     "import tensorrt-llm": "guides/migration.md",
+    "init": "guides/github-actions.md",
     "merge": "guides/other-ci.md",
     "perf": "guides/serving-benchmarks.md",
     "plan": "reference/selection.md",

@@ -29,7 +29,9 @@ settings.load_profile("seeded")
 def clean_environment(monkeypatch):
     """Each test is a user whose active environment is this one, with no plugins and no GPU."""
     for name in list(os.environ):
-        if name.startswith(("TESTYARD_", "PYTEST_", "GIT_", "CUDA_", "CONDA_", "PYTHON")):
+        if name.startswith(
+            ("TESTYARD_", "PYTEST_", "GIT_", "GITHUB_", "CUDA_", "CONDA_", "PYTHON")
+        ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("VIRTUAL_ENV", sys.prefix)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")

@@ -11,11 +11,14 @@ from click import style
 from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.units import count
 from testyard.core.report.text import one_line
+from testyard.core.report.workflow_commands import Annotation, AnnotationLevel
 
 _COLOURS = {Level.ERROR: "red", Level.WARNING: "yellow", Level.NOTE: "cyan"}
-_COMMANDS = {Level.ERROR: "error", Level.WARNING: "warning", Level.NOTE: "notice"}
-_IN_MESSAGE = {"%": "%25", "\r": "%0D", "\n": "%0A"}
-_IN_PROPERTY = _IN_MESSAGE | {":": "%3A", ",": "%2C"}
+_LEVELS: dict[Level, AnnotationLevel] = {
+    Level.ERROR: "error",
+    Level.WARNING: "warning",
+    Level.NOTE: "notice",
+}
 
 
 def diagnostic_lines(diagnostics: Sequence[Diagnostic]) -> Iterator[str]:
@@ -25,22 +28,19 @@ def diagnostic_lines(diagnostics: Sequence[Diagnostic]) -> Iterator[str]:
         for one in (one for one in diagnostics if one.severity is level):
             rule = style(f"[{one.rule}]", dim=True)
             yield f"{one_line(str(one.source))}: {label} {one_line(one.message)} {rule}"
-    yield _summary(diagnostics)
+    yield summary(diagnostics)
 
 
-def annotation_lines(diagnostics: Sequence[Diagnostic], root: Path, top: Path) -> Iterator[str]:
+def annotations_of(
+    diagnostics: Sequence[Diagnostic], root: Path, top: Path
+) -> Iterator[Annotation]:
     """Errors come first, since GitHub shows only so many annotations."""
     for one in sorted(diagnostics, key=lambda one: list(Level).index(one.severity)):
-        file = _encodable(os.path.relpath(root / one.source.path, top))
-        properties = {"file": file, "line": one.source.line, "title": f"testyard {one.rule}"}
-        listed = ",".join(
-            f"{key}={str(value).translate(str.maketrans(_IN_PROPERTY))}"
-            for key, value in properties.items()
-            if value
+        file, title = (
+            _encodable(os.path.relpath(root / one.source.path, top)),
+            f"testyard {one.rule}",
         )
-        message = one_line(one.message).translate(str.maketrans(_IN_MESSAGE))
-        yield f"::{_COMMANDS[one.severity]} {listed}::{message}"
-    yield _summary(diagnostics)
+        yield Annotation(_LEVELS[one.severity], title, one_line(one.message), file, one.source.line)
 
 
 def diagnostic_fields(diagnostic: Diagnostic) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def diagnostic_fields(diagnostic: Diagnostic) -> dict[str, Any]:
     }
 
 
-def _summary(diagnostics: Sequence[Diagnostic]) -> str:
+def summary(diagnostics: Sequence[Diagnostic]) -> str:
     counts = Counter(one.severity for one in diagnostics)
     parts = [count(counts[level], level) for level in Level if counts[level]]
     return f"{', '.join(parts)}." if parts else "No findings."

@@ -45,19 +45,24 @@ class _Commands(click.Group):
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
+        from testyard.cli.github_actions import annotate, is_step, printing_only_text
         from testyard.core.model.errors import UsageError
         from testyard.core.report.text import printable
+        from testyard.core.report.workflow_commands import Annotation
 
         wants_json = "--json" in itertools.takewhile(lambda word: word != "--", ctx.args)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(
                 encoding="utf-8" if wants_json else None, errors="backslashreplace"
             )
+        ctx.with_resource(printing_only_text())
         try:
             return super().invoke(ctx)
         except UsageError as error:
             label = click.style("error:", fg="red", bold=True)
             click.echo(f"{label} {printable(str(error))}", err=True)
+            if is_step() and ctx.invoked_subcommand in ("plan", "run", "merge"):
+                annotate([Annotation("error", "testyard", str(error))], err=True)
             if wants_json:
                 from testyard.core.report.as_json import document
 

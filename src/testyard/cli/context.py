@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from testyard.core.store.database import Database
 
 
-def _find_gpus() -> FoundGpus | None:
+def find_gpus() -> FoundGpus | None:
     from testyard.core.executors.devices import found_gpus
     from testyard.worker.gpus import ProbeError
 
@@ -63,7 +63,7 @@ class CommandContext:
 
     def read_config(self, root: Path, start: str = ".") -> ProjectConfig:
         site = Path(self._site).absolute() if self._site else None
-        return read_config(root, site, start, _find_gpus)
+        return read_config(root, site, start, find_gpus)
 
     @contextlib.contextmanager
     def at_commit(self, revision: str | None) -> Iterator[None]:

@@ -27,17 +27,18 @@ _WIDTH = 100
 
 
 class TomlTable(Struct, frozen=True):
-    path: tuple[str, ...]  # ("pool", "h100"); ("stage",) is one of an array
+    path: tuple[str, ...]  # ("pool", "h100"); ("stage",) is one of an array; () is only a comment
     values: Values
     comment: str = ""
+    is_offer: bool = False  # It is written as comments.
 
 
 def _table(table: TomlTable) -> list[str]:
     header = ".".join(map(_key, table.path))
-    lines = ["[[stage]]" if table.path == ("stage",) else f"[{header}]"]
+    lines = ["[[stage]]" if table.path == ("stage",) else f"[{header}]"] if header else []
     for key, value in table.values.items():
         lines += () if value is None else _assignment(key, value)
-    return _comment(table.comment) + lines
+    return _comment(table.comment) + ["# " * table.is_offer + line for line in lines]
 
 
 def _comment(text: str) -> list[str]:

@@ -28,9 +28,10 @@ def command(
 ) -> None:
     """Find faults in lists, waivers, stages, pins and serving configs. No test is imported."""
     from testyard.checks.context import CheckContext
-    from testyard.checks.report import annotation_lines, diagnostic_fields, diagnostic_lines
+    from testyard.checks.report import annotations_of, diagnostic_fields, diagnostic_lines, summary
     from testyard.checks.run import against_base, choose_groups, run_checks
     from testyard.cli.context import CommandContext
+    from testyard.cli.github_actions import annotate
     from testyard.core.model.diagnostic import Level
     from testyard.core.report.as_json import document
     from testyard.stack.files import folder_to_read
@@ -50,7 +51,8 @@ def command(
     if as_json:
         click.echo(document(findings=list(map(diagnostic_fields, findings))))
     elif form == "github":
-        click.echo("\n".join(annotation_lines(findings, root, top)))
+        annotate(annotations_of(findings, root, top))
+        click.echo(summary(findings))
     else:
         click.echo("\n".join(diagnostic_lines(findings)))
     sys.exit(1 if any(one.severity is Level.ERROR for one in findings) else 0)

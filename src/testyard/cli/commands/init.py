@@ -1,30 +1,41 @@
+"""`testyard init` writes what `importers/init` makes of the project."""
+
 import click
-
-_TEMPLATE = """\
-# Every key is optional. See the result with `testyard plan`.
-
-[tests]
-timeout = "60m"  # for each test
-retries = 0      # a test that passes when retried is reported as flaky
-
-[[stage]]
-name = "tests"
-# tests = ["tests/unit", "tests/test_api.py::test_health"]  # default: what pytest collects
-# budget = "30m"  # as many shards as it takes to stay below this
-
-# [[stage]]
-# name = "lint"
-# command = "ruff check ."
-"""
 
 
 @click.command("init")
-def command() -> None:
-    """Write a testyard.toml to start from."""
-    from testyard.cli.context import CommandContext
-    from testyard.core.config.files import write_config
-    from testyard.core.model.stage import CONFIG
+@click.option(
+    "--github",
+    is_flag=True,
+    help="Also write a workflow for GitHub Actions. It uses any testyard.toml that is there.",
+)
+def command(github: bool) -> None:
+    """Look at the project, and write a testyard.toml to start from. It overwrites no file."""
+    import os
 
-    path = CommandContext().project.root / CONFIG
-    write_config(path, _TEMPLATE, "Edit it, or move it away first.")
-    click.echo(f"Wrote {path}. Next: testyard run -j auto")
+    from testyard.cli.context import CommandContext, find_gpus
+    from testyard.core.config.files import write_config
+    from testyard.core.model.errors import UsageError
+    from testyard.core.model.request import Request, Selection
+    from testyard.core.model.stage import CONFIG
+    from testyard.core.report.text import one_line
+    from testyard.importers.init.starter import starter_config
+    from testyard.importers.init.survey import Survey
+    from testyard.importers.init.workflow import PATH, workflow_of
+
+    context = CommandContext()
+    survey, fix = Survey(context.project), "Edit it, or move it away first."
+    config, path = survey.root / CONFIG, survey.top / PATH
+    if github and os.path.lexists(path):
+        raise UsageError(f"{path} exists already", fix)
+    if not (github and config.exists()):
+        write_config(config, starter_config(survey, find_gpus()).text, fix)
+        click.echo(f"Wrote {config}. Next: testyard run -j auto")
+    if github:
+        by_paths = tuple(stage.name for stage in context.config.stages if stage.when_changed)
+        request = Request(selection=Selection(extra_stage=by_paths), exact_shards=True)
+        workflow = workflow_of(survey, context.config, context.plan(request, None))
+        write_config(path, workflow.text, fix)
+        for note in workflow.notes:
+            click.echo(f"note: {one_line(note)}", err=True)
+        click.echo(f"Wrote {path}. Next: commit it, and make the job `verdict` a required check.")

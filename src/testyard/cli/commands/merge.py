@@ -17,6 +17,7 @@ def command(plan_file: Path, folders: tuple[Path, ...], junit: Path | None, as_j
     Each DIR is searched at any depth. A missing or foreign shard makes the run incomplete.
     """
     from testyard.cli.context import CommandContext
+    from testyard.cli.github_actions import publish
     from testyard.cli.runs import against_base, clear_output, print_and_exit
     from testyard.core.engine.saved_plan import merge, read_plan
     from testyard.core.model.run import Provenance, Purpose
@@ -35,4 +36,5 @@ def command(plan_file: Path, folders: tuple[Path, ...], junit: Path | None, as_j
     python = context.starter.python
     run = Runs(context.database).create(saved.plan, provenance, project.root, python, saved.seed)
     report = against_base(context.database, run, merge(context.database, run, saved, folders))
+    publish(run.plan, report, project.root, as_json)
     print_and_exit(run.plan, report, project.root, junit, as_json)

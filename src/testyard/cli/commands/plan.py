@@ -17,8 +17,21 @@ from testyard.cli import options
     help="Save the plan, for run-shard and merge.",
 )
 @click.option("--matrix", is_flag=True, help="Print the shards as a job matrix for another CI.")
+@click.option(
+    "--levels",
+    metavar="N",
+    type=click.IntRange(1, 100),
+    help="Print a matrix for each of N levels of needs, as lines for $GITHUB_OUTPUT.",
+)
 @options.json_flag
-def command(verbose: bool, output: Path | None, matrix: bool, as_json: bool, **chosen: Any) -> None:
+def command(
+    verbose: bool,
+    output: Path | None,
+    matrix: bool,
+    levels: int | None,
+    as_json: bool,
+    **chosen: Any,
+) -> None:
     """Show what `run` would do, without importing any test."""
     from msgspec import structs
 
@@ -27,11 +40,14 @@ def command(verbose: bool, output: Path | None, matrix: bool, as_json: bool, **c
     from testyard.core.report import as_json as json
     from testyard.core.report.plans import plan_lines
 
+    if levels and (matrix or as_json):
+        raise click.UsageError("--levels goes with neither --matrix nor --json.")
+    is_for_ci = bool(output or matrix or levels)
     context = CommandContext(chosen["site"])
     base = context.merge_base(chosen["base"])
-    request = structs.replace(context.request(chosen), exact_shards=bool(output or matrix))
+    request = structs.replace(context.request(chosen), exact_shards=is_for_ci)
     asked = PytestOptions(context, request, is_saved=request.exact_shards)
-    plan = context.plan_as_pytest(asked, base, only_to_show=not (output or matrix))
+    plan = context.plan_as_pytest(asked, base, only_to_show=not is_for_ci)
     if output:
         from testyard.cli.runs import clear_output
         from testyard.core.engine.saved_plan import save_plan
@@ -40,7 +56,12 @@ def command(verbose: bool, output: Path | None, matrix: bool, as_json: bool, **c
         saved = save_plan(plan, context.project, base, database)
         clear_output(output)
         output.write_text(json.document(**json.plan_fields(plan), saved=saved), encoding="utf-8")
-    if matrix:
+    if levels:
+        from testyard.core.report.job_levels import output_lines
+
+        click.echo("\n".join(output_lines(plan, levels)))
+        click.echo("\n".join(plan_lines(plan, verbose)), err=True)
+    elif matrix:
         # A CI takes every key of a matrix for an axis, so only --json adds the format's.
         rows = json.matrix_rows(plan)
         click.echo(json.document(include=rows) if as_json else json.text({"include": rows}))

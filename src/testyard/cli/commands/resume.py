@@ -15,6 +15,7 @@ def command(run_id: int | None, force: bool, junit: Path | None, as_json: bool) 
     """Finish a killed or cancelled run, or follow a live one. No finished test runs again."""
     from testyard.cli import runs
     from testyard.cli.context import CommandContext
+    from testyard.cli.github_actions import publish
     from testyard.core.model.errors import UsageError
     from testyard.core.model.results import Verdict
     from testyard.core.store.runs import Runs
@@ -35,4 +36,5 @@ def command(run_id: int | None, force: bool, junit: Path | None, as_json: bool) 
     if run.verdict is Verdict.CANCELLED:
         Runs(context.database).reopen(run.id)
     report = runs.follow(context.database, run, interruption, as_json)
+    publish(run.plan, report, run.root, as_json)
     runs.print_and_exit(run.plan, report, run.root, junit, as_json)

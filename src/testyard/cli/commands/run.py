@@ -26,6 +26,7 @@ def command(commit: str | None, junit: Path | None, as_json: bool, **chosen: Any
     """
     from testyard.cli import runs
     from testyard.cli.context import CommandContext
+    from testyard.cli.github_actions import publish
     from testyard.cli.pytest_options import words_of_flags
 
     chosen["pytest_args"] = (*words_of_flags(chosen), *chosen["pytest_args"])
@@ -38,6 +39,7 @@ def command(commit: str | None, junit: Path | None, as_json: bool, **chosen: Any
         context = CommandContext(chosen["site"])
         run, interruption = _start(context, commit, chosen, seeks_failures=False)
         report = runs.announce_and_follow(context.database, run, interruption, as_json)
+    publish(run.plan, report, run.root, as_json)
     runs.print_and_exit(run.plan, report, run.root, junit, as_json)
 
 

@@ -16,10 +16,24 @@ from testyard.cli import options
     type=click.Path(file_okay=False, path_type=Path),
     help="The folder for its results, which merge reads.",
 )
+@click.option(
+    "--input",
+    "inputs",
+    multiple=True,
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="A folder with the results of earlier stages' shards, whose artifacts it gets.",
+)
 @options.python
 @options.results
 def command(
-    plan_file: Path, shard: str, output: Path, python: str | None, junit: Path | None, as_json: bool
+    plan_file: Path,
+    shard: str,
+    output: Path,
+    inputs: tuple[Path, ...],
+    python: str | None,
+    junit: Path | None,
+    as_json: bool,
 ) -> None:
     """Run one shard of a saved plan here, as a job of another CI."""
     from msgspec import structs
@@ -42,7 +56,7 @@ def command(
     root = context.project.root
     plan = only_shard(saved.plan, shard)
     check_tree(saved, root)
-    supplies = supplies_in_place(saved, shard)
+    supplies = supplies_in_place(saved, shard, inputs)
     if python:
         (stage,) = plan.stages
         python = require_python(python, context.project.start)

@@ -21,16 +21,25 @@ def files_above(folder: Path, top: Path) -> list[Path]:
     return [one / name for one in folders for name in _FILES]
 
 
+def pytest_settings(files: Iterable[Path]) -> tuple[Path | None, dict[str, Any]]:
+    """The first file that configures pytest, and what it says."""
+    for file in files:
+        try:
+            if file.is_file() and (table := _table_of(file)) is not None:
+                return file, dict(table)
+        except (OSError, ValueError, TypeError, AttributeError, configparser.Error):
+            return file, {}
+    return None, {}
+
+
 def addopts_of(files: Iterable[Path]) -> list[str]:
-    """Those of the first file that configures pytest."""
+    _, table = pytest_settings(files)
     try:
-        tables = (_table_of(file) for file in files if file.is_file())
-        table: Any = next((one for one in tables if one is not None), {})
         words = table.get("addopts", [])
         words = shlex.split(words) if isinstance(words, str) else list(map(str, words))
-        is_live = str(table.get("log_cli")).lower() in ("true", "1", "yes", "on")
-    except (OSError, ValueError, TypeError, AttributeError, configparser.Error):
+    except (ValueError, TypeError):
         return []
+    is_live = str(table.get("log_cli")).lower() in ("true", "1", "yes", "on")
     return [*words, *["--override-ini=log_cli=true"] * is_live]
 
 

@@ -71,6 +71,8 @@ def read_text(path: Path, name: str) -> str:
 def write_config(path: Path, text: str, fix: str, replace: bool = False) -> None:
     """`fix` says what to do about a file that is there already."""
     try:
+        if not path.parent.exists():
+            path.parent.mkdir(parents=True)
         with path.open("w" if replace else "x", encoding="utf-8") as file:
             file.write(text)
     except FileExistsError:

@@ -24,7 +24,15 @@ from testyard.core.executors.devices import passed_over, takes_what_it_finds, wh
 from testyard.core.model.history import History, Timing
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.request import without_display, without_selection
-from testyard.core.model.results import PASSES, Outcome, Remark, Report, Result, Severity
+from testyard.core.model.results import (
+    PASSES,
+    Outcome,
+    Remark,
+    RemarkKind,
+    Report,
+    Result,
+    Severity,
+)
 from testyard.core.model.run import Purpose, Run
 from testyard.core.model.stage import SIMULATED
 from testyard.core.model.units import count
@@ -162,7 +170,8 @@ class LostTests:
             lines += [f"and {len(tests) - _LISTED:,} more"] * (len(tests) > _LISTED)
             detail = "\n".join([*lines, *([] if self._accepts else [_FIX])])
             severity = Severity.INCOMPLETE if counts else Severity.NOTE
-            yield Remark(severity, f"{message}: {reason}", stage.name, detail)
+            kind = RemarkKind.LOST_TESTS
+            yield Remark(severity, f"{message}: {reason}", stage.name, detail, kind=kind)
 
 
 class _Fate:
@@ -235,7 +244,7 @@ def _newly_skipped(
     if tests:
         message = f"skipped {count(len(tests), 'test')} that passed before on this hardware"
         detail = "\n".join(f"{result.id}: {result.reason}" for result in tests[:10])
-        yield Remark(Severity.NOTE, message, stage.name, detail)
+        yield Remark(Severity.NOTE, message, stage.name, detail, kind=RemarkKind.LOST_TESTS)
 
 
 def lost_tests(connection: Connection, run: Run, stage: StagePlan) -> set[str]:

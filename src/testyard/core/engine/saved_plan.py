@@ -26,6 +26,13 @@ from testyard.core.engine.queueing import (
     room_here,
     sharing_of,
 )
+from testyard.core.engine.shard_output import (
+    ShardLabel,
+    earlier_artifacts,
+    labelled,
+    leave_only_results,
+    write_label,
+)
 from testyard.core.engine.standing import Company, EarlierFailure, as_suspects, load_standing
 from testyard.core.engine.state import for_whole_run
 from testyard.core.engine.verdict import Stop, account_for, judge, with_remarks
@@ -33,7 +40,7 @@ from testyard.core.engine.working_tree import changes_during, watch_writes
 from testyard.core.executors import sized, with_resources
 from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.history import History
-from testyard.core.model.plan import Plan, decode_step
+from testyard.core.model.plan import Plan, StagePlan, decode_step
 from testyard.core.model.results import Remark, Report, Severity, Verdict
 from testyard.core.model.run import Attempt, AttemptState, Run, folder_name, new_seed
 from testyard.core.store.database import Database
@@ -41,12 +48,11 @@ from testyard.core.store.runs import Runs
 from testyard.core.workspace.git import commit_of, edits_of
 from testyard.core.workspace.project import Project
 from testyard.core.workspace.tree import TEST_FILE
-from testyard.worker.folder import file_digest, write_whole
+from testyard.worker.folder import file_digest
 from testyard.worker.gpus import VISIBLE
 from testyard.worker.job import Suspect
 
 FORMAT = 1
-LABEL = "testyard-shard.json"
 
 
 class SavedPlan(Struct, frozen=True, kw_only=True):
@@ -60,16 +66,6 @@ class SavedPlan(Struct, frozen=True, kw_only=True):
     files: dict[str, str] | None = None  # digests by path, for a shard that has no git
     standing: dict[str, tuple[dict[str, Suspect], tuple[Company, ...]]] = {}  # by stage
     histories: dict[str, History] = {}  # by hardware, for the stages with `processes`
-
-
-class ShardLabel(Struct, frozen=True):
-    """Says whose results a folder holds."""
-
-    plan: str
-    shard: str
-    attempt: str
-    at: float
-    faults: tuple[Remark, ...] = ()  # why they may be of other code than the plan's
 
 
 class _Version(Struct):
@@ -165,14 +161,22 @@ def only_shard(plan: Plan, name: str) -> Plan:
     raise UsageError(f"the plan has no shard {name!r}", suggest(name, names))
 
 
-def supplies_in_place(saved: SavedPlan, name: str) -> Supplies:
-    """The other CI carries artifacts, so wheels are looked for where their stages put them."""
-    plan = saved.plan
-    stage = next(one for one in plan.stages if any(shard.name == name for shard in one.shards))
-    needed = [one.config for one in plan.needed_by(stage)]
+def refuse_built_image(plan: Plan, stage: StagePlan) -> None:
+    needed = (one.config for one in plan.needed_by(stage))
     if any(one.dockerfile and one.name == stage.config.image for one in needed):
         fix = "Let the other CI build the image and run the job in it, or name a pushed image."
-        raise UsageError(f"{name} runs in the image that {stage.config.image} builds", fix)
+        raise UsageError(f"{stage.name} runs in the image that {stage.config.image} builds", fix)
+
+
+def supplies_in_place(saved: SavedPlan, name: str, inputs: Sequence[Path]) -> Supplies:
+    """`inputs` hold earlier shards' results. Without any, the other CI carries the artifacts.
+
+    Either way, wheels are looked for where their stages put them.
+    """
+    plan = saved.plan
+    stage = next(one for one in plan.stages if any(shard.name == name for shard in one.shards))
+    refuse_built_image(plan, stage)
+    needed = [one.config for one in plan.needed_by(stage)]
     (shard,) = only_shard(plan, name).stages[0].shards
     numbers = ",".join(map(str, range(shard.resources.devices)))
     wheels = tuple(pattern for one in needed for pattern in one.artifacts)
@@ -186,6 +190,7 @@ def supplies_in_place(saved: SavedPlan, name: str) -> Supplies:
     sharing = sharing_of(stage, history, room_here()) if stage.config.processes != 1 else Sharing()
     peers = peers_within(sharing, saved.id)
     return Supplies(
+        inputs=earlier_artifacts(saved.id, plan, stage, inputs) if inputs else {},
         wheels=wheels,
         env=env,
         suspects=standing,
@@ -211,19 +216,21 @@ def run_shard(
     cancelled = False
     try:
         folder.mkdir(parents=True)
-        _write_label(folder, label, unchecked)
+        write_label(folder, label, unchecked)
         run_attached(folder, settings, stage, shard, supplies)
     except OSError as error:
         raise UsageError(f"cannot write to {output}: {error.strerror}") from None
     except KeyboardInterrupt:
         cancelled = True
+    finally:
+        leave_only_results(folder)
     events.open(folder)
     events.read()
     attempt = Attempt(run=0, stage=stage.name, shard=shard.name, number=1, folder=folder)
     changes = changes_during(run, [events.describe(attempt)], {shard.name: events}, writes)
     faults = [one for one in changes.remarks if one.severity is not Severity.NOTE]
     faults += _added_conftests(saved, project, events)
-    _write_label(folder, label, *faults)
+    write_label(folder, label, *faults)
     stop = "it was cancelled" if cancelled else events.fault
     found = account_for(plan, stage, {shard.name: events}, {shard.name: Stop(stop)} if stop else {})
     verdict = Verdict.PASSED if stage.config.allow_failure else found.verdict
@@ -242,10 +249,6 @@ def run_shard(
     return report
 
 
-def _write_label(folder: Path, label: ShardLabel, *faults: Remark) -> None:
-    write_whole(folder / LABEL, msgspec.json.encode(structs.replace(label, faults=faults)))
-
-
 def _added_conftests(saved: SavedPlan, project: Project, events: ShardEvents) -> Iterator[Remark]:
     """A job may generate modules. But a `conftest.py` decides which tests there are."""
     if saved.files is None:
@@ -261,7 +264,7 @@ def merge(database: Database, run: Run, saved: SavedPlan, folders: Sequence[Path
     shard_events = {name: ShardEvents(stage.name) for name, stage in stages.items()}
     attempts: Counter[str] = Counter()  # by shard
     doubts, faults = [], {}
-    for folder, label in _labelled(folders):
+    for folder, label in labelled(folders):
         if label is None or label.plan != saved.id or label.shard not in stages:
             doubts.append(Remark(Severity.INCOMPLETE, f"{folder} is not from this plan"))
             continue
@@ -299,14 +302,3 @@ def merge(database: Database, run: Run, saved: SavedPlan, folders: Sequence[Path
     report = save_ending(database, run, shard_events, report, {}, liftable)
     outputs.write_junit(report)
     return report
-
-
-def _labelled(folders: Sequence[Path]) -> Iterator[tuple[Path, ShardLabel | None]]:
-    """In the order in which they ran, each once."""
-    labels: dict[ShardLabel, Path] = {}
-    for path in (path for folder in folders for path in sorted(folder.resolve().rglob(LABEL))):
-        try:
-            labels.setdefault(msgspec.json.decode(path.read_bytes(), type=ShardLabel), path.parent)
-        except (OSError, msgspec.MsgspecError):
-            yield path.parent, None
-    yield from ((labels[label], label) for label in sorted(labels, key=lambda label: label.at))

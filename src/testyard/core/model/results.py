@@ -62,6 +62,7 @@ class RemarkKind(StrEnum):
     UNFINISHED = "unfinished"  # a shard did not finish, for any other reason
     HALTED = "halted"  # by `-x` or a debugger, which is why tests have not run
     NO_TESTS = "no_tests"
+    LOST_TESTS = "lost_tests"
     WARNINGS = "warnings"  # pytest's, of the whole run
     COVERAGE = "coverage"  # its detail is coverage's report
     PRUNED = "pruned"  # it tells what is gone of the run

@@ -19,7 +19,8 @@ FORMAT = 1
 
 
 def text(value: object) -> str:
-    return msgspec.json.encode(value).decode()
+    """GitHub's runner would take `##[` for a command, even inside a string."""
+    return msgspec.json.encode(value).decode().replace("##[", "##\\u005b")
 
 
 def document(**fields: Any) -> str:

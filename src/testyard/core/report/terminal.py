@@ -97,7 +97,7 @@ def report_lines(plan: Plan, report: Report, root: Path, everything: bool = Fals
     yield from remark_lines(report.remarks, len(stages) > 1)
     if len(stages) > 1:
         yield from _stage_table(plan, report)
-    yield _last_line(plan, report)
+    yield last_line(plan, report)
 
 
 def _failure(result: Result, name_stage: bool, with_output: bool) -> Iterator[str]:
@@ -198,7 +198,7 @@ def remark_lines(remarks: Iterable[Remark], name_stage: bool = True) -> Iterator
         yield ""
 
 
-def _counts(results: Iterable[Result]) -> str:
+def counts_of(results: Iterable[Result]) -> str:
     counts = Counter(result.outcome for result in results)
     parts = (_paint(o, f"{counts[o]:,} {o.replace('_', ' ')}") for o in Outcome if counts[o])
     return ", ".join(parts) or "no results"
@@ -210,17 +210,17 @@ def _stage_table(plan: Plan, report: Report) -> Iterator[str]:
         results[result.stage].append(result)
     width = max(len(stage.name) for stage in plan.stages)
     for stage in plan.stages:
-        yield f"  {stage.name:{width}}  {_counts(results[stage.name])}"
+        yield f"  {stage.name:{width}}  {counts_of(results[stage.name])}"
     yield ""
 
 
-def _last_line(plan: Plan, report: Report) -> str:
+def last_line(plan: Plan, report: Report) -> str:
     word = report.verdict.upper() if report.finished else "NOT FINISHED"
     facts = [f"run {report.run}"] if report.run else []
     facts += ["partial"] * plan.was_partial(report) + ["simulated GPUs"] * plan.simulated
     return (
         f"{_paint(report.verdict, word, bold=True)} {count(len(report.tests), 'test')}: "
-        f"{_counts(report.tests)} in {format_duration(report.seconds)}"
+        f"{counts_of(report.tests)} in {format_duration(report.seconds)}"
         + (f" ({', '.join(facts)})" if facts else "")
     )
 

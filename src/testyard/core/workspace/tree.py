@@ -25,7 +25,7 @@ _SUBMODULE, _LINK = "160000", "120000"
 _MAX_HASHED = 64 << 20  # beyond it, size and time stand for the content
 _MODULE = re.compile(r"\.(py|so(\.\d+)*)$|(^|/)\.?pytest\.(ini|toml)$")
 TEST_FILE = re.compile(r"(^|/)(test_[^/]*|[^/]*_test|conftest)\.py$")
-_NOT_COLLECTED = re.compile(r"\..*|.*\.egg|__pycache__|build|dist|node_modules|venv")  # by pytest
+NOT_COLLECTED = re.compile(r"\..*|.*\.egg|__pycache__|build|dist|node_modules|venv")  # by pytest
 _FOLDERS_SEARCHED = 1000  # of each that is ignored, which may hold a data set
 MAX_FILES = 100_000  # in a folder that is stamped
 _CACHES = re.compile(r"__pycache__|\.(git|hypothesis|testyard|\w+_cache)")
@@ -135,7 +135,7 @@ def _test_files(top: Path) -> Iterator[str]:
     for folder, folders, files in islice(os.walk(top), _FOLDERS_SEARCHED):
         folders.sort()
         is_environment = "pyvenv.cfg" in files or "conda-meta" in folders
-        if is_environment or _NOT_COLLECTED.fullmatch(os.path.basename(folder)):
+        if is_environment or NOT_COLLECTED.fullmatch(os.path.basename(folder)):
             folders.clear()
         else:
             yield from (os.path.join(folder, name) for name in files if TEST_FILE.search(name))
