@@ -13,13 +13,13 @@ from msgspec import Struct, structs
 from testyard.bot.pipeline import Fault, Phase, Pipeline, PipelineEnding, PipelineSpec
 from testyard.bot.store.last_seen import SeenPull
 from testyard.core.engine.verdict import StageReport, by_stage
-from testyard.core.model.plan import Plan
+from testyard.core.model.plan import Plan, StagePlan
 from testyard.core.model.request import Selection
 from testyard.core.model.results import PASSES, Outcome, Report, Result, Verdict
 from testyard.core.model.run import Purpose
 from testyard.core.model.units import count
 from testyard.forge.values import DESCRIPTION_LIMIT, StatusState
-from testyard.worker.ids import narrowest_of, scopes_of
+from testyard.worker.ids import NOT_BUILT, narrowest_of, scopes_of
 
 _Pulls = Mapping[int, SeenPull]  # the open ones of one head, by number
 PASSED_OR_REUSED = (*PASSES, Outcome.REUSED)
@@ -246,7 +246,7 @@ def lifted_by(
         else:
             own = reports[stage.name]
             is_lifted = own.verdict is Verdict.PASSED and (
-                fault.is_loss or _is_mended(one, own, is_older, excuses_skips)
+                fault.is_loss or _is_mended(one, stage, own, is_older, excuses_skips)
             )
         if is_lifted:
             yield one.pipeline.id, fault.stage
@@ -296,7 +296,9 @@ def _is_evidence(plan: Plan) -> bool:
     return not plan.request.selection.waived
 
 
-def _is_mended(one: OpenFault, report: StageReport, is_older: bool, excuses_skips: bool) -> bool:
+def _is_mended(
+    one: OpenFault, stage: StagePlan, report: StageReport, is_older: bool, excuses_skips: bool
+) -> bool:
     """A skip is no pass, and nor is one that is reused from before the failure.
 
     On another tree a test may be gone or waived, and its passes are that tree's own.
@@ -310,6 +312,10 @@ def _is_mended(one: OpenFault, report: StageReport, is_older: bool, excuses_skip
         return is_older or result.outcome in PASSES
 
     def has_passed(test: str) -> bool:
+        if stage.config.ctest:
+            return (
+                counts(results[test]) if test in results else is_older or test.endswith(NOT_BUILT)
+            )
         result = results.get(narrowest_of(test, results) or "")
         # A file that could not be collected has no result of its own once its tests have run.
         return counts(result) if result else is_older or "::" not in test

@@ -16,16 +16,16 @@ from testyard.bot.gate import MOST_TESTS, PASSED_OR_REUSED, runs_whole_stages
 from testyard.bot.pipeline import Fault, Pipeline, PipelineSpec
 from testyard.bot.store import baselines, last_seen, pipelines
 from testyard.bot.store.last_seen import SeenPull
-from testyard.core.engine.lost import left_out_by
+from testyard.core.engine.lost import left_out_by, may_define_ctest_tests
 from testyard.core.engine.verdict import StageReport, by_stage
 from testyard.core.model.plan import Plan, StagePlan
 from testyard.core.model.results import Outcome, Report, Result, Verdict
 from testyard.core.model.run import Run
 from testyard.core.store.runs import Runs
-from testyard.worker.ids import file_of, narrowest_of, scopes_of
+from testyard.worker.ids import NOT_BUILT, file_of, narrowest_of, scopes_of
 from testyard.worker.job import VERIFY
 
-_MANNER = ("env", "args", "image", "setup", "python", "install", "launcher", "wrapper")
+_MANNER = ("ctest", "env", "args", "image", "setup", "python", "install", "launcher", "wrapper")
 _RUNS_READ = 5  # of one stage, if the latest did not finish it
 
 
@@ -96,6 +96,8 @@ class _Comparison:
             results = {one.id: one for one in own.results}
             passed = (one.id for one in own.results if one.outcome in PASSED_OR_REUSED)
             ran = {scope for test in passed for scope in scopes_of(test)}
+            if now and now.config.ctest:  # whose names do not nest
+                ran = {one.id for one in own.results if one.outcome in PASSED_OR_REUSED}
             expected = self._run_on_base(name)
             if now and not (expected or now.config.is_command):
                 self.uncompared.append(name)
@@ -133,6 +135,8 @@ class _Comparison:
             settled |= reached.keys()
             # A run says nothing of tests that it did not reach, or whose file did not import.
             is_broken = any(one.is_failure and "::" not in test for test, one in reached.items())
+            if stage.config.ctest:
+                is_broken = any(test.endswith(NOT_BUILT) for test in reached)
             if stage.whole and len(reached) == len(outcomes) and not is_broken:
                 break
         return found
@@ -142,8 +146,15 @@ class _Comparison:
         now, tested, path = self._stages.get(stage.name), self._tested, _path_of(stage, test)
         has_file = not stage.config.is_command
         is_left_out = now and self._left_out(now.name)(test, results.get(test))
-        if has_file and self._is_edited(path, self._base, tested.commit):
-            return "the change edits its file"
+
+        def is_edited(before: str, after: str) -> bool:
+            if not stage.config.ctest:
+                return has_file and self._is_edited(path, before, after)
+            is_gone = now is not None and test not in results
+            return is_gone and any(map(may_define_ctest_tests, self._differences(before, after)))
+
+        if is_edited(self._base, tested.commit):
+            return f"the change edits {'CMake or test files' if stage.config.ctest else 'its file'}"
         if stage.config.allow_failure or stage.pool.simulated:
             return "its stage does not count"
         if has_failed and is_left_out:
@@ -153,7 +164,7 @@ class _Comparison:
         if (stage.name, test) in self._accepted(run.created):
             return "its loss was accepted"
         commit = run.provenance.commit or self._base
-        if has_file and self._is_edited(path, commit, self._base) and not self._may_hide_tests:
+        if is_edited(commit, self._base) and not self._may_hide_tests:
             return "the base has edited its file since"
         return "the base has left it out since" if is_left_out and not tested.drops else ""
 

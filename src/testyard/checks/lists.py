@@ -110,7 +110,7 @@ def _nearest(
 def empty_stages(context: CheckContext) -> Iterator[Diagnostic]:
     for listing in context.listings.stages:
         stage = listing.stage
-        if listing.entries or stage.command or not listing.is_whole:
+        if listing.entries or stage.command or stage.ctest or not listing.is_whole:
             continue
         if why := _why_empty(listing, context.config, context.tree):
             source = context.config.definition(stage).source_of("name")

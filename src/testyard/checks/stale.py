@@ -20,6 +20,7 @@ from testyard.core.model.errors import did_you_mean
 from testyard.core.model.history import collection_key
 from testyard.core.model.stage import Entry, hardware_of
 from testyard.core.model.units import count, some_of
+from testyard.core.planning.ctest import is_pytests
 from testyard.core.planning.listing import Listing
 from testyard.core.planning.waivers import key_of
 from testyard.features import features_of
@@ -67,7 +68,9 @@ class _NameCheck:
             yield Diagnostic("cannot-tell", Level.NOTE, first.source, message)
 
     def _entries(self) -> Iterator[Diagnostic]:
-        stages = [one for one in self._listings.stages if not one.stage.lists_files]
+        stages = [
+            one for one in self._listings.stages if not (one.stage.lists_files or one.stage.ctest)
+        ]
         takers: dict[Entry, list[Listing]] = defaultdict(list)
         for listing in stages:
             for entry in listing.entries:
@@ -85,8 +88,12 @@ class _NameCheck:
         listings = self._listings
         for lines in listings.waiver_files.values():
             readers = [one for one in listings.stages if one.waiver_lines is lines]
+            is_ctests = any(one.stage.ctest for one in readers)
+            readers = [one for one in readers if not one.stage.ctest]
             for line in lines:
                 conclusion: _Conclusion
+                if is_ctests and not (readers and any(map(is_pytests, line.paths))):
+                    continue  # Only a build can tell which tests CTest has.
                 if line.args and line.id not in self._keys:
                     why = "with options or several paths, a waiver must equal an entry"
                     why += did_you_mean(line.id, self._keys)

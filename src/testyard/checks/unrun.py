@@ -71,7 +71,7 @@ class _UnrunCheck:
                 root = listing.root_of(entry)
                 collector = None if stage.lists_files else tree.collector(root, stage.args)
                 listed |= {file_of(in_project(path, root)): collector for path in entry.paths}
-            if not stage.lists_files:
+            if not (stage.lists_files or stage.ctest):
                 collector = tree.collector(stage.root, stage.args)
                 places |= dict.fromkeys(collector.files.starts(), collector)
                 for prefix, root in stage.roots.items():

@@ -25,6 +25,7 @@ from testyard.core.model.request import Request, Selection
 from testyard.core.model.results import Remark, Severity
 from testyard.core.model.run import Run
 from testyard.core.model.stage import FoundGpus
+from testyard.core.planning.ctest import is_pytests
 from testyard.core.planning.planner import Planner
 from testyard.core.store import DATABASE_FILE
 from testyard.core.workspace import git
@@ -133,8 +134,15 @@ class CommandContext:
         )
 
     def _target(self, text: str, roots: list[str]) -> str:
-        """A benchmark's id or name need not start with a file."""
-        return features_of(self.config).benchmark_target(text) or self.source.target(text, roots)
+        """A benchmark's id or name need not start with a file, nor that of a CTest test."""
+        try:
+            return features_of(self.config).benchmark_target(text) or self.source.target(
+                text, roots
+            )
+        except UsageError:
+            if is_pytests(text) or not any(stage.ctest for stage in self.config.stages):
+                raise
+            return text
 
     def merge_base(self, revision: str | None) -> str | None:
         if revision is None:

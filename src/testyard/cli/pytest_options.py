@@ -146,7 +146,7 @@ class PytestOptions:
         shell = [] if is_saved else words_of(os.environ.get("PYTEST_ADDOPTS", ""))
         self._own = Given.of([*shell, *request.pytest_args])
         config = context.config
-        suites = [] if is_saved else [one for one in config.stages if _runs_pytest(one)]
+        suites = [] if is_saved else [one for one in config.stages if one.runs_pytest]
         alike = {(s.root, s.args, s.env.get("PYTEST_ADDOPTS")): s for s in suites}
         self._of_stages = [self._of_stage(one, shell) for one in alike.values()] or [self._own]
         self.seeks_failures = True  # until a run has shown that none of them is left
@@ -212,10 +212,6 @@ class PytestOptions:
                     f"{flag} cannot reach {unfit[0]}, which is remote, in an image or on ranks"
                 )
                 raise UsageError(message, "Use --debug, which keeps the job after a failure.")
-
-
-def _runs_pytest(stage: Stage) -> bool:
-    return not (stage.is_command or stage.lists_files)
 
 
 def _agreed(values: list[int | None]) -> int | None:

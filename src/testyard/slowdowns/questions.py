@@ -47,7 +47,7 @@ def _ids_in(stage: Stage, test: str, path: str | None) -> list[str]:
     if stage.is_command:
         return [test] if test == stage.name else []
     ids = [test]
-    if path:
+    if path and not stage.ctest:
         roots = dict.fromkeys((stage.root, *stage.roots.values(), "."))
         ids = [as_id(path, root) for root in roots if stage.root_of_test(as_id(path, root)) == root]
     return [name for name in ids if not name.startswith("../")]

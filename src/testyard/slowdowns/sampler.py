@@ -97,6 +97,7 @@ class CommitSampler(Struct, frozen=True, kw_only=True):
         name = without_variant(test)
         is_whole = stage.is_command or test == VERIFY
         targets = () if is_whole else (in_project(name, stage.root_of_test(name)),)
+        targets = (test,) if stage.ctest else targets
         # The engine lets a bisection reuse only its own builds.
         flags = Selection(stage_list=(stage.name,), reuse_test=bool(stage.needs))
         request = structs.replace(request, targets=targets, retries=0)
@@ -111,6 +112,8 @@ class CommitSampler(Struct, frozen=True, kw_only=True):
 
 def _is_waived(stage: StagePlan, test: str) -> bool:
     suites = stage.suites
+    if stage.config.ctest:
+        return any(m.waived is not None and m.scope == test for s in suites for m in s.marks)
     return any(m.waived is not None and is_within(test, m.scope) for s in suites for m in s.marks)
 
 

@@ -10,6 +10,7 @@ PROGRAMS = {
     "supervise": ("supervisor", "main"),
     "keep": ("keeper", "main"),
     "pytest": ("plugin", "main"),
+    "ctest": ("ctest.session", "main"),
     "combine": ("combine", "main"),
     "build-image": ("image", "main"),
     "prepare": ("node.prepare", "main"),

@@ -37,7 +37,7 @@ def explain_exit(task: Task, state: ProcessState, exit: ev.Exited) -> Iterator[e
             yield crowding.set_aside(result, "import", _lacked_memory(exit), task.width)
     elif state.file:
         yield _unfinished_import(task, state, exit)
-    elif not state.has_reported and (problem := _unexplained_end(state, exit)):
+    elif not state.has_reported and (problem := _unexplained_end(task.step.kind, state, exit)):
         if task.slot and (crowding.was_killed(exit) or (state.restart and state.is_set_aside)):
             problem.blame = "note"
             if state.last_pass and not state.is_set_aside:  # The process may end so alone too.
@@ -100,7 +100,7 @@ def _unfinished_import(task: Task, state: ProcessState, exit: ev.Exited) -> ev.F
     return ev.Finished(state.file, "crashed", 0, reason, without_own_frames(exit.last_output))
 
 
-def _unexplained_end(state: ProcessState, exit: ev.Exited) -> ev.Problem | None:
+def _unexplained_end(program: str, state: ProcessState, exit: ev.Exited) -> ev.Problem | None:
     """An exit status never makes a pass, but one that no result explains must prevent it."""
     how, output = describe_status(exit.status), without_own_frames(exit.last_output)
     # After a spoilt CUDA context even tearing down may abort, and the run has its failure.
@@ -118,12 +118,12 @@ def _unexplained_end(state: ProcessState, exit: ev.Exited) -> ev.Problem | None:
         return ev.Problem("failure", message, stacks_of(exit))
     if state.timed_out:
         when = "between tests" if state.collected else "at start (see import_timeout)"
-        return ev.Problem("failure", f"pytest hung {when}", stacks_of(exit))
+        return ev.Problem("failure", f"{program} hung {when}", stacks_of(exit))
     if state.collected:
-        return ev.Problem("failure", f"pytest {how} outside any test", output)
+        return ev.Problem("failure", f"{program} {how} outside any test", output)
     if exit.status == _USAGE_ERROR:
         return ev.Problem("misuse", "pytest could not start", output)
-    return ev.Problem("failure", f"pytest {how} before it had collected the tests", output)
+    return ev.Problem("failure", f"{program} {how} before it had collected the tests", output)
 
 
 def _leaks(state: ProcessState, exit: ev.Exited) -> Iterator[ev.Event]:

@@ -13,6 +13,7 @@ from fnmatch import fnmatchcase
 from functools import cache
 
 EVERYTHING = "."
+NOT_BUILT = "_NOT_BUILT"  # ends the name of CTest's placeholder for an unbuilt program's tests
 _VARIANT = " (with "
 
 

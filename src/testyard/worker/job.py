@@ -52,7 +52,7 @@ class Mark:
 
 @dataclass(frozen=True)
 class Suite:
-    """One pytest command line. Each shard that runs it collects all of it and keeps its own."""
+    """One pytest or ctest command line. Each shard collects all of it, and keeps its own."""
 
     root: str  # ids are relative to it, and it is relative to the tree
     cwd: str
@@ -118,6 +118,17 @@ class PytestStep(SuiteStep):
 
 
 @dataclass(frozen=True)
+class CTestStep(SuiteStep):
+    """Its suite's one path is the build folder. Its scopes and marks each name one test."""
+
+    name: str
+    timeout: float  # for each test that has no `TIMEOUT`
+    import_timeout: float
+    suite: Suite
+    kind: str = "ctest"
+
+
+@dataclass(frozen=True)
 class CommandStep(Step):
     """A script, a stage's command, or its `verify`."""
 
@@ -146,7 +157,7 @@ class ImageStep(Step):
 
 
 STEP_KINDS: dict[str, type[Step]] = {
-    one.kind: one for one in (PytestStep, CommandStep, ServingStep, ImageStep)
+    one.kind: one for one in (PytestStep, CTestStep, CommandStep, ServingStep, ImageStep)
 }
 
 

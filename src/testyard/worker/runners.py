@@ -17,10 +17,12 @@ from .halt import Halt
 from .job import (
     PYTHON_START,
     CommandStep,
+    CTestStep,
     ImageStep,
     PytestStep,
     ServingStep,
     Step,
+    SuiteStep,
     narrowing_variables,
 )
 from .queue import Queue, opened
@@ -78,14 +80,8 @@ class StepRunner(ABC, Generic[_Kind]):
         return self._run_once(is_trial) and self._progress.mark > before
 
 
-class PytestRunner(StepRunner[PytestStep]):
-    def new_task(self) -> Task:
-        job = self._job
-        task = self._dispatcher.new_task(self.step, ("{python}", "{worker}", "pytest", "{task}"))
-        task.cwd, task.import_timeout = self.step.suite.cwd, self.step.import_timeout
-        task.wrapper = job.wrapper
-        task.first_tests_alone = bool(job.launcher and job.launcher.first_tests_alone)
-        return task
+class SuiteRunner(StepRunner[SuiteStep]):
+    """Runs a step whose process lists its tests, and reports on each."""
 
     def run(self) -> None:
         progress, dispatcher = self._progress, self._dispatcher
@@ -108,15 +104,40 @@ class PytestRunner(StepRunner[PytestStep]):
         start = progress.collected.seconds + PYTHON_START if progress.collected else 0
         return any(test not in progress.latest for test in queue.own()) or queue.has_work(start)
 
+    def _run_once(self, is_trial: bool) -> bool:
+        watch = self._dispatcher.run(self.new_task(), is_trial)
+        return any(one.collected or one.file for one in watch.states)
+
+
+class PytestRunner(SuiteRunner):
+    def new_task(self) -> Task:
+        job = self._job
+        task = self._dispatcher.new_task(self.step, ("{python}", "{worker}", "pytest", "{task}"))
+        task.cwd, task.import_timeout = self.step.suite.cwd, self.step.import_timeout
+        task.wrapper = job.wrapper
+        task.first_tests_alone = bool(job.launcher and job.launcher.first_tests_alone)
+        return task
+
     def narrowed_by(self) -> list[str]:
         return [] if self._job.container else narrowing_variables(os.environ, self._job.env)
 
     def _is_owed_a_trial(self) -> bool:
         return bool(self._progress.owed_a_trial)
 
-    def _run_once(self, is_trial: bool) -> bool:
-        watch = self._dispatcher.run(self.new_task(), is_trial)
-        return any(one.collected or one.file for one in watch.states)
+
+class CTestRunner(SuiteRunner):
+    def new_task(self) -> Task:
+        task = self._dispatcher.new_task(self.step, worker_command("ctest"))
+        task.import_timeout = self.step.import_timeout
+        return task
+
+    def narrowed_by(self) -> list[str]:
+        """With these a GoogleTest program passes without having run its tests."""
+        names = () if self._job.container else ("GTEST_FILTER", "GTEST_TOTAL_SHARDS")
+        return [name for name in names if os.environ.get(name) and name not in self._job.env]
+
+    def _is_owed_a_trial(self) -> bool:
+        return False
 
 
 class OneTestRunner(StepRunner[_Kind]):
@@ -190,6 +211,7 @@ class ServingRunner(OneTestRunner[ServingStep]):
 
 _RUNNERS: dict[type[Step], type[StepRunner[Any]]] = {
     PytestStep: PytestRunner,
+    CTestStep: CTestRunner,
     CommandStep: CommandRunner,
     ServingStep: ServingRunner,
     ImageStep: ImageRunner,

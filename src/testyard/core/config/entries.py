@@ -27,6 +27,8 @@ _SHAPE = "A line is ID, then any of SKIP (reason), XFAIL, UNSTABLE, TIMEOUT (min
 _MARKER = re.compile(rf"(?<![\s,])[\s,]++({'|'.join(MARKERS)})(?![^\s(,#])\s*")
 _LAST_BRACKET = re.compile(rf"\](?=\s*$|\s*#|{_MARKER.pattern})")
 _PLAIN = re.compile(r"""[^\s\[\]()"'#,]+""")
+# One word in a shell's quotes, which is a test's name to the letter.
+_QUOTED_ID = re.compile(rf"""(?:'[^']*+'|"(?:[^"\\]|\\.)*+")++(?=\s*$|\s+#|{_MARKER.pattern})""")
 # Most lines: a file, or a test in it, that needs neither splitting nor normalising.
 _PLAIN_ID = re.compile(
     r"(?:\w[\w-]*+/)*+\w[\w-]*+\.py(?:(?:::\w++)++(?:\[[\w=.+-]*+\])?)?", re.ASCII
@@ -88,6 +90,9 @@ def _parse_in_full(line: str, source: Source) -> Entry:
             fix = "Write full:PLATFORM/ before the id."
             raise MalformedLine("its scope is not closed", fix, is_unclosed=True)
         platform, line = scope[1], line[scope.end() :]
+    if (quoted := _QUOTED_ID.match(line)) and (name := shlex.split(quoted[0])[0]):
+        fields = _markers(line[quoted.end() :])
+        return Entry(id=name, source=source, platform=platform, paths=(name,), **fields)
     words, end = _words(line)
     text = line[:end].strip()
     if not words or words[0] in MARKERS:

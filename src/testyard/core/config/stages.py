@@ -27,6 +27,7 @@ from testyard.core.executors import executor_of
 from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.patterns import flaw_of
 from testyard.core.model.stage import Pool, Stage, Strings, suffix_of
+from testyard.worker.ctest import options as ctest
 from testyard.worker.ids import matches_name
 
 Settings = dict[str, Setting]
@@ -35,7 +36,7 @@ MAX_EXTENDS = 100
 MAX_SHARDS = 100_000  # of all stages
 
 PATH_RULES = ("when_changed", "skip_when_only")
-_WHAT_TO_RUN = ("tests", "list", "scripts", "benchmarks", "command", "dockerfile")
+_WHAT_TO_RUN = ("tests", "list", "ctest", "scripts", "benchmarks", "command", "dockerfile")
 _COMPANIONS = {
     **dict.fromkeys(("ranks", "bind", "launcher_args", "pytest_ranks"), "launcher"),
     **dict.fromkeys(("target", "build_args"), "dockerfile"),
@@ -51,6 +52,11 @@ _NO_PYTEST = dict.fromkeys(
     ("wrapper", "pytest_ranks", "processes"), "Remove it: the stage starts no pytest."
 )
 _SENSELESS = {
+    "ctest": _NO_PYTEST
+    | dict.fromkeys(("root", "roots"), "Remove it: a test's id is its name in CTest.")
+    | dict.fromkeys(("launcher", "launcher_args", "ranks", "bind"), "Start the ranks in add_test.")
+    | {"isolate": "Remove it: each test has its own process."}
+    | {"verify": "Make it a test with FIXTURES_CLEANUP."},
     "scripts": _NO_PYTEST,
     "benchmarks": _NO_PYTEST | {"verify": "Give the cases limits under [perf] instead."},
     "command": _NO_PYTEST | {"verify": "Make it the command's last line."},
@@ -114,6 +120,7 @@ def read_stages(config: Document, defaults: Settings, pools: dict[str, Pool]) ->
         unfit.update(_TESTS_ONLY if is_build else ())
         unfit.update(["processes"] if own.keys() & _ONE_PROCESS else ())
         unfit.update(["python"] if _axis_replaces_python(own, defaults) else ())
+        unfit.update(["args"] if "ctest" in own else ())  # Those of `[tests]` are pytest's.
         fitting = {key: defaults[key] for key in defaults if key not in unfit}
         settings = merge_settings([fitting, own])
         for one in _expand(settings, table.source, pools):
@@ -201,9 +208,12 @@ def _on_pools(
 ) -> Iterator[Definition]:
     _check_keys(settings)
     _check_wrapper_and_verify(settings)
+    _check_ctest_args(settings)
     values = {key: setting.value for key, setting in settings.items() if key != "extends"}
     values["root"] = posixpath.normpath(values.get("root", "."))
     values["roots"] = {key: posixpath.normpath(to) for key, to in values.get("roots", {}).items()}
+    if "ctest" in values:
+        values["ctest"] = posixpath.normpath(values["ctest"])
     values["todo"] = tuple(values.get("todo", ()))
     values["matrix"], suffix = cell, suffix_of(cell)
     values["name"] += suffix
@@ -293,6 +303,13 @@ def _check_wrapper_and_verify(settings: Settings) -> None:
         message = "a stage cannot have both verify and restart_after_leak"
         fix = "Remove one of them: a restart may lose output that verify has to judge."
         raise UsageError(message, fix, restart.source)
+
+
+def _check_ctest_args(settings: Settings) -> None:
+    args = settings.get("args") if "ctest" in settings else None
+    if args and (others := ctest.Options.of(args.value).others):
+        message = f"a stage with ctest cannot have {others[0]!r} in args, or it lacks its value"
+        raise UsageError(message, f"{ctest.FIX} See also shards and retries.", args.source)
 
 
 def _check_globs(setting: Setting | None) -> None:

@@ -50,6 +50,7 @@ from testyard.core.store.runs import Runs
 from testyard.core.workspace.snapshot import TestedFiles
 from testyard.worker.crowding import OUT_OF_GPU_MEMORY
 from testyard.worker.events import Finished
+from testyard.worker.ids import NOT_BUILT
 from testyard.worker.job import FAILURES, VERIFY, SuiteStep
 
 
@@ -150,11 +151,14 @@ def _save_failures(
         if run.provenance.trusted:
             news = _flakes(stage, shard_events, failures.lifted, known[stage.hardware])
             save_history(connection, run.provenance.repository, stage.hardware, news)
-        if run.plan.request.selection.accept_lost:
-            lifted = (*failures.lifted, *standing.untested(results, before))
-            failures = structs.replace(failures, lifted=lifted)
+        gone = standing.unlisted(stage, shard_events, before) if is_whole else []
+        untried = standing.untested(stage, results, before) + gone
+        # A placeholder's tests have taken its place.
+        built = [test for test in gone if test.endswith(NOT_BUILT)]
+        lifted = untried if run.plan.request.selection.accept_lost else built
+        failures = structs.replace(failures, lifted=(*failures.lifted, *lifted))
         standing.save_failures(connection, run.id, stage.name, failures)
-        remarks += standing.unlifted(stage.name, results, before, failures)
+        remarks += standing.unlifted(stage.name, results, before, failures, untried)
     return with_remarks(run.plan, report, remarks)
 
 

@@ -42,7 +42,7 @@ def _final_failures(stage: StagePlan, events: ShardEvents) -> Iterator[str]:
     retries = Retries(config.retries, config.retry_under)
     for test in () if config.allow_failure else events.failing:
         failures = [one for one in events.tries.get(test, ()) if one.outcome in FAILURES]
-        is_file = "::" not in test and all(step.name != test for step in stage.steps)
+        is_file = not ("::" in test or config.ctest) and all(s.name != test for s in stage.steps)
         is_last = failures and not (
             failures[-1].trial or retries.allow(len(failures), failures[-1])
         )

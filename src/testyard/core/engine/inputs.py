@@ -81,6 +81,8 @@ class Inputs:
         where = (self._run.snapshot is None, first_cwd)
         variables = [os.environ.get(name) for name in _VARIABLES]
         outside = (variables, self._compiled_in_place(stage))
+        if stage.config.ctest:
+            software = software, self._stamp_of_build(stage, stage.config.ctest)
         return digest_of((tree, stage.config, args, software, artifacts, hardware, where, outside))
 
     def loaded(
@@ -144,6 +146,20 @@ class Inputs:
         """Modules that git ignores are tested too. To a needed stage they are output."""
         is_input = not (self._run.snapshot or self._run.plan.is_needed(stage))
         return ignored_modules(self._run.root) if is_input else []
+
+    def _stamp_of_build(self, stage: StagePlan, name: str) -> str:
+        """git ignores a build folder. A private copy has only the one that artifacts bring."""
+        folder = Path(os.path.normpath(self._run.root / name))
+        if self._run.snapshot or stage.config.image:
+            is_inside = folder.resolve().is_relative_to(self._run.root.resolve())
+            if not is_inside:
+                raise Unseen(f"the build folder {name} lies outside the project")
+        if self._run.snapshot:
+            return ""
+        try:
+            return stamp_of_all(folder, [folder.resolve() / "Testing", self._supplier.home])
+        except TooManyFiles:
+            raise Unseen(f"the build folder {name} has over {MAX_FILES:,} files") from None
 
     def _software(self, stage: StagePlan) -> object:
         image = stage.config.image

@@ -24,15 +24,17 @@ def last_failed(database: Database, run: Run) -> dict[str, tuple[str, ...]]:
     standing, found = load_standing(database, run), {}
     own = (runs.c.repository == run.provenance.repository) & (runs.c.purpose == Purpose.LOCAL)
     with database.read() as connection:
-        for name in (stage.name for stage in run.plan.stages):
-            latest = _since_failure(connection, own, name)
+        for name, has_files in ((one.name, not one.config.ctest) for one in run.plan.stages):
+            latest = _since_failure(connection, own, name, has_files)
             # Tests that have skipped ever since would by themselves make a run that tests nothing.
             if standing.get(name) or any(outcome in _FAILURES for outcome in latest.values()):
                 found[name] = tuple(sorted({*latest, *standing.get(name, ())}))
     return found
 
 
-def _since_failure(connection: Connection, own: ColumnElement[bool], stage: str) -> dict[str, str]:
+def _since_failure(
+    connection: Connection, own: ColumnElement[bool], stage: str, has_files: bool
+) -> dict[str, str]:
     """The latest outcome of each test that has failed, and not passed since."""
     of_stage = select(runs.c.id).join(stage_results).where(own, stage_results.c.stage == stage)
     # A test that a whole pass did not hold is gone.
@@ -56,7 +58,7 @@ def _since_failure(connection: Connection, own: ColumnElement[bool], stage: str)
             latest[test], failed_in[test] = outcome, number
         elif test in latest:
             latest[test] = outcome
-    files = {test: failed_in[test] for test in latest if "::" not in test}
+    files = {test: failed_in[test] for test in latest if has_files and "::" not in test}
     for file in _collected_since(connection, own & (tests.c.stage == stage), files):
         del latest[file]
     return latest

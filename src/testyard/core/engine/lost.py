@@ -7,9 +7,10 @@ GPUs have gone.
 
 import os
 import posixpath
+import re
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -47,6 +48,7 @@ _BRANCHES_KEPT = 10
 _LISTED = 20
 _GONE = "they are no longer collected"
 _FIX = "If that is meant, waive them or run once with --accept-lost."
+_CTEST_SOURCES = re.compile(r"CMakeLists\.txt$|\.cmake$|(?i:test).*\.(c|cc|cpp|cxx|cuh?|h|hpp)$")
 _NO_PROOF = ("unexpected_pass", "subtests_skipped")
 
 
@@ -108,6 +110,11 @@ class LostTests:
         collected = [test for one in collections for test in one.tests]
         is_whole = bool(collections) and len(collected) == collections[0].total
         fate = _Fate(step.suite, results, is_whole and self._sees_all(step.suite))
+        if stage.config.ctest:
+            known = passes.setdefault(step.name, {}).setdefault(EVERYTHING, _FilePasses())
+            return self._settle_ctest(
+                known, _FateByName(step.suite, results, fate.sees_all_of(EVERYTHING)), results
+            )
         passed, others = defaultdict(set), defaultdict(set)
         for result in filter(None, map(results.get, collected)):
             if result.outcome in PASSES and result.caveat not in _NO_PROOF:
@@ -130,11 +137,26 @@ class LostTests:
         passes[step.name] = {file: one for file, one in files.items() if one != _FilePasses()}
         return lost
 
+    def _settle_ctest(
+        self, known: _FilePasses, fate: "_Fate", results: Mapping[str, Result]
+    ) -> dict[str, str]:
+        """No test has a file, so any file's edit excuses a test that is gone, but no skip."""
+        proved = (one for one in results.values() if one.caveat not in _NO_PROOF)
+        passed = {one.id for one in proved if one.outcome in PASSES}
+        listed = set[str]().union(*known.versions.values()).intersection(results)
+        digest = self._files.digest_of_all(may_define_ctest_tests)
+        return self._settle_file(known, digest, passed, fate, listed)
+
     def _settle_file(
-        self, known: _FilePasses, digest: str, passed: set[str], fate: "_Fate"
+        self,
+        known: _FilePasses,
+        digest: str,
+        passed: set[str],
+        fate: "_Fate",
+        also: Iterable[str] = (),
     ) -> dict[str, str]:
         origin = self._run.provenance
-        expected = (known.versions.get(digest, set()) | known.lost) - passed
+        expected = known.lost.union(known.versions.get(digest, ()), also) - passed
         lost = {test: why for test in sorted(expected) if (why := fate.of(test))}
         for test in known.absent_on.keys() & lost.keys():
             if lost[test] == _GONE and origin.branch in known.absent_on[test]:
@@ -203,6 +225,24 @@ class _Fate:
         return result.reason if result.caveat == "subtests_skipped" else ""
 
 
+class _FateByName(_Fate):
+    """For CTest, in which no test lies within another."""
+
+    def is_excused(self, test: str) -> bool:
+        return test in self._marked or bool(self._suite.unfit_reason(test))
+
+    def of(self, test: str) -> str:
+        if test in self._results and not self.is_excused(test):
+            result = self._results[test]
+            is_lost = result.outcome in (Outcome.SKIPPED, Outcome.XFAILED)
+            return f"{result.outcome}: {result.reason}" if is_lost else ""
+        return _GONE if self._sees_all and not self.is_excused(test) else ""
+
+
+def may_define_ctest_tests(path: str) -> bool:
+    return bool(_CTEST_SOURCES.search(path))
+
+
 def _learn(known: _FilePasses, digest: str, passed: set[str], lost: set[str]) -> None:
     if passed:
         known.versions[digest] = known.versions.pop(digest, set()) | passed
@@ -255,7 +295,8 @@ def lost_tests(connection: Connection, run: Run, stage: StagePlan) -> set[str]:
 
 def left_out_by(stage: StagePlan) -> Callable[[str, Result | None], bool]:
     """Tells whether the stage's lists, waivers or requirements say that a test need not pass."""
-    fates = [_Fate(suite, {}, sees_all=True) for suite in stage.suites]
+    kind = _FateByName if stage.config.ctest else _Fate
+    fates = [kind(suite, {}, sees_all=True) for suite in stage.suites]
 
     def is_left_out(test: str, result: Result | None) -> bool:
         if result and result.outcome in (Outcome.WAIVED, Outcome.UNFIT):

@@ -206,6 +206,8 @@ def failures_of(
     failed |= {r.id: r.reason for r in results if r.outcome.is_failure and not _is_outage(r.reason)}
     passed = {one.id for one in results if standing and one.outcome in PASSES} - failed.keys()
     sequences = [one for events in own for one in events.sequences]
+    if stage.config.ctest:
+        sequences = [part for events in own for part in _by_group(events)]
     if benchmarks := stage.benchmarks:  # each has its own servers, and none is reused
         failed = {test: why for test, why in failed.items() if test not in benchmarks}
         sequences = [[test for test in one if test not in benchmarks] for one in sequences]
@@ -214,8 +216,19 @@ def failures_of(
     enders = {test for events in own for test in _process_enders(events)}
     new = {t: dataclasses.replace(s, ended_process=t in enders) for t, s in suspects.items()}
     lifted = _lifted(passed & standing.keys(), standing, sequences)
-    lifted |= _collected_again(standing, results)
+    lifted |= set() if stage.config.ctest else _collected_again(standing, results)
     return FailureChanges(new, companies, tuple(sorted(lifted)))
+
+
+def _by_group(events: ShardEvents) -> Iterator[list[str]]:
+    """CTest gives each test a process, so its company is only the tests that it is tied to."""
+    groups = (group for one in events.collections.values() for group in one.groups)
+    leader = {test: group[0] for group in groups for test in group}
+    for sequence in events.sequences:
+        parts = defaultdict(list)
+        for test in sequence:
+            parts[leader.get(test, test)].append(test)
+        yield from parts.values()
 
 
 def _is_outage(reason: str) -> bool:
@@ -265,9 +278,13 @@ def _lifted(
 
 
 def unlifted(
-    stage: str, results: list[Result], standing: StandingFailures, failures: FailureChanges
+    stage: str,
+    results: list[Result],
+    standing: StandingFailures,
+    failures: FailureChanges,
+    untried: list[str],
 ) -> Iterator[Remark]:
-    """Tells of the failures that still stand, though their tests passed or skipped."""
+    """Tells of the failures that still stand, though their tests passed or are `untried`."""
 
     def listed(tests: list[str]) -> str:
         return "\n".join(f"{test} failed in run {standing[test].run}" for test in tests[:10])
@@ -276,16 +293,30 @@ def unlifted(
     if passes := [one.id for one in results if one.id in left and one.outcome is Outcome.PASSED]:
         message = f"{count(len(passes), 'test')} passed without the company in which it failed"
         yield Remark(Severity.NOTE, f"{message}, so the failure stands", stage, listed(passes))
-    if skips := [test for test in untested(results, standing) if test in left]:
+    if skips := [test for test in untried if test in left]:
         message = f"skipped {count(len(skips), 'test')} whose failure stands on this tree"
         fix = "If that is meant, run once with --accept-lost."
         yield Remark(Severity.INCOMPLETE, message, stage, f"{listed(skips)}\n{fix}")
 
 
-def untested(results: list[Result], standing: StandingFailures) -> list[str]:
+def untested(stage: StagePlan, results: list[Result], standing: StandingFailures) -> list[str]:
     """The failures that stand, and whose tests now skip."""
     skipped = {one.id for one in results if standing and one.outcome is Outcome.SKIPPED}
+    if stage.config.ctest:
+        return [test for test in standing if test in skipped]
     return [test for test in standing if narrowest_of(test, skipped)]
+
+
+def unlisted(
+    stage: StagePlan, shard_events: EventsByShard, standing: StandingFailures
+) -> list[str]:
+    """The failures whose tests CTest no longer lists. One tree can be built in many ways."""
+    if not (stage.config.ctest and standing):
+        return []
+    found = [one for s in stage.shards for one in shard_events[s.name].collections.values()]
+    listed = {test for one in found for test in one.tests}
+    is_complete = listed and len(listed) == found[0].total
+    return [test for test in standing if is_complete and test not in listed]
 
 
 def save_failures(connection: Connection, run: int, stage: str, failures: FailureChanges) -> None:

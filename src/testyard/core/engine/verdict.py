@@ -162,7 +162,8 @@ def account_for(
             message = f"not finished: {stop.reason}"
             remarks.append(Remark(Severity.INCOMPLETE, message, stage.name, kind=stop.kind))
         for command in events.leaks.get("", ()):
-            message = f"a process outlived pytest and was ended: {command}"
+            program = "ctest" if stage.config.ctest else "pytest"
+            message = f"a process outlived {program} and was ended: {command}"
             remarks.append(Remark(Severity.NOTE, message, stage.name))
     found += _never_taken(stage, shard_events, stops) if stage.queued else ()
     results: dict[str, Result] = {}
@@ -286,6 +287,8 @@ def _empty_pass(plan: Plan, stage: StagePlan, results: list[Result]) -> Iterator
         yield Remark(Severity.FAILURE, "all its tests skipped themselves", stage.name, detail)
     elif stage.shards and stage.whole and not is_narrowed and not any(r.shard for r in results):
         detail = "pytest looks for test_*.py and *_test.py. Check the folder."
+        if stage.config.ctest:
+            detail = f"Check args, and what `ctest -N` lists in {stage.config.ctest}."
         yield Remark(
             Severity.MISUSE, "no tests found", stage.name, detail, kind=RemarkKind.NO_TESTS
         )
@@ -315,7 +318,7 @@ def shard_results(
             yield from (not_run(entry, "listed, but not collected") for entry in collected.missing)
         elif not stage.queued:
             planned = (s.id for s in shard.entries if s.step == at and s.id != EVERYTHING)
-            reason = stop or "pytest did not get to collect it"
+            reason = stop or f"{step.kind} did not get to collect it"
             yield from (not_run(entry, reason) for entry in planned if entry not in events.tries)
     if stage.config.verify:
         owned[VERIFY] = None

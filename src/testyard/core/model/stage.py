@@ -90,6 +90,7 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # What it runs.
     tests: Strings = ()  #: The entries to run: test ids, files, folders or pytest command lines.
     list: str | None = None  #: The name of the test list to run.
+    ctest: str | None = None  #: A CMake build folder. Each of its CTest tests runs as one test.
     scripts: Strings = ()  #: Path patterns. Each file that matches runs as one test.
     benchmarks: Strings = ()  #: Serving configs. Each of their cases runs as one test.
     engine: str | None = None  #: The engine for `benchmarks`, instead of the one under `[perf]`.
@@ -152,7 +153,7 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     #: The tests' interpreter. In an image the default is `python3`. Elsewhere it is that of the
     #: active environment, of `.venv` or on `PATH`, in that order.
     python: str | None = None
-    #: More arguments for pytest. `{list_file}` becomes a file of the stage's entries, and
+    #: More arguments for pytest or ctest. `{list_file}` becomes a file of the stage's entries, and
     #: `{output_dir}` the shard's `TESTYARD_OUTPUT_DIR`.
     args: Strings = ()
     verify: str | None = None  #: A shell script to run after a shard's tests. It must pass too.
@@ -202,8 +203,12 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return bool(self.scripts or self.benchmarks)
 
     @property
+    def runs_pytest(self) -> bool:
+        return not (self.is_command or self.lists_files or self.ctest)
+
+    @property
     def has_entries(self) -> bool:
-        """Otherwise it is a command, or runs whatever pytest collects."""
+        """Otherwise it is a command, or runs whatever pytest or CTest lists."""
         return bool(self.tests or self.list or self.lists_files)
 
     @property

@@ -12,6 +12,7 @@ from testyard.worker.job import VERIFY
 
 class FailedTests:
     def __init__(self, tests: Iterable[str]) -> None:
+        self._tests = tests = list(tests)
         # `verify` judges all the tests of its stage.
         scopes = (EVERYTHING if one == VERIFY else reach_of(without_variant(one)) for one in tests)
         self._scopes = dict.fromkeys(scopes)
@@ -19,6 +20,10 @@ class FailedTests:
         for scope in self._scopes:
             for outer in scopes_of(scope):
                 self._inside[outer].append(scope)
+
+    def among(self, names: list[str]) -> list[str]:
+        """For tests whose names do not nest."""
+        return self._tests if names == [EVERYTHING] else [n for n in names if n in self._tests]
 
     def within(self, scopes: Iterable[str]) -> list[str]:
         parts: list[str] = []

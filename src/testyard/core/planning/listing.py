@@ -30,7 +30,7 @@ class Listing:
 
     @property
     def holds_everything(self) -> bool:
-        return not (self.stage.has_entries or self.stage.command)
+        return not (self.stage.has_entries or self.stage.command or self.stage.ctest)
 
     def root_of(self, line: Entry) -> str:
         return "." if self.stage.lists_files else self.stage.root_of(line.scopes[0])

@@ -29,6 +29,7 @@ from testyard.core.model.request import Request, Selection
 from testyard.core.model.results import Outcome, Remark, Severity, partial_because
 from testyard.core.model.stage import Pool, Stage, as_id, hardware_of, in_project
 from testyard.core.model.units import count, format_duration
+from testyard.core.planning import ctest
 from testyard.core.planning.selection import Choice, StageSelector
 from testyard.core.planning.shards import StageCosts, cut_into_shards
 from testyard.core.planning.steps import Draft, FitIndex, StepBuilder
@@ -85,6 +86,8 @@ class Planner:
         chosen = self.selected(changed)
         if request.names_tests:
             chosen = {name: one for name, one in chosen.items() if one.shards or one.left_out}
+        deselected = ctest.deselected(chosen, request)
+        chosen = {name: one for name, one in chosen.items() if name not in deselected}
         if request.selection.debug and sum(len(one.shards) for one in chosen.values()) != 1:
             fix = "Name one stage with --stage-list, or one shard if it has several."
             raise UsageError("--debug keeps one allocation, so it takes exactly one shard", fix)
@@ -100,6 +103,8 @@ class Planner:
         on_fit = self._config.hooks.fit_remarks(stages, self._history_of)
         remarks = [r for one in stages for r in (*self._remarks(one), on_fit.get(one.name)) if r]
         remarks += self._overrides(stages)
+        why = "it is left out, since pytest's options select none of CTest's tests"
+        remarks += (Remark(Severity.NOTE, why, name) for name in deselected if name not in chosen)
         fitting = self._fitting_elsewhere(stages)
         remarks += (one for stage in stages for one in self._unfit_everywhere(stage, fitting))
         if dropped := [name for name in self._dropped_by_paths if name not in chosen]:
@@ -108,6 +113,8 @@ class Planner:
 
         roots = {".", *(r for one in stages for r in (one.config.root, *one.config.roots.values()))}
         targets = {t: tuple(sorted({as_id(t, root) for root in roots})) for t in request.targets}
+        for stage in (one.config for one in stages if one.config.ctest):
+            targets = {t: (*ids, *ctest.names_in(stage, [t])) for t, ids in targets.items()}
         return Plan(
             request=request, stages=stages, remarks=tuple(remarks), targets=targets, fitting=fitting
         )
@@ -316,9 +323,14 @@ def _slots_and_devices(stage: Stage, pool: Pool, request: Request) -> tuple[int,
 
 
 def _may_pull(stage: Stage, drafts: Sequence[Draft]) -> bool:
-    """Named shards must hold what the plan says, ranks move in step, and `verify` needs tests."""
+    """Named shards must hold what the plan says, ranks move in step, and `verify` needs tests.
+
+    CTest is told all its tests when it starts.
+    """
     has_benchmarks = _has_benchmarks([draft.step for draft in drafts])
-    return not (stage.fixed_shards or stage.launcher or stage.verify or has_benchmarks)
+    return not (
+        stage.fixed_shards or stage.launcher or stage.verify or stage.ctest or has_benchmarks
+    )
 
 
 def _has_benchmarks(steps: Sequence[Step]) -> bool:

@@ -8,6 +8,7 @@ import contextlib
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 
 from msgspec import Struct
@@ -19,12 +20,14 @@ from testyard.core.model.plan import FittingTests, LeftOut
 from testyard.core.model.request import Request, without_selection
 from testyard.core.model.results import Outcome
 from testyard.core.model.stage import Entry, Stage, as_id, in_project
+from testyard.core.planning import ctest
 from testyard.core.planning.failed import FailedTests
 from testyard.core.planning.waivers import NO_REASON, WaiverCache, reason_of
 from testyard.worker.ids import EVERYTHING, file_of, is_within, scopes_of
 from testyard.worker.job import (
     SHELL,
     CommandStep,
+    CTestStep,
     ImageStep,
     Mark,
     PytestStep,
@@ -139,6 +142,8 @@ class StepBuilder:
             if stage.command:
                 only = CommandStep(stage.name, stage.timeout, (*SHELL, stage.command))
             return [Draft(only, {stage.name: stage.name})]
+        if stage.ctest:
+            return self._whatever_ctest_lists()
         if not stage.has_entries:
             return self._whatever_pytest_collects()
         by_root: dict[str, list[tuple[Entry, list[str]]]] = defaultdict(list)
@@ -228,6 +233,23 @@ class StepBuilder:
         )
         return [Draft(self._step("pytest", suite), {scope: scope for scope in scopes})]
 
+    def _whatever_ctest_lists(self) -> list[Draft]:
+        request = self._request
+        names = ctest.names_in(self._stage, request.targets or [EVERYTHING])
+        names = self._failed.among(names) if self._failed else names
+        names = self._waived_parts(names) if request.selection.waived else names
+        if not names:
+            return []
+        # A named test brings its fixtures, for which the waivers must hold too.
+        marks, unfit = self._marks([EVERYTHING], []), self._unfit_inside([EVERYTHING])
+        suite = replace(
+            ctest.suite_of(self._stage, request),
+            scopes=tuple(dict.fromkeys(names)),
+            marks=marks,
+            unfit=unfit,
+        )
+        return [Draft(self._step("ctest", suite), {name: name for name in names})]
+
     def _plain_entries(self, root: str, chosen: list[tuple[Entry, list[str]]]) -> Draft:
         texts = {
             scope: entry.id if scope in entry.paths else scope
@@ -299,7 +321,9 @@ class StepBuilder:
     def _step(self, name: str, suite: Suite) -> Step:
         stage = self._stage
         import_timeout = stage.import_timeout or max(stage.timeout, _MIN_IMPORT_TIMEOUT)
-        return PytestStep(name, stage.timeout, import_timeout, suite)
+        return (CTestStep if stage.ctest else PytestStep)(
+            name, stage.timeout, import_timeout, suite
+        )
 
     def _marks(self, scopes: Iterable[str], own: list[tuple[str, Entry]]) -> tuple[Mark, ...]:
         return self._waivers.marks(scopes, own, self._request.selection.waived)

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from datetime import date
 from itertools import chain
 
+from msgspec import structs
+
 from testyard.core.config.project import ProjectConfig
 from testyard.core.model.results import Remark, Severity
 from testyard.core.model.stage import Entry, Stage, scope_names
@@ -92,6 +94,22 @@ class Waivers:
         return tuple(marks)
 
 
+class WaiversByName(Waivers):
+    """For CTest. A line speaks of the one test whose name is its text."""
+
+    def __init__(self, lines: Iterable[Entry], today: date) -> None:
+        named = (structs.replace(line, paths=(line.id,), args=()) for line in lines)
+        super().__init__(named, today)
+
+    def inside(self, scope: str) -> list[Entry]:
+        if scope != EVERYTHING:
+            return self._under([scope])
+        return [line for name in self._by_key for line in self._under([name])]
+
+    def of_test(self, test: str) -> list[Entry]:
+        return self._under([test])
+
+
 class WaiverCache:
     """Indexes a file of waivers once for all the stages on which the same lines hold."""
 
@@ -104,6 +122,8 @@ class WaiverCache:
     def of(self, stage: Stage, entries: Iterable[Entry]) -> Waivers:
         """A list's own SKIP is a waiver too, also for a broad entry that holds the same test."""
         config = self._config
+        if stage.ctest:
+            return WaiversByName(config.waivers(stage), self._today)
         skips = [entry for entry in entries if entry.skip is not None]
         if skips or stage.is_command or stage.benchmarks:
             of_file = [] if stage.is_command else config.waivers(stage)

@@ -15,8 +15,11 @@ from testyard.core.config.lists import Block, unmet
 from testyard.core.config.pools import facts_of
 from testyard.core.config.project import ProjectConfig
 from testyard.core.model.errors import Source, UsageError
+from testyard.core.model.history import collection_key
 from testyard.core.model.plan import StagePlan
+from testyard.core.model.request import Request
 from testyard.core.model.stage import Entry, Stage, as_id, hardware_of
+from testyard.core.planning import ctest
 from testyard.core.planning.planner import Planner
 from testyard.core.planning.waivers import WaiverCache, key_of
 from testyard.worker.ids import EVERYTHING, is_within, scopes_of
@@ -84,6 +87,8 @@ class Explainer:
     def _in_stage(self, query: str, stage: Stage) -> list[Placement]:
         if stage.is_command:
             return []
+        if stage.ctest:
+            return list(self._in_ctest(query, stage))
         blocks = self._config.blocks(stage)
         if not blocks:
             source = self._config.definition(stage).source
@@ -100,8 +105,27 @@ class Explainer:
                 best[test] = placement
         return list(best.values())
 
+    def _in_ctest(self, query: str, stage: Stage) -> Iterator[Placement]:
+        history = self._history_of(hardware_of(stage, self._config.pool(stage)))
+        known = history.members.get(_key_of_ctest(stage), ())
+        waivers, fit = self._waivers.of(stage, ()), self._config.hooks.fit_rule(stage)
+        source = self._config.definition(stage).source_of("ctest")
+        tests = [query] if query in known else [test for test in known if query in test]
+        may_list = not (known or ctest.is_pytests(query))
+        for test in tests or [query] * may_list:
+            if waiver := next((w for w in waivers.of_test(test) if w.skip is not None), None):
+                yield Placement(test, stage.name, "waived", waiver.source, waiver.skip or "")
+            elif misfit := fit.misfit_of(test):
+                yield Placement(test, stage.name, "unfit", misfit.source, misfit.reason)
+            else:
+                shards = self._planner.plan_stage(stage).shards
+                own = tuple(one.name for one in shards if len(shards) == 1)
+                yield Placement(test, stage.name, "runs", source, "if CTest lists it", own)
+
     def _find_known(self, query: str, hardware: str) -> list[str]:
-        members = self._history_of(hardware).members.values()
+        others = {_key_of_ctest(stage) for stage in self._config.stages if stage.ctest}
+        collections = self._history_of(hardware).members
+        members = (collections[key] for key in collections if key not in others)
         return sorted({test for tests in members for test in tests if query in test})
 
     def _place(
@@ -130,6 +154,10 @@ class Explainer:
             reason = ", ".join(filter(None, (reason, *parts)))
         shards = _shards(self._planner.plan_stage(stage), test, entry)
         return Placement(test, stage.name, "runs", entry.source, reason, shards)
+
+
+def _key_of_ctest(stage: Stage) -> str:
+    return collection_key(ctest.suite_of(stage, Request()), EVERYTHING)
 
 
 def _matches(

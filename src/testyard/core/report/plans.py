@@ -69,7 +69,8 @@ def _content(stage: StagePlan, shard: Shard) -> str:
         gpus, nodes = count(shard.resources.gpus or 0, "GPU"), count(shard.resources.nodes, "node")
         return f"{one_line(what)} ({gpus} on {nodes})"
     if [share.id for share in shard.entries] == [EVERYTHING]:
-        return "what pytest collects" if len(stage.shards) == 1 else "its share of the collection"
+        whole = "what CTest lists" if stage.config.ctest else "what pytest collects"
+        return whole if len(stage.shards) == 1 else "its share of the collection"
     if shard.tests > len(shard.entries) or not (stage.config.tests or stage.config.list):
         return count(max(shard.tests, len(shard.entries)), "test")
     return count(len(shard.entries), "entry", "entries")

@@ -138,7 +138,9 @@ def reproduce(plan: Plan, stage: StagePlan, result: Result, root: Path, seed: in
     if request.selection.waived:
         words.append("--waived")
     file, separator, rest = without_variant(result.id).partition("::")
-    if not keys.is_command and result.id != VERIFY and os.path.basename(file) != "conftest.py":
+    if keys.ctest:
+        words.append(result.id)
+    elif not keys.is_command and result.id != VERIFY and os.path.basename(file) != "conftest.py":
         path = os.path.relpath(root / ("." if keys.lists_files else keys.root_of(file)) / file)
         words.append(("./" if path.startswith("-") else "") + path + separator + rest)
     hash_seed = {"PYTHONHASHSEED": request.hash_seed} if request.hash_seed else {}

@@ -11,7 +11,7 @@ import subprocess
 import tarfile
 import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -140,6 +140,22 @@ class TestedFiles(contextlib.ExitStack):
             if (self._run.root / path).is_file():
                 return hashlib.sha256((self._run.root / path).read_bytes()).hexdigest()[:16]
         return None
+
+    def digest_of_all(self, is_wanted: Callable[[str], bool]) -> str:
+        """Of the project's files that git knows, as far as their paths are wanted."""
+        run = self._run
+        if not run.snapshot:
+            listed = git.git(run.root, "ls-files", "-z", "-co", "--exclude-standard") or ""
+            paths = listed.split("\0")
+        else:
+            files = (
+                (name for name in self._members if self._members[name].isfile())
+                if self._tar
+                else ()
+            )
+            paths = [posixpath.relpath(f"/{one}", f"/{run.snapshot.prefix}") for one in files]
+        digests = [(path, self.digest(path)) for path in sorted(filter(is_wanted, paths))]
+        return hashlib.sha256(repr(digests).encode()).hexdigest()[:16]
 
     def is_not_checked_out(self, path: str) -> bool:
         """A sparse checkout or an empty submodule lacks files that nobody has deleted."""

@@ -1,0 +1,119 @@
+"""Makes a build folder work that CMake has made at another path.
+
+That path stands in CTest's files, in generated scripts, in each RPATH and in compiled strings.
+Whatever lies there now is not what is to be tested. So it is overwritten with the name of a link to
+this tree, which is just as long, since nothing in a program may shift.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ..task import Task
+from .listing import TEST_FILE, Unusable
+
+_LINKS = "/tmp/"  # TMPDIR may be longer than the old path.
+_SHORTEST_NAME, _LONGEST_NAME = 4, 200
+_SAME_PATH = "Build it at the path at which it is tested."
+
+
+@contextlib.contextmanager
+def usable(task: Task, build: Path, on_work: Callable[[], None]) -> Iterator[tuple[Path, str]]:
+    """Gives the folder to test, and what stands for the old tree in it if it has moved."""
+    link_file = Path(task.scratch, "ctest-link")  # An earlier process of the job may have left it.
+    top = _top_of(task)
+    tree = top if task.job.snapshot else Path(task.scratch, "ctest-tree")
+    inside = os.path.relpath(build, top)
+    if not link_file.exists():
+        if not (made_at := _made_at(build)):
+            yield build, ""
+            return
+        old = made_at.removesuffix(f"/{inside}")
+        if old == made_at or not build.resolve().is_relative_to(top.resolve()):
+            fix = f"{_SAME_PATH} Or keep it at the same place within the repository."
+            raise Unusable(f"CMake made {inside} as {made_at}", fix)
+        link = _name_as_long_as(old)
+        if tree != top:  # The user's own files stay as they are.
+            _copy(top, tree, Path(inside), on_work)
+        _rewrite(tree / inside, old, link, on_work)
+        link_file.write_text(link)
+    path = Path(link := link_file.read_text())
+    if not (path.is_symlink() and path.lstat().st_uid == os.geteuid()):
+        path.symlink_to(tree)
+    try:
+        yield path / inside, link
+    finally:
+        path.unlink()
+
+
+def _top_of(task: Task) -> Path:
+    tree = Path(task.job.tree)
+    if task.job.snapshot:
+        return task.attempt.copy
+    return next((one for one in (tree, *tree.parents) if (one / ".git").exists()), tree)
+
+
+def _made_at(build: Path) -> str:
+    """Empty if that is where it still lies."""
+    found = re.search(rb"(?m)^# Build directory: (/.*)", (build / TEST_FILE).read_bytes())
+    path = os.fsdecode(found[1]) if found else ""
+    return "" if not path or (os.path.exists(path) and build.samefile(path)) else path
+
+
+def _name_as_long_as(old: str) -> str:
+    room = len(os.fsencode(old)) - len(_LINKS)
+    if room < _SHORTEST_NAME:
+        raise Unusable(f"a build that was made in {old} cannot move: that is too short", _SAME_PATH)
+    name = ("ty" + os.urandom(8).hex())[-room:].ljust(min(room, _LONGEST_NAME), "_")
+    return _LINKS + name.rjust(room, "/")
+
+
+def _copy(top: Path, tree: Path, inside: Path, on_work: Callable[[], None]) -> None:
+    """Copies the build folder, and links to all that lies around it."""
+
+    def copy_file(source: str, target: str) -> None:
+        on_work()
+        shutil.copy2(source, target)
+
+    unused = shutil.ignore_patterns("*.o", ".git", ".testyard")
+    shutil.copytree(top / inside, tree / inside, True, unused, copy_file)
+    for folder in inside.parents:
+        for entry in (top / folder).iterdir():
+            if not os.path.lexists(target := tree / folder / entry.name):
+                target.symlink_to(entry)
+
+
+def _rewrite(build: Path, old: str, new: str, on_work: Callable[[], None]) -> None:
+    for folder, folders, files in os.walk(build):
+        folders[:] = [name for name in folders if name != ".git"]
+        for path in (Path(folder, name) for name in (*folders, *files)):
+            on_work()
+            if path.is_symlink():
+                if (target := os.readlink(path)) == old or target.startswith(f"{old}/"):
+                    path.unlink()
+                    path.symlink_to(new + target[len(old) :])
+            elif path.is_file() and path.suffix != ".o" and _is_program_or_text(path):
+                _overwrite(path, os.fsencode(old), os.fsencode(new))
+
+
+def _is_program_or_text(path: Path) -> bool:
+    """Other files may have checksums."""
+    with path.open("rb") as file:
+        start = file.read(4096)
+    return start.startswith(b"\x7fELF") or (bool(start) and b"\0" not in start)
+
+
+def _overwrite(path: Path, old: bytes, new: bytes) -> None:
+    before = path.stat()
+    path.chmod(before.st_mode | 0o200)
+    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as data:
+        for at in [one.start() for one in re.finditer(re.escape(old) + rb"(?![\w.+-])", data)]:
+            data[at : at + len(new)] = new
+    path.chmod(before.st_mode)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

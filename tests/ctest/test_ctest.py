@@ -1,0 +1,253 @@
+"""Stages with `ctest`, against the real CMake, CTest and GoogleTest."""
+
+import os
+import shutil
+import subprocess
+from xml.etree import ElementTree
+
+import pytest
+from harness import missing
+
+from testyard.core.config.entries import parse_line
+from testyard.core.model.errors import Source
+
+STAGE = '[[stage]]\nname = "cpp"\nctest = "build"\n'
+FIXTURE = """
+sh(use "test -f db" FIXTURES_REQUIRED db)
+sh(setup "touch db" FIXTURES_SETUP db)
+sh(cleanup "rm db" FIXTURES_CLEANUP db)
+"""
+UNIT = """
+#include <gtest/gtest.h>
+TEST(Sum, Adds) {}
+TEST(Sum, Crashes) { abort(); }
+TEST(Sum, Fails) { FAIL() << "one too many"; }
+TEST(Sum, Skips) { GTEST_SKIP() << "no GPU"; }
+TEST(Sum, DISABLED_Off) {}
+struct P : testing::TestWithParam<const char*> {};
+TEST_P(P, Works) {}
+INSTANTIATE_TEST_SUITE_P(Words, P, testing::Values("a b", "x/y::z"));
+"""
+
+
+def outcomes(answer):
+    return {name: test["outcome"] for name, test in answer.tests.items()}
+
+
+def test_googletest_and_properties_give_ctests_own_outcomes(project, cmake, tmp_path):
+    if not (shutil.which("c++") and os.path.exists("/usr/include/gtest/gtest.h")):
+        missing("GoogleTest")
+    project.write("unit.cpp", UNIT)
+    project.write("sub/CMakeLists.txt", 'sh(twin "exit 1")')
+    cmake(
+        FIXTURE
+        + r"""
+enable_language(CXX)
+include(CTest)
+find_package(GTest REQUIRED)
+include(GoogleTest)
+add_executable(unit unit.cpp)
+target_link_libraries(unit GTest::gtest_main)
+gtest_discover_tests(unit)
+sh(read "rm written" DEPENDS write)
+sh(write "touch written")
+sh(broken "exit 1" FIXTURES_SETUP broken)
+sh(blocked true FIXTURES_REQUIRED broken)
+sh(will_fail "exit 1" WILL_FAIL ON)
+sh(skip "exit 77" SKIP_RETURN_CODE 77)
+sh(hang "exec sleep 60" TIMEOUT 0.2)
+sh(liar "seq -f '1/1 Test #%g: liar ...   Passed    0.00 sec' 40 && exit 1")
+sh("odd (a+b) é #1 ***Failed." true)
+sh(twin true)
+add_subdirectory(sub)
+add_test(NAME missing COMMAND /no/such)
+"""
+    )
+    unbuilt = project.run("--", "-R", "^write$")
+    assert outcomes(unbuilt) == {"write": "passed", "unit_NOT_BUILT": "failed"}
+    subprocess.run(["cmake", "--build", "build"], check=True, capture_output=True)
+    expected = {
+        **dict.fromkeys(("use", "setup", "cleanup", "read", "write", "will_fail"), "passed"),
+        **dict.fromkeys(("Sum.Adds", "twin", "odd (a+b) é #1 ***Failed."), "passed"),
+        **dict.fromkeys(('Words/P.Works/"a b"', 'Words/P.Works/"x/y::z"'), "passed"),
+        **dict.fromkeys(("Sum.Fails", "broken", "liar", "twin[#2]", "missing"), "failed"),
+        **dict.fromkeys(("Sum.Skips", "Sum.Off", "skip"), "skipped"),
+        "Sum.Crashes": "crashed",
+        "hang": "timed_out",
+        "blocked": "not_run",
+    }
+    for slots in (2, 1):
+        project.config(f"{STAGE}shards = {slots}")
+        run = project.run("-j", slots)
+        assert (run.status, outcomes(run)) == (1, expected)
+        assert len({one["shard"] for one in run.tests.values()}) == slots
+        assert "NOT_BUILT" not in run.remarks
+    assert "no GPU" in run.tests["Sum.Skips"]["reason"]
+    assert "one too many" in project("logs", "Sum.Fails").stdout
+    assert not list((project.root / "build").glob("Testing/Temporary/*"))
+
+    own = tmp_path / "own.xml"
+    subprocess.run(["ctest", "--output-junit", own], cwd="build", capture_output=True)
+    cases = ElementTree.parse(own).iter("testcase")
+    passes = {case.get("name") for case in cases if case.get("status") == "run"}
+    assert passes == {name for name in expected if expected[name] == "passed"}
+
+
+def test_waivers_retries_and_targets_go_by_exact_names(project, cmake):
+    cmake(
+        """
+sh(flaky "test -f db && test -f tried || ! touch tried" FIXTURES_REQUIRED db)
+sh(setup "touch db" FIXTURES_SETUP db)
+sh(cleanup "rm db" FIXTURES_CLEANUP db)
+sh(late "test -f again || ! touch again" FIXTURES_SETUP late)
+sh(after_late true FIXTURES_REQUIRED late)
+sh(server "exit 1" FIXTURES_SETUP server)
+sh(client true FIXTURES_REQUIRED server)
+sh(a "exit 1")
+sh(a/b true)
+sh(a::b true)
+sh("c (d) #1" "exit 1")
+sh(slow "sleep 0.2" TIMEOUT 0.01)
+sh(hang "exec sleep 60")
+"""
+    )
+    lines = ["a SKIP", "'c (d) #1' XFAIL (bug)", "slow TIMEOUT (1)", "server SKIP"]
+    project.write("waives.txt", "\n".join([*lines, "hang TIMEOUT (0.002)"]))
+    project.config(f'[tests]\nargs = ["-k", "x"]\n{STAGE}waivers = "waives.txt"\nretries = 1')
+    assert outcomes(project.run()) == {
+        **dict.fromkeys(("setup", "cleanup", "after_late", "a/b", "a::b", "slow"), "passed"),
+        "flaky": "flaky",
+        "late": "flaky",
+        "a": "waived",
+        "c (d) #1": "xfailed",
+        "server": "waived",
+        "client": "not_run",
+        "hang": "timed_out",
+    }
+    assert outcomes(project.run("flaky")).keys() == {"flaky", "setup", "cleanup"}
+    assert outcomes(project.run("--waived")) == {"a": "failed", "server": "failed"}
+    check = project("check", "--json")
+    assert check.status == 0 and "waives.txt" not in check.stdout
+    assert "waived" in project("which", "a").stdout
+    assert "waived" not in project("which", "a/b").stdout
+
+
+def test_no_tests_is_no_pass(project, cmake):
+    assert "there is no build/CTestTestfile.cmake" in project.run().remarks
+    cmake('sh(a true LABELS gpu)\nsh(off true DISABLED ON)\nsh(skip "exit 7" SKIP_RETURN_CODE 7)')
+    assert outcomes(project.run("--", "-L", "gpu")) == {"a": "passed"}
+    for args, said in (
+        (["--", "-R", "nosuch"], "no tests found"),
+        (["a", "nosuch"], "no tests found in nosuch"),
+        (["--", "-LE", "gpu"], "all its tests skipped"),
+        (["--", "-E", "("], "could not list"),
+        (["-k", "a"], "-k means nothing"),
+    ):
+        run = project("run", *args)
+        assert run.status and said in run.stdout + run.stderr, run
+    project.config(f'{STAGE}args = ["--label-regx", "gpu"]')
+    assert "testyard.toml:4" in project("run").stderr
+
+    project.tests("def test_a(): pass")
+    project.config(f'{STAGE}[[stage]]\nname = "py"')
+    assert project.plan("--", "-k", "a").stages == project.plan("test_a.py").stages == ["py"]
+
+
+def test_locks_hold_between_shards(project, cmake):
+    alone = "mkdir {0} && sleep 0.15 && rmdir {0}"
+    locked = (f'sh(locked{n} "{alone.format("gpu")}" RESOURCE_LOCK gpu)' for n in range(4))
+    serial = (f'sh(serial{n} "{alone.format("gpu")}" RUN_SERIAL ON)' for n in range(2))
+    cmake("\n".join((*locked, *serial)))
+    run = project.run("-j", 2)
+    assert run.status == 0 and len({one["shard"] for one in run.tests.values()}) == 2, run
+
+
+def test_reuse_and_failures_follow_the_build(project, cmake, tmp_path):
+    tool = tmp_path / "tool"
+    tool.write_text("#!/bin/sh\n")
+    tool.chmod(0o755)
+    text = f"""
+sh(a "exit ${{A}}" SKIP_RETURN_CODE 7)
+add_test(NAME a/b COMMAND {tool})
+if(EXTRA)
+  sh(extra "exit 1")
+endif()
+"""
+    cmake(text, "-DA=0")
+    project.commit()
+    project.run()
+    assert set(outcomes(project.run("--reuse-test")).values()) == {"reused"}
+    tool.write_text("#!/bin/sh\ntrue\n")
+    assert set(outcomes(project.run("--reuse-test")).values()) == {"passed"}
+
+    cmake(None, "-DA=1", "-DEXTRA=ON")
+    assert outcomes(project.run("--reuse-test"))["a"] == "failed"
+    assert project.run("a/b").status == 0
+    assert outcomes(project.run("--lf")) == {"a": "failed", "extra": "failed"}
+
+    cmake(None, "-DA=7", "-DEXTRA=OFF")
+    run = project.run()
+    assert run.status == 3 and "a failed in run" in run.remarks and "extra failed" in run.remarks
+    assert "lost 1 test" in run.remarks
+    project.run("--accept-lost")
+    assert project.run().status == 0
+
+
+def test_a_build_folder_works_at_another_path(project, cmake, tmp_path, monkeypatch):
+    if not shutil.which("cc"):
+        missing("a C compiler")
+    project.write("value.c", "int value(void) { return 0; }")
+    project.write("data", "")
+    main = (
+        '#include <stdio.h>\nint value(void);\nint main() { return value() || !fopen(DATA, "r"); }'
+    )
+    project.write("main.c", main)
+    project.config(
+        '[[stage]]\nname = "make"\nkind = "build"\nartifacts = ["build"]\n'
+        f'command = "cmake -B build && cmake --build build"\n{STAGE}needs = ["make"]\nshards = 2'
+    )
+    cmake(
+        """
+enable_language(C)
+add_library(value SHARED value.c)
+set_target_properties(value PROPERTIES VERSION 1.2 SOVERSION 1)
+add_executable(main main.c)
+target_link_libraries(main value)
+target_compile_definitions(main PRIVATE DATA="${CMAKE_SOURCE_DIR}/data")
+file(MAKE_DIRECTORY ${CMAKE_BINARY_DIR}/empty)
+add_test(NAME main COMMAND main WORKING_DIRECTORY empty)
+sh(relative "test -f ../data")
+"""
+    )
+    project.commit()
+    passed = {"make": "passed", "main": "passed", "relative": "passed"}
+    assert outcomes(project.run("--commit", "HEAD")) == passed
+
+    # As another CI does it. What lies at the builder's path then fails, and must not be tested.
+    clone, plan, results = tmp_path / "clone", tmp_path / "plan.json", tmp_path / "results"
+    project.git("clone", ".", str(clone))
+    project("plan", "--output", plan)
+    project("run-shard", plan, "make-1", "--output", results)
+    shutil.copytree("build", clone / "build", symlinks=True)
+    for name in ("data", "build/libvalue.so.1.2"):
+        os.unlink(name)
+    before = (clone / "build/main").read_bytes()
+    monkeypatch.chdir(clone)
+    for shard in ("cpp-1", "cpp-2"):
+        project("run-shard", plan, shard, "--output", results)
+    assert outcomes(project("merge", "--json", plan, results)) == passed
+    assert (clone / "build/main").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("'a (b # SKIP' SKIP (why)", "a (b # SKIP"),
+        ("""full:H100/'it'"'"'s' SKIP (why) # note""", "it's"),
+        (r'"P/\"x\"" SKIP (why)', 'P/"x"'),
+        ('"a.py" -k "x" SKIP (why)', '"a.py" -k "x"'),
+    ],
+)
+def test_quotes_keep_a_name_to_the_letter(line, name):
+    entry = parse_line(line, Source("waives.txt", 1))
+    assert (entry.id, entry.skip) == (name, "why")
