@@ -118,6 +118,12 @@ def test_it_refuses_a_stage_that_no_job_could_run(project, keys, told):
     assert not (project.root / ".github").exists()
 
 
+def test_it_does_not_guess_past_a_broken_pyproject(project):
+    project.write("pyproject.toml", "[project]\nname = ?")
+    answer = project("init", "--github")
+    assert (answer.status, "pyproject.toml:2" in answer.stderr) == (2, True)
+
+
 def test_it_overwrites_no_workflow(project):
     project.write(WORKFLOW, "# mine")
     assert project("init", "--github").status == 2

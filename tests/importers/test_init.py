@@ -34,7 +34,7 @@ def test_the_config_runs_all_that_pytest_does_and_its_offers_load(project):
 @pytest.mark.parametrize(
     ("files", "python", "commands"),
     [
-        ({"pyproject.toml": "[[", "setup.cfg": "="}, "3.12", [f"{PIP} pytest"]),
+        ({"setup.cfg": "="}, "3.12", [f"{PIP} pytest"]),
         (
             {"setup.py": "1 / 0\nx.setup(python_requires='<3.11', extras_require={'dev': []})"},
             "3.10",

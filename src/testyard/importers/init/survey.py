@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import tomllib
 from collections import Counter
 from fnmatch import fnmatch
 from functools import cached_property
@@ -11,6 +10,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from testyard.core.config.addopts import files_above, pytest_settings
+from testyard.core.config.files import Document
 from testyard.core.workspace.git import git_list
 from testyard.core.workspace.project import Project
 from testyard.core.workspace.tree import NOT_COLLECTED
@@ -38,10 +38,7 @@ class Survey:
 
     @cached_property
     def pyproject(self) -> dict[str, Any]:
-        try:
-            return tomllib.loads(self.text("pyproject.toml"))
-        except tomllib.TOMLDecodeError:
-            return {}
+        return Document(self.text("pyproject.toml"), "pyproject.toml").values
 
     def table(self, *path: str) -> dict[str, Any]:
         """Of `pyproject.toml`."""
