@@ -31,6 +31,18 @@ def test_the_config_runs_all_that_pytest_does_and_its_offers_load(project):
     assert tomllib.loads(text)["stage"][-1]["args"] == ["-m", "gpu"]
 
 
+def test_ctest_runs_where_there_is_no_pytest_and_is_offered_beside_it(project):
+    project.write("cpp/CMakeLists.txt", "add_subdirectory(tests)")
+    project.write("cpp/tests/CMakeLists.txt", "include(CTest)")
+    project("init")
+    assert project.plan().stages == ["build", "ctest"]
+    (project.root / "testyard.toml").unlink()
+    project.write("test_a.py", "")
+    project("init")
+    assert project.plan().stages == ["tests"]
+    assert '# command = "cmake -S cpp -B build' in (project.root / "testyard.toml").read_text()
+
+
 @pytest.mark.parametrize(
     ("files", "python", "commands"),
     [

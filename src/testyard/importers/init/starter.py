@@ -17,7 +17,14 @@ _HEADING = "Written by `testyard init`. Every key is optional. See the result wi
 
 def starter_config(survey: Survey, found: FoundGpus | None) -> ImportedConfig:
     return load(
-        _HEADING, [_defaults(survey), *_pytest(survey), *_scripts(survey), *_gpus(survey, found)]
+        _HEADING,
+        [
+            _defaults(survey),
+            *_pytest(survey),
+            *_ctest(survey),
+            *_scripts(survey),
+            *_gpus(survey, found),
+        ],
     )
 
 
@@ -35,6 +42,8 @@ def _defaults(survey: Survey) -> TomlTable:
 
 def _pytest(survey: Survey) -> Iterator[TomlTable]:
     """The stage names no folder, so that it never runs less than pytest, nor misses a new one."""
+    if survey.cmake_folder and not survey.may_use_pytest:
+        return
     comment = "It runs all that plain pytest collects here"
     if survey.pytest_file:
         comment += f", with the settings of {os.path.relpath(survey.pytest_file, survey.root)}"
@@ -43,6 +52,18 @@ def _pytest(survey: Survey) -> Iterator[TomlTable]:
     comment += f". Test files are in {names}." if folders else ". No test file was found yet."
     comment += ' With budget = "30m" it gets as many shards as it takes to stay below that.'
     yield _stage(comment, is_offer=False, name="tests")
+
+
+def _ctest(survey: Survey) -> Iterator[TomlTable]:
+    """Beside pytest it is only offered, since a build may take long and need more than is here."""
+    if folder := survey.cmake_folder:
+        source, is_offer = shlex.quote(str(folder)), survey.may_use_pytest
+        command = f'cmake -S {source} -B build && cmake --build build -j "$(nproc)"'
+        comment = f"{folder / 'CMakeLists.txt'} has tests. Add the options that its build needs."
+        yield _stage(
+            comment, is_offer, name="build", kind="build", command=command, artifacts=["build"]
+        )
+        yield _stage("", is_offer, name="ctest", needs=["build"], ctest="build")
 
 
 def _scripts(survey: Survey) -> Iterator[TomlTable]:
