@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # After Megatron-Bridge PR 3729: a change to the CI image makes one test five times slower.
+# As there, the test is one of several that a launch script runs.
 # To need no container runtime, `setup` takes the Dockerfile's ENV lines in place of the image.
 source "$(dirname "$0")/../replay.sh"
 
@@ -12,7 +13,8 @@ simulated = true
 [[stage]]
 name = "H100-MoE"
 gpus = 2
-budget = "2s"
+scripts = ["L0_*.sh"]
+budget = "3s"
 shards = 1
 setup = "source <(sed -n 's/^ENV /export /p' Dockerfile)"
 END
@@ -28,9 +30,17 @@ write Dockerfile <<'END'
 FROM nvcr.io/nvidia/pytorch:25.10-py3
 ENV DISPATCH_ROUNDS=1
 END
+write L0_Launch_moe.sh <<'END'
+set -xeuo pipefail
+python -m pytest -v -s -x --tb=short test_moe.py
+END
 write test_moe.py <<'END'
 import os
 import time
+
+
+def test_router():
+    pass
 
 
 def test_dispatch():
@@ -50,6 +60,7 @@ for number in $(seq 1 24); do
 done
 
 step 0 "What has become slower, and what else differs?" slowdowns
+said "L0_Launch_moe.sh::test_moe.py::test_dispatch"
 said "DISPATCH_ROUNDS: 1 -> 5"
 step 0 "Measure both ends again, search, and confirm by a revert." bisect test_moe.py::test_dispatch
 said "Move the dispatcher into the image"

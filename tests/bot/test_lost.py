@@ -27,6 +27,7 @@ def test_gpu(n): pass
 """
 FILES = {"test_a.py": "def test_a(): pass\ndef test_b(): pass\n", "test_gpu.py": GPU}
 FILES |= {"lib.py": "HAS_KERNEL, SIZES = True, 40\n", "waives.txt": ""}
+ONE_TEST = 'name = "unit"\ntests = ["test_a.py::test_a"]'
 HIDES = 'collect_ignore = ["test_gpu.py"]\n'
 
 
@@ -149,3 +150,15 @@ def test_a_pass_under_other_options_does_not_stand_in(based):
     )
     comment = renamed.ask("/bot run", "Run 3 passed")
     assert "no run of `new`" in comment and "runs it alike" in comment and renamed.gate("success")
+
+
+def test_a_script_that_runs_less_holds_the_gate_even_when_it_is_reused(based):
+    hosted = based(
+        CONFIG.replace('"true"', '"pytest test_a.py"').replace('name = "unit"', ONE_TEST)
+    )
+    hides = "def pytest_collection_modifyitems(items): del items[1:]\n"
+    pull = Pull(hosted, {"conftest.py": hides})
+    for run in (2, 3):
+        comment = pull.ask("/bot run", f"Run {run} passed")
+        assert "**holds the gate**\n  - `lint::test_a.py::test_b`" in comment
+    assert "reused" in comment and "success" not in pull.states()

@@ -171,3 +171,14 @@ def test_wrong_use_is_refused_before_anything_runs(history, project):
         answer = project("bisect", *args)
         assert (answer.status, told in answer.stderr) == (2, True), answer
     assert project.notes("ran") == []
+
+
+def test_a_test_inside_a_script_is_followed_alone_though_it_is_waived(history, project):
+    project.config('[[stage]]\nname = "s"\nscripts = ["a.sh"]\nwaivers = "waives.txt"')
+    project.write("a.sh", "pytest -x test_a.py")
+    project.write("waives.txt", "test_a.py::test_first SKIP\ntest_a.py::test_sought SKIP")
+    tests = "def test_first(): assert 0\ndef test_sought(): assert %d\ndef test_last(): assert 0"
+    history.grow(2, {0: {"test_a.py": tests % 1}, 1: {"test_a.py": tests % 0}})
+    name = "a.sh::test_a.py::test_sought"
+    answer = project("bisect", name, "--good", history.commits[0], "--failure", "--json")
+    assert (answer.json["conclusion"], answer.json["commit"]) == ("culprit", history.commits[1])

@@ -50,7 +50,7 @@ def coverage_of(config: ProjectConfig, today: date) -> dict[str, Coverage]:
         with contextlib.suppress(UsageError):  # it is reported if the stage is selected
             entries = config.entries(stage)
             lines = defaultdict(list)
-            for line in (*entries, *([] if stage.is_command else config.waivers(stage))):
+            for line in (*entries, *(config.waivers(stage) if stage.has_waivers else [])):
                 if not line.has_expired(today):
                     lines[line.id].append(line)
             ids, gates = frozenset(one.id for one in entries), _gates(config, stage, entries)

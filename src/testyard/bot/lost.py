@@ -22,7 +22,7 @@ from testyard.core.model.plan import Plan, StagePlan
 from testyard.core.model.results import Outcome, Report, Result, Verdict
 from testyard.core.model.run import Run
 from testyard.core.store.runs import Runs
-from testyard.worker.ids import NOT_BUILT, file_of, narrowest_of, scopes_of
+from testyard.worker.ids import NOT_BUILT, file_of, inner_id, narrowest_of, scopes_of, script_of
 from testyard.worker.job import VERIFY
 
 _MANNER = ("ctest", "env", "args", "image", "setup", "python", "install", "launcher", "wrapper")
@@ -143,8 +143,12 @@ class _Comparison:
 
     def _excuse(self, test: str, before: _Before, results: Mapping[str, Result]) -> str:
         run, stage, has_failed = before
-        now, tested, path = self._stages.get(stage.name), self._tested, _path_of(stage, test)
-        has_file = not stage.config.is_command
+        script = script_of(test, stage.inner_suites)
+        now, tested = self._stages.get(stage.name), self._tested
+        path = _path_of(stage, test, script)
+        has_file = bool(script) or not stage.config.is_command
+        if script and not (now and any(step.name == script for step in now.steps)):
+            return self._excuse(script, before, results)  # It has gone with its script.
         is_left_out = now and self._left_out(now.name)(test, results.get(test))
 
         def is_edited(before: str, after: str) -> bool:
@@ -164,7 +168,8 @@ class _Comparison:
         if (stage.name, test) in self._accepted(run.created):
             return "its loss was accepted"
         commit = run.provenance.commit or self._base
-        if is_edited(commit, self._base) and not self._may_hide_tests:
+        has_new_script = script and self._is_edited(script, commit, self._base)
+        if (has_new_script or is_edited(commit, self._base)) and not self._may_hide_tests:
             return "the base has edited its file since"
         return "the base has left it out since" if is_left_out and not tested.drops else ""
 
@@ -180,7 +185,7 @@ class _Comparison:
     def _find_passed_on(self, manner: str) -> set[tuple[str, str]]:
         """With their files, since stages with different roots can have equal ids."""
         return {
-            (_path_of(stage, one.id), one.id)
+            (_path_of(stage, one.id, one.script), one.id)
             for stage in self._stages.values()
             if _manner_of(stage) == manner and not stage.config.allow_failure
             for one in self._reports[stage.name].results
@@ -206,7 +211,9 @@ class _Comparison:
             return [(p, last_seen.load(connection, key, SeenPull, p.spec.pull)) for p in found]
 
 
-def _path_of(stage: StagePlan, test: str) -> str:
+def _path_of(stage: StagePlan, test: str, script: str) -> str:
+    if script:
+        return file_of(test.removeprefix(inner_id(script, "")))
     return posixpath.normpath(posixpath.join(stage.config.root_of_test(test), file_of(test)))
 
 

@@ -24,7 +24,7 @@ from testyard.core.planning.ctest import is_pytests
 from testyard.core.planning.listing import Listing
 from testyard.core.planning.waivers import key_of
 from testyard.features import features_of
-from testyard.worker.ids import EVERYTHING, file_of, nodes_of, scopes_of
+from testyard.worker.ids import EVERYTHING, file_of, inner_id, nodes_of, scopes_of, script_of
 from testyard.worker.job import Suite
 
 _SELECTS = "pytest's options, such as -k and -m, choose the tests"
@@ -100,6 +100,9 @@ class _NameCheck:
                     conclusion = Absent(why) if listings.are_whole else Unknown(_LIST_MISSING)
                 elif line.args:  # the entry is checked in its place
                     continue
+                elif script := self._script_of(line, readers):
+                    test = line.paths[0].removeprefix(inner_id(script, ""))
+                    conclusion = self._find(test, ".", ())
                 elif key_of(line) not in self._keys and self._is_folder(line, readers):
                     message = f"the waiver of {line.id} covers nothing: no entry is that folder, "
                     message += "and a folder does not stand for its files; waive each file"
@@ -108,6 +111,12 @@ class _NameCheck:
                 else:
                     conclusion = min(self._conclusions(line, readers), key=_rank)
                 yield from self._report("stale-waiver", line, conclusion, Level.ERROR)
+
+    def _script_of(self, line: Entry, readers: list[Listing]) -> str:
+        """The script or the command that a waiver names before its test, if it does."""
+        seeing = [one for one in readers if one.stage.sees_inner_tests]
+        scripts = {entry.id for one in seeing for entry in one.entries}
+        return script_of(line.paths[0], scripts | {o.stage.name for o in seeing if o.stage.command})
 
     def _is_folder(self, line: Entry, readers: list[Listing]) -> bool:
         roots = {one.root_of(line) for one in readers}

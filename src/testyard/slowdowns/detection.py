@@ -18,7 +18,7 @@ from testyard.core.store.database import Database
 from testyard.core.workspace.git import Lineage
 from testyard.slowdowns import store
 from testyard.slowdowns.differences import differences, image_changes
-from testyard.slowdowns.model import Scan, SeriesChange, Slowdown, SlowdownState, Subject
+from testyard.slowdowns.model import Scan, SeriesChange, Slowdown, SlowdownState, Subject, levels_of
 from testyard.slowdowns.queries import stage_runs
 from testyard.slowdowns.series import (
     RUNS_KEPT,
@@ -224,8 +224,9 @@ def _belongs(change: SeriesChange, slowdown: Slowdown, positions: _Positions) ->
 
 
 def _summed_up(slowdown: Slowdown, positions: _Positions) -> Slowdown:
-    lasting = (one for one in slowdown.changes if one.is_certain or not one.has_recovered)
-    if not (changes := sorted(lasting, key=_rank)):
+    lasting = [one for one in slowdown.changes if one.is_certain or not one.has_recovered]
+    levels = levels_of(lasting)
+    if not (changes := sorted(lasting, key=lambda one: _rank(one, levels[one]))):
         return structs.replace(slowdown, state=SlowdownState.DISMISSED)
     good = max((one.good for one in changes), key=positions.__getitem__)
     bad = min((one.bad for one in changes), key=positions.__getitem__)
@@ -246,8 +247,7 @@ def _summed_up(slowdown: Slowdown, positions: _Positions) -> Slowdown:
     )
 
 
-def _rank(change: SeriesChange) -> tuple[object, ...]:
-    """A stage comes last, since its tests are what can be mended."""
+def _rank(change: SeriesChange, level: int) -> tuple[object, ...]:
+    """Scripts and stages come last, since their tests are what can be mended."""
     size = abs(change.after - change.before) / max(abs(change.after), abs(change.before))
-    is_stage = change.subject.kind == "stage"
-    return change.has_recovered, is_stage, -change.hours_a_week, -size, change.subject
+    return change.has_recovered, min(level, 2), -change.hours_a_week, -size, change.subject

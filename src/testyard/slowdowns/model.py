@@ -5,6 +5,7 @@ A `Slowdown`, which users know as a finding, holds the steps that share a range 
 are stored as JSON and printed by `--json`, so the names of their fields are a format.
 """
 
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import Literal
 
@@ -12,6 +13,7 @@ from msgspec import Struct
 
 from testyard.core.model.metrics import Direction
 from testyard.core.model.request import Request
+from testyard.worker.ids import file_of
 
 Kind = Literal["test", "fixture", "stage", "metric"]
 Symptom = Literal["duration", "metric", "failure"]
@@ -106,12 +108,28 @@ class Slowdown(Struct, frozen=True, kw_only=True):
 
     @property
     def hours_a_week(self) -> float:
-        """A stage's step holds those of its tests and fixtures, so only the largest sum counts."""
+        """A step of a stage or a script holds those inside it, so only the largest sum counts."""
         parts: dict[tuple[str, str], list[float]] = {}
-        for one in self.changes:
-            sums = parts.setdefault((one.subject.stage, one.subject.hardware), [0, 0, 0])
-            sums[(one.subject.kind == "stage") + one.subject.is_imported] += one.hours_a_week
+        for one, level in levels_of(self.changes).items():
+            sums = parts.setdefault((one.subject.stage, one.subject.hardware), [0, 0, 0, 0])
+            sums[level] += one.hours_a_week
         return sum(map(max, parts.values()))
+
+
+def levels_of(changes: Sequence[SeriesChange]) -> dict[SeriesChange, int]:
+    """0 for a test or a fixture, 1 for a script that holds such a step, and more for a stage."""
+    subjects = [one.subject for one in changes]
+    holders = {(one.stage, file_of(one.name)) for one in subjects if "::" in one.name}
+    with_fixture = {one.stage for one in subjects if one.kind == "fixture"}
+
+    def level(one: Subject) -> int:
+        if one.kind != "test":
+            return 2 * (one.kind == "stage") + one.is_imported
+        return (one.stage, one.name) in holders or (
+            one.stage in with_fixture and "::" not in one.name
+        )
+
+    return {one: level(one.subject) for one in changes}
 
 
 class Scan(Struct, frozen=True):

@@ -14,6 +14,7 @@ from testyard.core.workspace.git import commit_of, commits_between, is_ancestor
 from testyard.slowdowns import store
 from testyard.slowdowns.model import Bisection, Question, SeriesChange, Slowdown
 from testyard.slowdowns.sampler import CommitSampler
+from testyard.worker.ids import file_of, inner_id, is_within, script_of
 
 
 def locate(
@@ -27,25 +28,36 @@ def locate(
             raise UsageError(f"there is no stage {stage!r}", suggest(stage, names))
         found = []
         for one in (one for one in config.stages if stage in (None, one.name)):
-            for name in _ids_in(one, test, path):
+            hardware = hardware_of(one, config.pool(one))
+            inside = _ids_inside(sampler, one, hardware, path or test)
+            for name in inside or _ids_in(one, test, path):
                 try:
                     if not one.is_command:
                         sampler.plan(config, one, name, asked.request)
                 except UsageError:  # the stage does not run it
                     continue
-                hardware = hardware_of(one, config.pool(one))
                 found.append(structs.replace(asked, test=name, stage=one.name, hardware=hardware))
     if not found:
         denial = f"{stage} does not run" if stage else "no stage runs"
         fix = "See where a test runs with: testyard which TEST"
+        if any(one.sees_inner_tests for one in config.stages):
+            fix += "\nName a test inside a script as SCRIPT::TEST."
         raise UsageError(f"{denial} {test} at {commit[:10]}", fix)
     return found
+
+
+def _ids_inside(sampler: CommitSampler, stage: Stage, hardware: str, test: str) -> list[str]:
+    """The ids under which history has seen the test inside scripts."""
+    known = sampler.starter.history(hardware).tests if stage.sees_inner_tests else ()
+    scripts = {file_of(one) for one in known if is_within(one, inner_id(file_of(one), test))}
+    ours = (one for one in sorted(scripts) if one == stage.name or not stage.is_command)
+    return [inner_id(script, test) for script in ours]
 
 
 def _ids_in(stage: Stage, test: str, path: str | None) -> list[str]:
     """The ids that the test would have in that stage."""
     if stage.is_command:
-        return [test] if test == stage.name else []
+        return [test] if stage.name in (test, script_of(test, [stage.name])) else []
     ids = [test]
     if path and not stage.ctest:
         roots = dict.fromkeys((stage.root, *stage.roots.values(), "."))

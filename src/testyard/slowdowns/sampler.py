@@ -30,7 +30,7 @@ from testyard.core.workspace.project import Project
 from testyard.slowdowns import queries
 from testyard.slowdowns.model import Bisection, Question, Sample
 from testyard.slowdowns.series import values_of
-from testyard.worker.ids import is_within, without_variant
+from testyard.worker.ids import inner_id, is_within, without_variant
 from testyard.worker.job import VERIFY
 
 CANCELLED = "its run was cancelled"
@@ -103,6 +103,8 @@ class CommitSampler(Struct, frozen=True, kw_only=True):
         request = structs.replace(request, targets=targets, retries=0)
         for waived in (False, True):
             request = structs.replace(request, selection=structs.replace(flags, waived=waived))
+            if waived and stage.is_command:  # Only this test's waiver is to be lifted.
+                request = structs.replace(request, targets=(name,))
             planner = self.starter.planner(config, request)
             planned = planner.plan_stage(stage)
             if planned.shards and not _is_waived(planned, name):
@@ -111,10 +113,12 @@ class CommitSampler(Struct, frozen=True, kw_only=True):
 
 
 def _is_waived(stage: StagePlan, test: str) -> bool:
-    suites = stage.suites
+    waived = [m.scope for suite in stage.suites for m in suite.marks if m.waived is not None]
     if stage.config.ctest:
-        return any(m.waived is not None and m.scope == test for s in suites for m in s.marks)
-    return any(m.waived is not None and is_within(test, m.scope) for s in suites for m in s.marks)
+        return test in waived
+    for script, suite in stage.inner_suites.items():
+        waived += (inner_id(script, one.scope) for one in suite.marks if one.waived is not None)
+    return any(is_within(test, scope) for scope in waived)
 
 
 def _stage_of(config: ProjectConfig, name: str) -> Stage | None:
@@ -137,6 +141,12 @@ def with_result(connection: Connection, bisection: Bisection, report: Report) ->
     question = bisection.question
     assert sample.run
     its = [one for one in report.tests if one.stage == question.stage]
+    # A script runs whole. Its other tests say nothing of this one, and its own time holds them all.
+    script = next((one.script for one in its if is_within(question.test, one.script)), "")
+    if script == question.test:
+        its = [one for one in its if not one.script]
+    elif script and any(one.script and is_within(one.id, question.test) for one in its):
+        its = [one for one in its if is_within(one.id, question.test)]
     own = [one for one in its if is_within(one.id, question.test) and one.attempts]
     above = [one for one in its if one not in own and one.outcome.is_failure]
     if report.verdict is not Verdict.CANCELLED and sample.is_of(question.bad):

@@ -25,7 +25,7 @@ from .launch import LaunchContext
 from .masking import job_secrets
 from .node.cuda import PATIENCE
 from .node.state import node_name
-from .output import end_of
+from .output import end_of, size_of
 from .progress import JobProgress, SharedCompanies
 from .queue import Taker
 from .task import Task, worker_command
@@ -106,7 +106,7 @@ class TaskDispatcher:
         if task.wrapper:
             self.emit(ev.WrapperBegan())
         log = self.folder.supervisor_log
-        logged = log.stat().st_size if log.exists() else 0
+        logged = size_of(log)
         watch = self._watch(task)
         settling = None
         if not watch.is_unexplained:
@@ -118,12 +118,12 @@ class TaskDispatcher:
                 raise _loss(task, watch)
         importing = {state.file for state in watch.states}
         is_trial = is_trial or any(state.is_trial for state in watch.states)
-        for event in last_events:
+        for event in watch.with_inner_tests(last_events):
             if isinstance(event, ev.Finished) and event.test in importing and not event.set_aside:
                 progress.broken_files.append(event.test)
                 if event.test in progress.latest:  # an earlier attempt has said so
                     continue
-            elif isinstance(event, ev.Finished):
+            elif isinstance(event, ev.Finished) and not event.script:
                 event.trial = is_trial
             self.emit(event)
         self.stop_after_fault(settling or watch)
@@ -152,7 +152,7 @@ class TaskDispatcher:
         number = f"{self.taker.slot}.{self._launches}" if self.taker.slot else self._launches
         return Task(
             folder=str(self.folder.path / f"task-{number}"),
-            job=replace(job, steps=(), company_steps=(), finished=(), reuse={}),
+            job=replace(job, steps=(), company_steps=(), finished=(), reuse={}, reused_inner=()),
             step=step,
             command=command,
             scratch=self.context.scratch,

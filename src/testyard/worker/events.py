@@ -231,6 +231,15 @@ class Holding(Event):
 
 
 @dataclass
+class InnerBegan(Event):
+    """The first event of a pytest that a script has started. Only the supervisor reads it."""
+
+    at: float
+    rank: int
+    ranks: int
+
+
+@dataclass
 class Collecting(Event):
     file: str  # empty between files
 
@@ -307,6 +316,8 @@ class Finished(Event):
     set_aside: Doubt = ""  # why this shared try does not count, so that the test is owed alone
     needs_company: bool = False  # That try failed, perhaps for what the tests before it had left.
     compiled: bool = False  # kernels were added to a lasting cache while it ran
+    script: str = ""  # that ran it. It is a part of the script's try, whose `Finished` follows.
+    inner: tuple[Finished, ...] = ()  # Those parts, which the engine gathers.
 
 
 @dataclass

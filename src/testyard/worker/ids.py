@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import glob
 import hashlib
+import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -14,11 +15,23 @@ from functools import cache
 
 EVERYTHING = "."
 NOT_BUILT = "_NOT_BUILT"  # ends the name of CTest's placeholder for an unbuilt program's tests
+_PATH = re.compile(r"::[^:\[]*[./]")  # No class or function has such a name.
 _VARIANT = " (with "
 
 
 def file_of(test: str) -> str:
     return test.partition("::")[0]
+
+
+def inner_id(script: str, test: str) -> str:
+    """Of a test that a script runs. `test` is relative to the project."""
+    return f"{script}::{test}"
+
+
+def script_of(test: str, scripts: Container[str]) -> str:
+    """That of these scripts with whose name the id begins, if the path of a file follows."""
+    script = next((one for one in nodes_of(test)[1:] if one in scripts), "")
+    return script if script and _PATH.match(test, len(script)) else ""
 
 
 def with_variant(test: str, options: str) -> str:

@@ -135,7 +135,13 @@ class CommandStep(Step):
     name: str
     timeout: float
     command: tuple[str, ...]
+    # If the pytests that it starts report their tests. These ids are relative to the project.
+    inner: Suite | None = None
     kind: str = "command"
+
+
+def inner_of(step: Step) -> Suite | None:
+    return step.inner if isinstance(step, CommandStep) else None
 
 
 @dataclass(frozen=True)
@@ -311,6 +317,7 @@ class Job:
     fatal: tuple[str, ...] = ()  # each of these has killed its keeper twice
     failed_before: tuple[str, ...] = ()  # in the runs whose passes are reused
     reuse: dict[str, int] = field(default_factory=dict)  # the run in which each test passed
+    reused_inner: tuple[Finished, ...] = ()  # the results inside the scripts among those
     reuse_driver: str | None = None  # those passes hold only on a node with this driver
     suspects: dict[str, Suspect] = field(default_factory=dict)
     companies: tuple[tuple[str, ...], ...] = ()  # tests, as one process ran them
@@ -330,8 +337,9 @@ class Job:
 
 def load_step(fields: dict[str, Any]) -> Step:
     nested: dict[str, Any] = {}
-    if suite := fields.get("suite"):
-        nested["suite"] = Suite(**{**suite, "marks": tuple(Mark(**one) for one in suite["marks"])})
+    for key in filter(fields.get, ("suite", "inner")):
+        marks = tuple(Mark(**one) for one in fields[key]["marks"])
+        nested[key] = Suite(**{**fields[key], "marks": marks})
     if serving := fields.get("serving"):
         nested["serving"] = load_serving(serving)
     if build := fields.get("build"):
@@ -353,7 +361,8 @@ def load_job(fields: dict[str, Any], folder: str) -> Job:
     nested["steps"] = tuple(map(load_step, fields["steps"]))
     nested["company_steps"] = tuple(map(load_step, fields["company_steps"]))
     nested["verify"] = load_step(fields["verify"]) if fields.get("verify") else None
-    nested["finished"] = tuple(Finished(**one) for one in fields["finished"])
+    for key in ("finished", "reused_inner"):
+        nested[key] = tuple(Finished(**one) for one in fields[key])
     nested["suspects"] = {test: Suspect(**one) for test, one in fields["suspects"].items()}
     nested["inputs"] = tuple(Input(**one) for one in fields["inputs"])
     return _located(Job(**{**fields, **nested}), folder)

@@ -18,6 +18,8 @@ from collections.abc import Callable
 
 from . import processes
 from .events import Exited, KeeperBegan, Problem, Signalled, Writer, clip
+from .inner import hook
+from .job import inner_of
 from .masking import replaced_in
 from .node.state import Node
 from .output import STACKS_HEADING, Log, keep_tmp_paths, marker
@@ -163,6 +165,7 @@ class _Keeper:
                 env |= replaced_in(env)
             else:
                 self._log.feed(heading)
+                env |= hook.variables(task, env) if inner_of(task.step) else {}
         cwd = os.path.join(task.job.tree, task.cwd) if task.cwd else task.job.tree
         child = subprocess.Popen(
             command,

@@ -8,6 +8,7 @@ import os
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import spec_from_file_location
+from types import CodeType, ModuleType
 from typing import Any
 from zipimport import zipimporter
 
@@ -15,8 +16,8 @@ from zipimport import zipimporter
 class Finder:
     """Serves one folder of the archive. It is on no search path, so the tests never meet it."""
 
-    def __init__(self, archive: zipimporter, folder: str) -> None:
-        self._archive, self._folder = archive, folder
+    def __init__(self, archive: zipimporter, folder: str, is_unseen: bool = False) -> None:
+        self._archive, self._folder, self._is_unseen = archive, folder, is_unseen
         sys.path_importer_cache[folder] = self
 
     def find_spec(self, name: str, target: object = None) -> "ModuleSpec | None":
@@ -27,9 +28,18 @@ class Finder:
             except OSError:
                 continue
             if path.endswith("/__init__.py"):
-                Finder(self._archive, stem)
-            return spec_from_file_location(name, path, loader=_Loader(self._archive, name, path))
+                Finder(self._archive, stem, self._is_unseen)
+            kind = _UnseenLoader if self._is_unseen else _Loader
+            return spec_from_file_location(name, path, loader=kind(self._archive, name, path))
         return None
+
+
+def install_unseen(archive: zipimporter) -> None:
+    """For a process of the user's own, which must not count the worker in its coverage."""
+    folder = os.path.join(archive.archive, "testyard_worker")
+    Finder(archive, folder, is_unseen=True)
+    package = sys.modules["testyard_worker"] = ModuleType("testyard_worker")
+    package.__path__ = [folder]
 
 
 class _Loader(SourceFileLoader):
@@ -53,3 +63,14 @@ class _Loader(SourceFileLoader):
 
     def _beside(self, path: str) -> str:
         return path.replace(self._zip.archive, f"{self._zip.archive}.cache", 1)
+
+
+class _UnseenLoader(_Loader):
+    def get_code(self, fullname: str) -> "CodeType | None":
+        code = super().get_code(fullname)
+        return code and _renamed(code, f"<{fullname}>")  # coverage.py passes over such a name
+
+
+def _renamed(code: CodeType, name: str) -> CodeType:
+    parts = tuple(_renamed(c, name) if isinstance(c, CodeType) else c for c in code.co_consts)
+    return code.replace(co_filename=name, co_consts=parts)

@@ -115,11 +115,15 @@ def marker(token: str, test: str) -> bytes:
     return f"\0{token}{test}\0".encode()
 
 
-def end_of(log: Path, start: int = 0) -> str:
+def size_of(log: Path) -> int:
+    return log.stat().st_size if log.exists() else 0
+
+
+def end_of(log: Path, start: int = 0, most: int = 2000) -> str:
     if not log.exists():
         return ""
     with log.open("rb") as file:
-        file.seek(max(start, log.stat().st_size - 2000))
+        file.seek(max(start, log.stat().st_size - most))
         return file.read().decode(errors="replace").strip()
 
 

@@ -187,7 +187,7 @@ class JobProgress:
             self.driver = event.version
         elif isinstance(event, ev.Finished) and event.set_aside:
             self._set_aside(event)
-        elif isinstance(event, ev.Finished):
+        elif isinstance(event, ev.Finished) and not event.script:
             self.set_aside.pop(event.test, None)
             self._finish(event)
 

@@ -66,6 +66,15 @@ def size_under(launcher: str, env: Mapping[str, str]) -> int | None:
     return next((int(env[name]) for name in _SIZES.get(launcher, ()) if name in env), None)
 
 
+def place_under_any(env: Mapping[str, str]) -> tuple[int, int]:
+    """The rank and the number of ranks, under whichever launcher a script has used."""
+    for launcher, names in _VARIABLES.items():
+        for (rank, _), size in zip(names, _SIZES[launcher]):
+            if env.get(rank, "").isdecimal() and env.get(size, "").isdecimal():
+                return int(env[rank]), int(env[size])
+    return 0, 1
+
+
 def binding_rank(env: Mapping[str, str]) -> int:
     """The local rank if it is known, and else the global one."""
     for name in BINDING_ORDER:

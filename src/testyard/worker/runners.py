@@ -146,6 +146,8 @@ class OneTestRunner(StepRunner[_Kind]):
     def run(self) -> None:
         job, progress, name = self._job, self._progress, self.step.name
         if name in progress.reuse and name not in progress.latest:
+            for inner in (one for one in job.reused_inner if one.script == name):
+                self._dispatcher.events.write(inner)
             self._dispatcher.emit(ev.reused(name, progress.reuse[name]))
         if name not in progress.latest:
             lacking = set(job.company_of(name)) - progress.commands_run - progress.failing

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from .events import Finished, Loaded, Writer
 from .folder import AttemptFolder
-from .job import Job, Step, load_job, load_step
+from .job import Job, Step, inner_of, load_job, load_step
 from .masking import Mask, holds_secret, is_installed, prefixes
 from .queue import Taker
 from .ranks import rank_under
@@ -29,6 +29,7 @@ LEAVE = "leave"  # every rank has reported its exit
 STOP = "stop"
 KEEPER_GRACE = 150  # seconds to end every process, and to see their GPU memory return
 WHEEL_VARIABLE = "TESTYARD_WHEEL"  # the file name of the wheel under test
+INNER_VARIABLE = "TESTYARD_INNER"  # the task's folder, for a pytest that its script starts
 STACKS_SIGNAL = signal.SIGRTMIN + 7  # tests take SIGUSR1 and SIGUSR2 for themselves
 _SHORTEST_PAUSE = 2  # the supervisor looks ten times a second
 
@@ -122,6 +123,11 @@ class Task:
         return self.path / "task.json"
 
     @property
+    def inner(self) -> Path:
+        """The folder in which each pytest below a script writes its events."""
+        return self.path / "inner"
+
+    @property
     def address(self) -> Path:
         return self.path / "address"
 
@@ -156,6 +162,8 @@ class Task:
             self.stream(rank).touch()
         if self.role_launch:
             self.address.touch()
+        if inner_of(self.step):
+            self.inner.mkdir()
         self.file.write_text(json.dumps(self, default=vars))
 
     @classmethod

@@ -11,16 +11,19 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from subprocess import Popen
 
 from . import events as ev
 from . import gpus
 from .endings import explain_abort, explain_exit, stacks_of
-from .job import FAILURES
+from .inner.results import with_inner_tests
+from .inner.sessions import Session, read_sessions
+from .job import FAILURES, inner_of
 from .keeper import Forked
 from .node import capacity
+from .output import end_of, size_of
 from .processes import describe_status
 from .progress import ProcessState
 from .task import INTERRUPT, KEEPER_GRACE, KILL, LEAVE, STOP, Task, note_pause
@@ -36,6 +39,7 @@ _PASSED_ON = (
 )  # fmt: skip
 _OF_RANK_0 = (ev.Environment, ev.FixtureTimed, ev.OtherPython, ev.Measured, ev.Loaded)
 _ASIDES = (ev.Warned, ev.WarningRules, ev.Seeded, ev.Deselected)
+_OUTPUT_READ = 4 << 20  # of a script's, to look for a pytest that has not reported
 _INTERVAL = 0.2  # between two samples of GPU memory
 _DUTY = 10  # pauses are this many times as long as a call, which is slow on a big node
 
@@ -57,6 +61,8 @@ class TaskWatch:
         self._is_ending = False
         self._looked = time.monotonic()
         self.status: int | None = None  # of the launcher
+        self._sessions: list[Session] | None = None  # of the pytests that a script has started
+        self._logged = size_of(task.log(0))
         self._allow(task.import_timeout or task.step.timeout)
 
     @property
@@ -106,6 +112,20 @@ class TaskWatch:
             rest()
         self.status = status
         self._read()
+        self._read_sessions()
+
+    def _read_sessions(self) -> None:
+        """Only once, since a signal can wake a hung test, which then passes."""
+        if self._sessions is None and inner_of(self._task.step):
+            self._sessions = read_sessions(self._task, time.time(), self._overall.timed_out)
+
+    def with_inner_tests(self, last_events: Iterable[ev.Event]) -> Iterator[ev.Event]:
+        for event in last_events:
+            if isinstance(event, ev.Finished) and self._sessions is not None:
+                output = end_of(self._task.log(0), self._logged, _OUTPUT_READ)
+                yield from with_inner_tests(self._task, self._sessions, event, output)
+            else:
+                yield event
 
     def last_events(self) -> Iterator[ev.Event]:
         overall = self._overall
@@ -131,6 +151,7 @@ class TaskWatch:
         return time.monotonic() - self._broken_at > grace
 
     def _instruct(self, instruction: str, seconds: float) -> None:
+        self._read_sessions()
         self._task.instruct(instruction)
         self._allow(seconds)
         self._instruction = instruction

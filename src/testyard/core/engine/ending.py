@@ -26,6 +26,7 @@ from testyard.core.model.history import (
     Peak,
     Room,
     Timing,
+    inner_key,
     job_key,
     members_by_key,
     startup_key,
@@ -195,7 +196,7 @@ def _stage_result(
     spent += (one for s in stage.shards for one in shard_events[s.name].set_aside.values())
     retried = sum(one.seconds / (one.shared or 1) for one in spent)
     retried += sum(t.seconds for s in stage.shards for t in shard_events[s.name].trials.values())
-    reused = [one.id for one in report.results if one.outcome is Outcome.REUSED]
+    reused = [one.id for one in report.results if one.outcome is Outcome.REUSED and not one.script]
     ran_once = len(attempts) == len(began) == len(stage.shards) and not (reused or retried)
     has_shared = any(shard_events[shard.name].width for shard in stage.shards)
     return StageResult(
@@ -252,10 +253,16 @@ def learn(stage: StagePlan, shard_events: EventsByShard, known: History) -> Hist
         if event.seconds >= NEGLIGIBLE or key in known.fixtures:
             timing = known.fixtures.get(key, Timing())
             changes.fixtures[key] = timing.with_sample(seconds_alone(event, timing))
-    for test, tries in (item for events in own for item in events.tries.items()):
-        if test == VERIFY:  # each shard pays for it, so it counts with the job's overhead
+    latest = [tries[-1] for events in own for tries in events.tries.values()]
+    for script in [one for one in latest if one.inner]:
+        latest += script.inner
+        members = tuple(one.test for one in script.inner)
+        if known.members.get(inner_key(script.test)) != members:
+            changes.members[inner_key(script.test)] = members
+    for last in latest:
+        if (test := last.test) == VERIFY:  # each shard pays for it, so it counts as overhead
             continue
-        last, timing = tries[-1], known.tests.get(test, Timing())
+        timing = known.tests.get(test, Timing())
         costly = tuple(k for k in last.fixtures if k in changes.fixtures or k in known.fixtures)
         if last.outcome in ("passed", "xfailed") and not last.reruns:
             changes.tests[test] = timing.with_sample(seconds_alone(last, timing), costly)

@@ -23,6 +23,7 @@ from testyard.core.store.upgrade import upgraded
 from testyard.worker import events as ev
 from testyard.worker.crowding import shortage_in
 from testyard.worker.folder import AttemptFolder
+from testyard.worker.ids import inner_id
 from testyard.worker.job import FAILURES, FORMAT, VERIFY
 from testyard.worker.progress import Unchecked, Unconfirmed
 from testyard.worker.queue import MAX_SLOTS
@@ -61,6 +62,7 @@ class _Slot:
         self.sequence: list[str] = []
         self.has_lost_keeper = False
         self.has_exited = False
+        self.inner: list[ev.Finished] = []  # of the script whose own result is yet to come
 
 
 class ShardEvents:
@@ -86,6 +88,7 @@ class ShardEvents:
         self.output: dict[str, list[LogSpan]] = defaultdict(list)
         self.leaks: dict[str, list[str]] = defaultdict(list)
         self.fixtures: list[ev.FixtureTimed] = []
+        self.fixture_seconds: dict[str, float] = defaultdict(float)  # by the script that had them
         self.coverings: list[tuple[Path, ev.Covering]] = []  # each with its attempt's folder
         self.junits: dict[tuple[Path, str], ev.JunitAsked] = {}  # the last of each process
         self.remarks: list[Remark] = []
@@ -205,8 +208,11 @@ class ShardEvents:
         if self.unchanged:
             self.unchanged.pop(getattr(event, "test", slot.running), None)
         match event:
+            case ev.Finished() if event.script:
+                slot.inner.append(event)
             case ev.Finished():
                 event.shared = self.width if number else 0
+                event.inner = _inside(event.test, slot.inner) if slot.inner else ()
                 self._finish(event, slot)
             case ev.Started():
                 slot.running = event.test
@@ -222,6 +228,7 @@ class ShardEvents:
             case ev.FixtureTimed():
                 event.shared = self.width if number else 0
                 self.fixtures.append(event)
+                self.fixture_seconds[slot.running] += event.seconds
             case ev.Collected():
                 self.sessions += 1
                 self.readings.begin_process()
@@ -373,6 +380,13 @@ class ShardEvents:
 
 
 EventsByShard = Mapping[str, ShardEvents]
+
+
+def _inside(script: str, reported: list[ev.Finished]) -> tuple[ev.Finished, ...]:
+    """Takes the results. A script speaks only for the tests under its own name."""
+    own = tuple(one for one in reported if one.test.startswith(inner_id(script, "")))
+    reported.clear()
+    return own
 
 
 def _is_inside(path: str) -> bool:

@@ -32,7 +32,7 @@ from testyard.core.model.stage import Pool
 from testyard.core.store.artifacts import Artifacts
 from testyard.core.workspace.project import locate_python
 from testyard.worker import job as jobs
-from testyard.worker.events import Artifact
+from testyard.worker.events import Artifact, Finished
 from testyard.worker.folder import AttemptFolder
 from testyard.worker.gpus import VISIBLE
 from testyard.worker.image import archive_name
@@ -60,6 +60,7 @@ class Supplies(Struct, frozen=True):
     image_store: str | None = None  # for a stage that builds one
     squashfs: bool = False
     reuse: dict[str, int] = {}
+    reused_inner: tuple[Finished, ...] = ()
     reuse_driver: str | None = None
     failed_before: tuple[str, ...] = ()
     graphs: str | None = None  # the name of the compiled graphs that fit the stage's inputs
@@ -289,13 +290,14 @@ def _job(
         output_dir=jobs.OUTPUT_DIR if has_output else None,
         verify=verify if config.verify else None,
         finished=tuple(
-            dataclasses.replace(one, detail="", fixtures=[])
+            dataclasses.replace(one, detail="", fixtures=[], inner=())
             for one in (*events.set_aside.values(), *finished)
             if one.test not in again
             if one.test not in events.unconfirmed.tests or one.outcome in jobs.FAILURES
         ),
         fatal=tuple(t for t, n in events.keepers_lost.items() if n > 1 and t not in events.tries),
         reuse=supplies.reuse,
+        reused_inner=supplies.reused_inner,
         failed_before=supplies.failed_before,
         reuse_driver=supplies.reuse_driver,
         suspects=suspects,

@@ -5,6 +5,7 @@ hardware. Reuse and the bot ask which tests are lost. `lost_gpus` does the same 
 GPUs have gone.
 """
 
+import dataclasses
 import os
 import posixpath
 import re
@@ -40,7 +41,7 @@ from testyard.core.model.units import count
 from testyard.core.store.database import Database
 from testyard.core.store.schema import passed_tests
 from testyard.core.workspace.snapshot import TestedFiles
-from testyard.worker.ids import EVERYTHING, file_of, narrowest_of, scopes_of
+from testyard.worker.ids import EVERYTHING, file_of, inner_id, narrowest_of, scopes_of, script_of
 from testyard.worker.job import Suite, SuiteStep
 
 _VERSIONS_KEPT = 4  # of a file, for those who switch between branches
@@ -87,13 +88,18 @@ class LostTests:
     def settle(self, connection: Connection, known: Mapping[str, History]) -> list[Remark]:
         """Tells of the lost tests, and stores them together with those that have passed."""
         remarks: list[Remark] = []
-        for stage in (one for one in self._run.plan.stages if one.suites):
+        for stage in (one for one in self._run.plan.stages if one.suites or one.inner_suites):
             key, passes = _passes_of(connection, self._run, stage)
             before = msgspec.json.encode(passes, order="sorted")
             results = {one.id: one for one in self._reports[stage.name].results}
             lost: dict[str, str] = {}
             for step in (one for one in stage.steps if isinstance(one, SuiteStep)):
                 lost |= self._settle_step(stage, step, results, passes)
+            inside: dict[str, dict[str, Result]] = defaultdict(dict)
+            for one in (one for one in results.values() if one.script):
+                inside[one.script][one.id.removeprefix(inner_id(one.script, ""))] = one
+            for script, suite in stage.inner_suites.items():
+                lost |= self._settle_script(results.get(script), suite, inside[script], passes)
             if msgspec.json.encode(passes, order="sorted") != before:
                 _save_passes(connection, key, passes)
             remarks += self._remarks(stage, lost)
@@ -104,7 +110,6 @@ class LostTests:
         self, stage: StagePlan, step: SuiteStep, results: Mapping[str, Result], passes: _Passes
     ) -> dict[str, str]:
         """The lost tests, each with the reason."""
-        files = passes.get(step.name, {})
         sharing = (self._shard_events[s.name].collections.get(step.name) for s in stage.shards)
         collections = [one for one in sharing if one]
         collected = [test for one in collections for test in one.tests]
@@ -115,16 +120,35 @@ class LostTests:
             return self._settle_ctest(
                 known, _FateByName(step.suite, results, fate.sees_all_of(EVERYTHING)), results
             )
+        return self._settle_files(step.name, fate, collected, passes)
+
+    def _settle_script(
+        self, own: Result | None, suite: Suite, inside: Mapping[str, Result], passes: _Passes
+    ) -> dict[str, str]:
+        """`inside` is by the tests' ids without the script's name, and so is the record."""
+        if not own or not (inside or own.id in passes):
+            return {}
+        is_whole = not own.outcome.is_failure and own.outcome is not Outcome.NOT_RUN
+        is_whole = is_whole and not any(one.narrowed_by for one in self._shard_events.values())
+        fate = _Fate(dataclasses.replace(suite, scopes=()), inside, is_whole)
+        lost = self._settle_files(own.id, fate, inside, passes)
+        return {inner_id(own.id, test): why for test, why in lost.items()}
+
+    def _settle_files(
+        self, step: str, fate: "_Fate", collected: Iterable[str], passes: _Passes
+    ) -> dict[str, str]:
+        files = passes.get(step, {})
         passed, others = defaultdict(set), defaultdict(set)
-        for result in filter(None, map(results.get, collected)):
+        for test in (one for one in collected if one in fate.results):
+            result = fate.results[test]
             if result.outcome in PASSES and result.caveat not in _NO_PROOF:
-                passed[file_of(result.id)].add(result.id)
+                passed[file_of(test)].add(test)
             elif result.outcome is not Outcome.REUSED:
-                others[file_of(result.id)].add(result.id)
+                others[file_of(test)].add(test)
         lost: dict[str, str] = {}
         origin = self._run.provenance
         for file in {*files, *passed}:
-            path = posixpath.join(step.suite.root, file)
+            path = posixpath.join(fate.suite.root, file)
             known = files.setdefault(file, _FilePasses())
             digest = self._files.digest(path)
             if not digest and self._files.is_not_checked_out(path):
@@ -134,7 +158,7 @@ class LostTests:
                 _learn_branch(known, digest, passed[file], origin.branch, fate.sees_all_of(file))
             if digest:
                 lost |= self._settle_file(known, digest, passed[file], fate)
-        passes[step.name] = {file: one for file, one in files.items() if one != _FilePasses()}
+        passes[step] = {file: one for file, one in files.items() if one != _FilePasses()}
         return lost
 
     def _settle_ctest(
@@ -200,8 +224,8 @@ class _Fate:
     """What became, in this run, of a test that has passed before."""
 
     def __init__(self, suite: Suite, results: Mapping[str, Result], sees_all: bool) -> None:
-        self._suite = suite
-        self._results = results
+        self.suite = suite
+        self.results = results
         self._sees_all = sees_all
         self._scopes = set(suite.scopes or [EVERYTHING])
         self._marked = {m.scope for m in suite.marks if (m.waived, m.xfail) != (None, None)}
@@ -210,14 +234,14 @@ class _Fate:
         return self._sees_all and bool(narrowest_of(file, self._scopes))
 
     def is_excused(self, test: str) -> bool:
-        return bool(narrowest_of(test, self._marked) or self._suite.unfit_reason(test))
+        return bool(narrowest_of(test, self._marked) or self.suite.unfit_reason(test))
 
     def of(self, test: str) -> str:
         """Why it is lost, if it is."""
         if self.is_excused(test) or not narrowest_of(test, self._scopes):
             return ""
         # A module that skips or fails at import has one result for all its tests.
-        result = next(filter(None, map(self._results.get, scopes_of(test))), None)
+        result = next(filter(None, map(self.results.get, scopes_of(test))), None)
         if result is None:
             return _GONE if self._sees_all else ""
         if result.outcome in (Outcome.SKIPPED, Outcome.XFAILED):
@@ -229,11 +253,11 @@ class _FateByName(_Fate):
     """For CTest, in which no test lies within another."""
 
     def is_excused(self, test: str) -> bool:
-        return test in self._marked or bool(self._suite.unfit_reason(test))
+        return test in self._marked or bool(self.suite.unfit_reason(test))
 
     def of(self, test: str) -> str:
-        if test in self._results and not self.is_excused(test):
-            result = self._results[test]
+        if test in self.results and not self.is_excused(test):
+            result = self.results[test]
             is_lost = result.outcome in (Outcome.SKIPPED, Outcome.XFAILED)
             return f"{result.outcome}: {result.reason}" if is_lost else ""
         return _GONE if self._sees_all and not self.is_excused(test) else ""
@@ -289,18 +313,26 @@ def _newly_skipped(
 
 def lost_tests(connection: Connection, run: Run, stage: StagePlan) -> set[str]:
     """The tests that earlier runs have lost."""
-    steps = _passes_of(connection, run, stage)[1].values()
-    return {test for files in steps for file in files.values() for test in file.lost}
+    scripts = stage.inner_suites
+    return {
+        inner_id(step, test) if step in scripts else test
+        for step, files in _passes_of(connection, run, stage)[1].items()
+        for file in files.values()
+        for test in file.lost
+    }
 
 
 def left_out_by(stage: StagePlan) -> Callable[[str, Result | None], bool]:
     """Tells whether the stage's lists, waivers or requirements say that a test need not pass."""
     kind = _FateByName if stage.config.ctest else _Fate
     fates = [kind(suite, {}, sees_all=True) for suite in stage.suites]
+    scripts = {name: _Fate(suite, {}, True) for name, suite in stage.inner_suites.items()}
 
     def is_left_out(test: str, result: Result | None) -> bool:
         if result and result.outcome in (Outcome.WAIVED, Outcome.UNFIT):
             return True
+        if script := script_of(test, scripts):
+            return scripts[script].is_excused(test.removeprefix(inner_id(script, "")))
         return not any(fate.of(test) for fate in fates) if fates else result is None
 
     return is_left_out

@@ -278,6 +278,7 @@ class Reconciler:
         suspects = {test: standing.EarlierFailure(0, reason) for test, reason in last.items()}
         return Supplies(
             reuse=offer.passed,
+            reused_inner=offer.inner,
             reuse_driver=offer.driver,
             graphs=self._reuser.graphs.get(stage.name),
             failed_before=offer.failed,

@@ -40,10 +40,15 @@ from testyard.core.store.schema import runs, stage_inputs
 from testyard.worker import events as ev
 from testyard.worker import ids
 from testyard.worker.image import archive_name
-from testyard.worker.job import FORMAT, VERIFY, Step, Suite, SuiteStep
+from testyard.worker.job import FORMAT, VERIFY, Step, Suite, SuiteStep, inner_of
 from testyard.worker.launch import find_runtime, image_id
 
 _RECORDS_READ = 20
+_WITHOUT_PASS: dict[Outcome, ev.Ending] = {
+    Outcome.SKIPPED: "skipped",
+    Outcome.XFAILED: "xfailed",
+    Outcome.WAIVED: "waived",
+}
 _NO_NEWS = (Outcome.NOT_RUN, Outcome.WAIVED, Outcome.UNFIT)
 
 
@@ -64,6 +69,7 @@ class ReuseRecord(Struct, frozen=True):
     coverings: tuple[ev.Covering, ...] = ()
     junits: tuple[ev.JunitAsked, ...] = ()
     graphs: str = ""  # the name under which it compiled, if its inputs held until it ended
+    inner: dict[str, tuple[ev.Finished, ...]] = {}  # by `_script_key`: to report when it is reused
 
     def without_passes(self) -> "ReuseRecord":
         """What did not pass stays, or an older pass of the same test would count again."""
@@ -77,6 +83,7 @@ class Offer(Struct, frozen=True):
     failed: tuple[str, ...] = ()
     streams: dict[str, list[ev.Event]] = {}  # for the shards that need not be launched at all
     driver: str | None = None  # of those passes, where only a job can see today's
+    inner: tuple[ev.Finished, ...] = ()  # the results inside the scripts that have passed
 
 
 class Reuser:
@@ -194,6 +201,7 @@ class Reuser:
         for record in reversed(records):  # the latest word on a test counts
             known.collections.update(record.collections)
             known.groups.update(record.groups)
+            known.inner.update(record.inner)
             known.loaded.update(record.loaded)
             failed |= dict.fromkeys(record.passed, False) | record.not_passed
         self._loaded.setdefault(stage.name, {}).update(known.loaded)
@@ -205,6 +213,9 @@ class Reuser:
             failures = {one.id: True for one in found if one.outcome.is_failure}
             failed |= failures
             barred.update(failures)
+        scripts = {name: _script_key(name, suite) for name, suite in stage.inner_suites.items()}
+        barred.update([ids.script_of(test, scripts) or test for test in barred])
+        barred.update(name for name, key in scripts.items() if key not in known.inner)
         passed = _latest_passes(records, barred)
         latest = records[0]
         streams = {}
@@ -232,7 +243,8 @@ class Reuser:
         if stage.config.verify:  # a shard that runs at all must give it the output of every test
             return Offer(streams=streams, driver=driver)
         failed_before = tuple(test for test in failed if failed[test] and passed)
-        return Offer(passed, failed_before, streams, driver)
+        inner = (one for name in scripts if name in passed for one in known.inner[scripts[name]])
+        return Offer(passed, failed_before, streams, driver, tuple(inner))
 
     @cached_property
     def _unfinished(self) -> list[tuple[RunState, Report]]:
@@ -285,6 +297,9 @@ class Reuser:
             if is_sound and one.outcome in (Outcome.PASSED, Outcome.REUSED)
             if one.id not in benchmarks
         }
+        scripts, inner = stage.inner_suites, _inner_results(stage, results, passed)
+        for script in scripts.keys() - inner.keys():
+            passed.pop(script, None)
         is_whole = stage.whole and not self._run.plan.request.picks_tests
         if stage.config.verify and not (is_whole and VERIFY in passed):
             passed = {}  # no pass counts until all the output has been judged
@@ -319,6 +334,7 @@ class Reuser:
             passed=passed,
             not_passed=not_passed if is_sound else {**not_passed, ids.EVERYTHING: False},
             collections=collections,
+            inner={_script_key(k, suite): inner[k] for k, suite in scripts.items() if k in inner},
             artifacts={
                 s.shard.name: tuple(s.events.artifacts.values()) for s in shards if s.events.ended
             },
@@ -327,6 +343,30 @@ class Reuser:
             targets=() if self._run.plan.is_needed(stage) else self._run.plan.request.targets,
             driver=min(drivers, default=self._offers.get(stage.name, Offer()).driver),
         )
+
+
+def _inner_results(
+    stage: StagePlan, results: list[Result], passed: Mapping[str, int]
+) -> dict[str, tuple[ev.Finished, ...]]:
+    """By each script that can be reused: what its tests are then reported as."""
+    found: dict[str, list[ev.Finished]] = {one: [] for one in stage.inner_suites if one in passed}
+    for one in (one for one in results if one.script in found):
+        if one.id in passed:
+            found[one.script].append(ev.reused(one.id, passed[one.id]))
+        elif one.outcome in _WITHOUT_PASS:
+            told = ev.Finished(one.id, _WITHOUT_PASS[one.outcome], reason=one.reason)
+            found[one.script].append(dataclasses.replace(told, caveat=one.caveat))
+        else:
+            del found[one.script]
+    return {
+        script: tuple(dataclasses.replace(one, script=script) for one in inside)
+        for script, inside in found.items()
+    }
+
+
+def _script_key(script: str, suite: Suite) -> str:
+    """With other waivers a script runs other tests."""
+    return digest_of((script, suite.marks))
 
 
 def _latest_passes(records: list[ReuseRecord], barred: set[str]) -> dict[str, int]:
@@ -371,6 +411,8 @@ def _replay(
         )
     else:
         yield ev.Took(step.name, [step.name])
+        if inner := inner_of(step):
+            yield from known.inner.get(_script_key(step.name, inner), ())
     for test, waiver in own.items():
         if waiver is not None:
             yield ev.Finished(test, "waived", reason=waiver)

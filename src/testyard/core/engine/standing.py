@@ -36,7 +36,7 @@ from testyard.core.store.history import load_history
 from testyard.core.store.results import decode_details
 from testyard.core.store.runs import Runs, usable_by
 from testyard.core.store.schema import results, runs, standing_failures, tests
-from testyard.worker.ids import EVERYTHING, narrowest_of, reach_of, scopes_of
+from testyard.worker.ids import EVERYTHING, narrowest_of, reach_of, scopes_of, script_of
 from testyard.worker.job import FAILURES, Step, SuiteStep, Suspect
 
 _PRE_MERGE = (Purpose.PULL_REQUEST, Purpose.MERGE_GROUP)
@@ -206,6 +206,7 @@ def failures_of(
     failed |= {r.id: r.reason for r in results if r.outcome.is_failure and not _is_outage(r.reason)}
     passed = {one.id for one in results if standing and one.outcome in PASSES} - failed.keys()
     sequences = [one for events in own for one in events.sequences]
+    sequences += ([one.id] for one in results if one.script)  # A script always runs whole.
     if stage.config.ctest:
         sequences = [part for events in own for part in _by_group(events)]
     if benchmarks := stage.benchmarks:  # each has its own servers, and none is reused
@@ -304,7 +305,11 @@ def untested(stage: StagePlan, results: list[Result], standing: StandingFailures
     skipped = {one.id for one in results if standing and one.outcome is Outcome.SKIPPED}
     if stage.config.ctest:
         return [test for test in standing if test in skipped]
-    return [test for test in standing if narrowest_of(test, skipped)]
+    # A script may pass since it has not even started the pytest that failed.
+    passed = {one.id for one in results if standing and one.outcome in PASSES}
+    absent = standing.keys() - {one.id for one in results if standing}
+    gone = {test for test in absent if test.count("::") > 1 and script_of(test, passed)}
+    return [test for test in standing if test in gone or narrowest_of(test, skipped)]
 
 
 def unlisted(

@@ -5,6 +5,7 @@ test's result. The run's state calls them as the run proceeds, and `ending` stor
 Nothing here reads a file or the database.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct, structs
@@ -116,7 +117,7 @@ def _nothing_ran(plan: Plan, results: list[Result]) -> Iterator[Remark]:
     needed = {name for stage in plan.stages for name in stage.needs}
     asked_for = [result for result in results if result.stage not in needed]
     for target, scopes in plan.targets.items():
-        if not any(_is_related(result.id, scope) for result in results for scope in scopes):
+        if not any(_is_related(result, scope) for result in results for scope in scopes):
             yield Remark(Severity.MISUSE, f"no tests found in {target}", kind=RemarkKind.NO_TESTS)
             return
     suites = {stage.name for stage in plan.stages if stage.suites}
@@ -126,9 +127,10 @@ def _nothing_ran(plan: Plan, results: list[Result]) -> Iterator[Remark]:
         yield Remark(Severity.MISUSE, "every test is left out, so nothing ran")
 
 
-def _is_related(test: str, scope: str) -> bool:
-    """A result for a whole file speaks for a test within it, too."""
-    return is_within(test, scope) or is_within(scope, test)
+def _is_related(result: Result, scope: str) -> bool:
+    """A result for a whole file speaks for a test within it, too. A script's pass does not."""
+    has_passed = result.outcome in (*PASSES, Outcome.REUSED)
+    return is_within(result.id, scope) or (not has_passed and is_within(scope, result.id))
 
 
 def _tests_of(results: list[Result]) -> list[Result]:
@@ -328,8 +330,11 @@ def shard_results(
         if test not in owned and _is_news(tries):
             yield _result(stage, shard, events, tries)
     known = {} if events.unchanged is None else events.unchanged
+    scripts = stage.inner_suites
     for test in owned:
-        if test in known:
+        if test in scripts and test in events.tries:
+            yield from _script_results(stage, shard, events, events.tries[test])
+        elif test in known:
             yield known[test]
         elif test in events.tries:
             result = _result(stage, shard, events, events.tries[test])
@@ -337,6 +342,20 @@ def shard_results(
             yield known[test]
         else:
             yield not_run(test, stop or "the job ended without running it")
+
+
+def _script_results(
+    stage: StagePlan, shard: Shard, events: ShardEvents, tries: list[Finished]
+) -> Iterator[Result]:
+    """Those of its tests, and then its own. Each try of the script is a try of its tests."""
+    own = _result(stage, shard, events, tries)
+    by_test: dict[str, list[Finished]] = defaultdict(list)
+    for inner in (inner for one in tries for inner in one.inner):
+        by_test[inner.test].append(inner)
+    for some in by_test.values():
+        yield structs.replace(_result(stage, shard, events, some), script=own.id, output=own.output)
+    seconds = sum(one.seconds for some in by_test.values() for one in some)
+    yield structs.replace(own, inner_seconds=seconds + events.fixture_seconds[own.id])
 
 
 def _is_news(tries: list[Finished]) -> bool:

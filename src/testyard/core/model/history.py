@@ -91,6 +91,11 @@ def collection_key(suite: Suite, scope: str) -> str:
     return hashlib.sha256(json.encode((suite.root, suite.args, scope, where))).hexdigest()[:32]
 
 
+def inner_key(script: str) -> str:
+    """Among the members: the tests that a script or a command last ran."""
+    return hashlib.sha256(json.encode(script)).hexdigest()[:32]
+
+
 def members_by_key(suite: Suite, tests: Iterable[str]) -> dict[str, tuple[str, ...]]:
     """A whole collection, filed under each broad entry of its suite."""
     scopes = set(suite.scopes or [EVERYTHING])

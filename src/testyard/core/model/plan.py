@@ -15,7 +15,7 @@ from testyard.core.model.request import Request
 from testyard.core.model.results import Outcome, Remark, Report, Severity
 from testyard.core.model.stage import Pool, Stage, as_id, hardware_of, in_project
 from testyard.worker.ids import covers, is_within, may_cover_part
-from testyard.worker.job import STEP_KINDS, Launcher, ServingStep, Step, Suite, SuiteStep
+from testyard.worker.job import STEP_KINDS, Launcher, ServingStep, Step, Suite, SuiteStep, inner_of
 from testyard.worker.serving.spec import Serving
 
 
@@ -92,6 +92,11 @@ class StagePlan(Struct, frozen=True, kw_only=True):
     @property
     def suites(self) -> list[Suite]:
         return [step.suite for step in self.steps if isinstance(step, SuiteStep)]
+
+    @property
+    def inner_suites(self) -> dict[str, Suite]:
+        """By each script or command whose tests are reported."""
+        return {step.name: suite for step in self.steps if (suite := inner_of(step))}
 
     @property
     def unfit_inside(self) -> dict[str, str]:

@@ -126,6 +126,8 @@ class Result(Struct, frozen=True, gc=False):
     rank: int | None = None  # that failed first, if there are several
     reused_from: int = 0  # the run in which it passed
     shared: int = 0  # how many processes ran at once in its last try, or 0 if it ran alone
+    script: str = ""  # or the command, if one has run it
+    inner_seconds: float = 0  # of a script: what its tests and their fixtures took, in all tries
 
     @property
     def leading_output(self) -> LogSpan | None:

@@ -177,6 +177,9 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     restart_after_leak: bool = False
     #: Keep what Inductor, Triton and other compilers have built, for later runs.
     keep_caches: bool = True
+    #: Report the tests of each pytest that a script or a command starts, and judge it by them too.
+    #: A build's are never reported.
+    inner_tests: bool = True
     fail_on_skip: bool = False  #: Count a test that skips itself as failed.
     #: Run the stage, but let it neither count in the verdict nor stop other stages.
     allow_failure: bool = False
@@ -196,6 +199,15 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def is_command(self) -> bool:
         """It counts as one test, named after the stage."""
         return bool(self.command or self.dockerfile)
+
+    @property
+    def sees_inner_tests(self) -> bool:
+        return bool(self.scripts or self.command) and self.inner_tests and self.kind != "build"
+
+    @property
+    def has_waivers(self) -> bool:
+        """A command itself cannot be waived."""
+        return not self.is_command or self.sees_inner_tests
 
     @property
     def lists_files(self) -> bool:

@@ -102,7 +102,7 @@ class Listings:
         return [block], len(self.faults) == faults
 
     def _waiver_lines(self, stage: Stage) -> list[Entry]:
-        if not stage.waivers or stage.command:
+        if not (stage.waivers and stage.has_waivers):
             return []
         if stage.waivers not in self.waiver_files:
             try:

@@ -129,9 +129,9 @@ class Planner:
         self._config.check_named_gpus(stage)
         pool = self._config.pool(stage)
         stage = _with_overrides(stage, request)
-        builder = StepBuilder(self._config, stage, request, self._fit_index, self._waivers)
-        self._unfit[stage.name] = builder.unfit
         history = self._history_of(hardware_of(stage, pool))
+        builder = StepBuilder(self._config, stage, request, self._fit_index, self._waivers, history)
+        self._unfit[stage.name] = builder.unfit
         durations = self._config.durations(stage)
         costs_of = partial(StageCosts, stage, history=history, durations=durations)
         slots, devices = _slots_and_devices(stage, pool, request)

@@ -119,7 +119,7 @@ class StageCosts:
                 return seconds
         if scope == EVERYTHING and text != scope:
             return None  # a command line, whose options choose the tests
-        if scope not in draft.entries:
+        if scope not in draft.entries or not suite:  # A script takes longer than its tests.
             return None
         inside = [self._estimate(draft, test) or 0 for test in self._known_inside(scope)]
         return sum(inside) if inside else None

@@ -16,12 +16,14 @@ from msgspec import Struct
 from testyard.core.config.hooks import FitRule
 from testyard.core.config.project import ProjectConfig
 from testyard.core.model.errors import UsageError
+from testyard.core.model.history import History
 from testyard.core.model.plan import FittingTests, LeftOut
 from testyard.core.model.request import Request, without_selection
 from testyard.core.model.results import Outcome
 from testyard.core.model.stage import Entry, Stage, as_id, in_project
 from testyard.core.planning import ctest
 from testyard.core.planning.failed import FailedTests
+from testyard.core.planning.inner import InnerWaivers
 from testyard.core.planning.waivers import NO_REASON, WaiverCache, reason_of
 from testyard.worker.ids import EVERYTHING, file_of, is_within, scopes_of
 from testyard.worker.job import (
@@ -115,6 +117,7 @@ class StepBuilder:
         request: Request,
         fit_index: FitIndex,
         waivers: WaiverCache,
+        history: History,
     ) -> None:
         self._fit_index = fit_index
         self._config = config
@@ -122,6 +125,7 @@ class StepBuilder:
         self._request = request
         self.entries = config.entries(stage)
         self._waivers = waivers.of(stage, self.entries)
+        self._inner = InnerWaivers(stage, self._waivers, history)
         self.left_out: list[LeftOut] = []
         self.unfit: dict[str, list[str]] = {}  # the scopes of each unfit id, in the project
         self._fit = config.hooks.fit_rule(stage)
@@ -134,14 +138,7 @@ class StepBuilder:
     def _draft(self) -> list[Draft]:
         stage = self._stage
         if stage.is_command:
-            if self._request.targets or self._request.selection.waived:
-                return []
-            if self._failed and not self._failed.within([stage.name]):
-                return []
-            only: Step = ImageStep(stage.name, stage.timeout)
-            if stage.command:
-                only = CommandStep(stage.name, stage.timeout, (*SHELL, stage.command))
-            return [Draft(only, {stage.name: stage.name})]
+            return self._command()
         if stage.ctest:
             return self._whatever_ctest_lists()
         if not stage.has_entries:
@@ -155,12 +152,28 @@ class StepBuilder:
             if step := self._benchmark(entry):
                 drafts.append(Draft(step, {entry.id: entry.id}))
             elif stage.scripts:
-                drafts.append(self._script(entry))
+                drafts.append(self._script(entry, scopes))
             elif entry.args:
                 drafts.append(self._command_line(entry, root, scopes))
             else:
                 by_root[root].append((entry, scopes))
         return [self._plain_entries(root, chosen) for root, chosen in by_root.items()] + drafts
+
+    def _command(self) -> list[Draft]:
+        stage, lifted = self._stage, list[str]()
+        if self._request.selection.waived:
+            lifted = list(
+                self._inner.waived_parts(stage.name, self._request.targets or [stage.name])
+            )
+        if not lifted and (self._request.targets or self._request.selection.waived):
+            return []
+        if self._failed and not self._failed.within([stage.name]):
+            return []
+        only: Step = ImageStep(stage.name, stage.timeout)
+        if stage.command:
+            inner = self._inner.suite(stage.name, lifted)
+            only = CommandStep(stage.name, stage.timeout, (*SHELL, stage.command), inner)
+        return [Draft(only, {stage.name: stage.name})]
 
     def _chosen_parts(self, entry: Entry, root: str) -> list[str]:
         """What is left of an entry after targets, waivers and fit."""
@@ -173,7 +186,9 @@ class StepBuilder:
             return []
         lines = self._waivers.covering(entry)
         waiver = next((w for w in lines if w.skip is not None), None) if lines else None
-        if self._request.selection.waived:
+        if self._request.selection.waived and self._stage.scripts and not waiver:
+            scopes = list(self._inner.waived_parts(entry.id, scopes))
+        elif self._request.selection.waived:
             scopes = scopes if waiver else self._waived_parts(scopes)
         elif waiver:
             said = waiver.skip or NO_REASON, waiver.source
@@ -306,10 +321,12 @@ class StepBuilder:
         source = self._config.hooks.step_source
         return source.step(entry, self._stage, self._timeout(entry), self._request)
 
-    def _script(self, entry: Entry) -> Draft:
+    def _script(self, entry: Entry, scopes: list[str]) -> Draft:
         runner = {".sh": ["bash"], ".bash": ["bash"], ".py": ["{python}"]}
         command = (*runner.get(posixpath.splitext(entry.id)[1], []), f"./{entry.id}")
-        return Draft(CommandStep(entry.id, self._timeout(entry), command), {entry.id: entry.id})
+        inner = self._inner.suite(entry.id, scopes if self._request.selection.waived else ())
+        step = CommandStep(entry.id, self._timeout(entry), command, inner)
+        return Draft(step, {entry.id: entry.id})
 
     def _timeout(self, entry: Entry) -> float:
         lines = (*self._waivers.covering(entry), entry)

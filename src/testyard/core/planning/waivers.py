@@ -125,8 +125,8 @@ class WaiverCache:
         if stage.ctest:
             return WaiversByName(config.waivers(stage), self._today)
         skips = [entry for entry in entries if entry.skip is not None]
-        if skips or stage.is_command or stage.benchmarks:
-            of_file = [] if stage.is_command else config.waivers(stage)
+        if skips or not stage.has_waivers or stage.benchmarks:
+            of_file = config.waivers(stage) if stage.has_waivers else []
             return Waivers([*skips, *of_file], self._today)
         key = (stage.waivers, *(config.applies(one, stage) for one in self._scopes(stage)))
         if key not in self._made:
@@ -141,7 +141,7 @@ class WaiverCache:
 
     def miscased(self, stage: Stage) -> Iterator[Remark]:
         """Case counts in a scope, as it does for TensorRT-LLM, and is easily overlooked."""
-        if stage.is_command:
+        if not stage.has_waivers:
             return
         blocks = self._config.blocks(stage) if stage.list or stage.tests else ()
         listed = [entry for block in blocks for entry in block.entries if entry.platform]

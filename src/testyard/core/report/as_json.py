@@ -83,6 +83,7 @@ def _remark(remark: Remark) -> dict[str, Any]:
 def _result(result: Result) -> dict[str, Any]:
     fields = msgspec.structs.asdict(result)
     del fields["output"], fields["caveat"], fields["rank"], fields["reused_from"]
+    del fields["inner_seconds"]
     fields["tmp_path"] = result.tmp_path and result.tmp_path.path
     return fields
 

@@ -36,7 +36,7 @@ from testyard.core.report.metrics import comparison_lines
 from testyard.core.report.text import one_line, printable, read_span
 from testyard.worker.events import open_plain_file
 from testyard.worker.folder import AttemptFolder
-from testyard.worker.ids import without_variant
+from testyard.worker.ids import narrowest_of, without_variant
 from testyard.worker.job import VERIFY
 from testyard.worker.output import STACKS_HEADING, without_own_frames
 
@@ -66,10 +66,9 @@ def report_lines(plan: Plan, report: Report, root: Path, everything: bool = Fals
     failures = by_outcome["failure"]
     listing = functools.partial(_listing, name_stage=len(stages) > 1)
     for result in failures if everything else failures[:_IN_FULL]:
-        is_benchmark = result.id in stages[result.stage].benchmarks
-        yield from _failure(
-            result, len(stages) > 1, with_output=not (is_benchmark or display.hides_output)
-        )
+        # A script's output is shown once, with its own failure.
+        is_told = result.script or result.id in stages[result.stage].benchmarks
+        yield from _failure(result, len(stages) > 1, not (is_told or display.hides_output))
         if stages[result.stage].reason != Purpose.IMPORTED:  # which may have been no pytest test
             command = reproduce(plan, stages[result.stage], result, root, report.seed)
             yield f"  {style('Reproduce:', bold=True)} {one_line(command)}\n"
@@ -88,8 +87,7 @@ def report_lines(plan: Plan, report: Report, root: Path, everything: bool = Fals
         for title, asked in asked_listings(report, display.report_chars):
             yield from listing(title, asked, len(asked))
     if plan.request.selection.waived:
-        needed = {name for stage in plan.stages for name in stage.needs}
-        passing = [one for one in by_outcome[Outcome.PASSED] if one.stage not in needed]
+        passing = _waived_among(plan, by_outcome[Outcome.PASSED])
         yield from listing("Waived, and passing now", passing, len(passing))
     yield from comparison_lines(plan, report, everything)
     yield from slowest_lines(report, display, lambda one: _name(one, len(stages) > 1))
@@ -98,6 +96,18 @@ def report_lines(plan: Plan, report: Report, root: Path, everything: bool = Fals
     if len(stages) > 1:
         yield from _stage_table(plan, report)
     yield last_line(plan, report)
+
+
+def _waived_among(plan: Plan, results: list[Result]) -> list[Result]:
+    """Under `--waived`, a needed stage and the other tests of a script run too."""
+    needed = {name for stage in plan.stages for name in stage.needs}
+    asked = {(s.name, k): one.scopes for s in plan.stages for k, one in s.inner_suites.items()}
+    return [
+        one
+        for one in results
+        if one.stage not in needed
+        if narrowest_of(one.id, asked.get((one.stage, one.script or one.id), [one.id]))
+    ]
 
 
 def _failure(result: Result, name_stage: bool, with_output: bool) -> Iterator[str]:

@@ -166,6 +166,9 @@ def _tallies(connection: Connection, run: Row[Any]) -> _Tallies:
     parts = connection.execute(query).partitions(1000)
     for stage, test, outcome, seconds, attempts, details in itertools.chain.from_iterable(parts):
         retried = decode_details(details).retried if attempts > 1 else 0
+        if details and '"inner_seconds"' in details:  # A script is charged the rest of its time.
+            left = max(0, 1 - decode_details(details).inner_seconds / (seconds + retried or 1))
+            seconds, retried = seconds * left, retried * left
         has_flaked = outcome == "flaky" or (outcome == "passed" and test in suspects)
         tallies[stage].tests[test] = _TEST.pack(test, 1, has_flaked, seconds + retried, retried)
     return {

@@ -46,6 +46,8 @@ class Details(msgspec.Struct, omit_defaults=True):
     caveat: Caveat = ""
     rank: int | None = None
     reused_from: int = 0
+    script: str = ""
+    inner_seconds: float = 0
 
 
 _NO_DETAILS = Details()

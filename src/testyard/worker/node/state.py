@@ -19,7 +19,7 @@ from ..events import Problem
 from ..folder import REPOSITORY_VARIABLES
 from ..gpus import VISIBLE
 from ..ranks import MORE_SLOTS, for_rank, rank_under
-from ..task import Task
+from ..task import INNER_VARIABLE, Task
 from .caches import cache_variables
 
 NOISE_MIB = 256
@@ -66,7 +66,8 @@ class Node:
             **os.environ,
             "TMPDIR": str(self.folder / "tmp"),
         }
-        env.pop("PYTEST_CURRENT_TEST", None)
+        for name in ("PYTEST_CURRENT_TEST", INNER_VARIABLE):  # of what has started testyard
+            env.pop(name, None)
         if "SLURM_JOB_ID" in env:  # a job without a launcher is one task, and its tests may use MPI
             env = {**MORE_SLOTS, **env}
         if task.job.snapshot:  # git must find the private copy, and nothing around or instead of it

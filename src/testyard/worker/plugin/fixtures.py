@@ -5,21 +5,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from ..events import FixtureTimed, Writer
 from . import Wrapper
-from .leaks import LeakWatch
 from .naming import ItemNamer
+
+if TYPE_CHECKING:
+    from .leaks import LeakWatch
 
 
 class FixtureClock:
-    def __init__(self, namer: ItemNamer, events: Writer, leaks: LeakWatch) -> None:
+    def __init__(self, namer: ItemNamer, events: Writer, leaks: LeakWatch | None = None) -> None:
         self._namer = namer
         self._events = events
         self._leaks = leaks
@@ -70,7 +73,8 @@ class FixtureClock:
 
         def after_teardown() -> None:
             seconds = self._charge(teardown_began) + spent
-            self._leaks.release(key)
+            if self._leaks:
+                self._leaks.release(key)
             self.set_up.discard(key)
             self.narrow.discard(key)
             if not failed:
@@ -79,7 +83,7 @@ class FixtureClock:
         # Finalizers run last to first, so these two enclose the fixture's own.
         request.addfinalizer(after_teardown)
         self.on_setup(key, False)
-        with self._leaks.holding(key):
+        with self._leaks.holding(key) if self._leaks else contextlib.nullcontext():
             began = self._own_time()
             outcome = yield
             spent = self._charge(began)

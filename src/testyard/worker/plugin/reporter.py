@@ -18,7 +18,7 @@ from unittest import SkipTest
 import pytest
 
 from .. import events as ev
-from ..events import MAX_TEXT, Caveat, Ending, clip
+from ..events import Ending, clip
 from ..job import FAILURES
 from ..metrics import metrics_of
 from ..node.caches import CompileWatch
@@ -29,9 +29,10 @@ from . import Wrapper
 from .fixtures import FixtureClock
 from .leaks import LeakWatch
 from .naming import ItemNamer
-from .selector import Selector, skip_reason
+from .selector import Selector
 from .sharing import SharedResults
 from .sources import SourceWatch
+from .tries import Try
 from .usage import UsageMeter
 
 _UNTESTED = ("skipped", "xfailed")
@@ -57,21 +58,6 @@ _STICKY_CUDA_ERROR = re.compile(
 _TORCH_ADVICE = "to enable device-side assertions"
 
 
-class _Try:
-    def __init__(self, test: str) -> None:
-        self.test = test
-        self.ending: tuple[Ending, str, Caveat] | None = None
-        self.reason = ""  # of the first failure
-        self.detail = ""
-        self.has_failed = False  # also if a plugin that runs it again has not said so
-        self.reruns = 0
-        self.rerun_reason = self.rerun_detail = ""
-        self.spoilt = ""  # by which error
-        self.has_passed_subtest = False
-        self.subtest_skip = ""
-        self.overruled: tuple[Ending, str] | None = None
-
-
 class Reporter:
     def __init__(self, task: Task, namer: ItemNamer, selector: Selector, events: ev.Writer) -> None:
         self._task = task
@@ -91,7 +77,7 @@ class Reporter:
         self._sharing = SharedResults(task, self._pipe.fileno())
         self._getpid, self._exit, self._pid = os.getpid, os._exit, os.getpid()
         self._epoch = time.time() - self.clock.now()
-        self._try = _Try("")
+        self._try = Try("")
         self._sleep = time.sleep
         self._previous = ""
         self._finished = 0
@@ -117,7 +103,7 @@ class Reporter:
             yield
             return
         test = self._selector.ids[item]
-        self._previous, self._try = self._try.test, _Try(test)
+        self._previous, self._try = self._try.test, Try(test)
         self.debugged = 0
         self._leaks.begin(test)
         timeout, began = self._selector.timeout(item), self.clock.now()
@@ -144,8 +130,8 @@ class Reporter:
         paused = self._paused_since(began) if overrun > 0 else 0
         paused += self.debugged
         is_late, seconds = overrun > paused, max(0, seconds - paused)
-        if one.rerun_reason and not one.reason and item.session.testsfailed > failures_before:
-            one.reason = one.rerun_reason  # it was run again, but pytest still counts the failure
+        if item.session.testsfailed > failures_before:
+            one.note_counted_failure()
         self._has_leaked = self._leaks.end() or self._has_leaked
         self._sources.look(self._leaks.has_had_children)
         # A class's or a module's fixture may own the process, and later tests may need it.
@@ -187,18 +173,8 @@ class Reporter:
         self, item: pytest.Item, seconds: float, fixtures: list[str], restart: bool
     ) -> ev.Finished:
         one, batch, blocker = self._try, self._selector.batch, ""
-        outcome, reason, caveat = one.ending or ("failed", "pytest reported no result", "")
-        if one.overruled:
-            (outcome, reason), caveat = one.overruled, ""
-        elif one.reason:
-            outcome, reason, caveat = "failed", one.reason, ""
-        elif one.reruns and outcome != "passed":
-            outcome, reason, caveat = "failed", f"failed, then {outcome} when run again", ""
-        elif one.reruns:
-            reason, caveat = one.rerun_reason, ""
-        elif outcome == "passed" and one.subtest_skip and not one.has_passed_subtest:
-            reason, caveat = one.subtest_skip, "subtests_skipped"
-        elif outcome == "skipped":
+        outcome, reason, caveat = one.conclusion()
+        if outcome == "skipped":
             blocker = self._selector.dependencies.blocker(item, reason, self._outcomes)
         if blocker and blocker not in self._outcomes:
             outcome, reason = "not_run", f"it depends on {blocker}, which did not run before it"
@@ -245,12 +221,7 @@ class Reporter:
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_setup(self) -> Wrapper:
-        """Each plugin that reruns tests reports them in its own way, but all set them up anew."""
-        if (one := self._try).has_failed:
-            one.reruns += 1
-            one.rerun_reason = one.rerun_reason or one.reason
-            one.rerun_detail = one.rerun_detail or one.detail
-            one.ending, one.reason, one.detail = None, "", ""
+        self._try.note_setup()
         yield
 
     @pytest.hookimpl(hookwrapper=True)
@@ -274,26 +245,9 @@ class Reporter:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._end_forked_child(report.failed)
-        one = self._try
-        if not (report.passed or report.failed or report.skipped):  # such as "rerun" or "retried"
-            one.has_failed, one.ending = True, None
-            one.rerun_detail = one.rerun_detail or report.longreprtext
-        elif report.failed:
-            self.failures += 1
-            if len(one.detail) < MAX_TEXT:
-                title = f"subtest {report.head_line}\n" if hasattr(report, "context") else ""
-                one.detail = f"{one.detail}\n\n{title}{report.longreprtext}".lstrip("\n")
-                if not one.reason and report.caplog:
-                    one.detail += f"\n\nCaptured log:\n{clip(report.caplog, MAX_TEXT // 4)}"
-            if not one.reason:
-                one.reason = _failure_reason(report)
-                self._events.write(ev.Failing(one.reason, clip(one.detail), self._now()))
-        elif hasattr(report, "context"):  # a subtest's
-            one.has_passed_subtest |= report.passed
-            if report.skipped and not hasattr(report, "wasxfail"):
-                one.subtest_skip = f"{ev.SUBTESTS_SKIPPED}: {skip_reason(report)}"
-        elif report.when != "teardown":
-            one.ending = _quiet_ending(report) or one.ending
+        self.failures += report.failed
+        if (one := self._try).note(report):
+            self._events.write(ev.Failing(one.reason, clip(one.detail), self._now()))
 
     def _end_forked_child(self, failed: bool) -> None:
         """A child that returns from a test would tear its fixtures down and run the rest."""
@@ -335,25 +289,3 @@ def _sticky_cuda_error(first: BaseException) -> str:
         if not is_reason and (found := _STICKY_CUDA_ERROR.search(text)):
             return found[0]
     return ""
-
-
-def _failure_reason(report: pytest.TestReport) -> str:
-    crash = getattr(report.longrepr, "reprcrash", None)
-    lines = (crash.message if crash else report.longreprtext).strip().splitlines() or ["failed"]
-    marked = next((line[1:].strip() for line in lines if line.startswith("E ")), "")
-    reason = lines[0] if crash or not marked else marked
-    return clip(reason if report.when == "call" else f"error in {report.when}: {reason}", 500)
-
-
-def _quiet_ending(report: pytest.TestReport) -> tuple[Ending, str, Caveat] | None:
-    """What a report that is no failure says about the whole test, if anything."""
-    if report.skipped and hasattr(report, "wasxfail"):
-        has_run = not report.wasxfail.startswith(ev.XFAIL_NOT_RUN)
-        return "xfailed", clip(report.wasxfail, 500), "" if has_run else "xfail_not_run"
-    if report.skipped:
-        return "skipped", skip_reason(report), ""
-    if report.passed and report.when == "call":
-        if hasattr(report, "wasxfail"):
-            return "passed", ev.UNEXPECTED_PASS, "unexpected_pass"
-        return "passed", "", ""
-    return None

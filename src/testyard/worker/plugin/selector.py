@@ -15,7 +15,7 @@ from typing import Any
 
 import pytest
 
-from ..events import Collected, Collecting, Finished, Writer, clip, reused
+from ..events import Collected, Collecting, Finished, Writer, reused
 from ..ids import EVERYTHING, assign, digest_of, file_of, is_within, scopes_of, with_variant
 from ..job import Mark, Suite
 from ..task import Task
@@ -25,6 +25,7 @@ from .dependencies import Dependencies, joined
 from .naming import ItemNamer
 from .pulling import Puller
 from .sharing import leave_if_crowded
+from .tries import uncollected
 from .xdist import marked_groups
 
 _PLUGIN_TIMEOUT_LEAD = 10  # pytest-timeout gets the first chance, since it can spare the process
@@ -132,17 +133,10 @@ class Selector:
             self._events.write(Finished(node, "waived", reason=waiver))
         elif reason := self._suite.unfit_reason(node):
             self._events.write(Finished(node, "unfit", reason=reason))
-        elif report.skipped:
-            self._report_import(Finished(node, "skipped", reason=skip_reason(report)))
         else:
-            detail = report.longreprtext
-            error = detail.strip().rpartition("\n")[2].removeprefix("E ").strip()
-            reason = clip(f"collection error: {error}", 500)
-            self._report_import(Finished(node, "failed", 0, reason, clip(detail)))
-
-    def _report_import(self, result: Finished) -> None:
-        leave_if_crowded(self._task, self._events, result)
-        self._events.write(result)
+            result = uncollected(node, report)
+            leave_if_crowded(self._task, self._events, result)
+            self._events.write(result)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         if not self._suite.required and not self._marks:
@@ -265,8 +259,3 @@ class Selector:
         marks = self._marks_of(test)
         entry = next((mark.scope for mark in marks if mark.isolate), "") if marks else ""
         return f"{entry} {file_of(test)}" if self._suite.isolate == "file" else entry
-
-
-def skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:
-    text = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
-    return clip(text.removeprefix("Skipped: "), 500)
