@@ -37,7 +37,7 @@ def test_a_script_reports_its_tests_however_it_starts_pytest(project):
     )
     project.write("sub/.keep", "")
     project.write("uv.sh", "cd sub; uv run --no-project pytest -q ../test_a.py::test_a > ../said")
-    project.write("xdist.sh", "pytest -p xdist -n 2 test_a.py")
+    project.write("xdist.sh", "PYTHONPATH=. pytest -p xdist -n 2 test_a.py")
     project.write("ranks.sh", TWO_RANKS.format("test_a.py::test_a"))
     twice = "import pytest; [pytest.main([*o, 'test_a.py::test_a']) for o in ([], ['--co'], [])]"
     project.write("twice.sh", f'python -c "{twice}"')
@@ -92,7 +92,7 @@ def test_status_0_is_no_pass_unless_the_tests_inside_make_one(project):
         "broken": "pytest test_broken.py; true",
         "ranks": TWO_RANKS.format("-k on_rank test_a.py"),
         "status": "pytest -k passes test_a.py; exit 3",
-        "unseen": "PYTHONPATH=. pytest -q --color=yes -k skips test_a.py",
+        "unseen": "python -E -m pytest -q --color=yes -k skips test_a.py",
     }
     for name, text in scripts.items():
         project.write(f"{name}.sh", text)

@@ -87,10 +87,12 @@ class AttemptFolder:
         return sorted(self.path.glob("output*.log"), key=lambda log: (len(log.name), log.name))
 
 
-def write_whole(path: Path, data: bytes) -> None:
+def write_whole(path: Path, data: bytes, mode: int | None = None) -> None:
     """Readers see all of the data or none of it."""
     draft = path.with_name(f".{path.name}.{os.urandom(16).hex()}")
     draft.write_bytes(data)
+    if mode:
+        draft.chmod(mode)
     draft.replace(path)
 
 

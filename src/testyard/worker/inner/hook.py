@@ -7,10 +7,23 @@ that cannot import the plugin, and an entry point would be turned off with all t
 from __future__ import annotations
 
 import os
+import re
+import shlex
+import shutil
 from pathlib import Path
 
 from ..folder import write_whole
 from ..task import INNER_VARIABLE, Task
+
+_REPLACES_PATH = re.compile(rb"\bPYTHONPATH=(?!\S*PYTHONPATH)|\bunset [\w ]*PYTHONPATH")
+_LONGEST_SCRIPT = 1 << 20
+_STARTERS = ("python", "python3", "pytest", "torchrun", "coverage", "uv")
+_SHIM = """#!/bin/sh
+case :$PYTHONPATH: in *:{site}:*) ;; *)
+    export PYTHONPATH={site}"${{PYTHONPATH:+:$PYTHONPATH}}"
+esac
+exec {program} "$@"
+"""
 
 
 def variables(task: Task, env: dict[str, str]) -> dict[str, str]:
@@ -25,4 +38,25 @@ def variables(task: Task, env: dict[str, str]) -> dict[str, str]:
     code = f"exec(compile({source!r}, '<testyard>', 'exec'), {given!a})\n"
     write_whole(folder / "sitecustomize.py", code.encode())
     path = os.pathsep.join(filter(None, (str(folder), env.get("PYTHONPATH"))))
-    return {"PYTHONPATH": path, INNER_VARIABLE: task.folder}
+    added = {"PYTHONPATH": path, INNER_VARIABLE: task.folder}
+    if _REPLACES_PATH.search(_text_of(task)):
+        added["PATH"] = _with_shims(folder, home / "shims", env.get("PATH", os.defpath))
+    return added
+
+
+def _text_of(task: Task) -> bytes:
+    script = Path(task.job.tree, task.step.name)
+    if task.command[-1] != f"./{task.step.name}":
+        return os.fsencode(task.command[-1])
+    with script.open("rb") as file:
+        return file.read(_LONGEST_SCRIPT)
+
+
+def _with_shims(site: Path, shims: Path, path: str) -> str:
+    """Each puts our folder back. Only such a script gets them, since `which python` shows them."""
+    shims.mkdir(exist_ok=True)
+    for name in _STARTERS:
+        if program := shutil.which(name, path=path):
+            text = _SHIM.format(site=shlex.quote(str(site)), program=shlex.quote(program))
+            write_whole(shims / name, os.fsencode(text), mode=0o755)
+    return f"{shims}{os.pathsep}{path}"
