@@ -79,7 +79,7 @@ def annotations_of(plan: Plan, report: Report, root: Path, top: Path) -> Iterato
 def _place(result: Result, stage: Stage, root: Path, top: Path) -> tuple[str, int]:
     """The id of a test inside a script names two files, of which the second is the test's."""
     for part in reversed(without_variant(result.id).split("::")[:2]):
-        path = root / in_project(part, stage.root_of_test(part))
+        path = root / in_project(part, "." if stage.is_command else stage.root_of_test(part))
         name = os.path.relpath(path, top)
         if os.path.isfile(path) and not name.startswith("../") and printable(name) == name:
             span = result.leading_output if result.outcome is Outcome.CRASHED else None
