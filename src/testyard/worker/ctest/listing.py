@@ -57,7 +57,11 @@ class CTest:
         self.folder, self._build = own, build
         self.env = {name: value for name, value in os.environ.items() if name not in _DISPLAY}
         self.default_timeout = float("inf")
-        self._selecting = options.selecting
+        self._selecting = list(options.selecting)
+        for at, flag in list(enumerate(options.selecting))[::2]:
+            file = build / options.selecting[at + 1]
+            if flag in ("-I", "--tests-information") and os.path.isfile(file):
+                self._selecting[at + 1] = str(file)
         running = dict(options.running)
         if spec := running.get("--resource-spec-file"):
             running["--resource-spec-file"] = str(build / spec)
@@ -157,6 +161,7 @@ def link(tests: list[Test]) -> None:
     for test in tests:
         fixtures = test.values("FIXTURES_REQUIRED")
         test.setups = [one for name in fixtures for one in holders["FIXTURES_SETUP", name]]
+        fixtures += test.values("FIXTURES_SETUP")
         test.cleanups = [one for name in fixtures for one in holders["FIXTURES_CLEANUP", name]]
         test.after = [one for name in test.values("DEPENDS") for one in holders["name", name]]
 

@@ -35,7 +35,8 @@ def usable(task: Task, build: Path, on_work: Callable[[], None]) -> Iterator[tup
             yield build, ""
             return
         old = made_at.removesuffix(f"/{inside}")
-        if old == made_at or not build.resolve().is_relative_to(top.resolve()):
+        is_in_its_place = old != made_at or inside == "."
+        if not (is_in_its_place and build.resolve().is_relative_to(top.resolve())):
             fix = f"{_SAME_PATH} Or keep it at the same place within the repository."
             raise Unusable(f"CMake made {inside} as {made_at}", fix)
         link = _name_as_long_as(old)
@@ -44,7 +45,7 @@ def usable(task: Task, build: Path, on_work: Callable[[], None]) -> Iterator[tup
         _rewrite(tree / inside, old, link, on_work)
         link_file.write_text(link)
     path = Path(link := link_file.read_text())
-    if not (path.is_symlink() and path.lstat().st_uid == os.geteuid()):
+    if not (path.is_symlink() and path.lstat().st_uid == os.geteuid() and path.readlink() == tree):
         path.symlink_to(tree)
     try:
         yield path / inside, link
@@ -81,7 +82,7 @@ def _copy(top: Path, tree: Path, inside: Path, on_work: Callable[[], None]) -> N
         on_work()
         shutil.copy2(source, target)
 
-    unused = shutil.ignore_patterns("*.o", ".git", ".testyard")
+    unused = shutil.ignore_patterns(".git", ".testyard")
     shutil.copytree(top / inside, tree / inside, True, unused, copy_file)
     for folder in inside.parents:
         for entry in (top / folder).iterdir():

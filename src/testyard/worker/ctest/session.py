@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -31,7 +32,7 @@ def main(folder: str, rank: str, node: str) -> int:
     task = Task.load(folder)
     task.place = int(rank), node
     events = task.events()
-    signal.signal(signal.SIGINT, lambda *_: os._exit(2))  # CTest ends with its parent.
+    signal.signal(signal.SIGINT, lambda *_: sys.exit(2))  # CTest ends with its parent.
     try:
         _Session(task, events).run()
     except Unusable as error:
