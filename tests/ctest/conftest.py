@@ -11,7 +11,7 @@ def cmake(project):
     """Writes the project's CMakeLists.txt and configures it. `sh(NAME SCRIPT ...)` adds a test."""
     if not all(map(shutil.which, ("cmake", "ctest", "make"))):
         missing("CMake")
-    project.write(".gitignore", "build\n")
+    project.write(".gitignore", "build\nbin\n")
     project.config('[[stage]]\nname = "cpp"\nctest = "build"\n')
 
     def configure(text=None, *options):

@@ -125,7 +125,7 @@ sh(hang "exec sleep 60")
         "hang": "timed_out",
     }
     assert outcomes(project.run("flaky")).keys() == {"flaky", "setup", "cleanup"}
-    assert outcomes(project.run("--waived")) == {"a": "failed", "server": "failed"}
+    assert outcomes(project.run("--waived")) == {"server": "failed", "a": "failed"}
     check = project("check", "--json")
     assert check.status == 0 and "waives.txt" not in check.stdout
     assert "waived" in project("which", "a").stdout
@@ -183,7 +183,7 @@ endif()
     cmake(None, "-DA=1", "-DEXTRA=ON")
     assert outcomes(project.run("--reuse-test"))["a"] == "failed"
     assert project.run("a/b").status == 0
-    assert outcomes(project.run("--lf")) == {"a": "failed", "extra": "failed"}
+    assert outcomes(project.run("--lf", "-x")) == {"a": "failed", "extra": "not_run"}
 
     cmake(None, "-DA=7", "-DEXTRA=OFF")
     run = project.run()
@@ -203,8 +203,10 @@ def test_a_build_folder_works_at_another_path(project, cmake, tmp_path, monkeypa
     )
     project.write("main.c", main)
     project.config(
-        '[[stage]]\nname = "make"\nkind = "build"\nartifacts = ["build"]\n'
-        f'command = "cmake -B build && cmake --build build"\n{STAGE}needs = ["make"]\nshards = 2'
+        '[[stage]]\nname = "make"\nkind = "build"\nartifacts = ["build", "bin"]\n'
+        f'command = "cmake -B build && cmake --build build"\n{STAGE}needs = ["make"]\nshards = 2\n'
+        'args = ["-E", "outside"]\n'
+        '[[stage]]\nname = "bin"\nctest = "build"\nneeds = ["make"]\nargs = ["-R", "outside"]'
     )
     cmake(
         """
@@ -213,29 +215,36 @@ add_library(value SHARED value.c)
 set_target_properties(value PROPERTIES VERSION 1.2 SOVERSION 1)
 add_executable(main main.c)
 target_link_libraries(main value)
-target_compile_definitions(main PRIVATE DATA="${CMAKE_SOURCE_DIR}/data")
+add_compile_definitions(DATA="${CMAKE_SOURCE_DIR}/data")
 file(MAKE_DIRECTORY ${CMAKE_BINARY_DIR}/empty)
 add_test(NAME main COMMAND main WORKING_DIRECTORY empty)
 sh(relative "test -f ../data")
+add_executable(outside main.c)
+target_link_libraries(outside value)
+set_target_properties(outside PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_SOURCE_DIR}/bin)
+add_test(NAME outside COMMAND outside)
 """
     )
     project.commit()
     passed = {"make": "passed", "main": "passed", "relative": "passed"}
-    assert outcomes(project.run("--commit", "HEAD")) == passed
+    assert outcomes(project.run("--commit", "HEAD")) == passed | {"outside": "passed"}
 
     # As another CI does it. What lies at the builder's path then fails, and must not be tested.
     clone, plan, results = tmp_path / "clone", tmp_path / "plan.json", tmp_path / "results"
     project.git("clone", ".", str(clone))
     project("plan", "--output", plan)
     project("run-shard", plan, "make-1", "--output", results)
-    shutil.copytree("build", clone / "build", symlinks=True)
-    for name in ("data", "build/libvalue.so.1.2"):
-        os.unlink(name)
+    for name in ("build", "bin"):
+        shutil.copytree(name, clone / name, symlinks=True)
     before = (clone / "build/main").read_bytes()
     monkeypatch.chdir(clone)
+    refused = project("run-shard", plan, "bin-1", "--output", results)
+    assert refused.status and "a test would use" in refused.stderr, refused
+    for name in ("data", "build/libvalue.so.1.2"):
+        (project.root / name).unlink()
     for shard in ("cpp-1", "cpp-2"):
         project("run-shard", plan, shard, "--output", results)
-    assert outcomes(project("merge", "--json", plan, results)) == passed
+    assert outcomes(project("merge", "--json", plan, results)) == passed | {"outside": "not_run"}
     assert (clone / "build/main").read_bytes() == before
 
 

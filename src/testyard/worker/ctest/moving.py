@@ -8,13 +8,16 @@ this tree, which is just as long, since nothing in a program may shift.
 from __future__ import annotations
 
 import contextlib
+import json
 import mmap
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+from ..masking import prefixes
 from ..task import Task
 from .listing import TEST_FILE, Unusable
 
@@ -23,16 +26,21 @@ _SHORTEST_NAME, _LONGEST_NAME = 4, 200
 _SAME_PATH = "Build it at the path at which it is tested."
 
 
+class Place(NamedTuple):
+    build: Path  # the folder to test
+    old: str = ""  # the builder's tree, if that was another
+    link: str = ""  # what now stands for it
+
+
 @contextlib.contextmanager
-def usable(task: Task, build: Path, on_work: Callable[[], None]) -> Iterator[tuple[Path, str]]:
-    """Gives the folder to test, and what stands for the old tree in it if it has moved."""
+def usable(task: Task, build: Path, on_work: Callable[[], None]) -> Iterator[Place]:
     link_file = Path(task.scratch, "ctest-link")  # An earlier process of the job may have left it.
     top = _top_of(task)
     tree = top if task.job.snapshot else Path(task.scratch, "ctest-tree")
     inside = os.path.relpath(build, top)
     if not link_file.exists():
         if not (made_at := _made_at(build)):
-            yield build, ""
+            yield Place(build)
             return
         old = made_at.removesuffix(f"/{inside}")
         is_in_its_place = old != made_at or inside == "."
@@ -42,15 +50,30 @@ def usable(task: Task, build: Path, on_work: Callable[[], None]) -> Iterator[tup
         link = _name_as_long_as(old)
         if tree != top:  # The user's own files stay as they are.
             _copy(top, tree, Path(inside), on_work)
-        _rewrite(tree / inside, old, link, on_work)
-        link_file.write_text(link)
-    path = Path(link := link_file.read_text())
+        arrived = task.job.inputs if task.job.snapshot else ()
+        paths = {*_below(tree / inside), *(Path(task.job.tree, one.path) for one in arrived)}
+        for one in paths:
+            on_work()
+            _rewrite(one, old, link)
+        link_file.write_text(json.dumps([old, link]))
+    old, link = json.loads(link_file.read_text())
+    path = Path(link)
     if not (path.is_symlink() and path.lstat().st_uid == os.geteuid() and path.readlink() == tree):
         path.symlink_to(tree)
     try:
-        yield path / inside, link
+        yield Place(path / inside, old, link)
     finally:
         path.unlink()
+
+
+def check_not_old(task: Task, place: Place, files: Iterable[str]) -> None:
+    """A program outside the build folder may still load the builder's libraries."""
+    ours = prefixes(str(_top_of(task))) if place.old else ()
+    is_around = any(f"{place.old}/".startswith(one) for one in ours)
+    for path in files if place.old else ():
+        if path.startswith(f"{place.old}/") and (is_around or not path.startswith(ours)):
+            fix = f"{_SAME_PATH} Or keep the tests' programs within the build folder."
+            raise Unusable("a test would use a file of the builder's tree", f"{path}\n{fix}")
 
 
 def _top_of(task: Task) -> Path:
@@ -90,17 +113,19 @@ def _copy(top: Path, tree: Path, inside: Path, on_work: Callable[[], None]) -> N
                 target.symlink_to(entry)
 
 
-def _rewrite(build: Path, old: str, new: str, on_work: Callable[[], None]) -> None:
+def _below(build: Path) -> Iterator[Path]:
     for folder, folders, files in os.walk(build):
         folders[:] = [name for name in folders if name != ".git"]
-        for path in (Path(folder, name) for name in (*folders, *files)):
-            on_work()
-            if path.is_symlink():
-                if (target := os.readlink(path)) == old or target.startswith(f"{old}/"):
-                    path.unlink()
-                    path.symlink_to(new + target[len(old) :])
-            elif path.is_file() and path.suffix != ".o" and _is_program_or_text(path):
-                _overwrite(path, os.fsencode(old), os.fsencode(new))
+        yield from (Path(folder, name) for name in (*folders, *files))
+
+
+def _rewrite(path: Path, old: str, new: str) -> None:
+    if path.is_symlink():
+        if (target := os.readlink(path)) == old or target.startswith(f"{old}/"):
+            path.unlink()
+            path.symlink_to(new + target[len(old) :])
+    elif path.is_file() and path.suffix != ".o" and _is_program_or_text(path):
+        _overwrite(path, os.fsencode(old), os.fsencode(new))
 
 
 def _is_program_or_text(path: Path) -> bool:

@@ -50,7 +50,6 @@ class _Session:
         self._began = self._heard = time.monotonic()
         self._aliases = Aliases(job_secrets())
         self._ids: set[str] = set()
-        self._link = ""
 
     def run(self) -> None:
         task, (name,) = self._task, self._suite.paths
@@ -61,14 +60,14 @@ class _Session:
                 fix += " This job has a private copy, so name it in a needed stage's artifacts."
             raise Unusable(f"there is no {name}/{TEST_FILE}", fix)
         locks = self._locks(build)
-        with moving.usable(task, build, self._show_life) as (build, self._link):
-            ctest = CTest(build, Path(tempfile.mkdtemp()), Options.of(self._suite.args))
+        with moving.usable(task, build, self._show_life) as self._place:
+            ctest = CTest(self._place.build, Path(tempfile.mkdtemp()), Options.of(self._suite.args))
             with locks.first_free([LISTING]):
                 self._began = time.monotonic()
                 tests = of_suite(*ctest.tests(self._id_of), self._suite)
             chooser = Chooser(task, self._suite)
             batches = self._batches(self._own(tests), chooser)
-            self._prepare([test for batch in batches.values() for test in batch], build)
+            self._prepare([test for batch in batches.values() for test in batch])
             follower = Follower(task, ctest, self._events, chooser.marks)
             while batches:
                 with locks.first_free(batches) as needs:
@@ -90,7 +89,7 @@ class _Session:
     def _id_of(self, name: str) -> str:
         """Folders may each have a test of one name. A name may hold a path that is this job's."""
         job = self._task.job
-        for path in filter(None, (self._link, job.snapshot and str(self._task.attempt.copy))):
+        for path in filter(None, (self._place.link, job.snapshot and str(self._task.attempt.copy))):
             name = name.replace(path, job.original or ".")
         if holds_secret(self._aliases.mask, name):
             name = alias_of(name, self._aliases.find(name, bytes), lambda _: False)
@@ -128,9 +127,10 @@ class _Session:
         tests = [test for batch in batches.values() for test in batch]
         return {needs_of(tests): tests}
 
-    def _prepare(self, tests: list[Test], build: Path) -> None:
+    def _prepare(self, tests: list[Test]) -> None:
         """Reports the programs and libraries beyond the folder, on which a reused pass rests."""
-        for test in tests if self._link else ():
+        build, _, link = self._place
+        for test in tests if link else ():
             place = Path(test.folder)
             if place.is_relative_to(build):  # An empty folder is no artifact.
                 place.mkdir(parents=True, exist_ok=True)
@@ -140,10 +140,9 @@ class _Session:
         ours = prefixes(str(build), str(task.attempt.path), task.scratch)
         # As they are named, since a link to a library may come to lead elsewhere.
         found = {os.path.realpath(path): path for path in (*programs, *_libraries_of(programs))}
+        moving.check_not_old(task, self._place, found.values())
         files = {
-            real if self._link else path: ""
-            for real, path in found.items()
-            if not real.startswith(ours)
+            real if link else path: "" for real, path in found.items() if not real.startswith(ours)
         }
         loaded = ev.Loaded(task.file.stat().st_mtime_ns, files, has_children=True)
         self._events.write(without_secrets(loaded, task, self._aliases.mask))
