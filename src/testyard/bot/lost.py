@@ -25,7 +25,8 @@ from testyard.core.store.runs import Runs
 from testyard.worker.ids import NOT_BUILT, file_of, inner_id, narrowest_of, scopes_of, script_of
 from testyard.worker.job import VERIFY
 
-_MANNER = ("ctest", "env", "args", "image", "setup", "python", "install", "launcher", "wrapper")
+_SOFTWARE = ("image", "setup", "python", "packages", "install")
+_MANNER = ("ctest", "env", "args", "launcher", "wrapper", *_SOFTWARE)
 _RUNS_READ = 5  # of one stage, if the latest did not finish it
 
 

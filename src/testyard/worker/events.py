@@ -71,6 +71,20 @@ class OtherPython(Event):
 
 
 @dataclass
+class Resolved(Event):
+    """What a stage's `packages` came to on one node."""
+
+    digest: str
+    python: str
+    packages: dict[str, str]
+
+
+@dataclass
+class Unresolved(Event):
+    """The stage's interpreter or packages cannot be had, which says nothing of other stages."""
+
+
+@dataclass
 class OtherModel(Event):
     """The job has a GPU that passes the checks, but is not the pool's."""
 

@@ -23,6 +23,7 @@ SHELL = ("bash", "-e", "-o", "pipefail", "-c")
 LIST_FILE, OUTPUT_DIR = "list.txt", "output"  # in the attempt's folder
 ESTIMATES_FILE = "estimates.json"  # there too, for a job whose processes pull from a queue
 PYTHON_START = 0.5  # seconds before pytest begins to collect
+PYTHON_VERSION = re.compile(r"(pypy)?(3\.[0-9]+)(\.[0-9]+)?(t?)")  # as the axis `python` has it
 WORKER_VARIABLE = "PYTEST_XDIST_WORKER"
 VERIFY = "(verify)"  # the id under which a stage's `verify` is reported
 _NARROWING = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS")
@@ -242,6 +243,16 @@ class Caches:
 
 
 @dataclass(frozen=True)
+class Packages:
+    """What the job builds its environment from."""
+
+    entries: tuple[str, ...]
+    uv: str = ""  # the one that came with testyard, which a node may not see
+    folder: str = ""  # which lasts between runs. Empty: nothing is kept.
+    shares_home: bool = True  # uv's cache in the home folder is the user's own.
+
+
+@dataclass(frozen=True)
 class Peers:
     """The processes that run side by side in one tree, which are numbered as under pytest-xdist."""
 
@@ -303,6 +314,7 @@ class Job:
     snapshot: str | None = None  # an archive to unpack as the private copy that holds `tree`
     original: str | None = None  # the working tree that the snapshot stands for
     python_version: str | None = None  # that of the axis `python`, which the node must find
+    packages: Packages | None = None
     setup: str | None = None
     setup_picks_python: bool = False
     install: str | None = None
@@ -319,6 +331,7 @@ class Job:
     reuse: dict[str, int] = field(default_factory=dict)  # the run in which each test passed
     reused_inner: tuple[Finished, ...] = ()  # the results inside the scripts among those
     reuse_driver: str | None = None  # those passes hold only on a node with this driver
+    reuse_packages: str | None = None  # and only if its packages resolve to this digest
     suspects: dict[str, Suspect] = field(default_factory=dict)
     companies: tuple[tuple[str, ...], ...] = ()  # tests, as one process ran them
     company_steps: tuple[Step, ...] = ()  # the scripts among those, whichever shard owns them
@@ -328,7 +341,7 @@ class Job:
     @property
     def changes_software(self) -> bool:
         """Whether only a prepared node knows the tests' interpreter and packages."""
-        return bool(self.setup or self.install or self.python_version)
+        return bool(self.setup or self.install or self.python_version or self.packages)
 
     def company_of(self, test: str) -> tuple[str, ...]:
         one = self.suspects.get(test)
@@ -355,6 +368,7 @@ def load_job(fields: dict[str, Any], folder: str) -> Job:
         "launcher": Launcher,
         "container": Container,
         "caches": Caches,
+        "packages": Packages,
         "peers": Peers,
     }
     nested = {name: kind(**fields[name]) for name, kind in parts.items() if fields.get(name)}

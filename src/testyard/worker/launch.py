@@ -72,10 +72,13 @@ class LaunchContext:
                 raise Unavailable("srun could not reach the job's nodes")
         shared = [str(self._folder.path), self.scratch, *([] if job.snapshot else [job.tree])]
         shared += [job.caches.folder] if job.caches and job.caches.folder else []
+        shared += [job.packages.folder] if job.packages and job.packages.folder else []
         for folder in filter(None, (job.queue, job.peers.tmp if job.peers else None)):
             shared.append(_private_folder(folder))
         stack.callback(self._remove_basetemps)
         mounts = [f"{path}:{path}" for path in shared]
+        if job.packages and os.access(job.packages.uv, os.X_OK):  # so the image needs none
+            mounts.append(f"{job.packages.uv}:{job.packages.uv}:ro")
         if job.container and job.container.runtime == "pyxis":
             self._pyxis = self._pyxis_flags(job.container, mounts)
             os.environ.update(_enroot_variables(job, os.environ))

@@ -12,10 +12,12 @@ import re
 import sys
 
 
-def installed_packages() -> dict[str, str]:
+def installed_packages(folders: list[str] | None = None) -> dict[str, str]:
     """From the names of the metadata folders, since reading each takes seconds on NFS."""
     packages: dict[str, str] = {}
-    for folder in (one for one in sys.path if os.path.isdir(one) and os.access(one, os.R_OK)):
+    for folder in (
+        one for one in folders or sys.path if os.path.isdir(one) and os.access(one, os.R_OK)
+    ):
         for name in os.listdir(folder):
             if found := re.fullmatch(r"([^-]+)-([^-]+)(-py.*)?\.(dist|egg)-info", name):
                 packages.setdefault(re.sub(r"[_.]+", "-", found[1]).lower(), found[2])

@@ -111,6 +111,7 @@ class JobProgress:
         self.harmless: set[str] = set()
         self.loaded: set[str] = set()  # outside the working tree
         self.driver: str | None = None
+        self.resolved: set[str] = set()  # the digests of its nodes' environments
         self._collections: dict[str, ev.Collected] = {}  # the first of each step
         self._broken_files: dict[str, list[str]] = {}
         self.begin_step("")
@@ -183,6 +184,8 @@ class JobProgress:
             self._unconfirmed.end(event.has_judged)
         elif isinstance(event, ev.Loaded):
             self.loaded.update(path for path, digest in event.files.items() if not digest)
+        elif isinstance(event, ev.Resolved):
+            self.resolved.add(event.digest)
         elif isinstance(event, ev.Driver):
             self.driver = event.version
         elif isinstance(event, ev.Finished) and event.set_aside:

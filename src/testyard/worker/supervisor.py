@@ -90,6 +90,7 @@ class Supervisor:
             elif job.shares_by_need:
                 dispatcher.emit(ev.Capacity(capacity.cores(), capacity.memory_mib(), 0))
             self._check_driver()
+            self._check_packages()
             for test in job.fatal:
                 dispatcher.emit(ev.Finished(test, "crashed", 0, "it killed its parent process"))
             try:
@@ -156,6 +157,13 @@ class Supervisor:
         if self._progress.reuse and before is not None and before != now:
             self._progress.reuse = {}
             message = f"nothing is reused, since the driver is {now or 'unknown'}, not {before}"
+            self._dispatcher.emit(ev.Problem("note", message))
+
+    def _check_packages(self) -> None:
+        job, progress = self._job, self._progress
+        if progress.reuse and job.packages and progress.resolved != {job.reuse_packages}:
+            progress.reuse = {}
+            message = "nothing is reused, since its packages now resolve to another environment"
             self._dispatcher.emit(ev.Problem("note", message))
 
     def _run_rounds(self) -> None:

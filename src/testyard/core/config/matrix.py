@@ -16,7 +16,7 @@ from msgspec import Struct, structs
 
 from testyard.core.config.files import Setting, convert
 from testyard.core.model.errors import Source, UsageError, suggest
-from testyard.worker.node.interpreter import VERSION
+from testyard.worker.job import PYTHON_VERSION
 
 Cell = dict[str, str]  # a value for each axis
 
@@ -64,7 +64,7 @@ def _axis(name: str, values: Any, source: Source) -> list[str]:
     for text in (_text(name, value, source) for value in values):
         if text in texts:
             raise UsageError(f"the axis {name} has {text!r} twice", "Remove one.", source)
-        if name == "python" and not VERSION.fullmatch(text):
+        if name == "python" and not PYTHON_VERSION.fullmatch(text):
             fix = 'The axis python picks the interpreter. Write "3.12", "3.13t" or "pypy3.11".'
             raise UsageError(f"{text!r} is no version of Python", fix, source)
         texts[text] = None

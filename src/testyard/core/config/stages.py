@@ -45,7 +45,7 @@ _WHERE_POOLS_ARE = "here or in the site file; for the bot, in the server's confi
 # Of the defaults in `[tests]`, a build takes none of these.
 _TESTS_ONLY = (
     *("install", "gpus", "nodes", "launcher", "ranks", "bind", "launcher_args"),
-    *("wrapper", "pytest_ranks", "verify", "processes", "matrix"),
+    *("wrapper", "pytest_ranks", "verify", "processes", "matrix", "packages"),
 )
 # For each kind of stage, the keys that make no sense there, each with what to do instead.
 _NO_PYTEST = dict.fromkeys(
@@ -60,7 +60,9 @@ _SENSELESS = {
     "scripts": _NO_PYTEST,
     "benchmarks": _NO_PYTEST | {"verify": "Give the cases limits under [perf] instead."},
     "command": _NO_PYTEST | {"verify": "Make it the command's last line."},
-    "dockerfile": _NO_PYTEST | {"verify": "Check the image in a stage that needs this one."},
+    "dockerfile": _NO_PYTEST
+    | {"verify": "Check the image in a stage that needs this one."}
+    | {"packages": "Install them in the Dockerfile."},
 }
 # Ranks move in step, and the others judge the whole output of one process.
 _ONE_PROCESS = ("launcher", "wrapper", "verify")
@@ -209,6 +211,10 @@ def _on_pools(
     _check_keys(settings)
     _check_wrapper_and_verify(settings)
     _check_ctest_args(settings)
+    if "packages" in settings:
+        from testyard.core.config.packages import check_packages  # which is slow to import
+
+        check_packages(settings["packages"])
     values = {key: setting.value for key, setting in settings.items() if key != "extends"}
     values["root"] = posixpath.normpath(values.get("root", "."))
     values["roots"] = {key: posixpath.normpath(to) for key, to in values.get("roots", {}).items()}

@@ -1,4 +1,4 @@
-"""Decides which jobs share a folder of compilers' caches, and finds those folders for pruning.
+"""Decides which jobs share a folder of caches or environments, and finds those for pruning.
 
 A cache holds code that later jobs will run, so it is shared only among jobs that trust each other.
 `jobs` asks for each attempt's, and `worker/node/caches.py` fills it. A job is given only `files`
@@ -6,6 +6,7 @@ of `caches/STATE/SCOPE-TIME/`, so the marks beside that are ours.
 """
 
 import contextlib
+import dataclasses
 import hashlib
 import re
 import time
@@ -18,7 +19,7 @@ from msgspec import Struct
 from testyard.core.executors.base import Executor, workdir_of
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.run import Purpose, Run
-from testyard.worker.job import Caches
+from testyard.worker.job import Caches, Packages, PytestStep
 from testyard.worker.node.caches import is_usable_path
 
 _USED, _RETIRED = "used", "retired"
@@ -60,13 +61,49 @@ def caches_of(
     is_timed = origin.purpose is Purpose.BISECTION or config.benchmarks
     if is_timed or not config.keep_caches or not is_usable_path(str(top)):
         return Caches(shares_home=shares_home)
-    owner = origin.change or ("" if origin.trusted else run.id)
-    trust = (origin.repository, origin.purpose, origin.trusted, owner, sorted(config.secrets))
     try:
-        folder = _take(top, _digest((trust, stage.pool.name, config.image)), executor)
+        folder = _take(top, _digest(_circle(run, stage)), executor)
     except OSError:  # The tests can do without.
         return Caches(shares_home=shares_home)
     return Caches(str(folder), _digest(graphs or (run.id, run.created, stage.name)), shares_home)
+
+
+def packages_of(stage: StagePlan) -> Packages | None:
+    """With no folder, as for a shard that belongs to no stored run."""
+    if not (entries := stage.config.packages):
+        return None
+    import uv
+
+    entries += ("pytest",) if any(isinstance(step, PytestStep) for step in stage.steps) else ()
+    try:
+        return Packages(entries, uv.find_uv_bin())
+    except FileNotFoundError:  # The node may have its own.
+        return Packages(entries)
+
+
+def kept_packages(run: Run, stage: StagePlan, home: Path, executor: Executor) -> Packages | None:
+    """Each set of packages has a folder of its own, so that pruning drops only the unused ones."""
+    if not (packages := packages_of(stage)):
+        return None
+    config, top = stage.config, _top(workdir_of(stage.pool, run.root, home), home)
+    scope = _digest((_circle(run, stage), packages.entries, config.matrix.get("python")))
+    folder = ""
+    if not config.image or is_usable_path(str(top)):
+        with contextlib.suppress(OSError):  # The job can build it anew.
+            folder = str(_take(top, scope, executor))
+    # A bisection in the user's own clone has a working tree, and the server's has none.
+    is_local = run.provenance.purpose is Purpose.LOCAL or (run.snapshot and run.snapshot.original)
+    return dataclasses.replace(
+        packages, folder=folder, shares_home=bool(is_local) and not config.image
+    )
+
+
+def _circle(run: Run, stage: StagePlan) -> object:
+    """It is equal for the jobs that trust each other."""
+    config, origin = stage.config, run.provenance
+    owner = origin.change or ("" if origin.trusted else run.id)
+    trust = (origin.repository, origin.purpose, origin.trusted, owner, sorted(config.secrets))
+    return trust, stage.pool.name, config.image
 
 
 def cache_folders(workdirs: Iterable[Path], home: Path) -> list[CacheFolder]:

@@ -106,6 +106,8 @@ class ShardEvents:
         self.asides = Asides()
         self.withdrawn_seconds: dict[str, float] = {}  # of the tests that are owed again
         self.has_other_python = False
+        self.resolved: dict[str, ev.Resolved] = {}  # by digest, over all its attempts and nodes
+        self.is_unresolved = False
         self.other_model = ""  # of GPU than the pool's
         self.has_had_children = False
         self.has_hidden_files = False  # that it imported, and whose paths hold a secret
@@ -185,8 +187,11 @@ class ShardEvents:
 
     @property
     def packages(self) -> dict[str, str] | None:
-        found = self.environment
-        return {"python": found.python, **found.packages} if found else None
+        built = next(reversed(self.resolved.values()), None)
+        if not (found := self.environment or built):
+            return None
+        digest = {"digest of packages": built.digest} if built else {}
+        return {"python": found.python, **found.packages, **digest}
 
     def describe(self, attempt: Attempt) -> Attempt:
         """The current attempt, with what its events say of it."""
@@ -279,6 +284,10 @@ class ShardEvents:
                     self.unchanged.clear()
             case ev.OtherPython():
                 self.has_other_python = True
+            case ev.Resolved():
+                self.resolved[event.digest] = event
+            case ev.Unresolved():
+                self.is_unresolved = True
             case ev.OtherModel():
                 self.other_model = event.name
             case ev.CudaAnswered():

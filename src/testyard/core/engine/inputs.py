@@ -165,6 +165,9 @@ class Inputs:
         image = stage.config.image
         if stage.config.dockerfile:
             return "built from the tree"
+        if stage.config.packages and not image:  # Its jobs compare what they resolve.
+            is_needed = self._run.plan.is_needed(stage)
+            return [self._stamp_of_folder(one, is_needed) for one in self._python_path(stage)]
         if not image:
             settings = self._supplier.settings
             python = python_of(stage, settings, settings.root)

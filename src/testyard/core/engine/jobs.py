@@ -16,7 +16,7 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
-from testyard.core.engine.caches import caches_of
+from testyard.core.engine.caches import caches_of, kept_packages, packages_of
 from testyard.core.engine.events import ShardEvents
 from testyard.core.engine.queueing import Sharing, queue_folder, steps_to_pull
 from testyard.core.engine.standing import StandingFailures, as_suspects, holds, with_cut_short
@@ -62,9 +62,11 @@ class Supplies(Struct, frozen=True):
     reuse: dict[str, int] = {}
     reused_inner: tuple[Finished, ...] = ()
     reuse_driver: str | None = None
+    reuse_packages: str | None = None
     failed_before: tuple[str, ...] = ()
     graphs: str | None = None  # the name of the compiled graphs that fit the stage's inputs
     caches: jobs.Caches | None = None
+    packages: jobs.Packages | None = None
     overridden: str = ""  # what was changed after planning
     hold: float = 0
     env: dict[str, str] = {}
@@ -114,6 +116,7 @@ class Supplier:
             image_store=str(own_store) if own_store else None,
             squashfs=any(user.pool.runtime == "pyxis" for user in self._users(stage)),
             caches=caches_of(self._run, stage, earlier.graphs, self.home, executor),
+            packages=kept_packages(self._run, stage, self.home, executor),
             hold=self.hold(stage),
             options=options_of(self._plan, stage),
             env={"TESTYARD_RUN": str(self._run.id)},
@@ -300,6 +303,7 @@ def _job(
         reused_inner=supplies.reused_inner,
         failed_before=supplies.failed_before,
         reuse_driver=supplies.reuse_driver,
+        reuse_packages=supplies.reuse_packages,
         suspects=suspects,
         companies=companies,
         company_steps=tuple(
@@ -342,6 +346,7 @@ def _testing(job: jobs.Job, stage: StagePlan, shard: Shard, supplies: Supplies) 
         container=container,
         caches=supplies.caches,
         python_version=config.matrix.get("python"),
+        packages=supplies.packages or packages_of(stage),
         setup=config.setup,
         setup_picks_python=not config.python,
         install=config.install,

@@ -280,6 +280,7 @@ class Reconciler:
             reuse=offer.passed,
             reused_inner=offer.inner,
             reuse_driver=offer.driver,
+            reuse_packages=offer.packages,
             graphs=self._reuser.graphs.get(stage.name),
             failed_before=offer.failed,
             suspects=suspects | self._standing.get(stage.name, {}),

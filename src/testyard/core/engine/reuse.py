@@ -64,6 +64,7 @@ class ReuseRecord(Struct, frozen=True):
     targets: tuple[str, ...] = ()  # its passes lacked the other tests, so they serve only these
     loaded: dict[str, str] = {}  # the stamps of the files beyond the tree that its tests imported
     driver: str | None = None
+    packages: str | None = None  # the digest of the environment that its jobs built
     unseen: str = ""  # why it lends no pass
     # What its pytest said of the run's files, which a shard that is not launched must say too.
     coverings: tuple[ev.Covering, ...] = ()
@@ -73,7 +74,7 @@ class ReuseRecord(Struct, frozen=True):
 
     def without_passes(self) -> "ReuseRecord":
         """What did not pass stays, or an older pass of the same test would count again."""
-        return ReuseRecord(not_passed=self.not_passed, driver=self.driver)
+        return ReuseRecord(not_passed=self.not_passed, driver=self.driver, packages=self.packages)
 
 
 class Offer(Struct, frozen=True):
@@ -84,6 +85,7 @@ class Offer(Struct, frozen=True):
     streams: dict[str, list[ev.Event]] = {}  # for the shards that need not be launched at all
     driver: str | None = None  # of those passes, where only a job can see today's
     inner: tuple[ev.Finished, ...] = ()  # the results inside the scripts that have passed
+    packages: str | None = None  # the digest of their environment, which only a job can resolve
 
 
 class Reuser:
@@ -193,7 +195,7 @@ class Reuser:
 
     def _may_take(self, record: ReuseRecord, latest: ReuseRecord) -> bool:
         has_company = record.targets in ((), self._run.plan.request.targets)
-        return has_company and record.driver == latest.driver
+        return has_company and (record.driver, record.packages) == (latest.driver, latest.packages)
 
     def _offer_from(self, stage: StagePlan, records: list[ReuseRecord], lost: set[str]) -> Offer:
         failed: dict[str, bool] = {}
@@ -224,7 +226,7 @@ class Reuser:
             events = [event for step in steps for event in _replay(step, shard, passed, known)]
             if stage.config.verify:
                 events.append(ev.reused(VERIFY, passed[VERIFY]) if VERIFY in passed else None)
-            if None not in events:
+            if None not in events and not stage.config.packages:  # which only a job resolves
                 streams[shard.name] = [
                     ev.Began(FORMAT, "", time.time()),
                     *filter(None, events),
@@ -244,7 +246,7 @@ class Reuser:
             return Offer(streams=streams, driver=driver)
         failed_before = tuple(test for test in failed if failed[test] and passed)
         inner = (one for name in scripts if name in passed for one in known.inner[scripts[name]])
-        return Offer(passed, failed_before, streams, driver, tuple(inner))
+        return Offer(passed, failed_before, streams, driver, tuple(inner), latest.packages)
 
     @cached_property
     def _unfinished(self) -> list[tuple[RunState, Report]]:
@@ -305,6 +307,9 @@ class Reuser:
             passed = {}  # no pass counts until all the output has been judged
         if self._run.plan.request.last_failed or any(e.asides.was_debugged for e in shard_events):
             passed = {}  # they lacked their company, or the user may have changed their values
+        resolved = {digest for one in shard_events for digest in one.resolved}
+        if stage.config.packages and len(resolved) != 1:
+            passed = {}  # a release came out between two of its jobs
         collections, groups = {}, {}
         collected = [one.collections for one in shard_events]
         owned = {VERIFY}.union(*(one.tests for by_step in collected for one in by_step.values()))
@@ -342,6 +347,7 @@ class Reuser:
             groups=groups,
             targets=() if self._run.plan.is_needed(stage) else self._run.plan.request.targets,
             driver=min(drivers, default=self._offers.get(stage.name, Offer()).driver),
+            packages=min(resolved, default=None),
         )
 
 

@@ -130,6 +130,7 @@ class RunState:
             stage.name
             for stage in plan.stages
             if plan.fail_fast and not stage.config.allow_failure
+            if not all(s.events.is_unresolved for s in self.by_stage[stage.name])
             if verdicts[stage.name] is Verdict.FAILED
             or (not verdicts[stage.name] and any(s.has_failed for s in self.by_stage[stage.name]))
         ]

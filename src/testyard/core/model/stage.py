@@ -110,6 +110,9 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     nodes: Positive = 1
     terms: dict[str, Fact] = {}  #: More facts for the conditions in test lists.
     image: str | None = None  #: The container image, or the name of a needed stage that builds it.
+    #: Requirements and index options, as lines of a requirements file. The stage runs in an
+    #: environment of these, which uv builds in the job and which is kept for later runs.
+    packages: Strings = ()
     #: A shell script to run once a node. Its exports are kept, its background processes are not.
     setup: str | None = None
     install: Literal["wheel", "source"] | None = None  #: How each node installs the project.

@@ -114,7 +114,7 @@ def _variables(task: Task, scratch: Path, python: str, env: dict[str, str]) -> d
     assert caches
     # Until `setup` and `install` are through, nobody knows which compilers there will be.
     is_settled = task.prepared or not job.changes_software
-    is_lasting = caches.folder and is_settled and _can_hold_code(caches.folder)
+    is_lasting = caches.folder and is_settled and can_hold_code(caches.folder)
     if is_lasting and (software := _software(python, env)) is not None:
         tag = _digest(caches.inputs, *software)
         folders = _lasting_folders(Path(caches.folder), tag, software)
@@ -163,7 +163,7 @@ def _software(python: str, env: Mapping[str, str]) -> list[str] | None:
     return sorted(os.fsdecode(done.stdout).split())
 
 
-def _can_hold_code(folder: str) -> bool:
+def can_hold_code(folder: str) -> bool:
     """Compilers lock their files and load them, which not every shared file system allows."""
     try:
         with open(os.path.join(folder, "lock"), "a+") as file:

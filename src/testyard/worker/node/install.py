@@ -49,7 +49,7 @@ class Failed(Exception):
 def install(job: Job, python: str, folder: Path, lock: Path, env: dict[str, str]) -> str:
     """Returns the new environment's interpreter."""
     wheel = _the_wheel(job, python, env) if job.install == "wheel" else None
-    layered = _layer(python, folder, wheel, env)
+    layered = layer_over(python, folder, wheel, env)
     pip = [layered, "-I", "-m", "pip", "install", "--disable-pip-version-check", "--no-user"]
     cases = (step.serving for step in job.steps if isinstance(step, ServingStep))
     files = {file for case in cases for file in case.requirements}
@@ -115,10 +115,12 @@ def _tags_of(wheel: str) -> set[str]:
     return {f"{one}-{abi}-{platform}" for one in pythons for abi in abis for platform in platforms}
 
 
-def _layer(python: str, folder: Path, wheel: str | None, env: dict[str, str]) -> str:
+def layer_over(
+    python: str, folder: Path, wheel: str | None, env: dict[str, str], needs_pip: bool = True
+) -> str:
     """`--system-site-packages` would skip the user's own virtual environment."""
     below = json.loads(_ask(python, _SITE_FOLDERS, env))
-    has_pip = any(os.path.isdir(os.path.join(site, "pip")) for site in below)
+    has_pip = not needs_pip or any(os.path.isdir(os.path.join(site, "pip")) for site in below)
     _run([python, "-I", "-m", "venv", *(["--without-pip"] if has_pip else []), str(folder)], env)
     own: set[str] = set()
     older: set[str] = set()

@@ -15,10 +15,10 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..job import PYTHON_VERSION
 from .install import Failed
 from .state import node_name
 
-VERSION = re.compile(r"(pypy)?(3\.[0-9]+)(\.[0-9]+)?(t?)")
 _DESCRIBE = """\
 import sys, sysconfig
 kind, free = sys.implementation.name, sysconfig.get_config_var("Py_GIL_DISABLED")
@@ -28,7 +28,7 @@ print(sys.executable)"""
 
 def find_python(version: str, default: str, is_named: bool, env: dict[str, str]) -> str | None:
     """`default` comes first, and is the only choice if the user has named it."""
-    wanted = VERSION.fullmatch(version)
+    wanted = PYTHON_VERSION.fullmatch(version)
     assert wanted
     has, path = _describe(default, env)
     if _fits(has, wanted):
@@ -67,7 +67,7 @@ def add_command(path: Path, command: list[str]) -> None:
 
 
 def _fits(has: str, wanted: re.Match[str]) -> bool:
-    found = VERSION.fullmatch(has)
+    found = PYTHON_VERSION.fullmatch(has)
     return bool(found and found.group(1, 2, 4) == wanted.group(1, 2, 4)) and (
         wanted[3] is None or has == wanted[0]
     )

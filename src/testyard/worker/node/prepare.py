@@ -1,4 +1,4 @@
-"""Prepares a node: checks its GPUs, runs `setup`, asks CUDA, and installs the project.
+"""Prepares a node: checks its GPUs, builds `packages`, runs `setup`, asks CUDA, and installs.
 
 The supervisor runs it once on each node before any test. It asks `cuda` whether the tests get the
 GPUs that were checked, leaves the project to `install`, and saves the result as the node's `state`.
@@ -14,17 +14,19 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from .. import gpus
-from ..events import Driver, Loaded, OtherModel, OtherPython, Problem, Writer
+from ..events import Driver, Loaded, OtherModel, OtherPython, Problem, Unresolved, Writer
 from ..gpus import PCI_ORDER, VISIBLE, mismatch
 from ..job import Hardware, Job
 from ..masking import Mask
 from ..processes import describe_status
 from ..task import Task, without_secrets
 from .cuda import OUT_OF_MEMORY, Cuda, CudaError, Device, digits
+from .environment import Environment
 from .install import Failed, install, point_at_copy
 from .interpreter import add_commands, find_python, no_python
 from .state import Confirmed, Node, Prepared, node_name, put_on_path
@@ -59,23 +61,34 @@ def _prepare(task: Task) -> int:
     idle = {gpu.uuid: gpu.used_mib for gpu in found if gpu.used_mib is not None}
     if found and found[0].driver:
         task.events().write(Driver(found[0].driver))
-    env, python = dict(devices.env), job.python
+    python = job.python
     try:
+        with _blaming_the_stage(task):
+            built = Environment(task, node.folder, devices.env) if job.packages else None
+        env = dict(devices.env)
         if job.setup:
             env = _run_setup(job.setup, node.folder, devices)
-            if (python := _python_after_setup(job, env)) != job.python:
+            if not built and (python := _python_after_setup(job, env)) != job.python:
                 task.events().write(OtherPython())
             if folders := dict.fromkeys(_added_to_python_path(task, env), ""):
                 loaded = without_secrets(Loaded(time.time_ns(), folders), task, Mask.of_job())
                 task.events().write(loaded)
-        if job.python_version:
-            python = _python_of_axis(task, python, node.folder, env)
+        if built:
+            python = built.python
+            if env.get("VIRTUAL_ENV") != devices.env["VIRTUAL_ENV"]:
+                raise Failed("setup activates another environment than that of packages")
+            put_on_path(python, env)
+        elif job.python_version:
+            with _blaming_the_stage(task):
+                python = _python_of_axis(task, python, node.folder, env)
         env.update(devices.confirm(python, env))
         devices.report(task.events())
         if job.install:
             python = install(job, python, node.folder / "env", task.path / "install.lock", env)
             env["VIRTUAL_ENV"] = str(node.folder / "env")
             put_on_path(python, env)
+        if built:
+            built.report(python)
         if job.original and not job.container and shutil.which(python):
             point_at_copy(python, job.original, str(task.attempt.copy), node.folder / "links", env)
     except Failed as error:
@@ -87,6 +100,15 @@ def _prepare(task: Task) -> int:
     tokens = [gpu.token for gpu in found]
     node.save(Prepared(python, exports, idle, owns_gpus, tokens, devices.confirmed))
     return 0
+
+
+@contextlib.contextmanager
+def _blaming_the_stage(task: Task) -> Iterator[None]:
+    try:
+        yield
+    except Failed:
+        task.events().write(Unresolved())
+        raise
 
 
 class _NodeDevices:

@@ -40,8 +40,8 @@ class SourceWatch:
         self._count = 0
         self._has_children = False
         self._standard = os.path.dirname(os.__file__) + os.sep
-        caches = task.job.caches.folder if task.job.caches else ""
-        self._ours = prefixes(*filter(None, (task.scratch, str(task.attempt.path), caches)))
+        kept = (one.folder for one in (task.job.caches, task.job.packages) if one)
+        self._ours = prefixes(*filter(None, (task.scratch, str(task.attempt.path), *kept)))
         self._tree = () if task.job.snapshot else prefixes(top_of(task.job.tree))
         self._read: dict[str, str] = {}  # since the last look, with their digests at the time
         self._watch_reading()
