@@ -132,7 +132,8 @@ def test_a_containers_home_caches_last_too(project, podman, torch, executor, req
 @pytest.mark.parametrize("host", ["gitea"], indirect=True)
 def test_nothing_passes_from_a_pull_request_to_another_or_to_a_branch(yard, host, project):
     unit = 'mkdir -p "$TRITON_CACHE_DIR"; cd "$TRITON_CACHE_DIR"; echo $(ls) >> "$TRACE/found"\n'
-    trigger = '[[trigger]]\non = "push"\nbranch = "main"\n'
+    unit += 'python -c "import sys; print(sys.path[-1])" >> "$TRACE/environments"\n'
+    trigger = 'packages = ["--no-index"]\n[[trigger]]\non = "push"\nbranch = "main"\n'
     hosted = host(files(unit + 'touch "run$TESTYARD_RUN"', trigger))
     yard.configure(hosted).start()
     first, second = (Pull(hosted, {f"{name}.py": ""}, branch=name) for name in "ab")
@@ -142,6 +143,9 @@ def test_nothing_passes_from_a_pull_request_to_another_or_to_a_branch(yard, host
     hosted.push("main", {"a.py": ""})
     wait_for(lambda: len(project.notes("found")) == 4)
     assert project.notes("found") == ["", "", "run1", ""]
+    wait_for(lambda: len(project.notes("environments")) == 4)
+    kept = project.notes("environments")
+    assert [kept.index(one) for one in kept] == [0, 1, 0, 3]
 
 
 def test_each_sample_of_a_bisection_begins_with_empty_caches(project):

@@ -9,6 +9,7 @@ import threading
 import zipfile
 
 import pytest
+from services.podman import BASE
 from services.pythons import THIS, other_version
 
 from testyard.core.store.database import Database
@@ -248,3 +249,12 @@ def test_a_faulty_entry_is_refused_with_its_line(project, entry, error):
     answer = project.plan()
     assert (answer.status, "toml:5:" in answer.stderr, error in answer.stderr) == (2, True, True)
     assert "hunter22" not in answer.stderr
+
+
+def test_it_is_built_in_an_image_that_has_no_uv(project, wheels, podman):
+    keys = (
+        f'image = "{BASE}"\ncommand = "dep"\n[pool.local]\nmounts = ["{wheels}", "{project.trace}"]'
+    )
+    project.config(stage("dep", ".", keys=f'env = {{ TRACE = "{project.trace}" }}\n{keys}'))
+    answer = project.run()
+    assert (answer.outcomes, len(environments(project))) == ({"s": "passed"}, 1), answer

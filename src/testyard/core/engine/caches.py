@@ -88,7 +88,7 @@ def kept_packages(run: Run, stage: StagePlan, home: Path, executor: Executor) ->
     config, top = stage.config, _top(workdir_of(stage.pool, run.root, home), home)
     scope = _digest((_circle(run, stage), packages.entries, config.matrix.get("python")))
     folder = ""
-    if not config.image or is_usable_path(str(top)):
+    if not (config.image and re.search("[:,]", str(top))):  # at which a mount is cut
         with contextlib.suppress(OSError):  # The job can build it anew.
             folder = str(_take(top, scope, executor))
     # A bisection in the user's own clone has a working tree, and the server's has none.

@@ -155,7 +155,10 @@ def _forward_scripts(python: str, layered: str) -> None:
         with script.open("rb") as file:
             start = b"".join(file.read(1024).splitlines()[:2])
         if start.startswith(b"#!") and os.fsencode(f"{folder}/python") in start:
-            forward.write_text(f'#!/bin/sh\nexec {shlex.join([layered, str(script)])} "$@"\n')
+            text = f'#!/bin/sh\nexec {shlex.join([layered, str(script)])} "$@"\n'
+            if start.startswith(b"#!/bin/shexec "):  # It only forwards too, and is no Python.
+                text = script.read_text().replace(python, layered)
+            forward.write_text(text)
             forward.chmod(0o755)
 
 

@@ -19,6 +19,7 @@ from ..job import PYTHON_VERSION
 from .install import Failed
 from .state import node_name
 
+_HEADER = re.compile(rb"#!/bin/sh\n'''exec' .*\n' '''\n|#!.*\n")  # the first is for odd paths
 _DESCRIBE = """\
 import sys, sysconfig
 kind, free = sys.implementation.name, sysconfig.get_config_var("Py_GIL_DISABLED")
@@ -64,6 +65,22 @@ def add_command(path: Path, command: list[str]) -> None:
     if not os.path.lexists(path):
         path.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
         path.chmod(0o755)
+
+
+def copy_script(script: Path, to: Path, old: str, new: str) -> bool:
+    """For the interpreter `new`. False, and nothing is written, unless it is a script of `old`."""
+    if not script.is_file():
+        return False
+    with script.open("rb") as file:
+        header = _HEADER.match(start := file.read(4096))
+        if not (header and os.fsencode(os.path.dirname(old)) in header[0]):
+            return False
+        body = start[header.end() :] + file.read()
+    is_plain = re.fullmatch(r"\S{1,120}", new)  # as the kernel needs it
+    first = new if is_plain else f"/bin/sh\n'''exec' {shlex.quote(new)} \"$0\" \"$@\"\n' '''"
+    to.write_bytes(os.fsencode(f"#!{first}\n") + body)
+    to.chmod(0o755)
+    return True
 
 
 def _fits(has: str, wanted: re.Match[str]) -> bool:

@@ -17,7 +17,7 @@ from ...packages import installed_packages
 from ...task import Task, without_secrets
 from ..caches import can_hold_code
 from ..install import Failed, layer_over
-from ..interpreter import add_command, find_python, no_python
+from ..interpreter import add_command, copy_script, find_python, no_python
 from ..state import put_on_path
 from .kept import kept_environment
 from .projects import Projects
@@ -108,11 +108,7 @@ def _add_commands(kept: str, python: str, uv: str) -> None:
     """A command that the environment lacks would silently be that of another one on PATH."""
     below, folder = Path(kept).parent, Path(python).parent
     for script in (one for one in below.iterdir() if not os.path.lexists(folder / one.name)):
-        with open(script if script.is_file() else os.devnull, "rb") as file:
-            start = file.read(4096)
-        if start.startswith(b"#!") and os.fsencode(kept) in start:
-            add_command(folder / script.name, [python, str(script)])
-        else:
+        if not copy_script(script, folder / script.name, kept, python):
             (folder / script.name).symlink_to(script)
     for data in (one for one in below.parent.iterdir() if one.is_dir()):
         if not os.path.lexists(folder.parent / data.name):

@@ -67,7 +67,7 @@ def _remove_unused(store: Path) -> None:
     def is_unused(folder: Path) -> bool:
         return folder.is_dir() and time.time() - folder.stat().st_mtime > _KEPT_FOR
 
-    for folder in (*store.glob("env-*"), *store.glob("projects-*")):
+    for folder in (*store.glob("env-*"), *store.glob(".projects-*")):
         with contextlib.suppress(OSError):
             if is_unused(folder):
                 with locked(folder, wait=False):

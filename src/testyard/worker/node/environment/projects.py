@@ -19,6 +19,7 @@ from pathlib import Path
 from ...folder import file_digest, write_whole
 from ...gpus import VISIBLE
 from ...task import Task
+from ..interpreter import copy_script
 from .kept import locked
 from .trees import Listing, all_files, copy_files, digest_of, git, listing_of, sources
 from .uv import Uv
@@ -44,7 +45,8 @@ class Projects:
         self._top = Path(os.path.realpath(task.attempt.copy)) if job.snapshot else _top(self._tree)
         # A setup.py may ask any of these, and uv would remember its first answer.
         env = {k: to for k, to in job.env.items() if not k.startswith(("TESTYARD_", VISIBLE))}
-        self._folder = Path(os.path.realpath(store), f"projects-{digest_of(python, env)}")
+        # The dot keeps pytest and reuse from finding test files there.
+        self._folder = Path(os.path.realpath(store), f".projects-{digest_of(python, env)}")
         self._copies: dict[Path, _Copy] = {}
         self.since = task.file.stat().st_ctime_ns
         self.used: dict[str, str] = {}  # the digests of the working tree's installed modules
@@ -147,7 +149,7 @@ class Projects:
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(built / kind / name, root / name)
             if name.startswith("bin/"):
-                _replace(root / name, kept, python, only_after=b"#!")
+                copy_script(built / kind / name, root / name, kept, python)
             elif name.endswith("/direct_url.json"):
                 _replace(root / name, Path(source).as_uri(), copy.top.as_uri())
             elif kind == "editable":
@@ -167,7 +169,7 @@ def _lend_history(top: Path, copy: Path) -> None:
         (copy / ".git").write_bytes(os.fsencode(f"gitdir: {found}"))
 
 
-def _replace(file: Path, old: str, new: str, only_after: bytes = b"") -> None:
+def _replace(file: Path, old: str, new: str) -> None:
     data = file.read_bytes()
-    if data.startswith(only_after) and os.fsencode(old) in data:
+    if os.fsencode(old) in data:
         file.write_bytes(data.replace(os.fsencode(old), os.fsencode(new)))

@@ -49,8 +49,8 @@ class Uv:
         unwanted = ("VIRTUAL_ENV", *REPOSITORY_VARIABLES)
         self.env = {name: to for name, to in env.items() if name not in unwanted}
         if store:
-            self.env.setdefault("UV_CACHE_DIR", str(store / "uv"))
-            self.env.setdefault("UV_PYTHON_INSTALL_DIR", str(store / "pythons"))
+            self.env.setdefault("UV_CACHE_DIR", str(store / ".uv"))
+            self.env.setdefault("UV_PYTHON_INSTALL_DIR", str(store / ".pythons"))
         # With links, a test that edits an installed file would edit uv's cache too.
         self.env.update(asked.variables, UV_LINK_MODE="copy", NO_COLOR="1", GIT_OPTIONAL_LOCKS="0")
 
