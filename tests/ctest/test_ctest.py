@@ -134,7 +134,14 @@ sh(hang "exec sleep 60")
 
 def test_no_tests_is_no_pass(project, cmake):
     assert "there is no build/CTestTestfile.cmake" in project.run().remarks
-    cmake('sh(a true LABELS gpu)\nsh(off true DISABLED ON)\nsh(skip "exit 7" SKIP_RETURN_CODE 7)')
+    cmake(
+        """
+sh(a true LABELS gpu)
+sh(off true DISABLED ON)
+sh(setup true FIXTURES_SETUP data)
+sh(skip "exit 7" SKIP_RETURN_CODE 7 FIXTURES_REQUIRED data)
+"""
+    )
     assert outcomes(project.run("--", "-L", "gpu")) == {"a": "passed"}
     for args, said in (
         (["--", "-R", "nosuch"], "no tests found"),

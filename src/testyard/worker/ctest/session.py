@@ -110,7 +110,10 @@ class _Session:
         digest, seconds = digest_of(ids), time.monotonic() - self._began
         if digest == task.announced:
             own, tied = [], []
-        self._events.write(ev.Collected(task.step.name, digest, len(ids), seconds, own, [], tied))
+        collected = ev.Collected(task.step.name, digest, len(ids), seconds, own, groups=tied)
+        users = (test for test in tests if "FIXTURES_REQUIRED" in test.properties)
+        collected.fixtures = sorted({one.id for t in users for one in (*t.setups, *t.cleanups)})
+        self._events.write(collected)
         return [group for group in groups if owner[group[0].id] == task.job.index]
 
     def _batches(self, groups: list[list[Test]], chooser: Chooser) -> dict[Needs, list[Test]]:
