@@ -63,6 +63,7 @@ def test_stages_follow_each_other_through_a_rerun(project, tmp_path, monkeypatch
         [[stage]]
         name = "Kernels"
         pool = "h100"
+        packages = ["numpy"]
         on_request = true
         when_changed = ["kernels/**"]
     """

@@ -20,6 +20,7 @@ def test_the_config_runs_all_that_pytest_does_and_its_offers_load(project):
     project.tests("def test_a(): 'x.cuda()'", "tests/unit/test_a.py")
     project.write("tests/.test_durations", '{"tests/unit/test_a.py::test_a": 60}')
     project.write('ci/a "[1]".sh', "torchrun -m pytest")
+    project.write("requirements-dev.txt", "")
     project.write("ci/install.sh", "pip install pytest")
     assert project("init").status == 0
     assert project.plan().json["stages"][0]["measured"]
@@ -28,7 +29,9 @@ def test_the_config_runs_all_that_pytest_does_and_its_offers_load(project):
     text = (project.root / "testyard.toml").read_text()
     project.config(text := re.sub(r"(?m)^# (\[|\w+ = )", r"\1", text))
     assert project.plan().shards["scripts-1"] == ['ci/a "[1]".sh']
-    assert tomllib.loads(text)["stage"][-1]["args"] == ["-m", "gpu"]
+    _, versions, _, gpu = tomllib.loads(text)["stage"]
+    assert versions["packages"] == ["-r requirements-dev.txt", "pytest"]
+    assert gpu["args"] == ["-m", "gpu"]
 
 
 def test_ctest_runs_where_there_is_no_pytest_and_is_offered_beside_it(project):
@@ -87,4 +90,4 @@ def test_the_tests_packages_are_installed_as_the_project_suggests(project, files
     for name, text in files.items():
         project.write(name, text)
     found = dependencies_of(Survey(Project(project.root)))
-    assert (found.python, found.commands()) == (python, commands)
+    assert (found.pythons[0], found.commands()) == (python, commands)

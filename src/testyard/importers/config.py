@@ -16,7 +16,7 @@ from testyard.core.config.stages import read_defaults, read_stages, stages_by_to
 from testyard.core.model.errors import UsageError
 from testyard.core.model.stage import CONFIG, Pool, Stage
 
-Value = str | int | bool | Sequence[str] | Mapping[str, str]
+Value = str | int | bool | Sequence[str] | Mapping[str, str | Sequence[str]]
 Values = Mapping[str, Value | None]  # a key whose value is None is left out
 SITE_NOTE = (
     "Pools run on this machine until a site file (--site FILE) sets their executor and partition."

@@ -25,7 +25,7 @@ _PLUGINS = {"--cov": "pytest-cov", "-n": "pytest-xdist", "--numprocesses": "pyte
 
 
 class Dependencies(Struct, frozen=True, kw_only=True):
-    python: str
+    pythons: tuple[str, ...]  # that it allows, the preferred one first
     locker: str = ""  # uv or poetry, if the project has its lock file
     is_package: bool = False
     extras: tuple[str, ...] = ()
@@ -36,6 +36,12 @@ class Dependencies(Struct, frozen=True, kw_only=True):
     @property
     def package(self) -> str:
         return f".[{','.join(self.extras)}]" if self.extras else "."
+
+    def entries(self) -> list[str]:
+        """For a stage's `packages`."""
+        own = [f"-e {self.package}"] * self.is_package
+        groups = [f"--group {name}" for name in self.groups if self.locker != "poetry"]
+        return [*own, *groups, *(f"-r {file}" for file in self.files), *self.others]
 
     def commands(self) -> list[str]:
         """For an active virtual environment, with the `locker` on PATH."""
@@ -79,7 +85,7 @@ def dependencies_of(survey: Survey) -> Dependencies:
     options = [word.partition("=")[0] for word in survey.setting("addopts")]
     plugins = (name for flag, name in _PLUGINS.items() if any(o.startswith(flag) for o in options))
     return Dependencies(
-        python=_python(survey),
+        pythons=_pythons(survey),
         locker=locker,
         is_package=is_package,
         extras=tuple(name for name in wanted if name in extras and is_package),
@@ -105,13 +111,13 @@ def _extras(setup_py: str) -> Iterator[str]:
                     yield from (str(k.value) for k in value.keys if isinstance(k, ast.Constant))
 
 
-def _python(survey: Survey) -> str:
-    if pinned := re.match(r"3\.\d+", survey.text(".python-version")):
-        return pinned[0]
+def _pythons(survey: Survey) -> tuple[str, ...]:
+    pinned = re.findall(r"^3\.\d+", survey.text(".python-version"))
     in_setup = re.search(r"python_requires *= *[\"']([^\"']*)", survey.text("setup.py"))
     required = survey.table("project").get("requires-python") or (in_setup and in_setup[1])
     try:
         allowed = SpecifierSet(str(required or ""))
     except InvalidSpecifier:
-        return DEFAULT_PYTHON
-    return next((one for one in _PYTHONS if f"{one}.99" in allowed), DEFAULT_PYTHON)
+        allowed = SpecifierSet()
+    fitting = (one for one in _PYTHONS if f"{one}.99" in allowed)
+    return tuple(dict.fromkeys((*pinned, *fitting))) or (DEFAULT_PYTHON,)

@@ -10,6 +10,7 @@ from testyard.core.model.gpus import find_gpu
 from testyard.core.model.stage import FoundGpus
 from testyard.core.model.units import count, some_of
 from testyard.importers.config import ImportedConfig, TomlTable, Value, Values, load
+from testyard.importers.init.dependencies import dependencies_of
 from testyard.importers.init.survey import Survey
 
 _HEADING = "Written by `testyard init`. Every key is optional. See the result with `testyard plan`."
@@ -52,6 +53,10 @@ def _pytest(survey: Survey) -> Iterator[TomlTable]:
     comment += f". Test files are in {names}." if folders else ". No test file was found yet."
     comment += ' With budget = "30m" it gets as many shards as it takes to stay below that.'
     yield _stage(comment, is_offer=False, name="tests")
+    if (found := dependencies_of(survey)).is_package or found.files:
+        comment = "The same on several Pythons, each in an environment that testyard builds."
+        matrix = {"python": sorted(found.pythons[:2])}
+        yield _stage(comment, name="versions", matrix=matrix, packages=found.entries())
 
 
 def _ctest(survey: Survey) -> Iterator[TomlTable]:

@@ -57,6 +57,7 @@ def workflow_of(survey: Survey, config: ProjectConfig, plan: Plan) -> Workflow:
         source=source,
         own_python=DEFAULT_PYTHON,
         dependencies=dependencies,
+        equipped=[one.name for one in plan.stages if one.config.packages or one.config.image],
         shards=_SHARDS,
         levels=max([1, *levels_of(plan).values()]),
         has_gpus=bool(on_gpus),
@@ -93,7 +94,7 @@ def _refuse_what_it_cannot_run(config: ProjectConfig, plan: Plan) -> None:
 def _notes(survey: Survey, config: ProjectConfig, plan: Plan, pools: list[str]) -> Iterator[str]:
     planned = {stage.name for stage in plan.stages}
     if others := [stage.name for stage in config.stages if stage.name not in planned]:
-        yield f"It is a plain run. For {some_of(others)}, add flags to its `testyard plan`."
+        yield f"These stages run only if you add flags to its `testyard plan`: {some_of(others)}."
     if pools:
         yield f"Shards with GPUs wait for a runner with their pool's label: {some_of(pools, 10)}."
     elif survey.gpu_test_files:
