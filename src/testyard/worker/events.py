@@ -269,7 +269,7 @@ class Collected(Event):
     groups: list[list[str]] = field(default_factory=list)  # of tests that must stay together
     trial: bool = False  # this process runs only what failed last time
     queued: bool = False  # The shard's tests are those that it goes on to take.
-    fixtures: list[str] = field(default_factory=list)  # tests that set up or clean up for others
+    fixture_tests: list[str] = field(default_factory=list)  # They set up or clean up for others.
 
 
 @dataclass

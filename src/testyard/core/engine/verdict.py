@@ -144,7 +144,7 @@ def judge_stage(
     report = account_for(plan, stage, shard_events, stops)
     if report.verdict is Verdict.PASSED:
         found = (c for one in stage.shards for c in shard_events[one.name].collections.values())
-        fixtures = {test for collected in found for test in collected.fixtures}
+        fixtures = {test for collected in found for test in collected.fixture_tests}
         tests = [one for one in _tests_of(report.results) if one.id not in fixtures]
         report.remarks.extend(_empty_pass(plan, stage, tests))
     return report

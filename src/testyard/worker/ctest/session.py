@@ -112,7 +112,9 @@ class _Session:
             own, tied = [], []
         collected = ev.Collected(task.step.name, digest, len(ids), seconds, own, groups=tied)
         users = (test for test in tests if "FIXTURES_REQUIRED" in test.properties)
-        collected.fixtures = sorted({one.id for t in users for one in (*t.setups, *t.cleanups)})
+        collected.fixture_tests = sorted(
+            {one.id for t in users for one in (*t.setups, *t.cleanups)}
+        )
         self._events.write(collected)
         return [group for group in groups if owner[group[0].id] == task.job.index]
 
