@@ -58,6 +58,8 @@ def _build(folder: Path, python: str, lock: Lock, uv: Uv) -> None:
     uv.run(["venv", "--quiet", "--no-project", f"--python={python}", str(folder)], failure)
     # Otherwise the first tests would pay for the compiling, and seem to have slowed down.
     args = ["--compile-bytecode", "--preview-features=pylock", f"--requirement={lock.file}"]
+    if any(flag.startswith("--no-build-isolation-package") for flag in uv.asked.building):
+        args.append("--no-cache")  # uv would hand out the wheel that it built with another torch
     uv.install(str(folder / "bin" / "python"), args, failure)
 
 
