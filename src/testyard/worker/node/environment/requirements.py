@@ -134,5 +134,6 @@ class _Reader:
             raise Failed(f"packages: cannot read {name}: {error.strerror}") from None
         is_wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))  # as PowerShell's `>` writes it
         text = data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
-        text = re.sub(r"\\\r?\n", " ", re.sub(r"(?m)(^|[ \t])#.*", "", text))
+        text = "\n".join(re.sub(r"(^|\s)#.*", "", line) for line in text.splitlines())
+        text = text.replace("\\\n", " ")
         self.read(filter(str.strip, text.splitlines()), str(file.parent), (*within, name))
