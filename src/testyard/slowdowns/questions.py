@@ -87,7 +87,9 @@ def choose_question(
     question = candidates[0]
     if len({one.hardware for one in candidates}) > 1:
         fix = f"Choose with --stage: {', '.join(one.stage for one in candidates)}"
-        raise UsageError(f"{question.test} runs on several kinds of hardware, or in several cells", fix)
+        raise UsageError(
+            f"{question.test} runs on several kinds of hardware, or in several cells", fix
+        )
     if not (question.good or question.suspect):
         fix = "Name a commit from before the change with --good."
         raise UsageError(f"history shows no step of {question.test} to take a range from", fix)
