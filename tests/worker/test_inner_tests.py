@@ -41,7 +41,10 @@ def test_a_script_reports_its_tests_however_it_starts_pytest(project):
     project.write("ranks.sh", TWO_RANKS.format("test_a.py::test_a"))
     twice = "import pytest; [pytest.main([*o, 'test_a.py::test_a']) for o in ([], ['--co'], [])]"
     project.write("twice.sh", f'python -c "{twice}"')
-    project.write("plain.sh", "python -c 'import pytest'; pytest --version")
+    project.write("plain.sh", "python -c 'import pytest'; pytest --fixtures test_a.py")
+    project.write("env/python", "#!/bin/sh\necho other")
+    (project.root / "env/python").chmod(0o755)
+    project.write("conda.sh", 'PYTHONPATH=.; PATH=${PATH/:/:$PWD/env:}; [ "$(python -V)" = other ]')
 
     answer = project.run()
 
@@ -57,7 +60,7 @@ def test_a_script_reports_its_tests_however_it_starts_pytest(project):
         "xdist.sh::test_a.py::test_a": "passed",
         "xdist.sh::test_a.py::test_b": "skipped",
     }
-    assert len(answer.tests) == len(inner) + 6
+    assert len(answer.tests) == len(inner) + 7
     test = answer.tests["uv.sh::test_a.py::test_a"]
     assert (test["script"], test["metrics"][0]["value"]) == ("uv.sh", 7)
     assert test["seconds"] < 0.3 < answer.tests["uv.sh"]["seconds"]
@@ -80,7 +83,15 @@ def test_status_0_is_no_pass_unless_the_tests_inside_make_one(project):
         def test_stops(): pytest.exit("enough", 0)
         def test_passes(): pass
         def test_on_rank_0(): assert os.environ["RANK"] == "0"
+        def test_aborts(): os.abort()
+        def test_slow_rank():
+            if os.environ["RANK"] == "0":
+                note("waits")
+                hold("never")
+            while not noted("waits"): time.sleep(0.01)
+        def test_dying_rank(): os._exit(1)
     """)
+    project.write("no_gpu.py", "import pytest\ndef pytest_configure(): pytest.exit('no GPU', 0)")
     project.write("test_broken.py", "import nothing_like_it")
     scripts = {
         "skips": "pytest -k skips test_a.py",
@@ -93,6 +104,14 @@ def test_status_0_is_no_pass_unless_the_tests_inside_make_one(project):
         "ranks": TWO_RANKS.format("-k on_rank test_a.py"),
         "status": "pytest -k passes test_a.py; exit 3",
         "unseen": "python -E -m pytest -q --color=yes -k skips test_a.py",
+        "half": "pytest -VV; python -E -m pytest -k fails test_a.py; pytest -k passes test_a.py",
+        "died": "ulimit -c 0; python -E -m pytest -q -k aborts test_a.py | tail",
+        "early": "python -m pytest -p no_gpu",
+        "launcher": """
+            export WORLD_SIZE=2
+            RANK=0 pytest -k 'slow_rank or dying' test_a.py &
+            RANK=1 pytest -k 'slow_rank or dying' test_a.py; kill $!; wait
+        """,
     }
     for name, text in scripts.items():
         project.write(f"{name}.sh", text)
@@ -109,11 +128,17 @@ def test_status_0_is_no_pass_unless_the_tests_inside_make_one(project):
         "broken": "1 of its tests did not pass",
         "ranks": "1 of its tests did not pass",
         "status": "the command exited with status 3",
-        "unseen": "its pytest said: 1 skipped, 5 deselected",
+        "unseen": "its pytest said: 1 skipped, 8 deselected",
+        "half": "its pytest said: 1 failed, 8 deselected",
+        "died": "its pytest died",
+        "early": "its pytest was stopped outside its tests",
+        "launcher": "1 of its tests did not pass",
     }
     assert all(answer.tests[f"{name}.sh"]["outcome"] == "failed" for name in scripts)
     assert "loss is nan" in answer.tests["piped.sh::test_a.py::test_fails"]["detail"]
     assert answer.tests["ranks.sh::test_a.py::test_on_rank_0"]["reason"].startswith("rank 1: ")
+    assert outcomes(answer)["launcher.sh::test_a.py::test_slow_rank"] == "not_run"
+    assert outcomes(answer)["launcher.sh::test_a.py::test_dying_rank"] == "crashed"
     assert outcomes(answer)["exits.sh::test_a.py::test_exits"] == "crashed"
     assert outcomes(answer)["exits.sh::test_a.py::test_passes"] == "not_run"
     assert outcomes(answer)["broken.sh::test_broken.py"] == "failed"
@@ -131,7 +156,7 @@ def test_a_script_runs_as_before_where_its_tests_are_not_ours_to_count(project, 
             pytester.runpytest_subprocess().assert_outcomes(failed=1)
     """)
     project.tests("def test_b(): pass", "test_b.py")
-    project.write("nested.sh", "pytest test_a.py")
+    project.write("nested.sh", "pytest -q -rA test_a.py")
     project.write("isolated.sh", "python -I -m pytest test_b.py")
 
     answer = project.run()
@@ -270,9 +295,11 @@ def test_a_secret_stays_out_of_the_ids_though_the_script_renames_it(project, mon
             assert not key
     """)
     project.write("a.sh", "export KEY=$TOKEN; unset TOKEN; pytest -p no:cacheprovider")
+    project.write("b.sh", "KEY=$TOKEN pytest")
     answer = project.run()
-    assert len(answer.tests) == 2
-    found = subprocess.run(["grep", "-rl", "9fK2mQ7xLp4", ".testyard"], capture_output=True)
+    assert len(answer.tests) == 4
+    command = ["grep", "-rl", "9fK2mQ7xLp4", ".testyard", ".pytest_cache"]
+    found = subprocess.run(command, capture_output=True)
     assert not found.stdout and "9fK2mQ7xLp4" not in answer.stdout
 
 

@@ -251,6 +251,15 @@ class InnerBegan(Event):
     at: float
     rank: int
     ranks: int
+    logged: int  # the size of the script's log
+
+
+@dataclass
+class InnerSummary(Event):
+    """The counts in that pytest's last line, which comes after this much of the script's log."""
+
+    counts: str
+    logged: int
 
 
 @dataclass

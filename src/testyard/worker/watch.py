@@ -20,10 +20,11 @@ from . import gpus
 from .endings import explain_abort, explain_exit, stacks_of
 from .inner.results import with_inner_tests
 from .inner.sessions import Session, read_sessions
+from .inner.unseen import unseen_in
 from .job import FAILURES, inner_of
 from .keeper import Forked
 from .node import capacity
-from .output import end_of, size_of
+from .output import size_of
 from .processes import describe_status
 from .progress import ProcessState
 from .task import INTERRUPT, KEEPER_GRACE, KILL, LEAVE, STOP, Task, note_pause
@@ -39,7 +40,6 @@ _PASSED_ON = (
 )  # fmt: skip
 _OF_RANK_0 = (ev.Environment, ev.FixtureTimed, ev.OtherPython, ev.Measured, ev.Loaded)
 _ASIDES = (ev.Warned, ev.WarningRules, ev.Seeded, ev.Deselected)
-_OUTPUT_READ = 4 << 20  # of a script's, to look for a pytest that has not reported
 _INTERVAL = 0.2  # between two samples of GPU memory
 _DUTY = 10  # pauses are this many times as long as a call, which is slow on a big node
 
@@ -122,8 +122,8 @@ class TaskWatch:
     def with_inner_tests(self, last_events: Iterable[ev.Event]) -> Iterator[ev.Event]:
         for event in last_events:
             if isinstance(event, ev.Finished) and self._sessions is not None:
-                output = end_of(self._task.log(0), self._logged, _OUTPUT_READ)
-                yield from with_inner_tests(self._task, self._sessions, event, output)
+                unseen = unseen_in(self._task.log(0), self._logged, self._sessions)
+                yield from with_inner_tests(self._task, self._sessions, event, unseen)
             else:
                 yield event
 

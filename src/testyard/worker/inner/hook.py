@@ -22,7 +22,8 @@ _SHIM = """#!/bin/sh
 case :$PYTHONPATH: in *:{site}:*) ;; *)
     export PYTHONPATH={site}"${{PYTHONPATH:+:$PYTHONPATH}}"
 esac
-exec {program} "$@"
+# The script may have changed what follows us on PATH, as `conda activate` does.
+exec "$(PATH=${{PATH##*{shims}:}}; command -v {name} || echo {program})" "$@"
 """
 
 
@@ -35,7 +36,8 @@ def variables(task: Task, env: dict[str, str]) -> dict[str, str]:
     source = pkgutil.get_data(__name__, "startup.py")
     given = {"__name__": "startup", "FOLDER": str(folder), "WORKER": str(task.attempt.worker)}
     # coverage.py passes over code whose file has such a name.
-    code = f"exec(compile({source!r}, '<testyard>', 'exec'), {given!a})\n"
+    run = f"exec(compile({source!r}, '<testyard>', 'exec'), {given!a})"
+    code = f"if __import__('sys').version_info >= (3,):\n    {run}\n"
     write_whole(folder / "sitecustomize.py", code.encode())
     path = os.pathsep.join(filter(None, (str(folder), env.get("PYTHONPATH"))))
     added = {"PYTHONPATH": path, INNER_VARIABLE: task.folder}
@@ -57,6 +59,7 @@ def _with_shims(site: Path, shims: Path, path: str) -> str:
     shims.mkdir(exist_ok=True)
     for name in _STARTERS:
         if program := shutil.which(name, path=path):
-            text = _SHIM.format(site=shlex.quote(str(site)), program=shlex.quote(program))
+            words = {"site": site, "shims": shims, "name": name, "program": program}
+            text = _SHIM.format_map({key: shlex.quote(str(one)) for key, one in words.items()})
             write_whole(shims / name, os.fsencode(text), mode=0o755)
     return f"{shims}{os.pathsep}{path}"

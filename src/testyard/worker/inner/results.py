@@ -7,7 +7,6 @@ with status 0 and its tests make a pass, so that retries, reuse and `-x` need kn
 from __future__ import annotations
 
 import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,12 +17,8 @@ from ..job import FAILURES, narrowing_variables
 from ..masking import Mask, holds_secret
 from ..task import Task
 from .sessions import Session
+from .unseen import Unseen
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-# pytest's last line, with or without `-q`.
-_SUMMARY = re.compile(
-    r"^(?:=+ )?((?:\d+ [a-z ]+, )*\d+ [a-z ]+|no tests ran) in \d+\.\d\ds( \(.*\))?( =+)?\r?$", re.M
-)
 _UNSEEN = (
     "A script that sets PYTHONPATH must keep what is there, as in PYTHONPATH=src:$PYTHONPATH. "
     "Its pytest needs version 7 and Python 3.9, without -I or -E, and the script's own container."
@@ -31,12 +26,15 @@ _UNSEEN = (
 
 
 def with_inner_tests(
-    task: Task, sessions: Sequence[Session], own: ev.Finished, output: str
+    task: Task, sessions: Sequence[Session], own: ev.Finished, unseen: Unseen
 ) -> Iterator[ev.Event]:
-    """`own` goes by the script's exit status. `output` is what it has printed."""
+    """`own` goes by the script's exit status."""
     sessions = [one for one in sessions if one.has_collected or one.results or one.fault]
+    if has_unseen := bool(unseen.summaries or unseen.has_died):
+        some = "some" if sessions else "the"
+        yield ev.Problem("note", f"{some} tests inside {own.test} could not be seen", _UNSEEN)
     if not sessions:
-        yield from _by_summary(own, _SUMMARY.findall(_COLOUR.sub("", output)))
+        yield _judged(own, [], "", unseen) if has_unseen else own
         return
     if not task.job.container:
         yield from map(ev.Narrowed, narrowing_variables(os.environ, task.job.env))
@@ -60,7 +58,7 @@ def with_inner_tests(
     for session in (one for one in sessions if not one.place.rank):
         yield from (replace(one, key=safe(one.key)) for one in session.fixtures)
     yield from results
-    yield _judged(own, results, next(filter(None, (one.fault for one in sessions)), ""))
+    yield _judged(own, results, next(filter(None, (one.fault for one in sessions)), ""), unseen)
 
 
 def _runs_of_tests(sessions: Sequence[Session]) -> Iterator[tuple[str, list[Session]]]:
@@ -81,8 +79,9 @@ def _joined(test: str, ranks: list[Session]) -> ev.Finished:
     results = [one.results[test] for one in ranks]
     seconds = max(one.seconds for one in results)
     unrun = [one for one in results if one.outcome == "not_run"]
-    # A rank that ran ahead was killed in this test because another had stopped before it.
-    failed = [r for r in ranks if test in r.failed_at and not (unrun and test in r.unfinished)]
+    spared = [one for one in ranks if _is_spared(test, one, ranks)]
+    unrun += [ev.Finished(test, "not_run", reason="another rank stopped") for _ in spared]
+    failed = [one for one in ranks if test in one.failed_at and one not in spared]
     if not failed:
         lead = max(unrun or results, key=lambda one: (one.outcome != "passed", one.reruns))
         return replace(lead, seconds=seconds)
@@ -93,7 +92,19 @@ def _joined(test: str, ranks: list[Session]) -> ev.Finished:
     return replace(lead, reason=f"rank {first.place.rank}: {lead.reason}")
 
 
-def _judged(own: ev.Finished, results: list[ev.Finished], fault: str) -> ev.Finished:
+def _is_spared(test: str, rank: Session, ranks: list[Session]) -> bool:
+    """It was killed in this test because another rank had stopped before it, or had died."""
+    if test not in rank.unfinished:
+        return False
+    behind = [one for one in ranks if one.results[test].outcome == "not_run"]
+    if rank.is_bystander:
+        return bool(behind) or any(one.unfinished and not one.is_bystander for one in ranks)
+    return any(not one.is_bystander for one in behind)
+
+
+def _judged(
+    own: ev.Finished, results: list[ev.Finished], fault: str, unseen: Unseen
+) -> ev.Finished:
     counts = Counter(one.outcome for one in results)
     if failures := sum(one.outcome in FAILURES for one in results):
         fault = f"{failures:,} of its tests did not pass"
@@ -102,6 +113,11 @@ def _judged(own: ev.Finished, results: list[ev.Finished], fault: str) -> ev.Fini
     if not fault and counts["not_run"]:
         fault = f"its pytest stopped before {counts['not_run']:,} of its tests"
     skips = [one for one in results if one.outcome == "skipped" or one.caveat == "xfail_not_run"]
+    fault = fault or unseen.fault
+    if not fault and unseen.has_passes:
+        return own
+    if not (fault or results) and unseen.summaries:
+        fault = f"its pytest said: {unseen.summaries[-1]}"
     if not fault and skips and not counts["passed"]:
         fault = f"all its tests skipped themselves: {skips[0].reason}"
     if fault or not results:
@@ -109,17 +125,3 @@ def _judged(own: ev.Finished, results: list[ev.Finished], fault: str) -> ev.Fini
     if counts["waived"] == len(results):
         return replace(own, outcome="waived", reason="all its tests are waived")
     return own
-
-
-def _by_summary(own: ev.Finished, found: list[tuple[str, ...]]) -> Iterator[ev.Event]:
-    """A pytest that could not load our plugin may still have said that it tested nothing."""
-    summaries = [one[0] for one in found]
-    if summaries:
-        yield ev.Problem("note", f"the tests inside {own.test} could not be seen", _UNSEEN)
-    if summaries and own.outcome == "passed":
-        has_failed = re.search(r"\d (failed|error)", summaries[-1])
-        if has_failed or not any(
-            re.search(r"\d (x?passed|tests? collected)", s) for s in summaries
-        ):
-            own = replace(own, outcome="failed", reason=f"its pytest said: {summaries[-1]}")
-    yield own

@@ -12,14 +12,15 @@ from pathlib import Path
 
 from .. import events as ev
 from ..job import FAILURES
+from ..output import size_of
 from ..progress import ProcessState
-from ..task import Task
+from ..task import TERMINATED, Task
 
 _NO_TESTS = 5  # pytest's status
 _GRAVITY = ["not_run", "waived", "skipped", "xfailed", "passed", *FAILURES]
 
 
-@dataclass
+@dataclass(eq=False)
 class Session:
     """One pytest, with its workers if it uses pytest-xdist."""
 
@@ -31,12 +32,17 @@ class Session:
     metrics: dict[str, list[ev.Measured]] = field(default_factory=lambda: defaultdict(list))
     fixtures: list[ev.FixtureTimed] = field(default_factory=list)
     status: int | None = None
+    was_stopped: bool = False  # as by `pytest.exit`
+    is_bystander: bool = False  # Its launcher has ended it.
+    summary: ev.InnerSummary | None = None
 
     @property
     def fault(self) -> str:
         """What went wrong outside its tests."""
-        if self.status in (0, _NO_TESTS) or self.failed_at:
+        if self.failed_at:
             return ""
+        if self.status in (0, _NO_TESTS):
+            return "its pytest was stopped outside its tests" if self.was_stopped else ""
         how = "did not come to its end" if self.status is None else f"had status {self.status}"
         return f"its pytest {how}, though none of its tests failed"
 
@@ -52,6 +58,8 @@ def read_sessions(task: Task, now: float, has_timed_out: bool) -> list[Session]:
     """In the order in which they began."""
     sessions: dict[str, Session] = {}
     for name in sorted(os.listdir(task.inner)):  # A worker's file is named after its controller's.
+        if name.endswith(TERMINATED):
+            continue
         events = list(map(ev.parse, ev.Tail(task.inner / name).lines()))
         if events and isinstance(events[0], ev.InnerBegan):
             key, is_worker, _ = name.partition("+")
@@ -59,7 +67,7 @@ def read_sessions(task: Task, now: float, has_timed_out: bool) -> list[Session]:
             state = _follow(session, events)
             _end(session, state, task.inner / name, now, task.step.timeout * has_timed_out)
             if (ending := state.session or state.ending) and not is_worker:
-                session.status = ending.status
+                session.status, session.was_stopped = ending.status, not ending.explained
     return sorted(sessions.values(), key=lambda one: one.place.at)
 
 
@@ -77,17 +85,24 @@ def _follow(session: Session, events: list[ev.Event]) -> ProcessState:
             session.metrics[event.test].append(event)
         elif isinstance(event, ev.FixtureTimed):
             session.fixtures.append(event)
+        elif isinstance(event, ev.InnerSummary):
+            session.summary = event
     return state
 
 
 def _end(session: Session, state: ProcessState, file: Path, now: float, timeout: float) -> None:
     """Gives a result to the test that was running, or to the file that was being imported."""
+    last_sign, stacks = file.stat().st_mtime, file.with_name(file.name + TERMINATED)
+    ended = stacks.stat().st_mtime if size_of(stacks) else 0
+    session.is_bystander |= ended >= last_sign and not timeout
     if not (test := state.test.test if state.test else state.file):
         return
-    last_sign = file.stat().st_mtime
     result = ev.Finished(test, "crashed", reason="its pytest died or was killed")
     if state.ending or state.session:
         result = replace(result, reason="the test stopped pytest")
+    elif session.is_bystander:
+        seconds = round(max(0, ended - last_sign), 3)
+        result = ev.Finished(test, "crashed", seconds, "its pytest was ended by SIGTERM")
     elif timeout:
         reason = f"still running when its script had taken {timeout:g}s"
         result = ev.Finished(test, "timed_out", round(max(0, now - last_sign), 3), reason)

@@ -5,7 +5,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import faulthandler
 import os
+import signal
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -18,15 +21,20 @@ from ..ids import file_of, nodes_of
 from ..job import Mark, Suite, inner_of
 from ..masking import job_secrets
 from ..metrics import metrics_of
+from ..output import size_of
 from ..ranks import place_under_any
-from ..task import INNER_VARIABLE, Task
+from ..task import INNER_VARIABLE, TERMINATED, Task
 from . import Wrapper
+from .cache import CacheFilter
 from .fixtures import FixtureClock
 from .naming import ItemNamer
 from .tries import Try, uncollected
 
 _USAGE_ERROR = 4
-_WITHOUT_TESTS = ("collectonly", "setuponly", "setupplan", "showfixtures", "help", "version")
+_WITHOUT_TESTS = (
+    "collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test",
+    "help", "version",
+)  # fmt: skip
 
 
 class InnerPytest:
@@ -35,6 +43,7 @@ class InnerPytest:
     def __init__(self, manager: Any) -> None:
         self._folder = ""
         self._reporter: _Reporter | None = None
+        self._was_stopped = False
         if hasattr(pytest, "version_tuple"):  # new in pytest 7
             manager.register(self)
 
@@ -46,6 +55,7 @@ class InnerPytest:
         self._begin(self._folder, self._name)
         outcome = yield
         if outcome.excinfo:
+            self._was_stopped = True
             self._end(getattr(outcome.excinfo[1], "code", _USAGE_ERROR))
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
@@ -56,8 +66,24 @@ class InnerPytest:
         if self._reporter and runs_tests:
             self._reporter.register(config)
         outcome = yield
-        status = _USAGE_ERROR if outcome.excinfo else outcome.get_result()
-        self._end(status if runs_tests else 0)
+        self._end(_USAGE_ERROR if outcome.excinfo else outcome.get_result())
+
+    def pytest_keyboard_interrupt(self) -> None:
+        """Also for `pytest.exit`, which can give status 0 before any test is collected."""
+        self._was_stopped = True
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Wrapper:
+        if not self._reporter or hasattr(session.config, "workerinput"):
+            yield
+            return
+        logged = self._reporter.logged()
+        self._reporter.write(ev.InnerSummary("", logged))  # A plugin may now leave by `os._exit`.
+        yield
+        terminal: Any = session.config.pluginmanager.get_plugin("terminalreporter")
+        with contextlib.suppress(Exception):  # A plugin may have replaced or removed it.
+            counts = ", ".join(text for text, _ in terminal.build_summary_stats_line()[0])
+            self._reporter.write(ev.InnerSummary(counts, logged))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -71,9 +97,8 @@ class InnerPytest:
 
     def _end(self, status: object) -> None:
         if self._reporter:
-            self._reporter.write(
-                ev.SessionEnded(int(status) if isinstance(status, int) else 0, True)
-            )
+            number = int(status) if isinstance(status, int) else 0
+            self._reporter.write(ev.SessionEnded(number, not self._was_stopped))
         if self._folder:  # for the next `pytest.main` of this process
             os.environ[INNER_VARIABLE] = self._folder
 
@@ -107,7 +132,15 @@ class _Reporter:
         # Bound now, since tests patch `os` and freeze the time.
         self._getpid, self._pid = os.getpid, os.getpid()
         self._epoch = time.time() - self._clock.now()
-        self.write(ev.InnerBegan(time.time(), *place_under_any(os.environ)))
+        self._log = task.log(0)
+        rank, ranks = place_under_any(os.environ)
+        self.write(ev.InnerBegan(time.time(), rank, ranks, self.logged()))
+        if ranks > 1:  # A launcher ends the others once one rank has died. They are not the cause.
+            stacks = os.open(task.inner / f"{name}{TERMINATED}", os.O_WRONLY | os.O_CREAT, 0o600)
+            faulthandler.register(signal.SIGTERM, stacks, all_threads=False, chain=True)
+
+    def logged(self) -> int:
+        return size_of(self._log)
 
     def write(self, event: ev.Event) -> None:
         if self._getpid() == self._pid:
@@ -115,7 +148,7 @@ class _Reporter:
 
     def register(self, config: pytest.Config) -> None:
         self._namer.rootdir = config.rootpath
-        for plugin in (self._clock, self):
+        for plugin in (self._clock, CacheFilter(self._namer.mask), self):
             config.pluginmanager.register(plugin)
 
     def _marks_of(self, test: str) -> list[Mark]:

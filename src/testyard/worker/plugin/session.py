@@ -26,13 +26,14 @@ from ..events import MAX_TEXT, Problem, Writer, clip
 from ..folder import write_whole
 from ..gpus import VISIBLE
 from ..job import PytestStep
-from ..masking import Mask, Secrets, holds_secret
+from ..masking import Secrets, holds_secret
 from ..node.cuda import Cuda, CudaError
 from ..node.state import Node, node_name
 from ..packages import installed_packages
 from ..task import Task
 from . import Wrapper
 from .asides import Asides
+from .cache import CacheFilter
 from .debugger import Debugger
 from .lockstep import RankPlace
 from .naming import ItemNamer
@@ -54,7 +55,6 @@ _FILES = {
 _MAX_RECORDS = 10_000  # of one phase of a test
 _MAX_CHARACTERS = 4 << 20
 _KEPT_OF_A_PASS = 4 << 10
-_LISTS_OF_IDS = ("cache/nodeids", "cache/lastfailed")
 
 
 def run(task: Task, events: Writer, secrets: Secrets) -> int:
@@ -81,7 +81,7 @@ def run(task: Task, events: Writer, secrets: Secrets) -> int:
     if task.job.snapshot:
         args[:0] = _own_configuration(task.attempt.copy.resolve(), args)
     sys.argv[:] = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *args]
-    limits = _RelaxedCollector(), _RecordLimit(), _CacheFilter(namer.mask)
+    limits = _RelaxedCollector(), _RecordLimit(), CacheFilter(namer.mask)
     plugins = [options, selector, reporter.clock, reporter, *limits, ending]
     plugins += [Asides(task, events), Debugger(task, reporter, events)]
     plugins += [Stopper(task, reporter)] if task.job.options.maxfail or task.slot else []
@@ -303,31 +303,6 @@ class _RecordLimit:
                 for title, text in report.sections
             ]
         item._report_sections[:] = [one for one in item._report_sections if one[1] != "log"]
-
-
-class _CacheFilter:
-    """Keeps the ids that hold a secret out of `.pytest_cache`."""
-
-    def __init__(self, mask: Mask) -> None:
-        self._mask = mask
-
-    def pytest_sessionstart(self, session: pytest.Session) -> None:
-        cache: Any = getattr(session.config, "cache", None)
-        if cache is None or not self._mask:
-            return
-        store = cache.set
-
-        def store_without_secrets(key: str, value: Any) -> None:
-            if key in _LISTS_OF_IDS:
-                ids = [one for one in value if not self._mask.spans(_names(one))]
-                value = {one: value[one] for one in ids} if isinstance(value, dict) else ids
-            store(key, value)
-
-        cache.set = store_without_secrets
-
-
-def _names(nodeid: str) -> bytes:
-    return nodeid.partition("::")[2].encode(errors="replace")
 
 
 class _Status(int):
