@@ -38,7 +38,8 @@ def test_a_script_reports_its_tests_however_it_starts_pytest(project):
     project.write("sub/.keep", "")
     project.write("uv.sh", "cd sub; uv run --no-project pytest -q ../test_a.py::test_a > ../said")
     project.write("xdist.sh", "PYTHONPATH=. pytest -p xdist -n 2 test_a.py")
-    project.write("ranks.sh", TWO_RANKS.format("test_a.py::test_a"))
+    of_mpi = TWO_RANKS.replace("RANK=$rank WORLD_SIZE", "PMI_RANK=$rank PMI_SIZE")
+    project.write("ranks.sh", "export RANK=0 WORLD_SIZE=1" + of_mpi.format("test_a.py::test_a"))
     twice = "import pytest; [pytest.main([*o, 'test_a.py::test_a']) for o in ([], ['--co'], [])]"
     project.write("twice.sh", f'python -c "{twice}"')
     project.write("plain.sh", "python -c 'import pytest'; pytest --fixtures test_a.py")
@@ -174,11 +175,12 @@ def test_a_hang_is_put_on_its_test_even_if_the_signal_wakes_it(project):
             hold("woken")
         def test_after(): pass
     """)
-    assert outcomes(project.run()) == {
+    assert outcomes(project.run("c::test_a.py::test_hangs")) == {
         "c::test_a.py::test_hangs": "timed_out",
         "c::test_a.py::test_after": "not_run",
         "c": "timed_out",
     }
+    assert "c::test_a.py::test_after\n  runs on c" in project("which", "test_after").stdout
 
 
 def test_waivers_hold_inside_scripts(project):
@@ -216,12 +218,14 @@ def test_waivers_hold_inside_scripts(project):
         "two.sh": "passed",
     }
     assert len(project.notes("c")) == 1
-    errors = [one for one in project("check", "--json").json["findings"] if "waiver" in one["rule"]]
+    errors = [one for one in project("check", "--json").json["findings"] if "waive" in str(one)]
     assert [(one["rule"], one["line"]) for one in errors] == [("stale-waiver", 4)]
     assert project.plan("--waived").shards == {"s-1": ["broken.sh", "one.sh"]}
     lifted = project("run", "--waived", "one.sh").stdout
     assert "Waived, and passing now (1)\n  one.sh::test_a.py::test_c\n" in lifted
-    assert "two.sh::test_a.py::test_c" in project("which", "test_a.py::test_c").stdout
+    found = project("which", "test_").stdout
+    assert "two.sh::test_a.py::test_c\n  runs on s (pre_merge) in s-1" in found
+    assert "broken.sh::test_broken.py\n  waived on s: bug 1" in found
 
 
 def test_a_retry_of_the_script_shows_which_test_is_flaky(project):

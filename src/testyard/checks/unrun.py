@@ -14,7 +14,7 @@ from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import Source
 from testyard.core.model.stage import in_project
 from testyard.core.model.units import count, some_of
-from testyard.worker.ids import file_of, nodes_of, scopes_of
+from testyard.worker.ids import file_of, nodes_of, scopes_of, script_of
 
 _RULE = "runs-nowhere"
 _HEADER = re.compile(r"^\s*#\s*(CI_TIMEOUT|GPU_COUNT)\s*=", re.MULTILINE)
@@ -90,6 +90,7 @@ class _UnrunCheck:
     def _tests(self, file: str, collector: Collector | None) -> dict[str, int]:
         """Each with its line, and split into cases only where lists or waivers do so."""
         named = self._treatments.named.get(file, set()) - {file}
+        named = {one for one in named if not script_of(one, [file])}  # The script still runs.
         is_undivided = not named and self._treatments.of(file).state is not Inclusion.UNLISTED
         if not collector or not file.endswith(".py") or is_undivided:
             return dict.fromkeys(named or [file], 0)

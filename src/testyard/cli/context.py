@@ -135,6 +135,8 @@ class CommandContext:
 
     def _target(self, text: str, roots: list[str]) -> str:
         """A benchmark's id or name need not start with a file, nor that of a CTest test."""
+        if any(stage.has_inside(text) for stage in self.config.stages):
+            return text
         try:
             return features_of(self.config).benchmark_target(text) or self.source.target(
                 text, roots

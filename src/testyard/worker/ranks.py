@@ -70,7 +70,8 @@ def place_under_any(env: Mapping[str, str]) -> tuple[int, int]:
     """The rank and the number of ranks, under whichever launcher a script has used."""
     for launcher, names in _VARIABLES.items():
         for (rank, _), size in zip(names, _SIZES[launcher]):
-            if env.get(rank, "").isdecimal() and env.get(size, "").isdecimal():
+            is_set = env.get(rank, "").isdecimal() and env.get(size, "").isdecimal()
+            if is_set and int(env[size]) > 1:  # A pod may have WORLD_SIZE=1 around an mpirun.
                 return int(env[rank]), int(env[size])
     return 0, 1
 

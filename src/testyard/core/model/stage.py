@@ -14,7 +14,7 @@ from msgspec import Meta, Struct
 
 from testyard.core.model.errors import Source
 from testyard.core.model.units import Bytes, Seconds
-from testyard.worker.ids import EVERYTHING, is_within
+from testyard.worker.ids import EVERYTHING, is_within, script_of
 
 Count = Annotated[int, Meta(ge=0, le=100_000)]
 Positive = Annotated[int, Meta(ge=1, le=10_000)]
@@ -202,6 +202,10 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def is_command(self) -> bool:
         """It counts as one test, named after the stage."""
         return bool(self.command or self.dockerfile)
+
+    def has_inside(self, test: str) -> bool:
+        """Whether that is the id of a test, or of a file of tests, inside its command."""
+        return bool(self.command and self.sees_inner_tests and script_of(test, [self.name]))
 
     @property
     def sees_inner_tests(self) -> bool:

@@ -165,7 +165,9 @@ class StepBuilder:
             lifted = list(
                 self._inner.waived_parts(stage.name, self._request.targets or [stage.name])
             )
-        if not lifted and (self._request.targets or self._request.selection.waived):
+            if not lifted:
+                return []
+        elif (targets := self._request.targets) and not any(map(stage.has_inside, targets)):
             return []
         if self._failed and not self._failed.within([stage.name]):
             return []

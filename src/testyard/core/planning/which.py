@@ -21,9 +21,9 @@ from testyard.core.model.request import Request
 from testyard.core.model.stage import Entry, Stage, as_id, hardware_of
 from testyard.core.planning import ctest
 from testyard.core.planning.planner import Planner
-from testyard.core.planning.waivers import WaiverCache, key_of
-from testyard.worker.ids import EVERYTHING, is_within, scopes_of
-from testyard.worker.job import SuiteStep
+from testyard.core.planning.waivers import WaiverCache, Waivers, key_of
+from testyard.worker.ids import EVERYTHING, inner_id, is_within, scopes_of, script_of
+from testyard.worker.job import SuiteStep, inner_of
 
 State = Literal["runs", "waived", "unfit", "no_match", "no_stage"]
 
@@ -86,7 +86,7 @@ class Explainer:
 
     def _in_stage(self, query: str, stage: Stage) -> list[Placement]:
         if stage.is_command:
-            return []
+            return list(self._in_command(query, stage))
         if stage.ctest:
             return list(self._in_ctest(query, stage))
         blocks = self._config.blocks(stage)
@@ -104,6 +104,16 @@ class Explainer:
             if test not in best or _rank(placement) < _rank(best[test]):
                 best[test] = placement
         return list(best.values())
+
+    def _in_command(self, query: str, stage: Stage) -> Iterator[Placement]:
+        known = self._known(query, hardware_of(stage, self._config.pool(stage)))
+        source = self._config.definition(stage).source_of("command")
+        for test in filter(stage.has_inside, known or [query]):
+            if waiver := _waiver_inside(self._waivers.of(stage, ()), stage, stage.name, test):
+                yield Placement(test, stage.name, "waived", waiver.source, waiver.skip or "")
+            else:
+                shards = tuple(one.name for one in self._planner.plan_stage(stage).shards)
+                yield Placement(test, stage.name, "runs", source, "as part of its command", shards)
 
     def _in_ctest(self, query: str, stage: Stage) -> Iterator[Placement]:
         history = self._history_of(hardware_of(stage, self._config.pool(stage)))
@@ -137,7 +147,8 @@ class Explainer:
             return Placement(test, stage.name, "no_match", entry.source, f"is for {entry.platform}")
         waivers = self._waivers.of(stage, self._config.entries(stage))
         lines = [*waivers.covering(entry), *waivers.of_test(test)]
-        if waiver := next((line for line in lines if line.skip is not None), None):
+        waiver = next((line for line in lines if line.skip is not None), None)
+        if waiver := waiver or _waiver_inside(waivers, stage, entry.id, test):
             return Placement(test, stage.name, "waived", waiver.source, waiver.skip or "")
         fit = self._config.hooks.fit_rule(stage)
         if misfit := fit.misfit(entry, [] if test == entry.id else [test]):
@@ -154,6 +165,17 @@ class Explainer:
             reason = ", ".join(filter(None, (reason, *parts)))
         shards = _shards(self._planner.plan_stage(stage), test, entry)
         return Placement(test, stage.name, "runs", entry.source, reason, shards)
+
+
+def _waiver_inside(waivers: Waivers, stage: Stage, script: str, test: str) -> Entry | None:
+    """A line names a script's test by its whole id, or as the stage's other waivers would."""
+    if not (stage.sees_inner_tests and script_of(test, [script])):
+        return None
+    path = test.removeprefix(inner_id(script, ""))
+    lines = waivers.of_test(test)
+    for root in dict.fromkeys((stage.root, *stage.roots.values())):
+        lines += waivers.of_test(as_id(path, root))
+    return next((line for line in lines if line.skip is not None), None)
 
 
 def _key_of_ctest(stage: Stage) -> str:
@@ -201,7 +223,7 @@ def _shards(planned: StagePlan, test: str, entry: Entry) -> tuple[str, ...]:
     indices: set[int] = set()
     for at, step in enumerate(planned.steps):
         suite = step.suite if isinstance(step, SuiteStep) else None
-        if step.name == entry.id and test == entry.id:
+        if step.name == entry.id and (test == entry.id or inner_of(step)):
             indices |= {shard.index for shard in planned.shards if at in shard.steps}
         elif suite and (
             step.name == entry.id or (not entry.args and entry.paths[0] in suite.scopes)
