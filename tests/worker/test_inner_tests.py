@@ -91,6 +91,7 @@ def test_status_0_is_no_pass_unless_the_tests_inside_make_one(project):
                 hold("never")
             while not noted("waits"): time.sleep(0.01)
         def test_dying_rank(): os._exit(1)
+        def test_at_exit(): __import__("atexit").register(os.abort)
     """)
     project.write("no_gpu.py", "import pytest\ndef pytest_configure(): pytest.exit('no GPU', 0)")
     project.write("test_broken.py", "import nothing_like_it")
@@ -107,6 +108,7 @@ def test_status_0_is_no_pass_unless_the_tests_inside_make_one(project):
         "unseen": "python -E -m pytest -q --color=yes -k skips test_a.py",
         "half": "pytest -VV; python -E -m pytest -k fails test_a.py; pytest -k passes test_a.py",
         "died": "ulimit -c 0; python -E -m pytest -q -k aborts test_a.py | tail",
+        "late": "ulimit -c 0; pytest -k at_exit test_a.py | tail",
         "early": "python -m pytest -p no_gpu",
         "launcher": """
             export WORLD_SIZE=2
@@ -129,9 +131,10 @@ def test_status_0_is_no_pass_unless_the_tests_inside_make_one(project):
         "broken": "1 of its tests did not pass",
         "ranks": "1 of its tests did not pass",
         "status": "the command exited with status 3",
-        "unseen": "its pytest said: 1 skipped, 8 deselected",
-        "half": "its pytest said: 1 failed, 8 deselected",
+        "unseen": "its pytest said: 1 skipped, 9 deselected",
+        "half": "its pytest said: 1 failed, 9 deselected",
         "died": "its pytest died",
+        "late": "its pytest crashed at exit",
         "early": "its pytest was stopped outside its tests",
         "launcher": "1 of its tests did not pass",
     }
@@ -237,7 +240,9 @@ def test_a_retry_of_the_script_shows_which_test_is_flaky(project):
             assert noted("tries") > 1
         def test_last(): pass
     """)
-    project.write("a.sh", "pytest -x")
+    project.tests("def test_b():\n    note('b')\n    noted('b') > 1 or os._exit(1)", "test_b.py")
+    project.write("a.sh", "pytest -x test_a.py")
+    project.write("b.sh", "pytest -p xdist -p pytest_rerunfailures -n 1 --reruns 1 test_b.py")
     answer = project.run()
     assert answer.status == 0, answer
     assert [(one["outcome"], one["attempts"]) for one in answer.tests.values()] == [
@@ -245,6 +250,8 @@ def test_a_retry_of_the_script_shows_which_test_is_flaky(project):
         ("flaky", 2),
         ("passed", 1),
         ("flaky", 2),
+        ("flaky", 2),
+        ("passed", 1),
     ]
 
 

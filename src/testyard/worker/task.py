@@ -30,7 +30,8 @@ STOP = "stop"
 KEEPER_GRACE = 150  # seconds to end every process, and to see their GPU memory return
 WHEEL_VARIABLE = "TESTYARD_WHEEL"  # the file name of the wheel under test
 INNER_VARIABLE = "TESTYARD_INNER"  # the task's folder, for a pytest that its script starts
-TERMINATED = ".terminated"  # ends the name of the file to which SIGTERM makes such a pytest write
+# These end the names of the files in which such a pytest leaves its stack when a signal ends it.
+TERMINATED, CRASHED_AT_EXIT = ".terminated", ".crashed"
 STACKS_SIGNAL = signal.SIGRTMIN + 7  # tests take SIGUSR1 and SIGUSR2 for themselves
 _SHORTEST_PAUSE = 2  # the supervisor looks ten times a second
 

@@ -58,6 +58,8 @@ def with_inner_tests(
     for session in (one for one in sessions if not one.place.rank):
         yield from (replace(one, key=safe(one.key)) for one in session.fixtures)
     yield from results
+    if crash := next(filter(None, (one.crash for one in sessions)), ""):
+        own = replace(own, detail=crash)
     yield _judged(own, results, next(filter(None, (one.fault for one in sessions)), ""), unseen)
 
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from .. import events as ev
 from ..job import FAILURES
-from ..output import size_of
+from ..output import end_of, size_of
 from ..progress import ProcessState
-from ..task import TERMINATED, Task
+from ..task import CRASHED_AT_EXIT, TERMINATED, Task
 
 _NO_TESTS = 5  # pytest's status
 _GRAVITY = ["not_run", "waived", "skipped", "xfailed", "passed", *FAILURES]
@@ -34,6 +34,8 @@ class Session:
     status: int | None = None
     was_stopped: bool = False  # as by `pytest.exit`
     is_bystander: bool = False  # Its launcher has ended it.
+    crash: str = ""  # its stack, if Python crashed after pytest had ended
+    passes: dict[str, ev.Finished] = field(default_factory=dict)
     summary: ev.InnerSummary | None = None
 
     @property
@@ -41,6 +43,8 @@ class Session:
         """What went wrong outside its tests."""
         if self.failed_at:
             return ""
+        if self.crash:
+            return "its pytest crashed at exit"
         if self.status in (0, _NO_TESTS):
             return "its pytest was stopped outside its tests" if self.was_stopped else ""
         how = "did not come to its end" if self.status is None else f"had status {self.status}"
@@ -52,13 +56,22 @@ class Session:
         self.results[result.test] = max(result, known, key=lambda one: _GRAVITY.index(one.outcome))
         if result.outcome in FAILURES:
             self.failed_at.setdefault(result.test, at)
+        elif result.outcome == "passed":
+            self.passes[result.test] = result
+
+    def lift_crashes(self) -> None:
+        """pytest-rerunfailures gives a test that has killed its worker another try."""
+        for test in self.unfinished & self.passes.keys() if self.status == 0 else ():
+            self.results[test] = replace(self.passes[test], reruns=self.passes[test].reruns + 1)
+            self.unfinished.remove(test)
+            del self.failed_at[test]
 
 
 def read_sessions(task: Task, now: float, has_timed_out: bool) -> list[Session]:
     """In the order in which they began."""
     sessions: dict[str, Session] = {}
     for name in sorted(os.listdir(task.inner)):  # A worker's file is named after its controller's.
-        if name.endswith(TERMINATED):
+        if name.endswith((TERMINATED, CRASHED_AT_EXIT)):
             continue
         events = list(map(ev.parse, ev.Tail(task.inner / name).lines()))
         if events and isinstance(events[0], ev.InnerBegan):
@@ -68,6 +81,9 @@ def read_sessions(task: Task, now: float, has_timed_out: bool) -> list[Session]:
             _end(session, state, task.inner / name, now, task.step.timeout * has_timed_out)
             if (ending := state.session or state.ending) and not is_worker:
                 session.status, session.was_stopped = ending.status, not ending.explained
+                session.crash = end_of(task.inner / f"{name}{CRASHED_AT_EXIT}")
+    for session in sessions.values():
+        session.lift_crashes()
     return sorted(sessions.values(), key=lambda one: one.place.at)
 
 

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import faulthandler
 import os
@@ -23,7 +24,7 @@ from ..masking import job_secrets
 from ..metrics import metrics_of
 from ..output import size_of
 from ..ranks import place_under_any
-from ..task import INNER_VARIABLE, TERMINATED, Task
+from ..task import CRASHED_AT_EXIT, INNER_VARIABLE, TERMINATED, Task
 from . import Wrapper
 from .cache import CacheFilter
 from .fixtures import FixtureClock
@@ -99,6 +100,7 @@ class InnerPytest:
         if self._reporter:
             number = int(status) if isinstance(status, int) else 0
             self._reporter.write(ev.SessionEnded(number, not self._was_stopped))
+            atexit.register(self._reporter.watch_exit)  # the last to be added, so the first to run
         if self._folder:  # for the next `pytest.main` of this process
             os.environ[INNER_VARIABLE] = self._folder
 
@@ -120,7 +122,8 @@ class _Namer(ItemNamer):
 class _Reporter:
     def __init__(self, task: Task, name: str) -> None:
         suite = inner_of(task.step) or Suite(".", ".")
-        self._events = ev.Writer(task.inner / name)
+        self._file = task.inner / name
+        self._events = ev.Writer(self._file)
         self._namer = _Namer(task, suite, job_secrets())
         self._clock = FixtureClock(self._namer, self._events)
         self._marks: dict[str, list[Mark]] = defaultdict(list)
@@ -136,8 +139,17 @@ class _Reporter:
         rank, ranks = place_under_any(os.environ)
         self.write(ev.InnerBegan(time.time(), rank, ranks, self.logged()))
         if ranks > 1:  # A launcher ends the others once one rank has died. They are not the cause.
-            stacks = os.open(task.inner / f"{name}{TERMINATED}", os.O_WRONLY | os.O_CREAT, 0o600)
+            stacks = self._open(TERMINATED)
             faulthandler.register(signal.SIGTERM, stacks, all_threads=False, chain=True)
+
+    def _open(self, suffix: str) -> int:
+        return os.open(f"{self._file}{suffix}", os.O_WRONLY | os.O_CREAT, 0o644)
+
+    def watch_exit(self) -> None:
+        """The script may hide the status of a Python that crashes as it shuts down."""
+        if self._getpid() == self._pid:
+            with contextlib.suppress(OSError):
+                faulthandler.enable(self._open(CRASHED_AT_EXIT), all_threads=False)
 
     def logged(self) -> int:
         return size_of(self._log)
