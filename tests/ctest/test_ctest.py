@@ -1,6 +1,7 @@
 """Stages with `ctest`, against the real CMake, CTest and GoogleTest."""
 
 import os
+import re
 import shutil
 import subprocess
 from xml.etree import ElementTree
@@ -10,6 +11,7 @@ from harness import missing
 
 from testyard.core.config.entries import parse_line
 from testyard.core.model.errors import Source
+from testyard.worker.ctest.googletest import steady_name
 
 STAGE = '[[stage]]\nname = "cpp"\nctest = "build"\n'
 FIXTURE = """
@@ -27,6 +29,10 @@ TEST(Sum, DISABLED_Off) {}
 struct P : testing::TestWithParam<const char*> {};
 TEST_P(P, Works) {}
 INSTANTIATE_TEST_SUITE_P(Words, P, testing::Values("a b", "x/y::z"));
+struct Shape { const char* name; };
+struct Q : testing::TestWithParam<Shape> {};
+TEST_P(Q, Works) {}
+INSTANTIATE_TEST_SUITE_P(Bytes, Q, testing::Values(Shape{"square"}));
 """
 
 
@@ -49,6 +55,11 @@ include(GoogleTest)
 add_executable(unit unit.cpp)
 target_link_libraries(unit GTest::gtest_main)
 gtest_discover_tests(unit)
+add_test(NAME no_case COMMAND unit --gtest_filter=Renamed.*)
+add_test(NAME skipped_case COMMAND unit --gtest_filter=Sum.Skips --gtest_color=yes)
+add_test(NAME one_case COMMAND unit --gtest_filter=Sum.Skips:Sum.Adds)
+file(WRITE ${CMAKE_BINARY_DIR}/CTestCustom.cmake "set(CTEST_CUSTOM_PRE_TEST \"touch before\")")
+sh(prepared "test -f before")
 sh(read "rm written" DEPENDS write)
 sh(write "touch written")
 sh(broken "exit 1" FIXTURES_SETUP broken)
@@ -71,7 +82,8 @@ add_test(NAME missing COMMAND /no/such)
         **dict.fromkeys(("Sum.Adds", "twin", "odd (a+b) é #1 ***Failed."), "passed"),
         **dict.fromkeys(('Words/P.Works/"a b"', 'Words/P.Works/"x/y::z"'), "passed"),
         **dict.fromkeys(("Sum.Fails", "broken", "liar", "twin[#2]", "missing"), "failed"),
-        **dict.fromkeys(("Sum.Skips", "Sum.Off", "skip"), "skipped"),
+        **dict.fromkeys(("Sum.Skips", "Sum.Off", "skip", "no_case", "skipped_case"), "skipped"),
+        **dict.fromkeys(("Bytes/Q.Works/0", "one_case", "prepared"), "passed"),
         "Sum.Crashes": "crashed",
         "hang": "timed_out",
         "blocked": "not_run",
@@ -90,6 +102,10 @@ add_test(NAME missing COMMAND /no/such)
     subprocess.run(["ctest", "--output-junit", own], cwd="build", capture_output=True)
     cases = ElementTree.parse(own).iter("testcase")
     passes = {case.get("name") for case in cases if case.get("status") == "run"}
+    passes = {re.sub("8-byte object .*", "0", name) for name in passes} - {
+        "no_case",
+        "skipped_case",
+    }
     assert passes == {name for name in expected if expected[name] == "passed"}
 
 
@@ -104,14 +120,15 @@ sh(after_late true FIXTURES_REQUIRED late)
 sh(server "exit 1" FIXTURES_SETUP server)
 sh(client true FIXTURES_REQUIRED server)
 sh(a "exit 1")
+sh(mended true FIXTURES_REQUIRED db)
 sh(a/b true)
-sh(a::b true)
+sh(a::b true DEPENDS a/b)
 sh("c (d) #1" "exit 1")
 sh(slow "sleep 0.2" TIMEOUT 0.01)
 sh(hang "exec sleep 60")
 """
     )
-    lines = ["a SKIP", "'c (d) #1' XFAIL (bug)", "slow TIMEOUT (1)", "server SKIP"]
+    lines = ["a SKIP", "'c (d) #1' XFAIL (bug)", "slow TIMEOUT (1)", "server SKIP", "mended SKIP"]
     project.write("waives.txt", "\n".join([*lines, "hang TIMEOUT (0.002)"]))
     project.config(f'[tests]\nargs = ["-k", "x"]\n{STAGE}waivers = "waives.txt"\nretries = 1')
     assert outcomes(project.run()) == {
@@ -119,13 +136,16 @@ sh(hang "exec sleep 60")
         "flaky": "flaky",
         "late": "flaky",
         "a": "waived",
+        "mended": "waived",
         "c (d) #1": "xfailed",
         "server": "waived",
         "client": "not_run",
         "hang": "timed_out",
     }
-    assert outcomes(project.run("flaky")).keys() == {"flaky", "setup", "cleanup"}
-    assert outcomes(project.run("--waived")) == {"server": "failed", "a": "failed"}
+    named = outcomes(project.run("flaky", "a::b"))
+    assert named.keys() == {"flaky", "setup", "cleanup", "a::b", "a/b"}
+    waived = project("run", "--waived").stdout
+    assert "passing now (1)\n  mended\n" in waived and "5 tests: 3 passed, 2 failed" in waived
     check = project("check", "--json")
     assert check.status == 0 and "waives.txt" not in check.stdout
     assert "waived" in project("which", "a").stdout
@@ -158,6 +178,14 @@ sh(skip "exit 7" SKIP_RETURN_CODE 7 FIXTURES_REQUIRED data)
     project.tests("def test_a(): pass")
     project.config(f'{STAGE}[[stage]]\nname = "py"')
     assert project.plan("--", "-k", "a").stages == project.plan("test_a.py").stages == ["py"]
+    assert project.plan("--", "-L", "gpu").stages == ["cpp"]
+
+    # A generator of several configurations writes this, for a ctest that is given none.
+    project.write("build/CTestTestfile.cmake", "add_test(a NOT_AVAILABLE)")
+    unnamed = project("run", "a")
+    assert unnamed.status and re.search(
+        '"-C", "Release"|-C <config>', unnamed.stdout + unnamed.stderr
+    )
 
 
 def test_locks_hold_between_shards(project, cmake):
@@ -169,12 +197,12 @@ def test_locks_hold_between_shards(project, cmake):
     assert run.status == 0 and len({one["shard"] for one in run.tests.values()}) == 2, run
 
 
-def test_reuse_and_failures_follow_the_build(project, cmake, tmp_path):
+def test_reuse_and_failures_follow_the_build(project, cmake, tmp_path, monkeypatch):
     tool = tmp_path / "tool"
     tool.write_text("#!/bin/sh\n")
     tool.chmod(0o755)
     text = f"""
-sh(a "exit ${{A}}" SKIP_RETURN_CODE 7)
+sh(a "test $GTEST_FILTER || exit ${{A}}" SKIP_RETURN_CODE 7)
 add_test(NAME a/b COMMAND {tool})
 if(EXTRA)
   sh(extra "exit 1")
@@ -188,8 +216,13 @@ endif()
     assert set(outcomes(project.run("--reuse-test")).values()) == {"passed"}
 
     cmake(None, "-DA=1", "-DEXTRA=ON")
+    with monkeypatch.context() as patch:
+        patch.setenv("GTEST_FILTER", "Other.*")
+        assert outcomes(project.run())["a"] == "passed"
     assert outcomes(project.run("--reuse-test"))["a"] == "failed"
-    assert project.run("a/b").status == 0
+    with monkeypatch.context() as patch:
+        patch.setenv("GTEST_FILTER", "Other.*")
+        assert project.run("a", "a/b").status == 0
     assert outcomes(project.run("--lf", "-x")) == {"a": "failed", "extra": "not_run"}
 
     cmake(None, "-DA=7", "-DEXTRA=OFF")
@@ -205,6 +238,7 @@ def test_a_build_folder_works_at_another_path(project, cmake, tmp_path, monkeypa
         missing("a C compiler")
     project.write("value.c", "int value(void) { return 0; }")
     project.write("data", "")
+    project.write("cases/one", "")
     main = (
         '#include <stdio.h>\nint value(void);\nint main() { return value() || !fopen(DATA, "r"); }'
     )
@@ -225,7 +259,9 @@ target_link_libraries(main value)
 add_compile_definitions(DATA="${CMAKE_SOURCE_DIR}/data")
 file(MAKE_DIRECTORY ${CMAKE_BINARY_DIR}/empty)
 add_test(NAME main COMMAND main WORKING_DIRECTORY empty)
-sh(relative "test -f ../data")
+file(MAKE_DIRECTORY ${CMAKE_BINARY_DIR}/out)
+file(CREATE_LINK ${CMAKE_SOURCE_DIR}/cases ${CMAKE_BINARY_DIR}/cases SYMBOLIC)
+sh(relative "test -f ../data -a -f cases/one -a -d out")
 add_executable(outside main.c)
 target_link_libraries(outside value)
 set_target_properties(outside PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_SOURCE_DIR}/bin)
@@ -253,6 +289,49 @@ add_test(NAME outside COMMAND outside)
         project("run-shard", plan, shard, "--output", results)
     assert outcomes(project("merge", "--json", plan, results)) == passed | {"outside": "not_run"}
     assert (clone / "build/main").read_bytes() == before
+
+
+def test_no_other_build_stands_in_for_the_one_to_test(project, cmake, tmp_path):
+    project.config(
+        """
+[[stage]]
+name = "make"
+kind = "build"
+matrix = { status = [1, 0] }
+command = "cmake -B build -DSTATUS={matrix.status}"
+artifacts = ["build"]
+
+[[stage]]
+name = "cpp"
+matrix = { status = [1, 0] }
+needs = ["make-{matrix.status}"]
+after = ["make"]
+ctest = "build"
+
+[[stage]]
+name = "stale"
+ctest = "ELSEWHERE"
+""".replace("ELSEWHERE", str(tmp_path / "elsewhere"))
+    )
+    cmake('sh(a "exit ${STATUS}")', "-DSTATUS=0", "-B", tmp_path / "elsewhere")
+    project.commit()
+    run = project("run", "--disable-fail-fast", "-j", 2)
+    assert re.search(r"cpp-1 +1 failed\n +cpp-0 +1 passed", run.stdout), run
+    assert "was not built from this job's copy" in run.stdout + run.stderr
+
+
+@pytest.mark.parametrize(
+    ("value", "steady"),
+    [
+        ("8-byte object <0C-71 53-FE FA-55 00-00>.gpu", "3.gpu"),
+        ('(0x55fafe53710c pointing to "a", 2)', "3"),
+        ("3  # GetParam() = (1, 200-byte object <00-01 ... 5F-...", "3"),
+        ("(0x10, 2)", "(0x10, 2)"),
+    ],
+)
+def test_a_name_that_holds_addresses_gets_its_cases_index(value, steady):
+    command = ["unit", "--gtest_filter=All/P.Works/3"]
+    assert steady_name(f"my.All/P.Works/{value}", command) == f"my.All/P.Works/{steady}"
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from .ctest.layout import LAYOUT, layout_of, restore
 from .events import Artifact, Event, Problem
 from .job import ImageStep, Job, Unavailable, load_job
 from .masking import Mask, holds_secret
@@ -130,16 +131,21 @@ def lay_out_tree(job: Job, folder: AttemptFolder) -> None:
         is_context = any(isinstance(step, ImageStep) for step in job.steps)
         if subprocess.call([*unpack, *(["--exclude=.git"] if is_context else [])]):
             raise Unavailable(f"cannot unpack {job.snapshot}")
+    layouts = {}
     for one in job.inputs:
         source, target = folder.inputs / one.shard / one.path, Path(job.tree, one.path)
         if not source.is_file() or file_digest(source) != one.digest:
             raise Unavailable(f"the artifact {one.path} of {one.shard} arrived damaged")
-        if not (target.is_file() and file_digest(target) == one.digest):
+        if target.name == LAYOUT:
+            layouts[target.parent] = source
+        elif not (target.is_file() and file_digest(target) == one.digest):
             # In a working tree, another shard may be reading it.
             target.parent.mkdir(parents=True, exist_ok=True)
             draft = target.with_name(f".{os.urandom(16).hex()}")
             shutil.copy(source, draft)
             draft.replace(target)
+    for build, layout in layouts.items():
+        restore(build, layout.read_bytes())
 
 
 def artifact_stamps(job: Job) -> Stamps:
@@ -156,16 +162,26 @@ def collect_artifacts(
             message = f"no file matches the artifact {pattern}"
             yield Problem("failure" if required else "note", message)
     mask = Mask.of_job()
-    for path, stamp in artifact_stamps(job).items():
+    stamps = artifact_stamps(job)
+    layouts = {one.parent / LAYOUT: one.parent for one in stamps if _is_top_of_ctest(one, stamps)}
+    for path in {**stamps, **layouts}:
         if holds_secret(mask, name := os.path.relpath(path, job.tree)):
             yield Problem("failure", f"the name of the artifact {name} holds a secret")
             continue
         folder.artifacts.mkdir(exist_ok=True)
-        draft = shutil.copyfile(path, folder.artifacts / "draft")
+        draft = folder.artifacts / "draft"
+        if path in layouts:
+            draft.write_bytes(layout_of(layouts[path]))
+        else:
+            shutil.copyfile(path, draft)
         digest = file_digest(draft)
         draft.replace(folder.artifacts / digest)
-        executable = bool(path.stat().st_mode & 0o100)
-        yield Artifact(name, digest, executable, before.get(path) != stamp)
+        executable = path in stamps and bool(path.stat().st_mode & 0o100)
+        yield Artifact(name, digest, executable, before.get(path) != stamps.get(path))
+
+
+def _is_top_of_ctest(path: Path, files: Stamps) -> bool:
+    return path.name == "CMakeCache.txt" and path.with_name("CTestTestfile.cmake") in files
 
 
 def _matches(job: Job, pattern: str) -> list[Path]:

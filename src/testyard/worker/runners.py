@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from typing import Any, Generic, TypeVar
 
 from . import events as ev
+from .ctest.googletest import NARROWING
 from .dispatcher import Stopped, TaskDispatcher
 from .endings import describe_abort
 from .halt import Halt
@@ -132,8 +133,7 @@ class CTestRunner(SuiteRunner):
         return task
 
     def narrowed_by(self) -> list[str]:
-        """With these a GoogleTest program passes without having run its tests."""
-        names = () if self._job.container else ("GTEST_FILTER", "GTEST_TOTAL_SHARDS")
+        names = () if self._job.container else NARROWING
         return [name for name in names if os.environ.get(name) and name not in self._job.env]
 
     def _is_owed_a_trial(self) -> bool:

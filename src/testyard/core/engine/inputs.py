@@ -32,6 +32,7 @@ from testyard.core.workspace.tree import (
     stamp_of_all,
 )
 from testyard.worker import gpus, packages
+from testyard.worker.ctest.googletest import NARROWING
 from testyard.worker.job import SuiteStep, Unavailable
 from testyard.worker.launch import find_runtime, image_id
 
@@ -82,7 +83,10 @@ class Inputs:
         variables = [os.environ.get(name) for name in _VARIABLES]
         outside = (variables, self._compiled_in_place(stage))
         if stage.config.ctest:
-            software = software, self._stamp_of_build(stage, stage.config.ctest)
+            given = {
+                k: v for k, v in os.environ.items() if k.startswith("GTEST_") or k in NARROWING
+            }
+            software = software, self._stamp_of_build(stage, stage.config.ctest), given
         return digest_of((tree, stage.config, args, software, artifacts, hardware, where, outside))
 
     def loaded(

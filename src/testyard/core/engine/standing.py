@@ -217,7 +217,10 @@ def failures_of(
     enders = {test for events in own for test in _process_enders(events)}
     new = {t: dataclasses.replace(s, ended_process=t in enders) for t, s in suspects.items()}
     lifted = _lifted(passed & standing.keys(), standing, sequences)
-    lifted |= set() if stage.config.ctest else _collected_again(standing, results)
+    if not stage.config.ctest:
+        lifted |= _collected_again(standing, results)
+    elif any(events.narrowed_by for events in own):
+        lifted = set()  # A program passes if GoogleTest's filter leaves out its failing case.
     return FailureChanges(new, companies, tuple(sorted(lifted)))
 
 

@@ -26,6 +26,7 @@ from testyard.core.model.request import Request
 from testyard.core.model.run import Purpose, Run, new_seed
 from testyard.core.model.stage import Checkout
 from testyard.core.model.units import count
+from testyard.core.planning.ctest import has_rival_builds
 from testyard.core.planning.planner import Planner
 from testyard.core.workspace.checkout import borrow_submodules, check_out, complete
 from testyard.core.workspace.project import Project
@@ -132,7 +133,8 @@ class Starter:
     ) -> Run:
         """Store a run of the files in `source`, which is `home` or a private checkout.
 
-        Unless all its jobs run in `home` on this machine, they get copies of a snapshot.
+        Unless all its jobs run in `home` on this machine, they get copies of a snapshot. So they
+        do if two builds would overwrite each other there.
         """
         from testyard.core.store.runs import Runs
 
@@ -142,8 +144,8 @@ class Starter:
         provenance = source.provenance(base, patterns)
         provenance = structs.replace(provenance, repository=self.repository, **changes)
         snapshot = None
-        is_local = in_place or all(executor_of(stage.pool).is_local for stage in plan.stages)
-        if source is not home or not is_local:
+        is_local = all(executor_of(stage.pool).is_local for stage in plan.stages)
+        if source is not home or not (in_place or (is_local and not has_rival_builds(plan))):
             snapshot = take_snapshot(source, checkout, patterns, database.home / "snapshots")
             # A mirror has no working tree that anything could be installed from.
             if source is not home:

@@ -103,8 +103,9 @@ class Planner:
         on_fit = self._config.hooks.fit_remarks(stages, self._history_of)
         remarks = [r for one in stages for r in (*self._remarks(one), on_fit.get(one.name)) if r]
         remarks += self._overrides(stages)
-        why = "it is left out, since pytest's options select none of CTest's tests"
-        remarks += (Remark(Severity.NOTE, why, name) for name in deselected if name not in chosen)
+        for name in (name for name in deselected if name not in chosen):
+            why = f"it is left out, since {deselected[name]}"
+            remarks.append(Remark(Severity.NOTE, why, name))
         fitting = self._fitting_elsewhere(stages)
         remarks += (one for stage in stages for one in self._unfit_everywhere(stage, fitting))
         if dropped := [name for name in self._dropped_by_paths if name not in chosen]:

@@ -99,13 +99,14 @@ def report_lines(plan: Plan, report: Report, root: Path, everything: bool = Fals
 
 
 def _waived_among(plan: Plan, results: list[Result]) -> list[Result]:
-    """Under `--waived`, a needed stage and the other tests of a script run too."""
+    """Under `--waived`, a needed stage, the other tests of a script and fixtures run too."""
     needed = {name for stage in plan.stages for name in stage.needs}
     asked = {(s.name, k): one.scopes for s in plan.stages for k, one in s.inner_suites.items()}
+    named = {s.name: set(one.scopes) for s in plan.stages if s.config.ctest for one in s.suites}
     return [
         one
         for one in results
-        if one.stage not in needed
+        if one.stage not in needed and one.id in named.get(one.stage, [one.id])
         if narrowest_of(one.id, asked.get((one.stage, one.script or one.id), [one.id]))
     ]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from ..events import Finished, reused
 from ..ids import EVERYTHING, NOT_BUILT
@@ -14,7 +15,7 @@ _NOT_AGAIN = (*FAILURES, "not_run")  # Running it for another's sake would be a 
 
 
 def of_suite(tests: list[Test], selected: list[Test], suite: Suite) -> list[Test]:
-    """The stage's tests in this run, with their fixtures and tied to each other."""
+    """The stage's tests in this run, with all that they need, and tied to each other."""
     # Nobody knows the names and labels of the tests that such a placeholder stands for.
     chosen = {*selected, *(test for test in tests if test.name.endswith(NOT_BUILT))}
     link(found := [test for test in tests if test in chosen])
@@ -22,9 +23,15 @@ def of_suite(tests: list[Test], selected: list[Test], suite: Suite) -> list[Test
     is_built_since = any(one.endswith(NOT_BUILT) for one in names - {test.id for test in tests})
     if EVERYTHING not in names and not is_built_since:
         named = (test for test in found if test.id in names)
-        found = reach(named, lambda test: (*test.setups, *test.cleanups))
+        found = _with_needs(named, set(found))
         link(found := sorted(found, key=lambda test: test.place))
     return found
+
+
+def _with_needs(wanted: Iterable[Test], able: set[Test]) -> list[Test]:
+    """A cleanup waits for every user of its fixture, and brings them only if it is wanted."""
+    running = reach(wanted, lambda test: able.intersection((*test.setups, *test.after)))
+    return reach(running, lambda test: able.intersection((*test.setups, *test.cleanups)))
 
 
 def blocked(test: Test, setup: Test, why: str = "did not pass") -> Finished:
@@ -57,9 +64,7 @@ class Chooser:
         wanted = [t for t in owed if t in able and (task.retry or t.id not in task.reuse)]
         company = {name for test in wanted for name in task.job.company_of(test.id)}
         wanted += (test for test in able if test.id in company)
-        # A cleanup waits for every user of its fixture, and must not bring them all.
-        running = reach(wanted, lambda test: able.intersection((*test.setups, *test.after)))
-        chosen = set(reach(running, lambda test: able.intersection((*test.setups, *test.cleanups))))
+        chosen = set(_with_needs(wanted, able))
         rest = (test for test in owed if test not in chosen)
         settled = [barred.get(test) or reused(test.id, task.reuse[test.id]) for test in rest]
         return [test for test in group if test in chosen], settled

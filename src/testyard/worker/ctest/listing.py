@@ -17,12 +17,22 @@ from pathlib import Path
 from typing import Any
 
 from ..processes import describe_status
+from .googletest import steady_name
 from .options import Options
 
 TEST_FILE = "CTestTestfile.cmake"
 _FOLDER = "WORKING_DIRECTORY"
 _SETTINGS = ("DartConfiguration.tcl", "CTestConfiguration.ini")
 _CUSTOM = ("CTestCustom.cmake", "CTestCustom.ctest")
+# CTest runs these commands where it was started, and even if it only lists the tests.
+_LISTING = "TESTYARD_CTEST_LISTING"
+_CUSTOMISED = b"""include(%s)
+set(build %s)
+list(TRANSFORM CTEST_CUSTOM_PRE_TEST PREPEND "cmake -E chdir \\"${build}\\" ")
+if(DEFINED ENV{TESTYARD_CTEST_LISTING})
+  set(CTEST_CUSTOM_POST_TEST "")
+endif()
+"""
 # With these, CTest would colour its result lines, or print a test's output without a prefix.
 _DISPLAY = ("CTEST_OUTPUT_ON_FAILURE", "CTEST_PROGRESS_OUTPUT", "CLICOLOR_FORCE")
 
@@ -68,7 +78,9 @@ class CTest:
         self.command = ["ctest", *Options(running=running).words]
         (own / TEST_FILE).write_bytes(b"subdirs(%s)\n" % _quoted(str(build)))
         for name in (name for name in _CUSTOM if (build / name).exists()):
-            (own / name).write_bytes(b"include(%s)\n" % _quoted(str(build / name)))
+            (own / name).write_bytes(
+                _CUSTOMISED % (_quoted(str(build / name)), _quoted(str(build)))
+            )
         for name in (name for name in _SETTINGS if (build / name).exists()):
             text = (build / name).read_bytes()
             (own / name).write_bytes(re.sub(rb"(?m)^BuildDirectory:.*", b"", text))
@@ -95,13 +107,17 @@ class CTest:
         """All, and those that the options select. A test's id does not depend on the options."""
         listed = self._listed()
         numbers = re.findall(rb"(?m)^ +Test +#(\d+): ", self._ask("-N"))
+        if len(numbers) > len(listed):  # JSON leaves out those that ctest would fail as Not Run.
+            fix = 'Name one that was built, as in args = ["-C", "Release"].'
+            raise Unusable("some tests do not exist without the right configuration", fix)
         if len(numbers) != len(listed):
             raise _unsteady()
         tests, alike = [], defaultdict(list)
         for at, one in enumerate(listed):
             properties = {each["name"]: each["value"] for each in one.get("properties", ())}
             name, command = one["name"], one.get("command", [])
-            tests.append(Test(id_of(name), name, at + 1, int(numbers[at]), command, properties))
+            test = id_of(steady_name(name, command))
+            tests.append(Test(test, name, at + 1, int(numbers[at]), command, properties))
             alike[_identity(one)].append(tests[-1])
         chosen = map(_identity, self._listed(*self._selecting)) if self._selecting else alike
         if not (keys := set(chosen)) <= alike.keys():
@@ -122,10 +138,9 @@ class CTest:
             raise Unusable("ctest did not list its tests as JSON", text[-2000:]) from None
 
     def _ask(self, *args: str) -> bytes:
+        command, env = [*self.command, *args], {**self.env, _LISTING: "1"}
         try:
-            done = subprocess.run(
-                [*self.command, *args], cwd=self.folder, env=self.env, capture_output=True
-            )
+            done = subprocess.run(command, cwd=self.folder, env=env, capture_output=True)
         except FileNotFoundError:
             raise Unusable("there is no ctest on PATH", "Install CMake 3.18 or newer.") from None
         # A faulty expression matches nothing, and so -E would quietly take no test away.

@@ -40,6 +40,7 @@ def usable(task: Task, build: Path, on_work: Callable[[], None]) -> Iterator[Pla
     inside = os.path.relpath(build, top)
     if not link_file.exists():
         if not (made_at := _made_at(build)):
+            _check_not_foreign(task, build)
             yield Place(build)
             return
         old = made_at.removesuffix(f"/{inside}")
@@ -76,6 +77,22 @@ def check_not_old(task: Task, place: Place, files: Iterable[str]) -> None:
             raise Unusable("a test would use a file of the builder's tree", f"{path}\n{fix}")
 
 
+def _check_not_foreign(task: Task, build: Path) -> None:
+    """A job with a private copy may be for another commit than the one that was last built."""
+    top = _top_of(task).resolve()
+    if not task.job.snapshot or task.job.container or build.resolve().is_relative_to(top):
+        return
+    source = _header(build, b"Source")
+    if not (source and Path(source).resolve().is_relative_to(top)):
+        fix = "Build it inside the repository, in a needed stage that names it in artifacts."
+        raise Unusable(f"{build} was not built from this job's copy of the repository", fix)
+
+
+def _header(build: Path, kind: bytes) -> str:
+    found = re.search(rb"(?m)^# %s directory: (/.*)" % kind, (build / TEST_FILE).read_bytes())
+    return os.fsdecode(found[1]) if found else ""
+
+
 def _top_of(task: Task) -> Path:
     tree = Path(task.job.tree)
     if task.job.snapshot:
@@ -85,8 +102,7 @@ def _top_of(task: Task) -> Path:
 
 def _made_at(build: Path) -> str:
     """Empty if that is where it still lies."""
-    found = re.search(rb"(?m)^# Build directory: (/.*)", (build / TEST_FILE).read_bytes())
-    path = os.fsdecode(found[1]) if found else ""
+    path = _header(build, b"Build")
     return "" if not path or (os.path.exists(path) and build.samefile(path)) else path
 
 

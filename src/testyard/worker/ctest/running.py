@@ -19,6 +19,7 @@ from ..output import marker
 from ..processes import describe_status, die_with_parent
 from ..task import Task
 from .choice import blocked
+from .googletest import Output
 from .listing import CTest, Test, Unusable
 
 _LEAD = 10  # CTest gets the first chance to end a test, since it goes on to the cleanups.
@@ -28,7 +29,7 @@ _OUTPUT = re.compile(rb"\d+: ")
 _START = re.compile(r" +Start +(\d+): (.*)")
 _RESULT = re.compile(r" *\d+/\d+ Test +#(\d+): (.*?)(?: +(\d+\.\d+) sec)?")
 _PREAMBLE = (b"Test timeout computed to be: ", b"Working Directory: ")
-_GTEST_SAYS = re.compile(rb"(?:.*/)?(.+:\d+): (?:Failure|Skipped)\n")
+_JUDGES = {"WILL_FAIL", "PASS_REGULAR_EXPRESSION"}  # With these, a pass means what its author says.
 
 
 def outcome_of(words: str) -> tuple[ev.Ending, str]:
@@ -64,7 +65,7 @@ class Follower:
         self._test: Test | None = None
         self._failed: set[Test] = set()  # in CTest's eyes
         self._own_lines: deque[str] = deque(maxlen=20)
-        self._began, self._hint = 0.0, ""
+        self._began, self._output = 0.0, Output()
 
     def run(self, tests: list[Test]) -> bool:
         """Whether CTest got through them all."""
@@ -110,21 +111,14 @@ class Follower:
     def _keep(self, line: bytes) -> None:
         if not line.startswith(_PREAMBLE):
             _write(line)
-        if not self._hint and line.endswith((b": Failure\n", b": Skipped\n")):
-            place = _GTEST_SAYS.fullmatch(line[-500:])
-            self._hint = f"{place[1].decode(errors='replace')}: " if place else ""
-        elif self._hint.endswith(": "):
-            self._hint += (
-                "" if line.startswith(b"[") else line[:200].decode(errors="replace").strip()
-            )
-            self._hint = self._hint.rstrip(": ")
+        self._output.read(line)
 
     def _read(self, line: str, owed: dict[int, Test]) -> None:
         if not self._test and (start := _START.fullmatch(line)):
             test = owed.pop(int(start[1]), None)
             if not test or start[2] != test.name.partition("\n")[0]:
                 raise Unusable("ctest ran other tests than it had listed", "Is it being built?")
-            self._test, self._began, self._hint = test, time.monotonic(), ""
+            self._test, self._began, self._output = test, time.monotonic(), Output()
             self._own_lines.clear()
             later = test.properties.get("TIMEOUT_AFTER_MATCH", {}).get("timeout", 0)
             self._events.write(ev.Started(test.id, self._limit(test) + later + _LEAD))
@@ -147,10 +141,13 @@ class Follower:
                 return blocked(test, setup)
             why = self._own_lines[-1] if self._own_lines else "no reason given"
             return ev.Finished(test.id, "failed", reason=f"CTest could not run it: {why}")
+        has_judge = any(map(test.properties.get, _JUDGES))
+        if outcome == "passed" and self._output.is_hollow and not has_judge:
+            outcome, reason = "skipped", "GoogleTest ran no case"
         if outcome == "timed_out":
             reason = f"still running after {self._limit(test):g}s"
-        elif outcome in ("failed", "skipped") and self._hint:
-            reason = self._hint
+        elif outcome in ("failed", "skipped") and self._output.hint:
+            reason = self._output.hint
         elif reason == "Failed":
             reason = "it did not fail, though it has WILL_FAIL" * bool(
                 test.properties.get("WILL_FAIL")

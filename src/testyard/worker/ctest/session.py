@@ -137,7 +137,7 @@ class _Session:
         build, _, link = self._place
         for test in tests if link else ():
             place = Path(test.folder)
-            if place.is_relative_to(build):  # An empty folder is no artifact.
+            if place.is_relative_to(build):  # Another CI may have dropped an empty folder.
                 place.mkdir(parents=True, exist_ok=True)
         words = {word for test in tests for word in test.command if word.startswith("/")}
         programs = [word for word in words if os.path.isfile(word) and os.access(word, os.X_OK)]
