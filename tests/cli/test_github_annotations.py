@@ -40,8 +40,8 @@ def test_failures_are_annotated_at_their_lines_and_their_text_stays_text(
         import os, pytest
         @pytest.mark.parametrize("text", [{NASTY!r}])
         def test_text(text):
-            print(text, "\\n  ::error::mine")
-            assert not text, text
+            print(text, "\\n  ::error::mine") or check(text)
+        def check(text): assert not text, text + "\\nStack (most recent call first):"
         def test_crash():
             os.abort()
     """

@@ -29,6 +29,9 @@ PARTIAL = "This run is partial, so it does not show that the whole suite passes.
 _EACH_LEVEL = 10  # The runner drops a step's further annotations.
 _LISTED = 10
 _FRAME = re.compile(r'(?m)^(?:([^\n:]+):(\d{1,9}):|(?:E)? *File "([^\n"]+)", line (\d{1,9}))')
+_STACK = re.compile(
+    r"(?m)^(?!E ).*\(most recent call first\):\r?$"
+)  # not one that a message quotes
 
 
 def is_grave(remark: Remark) -> bool:
@@ -91,7 +94,7 @@ def _line(detail: str, file: Path) -> int:
     """Of the innermost frame in that file. A traceback ends with it, and a stack begins with it."""
     frames = ((one[1] or one[3], int(one[2] or one[4])) for one in _FRAME.finditer(detail))
     lines = [line for name, line in frames if _may_be(name, file)]
-    return lines[0 if "most recent call first" in detail else -1] if lines else 0
+    return lines[0 if _STACK.search(detail) else -1] if lines else 0
 
 
 def _may_be(name: str, file: Path) -> bool:
