@@ -2,6 +2,9 @@
 
 import io
 import json
+import os
+import subprocess
+import sys
 import tarfile
 
 import pytest
@@ -59,15 +62,22 @@ def test_stages_follow_each_other_through_a_rerun(project, tmp_path, monkeypatch
         name = {json.dumps(ODD)}
         shards = 1
         needs = ["Build"]
-        secrets = ["TOKEN"]
+        secrets = ["TOKEN", "SHARD"]
         [[stage]]
         name = "Kernels"
         pool = "h100"
         packages = ["numpy"]
         on_request = true
         when_changed = ["kernels/**"]
+        [[stage]]
+        name = "Nightly"
+        tier = "nightly"
+        after = ["*it*"]
+        secrets = ["LATE"]
     """
-    project.write("my lib/testyard.toml", config)
+    # The stages that need a secret, a GPU or no packages are renamed after the workflow is written.
+    earlier = config.replace(json.dumps(ODD), '"Unit"').replace("Kernels", "Old")
+    project.write("my lib/testyard.toml", earlier)
     test = """
         def test_it():
             note("ran", subprocess.check_output(["sh", "-c", ".bin/a:b"], text=True).strip())
@@ -77,6 +87,7 @@ def test_stages_follow_each_other_through_a_rerun(project, tmp_path, monkeypatch
     project.commit()
     monkeypatch.chdir("my lib")
     assert project("init", "--github").status == 0
+    project.write("my lib/testyard.toml", config)
     project.commit()
     run = WorkflowRun(project.root, tmp_path, secrets={"TOKEN": "not-a-real-token-1234"})
     verdict = run.run()
@@ -92,13 +103,31 @@ def test_stages_follow_each_other_through_a_rerun(project, tmp_path, monkeypatch
     run = WorkflowRun(project.root, tmp_path, "pull_request")
     assert (run.run().result, list(run.jobs)) == ("success", ["plan", "verdict"]), run.jobs
 
-    project("plan", "--output", tmp_path / "plan.json")
-    shard = ("--output", tmp_path / "out", "--", tmp_path / "plan.json", f"{ODD}-1")
+    def by_hand(job, name, **env):
+        (script,) = (s["run"] for s in run.workflow["jobs"][job]["steps"] if s.get("name") == name)
+        env["PATH"] = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+        return subprocess.run(
+            ["bash", "-c", script], env=env, capture_output=True, text=True
+        ).stdout
+
+    project.write("my lib/kernels/a.cu", "")
+    project.commit()
+    rows = json.loads(by_hand("plan", "Plan", BASE="HEAD^").split("\n")[0].partition("=")[2])
+    needs = {row["stage"]: (row["gpu_runner"], row["own_packages"]) for row in rows["include"]}
+    assert needs == {"Build": ("", False), "Kernels": ("h100", True)}
+    by_hand("test", "Run the shard", TESTYARD_SHARD="Build-1")
+    assert "INCOMPLETE 1 test: 1 passed" in by_hand("verdict", "Merge")
+
+    shard = ("--output", tmp_path / "out", "--", "plan.json", f"{ODD}-1")
     answer = project("run-shard", "--input", tmp_path / "none", *shard)
     assert (answer.status, "Build-1, whose results are missing" in answer.stderr) == (2, True)
     answer = project("plan", "--levels", 1)
     assert (answer.status, answer.stdout, "on level 2" in answer.stderr) == (2, "", True)
-    assert "matrix.gpus > 0 && matrix.pool" in run.workflow["jobs"]["test"]["runs-on"]
+    nightly = run.workflow["jobs"]["test-3"]
+    assert ("matrix.gpu_runner" in nightly["runs-on"], "secrets.LATE" in str(nightly)) == (
+        True,
+        True,
+    )
     assert actionlint(project.root / WORKFLOW) == ""
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from graphlib import TopologicalSorter
 
 from testyard.core.model.errors import UsageError
-from testyard.core.model.plan import Plan
+from testyard.core.model.plan import Plan, StagePlan
 from testyard.core.model.units import count
 from testyard.core.report.as_json import matrix_rows, text
 
@@ -26,11 +26,27 @@ def levels_of(plan: Plan) -> dict[str, int]:
     return levels
 
 
+def gpu_runner(stage: StagePlan) -> str:
+    """The label of the runners that it needs, if it needs real GPUs."""
+    has_gpus = any(shard.resources.gpus for shard in stage.shards)
+    return stage.pool.name if has_gpus and not stage.pool.simulated else ""
+
+
+def _for_workflow(stage: StagePlan) -> dict[str, object]:
+    """A workflow that named stages would miss those that are renamed or added after it."""
+    return {
+        "gpu_runner": gpu_runner(stage),
+        "own_packages": bool(stage.config.packages or stage.config.image),
+        "secrets": stage.config.secrets,
+    }
+
+
 def output_lines(plan: Plan, most: int) -> Iterator[str]:
     """An empty level has an empty value, since GitHub fails on a matrix without jobs."""
     levels, rows = levels_of(plan), defaultdict(list)
+    more = {stage.name: _for_workflow(stage) for stage in plan.stages}
     for row in matrix_rows(plan):
-        rows[levels[row["stage"]]].append(row)
+        rows[levels[row["stage"]]].append(row | more[row["stage"]])
     for level, own in rows.items():
         if level > most:
             raise UsageError(

@@ -49,7 +49,7 @@ def _pytest(survey: Survey) -> Iterator[TomlTable]:
     if survey.pytest_file:
         comment += f", with the settings of {os.path.relpath(survey.pytest_file, survey.root)}"
     folders = survey.test_folders.most_common()
-    names = some_of((name for name, _ in folders), 4)
+    names = some_of(("this folder" if name == "." else name for name, _ in folders), 4)
     comment += f". Test files are in {names}." if folders else ". No test file was found yet."
     comment += ' With budget = "30m" it gets as many shards as it takes to stay below that.'
     yield _stage(comment, is_offer=False, name="tests")

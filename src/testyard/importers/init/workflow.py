@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from importlib.resources import files
 
@@ -15,7 +14,7 @@ from testyard.core.engine.start import check_runnable
 from testyard.core.model.errors import UsageError
 from testyard.core.model.plan import Plan
 from testyard.core.model.units import some_of
-from testyard.core.report.job_levels import levels_of
+from testyard.core.report.job_levels import gpu_runner, levels_of
 from testyard.core.workspace import git
 from testyard.importers.init.dependencies import DEFAULT_PYTHON, dependencies_of
 from testyard.importers.init.source import own_source
@@ -30,19 +29,11 @@ class Workflow(Struct, frozen=True):
     notes: tuple[str, ...]
 
 
-def workflow_of(survey: Survey, config: ProjectConfig, plan: Plan) -> Workflow:
-    """`plan` holds each stage that a change could select."""
+def workflow_of(survey: Survey, config: ProjectConfig, plan: Plan, widest: Plan) -> Workflow:
+    """`plan` holds each stage that a change could select, and `widest` each that a flag could."""
     _refuse_what_it_cannot_run(config, plan)
     source, dependencies = own_source(), dependencies_of(survey)
-    on_gpus = [
-        stage.pool.name
-        for stage in plan.stages
-        if not stage.pool.simulated and any(shard.resources.gpus for shard in stage.shards)
-    ]
-    secrets = defaultdict(list)
-    for stage in plan.stages:
-        for name in stage.config.secrets:
-            secrets[name].append(stage.name)
+    on_gpus = [name for stage in plan.stages if (name := gpu_runner(stage))]
     # GitHub's expressions have taken the braces.
     jinja = Environment(
         *("<%", "%>", "<<", ">>"),
@@ -50,18 +41,16 @@ def workflow_of(survey: Survey, config: ProjectConfig, plan: Plan) -> Workflow:
         keep_trailing_newline=True,
         undefined=StrictUndefined,
     )
-    jinja.filters |= {"yaml": _yaml, "expression": _in_expression}
+    jinja.filters["yaml"] = _yaml
     text = jinja.from_string(files(__package__).joinpath("workflow.yml.j2").read_text()).render(
         branch=_default_branch(survey),
         folder=str(survey.root.relative_to(survey.top)),
         source=source,
         own_python=DEFAULT_PYTHON,
         dependencies=dependencies,
-        equipped=[one.name for one in plan.stages if one.config.packages or one.config.image],
         shards=_SHARDS,
-        levels=max([1, *levels_of(plan).values()]),
-        has_gpus=bool(on_gpus),
-        secrets=secrets,
+        levels=max([1, *levels_of(widest).values()]),
+        secrets=sorted(config.secrets),
         submodules=config.checkout.submodules and (survey.top / ".gitmodules").exists(),
         lfs=config.checkout.lfs,
     )
@@ -114,15 +103,3 @@ def _yaml(text: str) -> str:
     if "${{" in text or not text.isprintable():
         raise UsageError(f"a workflow cannot hold the name {text!a}", "Rename it.")
     return json.dumps(text, ensure_ascii=False)
-
-
-def _in_expression(names: list[str]) -> str:
-    """A list, in which no name can end the string, the expression or YAML's plain value."""
-
-    def spelt_out(found: re.Match[str]) -> str:
-        units = found[0].encode("utf-16-be").hex(" ", 2).split()
-        return "".join(f"\\u{unit}" for unit in units)
-
-    items = (re.sub(r"[^A-Za-z0-9_.-]", spelt_out, name) for name in names)
-    listed = ",".join(f'"{item}"' for item in items)
-    return f"fromJSON('[{listed}]')"
