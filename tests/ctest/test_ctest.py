@@ -123,9 +123,10 @@ sh(a "exit 1")
 sh(mended true FIXTURES_REQUIRED db)
 sh(a/b true)
 sh(a::b true DEPENDS a/b)
-sh("c (d) #1" "exit 1")
-sh(slow "sleep 0.2" TIMEOUT 0.01)
+sh("c (d) #1" "exit 1" FIXTURES_REQUIRED db)
+sh(slow "sleep 0.2" TIMEOUT 0.01 FIXTURES_REQUIRED db)
 sh(hang "exec sleep 60")
+sh(last true)
 """
     )
     lines = ["a SKIP", "'c (d) #1' XFAIL (bug)", "slow TIMEOUT (1)", "server SKIP", "mended SKIP"]
@@ -133,6 +134,7 @@ sh(hang "exec sleep 60")
     project.config(f'[tests]\nargs = ["-k", "x"]\n{STAGE}waivers = "waives.txt"\nretries = 1')
     assert outcomes(project.run()) == {
         **dict.fromkeys(("setup", "cleanup", "after_late", "a/b", "a::b", "slow"), "passed"),
+        "last": "passed",
         "flaky": "flaky",
         "late": "flaky",
         "a": "waived",
@@ -142,6 +144,10 @@ sh(hang "exec sleep 60")
         "client": "not_run",
         "hang": "timed_out",
     }
+    # An expected failure does not stop the run.
+    stopped = project.run("-x", "--retries", 0)
+    assert outcomes(stopped)["slow"] == "passed" and outcomes(stopped)["hang"] == "timed_out"
+    assert outcomes(stopped)["last"] == "not_run"
     named = outcomes(project.run("flaky", "a::b"))
     assert named.keys() == {"flaky", "setup", "cleanup", "a::b", "a/b"}
     waived = project("run", "--waived").stdout

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Mapping
 from typing import IO
 
 from .. import events as ev
+from ..halt import Halt
 from ..job import FAILURES, Mark
 from ..output import marker
 from ..processes import describe_status, die_with_parent
@@ -60,8 +61,7 @@ class Follower:
         if "--timeout" not in ctest.command:
             self._command += ["--timeout", f"{min(task.step.timeout, ctest.default_timeout):f}"]
         self._timeout = float(self._command[self._command.index("--timeout") + 1])
-        # The runner then starts another process, unless that failure was the last one allowed.
-        self._command += ["--stop-on-failure"] * bool(task.job.options.maxfail)
+        self._halt = Halt(task.job, task.attempt)
         self._test: Test | None = None
         self._failed: set[Test] = set()  # in CTest's eyes
         self._own_lines: deque[str] = deque(maxlen=20)
@@ -74,8 +74,9 @@ class Follower:
         chosen = self._ctest.folder / "chosen"
         chosen.write_text(f"0,0,0,{','.join(str(test.place) for test in tests)}\n")
         owed, self._failed = {test.number: test for test in tests}, set()
+        stops = self._any_failure_halts(tests)
         child = subprocess.Popen(
-            [*self._command, "-I", str(chosen)],
+            [*self._command, "-I", str(chosen), *["--stop-on-failure"] * stops],
             cwd=self._ctest.folder,
             env=self._ctest.env,
             stdout=subprocess.PIPE,
@@ -88,6 +89,10 @@ class Follower:
                 self._keep(line)
             else:
                 self._read(line.decode(errors="replace").rstrip("\n"), owed)
+            if self._failed and not (stops or self._test) and self._halt.is_due:
+                child.kill()
+                child.wait()
+                return False
         how = f"ctest {describe_status(child.wait())}"
         if self._test:
             self._finish(ev.Finished(self._test.id, "crashed", self._seconds(), how))
@@ -97,7 +102,13 @@ class Follower:
             message = f"{how}, which its tests' results do not explain"
             self._events.write(ev.Problem("failure", message, "\n".join(self._own_lines)))
             return False
-        return not (self._failed and self._task.job.options.maxfail)
+        return not (self._failed and stops)
+
+    def _any_failure_halts(self, tests: list[Test]) -> bool:
+        """Only then may CTest stop by itself, since it knows nothing of retries and waivers."""
+        job = self._task.job
+        may_xfail = any(mark.xfail is not None for one in tests for mark in self._marks[one.id])
+        return job.options.maxfail == 1 and not (job.retries.count or may_xfail)
 
     def _marked_limit(self, test: Test) -> float | None:
         return next((mark.timeout for mark in self._marks[test.id] if mark.timeout), None)
@@ -163,6 +174,9 @@ class Follower:
     def _finish(self, result: ev.Finished) -> None:
         self._test = None
         _write(marker(self._task.token, ""))
+        failures = 1 + (result.test in self._task.retry)
+        if result.outcome in FAILURES and not self._task.job.retries.allow(failures, result):
+            self._halt.mark([result.test])
         self._events.write(result)
 
 
