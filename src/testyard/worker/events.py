@@ -252,6 +252,7 @@ class InnerBegan(Event):
     rank: int
     ranks: int
     logged: int  # the size of the script's log
+    astray: str = ""  # why its Python is not the stage's
 
 
 @dataclass

@@ -419,3 +419,11 @@ def narrowing_variables(inherited: Mapping[str, str], own: Collection[str] = ())
         for name in _NARROWING
         if name not in own and ONLY_DISPLAY.sub("", inherited.get(name, "")).strip()
     ]
+
+
+def is_version(has: str, wanted: str) -> bool:
+    """Whether a Python such as 3.12.1 is one that a value of the axis `python` stands for."""
+    found, asked = PYTHON_VERSION.fullmatch(has), PYTHON_VERSION.fullmatch(wanted)
+    if not (found and asked and found.group(1, 2, 4) == asked.group(1, 2, 4)):
+        return False
+    return asked[3] is None or has == wanted

@@ -1,9 +1,11 @@
 """`matrix`: a stage for each cell, and how the rest of testyard names the cells."""
 
+import os
 import sys
 from datetime import date
 
 import pytest
+import uv
 from services.pythons import THIS, other_version
 
 from testyard.bot.drops import coverage_of, drops
@@ -129,6 +131,8 @@ def test_the_bot_tells_of_a_dropped_cell(cells):
         ("matrix = { a = [1], exclude = { a = 1 } }", "a list of tables"),
         (f"matrix = {{ a = {[*range(40)]}, b = {[*range(40)]} }}", "1,600 cells"),
         ('args = ["{matrix.torhc}"]\nmatrix = { torch = [1] }', "Did you mean 'torch'"),
+        ('matrix = { python-version = ["3.11"] }', "Name it python"),
+        ('matrix = { torch = ["2.8", "2.9"] }\nargs = ["{torch}"]', "torch changes nothing"),
         ('args = ["{matrix.a}"]', "has no such axis"),
         ('args = ["${{ matrix.a }}"]\nmatrix = { a = [1] }', "Write {matrix.a}"),
         ('gpus = "{matrix.a}"\nmatrix = { a = ["x"] }', "gpus must be a whole number"),
@@ -144,16 +148,27 @@ def test_a_faulty_matrix_is_refused_with_its_line(project, keys, error):
     assert f"toml:{2 if 'already' in error else 3}:" in answer.stderr
 
 
-def test_the_axis_python_never_runs_a_cell_on_another_interpreter(project):
+def test_the_axis_python_never_runs_a_cell_on_another_interpreter(project, monkeypatch):
     other = other_version()
     project.config(f"""
         [[stage]]
         name = "s"
-        command = 'python -V | grep -F " {{matrix.python}}."'
+        command = '(python -V; uv run --offline python -V) | grep -c " {{matrix.python}}" | grep 2'
         matrix = {{ python = ["{THIS}", "{other}", "3.99"] }}
+        [[stage]]
+        name = "astray"
+        command = '{sys.executable} -m pytest'
+        matrix = {{ python = ["{other}"] }}
     """)
+    project.tests("def test_a(): pass")
+    project.write("pyproject.toml", '[project]\nname = "p"\nversion = "1"\nrequires-python = ">=3"')
+    project.write(".python-version", THIS)
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{os.path.dirname(uv.find_uv_bin())}")
     answer = project.run("--disable-fail-fast")
-    assert list(answer.by_stage.values()) == ["passed", "passed", "not_run"], answer
+    cells = ["passed", "passed", "not_run"]
+    assert list(answer.by_stage.values()) == [*cells, "passed", "failed"], answer
+    assert f"but the axis python is {other}" in answer.stdout
+    assert not (project.root / ".venv").exists()
     assert (answer.status, "has no Python 3.99" in answer.remarks) == (1, True)
-    answer = project.run("--axis", f"python={other}", "--python", sys.executable)
+    answer = project.run("--stage-list", f"s-{other}", "--python", sys.executable)
     assert (answer.status, f"the axis python is {other}, but" in answer.remarks) == (1, True)

@@ -3,6 +3,7 @@
 import base64
 import functools
 import http.server
+import os
 import site
 import sys
 import threading
@@ -52,11 +53,11 @@ backend-path = ["."]
 """
 
 
-def wheel(folder, name, version, files):
+def wheel(folder, name, version, files, needs=""):
     info = f"{name}-{version}.dist-info"
     files = {
         **files,
-        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}",
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
     }
     if name == "dep":
@@ -129,6 +130,44 @@ def test_each_cell_gets_its_python_and_packages_and_a_second_run_builds_nothing(
     answer = project.run("--axis", "dep=1,dep=2", "--reuse-test")
     assert list(answer.by_stage.values()) == ["reused", "reused"], answer
     assert (environments(project), len(built), len(project.notes("builds"))) == (built, 2, 2)
+
+
+def test_nothing_slips_another_version_into_a_cell(project, wheels, monkeypatch, tmp_path):
+    wheel(wheels, "needy", "1", {}, needs="Requires-Dist: dep\n")
+    (tmp_path / "dep.py").write_text("V = 'of the shell'")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")
+    project.write("overrides.txt", "dep==2")
+    project.write("exclusions.txt", "dep")
+    project.write(".python-version", other_version())
+    project.tests("def test_a(): pass")
+    project.write(
+        "a.sh",
+        """
+        set -e
+        say="import dep; print(dep.V)"
+        uv run --offline --extra test python -c "$say" >> $TRACE/seen
+        python -m pip install --no-index -f ../wheels needy
+        python -c "$say" >> $TRACE/seen
+        pip --version
+        pip uninstall -y dep
+        python -c "$say" || command -v testyard || echo gone >> $TRACE/seen
+        """,
+    )
+    overridden = "env = { UV_OVERRIDE = 'overrides.txt' }\ncommand = 'true'"
+    excluded = "env = { UV_EXCLUDE = 'exclusions.txt' }\ncommand = 'true'"
+    project.config(
+        stage("dep==1", keys="scripts = ['a.sh']")
+        + stage("dep==1", keys=f"command = '{sys.executable} -m pytest'", name="astray")
+        + stage("needy", keys=overridden, name="meant")
+        + stage("dep==1", keys=overridden, name="overridden")
+        + stage("../wheels/dep-1-py3-none-any.whl", keys=excluded, name="excluded")
+    )
+    answer = project.run("--disable-fail-fast")
+    outcomes = ["passed", "passed", "failed", "passed", "not_run", "not_run"]
+    assert (list(answer.by_stage.values()), project.notes("seen")) == (outcomes, ["1", "1", "gone"])
+    assert answer.remarks.count("packages asks for dep==1, which uv's overrides") == 2
+    assert "outside the environment" in answer.stdout and "built again" not in answer.remarks
 
 
 def test_a_new_release_or_build_forbids_reuse_and_is_a_difference(project, wheels):
@@ -238,6 +277,7 @@ def test_a_password_comes_from_a_variable_and_is_stored_nowhere(project, wheels,
     [
         ("--index-url https://ci:hunter22@example.org", "holds a password"),
         ("-i https://hunter22@example.org", "holds a password"),
+        ("-f https://example.org/?private_token=hunter22", "holds a password"),
         ("--index-ur x", "Did you mean '--index-url'"),
         ("--torch-backend", "takes a value"),
         ("torch --index-url x", "an entry of their own"),

@@ -24,6 +24,7 @@ MAX_CELLS = 1000
 _EXCLUDE = "exclude"
 _PLACEHOLDER = re.compile(r"\{matrix\.([^{}\s]*)\}")
 _FOREIGN = re.compile(r"(?:\$\{+|\{\{)\s*matrix\.([\w-]+)\s*\}+")
+_LIKE_PYTHON = re.compile(r"py(thon)?[-_]?(ver(sion)?)?s?", re.IGNORECASE)
 _NOT_FILLED = ("name", "shard_names", "lists", "extends", "todo")
 
 
@@ -98,6 +99,21 @@ def _exclusions(tables: Any, axes: dict[str, list[str]], source: Source) -> Iter
                 fix = f"Its values are: {', '.join(axes[axis])}."
                 raise UsageError(f"exclude matches nothing: {axis} is never {value!r}", fix, source)
         yield exclusion
+
+
+def check_axes_have_effect(settings: dict[str, Setting]) -> None:
+    """Cells that are named for two versions must not both test the same one."""
+    matrix = settings["matrix"]
+    named = set(_PLACEHOLDER.findall(repr([one.value for one in settings.values()])))
+    for axis in (one for one in matrix.value.cells[0] if one not in {*named, "python"}):
+        message = f"the axis {axis} changes nothing, so its cells would all test the same"
+        if _LIKE_PYTHON.fullmatch(axis) and "python" not in matrix.value.cells[0]:
+            raise UsageError(message, "Name it python, to pick the interpreter.", matrix.source)
+        values = {cell[axis] for cell in matrix.value.cells}
+        are_versions = len(values) > 1 and any(re.search(r"\d\.\d", one) for one in values)
+        if are_versions and not settings.keys() & {"list", "needs"}:  # which may go by the axis
+            fix = f'Use it in a key, as in packages = ["{axis}=={{matrix.{axis}}}"].'
+            raise UsageError(message, fix, matrix.source)
 
 
 def awaits_cell(setting: Setting, kind: Any) -> bool:

@@ -7,13 +7,15 @@ from testyard.core.model.errors import UsageError, suggest
 from testyard.worker.node.environment.requirements import OPTIONS, split_option
 
 _USER = re.compile(r"(https?)://([^/\s@]+)@")
+_IN_QUERY = re.compile(r"://\S*[?&][\w-]*(token|key|secret|password|sig|signature)=(?!\$\{)", re.I)
 _FROM_VARIABLES = re.compile(r"([^:]*:)?\$\{\w+\}")
 
 
 def check_packages(setting: Setting) -> None:
     for entry, source in zip(setting.value, setting.sources_of(setting.value), strict=True):
         # A plan is stored and shown with all its keys, so the message does not quote the entry.
-        if any(not _FROM_VARIABLES.fullmatch(user) for _, user in _USER.findall(entry)):
+        users = (user for _, user in _USER.findall(entry))
+        if _IN_QUERY.search(entry) or not all(map(_FROM_VARIABLES.fullmatch, users)):
             fix = "Write https://user:${TOKEN}@..., and name TOKEN under secrets."
             raise UsageError("an address in packages holds a password or token", fix, source)
         if not entry.strip() or not entry.isprintable() or odd_character(entry):

@@ -22,7 +22,14 @@ from testyard.core.config.files import (
     key_types,
     merge_settings,
 )
-from testyard.core.config.matrix import Cell, Matrix, awaits_cell, filled, read_matrix
+from testyard.core.config.matrix import (
+    Cell,
+    Matrix,
+    awaits_cell,
+    check_axes_have_effect,
+    filled,
+    read_matrix,
+)
 from testyard.core.executors import executor_of
 from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.patterns import flaw_of
@@ -203,6 +210,8 @@ def _expand(settings: Settings, source: Source, pools: dict[str, Pool]) -> Itera
             fix = "Remove it, or put {matrix.python} into it."
             raise UsageError(message, fix, settings["python"].source)
         yield from _on_pools(own, cell, source, pools)
+    if "matrix" in settings:
+        check_axes_have_effect(settings)
 
 
 def _on_pools(

@@ -41,8 +41,8 @@ class Session:
     @property
     def fault(self) -> str:
         """What went wrong outside its tests."""
-        if self.failed_at:
-            return ""
+        if self.failed_at or self.place.astray:
+            return self.place.astray
         if self.crash:
             return "its pytest crashed at exit"
         if self.status in (0, _NO_TESTS):

@@ -15,9 +15,10 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..job import PYTHON_VERSION
+from ..job import PYTHON_VERSION, is_version
+from ..task import Task
 from .install import Failed
-from .state import node_name
+from .state import is_virtual, node_name
 
 _HEADER = re.compile(rb"#!/bin/sh\n'''exec' .*\n' '''\n|#!.*\n")  # the first is for odd paths
 _DESCRIBE = """\
@@ -32,13 +33,13 @@ def find_python(version: str, default: str, is_named: bool, env: dict[str, str])
     wanted = PYTHON_VERSION.fullmatch(version)
     assert wanted
     has, path = _describe(default, env)
-    if _fits(has, wanted):
+    if is_version(has, version):
         return default
     if is_named:
         raise Failed(f"the axis python is {version}, but {default} is {has or 'no Python'}")
     for candidate in _candidates(wanted, env):
         has, path = _describe(candidate, env)
-        if _fits(has, wanted):
+        if is_version(has, version):
             return path  # not that of a shim, which may lead elsewhere from another folder
     return None
 
@@ -55,10 +56,18 @@ def add_commands(python: str, folder: Path, env: dict[str, str]) -> None:
     modules = {name: ["-m", name.rstrip("3")] for name in ("pytest", "pip", "pip3")}
     for name, args in {"python": [], "python3": [], **modules}.items():
         add_command(folder / name, [python, *args])
-    is_virtual = os.path.exists(os.path.join(beside, "..", "pyvenv.cfg"))
     path = env.get("PATH", os.defpath).split(os.pathsep)
-    first = [str(folder), *([beside] if is_virtual or beside not in path else [])]
+    first = [str(folder), *([beside] if is_virtual(beside) or beside not in path else [])]
     env["PATH"] = os.pathsep.join(dict.fromkeys([*first, *path]))
+
+
+def steer_uv(task: Task, version: str, scratch: Path, env: dict[str, str]) -> None:
+    """`uv run` would go by `.python-version`, and replaces a `.venv` of another version."""
+    env["UV_PYTHON"] = version
+    usual = Path(task.job.tree, env.get("UV_PROJECT_ENVIRONMENT") or ".venv")
+    is_private = task.job.snapshot and usual.is_relative_to(task.job.tree)
+    if not (is_private or is_version(_describe(str(usual / "bin" / "python"), env)[0], version)):
+        env["UV_PROJECT_ENVIRONMENT"] = str(scratch / "uv-project")
 
 
 def add_command(path: Path, command: list[str]) -> None:
@@ -81,13 +90,6 @@ def copy_script(script: Path, to: Path, old: str, new: str) -> bool:
     to.write_bytes(os.fsencode(f"#!{first}\n") + body)
     to.chmod(0o755)
     return True
-
-
-def _fits(has: str, wanted: re.Match[str]) -> bool:
-    found = PYTHON_VERSION.fullmatch(has)
-    return bool(found and found.group(1, 2, 4) == wanted.group(1, 2, 4)) and (
-        wanted[3] is None or has == wanted[0]
-    )
 
 
 def _describe(python: str, env: dict[str, str]) -> tuple[str, str]:

@@ -28,7 +28,7 @@ from ..task import Task, without_secrets
 from .cuda import OUT_OF_MEMORY, Cuda, CudaError, Device, digits
 from .environment import Environment
 from .install import Failed, install, point_at_copy
-from .interpreter import add_commands, find_python, no_python
+from .interpreter import add_commands, find_python, no_python, steer_uv
 from .state import Confirmed, Node, Prepared, node_name, put_on_path
 
 _SHELL_VARIABLES = {"_", "SHLVL", "PWD", "OLDPWD", "LC_CTYPE"}
@@ -298,6 +298,7 @@ def _python_of_axis(task: Task, python: str, scratch: Path, env: dict[str, str])
     if found != python:
         task.events().write(OtherPython())
     add_commands(found, scratch / "bin", env)
+    steer_uv(task, version, scratch, env)
     return found
 
 

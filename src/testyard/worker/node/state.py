@@ -102,9 +102,13 @@ class Node:
 def put_on_path(python: str, env: dict[str, str]) -> None:
     """Commands that say `python` mean the tests' interpreter."""
     folder, path = os.path.dirname(python), env.get("PATH", os.defpath).split(os.pathsep)
-    is_virtual = os.path.exists(os.path.join(folder, "..", "pyvenv.cfg"))
-    if folder and folder != path[0] and (is_virtual or folder not in path):
+    if folder and folder != path[0] and (is_virtual(folder) or folder not in path):
         env["PATH"] = os.pathsep.join([folder, *path])
+
+
+def is_virtual(commands: str) -> bool:
+    """Whether that folder is a virtual environment's `bin`."""
+    return os.path.exists(os.path.join(commands, "..", "pyvenv.cfg"))
 
 
 def node_name() -> str:

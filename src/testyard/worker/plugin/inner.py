@@ -10,6 +10,8 @@ import contextlib
 import faulthandler
 import os
 import signal
+import sys
+import sysconfig
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -19,7 +21,7 @@ import pytest
 
 from .. import events as ev
 from ..ids import file_of, nodes_of
-from ..job import Mark, Suite, inner_of
+from ..job import Job, Mark, Suite, inner_of, is_version
 from ..masking import job_secrets
 from ..metrics import metrics_of
 from ..output import size_of
@@ -105,6 +107,19 @@ class InnerPytest:
             os.environ[INNER_VARIABLE] = self._folder
 
 
+def _astray(job: Job) -> str:
+    """Why this is not the stage's Python. An environment that the script made may be meant."""
+    kind, number = sys.implementation.name, ".".join(map(str, sys.version_info[:3]))
+    is_free = bool(job.python_version and sysconfig.get_config_var("Py_GIL_DISABLED"))
+    has = f"{kind.replace('cpython', '')}{number}{'t' * is_free}"
+    if job.python_version and not is_version(has, job.python_version):
+        return f"its pytest ran on Python {has}, but the axis python is {job.python_version}"
+    is_users = os.path.dirname(sys.executable) == os.path.dirname(job.python)
+    if job.packages and (is_users or sys.prefix == sys.base_prefix):
+        return f"its pytest ran on {sys.executable}, outside the environment of packages"
+    return ""
+
+
 class _Namer(ItemNamer):
     rootdir = Path()
 
@@ -137,7 +152,7 @@ class _Reporter:
         self._epoch = time.time() - self._clock.now()
         self._log = task.log(0)
         rank, ranks = place_under_any(os.environ)
-        self.write(ev.InnerBegan(time.time(), rank, ranks, self.logged()))
+        self.write(ev.InnerBegan(time.time(), rank, ranks, self.logged(), _astray(task.job)))
         if ranks > 1:  # A launcher ends the others once one rank has died. They are not the cause.
             stacks = self._open(TERMINATED)
             faulthandler.register(signal.SIGTERM, stacks, all_threads=False, chain=True)

@@ -29,6 +29,9 @@ _DIRECTORY = re.compile(rf"^directory = {{ path = {_TEXT}(, editable = true)?", 
 _FILE = re.compile(rf"(url|path) = {_TEXT}(?:[^{{}}]*hashes = {{([^}}]*)}})?")
 _FACT = re.compile(r"^(?:name|version|vcs) = .*|subdirectory = [^,}]*", re.MULTILINE)
 _PASSWORD = re.compile(r"(?<=://)[^/\s@]+@")
+_NAMED = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:\[[^]]*\])?\s*([<>=!~(][^;]*?|@.*?)?(\s*;.*)?")
+_WHEEL = re.compile(r"(?:.*/)?(\w+)-([^-/]+)-[^/]*\.whl(?:[#[]\S*)?(\s*;.*)?")
+_ONLY_FOR_RESOLVING = ("UV_OVERRIDE", "UV_EXCLUDE")
 _REASON = 400  # characters
 
 
@@ -37,6 +40,7 @@ class Lock:
     file: Path  # of all but the folders
     identity: list[object]  # the same wherever the tree and its wheels lie
     folders: dict[str, bool]  # whether each is editable
+    projects: set[str]  # the folders' names as packages
 
 
 class Uv:
@@ -83,23 +87,44 @@ class Uv:
         facts = json.loads(output.splitlines()[-1])
         return facts[0], facts
 
-    def resolve(self, python: str, text: str, scratch: Path) -> Lock:
+    def resolve(self, python: str, version: str, text: str, scratch: Path) -> Lock:
         wanted, file = scratch / "requirements.in", scratch / "pylock.toml"
         wanted.write_text(text, encoding="utf-8")
         options = [f"--python={python}", *self.asked.flags, *self.asked.resolving]
         command = ["pip", "compile", str(wanted), f"--output-file={file}", "--no-header", *options]
-        self.run(command, "its packages cannot be resolved")
+        self.run([*command, f"--python-version={version}"], "its packages cannot be resolved")
+        self.env = {name: to for name, to in self.env.items() if name not in _ONLY_FOR_RESOLVING}
         head, *packages = file.read_text(encoding="utf-8").split("\n[[packages]]\n")
         folders = {
             os.path.normpath(scratch / _unquoted(found[1])): bool(found[2])
             for found in filter(None, map(_DIRECTORY.search, packages))
         }
+        projects = {one.split('"')[1] for one in packages if _DIRECTORY.search(one)}
         packages = [one for one in packages if not _DIRECTORY.search(one)]
         rest = "".join(f"\n[[packages]]\n{one}" for one in packages) or "\npackages = []\n"
         file.write_text(head.replace("packages = []", "") + rest, encoding="utf-8")
-        return Lock(
-            file, [self.asked.building, *(_identity(p, scratch) for p in packages)], folders
+        identity = [self.asked.building, *(_identity(one, scratch) for one in packages)]
+        return Lock(file, [*identity], folders, projects)
+
+    def hold_to_requirements(self, python: str, lock: Lock, scratch: Path) -> None:
+        """uv's overrides and exclusions replace even the version for which a cell is named."""
+        named = dict(filter(None, map(_by_name, self.asked.lines)))
+        lines = (line for line, name in named.items() if name not in lock.projects)
+        (file := scratch / "named.txt").write_text("\n".join(lines), encoding="utf-8")
+        flags = ["--no-config", "--no-index", "--no-deps", "--dry-run", "--quiet"]
+        done = subprocess.run(
+            [self.path, "pip", "install", *flags, f"--python={python}", f"--requirement={file}"],
+            env={name: to for name, to in self.env.items() if not name.startswith("UV_")}
+            | {"UV_CACHE_DIR": str(scratch / "cache")},
+            cwd=scratch,
+            capture_output=True,
         )
+        if done.returncode:
+            said = " ".join(done.stderr.decode(errors="replace").split())
+            found = re.search(r"you require (\S+?),? ", said)
+            what = found[1] if found else f"a package ({said[:_REASON]})"
+            fix = 'remove that, or give the stage env = { UV_NO_CONFIG = "1" }'
+            raise Failed(f"packages asks for {what}, which uv's overrides replace or drop; {fix}")
 
     def install(self, python: str, args: Sequence[str], failure: str) -> None:
         options = [f"--python={python}", *self.asked.flags, *self.asked.building]
@@ -115,6 +140,18 @@ def _find(ours: str, env: dict[str, str]) -> str:
             continue
         return os.path.abspath(path)
     raise Failed(f"packages needs uv; put it on PATH on {node_name()}, or in the stage's image")
+
+
+def _by_name(line: str) -> tuple[str, str] | None:
+    """The requirement without its address, extras and hashes, and its package's name."""
+    line = re.split(r"\s--", line)[0].strip()
+    if wheel := _WHEEL.fullmatch(line):
+        name, versions, marker = wheel[1], f"=={unquote(wheel[2])}", wheel[3]
+    elif (found := _NAMED.fullmatch(line)) and not line.endswith((".tar.gz", ".zip")):
+        name, versions, marker = found[1], (found[2] or "").partition("@")[0], found[3]
+    else:
+        return None
+    return f"{name}{versions}{marker or ''}", re.sub(r"[_.-]+", "-", name).lower()
 
 
 def _unquoted(text: str) -> str:
