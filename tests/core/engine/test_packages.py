@@ -237,7 +237,9 @@ def test_nothing_spoils_a_kept_environment(project, wheels):
     assert not environments(project)
 
 
-def test_a_password_comes_from_a_variable_and_is_stored_nowhere(project, wheels, monkeypatch):
+def test_a_servers_password_is_stored_nowhere_and_its_new_files_are_seen(
+    project, wheels, monkeypatch
+):
     class Index(http.server.SimpleHTTPRequestHandler):
         def send_head(self):
             if (
@@ -251,22 +253,28 @@ def test_a_password_comes_from_a_variable_and_is_stored_nowhere(project, wheels,
         ("127.0.0.1", 0), functools.partial(Index, directory=wheels)
     )
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    for file in wheels.iterdir():
+        os.utime(file, (1e9, 1e9))  # The server tells times in whole seconds.
     monkeypatch.setenv("TOKEN", "hunter22")
     address = f"http://ci:${{TOKEN}}@127.0.0.1:{server.server_port}"
     project.config(f"""
         [[stage]]
         name = "s"
-        command = "python -c 'import dep'"
+        command = "python -c 'import dep; print(dep.V)' >> $TRACE/seen"
         packages = ["--no-index", "-f {address}/", "dep{{matrix.dep}}"]
         matrix.dep = ["==1", "==9"]
         [[stage]]
         name = "direct"
-        command = "python -c 'import dep'"
+        command = "python -c 'import dep; print(dep.V)' >> $TRACE/seen"
         packages = ["dep @ {address}/dep-2-py3-none-any.whl"]
     """)
     with server:
         answer = project.run()
+        for version in "12":
+            release(wheels, version, value="replaced")
+        project.run("--stage-list", "s-==1,direct")
         server.shutdown()
+    assert sorted(project.notes("seen")) == ["1", "2", "replaced", "replaced"]
     assert list(answer.by_stage.values()) == ["passed", "not_run", "passed"], answer
     stored = (one.read_bytes() for one in project.root.glob(".testyard/**/*") if one.is_file())
     assert not any(b"hunter22" in one for one in (*stored, answer.stdout.encode()))

@@ -26,6 +26,7 @@ print(json.dumps([platform.python_version(), sys.version, base, platform.machine
 # uv writes each field of a lock file on one line, and Python 3.9 cannot read TOML.
 _TEXT = r"""("(?:[^"\\]|\\.)*"|'[^']*')"""
 _DIRECTORY = re.compile(rf"^directory = {{ path = {_TEXT}(, editable = true)?", re.MULTILINE)
+_AT_ADDRESS = re.compile(r'^name = "(.+)"\n(?:.+\n)*?archive = { url = "http', re.MULTILINE)
 _FILE = re.compile(rf"(url|path) = {_TEXT}(?:[^{{}}]*hashes = {{([^}}]*)}})?")
 _FACT = re.compile(r"^(?:name|version|vcs) = .*|subdirectory = [^,}]*", re.MULTILINE)
 _PASSWORD = re.compile(r"(?<=://)[^/\s@]+@")
@@ -92,7 +93,13 @@ class Uv:
         wanted.write_text(text, encoding="utf-8")
         options = [f"--python={python}", *self.asked.flags, *self.asked.resolving]
         command = ["pip", "compile", str(wanted), f"--output-file={file}", "--no-header", *options]
-        self.run([*command, f"--python-version={version}"], "its packages cannot be resolved")
+        command.append(f"--python-version={version}")
+        self.run(command, failure := "its packages cannot be resolved")
+        # uv trusts its copy of a file at an address, where a nightly build may have replaced it.
+        direct = _AT_ADDRESS.findall(file.read_text(encoding="utf-8"))
+        if direct and not self.env.get("UV_OFFLINE"):
+            file.unlink()  # uv would keep the hashes that it finds there
+            self.run([*command, *(f"--refresh-package={name}" for name in direct)], failure)
         self.env = {name: to for name, to in self.env.items() if name not in _ONLY_FOR_RESOLVING}
         head, *packages = file.read_text(encoding="utf-8").split("\n[[packages]]\n")
         folders = {
@@ -128,7 +135,13 @@ class Uv:
 
     def install(self, python: str, args: Sequence[str], failure: str) -> None:
         options = [f"--python={python}", *self.asked.flags, *self.asked.building]
-        self.run(["pip", "install", *options, *args], failure)
+        try:
+            self.run(["pip", "install", *options, *args], failure)
+        except Failed as error:
+            if "Hash mismatch" not in str(error):
+                raise
+            # uv's cache holds an older file of that name. The hash is checked again.
+            self.run(["pip", "install", "--refresh", *options, *args], failure)
 
 
 def _find(ours: str, env: dict[str, str]) -> str:
