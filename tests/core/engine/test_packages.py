@@ -6,6 +6,7 @@ import http.server
 import os
 import site
 import sys
+import tarfile
 import threading
 import zipfile
 
@@ -35,7 +36,7 @@ def make(folder, files):
     return "own-1-py3-none-any.whl"
 
 def build_wheel(folder, config_settings=None, metadata_directory=None):
-    made = {"own/made.py": "MADE = 1"} if os.environ.get("GENERATES") else {}
+    made = {"own/made.py": f"MADE = {to!r}"} if (to := os.environ.get("GENERATES")) else {}
     return make(folder, {"own/__init__.py": open("src/own/__init__.py").read(), **made})
 
 def build_editable(folder, config_settings=None, metadata_directory=None):
@@ -184,6 +185,19 @@ def test_a_new_release_or_build_forbids_reuse_and_is_a_difference(project, wheel
     assert (changes.pop("dep"), list(changes)) == ("3", ["digest of packages"])
 
 
+def test_a_package_from_source_is_built_with_its_cells_variables(project, wheels):
+    with tarfile.open(wheels / "own-1.tar.gz", "w:gz") as archive:
+        for name in ("backend.py", "pyproject.toml", "src"):
+            archive.add(project.root / name, f"own-1/{name}")
+    keys = """
+        matrix.on = ["no", "yes"]
+        env = { GENERATES = "{matrix.on}" }
+        command = "python -c 'import dep, own.made as m; assert m.MADE == \\"{matrix.on}\\"'"
+    """
+    project.config(stage("own", "dep", keys=keys))
+    assert list((answer := project.run()).by_stage.values()) == ["passed", "passed"], answer
+
+
 def test_the_project_is_that_of_the_tested_tree(project, wheels):
     project.write("ci/requirements.txt", "# for the tests\r\n-e .[test]  # ours\r\n")
     say = "python -c 'import own; print(own.VALUE, own.__file__)' >> $TRACE/"
@@ -216,7 +230,12 @@ def test_nothing_spoils_a_kept_environment(project, wheels):
     keys = """
         shards = 2
         scripts = ["*.sh"]
-        setup = 'test ! -e $TRACE/first || pip install -q --no-index -f ../wheels dep==2'
+        setup = '''
+            file() { python -Bc "import importlib.util as u; print(u.find_spec('dep').origin)"; }
+            kept=$(file)
+            test ! -e $TRACE/first || pip install -q --no-index -f ../wheels dep==2
+            test "$kept" = "$(file)" || touch -r "$kept" "$(file)"  # as within one second
+        '''
     """
     project.config(stage("dep==1", keys=keys))
     for name in "ab":

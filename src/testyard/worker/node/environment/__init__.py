@@ -23,7 +23,7 @@ from ..interpreter import add_command, copy_script, find_python, no_python, stee
 from ..state import is_virtual, put_on_path
 from . import installer
 from .kept import kept_environment
-from .projects import Projects
+from .projects import Projects, build_variables
 from .requirements import read_requirements
 from .trees import digest_of
 from .uv import Uv
@@ -64,8 +64,9 @@ class Environment:
             lock = uv.resolve(
                 base, self._version.rstrip("+"), requirements.text(projects.copy_of), scratch
             )
-            digest = digest_of(interpreter, requirements.flags, lock.identity)
-            kept = kept_environment(store, digest, base, lock, uv, self._note)
+            variables = build_variables(job) if lock.wheels else {}
+            digest = digest_of(interpreter, requirements.flags, lock.identity, variables)
+            kept = kept_environment(store, digest, base, lock, uv, bool(variables), self._note)
             uv.hold_to_requirements(kept, lock, scratch)
             self.python = layer_over(kept, scratch / "env", None, env, needs_pip=False)
             projects.install(lock.folders, kept, digest, uv, self.python)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -23,6 +24,8 @@ def unfold(kept: Path, thin: Path) -> None:
         for folder in (one for one in kept.iterdir() if one.is_dir() and one.name != "bin"):
             if not folder.is_symlink():  # as lib64 is
                 _link_files(folder, thin / folder.name)
+        # uv leaves these when it replaces a module, and Python tells them only by size and second.
+        shutil.rmtree(site / "__pycache__", ignore_errors=True)
         (site / "zzzz_testyard.pth").unlink()
 
 

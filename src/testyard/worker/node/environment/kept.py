@@ -31,7 +31,13 @@ def locked(folder: Path, wait: bool = True) -> Iterator[None]:
 
 
 def kept_environment(
-    store: Path, digest: str, python: str, lock: Lock, uv: Uv, note: Callable[[str], None]
+    store: Path,
+    digest: str,
+    python: str,
+    lock: Lock,
+    uv: Uv,
+    has_variables: bool,
+    note: Callable[[str], None],
 ) -> str:
     """Returns its interpreter."""
     folder = store / f"env-{digest}"
@@ -45,22 +51,26 @@ def kept_environment(
                 note("something had written into its kept environment, which was built again")
             print(f"Building the environment {digest}.", flush=True)
             number = str(int(number) + 1)
-            _build(folder / number, python, lock, uv)
+            _build(folder / number, python, lock, uv, has_variables)
             write_whole(ready, f"{number} {stamp_of(folder / number)}".encode())
         folder.touch()
     _remove_unused(store)
     return str(folder / number / "bin" / "python")
 
 
-def _build(folder: Path, python: str, lock: Lock, uv: Uv) -> None:
+def _build(folder: Path, python: str, lock: Lock, uv: Uv, has_variables: bool) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     failure = "its packages cannot be installed"
     uv.run(["venv", "--quiet", "--no-project", f"--python={python}", str(folder)], failure)
     # Otherwise the first tests would pay for the compiling, and seem to have slowed down.
-    args = ["--compile-bytecode", "--preview-features=pylock", f"--requirement={lock.file}"]
-    if any(flag.startswith("--no-build-isolation-package") for flag in uv.asked.building):
-        args.append("--no-cache")  # uv would hand out the wheel that it built with another torch
-    uv.install(str(folder / "bin" / "python"), args, failure)
+    args = ["--compile-bytecode", "--preview-features=pylock"]
+    python = str(folder / "bin" / "python")
+    is_joint = any(flag.startswith("--no-build-isolation-package") for flag in uv.asked.building)
+    if lock.wheels and (is_joint or has_variables):
+        uv.install(python, [*args, f"--requirement={lock.wheels}"], failure)
+        # uv would hand out the wheel that it built with another torch, or another CUDA_HOME.
+        args.append("--no-cache")
+    uv.install(python, [*args, f"--requirement={lock.file}"], failure)
 
 
 def _remove_unused(store: Path) -> None:

@@ -18,6 +18,7 @@ from pathlib import Path
 
 from ...folder import file_digest, write_whole
 from ...gpus import VISIBLE
+from ...job import Job
 from ...task import Task
 from ..interpreter import copy_script
 from .kept import locked
@@ -43,8 +44,7 @@ class Projects:
         self._scratch, self._held = scratch, held
         self._tree = Path(os.path.realpath(job.tree))
         self._top = Path(os.path.realpath(task.attempt.copy)) if job.snapshot else _top(self._tree)
-        # A setup.py may ask any of these, and uv would remember its first answer.
-        env = {k: to for k, to in job.env.items() if not k.startswith(("TESTYARD_", VISIBLE))}
+        env = build_variables(job)
         # The dot keeps pytest and reuse from finding test files there.
         self._folder = Path(os.path.realpath(store), f".projects-{digest_of(python, env)}")
         self._copies: dict[Path, _Copy] = {}
@@ -156,6 +156,11 @@ class Projects:
                 _replace(root / name, source, str(copy.top))
         if copy.top == self._top and not self._job.snapshot:
             self.used |= {str(copy.top / name): copy.listing[name].split()[0] for name in used}
+
+
+def build_variables(job: Job) -> dict[str, str]:
+    """A setup.py may ask any of these, and uv would remember its first answer."""
+    return {name: to for name, to in job.env.items() if not name.startswith(("TESTYARD_", VISIBLE))}
 
 
 def _top(folder: Path) -> Path:

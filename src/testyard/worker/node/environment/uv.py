@@ -27,6 +27,7 @@ print(json.dumps([platform.python_version(), sys.version, base, platform.machine
 _TEXT = r"""("(?:[^"\\]|\\.)*"|'[^']*')"""
 _DIRECTORY = re.compile(rf"^directory = {{ path = {_TEXT}(, editable = true)?", re.MULTILINE)
 _AT_ADDRESS = re.compile(r'^name = "(.+)"\n(?:.+\n)*?archive = { url = "http', re.MULTILINE)
+_HAS_WHEEL = re.compile(r"""^wheels = |^archive = .*\.whl["'?#]""", re.MULTILINE)
 _FILE = re.compile(rf"(url|path) = {_TEXT}(?:[^{{}}]*hashes = {{([^}}]*)}})?")
 _FACT = re.compile(r"^(?:name|version|vcs) = .*|subdirectory = [^,}]*", re.MULTILINE)
 _PASSWORD = re.compile(r"(?<=://)[^/\s@]+@")
@@ -42,6 +43,7 @@ class Lock:
     identity: list[object]  # the same wherever the tree and its wheels lie
     folders: dict[str, bool]  # whether each is editable
     projects: set[str]  # the folders' names as packages
+    wheels: Path | None  # a file without those that are built from source, if there are any
 
 
 class Uv:
@@ -108,10 +110,13 @@ class Uv:
         }
         projects = {one.split('"')[1] for one in packages if _DIRECTORY.search(one)}
         packages = [one for one in packages if not _DIRECTORY.search(one)]
-        rest = "".join(f"\n[[packages]]\n{one}" for one in packages) or "\npackages = []\n"
-        file.write_text(head.replace("packages = []", "") + rest, encoding="utf-8")
+        _write_lock(file, head, packages)
+        ready = [one for one in packages if _HAS_WHEEL.search(one)]
+        wheels = scratch / "pylock.wheels.toml" if ready != packages else None
+        if wheels:
+            _write_lock(wheels, head, ready)
         identity = [self.asked.building, *(_identity(one, scratch) for one in packages)]
-        return Lock(file, [*identity], folders, projects)
+        return Lock(file, [*identity], folders, projects, wheels)
 
     def hold_to_requirements(self, python: str, lock: Lock, scratch: Path) -> None:
         """uv's overrides and exclusions replace even the version for which a cell is named."""
@@ -153,6 +158,11 @@ def _find(ours: str, env: dict[str, str]) -> str:
             continue
         return os.path.abspath(path)
     raise Failed(f"packages needs uv; put it on PATH on {node_name()}, or in the stage's image")
+
+
+def _write_lock(file: Path, head: str, packages: list[str]) -> None:
+    rest = "".join(f"\n[[packages]]\n{one}" for one in packages) or "\npackages = []\n"
+    file.write_text(head.replace("packages = []", "") + rest, encoding="utf-8")
 
 
 def _by_name(line: str) -> tuple[str, str] | None:
