@@ -11,6 +11,7 @@ ABORT = """
     def abort():
         if RANK == SIZE - 1:
             mpi.MPI_Abort(world, 3)
+            signal.pause()  # MPICH's returns, and leaves the killing to its launcher.
         mpi.MPI_Barrier(world)
 """
 
