@@ -109,6 +109,7 @@ def test_status_0_is_no_pass_unless_the_tests_inside_make_one(project):
         "half": "pytest -VV; python -E -m pytest -k fails test_a.py; pytest -k passes test_a.py",
         "died": "ulimit -c 0; python -E -m pytest -q -k aborts test_a.py | tail",
         "late": "ulimit -c 0; pytest -k at_exit test_a.py | tail",
+        "left": "sh -c 'sleep 60; pytest -k passes test_a.py' &",
         "early": "python -m pytest -p no_gpu",
         "launcher": """
             export WORLD_SIZE=2
@@ -135,6 +136,7 @@ def test_status_0_is_no_pass_unless_the_tests_inside_make_one(project):
         "half": "its pytest said: 1 failed, 9 deselected",
         "died": "its pytest died",
         "late": "its pytest crashed at exit",
+        "left": "it ended without waiting for its pytest",
         "early": "its pytest was stopped outside its tests",
         "launcher": "1 of its tests did not pass",
     }

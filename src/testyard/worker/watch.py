@@ -122,7 +122,8 @@ class TaskWatch:
     def with_inner_tests(self, last_events: Iterable[ev.Event]) -> Iterator[ev.Event]:
         for event in last_events:
             if isinstance(event, ev.Finished) and self._sessions is not None:
-                unseen = unseen_in(self._task.log(0), self._logged, self._sessions)
+                left = [c for one in self.states if one.exit for c in one.exit.survivors.values()]
+                unseen = unseen_in(self._task.log(0), self._logged, self._sessions, left)
                 yield from with_inner_tests(self._task, self._sessions, event, unseen)
             else:
                 yield event

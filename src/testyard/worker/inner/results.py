@@ -34,7 +34,7 @@ def with_inner_tests(
         some = "some" if sessions else "the"
         yield ev.Problem("note", f"{some} tests inside {own.test} could not be seen", _UNSEEN)
     if not sessions:
-        yield _judged(own, [], "", unseen) if has_unseen else own
+        yield _judged(own, [], "", unseen) if has_unseen or unseen.was_left else own
         return
     if not task.job.container:
         yield from map(ev.Narrowed, narrowing_variables(os.environ, task.job.env))

@@ -21,12 +21,14 @@ _SUMMARY = re.compile(
 )
 # How faulthandler and pytest-timeout begin the stacks of a process that they see end.
 _DEATH = re.compile(r"Fatal Python error: [A-Za-z -]+|\+ Timeout \+")
+_PYTEST = re.compile(r"(^|[ /])pytest( |$)")
 
 
 @dataclass
 class Unseen:
     summaries: list[str]
     has_died: bool
+    was_left: bool  # running when the script ended
 
     @property
     def fault(self) -> str:
@@ -34,6 +36,8 @@ class Unseen:
             (one for one in self.summaries if re.search(r"\d (failed|error)", one)), ""
         ):
             return f"its pytest said: {failed}"
+        if self.was_left:
+            return "it ended without waiting for its pytest"
         return "its pytest died" if self.has_died else ""
 
     @property
@@ -41,8 +45,8 @@ class Unseen:
         return any(re.search(r"\d (x?passed|tests? collected)", one) for one in self.summaries)
 
 
-def unseen_in(log: Path, start: int, sessions: Sequence[Session]) -> Unseen:
-    """The script's output begins at `start`."""
+def unseen_in(log: Path, start: int, sessions: Sequence[Session], left: Sequence[str]) -> Unseen:
+    """The script's output begins at `start`. `left` has the commands that outlived the script."""
     output = b""
     with contextlib.suppress(FileNotFoundError), log.open("rb") as file:
         file.seek(start)
@@ -64,7 +68,9 @@ def unseen_in(log: Path, start: int, sessions: Sequence[Session]) -> Unseen:
         return not any(first <= at <= last for first, last in spans)
 
     others = [counts for at, counts in summaries if counts not in own and is_unseen(at)]
-    return Unseen(others, any(map(is_unseen, deaths)))
+    # A child that a test has forked has the command line of its pytest.
+    was_left = not (sessions or summaries) and any(map(_PYTEST.search, left))
+    return Unseen(others, any(map(is_unseen, deaths)), was_left)
 
 
 def _end_of(session: Session, summaries: list[tuple[int, str]], end: int) -> int:
