@@ -22,7 +22,14 @@ from testyard.core.model.plan import Plan, StagePlan
 from testyard.core.model.results import Outcome, Report, Result, Verdict
 from testyard.core.model.run import Run
 from testyard.core.store.runs import Runs
-from testyard.worker.ids import NOT_BUILT, file_of, inner_id, narrowest_of, scopes_of, script_of
+from testyard.worker.ids import (
+    NOT_BUILT,
+    file_of,
+    narrowest_of,
+    scopes_of,
+    script_of,
+    without_script,
+)
 from testyard.worker.job import VERIFY
 
 _SOFTWARE = ("image", "setup", "python", "packages", "install")
@@ -214,7 +221,7 @@ class _Comparison:
 
 def _path_of(stage: StagePlan, test: str, script: str) -> str:
     if script:
-        return file_of(test.removeprefix(inner_id(script, "")))
+        return file_of(without_script(test, script))
     return posixpath.normpath(posixpath.join(stage.config.root_of_test(test), file_of(test)))
 
 

@@ -24,7 +24,14 @@ from testyard.core.planning.ctest import is_pytests
 from testyard.core.planning.listing import Listing
 from testyard.core.planning.waivers import key_of
 from testyard.features import features_of
-from testyard.worker.ids import EVERYTHING, file_of, inner_id, nodes_of, scopes_of, script_of
+from testyard.worker.ids import (
+    EVERYTHING,
+    file_of,
+    nodes_of,
+    scopes_of,
+    script_of,
+    without_script,
+)
 from testyard.worker.job import Suite
 
 _SELECTS = "pytest's options, such as -k and -m, choose the tests"
@@ -101,7 +108,7 @@ class _NameCheck:
                 elif line.args:  # the entry is checked in its place
                     continue
                 elif script := self._script_of(line, readers):
-                    test = line.paths[0].removeprefix(inner_id(script, ""))
+                    test = without_script(line.paths[0], script)
                     conclusion = self._find(test, ".", ())
                 elif key_of(line) not in self._keys and self._is_folder(line, readers):
                     message = f"the waiver of {line.id} covers nothing: no entry is that folder, "

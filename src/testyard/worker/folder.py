@@ -88,6 +88,11 @@ class AttemptFolder:
         return sorted(self.path.glob("output*.log"), key=lambda log: (len(log.name), log.name))
 
 
+def repository_top(folder: Path) -> Path:
+    """Outside git, the folder itself."""
+    return next((one for one in (folder, *folder.parents) if (one / ".git").exists()), folder)
+
+
 def write_whole(path: Path, data: bytes, mode: int | None = None) -> None:
     """Readers see all of the data or none of it."""
     draft = path.with_name(f".{path.name}.{os.urandom(16).hex()}")

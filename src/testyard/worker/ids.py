@@ -28,6 +28,10 @@ def inner_id(script: str, test: str) -> str:
     return f"{script}::{test}"
 
 
+def without_script(test: str, script: str) -> str:
+    return test.removeprefix(inner_id(script, ""))
+
+
 def script_of(test: str, scripts: Container[str]) -> str:
     """That of these scripts with whose name the id begins, if the path of a file follows."""
     script = next((one for one in nodes_of(test)[1:] if one in scripts), "")

@@ -119,11 +119,11 @@ def size_of(log: Path) -> int:
     return log.stat().st_size if log.exists() else 0
 
 
-def end_of(log: Path, start: int = 0, most: int = 2000) -> str:
+def end_of(log: Path, start: int = 0) -> str:
     if not log.exists():
         return ""
     with log.open("rb") as file:
-        file.seek(max(start, log.stat().st_size - most))
+        file.seek(max(start, log.stat().st_size - 2000))
         return file.read().decode(errors="replace").strip()
 
 

@@ -89,8 +89,7 @@ class Supervisor:
                 dispatcher.sampler.calibrate()
             elif job.shares_by_need:
                 dispatcher.emit(ev.Capacity(capacity.cores(), capacity.memory_mib(), 0))
-            self._check_driver()
-            self._check_packages()
+            self._check_reuse()
             for test in job.fatal:
                 dispatcher.emit(ev.Finished(test, "crashed", 0, "it killed its parent process"))
             try:
@@ -152,19 +151,16 @@ class Supervisor:
             dispatcher.emit(ev.CudaAnswered())
         return dispatcher.is_prepared
 
-    def _check_driver(self) -> None:
-        before, now = self._job.reuse_driver, self._progress.driver
-        if self._progress.reuse and before is not None and before != now:
-            self._progress.reuse = {}
-            message = f"nothing is reused, since the driver is {now or 'unknown'}, not {before}"
-            self._dispatcher.emit(ev.Problem("note", message))
-
-    def _check_packages(self) -> None:
-        job, progress = self._job, self._progress
-        if progress.reuse and job.packages and progress.resolved != {job.reuse_packages}:
+    def _check_reuse(self) -> None:
+        """Of the inputs that only a prepared node knows."""
+        job, progress, change = self._job, self._progress, ""
+        if job.reuse_driver is not None and job.reuse_driver != progress.driver:
+            change = f"the driver is {progress.driver or 'unknown'}, not {job.reuse_driver}"
+        elif job.packages and progress.resolved != {job.reuse_packages}:
+            change = "its packages now resolve to another environment"
+        if progress.reuse and change:
             progress.reuse = {}
-            message = "nothing is reused, since its packages now resolve to another environment"
-            self._dispatcher.emit(ev.Problem("note", message))
+            self._dispatcher.emit(ev.Problem("note", f"nothing is reused, since {change}"))
 
     def _run_rounds(self) -> None:
         """Runs all the tests, and all again for a retry, since `verify` judges whole rounds.

@@ -41,7 +41,15 @@ from testyard.core.model.units import count
 from testyard.core.store.database import Database
 from testyard.core.store.schema import passed_tests
 from testyard.core.workspace.snapshot import TestedFiles
-from testyard.worker.ids import EVERYTHING, file_of, inner_id, narrowest_of, scopes_of, script_of
+from testyard.worker.ids import (
+    EVERYTHING,
+    file_of,
+    inner_id,
+    narrowest_of,
+    scopes_of,
+    script_of,
+    without_script,
+)
 from testyard.worker.job import Suite, SuiteStep
 
 _VERSIONS_KEPT = 4  # of a file, for those who switch between branches
@@ -97,7 +105,7 @@ class LostTests:
                 lost |= self._settle_step(stage, step, results, passes)
             inside: dict[str, dict[str, Result]] = defaultdict(dict)
             for one in (one for one in results.values() if one.script):
-                inside[one.script][one.id.removeprefix(inner_id(one.script, ""))] = one
+                inside[one.script][without_script(one.id, one.script)] = one
             for script, suite in stage.inner_suites.items():
                 lost |= self._settle_script(results.get(script), suite, inside[script], passes)
             if msgspec.json.encode(passes, order="sorted") != before:
@@ -332,7 +340,7 @@ def left_out_by(stage: StagePlan) -> Callable[[str, Result | None], bool]:
         if result and result.outcome in (Outcome.WAIVED, Outcome.UNFIT):
             return True
         if script := script_of(test, scripts):
-            return scripts[script].is_excused(test.removeprefix(inner_id(script, "")))
+            return scripts[script].is_excused(without_script(test, script))
         return not any(fate.of(test) for fate in fates) if fates else result is None
 
     return is_left_out

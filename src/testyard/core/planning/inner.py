@@ -10,7 +10,15 @@ from collections.abc import Iterator, Sequence
 from testyard.core.model.history import History, inner_key
 from testyard.core.model.stage import Stage, in_project
 from testyard.core.planning.waivers import Waivers
-from testyard.worker.ids import EVERYTHING, file_of, inner_id, is_within, narrowest_of, script_of
+from testyard.worker.ids import (
+    EVERYTHING,
+    file_of,
+    inner_id,
+    is_within,
+    narrowest_of,
+    script_of,
+    without_script,
+)
 from testyard.worker.job import Mark, Suite
 
 
@@ -24,7 +32,7 @@ class InnerWaivers:
             if (mark.waived, mark.xfail) == (None, None):
                 continue
             if script := script_of(mark.scope, (stage.name, file_of(mark.scope))):
-                test = mark.scope.removeprefix(inner_id(script, ""))
+                test = without_script(mark.scope, script)
                 self._of_script.setdefault(script, []).append(dataclasses.replace(mark, scope=test))
             else:
                 path = in_project(mark.scope, stage.root_of(mark.scope))

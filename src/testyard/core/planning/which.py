@@ -22,7 +22,13 @@ from testyard.core.model.stage import Entry, Stage, as_id, hardware_of
 from testyard.core.planning import ctest
 from testyard.core.planning.planner import Planner
 from testyard.core.planning.waivers import WaiverCache, Waivers, key_of
-from testyard.worker.ids import EVERYTHING, inner_id, is_within, scopes_of, script_of
+from testyard.worker.ids import (
+    EVERYTHING,
+    is_within,
+    scopes_of,
+    script_of,
+    without_script,
+)
 from testyard.worker.job import SuiteStep, inner_of
 
 State = Literal["runs", "waived", "unfit", "no_match", "no_stage"]
@@ -171,7 +177,7 @@ def _waiver_inside(waivers: Waivers, stage: Stage, script: str, test: str) -> En
     """A line names a script's test by its whole id, or as the stage's other waivers would."""
     if not (stage.sees_inner_tests and script_of(test, [script])):
         return None
-    path = test.removeprefix(inner_id(script, ""))
+    path = without_script(test, script)
     lines = waivers.of_test(test)
     for root in dict.fromkeys((stage.root, *stage.roots.values())):
         lines += waivers.of_test(as_id(path, root))

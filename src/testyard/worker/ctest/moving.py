@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ..folder import repository_top
 from ..masking import prefixes
 from ..task import Task
 from .listing import TEST_FILE, Unusable
@@ -94,10 +95,7 @@ def _header(build: Path, kind: bytes) -> str:
 
 
 def _top_of(task: Task) -> Path:
-    tree = Path(task.job.tree)
-    if task.job.snapshot:
-        return task.attempt.copy
-    return next((one for one in (tree, *tree.parents) if (one / ".git").exists()), tree)
+    return task.attempt.copy if task.job.snapshot else repository_top(Path(task.job.tree))
 
 
 def _made_at(build: Path) -> str:

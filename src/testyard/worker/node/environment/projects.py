@@ -16,7 +16,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...folder import file_digest, write_whole
+from ...folder import file_digest, repository_top, write_whole
 from ...gpus import VISIBLE
 from ...job import Job
 from ...task import Task
@@ -43,7 +43,12 @@ class Projects:
         assert job.packages
         self._scratch, self._held = scratch, held
         self._tree = Path(os.path.realpath(job.tree))
-        self._top = Path(os.path.realpath(task.attempt.copy)) if job.snapshot else _top(self._tree)
+        # A project may need files beside its own folder, such as a README.
+        self._top = (
+            Path(os.path.realpath(task.attempt.copy))
+            if job.snapshot
+            else repository_top(self._tree)
+        )
         env = build_variables(job)
         # The dot keeps pytest and reuse from finding test files there.
         self._folder = Path(os.path.realpath(store), f".projects-{digest_of(python, env)}")
@@ -78,7 +83,7 @@ class Projects:
         for copy in self._copies.values():
             if folder.is_relative_to(copy.folder):
                 return copy, folder.relative_to(copy.folder)
-        for top in (self._top, _top(folder), folder):  # git may ignore the folder
+        for top in (self._top, repository_top(folder), folder):  # git may ignore the folder
             if folder.is_relative_to(top):
                 copy, inside = self._copies.get(top) or self._copy(top), folder.relative_to(top)
                 if (copy.folder / inside).exists():
@@ -161,11 +166,6 @@ class Projects:
 def build_variables(job: Job) -> dict[str, str]:
     """A setup.py may ask any of these, and uv would remember its first answer."""
     return {name: to for name, to in job.env.items() if not name.startswith(("TESTYARD_", VISIBLE))}
-
-
-def _top(folder: Path) -> Path:
-    """A project may need files beside its own folder, such as a README."""
-    return next((one for one in (folder, *folder.parents) if (one / ".git").exists()), folder)
 
 
 def _lend_history(top: Path, copy: Path) -> None:
