@@ -162,3 +162,20 @@ def test_a_shard_without_git_refuses_a_changed_file_of_any_kind(project):
     project.write("kernel.cu", "sound")
     answer = project("run-shard", "plan.json", "tests-1", "--output", "out")
     assert (answer.status, "kernel.cu is not as it was" in answer.stderr) == (2, True)
+
+
+def test_of_two_artifacts_at_one_path_a_shard_gets_the_one_that_a_run_would(project, tmp_path):
+    makers = "".join(
+        f'[[stage]]\nname = "{name}"\ncommand = "echo {name} > made"\nartifacts = ["made"]\n'
+        for name in "ba"
+    )
+    user = 'name = "c"\nneeds = ["a"]\nafter = ["b"]\ncommand = "grep b made"'
+    project.config(f"{makers}[[stage]]\n{user}")
+    project.write(".gitignore", "made")
+    project.commit()
+    plan, results = tmp_path / "plan.json", tmp_path / "results"
+    project("plan", "--output", plan)
+    for name in "bac":
+        inputs = ["--input", results] * (name == "c")
+        answer = project("run-shard", plan, f"{name}-1", "--output", results / name, *inputs)
+        assert answer.status == 0, answer

@@ -131,10 +131,7 @@ class Supplier:
 
     def arriving(self, stage: StagePlan) -> Iterator[tuple[str, Artifact]]:
         """By shard: the artifacts of the stages that this one needs or comes after."""
-        needed = [one.name for one in self._plan.needed_by(stage)]
-        others = [name for name in stage.after if name not in needed]
-        # The last file at a path stays, and CTest is to test the build that its stage needs.
-        for name in dict.fromkeys([*others, *needed] if stage.config.ctest else [*needed, *others]):
+        for name in self._plan.suppliers_of(stage):
             for shard in self._state.by_stage[name]:
                 for artifact in shard.events.artifacts.values():
                     # If an ended shard's has vanished, the job must fail rather than go without.

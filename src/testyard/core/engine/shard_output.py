@@ -70,10 +70,11 @@ def earlier_artifacts(
     The events say which are executable, since a CI may lose that on the way.
     """
     latest = {one.shard: path for path, one in labelled(folders) if one and one.plan == plan_id}
-    before = {*(one.name for one in plan.needed_by(stage)), *stage.after}
+    stages = {one.name: one for one in plan.stages}
+    before = [stages[name] for name in plan.suppliers_of(stage)]
     found = {}
     fix = "Give --input the output of each shard that this one needs or comes after."
-    for earlier, shard in ((s, one) for s in plan.stages if s.name in before for one in s.shards):
+    for earlier, shard in ((s, one) for s in before for one in s.shards):
         if shard.name not in latest:
             raise UsageError(f"{stage.name} follows {shard.name}, whose results are missing", fix)
         events = ShardEvents(earlier.name)

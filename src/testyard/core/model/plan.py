@@ -199,6 +199,13 @@ class Plan(Struct, frozen=True, kw_only=True):
             names += [need for need in stages[name].needs if need not in names]
         return [one for one in self.stages if one.name in names]
 
+    def suppliers_of(self, stage: StagePlan) -> list[str]:
+        """The stages whose artifacts it gets. Of two files at one path, the later one stays."""
+        needed = [one.name for one in self.needed_by(stage)]
+        others = [name for name in dict.fromkeys(stage.after) if name not in needed]
+        # CTest is to test the build that its stage needs.
+        return [*others, *needed] if stage.config.ctest else [*needed, *others]
+
     @property
     def fail_fast(self) -> bool:
         return not (self.request.selection.disable_fail_fast or self.request.selection.waived)
