@@ -11,6 +11,12 @@ TWO_RANKS = """
     for rank in 0 1; do RANK=$rank WORLD_SIZE=2 python -m pytest {} & done
     wait
 """
+DESTRUCTOR = """
+    import ctypes
+    def test_a():
+        libc = ctypes.CDLL(None)
+        getattr(libc, "__cxa_atexit")(libc.abort, None, None)
+"""
 
 
 def outcomes(answer):
@@ -93,6 +99,7 @@ def test_status_0_is_no_pass_unless_the_tests_inside_make_one(project):
         def test_dying_rank(): os._exit(1)
         def test_at_exit(): __import__("atexit").register(os.abort)
     """)
+    project.write("test_destructor.py", DESTRUCTOR)
     project.write("no_gpu.py", "import pytest\ndef pytest_configure(): pytest.exit('no GPU', 0)")
     project.write("test_broken.py", "import nothing_like_it")
     scripts = {
@@ -109,6 +116,7 @@ def test_status_0_is_no_pass_unless_the_tests_inside_make_one(project):
         "half": "pytest -VV; python -E -m pytest -k fails test_a.py; pytest -k passes test_a.py",
         "died": "ulimit -c 0; python -E -m pytest -q -k aborts test_a.py | tail",
         "late": "ulimit -c 0; pytest -k at_exit test_a.py | tail",
+        "later": "ulimit -c 0; pytest test_destructor.py | tail",
         "left": "sh -c 'sleep 60; pytest -k passes test_a.py' &",
         "early": "python -m pytest -p no_gpu",
         "launcher": """
@@ -136,6 +144,7 @@ def test_status_0_is_no_pass_unless_the_tests_inside_make_one(project):
         "half": "its pytest said: 1 failed, 9 deselected",
         "died": "its pytest died",
         "late": "its pytest crashed at exit",
+        "later": "its pytest crashed at exit",
         "left": "it ended without waiting for its pytest",
         "early": "its pytest was stopped outside its tests",
         "launcher": "1 of its tests did not pass",
@@ -162,7 +171,8 @@ def test_a_script_runs_as_before_where_its_tests_are_not_ours_to_count(project, 
             pytester.runpytest_subprocess().assert_outcomes(failed=1)
     """)
     project.tests("def test_b(): pass", "test_b.py")
-    project.write("nested.sh", "pytest -q -rA test_a.py")
+    project.write("site/quick.py", "import atexit, os; atexit.register(os._exit, 0)")
+    project.write("nested.sh", "pytest -q -rA -p quick test_a.py")
     project.write("isolated.sh", "python -I -m pytest test_b.py")
 
     answer = project.run()

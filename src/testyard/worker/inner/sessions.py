@@ -17,6 +17,7 @@ from ..progress import ProcessState
 from ..task import CRASHED_AT_EXIT, TERMINATED, Task
 
 _NO_TESTS = 5  # pytest's status
+_LATE_CRASH = "It left no stack, as after a crash in the destructor of a C++ global."
 _GRAVITY = ["not_run", "waived", "skipped", "xfailed", "passed", *FAILURES]
 
 
@@ -81,7 +82,9 @@ def read_sessions(task: Task, now: float, has_timed_out: bool) -> list[Session]:
             _end(session, state, task.inner / name, now, task.step.timeout * has_timed_out)
             if (ending := state.session or state.ending) and not is_worker:
                 session.status, session.was_stopped = ending.status, not ending.explained
-                session.crash = end_of(task.inner / f"{name}{CRASHED_AT_EXIT}")
+                stacks = task.inner / f"{name}{CRASHED_AT_EXIT}"  # made as Python begins to exit
+                is_cut_off = stacks.exists() and not state.python
+                session.crash = end_of(stacks) or (_LATE_CRASH if is_cut_off else "")
     for session in sessions.values():
         session.lift_crashes()
     return sorted(sessions.values(), key=lambda one: one.place.at)

@@ -59,7 +59,7 @@ def main(folder: str, rank: str, node: str, *added: str) -> int:
     gc.enable()
     if not task.wrapper:
         return run(task, events, secrets)
-    return _ExitReport(task.stream(task.rank), events).of(lambda: run(task, events, secrets))
+    return ExitReport(task.stream(task.rank), events).of(lambda: run(task, events, secrets))
 
 
 def _is_first_to_start(task: Task) -> bool:
@@ -84,8 +84,8 @@ def _lack_of_pytest() -> str:
     return ""
 
 
-class _ExitReport:
-    """Reports that a wrapped pytest has exited, since its wrapper may hide how.
+class ExitReport:
+    """Reports that pytest has exited, since its wrapper or its script may hide how.
 
     A parent of our own would know, but a sanitizer or a profiler would then watch that parent.
     Make it before any of the user's code runs, so that its exit handler is the last.
@@ -94,7 +94,7 @@ class _ExitReport:
     def __init__(self, stream: Path, events: Writer) -> None:
         self._events = events
         self._write_last = _last_writer(stream) or events.write
-        self._status: int | None = None  # stays so if pytest raises an exception
+        self.status: int | None = None  # stays so if pytest raises an exception
         # Bound now, since tests patch `os`.
         self._getpid, self._exit, self._pid = os.getpid, os._exit, os.getpid()
         atexit.register(self._at_exit)
@@ -102,16 +102,16 @@ class _ExitReport:
 
     def of(self, run: Callable[[], int]) -> int:
         try:
-            self._status = run()
+            self.status = run()
         except SystemExit as exit:
             if isinstance(code := exit.code or 0, int):
-                self._status = int(code)
+                self.status = int(code)
             raise
-        return self._status
+        return self.status
 
     def _at_exit(self) -> None:
-        if self._status is not None and self._getpid() == self._pid:
-            self._write_last(PythonExited(self._status))
+        if self.status is not None and self._getpid() == self._pid:
+            self._write_last(PythonExited(self.status))
 
     def _exit_at_once(self, status: int) -> NoReturn:
         """Some plugins leave in this way, to spare a teardown that hangs."""

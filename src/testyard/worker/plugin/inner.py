@@ -27,7 +27,7 @@ from ..metrics import metrics_of
 from ..output import size_of
 from ..ranks import place_under_any
 from ..task import CRASHED_AT_EXIT, INNER_VARIABLE, TERMINATED, Task
-from . import Wrapper
+from . import ExitReport, Wrapper
 from .cache import CacheFilter
 from .fixtures import FixtureClock
 from .naming import ItemNamer
@@ -139,6 +139,7 @@ class _Reporter:
         suite = inner_of(task.step) or Suite(".", ".")
         self._file = task.inner / name
         self._events = ev.Writer(self._file)
+        self._exit = ExitReport(self._file, self._events)
         self._namer = _Namer(task, suite, job_secrets())
         self._clock = FixtureClock(self._namer, self._events)
         self._marks: dict[str, list[Mark]] = defaultdict(list)
@@ -163,6 +164,7 @@ class _Reporter:
     def watch_exit(self) -> None:
         """The script may hide the status of a Python that crashes as it shuts down."""
         if self._getpid() == self._pid:
+            self._exit.status = 0
             with contextlib.suppress(OSError):
                 faulthandler.enable(self._open(CRASHED_AT_EXIT), all_threads=False)
 
