@@ -117,8 +117,11 @@ class CommandContext:
         stages = self.config.stages
         roots = dict.fromkeys(root for s in stages for root in (s.root, *s.roots.values()))
         python = options["python"]
+        flags = {name: options[name] for name in Selection.__struct_fields__}
+        flags["reuse_test"] |= options["affected"]
         return Request(
-            selection=Selection(**{name: options[name] for name in Selection.__struct_fields__}),
+            selection=Selection(**flags),
+            affected=options["affected"],
             targets=tuple(self._target(text, list(roots)) for text in options["targets"]),
             pytest_args=options["pytest_args"],
             inherited={name: os.environ[name] for name in narrowing_variables(os.environ)},

@@ -186,5 +186,6 @@ request = group(
         type=click.Choice(["source", "wheel"]),
         help="Override install in the stages that set it.",
     ),
+    _flag("--affected", 'Reuse as if every stage had reuse = "affected".'),
     selection,
 )

@@ -122,6 +122,30 @@ class Loaded(Event):
 
 
 @dataclass
+class Footprint(Event):
+    """What one launch of a step used on one rank, with every Python below it.
+
+    A path in the tested tree is relative to the repository's top, which is "". One in the installed
+    wheel begins with `<wheel>`, one in the job's `places` with that name, and any other is absolute.
+    """
+
+    step: str
+    since: int  # when the launch began, by the clock of the attempt's file system
+    read: list[str] = field(default_factory=list)  # files whose content may matter
+    listed: list[str] = field(default_factory=list)  # folders
+    probed: list[str] = field(default_factory=list)  # paths that it asked about, there or not
+    written: list[str] = field(default_factory=list)
+    variables: list[str] = field(default_factory=list)  # the names alone
+    has_all_variables: bool = False  # It copied them, or handed them to a program that is unseen.
+    programs: list[str] = field(default_factory=list)  # unknown children that left no record
+    gap: str = ""  # why it may lack something else
+    # Only a unit has these two. By each module that is not absolute: the functions that were
+    # entered or read, as `f` or `Class.f`, or as `*.f` where the class is not known.
+    code: dict[str, list[str]] = field(default_factory=dict)
+    sought: list[str] = field(default_factory=list)  # FOLDER/NAME, where an import looked for NAME
+
+
+@dataclass
 class Image(Event):
     """The image that the job runs in, or that it built."""
 

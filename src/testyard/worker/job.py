@@ -68,6 +68,10 @@ class Suite:
     isolate: str | None = None
     owners: dict[str, tuple[int, ...]] = field(default_factory=dict)
     unfit: dict[str, str] = field(default_factory=dict)  # patterns, each with its reason
+    # A unit is reused as a whole, so one process runs it, and records the code that it uses.
+    is_unit: bool = False
+    only: tuple[str, ...] = ()  # the files that a unit collects; none: all that the others leave
+    others: tuple[str, ...] = ()  # for such a unit: the files of the others
 
     def unfit_reason(self, test: str) -> str | None:
         return next((why for pattern, why in self.unfit.items() if covers(pattern, test)), None)
@@ -330,6 +334,8 @@ class Job:
     failed_before: tuple[str, ...] = ()  # in the runs whose passes are reused
     reuse: dict[str, int] = field(default_factory=dict)  # the run in which each test passed
     reused_inner: tuple[Finished, ...] = ()  # the results inside the scripts among those
+    # By folder in the image: the name under which footprints tell of the project's files there.
+    places: dict[str, str] = field(default_factory=dict)
     reuse_driver: str | None = None  # those passes hold only on a node with this driver
     reuse_packages: str | None = None  # and only if its packages resolve to this digest
     suspects: dict[str, Suspect] = field(default_factory=dict)

@@ -83,6 +83,7 @@ class ShardEvents:
         self.sequences: list[list[str]] = []
         self.loaded: dict[str, set[str]] = defaultdict(set)  # each file's digests
         self.loaded_since: dict[str, int] = {}  # the start of the last process that loaded it
+        self.footprints: dict[str, list[ev.Footprint]] = defaultdict(list)  # by step
         self.narrowed_by: set[str] = set()
         self.kept: dict[str, KeptFiles] = {}
         self.output: dict[str, list[LogSpan]] = defaultdict(list)
@@ -251,6 +252,8 @@ class ShardEvents:
                 self.loaded_since |= dict.fromkeys(event.files, event.since)
                 for path, digest in event.files.items():
                     self.loaded[path].add(digest)
+            case ev.Footprint():
+                self.footprints[event.step].append(event)
             case ev.Kept() if "/" not in event.name and _is_inside(event.name):
                 path = str(AttemptFolder(self._folder).tmp / event.name)
                 self.kept.setdefault(event.test, KeptFiles(path, event.original, event.whole))

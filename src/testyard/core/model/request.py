@@ -113,6 +113,7 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     seed: int | None = None  # instead of the tree's
     hash_seed: str = ""  # the shell's own `PYTHONHASHSEED`
     display: Display = Display()
+    affected: bool = False  # as if every stage had `reuse = "affected"`
     exact_shards: bool = False  # They share no queue, since another CI gives each a machine.
     timeout: Seconds | None = None
     retries: int | None = None

@@ -137,6 +137,18 @@ class Result(Struct, frozen=True, gc=False):
         return spans[-1] if spans else None
 
 
+class UnitChoice(Struct, frozen=True, kw_only=True):
+    """Whether a change can affect a unit of a stage with `reuse = "affected"`, and why."""
+
+    stage: str
+    step: str  # empty if it speaks for a whole stage that has no units
+    files: tuple[str, ...] = ()  # as ids; none for the unit that collects what the others leave
+    reason: str = ""  # why it must run, such as "attention.py:softmax changed"
+    fix: str = ""  # the key that would spare it
+    seconds: float = 0  # that its tests took when they last ran
+    passed_in: int = 0  # the run whose results hold, if it need not run
+
+
 class Report(Struct, frozen=True, kw_only=True):
     run: int | None = None
     verdict: Verdict

@@ -149,6 +149,16 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     #: tests' measured memory decides.
     processes: Annotated[int, Meta(ge=1, le=256)] | Literal["auto"] = 1
 
+    # When its passes are reused.
+    #: With `equal`, a pass is reused only on an equal tree. With `affected`, each file runs in a
+    #: process of its own, and its passes are reused while all that it used is unchanged.
+    reuse: Literal["equal", "affected"] = "equal"
+    #: Path patterns. With `affected`, these files matter only to tests that were seen to read them.
+    inert: Strings = ()
+    #: Like `inert`, but each pattern also matters to the tests that it names:
+    #: `{ "csrc/moe/**" = ["tests/moe"] }`.
+    inputs: dict[str, Strings] = {}
+
     # How it runs.
     root: str = "."  #: The folder in which pytest runs. Ids and entries are relative to it.
     #: Other roots, for the entries that start with a prefix: `{ "unittest/" = "tests" }`.

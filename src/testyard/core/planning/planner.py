@@ -342,6 +342,7 @@ def _with_overrides(stage: Stage, request: Request) -> Stage:
     """A time limit or retries meant for tests should not reach a build."""
     overrides: dict[str, object] = {"python": request.python}
     overrides["install"] = stage.install and request.install_mode
+    overrides["reuse"] = "affected" if request.affected else None
     if stage.kind != "build":
         overrides |= {"timeout": request.timeout, "retries": request.retries}
     return structs.replace(stage, **{key: to for key, to in overrides.items() if to is not None})

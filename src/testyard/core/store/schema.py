@@ -22,7 +22,7 @@ from sqlalchemy import (
     false,
 )
 
-REVISION = "0004"  # of the latest migration
+REVISION = "0005"  # of the latest migration
 
 metadata = MetaData()
 
@@ -233,6 +233,25 @@ stage_inputs = Table(
     Column("run", Integer, ForeignKey("runs.id"), primary_key=True),
     Column("stage", Text, primary_key=True),
     Column("digest", Text, index=True),
+    Column("record", LargeBinary),
+)
+
+# The files of each tree that a stage with units has tested.
+trees = Table(
+    "trees",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("files", LargeBinary, nullable=False),
+)
+
+# What the units that ran in a stage used. `inputs` is a digest of all else that went into it.
+unit_records = Table(
+    "unit_records",
+    metadata,
+    Column("run", Integer, ForeignKey("runs.id"), primary_key=True),
+    Column("stage", Text, primary_key=True),
+    Column("inputs", Text, nullable=False, index=True),
+    Column("summary", LargeBinary, nullable=False),
     Column("record", LargeBinary),
 )
 
