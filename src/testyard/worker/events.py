@@ -126,7 +126,7 @@ class Footprint(Event):
     """What one launch of a step used on one rank, with every Python below it.
 
     A path in the tested tree is relative to the repository's top, which is "". One in the installed
-    wheel begins with `<wheel>`, one in the job's `places` with that name, and any other is absolute.
+    wheel begins with `<wheel>`, one in the job's `places` with that name. Others are absolute.
     """
 
     step: str
