@@ -26,6 +26,7 @@ from testyard.core.engine.inputs import (
 )
 from testyard.core.engine.jobs import Supplier
 from testyard.core.engine.lost import lost_tests
+from testyard.core.engine.outside import Outside, OutsideInputs
 from testyard.core.engine.standing import StandingFailures, unfinished_reports
 from testyard.core.engine.state import RunState, ShardState
 from testyard.core.engine.verdict import by_stage
@@ -86,6 +87,8 @@ class Offer(Struct, frozen=True):
     driver: str | None = None  # of those passes, where only a job can see today's
     inner: tuple[ev.Finished, ...] = ()  # the results inside the scripts that have passed
     packages: str | None = None  # the digest of their environment, which only a job can resolve
+    # What only a job can check of those passes. With any, `streams` wait until one job has done so.
+    outside: Outside = {}
 
 
 class Reuser:
@@ -102,6 +105,7 @@ class Reuser:
         self._run = state.run
         self._supplier = supplier
         self._inputs = Inputs(state.run, supplier)
+        self._outside = OutsideInputs(state.run, supplier)
         self._loaded: dict[str, dict[str, str]] = {}  # by stage: what its reused work rests on
         self._offers: dict[str, Offer] = {}
         self.graphs: dict[str, str] = {}  # by stage: the name of the compiled graphs that it gets
