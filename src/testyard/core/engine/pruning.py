@@ -21,6 +21,7 @@ import msgspec
 from msgspec import Struct, structs
 from sqlalchemy import ColumnElement, Connection, Text, cast, delete, exists, func, select, update
 
+from testyard.core.engine.affected.trees import delete_unused_trees
 from testyard.core.engine.caches import cache_folders
 from testyard.core.engine.jobs import Supplier
 from testyard.core.engine.reuse import withdraw_passes
@@ -362,6 +363,7 @@ def mark_pruned(connection: Connection, run_id: int, gone: Gone) -> bool:
     note = Remark(severity, _NOTES[gone], kind=RemarkKind.PRUNED)
     text = msgspec.json.encode([*kept, note]).decode()
     connection.execute(update(runs).filter_by(id=run_id).values(pruned=gone.value, remarks=text))
+    delete_unused_trees(connection)
     return True
 
 

@@ -33,6 +33,8 @@ from testyard.core.workspace.project import Project
 from testyard.core.workspace.snapshot import take_snapshot
 
 if TYPE_CHECKING:
+    from sqlalchemy import Connection
+
     from testyard.core.store.database import Database
     from testyard.core.store.runs import Alongside
 
@@ -136,6 +138,7 @@ class Starter:
         Unless all its jobs run in `home` on this machine, they get copies of a snapshot. So they
         do if two builds would overwrite each other there.
         """
+        from testyard.core.engine.affected.trees import save_tree
         from testyard.core.store.runs import Runs
 
         check_runnable(plan)
@@ -151,7 +154,16 @@ class Starter:
             if source is not home:
                 snapshot = structs.replace(snapshot, original=str(home.top) if home.top else None)
         seed, runs = plan.request.seed or new_seed(provenance.tree), Runs(database)
-        return runs.create(plan, provenance, home.root, self.python, seed, snapshot, alongside)
+        keeps_tree = provenance.tree and any(one.config.spans_commits for one in plan.stages)
+        files = list(source.with_link_targets(source.files(patterns))) if keeps_tree else []
+
+        def store(connection: "Connection", run: int) -> None:
+            if files:
+                save_tree(connection, files)
+            if alongside:
+                alongside(connection, run)
+
+        return runs.create(plan, provenance, home.root, self.python, seed, snapshot, store)
 
 
 def can_debug(stage: StagePlan) -> bool:

@@ -236,6 +236,17 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return not (self.is_command or self.lists_files or self.ctest)
 
     @property
+    def has_units(self) -> bool:
+        """`verify` and artifacts need the output of all its tests."""
+        is_divisible = self.runs_pytest and not (self.verify or self.artifacts)
+        return self.reuse == "affected" and is_divisible
+
+    @property
+    def spans_commits(self) -> bool:
+        """Whether its passes may be reused on another tree."""
+        return self.has_units
+
+    @property
     def has_entries(self) -> bool:
         """Otherwise it is a command, or runs whatever pytest or CTest lists."""
         return bool(self.tests or self.list or self.lists_files)

@@ -56,7 +56,7 @@ class Project:
         if not self.top:
             return Provenance(repository=self.repository, sources=digest_of_sources(files))
         try:
-            tree = digest_of([*files, *self._behind_links(self.top, files)])
+            tree = digest_of(self.with_link_targets(files))
         except TooManyFiles:
             tree = None
         return Provenance(
@@ -73,7 +73,10 @@ class Project:
         """Outside git, where nothing says what to ignore, only the Python files."""
         return self.files(generated) if self.top else list(folder_files(self.root, ".py"))
 
-    def _behind_links(self, top: Path, files: list[TreeFile]) -> Iterator[TreeFile]:
+    def with_link_targets(self, files: list[TreeFile]) -> Iterator[TreeFile]:
+        """Adds a stamp for each link that leads to none of the files."""
+        yield from files
+        top = self.top or self.root
         for link in (file for file in files if file.is_link):
             target = Path(os.path.realpath(top / link.path))
             inside = f"{os.path.relpath(target, top)}/"
