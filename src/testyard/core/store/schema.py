@@ -255,6 +255,30 @@ unit_records = Table(
     Column("record", LargeBinary),
 )
 
+# Why each unit of a run had to run, or need not.
+unit_choices = Table(
+    "unit_choices",
+    metadata,
+    Column("run", Integer, ForeignKey("runs.id"), primary_key=True),
+    Column("body", LargeBinary, nullable=False),
+)
+
+# The failures that reuse would have hidden. They outlive their runs' results.
+misses = Table(
+    "misses",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("repository", Text, nullable=False),
+    Column("stage", Text, nullable=False),
+    Column("file", Text, nullable=False),
+    Column("test", Text, nullable=False),
+    Column("run", Integer, ForeignKey("runs.id"), nullable=False, index=True),
+    Column("passed_in", Integer, nullable=False),
+    Column("found", Double, nullable=False),
+    Column("cleared", Double),
+    Column("cleared_by", Text),
+)
+
 # What a stage of a run added to the failures that stand on its tree, and what it lifted.
 standing_failures = Table(
     "standing_failures",
