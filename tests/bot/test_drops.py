@@ -59,3 +59,13 @@ def test_isolation_more_time_and_other_hardware_are_drops(coverage):
     assert drops(base, coverage("TIMEOUT (5)")) == ()
     other = coverage("TIMEOUT (10)", config=CONFIG.replace("H100", "A10"))
     assert "changes gpu of the pool big: unit" in drops(base, other)
+
+
+def test_a_change_to_what_may_be_reused_is_a_drop(coverage):
+    build = '[[stage]]\nname = "build"\nkind = "build"\ncommand = "make"\n'
+    keys = 'reuse = "affected"\ninert = ["*.cu"]\ninputs = { csrc = ["test_a.py"] }\n'
+    config = CONFIG.replace("[tests]\n", f"[tests]\n{keys}") + build + 'made_from = ["csrc"]'
+    assert drops(coverage(config=CONFIG + build), coverage(config=config)) == (
+        *(f"changes {key}: unit" for key in ("reuse", "inert", "inputs")),  # No build takes these.
+        "changes made_from: build",
+    )

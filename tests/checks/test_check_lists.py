@@ -141,3 +141,25 @@ def test_a_waiver_that_is_only_a_prefix_is_stale(listed, check):
     (finding,) = check()
     assert (finding["rule"], finding["severity"]) == ("stale-waiver", "error")
     assert finding["message"].endswith("did you mean test_fp8?")
+
+
+def test_inputs_that_match_nothing(project, check):
+    project.write("csrc/moe.cu", "")
+    project.tests("def test_a(): pass")
+    project.config("""
+        [tests]
+        inert = ["*.toml", "doc/**"]
+        [tests.inputs]
+        "csrc/*.cu" = ["test_a.py::test_a"]
+        "crsc/**" = ["test_a.py"]
+        "csrc/moe.cu" = ["test_b.py"]
+        [[stage]]
+        name = "a"
+        [[stage]]
+        name = "b"
+    """)
+    assert sorted(check().at("unmatched-input")) == [
+        ("error", "testyard.toml:6"),
+        ("warning", "testyard.toml:2"),
+        ("warning", "testyard.toml:5"),
+    ]

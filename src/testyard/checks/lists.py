@@ -6,7 +6,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import date
-from functools import cache
+from functools import cache, partial
 from pathlib import PurePath
 
 from msgspec import structs
@@ -19,6 +19,7 @@ from testyard.core.config.files import read_text
 from testyard.core.config.lists import Block, unmet
 from testyard.core.config.pools import facts_of
 from testyard.core.config.project import ProjectConfig
+from testyard.core.config.reuse import missing_paths, names_a_file, patterns_of
 from testyard.core.config.stages import stages_before, stages_by_todo
 from testyard.core.model.diagnostic import Diagnostic, Level, unreadable
 from testyard.core.model.errors import MalformedLine, Source, did_you_mean
@@ -153,6 +154,22 @@ def misread_paths(context: CheckContext) -> Iterator[Diagnostic]:
         yield Diagnostic("unmatched-path", Level.ERROR, error.source, message)
 
 
+def unmatched_inputs(context: CheckContext) -> Iterator[Diagnostic]:
+    config = context.config
+    has_match = cache(partial(names_a_file, config.root))
+    found: dict[tuple[Source, str], Level] = {}  # Stages may share a key.
+    for settings in (config.definition(stage).settings for stage in config.stages):
+        for error in missing_paths(settings, config.root):
+            assert error.source
+            found[error.source, f"{error.message}. {error.fix}"] = Level.ERROR
+        for key in ("inert", "inputs"):
+            for pattern, source in patterns_of(settings.get(key)):
+                if not has_match(pattern.removeprefix("!")):
+                    found[source, f"{pattern!r} in {key} matches no file"] = Level.WARNING
+    for (source, message), level in found.items():
+        yield Diagnostic("unmatched-input", level, source, message)
+
+
 def unmatched_afters(context: CheckContext) -> Iterator[Diagnostic]:
     config = context.config
     names = [stage.name for stage in config.stages]
@@ -282,6 +299,7 @@ _RULES = (
     unfinished_stages,
     unmatched_afters,
     misread_paths,
+    unmatched_inputs,
     duplicate_lists,
     duplicate_entries,
     duplicate_waivers,

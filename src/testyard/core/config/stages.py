@@ -30,6 +30,7 @@ from testyard.core.config.matrix import (
     filled,
     read_matrix,
 )
+from testyard.core.config.reuse import check_reuse_keys
 from testyard.core.executors import executor_of
 from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.patterns import flaw_of
@@ -54,6 +55,8 @@ _TESTS_ONLY = (
     *("install", "gpus", "nodes", "launcher", "ranks", "bind", "launcher_args"),
     *("wrapper", "pytest_ranks", "verify", "processes", "matrix", "packages"),
 )
+# What matters to no test may well go into what a stage makes.
+_REUSE_OF_TESTS = ("reuse", "inert", "inputs")
 # For each kind of stage, the keys that make no sense there, each with what to do instead.
 _NO_PYTEST = dict.fromkeys(
     ("wrapper", "pytest_ranks", "processes"), "Remove it: the stage starts no pytest."
@@ -73,7 +76,7 @@ _SENSELESS = {
 }
 # Ranks move in step, and the others judge the whole output of one process.
 _ONE_PROCESS = ("launcher", "wrapper", "verify")
-_OWN_KEYS = ("name", "shard_names", "needs", "after", *_WHAT_TO_RUN)
+_OWN_KEYS = ("name", "shard_names", "needs", "after", "made_from", *_WHAT_TO_RUN)
 STAGE_KEYS: dict[str, Any] = key_types(Stage) | {"pool": str | Strings, "matrix": dict[str, Any]}
 STAGE_KEYS["extends"] = str | Strings  #: The templates to take defaults from. Later ones win.
 TEMPLATE_KEYS = {key: STAGE_KEYS[key] for key in STAGE_KEYS if key not in ("name", "shard_names")}
@@ -127,6 +130,7 @@ def read_stages(config: Document, defaults: Settings, pools: dict[str, Pool]) ->
         is_build = "dockerfile" in own or ("kind" in own and own["kind"].value == "build")
         unfit = {key for kind in _SENSELESS if kind in own for key in _SENSELESS[kind]}
         unfit.update(_TESTS_ONLY if is_build else ())
+        unfit.update(_REUSE_OF_TESTS if is_build or {"command", "artifacts"} <= own.keys() else ())
         unfit.update(["processes"] if own.keys() & _ONE_PROCESS else ())
         unfit.update(["python"] if _axis_replaces_python(own, defaults) else ())
         unfit.update(["args"] if "ctest" in own else ())  # Those of `[tests]` are pytest's.
@@ -220,6 +224,7 @@ def _on_pools(
     _check_keys(settings)
     _check_wrapper_and_verify(settings)
     _check_ctest_args(settings)
+    check_reuse_keys(settings)
     if "packages" in settings:
         from testyard.core.config.packages import check_packages  # which is slow to import
 
@@ -276,7 +281,7 @@ def _check_keys(settings: Settings) -> None:
         if ".." in pattern.split("/"):
             message = f"the artifact {pattern!r} lies outside the project"
             raise UsageError(message, "Write it below testyard.toml.", settings["artifacts"].source)
-    for setting in (settings[key] for key in PATH_RULES if key in settings):
+    for setting in filter(None, map(settings.get, (*PATH_RULES, "inert", "made_from"))):
         for at, pattern in enumerate(setting.value):
             if fix := flaw_of(setting.value, at):
                 source = list(setting.sources_of(setting.value))[at]

@@ -158,6 +158,8 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     #: Like `inert`, but each pattern also matters to the tests that it names:
     #: `{ "csrc/moe/**" = ["tests/moe"] }`.
     inputs: dict[str, Strings] = {}
+    #: Path patterns, for a `command` or a `dockerfile`. It is reused while these files are equal.
+    made_from: Strings = ()
 
     # How it runs.
     root: str = "."  #: The folder in which pytest runs. Ids and entries are relative to it.
@@ -244,7 +246,7 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def spans_commits(self) -> bool:
         """Whether its passes may be reused on another tree."""
-        return self.has_units
+        return self.has_units or bool(self.made_from)
 
     @property
     def has_entries(self) -> bool:

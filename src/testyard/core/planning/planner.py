@@ -13,6 +13,7 @@ from msgspec import structs
 
 from testyard.core.config.hooks import Baselines, HistoryOf
 from testyard.core.config.project import ProjectConfig
+from testyard.core.config.reuse import missing_paths
 from testyard.core.config.stages import stages_before
 from testyard.core.executors import executor_of, with_resources
 from testyard.core.model.errors import UsageError
@@ -127,6 +128,8 @@ class Planner:
 
     def _plan_stage(self, stage: Stage, request: Request) -> StagePlan:
         self._config.check_root(stage)
+        for error in missing_paths(self._config.definition(stage).settings, self._config.root):
+            raise error
         self._config.check_named_gpus(stage)
         pool = self._config.pool(stage)
         stage = _with_overrides(stage, request)

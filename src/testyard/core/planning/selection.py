@@ -4,14 +4,12 @@ The rules apply in a fixed order, whatever that of the flags. The planner calls 
 bot asks it what the base branch's config would have run.
 """
 
-import os
-import re
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 from msgspec import Struct
 
 from testyard.core.config.project import ProjectConfig
+from testyard.core.config.reuse import names_a_file
 from testyard.core.config.stages import PATH_RULES
 from testyard.core.model.errors import UsageError, suggest
 from testyard.core.model.patterns import likely_meanings, matches_path, matches_paths
@@ -183,19 +181,7 @@ def misreadings(config: ProjectConfig, paths: Sequence[str]) -> Iterator[UsageEr
                 if any(matches_path(pattern, path) for path in paths):
                     continue
                 meant = next(iter(likely_meanings(pattern, paths)), None)
-                if meant and not _names_a_file(config.root, pattern):
+                if meant and not names_a_file(config.root, pattern):
                     source = list(settings[key].sources_of(patterns))[at]
                     message = f"{text!r} in {key} matches no file, and so not {meant[1]}"
                     yield UsageError(message, f"Write {meant[0]}, or remove it.", source)
-
-
-def _names_a_file(root: Path, pattern: str) -> bool:
-    fixed = re.split(r"[*?]", pattern.strip("/"))[0]
-    if fixed == pattern.strip("/"):
-        return os.path.lexists(root / fixed)
-    found = (
-        os.path.relpath(os.path.join(folder, name), root)
-        for folder, _, names in os.walk(root / os.path.dirname(fixed))
-        for name in names
-    )
-    return any(matches_path(pattern, path) for path in found)
