@@ -14,6 +14,7 @@ from testyard.core.model.plan import Plan, StagePlan
 from testyard.core.model.results import Outcome, RemarkKind, Report, Result, Severity, Verdict
 from testyard.core.model.run import Progress
 from testyard.core.model.units import count, format_duration
+from testyard.core.report.affected import StageAccount, accounts_of, total_saving
 from testyard.core.report.metrics import TABLE_HEADER, comparison_rows
 from testyard.core.report.terminal import reproduce
 from testyard.core.report.text import code_block, inline_code, table_cell
@@ -21,11 +22,11 @@ from testyard.slowdowns.model import Shift
 from testyard.slowdowns.report import shift
 
 # With these shares the comment stays below GitHub's limit, and is never cut inside a fence.
-_STAGES_ROOM, _FAILURES_ROOM, _LIST_ROOM, _IMAGES_ROOM = 9_000, 18_000, 5_000, 3_000
+_STAGES_ROOM, _FAILURES_ROOM, _LIST_ROOM, _IMAGES_ROOM = 9_000, 16_000, 5_000, 3_000
 _LOST_ROOM, _FAULTS_ROOM, _FLAKY_ROOM, _COMMAND_ROOM = 3_500, 1_500, 1_000, 2_500
 _SHIFTS_ROOM = 2_500
-_BENCHMARKS_ROOM = 3_000
-_TESTS_A_GROUP, _EXCERPT_LINES = 8, 20
+_BENCHMARKS_ROOM, _AFFECTED_ROOM = 3_000, 4_000
+_TESTS_A_GROUP, _EXCERPT_LINES, _CAUSES = 8, 20, 20
 _VERDICTS = {Verdict.INCOMPLETE: "is incomplete", Verdict.CANCELLED: "was cancelled"}
 
 
@@ -54,7 +55,7 @@ class CommentData(Struct, frozen=True):
 def pipeline_comment(data: CommentData) -> str:
     """A section yields blocks of Markdown, and keeps within a share of its own."""
     overview = (_heading, _open_faults, _losses, _drops, _stages, _benchmarks)
-    details = (_failures, _flaky, _shifts, _images, _remarks)
+    details = (_failures, _affected, _flaky, _shifts, _images, _remarks)
     return "\n\n".join(block for section in overview + details for block in section(data) if block)
 
 
@@ -133,6 +134,29 @@ def _losses(data: CommentData) -> Iterator[str]:
         named += [f"  - and {len(tests) - len(named):,} more"] * (len(tests) > len(named))
         lines.append("\n".join([f"- {what}, {inline_code(fate, 200)}: {weight}", *named]))
     yield from _listing("Run on the base, and not here", lines, _LOST_ROOM)
+
+
+def _affected(data: CommentData) -> Iterator[str]:
+    accounts = [one for one in accounts_of(data.plan, data.report.units) if one.reuses]
+    if not accounts:
+        return
+    yield "#### What this change affects"
+    if saving := total_saving(accounts):
+        yield f"Reuse saves **{saving}**."
+    lines = (line for one in accounts for line in _account(one, max(2, _CAUSES // len(accounts))))
+    yield "\n".join(_within(lines, _AFFECTED_ROOM))
+
+
+def _account(account: StageAccount, most: int) -> Iterator[str]:
+    yield f"- {inline_code(account.stage, 80)}: {account.summary}"
+    causes, is_sole = account.causes, account.sole_cause
+    for reason, fix, files in causes[:most]:
+        named = [inline_code(file, 120) for file in files[:_TESTS_A_GROUP]]
+        more = f" and {len(files) - len(named):,} more" * (len(files) > len(named))
+        what = "everything runs" if is_sole else ", ".join(named) + more
+        yield f"  - {what}: {inline_code(reason)}" + f". {inline_code(fix, 300)}" * bool(fix)
+    if rest := [file for _, _, files in causes[most:] for file in files]:
+        yield f"  - and {count(len(rest), 'file')} for other reasons"
 
 
 def _flaky(data: CommentData) -> Iterator[str]:

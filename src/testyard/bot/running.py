@@ -37,7 +37,8 @@ from testyard.core.executors.base import Executor
 from testyard.core.model.plan import Plan
 from testyard.core.model.results import Report, Verdict
 from testyard.core.model.run import Progress, Purpose
-from testyard.core.model.units import count
+from testyard.core.model.units import count, some_of
+from testyard.core.store.accounts import load_units
 from testyard.core.store.database import Database, StoreError, full_disk_as_outage
 from testyard.core.store.runs import Runs
 from testyard.slowdowns.comparison import BaseRuns
@@ -100,6 +101,8 @@ class _ActiveRun:
                 refresh_statuses(connection, repo, now)
         if pull := pipeline.spec.pull:
             groups, page = _failure_groups(repo, pipeline, report), repo.page_of(pipeline.run)
+            with repo.database.read() as connection:
+                report = structs.replace(report, units=load_units(connection, self.owner.run.id))
             data = CommentData(pipeline, plan, report, groups, progress, self._news, page=page)
             text = pipeline_comment(data)
             with repo.write() as connection:
@@ -234,7 +237,10 @@ def _ending(pipeline: Pipeline, plan: Plan, report: Report) -> tuple[PipelineEnd
     if pipeline.is_full and plan.was_partial(report):  # only its jobs could tell
         return PipelineEnding.ERROR, f"Run {run} is partial, so it cannot pass the gate"
     how = "is incomplete" if verdict is Verdict.INCOMPLETE else verdict
-    return _ENDINGS.get(verdict, PipelineEnding.ERROR), f"Run {run} {how}: {tally(report.tests)}"
+    text = f"Run {run} {how}: {tally(report.tests)}"
+    if missed := some_of((one.file for one in report.misses), 1):
+        text += f". Reuse would have missed {missed}"
+    return _ENDINGS.get(verdict, PipelineEnding.ERROR), text
 
 
 def _shifts(repo: RepoContext, pipeline: Pipeline, plan: Plan, report: Report) -> list[Shift]:

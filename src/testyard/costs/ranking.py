@@ -10,8 +10,10 @@ from msgspec import Struct, structs
 from numpy.typing import NDArray
 from sqlalchemy import Connection, and_, func, or_, select
 
+from testyard.core.model.results import Miss
 from testyard.core.model.run import Purpose
 from testyard.core.model.stage import is_simulated
+from testyard.core.store.accounts import find_misses
 from testyard.core.store.cost_totals import DAY, WEEK, Sums, TotalsKey
 from testyard.core.store.history import load_history
 from testyard.core.store.schema import cost_totals, runs, stage_results, tests
@@ -57,6 +59,7 @@ class Costs(Struct, frozen=True, kw_only=True):
     tests: list[Cost]
     fixtures: list[Cost]
     flaky: list[Cost]  # those with the most flakes first
+    misses: list[Miss]  # those found since then, and older ones that nobody has cleared
 
 
 class _StageTotals(Struct, frozen=True):
@@ -106,6 +109,7 @@ def costs_since(
 
     tests, flaky = _tests(connection, repository, totals, limit)
     purposes, stages = grouped("purpose", _sum), grouped("stage", _stage)
+    misses = find_misses(connection, repository=repository, **({"stage": stage} if stage else {}))
     return Costs(
         repository=repository,
         since=day * DAY,
@@ -118,6 +122,7 @@ def costs_since(
         tests=ranked(tests),
         fixtures=ranked(_fixtures(totals), limit),
         flaky=list(map(finish, flaky)),
+        misses=[one for one in misses if one.found >= day * DAY or not one.cleared],
     )
 
 

@@ -101,6 +101,12 @@ def costs_lines(costs: Costs) -> Iterator[str]:
         f"Jobs queued for {format_duration(total.queue_seconds or 0)}. "
         f"Reuse saved {amount(total.reuse_seconds, total.reuse_gpu_hours)}."
     )
+    if misses := costs.misses:
+        files = len({one.file for one in misses if not one.cleared})
+        yield (
+            f"Full runs found {count(len(misses), 'failure')} that reuse would have missed. "
+            f"Files that always run for that: {files:,}. See: testyard misses"
+        )
     for one in sorted(costs.stages, key=lambda one: -(one.sharing_gpu_hours or 0))[:_MOST_TOLD]:
         if saved := one.sharing_gpu_hours:
             yield (

@@ -12,10 +12,12 @@ from testyard.bot.triage import FailureGroup, triage
 from testyard.core.engine.verdict import by_stage
 from testyard.core.model.metrics import Comparison
 from testyard.core.model.plan import Plan, StagePlan
-from testyard.core.model.results import Outcome, Remark, Report, Result, Severity, Verdict
+from testyard.core.model.results import Miss, Outcome, Remark, Report, Result, Severity, Verdict
 from testyard.core.model.run import Attempt, ShardProgress
+from testyard.core.report.affected import StageAccount, accounts_of
 from testyard.core.report.metrics import comparisons_of
 from testyard.core.report.terminal import reproduce
+from testyard.core.store.accounts import find_misses, load_units
 from testyard.core.store.runs import Runs
 from testyard.dashboard.page import PageRequest, missing
 from testyard.dashboard.queries import results as result_pages
@@ -125,6 +127,15 @@ class RunView:
         found = tuple(one for each in wanted for one in self.results(each, 0, 1))
         report = Report(verdict=Verdict.INCOMPLETE, tests=found)
         return comparisons_of(self.plan, report)
+
+    def accounts(self) -> list[StageAccount]:
+        with self.sources.database.read() as connection:
+            units = load_units(connection, self.id)
+        return accounts_of(self.plan, units)
+
+    def misses(self) -> tuple[Miss, ...]:
+        with self.sources.database.read() as connection:
+            return find_misses(connection, run=self.id)
 
     def reproduce(self, result: Result) -> str | None:
         stage = self.planned.get(result.stage)

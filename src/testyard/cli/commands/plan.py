@@ -37,12 +37,16 @@ def command(
 
     from testyard.cli.context import CommandContext
     from testyard.cli.pytest_options import PytestOptions
+    from testyard.core.model.errors import UsageError
     from testyard.core.report import as_json as json
     from testyard.core.report.plans import plan_lines
 
     if levels and (matrix or as_json):
         raise click.UsageError("--levels goes with neither --matrix nor --json.")
     is_for_ci = bool(output or matrix or levels)
+    if is_for_ci and chosen["affected"]:
+        fix = "Its shards have no earlier runs to go by. Use one job with: testyard run --affected"
+        raise UsageError("a plan for another CI cannot have --affected", fix)
     context = CommandContext(chosen["site"])
     base = context.merge_base(chosen["base"])
     request = structs.replace(context.request(chosen), exact_shards=is_for_ci)

@@ -14,6 +14,7 @@ from msgspec import structs
 from sqlalchemy import Connection
 
 from testyard.core.engine import standing
+from testyard.core.engine.affected.account import settle_units
 from testyard.core.engine.events import EventsByShard, ShardEvents
 from testyard.core.engine.lost import LostTests
 from testyard.core.engine.needs import learn_needs, learn_skipped_files, seconds_alone
@@ -62,10 +63,15 @@ def save_ending(
     report: Report,
     records: Mapping[str, ReuseRecord],
     liftable: Mapping[str, standing.StandingFailures],
+    is_undisturbed: bool = False,
 ) -> Report:
-    """`records` and `liftable`, the failures that stand and that it could lift, are by stage."""
+    """`records` and `liftable`, the failures that stand and that it could lift, are by stage.
+
+    If the run `is_undisturbed` by edits and debuggers, its failures can show what reuse misses.
+    """
     attempts = Runs(database).attempts(run.id)
     with TestedFiles(run) as files, database.write() as connection, counting(connection, run.id):
+        report = settle_units(connection, run, shard_events, report, is_undisturbed)
         report = _save_stages(connection, run, attempts, shard_events, report, files, liftable)
         for name, record in records.items():
             save_record(connection, run.id, name, record)
@@ -97,6 +103,10 @@ def _save_stages(
         own, history = reports[stage.name], known[stage.hardware]
         launched = [one for one in attempts if one.stage == stage.name]
         summary = _stage_result(plan, stage, own, launched, shard_events, history)
+        # A unit's record has its time even if only a pull request, which teaches nothing, ran it.
+        spared = (one.choice for one in report.units if one.fate == "reused")
+        recorded = sum(one.seconds for one in spared if one.stage == stage.name)
+        summary = structs.replace(summary, reused=max(summary.reused, recorded))
         save_stage_result(connection, run.id, summary, _fixture_results(stage, shard_events))
         if origin.trusted:
             news = learn(stage, shard_events, history)

@@ -116,8 +116,9 @@ class Reconciler:
         report = with_remarks(run.plan, report, outputs.remarks())
         records = self._reuser.records(report, tree, outputs.unproved)
         was_debugged = any(one.asides.was_debugged for one in events.values())
-        liftable = {} if tree.has_changed or was_debugged else self._standing
-        report = save_ending(self._database, run, events, report, records, liftable)
+        is_undisturbed = not (tree.has_changed or was_debugged)
+        liftable = self._standing if is_undisturbed else {}
+        report = save_ending(self._database, run, events, report, records, liftable, is_undisturbed)
         outputs.write_junit(report)
         if not (resumable and report.verdict is Verdict.CANCELLED):
             self._supplier.discard_snapshot(self._executors)

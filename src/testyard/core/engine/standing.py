@@ -10,7 +10,7 @@ import re
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import msgspec
 from msgspec import Struct, structs
@@ -93,9 +93,13 @@ def load_standing(database: Database, run: Run) -> dict[str, StandingFailures]:
             known = load_history(connection, run.provenance.repository, stage.hardware, ["flakes"])
             found = standing[stage.name]
             for test, times in known.flakes.items():
-                if test in found and len(times) > 1 and time.time() - times[0] < _FLAKY_FOR:
+                if test in found and is_known_flaky(times):
                     found[test] = EarlierFailure(found[test].run, found[test].reason)
     return dict(standing)
+
+
+def is_known_flaky(flakes: Sequence[float]) -> bool:
+    return len(flakes) > 1 and time.time() - flakes[0] < _FLAKY_FOR
 
 
 def unfinished_reports(database: Database, run: Run) -> list[tuple[RunState, Report]]:

@@ -20,6 +20,7 @@ from testyard.core.model.plan import Plan, Shard, StagePlan
 from testyard.core.model.results import Remark, RemarkKind, Report, Severity, Verdict
 from testyard.core.model.run import Attempt, AttemptState, Progress, Run, ShardProgress, folder_name
 from testyard.core.model.units import format_duration
+from testyard.core.store.accounts import load_units
 from testyard.core.store.artifacts import Artifacts
 from testyard.core.store.database import Database
 from testyard.core.store.results import load_report
@@ -219,6 +220,8 @@ def report_of(database: Database, run: Run) -> Report:
         return stored
     seconds = time.time() - run.created
     report = RunState(run, Runs(database).attempts(run.id)).report()
+    with database.read() as connection:
+        report = structs.replace(report, units=load_units(connection, run.id))
     return structs.replace(report, verdict=Verdict.INCOMPLETE, finished=False, seconds=seconds)
 
 

@@ -6,6 +6,7 @@ read them.
 
 import re
 from enum import StrEnum
+from typing import Literal
 
 from msgspec import Struct
 
@@ -149,6 +150,33 @@ class UnitChoice(Struct, frozen=True, kw_only=True):
     passed_in: int = 0  # the run whose results hold, if it need not run
 
 
+class UnitResult(Struct, frozen=True):
+    """What became of a unit. A job may refuse a pass, and an equal tree may spare any unit."""
+
+    choice: UnitChoice
+    fate: Literal["ran", "reused", "not_run"] | None = None  # None until its run has ended
+    reused_from: int = 0
+    found: tuple[str, ...] = ()  # the files that it collected, if its choice names none
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return self.choice.files or self.found
+
+
+class Miss(Struct, frozen=True, kw_only=True):
+    """A failure that reuse would have hidden."""
+
+    repository: str
+    stage: str
+    file: str
+    test: str
+    run: int
+    passed_in: int  # the run that it would have been reused from
+    found: float
+    cleared: float | None = None
+    cleared_by: str | None = None
+
+
 class Report(Struct, frozen=True, kw_only=True):
     run: int | None = None
     verdict: Verdict
@@ -157,6 +185,8 @@ class Report(Struct, frozen=True, kw_only=True):
     tests: tuple[Result, ...] = ()
     remarks: tuple[Remark, ...] = ()
     seed: int = 0
+    units: tuple[UnitResult, ...] = ()
+    misses: tuple[Miss, ...] = ()
 
     @property
     def is_misuse(self) -> bool:

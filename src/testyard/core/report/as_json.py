@@ -11,6 +11,7 @@ import msgspec
 from testyard.core.model.plan import Plan, Share, StagePlan
 from testyard.core.model.results import Remark, Report, Result, Verdict
 from testyard.core.model.run import Provenance
+from testyard.core.report.affected import account_fields
 from testyard.core.report.metrics import comparison_fields
 from testyard.worker.ids import scopes_of
 from testyard.worker.job import SuiteStep
@@ -39,6 +40,8 @@ def report_fields(plan: Plan, report: Report) -> dict[str, Any]:
         "remarks": [_remark(remark) for remark in report.remarks],
         "tests": [_result(result) for result in report.tests],
         "comparisons": comparison_fields(plan, report),
+        "affected": account_fields(plan, report.units),
+        "misses": report.misses,
     }
 
 

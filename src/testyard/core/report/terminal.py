@@ -31,6 +31,7 @@ from testyard.core.model.results import (
 )
 from testyard.core.model.run import Attempt, Progress, Purpose, ShardProgress
 from testyard.core.model.units import count, format_duration
+from testyard.core.report.affected import account_lines, miss_lines
 from testyard.core.report.extras import asked_listings, slowest_lines
 from testyard.core.report.metrics import comparison_lines
 from testyard.core.report.text import one_line, printable, read_span
@@ -92,6 +93,8 @@ def report_lines(plan: Plan, report: Report, root: Path, everything: bool = Fals
     yield from comparison_lines(plan, report, everything)
     yield from slowest_lines(report, display, lambda one: _name(one, len(stages) > 1))
     yield from _leaks(report.tests, len(stages) > 1)
+    yield from account_lines(plan, report.units, everything)
+    yield from miss_lines(report.misses, None if everything else _LISTED)
     yield from remark_lines(report.remarks, len(stages) > 1)
     if len(stages) > 1:
         yield from _stage_table(plan, report)

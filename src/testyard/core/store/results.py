@@ -25,6 +25,7 @@ from testyard.core.model.results import (
     Verdict,
 )
 from testyard.core.model.run import Run
+from testyard.core.store.accounts import find_misses, load_units
 from testyard.core.store.database import Database, write_in_batches
 from testyard.core.store.runs import portable
 from testyard.core.store.schema import fixture_results, metrics, results, runs, stage_results, tests
@@ -110,6 +111,7 @@ def load_report(database: Database, run_id: int) -> Report | None:
         query = select(results, tests.c.stage, tests.c.name).join(tests)
         rows = connection.execute(query.where(results.c.run == run_id).order_by(results.c.position))
         found = tuple(result_of(row, database.home, measured.get(row.test, ())) for row in rows)
+        units, misses = load_units(connection, run_id), find_misses(connection, run=run_id)
     remarks = decode_remarks(run.remarks)
     verdict = Verdict(run.verdict)
     return Report(
@@ -119,6 +121,8 @@ def load_report(database: Database, run_id: int) -> Report | None:
         tests=found,
         remarks=remarks,
         seed=run.seed,
+        units=units,
+        misses=misses,
     )
 
 

@@ -260,6 +260,7 @@ unit_choices = Table(
     "unit_choices",
     metadata,
     Column("run", Integer, ForeignKey("runs.id"), primary_key=True),
+    Column("stage", Text, primary_key=True),
     Column("body", LargeBinary, nullable=False),
 )
 

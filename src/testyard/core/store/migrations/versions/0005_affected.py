@@ -25,6 +25,7 @@ def upgrade() -> None:
     op.create_table(
         "unit_choices",
         sa.Column("run", sa.Integer(), sa.ForeignKey("runs.id"), primary_key=True),
+        sa.Column("stage", sa.Text(), primary_key=True),
         sa.Column("body", sa.LargeBinary(), nullable=False),
     )
     op.create_table(
