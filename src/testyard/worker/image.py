@@ -17,9 +17,12 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from string import Template
+from tempfile import TemporaryDirectory
 
+from .contents import manifest
+from .contents.layers import layers_of
 from .dockerfile import split_instructions, text_at
-from .events import Image, Writer
+from .events import Artifact, Image, Writer
 from .folder import file_digest, write_whole
 from .job import ImageBuild, ImageStep, Unavailable
 from .launch import find_runtime
@@ -45,8 +48,28 @@ def main(folder: str) -> int:
         return 1
     except subprocess.CalledProcessError as error:
         return error.returncode
-    Writer(task.stream(0)).write(Image(image))
+    events = Writer(task.stream(0))
+    events.write(Image(image))
+    try:
+        if build.memo:
+            events.write(_described(build, task, image))
+    except Exception as error:  # The image itself is sound.
+        print(f"Its files cannot be listed, so a new image runs all tests again: {error!r}")
     return 0
+
+
+def _described(build: ImageBuild, task: Task, image: str) -> Artifact:
+    runtime = find_runtime(build.runtime)
+    archive = Path(build.store, archive_name(image, False)) if build.store else None
+    with TemporaryDirectory(dir=task.path) as scratch:
+        describer = manifest.Describer(Path(build.memo or ""), task.job.tree, Path(scratch))
+        for base in _bases(build):
+            describer.take_whole(layers_of(runtime, base))
+        data = json.dumps(vars(describer.describe(runtime, image, archive))).encode()
+    digest = hashlib.sha256(data).hexdigest()
+    task.attempt.artifacts.mkdir(exist_ok=True)
+    write_whole(task.attempt.artifacts / digest, data)
+    return Artifact(manifest.PATH, digest, executable=False, fresh=True)
 
 
 def _build(build: ImageBuild, task: Task) -> str:
@@ -55,7 +78,9 @@ def _build(build: ImageBuild, task: Task) -> str:
     # Docker takes another list of files to ignore only from beside the Dockerfile.
     dockerfile = shutil.copyfile(build.dockerfile, task.path / "Dockerfile")
     ignore = task.path / "Dockerfile.dockerignore"
-    theirs = next((Path(name) for name in _ignore_files(build) if os.path.isfile(name)), None)
+    theirs = next(
+        (Path(name) for name in ignore_files(build.dockerfile) if os.path.isfile(name)), None
+    )
     ignore.write_bytes((theirs.read_bytes() if theirs else b"") + _LITTER)
     command = [find_runtime(build.runtime), "build", f"--file={dockerfile}"]
     command += [f"--ignorefile={ignore}"] if command[0] == "podman" else []
@@ -68,8 +93,8 @@ def _build(build: ImageBuild, task: Task) -> str:
     return f"sha256:{image}"
 
 
-def _ignore_files(build: ImageBuild) -> tuple[str, ...]:
-    return f"{build.dockerfile}.dockerignore", ".containerignore", ".dockerignore"
+def ignore_files(dockerfile: str) -> tuple[str, ...]:
+    return f"{dockerfile}.dockerignore", ".containerignore", ".dockerignore"
 
 
 def tag_of(image: str) -> str:
@@ -111,23 +136,27 @@ def _stored(build: ImageBuild, task: Task) -> str:
 
 def _has_onbuild(build: ImageBuild, runtime: str, image: str) -> bool:
     """A base image's ONBUILD may copy any file, and only its history shows that it has one."""
-    text = Path(build.dockerfile).read_text(errors="replace")
-    args: dict[str, str] = {}
-    for name, default in re.findall(r"""(?im)^\s*ARG\s+(\w+)=["']?([^\s"']*)""", text):
-        args.setdefault(name, Template(default).safe_substitute({**args, **build.args}))
-    bases = re.findall(r"(?im)^\s*FROM\s+(?:--\S+\s+)*([\w$]\S*)", text)
-    for name in (image, *(Template(one).safe_substitute({**args, **build.args}) for one in bases)):
+    for name in (image, *_bases(build)):
         ask = [runtime, "history", "--no-trunc", "--format={{.CreatedBy}}", "--", name]
         if b"ONBUILD" in subprocess.run(ask, capture_output=True).stdout:
             return True
     return False
 
 
+def _bases(build: ImageBuild) -> list[str]:
+    text = Path(build.dockerfile).read_text(errors="replace")
+    args: dict[str, str] = {}
+    for name, default in re.findall(r"""(?im)^\s*ARG\s+(\w+)=["']?([^\s"']*)""", text):
+        args.setdefault(name, Template(default).safe_substitute({**args, **build.args}))
+    bases = re.findall(r"(?im)^\s*FROM\s+(?:--\S+\s+)*([\w$]\S*)", text)
+    return [Template(one).safe_substitute({**args, **build.args}) for one in bases]
+
+
 def inputs_digest(build: ImageBuild, context: Path, whole: bool = False) -> str:
     dockerfile = (context / build.dockerfile).read_text(errors="replace")
     digest = hashlib.sha256(json.dumps([dockerfile, build.target, build.args, whole]).encode())
     digest.update(os.uname().machine.encode())
-    for source in sorted({*_sources(dockerfile), *_ignore_files(build), *["."] * whole}):
+    for source in sorted({*_sources(dockerfile), *ignore_files(build.dockerfile), *["."] * whole}):
         source = os.path.normpath(source.lstrip("/") or ".")
         for found in [context] if source == "." else sorted(context.glob(source)):
             for path in (found, *sorted(found.rglob("*") if found.is_dir() else ())):

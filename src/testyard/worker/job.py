@@ -85,6 +85,9 @@ class ImageBuild:
     args: dict[str, str] = field(default_factory=dict)
     store: str | None = None  # a folder through which other nodes get the image
     squashfs: bool = False  # pyxis needs one
+    memo: str | None = (
+        None  # Describe the image, and keep the digests of its layers in this folder.
+    )
 
 
 class Step:

@@ -21,6 +21,7 @@ from testyard.core.model.results import KeptFiles, LogSpan, Remark, Result, Seve
 from testyard.core.model.run import Attempt
 from testyard.core.store.upgrade import upgraded
 from testyard.worker import events as ev
+from testyard.worker.contents import manifest
 from testyard.worker.crowding import shortage_in
 from testyard.worker.folder import AttemptFolder
 from testyard.worker.ids import inner_id
@@ -134,6 +135,11 @@ class ShardEvents:
         self._unchecked: Unchecked | None = None  # None until CUDA has been asked
         self.fault = ""  # of the infrastructure
         self.faulty_node: str | None = None
+
+    @property
+    def made(self) -> list[ev.Artifact]:
+        """The artifacts, but for testyard's own list of an image's files."""
+        return [one for one in self.artifacts.values() if one.path != manifest.PATH]
 
     @property
     def running(self) -> str:

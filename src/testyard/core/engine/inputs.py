@@ -57,6 +57,19 @@ def digest_of(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
 
 
+def prefix_of(run: Run) -> str:
+    """The project's folder, from the top of its repository."""
+    if run.snapshot:
+        return run.snapshot.prefix
+    return os.path.relpath(run.root, git.top_folder(run.root) or run.root)
+
+
+def compiled_in_place(run: Run, stage: StagePlan) -> list[tuple[str, int, int]]:
+    """Modules that git ignores are tested too. To a needed stage they are output."""
+    is_input = not (run.snapshot or run.plan.is_needed(stage))
+    return ignored_modules(run.root) if is_input else []
+
+
 class Inputs:
     def __init__(self, run: Run, supplier: Supplier) -> None:
         self._run = run
@@ -65,9 +78,12 @@ class Inputs:
         self._stamp = cache(self._stamp_of_loaded)
         self._stamp_of_folder = cache(self._folder_stamp)
 
-    def digest(self, stage: StagePlan) -> str:
-        """Of tree, resolved stage, arguments, image or packages, artifacts and hardware."""
-        if not (tree := self._run.provenance.tree):
+    def digest(self, stage: StagePlan, part: str = "") -> str:
+        """Of tree, resolved stage, arguments, image or packages, artifacts and hardware.
+
+        `part` is the digest of the only files of the tree that matter.
+        """
+        if not (tree := part or self._run.provenance.tree):
             if not self._top and self._run.snapshot is None:
                 raise Unseen(git.refusal(self._run.root) or "the project is not in git")
             raise Unseen(f"git lists no files, or a link leads to more than {MAX_FILES:,}")
@@ -81,7 +97,7 @@ class Inputs:
         first_cwd = [step.suite.cwd for step in stage.steps[:1] if isinstance(step, SuiteStep)]
         where = (self._run.snapshot is None, first_cwd)
         variables = [os.environ.get(name) for name in _VARIABLES]
-        outside = (variables, self._compiled_in_place(stage))
+        outside = (variables, compiled_in_place(self._run, stage))
         if stage.config.ctest:
             given = {
                 k: v for k, v in os.environ.items() if k.startswith("GTEST_") or k in NARROWING
@@ -145,11 +161,6 @@ class Inputs:
         if snapshot := self._run.snapshot:
             return Path(snapshot.original) if snapshot.original else None
         return git.top_folder(self._run.root)
-
-    def _compiled_in_place(self, stage: StagePlan) -> list[tuple[str, int, int]]:
-        """Modules that git ignores are tested too. To a needed stage they are output."""
-        is_input = not (self._run.snapshot or self._run.plan.is_needed(stage))
-        return ignored_modules(self._run.root) if is_input else []
 
     def _stamp_of_build(self, stage: StagePlan, name: str) -> str:
         """git ignores a build folder. A private copy has only the one that artifacts bring."""

@@ -32,12 +32,14 @@ from testyard.core.model.stage import Pool
 from testyard.core.store.artifacts import Artifacts
 from testyard.core.workspace.project import locate_python
 from testyard.worker import job as jobs
+from testyard.worker.contents import manifest
 from testyard.worker.events import Artifact, Finished
 from testyard.worker.folder import AttemptFolder
 from testyard.worker.gpus import VISIBLE
 from testyard.worker.image import archive_name
 
 _INSIDE = AttemptFolder(Path())  # A job names its files relative to its own folder.
+IMAGE = "<image>"  # It begins the name of a file in a built image.
 
 
 class RunSettings(Struct, frozen=True):
@@ -59,6 +61,8 @@ class Supplies(Struct, frozen=True):
     archive: str | None = None
     image_store: str | None = None  # for a stage that builds one
     squashfs: bool = False
+    memo: str | None = None
+    places: dict[str, str] = {}
     reuse: dict[str, int] = {}
     reused_inner: tuple[Finished, ...] = ()
     reuse_driver: str | None = None
@@ -100,21 +104,24 @@ class Supplier:
                 raise OSError(errno.ENOENT, f"the artifact {artifact.path} of {name} is gone")
             file = File(self.artifacts.path(artifact.digest), artifact.executable)
             inputs[jobs.Input(folder_name(name), artifact.path, artifact.digest)] = file
-        builder = self._builder(stage)
+        builder = self.builder(stage)
         image = self.built_image(stage)
         store = builder and self.image_store(builder)
         is_pyxis = stage.pool.runtime == "pyxis"
         own_store = self.image_store(stage)
+        described = self.manifest(stage) if stage.config.has_units else None
         if store and image:
             _note_use(store, image)
         supplies = structs.replace(
             earlier,
             inputs=inputs,
-            wheels=tuple(map(glob.escape, self._wheels(stage))),
+            wheels=tuple(map(glob.escape, self.wheels(stage))),
             image=image,
             archive=str(store / archive_name(image, is_pyxis)) if store and image else None,
             image_store=str(own_store) if own_store else None,
             squashfs=any(user.pool.runtime == "pyxis" for user in self._users(stage)),
+            memo=self._memo(stage),
+            places={one: IMAGE + one for one in described.places} if described else {},
             caches=caches_of(self._run, stage, earlier.graphs, self.home, executor),
             packages=kept_packages(self._run, stage, self.home, executor),
             hold=self.hold(stage),
@@ -133,12 +140,12 @@ class Supplier:
         """By shard: the artifacts of the stages that this one needs or comes after."""
         for name in self._plan.suppliers_of(stage):
             for shard in self._state.by_stage[name]:
-                for artifact in shard.events.artifacts.values():
+                for artifact in shard.events.made:
                     # If an ended shard's has vanished, the job must fail rather than go without.
                     if self.artifacts.has(artifact.digest) or shard.events.ended:
                         yield shard.shard.name, artifact
 
-    def _wheels(self, stage: StagePlan) -> list[str]:
+    def wheels(self, stage: StagePlan) -> list[str]:
         """Not those that an older build left beside the new one."""
         if given := self._plan.request.submission.wheels:
             return list(given)
@@ -147,7 +154,7 @@ class Supplier:
         built = (artifact for shard in shards for artifact in shard.events.artifacts.values())
         return [one.path for one in built if one.fresh and one.path.endswith(".whl")]
 
-    def _builder(self, stage: StagePlan) -> StagePlan | None:
+    def builder(self, stage: StagePlan) -> StagePlan | None:
         builders = (one for one in self._plan.stages if one.config.dockerfile and one is not stage)
         return next((one for one in builders if one.name == stage.config.image), None)
 
@@ -155,7 +162,7 @@ class Supplier:
         return [one for one in self._plan.stages if one.config.image == builder.name]
 
     def built_image(self, stage: StagePlan) -> str | None:
-        builder = self._builder(stage)
+        builder = self.builder(stage)
         return self._state.by_stage[builder.name][0].events.image if builder else None
 
     def image_store(self, builder: StagePlan) -> Path | None:
@@ -164,10 +171,29 @@ class Supplier:
         remote = next((pool for pool in pools if not executor_of(pool).is_local), None)
         if not builder.config.dockerfile or remote is None:
             return None
+        return self._images(remote)
+
+    def manifest(self, stage: StagePlan) -> manifest.Manifest | None:
+        """What lies in the built image that the stage runs in, if its build has said so."""
+        builder = self.builder(stage)
+        events = self._state.by_stage[builder.name][0].events if builder else None
+        if events and (stored := events.artifacts.get(manifest.PATH)):
+            with contextlib.suppress(OSError, ValueError):
+                found = manifest.load(self.artifacts.path(stored.digest))
+                return found if found.image == events.image else None
+        return None
+
+    def _memo(self, builder: StagePlan) -> str | None:
+        """Describing an image takes time, so it is asked for only where it can save more."""
+        is_asked = builder.config.made_from or any(s.config.has_units for s in self._users(builder))
+        is_described = builder.config.dockerfile and is_asked
+        return str(self._images(builder.pool) / "layers") if is_described else None
+
+    def _images(self, pool: Pool) -> Path:
         # A pull request could store any image under the inputs of another's.
         origin = self._run.provenance
         scope = hashlib.sha256(f"{origin.repository} {origin.change}".encode()).hexdigest()[:16]
-        return workdir_of(remote, self._run.root, self.home) / "images" / scope
+        return workdir_of(pool, self._run.root, self.home) / "images" / scope
 
     def take_artifacts(self, shard: ShardState) -> list[str]:
         """Returns those that have not arrived whole."""
@@ -326,6 +352,7 @@ def _building(job: jobs.Job, stage: StagePlan, supplies: Supplies) -> jobs.Job:
         args=config.build_args,
         store=supplies.image_store,
         squashfs=supplies.squashfs,
+        memo=supplies.memo,
     )
     steps = tuple(jobs.ImageStep(step.name, step.timeout, build) for step in job.steps)
     return dataclasses.replace(job, steps=steps)
@@ -351,6 +378,7 @@ def _testing(job: jobs.Job, stage: StagePlan, shard: Shard, supplies: Supplies) 
         setup_picks_python=not config.python,
         install=config.install,
         wheels=supplies.wheels,
+        places=supplies.places,
     )
 
 

@@ -16,6 +16,7 @@ import msgspec
 from msgspec import Struct, structs
 from sqlalchemy import Connection, select, update
 
+from testyard.core.engine.affected.made_from import MadeFrom
 from testyard.core.engine.inputs import (
     Inputs,
     Unseen,
@@ -61,6 +62,7 @@ class ReuseRecord(Struct, frozen=True):
     collections: dict[str, dict[str, str | None]] = {}  # by suite: each test, and its waiver if any
     artifacts: dict[str, tuple[ev.Artifact, ...]] = {}  # by shard
     image: str | None = None
+    tree: str | None = None  # for `made_from`: the digest of the tree that those two fit
     groups: dict[str, list[list[str]]] = {}  # by suite: the tests that depend on each other
     targets: tuple[str, ...] = ()  # its passes lacked the other tests, so they serve only these
     loaded: dict[str, str] = {}  # the stamps of the files beyond the tree that its tests imported
@@ -105,6 +107,7 @@ class Reuser:
         self._run = state.run
         self._supplier = supplier
         self._inputs = Inputs(state.run, supplier)
+        self._made_from = MadeFrom(database, state.run, supplier.artifacts)
         self._outside = OutsideInputs(state.run, supplier)
         self._loaded: dict[str, dict[str, str]] = {}  # by stage: what its reused work rests on
         self._offers: dict[str, Offer] = {}
@@ -144,7 +147,8 @@ class Reuser:
     def _make_offer(self, stage: StagePlan) -> Offer:
         run, flags = self._run, self._run.plan.request.selection
         try:
-            digest, unseen = self._inputs.digest(stage), "its inputs changed while the run waited"
+            digest: str | None = self._inputs.digest(stage, self._made_from.digest(stage))
+            unseen = "its inputs changed while the run waited"
         except Unseen as error:
             digest, unseen = None, str(error)
         graphs = digest and self._graphs_of(stage, digest)  # before this run is the last one
@@ -166,6 +170,7 @@ class Reuser:
         if not records:
             return Offer()
         try:
+            self._made_from.check(stage, records[0].tree, records[0].artifacts, records[0].image)
             reasons = [one.unseen or self._inputs.changed_file(one.loaded) for one in records]
         except Unseen as error:
             return self._nothing(stage, str(error))
@@ -348,6 +353,7 @@ class Reuser:
                 s.shard.name: tuple(s.events.artifacts.values()) for s in shards if s.events.ended
             },
             image=shard_events[0].image if shard_events else None,
+            tree=self._run.provenance.tree if stage.config.made_from else None,
             groups=groups,
             targets=() if self._run.plan.is_needed(stage) else self._run.plan.request.targets,
             driver=min(drivers, default=self._offers.get(stage.name, Offer()).driver),

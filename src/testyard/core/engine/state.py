@@ -228,7 +228,7 @@ def report_of(database: Database, run: Run) -> Report:
 def export_artifacts(database: Database, run: Run, folder: Path) -> int:
     store = Artifacts(database.home)
     shard_events = RunState(run, Runs(database).attempts(run.id)).shard_events
-    found = [(name, one) for name in shard_events for one in shard_events[name].artifacts.values()]
+    found = [(name, one) for name in shard_events for one in shard_events[name].made]
     kept = [(name, one) for name, one in found if store.has(one.digest)]
     try:
         for name, one in kept:
