@@ -14,12 +14,14 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from . import events as ev
 from . import processes
 from .endings import may_have_aborted, slurm_keeps_the_job
 from .folder import AttemptFolder
-from .job import CommandStep, Job, Step, Unavailable
+from .ids import file_of
+from .job import CommandStep, Job, Step, Unavailable, unit_of
 from .keeper import Forked
 from .launch import LaunchContext
 from .masking import job_secrets
@@ -32,6 +34,10 @@ from .task import Task, worker_command
 from .watch import MemorySampler, TaskWatch
 
 _SETTLE_TIMEOUT = 180  # GPU memory has a minute to return
+_NOT_FOR_TASKS: dict[str, Any] = {
+    **dict.fromkeys(("steps", "company_steps", "finished", "reused_inner", "reused_units"), ()),
+    "reuse": {},
+}
 
 
 class Stopped(Exception):
@@ -148,11 +154,17 @@ class TaskDispatcher:
     def new_task(self, step: Step, command: tuple[str, ...] = ()) -> Task:
         job, progress = self._companies.added_to(self.job), self.progress
         launcher = None if step is job.verify else job.launcher
+        unit = unit_of(step)
+
+        def matters(test: str) -> bool:
+            """A job may have thousands of units, and each task is read several times."""
+            return not (unit and unit.only and "::" in test) or file_of(test) in unit.only
+
         self._launches += 1
         number = f"{self.taker.slot}.{self._launches}" if self.taker.slot else self._launches
         return Task(
             folder=str(self.folder.path / f"task-{number}"),
-            job=replace(job, steps=(), company_steps=(), finished=(), reuse={}, reused_inner=()),
+            job=replace(job, **_NOT_FOR_TASKS),
             step=step,
             command=command,
             scratch=self.context.scratch,
@@ -166,9 +178,11 @@ class TaskDispatcher:
             has_gpus=job.hardware.has_real_gpus,
             expects_cuda=job.hardware.has_real_gpus and job.hardware.mode == "checked",
             announced=progress.collected.digest if progress.collected else "",
-            done={test: latest.outcome for test, latest in progress.latest.items()},
+            done={
+                test: latest.outcome for test, latest in progress.latest.items() if matters(test)
+            },
             retry=sorted(progress.round),
-            reuse=progress.reuse,
+            reuse={test: run for test, run in progress.reuse.items() if matters(test)},
             first=sorted(progress.owed_a_trial),
             loaded=sorted(progress.loaded),
             broken_files=progress.broken_files,

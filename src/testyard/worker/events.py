@@ -304,6 +304,7 @@ class Collected(Event):
     trial: bool = False  # this process runs only what failed last time
     queued: bool = False  # The shard's tests are those that it goes on to take.
     fixture_tests: list[str] = field(default_factory=list)  # They set up or clean up for others.
+    searched: list[str] = field(default_factory=list)  # folders, for a unit with no list of files
 
 
 @dataclass

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-from .events import Finished
-from .ids import covers
+from .events import Collected, Finished, reused
+from .ids import covers, digest_of
 from .serving.spec import Serving, load_serving
 
 FORMAT = 1
@@ -70,8 +70,13 @@ class Suite:
     unfit: dict[str, str] = field(default_factory=dict)  # patterns, each with its reason
     # A unit is reused as a whole, so one process runs it, and records the code that it uses.
     is_unit: bool = False
+    whole: str = ""  # the name of the step that a unit was cut from
     only: tuple[str, ...] = ()  # the files that a unit collects; none: all that the others leave
     others: tuple[str, ...] = ()  # for such a unit: the files of the others
+
+    def has_file(self, file: str) -> bool:
+        """Whether that file is not left to another unit."""
+        return file in self.only if self.only else file not in self.others
 
     def unfit_reason(self, test: str) -> str | None:
         return next((why for pattern, why in self.unfit.items() if covers(pattern, test)), None)
@@ -148,6 +153,10 @@ class CommandStep(Step):
     kind: str = "command"
 
 
+def unit_of(step: Step) -> Suite | None:
+    return step.suite if isinstance(step, SuiteStep) and step.suite.is_unit else None
+
+
 def inner_of(step: Step) -> Suite | None:
     return step.inner if isinstance(step, CommandStep) else None
 
@@ -205,6 +214,21 @@ class Suspect:
     company: int = 0
     before: int = 0
     ended_process: bool = False  # so the tests after it lacked those before it
+
+
+@dataclass(frozen=True)
+class ReusedUnit:
+    """The results of a unit that need not run."""
+
+    step: str
+    tests: dict[str, int]  # with the run in which each ran
+    unpassed: tuple[Finished, ...] = ()  # of those tests, or of files that skipped as a whole
+
+    def events(self) -> Iterator[Collected | Finished]:
+        yield Collected(self.step, digest_of(self.tests), len(self.tests), 0, list(self.tests))
+        yield from self.unpassed
+        unpassed = {one.test for one in self.unpassed}
+        yield from (reused(test, run) for test, run in self.tests.items() if test not in unpassed)
 
 
 @dataclass(frozen=True)
@@ -337,6 +361,7 @@ class Job:
     failed_before: tuple[str, ...] = ()  # in the runs whose passes are reused
     reuse: dict[str, int] = field(default_factory=dict)  # the run in which each test passed
     reused_inner: tuple[Finished, ...] = ()  # the results inside the scripts among those
+    reused_units: tuple[ReusedUnit, ...] = ()
     # By folder in the image: the name under which footprints tell of the project's files there.
     places: dict[str, str] = field(default_factory=dict)
     reuse_driver: str | None = None  # those passes hold only on a node with this driver
@@ -386,6 +411,10 @@ def load_job(fields: dict[str, Any], folder: str) -> Job:
     nested["verify"] = load_step(fields["verify"]) if fields.get("verify") else None
     for key in ("finished", "reused_inner"):
         nested[key] = tuple(Finished(**one) for one in fields[key])
+    nested["reused_units"] = tuple(
+        ReusedUnit(**{**one, "unpassed": tuple(Finished(**each) for each in one["unpassed"])})
+        for one in fields["reused_units"]
+    )
     nested["suspects"] = {test: Suspect(**one) for test, one in fields["suspects"].items()}
     nested["inputs"] = tuple(Input(**one) for one in fields["inputs"])
     return _located(Job(**{**fields, **nested}), folder)

@@ -103,6 +103,7 @@ class JobProgress:
         self._is_slot = False
         self.owed_a_trial = set(job.suspects if job.first_steps else ())
         self.reuse = job.reuse  # the passes that still hold on this node
+        self.reused_units = {unit.step: unit for unit in job.reused_units}  # and the units
         self.commands_run: set[str] = set()
         self.problems = 0
         self.unchecked = Unchecked()

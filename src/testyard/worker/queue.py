@@ -77,14 +77,19 @@ def path_of(folder: str, step: str) -> Path:
     return Path(folder, hashlib.sha256(step.encode()).hexdigest()[:16])
 
 
-def begin(folder: str, step: str, taker: Taker) -> bool:
-    """Whether the taker is the first to begin the step, now or in an earlier attempt."""
+def begin(folder: str, step: str, taker: Taker) -> int:
+    """The number of the first to begin the step, now or in an earlier attempt."""
     with path_of(folder, step).with_suffix(".begun").open("a+") as mark:
         lockf(mark, LOCK_EX)
         mark.seek(0)
         if not (first := mark.read()):
             mark.write(first := str(taker.number))
-    return first == str(taker.number)
+    return int(first)
+
+
+def is_filled(folder: str, step: str) -> bool:
+    path = path_of(folder, step)
+    return path.exists() and path.stat().st_size > 0
 
 
 class Queue:

@@ -18,7 +18,7 @@ from . import events as ev
 from . import processes, queue
 from .dispatcher import Stopped, TaskDispatcher
 from .folder import MARKER_VARIABLE, AttemptFolder, artifact_stamps, collect_artifacts, lay_out_tree
-from .job import FORMAT, VERIFY, Job, Step, Unavailable
+from .job import FORMAT, VERIFY, Job, Step, Unavailable, unit_of
 from .masking import NAMES_VARIABLE, Mask, job_secrets
 from .node import capacity
 from .node.state import node_name
@@ -112,22 +112,40 @@ class Supervisor:
             self._run_rounds()
             self._verify(job.verify)
         else:
-            for runner in () if job.queue else self._runners:  # whose order puts suspects first
+            self._report_reused_units()
+            for runner in () if job.queue else self._owed():  # whose order puts suspects first
                 runner.try_ahead()
             run_waves(self._dispatcher, self._run_each)
             self._run_each()
 
+    def _owed(self) -> list[StepRunner[Step]]:
+        return [one for one in self._runners if one.step.name not in self._progress.reused_units]
+
+    def _report_reused_units(self) -> None:
+        folder, taker = self._job.queue, self._dispatcher.taker
+        for step, unit in self._progress.reused_units.items():
+            if not folder or queue.begin(folder, step, taker) == taker.number:
+                for event in unit.events():
+                    if not (isinstance(event, ev.Finished) and event.test in self._progress.latest):
+                        self._events.write(event)
+        self._dispatcher.catch_up()
+
     def _run_each(self) -> None:
         """With a queue: first the steps that nobody has begun, then a part of the others."""
         folder, taker = self._dispatcher.queue, self._dispatcher.taker
-        begun_by_others = []
-        for runner in (one for one in self._runners if one.step.reports_tests or not taker.slot):
-            if not folder or queue.begin(folder, runner.step.name, taker):
+        begun_by_others = {}
+        for runner in (one for one in self._owed() if one.step.reports_tests or not taker.slot):
+            first = queue.begin(folder, runner.step.name, taker) if folder else taker.number
+            if first == taker.number:
                 self._run(runner)
             elif runner.step.reports_tests:
-                begun_by_others.append(runner)
-        for runner in begun_by_others:
-            self._run(runner)
+                begun_by_others[runner] = first
+        for runner, first in begun_by_others.items():
+            # A unit has no part to spare. It is ours only if a process has given it up.
+            is_left_to_us = not taker.slot and first // queue.MAX_SLOTS == taker.shard
+            is_filled = folder and queue.is_filled(folder, runner.step.name)
+            if is_left_to_us or is_filled or not unit_of(runner.step):
+                self._run(runner)
 
     def _run(self, runner: StepRunner[Step]) -> None:
         name = runner.step.name
@@ -158,8 +176,8 @@ class Supervisor:
             change = f"the driver is {progress.driver or 'unknown'}, not {job.reuse_driver}"
         elif job.packages and progress.resolved != {job.reuse_packages}:
             change = "its packages now resolve to another environment"
-        if progress.reuse and change:
-            progress.reuse = {}
+        if (progress.reuse or progress.reused_units) and change:
+            progress.reuse, progress.reused_units = {}, {}
             self._dispatcher.emit(ev.Problem("note", f"nothing is reused, since {change}"))
 
     def _run_rounds(self) -> None:

@@ -13,12 +13,12 @@ from typing import Any
 
 # In pytest's order. The first four count even without its table.
 _OWN = ("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini")
-_FILES = (*_OWN, "pyproject.toml", "tox.ini", "setup.cfg")
+CONFIG_FILES = (*_OWN, "pyproject.toml", "tox.ini", "setup.cfg")
 
 
 def files_above(folder: Path, top: Path) -> list[Path]:
     folders = (one for one in (folder, *folder.parents) if one.is_relative_to(top))
-    return [one / name for one in folders for name in _FILES]
+    return [one / name for one in folders for name in CONFIG_FILES]
 
 
 def pytest_settings(files: Iterable[Path]) -> tuple[Path | None, dict[str, Any]]:

@@ -208,6 +208,13 @@ class ProjectConfig:
             raise UsageError(f"there is no folder {stage.root!r}", fix, source)
 
     @cached_property
+    def own_files(self) -> tuple[str, ...]:
+        """Patterns of the files that matter only through the plan, unless a test reads them."""
+        lists = self._defaults["lists"].value if "lists" in self._defaults else ()
+        named = (name for one in self.stages for name in (one.waivers, _durations_of(one)) if name)
+        return tuple(dict.fromkeys((CONFIG, *lists, *map(posixpath.normpath, named))))
+
+    @cached_property
     def list_files(self) -> dict[str, list[TestList] | UsageError]:
         """Each file's lists, or what is wrong with the file as a whole."""
         patterns = self._defaults["lists"].value if "lists" in self._defaults else ()
@@ -329,12 +336,16 @@ class ProjectConfig:
         return waivers
 
     def durations(self, stage: Stage) -> dict[str, float]:
-        name = stage.durations or posixpath.join(stage.root, _DEFAULT_DURATIONS).removeprefix("./")
+        name = _durations_of(stage)
         if name not in self._durations:
             path = self.file(name)
             found = read_durations(path, shown(path, self.root)) if path.exists() else {}
             self._durations[name] = found
         return self._durations[name]
+
+
+def _durations_of(stage: Stage) -> str:
+    return stage.durations or posixpath.join(stage.root, _DEFAULT_DURATIONS).removeprefix("./")
 
 
 def _check_ranges(block: Block, stage: Stage) -> None:

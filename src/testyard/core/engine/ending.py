@@ -15,10 +15,13 @@ from sqlalchemy import Connection
 
 from testyard.core.engine import standing
 from testyard.core.engine.affected.account import settle_units
+from testyard.core.engine.affected.recording import UnitsToSave, learn_groups
+from testyard.core.engine.affected.records import save_units
 from testyard.core.engine.events import EventsByShard, ShardEvents
 from testyard.core.engine.lost import LostTests
 from testyard.core.engine.needs import learn_needs, learn_skipped_files, seconds_alone
-from testyard.core.engine.reuse import ReuseRecord, save_record
+from testyard.core.engine.reuse import save_record
+from testyard.core.engine.reuse_record import ReuseRecord
 from testyard.core.engine.verdict import StageReport, by_stage, with_remarks
 from testyard.core.model.history import (
     NEGLIGIBLE,
@@ -64,8 +67,9 @@ def save_ending(
     records: Mapping[str, ReuseRecord],
     liftable: Mapping[str, standing.StandingFailures],
     is_undisturbed: bool = False,
+    units: Mapping[str, UnitsToSave] | None = None,
 ) -> Report:
-    """`records` and `liftable`, the failures that stand and that it could lift, are by stage.
+    """The mappings are by stage. `liftable` has the failures that stand and that it could lift.
 
     If the run `is_undisturbed` by edits and debuggers, its failures can show what reuse misses.
     """
@@ -75,6 +79,8 @@ def save_ending(
         report = _save_stages(connection, run, attempts, shard_events, report, files, liftable)
         for name, record in records.items():
             save_record(connection, run.id, name, record)
+        for name, one in (units or {}).items():
+            save_units(connection, run.id, name, one.inputs, one.summary, one.record)
         seconds = report.seconds or time.time() - run.created
         report = structs.replace(report, run=run.id, seconds=seconds)
         save_past_values(connection, run, report)
@@ -110,6 +116,8 @@ def _save_stages(
         save_stage_result(connection, run.id, summary, _fixture_results(stage, shard_events))
         if origin.trusted:
             news = learn(stage, shard_events, history)
+            if stage.config.has_units and not (plan.request.picks_tests or stage.config.isolate):
+                news.groups.update(learn_groups(stage, shard_events, history))
             if summary.seconds and stage.name in news.rooms and _is_all(plan, stage, own):
                 saved = _saved_by_sharing(stage, shard_events, history, news)
                 news.savings[stage.name] = min(1, saved / summary.seconds)

@@ -85,6 +85,7 @@ class ShardEvents:
         self.loaded: dict[str, set[str]] = defaultdict(set)  # each file's digests
         self.loaded_since: dict[str, int] = {}  # the start of the last process that loaded it
         self.footprints: dict[str, list[ev.Footprint]] = defaultdict(list)  # by step
+        self.launches: Counter[str] = Counter()  # by step: the processes that have collected
         self.narrowed_by: set[str] = set()
         self.kept: dict[str, KeptFiles] = {}
         self.output: dict[str, list[LogSpan]] = defaultdict(list)
@@ -243,6 +244,7 @@ class ShardEvents:
                 self.fixture_seconds[slot.running] += event.seconds
             case ev.Collected():
                 self.sessions += 1
+                self.launches[event.step] += bool(event.seconds)  # None if it is only reused.
                 self.readings.begin_process()
                 self._begin_sequence(slot)
                 self.collections.setdefault(event.step, event)

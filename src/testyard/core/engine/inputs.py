@@ -11,6 +11,7 @@ import subprocess
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from sqlalchemy import Connection, insert, select, update
@@ -38,6 +39,12 @@ from testyard.worker.launch import find_runtime, image_id
 
 # They add to pytest's arguments, or decide what is imported.
 _VARIABLES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD", "PYTHONPATH")
+
+# These keys choose a stage's tests and share them out, and change nothing for a unit.
+_LISTING: dict[str, Any] = {
+    **dict.fromkeys(("tests", "shard_names", "when_changed", "skip_when_only"), ()),
+    **dict.fromkeys(("list", "waivers", "durations", "budget", "shards")),
+}
 
 
 class Unseen(Exception):
@@ -78,16 +85,18 @@ class Inputs:
         self._stamp = cache(self._stamp_of_loaded)
         self._stamp_of_folder = cache(self._folder_stamp)
 
-    def digest(self, stage: StagePlan, part: str = "") -> str:
+    def digest(self, stage: StagePlan, part: str = "", without_files: bool = False) -> str:
         """Of tree, resolved stage, arguments, image or packages, artifacts and hardware.
 
-        `part` is the digest of the only files of the tree that matter.
+        `part` is the digest of the only files of the tree that matter. Units are judged file by
+        file, so their digest is `without_files`: it leaves out the tree and what is built from it.
         """
         if not (tree := part or self._run.provenance.tree):
             if not self._top and self._run.snapshot is None:
                 raise Unseen(git.refusal(self._run.root) or "the project is not in git")
             raise Unseen(f"git lists no files, or a link leads to more than {MAX_FILES:,}")
-        software = self._software(stage)
+        has_own_image = any(stage.config.image == one.name for one in self._run.plan.stages)
+        software = "built" if without_files and has_own_image else self._software(stage)
         artifacts = sorted((one.path, one.digest) for _, one in self._supplier.arriving(stage))
         request = self._run.plan.request
         args = [] if stage.config.is_command else without_display(request.pytest_args)
@@ -97,6 +106,10 @@ class Inputs:
         first_cwd = [step.suite.cwd for step in stage.steps[:1] if isinstance(step, SuiteStep)]
         where = (self._run.snapshot is None, first_cwd)
         variables = [os.environ.get(name) for name in _VARIABLES]
+        if without_files:
+            stages = (stage, *self._run.plan.needed_by(stage))
+            keys = [msgspec.structs.replace(one.config, **_LISTING) for one in stages]
+            return digest_of((keys, stage.listed, args, software, hardware, where, variables))
         outside = (variables, compiled_in_place(self._run, stage))
         if stage.config.ctest:
             given = {

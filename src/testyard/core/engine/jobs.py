@@ -65,6 +65,7 @@ class Supplies(Struct, frozen=True):
     places: dict[str, str] = {}
     reuse: dict[str, int] = {}
     reused_inner: tuple[Finished, ...] = ()
+    reused_units: dict[str, jobs.ReusedUnit] = {}  # by step
     reuse_driver: str | None = None
     reuse_packages: str | None = None
     failed_before: tuple[str, ...] = ()
@@ -327,6 +328,7 @@ def _job(
         fatal=tuple(t for t, n in events.keepers_lost.items() if n > 1 and t not in events.tries),
         reuse=supplies.reuse,
         reused_inner=supplies.reused_inner,
+        reused_units=tuple(filter(None, (supplies.reused_units.get(s.name) for s in steps))),
         failed_before=supplies.failed_before,
         reuse_driver=supplies.reuse_driver,
         reuse_packages=supplies.reuse_packages,

@@ -50,7 +50,7 @@ from testyard.worker.ids import (
     script_of,
     without_script,
 )
-from testyard.worker.job import Suite, SuiteStep
+from testyard.worker.job import Suite
 
 _VERSIONS_KEPT = 4  # of a file, for those who switch between branches
 _BRANCHES_KEPT = 10
@@ -101,8 +101,8 @@ class LostTests:
             before = msgspec.json.encode(passes, order="sorted")
             results = {one.id: one for one in self._reports[stage.name].results}
             lost: dict[str, str] = {}
-            for step in (one for one in stage.steps if isinstance(one, SuiteStep)):
-                lost |= self._settle_step(stage, step, results, passes)
+            for name, (suite, steps) in stage.whole_suites.items():
+                lost |= self._settle_suite(stage, name, suite, steps, results, passes)
             inside: dict[str, dict[str, Result]] = defaultdict(dict)
             for one in (one for one in results.values() if one.script):
                 inside[one.script][without_script(one.id, one.script)] = one
@@ -114,21 +114,27 @@ class LostTests:
             remarks += _newly_skipped(stage, results, lost, known[stage.hardware])
         return remarks
 
-    def _settle_step(
-        self, stage: StagePlan, step: SuiteStep, results: Mapping[str, Result], passes: _Passes
+    def _settle_suite(
+        self,
+        stage: StagePlan,
+        name: str,
+        suite: Suite,
+        steps: list[str],
+        results: Mapping[str, Result],
+        passes: _Passes,
     ) -> dict[str, str]:
         """The lost tests, each with the reason."""
-        sharing = (self._shard_events[s.name].collections.get(step.name) for s in stage.shards)
-        collections = [one for one in sharing if one]
-        collected = [test for one in collections for test in one.tests]
-        is_whole = bool(collections) and len(collected) == collections[0].total
-        fate = _Fate(step.suite, results, is_whole and self._sees_all(step.suite))
+        shards = [self._shard_events[shard.name].collections for shard in stage.shards]
+        by_step = [[one[step] for one in shards if step in one] for step in steps]
+        collected = [test for found in by_step for one in found for test in one.tests]
+        is_whole = all(by_step) and len(collected) == sum(found[0].total for found in by_step)
+        fate = _Fate(suite, results, is_whole and self._sees_all(suite))
         if stage.config.ctest:
-            known = passes.setdefault(step.name, {}).setdefault(EVERYTHING, _FilePasses())
+            known = passes.setdefault(name, {}).setdefault(EVERYTHING, _FilePasses())
             return self._settle_ctest(
-                known, _FateByName(step.suite, results, fate.sees_all_of(EVERYTHING)), results
+                known, _FateByName(suite, results, fate.sees_all_of(EVERYTHING)), results
             )
-        return self._settle_files(step.name, fate, collected, passes)
+        return self._settle_files(name, fate, collected, passes)
 
     def _settle_script(
         self, own: Result | None, suite: Suite, inside: Mapping[str, Result], passes: _Passes
@@ -333,7 +339,7 @@ def lost_tests(connection: Connection, run: Run, stage: StagePlan) -> set[str]:
 def left_out_by(stage: StagePlan) -> Callable[[str, Result | None], bool]:
     """Tells whether the stage's lists, waivers or requirements say that a test need not pass."""
     kind = _FateByName if stage.config.ctest else _Fate
-    fates = [kind(suite, {}, sees_all=True) for suite in stage.suites]
+    fates = [kind(suite, {}, sees_all=True) for suite, _ in stage.whole_suites.values()]
     scripts = {name: _Fate(suite, {}, True) for name, suite in stage.inner_suites.items()}
 
     def is_left_out(test: str, result: Result | None) -> bool:

@@ -118,7 +118,10 @@ class Reconciler:
         was_debugged = any(one.asides.was_debugged for one in events.values())
         is_undisturbed = not (tree.has_changed or was_debugged)
         liftable = self._standing if is_undisturbed else {}
-        report = save_ending(self._database, run, events, report, records, liftable, is_undisturbed)
+        units = self._reuser.unit_records(report, records)
+        report = save_ending(
+            self._database, run, events, report, records, liftable, is_undisturbed, units
+        )
         outputs.write_junit(report)
         if not (resumable and report.verdict is Verdict.CANCELLED):
             self._supplier.discard_snapshot(self._executors)
@@ -280,6 +283,7 @@ class Reconciler:
         return Supplies(
             reuse=offer.passed,
             reused_inner=offer.inner,
+            reused_units=offer.units,
             reuse_driver=offer.driver,
             reuse_packages=offer.packages,
             graphs=self._reuser.graphs.get(stage.name),

@@ -16,7 +16,13 @@ import msgspec
 from msgspec import Struct, structs
 from sqlalchemy import Connection, select, update
 
+from testyard.core.engine.affected.decision import Decider, Decision
 from testyard.core.engine.affected.made_from import MadeFrom
+from testyard.core.engine.affected.misses import missed_files
+from testyard.core.engine.affected.products import Products
+from testyard.core.engine.affected.recording import Recorder, UnitsToSave
+from testyard.core.engine.affected.records import Summary, withdraw_units
+from testyard.core.engine.affected.trees import Files, tree_of
 from testyard.core.engine.inputs import (
     Inputs,
     Unseen,
@@ -28,13 +34,14 @@ from testyard.core.engine.inputs import (
 from testyard.core.engine.jobs import Supplier
 from testyard.core.engine.lost import lost_tests
 from testyard.core.engine.outside import Outside, OutsideInputs
+from testyard.core.engine.reuse_record import WITHOUT_PASS, ReuseRecord
 from testyard.core.engine.standing import StandingFailures, unfinished_reports
 from testyard.core.engine.state import RunState, ShardState
 from testyard.core.engine.verdict import by_stage
 from testyard.core.engine.working_tree import TreeChanges
 from testyard.core.executors import executor_of
 from testyard.core.model.plan import Shard, StagePlan
-from testyard.core.model.results import Outcome, Remark, Report, Result, Severity
+from testyard.core.model.results import Outcome, Remark, Report, Result, Severity, UnitChoice
 from testyard.core.model.run import Purpose, Run
 from testyard.core.store.database import Database
 from testyard.core.store.runs import usable_by
@@ -42,42 +49,11 @@ from testyard.core.store.schema import runs, stage_inputs
 from testyard.worker import events as ev
 from testyard.worker import ids
 from testyard.worker.image import archive_name
-from testyard.worker.job import FORMAT, VERIFY, Step, Suite, SuiteStep, inner_of
+from testyard.worker.job import FORMAT, VERIFY, ReusedUnit, Step, Suite, SuiteStep, inner_of
 from testyard.worker.launch import find_runtime, image_id
 
 _RECORDS_READ = 20
-_WITHOUT_PASS: dict[Outcome, ev.Ending] = {
-    Outcome.SKIPPED: "skipped",
-    Outcome.XFAILED: "xfailed",
-    Outcome.WAIVED: "waived",
-}
 _NO_NEWS = (Outcome.NOT_RUN, Outcome.WAIVED, Outcome.UNFIT)
-
-
-class ReuseRecord(Struct, frozen=True):
-    """What a stage leaves for later runs with equal inputs."""
-
-    passed: dict[str, int] = {}  # the run in which each test really ran
-    not_passed: dict[str, bool] = {}  # whether each failed
-    collections: dict[str, dict[str, str | None]] = {}  # by suite: each test, and its waiver if any
-    artifacts: dict[str, tuple[ev.Artifact, ...]] = {}  # by shard
-    image: str | None = None
-    tree: str | None = None  # for `made_from`: the digest of the tree that those two fit
-    groups: dict[str, list[list[str]]] = {}  # by suite: the tests that depend on each other
-    targets: tuple[str, ...] = ()  # its passes lacked the other tests, so they serve only these
-    loaded: dict[str, str] = {}  # the stamps of the files beyond the tree that its tests imported
-    driver: str | None = None
-    packages: str | None = None  # the digest of the environment that its jobs built
-    unseen: str = ""  # why it lends no pass
-    # What its pytest said of the run's files, which a shard that is not launched must say too.
-    coverings: tuple[ev.Covering, ...] = ()
-    junits: tuple[ev.JunitAsked, ...] = ()
-    graphs: str = ""  # the name under which it compiled, if its inputs held until it ended
-    inner: dict[str, tuple[ev.Finished, ...]] = {}  # by `_script_key`: to report when it is reused
-
-    def without_passes(self) -> "ReuseRecord":
-        """What did not pass stays, or an older pass of the same test would count again."""
-        return ReuseRecord(not_passed=self.not_passed, driver=self.driver, packages=self.packages)
 
 
 class Offer(Struct, frozen=True):
@@ -91,6 +67,7 @@ class Offer(Struct, frozen=True):
     packages: str | None = None  # the digest of their environment, which only a job can resolve
     # What only a job can check of those passes. With any, `streams` wait until one job has done so.
     outside: Outside = {}
+    units: dict[str, ReusedUnit] = {}  # by step
 
 
 class Reuser:
@@ -113,6 +90,11 @@ class Reuser:
         self._offers: dict[str, Offer] = {}
         self.graphs: dict[str, str] = {}  # by stage: the name of the compiled graphs that it gets
         self.remarks: list[Remark] = []
+        self._decisions: dict[str, Decision] = {}  # by stage, whether or not the run reuses
+
+    @property
+    def choices(self) -> list[UnitChoice]:
+        return [one for decision in self._decisions.values() for one in decision.choices]
 
     def offer(self, stage: StagePlan) -> Offer:
         """To be asked once the stage's needs are met. Notes its inputs for later runs, too."""
@@ -154,32 +136,61 @@ class Reuser:
         graphs = digest and self._graphs_of(stage, digest)  # before this run is the last one
         with self._database.write() as connection:
             is_steady = note_inputs(connection, run.id, stage.name, digest)
-            if graphs and is_steady:
-                self.graphs[stage.name] = graphs
-            is_needed = self._run.plan.is_needed(stage)
-            if not flags.reuses or (run.provenance.purpose == Purpose.BISECTION and not is_needed):
-                return Offer()  # a bisection's stage is there to be measured
-            if not (digest and is_steady):
-                return self._nothing(stage, unseen)
+        if graphs and is_steady:
+            self.graphs[stage.name] = graphs
+        is_needed = run.plan.is_needed(stage)
+        if run.provenance.purpose == Purpose.BISECTION and not is_needed:
+            return Offer()  # a bisection's stage is there to be measured
+        if not (flags.reuses or stage.config.asks_for_units):
+            return Offer()
+        with self._database.read() as connection:
+            barred = lost_tests(connection, run, stage).union(self._standing.get(stage.name, ()))
+        decision = self._decide(stage, barred, is_steady)
+        if not flags.reuses:
+            return Offer()
+        if not (digest and is_steady):
+            return self._nothing(stage, unseen)
+        with self._database.read() as connection:
+            barred |= missed_files(connection, run.provenance.repository, stage.name)
             records = _load_records(connection, run, digest, flags.reuse_from)
-            lost = lost_tests(connection, run, stage)
             # What such a stage left in the working tree is from its last run, whichever that was.
             leaves_files = is_needed and not run.snapshot and not stage.config.dockerfile
             if leaves_files and previous_inputs(connection, run, stage.name) != digest:
-                records = []
-        if not records:
+                records, decision = [], Decision()
+        if not (records or decision.units):
             return Offer()
         try:
-            self._made_from.check(stage, records[0].tree, records[0].artifacts, records[0].image)
+            for one in records[:1]:
+                self._made_from.check(stage, one.tree, one.artifacts, one.image)
             reasons = [one.unseen or self._inputs.changed_file(one.loaded) for one in records]
         except Unseen as error:
             return self._nothing(stage, str(error))
+        of_units = [decision.shared] if decision.shared and decision.units else []
+        latest = (*of_units, *records)[0]
         usable = [
-            one.without_passes() if why or not self._may_take(one, records[0]) else one
+            one.without_passes() if why or not self._may_take(one, latest) else one
             for one, why in zip(records, reasons, strict=True)
         ]
-        offer = self._offer_from(stage, usable, lost)
-        return self._nothing(stage, reasons[0]) if reasons[0] and not offer.passed else offer
+        offer = self._offer_from(stage, [*of_units, *usable], barred, decision)
+        is_empty = not (offer.passed or offer.units)
+        return self._nothing(stage, reasons[0]) if reasons and reasons[0] and is_empty else offer
+
+    def _decide(self, stage: StagePlan, barred: set[str], is_steady: bool) -> Decision:
+        if not stage.config.asks_for_units:
+            return Decision()
+        own = (one for _, report in self._unfinished for one in report.tests)
+        failed = {one.id for one in own if one.stage == stage.name and one.outcome.is_failure}
+        tools = self._supplier, self._inputs, self._outside
+        decision = Decider(self._database, self._run, *tools, self._tree).decide(
+            stage, barred | failed
+        )
+        decision.inputs = decision.inputs if is_steady else ""
+        self._decisions[stage.name] = decision
+        return decision
+
+    @cached_property
+    def _tree(self) -> Files | None:
+        return tree_of(self._database, self._run)
 
     def _graphs_of(self, stage: StagePlan, digest: str) -> str:
         """Only the last run with these inputs hands its graphs on, since it could add to them.
@@ -206,7 +217,9 @@ class Reuser:
         has_company = record.targets in ((), self._run.plan.request.targets)
         return has_company and (record.driver, record.packages) == (latest.driver, latest.packages)
 
-    def _offer_from(self, stage: StagePlan, records: list[ReuseRecord], lost: set[str]) -> Offer:
+    def _offer_from(
+        self, stage: StagePlan, records: list[ReuseRecord], barred: set[str], decision: Decision
+    ) -> Offer:
         failed: dict[str, bool] = {}
         known = ReuseRecord()
         for record in reversed(records):  # the latest word on a test counts
@@ -216,7 +229,6 @@ class Reuser:
             known.loaded.update(record.loaded)
             failed |= dict.fromkeys(record.passed, False) | record.not_passed
         self._loaded.setdefault(stage.name, {}).update(known.loaded)
-        barred = {*lost, *self._standing.get(stage.name, ())}
         for state, report in self._unfinished:
             if _has_fault(r for s in state.by_stage.get(stage.name, ()) for r in s.events.remarks):
                 return self._nothing(stage, f"run {report.run} had a fault outside its tests")
@@ -232,7 +244,12 @@ class Reuser:
         streams = {}
         for shard in stage.shards:
             steps = (stage.steps[at] for at in shard.steps)
-            events = [event for step in steps for event in _replay(step, shard, passed, known)]
+            events: list[ev.Event | None] = []
+            for step in steps:
+                unit = decision.units.get(step.name)
+                events += unit.events() if unit else _replay(step, shard, passed, known)
+                if events and events[-1] is None:
+                    break
             if stage.config.verify:
                 events.append(ev.reused(VERIFY, passed[VERIFY]) if VERIFY in passed else None)
             if None not in events and not stage.config.packages:  # which only a job resolves
@@ -255,7 +272,8 @@ class Reuser:
             return Offer(streams=streams, driver=driver)
         failed_before = tuple(test for test in failed if failed[test] and passed)
         inner = (one for name in scripts if name in passed for one in known.inner[scripts[name]])
-        return Offer(passed, failed_before, streams, driver, tuple(inner), latest.packages)
+        offer = Offer(passed, failed_before, streams, driver, tuple(inner), latest.packages)
+        return structs.replace(offer, outside=decision.outside, units=decision.units)
 
     @cached_property
     def _unfinished(self) -> list[tuple[RunState, Report]]:
@@ -293,9 +311,31 @@ class Reuser:
                 records[name] = structs.replace(record.without_passes(), unseen=str(error))
         return records
 
+    def unit_records(
+        self, report: Report, records: Mapping[str, ReuseRecord]
+    ) -> dict[str, UnitsToSave]:
+        """By stage. `records` are those that this run leaves for equal inputs."""
+        run, found, reports = self._run, {}, by_stage(self._run.plan, report)
+        for stage in (one for one in run.plan.stages if one.config.has_units):
+            name, tree = stage.name, self._tree
+            if not (tree and (decision := self._decisions.get(name)) and decision.inputs):
+                continue
+            results = reports[name].results
+            recorder = Recorder(run, stage, self._state.shard_events, results, records[name])
+            try:
+                record = recorder.record(tree, Products(run, self._supplier, stage), self._outside)
+            except Unseen:
+                record = None
+            passed = {key for unit in record.units for key in unit.keys} if record else set()
+            if (summary := Summary(passed, recorder.not_passed())) != Summary():
+                found[name] = UnitsToSave(decision.inputs, summary, record)
+        return found
+
     def _record(self, stage: StagePlan, results: list[Result]) -> ReuseRecord:
         shards = self._state.by_stage[stage.name]
         shard_events = [shard.events for shard in shards]
+        if stage.config.has_units:  # Only the record of its unit can lend such a pass again.
+            results = [one for one in results if one.outcome is not Outcome.REUSED]
         # A fault outside any test would vanish if the tests around it were not run again.
         is_sound = not _has_fault(r for one in shard_events for r in one.remarks) and all(
             len({digest for one in shard_events for digest in one.digests.get(step.name, ())}) < 2
@@ -369,8 +409,8 @@ def _inner_results(
     for one in (one for one in results if one.script in found):
         if one.id in passed:
             found[one.script].append(ev.reused(one.id, passed[one.id]))
-        elif one.outcome in _WITHOUT_PASS:
-            told = ev.Finished(one.id, _WITHOUT_PASS[one.outcome], reason=one.reason)
+        elif one.outcome in WITHOUT_PASS:
+            told = ev.Finished(one.id, WITHOUT_PASS[one.outcome], reason=one.reason)
             found[one.script].append(dataclasses.replace(told, caveat=one.caveat))
         else:
             del found[one.script]
@@ -446,6 +486,7 @@ def save_record(connection: Connection, run: int, stage: str, record: ReuseRecor
 
 
 def withdraw_passes(connection: Connection, run: int) -> None:
+    withdraw_units(connection, run)
     query = select(stage_inputs.c.stage, stage_inputs.c.record).where(stage_inputs.c.run == run)
     for stage, packed in connection.execute(query.where(stage_inputs.c.record.is_not(None))).all():
         save_record(connection, run, stage, _unpack(packed).without_passes())

@@ -36,7 +36,7 @@ from testyard.core.store.history import load_history
 from testyard.core.store.results import decode_details
 from testyard.core.store.runs import Runs, usable_by
 from testyard.core.store.schema import results, runs, standing_failures, tests
-from testyard.worker.ids import EVERYTHING, narrowest_of, reach_of, scopes_of, script_of
+from testyard.worker.ids import EVERYTHING, file_of, narrowest_of, reach_of, scopes_of, script_of
 from testyard.worker.job import FAILURES, Step, SuiteStep, Suspect
 
 _PRE_MERGE = (Purpose.PULL_REQUEST, Purpose.MERGE_GROUP)
@@ -163,7 +163,8 @@ def holds(step: Step, shard: int, test: str) -> bool:
     # A command line's paths stand among its arguments.
     listed = suite.scopes or [arg.rstrip("/") for arg in suite.args]
     owners = suite.owners[narrowest_of(test, suite.owners) or EVERYTHING]
-    return shard in owners and narrowest_of(test, listed) is not None
+    is_listed = narrowest_of(test, listed) is not None
+    return shard in owners and is_listed and suite.has_file(file_of(test))
 
 
 def as_suspects(standing: StandingFailures) -> tuple[dict[str, Suspect], tuple[Company, ...]]:

@@ -15,6 +15,7 @@ from testyard.worker.job import Suite
 SAMPLES_KEPT = 5
 NEGLIGIBLE = 0.005  # a shared fixture of fewer seconds is not worth a row
 _WHOLE = {EVERYTHING}
+Groups = tuple[tuple[str, ...], ...]
 
 
 class Timing(Struct, frozen=True, gc=False):
@@ -66,6 +67,7 @@ class History(Struct, frozen=True):
     fixtures: dict[str, Timing] = {}
     startups: dict[str, Timing] = {}  # by `startup_key`: the time to start and collect
     members: dict[str, tuple[str, ...]] = {}  # by `collection_key`: the tests last found there
+    groups: dict[str, Groups] = {}  # by `startup_key`: the files that form one unit
     peaks: dict[str, Peak] = {}
     needs: dict[str, Need] = {}
     skipped_files: dict[str, bool] = {}  # whether each skips for lack of memory even alone
@@ -88,6 +90,7 @@ def collection_key(suite: Suite, scope: str) -> str:
     """Names all that decides which tests one entry stands for, but not the other entries."""
     # Without a scope of its own, the command line says what is collected.
     where = (suite.cwd, suite.paths) if scope == EVERYTHING else None
+    where = ((suite.cwd, ("the rest",))) if suite.others else where
     return hashlib.sha256(json.encode((suite.root, suite.args, scope, where))).hexdigest()[:32]
 
 

@@ -3,7 +3,9 @@
 The planner makes it, the engine carries it out, and the verdict holds the events against it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -48,7 +50,7 @@ class Resources(Struct, frozen=True, omit_defaults=True):
         return self.launcher is not None and self.launcher.name == "srun"
 
 
-class Shard(Struct, frozen=True):
+class Shard(Struct, frozen=True, dict=True):
     name: str
     index: int
     seconds: float
@@ -56,9 +58,9 @@ class Shard(Struct, frozen=True):
     entries: tuple[Share, ...]
     resources: Resources = Resources()
 
-    @property
-    def steps(self) -> list[int]:
-        return sorted({share.step for share in self.entries})
+    @cached_property
+    def steps(self) -> Collection[int]:
+        return dict.fromkeys(sorted({share.step for share in self.entries})).keys()
 
 
 class LeftOut(Struct, frozen=True, omit_defaults=True):
@@ -82,6 +84,7 @@ class StagePlan(Struct, frozen=True, kw_only=True):
     needs: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
     listed: tuple[str, ...] = ()  # the lines for `{list_file}`
+    planned_from: tuple[str, ...] = ()  # with units: patterns of the config, lists and waivers
     thresholds: dict[str, Thresholds] = field(default_factory=dict, name="gates")  # by test
     masked: tuple[str, ...] = ()  # other stages' secrets, which it may inherit from the shell
 
@@ -92,6 +95,24 @@ class StagePlan(Struct, frozen=True, kw_only=True):
     @property
     def suites(self) -> list[Suite]:
         return [step.suite for step in self.steps if isinstance(step, SuiteStep)]
+
+    @property
+    def whole_suites(self) -> dict[str, tuple[Suite, list[str]]]:
+        """By name: each suite as it was before it was cut into units, with its steps' names."""
+        parts: dict[str, list[SuiteStep]] = {}
+        for step in (one for one in self.steps if isinstance(one, SuiteStep)):
+            parts.setdefault(step.suite.whole or step.name, []).append(step)
+        found = {}
+        for name, steps in parts.items():
+            suites = [step.suite for step in steps]
+            whole = replace(
+                suites[0],
+                scopes=tuple(scope for one in suites for scope in one.scopes),
+                marks=tuple(mark for one in suites for mark in one.marks),
+                unfit={pattern: why for one in suites for pattern, why in one.unfit.items()},
+            )
+            found[name] = whole, [step.name for step in steps]
+        return found
 
     @property
     def inner_suites(self) -> dict[str, Suite]:
@@ -115,9 +136,9 @@ class StagePlan(Struct, frozen=True, kw_only=True):
     def benchmarks(self) -> set[str]:
         return {step.name for step in self.steps if isinstance(step, ServingStep)}
 
-    def steps_of(self, shard: Shard) -> list[int]:
+    def steps_of(self, shard: Shard) -> Collection[int]:
         """Those of which it may run a part."""
-        return list(range(len(self.steps))) if self.queued else shard.steps
+        return range(len(self.steps)) if self.queued else shard.steps
 
     def cases_of(self, shard: Shard) -> list[Serving]:
         """The shard's benchmarks."""

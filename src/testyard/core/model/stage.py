@@ -238,10 +238,13 @@ class Stage(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return not (self.is_command or self.lists_files or self.ctest)
 
     @property
+    def asks_for_units(self) -> bool:
+        return self.reuse == "affected" and self.kind != "build"
+
+    @property
     def has_units(self) -> bool:
         """`verify` and artifacts need the output of all its tests."""
-        is_divisible = self.runs_pytest and not (self.verify or self.artifacts)
-        return self.reuse == "affected" and is_divisible
+        return self.asks_for_units and self.runs_pytest and not (self.verify or self.artifacts)
 
     @property
     def spans_commits(self) -> bool:

@@ -32,6 +32,7 @@ class Unit(Struct, frozen=True, gc=False):
     seconds: float
     shared: tuple[str, ...]  # costs that a shard pays once
     is_open: bool = False  # it stands for any number of tests
+    parts: "tuple[Unit, ...]" = ()  # if it stands for several that one process must run
 
     @property
     def file(self) -> tuple[int, str]:

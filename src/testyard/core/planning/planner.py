@@ -34,6 +34,7 @@ from testyard.core.planning import ctest
 from testyard.core.planning.selection import Choice, StageSelector
 from testyard.core.planning.shards import StageCosts, cut_into_shards
 from testyard.core.planning.steps import Draft, FitIndex, StepBuilder
+from testyard.core.planning.units import cut_into_units
 from testyard.core.planning.waivers import WaiverCache
 from testyard.worker.gpus import VISIBLE, names_in
 from testyard.worker.ids import EVERYTHING
@@ -139,8 +140,13 @@ class Planner:
         durations = self._config.durations(stage)
         costs_of = partial(StageCosts, stage, history=history, durations=durations)
         slots, devices = _slots_and_devices(stage, pool, request)
-        queued = slots > 1 and not request.exact_shards and _may_pull(stage, builder.drafts)
-        steps, shards, measured = cut_into_shards(stage, builder.drafts, costs_of, slots, queued)
+        drafts, cut = (
+            builder.drafts,
+            partial(cut_into_units, self._config.root, stage.name, history),
+        )
+        drafts = [unit for one in drafts for unit in cut(one)] if stage.has_units else drafts
+        queued = slots > 1 and not request.exact_shards and _may_pull(stage, drafts)
+        steps, shards, measured = cut_into_shards(stage, drafts, costs_of, slots, queued)
         shards = self._with_free_names(stage, shards)
         wants_list = any("{list_file}" in arg for arg in stage.args)
         planned = StagePlan(
@@ -155,6 +161,7 @@ class Planner:
             left_out=tuple(builder.left_out),
             needs=stage.needs,
             listed=tuple(entry.id for entry in builder.entries if wants_list),
+            planned_from=self._config.own_files if stage.has_units else (),
             thresholds=self._thresholds(stage, steps),
             masked=tuple(sorted(self._secrets - {*stage.secrets, *stage.env})),
         )

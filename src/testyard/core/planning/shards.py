@@ -17,7 +17,7 @@ from testyard.core.model.stage import Stage
 from testyard.core.planning.balance import Load, Unit, balance, common_setup
 from testyard.core.planning.steps import Draft
 from testyard.worker.ids import EVERYTHING, file_of, narrowest_of, scopes_of
-from testyard.worker.job import ServingStep, Step, Suite, SuiteStep
+from testyard.worker.job import ServingStep, Step, Suite, SuiteStep, unit_of
 
 _UNKNOWN = Timing()
 _JOB = "job"
@@ -56,15 +56,24 @@ class StageCosts:
             startup = history.startups.get(startup_key(stage.name, draft.step.name), _UNKNOWN)
             shared_by = self._sharing(at, draft.suite, startup.seconds or 0)
             guess = draft.step.timeout if self._goes_by_timeouts else self._guess
-            for scope, entry, is_open, seconds in pieces[at]:
-                seconds = guess if seconds is None else seconds
-                self.units.append(Unit(at, scope, entry, seconds, shared_by(scope), is_open))
+            is_rest = bool(draft.suite and draft.suite.others)  # which seldom has a test
+            guess = 0 if is_rest else guess
+            own = [
+                Unit(at, scope, entry, guess if known is None else known, shared_by(scope), is_open)
+                for scope, entry, is_open, known in pieces[at]
+            ]
+            if is_rest and self.units and not any(unit.seconds for unit in own):
+                own = [*self.units.pop().parts, *own] if self.units[-1].parts else own
+            self.units += [_as_one(own)] if unit_of(draft.step) else own
 
     def with_untimed_open(self) -> list[Unit]:
         """A class or a function that has never run may hold any number of tests."""
         untimed = (u.scope for u in self.units if u.scope == u.entry and "::" in u.scope)
         nodes = {one for one in untimed if one not in self._history.tests and one[-1] != "]"}
-        return [structs.replace(u, is_open=True) if u.scope in nodes else u for u in self.units]
+        return [
+            structs.replace(one, is_open=True) if one.scope in nodes and not one.parts else one
+            for one in self.units
+        ]
 
     def _pieces(self, draft: Draft) -> Iterator[tuple[str, str, bool]]:
         """Scope, entry and openness. A test that two entries hold goes with the narrower."""
@@ -78,7 +87,7 @@ class StageCosts:
                 yield entry, entry, False
                 continue
             members: Sequence[str] = self._history.members.get(collection_key(suite, entry), ())
-            members = members or self._members_by_durations(draft, entry)
+            members = members or (() if suite.others else self._members_by_durations(draft, entry))
             found = False
             if members and not waived:
                 waived = {mark.scope for mark in suite.marks if mark.waived is not None}
@@ -119,8 +128,8 @@ class StageCosts:
                 return seconds
         if scope == EVERYTHING and text != scope:
             return None  # a command line, whose options choose the tests
-        if scope not in draft.entries or not suite:  # A script takes longer than its tests.
-            return None
+        if scope not in draft.entries or not suite or suite.others:
+            return None  # A script takes longer than its tests, and other units have a folder's.
         inside = [self._estimate(draft, test) or 0 for test in self._known_inside(scope)]
         return sum(inside) if inside else None
 
@@ -157,6 +166,14 @@ class StageCosts:
 
     def _fixture_price(self, key: str) -> float:
         return self._history.fixtures.get(key, _UNKNOWN).seconds or 0
+
+
+def _as_one(parts: list[Unit]) -> Unit:
+    shared = tuple(dict.fromkeys(key for part in parts for key in part.shared))
+    seconds = sum(part.seconds for part in parts)
+    return structs.replace(
+        parts[0], seconds=seconds, shared=shared, is_open=False, parts=tuple(parts)
+    )
 
 
 def _process_of(suite: Suite, isolated: list[str], scope: str) -> str:
@@ -199,7 +216,7 @@ def _cut(
     stage: Stage, drafts: list[Draft], costs: StageCosts, slots: int, queued: bool
 ) -> tuple[tuple[Step, ...], tuple[Shard, ...]]:
     loads = _loads(stage, costs, slots, queued) if drafts else []
-    given = [load.units for load in loads]
+    given = [[part for unit in load.units for part in unit.parts or [unit]] for load in loads]
     placed: list[list[tuple[Unit, int]]] = [[] for _ in drafts]  # by step, with the shard
     for index, units in enumerate(given):
         for unit in units:

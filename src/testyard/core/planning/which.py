@@ -24,6 +24,7 @@ from testyard.core.planning.planner import Planner
 from testyard.core.planning.waivers import WaiverCache, Waivers, key_of
 from testyard.worker.ids import (
     EVERYTHING,
+    file_of,
     is_within,
     scopes_of,
     script_of,
@@ -231,6 +232,12 @@ def _shards(planned: StagePlan, test: str, entry: Entry) -> tuple[str, ...]:
         suite = step.suite if isinstance(step, SuiteStep) else None
         if step.name == entry.id and (test == entry.id or inner_of(step)):
             indices |= {shard.index for shard in planned.shards if at in shard.steps}
+        elif suite and suite.is_unit and step.name != entry.id:
+            key = key_of(entry) if test == entry.id else test
+            is_wide = any(is_within(key, one) for one in suite.scopes)
+            has_part = any(is_within(one, key) for one in suite.scopes)
+            if has_part or (is_wide and suite.has_file(file_of(key))):
+                indices.update(suite.owners[EVERYTHING])
         elif suite and (
             step.name == entry.id or (not entry.args and entry.paths[0] in suite.scopes)
         ):

@@ -130,16 +130,20 @@ class TestedFiles(contextlib.ExitStack):
             self._tar = self.enter_context(tarfile.open(run.snapshot.archive))  # noqa: SIM115
             self._members = {member.name: member for member in self._tar}
 
-    def digest(self, path: str) -> str | None:
+    def read(self, path: str) -> bytes | None:
         """`path` is relative to the project. None if there is no such file."""
         with contextlib.suppress(OSError, ValueError, KeyError, RecursionError):
             if snapshot := self._run.snapshot:
                 name = posixpath.normpath(posixpath.join(snapshot.prefix, path))
                 file = self._tar and self._tar.extractfile(self._members[name])
-                return hashlib.sha256(file.read()).hexdigest()[:16] if file else None
+                return file.read() if file else None
             if (self._run.root / path).is_file():
-                return hashlib.sha256((self._run.root / path).read_bytes()).hexdigest()[:16]
+                return (self._run.root / path).read_bytes()
         return None
+
+    def digest(self, path: str) -> str | None:
+        content = self.read(path)
+        return None if content is None else hashlib.sha256(content).hexdigest()[:16]
 
     def digest_of_all(self, is_wanted: Callable[[str], bool]) -> str:
         """Of the project's files that git knows, as far as their paths are wanted."""

@@ -120,6 +120,13 @@ class Dependencies:
                     return other
         return ""
 
+    def stranger(self, item: pytest.Item, reason: str) -> str:
+        """The name for want of which a plugin skipped the test, if no collected test has it."""
+        who, found, names = reason.partition(" depends on ")
+        is_dependency = found and who in (item.name, item.nodeid)
+        tests = (self._named(name, self._ids[item]) for name in (names, *names.split(", ")))
+        return names if is_dependency and not any(tests) else ""
+
     @cached_property
     def _ids(self) -> dict[pytest.Item, str]:
         return {item: test for test, item in self._items.items()}

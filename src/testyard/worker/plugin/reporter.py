@@ -176,6 +176,8 @@ class Reporter:
         outcome, reason, caveat = one.conclusion()
         if outcome == "skipped":
             blocker = self._selector.dependencies.blocker(item, reason, self._outcomes)
+            if self._selector.unit and not blocker:  # It may be a test of another unit.
+                blocker = self._selector.dependencies.stranger(item, reason)
         if blocker and blocker not in self._outcomes:
             outcome, reason = "not_run", f"it depends on {blocker}, which did not run before it"
         elif outcome in _UNTESTED and one.test in self._failed_before and not batch.is_trial:

@@ -26,6 +26,7 @@ from .naming import ItemNamer
 from .pulling import Puller
 from .sharing import leave_if_crowded
 from .tries import uncollected
+from .unit import UnitFilter
 from .xdist import marked_groups
 
 _PLUGIN_TIMEOUT_LEAD = 10  # pytest-timeout gets the first chance, since it can spare the process
@@ -58,6 +59,7 @@ class Selector:
         self.batch = Batch([])
         self.dependencies = Dependencies({}, [])
         self.puller = Puller(task, events) if task.queue else None
+        self.unit = UnitFilter(suite, namer) if suite.is_unit else None
         self.has_collected = False
         self.failures = 0
 
@@ -110,6 +112,7 @@ class Selector:
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Wrapper:
         node = self._namer.node(collector)
         is_file = isinstance(collector, pytest.File) and node not in self._task.broken_files
+        is_file = is_file and not (self.unit and self.unit.is_of_another(collector))
         if is_file:
             self._events.write(Collecting(node))
         outcome = yield
@@ -175,6 +178,7 @@ class Selector:
             missing=self._missing(tests),
             groups=[] if is_known else groups,
             queued=is_queued,
+            searched=sorted(self.unit.searched) if self.unit else [],
         )
         self._chooser = Chooser(
             self._task, tests, own, self.dependencies, self._isolation, self._is_left_out
@@ -183,7 +187,7 @@ class Selector:
         runs_tests = not session.config.getoption("setuponly", False)
         if self.puller and runs_tests:
             owed = {test: items[test] for test in self._pending(own)[0]}
-            self.puller.join(digest, own, owed, groups, self._isolation)
+            self.puller.join(digest, own, owed, [own] if self.unit else groups, self._isolation)
             own = self.puller.take_first(lambda tests: bool(self._pending(tests)[0]))
         if runs_tests:
             pending, settled = self._pending(own)
@@ -218,7 +222,8 @@ class Selector:
         if not self._suite.required:
             return []
         kept = {scope for test in tests for scope in scopes_of(test)}
-        kept.update(scope for node in self._uncollected for scope in scopes_of(node))
+        nodes = (*self._uncollected, *(self.unit.passed_over if self.unit else ()))
+        kept.update(scope for node in nodes for scope in scopes_of(node))
 
         def is_missing(entry: str) -> bool:
             # `-m` may well empty a file or a folder. It may not hide a test that a list names.

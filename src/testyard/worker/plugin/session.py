@@ -86,7 +86,7 @@ def run(task: Task, events: Writer, secrets: Secrets) -> int:
     plugins += [Asides(task, events), Debugger(task, reporter, events)]
     plugins += [Stopper(task, reporter)] if task.job.options.maxfail or task.slot else []
     plugins += [RankPlace(events)] if task.ranks > 1 else []
-    plugins += filter(None, [AsUnderXdist(task), selector.puller])
+    plugins += filter(None, [AsUnderXdist(task), selector.puller, selector.unit])
     plugins.append(Outputs(task, namer, selector, events))
     status = int(pytest.main(args, plugins=plugins))
     events.write(ev.SessionEnded(status, ending.explains(status)))
