@@ -80,7 +80,7 @@ def save_ending(
         for name, record in records.items():
             save_record(connection, run.id, name, record)
         for name, one in (units or {}).items():
-            save_units(connection, run.id, name, one.inputs, one.summary, one.record)
+            save_units(connection, run.id, name, one.summary, one.record)
         seconds = report.seconds or time.time() - run.created
         report = structs.replace(report, run=run.id, seconds=seconds)
         save_past_values(connection, run, report)

@@ -5,6 +5,7 @@ each shard, and reads on at every tick. `verdict` holds them against the plan.
 """
 
 import re
+import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -86,6 +87,7 @@ class ShardEvents:
         self.loaded_since: dict[str, int] = {}  # the start of the last process that loaded it
         self.footprints: dict[str, list[ev.Footprint]] = defaultdict(list)  # by step
         self.launches: Counter[str] = Counter()  # by step: the processes that have collected
+        self._names: dict[tuple[str, ...], list[str]] = {}  # the lists that footprints share
         self.narrowed_by: set[str] = set()
         self.kept: dict[str, KeptFiles] = {}
         self.output: dict[str, list[LogSpan]] = defaultdict(list)
@@ -261,7 +263,7 @@ class ShardEvents:
                 for path, digest in event.files.items():
                     self.loaded[path].add(digest)
             case ev.Footprint():
-                self.footprints[event.step].append(event)
+                self.footprints[event.step].append(self._compact(event))
             case ev.Kept() if "/" not in event.name and _is_inside(event.name):
                 path = str(AttemptFolder(self._folder).tmp / event.name)
                 self.kept.setdefault(event.test, KeptFiles(path, event.original, event.whole))
@@ -345,6 +347,18 @@ class ShardEvents:
     def _begin_sequence(self, slot: _Slot) -> None:
         slot.sequence, slot.has_exited = [], False
         self.sequences.append(slot.sequence)
+
+    def _compact(self, footprint: ev.Footprint) -> ev.Footprint:
+        """Thousands of units may each name the same modules and functions."""
+
+        def shared(names: list[str]) -> list[str]:
+            key = tuple(map(sys.intern, names))
+            return self._names.setdefault(key, list(key))
+
+        code = {sys.intern(path): shared(names) for path, names in footprint.code.items()}
+        lists = {key: shared(to) for key, to in vars(footprint).items() if isinstance(to, list)}
+        vars(footprint).update(lists, code=code)
+        return footprint
 
     def _take(self, event: ev.Took) -> None:
         """A process that follows another says again what that one had left undone."""

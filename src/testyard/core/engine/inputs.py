@@ -271,6 +271,10 @@ def note_inputs(connection: Connection, run: int, stage: str, digest: str | None
     return before is None or before.digest == digest
 
 
+def has_steady_inputs(connection: Connection, run: int, stage: str) -> bool:
+    return bool(connection.scalar(select(stage_inputs.c.digest).filter_by(run=run, stage=stage)))
+
+
 def previous_inputs(connection: Connection, run: Run, stage: str) -> str | None:
     """Those with which the stage last began in the same working tree."""
     query = (

@@ -21,13 +21,14 @@ from testyard.core.engine.affected.made_from import MadeFrom
 from testyard.core.engine.affected.misses import missed_files
 from testyard.core.engine.affected.products import Products
 from testyard.core.engine.affected.recording import Recorder, UnitsToSave
-from testyard.core.engine.affected.records import Summary, withdraw_units
+from testyard.core.engine.affected.records import Summary, note_units, withdraw_units
 from testyard.core.engine.affected.trees import Files, tree_of
 from testyard.core.engine.inputs import (
     Inputs,
     Unseen,
     digest_of,
     has_real_gpus,
+    has_steady_inputs,
     note_inputs,
     previous_inputs,
 )
@@ -145,7 +146,7 @@ class Reuser:
             return Offer()
         with self._database.read() as connection:
             barred = lost_tests(connection, run, stage).union(self._standing.get(stage.name, ()))
-        decision = self._decide(stage, barred, is_steady)
+        decision = self._decide(stage, barred)
         if not flags.reuses:
             return Offer()
         if not (digest and is_steady):
@@ -175,7 +176,7 @@ class Reuser:
         is_empty = not (offer.passed or offer.units)
         return self._nothing(stage, reasons[0]) if reasons and reasons[0] and is_empty else offer
 
-    def _decide(self, stage: StagePlan, barred: set[str], is_steady: bool) -> Decision:
+    def _decide(self, stage: StagePlan, barred: set[str]) -> Decision:
         if not stage.config.asks_for_units:
             return Decision()
         own = (one for _, report in self._unfinished for one in report.tests)
@@ -184,7 +185,9 @@ class Reuser:
         decision = Decider(self._database, self._run, *tools, self._tree).decide(
             stage, barred | failed
         )
-        decision.inputs = decision.inputs if is_steady else ""
+        if decision.inputs:
+            with self._database.write() as connection:
+                note_units(connection, self._run.id, stage.name, decision.inputs)
         self._decisions[stage.name] = decision
         return decision
 
@@ -318,17 +321,18 @@ class Reuser:
         run, found, reports = self._run, {}, by_stage(self._run.plan, report)
         for stage in (one for one in run.plan.stages if one.config.has_units):
             name, tree = stage.name, self._tree
-            if not (tree and (decision := self._decisions.get(name)) and decision.inputs):
-                continue
+            with self._database.read() as connection:
+                is_steady = has_steady_inputs(connection, run.id, name)
             results = reports[name].results
             recorder = Recorder(run, stage, self._state.shard_events, results, records[name])
-            try:
-                record = recorder.record(tree, Products(run, self._supplier, stage), self._outside)
-            except Unseen:
-                record = None
+            record = None
+            with contextlib.suppress(Unseen):
+                if tree and is_steady:
+                    products = Products(run, self._supplier, stage)
+                    record = recorder.record(tree, products, self._outside)
             passed = {key for unit in record.units for key in unit.keys} if record else set()
-            if (summary := Summary(passed, recorder.not_passed())) != Summary():
-                found[name] = UnitsToSave(decision.inputs, summary, record)
+            summary = Summary(passed, recorder.not_passed())
+            found[name] = UnitsToSave(summary, record if passed else None)
         return found
 
     def _record(self, stage: StagePlan, results: list[Result]) -> ReuseRecord:

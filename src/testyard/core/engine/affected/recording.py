@@ -44,7 +44,6 @@ _MOST_FACTS = 2_000_000  # of a stage
 
 
 class UnitsToSave(Struct, frozen=True):
-    inputs: str
     summary: Summary
     record: StageRecord | None = None
 

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
-from sqlalchemy import Connection, delete, insert, select, update
+from sqlalchemy import Connection, insert, select, update
 
 from testyard.core.engine.affected.outline import Outline, Version
 from testyard.core.engine.affected.trees import Files
@@ -129,17 +129,18 @@ def _key(suite: Suite, file: str) -> str:
     return digest_of((file, command, sorted(folders), scopes, required, marks, unfit))[:20]
 
 
+def note_units(connection: Connection, run: int, stage: str, inputs: str) -> None:
+    """Before the stage runs, since its run may be ended by another process."""
+    if not connection.scalar(select(unit_records.c.run).filter_by(run=run, stage=stage)):
+        row = {"run": run, "stage": stage, "inputs": inputs, "summary": _pack(Summary())}
+        connection.execute(insert(unit_records).values(row))
+
+
 def save_units(
-    connection: Connection,
-    run: int,
-    stage: str,
-    inputs: str,
-    summary: Summary,
-    record: StageRecord | None,
+    connection: Connection, run: int, stage: str, summary: Summary, record: StageRecord | None
 ) -> None:
-    connection.execute(delete(unit_records).filter_by(run=run, stage=stage))
     values = {"summary": _pack(summary), "record": _pack(record) if record else None}
-    connection.execute(insert(unit_records).values(run=run, stage=stage, inputs=inputs, **values))
+    connection.execute(update(unit_records).filter_by(run=run, stage=stage).values(values))
 
 
 def withdraw_units(connection: Connection, run: int) -> None:
@@ -155,7 +156,9 @@ def summaries(connection: Connection, run: Run, inputs: str) -> Iterator[tuple[i
         .where(unit_records.c.inputs == inputs, usable_by(run))
         .order_by(runs.c.id.desc())
     )
-    rows = connection.execute(query.limit(_RUNS_READ)).all()
+    rows = connection.execute(
+        query.where(unit_records.c.summary != _pack(Summary())).limit(_RUNS_READ)
+    ).all()
     return ((number, _unpack(packed, Summary)) for number, packed in rows)
 
 
