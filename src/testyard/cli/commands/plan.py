@@ -10,7 +10,7 @@ from testyard.cli import options
 
 @click.command("plan", cls=options.PytestCommand)
 @options.request
-@click.option("-v", "--verbose", is_flag=True, help="List each entry.")
+@click.option("-v", "--verbose", is_flag=True, help="List each entry, and each reused file.")
 @click.option(
     "--output",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -38,6 +38,7 @@ def command(
     from testyard.cli.context import CommandContext
     from testyard.cli.pytest_options import PytestOptions
     from testyard.core.model.errors import UsageError
+    from testyard.core.model.results import UnitResult
     from testyard.core.report import as_json as json
     from testyard.core.report.plans import plan_lines
 
@@ -52,6 +53,7 @@ def command(
     request = structs.replace(context.request(chosen), exact_shards=is_for_ci)
     asked = PytestOptions(context, request, is_saved=request.exact_shards)
     plan = context.plan_as_pytest(asked, base, only_to_show=not is_for_ci)
+    forecast = [] if is_for_ci else list(map(UnitResult, context.starter.forecast(plan)))
     if output:
         from testyard.cli.runs import clear_output
         from testyard.core.engine.saved_plan import save_plan
@@ -70,6 +72,6 @@ def command(
         rows = json.matrix_rows(plan)
         click.echo(json.document(include=rows) if as_json else json.text({"include": rows}))
     elif as_json:
-        click.echo(json.document(**json.plan_fields(plan)))
+        click.echo(json.document(**json.plan_fields(plan, forecast)))
     else:
-        click.echo("\n".join(plan_lines(plan, verbose)))
+        click.echo("\n".join(plan_lines(plan, verbose, forecast)))

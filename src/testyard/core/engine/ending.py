@@ -8,7 +8,7 @@ store.
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from msgspec import structs
 from sqlalchemy import Connection
@@ -66,16 +66,16 @@ def save_ending(
     report: Report,
     records: Mapping[str, ReuseRecord],
     liftable: Mapping[str, standing.StandingFailures],
-    is_undisturbed: bool = False,
+    audited: Container[str] = (),
     units: Mapping[str, UnitsToSave] | None = None,
 ) -> Report:
     """The mappings are by stage. `liftable` has the failures that stand and that it could lift.
 
-    If the run `is_undisturbed` by edits and debuggers, its failures can show what reuse misses.
+    The failures of the `audited` stages can show what reuse would miss.
     """
     attempts = Runs(database).attempts(run.id)
     with TestedFiles(run) as files, database.write() as connection, counting(connection, run.id):
-        report = settle_units(connection, run, shard_events, report, is_undisturbed)
+        report = settle_units(connection, run, shard_events, report, audited)
         report = _save_stages(connection, run, attempts, shard_events, report, files, liftable)
         for name, record in records.items():
             save_record(connection, run.id, name, record)

@@ -119,9 +119,8 @@ class Reconciler:
         is_undisturbed = not (tree.has_changed or was_debugged)
         liftable = self._standing if is_undisturbed else {}
         units = self._reuser.unit_records(report, records)
-        report = save_ending(
-            self._database, run, events, report, records, liftable, is_undisturbed, units
-        )
+        audited = self._reuser.audited(records) if is_undisturbed else ()
+        report = save_ending(self._database, run, events, report, records, liftable, audited, units)
         outputs.write_junit(report)
         if not (resumable and report.verdict is Verdict.CANCELLED):
             self._supplier.discard_snapshot(self._executors)

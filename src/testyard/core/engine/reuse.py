@@ -16,6 +16,7 @@ import msgspec
 from msgspec import Struct, structs
 from sqlalchemy import Connection, select, update
 
+from testyard.core.engine.affected.account import note_choices
 from testyard.core.engine.affected.decision import Decider, Decision
 from testyard.core.engine.affected.made_from import MadeFrom
 from testyard.core.engine.affected.misses import missed_files
@@ -42,7 +43,7 @@ from testyard.core.engine.verdict import by_stage
 from testyard.core.engine.working_tree import TreeChanges
 from testyard.core.executors import executor_of
 from testyard.core.model.plan import Shard, StagePlan
-from testyard.core.model.results import Outcome, Remark, Report, Result, Severity, UnitChoice
+from testyard.core.model.results import Outcome, Remark, Report, Result, Severity
 from testyard.core.model.run import Purpose, Run
 from testyard.core.store.database import Database
 from testyard.core.store.runs import usable_by
@@ -92,10 +93,6 @@ class Reuser:
         self.graphs: dict[str, str] = {}  # by stage: the name of the compiled graphs that it gets
         self.remarks: list[Remark] = []
         self._decisions: dict[str, Decision] = {}  # by stage, whether or not the run reuses
-
-    @property
-    def choices(self) -> list[UnitChoice]:
-        return [one for decision in self._decisions.values() for one in decision.choices]
 
     def offer(self, stage: StagePlan) -> Offer:
         """To be asked once the stage's needs are met. Notes its inputs for later runs, too."""
@@ -189,7 +186,18 @@ class Reuser:
             with self._database.write() as connection:
                 note_units(connection, self._run.id, stage.name, decision.inputs)
         self._decisions[stage.name] = decision
+        note_choices(self._database, self._run, stage.name, decision.choices)
         return decision
+
+    def audited(self, records: Mapping[str, ReuseRecord]) -> set[str]:
+        """The stages whose jobs would have taken the passes on offer. `records` are this run's."""
+        offered = {name: one.shared for name, one in self._decisions.items() if one.shared}
+        return {
+            name
+            for name, own in records.items()
+            if (then := offered.get(name, own)).driver == own.driver
+            if then.packages == own.packages
+        }
 
     @cached_property
     def _tree(self) -> Files | None:

@@ -23,7 +23,8 @@ from testyard.core.model.history import History
 from testyard.core.model.metrics import PastValue
 from testyard.core.model.plan import Plan, Shard, StagePlan
 from testyard.core.model.request import Request
-from testyard.core.model.run import Purpose, Run, new_seed
+from testyard.core.model.results import UnitChoice
+from testyard.core.model.run import Purpose, Run, Snapshot, new_seed
 from testyard.core.model.stage import Checkout
 from testyard.core.model.units import count
 from testyard.core.planning.ctest import has_rival_builds
@@ -31,6 +32,7 @@ from testyard.core.planning.planner import Planner
 from testyard.core.workspace.checkout import borrow_submodules, check_out, complete
 from testyard.core.workspace.project import Project
 from testyard.core.workspace.snapshot import take_snapshot
+from testyard.worker.job import unit_of
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -147,8 +149,7 @@ class Starter:
         provenance = source.provenance(base, patterns)
         provenance = structs.replace(provenance, repository=self.repository, **changes)
         snapshot = None
-        is_local = all(executor_of(stage.pool).is_local for stage in plan.stages)
-        if source is not home or not (in_place or (is_local and not has_rival_builds(plan))):
+        if source is not home or not (in_place or _runs_in_place(plan)):
             snapshot = take_snapshot(source, checkout, patterns, database.home / "snapshots")
             # A mirror has no working tree that anything could be installed from.
             if source is not home:
@@ -164,6 +165,38 @@ class Starter:
                 alongside(connection, run)
 
         return runs.create(plan, provenance, home.root, self.python, seed, snapshot, store)
+
+    def forecast(self, plan: Plan) -> list[UnitChoice]:
+        """What a run of the plan in `home` would reuse. It stores nothing."""
+        stages = [one for one in plan.stages if one.config.asks_for_units]
+        if not (stages and plan.request.selection.reuses):
+            return []
+        if not self.has_history():
+            return [choice for stage in stages for choice in _first_choices(stage)]
+        from testyard.core.engine.affected.decision import forecast
+        from testyard.core.engine.saved_plan import unstored_run
+
+        home, snapshot = self.home, None
+        if not _runs_in_place(plan):
+            top = home.top or home.root
+            snapshot = Snapshot("", str(home.root.relative_to(top)), str(top))
+        run = structs.replace(unstored_run(plan, home), python=self.python, snapshot=snapshot)
+        found = home.files(plan.artifact_patterns) if run.provenance.tree else []
+        files = {one.path: one.identity for one in home.with_link_targets(found)}
+        return forecast(self.database, run, files)
+
+
+def _runs_in_place(plan: Plan) -> bool:
+    is_local = all(executor_of(stage.pool).is_local for stage in plan.stages)
+    return is_local and not has_rival_builds(plan)
+
+
+def _first_choices(stage: StagePlan) -> list[UnitChoice]:
+    units = {step.name: suite.only for step in stage.steps if (suite := unit_of(step))}
+    return [
+        UnitChoice(stage=stage.name, step=step, files=files, reason="there is no earlier run")
+        for step, files in (units or {"": ()}).items()
+    ]
 
 
 def can_debug(stage: StagePlan) -> bool:

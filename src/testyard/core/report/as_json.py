@@ -4,12 +4,13 @@ Commands print them for `--json`, and the dashboard's API answers with the same 
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
 from testyard.core.model.plan import Plan, Share, StagePlan
-from testyard.core.model.results import Remark, Report, Result, Verdict
+from testyard.core.model.results import Remark, Report, Result, UnitResult, Verdict
 from testyard.core.model.run import Provenance
 from testyard.core.report.affected import account_fields
 from testyard.core.report.metrics import comparison_fields
@@ -51,12 +52,13 @@ def listed_run(
     return {"run": run, "verdict": verdict, "created": created, "provenance": provenance}
 
 
-def plan_fields(plan: Plan) -> dict[str, Any]:
+def plan_fields(plan: Plan, forecast: Sequence[UnitResult] = ()) -> dict[str, Any]:
     return {
         "partial": plan.partial,
         "simulated": plan.simulated,
         "remarks": [_remark(remark) for remark in plan.remarks],
         "stages": [stage_fields(stage) for stage in plan.stages],
+        "affected": account_fields(plan, forecast),
     }
 
 

@@ -11,9 +11,10 @@ from click import style
 
 from testyard.core.executors import executor_of
 from testyard.core.model.plan import Plan, Shard, StagePlan
-from testyard.core.model.results import Outcome
+from testyard.core.model.results import Outcome, UnitResult
 from testyard.core.model.stage import Stage
 from testyard.core.model.units import count, format_duration, some_of
+from testyard.core.report.affected import forecast_lines
 from testyard.core.report.terminal import remark_lines
 from testyard.core.report.text import one_line
 from testyard.worker.ids import EVERYTHING
@@ -26,12 +27,15 @@ _LABELS = {"waived": "waived on", "unfit": "unfit on", "no_match": "not on", "no
 _NAMED = 4
 
 
-def plan_lines(plan: Plan, entries: bool = False) -> Iterator[str]:
+def plan_lines(
+    plan: Plan, entries: bool = False, forecast: Sequence[UnitResult] = ()
+) -> Iterator[str]:
     for stage in plan.stages:
         yield from stage_lines(stage, entries)
         yield ""
+    yield from forecast_lines(plan, forecast, entries)
     yield from remark_lines(plan.remarks)
-    yield summary(plan)
+    yield summary(plan) + ", if nothing is reused" * any(not u.choice.reason for u in forecast)
 
 
 def stage_lines(stage: StagePlan, entries: bool) -> Iterator[str]:

@@ -120,20 +120,23 @@ def _copy_objects(source: Path, folder: Path, wanted: list[str]) -> None:
 
 
 class TestedFiles(contextlib.ExitStack):
-    """Reads the files of a run, from its snapshot or else from the working tree."""
+    """Reads the files of a run, from its snapshot or else from the working tree.
+
+    The snapshot of a run that is only foreseen has no archive.
+    """
 
     def __init__(self, run: Run) -> None:
         super().__init__()
         self._run = run
         self._tar = None
-        if run.snapshot and Path(run.snapshot.archive).exists():
+        if run.snapshot and Path(run.snapshot.archive).is_file():
             self._tar = self.enter_context(tarfile.open(run.snapshot.archive))  # noqa: SIM115
             self._members = {member.name: member for member in self._tar}
 
     def read(self, path: str) -> bytes | None:
         """`path` is relative to the project. None if there is no such file."""
         with contextlib.suppress(OSError, ValueError, KeyError, RecursionError):
-            if snapshot := self._run.snapshot:
+            if (snapshot := self._run.snapshot) and snapshot.archive:
                 name = posixpath.normpath(posixpath.join(snapshot.prefix, path))
                 file = self._tar and self._tar.extractfile(self._members[name])
                 return file.read() if file else None

@@ -6,7 +6,7 @@ known before its tests ran. The transaction that ends the run settles them.
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from msgspec import structs
 from sqlalchemy import Connection
@@ -33,7 +33,7 @@ from testyard.worker.ids import file_of, is_within, reach_of, without_variant
 
 
 def note_choices(database: Database, run: Run, stage: str, choices: Sequence[UnitChoice]) -> None:
-    if units := [UnitResult(_encodable(one)) for one in choices if one.stage == stage]:
+    if units := [UnitResult(_encodable(one)) for one in choices]:
         with database.write() as connection:
             if not load_units(connection, run.id, stage=stage):
                 save_units(connection, run.id, stage, units)
@@ -52,7 +52,7 @@ def settle_units(
     run: Run,
     shard_events: EventsByShard,
     report: Report,
-    is_undisturbed: bool,
+    audited: Container[str],
 ) -> Report:
     """Stores what became of the units, and the misses. Returns the report with both."""
     if not (noted := load_units(connection, run.id)):
@@ -60,7 +60,7 @@ def settle_units(
     origin, request, reports = run.provenance, run.plan.request, by_stage(run.plan, report)
     # If a run that reuses has run such a unit, its job refused the pass, as any other's would.
     is_full = not (request.selection.reuses or request.picks_tests)
-    audits = is_full and is_undisturbed and origin.trusted and not origin.change
+    audits = is_full and origin.trusted and not origin.change
     settled: list[UnitResult] = []
     for stage in sorted(run.plan.stages, key=lambda one: one.name):
         if not (choices := [one.choice for one in noted if one.choice.stage == stage.name]):
@@ -70,7 +70,7 @@ def settle_units(
         units = list(map(results.settled, choices))
         save_units(connection, run.id, stage.name, units)
         settled += units
-        if audits:
+        if audits and stage.name in audited:
             add_misses(connection, list(_new_misses(connection, run, stage, choices, results)))
     return structs.replace(report, units=tuple(settled), misses=find_misses(connection, run=run.id))
 
