@@ -18,8 +18,7 @@ from collections.abc import Callable
 
 from . import processes
 from .events import Exited, KeeperBegan, Problem, Signalled, Writer, clip
-from .inner import hook
-from .job import inner_of
+from .footprint.keeping import Recording, is_recorded
 from .masking import replaced_in
 from .node.state import Node
 from .output import STACKS_HEADING, Log, keep_tmp_paths, marker
@@ -83,6 +82,7 @@ class _Keeper:
         self._events = task.events()
         self._log = Log(task.log(task.rank), task.token, self._events, task.auth_key())
         self._node = Node(task)
+        self._recording = Recording(task, self._node) if is_recorded(task) else None
         self._parent = os.getppid()
         self._pipe, self._pipe_input = os.pipe()
         self._pipe_open = True
@@ -99,6 +99,7 @@ class _Keeper:
         except OSError as error:
             message = f"cannot start {error.filename}: {error.strerror}"
             self._events.write(Problem("misuse", message))
+            self._write_footprint()
             self._events.write(Exited(127, time.time()))
             return
         began = time.monotonic()
@@ -126,6 +127,7 @@ class _Keeper:
         exit = Exited(self._status, ended, killed, stacks, output, survivors, seconds)
         if instruction != INTERRUPT and (unstarted := _never_started(self._task, exit)):
             self._events.write(unstarted)
+        self._write_footprint()
         self._events.write(exit)
         launch = self._task.role_launch
         has_neighbours = self._task.slot or (launch and not launch.gpus)  # who still hold memory
@@ -134,6 +136,10 @@ class _Keeper:
                 self._events.write(problem)
         if self._task.ranks > 1 and not launch:
             self._wait_for_peers()
+
+    def _write_footprint(self) -> None:
+        if self._recording:
+            self._events.write(self._recording.event())
 
     def _wait_for_peers(self) -> None:
         """An MPI launcher kills every keeper once one leaves whose rank did not finalize."""
@@ -165,8 +171,8 @@ class _Keeper:
                 env |= replaced_in(env)
             else:
                 self._log.feed(heading)
-                env |= hook.variables(task, env) if inner_of(task.step) else {}
         cwd = os.path.join(task.job.tree, task.cwd) if task.cwd else task.job.tree
+        env |= self._recording.variables(command, cwd, env) if self._recording else {}
         child = subprocess.Popen(
             command,
             cwd=cwd,

@@ -36,7 +36,7 @@ _PEER_GRACE = 3  # for the other ranks to report what they saw
 _TEARDOWN_GRACE = 10  # for ranks that are restarted after a failure to end their session
 _PASSED_ON = (
     ev.Output, ev.Problem, ev.Failing, ev.Collecting, ev.Kept, ev.TeardownFailed, ev.OtherModel,
-    ev.Covering, ev.JunitAsked, ev.Resolved, ev.Unresolved,
+    ev.Covering, ev.JunitAsked, ev.Resolved, ev.Unresolved, ev.Footprint,
 )  # fmt: skip
 _OF_RANK_0 = (ev.Environment, ev.FixtureTimed, ev.OtherPython, ev.Measured, ev.Loaded)
 _ASIDES = (ev.Warned, ev.WarningRules, ev.Seeded, ev.Deselected)
@@ -250,7 +250,7 @@ class _Lockstep:
 
     def _merge_helper(self, rank: int, event: ev.Event) -> Iterator[ev.Event]:
         self.states[rank].note(event)
-        if isinstance(event, ev.Problem):
+        if isinstance(event, (ev.Problem, ev.Footprint)):
             yield event
         elif isinstance(event, ev.Collected):
             self._is_disordered = True

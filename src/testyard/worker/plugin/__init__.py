@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 
 from ..events import Problem, PythonExited, Writer, encode
 from ..masking import REPLACED_VARIABLE, job_secrets
+from ..startup import site_of
 from ..task import STACKS_SIGNAL, WHEEL_VARIABLE, Task
 
 # Hook wrappers are of pluggy's old kind, which pytest 7 may be installed with.
@@ -46,6 +47,7 @@ def main(folder: str, rank: str, node: str, *added: str) -> int:
         stream.reconfigure(encoding="utf-8", errors="replace", line_buffering=True)
     if not os.environ.get("PYTHONSAFEPATH") and not os.environ.get(WHEEL_VARIABLE):
         sys.path.insert(0, os.getcwd())  # as `python -m pytest` does
+    _tell_the_recorder(task)
     gc.disable()
     if lack := _lack_of_pytest():
         fix = f"Install it with `{sys.executable} -m pip install -U pytest`, or pass --python."
@@ -60,6 +62,15 @@ def main(folder: str, rank: str, node: str, *added: str) -> int:
     if not task.wrapper:
         return run(task, events, secrets)
     return ExitReport(task.stream(task.rank), events).of(lambda: run(task, events, secrets))
+
+
+def _tell_the_recorder(task: Task) -> None:
+    """It has started with Python, unless a wrapper has replaced PYTHONPATH."""
+    site, answers = site_of(task), list[str]()
+    sys.audit("testyard.main", str(site), answers)
+    if not answers and (file := site / "sitecustomize.py").exists():
+        exec(compile(file.read_bytes(), "<testyard>", "exec"), {"__name__": "late"})
+        sys.audit("testyard.main", str(site), answers)
 
 
 def _is_first_to_start(task: Task) -> bool:

@@ -1,6 +1,6 @@
 """Reports the tests of a pytest that a script has started, and skips those that are waived.
 
-`inner/startup.py` registers it. Unlike the other plugins it changes no option, order or output.
+`startup/customize.py` registers it. Unlike the other plugins it changes no option, order or output.
 """
 
 from __future__ import annotations

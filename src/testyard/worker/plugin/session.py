@@ -83,7 +83,7 @@ def run(task: Task, events: Writer, secrets: Secrets) -> int:
     sys.argv[:] = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *args]
     limits = _RelaxedCollector(), _RecordLimit(), CacheFilter(namer.mask)
     plugins = [options, selector, reporter.clock, reporter, *limits, ending]
-    plugins += [Asides(task, events), Debugger(task, reporter, events)]
+    plugins += [_OtherCollectors(), Asides(task, events), Debugger(task, reporter, events)]
     plugins += [Stopper(task, reporter)] if task.job.options.maxfail or task.slot else []
     plugins += [RankPlace(events)] if task.ranks > 1 else []
     plugins += filter(None, [AsUnderXdist(task), selector.puller, selector.unit])
@@ -237,6 +237,15 @@ def _are_enough(task: Task, node: Node, seen: list[str]) -> bool:
     ranks = task.ranks // hardware.nodes
     used = {uuid for share in shares for uuid in share}
     return len(shares) != ranks or "" in seen or len(used) >= min(ranks, hardware.gpus)
+
+
+class _OtherCollectors:
+    """Tells the recorder of files whose tests are not their functions, as with doctests."""
+
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        is_plain = type(collector) in (pytest.Module, pytest.Package)
+        if isinstance(collector, pytest.File) and not is_plain:
+            sys.audit("testyard.read", str(collector.path))
 
 
 class _RelaxedCollector:

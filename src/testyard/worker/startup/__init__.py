@@ -1,6 +1,6 @@
-"""Makes each pytest below a script load our plugin, whatever Python it runs in.
+"""Reaches into each Python of a launch, to start the recorder and to find a script's pytests.
 
-The keeper puts a `sitecustomize` on the script's PYTHONPATH. `PYTEST_PLUGINS` would break a pytest
+The keeper puts a `sitecustomize` on PYTHONPATH. `PYTEST_PLUGINS` would break a pytest
 that cannot import the plugin, and an entry point would be turned off with all the others.
 """
 
@@ -11,8 +11,10 @@ import re
 import shlex
 import shutil
 from pathlib import Path
+from typing import Any
 
 from ..folder import write_whole
+from ..job import inner_of
 from ..task import INNER_VARIABLE, Task
 
 _REPLACES_PATH = re.compile(rb"\bPYTHONPATH=(?!\S*PYTHONPATH)|\bunset [\w ]*PYTHONPATH")
@@ -27,22 +29,29 @@ exec "$(PATH=${{PATH##*{shims}:}}; command -v {name} || echo {program})" "$@"
 """
 
 
-def variables(task: Task, env: dict[str, str]) -> dict[str, str]:
-    import pkgutil  # which is slow, and most jobs have no script
+def site_of(task: Task) -> Path:
+    """Outside the project, which a script may measure or pack. Other nodes see only the attempt."""
+    is_shared = task.job.snapshot and inner_of(task.step)
+    return (task.path if is_shared else Path(task.scratch)) / f"site-{task.path.name}-{task.rank}"
 
-    # Outside the project, which a script may measure or pack. Other nodes see only the attempt.
-    home = task.path if task.job.snapshot else Path(task.scratch)
-    (folder := home / "site").mkdir(exist_ok=True)
-    source = pkgutil.get_data(__name__, "startup.py")
-    given = {"__name__": "startup", "FOLDER": str(folder), "WORKER": str(task.attempt.worker)}
+
+def install(task: Task, env: dict[str, str], settings: dict[str, Any]) -> dict[str, str]:
+    """Writes the `sitecustomize`. Returns the variables that all below a script keep."""
+    (folder := site_of(task)).mkdir(exist_ok=True)
+    source = __loader__.get_data(os.path.join(os.path.dirname(__file__), "customize.py"))  # type: ignore[name-defined]
+    places = {"site": str(folder), "worker": str(task.attempt.worker), "cache": task.scratch}
+    settings = {**settings, **places, "has_inner": bool(inner_of(task.step))}
+    given = {"__name__": "startup", "SETTINGS": settings}
     # coverage.py passes over code whose file has such a name.
-    run = f"exec(compile({source!r}, '<testyard>', 'exec'), {given!a})"
+    run = f"exec(compile({source!r}, '<testyard>', 'exec'), dict({given!a}, NAME=__name__))"
     code = f"if __import__('sys').version_info >= (3,):\n    {run}\n"
     write_whole(folder / "sitecustomize.py", code.encode())
+    if not inner_of(task.step):
+        return {}
     path = os.pathsep.join(filter(None, (str(folder), env.get("PYTHONPATH"))))
     added = {"PYTHONPATH": path, INNER_VARIABLE: task.folder}
     if _REPLACES_PATH.search(_text_of(task)):
-        added["PATH"] = _with_shims(folder, home / "shims", env.get("PATH", os.defpath))
+        added["PATH"] = _with_shims(folder, folder / "shims", env.get("PATH", os.defpath))
     return added
 
 
