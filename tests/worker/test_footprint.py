@@ -92,8 +92,9 @@ def test_nothing_shows():
     class Holder:
         stat = os.stat
     assert Holder().stat("/") and pickle.loads(pickle.dumps(os.stat)) is os.stat
-    assert os.stat in os.supports_fd and os.open in os.supports_dir_fd and inspect.isbuiltin(os.stat)
-    assert shutil.rmtree.avoids_symlink_attacks and "dir_fd" in inspect.signature(os.stat).parameters
+    assert os.stat in os.supports_fd and os.open in os.supports_dir_fd
+    assert shutil.rmtree.avoids_symlink_attacks
+    assert inspect.isbuiltin(os.stat) and "dir_fd" in inspect.signature(os.stat).parameters
     assert "PYTHONPATH" not in os.environ and "sitecustomize" not in sys.modules
     with mock.patch("os.getcwd"), mock.patch("os.path.join"), mock.patch("builtins.isinstance"):
         open("data/while-patched").close()
@@ -158,7 +159,8 @@ def test_functions():
     (thread := threading.Thread(target=lib.in_thread)).start()
     thread.join()
     libc, native = ctypes.CDLL(None), ctypes.c_void_p()
-    libc.pthread_create(ctypes.byref(native), None, held := ctypes.CFUNCTYPE(None)(lib.in_native_thread), None)
+    start = ctypes.CFUNCTYPE(None)(lib.in_native_thread)
+    libc.pthread_create(ctypes.byref(native), None, start, None)
     libc.pthread_join(native, None)
 
 def test_modules():
@@ -170,13 +172,15 @@ def test_modules():
     inspect.getsource(shown.warn)
 
 def test_children():
-    show = "import lib, os, sys; lib.in_child(); print(os.getenv('PYTHONPATH'), sys.path[1], sys.custom)"
+    show = "import lib, os, sys; lib.in_child();"
+    show += "print(os.getenv('PYTHONPATH'), sys.path[1], sys.custom)"
     said = subprocess.check_output([sys.executable, "-c", show], text=True)
     assert said.split() == ["custom", os.path.abspath("custom"), "1"]
     bare = "import lib, os; lib.in_bare(); assert set(os.environb._data) <= {b'LC_CTYPE'}"
     subprocess.run([sys.executable, "-c", bare], env={}, check=True)
     assert not os.system(f"{sys.executable} -c 'import lib; lib.in_shell()'")
-    for how, target in ("fork", lib.in_fork), ("spawn", lib.in_spawn), ("forkserver", lib.in_server):
+    targets = {"fork": lib.in_fork, "spawn": lib.in_spawn, "forkserver": lib.in_server}
+    for how, target in targets.items():
         (child := multiprocessing.get_context(how).Process(target=target)).start()
         child.join()
         assert child.exitcode == 0
