@@ -1,7 +1,211 @@
+"""Changes that break a test in a way which a tool that selects tests may overlook.
+
+Each has a package of its own, whose name stands for `HERE`. Its tests pass before the edit, which
+is of `lib.py` unless the trap says otherwise, and fail after it.
+"""
+
 import shutil
+from dataclasses import dataclass, field
 
 import pytest
-from traps import TRAPS, WITH_TORCH
+
+HEADER = """\
+import importlib, inspect, os, subprocess, sys, unittest, pytest
+from pathlib import Path
+FOLDER = Path(__file__).parent
+"""
+ONE = "def f():\n    return 1\n"
+CALLS_F = "def test():\n    assert lib.f() == 1\n"
+
+
+@dataclass
+class Trap:
+    lib: str
+    test: str = CALLS_F
+    edit: tuple[str, str] | None = ("1", "2")  # of `lib.py`
+    files: dict[str, str] = field(default_factory=dict)
+    then: dict[str, str | None] = field(default_factory=dict)  # files to write or delete instead
+    imports_lib: bool = True
+
+    def before(self):
+        start = HEADER + "from HERE import lib\n" * self.imports_lib
+        return {
+            "__init__.py": "",
+            "lib.py": self.lib,
+            "test_it.py": start + self.test,
+            **self.files,
+        }
+
+    def after(self):
+        if self.then:
+            return self.then
+        assert self.lib.count(self.edit[0]) == 1
+        return {"lib.py": self.lib.replace(*self.edit)}
+
+
+def paid_by_the_first(lib, first, second="assert lib.STATE[-1] == 'one'"):
+    """Only the first test enters the function, and only the second can fail."""
+    tests = f"def test_first():\n    {first}\ndef test_second():\n    {second}\n"
+    return Trap("STATE = []\n" + lib, tests, ("one", "two"))
+
+
+def in_a_child(call):
+    child = "'from HERE import lib; assert lib.f() == 1'"
+    return Trap(ONE, f"def test():\n    {call.replace('CHILD', child)}\n", imports_lib=False)
+
+
+TRAPS = {
+    # Outside the bodies of functions.
+    "constant": Trap("N = 1\ndef f():\n    return N\n"),
+    "constant_elsewhere": Trap(
+        "from HERE.other import N\ndef f():\n    return N\n",
+        files={"other.py": "N = 1\n"},
+        then={"other.py": "N = 2\n"},
+    ),
+    "class_attribute": Trap("class A:\n    n = 1\ndef f():\n    return A.n\n"),
+    "dataclass_field": Trap(
+        "import dataclasses\n@dataclasses.dataclass\nclass A:\n    n: int = 1\n",
+        "def test():\n    assert lib.A().n == 1\n",
+    ),
+    "default": Trap("def f(n=1):\n    return n\n"),
+    "decorator": Trap("def twice(f):\n    return lambda: 2 * f()\n#\n" + ONE, edit=("#", "@twice")),
+    "swapped_import": Trap(
+        "from math import floor as cut\ndef f():\n    return cut(1.5)\n", edit=("floor", "ceil")
+    ),
+    "parametrize_data": Trap(
+        "CASES = [1]\n",
+        "@pytest.mark.parametrize('n', lib.CASES)\ndef test(n):\n    assert n < 2\n",
+    ),
+    "new_override": Trap(
+        "class A:\n    def n(self):\n        return 1\nclass B(A):\n    pass\n"
+        "def f():\n    return B().n()\n",
+        edit=("pass", "def n(self):\n        return 2"),
+    ),
+    "registry_entry": Trap(
+        "ALL = {}\ndef add(f):\n    ALL[f.__name__] = f\n@add\ndef a():\n    pass\n#\n"
+        "def f():\n    return len(ALL)\n",
+        edit=("#", "@add\ndef b():\n    pass"),
+    ),
+    "computed_at_import": Trap("def g():\n    return 1\nN = g()\ndef f():\n    return N\n"),
+    "computed_name": Trap(
+        "def f_a():\n    return 1\n", "def test():\n    assert getattr(lib, 'f_' + 'a')() == 1\n"
+    ),
+    "deleted_import": Trap(
+        "import math\ndef f():\n    return math.floor(1.5)\n", edit=("import math\n", "")
+    ),
+    "docstring": Trap(
+        "def f():\n    'one'\n", "def test():\n    assert lib.f.__doc__ == 'one'\n", ("one", "two")
+    ),
+    "becomes_a_generator": Trap(
+        ONE, "def test():\n    assert not inspect.isgeneratorfunction(lib.f)\n", ("return", "yield")
+    ),
+    "error_in_an_unused_body": Trap(ONE + "def g():\n    pass\n", edit=("pass", "break")),
+    "nested_function": Trap("def g():\n    return lambda: 1\nf = g()\n"),
+    "property": Trap(
+        "class A:\n    class B:\n        @property\n        def n(self):\n            return 1\n"
+        "        @n.setter\n        def n(self, to):\n            pass\n",
+        "def test():\n    assert lib.A.B().n == 1\n",
+    ),
+    # Seen only by the first test that pays.
+    "shared_fixture": Trap(
+        ONE,
+        "@pytest.fixture(scope='session')\ndef n():\n    return lib.f()\n"
+        "def test_first(n):\n    pass\ndef test_second(n):\n    assert n == 1\n",
+    ),
+    "set_up_class": Trap(
+        ONE,
+        "class T(unittest.TestCase):\n    @classmethod\n    def setUpClass(cls):\n"
+        "        cls.n = lib.f()\n    def test_a(self):\n        pass\n"
+        "    def test_b(self):\n        assert self.n == 1\n",
+    ),
+    "lru_cache": paid_by_the_first(
+        "import functools\n@functools.lru_cache\ndef f():\n    return 'one'\n",
+        "lib.f()",
+        "assert lib.f() == 'one'",
+    ),
+    "singleton": paid_by_the_first("def make():\n    STATE.append('one')\n", "lib.make()"),
+    "cache_on_an_object": paid_by_the_first(
+        "import functools\nclass A:\n    @functools.cached_property\n    def n(self):\n"
+        "        return 'one'\nIT = A()\n",
+        "lib.IT.n",
+        "assert lib.IT.n == 'one'",
+    ),
+    "lazy_import": Trap(
+        "def f():\n    from HERE import other\n    return other.N\n",
+        "def test_first():\n    lib.f()\n" + CALLS_F,
+        files={"other.py": "N = 1\n"},
+        then={"other.py": "N = 2\n"},
+    ),
+    "variable_left_behind": paid_by_the_first(
+        "import os\ndef f():\n    os.environ['LEFT'] = 'one'\n",
+        "lib.f()",
+        "assert os.environ['LEFT'] == 'one'",
+    ),
+    "pool_started_earlier": paid_by_the_first(
+        "from concurrent.futures import ThreadPoolExecutor\nPOOL = ThreadPoolExecutor(1)\n"
+        "def f():\n    return 'one'\n",
+        "lib.POOL.submit(int).result()",
+        "assert lib.POOL.submit(lib.f).result() == 'one'",
+    ),
+    # Source that is read and never run.
+    "getsource": Trap(ONE, "def test():\n    assert 'return 1' in inspect.getsource(lib.f)\n"),
+    "jit_decorator": Trap(
+        "import inspect\ndef jit(f):\n    return inspect.getsource(f)\n@jit\n" + ONE,
+        "def test():\n    assert 'return 1' in lib.f\n",
+    ),
+    "bytecode": Trap(ONE, "def test():\n    assert 1 in lib.f.__code__.co_consts\n", ("1", "'x'")),
+    # Files and folders.
+    "data_file": Trap(
+        "",
+        "def test():\n    assert (FOLDER / 'n.data').read_text() == '1'\n",
+        files={"n.data": "1"},
+        then={"n.data": "2"},
+    ),
+    "listed_folder": Trap(
+        "",
+        "def test():\n    assert len(os.listdir(FOLDER / 'in')) == 1\n",
+        files={"in/a.data": ""},
+        then={"in/deeper/b.data": ""},
+    ),
+    "probed_path": Trap(
+        "", "def test():\n    assert not os.path.exists(FOLDER / 'a.data')\n", then={"a.data": ""}
+    ),
+    "deleted_module": Trap(ONE, then={"lib.py": None}),
+    "optional_import": Trap(
+        "try:\n    from HERE.fast import f\nexcept ImportError:\n    f = lambda: 1\n",
+        then={"fast.py": "def f():\n    return 2\n"},
+    ),
+    "package_before_module": Trap(ONE, then={"lib/__init__.py": "def f():\n    return 2\n"}),
+    "new_conftest": Trap(ONE, then={"conftest.py": "from HERE import lib\nlib.f = int\n"}),
+    # Other processes.
+    "subprocess": in_a_child("subprocess.run([sys.executable, '-c', CHILD], check=True)"),
+    "empty_environment": in_a_child(
+        "subprocess.run([sys.executable, '-c', CHILD], check=True, env={})"
+    ),
+    "unseen_program": Trap(
+        ONE,
+        "def test():\n    assert not os.system('cat HERE/*ib.py | grep -q 1')\n",
+        imports_lib=False,
+    ),
+    "spawn": Trap(
+        ONE,
+        "import multiprocessing\ndef test():\n"
+        "    with multiprocessing.get_context('spawn').Pool(1) as pool:\n"
+        "        assert pool.apply(lib.f) == 1\n",
+    ),
+}
+
+WITH_TORCH = {
+    "script": Trap(
+        "import torch\ndef g(x):\n    return x + 1\ndef f(x):\n    return g(x)\n",
+        "import torch\ndef test():\n    assert torch.jit.script(lib.f)(torch.zeros(())) == 1\n",
+    ),
+    "compile": Trap(
+        "def g(x):\n    return x + 1\ndef f(x):\n    return g(x)\n",
+        "import torch\ndef test():\n"
+        "    assert torch.compile(lib.f, fullgraph=True)(torch.zeros(())) == 1\n",
+    ),
+}
 
 BYSTANDER = "def f():\n    return 1\ndef unused():\n    return 1\n"
 
