@@ -34,8 +34,10 @@ from .task import Task, worker_command
 from .watch import MemorySampler, TaskWatch
 
 _SETTLE_TIMEOUT = 180  # GPU memory has a minute to return
+_STAMP_TIMEOUT = 1800  # it hashes what `setup` has fetched
 _NOT_FOR_TASKS: dict[str, Any] = {
     **dict.fromkeys(("steps", "company_steps", "finished", "reused_inner", "reused_units"), ()),
+    **dict.fromkeys(("reuse_outside", "replay"), ()),
     "reuse": {},
 }
 
@@ -240,6 +242,12 @@ class TaskDispatcher:
         task.ranks, task.bind = self.job.hardware.nodes, False
         task.launcher, task.launcher_args = "srun" if task.ranks > 1 else "", ()
         return task
+
+    def stamp_outside(self) -> None:
+        """Even after a cancel. Where this fails, the engine has to do with what it sees itself."""
+        if self.job.outside_key and not self.signalled:
+            task = self._task_of_each_node("(outside)", "stamp", _STAMP_TIMEOUT)
+            self._follow(task, lambda: self.signalled)
 
     def recheck_cuda(self) -> None:
         """A test that finds no CUDA may pass on the CPU, or skip itself."""

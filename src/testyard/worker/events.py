@@ -13,7 +13,7 @@ import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from .masking import Mask
 
@@ -143,6 +143,30 @@ class Footprint(Event):
     # entered or read, as `f` or `Class.f`, or as `*.f` where the class is not known.
     code: dict[str, list[str]] = field(default_factory=dict)
     sought: list[str] = field(default_factory=list)  # FOLDER/NAME, where an import looked for NAME
+
+
+class Seen(NamedTuple):
+    """How a node sees the subject of a fact."""
+
+    stamp: str
+    content: str = ""  # a stamp that outlasts a new time, where it was cheap to make
+    is_of_setup: bool = False  # which wrote it in this job
+    was_written: bool = False  # while the tests used it
+    is_output: bool = False  # of the tests themselves
+
+
+@dataclass
+class Stamped(Event):
+    """What `setup` left on one node, or what the tests used there. See `outside/on_node.py`."""
+
+    facts: dict[str, Seen]
+
+
+@dataclass
+class Compared(Event):
+    """One node has checked the job's `reuse_outside`."""
+
+    message: str  # what has changed, if anything has
 
 
 @dataclass

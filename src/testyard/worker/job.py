@@ -366,6 +366,9 @@ class Job:
     places: dict[str, str] = field(default_factory=dict)
     reuse_driver: str | None = None  # those passes hold only on a node with this driver
     reuse_packages: str | None = None  # and only if its packages resolve to this digest
+    reuse_outside: tuple[tuple[str, str], ...] = ()  # and if these facts have these stamps there
+    replay: tuple[str, ...] = ()  # If all that holds, it reports these events and runs nothing.
+    outside_key: str | None = None  # for the stamps of its nodes' facts, if the engine needs them
     suspects: dict[str, Suspect] = field(default_factory=dict)
     companies: tuple[tuple[str, ...], ...] = ()  # tests, as one process ran them
     company_steps: tuple[Step, ...] = ()  # the scripts among those, whichever shard owns them

@@ -113,6 +113,7 @@ class JobProgress:
         self.loaded: set[str] = set()  # outside the working tree
         self.driver: str | None = None
         self.resolved: set[str] = set()  # the digests of its nodes' environments
+        self.changes: list[str] = []  # that its nodes have found in `reuse_outside`
         self._collections: dict[str, ev.Collected] = {}  # the first of each step
         self._broken_files: dict[str, list[str]] = {}
         self.begin_step("")
@@ -187,6 +188,8 @@ class JobProgress:
             self.loaded.update(path for path, digest in event.files.items() if not digest)
         elif isinstance(event, ev.Resolved):
             self.resolved.add(event.digest)
+        elif isinstance(event, ev.Compared):
+            self.changes.append(event.message)
         elif isinstance(event, ev.Driver):
             self.driver = event.version
         elif isinstance(event, ev.Finished) and event.set_aside:

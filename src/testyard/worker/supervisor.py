@@ -84,12 +84,15 @@ class Supervisor:
             os.mkdir(job.output_dir)
         before = artifact_stamps(job)
         dispatcher.context.open()
-        if self._prepare():
+        is_prepared = self._prepare()
+        if is_prepared and self._check_reuse() and job.replay:
+            for line in job.replay:
+                self._events.write(ev.parse(line.encode()))
+        elif is_prepared:
             if job.hardware.has_real_gpus:
                 dispatcher.sampler.calibrate()
             elif job.shares_by_need:
                 dispatcher.emit(ev.Capacity(capacity.cores(), capacity.memory_mib(), 0))
-            self._check_reuse()
             for test in job.fatal:
                 dispatcher.emit(ev.Finished(test, "crashed", 0, "it killed its parent process"))
             try:
@@ -97,8 +100,10 @@ class Supervisor:
             except (Stopped, Unavailable):
                 if not dispatcher.signalled:  # its passes may be reused, even after a cancel
                     dispatcher.recheck_cuda()
+                    dispatcher.stamp_outside()
                 raise
             dispatcher.recheck_cuda()
+            dispatcher.stamp_outside()
             is_build = not progress.failing and not any(step.reports_tests for step in job.steps)
             for event in collect_artifacts(job, self._folder, before, required=is_build):
                 dispatcher.emit(event)
@@ -156,7 +161,8 @@ class Supervisor:
 
     def _prepare(self) -> bool:
         job, dispatcher = self._job, self._dispatcher
-        if not (job.changes_software or job.original or job.hardware.has_real_gpus):
+        has_checks = job.hardware.has_real_gpus or job.reuse_outside
+        if not (job.changes_software or job.original or has_checks):
             return True
         watch = dispatcher.on_each_node("setup", "prepare", _PREPARE_TIMEOUT)
         dispatcher.stop_after_fault(watch)
@@ -169,16 +175,19 @@ class Supervisor:
             dispatcher.emit(ev.CudaAnswered())
         return dispatcher.is_prepared
 
-    def _check_reuse(self) -> None:
-        """Of the inputs that only a prepared node knows."""
+    def _check_reuse(self) -> bool:
+        """Whether the inputs are equal that only a prepared node knows."""
         job, progress, change = self._job, self._progress, ""
         if job.reuse_driver is not None and job.reuse_driver != progress.driver:
             change = f"the driver is {progress.driver or 'unknown'}, not {job.reuse_driver}"
         elif job.packages and progress.resolved != {job.reuse_packages}:
             change = "its packages now resolve to another environment"
-        if (progress.reuse or progress.reused_units) and change:
+        elif job.reuse_outside:
+            change = max(progress.changes, default="no node has compared what the tests used")
+        if (progress.reuse or progress.reused_units or job.replay) and change:
             progress.reuse, progress.reused_units = {}, {}
             self._dispatcher.emit(ev.Problem("note", f"nothing is reused, since {change}"))
+        return not change
 
     def _run_rounds(self) -> None:
         """Runs all the tests, and all again for a retry, since `verify` judges whole rounds.

@@ -88,6 +88,8 @@ class ShardEvents:
         self.footprints: dict[str, list[ev.Footprint]] = defaultdict(list)  # by step
         self.launches: Counter[str] = Counter()  # by step: the processes that have collected
         self._names: dict[tuple[str, ...], list[str]] = {}  # the lists that footprints share
+        self.stamped: dict[str, set[ev.Seen]] = defaultdict(set)  # by fact, over all its nodes
+        self.compared: list[str] = []  # what its nodes found changed; "" for nothing
         self.narrowed_by: set[str] = set()
         self.kept: dict[str, KeptFiles] = {}
         self.output: dict[str, list[LogSpan]] = defaultdict(list)
@@ -264,6 +266,11 @@ class ShardEvents:
                     self.loaded[path].add(digest)
             case ev.Footprint():
                 self.footprints[event.step].append(self._compact(event))
+            case ev.Stamped():
+                for fact, seen in event.facts.items():
+                    self.stamped[fact].add(seen)
+            case ev.Compared():
+                self.compared.append(event.message)
             case ev.Kept() if "/" not in event.name and _is_inside(event.name):
                 path = str(AttemptFolder(self._folder).tmp / event.name)
                 self.kept.setdefault(event.test, KeptFiles(path, event.original, event.whole))

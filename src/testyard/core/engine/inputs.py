@@ -77,6 +77,17 @@ def compiled_in_place(run: Run, stage: StagePlan) -> list[tuple[str, int, int]]:
     return ignored_modules(run.root) if is_input else []
 
 
+def on_host(run: Run, stage: StagePlan, path: str) -> str | None:
+    """None for a file of the image."""
+    if not stage.config.image:
+        return path
+    for mount in (*stage.pool.mounts, *([] if run.snapshot else [str(run.root)])):
+        source, target, *_ = (*mount.split(":"), mount)
+        if Path(path).is_relative_to(target):
+            return str(source / Path(path).relative_to(target))
+    return None
+
+
 class Inputs:
     def __init__(self, run: Run, supplier: Supplier) -> None:
         self._run = run
@@ -132,7 +143,7 @@ class Inputs:
             if events.has_hidden_files:
                 raise Unseen("it imports from a path that holds a secret")
             for inside, since in events.loaded_since.items():
-                path = self._on_host(stage, inside)
+                path = on_host(run, stage, inside)
                 if not path or path in tree or any(matches_path(a, path[1:]) for a in artifacts):
                     continue
                 stamps[path] = self._stamp_of_loaded(path)
@@ -145,16 +156,6 @@ class Inputs:
     def _stamp_of_loaded(self, path: str) -> str:
         """A folder is one that `setup` has put on `PYTHONPATH`."""
         return self._folder_stamp(path, is_needed=False) if os.path.isdir(path) else stamp_of(path)
-
-    def _on_host(self, stage: StagePlan, path: str) -> str | None:
-        """None for a file of the image."""
-        if not stage.config.image:
-            return path
-        for mount in (*stage.pool.mounts, *([] if self._run.snapshot else [str(self._run.root)])):
-            source, target, *_ = (*mount.split(":"), mount)
-            if Path(path).is_relative_to(target):
-                return str(source / Path(path).relative_to(target))
-        return None
 
     def changed_file(self, stamps: Mapping[str, str]) -> str:
         """Why passes that rest on these files no longer hold, if they do not."""

@@ -22,6 +22,7 @@ from testyard.core.engine.queueing import Sharing, queue_folder, steps_to_pull
 from testyard.core.engine.standing import StandingFailures, as_suspects, holds, with_cut_short
 from testyard.core.engine.start import can_debug
 from testyard.core.engine.state import RunState, ShardState
+from testyard.core.engine.variables import Variables
 from testyard.core.executors import executor_of
 from testyard.core.executors.base import Executor, File, Launch, workdir_of
 from testyard.core.executors.devices import expected_hardware
@@ -68,6 +69,9 @@ class Supplies(Struct, frozen=True):
     reused_units: dict[str, jobs.ReusedUnit] = {}  # by step
     reuse_driver: str | None = None
     reuse_packages: str | None = None
+    reuse_outside: tuple[tuple[str, str], ...] = ()
+    replay: tuple[str, ...] = ()
+    outside_key: str | None = None
     failed_before: tuple[str, ...] = ()
     graphs: str | None = None  # the name of the compiled graphs that fit the stage's inputs
     caches: jobs.Caches | None = None
@@ -85,9 +89,10 @@ class Supplies(Struct, frozen=True):
 class Supplier:
     """Passes on what flows between the stages of one run."""
 
-    def __init__(self, home: Path, state: RunState) -> None:
+    def __init__(self, home: Path, state: RunState, variables: Variables | None = None) -> None:
         run = state.run
-        self._state, self._run, self._plan = state, run, run.plan
+        self.variables = variables or Variables(home, run)
+        self.state, self._run, self._plan = state, run, run.plan
         self.home = home
         self.artifacts = Artifacts(home)
         commit = run.provenance.commit
@@ -125,6 +130,7 @@ class Supplier:
             places={one: IMAGE + one for one in described.places} if described else {},
             caches=caches_of(self._run, stage, earlier.graphs, self.home, executor),
             packages=kept_packages(self._run, stage, self.home, executor),
+            outside_key=self.variables.key_for_jobs if is_seen_by_job(stage) else None,
             hold=self.hold(stage),
             options=options_of(self._plan, stage),
             env={"TESTYARD_RUN": str(self._run.id)},
@@ -140,7 +146,7 @@ class Supplier:
     def arriving(self, stage: StagePlan) -> Iterator[tuple[str, Artifact]]:
         """By shard: the artifacts of the stages that this one needs or comes after."""
         for name in self._plan.suppliers_of(stage):
-            for shard in self._state.by_stage[name]:
+            for shard in self.state.by_stage[name]:
                 for artifact in shard.events.made:
                     # If an ended shard's has vanished, the job must fail rather than go without.
                     if self.artifacts.has(artifact.digest) or shard.events.ended:
@@ -151,7 +157,7 @@ class Supplier:
         if given := self._plan.request.submission.wheels:
             return list(given)
         needed = self._plan.needed_by(stage)
-        shards = (shard for one in needed for shard in self._state.by_stage[one.name])
+        shards = (shard for one in needed for shard in self.state.by_stage[one.name])
         built = (artifact for shard in shards for artifact in shard.events.artifacts.values())
         return [one.path for one in built if one.fresh and one.path.endswith(".whl")]
 
@@ -164,7 +170,7 @@ class Supplier:
 
     def built_image(self, stage: StagePlan) -> str | None:
         builder = self.builder(stage)
-        return self._state.by_stage[builder.name][0].events.image if builder else None
+        return self.state.by_stage[builder.name][0].events.image if builder else None
 
     def image_store(self, builder: StagePlan) -> Path | None:
         """None if the image is built and used on this machine alone."""
@@ -177,7 +183,7 @@ class Supplier:
     def manifest(self, stage: StagePlan) -> manifest.Manifest | None:
         """What lies in the built image that the stage runs in, if its build has said so."""
         builder = self.builder(stage)
-        events = self._state.by_stage[builder.name][0].events if builder else None
+        events = self.state.by_stage[builder.name][0].events if builder else None
         if events and (stored := events.artifacts.get(manifest.PATH)):
             with contextlib.suppress(OSError, ValueError):
                 found = manifest.load(self.artifacts.path(stored.digest))
@@ -207,6 +213,12 @@ class Supplier:
             Path(self._run.snapshot.archive).unlink(missing_ok=True)
             for stage in self._plan.stages:
                 executors[stage.pool.executor].discard_snapshot(self.run_folder(stage.pool))
+
+
+def is_seen_by_job(stage: StagePlan) -> bool:
+    """Whether the stage may use files that this machine cannot see, or that `setup` will write."""
+    is_elsewhere = stage.config.setup or not executor_of(stage.pool).is_local
+    return bool(is_elsewhere) and not stage.config.dockerfile
 
 
 def _note_use(store: Path, image: str) -> None:
@@ -332,6 +344,9 @@ def _job(
         failed_before=supplies.failed_before,
         reuse_driver=supplies.reuse_driver,
         reuse_packages=supplies.reuse_packages,
+        reuse_outside=supplies.reuse_outside,
+        replay=supplies.replay,
+        outside_key=supplies.outside_key,
         suspects=suspects,
         companies=companies,
         company_steps=tuple(

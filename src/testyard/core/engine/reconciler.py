@@ -21,9 +21,11 @@ from testyard.core.engine.ending import save_ending
 from testyard.core.engine.jobs import Supplier, Supplies
 from testyard.core.engine.lost import lost_gpus
 from testyard.core.engine.outputs import RunOutputs
+from testyard.core.engine.outside import stamps_for_job
 from testyard.core.engine.queueing import Queueing, is_drained
 from testyard.core.engine.reuse import Reuser, idle_stream
 from testyard.core.engine.state import RunState, ShardState
+from testyard.core.engine.variables import Variables
 from testyard.core.engine.verdict import with_remarks
 from testyard.core.executors import executor_of
 from testyard.core.executors.base import Executor, JobStatus, Launch, Refused, Waiting
@@ -60,7 +62,9 @@ class Reconciler:
         self._executors = {name: executors[name] for name in run.plan.executors}
         self._writes = working_tree.watch_writes(run)
         self.state = RunState(run, self._runs.attempts(run.id))
-        self._supplier = Supplier(database.home, self.state)
+        variables = Variables(database.home, run, self._executors, secrets)
+        self._supplier = Supplier(database.home, self.state, variables)
+        variables.note_owner(self._supplier.run_folder, is_first=not self._runs.attempts(run.id))
         self._queueing = Queueing(database, self.state)
         self._standing = standing.load_standing(database, run)
         self._reuser = Reuser(database, self.state, self._supplier, self._standing)
@@ -205,8 +209,8 @@ class Reconciler:
                 return
             elif is_late and len(shard.attempts) == bool(shard.active) and self._pass_over(shard):
                 continue
-            elif not shard.attempts and self._reuser.awaits_driver(shard):
-                shard.waiting = "for another job to show the pool's driver"
+            elif not shard.attempts and (sign := self._reuser.awaited_sign(shard)):
+                shard.waiting = f"for another job to show {sign}"
             elif not shard.attempts and (stream := self._reuser.stream_for(shard)):
                 self._replay(shard, stream)
             elif shard.active or self._slots.is_next(shard, self.state):
@@ -285,6 +289,8 @@ class Reconciler:
             reused_units=offer.units,
             reuse_driver=offer.driver,
             reuse_packages=offer.packages,
+            reuse_outside=stamps_for_job(offer.outside),
+            replay=self._reuser.replay_for(shard),
             graphs=self._reuser.graphs.get(stage.name),
             failed_before=offer.failed,
             suspects=suspects | self._standing.get(stage.name, {}),

@@ -35,8 +35,9 @@ from testyard.core.engine.inputs import (
 )
 from testyard.core.engine.jobs import Supplier
 from testyard.core.engine.lost import lost_tests
-from testyard.core.engine.outside import Outside, OutsideInputs
+from testyard.core.engine.outside import Outside, OutsideInputs, for_job, rivals
 from testyard.core.engine.reuse_record import WITHOUT_PASS, ReuseRecord
+from testyard.core.engine.signs import Signs
 from testyard.core.engine.standing import StandingFailures, unfinished_reports
 from testyard.core.engine.state import RunState, ShardState
 from testyard.core.engine.verdict import by_stage
@@ -89,6 +90,7 @@ class Reuser:
         self._made_from = MadeFrom(database, state.run, supplier.artifacts)
         self._outside = OutsideInputs(state.run, supplier)
         self._loaded: dict[str, dict[str, str]] = {}  # by stage: what its reused work rests on
+        self._facts: dict[str, Outside] = {}  # the same
         self._offers: dict[str, Offer] = {}
         self.graphs: dict[str, str] = {}  # by stage: the name of the compiled graphs that it gets
         self.remarks: list[Remark] = []
@@ -103,26 +105,29 @@ class Reuser:
     def stream_for(self, shard: ShardState) -> list[ev.Event] | None:
         """The events of a shard that need not be launched."""
         offer = self.offer(shard.stage)
-        if offer.driver is not None and self._drivers(shard) != {offer.driver}:
+        if not Signs(self._state, shard).confirm(offer.driver, offer.outside):
             return None
         stream = offer.streams.get(shard.shard.name)
-        if stream and shard.stage.queued and len(offer.streams) < len(shard.stage.shards):
+        if stream and _shares_work(shard.stage, offer):
             return idle_stream()  # The shards that have work take the reused tests too.
         return stream
 
-    def awaits_driver(self, shard: ShardState) -> bool:
-        """One job shows a pool's driver, so the other shards with nothing to run wait for it."""
+    def awaited_sign(self, shard: ShardState) -> str:
+        """What a shard with nothing to run waits for another job to show, if anything."""
         offer = self.offer(shard.stage)
-        if offer.driver is None or shard.shard.name not in offer.streams or self._drivers(shard):
-            return False
-        return any(one.active for one in self._on_same_pool(shard))
+        is_idle = shard.shard.name in offer.streams
+        return Signs(self._state, shard).awaited(offer.driver, offer.outside) if is_idle else ""
 
-    def _drivers(self, shard: ShardState) -> set[str]:
-        return {one.events.driver for one in self._on_same_pool(shard) if one.events.driver}
-
-    def _on_same_pool(self, shard: ShardState) -> Iterator[ShardState]:
-        with_gpus = (one for one in self._state.shards.values() if one.shard.resources.devices)
-        return (one for one in with_gpus if one.stage.pool.name == shard.stage.pool.name)
+    def replay_for(self, shard: ShardState) -> tuple[str, ...]:
+        """What a job reports if it was launched only to check the offer, and finds it to hold."""
+        offer, is_begun = self.offer(shard.stage), shard.events.tries or shard.events.taken
+        if is_begun or not offer.outside or _shares_work(shard.stage, offer):
+            return ()
+        if shard.stage.queued and Signs(self._state, shard).changes:  # Another takes all the tests.
+            return ()
+        events = offer.streams.get(shard.shard.name, [])
+        inside = (one for one in events if not isinstance(one, ev.Began | ev.Ended))
+        return tuple(ev.encode(one).decode() for one in inside)
 
     def _make_offer(self, stage: StagePlan) -> Offer:
         run, flags = self._run, self._run.plan.request.selection
@@ -160,18 +165,29 @@ class Reuser:
         try:
             for one in records[:1]:
                 self._made_from.check(stage, one.tree, one.artifacts, one.image)
-            reasons = [one.unseen or self._inputs.changed_file(one.loaded) for one in records]
+            reasons = [self._objection(stage, one) for one in records]
         except Unseen as error:
             return self._nothing(stage, str(error))
         of_units = [decision.shared] if decision.shared and decision.units else []
         latest = (*of_units, *records)[0]
-        usable = [
-            one.without_passes() if why or not self._may_take(one, latest) else one
-            for one, why in zip(records, reasons, strict=True)
-        ]
+        usable, facts = [], self._facts.setdefault(stage.name, {})
+        for one, why in zip(records, reasons, strict=True):
+            is_alike = not any(map(rivals(decision.outside | facts), one.outside or ()))
+            is_fit = not why and is_alike and self._may_take(one, latest)
+            usable.append(one if is_fit else one.without_passes())
+            facts |= usable[-1].outside or {}
         offer = self._offer_from(stage, [*of_units, *usable], barred, decision)
-        is_empty = not (offer.passed or offer.units)
-        return self._nothing(stage, reasons[0]) if reasons and reasons[0] and is_empty else offer
+        if offer.passed or offer.units or offer.streams:
+            return structs.replace(offer, outside=for_job(decision.outside | facts))
+        return self._nothing(stage, reasons[0]) if reasons and reasons[0] else offer
+
+    def _objection(self, stage: StagePlan, record: ReuseRecord) -> str:
+        """Why its passes no longer hold, if they do not."""
+        if record.outside is None:
+            return "an older testyard did not record what the tests used beyond the tree"
+        changes = (self._outside.change(stage, *one) for one in record.outside.items())
+        why = record.unseen or self._inputs.changed_file(record.loaded)
+        return why or next(filter(None, changes), "")
 
     def _decide(self, stage: StagePlan, barred: set[str]) -> Decision:
         if not stage.config.asks_for_units:
@@ -284,7 +300,7 @@ class Reuser:
         failed_before = tuple(test for test in failed if failed[test] and passed)
         inner = (one for name in scripts if name in passed for one in known.inner[scripts[name]])
         offer = Offer(passed, failed_before, streams, driver, tuple(inner), latest.packages)
-        return structs.replace(offer, outside=decision.outside, units=decision.units)
+        return structs.replace(offer, units=decision.units)
 
     @cached_property
     def _unfinished(self) -> list[tuple[RunState, Report]]:
@@ -317,7 +333,11 @@ class Reuser:
                 if tree.was_written:
                     raise Unseen(f"the working tree was written during run {self._run.id}")
                 loaded = self._inputs.loaded(stage, shard_events, tree.files)
-                records[name] = structs.replace(record, loaded=self._loaded.get(name, {}) | loaded)
+                loaded = self._loaded.get(name, {}) | loaded
+                is_reused = any(one.outcome is Outcome.REUSED for one in reports[name].results)
+                taken = self._facts.get(name, {}) if is_reused else {}
+                outside = self._outside.of_stage(stage, tree, taken)
+                records[name] = structs.replace(record, loaded=loaded, outside=outside)
             except Unseen as error:
                 records[name] = structs.replace(record.without_passes(), unseen=str(error))
         return records
@@ -452,6 +472,10 @@ def _latest_passes(records: list[ReuseRecord], barred: set[str]) -> dict[str, in
 def idle_stream() -> list[ev.Event]:
     """The events of a shard that takes nothing from its stage's queue."""
     return [ev.Began(FORMAT, "", time.time()), ev.Ended(time.time())]
+
+
+def _shares_work(stage: StagePlan, offer: Offer) -> bool:
+    return stage.queued and len(offer.streams) < len(stage.shards)
 
 
 def _has_fault(remarks: Iterable[Remark]) -> bool:

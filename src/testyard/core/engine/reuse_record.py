@@ -28,6 +28,7 @@ class ReuseRecord(Struct, frozen=True):
     loaded: dict[str, str] = {}  # the stamps of the files beyond the tree that its tests imported
     driver: str | None = None
     packages: str | None = None  # the digest of the environment that its jobs built
+    outside: dict[str, str] | None = None  # the facts of `outside`; None in an older record
     unseen: str = ""  # why it lends no pass
     # What its pytest said of the run's files, which a shard that is not launched must say too.
     coverings: tuple[ev.Covering, ...] = ()
@@ -37,10 +38,12 @@ class ReuseRecord(Struct, frozen=True):
 
     def without_passes(self) -> "ReuseRecord":
         """What did not pass stays, or an older pass of the same test would count again."""
-        return ReuseRecord(not_passed=self.not_passed, driver=self.driver, packages=self.packages)
+        return ReuseRecord(
+            not_passed=self.not_passed, outside={}, driver=self.driver, packages=self.packages
+        )
 
     def for_units(self) -> "ReuseRecord":
         """Without what it says of single tests."""
         return structs.replace(
-            self, passed={}, not_passed={}, collections={}, groups={}, targets=()
+            self, passed={}, not_passed={}, collections={}, groups={}, outside={}, targets=()
         )

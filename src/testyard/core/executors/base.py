@@ -94,6 +94,11 @@ class Executor(ABC):
         self._env = env
         self._account = account
 
+    @property
+    def environment(self) -> Mapping[str, str]:
+        """That its jobs inherit."""
+        return self._env
+
     @staticmethod
     def assigns_gpus(pool: Pool) -> bool:
         """Whether a job finds its GPUs named in CUDA_VISIBLE_DEVICES."""

@@ -23,6 +23,7 @@ from ..events import Driver, Loaded, OtherModel, OtherPython, Problem, Unresolve
 from ..gpus import PCI_ORDER, VISIBLE, mismatch
 from ..job import Hardware, Job
 from ..masking import Mask
+from ..outside.on_node import NodeFacts
 from ..processes import describe_status
 from ..task import Task, without_secrets
 from .cuda import OUT_OF_MEMORY, Cuda, CudaError, Device, digits
@@ -61,15 +62,19 @@ def _prepare(task: Task) -> int:
     idle = {gpu.uuid: gpu.used_mib for gpu in found if gpu.used_mib is not None}
     if found and found[0].driver:
         task.events().write(Driver(found[0].driver))
-    python = job.python
+    python, facts = job.python, None
     try:
         with _blaming_the_stage(task):
             built = Environment(task, node.folder, devices.env) if job.packages else None
         env = dict(devices.env)
+        if job.outside_key:
+            facts = NodeFacts(replace(task, job=job), devices.env)
         if job.setup:
             env = _run_setup(job.setup, node.folder, devices)
             if not built and (python := _python_after_setup(job, env)) != job.python:
                 task.events().write(OtherPython())
+            if facts:
+                facts.end_setup(env, python)
             if folders := dict.fromkeys(_added_to_python_path(task, env), ""):
                 loaded = without_secrets(Loaded(time.time_ns(), folders), task, Mask.of_job())
                 task.events().write(loaded)
@@ -99,6 +104,8 @@ def _prepare(task: Task) -> int:
     owns_gpus = job.hardware.mode == "checked"
     tokens = [gpu.token for gpu in found]
     node.save(Prepared(python, exports, idle, owns_gpus, tokens, devices.confirmed))
+    for event in facts.end_preparation(env) if facts else ():
+        task.events().write(event)
     return 0
 
 

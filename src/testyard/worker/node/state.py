@@ -55,6 +55,7 @@ class Node:
         self.cuda = Confirmed(**saved.get("cuda", {}))
         self._prepared = Prepared(**{"python": task.job.python, **saved, "cuda": self.cuda})
         self.python, self.idle_mib = self._prepared.python, self._prepared.idle_mib
+        self.exports = self._prepared.exports
 
     def save(self, prepared: Prepared) -> None:
         self._file.write_text(json.dumps(asdict(prepared)))

@@ -18,7 +18,7 @@ from testyard.core.engine.affected.trees import Files, load_tree
 from testyard.core.engine.inputs import Inputs, Unseen
 from testyard.core.engine.jobs import Supplier
 from testyard.core.engine.lost import lost_tests
-from testyard.core.engine.outside import Outside, OutsideInputs, for_job
+from testyard.core.engine.outside import Outside, OutsideInputs, for_job, rivals
 from testyard.core.engine.reuse_record import ReuseRecord
 from testyard.core.engine.standing import load_standing
 from testyard.core.engine.state import RunState
@@ -199,11 +199,12 @@ class Decider:
         self, stage: StagePlan, record: StageRecord, changes: Changes, for_the_job: Outside
     ) -> Iterator[tuple[int, str]]:
         """The number of each fact that has changed, and how."""
+        is_rival = rivals(for_the_job)
         for at, fact in enumerate(record.facts):
             use, name, stamp = fact
             if use is not Use.OUTSIDE:
                 why = changes.of_fact(fact)
-            elif for_the_job.get(name, stamp) != stamp:
+            elif is_rival(name):
                 why = "it last ran after another setup"
             else:
                 why = self._outside.change(stage, name, stamp)

@@ -184,7 +184,7 @@ class Recorder:
                 raise Unseen("a part of its record is missing")
             if len(self._table.numbers) + len(facts) > _MOST_FACTS:
                 raise Unseen("the stage's record is too large")
-            stamps = outside.of(self._stage, widened, [unit.events], known)
+            stamps = outside.of(self._stage, widened, known)
             facts += ((Use.OUTSIDE, fact, stamp) for fact, stamp in stamps.items())
             is_void = False
         except Unseen as error:
