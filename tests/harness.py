@@ -21,13 +21,14 @@ CORPUS = REPOSITORY.parent / "shared" / "corpus"
 needs_corpus = pytest.mark.skipif(not CORPUS.is_dir(), reason="the corpus of real files is absent")
 
 # Stands before each test file. `note` leaves a trace, and `hold` waits for `release`.
+# `noted` stands for luck or for a service, so it reads by a path that is no input of reuse.
 PRELUDE = """\
 import os, signal, subprocess, sys, time, pytest
 def note(name, text=""):
     with open(os.path.join(os.environ["TRACE"], name), "a") as file:
         file.write(f"{text}\\n")
 def noted(name):
-    path = os.path.join(os.environ["TRACE"], name)
+    path = os.path.join("/proc/self/root" + os.environ["TRACE"], name)
     return len(open(path).readlines()) if os.path.exists(path) else 0
 def hold(name):
     note(name, os.getpid())

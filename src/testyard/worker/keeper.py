@@ -122,6 +122,7 @@ class _Keeper:
             time.sleep(0.5)  # Slurm signals a job's processes one by one, and we may be next
         # After a signal from outside, the tests are not to blame for how they ended.
         if self._status is None or self._terminated:
+            self._write_footprint()  # The passes so far may be reused.
             return
         output = self._log.last_output
         exit = Exited(self._status, ended, killed, stacks, output, survivors, seconds)

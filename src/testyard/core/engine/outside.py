@@ -14,6 +14,7 @@ from pathlib import Path
 from testyard.core.engine.events import ShardEvents
 from testyard.core.engine.inputs import Unseen, digest_of, on_host
 from testyard.core.engine.jobs import Supplier, is_seen_by_job
+from testyard.core.engine.state import RunState, ShardState
 from testyard.core.engine.working_tree import TreeChanges
 from testyard.core.executors import executor_of
 from testyard.core.model.patterns import matches_path
@@ -22,7 +23,7 @@ from testyard.core.model.run import Run
 from testyard.core.workspace import git
 from testyard.worker.events import Footprint, Seen
 from testyard.worker.folder import repository_top
-from testyard.worker.job import SHELL, UNTRIED, VERIFY, CommandStep
+from testyard.worker.job import SHELL, VERIFY, CommandStep
 from testyard.worker.masking import Mask, holds_secret, is_installed, prefixes
 from testyard.worker.outside import files, on_node, variables
 from testyard.worker.outside.files import ENTRIES, NAMED, READ, TooMuch, View, Viewer
@@ -62,10 +63,11 @@ class OutsideInputs:
 
         What cannot be seen becomes a fact that never holds, so the stage's units can still serve.
         """
-        shards = self._supplier.state.by_stage[stage.name]
+        state = self._supplier.state
+        shards = state.by_stage[stage.name]
         footprints = [one for shard in shards for one in _footprints(shard.events, self._run)]
         try:
-            used = self.of(stage, footprints, _Tree(self._run, tree.files)) if footprints else {}
+            used = self.of(stage, footprints, _Tree(state, tree.files)) if footprints else {}
         except Unseen as error:
             return {_UNSEEN: str(error)}
         for fact in sorted(fact for fact in taken if used.get(fact, taken[fact]) != taken[fact]):
@@ -117,23 +119,32 @@ def _as_change(fact: str, before: str, now: str) -> str:
     return files.has_changed(kind, f"the variable {subject}" if kind == _VARIABLE else subject)
 
 
+def unrecorded(shard: ShardState) -> Iterator[str]:
+    """The tests of each step of which a launch was lost before it told what it had used."""
+    events, launcher = shard.events, shard.shard.resources.launcher
+    for step, count in events.launches.items():
+        if len(events.footprints.get(step, ())) < count * (launcher.ranks if launcher else 1):
+            yield from events.collections[step].tests
+
+
 def _footprints(events: ShardEvents, run: Run) -> Iterator[Footprint]:
-    """With one that has a gap for each launch that left none."""
+    """With one that has a gap for each step that has no recorder, such as an image's build."""
     yield from (one for found in events.footprints.values() for one in found)
-    tried = {test for test, tries in events.tries.items() if tries[-1].outcome not in UNTRIED}
-    steps = {k for k, count in events.launches.items() if len(events.footprints.get(k, ())) < count}
-    steps = steps if tried else set()
+    tried = {test for test, tries in events.tries.items() if tries[-1].outcome == "passed"}
     collected = {test for one in events.collections.values() for test in one.tests}
-    for step in steps | (tried - collected - events.footprints.keys()):
+    for step in tried - collected - events.footprints.keys():
         yield Footprint(step, int(run.created * 1e9), gap="it left no record")
 
 
 class _Tree:
     """The files and folders of a working tree that is tested in place, and the run's artifacts."""
 
-    def __init__(self, run: Run, paths: Iterable[str]) -> None:
-        top = repository_top(run.root)
-        self._paths = {"", *(path.removeprefix(f"{top}/") for path in paths)}
+    def __init__(self, state: RunState, paths: Iterable[str]) -> None:
+        run, top = state.run, repository_top(state.run.root)
+        made = (
+            f"{run.root}/{path}" for one in state.shards.values() for path in one.events.artifacts
+        )
+        self._paths = {"", *(path.removeprefix(f"{top}/") for path in (*paths, *made))}
         for folder in set(map(os.path.dirname, self._paths)):
             self._paths.update(map(str, (Path(folder), *Path(folder).parents)))
         inside = run.root.relative_to(top)

@@ -35,7 +35,7 @@ from testyard.core.engine.inputs import (
 )
 from testyard.core.engine.jobs import Supplier
 from testyard.core.engine.lost import lost_tests
-from testyard.core.engine.outside import Outside, OutsideInputs, for_job, rivals
+from testyard.core.engine.outside import Outside, OutsideInputs, for_job, rivals, unrecorded
 from testyard.core.engine.reuse_record import WITHOUT_PASS, ReuseRecord
 from testyard.core.engine.signs import Signs
 from testyard.core.engine.standing import StandingFailures, unfinished_reports
@@ -71,6 +71,11 @@ class Offer(Struct, frozen=True):
     # What only a job can check of those passes. With any, `streams` wait until one job has done so.
     outside: Outside = {}
     units: dict[str, ReusedUnit] = {}  # by step
+
+    @property
+    def tests(self) -> set[str]:
+        events = (*self.inner, *(event for stream in self.streams.values() for event in stream))
+        return {*self.passed, *(one.test for one in events if isinstance(one, ev.Finished))}
 
 
 class Reuser:
@@ -366,8 +371,9 @@ class Reuser:
     def _record(self, stage: StagePlan, results: list[Result]) -> ReuseRecord:
         shards = self._state.by_stage[stage.name]
         shard_events = [shard.events for shard in shards]
-        if stage.config.has_units:  # Only the record of its unit can lend such a pass again.
-            results = [one for one in results if one.outcome is not Outcome.REUSED]
+        # Only its unit's record lends a pass again, and only its offer tells what it rests on.
+        offered = () if stage.config.has_units else self._offers.get(stage.name, Offer()).tests
+        results = [one for one in results if one.outcome is not Outcome.REUSED or one.id in offered]
         # A fault outside any test would vanish if the tests around it were not run again.
         is_sound = not _has_fault(r for one in shard_events for r in one.remarks) and all(
             len({digest for one in shard_events for digest in one.digests.get(step.name, ())}) < 2
@@ -380,6 +386,9 @@ class Reuser:
             if is_sound and one.outcome in (Outcome.PASSED, Outcome.REUSED)
             if one.id not in benchmarks
         }
+        for test in (test for shard in shards for test in unrecorded(shard)):
+            if passed.get(test) == self._run.id:
+                del passed[test]
         scripts, inner = stage.inner_suites, _inner_results(stage, results, passed)
         for script in scripts.keys() - inner.keys():
             passed.pop(script, None)
