@@ -361,6 +361,7 @@ GUIDES = {
     "import tensorrt-llm": "guides/migration.md",
     "init": "guides/github-actions.md",
     "merge": "guides/other-ci.md",
+    "misses": "guides/affected.md",
     "perf": "guides/serving-benchmarks.md",
     "plan": "reference/selection.md",
     "prune": "guides/pruning.md",

@@ -29,7 +29,7 @@ from testyard.core.model.run import Run
 from testyard.core.store.accounts import add_misses, find_misses, load_units, save_units
 from testyard.core.store.database import Database
 from testyard.core.store.history import load_history
-from testyard.worker.ids import file_of, is_within, reach_of, without_variant
+from testyard.worker.ids import file_of, is_within, reach_of, scopes_of, without_variant
 
 
 def note_choices(database: Database, run: Run, stage: str, choices: Sequence[UnitChoice]) -> None:
@@ -120,18 +120,19 @@ class _StageResults:
         self._bad_endings = {
             t: one.message for events in own for t, one in events.bad_endings.items()
         }
-        self._conftests: list[Result] = []
+        self._of_folders: list[Result] = []
         self._by_step: dict[str, list[Result]] = defaultdict(list, {"": results})
         step_of = {test: one.step for one in collections for test in one.tests}
         holders: dict[str, list[str]] = defaultdict(list)
         for choice in (one for one in choices if one.step):
             for file in choice.files or ("",):
                 holders[file].append(choice.step)
+        folders = {scope for file in holders for scope in scopes_of(file)[1:]}
         for one in (one for one in results if holders and one.shard):
             if one.id in step_of:
                 self._by_step[step_of[one.id]].append(one)
-            elif reach_of(one.id) != one.id:
-                self._conftests.append(one)
+            elif reach_of(one.id) in folders:
+                self._of_folders.append(one)
             else:
                 for step in holders.get(_file_of(one.id), holders[""]):
                     self._by_step[step].append(one)
@@ -161,10 +162,10 @@ class _StageResults:
         yield from self._stoppers(choice)
 
     def _stoppers(self, choice: UnitChoice) -> list[tuple[str, Result]]:
-        """A conftest has one result, however many units it has kept from their tests."""
-        if not self._conftests or any(one.attempts for one in self._by_step[choice.step]):
+        """A folder or its conftest has one result, however many units it has stopped."""
+        if not self._of_folders or any(one.attempts for one in self._by_step[choice.step]):
             return []
         if any(one.outcome is Outcome.REUSED for one in self._by_step[choice.step]):
             return []
-        failed = (one for one in self._conftests if one.outcome.is_failure)
+        failed = (one for one in self._of_folders if one.outcome.is_failure)
         return [(f, one) for one in failed for f in choice.files if is_within(f, reach_of(one.id))]
