@@ -100,6 +100,7 @@ class Supervisor:
             except (Stopped, Unavailable):
                 if not dispatcher.signalled:  # its passes may be reused, even after a cancel
                     dispatcher.recheck_cuda()
+                if dispatcher.is_cancelled():
                     dispatcher.stamp_outside()
                 raise
             dispatcher.recheck_cuda()

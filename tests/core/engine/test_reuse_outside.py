@@ -91,7 +91,7 @@ def test_what_setup_fetches_counts_by_content_and_one_job_shows_it_for_a_stage(p
     project.config(f"""
         [[stage]]
         name = "Build"
-        command = 'cat fetched > built; echo >> $TRACE/builds'
+        command = 'cat fetch* > built; echo >> $TRACE/builds'
         artifacts = ["built"]
         setup = "cp {source} fetched"
         [[stage]]
@@ -105,8 +105,8 @@ def test_what_setup_fetches_counts_by_content_and_one_job_shows_it_for_a_stage(p
     project.write("b.py", "assert open('copy').read() == '1'")
     project.commit()
 
-    def run():
-        return project.run("--commit", "HEAD", "--reuse-test", "--disable-fail-fast")
+    def run(*flags):
+        return project.run("--commit", "HEAD", "--reuse-test", "--disable-fail-fast", *flags)
 
     assert run().status == 0
     assert set((again := run()).outcomes.values()) == {"reused"}, again
@@ -114,7 +114,7 @@ def test_what_setup_fetches_counts_by_content_and_one_job_shows_it_for_a_stage(p
     data.write_text("2")
     assert run().outcomes == {"Build": "reused", "a.py": "failed", "b.py": "failed"}
     source.write_text("2")
-    assert "setup wrote other files into the tree" in notes(run())["Build"]
+    assert "setup wrote other files into the tree" in notes(run("--stage-list", "Build"))["Build"]
 
 
 class Bench:
@@ -191,7 +191,8 @@ def test_a_secret_counts_and_nothing_stored_tells_of_it(bench):
     for used in ({"variables": ["hf_QzAb12Cd34"]}, {"probed": ["/hf_QzAb12Cd34/x"]}):
         with pytest.raises(Unseen, match=r"whose name holds a secret$"):
             bench.facts(**used)
-    assert (key := bench.home / "reuse.key").stat().st_mode & 0o077 == 0
+    key = bench.home / "reuse.key"
+    assert key.stat().st_mode & 0o077 == 0
     key.rename(bench.home / "away")
     assert bench.facts(variables=["TOKEN"])["variable TOKEN"] != facts["variable TOKEN"]
     (bench.home / "away").replace(key)

@@ -23,7 +23,8 @@ from testyard.core.engine.lost import lost_gpus
 from testyard.core.engine.outputs import RunOutputs
 from testyard.core.engine.outside import stamps_for_job
 from testyard.core.engine.queueing import Queueing, is_drained
-from testyard.core.engine.reuse import Reuser, idle_stream
+from testyard.core.engine.replay import idle_stream
+from testyard.core.engine.reuse import Reuser
 from testyard.core.engine.state import RunState, ShardState
 from testyard.core.engine.variables import Variables
 from testyard.core.engine.verdict import with_remarks

@@ -8,13 +8,11 @@ lost test is never reused. The end of a run stores a record for later ones.
 import contextlib
 import dataclasses
 import time
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
-import msgspec
 from msgspec import Struct, structs
-from sqlalchemy import Connection, select, update
+from sqlalchemy import select
 
 from testyard.core.engine.affected.account import note_choices
 from testyard.core.engine.affected.decision import Decider, Decision
@@ -22,7 +20,7 @@ from testyard.core.engine.affected.made_from import MadeFrom
 from testyard.core.engine.affected.misses import missed_files
 from testyard.core.engine.affected.products import Products
 from testyard.core.engine.affected.recording import Recorder, UnitsToSave
-from testyard.core.engine.affected.records import Summary, note_units, withdraw_units
+from testyard.core.engine.affected.records import Summary, note_units
 from testyard.core.engine.affected.trees import Files, tree_of
 from testyard.core.engine.inputs import (
     Inputs,
@@ -36,26 +34,26 @@ from testyard.core.engine.inputs import (
 from testyard.core.engine.jobs import Supplier
 from testyard.core.engine.lost import lost_tests
 from testyard.core.engine.outside import Outside, OutsideInputs, for_job, rivals, unrecorded
-from testyard.core.engine.reuse_record import WITHOUT_PASS, ReuseRecord
+from testyard.core.engine.replay import idle_stream, inner_results, replay, script_key, suite_key
+from testyard.core.engine.reuse_record import ReuseRecord
+from testyard.core.engine.reuse_store import load_records, unpack
 from testyard.core.engine.signs import Signs
 from testyard.core.engine.standing import StandingFailures, unfinished_reports
 from testyard.core.engine.state import RunState, ShardState
 from testyard.core.engine.verdict import by_stage
 from testyard.core.engine.working_tree import TreeChanges
 from testyard.core.executors import executor_of
-from testyard.core.model.plan import Shard, StagePlan
+from testyard.core.model.plan import StagePlan
 from testyard.core.model.results import Outcome, Remark, Report, Result, Severity
-from testyard.core.model.run import Purpose, Run
+from testyard.core.model.run import Purpose
 from testyard.core.store.database import Database
-from testyard.core.store.runs import usable_by
-from testyard.core.store.schema import runs, stage_inputs
+from testyard.core.store.schema import stage_inputs
 from testyard.worker import events as ev
 from testyard.worker import ids
 from testyard.worker.image import archive_name
-from testyard.worker.job import FORMAT, VERIFY, ReusedUnit, Step, Suite, SuiteStep, inner_of
+from testyard.worker.job import FORMAT, VERIFY, ReusedUnit, SuiteStep
 from testyard.worker.launch import find_runtime, image_id
 
-_RECORDS_READ = 20
 _NO_NEWS = (Outcome.NOT_RUN, Outcome.WAIVED, Outcome.UNFIT)
 
 
@@ -160,7 +158,7 @@ class Reuser:
             return self._nothing(stage, unseen)
         with self._database.read() as connection:
             barred |= missed_files(connection, run.provenance.repository, stage.name)
-            records = _load_records(connection, run, digest, flags.reuse_from)
+            records = load_records(connection, run, digest, flags.reuse_from)
             # What such a stage left in the working tree is from its last run, whichever that was.
             leaves_files = is_needed and not run.snapshot and not stage.config.dockerfile
             if leaves_files and previous_inputs(connection, run, stage.name) != digest:
@@ -234,7 +232,7 @@ class Reuser:
             last = connection.execute(query.order_by(stage_inputs.c.run.desc()).limit(1)).first()
         if last is None:
             return digest
-        record = _unpack(last.record) if last.record and last.run < self._run.id else ReuseRecord()
+        record = unpack(last.record) if last.record and last.run < self._run.id else ReuseRecord()
         with contextlib.suppress(Unseen):
             if record.graphs and not self._inputs.changed_file(record.loaded):
                 self._loaded[stage.name] = record.loaded
@@ -268,7 +266,7 @@ class Reuser:
             failures = {one.id: True for one in found if one.outcome.is_failure}
             failed |= failures
             barred.update(failures)
-        scripts = {name: _script_key(name, suite) for name, suite in stage.inner_suites.items()}
+        scripts = {name: script_key(name, suite) for name, suite in stage.inner_suites.items()}
         barred.update([ids.script_of(test, scripts) or test for test in barred])
         barred.update(name for name, key in scripts.items() if key not in known.inner)
         passed = _latest_passes(records, barred)
@@ -279,7 +277,7 @@ class Reuser:
             events: list[ev.Event | None] = []
             for step in steps:
                 unit = decision.units.get(step.name)
-                events += unit.events() if unit else _replay(step, shard, passed, known)
+                events += unit.events() if unit else replay(step, shard, passed, known)
                 if events and events[-1] is None:
                     break
             if stage.config.verify:
@@ -389,7 +387,7 @@ class Reuser:
         for test in (test for shard in shards for test in unrecorded(shard)):
             if passed.get(test) == self._run.id:
                 del passed[test]
-        scripts, inner = stage.inner_suites, _inner_results(stage, results, passed)
+        scripts, inner = stage.inner_suites, inner_results(stage, results, passed)
         for script in scripts.keys() - inner.keys():
             passed.pop(script, None)
         is_whole = stage.whole and not self._run.plan.request.picks_tests
@@ -411,8 +409,8 @@ class Reuser:
             tests = [test for one in found for test in one.tests]
             is_complete = found and len(tests) == found[0].total
             if isinstance(step, SuiteStep) and is_complete and not any(c.missing for c in found):
-                collections[_suite_key(step.suite)] = {t: waivers.get(t) for t in tests}
-                groups[_suite_key(step.suite)] = found[0].groups
+                collections[suite_key(step.suite)] = {t: waivers.get(t) for t in tests}
+                groups[suite_key(step.suite)] = found[0].groups
         is_remote = not executor_of(stage.pool).is_local  # or else the driver is among the inputs
         drivers = {one.driver for one in shard_events if one.driver and is_remote}
         not_passed = {
@@ -429,7 +427,7 @@ class Reuser:
             passed=passed,
             not_passed=not_passed if is_sound else {**not_passed, ids.EVERYTHING: False},
             collections=collections,
-            inner={_script_key(k, suite): inner[k] for k, suite in scripts.items() if k in inner},
+            inner={script_key(k, suite): inner[k] for k, suite in scripts.items() if k in inner},
             artifacts={
                 s.shard.name: tuple(s.events.artifacts.values()) for s in shards if s.events.ended
             },
@@ -440,30 +438,6 @@ class Reuser:
             driver=min(drivers, default=self._offers.get(stage.name, Offer()).driver),
             packages=min(resolved, default=None),
         )
-
-
-def _inner_results(
-    stage: StagePlan, results: list[Result], passed: Mapping[str, int]
-) -> dict[str, tuple[ev.Finished, ...]]:
-    """By each script that can be reused: what its tests are then reported as."""
-    found: dict[str, list[ev.Finished]] = {one: [] for one in stage.inner_suites if one in passed}
-    for one in (one for one in results if one.script in found):
-        if one.id in passed:
-            found[one.script].append(ev.reused(one.id, passed[one.id]))
-        elif one.outcome in WITHOUT_PASS:
-            told = ev.Finished(one.id, WITHOUT_PASS[one.outcome], reason=one.reason)
-            found[one.script].append(dataclasses.replace(told, caveat=one.caveat))
-        else:
-            del found[one.script]
-    return {
-        script: tuple(dataclasses.replace(one, script=script) for one in inside)
-        for script, inside in found.items()
-    }
-
-
-def _script_key(script: str, suite: Suite) -> str:
-    """With other waivers a script runs other tests."""
-    return digest_of((script, suite.marks))
 
 
 def _latest_passes(records: list[ReuseRecord], barred: set[str]) -> dict[str, int]:
@@ -478,83 +452,9 @@ def _latest_passes(records: list[ReuseRecord], barred: set[str]) -> dict[str, in
     return passed
 
 
-def idle_stream() -> list[ev.Event]:
-    """The events of a shard that takes nothing from its stage's queue."""
-    return [ev.Began(FORMAT, "", time.time()), ev.Ended(time.time())]
-
-
 def _shares_work(stage: StagePlan, offer: Offer) -> bool:
     return stage.queued and len(offer.streams) < len(stage.shards)
 
 
 def _has_fault(remarks: Iterable[Remark]) -> bool:
     return any(remark.severity is not Severity.NOTE for remark in remarks)
-
-
-def _suite_key(suite: Suite) -> str:
-    return digest_of(dataclasses.replace(suite, owners={}))
-
-
-def _replay(
-    step: Step, shard: Shard, passed: dict[str, int], known: ReuseRecord
-) -> Iterator[ev.Event | None]:
-    """The events that a shard would report, with None for each thing that it must really do."""
-    own: dict[str, str | None] = {step.name: None}
-    if isinstance(step, SuiteStep):
-        if not (tests := known.collections.get(_suite_key(step.suite))):
-            yield None
-            return
-        together = known.groups.get(_suite_key(step.suite), [])
-        owners = ids.assign(tests, step.suite.owners, together)
-        own = {test: waiver for test, waiver in tests.items() if owners[test] == shard.index}
-        yield ev.Collected(
-            step.name, ids.digest_of(tests), len(tests), 0, list(own), groups=together
-        )
-    else:
-        yield ev.Took(step.name, [step.name])
-        if inner := inner_of(step):
-            yield from known.inner.get(_script_key(step.name, inner), ())
-    for test, waiver in own.items():
-        if waiver is not None:
-            yield ev.Finished(test, "waived", reason=waiver)
-        elif isinstance(step, SuiteStep) and (reason := step.suite.unfit_reason(test)):
-            yield ev.Finished(test, "unfit", reason=reason)
-        else:
-            yield ev.reused(test, passed[test]) if test in passed else None
-
-
-def save_record(connection: Connection, run: int, stage: str, record: ReuseRecord) -> None:
-    this = (stage_inputs.c.run == run, stage_inputs.c.stage == stage)
-    packed = zlib.compress(msgspec.json.encode(record), 1)
-    known = stage_inputs.c.digest.is_not(None)
-    connection.execute(update(stage_inputs).where(*this, known).values(record=packed))
-
-
-def withdraw_passes(connection: Connection, run: int) -> None:
-    withdraw_units(connection, run)
-    query = select(stage_inputs.c.stage, stage_inputs.c.record).where(stage_inputs.c.run == run)
-    for stage, packed in connection.execute(query.where(stage_inputs.c.record.is_not(None))).all():
-        save_record(connection, run, stage, _unpack(packed).without_passes())
-
-
-def _load_records(
-    connection: Connection, run: Run, digest: str, only_run: int | None
-) -> list[ReuseRecord]:
-    """Latest first."""
-    query = (
-        select(stage_inputs.c.record)
-        .join(runs)
-        .where(stage_inputs.c.digest == digest, stage_inputs.c.record.is_not(None), usable_by(run))
-        .order_by(runs.c.id.desc())
-    )
-    if not only_run:
-        return list(map(_unpack, connection.scalars(query.limit(_RECORDS_READ))))
-    # Naming an old run must not lift what has failed or skipped since.
-    later = map(_unpack, connection.scalars(query.where(runs.c.id > only_run)))
-    since = {test: is_red for one in later for test, is_red in one.not_passed.items()}
-    named = map(_unpack, connection.scalars(query.where(runs.c.id == only_run)))
-    return [structs.replace(one, not_passed=one.not_passed | since) for one in named]
-
-
-def _unpack(packed: bytes) -> ReuseRecord:
-    return msgspec.json.decode(zlib.decompress(packed), type=ReuseRecord)

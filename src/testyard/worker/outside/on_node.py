@@ -184,8 +184,7 @@ class NodeFacts:
     def _path_of(self, kind: str, subject: str) -> str:
         """Empty where the fact is none of this node's."""
         if kind == NAMED:
-            value, tree = self._env.get(subject, ""), self._job.tree
-            path = variables.path_named(subject, value, tree, tree)
+            path = variables.path_named(subject, self._env, self._job.tree)
             subject = path if variables.counts_when_read(subject) else ""
         if not (subject and is_input(subject)) or subject.startswith(self._ours):
             return ""

@@ -74,13 +74,15 @@ def mentioned_in(command: Iterable[str]) -> set[str]:
     return {name for word in command for name in _MENTIONED.findall(word)}
 
 
-def path_named(name: str, value: str, cwd: str, project: str) -> str:
+def path_named(name: str, env: Mapping[str, str], project: str) -> str:
     """The file or folder from which a program may load its input. Empty if there is none."""
+    value = env.get(name, "")
     if "/" not in value or ":" in value or "\0" in value or _NAMES_NO_INPUT.fullmatch(name):
         return ""
-    path = os.path.normpath(os.path.join(cwd, value))
+    path = os.path.normpath(os.path.join(project, value))
     is_around = os.path.join(project, "").startswith(os.path.join(path, ""))
-    return "" if is_around or path.endswith(".log") else path
+    is_general = path in ("/tmp", "/var/tmp", env.get("HOME"), env.get("TMPDIR"))
+    return "" if is_around or is_general or path.endswith(".log") else path
 
 
 def stamp_of_value(key: str, name: str, value: str | None) -> str:
