@@ -155,6 +155,14 @@ class ShardEvents:
     def busy_slots(self) -> set[int]:
         return {number for number, slot in self._slots.items() if slot.running}
 
+    def is_through(self, step: str) -> bool:
+        """Whether the shard has all the step's tests, and no later attempt owes one a try."""
+        found = self.collections.get(step)
+        tests = set(found.tests) if found and 0 < len(found.tests) == found.total else None
+        owed = (self.failing, self.unconfirmed.tests, self.need_company)
+        is_tried = tests is not None and tests <= self.tries.keys()
+        return is_tried and all(one.isdisjoint(tests or ()) for one in owed)
+
     def open(self, folder: Path, end: int | None = None) -> None:
         """Turn to the shard's next attempt."""
         self.keepers_lost.update(

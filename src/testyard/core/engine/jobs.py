@@ -299,6 +299,7 @@ def _job(
     steps = [stage.steps[at] for at in shard.steps]
     if stage.queued:
         steps = steps_to_pull(stage, shard, supplies.suspects if supplies.suspects_first else ())
+    steps = [step for step in steps if not (jobs.unit_of(step) and events.is_through(step.name))]
     standing = with_cut_short(supplies.suspects, events)
     suspects, companies = as_suspects({t: one for t, one in standing.items() if t != jobs.VERIFY})
     in_company = {test for company in companies for test in company}

@@ -25,6 +25,7 @@ _JOB = "job"
 _MAX_SHARDS = 1000
 _START_AND_WORK = 1.25
 _CHEAP_SETUP = 1.0
+_LONGEST_START = 10.0  # What is known may be the time to collect all the files.
 
 
 class StageCosts:
@@ -52,9 +53,10 @@ class StageCosts:
         self.has_estimates = self.measured or self._goes_by_timeouts
         self.longest_setup = 0.0  # of the shared fixtures
         self.units: list[Unit] = []
-        for at, draft in enumerate(drafts):
-            startup = history.startups.get(startup_key(stage.name, draft.step.name), _UNKNOWN)
-            shared_by = self._sharing(at, draft.suite, startup.seconds or 0)
+        for at, (draft, startup) in enumerate(
+            zip(drafts, _startups(stage, drafts, history), strict=True)
+        ):
+            shared_by = self._sharing(at, draft.suite, startup)
             guess = draft.step.timeout if self._goes_by_timeouts else self._guess
             is_rest = bool(draft.suite and draft.suite.others)  # which seldom has a test
             guess = 0 if is_rest else guess
@@ -166,6 +168,15 @@ class StageCosts:
 
     def _fixture_price(self, key: str) -> float:
         return self._history.fixtures.get(key, _UNKNOWN).seconds or 0
+
+
+def _startups(stage: Stage, drafts: list[Draft], history: History) -> list[float]:
+    """A unit that has never run is taken to start as the others do."""
+    keys = (startup_key(stage.name, draft.step.name) for draft in drafts)
+    found = [history.startups.get(key, _UNKNOWN).seconds for key in keys]
+    known = sorted(filter(None, found)) if stage.has_units else []
+    usual = min(known[len(known) // 2], _LONGEST_START) if known else 0
+    return [seconds or usual for seconds in found]
 
 
 def _as_one(parts: list[Unit]) -> Unit:

@@ -1,6 +1,11 @@
 """What runs with `reuse = "affected"`, apart from the traps."""
 
+import json
+import os
+import signal
+
 import pytest
+from harness import wait_for
 
 from testyard.core.planning.units import new_groups
 
@@ -144,3 +149,29 @@ def test_the_plan_keeps_each_file_whole_and_dependent_files_together(project):
     project.config(f"[[stage]]\nname = 'A'\ntests = {entries}\nshards = 4\nreuse = 'affected'")
     shards = sorted(project.plan().shards.values())
     assert shards == [[entries[0], entries[3]], entries[1:3]]
+
+
+def test_a_lost_attempt_keeps_its_whole_units_and_a_torn_one_lends_nothing(pair):
+    pair.write("lib.py", LIB + "def first():\n    pass\n")
+    pair.tests("note('imported')\ndef test_a():\n    pass", "tests/test_a.py")
+    torn = """
+        import lib
+        def test_first():
+            lib.first()
+        def test_second():
+            if os.environ["TESTYARD_ATTEMPT"].endswith(".1"):
+                hold("second")
+    """
+    pair.tests(torn, "tests/test_z.py")
+    running = pair.spawn("run", "--affected")
+    pair.held("second")
+    (claim,) = pair.root.glob(".testyard/runs/*/*/claim")
+    running.kill()
+    os.kill(json.loads(claim.read_text())["pid"], signal.SIGKILL)
+    wait_for(lambda: not pair.processes())
+    assert pair("resume").status == 0
+    assert len(pair.notes("imported")) == 1
+    edit(pair, "pass", "assert False")
+    pair.release("second")
+    outcomes = pair.run("--affected").outcomes
+    assert (outcomes["test_a"], outcomes["test_first"]) == ("reused", "failed")

@@ -219,7 +219,8 @@ def _facts_of_pytest(unit: _Launched, prefix: str) -> Iterator[Fact]:
     folders = {from_top(prefix, suite.cwd), *searched, *starts}
     for folder in sorted(folders.union(*map(folders_above, (*inside, *folders)))):
         yield Use.ABOVE, folder, ""
-    yield from ((Use.SEARCHED, folder, "") for folder in searched)
+    # A command line takes each new file, though another unit may take it too.
+    yield from ((Use.SEARCHED if suite.others else Use.LISTED, one, "") for one in searched)
     yield from ((Use.LEFT, from_top(prefix, suite.root, file), "") for file in suite.others)
 
 
