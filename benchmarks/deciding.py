@@ -97,8 +97,11 @@ def main() -> None:
     show_ratio("stored for each test, in kB", stored / 1e3 / (FILES * TESTS), 2)
     for number in range(COMMON, COMMON + 20):
         (folder / module(number)).write_text(files[module(number)].replace("x + 7", "x - 7"))
-    text, seconds, megabytes = measured(folder, "plan", "--affected")
-    print(*text.splitlines()[-2:], sep="\n")
+    text, seconds, megabytes = measured(folder, "plan", "--affected", "--json")
+    (account,) = json.loads(text)["affected"]
+    if not 0 < account["reused_files"] < FILES:
+        raise SystemExit(f"the edits should affect some files: {account['cause']}")
+    print(f"{FILES - account['reused_files']} of {FILES} files are affected")
     show_ratio("plan --affected after 20 edits, in seconds", seconds, 10)
     show_ratio("its peak memory, in MB", megabytes, 500)
 
