@@ -47,7 +47,7 @@ class Recording:
             journal.add(STARTING, "ctest")
             return {}
         python = shutil.which(self._node.python, path=env.get("PATH")) or self._node.python
-        site, areas = str(startup.site_of(task)), self._areas()
+        site, areas = str(startup.site_of(task)), {**self._areas(), **self._inputs()}
         variable = f"TESTYARD_RECORDER_{task.token}"
         settings = {
             "journal": journal.file,
@@ -73,6 +73,13 @@ class Recording:
             areas |= {str(one): WHEEL for one in self._node.folder.glob("env/lib/*/site-packages")}
         areas |= dict.fromkeys(filter(None, [*noise, str(startup.site_of(task))]), NOISE)
         return {**dict.fromkeys(temporary, TEMPORARY), **areas}
+
+    def _inputs(self) -> dict[str, str]:
+        """An artifact has the name of its place in the tree, wherever it is read."""
+        task = self._task
+        project = os.path.relpath(task.job.tree, self._top)
+        name = "" if project == "." else project
+        return {str(task.attempt.inputs / one.shard): name for one in task.job.inputs}
 
     def event(self) -> Footprint:
         """Once all of the launch's processes have ended."""

@@ -63,7 +63,7 @@ class Changes:
         self._changed = set(self.paths)
         self._differences: dict[str, str | set[str]] = {}
 
-    def cause_for_all(self) -> Cause | None:
+    def cause_for_all(self, builds: Sequence[StagePlan]) -> Cause | None:
         config, (old, new) = self._stage.config, self._versions
         built = [path for path in self.paths if path in old.products or path in new.products]
         sources = sorted(self._changed.difference(built))
@@ -81,7 +81,9 @@ class Changes:
         for path in (one for one in sources if not self._is_declared(one)):
             if not self._is_python(path):
                 return Cause(f"{self._told(path)}, and is no Python file", self._fix_for(path))
-            if may_copy and not self._is_accounted_for(path):
+            name = self._in_project(path)
+            is_compiled = any(matches_paths(one.config.made_from, name, False) for one in builds)
+            if (binaries and is_compiled) or (may_copy and not self._is_accounted_for(path)):
                 why = "and a build or a setup may have used it"
                 return Cause(f"{self._told(path)}, {why}", self._fix_for(path))
         if binaries := [one for one in binaries if not (self._mapped and self._is_native(one))]:
@@ -192,6 +194,8 @@ class Changes:
         return object_id(self._old.get(path, "")), object_id(self._new.get(path, ""))
 
     def _is_declared(self, path: str) -> bool:
+        if path.startswith("<") and any(path in one.products for one in self._versions):
+            return False  # The patterns are meant for the tree, though "**" would match this too.
         name, stage = self._in_project(path), self._stage
         is_mapped = any(matches_path(pattern, name) for pattern in stage.config.inputs)
         is_ours = any(matches_path(pattern, name) for pattern in stage.planned_from)
@@ -207,19 +211,24 @@ class Changes:
         return found
 
     def _is_accounted_for(self, path: str) -> bool:
-        """It is a test, its copy is judged, or the tests import it or its package from the tree."""
+        """It is a test, or the tests import it or its package, from the tree or as a copy."""
+        is_imported = self._is_imported(path) or self._edit(path) in self._imported_edits
+        return is_imported or bool(TEST_FILE.search(path))
+
+    def _is_imported(self, path: str) -> bool:
         packages = (f"{folder}/__init__.py" for folder in folders_above(path) if folder)
-        is_imported = not self._imported.isdisjoint((path, *packages))
-        return is_imported or bool(TEST_FILE.search(path)) or self._edit(path) in self._built_edits
+        return not self._imported.isdisjoint((path, *packages))
 
     @cached_property
     def _imported(self) -> set[str]:
         return {path for use, path, _ in self._record.facts if use is Use.MODULE}
 
     @cached_property
-    def _built_edits(self) -> set[tuple[str, str]]:
+    def _imported_edits(self) -> set[tuple[str, str]]:
+        """An image holds a copy of `setup.py` too, which has done its work in the build."""
         old, new = self._versions
-        return {self._edit(p) for p in self.paths if p in old.products or p in new.products}
+        built = (path for path in self.paths if path in old.products or path in new.products)
+        return {self._edit(path) for path in built if self._is_imported(path)}
 
     def _in_project(self, path: str) -> str:
         is_built = path.startswith("<")

@@ -164,7 +164,8 @@ class Decider:
         old = StageFiles(tree, record.products)
         new = StageFiles(self._tree, products.files if products else _foreseen(old, self._tree))
         changes = Changes(stage, record, old, new, sources)
-        for_all = self._shared_cause(record.shared, decision) or changes.cause_for_all()
+        builds = self._run.plan.needed_by(stage)
+        for_all = self._shared_cause(record.shared, decision) or changes.cause_for_all(builds)
         reasons = {} if for_all else dict(self._reasons(stage, record, changes, decision.outside))
         changed, taken = int.from_bytes(bits_of(list(reasons)), "little"), 0
         for one in record.units:

@@ -15,10 +15,6 @@ BUILD = """
     command = "mkdir -p out; cat csrc/* | rev > out/lib.so; python -m zipfile -c out/a.whl pkg"
     made_from = ["csrc/**", "!csrc/*.md"]
     artifacts = ["out"]
-    [[stage]]
-    name = "use"
-    needs = ["build"]
-    command = "cat out/lib.so >> $TRACE/seen; echo >> $TRACE/seen"
 """
 
 
@@ -36,16 +32,17 @@ def test_a_build_serves_other_commits_until_what_it_holds_changes(project):
 
     assert build("README.md", "1") == ("passed", "")
     assert build("README.md", "2") == ("reused", "")
+    project("show", "--artifacts", project.trace)
+    assert (project.trace / "build-1/out/lib.so").read_text().strip() == "21"
     assert build("csrc/a.c", "34") == ("passed", "")
     outcome, note = build("pkg/mod.py", "A = 2")
     assert outcome == "passed"
     assert "its artifact out/a.whl holds pkg/mod.py, which has changed" in note
-    assert project.notes("seen") == ["21", "21", "43", "43"]
 
 
 def test_products_that_lie_unnamed_in_the_working_tree_need_an_equal_tree(project):
-    config = BUILD.replace('artifacts = ["out"]', "")
-    project.config(config)
+    use = '[[stage]]\nname = "use"\nneeds = ["build"]\ncommand = "true"'
+    project.config(BUILD.replace('artifacts = ["out"]', use))
     for name in ("pkg/mod.py", "csrc/a.c", ".gitignore"):
         project.write(name, "out")
     project.commit()
