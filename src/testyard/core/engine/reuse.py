@@ -210,13 +210,13 @@ class Reuser:
 
     def audited(self, records: Mapping[str, ReuseRecord]) -> set[str]:
         """The stages whose jobs would have taken the passes on offer. `records` are this run's."""
-        offered = {name: one.shared for name, one in self._decisions.items() if one.shared}
-        return {
-            name
-            for name, own in records.items()
-            if (then := offered.get(name, own)).driver == own.driver
-            if then.packages == own.packages
-        }
+        refused = set()
+        for name, decision in self._decisions.items():
+            now, then = records[name], decision.shared or records[name]
+            has_other_setup = any(map(rivals(decision.outside), now.outside or ()))
+            if has_other_setup or (now.driver, now.packages) != (then.driver, then.packages):
+                refused.add(name)
+        return records.keys() - refused
 
     @cached_property
     def _tree(self) -> Files | None:

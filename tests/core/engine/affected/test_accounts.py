@@ -138,6 +138,19 @@ def test_a_full_run_finds_what_reuse_would_miss(project, serve, monkeypatch):
     assert "test_at_exit.py (tests): always runs" in listed and "missed" not in reason()
 
 
+def test_a_failure_after_another_setup_is_no_miss(project):
+    setup = """setup = 'export BACKEND=$(cat "$TRACE/backend")'"""
+    project.config(f'[[stage]]\nname = "a"\ntests = ["test_a.py"]\nreuse = "affected"\n{setup}')
+    project.write(".gitignore", "__pycache__")
+    project.tests("def test_it(): assert os.environ['BACKEND'] == 'old'")
+    project.commit()
+    for backend, status in (("old", 0), ("new", 1)):
+        (project.trace / "backend").write_text(backend)
+        answer = project.run()
+        assert (answer.status, answer.json["misses"]) == (status, [])
+    assert answer.json["affected"][0]["units"][0]["passed_in"] == 1
+
+
 def test_thousands_of_hostile_files_stay_text_within_a_comment(project):
     project.tests("def test_a(): pass")
     plan = CommandContext().plan(Request(selection=Selection(reuse_test=True)), None)
