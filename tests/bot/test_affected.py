@@ -35,13 +35,13 @@ def test_a_pull_request_reuses_and_a_branch_run_audits(yard, host, project):
 
     assert branch_run(FILES) == "Run 1 passed: 2 passed"
     comment = Pull(hosted, EDIT).ask("/bot run", "Run 2 passed")
-    assert "**1 passed, 1 reused**" in comment and "Reuse saves **" in comment
+    assert "**1 passed, 1 reused**" in comment and "1 reused, which saves " in comment
     assert "  - `test_soft.py`: `lib.py:softmax changed`" in comment
 
     other = Pull(hosted, EDIT | {"broken.md": ""}, branch="other")
     assert "**1 passed, 1 reused**" in other.ask("/bot run", "Run 3 passed")
     comment = other.ask("/bot run --disable-reuse-test", "Run 4 failed")
-    assert "**1 passed, 1 failed**" in comment and "Reuse saves" not in comment
+    assert "**1 passed, 1 failed**" in comment and "saves" not in comment
     assert misses() == []
 
     told = branch_run({"broken.md": ""})

@@ -141,8 +141,8 @@ def _affected(data: CommentData) -> Iterator[str]:
     if not accounts:
         return
     yield "#### What this change affects"
-    if saving := total_saving(accounts):
-        yield f"Reuse saves **{saving}**."
+    if accounts[1:] and (saving := total_saving(accounts)):
+        yield f"In all, reuse saves **{saving}**."
     lines = (line for one in accounts for line in _account(one, max(2, _CAUSES // len(accounts))))
     yield "\n".join(_within(lines, _AFFECTED_ROOM))
 
