@@ -6,9 +6,13 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
+
 from testyard.worker import events as ev
 from testyard.worker.folder import AttemptFolder
+from testyard.worker.footprint import merging, programs
 from testyard.worker.job import SHELL, CommandStep, Job, PytestStep, Suite
+from testyard.worker.masking import Mask
 
 PYTHON = os.environ.get("FOOTPRINT_PYTHON", sys.executable)
 
@@ -236,3 +240,64 @@ def test_what_cannot_be_seen_is_said(tmp_path):
     assert "test_doctest.py" in doctest.read
     assert (plain.programs, piped.programs) == ([], ["bash"])
     assert "data/one" in plain.read and "data/one" in piped.read
+
+
+def test_copies_of_the_project_are_named_as_what_they_stand_for(tmp_path):
+    tree, site, image = tmp_path / "tree", tmp_path / "site-packages", tmp_path / "image"
+    package = {"pkg/__init__.py": "def used(): pass\ndef unused(): pass", "pkg/data": "1"}
+    test = "import pkgutil, pkg.built, baked, library\n"
+    test += "def test_a(): pkg.used(), baked.used(), pkgutil.get_data('pkg', 'data')"
+    write(tree / "src", package)
+    write(tree, {"test_a.py": test})
+    write(image, {"baked.py": "def used(): pass"})
+    write(site, {**package, "pkg/built.py": "", "library.py": ""})
+    origin = json.dumps({"url": tree.as_uri()})
+    write(site / "pkg-1.dist-info", {"RECORD": "pkg/__init__.py,,", "direct_url.json": origin})
+    # This wrapper hides the recorder from Python's start.
+    wrapper = ("sh", "-c", f'PYTHONPATH={site}:{image} exec "$@"', "sh")
+    (found,) = launch(tree, suite("test_a.py"), places={str(image): "<image>"}, wrapper=wrapper)
+    used = {"src/pkg/__init__.py": ["used"], "<image>/baked.py": ["used"], "test_a.py": ["test_a"]}
+    assert (found.code, found.gap, found.programs) == (used, "", ["sh"])
+    assert {"src/pkg/data", "setup.py", str(site / "pkg/built.py")} <= set(found.read)
+    assert {"src/pkg/built", "<image>/library"} <= set(found.sought)
+
+
+@pytest.mark.parametrize(
+    ("command", "is_known"),
+    [
+        ("git rev-parse --short HEAD", True),
+        ("git -C . describe --tags --always", True),
+        ("git log -n 1 --format=%cI", True),
+        ("git describe --dirty", False),
+        ("git rev-parse HEAD:lib.py", False),
+        ("git log -p", False),
+        ("git log -1 lib.py", False),
+        ("git grep word", False),
+        ("x86_64-linux-gnu-g++-12 -c 'a (1).cpp' 2>&1", True),
+        ("nvcc $(python flags.py)", False),
+        ('gcc "$FLAGS"', False),
+        ("uname; make", False),
+        ("make", False),
+    ],
+)
+def test_only_one_tool_that_cannot_look_at_python_is_known(command, is_known):
+    (program, *words), is_plain = programs.split(command)
+    is_tool = programs.is_tool(program) or programs.is_git_without_content(program, words)
+    assert (is_plain and is_tool) == is_known
+
+
+@pytest.mark.parametrize(
+    ("records", "gap"),
+    [
+        ("M\0\0Rone\0\0", ""),
+        ("Rone\0\0", "pytest left no record"),
+        ("M\0\0Rone\0", "its record is damaged"),
+        ("M\0\0Rone\0\0Rtwo\0\0Rthree\0\0", "it used more than can be recorded"),
+        ("M\0\0R\udcff\0\0", "a name that it used is not UTF-8"),
+    ],
+)
+def test_a_record_never_shrinks_in_silence(tmp_path, monkeypatch, records, gap):
+    monkeypatch.setattr(merging, "MOST_NAMES", 2)
+    (journal := tmp_path / "journal").write_bytes(records.encode(errors="surrogatepass"))
+    merger = merging.Merger(ev.Footprint("step", 0), {str(tmp_path): ""}, 0)
+    assert merger.merge(journal, True, Mask([])).gap == gap

@@ -68,9 +68,9 @@ class _Loader(SourceFileLoader):
 class _UnseenLoader(_Loader):
     def get_code(self, fullname: str) -> "CodeType | None":
         code = super().get_code(fullname)
-        return code and _renamed(code, f"<{fullname}>")  # coverage.py passes over such a name
+        return code and renamed(code, f"<{fullname}>")  # coverage.py passes over such a name
 
 
-def _renamed(code: CodeType, name: str) -> CodeType:
-    parts = tuple(_renamed(c, name) if isinstance(c, CodeType) else c for c in code.co_consts)
+def renamed(code: CodeType, name: str) -> CodeType:
+    parts = tuple(renamed(c, name) if isinstance(c, CodeType) else c for c in code.co_consts)
     return code.replace(co_filename=name, co_consts=parts)

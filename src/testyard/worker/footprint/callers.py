@@ -7,14 +7,19 @@ from __future__ import annotations
 
 from sys import _getframe
 
+from .journal import READ
 from .paths import Areas
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
 
-OUR_FILE = "<testyard>"  # which all the recorder's code has for its name
+OUR_FILE = "<testyard>"  # the `__file__` of all the recorder's modules
 USER, MACHINERY, IMPORT, _BETWEEN = "user", "machinery", "import", "between"
+MEASURE = "measure"  # It asks for a file's size or time, for whoever calls it.
+# Both are machinery when they search. What a reader reads configures the tests.
+_READER, _SCANNER = "reader", "scanner"
+_ONLY_FOR = {_READER: {READ: USER}, _SCANNER: {READ: _BETWEEN}}
 # By module and function, where "" stands for the module's other functions.
 _STANDARD = {
     "importlib._bootstrap": {"": MACHINERY},
@@ -25,6 +30,7 @@ _STANDARD = {
         "get_source": _BETWEEN,
     },
     "zipimport": {"": MACHINERY, "_get_data": USER},
+    "genericpath": dict.fromkeys(("getsize", "getmtime", "getctime"), MEASURE),
     "traceback": {"": MACHINERY},
     "warnings": {"": MACHINERY},
     "_py_warnings": {"": MACHINERY},
@@ -33,7 +39,7 @@ _STANDARD = {
     "linecache": {"checkcache": MACHINERY},
     "inspect": dict.fromkeys(("getframeinfo", "getmodule", "getsourcefile"), MACHINERY),
     "unittest.mock": dict.fromkeys(("_patch_dict", "_unpatch_dict", "_clear_dict"), MACHINERY),
-    "runpy": dict.fromkeys(("_get_code_from_file",), IMPORT),
+    "runpy": {"_get_code_from_file": IMPORT},
     # These run the user's callables, which may be the standard library's own.
     "threading": {"run": USER},
     "multiprocessing.process": {"run": USER},
@@ -49,13 +55,12 @@ _OF_TOOLS = {
     "_pytest.python_api": {"": USER},
     "_pytest.raises": {"": USER},
     "_pytest.recwarn": {"": USER},
-    "_pytest.config.findpaths": {"": USER},
-    "_pytest.config.argparsing": {"": USER},
-    "_pytest.monkeypatch": {"": MACHINERY, "chdir": USER, "setenv": USER},
+    "_pytest.config.findpaths": {"": _READER},
+    "_pytest.config.argparsing": {"": _READER},
+    "_pytest.monkeypatch": {"": MACHINERY, "chdir": USER, "setenv": USER, "delitem": USER},
     "_pytest.skipping": {"": USER},
     "iniconfig": {"": _BETWEEN},
 }
-_SCANS = ("importlib.metadata", "importlib_metadata")  # They list each folder on `sys.path`.
 _WORKER = {"": MACHINERY, "noting_open_code": _BETWEEN}
 
 
@@ -64,15 +69,20 @@ class Callers:
         self._standard, self._worker, self._areas = standard + "/", worker, areas
         self._files: dict[str, tuple[str, dict[str, str]]] = {}
 
-    def who(self, is_search: bool = False) -> str:
-        frame = outside()
+    def who(self, kind: str, frame: FrameType | None = None) -> str:
+        """It seldom asks for a frame's code, since that is an audit event too."""
+        frame, files = frame or _getframe(1), self._files
         while frame:
-            code = frame.f_code
-            module, roles = self._files.get(code.co_filename) or self.about(code.co_filename)
-            if is_search and module.startswith(_SCANS):
-                return MACHINERY
-            if (role := roles.get(code.co_name) or roles.get("", _BETWEEN)) != _BETWEEN:
-                return role
+            file = frame.f_globals.get("__file__")
+            file = file if type(file) is str else frame.f_code.co_filename
+            if roles := (files.get(file) or self.about(file))[1]:
+                role = roles.get("")
+                if len(roles) > 1 or not role:
+                    role = roles.get(frame.f_code.co_name, role)
+                if role in _ONLY_FOR:
+                    role = _ONLY_FOR[role].get(kind, MACHINERY)
+                if role and role != _BETWEEN:
+                    return role
             frame = frame.f_back
         return USER
 
@@ -83,7 +93,7 @@ class Callers:
         return self._files[file]
 
     def _about(self, file: str) -> tuple[str, dict[str, str]]:
-        if file == OUR_FILE:
+        if file in (OUR_FILE, "<frozen importlib, testyard>"):
             return "testyard", {}
         if file.startswith((self._worker, "<testyard")) or file.endswith("/_testyard_layer.py"):
             return "testyard", _WORKER
@@ -94,10 +104,11 @@ class Callers:
             module = _module(rest)
             if module.partition(".")[0] in _TOOLS:
                 return module, _OF_TOOLS.get(module, {"": MACHINERY})
-            return module, {} if module.startswith(_SCANS) else {"": USER}
+            return module, {"": _SCANNER if module.startswith("importlib_metadata") else USER}
         if file.startswith(self._standard) and not self._areas.is_projects(file):
             module = _module(file[len(self._standard) :])
-            return module, _STANDARD.get(module, {})
+            is_scanner = module.startswith("importlib.metadata")
+            return module, {"": _SCANNER} if is_scanner else _STANDARD.get(module, {})
         return "", {"": USER}
 
 

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import os
 import sys
-from posix import X_OK, execve, stat, urandom
+from posix import X_OK, execve, register_at_fork, stat, urandom
 from sys import _getframe
 
 from . import programs
 from .callers import OUR_FILE
-from .journal import ARGUMENT, PROBED, SCRIPT, STARTING, VARIABLE, Journal
+from .journal import ARGUMENT, PROBED, STARTING, VARIABLE, Journal
 from .paths import Areas, absolute, allows, as_text, content_of
 from .standins import StandIns
 
@@ -33,7 +33,9 @@ class Starts:
     def __init__(self, journal: Journal, areas: Areas, site: str, variable: str) -> None:
         self._journal, self._areas, self._site, self._variable = journal, areas, site, variable
 
-    def note(self, words: list[str], cwd: str, env: dict[str, str]) -> dict[str, str]:
+    def note(
+        self, words: list[str], cwd: str, env: dict[str, str], is_first: bool = False
+    ) -> dict[str, str]:
         """Returns the variables to add. `words` begins with the program's path, or its name."""
         if not (program := self.find(words[0], cwd, env)):
             return {}
@@ -41,35 +43,34 @@ class Starts:
         is_own = self._areas.is_projects(program)
         if not is_own and (text := programs.shell_string(program, arguments)) is not None:
             inner, is_plain = programs.split(text)
-            is_plain = is_plain and "BASH_ENV" not in env
-            if is_plain and inner and self.find(inner[0], cwd, env):
-                return self.note(inner, cwd, env)
+            if is_plain and "BASH_ENV" not in env and inner and self.find(inner[0], cwd, env):
+                return self.note(inner, cwd, env, is_first)
             arguments = [*arguments, *inner]
         if not is_own and programs.is_git_without_content(program, arguments):
             return {}
-        start = "" if programs.is_python(program) else _start_of(program)
-        python = [program] if programs.is_python(program) else programs.interpreter_of(start)
-        is_python = bool(python) and programs.is_python(python[0])
-        token = urandom(8).hex()
-        if is_own or not programs.is_python(program):
-            self._note(SCRIPT if is_python else ARGUMENT, program, token if is_python else "")
-        scripts = [start]
-        for word in set[str]().union(*map(programs.paths_in, arguments)):
-            if allows(path := word if word.startswith("/") else f"{cwd}/{word}"):
-                is_script = is_python and word.endswith(".py")
-                self._note(SCRIPT if is_script else ARGUMENT, path, token if is_script else "")
-                scripts += [_start_of(path)] if name in programs.SHELLS else []
-        if not is_own and not is_python and programs.is_tool(program):
+        named = set[str]().union(*map(programs.paths_in, arguments))
+        paths = list(filter(allows, (one if one[0] == "/" else f"{cwd}/{one}" for one in named)))
+        for path in paths if programs.is_python(program) and not is_own else [program, *paths]:
+            self._note(ARGUMENT, path)
+        if programs.is_python(program):
+            return self._expect(name, arguments, env)
+        if not is_own and programs.is_tool(program):
             for variable in programs.COMPILER_VARIABLES if programs.is_compiler(program) else ():
                 self._journal.add(VARIABLE, variable)
             return {}
-        self._journal.add(STARTING, name, token if is_python else "")
-        if is_python:
-            is_followed = programs.heeds_us([*python[1:], *([program] if start else arguments)])
-        else:  # It would see our variables, so it gets them only if it seems to start a Python.
-            texts = [*arguments, *(one for one in scripts if "\0" not in one)]
-            is_followed = any(sign in text for text in texts for sign in _SIGNS_OF_PYTHON)
-        return self.variables(env, token) if is_followed else {}
+        start = _start_of(program)
+        if (python := programs.interpreter_of(start)) and programs.is_python(python[0]):
+            return self._expect(name, python[1:], env)
+        self._journal.add(STARTING, name)
+        scripts = [start, *map(_start_of, paths if name in programs.SHELLS else ())]
+        text = " ".join([*arguments, *(one for one in scripts if "\0" not in one)])
+        # It would see our variables, so it gets them only if it may just pass them on to a Python.
+        may_start = is_first or any(sign in text for sign in _SIGNS_OF_PYTHON)
+        return self.variables(env, "") if may_start and "PYTHONPATH" not in text else {}
+
+    def _expect(self, name: str, arguments: list[str], env: dict[str, str]) -> dict[str, str]:
+        self._journal.add(STARTING, name, token := urandom(8).hex())
+        return self.variables(env, token) if programs.heeds_us(arguments) else {}
 
     def variables(self, env: dict[str, str], token: str) -> dict[str, str]:
         """The token's first letter says what PYTHONPATH was: kept as it is, unset, or set."""
@@ -89,9 +90,9 @@ class Starts:
                 self._note(PROBED, path)
         return None
 
-    def _note(self, kind: str, path: str, token: str = "") -> None:
+    def _note(self, kind: str, path: str) -> None:
         for name in self._areas.names(path):
-            self._journal.add(kind, name, token)
+            self._journal.add(kind, name)
 
 
 class Children:
@@ -105,7 +106,8 @@ class Children:
         self._journal, self._starts, self._safely = journal, starts, standins.safely
         self._settle = settle
         self._environ: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
-        self.has_any = False
+        self._faults: str | None = _faults_of_children()  # until it starts one that we see
+        register_at_fork(before=self._forget_faults)
         for owner, name, call in (
             (_posixsubprocess, "fork_exec", self._fork_exec),
             (os, "posix_spawn", self._spawn),
@@ -119,13 +121,21 @@ class Children:
     def handlers(self) -> dict[str, Callable[..., None]]:
         return dict.fromkeys(("os.exec", "os.posix_spawn", "os.system"), self._past_us)
 
+    def look_for_others(self) -> None:
+        """C code may have started one. The kernel's account of children shows that, if no more."""
+        if self._faults is not None and self._faults != _faults_of_children():
+            self._journal.add(STARTING, "a program that C code started")
+
+    def _forget_faults(self) -> None:
+        self._faults = None
+
     def _past_us(self, *_: object) -> None:
         caller = _getframe(2).f_back
         if not caller or caller.f_globals.get("__file__") != OUR_FILE:
             self._journal.add(STARTING, "a program")
 
     def _added(self, paths: Any, words: Any, cwd: object, env: Any) -> dict[str, str]:
-        self.has_any = True
+        self._forget_faults()
         pairs = list((self._environ if env is None else getattr(env, "_data", env)).items())
         given = {as_text(name) or "": as_text(value) or "" for name, value in pairs}
         arguments = [as_text(word) or "" for word in list(words or ())[1:]]
@@ -197,6 +207,10 @@ class Children:
             found.setdefault(*entry.partition(b"=")[::2])
             at += library.sizeof(pointer)
         return found
+
+
+def _faults_of_children() -> str:
+    return "".join(content_of("/proc/self/stat").rpartition(")")[2].split()[8:9])
 
 
 def _bound(call: Callable[..., Any], name: str, run: Any) -> Callable[..., Any]:

@@ -62,11 +62,11 @@ class Counters:
 
         self._journal = journal
         self._short: Any = type("short", (_SimpleCData,), {"_type_": "h"})
-        self._waiting: list[tuple[Any, CodeType, list[str], str]] = []
+        self._waiting: dict[int, tuple[Any, CodeType, list[str], str]] = {}  # by address
         self._debt = ""
         self._offset, self._unused = self._find_counter()
         modules.on_module = self._watch
-        register_at_fork(after_in_child=self._owe)
+        register_at_fork(before=self._report, after_in_child=self._owe)
 
     def _find_counter(self) -> tuple[int, int]:
         """The field that rises by one with each call, and its value before the first."""
@@ -86,8 +86,8 @@ class Counters:
 
     def _watch(self, module: CodeType, names: list[str]) -> None:
         for code, function in _outermost(module, ""):
-            counter = self._short.from_address(id(code) + self._offset)
-            self._waiting.append((counter, code, names, function))  # which keeps the code alive
+            counter = self._short.from_address(address := id(code) + self._offset)
+            self._waiting[address] = counter, code, names, function  # which keeps the code alive
         if not self._debt:
             self._owe()
 
@@ -96,13 +96,20 @@ class Counters:
         if self._debt:
             self._journal.add(OWING, self._debt)
 
+    def _report(self) -> None:
+        """Also before a fork, or each child would tell of the same functions."""
+        unused, waiting = self._unused, self._waiting
+        entered = [(key, one) for key, one in waiting.copy().items() if one[0].value != unused]
+        records = [f"{CODE}{name}\0{one[3]}\0" for _, one in entered for name in one[2]]
+        if records:
+            self._journal.append("".join(records))
+        for key, _ in entered:
+            waiting.pop(key, None)
+
     def settle(self) -> None:
-        unused, records = self._unused, []
-        for counter, _, names, function in self._waiting:
-            if counter.value != unused:
-                records += [f"{CODE}{name}\0{function}\0" for name in names]
+        self._report()
         if self._debt:
-            self._journal.append(f"{''.join(records)}{SETTLED}{self._debt}\0\0")
+            self._journal.add(SETTLED, self._debt)
 
 
 def _outermost(body: CodeType, prefix: str) -> Iterator[tuple[CodeType, str]]:

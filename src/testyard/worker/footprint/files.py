@@ -7,7 +7,7 @@ import os
 from posix import O_CREAT, O_EXCL, O_RDONLY, O_RDWR, O_TRUNC, W_OK
 from sys import _getframe
 
-from .callers import IMPORT, OUR_FILE, USER, Callers, outside
+from .callers import IMPORT, MACHINERY, MEASURE, OUR_FILE, USER, Callers
 from .journal import (
     ARGUMENT,
     CREATED,
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 _ACCESS_MODE = 3
-_SIZE_AND_TIME = ("getsize", "getmtime", "getctime")
 
 
 class Files:
@@ -39,7 +38,7 @@ class Files:
         self.on_import: Callable[[str], object] = lambda path: None
         self.on_open: Callable[[], None] = lambda: None
         for name in ("stat", "lstat", "access", "readlink"):
-            ins.before(os, name, self._probe)
+            ins.replace(os, name, self._probing(getattr(os, name)))
         ins.before(os, "open", self._open_below)  # Its audit event lacks `dir_fd`.
 
     def handlers(self) -> dict[str, Callable[..., None]]:
@@ -66,7 +65,7 @@ class Files:
         path = absolute(named, folder)
         if not path or (kind, path) in self._seen:
             return
-        who = self._callers.who(is_search=kind in (LISTED, PROBED))
+        who = self._callers.who(kind)
         if who == USER:
             self.note(kind, path)
         elif who == IMPORT and kind == READ:
@@ -74,22 +73,37 @@ class Files:
 
     def note(self, kind: str, path: str) -> None:
         for name in self._areas.names(path):
-            self._journal.add(kind, name)
+            if kind != PROBED or name not in self._areas.above:
+                self._journal.add(kind, name)
         if len(self._seen) > MOST_RECORDS:
             self._seen.clear()
         self._seen.add((kind, path))
 
-    def _probe(self, path: object = None, *_: object, dir_fd: object = None, **__: object) -> None:
-        if not isinstance(path, int):
-            frame = outside()
-            self.use(
-                READ if frame and frame.f_code.co_name in _SIZE_AND_TIME else PROBED, path, dir_fd
-            )
+    def _probing(self, ask: Any) -> Callable[..., Any]:
+        """pytest asks a few times for each test, so this is short for it."""
+        who, safely = self._callers.who, self._standins.safely
+
+        def call(*args: Any, **named: Any) -> Any:
+            if (asker := who(PROBED, _getframe().f_back)) != MACHINERY:
+                safely(self._probe, asker, args[0] if args else named.get("path"), named)
+            return ask(*args, **named)
+
+        return call
+
+    def _probe(self, asker: str, named: object, options: dict[str, object]) -> None:
+        path = None if isinstance(named, int) else absolute(named, options.get("dir_fd"))
+        if path and asker == MEASURE:
+            if self._callers.who(PROBED, _getframe(3).f_back) == USER:
+                self.note(READ, path)
+        elif path and asker == USER and (PROBED, path) not in self._seen:
+            self.note(PROBED, path)
 
     def _list(self, path: object) -> None:
         self.use(LISTED, "." if path is None else path)
 
     def _open(self, path: object, mode: object, flags: int) -> None:
+        if type(path) is str and "/__pycache__/" in path:
+            return
         # Without a mode it is `os.open`, of which ours has told already, or the recorder's own.
         caller = _getframe(2).f_back
         if mode is not None or not caller or caller.f_globals.get("__file__") != OUR_FILE:
@@ -115,7 +129,7 @@ class Files:
 
     def _write(self, path: str, flags: int) -> None:
         """The event comes before the call, which may yet fail."""
-        if self._callers.who() != USER:
+        if self._callers.who(WRITTEN) != USER:
             return
         is_there = allows(path)
         if is_there and flags & O_EXCL:
@@ -146,13 +160,16 @@ class Files:
 
     def _link(self, source: object, target: object, start: object, folder: object) -> None:
         self.use(ARGUMENT, source, start)
-        path = absolute(source, start)
-        self.use(REPLACED if path and allows(path) else PROBED, target, folder)
-        if path and _is_link_or_folder(path):
+        path, to = absolute(source, start), absolute(target, folder)
+        if not (path and to and allows(path)):
+            self.use(PROBED, target, folder)
+            return
+        self.use(WRITTEN if _is_link(to) else REPLACED, to)  # What a link led to stays as it was.
+        if _is_link(path) or allows(f"{path}/."):
             self._seen.clear()
 
     def _symlink(self, _: object, link: object, folder: object) -> None:
-        if (path := absolute(link, folder)) and self._callers.who() == USER:
+        if (path := absolute(link, folder)) and self._callers.who(WRITTEN) == USER:
             self._write(path, O_CREAT | O_EXCL)
             self._seen.clear()  # A path may now lead elsewhere.
 
@@ -212,5 +229,5 @@ def _parent(path: str) -> str:
     return path.rstrip("/").rpartition("/")[0] or "/"
 
 
-def _is_link_or_folder(path: str) -> bool:
-    return allows(f"{path}/.") or real(path) != normal(path)
+def _is_link(path: str) -> bool:
+    return real(path) != normal(f"{real(_parent(path))}/{path.rstrip('/').rpartition('/')[2]}")

@@ -13,7 +13,6 @@ ARGUMENT = "A"  # of a program, which may read all below it
 REPLACED, CREATED = "TC"  # From here on the content is the launch's own.
 VARIABLE, ALL_VARIABLES = "VE"
 STARTING, BEGAN, MAIN = "SBM"  # a program and the token that it answers with, if it is a Python
-SCRIPT = "J"  # an argument that is read unless the Python with that token has answered
 CODE, SOUGHT = "FI"
 TEMPORARY_CODE = "X"  # loaded from our own folders
 COPY = "Y"  # a package in site-packages that was installed from the tree

@@ -11,7 +11,7 @@ from ..events import Footprint
 from ..folder import repository_top
 from ..job import CommandStep, CTestStep, PytestStep, SuiteStep
 from ..masking import Mask
-from ..node.state import Node
+from ..node.state import Node, is_virtual
 from ..task import Task
 from .children import Starts
 from .journal import STARTING, Journal
@@ -47,21 +47,24 @@ class Recording:
             journal.add(STARTING, "ctest")
             return {}
         python = shutil.which(self._node.python, path=env.get("PATH")) or self._node.python
+        commands = os.path.dirname(python)
         site, areas = str(startup.site_of(task)), {**self._areas(), **self._inputs()}
+        if is_virtual(commands) and self._top in Path(commands).parent.parents:
+            areas[commands] = NOISE  # as in `.venv`, whose packages are no part of the project
         variable = f"TESTYARD_RECORDER_{task.token}"
         settings = {
             "journal": journal.file,
             "areas": areas,
-            "commands": os.path.dirname(python),
+            "commands": commands,
             "is_unit": isinstance(task.step, PytestStep) and task.step.suite.is_unit,
             "variable": variable,
         }
         added = startup.install(task, env, settings)
         starts, env = Starts(journal, Areas(areas), site, variable), {**env, **added}
-        # Our own pytest answers in another way. Any script may come to start a Python.
-        words = command[: len(task.wrapper)] if task.step.reports_tests else command
-        noted = starts.note(words, cwd, env) if words else {}
-        return {**added, **(noted or starts.variables(env, ""))}
+        if task.step.reports_tests and not task.wrapper:  # Our own pytest answers in another way.
+            return starts.variables(env, "")
+        words = command[: len(task.wrapper)] if task.wrapper else command
+        return {**added, **starts.note(words, cwd, env, is_first=True)}
 
     def _areas(self) -> dict[str, str]:
         task, job = self._task, self._task.job

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import filecmp
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
@@ -17,8 +18,9 @@ from .paths import NOISE, TEMPORARY
 
 MOST_NAMES = 100_000
 MOST_BYTES = 8 << 20  # of all names together
-_MOST_JOURNAL = 128 << 20
-_USES = (j.READ, j.LISTED, j.PROBED, j.ARGUMENT, j.SCRIPT, j.CODE, j.SOUGHT)
+_MOST_JOURNAL = 256 << 20
+_RECORD = re.compile("([^\0])([^\0]*)\0([^\0]*)\0")
+_USES = (j.READ, j.LISTED, j.PROBED, j.ARGUMENT, j.CODE, j.SOUGHT)
 _BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 _COMPILED = ("/torchinductor_", "_cache_dir/", "/vllm_cache_root/")  # filed under their content
 
@@ -69,9 +71,7 @@ class Merger:
         folders = set(filter(self._is_folder, read))  # It only opened these.
         read -= folders
         probed |= folders
-        read |= sets[j.ARGUMENT] | {
-            one for one, token in records[j.SCRIPT] if token not in answered
-        }
+        read |= sets[j.ARGUMENT]
         listed |= set(filter(self._is_folder, sets[j.ARGUMENT]))
         read |= set(filter(self._was_there, sets[j.TEMPORARY_CODE]))
         code: dict[str, set[str]] = defaultdict(set)
@@ -148,13 +148,20 @@ class Merger:
 def _records_in(file: Path) -> Iterator[tuple[str, str, str]]:
     with open(open_plain_file(file), "rb") as stream:
         data = stream.read(_MOST_JOURNAL)
-    *fields, rest = data.decode("utf-8", "surrogatepass").split("\0")
     if len(data) == _MOST_JOURNAL:
         yield j.GAP, j.TOO_MUCH, ""
-    elif rest or len(fields) % 2:
-        raise ValueError("a record is cut off")
-    else:
-        yield from ((one[:1], one[1:], two) for one, two in zip(fields[::2], fields[1::2]))
+        return
+    text, at = data.decode("utf-8", "surrogatepass"), 0
+    known: set[str] = set()  # Each child tells much the same.
+    while at < len(text) and len(known) <= j.MOST_RECORDS:
+        if not (record := _RECORD.match(text, at)):
+            raise ValueError("a record is cut off")
+        at = record.end()
+        if record[0] not in known:
+            known.add(record[0])
+            yield record[1], record[2], record[3]
+    if at < len(text):
+        yield j.GAP, j.TOO_MUCH, ""
 
 
 def _upwards(name: str) -> Iterator[str]:

@@ -31,6 +31,7 @@ class Modules:
     """Without a unit, only code from outside the project is an input of its own."""
 
     def __init__(self, journal: Journal, areas: Areas, files: Files) -> None:
+        self._libraries = tuple(f"{one}/" for one in areas.libraries)
         self._journal, self._areas = journal, areas
         self._names: dict[str, list[str]] = {}  # by the file name in a code object
         files.on_import = self.names_of
@@ -53,7 +54,7 @@ class Modules:
         return names
 
     def _note(self, path: str) -> list[str]:
-        if self._areas.locate(path)[0] != NOISE and allows(path):
+        if not path.startswith(self._libraries) and allows(path):
             for area, name in self._areas.places(path):
                 if area is None:
                     self._journal.add(READ, name)

@@ -97,12 +97,20 @@ class Areas:
 
     def __init__(self, names: dict[str, str]) -> None:
         self._names: dict[str, str] = {}
+        self.libraries: list[str] = []  # the standard one, and each site-packages
+        self.above = {""}  # `realpath` asks about these, and they must be there.
         for folder, name in names.items():
             self.add(folder, name)
 
     def add(self, folder: str, name: str) -> None:
         for form in (normal(folder), real(folder)):
             self._names.setdefault(form, name)
+            while form:
+                self.above.add((form := form.rpartition("/")[0]) or "/")
+
+    def add_library(self, folder: str) -> None:
+        self.libraries.append(folder)
+        self.add(folder, NOISE)
 
     def locate(self, path: str) -> tuple[str | None, str]:
         """The area's name, or None outside all, and the name of the path."""
@@ -121,7 +129,14 @@ class Areas:
         named = normal(path)
         if named.startswith(("/proc/", "/sys/")) and "/cwd/" not in named:
             return set()
-        return {self.locate(one) for one in {named, real(path)} if one.startswith("/")}
+        first, target = self.locate(named), real(path)
+        if target == named or not target.startswith("/"):
+            return {first}
+        # An installer may link a library's files to its own cache.
+        is_library = first[0] == NOISE and not named.startswith("/dev/")
+        return (
+            {first} if is_library and not self.is_projects(target) else {first, self.locate(target)}
+        )
 
     def names(self, path: str) -> list[str]:
         return [name for area, name in self.places(path) if area not in (NOISE, TEMPORARY)]

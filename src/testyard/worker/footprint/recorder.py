@@ -12,7 +12,7 @@ from .children import Children, Starts
 from .files import Files
 from .journal import BEGAN, GAP, LISTED, MAIN, READ, Journal
 from .modules import Modules, UnitModules, add_copies
-from .paths import NOISE, Areas, allows, real
+from .paths import Areas, allows, real
 from .standins import StandIns
 from .variables import watch_variables
 
@@ -43,7 +43,7 @@ class Recorder:
                 journal.add(LISTED, name)  # The job knows nothing of this Python's packages.
         archives = [one for one in sys.path if one.startswith(sys.base_prefix) and ".zip" in one]
         for folder in (standard, os.path.dirname(real(os.__file__)), *archives, *sites):
-            areas.add(folder, NOISE)
+            areas.add_library(folder)
         callers = Callers(standard, settings["worker"], areas)
         files = self._files = Files(journal, areas, callers, standins)
         self._entries: Any = None
@@ -60,7 +60,7 @@ class Recorder:
             else:
                 journal.add(GAP, "this Python cannot tell which functions ran")
         starts = Starts(journal, areas, settings["site"], settings["variable"])
-        children = Children(journal, starts, standins, self._settle)
+        children = self._children = Children(journal, starts, standins, self._settle)
         watch_variables(journal, callers, standins)
         standins.before(os, "_exit", self._settle)
         for name in ("setuid", "seteuid", "setreuid", "setresuid", "chroot"):
@@ -113,6 +113,7 @@ class Recorder:
 
     def _settle(self, *_: object, **__: object) -> None:
         self._standins.check()
+        self._children.look_for_others()
         self._files.look_at_libraries()
         self._settle_entries()
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _SETS = ("supports_fd", "supports_dir_fd", "supports_follow_symlinks", "supports_effective_ids")
 # Where the standard library may have bound such a function before we came.
-_BINDERS = ("subprocess", "pathlib._NormalAccessor", "glob._StringGlobber", "tempfile")
+_BINDERS = ("subprocess", "pathlib._NormalAccessor", "glob._StringGlobber")
 
 
 class StandIns:
@@ -31,7 +31,7 @@ class StandIns:
             last = error.__traceback__
             while last and last.tb_next:
                 last = last.tb_next
-            if last and last.tb_frame.f_code.co_filename != OUR_FILE:
+            if last and last.tb_frame.f_globals.get("__file__") != OUR_FILE:
                 raise
             self._journal.add(GAP, f"the recorder met a {type(error).__name__}")
 

@@ -6,20 +6,30 @@ that cannot import the plugin, and an entry point would be turned off with all t
 
 from __future__ import annotations
 
+import marshal
 import os
 import re
 import shlex
 import shutil
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from ..folder import write_whole
 from ..job import inner_of
+from ..loader import renamed
 from ..task import INNER_VARIABLE, Task
 
 _REPLACES_PATH = re.compile(rb"\bPYTHONPATH=(?!\S*PYTHONPATH)|\bunset [\w ]*PYTHONPATH")
 _LONGEST_SCRIPT = 1 << 20
 _STARTERS = ("python", "python3", "pytest", "torchrun", "coverage", "uv")
+_CUSTOMIZE = """import marshal, sys
+if sys.version_info >= (3,):
+    is_ours = sys.version == {!a}
+    code = marshal.loads({!a}) if is_ours else compile({!a}, "<testyard>", "exec")
+    exec(code, dict(__name__="startup", NAME=__name__, SETTINGS={!a}))
+"""
 _SHIM = """#!/bin/sh
 case :$PYTHONPATH: in *:{site}:*) ;; *)
     export PYTHONPATH={site}"${{PYTHONPATH:+:$PYTHONPATH}}"
@@ -38,14 +48,9 @@ def site_of(task: Task) -> Path:
 def install(task: Task, env: dict[str, str], settings: dict[str, Any]) -> dict[str, str]:
     """Writes the `sitecustomize`. Returns the variables that all below a script keep."""
     (folder := site_of(task)).mkdir(exist_ok=True)
-    source = __loader__.get_data(os.path.join(os.path.dirname(__file__), "customize.py"))  # type: ignore[name-defined]
     places = {"site": str(folder), "worker": str(task.attempt.worker), "cache": task.scratch}
     settings = {**settings, **places, "has_inner": bool(inner_of(task.step))}
-    given = {"__name__": "startup", "SETTINGS": settings}
-    # coverage.py passes over code whose file has such a name.
-    run = f"exec(compile({source!r}, '<testyard>', 'exec'), dict({given!a}, NAME=__name__))"
-    code = f"if __import__('sys').version_info >= (3,):\n    {run}\n"
-    write_whole(folder / "sitecustomize.py", code.encode())
+    write_whole(folder / "sitecustomize.py", _customize(settings).encode())
     if not inner_of(task.step):
         return {}
     path = os.pathsep.join(filter(None, (str(folder), env.get("PYTHONPATH"))))
@@ -53,6 +58,14 @@ def install(task: Task, env: dict[str, str], settings: dict[str, Any]) -> dict[s
     if _REPLACES_PATH.search(_text_of(task)):
         added["PATH"] = _with_shims(folder, folder / "shims", env.get("PATH", os.defpath))
     return added
+
+
+def _customize(settings: dict[str, Any]) -> str:
+    """With bytecode for Pythons like ours, since compiling takes a tenth of a Python's start."""
+    spec: Any = find_spec(f"{__name__}.customize")
+    source, code = spec.loader.get_data(spec.origin), spec.loader.get_code(spec.name)
+    compiled = marshal.dumps(renamed(code, "<testyard>"))  # coverage.py passes over such a name.
+    return _CUSTOMIZE.format(sys.version, compiled, source, settings)
 
 
 def _text_of(task: Task) -> bytes:

@@ -99,7 +99,8 @@ class Recorders:
             with open(kept, "rb") as stream:
                 data = stream.read()
         code = marshal.loads(data)
-        vars(_imp)["_fix_co_filename"](code, "<testyard>")
+        # torch.compile passes over the frames of a file whose name begins so.
+        vars(_imp)["_fix_co_filename"](code, "<frozen importlib, testyard>")
         return code  # type: ignore[no-any-return]
 
 
