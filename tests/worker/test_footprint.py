@@ -218,6 +218,7 @@ def test_what_cannot_be_seen_is_said(tmp_path):
     start = "import multiprocessing, os, posix, subprocess, sys, lib\ndef test_a():\n    "
     tests = {
         "test_unseen.py": "subprocess.run([sys.executable, '-I', 'lib.py']); os.system('ls data')",
+        "test_native.py": "__import__('ctypes').CDLL(None).system(b'ls'); sys.setprofile(None)",
         "test_killed.py": "with multiprocessing.Pool(1) as pool: pool.apply(lib.outer)",
         "test_displaced.py": "os.stat = posix.stat",
         "test_secret.py": "os.path.exists(os.environ['TOKEN'])",
@@ -231,9 +232,10 @@ def test_what_cannot_be_seen_is_said(tmp_path):
     steps += [CommandStep("piped", 60, (*SHELL, "python run.py | cat"))]
     env = {"TOKEN": "hf_Qz81xKw0BnMq"}
     found = launch(tree, *steps, env=env, secrets=("TOKEN",))
-    unseen, killed, displaced, secret, doctest, plain, piped = found
+    unseen, native, killed, displaced, secret, doctest, plain, piped = found
     assert unseen.programs == ["ls", os.path.basename(PYTHON)] and unseen.has_all_variables
     assert {"lib.py", "data"} <= set(unseen.read) and "data" in unseen.listed
+    assert native.programs == ["a program that C code started"] and "lib.py" in native.read
     assert "lib.py" in killed.read or "outer" in killed.code["lib.py"]
     assert "os.stat" in displaced.gap
     assert "secret" in secret.gap and env["TOKEN"] not in repr(secret)

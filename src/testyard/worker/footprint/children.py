@@ -69,6 +69,8 @@ class Starts:
         return self.variables(env, "") if may_start and "PYTHONPATH" not in text else {}
 
     def _expect(self, name: str, arguments: list[str], env: dict[str, str]) -> dict[str, str]:
+        if arguments in (["-V"], ["--version"]):
+            return {}
         self._journal.add(STARTING, name, token := urandom(8).hex())
         return self.variables(env, token) if programs.heeds_us(arguments) else {}
 

@@ -77,7 +77,7 @@ class Merger:
         code: dict[str, set[str]] = defaultdict(set)
         for file, function in records[j.CODE]:
             code[file].update(filter(None, [function]))
-        if sets[j.OWING] - sets[j.SETTLED]:  # A killed process may have run any function of these.
+        if sets[j.OWING] - sets[j.SETTLED]:  # Any function of these may have run unseen.
             read |= set(code)
         for file in [one for one in code if not os.path.exists(self._path(one))]:
             read.add(file)

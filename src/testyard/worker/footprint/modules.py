@@ -8,7 +8,7 @@ from posix import listdir
 
 from .callers import Callers, outside
 from .files import Files
-from .journal import CODE, COPY, READ, SOUGHT, TEMPORARY_CODE, Journal
+from .journal import CODE, COPY, OWING, READ, SOUGHT, TEMPORARY_CODE, Journal
 from .paths import NOISE, TEMPORARY, Areas, absolute, allows, content_of, normal
 from .standins import StandIns
 
@@ -86,7 +86,13 @@ class UnitModules(Modules):
             "object.__getattr__": self._look,
             "function.__new__": self.enter,
             "code.__new__": self._remake,
+            **dict.fromkeys(("sys.settrace", "sys.setprofile", "sys.addaudithook"), self._hook),
         }
+
+    def _hook(self) -> None:
+        """`sys.monitoring` is silent inside such a hook, so the project's own may run anything."""
+        if (frame := outside()) and self.names_of(frame.f_code.co_filename):
+            self._journal.add(OWING, "a hook")
 
     def _note(self, path: str) -> list[str]:
         names = []

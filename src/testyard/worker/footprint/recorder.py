@@ -35,6 +35,8 @@ class Recorder:
     ) -> None:
         self._journal, self._standins = journal, standins
         self._site = settings["site"]
+        if not (is_cpython := sys.implementation.name == "cpython"):
+            journal.add(GAP, "only CPython tells all that it uses")
         standard = os.path.dirname(os.__file__)
         sites = [one for one in sys.path if one.endswith(("/site-packages", "/dist-packages"))]
         areas = Areas(settings["areas"])
@@ -55,10 +57,8 @@ class Recorder:
             modules = self._modules = UnitModules(journal, areas, files, callers, standins)
             if hasattr(sys, "monitoring"):
                 self._entries = Monitor(journal, modules, standins)
-            elif sys.implementation.name == "cpython":
-                self._entries = Counters(journal, modules)
-            else:
-                journal.add(GAP, "this Python cannot tell which functions ran")
+            elif is_cpython:
+                self._entries = standins.safely(Counters, journal, modules)  # It needs ctypes.
         starts = Starts(journal, areas, settings["site"], settings["variable"])
         children = self._children = Children(journal, starts, standins, self._settle)
         watch_variables(journal, callers, standins)

@@ -28,7 +28,7 @@ _CUSTOMIZE = """import marshal, sys
 if sys.version_info >= (3,):
     is_ours = sys.version == {!a}
     code = marshal.loads({!a}) if is_ours else compile({!a}, "<testyard>", "exec")
-    exec(code, dict(__name__="startup", NAME=__name__, SETTINGS={!a}))
+    exec(code, dict(__name__="startup", __file__="<testyard>", NAME=__name__, SETTINGS={!a}))
 """
 _SHIM = """#!/bin/sh
 case :$PYTHONPATH: in *:{site}:*) ;; *)
