@@ -250,7 +250,7 @@ def test_copies_of_the_project_are_named_as_what_they_stand_for(tmp_path):
     test = "import pkgutil, pkg.built, baked, library\n"
     test += "def test_a(): pkg.used(), baked.used(), pkgutil.get_data('pkg', 'data')"
     write(tree / "src", package)
-    write(tree, {"test_a.py": test})
+    write(tree, {"test_a.py": test, "setup.py": ""})
     write(image, {"baked.py": "def used(): pass"})
     write(site, {**package, "pkg/built.py": "", "library.py": ""})
     origin = json.dumps({"url": tree.as_uri()})

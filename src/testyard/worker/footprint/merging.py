@@ -127,7 +127,7 @@ class Merger:
             names = {mapped(name, kind == j.READ) for name in sets[kind]}
             sets[kind].clear()
             sets[kind].update(one for one in names if kind != j.SOUGHT or not one.startswith("/"))
-        sets[j.READ].update(built_by)
+        sets[j.READ].update(one for one in built_by if (top / one).exists())
 
     def _path(self, name: str) -> str:
         for area in _upwards(name):
