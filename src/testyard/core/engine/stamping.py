@@ -76,6 +76,8 @@ class Now:
     def ignored(self) -> dict[str, list[str]]:
         """By folder of the working tree: its entries that git ignores."""
         found, options = defaultdict(list), ("--ignored", "--exclude-standard", "--directory")
+        if not Path(self.top, ".git").exists():
+            return {}
         for path in git.git_list(Path(self.top), "ls-files", "--others", *options):
             if files.is_input(path):
                 found[os.path.dirname(f"{self.top}/{path}".rstrip("/"))].append(path.rstrip("/"))

@@ -109,6 +109,9 @@ class Callers:
             module = _module(file[len(self._standard) :])
             is_scanner = module.startswith("importlib.metadata")
             return module, {"": _SCANNER} if is_scanner else _STANDARD.get(module, {})
+        if "/_pytest/" in file and not self._areas.is_projects(file):  # as on PYTHONPATH
+            module = _module(file[file.rindex("/_pytest/") + 1 :])
+            return module, _OF_TOOLS.get(module, {"": MACHINERY})
         return "", {"": USER}
 
 
