@@ -103,7 +103,7 @@ class Stamper:
         self._commands = {s.name: s.command for s in stage.steps if isinstance(s, CommandStep)}
         self._commands[VERIFY] = (*SHELL, stage.config.verify or "")
         workdir = supplier.run_folder(stage.pool).parent
-        self._ours = prefixes(str(supplier.home), str(workdir), str(workdir.with_name("caches")))
+        self._ours = prefixes(str(workdir), str(workdir.with_name("caches")))
         env = supplier.variables.inherited(stage)
         self._mask = Mask(filter(None, map(env.get, (*stage.config.secrets, *stage.masked))))
         self._settled, self._folder_on_host = cache(self._settle), cache(self._find_folder)

@@ -51,7 +51,8 @@ def watch_variables(journal: Journal, callers: Callers, standins: StandIns) -> N
             for name in (f"{one}_proxy" for one in ("http", "https", "all", "no")):
                 journal.add(VARIABLE, name)
                 journal.add(VARIABLE, name.upper())
-        elif module != "subprocess" and callers.who(VARIABLE) == USER:
+        # torch imports tqdm, which looks for `TQDM_*` alone. Those always count.
+        elif module not in ("subprocess", "tqdm.utils") and callers.who(VARIABLE) == USER:
             journal.add(ALL_VARIABLES)
 
     def tell(key: Any) -> None:
