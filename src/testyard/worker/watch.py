@@ -36,7 +36,7 @@ _PEER_GRACE = 3  # for the other ranks to report what they saw
 _TEARDOWN_GRACE = 10  # for ranks that are restarted after a failure to end their session
 _PASSED_ON = (
     ev.Output, ev.Problem, ev.Failing, ev.Collecting, ev.Kept, ev.TeardownFailed, ev.OtherModel,
-    ev.Covering, ev.JunitAsked, ev.Resolved, ev.Unresolved, ev.Footprint,
+    ev.Covering, ev.JunitAsked, ev.Resolved, ev.Unresolved, ev.Footprint, ev.Stamped, ev.Compared,
 )  # fmt: skip
 _OF_RANK_0 = (ev.Environment, ev.FixtureTimed, ev.OtherPython, ev.Measured, ev.Loaded)
 _ASIDES = (ev.Warned, ev.WarningRules, ev.Seeded, ev.Deselected)

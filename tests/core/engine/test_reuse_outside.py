@@ -7,6 +7,7 @@ import zlib
 import msgspec
 import pytest
 from msgspec import structs
+from services.podman import BASE
 from sqlalchemy import select, update
 
 from testyard.core.engine.inputs import Unseen
@@ -295,3 +296,20 @@ def test_a_record_without_these_facts_lends_no_pass(bench, project):
         connection.execute(update(stage_inputs).values(record=packed))
     run = project.run("--reuse-test")
     assert (run.outcomes, "older testyard" in run.remarks) == ({"s": "passed"}, True)
+
+
+def test_what_setup_writes_into_a_container_is_checked_there(project, podman, tmp_path):
+    weights = put(tmp_path / "hub/weights", "1")
+    project.config(f"""
+        [pool.local]
+        mounts = ["{weights.parent}:/hub"]
+        [tests]
+        image = "{BASE}"
+        setup = "cp /hub/weights /fetched"
+    """)
+    project.tests("def test_a(): assert open('/fetched').read() == '1'")
+    project.commit()
+    assert project.run().status == 0
+    weights.write_text("2")
+    run = project.run("--reuse-test")
+    assert (run.status, "since /fetched has changed" in run.remarks) == (1, True)

@@ -26,7 +26,7 @@ from testyard.worker.contents import manifest
 from testyard.worker.crowding import shortage_in
 from testyard.worker.folder import AttemptFolder
 from testyard.worker.ids import inner_id
-from testyard.worker.job import FAILURES, FORMAT, VERIFY
+from testyard.worker.job import FAILURES, FORMAT, VERIFY, Launcher
 from testyard.worker.progress import Unchecked, Unconfirmed
 from testyard.worker.queue import MAX_SLOTS
 
@@ -162,6 +162,11 @@ class ShardEvents:
         owed = (self.failing, self.unconfirmed.tests, self.need_company)
         is_tried = tests is not None and tests <= self.tries.keys()
         return is_tried and all(one.isdisjoint(tests or ()) for one in owed)
+
+    def lacks_footprint(self, step: str, launcher: Launcher | None) -> bool:
+        """Each rank leaves one, also where only the first runs pytest."""
+        each = launcher.ranks if launcher and launcher.first_tests_alone else 1
+        return len(self.footprints.get(step, ())) < self.launches[step] * each
 
     def open(self, folder: Path, end: int | None = None) -> None:
         """Turn to the shard's next attempt."""

@@ -104,9 +104,8 @@ def _as_change(fact: str, before: str, now: str) -> str:
 def unrecorded(shard: ShardState) -> Iterator[str]:
     """The tests of each step of which a launch was lost before it told what it had used."""
     events, launcher = shard.events, shard.shard.resources.launcher
-    for step, count in events.launches.items():
-        if len(events.footprints.get(step, ())) < count * (launcher.ranks if launcher else 1):
-            yield from events.collections[step].tests
+    for step, collected in events.collections.items():
+        yield from collected.tests if events.lacks_footprint(step, launcher) else ()
 
 
 def _footprints(events: ShardEvents, run: Run) -> Iterator[Footprint]:

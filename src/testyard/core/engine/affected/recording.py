@@ -179,8 +179,7 @@ class Recorder:
         # A module that is no file of the tree, such as one that `setup` has made, is a file read.
         widened = [replace(f, read=[*f.read, *(f.code.keys() - known)]) for f in footprints]
         try:
-            launches, launcher = unit.events.launches[unit.step], unit.shard.resources.launcher
-            if len(footprints) < launches * (launcher.ranks if launcher else 1):
+            if unit.events.lacks_footprint(unit.step, unit.shard.resources.launcher):
                 raise Unseen("a part of its record is missing")
             if len(self._table.numbers) + len(facts) > _MOST_FACTS:
                 raise Unseen("the stage's record is too large")
