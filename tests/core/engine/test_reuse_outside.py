@@ -51,7 +51,9 @@ def test_each_stage_runs_again_for_what_it_used_and_for_nothing_else(
         [[stage]]
         name = "Download"
         tests = ["test_a.py::test_download"]
-        setup = 'export FETCHED=$(cat {hub}) API_PORT=$$ WORK=$(mktemp -d) OWN=$TESTYARD_ATTEMPT/x'
+        setup = '''
+            export FETCHED=$(cat {hub}) API_PORT=$$ WORK=$(mktemp -d) OWN=$TESTYARD_ATTEMPT/x
+            export SERVER=localhost:$TESTYARD_PORT'''
         [[stage]]
         name = "Model"
         tests = ["test_a.py::test_model"]

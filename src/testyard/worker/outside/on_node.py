@@ -88,7 +88,8 @@ class NodeFacts:
         before, facts = self._env, self._of_setup
         names = (name for name in {*before, *after} if before.get(name) != after.get(name))
         self._exported = sorted(filter(variables.counts_when_read, set(names) - {"LC_CTYPE"}))
-        marks = (os.environ.get("SLURM_JOB_ID", ""), node_name(), socket.gethostname())
+        marks = [before.get(name, "") for name in ("SLURM_JOB_ID", "TESTYARD_PORT")]
+        marks += (node_name(), socket.gethostname())
         stamps = {}
         for name in self._exported:
             value = self._without_own_paths(after[name]) if name in after else "\0"

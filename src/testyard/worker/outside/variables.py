@@ -62,7 +62,7 @@ def is_native(name: str) -> bool:
 
 
 def is_of_one_job(name: str, value: str, marks: Collection[str]) -> bool:
-    """For what `setup` exports. The `marks` are the job's id and its node's names."""
+    """For what `setup` exports. The `marks` are the job's id and port, and its node's names."""
     if _OF_ONE_JOB.fullmatch(name) or not counts_unread(name):
         return True
     # A short one, such as the id 2, may stand in a model's name by chance.
