@@ -139,10 +139,11 @@ class Footprint(Event):
     has_all_variables: bool = False  # It copied them, or handed them to a program that is unseen.
     programs: list[str] = field(default_factory=list)  # unknown children that left no record
     gap: str = ""  # why it may lack something else
-    # Only a unit has these two. By each module that is not absolute: the functions that were
+    # Only a unit has the rest. By each module that is not absolute: the functions that were
     # entered or read, as `f` or `Class.f`, or as `*.f` where the class is not known.
     code: dict[str, list[str]] = field(default_factory=dict)
     sought: list[str] = field(default_factory=list)  # FOLDER/NAME, where an import looked for NAME
+    reads_docstrings: bool = True
 
 
 class Seen(NamedTuple):

@@ -5,7 +5,9 @@ from __future__ import annotations
 import sys
 from posix import getpid, register_at_fork, urandom
 
-from .journal import CODE, GAP, OWING, SETTLED, Journal
+from .callers import Callers
+from .docstrings import Docstrings
+from .journal import CODE, DOCSTRINGS, GAP, OWING, SETTLED, Journal
 from .modules import IS_FUNCTION, UnitModules
 from .standins import StandIns
 
@@ -22,14 +24,17 @@ _FREE_TOOLS = (4, 3)  # The others are meant for debuggers, coverage, profilers 
 class Monitor:
     """From Python 3.12 on, each function reports its first call."""
 
-    def __init__(self, journal: Journal, modules: UnitModules, standins: StandIns) -> None:
+    def __init__(
+        self, journal: Journal, modules: UnitModules, callers: Callers, standins: StandIns
+    ) -> None:
         self._journal = journal
         monitoring = self._monitoring = vars(sys)["monitoring"]
         safely, enter, disable = standins.safely, modules.enter, monitoring.DISABLE
+        is_settled = Docstrings(journal, callers, modules.is_own).is_settled
 
         def on_start(code: CodeType, _: int) -> object:
             safely(enter, code)
-            return disable
+            return None if safely(is_settled, code) is False else disable
 
         self._on_start, self._event = on_start, monitoring.events.PY_START
         self._tool = next((one for one in _FREE_TOOLS if not monitoring.get_tool(one)), None)
@@ -66,6 +71,7 @@ class Counters:
         self._debt = ""
         self._offset, self._unused = self._find_counter()
         modules.on_module = self._watch
+        journal.add(DOCSTRINGS)
         register_at_fork(before=self._report, after_in_child=self._owe)
 
     def _find_counter(self) -> tuple[int, int]:

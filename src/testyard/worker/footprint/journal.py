@@ -14,6 +14,7 @@ REPLACED, CREATED = "TC"  # From here on the content is the launch's own.
 VARIABLE, ALL_VARIABLES = "VE"
 STARTING, BEGAN, MAIN = "SBM"  # a program and the token that it answers with, if it is a Python
 CODE, SOUGHT = "FI"
+DOCSTRINGS = "H"  # It may have looked at any.
 TEMPORARY_CODE = "X"  # loaded from our own folders
 COPY = "Y"  # a package in site-packages that was installed from the tree
 OWING, SETTLED = "OD"  # A process tells of its functions only at its end, and has done so.

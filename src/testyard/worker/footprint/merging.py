@@ -90,6 +90,7 @@ class Merger:
         footprint.variables, footprint.programs = sorted(sets[j.VARIABLE]), sorted(unseen)
         footprint.has_all_variables = bool(unseen or sets[j.ALL_VARIABLES])
         footprint.code = {file: sorted(code[file]) for file in sorted(code)}
+        footprint.reads_docstrings = bool(sets[j.DOCSTRINGS])
         footprint.sought = sorted(sets[j.SOUGHT])
 
     def _to_sources(self, sets: dict[str, set[str]], code: dict[str, set[str]]) -> None:

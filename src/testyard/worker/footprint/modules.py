@@ -89,6 +89,10 @@ class UnitModules(Modules):
             **dict.fromkeys(("sys.settrace", "sys.setprofile", "sys.addaudithook"), self._hook),
         }
 
+    def is_own(self, file: str) -> bool:
+        """Unlike `names_of`, it notes nothing."""
+        return bool(self._names.get(file))
+
     def _hook(self) -> None:
         """`sys.monitoring` is silent inside such a hook, so the project's own may run anything."""
         if (frame := outside()) and self.names_of(frame.f_code.co_filename):

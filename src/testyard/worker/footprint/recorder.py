@@ -56,7 +56,7 @@ class Recorder:
             add_copies(journal, areas, sites)
             modules = self._modules = UnitModules(journal, areas, files, callers, standins)
             if hasattr(sys, "monitoring"):
-                self._entries = Monitor(journal, modules, standins)
+                self._entries = Monitor(journal, modules, callers, standins)
             elif is_cpython:
                 self._entries = standins.safely(Counters, journal, modules)  # It needs ctypes.
         starts = Starts(journal, areas, settings["site"], settings["variable"])

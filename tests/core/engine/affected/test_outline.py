@@ -36,6 +36,7 @@ def differences(old, new, python=(3, 11)):
         ("return 2", "yield 2", {"A.f"}),
         ("return 3", "yield 3", {"A.f", "rest"}),
         ("n=1", "n=True", {"rest"}),
+        ("    if True", "    'New.'\n    if True", {"docstrings"}),
         ("Four", "Five", {"g", "docstrings"}),
         ("return 5", "return '\\d'", {"g", "rest"}),  # which -W error makes an error at import
         ("return 5", "nonlocal n", None),

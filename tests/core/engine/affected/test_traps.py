@@ -4,10 +4,17 @@ Each has a package of its own, whose name stands for `HERE`. Its tests pass befo
 is of `lib.py` unless the trap says otherwise, and fail after it.
 """
 
+import os
 import shutil
+import subprocess
+import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
+from harness import missing
+
+from testyard.worker.node.interpreter import find_python
 
 HEADER = """\
 import importlib, inspect, os, subprocess, sys, unittest, pytest
@@ -95,6 +102,22 @@ TRAPS = {
     ),
     "docstring": Trap(
         "def f():\n    'one'\n", "def test():\n    assert lib.f.__doc__ == 'one'\n", ("one", "two")
+    ),
+    "copied_docstring": Trap(
+        "class A:\n    def __init__(self, f):\n        self._doc = f.__doc__\n"
+        "    def help(self):\n        return self._doc\n@A\ndef f():\n    'one'\n",
+        "def test():\n    assert lib.f.help() == 'one'\n",
+        ("one", "two"),
+    ),
+    "docstring_for_a_library": Trap(
+        "import click\n@click.command()\ndef f():\n    'one'\n",
+        "def test():\n    assert lib.f.help == 'one'\n",
+        ("one", "two"),
+    ),
+    "class_docstring": Trap(
+        "class A:\n    'one'\n",
+        "def test():\n    assert inspect.getdoc(lib.A) == 'one'\n",
+        ("one", "two"),
     ),
     "becomes_a_generator": Trap(
         ONE, "def test():\n    assert not inspect.isgeneratorfunction(lib.f)\n", ("return", "yield")
@@ -210,10 +233,14 @@ WITH_TORCH = {
 BYSTANDER = "def f():\n    return 1\ndef unused():\n    return 1\n"
 
 
-@pytest.fixture(autouse=True)
-def no_stale_bytecode(project, monkeypatch):
-    """An edit within a second, and of the same size, would not be compiled again."""
-    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+@pytest.fixture
+def python_3_12(tmp_path, monkeypatch):
+    """Its recorder is another than that of older Pythons. It borrows our pytest."""
+    python = find_python("3.12", sys.executable, False, dict(os.environ)) or missing("Python 3.12")
+    subprocess.run([python, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
+    (folder,) = (tmp_path / "env").glob("lib/*/site-packages")
+    (folder / "ours.pth").write_text(str(Path(pytest.__file__).parents[1]))
+    monkeypatch.setenv("VIRTUAL_ENV", str(tmp_path / "env"))
 
 
 def lay_out(project, name, files):
@@ -224,16 +251,18 @@ def lay_out(project, name, files):
             project.write(f"{name}/{file}", text.replace("HERE", name))
 
 
-def spring(project, traps, subtests):
+def spring(project, traps, subtests, harmless="# A comment."):
     """All at once, since each has its own folder. The bystander shows that not all must run."""
     project.config("[tests]\nreuse = 'affected'\ninert = ['**/*.data']")
     project.write("calm.py", BYSTANDER)
     project.write("test_calm.py", "import calm\ndef test():\n    assert calm.f()\n")
     for name, trap in traps.items():
         lay_out(project, f"in_{name}", trap.before())
+    for file in project.root.rglob("*.py"):  # or an edit of equal size might not be compiled
+        os.utime(file, (1e9, 1e9))
     project.commit()
     assert (first := project.run()).status == 0, first
-    project.write("calm.py", "# A comment.\n" + BYSTANDER.removesuffix("1\n") + "2\n")
+    project.write("calm.py", f"{harmless}\n" + BYSTANDER.removesuffix("1\n") + "2\n")
     for name, trap in traps.items():
         lay_out(project, f"in_{name}", trap.after())
     answer = project.run("--reuse-test")
@@ -244,8 +273,13 @@ def spring(project, traps, subtests):
             assert "failed" in own and "reused" not in own
 
 
-def test_no_trap_hides_a_failure(project, subtests):
-    spring(project, TRAPS, subtests)
+def test_no_trap_hides_a_failure(project, subtests, python_3_12):
+    spring(project, TRAPS, subtests, harmless="'A docstring at which nobody looks.'")
+
+
+def test_our_own_python_sees_each_way_to_a_function(project, subtests):
+    names = ("computed_at_import", "docstring", "property", "pool_started_earlier", "bytecode")
+    spring(project, {name: TRAPS[name] for name in (*names, "spawn")}, subtests)
 
 
 def test_functions_that_torch_only_reads_are_seen(project, subtests):

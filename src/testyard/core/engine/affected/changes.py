@@ -30,6 +30,7 @@ from testyard.worker.job import Suite
 _READ_BY_PYTEST = {*CONFIG_FILES, "conftest.py"}
 _MARKS_A_FOLDER = {"__init__.py", "setup.py"}  # as a package, or as pytest's rootdir
 _IMPORTABLE = re.compile(r"(\.[\w-]+)?\.(py|pyc|so|pyd)$")
+_DOCSTRING = "(a docstring)"  # among the names of the functions that have changed
 _LINK = "120000 "
 
 
@@ -107,7 +108,9 @@ class Changes:
             return f"{self._shown(path)}:{name.removeprefix('*.')} changed" if is_hit else ""
         if use is Use.MODULE:
             found = self._difference(path) if path in self._changed else ""
-            return found if isinstance(found, str) else ""
+            if isinstance(found, str):
+                return found
+            return f"a docstring in {self._told(path)}" if name and _DOCSTRING in found else ""
         if use is Use.LEFT:
             is_back = path in self._new and path not in self._claimed
             return f"{self._shown(path)} is no unit of its own now" if is_back else ""
@@ -166,10 +169,9 @@ class Changes:
             return f"{self._told(path)}, and cannot be compared"
         if old.rest != new.rest:
             return f"{self._told(path)} outside its functions' bodies"
-        if old.docstrings != new.docstrings:
-            return f"a docstring in {self._told(path)}"
         names = {name for name, digest in old.bodies.items() if new.bodies.get(name) != digest}
-        return names | {f"*.{name.rpartition('.')[2]}" for name in names}
+        names |= {f"*.{name.rpartition('.')[2]}" for name in names}
+        return names if old.docstrings == new.docstrings else names | {_DOCSTRING}
 
     def _is_native(self, binary: str) -> bool:
         """Whether a change of a native source may be all that has changed it."""

@@ -1,7 +1,7 @@
 """Tells which functions of a Python file have changed, and whether anything else has.
 
-Syntax trees are compared, so comments and layout do not count. A docstring counts as lying outside
-its function, since it can be read without a call.
+Syntax trees are compared, so comments and layout do not count. Docstrings are told apart, since
+they can be read without a call.
 """
 
 import ast
@@ -41,6 +41,11 @@ def outline_of(source: bytes, python: Version) -> Outline | None:
             bodies[name] = _digest(parts)
             # A caller can tell a generator from a plain function without entering it.
             function.body = [ast.Pass()] * any(map(_yields, function.body))
+        for owner in [
+            one for one in ast.walk(module) if isinstance(one, ast.Module | ast.ClassDef)
+        ]:
+            docstrings.append(text := ast.get_docstring(owner, clean=False))
+            del owner.body[: text is not None]
         return Outline(bodies, _digest(docstrings), _digest([ast.dump(module), doubts]))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None

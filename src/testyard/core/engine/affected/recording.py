@@ -17,6 +17,7 @@ from testyard.core.engine.affected.changes import folders_above, with_folders
 from testyard.core.engine.affected.outline import Version
 from testyard.core.engine.affected.products import Products
 from testyard.core.engine.affected.records import (
+    DOCSTRINGS,
     Fact,
     FactTable,
     StageRecord,
@@ -226,7 +227,10 @@ def _facts_of_pytest(unit: _Launched, prefix: str) -> Iterator[Fact]:
 def _facts_in(footprints: Sequence[ev.Footprint], known: set[str]) -> Iterator[Fact]:
     for one in footprints:
         for path, functions in one.code.items():
-            yield Use.MODULE if path in known and path.endswith(".py") else Use.READ, path, ""
+            if path in known and path.endswith(".py"):
+                yield Use.MODULE, path, DOCSTRINGS if one.reads_docstrings else ""
+            else:
+                yield Use.READ, path, ""
             yield from ((Use.FUNCTION, path, name) for name in functions)
         uses: Mapping[Use, list[str]] = {
             Use.READ: one.read,

@@ -26,6 +26,7 @@ from testyard.worker import events as ev
 from testyard.worker.ids import covers, file_of, may_cover_part, scopes_of
 from testyard.worker.job import Suite
 
+DOCSTRINGS = "docstrings"
 _RUNS_READ = 100
 _Stored = TypeVar("_Stored")
 
@@ -34,7 +35,7 @@ class Use(enum.IntEnum):
     """How a unit used a path. Where several have changed, the first is told."""
 
     FUNCTION = 0  # It entered or read the function with the fact's name.
-    MODULE = 1
+    MODULE = 1  # The name is `DOCSTRINGS` if those matter too.
     READ = 2
     PROBED = 3
     LISTED = 4
