@@ -83,6 +83,7 @@ def follow(page, project, monkeypatch):
         "guides/lists-and-waivers",
         "guides/failures",
         "guides/reuse",
+        "guides/affected",
         "guides/gpus",
         "guides/slurm",
         "guides/ranks",

@@ -14,7 +14,7 @@ from pytest import approx
 from sqlalchemy import create_engine, delete, update
 
 from testyard.cli.context import CommandContext
-from testyard.core.engine.inputs import note_inputs
+from testyard.core.engine.reuse.inputs import note_inputs
 from testyard.core.model.plan import Plan
 from testyard.core.model.request import Request
 from testyard.core.model.results import FixtureResult, Outcome, Report, Result, StageResult, Verdict

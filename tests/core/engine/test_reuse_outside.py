@@ -10,11 +10,11 @@ from msgspec import structs
 from services.podman import BASE
 from sqlalchemy import select, update
 
-from testyard.core.engine.inputs import Unseen
 from testyard.core.engine.jobs import Supplier
-from testyard.core.engine.outside import OutsideInputs, for_job, rivals, unrecorded
+from testyard.core.engine.reuse.inputs import Unseen
+from testyard.core.engine.reuse.outside import OutsideInputs, for_job, rivals, unrecorded
+from testyard.core.engine.reuse.variables import Variables
 from testyard.core.engine.state import RunState
-from testyard.core.engine.variables import Variables
 from testyard.core.store.database import Database
 from testyard.core.store.runs import Runs
 from testyard.core.store.schema import stage_inputs

@@ -20,8 +20,8 @@ from testyard.core.engine.affected.records import save_units
 from testyard.core.engine.events import EventsByShard, ShardEvents
 from testyard.core.engine.lost import LostTests
 from testyard.core.engine.needs import learn_needs, learn_skipped_files, seconds_alone
-from testyard.core.engine.reuse_record import ReuseRecord
-from testyard.core.engine.reuse_store import save_record
+from testyard.core.engine.reuse.record import ReuseRecord
+from testyard.core.engine.reuse.store import save_record
 from testyard.core.engine.verdict import StageReport, by_stage, with_remarks
 from testyard.core.model.history import (
     NEGLIGIBLE,

@@ -19,10 +19,10 @@ from msgspec import Struct, structs
 from testyard.core.engine.caches import caches_of, kept_packages, packages_of
 from testyard.core.engine.events import ShardEvents
 from testyard.core.engine.queueing import Sharing, queue_folder, steps_to_pull
+from testyard.core.engine.reuse.variables import Variables
 from testyard.core.engine.standing import StandingFailures, as_suspects, holds, with_cut_short
 from testyard.core.engine.start import can_debug
 from testyard.core.engine.state import RunState, ShardState
-from testyard.core.engine.variables import Variables
 from testyard.core.executors import executor_of
 from testyard.core.executors.base import Executor, File, Launch, workdir_of
 from testyard.core.executors.devices import expected_hardware

@@ -19,7 +19,7 @@ from msgspec import Struct
 from sqlalchemy import Connection, delete, insert, select
 
 from testyard.core.engine.events import EventsByShard
-from testyard.core.engine.inputs import digest_of
+from testyard.core.engine.reuse.inputs import digest_of
 from testyard.core.engine.verdict import by_stage
 from testyard.core.executors import executor_of
 from testyard.core.executors.devices import passed_over, takes_what_it_finds, why_no_gpu

@@ -24,7 +24,7 @@ from sqlalchemy import ColumnElement, Connection, Text, cast, delete, exists, fu
 from testyard.core.engine.affected.trees import delete_unused_trees
 from testyard.core.engine.caches import cache_folders
 from testyard.core.engine.jobs import Supplier
-from testyard.core.engine.reuse_store import withdraw_passes
+from testyard.core.engine.reuse.store import withdraw_passes
 from testyard.core.engine.state import RunState
 from testyard.core.executors import executor_of
 from testyard.core.executors.base import Account

@@ -21,12 +21,13 @@ from testyard.core.engine.ending import save_ending
 from testyard.core.engine.jobs import Supplier, Supplies
 from testyard.core.engine.lost import lost_gpus
 from testyard.core.engine.outputs import RunOutputs
-from testyard.core.engine.outside import stamps_for_job
 from testyard.core.engine.queueing import Queueing, is_drained
-from testyard.core.engine.replay import idle_stream
-from testyard.core.engine.reuse import Reuser
+from testyard.core.engine.reuse.lending import Lender
+from testyard.core.engine.reuse.offers import Reuser
+from testyard.core.engine.reuse.outside import stamps_for_job
+from testyard.core.engine.reuse.replay import idle_stream
+from testyard.core.engine.reuse.variables import Variables
 from testyard.core.engine.state import RunState, ShardState
-from testyard.core.engine.variables import Variables
 from testyard.core.engine.verdict import with_remarks
 from testyard.core.executors import executor_of
 from testyard.core.executors.base import Executor, JobStatus, Launch, Refused, Waiting
@@ -119,12 +120,13 @@ class Reconciler:
         assert self._ending
         run, events, (report, tree, outputs) = self._run, self.state.shard_events, self._ending
         report = with_remarks(run.plan, report, outputs.remarks())
-        records = self._reuser.records(report, tree, outputs.unproved)
+        lender = Lender(self._database, self._supplier, self._reuser.taken)
+        records = lender.records(report, tree, outputs.unproved)
         was_debugged = any(one.asides.was_debugged for one in events.values())
         is_undisturbed = not (tree.has_changed or was_debugged)
         liftable = self._standing if is_undisturbed else {}
-        units = self._reuser.unit_records(report, records)
-        audited = self._reuser.audited(records) if is_undisturbed else ()
+        units = lender.unit_records(report, records)
+        audited = lender.audited(records) if is_undisturbed else ()
         report = save_ending(self._database, run, events, report, records, liftable, audited, units)
         outputs.write_junit(report)
         if not (resumable and report.verdict is Verdict.CANCELLED):
@@ -292,7 +294,7 @@ class Reconciler:
             reuse_packages=offer.packages,
             reuse_outside=stamps_for_job(offer.outside),
             replay=self._reuser.replay_for(shard),
-            graphs=self._reuser.graphs.get(stage.name),
+            graphs=self._reuser.taken[stage.name].graphs or None,
             failed_before=offer.failed,
             suspects=suspects | self._standing.get(stage.name, {}),
             suspects_first=self._suspects_go_first,

@@ -105,7 +105,7 @@ class StageCosts:
             if not found and any(map(suite.unfit_reason, members)):
                 self._emptied.add((draft.step.name, entry))
             if not found:
-                yield entry, entry, not members and "::" not in entry
+                yield entry, entry, bool(suite.others) or (not members and "::" not in entry)
 
     def _members_by_durations(self, draft: Draft, entry: str) -> list[str]:
         """The file may know only part of an entry, so it must not cost the stage a shard."""

@@ -18,6 +18,7 @@ from testyard.core.report.affected import forecast_lines
 from testyard.core.report.terminal import remark_lines
 from testyard.core.report.text import one_line
 from testyard.worker.ids import EVERYTHING
+from testyard.worker.job import unit_of
 
 if TYPE_CHECKING:
     from testyard.core.planning.which import Placement
@@ -76,7 +77,10 @@ def _content(stage: StagePlan, shard: Shard) -> str:
         whole = "what CTest lists" if stage.config.ctest else "what pytest collects"
         return whole if len(stage.shards) == 1 else "its share of the collection"
     if shard.tests > len(shard.entries) or not (stage.config.tests or stage.config.list):
-        return count(max(shard.tests, len(shard.entries)), "test")
+        # The unit that takes what the others leave seldom has a test.
+        steps = (stage.steps[one.step] for one in shard.entries)
+        entries = sum(not ((unit := unit_of(step)) and unit.others) for step in steps)
+        return count(max(shard.tests, entries), "test")
     return count(len(shard.entries), "entry", "entries")
 
 

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, delete, func, insert, select, update
 from sqlalchemy.exc import IntegrityError
 
 from testyard.core.config.project import ProjectConfig
-from testyard.core.engine.inputs import digest_of, note_inputs
+from testyard.core.engine.reuse.inputs import digest_of, note_inputs
 from testyard.core.engine.verdict import StageReport
 from testyard.core.model.errors import UsageError
 from testyard.core.model.history import SAMPLES_KEPT, History, Timing, members_by_key

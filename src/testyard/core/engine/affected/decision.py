@@ -15,11 +15,11 @@ from testyard.core.engine.affected.products import Products
 from testyard.core.engine.affected.records import StageRecord, UnitRecord, Use, bits_of, numbers_of
 from testyard.core.engine.affected.sources import Sources, object_id
 from testyard.core.engine.affected.trees import Files, load_tree
-from testyard.core.engine.inputs import Inputs, Unseen
 from testyard.core.engine.jobs import Supplier
 from testyard.core.engine.lost import lost_tests
-from testyard.core.engine.outside import Outside, OutsideInputs, for_job, rivals
-from testyard.core.engine.reuse_record import ReuseRecord
+from testyard.core.engine.reuse.inputs import Inputs, Unseen
+from testyard.core.engine.reuse.outside import Outside, OutsideInputs, for_job, rivals
+from testyard.core.engine.reuse.record import ReuseRecord
 from testyard.core.engine.standing import load_standing
 from testyard.core.engine.state import RunState
 from testyard.core.model.plan import StagePlan

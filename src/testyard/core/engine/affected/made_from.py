@@ -11,7 +11,7 @@ from functools import cached_property
 from testyard.core.engine.affected.products import ARCHIVE, stored_id
 from testyard.core.engine.affected.trees import Files, load_tree, tree_of
 from testyard.core.engine.affected.wheels import members_of
-from testyard.core.engine.inputs import Unseen, digest_of, prefix_of
+from testyard.core.engine.reuse.inputs import Unseen, digest_of, prefix_of
 from testyard.core.model.patterns import matches_paths
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.run import Run

@@ -14,8 +14,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from testyard.core.engine.affected.wheels import Installed, installed_from
-from testyard.core.engine.inputs import Unseen, compiled_in_place, prefix_of
 from testyard.core.engine.jobs import IMAGE, Supplier
+from testyard.core.engine.reuse.inputs import Unseen, compiled_in_place, prefix_of
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.run import Run
 from testyard.core.workspace.tree import stamp_of

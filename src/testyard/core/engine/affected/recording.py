@@ -29,9 +29,9 @@ from testyard.core.engine.affected.records import (
 from testyard.core.engine.affected.sources import Sources, from_top, object_id
 from testyard.core.engine.affected.trees import Files
 from testyard.core.engine.events import EventsByShard, ShardEvents
-from testyard.core.engine.inputs import Unseen
-from testyard.core.engine.outside import OutsideInputs
-from testyard.core.engine.reuse_record import WITHOUT_PASS, ReuseRecord
+from testyard.core.engine.reuse.inputs import Unseen
+from testyard.core.engine.reuse.outside import OutsideInputs
+from testyard.core.engine.reuse.record import WITHOUT_PASS, ReuseRecord
 from testyard.core.model.history import Groups, History, startup_key
 from testyard.core.model.plan import Shard, StagePlan
 from testyard.core.model.results import Outcome, Result

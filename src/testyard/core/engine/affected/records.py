@@ -17,8 +17,8 @@ from sqlalchemy import Connection, insert, select, update
 
 from testyard.core.engine.affected.outline import Outline, Version
 from testyard.core.engine.affected.trees import Files
-from testyard.core.engine.inputs import digest_of
-from testyard.core.engine.reuse_record import ReuseRecord
+from testyard.core.engine.reuse.inputs import digest_of
+from testyard.core.engine.reuse.record import ReuseRecord
 from testyard.core.model.run import Run
 from testyard.core.store.runs import usable_by
 from testyard.core.store.schema import runs, unit_records

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 
 from testyard.core.engine.affected.outline import Outline, Version, outline_of
-from testyard.core.engine.inputs import prefix_of
+from testyard.core.engine.reuse.inputs import prefix_of
 from testyard.core.model.run import Run
 from testyard.core.workspace import git
 from testyard.core.workspace.snapshot import TestedFiles

@@ -11,8 +11,8 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from testyard.core.engine.events import ShardEvents
-from testyard.core.engine.inputs import Unseen, digest_of, on_host
 from testyard.core.engine.jobs import Supplier, is_seen_by_job
+from testyard.core.engine.reuse.inputs import Unseen, digest_of, on_host
 from testyard.core.executors import executor_of
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.run import Run

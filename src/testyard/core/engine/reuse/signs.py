@@ -4,7 +4,7 @@ An offer may hold only for one driver, or for some facts of `setup` and the node
 that for all, so the other shards with nothing to run wait for it, and never queue for a GPU.
 """
 
-from testyard.core.engine.outside import Outside
+from testyard.core.engine.reuse.outside import Outside
 from testyard.core.engine.state import RunState, ShardState
 
 

@@ -7,7 +7,7 @@ from msgspec import structs
 from sqlalchemy import Connection, select, update
 
 from testyard.core.engine.affected.records import withdraw_units
-from testyard.core.engine.reuse_record import ReuseRecord
+from testyard.core.engine.reuse.record import ReuseRecord
 from testyard.core.model.run import Run
 from testyard.core.store.runs import usable_by
 from testyard.core.store.schema import runs, stage_inputs

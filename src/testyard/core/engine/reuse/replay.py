@@ -1,13 +1,13 @@
-"""Makes up the events that a shard would report of its reused tests. `reuse` calls it."""
+"""Makes up the events that a shard would report of its reused tests. `offers` calls it."""
 
 import dataclasses
 import time
 from collections.abc import Iterator, Mapping
 
-from testyard.core.engine.inputs import (
+from testyard.core.engine.reuse.inputs import (
     digest_of,
 )
-from testyard.core.engine.reuse_record import WITHOUT_PASS, ReuseRecord
+from testyard.core.engine.reuse.record import WITHOUT_PASS, ReuseRecord
 from testyard.core.model.plan import Shard, StagePlan
 from testyard.core.model.results import Result
 from testyard.worker import events as ev

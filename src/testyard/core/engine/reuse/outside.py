@@ -10,10 +10,10 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
 
 from testyard.core.engine.events import ShardEvents
-from testyard.core.engine.inputs import Unseen
 from testyard.core.engine.jobs import Supplier
-from testyard.core.engine.stamping import GROUPS, OF_JOB, VARIABLE, Now, Stamper
-from testyard.core.engine.stamping import Outside as Outside
+from testyard.core.engine.reuse.inputs import Unseen
+from testyard.core.engine.reuse.stamping import GROUPS, OF_JOB, VARIABLE, Now, Stamper
+from testyard.core.engine.reuse.stamping import Outside as Outside
 from testyard.core.engine.state import RunState, ShardState
 from testyard.core.engine.working_tree import TreeChanges
 from testyard.core.model.patterns import matches_path

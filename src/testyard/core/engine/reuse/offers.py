@@ -1,14 +1,13 @@
-"""Takes over the passes of earlier runs whose inputs were equal.
+"""Finds the passes of earlier runs that a stage may take over.
 
 The reconciler asks `Reuser` for an offer before it launches a stage. A shard with nothing left to
 run gets made-up events in place of a job. `inputs` says what is equal, and a standing failure or a
-lost test is never reused. The end of a run stores a record for later ones.
+lost test is never reused.
 """
 
 import contextlib
-import dataclasses
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 
 from msgspec import Struct, structs
@@ -18,43 +17,41 @@ from testyard.core.engine.affected.account import note_choices
 from testyard.core.engine.affected.decision import Decider, Decision
 from testyard.core.engine.affected.made_from import MadeFrom
 from testyard.core.engine.affected.misses import missed_files
-from testyard.core.engine.affected.products import Products
-from testyard.core.engine.affected.recording import Recorder, UnitsToSave
-from testyard.core.engine.affected.records import Summary, note_units
+from testyard.core.engine.affected.records import note_units
 from testyard.core.engine.affected.trees import Files, tree_of
-from testyard.core.engine.inputs import (
+from testyard.core.engine.jobs import Supplier
+from testyard.core.engine.lost import lost_tests
+from testyard.core.engine.reuse.inputs import (
     Inputs,
     Unseen,
     digest_of,
     has_real_gpus,
-    has_steady_inputs,
     note_inputs,
     previous_inputs,
 )
-from testyard.core.engine.jobs import Supplier
-from testyard.core.engine.lost import lost_tests
-from testyard.core.engine.outside import Outside, OutsideInputs, for_job, rivals, unrecorded
-from testyard.core.engine.replay import idle_stream, inner_results, replay, script_key, suite_key
-from testyard.core.engine.reuse_record import ReuseRecord
-from testyard.core.engine.reuse_store import load_records, unpack
-from testyard.core.engine.signs import Signs
+from testyard.core.engine.reuse.lending import Taken, has_fault
+from testyard.core.engine.reuse.outside import Outside, OutsideInputs, for_job, rivals
+from testyard.core.engine.reuse.record import ReuseRecord
+from testyard.core.engine.reuse.replay import (
+    idle_stream,
+    replay,
+    script_key,
+)
+from testyard.core.engine.reuse.signs import Signs
+from testyard.core.engine.reuse.store import load_records, unpack
 from testyard.core.engine.standing import StandingFailures, unfinished_reports
 from testyard.core.engine.state import RunState, ShardState
-from testyard.core.engine.verdict import by_stage
-from testyard.core.engine.working_tree import TreeChanges
 from testyard.core.executors import executor_of
 from testyard.core.model.plan import StagePlan
-from testyard.core.model.results import Outcome, Remark, Report, Result, Severity
+from testyard.core.model.results import Remark, Report, Severity
 from testyard.core.model.run import Purpose
 from testyard.core.store.database import Database
 from testyard.core.store.schema import stage_inputs
 from testyard.worker import events as ev
 from testyard.worker import ids
 from testyard.worker.image import archive_name
-from testyard.worker.job import FORMAT, VERIFY, ReusedUnit, SuiteStep
+from testyard.worker.job import FORMAT, VERIFY, ReusedUnit
 from testyard.worker.launch import find_runtime, image_id
-
-_NO_NEWS = (Outcome.NOT_RUN, Outcome.WAIVED, Outcome.UNFIT)
 
 
 class Offer(Struct, frozen=True):
@@ -92,17 +89,15 @@ class Reuser:
         self._inputs = Inputs(state.run, supplier)
         self._made_from = MadeFrom(database, state.run, supplier.artifacts)
         self._outside = OutsideInputs(state.run, supplier)
-        self._loaded: dict[str, dict[str, str]] = {}  # by stage: what its reused work rests on
-        self._facts: dict[str, Outside] = {}  # the same
         self._offers: dict[str, Offer] = {}
-        self.graphs: dict[str, str] = {}  # by stage: the name of the compiled graphs that it gets
+        self.taken = {name: Taken() for name in state.by_stage}
         self.remarks: list[Remark] = []
-        self._decisions: dict[str, Decision] = {}  # by stage, whether or not the run reuses
 
     def offer(self, stage: StagePlan) -> Offer:
         """To be asked once the stage's needs are met. Notes its inputs for later runs, too."""
         if stage.name not in self._offers:
-            self._offers[stage.name] = self._make_offer(stage)
+            offer = self._offers[stage.name] = self._make_offer(stage)
+            self.taken[stage.name].tests, self.taken[stage.name].driver = offer.tests, offer.driver
         return self._offers[stage.name]
 
     def stream_for(self, shard: ShardState) -> list[ev.Event] | None:
@@ -143,7 +138,7 @@ class Reuser:
         with self._database.write() as connection:
             is_steady = note_inputs(connection, run.id, stage.name, digest)
         if graphs and is_steady:
-            self.graphs[stage.name] = graphs
+            self.taken[stage.name].graphs = graphs
         is_needed = run.plan.is_needed(stage)
         if run.provenance.purpose == Purpose.BISECTION and not is_needed:
             return Offer()  # a bisection's stage is there to be measured
@@ -173,7 +168,7 @@ class Reuser:
             return self._nothing(stage, str(error))
         of_units = [decision.shared] if decision.shared and decision.units else []
         latest = (*of_units, *records)[0]
-        usable, facts = [], self._facts.setdefault(stage.name, {})
+        usable, facts = [], self.taken[stage.name].facts
         for one, why in zip(records, reasons, strict=True):
             is_alike = not any(map(rivals(decision.outside | facts), one.outside or ()))
             is_fit = not why and is_alike and self._may_take(one, latest)
@@ -204,19 +199,9 @@ class Reuser:
         if decision.inputs:
             with self._database.write() as connection:
                 note_units(connection, self._run.id, stage.name, decision.inputs)
-        self._decisions[stage.name] = decision
+        self.taken[stage.name].decision = decision
         note_choices(self._database, self._run, stage.name, decision.choices)
         return decision
-
-    def audited(self, records: Mapping[str, ReuseRecord]) -> set[str]:
-        """The stages whose jobs would have taken the passes on offer. `records` are this run's."""
-        refused = set()
-        for name, decision in self._decisions.items():
-            now, then = records[name], decision.shared or records[name]
-            has_other_setup = any(map(rivals(decision.outside), now.outside or ()))
-            if has_other_setup or (now.driver, now.packages) != (then.driver, then.packages):
-                refused.add(name)
-        return records.keys() - refused
 
     @cached_property
     def _tree(self) -> Files | None:
@@ -235,7 +220,7 @@ class Reuser:
         record = unpack(last.record) if last.record and last.run < self._run.id else ReuseRecord()
         with contextlib.suppress(Unseen):
             if record.graphs and not self._inputs.changed_file(record.loaded):
-                self._loaded[stage.name] = record.loaded
+                self.taken[stage.name].loaded = record.loaded
                 return record.graphs
         return digest_of((digest, self._run.id, self._run.created))
 
@@ -258,9 +243,9 @@ class Reuser:
             known.inner.update(record.inner)
             known.loaded.update(record.loaded)
             failed |= dict.fromkeys(record.passed, False) | record.not_passed
-        self._loaded.setdefault(stage.name, {}).update(known.loaded)
+        self.taken[stage.name].loaded.update(known.loaded)
         for state, report in self._unfinished:
-            if _has_fault(r for s in state.by_stage.get(stage.name, ()) for r in s.events.remarks):
+            if has_fault(r for s in state.by_stage.get(stage.name, ()) for r in s.events.remarks):
                 return self._nothing(stage, f"run {report.run} had a fault outside its tests")
             found = (one for one in report.tests if one.stage == stage.name)
             failures = {one.id: True for one in found if one.outcome.is_failure}
@@ -320,125 +305,6 @@ class Reuser:
             return all((store / archive_name(record.image, kind)).exists() for kind in kinds)
         return bool(image_id(find_runtime(stage.pool.runtime), record.image))
 
-    def records(
-        self, report: Report, tree: TreeChanges, unproved: set[str]
-    ) -> dict[str, ReuseRecord]:
-        """What each stage of this run leaves for later ones. See `RunOutputs` for `unproved`."""
-        records, reports = {}, by_stage(self._run.plan, report)
-        for stage in self._run.plan.stages:
-            name = stage.name
-            record = self._record(stage, reports[name].results)
-            shard_events = [shard.events for shard in self._state.by_stage[name]]
-            try:
-                if name in unproved:
-                    record.not_passed[ids.EVERYTHING] = False
-                    raise Unseen(f"run {self._run.id} has not shown its coverage to be enough")
-                if tree.was_written:
-                    raise Unseen(f"the working tree was written during run {self._run.id}")
-                loaded = self._inputs.loaded(stage, shard_events, tree.files)
-                loaded = self._loaded.get(name, {}) | loaded
-                is_reused = any(one.outcome is Outcome.REUSED for one in reports[name].results)
-                taken = self._facts.get(name, {}) if is_reused else {}
-                outside = self._outside.of_stage(stage, tree, taken)
-                records[name] = structs.replace(record, loaded=loaded, outside=outside)
-            except Unseen as error:
-                records[name] = structs.replace(record.without_passes(), unseen=str(error))
-        return records
-
-    def unit_records(
-        self, report: Report, records: Mapping[str, ReuseRecord]
-    ) -> dict[str, UnitsToSave]:
-        """By stage. `records` are those that this run leaves for equal inputs."""
-        run, found, reports = self._run, {}, by_stage(self._run.plan, report)
-        for stage in (one for one in run.plan.stages if one.config.has_units):
-            name, tree = stage.name, self._tree
-            with self._database.read() as connection:
-                is_steady = has_steady_inputs(connection, run.id, name)
-            results = reports[name].results
-            recorder = Recorder(run, stage, self._state.shard_events, results, records[name])
-            record = None
-            with contextlib.suppress(Unseen):
-                if tree and is_steady:
-                    products = Products(run, self._supplier, stage)
-                    record = recorder.record(tree, products, self._outside)
-            passed = {key for unit in record.units for key in unit.keys} if record else set()
-            summary = Summary(passed, recorder.not_passed())
-            found[name] = UnitsToSave(summary, record if passed else None)
-        return found
-
-    def _record(self, stage: StagePlan, results: list[Result]) -> ReuseRecord:
-        shards = self._state.by_stage[stage.name]
-        shard_events = [shard.events for shard in shards]
-        # Only its unit's record lends a pass again, and only its offer tells what it rests on.
-        offered = () if stage.config.has_units else self._offers.get(stage.name, Offer()).tests
-        results = [one for one in results if one.outcome is not Outcome.REUSED or one.id in offered]
-        # A fault outside any test would vanish if the tests around it were not run again.
-        is_sound = not _has_fault(r for one in shard_events for r in one.remarks) and all(
-            len({digest for one in shard_events for digest in one.digests.get(step.name, ())}) < 2
-            for step in stage.steps
-        )
-        benchmarks = stage.benchmarks  # whose baselines move, and whose machines vary
-        passed = {
-            one.id: self._run.id if one.outcome is Outcome.PASSED else one.reused_from
-            for one in results
-            if is_sound and one.outcome in (Outcome.PASSED, Outcome.REUSED)
-            if one.id not in benchmarks
-        }
-        for test in (test for shard in shards for test in unrecorded(shard)):
-            if passed.get(test) == self._run.id:
-                del passed[test]
-        scripts, inner = stage.inner_suites, inner_results(stage, results, passed)
-        for script in scripts.keys() - inner.keys():
-            passed.pop(script, None)
-        is_whole = stage.whole and not self._run.plan.request.picks_tests
-        if stage.config.verify and not (is_whole and VERIFY in passed):
-            passed = {}  # no pass counts until all the output has been judged
-        if self._run.plan.request.last_failed or any(e.asides.was_debugged for e in shard_events):
-            passed = {}  # they lacked their company, or the user may have changed their values
-        resolved = {digest for one in shard_events for digest in one.resolved}
-        if stage.config.packages and len(resolved) != 1:
-            passed = {}  # a release came out between two of its jobs
-        collections, groups = {}, {}
-        collected = [one.collections for one in shard_events]
-        owned = {VERIFY}.union(*(one.tests for by_step in collected for one in by_step.values()))
-        waivers = {one.id: one.reason for one in results if one.outcome is Outcome.WAIVED}
-        # With a file that could not be collected, only collecting again gives the same results.
-        is_clean = is_sound and all(test in owned for one in shard_events for test in one.tries)
-        for step in stage.steps if is_clean else ():
-            found = [by_step[step.name] for by_step in collected if step.name in by_step]
-            tests = [test for one in found for test in one.tests]
-            is_complete = found and len(tests) == found[0].total
-            if isinstance(step, SuiteStep) and is_complete and not any(c.missing for c in found):
-                collections[suite_key(step.suite)] = {t: waivers.get(t) for t in tests}
-                groups[suite_key(step.suite)] = found[0].groups
-        is_remote = not executor_of(stage.pool).is_local  # or else the driver is among the inputs
-        drivers = {one.driver for one in shard_events if one.driver and is_remote}
-        not_passed = {
-            one.id: one.outcome.is_failure
-            for one in results
-            if one.id not in passed and one.outcome not in _NO_NEWS
-        }
-        coverings = {(c.subject, c.threshold) for one in shard_events for _, c in one.coverings}
-        junits = {asked.path: asked for one in shard_events for asked in one.junits.values()}
-        return ReuseRecord(
-            graphs=self.graphs.get(stage.name, ""),
-            coverings=tuple(ev.Covering(subject, "", least) for subject, least in coverings),
-            junits=tuple(dataclasses.replace(asked, records="") for asked in junits.values()),
-            passed=passed,
-            not_passed=not_passed if is_sound else {**not_passed, ids.EVERYTHING: False},
-            collections=collections,
-            inner={script_key(k, suite): inner[k] for k, suite in scripts.items() if k in inner},
-            artifacts={
-                s.shard.name: tuple(s.events.artifacts.values()) for s in shards if s.events.ended
-            },
-            image=shard_events[0].image if shard_events else None,
-            tree=self._run.provenance.tree if stage.config.made_from else None,
-            groups=groups,
-            targets=() if self._run.plan.is_needed(stage) else self._run.plan.request.targets,
-            driver=min(drivers, default=self._offers.get(stage.name, Offer()).driver),
-            packages=min(resolved, default=None),
-        )
-
 
 def _latest_passes(records: list[ReuseRecord], barred: set[str]) -> dict[str, int]:
     """A file that has failed or skipped as a whole speaks for each of its tests."""
@@ -454,7 +320,3 @@ def _latest_passes(records: list[ReuseRecord], barred: set[str]) -> dict[str, in
 
 def _shares_work(stage: StagePlan, offer: Offer) -> bool:
     return stage.queued and len(offer.streams) < len(stage.shards)
-
-
-def _has_fault(remarks: Iterable[Remark]) -> bool:
-    return any(remark.severity is not Severity.NOTE for remark in remarks)

@@ -1,4 +1,4 @@
-"""What a stage of a run leaves for later runs. `reuse` makes it and reads it."""
+"""What a stage of a run leaves for later runs. `offers` makes it and reads it."""
 
 from msgspec import Struct, structs
 

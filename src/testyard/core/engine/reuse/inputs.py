@@ -1,6 +1,6 @@
 """All that goes into a stage: a digest of what is known before it runs, and the files it imported.
 
-`reuse` takes over a pass only where both are equal. An input that cannot be seen raises `Unseen`,
+`offers` takes over a pass only where both are equal. An input that cannot be seen raises `Unseen`,
 and nothing is reused.
 """
 
