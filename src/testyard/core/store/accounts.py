@@ -42,3 +42,9 @@ def find_misses(connection: Connection, **which: object) -> tuple[Miss, ...]:
 def clear_misses(connection: Connection, repository: str, file: str, who: str) -> None:
     still_open = update(misses).filter_by(repository=repository, file=file, cleared=None)
     connection.execute(still_open.values(cleared=time.time(), cleared_by=who))
+
+
+def missed_files(connection: Connection, repository: str) -> set[str]:
+    """As ids. What one stage's record has overlooked, any other's may overlook too."""
+    query = select(misses.c.file).filter_by(repository=repository, cleared=None)
+    return set(connection.scalars(query))

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 
 from testyard.core.engine.affected import records
 from testyard.core.engine.affected.changes import Cause, Changes, StageFiles
-from testyard.core.engine.affected.misses import missed_files
 from testyard.core.engine.affected.products import Products
 from testyard.core.engine.affected.records import StageRecord, UnitRecord, Use, bits_of, numbers_of
 from testyard.core.engine.affected.sources import Sources, object_id
@@ -25,9 +24,10 @@ from testyard.core.engine.state import RunState
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.results import UnitChoice
 from testyard.core.model.run import Run
+from testyard.core.store.accounts import missed_files
 from testyard.core.store.database import Database
 from testyard.worker import events as ev
-from testyard.worker.ids import file_of, reach_of, scopes_of
+from testyard.worker.ids import EVERYTHING, file_of, is_within, reach_of, scopes_of
 from testyard.worker.job import ReusedUnit, Suite, unit_of
 
 _RECORDS_TRIED = 3  # for each unit
@@ -87,7 +87,7 @@ class Decider:
         suites = {step.name: suite for step in stage.steps if (suite := unit_of(step))}
         units = [_Unit(name, suite, records.keys_of(suite)) for name, suite in suites.items()]
         with self._database.read() as connection:
-            missed = missed_files(connection, self._run.provenance.repository, stage.name)
+            missed = missed_files(connection, self._run.provenance.repository)
         for unit in _holding(units, missed):
             unit.bar("reuse has missed a failure in it", "Clear that with: testyard misses --clear")
         for unit in _holding(units, barred):
@@ -220,7 +220,9 @@ def _holding(units: list[_Unit], tests: Collection[str]) -> Iterator[_Unit]:
         if unit.suite.only:
             is_hit = any(not files.isdisjoint(scopes_of(file)) for file in unit.suite.only)
         else:
-            is_hit = not files.issubset(unit.suite.others)
+            scopes = unit.suite.scopes or [EVERYTHING]
+            left = files.difference(unit.suite.others)
+            is_hit = any(is_within(a, b) or is_within(b, a) for a in left for b in scopes)
         if is_hit:
             yield unit
 

@@ -16,7 +16,6 @@ from sqlalchemy import select
 from testyard.core.engine.affected.account import note_choices
 from testyard.core.engine.affected.decision import Decider, Decision
 from testyard.core.engine.affected.made_from import MadeFrom
-from testyard.core.engine.affected.misses import missed_files
 from testyard.core.engine.affected.records import note_units
 from testyard.core.engine.affected.trees import Files, tree_of
 from testyard.core.engine.jobs import Supplier
@@ -45,6 +44,7 @@ from testyard.core.executors import executor_of
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.results import Remark, Report, Severity
 from testyard.core.model.run import Purpose
+from testyard.core.store.accounts import missed_files
 from testyard.core.store.database import Database
 from testyard.core.store.schema import stage_inputs
 from testyard.worker import events as ev
@@ -152,7 +152,8 @@ class Reuser:
         if not (digest and is_steady):
             return self._nothing(stage, unseen)
         with self._database.read() as connection:
-            barred |= missed_files(connection, run.provenance.repository, stage.name)
+            if stage.config.has_units:
+                barred |= missed_files(connection, run.provenance.repository)
             records = load_records(connection, run, digest, flags.reuse_from)
             # What such a stage left in the working tree is from its last run, whichever that was.
             leaves_files = is_needed and not run.snapshot and not stage.config.dockerfile
