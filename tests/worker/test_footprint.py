@@ -74,7 +74,8 @@ def test_files(tmp_path, monkeypatch):
 def test_writes():
     pathlib.Path("made").write_text("")
     pathlib.Path("made").read_text()
-    open("data/log", "a").close()
+    with open("data/log", "a") as log:
+        log.write("line")
     open("data/updated", "r+").close()
     os.mkdir("out")
     os.listdir("out")
@@ -120,7 +121,7 @@ def test_every_launch_tells_of_its_files_and_variables(tmp_path, monkeypatch):
     assert inside == {*data, "data/link", "lib/resource", "pytest.ini"}
     assert str(outside) in found.read and not any("site-packages" in one for one in found.read)
     assert found.listed == ["globbed"] and {"absent", "data/gone"} <= set(found.probed)
-    assert found.written == ["data/log", "data/updated", "made", "out"]
+    assert found.written == ["data/log", "made", "out"]
     assert {"ASKED", "TESTED", "RESTORED", "OUTSIDE"} <= set(found.variables)
     assert {"OWN", "PATCHED"}.isdisjoint(found.variables) and not found.has_all_variables
 

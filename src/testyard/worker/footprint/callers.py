@@ -5,6 +5,7 @@ The standard library acts for whoever calls it, so the first frame outside it de
 
 from __future__ import annotations
 
+from posix import environ
 from sys import _getframe
 
 from .journal import READ
@@ -19,6 +20,7 @@ USER, MACHINERY, IMPORT, _BETWEEN = "user", "machinery", "import", "between"
 MEASURE = "measure"  # It asks for a file's size or time, for whoever calls it.
 # Both are machinery when they search. What a reader reads configures the tests.
 _READER, _SCANNER = "reader", "scanner"
+_COLLECTOR = "collector"
 _ONLY_FOR = {_READER: {READ: USER}, _SCANNER: {READ: _BETWEEN}}
 # By module and function, where "" stands for the module's other functions.
 _STANDARD = {
@@ -50,6 +52,7 @@ _TOOLS = ("_pytest", "pytest", "pluggy", "coverage", "pytest_cov", "iniconfig")
 _OF_TOOLS = {
     "_pytest._py.path": {"": _BETWEEN},
     "_pytest.legacypath": {"": _BETWEEN},
+    "_pytest.pathlib": {"": MACHINERY, "scandir": _COLLECTOR},
     "_pytest.pytester": {"": USER},
     "_pytest.doctest": {"": USER},
     "_pytest.python_api": {"": USER},
@@ -68,6 +71,7 @@ class Callers:
     def __init__(self, standard: str, worker: str, areas: Areas) -> None:
         self._standard, self._worker, self._areas = standard + "/", worker, areas
         self._files: dict[str, tuple[str, dict[str, str]]] = {}
+        self._is_below_test = b"PYTEST_CURRENT_TEST" in environ
 
     def who(self, kind: str, frame: FrameType | None = None) -> str:
         """It seldom asks for a frame's code, since that is an audit event too."""
@@ -79,12 +83,29 @@ class Callers:
                 role = roles.get("")
                 if len(roles) > 1 or not role:
                     role = roles.get(frame.f_code.co_name, role)
+                if role == _COLLECTOR:
+                    return USER if self._is_a_tests_own(frame) else MACHINERY
                 if role in _ONLY_FOR:
                     role = _ONLY_FOR[role].get(kind, MACHINERY)
                 if role and role != _BETWEEN:
                     return role
             frame = frame.f_back
         return USER
+
+    def wants_status(self, call: FrameType) -> bool:
+        """Whether the project's own code asks, and so gets more than that the file is there."""
+        frame = call.f_back
+        while frame and frame.f_code.co_name in ("stat", "lstat"):  # as those of `pathlib`
+            frame = frame.f_back
+        return bool(frame and not self.about(frame.f_code.co_filename)[0])
+
+    def _is_a_tests_own(self, frame: FrameType | None) -> bool:
+        """Whether a test has started the pytest in which this frame lies."""
+        sessions = 0
+        while frame:
+            sessions += frame.f_code.co_name == "wrap_session"
+            frame = frame.f_back
+        return self._is_below_test or sessions > 1
 
     def about(self, file: str) -> tuple[str, dict[str, str]]:
         """The name of the module, unless it is the project's, and the roles of its functions."""

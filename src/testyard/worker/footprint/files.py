@@ -72,6 +72,8 @@ class Files:
             self.on_import(path)
 
     def note(self, kind: str, path: str) -> None:
+        if kind == READ and not allows(path):  # Else it would seem to have been removed since.
+            kind = PROBED
         for name in self._areas.names(path):
             if kind != PROBED or name not in self._areas.above:
                 self._journal.add(kind, name)
@@ -95,8 +97,10 @@ class Files:
         if path and asker == MEASURE:
             if self._callers.who(PROBED, _getframe(3).f_back) == USER:
                 self.note(READ, path)
-        elif path and asker == USER and (PROBED, path) not in self._seen:
-            self.note(PROBED, path)
+        elif path and asker == USER:
+            kind = READ if self._callers.wants_status(_getframe(2)) else PROBED
+            if (kind, path) not in self._seen:
+                self.note(kind, path)
 
     def _list(self, path: object) -> None:
         self.use(LISTED, "." if path is None else path)

@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
+from itertools import filterfalse
 from pathlib import Path
 
 from ..events import Footprint, open_plain_file
@@ -86,7 +87,8 @@ class Merger:
             self._to_sources(sets, code)
         unseen = {name for name, token in records[j.STARTING] if token not in answered}
         footprint.read, footprint.listed = sorted(read), sorted(listed)
-        footprint.probed, footprint.written = sorted(probed - read), sorted(sets[j.WRITTEN])
+        footprint.probed = sorted(probed - read)
+        footprint.written = sorted(filterfalse(self._is_untouched, sets[j.WRITTEN]))
         footprint.variables, footprint.programs = sorted(sets[j.VARIABLE]), sorted(unseen)
         footprint.has_all_variables = bool(unseen or sets[j.ALL_VARIABLES])
         footprint.code = {file: sorted(code[file]) for file in sorted(code)}
@@ -138,6 +140,12 @@ class Merger:
 
     def _is_folder(self, name: str) -> bool:
         return os.path.isdir(self._path(name))
+
+    def _is_untouched(self, name: str) -> bool:
+        """It was only opened for writing, as `numpy.memmap` does, or a link to it was removed."""
+        with contextlib.suppress(OSError, ValueError):
+            return os.lstat(self._path(name)).st_ctime_ns < self._began
+        return False
 
     def _was_there(self, path: str) -> bool:
         with contextlib.suppress(OSError):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import sys
-from _frozen_importlib_external import PathFinder
+from _frozen_importlib_external import EXTENSION_SUFFIXES, PathFinder
 from posix import listdir
 
 from .callers import Callers, outside
 from .files import Files
-from .journal import CODE, COPY, OWING, READ, SOUGHT, TEMPORARY_CODE, Journal
+from .journal import CODE, COPY, OWING, PROBED, READ, SOUGHT, TEMPORARY_CODE, Journal
 from .paths import NOISE, TEMPORARY, Areas, absolute, allows, content_of, normal
 from .standins import StandIns
 
@@ -25,6 +25,7 @@ _SHALLOW = {
     *("asyncio", "unittest", "doctest", "pdb", "_pytest", "pluggy", "testyard"),
 }
 _FUNCTION = type(lambda: None)
+_STANDARD: frozenset[str] = getattr(sys, "stdlib_module_names", frozenset())
 
 
 class Modules:
@@ -172,9 +173,21 @@ class UnitModules(Modules):
 
         def _get_spec(_: object, name: str, path: Any, target: object = None) -> Any:
             safely(self._seek, [name], path)
-            return get(name, path, target)
+            spec = get(name, path, target)
+            if not (spec and spec.loader):
+                safely(self._miss, name, path)
+            return spec
 
         PathFinder._get_spec = classmethod(_get_spec)  # type: ignore[attr-defined]
+
+    def _miss(self, module: str, path: Any) -> None:
+        """It may appear where git does not look: in an ignored folder, or outside the tree."""
+        if module.partition(".")[0] in _STANDARD:
+            return
+        for entry in [one for one in path if isinstance(one, str)]:
+            if (folder := absolute(entry or ".")) and self._areas.names(folder):
+                for ending in ("", ".py", EXTENSION_SUFFIXES[0]):
+                    self._files.note(PROBED, f"{folder}/{module.rpartition('.')[2]}{ending}")
 
     def seek_loaded(self) -> None:
         built_in = sys.builtin_module_names

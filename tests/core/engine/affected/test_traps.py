@@ -61,6 +61,13 @@ def in_a_child(call):
     return Trap(ONE, f"def test():\n    {call.replace('CHILD', child)}\n", imports_lib=False)
 
 
+def inner_pytest(call):
+    """Only the inner one looks into a hidden folder."""
+    test = f"def test():\n    os.chdir(FOLDER / '.in')\n    assert {call} == 0\n"
+    files = {".in/pytest.ini": "", ".in/test_a.py": "def test():\n    pass\n"}
+    return Trap("", test, files=files, then={".in/test_b.py": "1 / 0\n"})
+
+
 TRAPS = {
     # Outside the bodies of functions.
     "constant": Trap("N = 1\ndef f():\n    return N\n"),
@@ -193,6 +200,28 @@ TRAPS = {
     "probed_path": Trap(
         "", "def test():\n    assert not os.path.exists(FOLDER / 'a.data')\n", then={"a.data": ""}
     ),
+    "size_of_a_source": Trap(
+        ONE, "def test():\n    assert (FOLDER / 'lib.py').stat().st_size < 24\n", ("1", "1000")
+    ),
+    "opened_for_update": Trap(
+        "",
+        "def test():\n    assert (FOLDER / 'ignored').open('r+').read() == '1'\n",
+        files={".gitignore": "ignored", "ignored": "1"},
+        then={"ignored": "22"},
+    ),
+    "behind_a_removed_link": Trap(
+        "",
+        "def test(tmp_path):\n    (link := tmp_path / 'link').symlink_to(FOLDER / 'ignored')\n"
+        "    assert link.read_text() == '1'\n    link.unlink()\n",
+        files={".gitignore": "ignored", "ignored": "1"},
+        then={"ignored": "22"},
+    ),
+    "generated_package": Trap(
+        "",
+        "def test():\n    pytest.importorskip('HERE.ignored.stubs')\n    assert False\n",
+        files={".gitignore": "ignored"},
+        then={"ignored/stubs.py": ""},
+    ),
     "deleted_module": Trap(ONE, then={"lib.py": None}),
     "optional_import": Trap(
         "try:\n    from HERE.fast import f\nexcept ImportError:\n    f = lambda: 1\n",
@@ -205,6 +234,8 @@ TRAPS = {
     "empty_environment": in_a_child(
         "subprocess.run([sys.executable, '-c', CHILD], check=True, env={})"
     ),
+    "pytest_inside": inner_pytest("pytest.main([])"),
+    "pytest_in_a_child": inner_pytest("subprocess.call([sys.executable, '-m', 'pytest'])"),
     "unseen_program": Trap(
         ONE,
         "def test():\n    assert not os.system('cat HERE/*ib.py | grep -q 1')\n",
@@ -319,3 +350,34 @@ def test_a_header_that_is_compiled_at_run_time_runs_everything(project):
     assert project.run("--affected").outcomes == {"test": "reused"}
     project.write("n.h", "#define N 1\n")
     assert project.run("--affected").outcomes == {"test": "failed"}
+
+
+def test_a_link_on_the_way_to_a_file_counts_though_it_is_inert(project):
+    project.config("[tests]\nreuse = 'affected'\ninert = ['*.data']")
+    project.write("one.data", "1")
+    project.write("two.data", "2")
+    (project.root / "first.data").symlink_to("second.data")
+    (link := project.root / "second.data").symlink_to("one.data")
+    project.tests("def test():\n    assert open('first.data').read() == '1'\n")
+    project.commit()
+    assert project.run().outcomes == {"test": "passed"}
+    link.unlink()
+    link.symlink_to("two.data")
+    assert project.run("--reuse-test").outcomes == {"test": "failed"}
+
+
+def test_a_roundabout_import_and_a_missing_file_do_not_cost_the_pass(project):
+    project.write("src/calm.py", BYSTANDER)
+    project.write("out/kept", "")
+    project.tests("""
+        sys.path.insert(0, os.path.abspath("out") + "/../src")
+        import calm
+        def test():
+            with pytest.raises(OSError):
+                open("out/settings")
+            os.mkdir("out/scratch"), os.rmdir("out/scratch")
+    """)
+    project.commit()
+    assert project.run("--affected").outcomes == {"test": "passed"}
+    project.write("src/calm.py", BYSTANDER.replace("1", "22"))
+    assert project.run("--affected").outcomes == {"test": "reused"}

@@ -79,9 +79,13 @@ class Changes:
         ]
         # A step before the tests may have run or copied a Python file that no test imports.
         may_copy = binaries or config.setup or config.install == "source" or config.packages
+        for path in sources:  # A record names where a path ends, and not the links on its way.
+            if any(one.tree.get(path, "").startswith(_LINK) for one in self._versions):
+                return Cause(f"{self._told(path)}, and is a link")
         for path in (one for one in sources if not self._is_declared(one)):
             if not self._is_python(path):
-                return Cause(f"{self._told(path)}, and is no Python file", self._fix_for(path))
+                why = "in its mode" if path.endswith(".py") else "and is no Python file"
+                return Cause(f"{self._told(path)}, {why}", self._fix_for(path))
             name = self._in_project(path)
             is_compiled = any(matches_paths(one.config.made_from, name, False) for one in builds)
             if (binaries and is_compiled) or (may_copy and not self._is_accounted_for(path)):

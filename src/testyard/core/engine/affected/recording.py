@@ -129,8 +129,12 @@ class Recorder:
                 if object_id(identity) in lacking
                 if (outline := sources.outline(identity, self._python, path))
             }
-        top = os.path.normpath(self._run.root / os.path.relpath("/", f"/{sources.prefix}"))
-        loaded = {k: v for k, v in shared.loaded.items() if k.removeprefix(f"{top}/") not in files}
+        top = os.path.realpath(self._run.root / os.path.relpath("/", f"/{sources.prefix}"))
+        loaded = {
+            path: stamp
+            for path, stamp in shared.loaded.items()
+            if os.path.realpath(path).removeprefix(f"{top}/") not in files
+        }
         return StageRecord(
             tree=self._run.provenance.tree or "",
             products=products.files,
