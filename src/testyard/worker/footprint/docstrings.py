@@ -21,6 +21,7 @@ DOC = "__doc__"
 _HARMLESS = {"functools", "dataclasses", "enum", "typing", "collections", "contextlib", "types"}
 # Each with the number of flags that its argument holds beside the name's index.
 _LOADS = {"LOAD_ATTR": 1, "LOAD_SUPER_ATTR": 2, "LOAD_GLOBAL": 1, "LOAD_NAME": 0, "IMPORT_FROM": 0}
+_IN_FORMATS = ("}", "!", ":", ")s", ")r")  # what follows a field's name
 _OF_OWNERS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_NAME", "LOAD_GLOBAL")
 
 
@@ -37,7 +38,7 @@ class Docstrings:
         names = [DOC] if DOC in code.co_names else []
         if is_own := self._is_own(code.co_filename):  # It may keep copies under names like `_doc`.
             names = [one for one in code.co_names if one[0] == "_" and one.endswith(("doc", DOC))]
-        by_text = DOC in code.co_consts
+        by_text = DOC in code.co_consts or (is_own and _is_named_in(code))
         if not (names or by_text) or self._callers.about(code.co_filename)[0] in _HARMLESS:
             return True
         if not self._is_for_the_project(bool(is_own)):
@@ -57,6 +58,17 @@ class Docstrings:
         if not is_own and frame and is_import and not self._is_own(frame.f_code.co_filename):
             return False
         return is_own or self._callers.who(READ) == USER
+
+
+def _is_named_in(code: CodeType) -> bool:
+    """As one of several names, in a format, or as a copy that `getattr` fetches."""
+    groups = (one if type(one) in (tuple, frozenset) else (one,) for one in code.co_consts)
+    return "WRAPPER_ASSIGNMENTS" in code.co_names or any(
+        text == "_doc" or text.endswith(DOC) or any(DOC + sign in text for sign in _IN_FORMATS)
+        for group in groups
+        for text in group
+        if type(text) is str and "doc" in text
+    )
 
 
 def _is_module(code: CodeType) -> bool:

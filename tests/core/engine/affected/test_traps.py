@@ -61,6 +61,12 @@ def in_a_child(call):
     return Trap(ONE, f"def test():\n    {call.replace('CHILD', child)}\n", imports_lib=False)
 
 
+def by_its_docstring(look):
+    return Trap(
+        "def f():\n    'one'\n", f"def test():\n    assert {look} == 'one'\n", ("one", "two")
+    )
+
+
 def inner_pytest(call):
     """Only the inner one looks into a hidden folder."""
     test = f"def test():\n    os.chdir(FOLDER / '.in')\n    assert {call} == 0\n"
@@ -121,6 +127,8 @@ TRAPS = {
         "def test():\n    assert lib.f.help == 'one'\n",
         ("one", "two"),
     ),
+    "docstring_among_names": by_its_docstring("[getattr(lib.f, n) for n in ('__doc__',)][0]"),
+    "docstring_in_a_format": by_its_docstring("'{0.__doc__}'.format(lib.f)"),
     "class_docstring": Trap(
         "class A:\n    'one'\n",
         "def test():\n    assert inspect.getdoc(lib.A) == 'one'\n",
