@@ -22,6 +22,7 @@ _HARMLESS = {"functools", "dataclasses", "enum", "typing", "collections", "conte
 # Each with the number of flags that its argument holds beside the name's index.
 _LOADS = {"LOAD_ATTR": 1, "LOAD_SUPER_ATTR": 2, "LOAD_GLOBAL": 1, "LOAD_NAME": 0, "IMPORT_FROM": 0}
 _IN_FORMATS = ("}", "!", ":", ")s", ")r")  # what follows a field's name
+_AMONG_ALL = {"WRAPPER_ASSIGNMENTS", "getmembers", "getmembers_static"}
 _OF_OWNERS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_NAME", "LOAD_GLOBAL")
 
 
@@ -63,7 +64,7 @@ class Docstrings:
 def _is_named_in(code: CodeType) -> bool:
     """As one of several names, in a format, or as a copy that `getattr` fetches."""
     groups = (one if type(one) in (tuple, frozenset) else (one,) for one in code.co_consts)
-    return "WRAPPER_ASSIGNMENTS" in code.co_names or any(
+    return not _AMONG_ALL.isdisjoint(code.co_names) or any(
         text == "_doc" or text.endswith(DOC) or any(DOC + sign in text for sign in _IN_FORMATS)
         for group in groups
         for text in group

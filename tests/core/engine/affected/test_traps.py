@@ -205,6 +205,17 @@ TRAPS = {
         files={"in/a.data": ""},
         then={"in/deeper/b.data": ""},
     ),
+    "size_in_a_listing": Trap(
+        "",
+        "def test():\n    assert [e.stat().st_size for e in os.scandir(FOLDER / 'in')] == [1]\n",
+        files={"in/a.data": "1"},
+        then={"in/a.data": "22"},
+    ),
+    "docstring_among_members": Trap(
+        "def f():\n    'one'\n",
+        "def test():\n    assert 'one' in [value for _, value in inspect.getmembers(lib.f)]\n",
+        ("one", "two"),
+    ),
     "probed_path": Trap(
         "", "def test():\n    assert not os.path.exists(FOLDER / 'a.data')\n", then={"a.data": ""}
     ),

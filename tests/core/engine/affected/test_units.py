@@ -175,3 +175,12 @@ def test_a_lost_attempt_keeps_its_whole_units_and_a_torn_one_lends_nothing(pair)
     pair.release("second")
     outcomes = pair.run("--affected").outcomes
     assert (outcomes["test_a"], outcomes["test_first"]) == ("reused", "failed")
+
+
+def test_a_run_that_left_no_record_is_named_with_its_reason(pair):
+    pair.write("data.txt", "")
+    pair.tests("def test():\n    open('data.txt', 'w').close()", "tests/test_w.py")
+    pair.commit()
+    assert ran(pair) == "fg"
+    (account,) = pair.plan("--affected").json["affected"]
+    assert account["cause"].startswith("run 1 left no record, since the working tree was written")

@@ -129,8 +129,8 @@ class Changes:
         for path in reversed(self.paths):
             folder, _, name = path.rpartition("/")
             causes[Use.READ].update(dict.fromkeys((path, *folders_above(path)), path))
-            if not self._is_python(path):  # Native code may open what Python has only looked for.
-                causes[Use.PROBED][path] = path
+            if not self._is_python(path):  # Native code may open what Python has only found.
+                causes[Use.PROBED][path] = causes[Use.LISTED][folder] = path
             is_new_or_gone = (path in old) != (path in new)
             if name in _READ_BY_PYTEST - {"conftest.py"} or (
                 is_new_or_gone and name in _READ_BY_PYTEST | _MARKS_A_FOLDER
@@ -146,6 +146,7 @@ class Changes:
                 parent = posixpath.dirname(entry)
                 causes[Use.PROBED][entry] = causes[Use.LISTED][entry] = path
                 causes[Use.LISTED][parent] = causes[Use.SOUGHT][_IMPORTABLE.sub("", entry)] = path
+                causes[Use.SCANNED][parent] = path
                 if path in new and path not in self._claimed:
                     causes[Use.SEARCHED][parent] = path
         return causes

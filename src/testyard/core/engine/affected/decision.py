@@ -131,7 +131,9 @@ class Decider:
         fallback = _NO_RECORDS
         with Sources(run, products.read if products else lambda _: None) as sources:
             for number, summary in summaries:
-                fallback = _NO_RECORD
+                if fallback is _NO_RECORDS:
+                    why = f"run {number} left no record, since {summary.unseen}"
+                    fallback = Cause(why) if summary.unseen else _NO_RECORD
                 for key in summary.not_passed & by_key.keys():
                     by_key[key].bar(f"it did not pass in run {number}")
                 if only_run in (None, number) and not summary.passed.isdisjoint(by_key):

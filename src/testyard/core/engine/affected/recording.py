@@ -224,7 +224,7 @@ def _facts_of_pytest(unit: _Launched, prefix: str) -> Iterator[Fact]:
     for folder in sorted(folders.union(*map(folders_above, (*inside, *folders)))):
         yield Use.ABOVE, folder, ""
     # A command line takes each new file, though another unit may take it too.
-    yield from ((Use.SEARCHED if suite.others else Use.LISTED, one, "") for one in searched)
+    yield from ((Use.SEARCHED if suite.others else Use.SCANNED, one, "") for one in searched)
     yield from ((Use.LEFT, from_top(prefix, suite.root, file), "") for file in suite.others)
 
 

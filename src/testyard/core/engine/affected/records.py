@@ -41,9 +41,10 @@ class Use(enum.IntEnum):
     LISTED = 4
     SOUGHT = 5  # An import looked for a module or a package there.
     ABOVE = 6  # pytest looked in that folder for its config and for a `conftest.py`.
-    SEARCHED = 7  # pytest looked in that folder for tests.
-    LEFT = 8  # It left that file to another unit.
-    OUTSIDE = 9  # The path is a fact of `outside`, and the name is its stamp.
+    SEARCHED = 7  # pytest looked in that folder for tests that no other unit has.
+    SCANNED = 8  # It looked there for any tests.
+    LEFT = 9  # It left that file to another unit.
+    OUTSIDE = 10  # The path is a fact of `outside`, and the name is its stamp.
 
 
 Fact = tuple[Use, str, str]  # with a path and a name
@@ -78,6 +79,7 @@ class Summary(Struct, frozen=True):
 
     passed: set[str] = set()
     not_passed: set[str] = set()
+    unseen: str = ""  # why the run left no record
 
 
 class FactTable:

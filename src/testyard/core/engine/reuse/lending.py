@@ -4,7 +4,6 @@ The reconciler asks `Lender` for them, and the end of the run stores them. A pas
 all that it rests on is known.
 """
 
-import contextlib
 import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -97,13 +96,15 @@ class Lender:
                 is_steady = has_steady_inputs(connection, run.id, name)
             results = reports[name].results
             recorder = Recorder(run, stage, self._state.shard_events, results, records[name])
-            record = None
-            with contextlib.suppress(Unseen):
-                if tree and is_steady:
-                    products = Products(run, self._supplier, stage)
-                    record = recorder.record(tree, products, self._outside)
+            record, unseen = None, records[name].unseen
+            try:
+                if not (tree and is_steady):
+                    raise Unseen("its inputs changed while it ran")
+                record = recorder.record(tree, Products(run, self._supplier, stage), self._outside)
+            except Unseen as error:
+                unseen = str(error)
             passed = {key for unit in record.units for key in unit.keys} if record else set()
-            summary = Summary(passed, recorder.not_passed())
+            summary = Summary(passed, recorder.not_passed(), unseen)
             found[name] = UnitsToSave(summary, record if passed else None)
         return found
 
