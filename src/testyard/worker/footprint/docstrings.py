@@ -38,7 +38,7 @@ class Docstrings:
             return True
         names = [DOC] if DOC in code.co_names else []
         if is_own := self._is_own(code.co_filename):  # It may keep copies under names like `_doc`.
-            names = [one for one in code.co_names if one[0] == "_" and one.endswith(("doc", DOC))]
+            names = [one for one in code.co_names if one[:1] == "_" and one.endswith(("doc", DOC))]
         by_text = DOC in code.co_consts or (is_own and _is_named_in(code))
         if not (names or by_text) or self._callers.about(code.co_filename)[0] in _HARMLESS:
             return True

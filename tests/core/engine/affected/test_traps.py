@@ -305,7 +305,9 @@ def spring(project, traps, subtests, harmless="# A comment."):
     """All at once, since each has its own folder. The bystander shows that not all must run."""
     project.config("[tests]\nreuse = 'affected'\ninert = ['**/*.data']")
     project.write("calm.py", BYSTANDER)
-    project.write("test_calm.py", "import calm\ndef test():\n    assert calm.f()\n")
+    project.write("relative/__init__.py", "from . import part\n")
+    project.write("relative/part.py", "")
+    project.write("test_calm.py", "import calm, relative\ndef test():\n    assert calm.f()\n")
     for name, trap in traps.items():
         lay_out(project, f"in_{name}", trap.before())
     for file in project.root.rglob("*.py"):  # or an edit of equal size might not be compiled
