@@ -17,7 +17,7 @@ from testyard.core.engine.reuse.variables import Variables
 from testyard.core.engine.state import RunState
 from testyard.core.store.database import Database
 from testyard.core.store.runs import Runs
-from testyard.core.store.schema import stage_inputs
+from testyard.core.store.schema import run_variables, stage_inputs
 from testyard.worker import events as ev
 from testyard.worker.outside import files
 
@@ -203,9 +203,9 @@ def test_a_secret_counts_and_nothing_stored_tells_of_it(bench):
     assert bench.change(facts) == "the variable TOKEN has changed"
 
 
-def test_a_run_that_is_resumed_from_another_shell(bench, monkeypatch, tmp_path):
-    def owner(is_first=False, folder=tmp_path):
-        (variables := Variables(bench.home, bench.run)).note_owner(lambda _: folder, is_first)
+def test_a_run_that_is_resumed_from_another_shell(bench, monkeypatch):
+    def owner(is_first=False):
+        (variables := Variables(bench.home, bench.run)).note_owner(bench.database, is_first)
         return bench.inputs(variables)
 
     owner(is_first=True)
@@ -215,8 +215,10 @@ def test_a_run_that_is_resumed_from_another_shell(bench, monkeypatch, tmp_path):
     assert bench.facts(inputs=owner(), variables=["HOME"])
     with pytest.raises(Unseen, match="resumed with another BACKEND"):
         bench.facts(inputs=owner(), variables=["BACKEND"])
+    with bench.database.write() as connection:  # as for a run that an older testyard began
+        connection.execute(run_variables.delete())
     with pytest.raises(Unseen, match="resumed with unknown variables"):
-        bench.facts(inputs=owner(folder=tmp_path / "elsewhere"))
+        bench.facts(inputs=owner())
 
 
 def test_which_files_count(bench, project, tmp_path, monkeypatch):

@@ -370,7 +370,7 @@ def mark_pruned(connection: Connection, run_id: int, gone: Gone) -> bool:
 def _delete_results(connection: Connection, run_id: int) -> None:
     """All that grows with the number of tests. Pipelines and findings still refer to the rest."""
     of_tests = (schema.results, schema.metrics, schema.fixture_results)
-    for table in (*of_tests, schema.standing_failures, schema.unit_choices):
+    for table in (*of_tests, schema.standing_failures, schema.unit_choices, schema.run_variables):
         connection.execute(delete(table).filter_by(run=run_id))
     packed = connection.execute(select(plans.c.plan).filter_by(run=run_id)).scalar_one()
     plan = msgspec.json.decode(zlib.decompress(packed), type=Plan, dec_hook=decode_step)

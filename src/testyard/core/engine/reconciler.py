@@ -66,7 +66,7 @@ class Reconciler:
         self.state = RunState(run, self._runs.attempts(run.id))
         variables = Variables(database.home, run, self._executors, secrets)
         self._supplier = Supplier(database.home, self.state, variables)
-        variables.note_owner(self._supplier.run_folder, is_first=not self._runs.attempts(run.id))
+        variables.note_owner(database, is_first=not self._runs.attempts(run.id))
         self._queueing = Queueing(database, self.state)
         self._standing = standing.load_standing(database, run)
         self._reuser = Reuser(database, self.state, self._supplier, self._standing)

@@ -236,6 +236,14 @@ stage_inputs = Table(
     Column("record", LargeBinary),
 )
 
+# Keyed digests of the variables that a run's owners have had, since `resume` may have others.
+run_variables = Table(
+    "run_variables",
+    metadata,
+    Column("run", Integer, ForeignKey("runs.id"), primary_key=True),
+    Column("stamps", LargeBinary, nullable=False),
+)
+
 # The files of each tree that a stage with units has tested.
 trees = Table(
     "trees",

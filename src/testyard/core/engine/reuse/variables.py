@@ -5,6 +5,7 @@ A stamp is keyed by a file in the state's folder, so the database tells nothing 
 """
 
 import contextlib
+import json
 import os
 import re
 import secrets
@@ -13,16 +14,16 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 
-import msgspec
+from sqlalchemy import delete, insert, select
 
 from testyard.core.executors.base import Executor
 from testyard.core.model.plan import StagePlan
 from testyard.core.model.run import Run
-from testyard.core.model.stage import Pool
-from testyard.worker.folder import write_whole
+from testyard.core.store.database import Database
+from testyard.core.store.schema import run_variables
 from testyard.worker.outside.variables import stamp_of_value
 
-_KEY, _NOTES = "reuse.key", "variables.json"
+_KEY = "reuse.key"
 _PASSED_ON = re.compile(r"(?:^|\0)(?:--env[=\0]|-e[=\0]?)([\w*]+)(?=\0|$)")
 _UNSTEADY = "?"
 
@@ -79,21 +80,20 @@ class Variables:
             return path.read_text() or key
         return key
 
-    def note_owner(self, folder_of: Callable[[Pool], Path], is_first: bool) -> None:
+    def note_owner(self, database: Database, is_first: bool) -> None:
         """Each owner of a run launches jobs with its own variables, as `resume` does."""
-        if not (stages := self._run.plan.stages):
-            return
+        run, stages = self._run.id, self._run.plan.stages
         now = {k: self.stamp(k, v) for one in stages for k, v in self.inherited(one).items()}
-        path = folder_of(stages[0].pool) / _NOTES
-        try:
-            before = (
-                now if is_first else msgspec.json.decode(path.read_bytes(), type=dict[str, str])
-            )
+        with database.write() as connection:
+            noted = connection.scalar(select(run_variables.c.stamps).filter_by(run=run))
+            if not (is_first or noted):
+                self._unsteady = None
+                return
+            before = now if is_first else json.loads(noted or "")
             self._unsteady = {k for k in {*now, *before} if now.get(k) != before.get(k)}
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(path, msgspec.json.encode(now | dict.fromkeys(self._unsteady, _UNSTEADY)))
-        except (OSError, ValueError, msgspec.MsgspecError):
-            self._unsteady = set() if is_first else None
+            stamps = json.dumps(now | dict.fromkeys(self._unsteady, _UNSTEADY)).encode()
+            connection.execute(delete(run_variables).filter_by(run=run))
+            connection.execute(insert(run_variables).values(run=run, stamps=stamps))
 
     def unsteady(self, counts: Callable[[str], bool]) -> str:
         """Names a variable that counts, and that not all of the run's jobs may have had alike."""

@@ -23,6 +23,11 @@ def upgrade() -> None:
     )
     op.create_index(op.f("ix_unit_records_inputs"), "unit_records", ["inputs"], unique=False)
     op.create_table(
+        "run_variables",
+        sa.Column("run", sa.Integer(), sa.ForeignKey("runs.id"), primary_key=True),
+        sa.Column("stamps", sa.LargeBinary(), nullable=False),
+    )
+    op.create_table(
         "unit_choices",
         sa.Column("run", sa.Integer(), sa.ForeignKey("runs.id"), primary_key=True),
         sa.Column("stage", sa.Text(), primary_key=True),
