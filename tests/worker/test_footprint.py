@@ -223,6 +223,7 @@ def test_what_cannot_be_seen_is_said(tmp_path):
         "test_killed.py": "with multiprocessing.Pool(1) as pool: pool.apply(lib.outer)",
         "test_displaced.py": "os.stat = posix.stat",
         "test_secret.py": "os.path.exists(os.environ['TOKEN'])",
+        "test_linking.py": "subprocess.run(['true', f'-L{sys.base_prefix}/lib', '-Ldata'])",
     }
     files = {name: start + body for name, body in tests.items()}
     files["test_doctest.py"] = "def one():\n    '>>> 1\\n1'"
@@ -233,7 +234,8 @@ def test_what_cannot_be_seen_is_said(tmp_path):
     steps += [CommandStep("piped", 60, (*SHELL, "python run.py | cat"))]
     env = {"TOKEN": "hf_Qz81xKw0BnMq"}
     found = launch(tree, *steps, env=env, secrets=("TOKEN",))
-    unseen, native, killed, displaced, secret, doctest, plain, piped = found
+    unseen, native, killed, displaced, secret, linking, doctest, plain, piped = found
+    assert "data" in linking.read and f"{sys.base_prefix}/lib" not in linking.read
     assert unseen.programs == ["ls", os.path.basename(PYTHON)] and unseen.has_all_variables
     assert {"lib.py", "data"} <= set(unseen.read) and "data" in unseen.listed
     assert native.programs == ["a program that C code started"] and "lib.py" in native.read

@@ -14,7 +14,7 @@ from sys import _getframe
 from . import programs
 from .callers import OUR_FILE
 from .journal import ARGUMENT, PROBED, STARTING, VARIABLE, Journal
-from .paths import Areas, absolute, allows, as_text, content_of
+from .paths import Areas, absolute, allows, as_text, content_of, normal
 from .standins import StandIns
 
 TYPE_CHECKING = False
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 _SIGNS_OF_PYTHON = ("python", "pytest", "torchrun", "accelerate", "deepspeed", ".py")
+# Inductor names these to its compiler. The digest of the packages stands for all below them.
+_OF_PYTHON = {f"{top}/{one}" for top in (sys.prefix, sys.base_prefix) for one in ("lib", "include")}
 _ENCODING = sys.getfilesystemencoding()
 _PREEXEC = 21 if sys.version_info >= (3, 11) else 20  # its place among `fork_exec`'s arguments
 
@@ -93,6 +95,8 @@ class Starts:
         return None
 
     def _note(self, kind: str, path: str) -> None:
+        if kind == ARGUMENT and normal(path) in _OF_PYTHON:
+            return
         for name in self._areas.names(path):
             self._journal.add(kind, name)
 

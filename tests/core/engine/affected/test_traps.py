@@ -301,7 +301,7 @@ def lay_out(project, name, files):
             project.write(f"{name}/{file}", text.replace("HERE", name))
 
 
-def spring(project, traps, subtests, harmless="# A comment."):
+def spring(project, traps, subtests, harmless="# A comment.", runs=1):
     """All at once, since each has its own folder. The bystander shows that not all must run."""
     project.config("[tests]\nreuse = 'affected'\ninert = ['**/*.data']")
     project.write("calm.py", BYSTANDER)
@@ -313,7 +313,8 @@ def spring(project, traps, subtests, harmless="# A comment."):
     for file in project.root.rglob("*.py"):  # or an edit of equal size might not be compiled
         os.utime(file, (1e9, 1e9))
     project.commit()
-    assert (first := project.run()).status == 0, first
+    for _ in range(runs):
+        assert (earlier := project.run()).status == 0, earlier
     project.write("calm.py", f"{harmless}\n" + BYSTANDER.removesuffix("1\n") + "2\n")
     for name, trap in traps.items():
         lay_out(project, f"in_{name}", trap.after())
@@ -335,9 +336,9 @@ def test_our_own_python_sees_each_way_to_a_function(project, subtests):
 
 
 def test_functions_that_torch_only_reads_are_seen(project, subtests):
-    """The second run of `compile` has a warm cache."""
+    """The record that counts is that of the second run, whose cache is warm."""
     pytest.importorskip("torch")
-    spring(project, WITH_TORCH, subtests)
+    spring(project, WITH_TORCH, subtests, runs=2)
 
 
 def test_a_file_that_native_code_opens_runs_everything(project):
