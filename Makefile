@@ -45,6 +45,7 @@ bench: $(BENCH)/ready
 	$(BENCH)/bin/python benchmarks/rerun.py
 	$(BENCH)/bin/python benchmarks/many_tests.py
 	$(BENCH)/bin/python benchmarks/planning.py
+	"$(BIN)/python" benchmarks/deciding.py
 	"$(BIN)/python" benchmarks/slurm_scale.py
 	"$(BIN)/python" benchmarks/webhooks.py
 	"$(BIN)/python" benchmarks/polling.py

@@ -1,6 +1,6 @@
 """Replays real commits with `testyard run --affected`, beside full runs and pytest-testmon.
 
-The method was fixed before any commit was replayed with testyard.
+The method was fixed before the replay. The subsets' budgets and caps were set from timings alone.
 
 - Commits: the 30 first-parent commits up to each project's `last`. The one before them gives each
   tool its first record, and does not count.
