@@ -16,7 +16,7 @@ from sqlalchemy import Connection
 from testyard.core.engine import standing
 from testyard.core.engine.affected.account import settle_units
 from testyard.core.engine.affected.recording import UnitsToSave, learn_groups
-from testyard.core.engine.affected.records import save_units
+from testyard.core.engine.affected.records import save_unit_record
 from testyard.core.engine.events import EventsByShard, ShardEvents
 from testyard.core.engine.lost import LostTests
 from testyard.core.engine.needs import learn_needs, learn_skipped_files, seconds_alone
@@ -80,7 +80,7 @@ def save_ending(
         for name, record in records.items():
             save_record(connection, run.id, name, record)
         for name, one in (units or {}).items():
-            save_units(connection, run.id, name, one.summary, one.record)
+            save_unit_record(connection, run.id, name, one.summary, one.record)
         seconds = report.seconds or time.time() - run.created
         report = structs.replace(report, run=run.id, seconds=seconds)
         save_past_values(connection, run, report)

@@ -7,6 +7,7 @@ the change under test.
 
 import contextlib
 import errno
+import importlib
 import itertools
 import shutil
 import threading
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Table
 from sqlalchemy.exc import ArgumentError, DatabaseError, OperationalError
 
 from testyard.core.model.errors import UsageError
@@ -116,6 +117,11 @@ class Database:
             config.attributes["connection"] = connection
             command.upgrade(config, "head")
             count_if_empty(connection)
+
+
+def upsert_into(connection: Connection, table: Table) -> Any:
+    """Each dialect has its own `ON CONFLICT`. The one in use has been imported already."""
+    return importlib.import_module(f"sqlalchemy.dialects.{connection.dialect.name}").insert(table)
 
 
 def write_in_batches(

@@ -4,7 +4,6 @@ The end of a run saves both, and they are loaded for the planner. History is kep
 repository and kind of hardware. Baselines are made from the past values.
 """
 
-import importlib
 import time
 from collections.abc import Collection
 from typing import Any, get_args
@@ -16,7 +15,7 @@ from testyard.core.model.history import History
 from testyard.core.model.metrics import PastValue, compare
 from testyard.core.model.results import PASSES, Report
 from testyard.core.model.run import Purpose, Run
-from testyard.core.store.database import write_in_batches
+from testyard.core.store.database import upsert_into, write_in_batches
 from testyard.core.store.schema import history, past_values
 
 _VALUES_KEPT_FOR = 90 * 86400
@@ -53,8 +52,7 @@ def save_history(connection: Connection, repository: str, hardware: str, changes
         for name, value in items.items()
         if len(name.encode()) <= _LONGEST_NAME
     )
-    # Each dialect has its own upsert. The one in use has been imported already.
-    new = importlib.import_module(f"sqlalchemy.dialects.{connection.dialect.name}").insert(history)
+    new = upsert_into(connection, history)
     changed = {"value": new.excluded.value}
     upsert = new.on_conflict_do_update(index_elements=history.primary_key, set_=changed)
     write_in_batches(connection, upsert, rows)

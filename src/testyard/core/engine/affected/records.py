@@ -139,7 +139,7 @@ def note_units(connection: Connection, run: int, stage: str, inputs: str) -> Non
         connection.execute(insert(unit_records).values(row))
 
 
-def save_units(
+def save_unit_record(
     connection: Connection, run: int, stage: str, summary: Summary, record: StageRecord | None
 ) -> None:
     values = {"summary": _pack(summary), "record": _pack(record) if record else None}

@@ -3,7 +3,6 @@
 A run stores it as it starts. Its commit would not do: it may be gone later, and lacks the edits.
 """
 
-import importlib
 import os
 import zlib
 from collections.abc import Iterable
@@ -11,7 +10,7 @@ from collections.abc import Iterable
 from sqlalchemy import Connection, delete, select
 
 from testyard.core.model.run import Run
-from testyard.core.store.database import Database
+from testyard.core.store.database import Database, upsert_into
 from testyard.core.store.schema import runs, trees
 from testyard.core.workspace.tree import TreeFile, digest_of
 
@@ -21,7 +20,7 @@ Files = dict[str, str]  # by path from the repository's top: git's mode and obje
 def save_tree(connection: Connection, files: Iterable[TreeFile]) -> None:
     files = sorted(files, key=lambda file: file.path)
     text = "\0".join(part for file in files for part in (file.path, file.identity))
-    new = importlib.import_module(f"sqlalchemy.dialects.{connection.dialect.name}").insert(trees)
+    new = upsert_into(connection, trees)
     row = new.values(digest=digest_of(files), files=zlib.compress(os.fsencode(text)))
     connection.execute(row.on_conflict_do_nothing())
 

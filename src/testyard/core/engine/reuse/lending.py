@@ -90,8 +90,10 @@ class Lender:
     ) -> dict[str, UnitsToSave]:
         """By stage. `records` are those that this run leaves for equal inputs."""
         run, found, reports = self._run, {}, by_stage(self._run.plan, report)
-        for stage in (one for one in run.plan.stages if one.config.has_units):
-            name, tree = stage.name, tree_of(self._database, run)
+        stages = [one for one in run.plan.stages if one.config.has_units]
+        tree = tree_of(self._database, run) if stages else None
+        for stage in stages:
+            name = stage.name
             with self._database.read() as connection:
                 is_steady = has_steady_inputs(connection, run.id, name)
             results = reports[name].results
