@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import Connection, Row, case, delete, insert, select
+from sqlalchemy import ColumnElement, Connection, Row, case, delete, insert, select
 
 from testyard.core.model.results import Outcome, outside_cause
 from testyard.core.model.run import Purpose
@@ -30,6 +30,7 @@ from testyard.core.store.schema import (
 DAY = 86400
 WEEK = 7  # days
 
+_FEW_RUNS = 20
 _TEST = struct.Struct("<i4f")  # its id, runs, flakes, seconds, and those of them in retries
 _FAILURES = [outcome.value for outcome in Outcome if outcome.is_failure]
 
@@ -191,16 +192,12 @@ def _by_pool(stage: Row[Any], whole: _Tally) -> dict[str, _Tally]:
 
 def _failed_last_time(connection: Connection, run: Row[Any]) -> set[int]:
     """The tests that failed when their stage last ran with the same inputs, outages aside."""
-    now, before = stage_inputs.alias(), stage_inputs.alias()
-    query = (
-        select(before.c.stage, before.c.run)
-        .join_from(now, before, now.c.digest == before.c.digest)
-        .join(runs, runs.c.id == before.c.run)
-        .where(now.c.run == run.id, before.c.run < run.id)
-        .where(runs.c.repository == run.repository, runs.c.purpose != Purpose.BISECTION)
-        .order_by(before.c.run)
-    )
-    latest = dict(connection.execute(query).all())
+    inputs = select(stage_inputs.c.stage, stage_inputs.c.digest).filter_by(run=run.id)
+    latest = {
+        stage: earlier
+        for stage, digest in connection.execute(inputs).all()
+        if digest and (earlier := _last_with_inputs(connection, run, stage, digest))
+    }
     failures = (
         select(results.c.run, tests.c.stage, results.c.test, results.c.details)
         .join_from(results, tests)
@@ -212,6 +209,19 @@ def _failed_last_time(connection: Connection, run: Row[Any]) -> set[int]:
         if latest.get(stage) == earlier
         if not outside_cause((text := decode_details(details)).reason, text.detail)
     }
+
+
+def _last_with_inputs(connection: Connection, run: Row[Any], stage: str, digest: str) -> int | None:
+    """No index has such runs in order. A few are sorted, and of many the last is sought nearby."""
+    alike = select(stage_inputs.c.run).filter_by(digest=digest, stage=stage)
+    few = connection.scalars(alike.limit(_FEW_RUNS)).all()
+    is_alike: ColumnElement[bool] = runs.c.id.in_(few)
+    if len(few) == _FEW_RUNS:
+        own = select(stage_inputs.c.digest).filter_by(run=runs.c.id, stage=stage)
+        is_alike = own.scalar_subquery() == digest
+    query = select(runs.c.id).where(is_alike, runs.c.id < run.id)
+    query = query.where(runs.c.repository == run.repository, runs.c.purpose != Purpose.BISECTION)
+    return connection.scalar(query.order_by(runs.c.id.desc()).limit(1))
 
 
 def _plus(ours: Sequence[float], theirs: Sequence[float], sign: int) -> list[float]:
