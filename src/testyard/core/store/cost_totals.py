@@ -221,7 +221,8 @@ def _last_with_inputs(connection: Connection, run: Row[Any], stage: str, digest:
         is_alike = own.scalar_subquery() == digest
     query = select(runs.c.id).where(is_alike, runs.c.id < run.id)
     query = query.where(runs.c.repository == run.repository, runs.c.purpose != Purpose.BISECTION)
-    return connection.scalar(query.order_by(runs.c.id.desc()).limit(1))
+    last: int | None = connection.scalar(query.order_by(runs.c.id.desc()).limit(1))
+    return last
 
 
 def _plus(ours: Sequence[float], theirs: Sequence[float], sign: int) -> list[float]:
