@@ -17,8 +17,10 @@ from testyard.cli.context import CommandContext
 from testyard.core.model.errors import UsageError
 from testyard.core.model.stage import Stage
 from testyard.importers.junit import reader
+from testyard.importers.junit.naming import Namer
+from testyard.importers.junit.node_ids import ModuleFiles, NodeIds
 from testyard.importers.junit.reader import JunitCase, read_junit
-from testyard.importers.junit.results import ModuleFiles, NodeIds, results_of
+from testyard.importers.junit.results import results_of
 
 SAMPLES = Path(__file__).parent / "junit"
 CLUSTER = """
@@ -49,9 +51,8 @@ def case(name, time=1, inside="", classname="test_a"):
 def results(tmp_path, content):
     path = tmp_path / "report.xml"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return results_of(
-        read_junit(path), "s", NodeIds(ModuleFiles(["test_a.py"], "."), Stage(name="s"))
-    )
+    nodes = NodeIds(ModuleFiles(["test_a.py"], "."), Stage(name="s"))
+    return results_of(Namer().sessions({path: read_junit(path)}, nodes), "s")
 
 
 def load(project, *args):
@@ -320,7 +321,7 @@ def test_only_a_pass_lifts_a_failure(tmp_path):
     red, skip = "<failure/>", "<skipped/>"
     first = suite(case("a", 1, red), case("b"), case("c", 1, red, "J"), case("c", 1, "", "J"))
     content = f"<testsuites>{first}{suite(case('a', 1, skip), case('b', 1, red))}</testsuites>"
-    assert [one.outcome for one in results(tmp_path, content)] == ["failed"] * 3
+    assert [one.outcome for one in results(tmp_path, content)] == ["failed"] * 3 + ["passed"]
 
 
 def test_files_as_people_save_them_read_alike(tmp_path):

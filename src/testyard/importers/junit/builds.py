@@ -1,5 +1,6 @@
 """Finds the JUnit files that a path stands for, and sorts them into builds and stages."""
 
+import contextlib
 import functools
 import glob
 import hashlib
@@ -7,7 +8,7 @@ import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -16,14 +17,24 @@ from msgspec import Struct, structs
 from testyard.core.config.project import ProjectConfig
 from testyard.core.model.errors import Source, UsageError, suggest
 from testyard.core.model.plan import StagePlan
-from testyard.core.model.results import Result
+from testyard.core.model.results import Remark, Result, Severity
 from testyard.core.model.run import Purpose
 from testyard.core.model.stage import SIMULATED, FoundGpus, Pool, Stage, hardware_of
 from testyard.core.model.units import count
 from testyard.core.workspace import git
 from testyard.core.workspace.project import Project
-from testyard.importers.junit.reader import JunitSuite, NotJunit, read_junit
-from testyard.importers.junit.results import ModuleFiles, NodeIds, masked, results_of
+from testyard.importers.junit.naming import Namer, Reports, has_namesakes
+from testyard.importers.junit.node_ids import ModuleFiles, NodeIds
+from testyard.importers.junit.reader import (
+    NAMELESS,
+    WHOLE_SUITE,
+    JunitSuite,
+    Malformed,
+    NotJunit,
+    read_junit,
+)
+from testyard.importers.junit.results import results_of, seconds_of
+from testyard.importers.junit.secrets import masked
 
 _FIELD = re.compile(r"\{(\w+)\}")
 _WILD = re.compile(r"(\{\w+\}|\*\*/|\*)")
@@ -151,6 +162,7 @@ class StageFinder:
 class ReportFile(Struct, frozen=True):
     path: Path
     digest: str
+    former_digest: str  # under which an earlier version of testyard stored it
     labels: Labels
     began: float | None
 
@@ -160,6 +172,7 @@ class CiBuild(Struct, frozen=True):
     branch: str | None
     began: float
     files: list[ReportFile]
+    unread: list[Remark]  # one for each of its files that was left out as broken
 
 
 class BuiltStage(Struct, frozen=True):
@@ -169,13 +182,25 @@ class BuiltStage(Struct, frozen=True):
 
 
 class Builds:
-    """Each file is read twice, so that all are checked first and one build is in memory at once."""
+    """Files are read anew for each step, so that only one build is in memory at once."""
 
-    def __init__(self, project: Project, stages: StageFinder, secrets: Collection[str]) -> None:
+    def __init__(
+        self,
+        project: Project,
+        stages: StageFinder,
+        secrets: Collection[str],
+        placed_ids: Mapping[str, Sequence[str]],
+    ) -> None:
+        """`placed_ids` are, by stage, the stored ids that say where their test stands."""
+        self._namers = defaultdict(Namer, {name: Namer(ids) for name, ids in placed_ids.items()})
+        self._unread: dict[Labels, list[Remark]] = defaultdict(list)
+        self._lacking: set[str] = set()  # the commits that git does not have
         self._secrets = secrets
         self._project = project
         self._stages = stages
         self._commit = functools.cache(self._resolve)
+        self._place = functools.cache(stages.place)
+        self._files_at = functools.lru_cache(4)(self._list_files)
         self._guessed: set[str] = set()
         self._notes: list[str] = []
 
@@ -205,26 +230,40 @@ class Builds:
                 return suites
             self._notes.append(f"{found.path} holds no test")
         except UsageError as error:
-            if skip_broken or (isinstance(error, NotJunit) and not found.is_named):
+            if isinstance(error, NotJunit) and (skip_broken or not found.is_named):
                 self._notes.append(f"left out {error.source}: {error.message}")
+            elif skip_broken:
+                self._leave_out(found, error)
             else:
                 fix = f"{error.fix} To leave out such files, pass --skip-broken.".lstrip()
                 raise UsageError(error.message, fix, error.source) from None
         return []
+
+    def _leave_out(self, found: ReportPath, error: UsageError) -> None:
+        """The file may have held a failure, so its build must not pass without it."""
+        message = f"left out {error.source}: {error.message}"
+        self._notes.append(f"{message}, so its build is no pass")
+        severity = Severity.FAILURE if isinstance(error, Malformed) else Severity.INCOMPLETE
+        with contextlib.suppress(UsageError):  # No build has a commit that cannot be resolved.
+            labels = structs.replace(found.labels, commit=self._commit(found.labels.commit))
+            self._unread[_of_build(labels)].append(Remark(severity, message))
 
     def _describe(self, found: ReportPath, suites: list[JunitSuite]) -> ReportFile:
         labels = found.labels
         try:
             labels = structs.replace(labels, commit=self._commit(labels.commit))
             for name in {suite.name for suite in suites}:
-                self._stages.place(labels.stage, labels.hardware, name)
+                self._place(labels.stage, labels.hardware, name)
         except UsageError as error:
             raise UsageError(error.message, error.fix, Source(str(found.path))) from None
         began = min((suite.began for suite in suites if suite.began), default=None)
         # Without a time in it, a file of quick tests can be the same in every build.
         given = labels if found.labels.commit else found.labels
-        content = msgspec.json.encode((suites, None if began else given))
-        return ReportFile(found.path, hashlib.sha256(content).hexdigest(), labels, began)
+        digest, former = (
+            hashlib.sha256(msgspec.json.encode((content, None if began else given))).hexdigest()
+            for content in (suites, [one for one in map(_as_formerly_read, suites) if one["cases"]])
+        )
+        return ReportFile(found.path, digest, former, labels, began)
 
     def _resolve(self, revision: str | None) -> str | None:
         commit = git.commit_of(self._project.root, revision or "HEAD")
@@ -233,44 +272,67 @@ class Builds:
         if not _WHOLE_HASH.fullmatch(revision.lower()):
             raise UsageError(f"{revision!r} is no commit here", "Fetch it, or give its whole hash.")
         self._notes.append(f"git lacks {revision[:10]}, so its tests are named by today's files")
+        self._lacking.add(revision.lower())
         return revision.lower()
 
     def group(self, files: Iterable[ReportFile], began: float | None) -> list[CiBuild]:
         """Oldest first. `began` overrides the times in the files."""
         groups = defaultdict(list)
         for file in files:
-            groups[structs.replace(file.labels, stage=None)].append(file)
+            groups[_of_build(file.labels)].append(file)
         root, builds = self._project.root, []
         current = git.branch_of(root)
+        merged = self._in_head({one.commit for one in groups if one.commit and not one.branch})
         for labels, own in groups.items():
             commit, branch = labels.commit, labels.branch
-            if not branch and commit:
-                branch = current if git.is_ancestor(root, commit, "HEAD") else None
+            if not branch and commit in merged:
+                branch = current
             when = began or min((file.began for file in own if file.began), default=None)
             if not when and commit:
                 committed = git.git(root, "rev-list", "-1", "--timestamp", commit) or "0"
                 when = float(committed.split()[0])
-            builds.append(CiBuild(commit, branch, min(when or time.time(), time.time()), own))
+            when = min(when or time.time(), time.time())
+            builds.append(CiBuild(commit, branch, when, own, self._unread[labels]))
         return sorted(builds, key=lambda build: build.began)
 
+    def _in_head(self, commits: set[str]) -> set[str]:
+        """Asks once, since git would walk the history anew for each."""
+        present = commits - self._lacking
+        revisions = "".join(f"{one}\n" for one in (*present, "^HEAD"))
+        try:
+            others = git.run_git(self._project.root, "rev-list", "--stdin", input=revisions)
+        except git.GitError:
+            return set()
+        return present.difference(others.split())
+
+    def learn_names(self, builds: Sequence[CiBuild]) -> None:
+        """So that a test has one id in all builds, even in those that lack its namesake."""
+        for build in builds if len(builds) > 1 else ():
+            for plan, reports in self._reports_of(build):
+                if has_namesakes(suite for own in reports.values() for suite in own):
+                    nodes = NodeIds(self._files_at(build.commit), plan.config)
+                    self._namers[plan.name].sessions(reports, nodes)
+
     def stages_of(self, build: CiBuild) -> Iterator[BuiltStage]:
+        for plan, reports in self._reports_of(build):
+            nodes = NodeIds(self._files_at(build.commit), plan.config)
+            results = results_of(self._namers[plan.name].sessions(reports, nodes), plan.name)
+            root = (self._project.root / plan.config.root).resolve()
+            results = masked(results, self._secrets, root)
+            self._guessed |= nodes.guessed
+            yield BuiltStage(plan, results, [sum(map(seconds_of, own)) for own in reports.values()])
+
+    def _reports_of(self, build: CiBuild) -> list[tuple[StagePlan, Reports]]:
         plans: dict[str, StagePlan] = {}
         suites: dict[str, dict[Path, list[JunitSuite]]] = defaultdict(lambda: defaultdict(list))
         for file in build.files:
             for suite in read_junit(file.path):
-                plan = self._stages.place(file.labels.stage, file.labels.hardware, suite.name)
+                plan = self._place(file.labels.stage, file.labels.hardware, suite.name)
                 plans[plan.name] = plan
                 suites[plan.name][file.path].append(suite)
-        tree = self._files_at(build.commit)
-        for name, plan in plans.items():
-            ids, shards = NodeIds(tree, plan.config), suites[name].values()
-            results = results_of((suite for shard in shards for suite in shard), name, ids)
-            root = (self._project.root / plan.config.root).resolve()
-            results = masked(results, self._secrets, root)
-            self._guessed |= ids.guessed
-            yield BuiltStage(plan, results, [sum(map(_seconds, shard)) for shard in shards])
+        return [(plan, suites[name]) for name, plan in plans.items()]
 
-    def _files_at(self, commit: str | None) -> ModuleFiles:
+    def _list_files(self, commit: str | None) -> ModuleFiles:
         project = self._project
         top = project.top or project.root
         listed = commit and git.git(top, "ls-tree", "-r", "-z", "--name-only", commit)
@@ -285,7 +347,13 @@ class Builds:
         return [file.path for file in self._project.files()]
 
 
-def _seconds(suite: JunitSuite) -> float:
-    """Tests that ran side by side add up to more than their suite. CTest rounds a suite's down."""
-    cases = sum(case.seconds for case in suite.cases)
-    return cases if not suite.seconds or 0 < cases - suite.seconds < 1 else suite.seconds
+def _of_build(labels: Labels) -> Labels:
+    return structs.replace(labels, stage=None)
+
+
+def _as_formerly_read(suite: JunitSuite) -> dict[str, object]:
+    """What the stored digests of earlier versions were taken of."""
+    fields = ("classname", "name", "seconds", "status", "marks", "properties")
+    written = (case for case in suite.cases if case.name not in (WHOLE_SUITE, NAMELESS))
+    cases = [{field: getattr(case, field) for field in fields} for case in written]
+    return structs.asdict(suite) | {"cases": cases}

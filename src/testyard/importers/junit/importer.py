@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct, structs
-from sqlalchemy import Connection, delete, func, insert, select, update
+from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
 from sqlalchemy.exc import IntegrityError
 
 from testyard.core.config.project import ProjectConfig
@@ -36,6 +36,7 @@ from testyard.importers.junit.builds import (
     ReportPath,
     StageFinder,
 )
+from testyard.importers.junit.naming import IN
 
 _Samples = dict[str, list[tuple[float, float]]]  # by test: when each was taken, and its seconds
 
@@ -80,14 +81,19 @@ def import_reports(
     with database.read() as connection:
         last_ran = _last_ran(connection, repository)
         known = _runs_by_file(connection, repository)
-    builds = Builds(project, StageFinder(config, last_ran), config.secrets)
+        placed_ids = _placed_ids(connection, repository)
+    builds = Builds(project, StageFinder(config, last_ran), config.secrets, placed_ids)
     files = builds.read_files(found, options.skip_broken)
     if options.replace:
-        _replace(database, files, known, options.dry_run)
-    new = [file for file in files if options.replace or file.digest not in known]
+        _replace(database, repository, files, known, options.dry_run)
+        new = files
+    else:
+        new = [one for one in files if one.digest not in known and one.former_digest not in known]
+    groups = builds.group(new, options.began)
+    builds.learn_names(groups)
     estimates, runs = _Estimates(), []
     try:
-        for build in builds.group(new, options.began):
+        for build in groups:
             stages = list(builds.stages_of(build))
             report, run = _report_of(build, stages), None
             if not options.dry_run:
@@ -104,16 +110,26 @@ def import_reports(
 
 
 def _replace(
-    database: Database, files: list[ReportFile], known: dict[str, int], dry_run: bool
+    database: Database,
+    repository: str,
+    files: list[ReportFile],
+    known: dict[str, int],
+    dry_run: bool,
 ) -> None:
-    given = {file.digest for file in files}
+    given = {digest for file in files for digest in (file.digest, file.former_digest)}
     earlier = {known[digest] for digest in given & known.keys()}
     for digest, run in known.items():
         if run in earlier and digest not in given:
             raise UsageError(f"run {run} was imported from more files than these", "Give them all.")
+    if dry_run or not earlier:
+        return
     with database.write() as connection:
+        # All go first, since the table has no index by run and each run's removal reads it whole.
+        stored = delete(schema.imported_files).filter_by(repository=repository)
+        digests = [{"given": digest} for digest in given & known.keys()]
+        connection.execute(stored.filter_by(digest=bindparam("given")), digests)
         # Latest first, since a run's flakes are told by the failures of those before it.
-        for run in () if dry_run else sorted(earlier, reverse=True):
+        for run in sorted(earlier, reverse=True):
             _remove_run(connection, run)
 
 
@@ -137,7 +153,7 @@ def _report_of(build: CiBuild, stages: Sequence[BuiltStage]) -> Report:
     tests = [result for stage in stages for result in stage.results]
     first, *others = build.files
     more = f" and {count(len(others), 'more file')}" if others else ""
-    remarks = [Remark(Severity.NOTE, f"imported from {first.path}{more}")]
+    remarks = [Remark(Severity.NOTE, f"imported from {first.path}{more}"), *build.unread]
     if not any(one.outcome in (Outcome.PASSED, Outcome.FLAKY, Outcome.REUSED) for one in tests):
         remarks.append(Remark(Severity.INCOMPLETE, "no test passed"))
     return Report(
@@ -169,16 +185,18 @@ def _store_build(
                 # So that a test which fails and passes on one commit counts as flaky.
                 inputs = build.commit, stage.plan.name, stage.plan.hardware
                 note_inputs(connection, run_id, stage.plan.name, build.commit and digest_of(inputs))
-                save_stage_result(connection, run_id, _summary(stage))
+                save_stage_result(connection, run_id, _summary(stage, build.unread))
             save_report(connection, database.home, structs.replace(run, id=run_id), report)
 
     return Runs(database).create(plan, origin, run.root, run.python, run.seed, alongside=end).id
 
 
-def _summary(built: BuiltStage) -> StageResult:
+def _summary(built: BuiltStage, unread: list[Remark]) -> StageResult:
     """A report leaves out the start of its job, so its time compares only with other reports'."""
     plan, results = built.plan, built.results
-    verdict = StageReport(results, []).verdict
+    # A file that cannot be read may have been of any stage.
+    doubts = [structs.replace(one, severity=Severity.INCOMPLETE) for one in unread]
+    verdict = StageReport(results, doubts).verdict
     ran_once = all(one.attempts < 2 and one.outcome is not Outcome.REUSED for one in results)
     return StageResult(
         stage=plan.name,
@@ -204,6 +222,15 @@ def _runs_by_file(connection: Connection, repository: str) -> dict[str, int]:
     return dict(connection.execute(query).all())
 
 
+def _placed_ids(connection: Connection, repository: str) -> dict[str, list[str]]:
+    """By stage: the ids that say where their test stands."""
+    tests, found = schema.tests.c, defaultdict(list)
+    query = select(tests.stage, tests.name).filter_by(repository=repository)
+    for stage, name in connection.execute(query.where(tests.name.contains(IN))):
+        found[stage].append(name)
+    return found
+
+
 def _note_files(connection: Connection, repository: str, run: int, build: CiBuild) -> None:
     """Records that a new run came from these files, and dates it back to its build."""
     rows = [{"repository": repository, "digest": one.digest, "run": run} for one in build.files]
@@ -219,7 +246,6 @@ def _remove_run(connection: Connection, run: int) -> None:
         raise UsageError(f"run {run} has been pruned, so its costs cannot be taken back")
     with counting(connection, run):
         for table in (
-            schema.imported_files,
             schema.metrics,
             schema.results,
             schema.stage_inputs,
