@@ -22,22 +22,23 @@ def steps():
     event.remove(Engine, "connect", watch)
 
 
-def write_build(project, folder, number, inside=""):
+def write_build(project, folder, number, inside="", name="t"):
     began = datetime.now(UTC) - timedelta(minutes=1000 - number)
     project.write(
         f"../{folder}/r.xml",
         f'<testsuite name="s" timestamp="{began.isoformat()}">'
-        f'<testcase classname="C" name="t" time="1">{inside}</testcase></testsuite>',
+        f'<testcase classname="C" name="{name}" time="1">{inside}</testcase></testsuite>',
     )
 
 
-@pytest.mark.parametrize("commits", [1, 1000])
-def test_a_build_costs_the_database_no_more_for_those_before_it(project, steps, commits):
+@pytest.mark.parametrize(("commits", "names"), [(1, 1), (1000, 1), (1, 1000)])
+def test_a_build_costs_the_database_no_more_for_those_before_it(project, steps, commits, names):
     project.commit()
     costs = []
     for batch in range(3):
         for number in range(batch * 40, batch * 40 + 40):
-            write_build(project, f"{batch}/{number % commits + 1:040x}/{number}", number)
+            folder = f"{batch}/{number % commits + 1:040x}/{number}"
+            write_build(project, folder, number, name=f"t{number % names}")
         steps.clear()
         answer = project("import", "junit", "--json", f"../{batch}/{{commit}}/{{build}}")
         assert len(answer.json["runs"]) == 40

@@ -158,18 +158,23 @@ def _test_ids(
     connection: Connection, repository: str, wanted: tuple[Result, ...]
 ) -> dict[tuple[str, str], int]:
     stages = {result.stage: result.stage for result in wanted}  # one string for all its rows
-    query = select(tests.c.stage, tests.c.name, tests.c.id)
-    query = query.where(tests.c.repository == repository, tests.c.stage.in_(stages))
+    query = select(tests.c.repository, tests.c.stage, tests.c.name, tests.c.id)
+    # With the repository in the query, the database would read every test that a stage ever had.
+    query = query.where(tests.c.stage.in_(stages))
 
-    def known() -> dict[tuple[str, str], int]:
-        parts = connection.execute(query).partitions(1000)
-        return {(stages[stage], name): id for rows in parts for stage, name, id in rows}
+    def known(some: Sequence[Result]) -> dict[tuple[str, str], int]:
+        names = list({one.id for one in some})
+        parts = (
+            query.where(tests.c.name.in_(names[at : at + 500])) for at in range(0, len(names), 500)
+        )
+        rows = (row for part in parts for row in connection.execute(part))
+        return {(stages[stage], name): id for of, stage, name, id in rows if of == repository}
 
-    ids = known()
+    ids = known(wanted)
     if new := [one for one in wanted if (one.stage, one.id) not in ids]:
         rows = ({"repository": repository, "stage": one.stage, "name": one.id} for one in new)
         write_in_batches(connection, insert(tests), rows)
-        ids = known()
+        ids |= known(new)
     return ids
 
 
