@@ -72,6 +72,12 @@ DRIFTED = {
         "pyproject.toml": "[project]\ndependencies = "
         '["torch==2.9.0", "torchaudio==2.9.0", "torchvision==<0.25.0|0.24.0>"]\n'
     },
+    "an index among uv's sources": {
+        "Dockerfile": f"{FROM}COPY . .\nRUN uv sync\n",
+        "pyproject.toml": '[project]\ndependencies = ["torch==2.9.0"]\n'
+        '[tool.uv.sources]\ntorch = { index = "gpu" }\n'
+        f'[[tool.uv.index]]\nname = "gpu"\nurl = "{INDEX}/<cu128|cu130>"\nexplicit = true\n',
+    },
     "a follower": {
         "testyard.toml": COUPLING,
         "Dockerfile": "ARG BASE=25.10\n",
@@ -137,6 +143,35 @@ UNCLEAR = {
         "pyproject.toml": "[project]\ndependencies = "
         '["torch==2.9.0", "torchaudio==2.9.0", "torchvision==0.23.0"]\n',
         "uv.lock": "",
+    },
+    "a conda file": {
+        "environment.yml": "channels: [pytorch]\n"
+        "dependencies: [pytorch==2.5.1, torchaudio==2.5.1, torchvision==0.19.0]\n"
+    },
+    "a conda command": {
+        "Dockerfile": f"{FROM}RUN conda install -c pytorch pytorch==2.5.1 torchaudio==2.5.1 "
+        "torchvision==0.19.0\n"
+    },
+    "the pip list of a conda file": {
+        "Dockerfile": f"{FROM}COPY . .\nRUN conda env create\n",
+        "environment.yml": f"name: cu128\ndependencies:\n- pip: [-i {INDEX}/cu128, torch==2.9.0]\n",
+    },
+    "a pixi feature": {
+        "Dockerfile": f"{FROM}COPY . .\nRUN pixi install -e cu128\n",
+        "pixi.toml": 'workspace.platforms = ["linux-64"]\nenvironments.cu128 = ["gpu"]\n'
+        f'[feature.gpu.pypi-dependencies]\ntorch = {{ index = "{INDEX}/cu128" }}\n',
+    },
+    "an index that torch would leave without its companion": {
+        "Dockerfile": f"{FROM}COPY . .\nRUN uv sync\n",
+        "pyproject.toml": '[project]\ndependencies = ["torch==2.9.0", "torchaudio==2.9.0"]\n'
+        '[tool.uv.sources]\ntorch = { index = "gpu" }\n'
+        f'[[tool.uv.index]]\nname = "gpu"\nurl = "{INDEX}/cu128"\nexplicit = true\n',
+    },
+    "an index that uv chooses for an extra that is named for its CUDA": {
+        "Dockerfile": f"{FROM}COPY . .\nRUN uv sync --extra cu128\n",
+        "pyproject.toml": '[project.optional-dependencies]\ncu128 = ["torch==2.9.0"]\n'
+        '[tool.uv.sources]\ntorch = { index = "gpu", extra = "cu128" }\n'
+        f'[[tool.uv.index]]\nname = "gpu"\nurl = "{INDEX}/cu128"\nexplicit = true\n',
     },
     "two followers": {
         "testyard.toml": COUPLING,

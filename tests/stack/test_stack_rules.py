@@ -172,7 +172,7 @@ def test_a_later_command_can_break_a_pair_but_another_environment_cannot(found):
     [
         ("pip install torch==2.9.0", True),
         ("pip install torch==2.9.0 torchvision==0.24.0", False),
-        ("pip install torch==2.9.0 && pip install -U torchvision", False),
+        ("pip install torch==2.9.0 && pip install torchvision==0.24.0", False),
         ("pip uninstall -y torchvision && pip install torch==2.9.0", False),
         ("$OTHER_PYTHON -m pip install torch==2.9.0", False),
     ],
@@ -233,6 +233,7 @@ def test_the_extras_of_a_project_are_stacks_of_their_own(found):
         new = ["torch==2.9.0", "torchvision==0.24.0"]
         [tool.uv.sources]
         torch = [{{ index = "old", extra = "old" }}, {{ index = "new", extra = "new" }}]
+        torchvision = [{{ index = "old", extra = "old" }}, {{ index = "new", extra = "new" }}]
         [[tool.uv.index]]
         name = "old"
         url = "{INDEX}/cu126"
@@ -244,7 +245,7 @@ def test_the_extras_of_a_project_are_stacks_of_their_own(found):
         """
     image = CUDA_13 + "COPY . /src\nWORKDIR /src\nRUN uv sync --extra "
     assert found({"pyproject.toml": pyproject, "Dockerfile": image + "new"}) == []
-    assert found({"Dockerfile": image + "old"}) == ["error cuda-mismatch pyproject.toml:10"]
+    assert found({"Dockerfile": image + "old"}) == ["error cuda-mismatch pyproject.toml:11"]
 
 
 def test_an_include_must_be_in_the_image(project, found):

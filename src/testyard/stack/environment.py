@@ -9,7 +9,7 @@ from packaging.specifiers import SpecifierSet
 from testyard.core.model.errors import Source
 from testyard.stack.text import Text
 
-Kind = Literal["base", "arg", "env", "pip", "apt", "git", "file", "run"]
+Kind = Literal["base", "arg", "env", "pip", "conda", "apt", "git", "file", "run"]
 
 
 class Package(Struct, frozen=True):
@@ -19,6 +19,9 @@ class Package(Struct, frozen=True):
     source: Source  # of the version, or of the name if there is none
     marker: Marker | None = None
     is_constraint: bool = False  # it limits the version, but installs nothing
+    index: Text | None = None  # the index or channel that is named for it alone
+    build: Text | None = None  # the local version, as cu128, or conda's build string
+    is_conda: bool = False
 
     @property
     def exact(self) -> str | None:
@@ -46,13 +49,22 @@ class Install(Struct):
 
     source: Source
     packages: list[Package] = []
-    indexes: list[Text] = []
+    indexes: list[Text] = []  # those that serve every package
     missing: list[Include] = []
     included: set[Source] = set()  # the lines whose files were found
     guards: tuple[str, ...] = ()
     place: tuple[str, ...] = ()  # tells the Python environments of one image apart
     python: Text | None = None
     resolves: bool = True  # not with --no-deps
+    hides_pypi: bool = False  # what one of its indexes has is not looked for on PyPI
+    keeps: set[str] = set()  # installed already, and left alone if the version is admitted
+    lock: str | None = None  # the repository's file that settles the versions left open
+
+    @property
+    def all_indexes(self) -> list[Text]:
+        own = (one for one in self.packages if not one.is_conda and not one.is_constraint)
+        named = {(one.index, one.index.at(0)): one.index for one in own if one.index}
+        return [*self.indexes, *named.values()]
 
 
 class StackEnvironment(Struct):

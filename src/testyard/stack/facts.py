@@ -12,7 +12,10 @@ from testyard.stack.settings import CudaRelease, StackSettings, TorchRelease
 from testyard.stack.text import Text
 from testyard.worker.ids import matches_name
 
-_LISTS = ("torchvision", "torchaudio", "triton", "cuda")
+COMPILED = ("torchvision", "torchaudio", "torchcodec", "xformers")  # against one torch
+COMPANIONS = (*COMPILED, "triton")
+
+_LISTS = (*COMPANIONS, "cuda")
 _NGC = r"(?:^|/)nvidia/(pytorch|tritonserver|cuda-dl-base|tensorrt):(\d\d\.\d\d)(?!\d)"
 _IN_NAME = {
     "cuda": r"(?:(?:^|/)cuda:|cuda[-_]?)(1\d\.\d)(?!\d)|(?<![a-z])cu(?:da)?(1\d\d)(?!\d)",
@@ -35,6 +38,16 @@ def cuda_of(text: str) -> str | None:
     return found and ".".join(filter(None, found.groups()))
 
 
+def requires_torch(name: str, version: str) -> bool:
+    """Whether that release's metadata names its torch, so that a resolver keeps them in step."""
+    return name != "torchcodec" and (name, version) != ("torchaudio", "2.11.0")
+
+
+def needs_same_minor(name: str, version: str) -> bool:
+    """Whether its import refuses a torch for another minor version of CUDA."""
+    return name == "torchaudio" and Version(version) < Version("2.11.1")
+
+
 def _rows(name: str) -> Iterator[dict[str, str]]:
     return csv.DictReader(files(__package__).joinpath(name).read_text().splitlines())
 
@@ -51,6 +64,24 @@ class Facts:
         self.cuda = {one.version: one for one in drivers}
         self._ngc = {row.pop("release"): row for row in _rows("ngc.csv")}
         self._images = settings.images
+
+    def owners(self, name: str) -> dict[str, list[TorchRelease]]:
+        """The known versions of a companion, newest first, with the torches that each goes with."""
+        found: dict[str, list[TorchRelease]] = {}
+        for release in self.torch.values():
+            for version in getattr(release, name):
+                found.setdefault(version, []).append(release)
+        return {version: found[version] for version in sorted(found, key=Version, reverse=True)}
+
+    def pypi_build(self, name: str, version: str) -> str:
+        """The CUDA of a companion's wheel on PyPI, or `cpu`. It is empty if unknown."""
+        number = Version(version)
+        if name == "torchcodec" and number < Version("0.14"):
+            return "cpu"
+        if name == "xformers" and number >= Version("0.0.36"):
+            return ""  # It holds no compiled code.
+        cuda = next((one.default_cuda for one in self.owners(name).get(version, ())), "")
+        return cuda if needs_same_minor(name, version) else cuda.partition(".")[0]
 
     def image(self, name: Text) -> dict[str, Text]:
         """Those of cuda, torch, python and tensorrt that an image is known to hold."""

@@ -5,6 +5,7 @@
 
 import posixpath
 import re
+from collections.abc import Iterator
 from functools import cached_property
 
 from msgspec import Struct
@@ -15,6 +16,7 @@ from testyard.stack.ci.github import WORKFLOWS, read_workflow
 from testyard.stack.ci.gitlab import read_pipelines
 from testyard.stack.ci.jobs import CiJob, Discovered
 from testyard.stack.ci.make import MAKEFILES, read_makefile
+from testyard.stack.conda import cudas_of, is_environment_file, read_environment
 from testyard.stack.dockerfile import Builder, Dockerfile, parse_dockerfile
 from testyard.stack.environment import (
     Build,
@@ -24,9 +26,11 @@ from testyard.stack.environment import (
     Setup,
     StackEnvironment,
 )
-from testyard.stack.facts import Facts, cuda_of
+from testyard.stack.facts import COMPANIONS, Facts, cuda_of
 from testyard.stack.files import CHECKOUT, FileSystem, FileTree, RepositoryFiles
-from testyard.stack.requirements import Pyproject, RequirementFiles, holds
+from testyard.stack.pixi import Manifest, is_manifest
+from testyard.stack.pyproject import Pyproject, lock_in
+from testyard.stack.requirements import RequirementFiles, holds
 from testyard.stack.settings import StackSettings
 from testyard.stack.text import Text
 
@@ -43,11 +47,15 @@ _NOT_DOCKERFILES = (
     r"\.(dockerignore|mdx?|rst|txt|py|go|[jt]s|sh|ya?ml|json|jinja2?|j2|in|tmpl|template|tpl)$"
 )
 _REQUIREMENTS = r"(requirements|constraints)([^/]*|/[^/]+)\.(txt|in)$"
-_SCRIPT_MATTERS = re.compile(r"(?m)^[^#\n]*(\bpip[\d.]* install|\b(docker|podman) (buildx )?build)")
+_MANIFESTS = r"(^|/)(pyproject|pixi)\.toml$"
+_CONDA_FILES = r"(?i:env|conda|mamba|requirements|dep(s|endencies)).*\.ya?ml$"
+_SCRIPT_MATTERS = re.compile(
+    r"(?m)^[^#\n]*(\b(pip[\d.]*|conda|mamba) install|\b(docker|podman) (buildx )?build)"
+)
 _MODE = re.compile(r"(?i)(?!(true|false|yes|no|on|off|y|n)$)[a-z][a-z_-]*")
 _MAX_BUILDS = 500
 _MAX_MODES = 12
-_ORDER = ("base", "cuda", "python", "torch", "torchvision", "torchaudio", "triton", "tensorrt")
+_ORDER = ("base", "cuda", "python", "torch", *COMPANIONS, "tensorrt")
 _INDEX = re.compile(r"(?:^|/)(cu1\d\d)(?:/|$)")
 
 
@@ -107,10 +115,11 @@ class Inventory:
     @cached_property
     def setups(self) -> list[Setup]:
         repository, setups = self.repository, list(self._found.setups)
-        for path in repository.named(rf"{_REQUIREMENTS}|(^|/)pyproject\.toml$"):
+        for path in repository.named(f"{_REQUIREMENTS}|{_MANIFESTS}|{_CONDA_FILES}"):
             with repository.reading(Source(path)):
-                for name, install in self._installs_of(path).items():
-                    environment = StackEnvironment(installs=[install])
+                for name, installs in self._installs_of(path):
+                    pythons = [one.python for one in installs[:1] if one.python]
+                    environment = StackEnvironment(pythons=pythons, installs=installs)
                     setups.append(Setup("file", name, Source(path), environment))
         for command in self._groovy_installs():
             with repository.reading(source := command.at(0)):
@@ -126,18 +135,33 @@ class Inventory:
         active = (line for line in lines if not line.lstrip().startswith(("//", "*", "#")))
         return [command for line in active for command in line.pieces(_INSTALL)]
 
-    def _installs_of(self, path: str) -> dict[str, Install]:
-        installs = {path: Install(Source(path))}
-        if not path.endswith(".toml"):
-            files = RequirementFiles(FileSystem.checkout(self.repository), installs[path], {})
-            files.read(Text(path), CHECKOUT, True, False)
-            return installs
-        project = Pyproject(self.repository.text(path))
-        project.add_to(installs[path], (), with_uv=True)
-        for name in (*project.extras, *project.groups):  # one at a time: they may exclude others
-            installs[f"{path}[{name}]"] = install = Install(Source(path))
-            project.add_to(install, (name,), with_uv=True)
-        return installs
+    def _installs_of(self, path: str) -> Iterator[tuple[str, list[Install]]]:
+        """The environments that a file describes, by name."""
+        fs, source = FileSystem.checkout(self.repository), Source(path)
+        folder, content = posixpath.dirname(f"{CHECKOUT}/{path}"), self.repository.content(path)
+        if path.endswith((".txt", ".in")):
+            install = Install(source)
+            RequirementFiles(fs, install, {}).read(Text(path), CHECKOUT, True, False)
+            yield path, [install]
+        elif path.endswith("pyproject.toml"):
+            project = Pyproject.in_folder(fs, folder)
+            # The extras and groups are taken one at a time, since they may exclude each other.
+            sets: list[tuple[list[str], list[str]]] = [([], [])]
+            sets += [([one], []) for one in project.extras] + [
+                ([], [one]) for one in project.groups
+            ]
+            for extras, groups in sets:
+                install = Install(source, lock=lock_in(fs, folder))
+                project.add_to(install, extras, groups, with_uv=True)
+                yield path + "".join(f"[{one}]" for one in extras + groups), [install]
+        elif path.endswith((".yml", ".yaml")) and is_environment_file(content):
+            yield path, read_environment(fs, f"{CHECKOUT}/{path}", Install(source, place=("",)))
+        if is_manifest(path, content):
+            manifest = Manifest(path, self.repository.text(path))
+            blank = Install(source, lock=fs.origin(f"{folder}/pixi.lock"))
+            for name in manifest.environments:
+                for install in manifest.installs(name, blank):
+                    yield f"{path}, environment {name}", [install]
 
     def dockerfile(self, path: str) -> Dockerfile:
         if path not in self._dockerfiles:
@@ -248,6 +272,8 @@ def pins_of(environment: StackEnvironment, facts: Facts) -> list[Pin]:
     for python in environment.pythons:
         pins |= {"python": Pin("python", python.shown, python.source)} if python.known else {}
     for install in environment.installs:
+        for _, held in cudas_of(install)[:1]:
+            pins["cuda"] = Pin("cuda", str(held), held.source)
         for package in wanted(install):
             name = re.sub(r"-cu\d+$", "", package.name)
             is_kept = name in pins and (package.version == "unpinned" or not package.exact)
@@ -255,7 +281,7 @@ def pins_of(environment: StackEnvironment, facts: Facts) -> list[Pin]:
                 continue
             if not is_kept or pins[name].version == "unpinned" != package.version:
                 pins[name] = Pin(name, package.version, package.source)
-            for cuda in filter(None, map(index_cuda, install.indexes)):
+            for cuda in filter(None, map(index_cuda, install.all_indexes)):
                 pins["wheels"] = Pin("wheels", str(cuda), cuda.source)
     return [pins[name] for name in (*_ORDER, "wheels") if name in pins]
 

@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import Source
-from testyard.stack.facts import Facts, cuda_of, version_of
+from testyard.stack.facts import COMPANIONS, Facts, cuda_of, version_of
 from testyard.stack.inventory import Inventory, Pin, pins_of
 from testyard.worker.gpus import driver_version
 
@@ -19,7 +19,7 @@ _PROBE = f"""
 import json, platform
 from importlib import metadata
 found = dict(python=platform.python_version(), packages=dict())
-for name in ("torch", "torchvision", "torchaudio", "triton", "tensorrt"):
+for name in {("torch", *COMPANIONS, "tensorrt")}:
     try:
         found["packages"][name] = metadata.version(name)
     except metadata.PackageNotFoundError:
@@ -138,10 +138,10 @@ def _companions(installed: Installed, facts: Facts, here: Source) -> Iterator[Di
     public = {name: version.partition("+")[0] for name, version in installed.packages.items()}
     torch = version_of(public.get("torch", ""))
     release = facts.torch.get(torch) if torch else None
-    for name in ("torchvision", "torchaudio", "triton") if release else ():
-        known = {version for one in facts.torch.values() for version in getattr(one, name)}
+    for name in COMPANIONS if release else ():
         takes = getattr(release, name)
-        if takes and public.get(name) in known - set(takes):
+        if takes and public.get(name) in facts.owners(name).keys() - takes:
             message = f"{name} is {public[name]}, but torch {torch} takes {' or '.join(takes)}"
-            level = Level.WARNING if name == "triton" else Level.ERROR
+            # These two are often built from source, for whichever torch is there.
+            level = Level.WARNING if name in ("triton", "xformers") else Level.ERROR
             yield Diagnostic("torch-companion", level, here, message)

@@ -1,15 +1,19 @@
-"""What pip, uv, conda, apt, git and the file commands do to an environment."""
+"""What pip, uv, conda, pixi, apt, git and the file commands do to an environment."""
 
 import posixpath
 import re
 
 from msgspec import Struct
+from msgspec.structs import replace
 from packaging.utils import canonicalize_name
 
+from testyard.stack.conda import on_channels, parse_spec, read_environment
 from testyard.stack.environment import Install, Kind, StackEnvironment
 from testyard.stack.files import FileSystem, is_within
-from testyard.stack.requirements import FILE_OPTIONS, Pyproject, RequirementFiles, parse_package
-from testyard.stack.shell.commands import Arguments, Call
+from testyard.stack.pixi import Manifest, is_manifest
+from testyard.stack.pyproject import Pyproject
+from testyard.stack.requirements import FILE_OPTIONS, RequirementFiles, parse_package
+from testyard.stack.shell.commands import CONDAS, Arguments, Call
 from testyard.stack.text import UNKNOWN, Text, shown
 
 _PIP_OPTIONS = (
@@ -20,6 +24,7 @@ _PIP_OPTIONS = (
     " --no-install-package --no-build-isolation-package --reinstall-package --exclude-newer"
     " --default-timeout --project --directory --global-option --log --src"
 )
+_CONDA_OPTIONS = "-p --prefix -n --name -c --channel -f --file -r --root-prefix --solver"
 _INDEX_VARIABLES = re.compile(r"(PIP|UV)_(\w*INDEX(_URL)?|FIND_LINKS)|UV_TORCH_BACKEND")
 _GENERATORS = re.compile(r"python[\d.]*|make|cmake|tar|unzip|uv|poetry|pip-compile|\S*sh|rsync")
 _LOOKERS = ("echo", "cat", "grep", "ls", "rm", "chmod", "mkdir", "dirname", "jq", "cut", "printf")
@@ -48,8 +53,12 @@ class Programs(Struct):
             self._pip(call, Arguments(args[name == "uv" :], _PIP_OPTIONS))
         elif name == "uv" and args[:1] == ["sync"]:
             self._sync(call, Arguments(args, _PIP_OPTIONS))
-        elif name in ("uv", "venv", "virtualenv", "conda", "mamba", "micromamba", "pyenv"):
-            self._python(call, Arguments(args, "-p --python -n --name -c --channel"))
+        elif name in CONDAS:
+            self._conda(call, Arguments(args, _CONDA_OPTIONS))
+        elif name == "pixi" and args[:1] in (["install"], ["shell-hook"]):
+            self._pixi(call, Arguments(args, "-e --environment -m --manifest-path"))
+        elif name in ("uv", "venv", "virtualenv", "pyenv"):
+            self._python(call, Arguments(args, "-p --python"))
         elif name in ("apt", "apt-get", "dnf", "yum", "microdnf"):
             self._system(Arguments(args, "-o -t"))
         elif name == "git":
@@ -82,6 +91,9 @@ class Programs(Struct):
                     install.packages.append(package)
                 else:
                     self._project(call, install, operand)
+            if not options.has("-U", "--upgrade", "--force-reinstall", "--reinstall", "-I"):
+                held = self.environment.contents.items()
+                install.keeps = {name for (_, name), version in held if version != "removed"}
             self._finish(install)
         else:
             self._other(call)
@@ -92,14 +104,52 @@ class Programs(Struct):
             self.environment.locks.append(lock)
         if text := self.fs.read(f"{folder}/pyproject.toml"):
             with self.fs.repository.reading(text.at(0)):
-                project, install = Pyproject(text), self._begin(call, options)
-                sets = {*map(str, options.all("--extra", "--group", "--only-group"))}
-                sets |= set(project.extras if options.has("--all-extras") else ())
-                sets |= set(project.groups if options.has("--all-groups") else ())
-                project.add_to(install, sorted(sets - {*options.all("--no-extra")}), with_uv=True)
+                project, install = Pyproject.in_folder(self.fs, folder), self._begin(call, options)
+                install.lock = lock
+                extras, groups = _synced(project, options)
+                project.add_to(install, extras, groups, with_uv=not options.has("--no-sources"))
                 left_out = options.all("--no-install-package")
                 install.packages = [one for one in install.packages if one.name not in left_out]
                 self._finish(install)
+
+    def _conda(self, call: Call, options: Arguments) -> None:
+        verb, *words = options.operands[options.operands[:1] == ["env"] :] or [Text()]
+        name = options.last("-n", "--name", "-p", "--prefix")
+        if verb in ("activate", "create") and (name or words):
+            self.activated = _unless_base(name or words[-1])
+        if verb not in ("create", "install", "update"):
+            return
+        self._python(call, options)
+        blank = self._begin(call, Arguments([]))
+        blank.place = (_unless_base(name), blank.place[1]) if name else blank.place
+        if packages := list(filter(None, map(parse_spec, words))):
+            packages = on_channels(packages, options.all("-c", "--channel"))
+            self._finish(replace(blank, packages=packages, indexes=[]))
+        default = [Text("environment.yml")] if options.operands[0] == "env" else []
+        for file in options.all("-f", "--file") or default:
+            if file.endswith((".yml", ".yaml")) and (text := self.fs.read(call.path(file))):
+                with self.fs.repository.reading(text.at(0)):
+                    conda, pip = read_environment(self.fs, call.path(file), blank)
+                    if name:
+                        conda.place = pip.place = blank.place
+                    self.environment.pythons.append(conda.python or Text.unknown("python"))
+                    self._finish(conda)
+                    self._finish(pip)
+
+    def _pixi(self, call: Call, options: Arguments) -> None:
+        given = call.path(options.last("-m", "--manifest-path") or ".")
+        for path in (given, f"{given}/pixi.toml", f"{given}/pyproject.toml"):
+            if (text := self.fs.read(path)) and is_manifest(path, text):
+                with self.fs.repository.reading(text.at(0)):
+                    lock = self.fs.origin(f"{posixpath.dirname(path)}/pixi.lock")
+                    blank = Install(call.source, guards=call.guards, lock=lock)
+                    for name in options.all("-e", "--environment") or [Text("default")]:
+                        # Of several platforms, only the machine decides which one it installs.
+                        if len(installs := Manifest(path, text).installs(name, blank)) == 1:
+                            python = installs[0].python or Text.unknown("python")
+                            self.environment.pythons.append(python)
+                            self._finish(installs[0])
+                return
 
     def _begin(self, call: Call, options: Arguments) -> Install:
         indexes = [*self.configured, *options.all("--torch-backend")]
@@ -119,17 +169,20 @@ class Programs(Struct):
             place=(virtual or self.activated, call.env.get("PATH", "")),
             python=_python_in(call.words[0]) or (pythons[-1] if len(set(pythons)) == 1 else None),
             resolves=not options.has("--no-deps"),
+            hides_pypi=call.name == "uv" or bool(self.configured) or "PIP_INDEX_URL" in call.env,
         )
 
     def _finish(self, install: Install) -> None:
         self.environment.installs.append(install)
-        builds = re.findall(r"\b(?:cu\d{3}|cpu|rocm[\d.]+)\b", " ".join(install.indexes))
         contents = self.environment.contents
         for package in (one for one in install.packages if not one.is_constraint):
-            if package.version != "unpinned" or ("pip", package.name) not in contents:
+            key: tuple[Kind, str] = ("conda" if package.is_conda else "pip", package.name)
+            if package.version != "unpinned" or key not in contents:
+                indexes = package.index or " ".join(install.indexes)
+                builds = re.findall(r"\b(?:cu\d{3}|cpu|rocm[\d.]+)\b", indexes)
                 index = f" from {builds[0]}" if builds and package.name.startswith("torch") else ""
                 marker = f"; {package.marker}" if package.marker else ""
-                contents["pip", package.name] = package.version + index + marker
+                contents[key] = package.version + index + marker
 
     def _project(self, call: Call, install: Install, operand: Text) -> None:
         name, _, extras = operand.partition("[")
@@ -142,12 +195,11 @@ class Programs(Struct):
             self.environment.contents["pip", _stem(address)] = about
         elif install.resolves and (text := self.fs.read(f"{folder}/pyproject.toml")):
             with self.fs.repository.reading(text.at(0)):
-                Pyproject(text).add_to(install, re.findall(r"[\w.-]+", extras), call.name == "uv")
+                project = Pyproject.in_folder(self.fs, folder)
+                project.add_to(install, re.findall(r"[\w.-]+", extras), (), call.name == "uv")
 
     def _python(self, call: Call, options: Arguments) -> None:
         words = options.operands
-        if words[:1] in (["activate"], ["create"]):
-            self.activated = options.last("-n", "--name") or words[-1]
         named = [word for word in words if word.startswith("python=")]
         if words[:2] == ["python", "install"] or words[:1] == ["global"]:
             named += words[-1:]
@@ -239,6 +291,22 @@ class Programs(Struct):
 def _public(address: Text) -> str:
     """Without credentials."""
     return re.sub(r"//[^/]*@", "//", address.shown)
+
+
+def _synced(project: Pyproject, options: Arguments) -> tuple[list[str], list[str]]:
+    """The extras and the groups that `uv sync` installs."""
+    extras = project.extras if options.has("--all-extras") else options.all("--extra")
+    groups = {*map(str, options.all("--group", "--only-group"))}
+    groups |= set(project.groups if options.has("--all-groups") else ())
+    if not options.has("--no-default-groups", "--only-group"):
+        groups |= set(project.default_groups)
+    groups -= {*options.all("--no-group"), *(["dev"] if options.has("--no-dev") else [])}
+    return sorted({*extras} - {*options.all("--no-extra")}), sorted(groups)
+
+
+def _unless_base(name: str) -> str:
+    """Conda's base environment is the one that a plain `pip` installs into."""
+    return "" if name == "base" else name
 
 
 def _stem(address: str) -> str:

@@ -20,7 +20,7 @@ from testyard.core.model.stage import CONFIG
 from testyard.core.workspace.tree import Revision
 from testyard.stack.environment import Build, Kind
 from testyard.stack.inventory import Inventory
-from testyard.stack.requirements import locked_versions
+from testyard.stack.pyproject import locked_versions
 from testyard.stack.rules import check_stack
 from testyard.stack.settings import StackSettings, read_stack
 

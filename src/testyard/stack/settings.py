@@ -17,6 +17,8 @@ class TorchRelease(Struct, frozen=True, forbid_unknown_fields=True):
     version: str  #: The version of torch.
     torchvision: tuple[str, ...] = ()  #: The torchvision versions that go with it.
     torchaudio: tuple[str, ...] = ()  #: The torchaudio versions that go with it.
+    torchcodec: tuple[str, ...] = ()  #: The torchcodec versions that go with it.
+    xformers: tuple[str, ...] = ()  #: The xformers versions that go with it.
     triton: tuple[str, ...] = ()  #: The triton versions that go with it.
     cuda: tuple[str, ...] = ()  #: The CUDA versions for which it is built.
     default_cuda: str = ""  #: The build that pip takes when it is given no index.
@@ -78,7 +80,7 @@ S = TypeVar("S", bound=Struct)
 
 _PATTERNS = ("exclude", "staging")
 _TABLES = ("coupling", "torch", "image", "cuda")
-_VERSION = re.compile(r"\d{1,9}(\.\d{1,9})*((a|b|rc)\d{1,9})?")
+_VERSION = re.compile(r"\d{1,9}(\.\d{1,9})*((a|b|rc|\.post)\d{1,9})?")
 
 
 def read_stack(config: Document) -> StackSettings:

@@ -92,5 +92,9 @@ def scalar(node: Node | None) -> Text:
     return node if isinstance(node, Text) else Text()
 
 
+def strings(node: Node | None) -> list[Text]:
+    return [one for one in items(node) if isinstance(one, Text)]
+
+
 def scalars(node: Node | None) -> dict[str, Text]:
     return {key: value for key, value in mapping(node).items() if isinstance(value, Text)}

@@ -23,7 +23,7 @@ Lookup = Callable[[list[str]], Node | None]
 _MAX_DEPTH = 3
 _MAX_JOBS = 2000
 # Steps without any of these neither install, build, nor pass anything on.
-_MATTERS = re.compile(r"pip|uv |build|conda|GITHUB_(ENV|OUTPUT)|\.sh\b")
+_MATTERS = re.compile(r"pip|uv |build|conda|mamba|pixi|GITHUB_(ENV|OUTPUT)|\.sh\b")
 _TOKEN = r"'(?:[^']|'')*'|[\w.*-]+|&&|\|\||[=!<>]=|\S"
 _PRECEDENCE = (("||",), ("&&",), ("==", "!=", "<", ">", "<=", ">="))
 

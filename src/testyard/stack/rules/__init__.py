@@ -15,6 +15,7 @@ from testyard.stack.environment import Build
 from testyard.stack.files import RepositoryFiles
 from testyard.stack.inventory import Inventory, index_cuda
 from testyard.stack.rules import builds
+from testyard.stack.rules.companions import check_companions
 from testyard.stack.rules.cuda import check_cell, check_cuda
 from testyard.stack.rules.torch import check_torch
 from testyard.stack.text import shown
@@ -27,12 +28,19 @@ def _environments(inventory: Inventory) -> Iterator[Diagnostic]:
     repository, facts = inventory.repository, inventory.facts
     stages = [stage for build in inventory.builds for stage in build.stages.values()]
     included = {line for stage in stages for one in stage.installs for line in one.included}
+    jobs = (one.environment for one in inventory.setups if one.kind == "job")
+    installs = (one for environment in (*stages, *jobs) for one in environment.installs)
+    installed = {package.source for one in installs for package in one.packages}
     for setup in inventory.setups:
         environment = setup.environment
+        is_list = setup.source.path.endswith((".txt", ".in"))
         with repository.reading(setup.source):
             yield from (check_cell if setup.kind == "cell" else check_cuda)(environment, facts)
             yield from check_torch(environment, facts)
-        if setup.source.path.endswith((".txt", ".in")):
+            # A command that installs a list may add indexes and pins, so it has the last word.
+            found = check_companions(environment, inventory)
+            yield from (one for one in found if not is_list or one.source not in installed)
+        if is_list:
             yield from builds.missing_in_repository(environment, included)
     for build in inventory.builds:
         key = build.request.dockerfile, build.target
@@ -50,6 +58,7 @@ def _in_build(build: Build, inventory: Inventory) -> Iterator[Diagnostic]:
     for environment in build.stages.values():
         yield from check_cuda(environment, inventory.facts)
         yield from check_torch(environment, inventory.facts)
+        yield from check_companions(environment, inventory)
         yield from builds.missing_in_image(environment, dockerfile, inventory.repository)
 
 
@@ -59,7 +68,7 @@ def _in_mode(
     """If the same script has an index for the defaults too, the mode may be for another base."""
     stages = (stage for one in variants if not one.request.args for stage in one.stages.values())
     installs = (one for stage in stages for one in stage.installs)
-    choosers = {one.source.path for one in installs if any(map(index_cuda, one.indexes))}
+    choosers = {one.source.path for one in installs if any(map(index_cuda, one.all_indexes))}
     for one in found:
         is_sure = one.rule == "cuda-mismatch" and one.related[0].path not in choosers
         if is_sure or one.rule == "torch-companion":
@@ -92,6 +101,7 @@ _RULES: dict[Callable[[Inventory], Iterable[Diagnostic]], tuple[str, ...]] = {
     _environments: (
         *("cuda-mismatch", "cuda-build", "torch-companion", "torch-python", "torch-replaced"),
         *("unpinned-companion", "unknown-version", "missing-include"),
+        *("companion-index", "companion-wheel"),
     ),
     builds.unused_arguments: ("unused-build-arg",),
     builds.doubtful_images: ("staging-image", "unknown-version"),

@@ -8,10 +8,12 @@ from msgspec.structs import replace
 
 from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import Source
+from testyard.stack.conda import cudas_of
 from testyard.stack.environment import Install, StackEnvironment
 from testyard.stack.facts import Facts, cuda_of
 from testyard.stack.inventory import index_cuda, wanted
-from testyard.stack.rules.torch import newest_torch
+from testyard.stack.origins import indexes_of
+from testyard.stack.resolution import is_beside, newest_torch
 from testyard.stack.settings import TorchRelease
 from testyard.stack.shell.commands import UNPARSED
 from testyard.stack.text import Text
@@ -45,15 +47,20 @@ def check_cuda(environment: StackEnvironment, facts: Facts) -> Iterator[Diagnost
         install = mention.install
         assert install
         # With no toolkit to compare with, the first mention of the same command stands for it.
-        own = held or [one for one in mentions if one.install is install][:1]
+        conda = _from_conda(install, environment)
+        own = [*conda, *held] or [one for one in mentions if one.install is install][:1]
         if any(one.cuda.startswith(mention.cuda) or one.cuda == mention.major for one in own):
             continue
         is_minor = any(one.major == mention.major for one in own)
-        if not held and (is_minor or _offers_both(install)):
+        # NVIDIA's wheels are the libraries that torch brings along, whatever conda has installed.
+        is_apart = mention.what.startswith("nvidia-") if conda else _offers_both(install)
+        if not held and (is_minor or is_apart):
             continue
         if any(map(_ABOUT_CUDA.search, install.guards)):
             continue
         diagnostic = _mismatch(mention, own[-1], is_minor, facts)
+        if conda and not held:
+            diagnostic = replace(diagnostic, severity=Level.WARNING)
         if not _has_right_branch(install, own[-1], mentions):
             yield diagnostic
         elif any(map(_ABOUT_CPU.search, install.guards)):
@@ -62,6 +69,7 @@ def check_cuda(environment: StackEnvironment, facts: Facts) -> Iterator[Diagnost
             yield replace(diagnostic, severity=Level.WARNING, message=message)
     for install in environment.installs:
         yield from _missing_builds(install, environment, held, mentions, facts)
+        yield from _two_majors("this environment", _from_conda(install, environment))
 
 
 def held_in(environment: StackEnvironment, facts: Facts) -> Iterator[Mention]:
@@ -73,13 +81,22 @@ def held_in(environment: StackEnvironment, facts: Facts) -> Iterator[Mention]:
             yield Mention(version, "the toolkit", toolkit.source)
 
 
+def _from_conda(install: Install, environment: StackEnvironment) -> list[Mention]:
+    """The CUDA that conda has put beside what this installs."""
+    beside = [one for one in environment.installs if is_beside(one, install)]
+    named = {one.name: version for other in beside for one, version in cudas_of(other)}
+    return [
+        Mention(str(version), f"conda's {name}", version.source) for name, version in named.items()
+    ]
+
+
 def mentions_in(install: Install) -> Iterator[Mention]:
     def mention(tag: Text, what: str) -> Mention:
         return Mention(cuda_of(tag) or "", what, tag.source, install)
 
-    for tag in filter(None, map(index_cuda, install.indexes)):
+    for tag in filter(None, map(index_cuda, install.all_indexes)):
         yield mention(tag, f"the wheel index {tag}")
-    packages = wanted(install)
+    packages = [one for one in wanted(install) if not one.is_conda]
     installed = {one.name for one in packages if not one.is_constraint}
     for package in packages:
         in_version, in_name = _IN_VERSION.search(package.text), _IN_NAME.search(package.text)
@@ -93,7 +110,7 @@ def mentions_in(install: Install) -> Iterator[Mention]:
 
 def _offers_both(install: Install) -> bool:
     """Without an index to say which is meant, a list of packages may serve several."""
-    return len(set(filter(None, map(index_cuda, install.indexes)))) != 1
+    return len(set(filter(None, map(index_cuda, install.all_indexes)))) != 1
 
 
 def _has_right_branch(install: Install, held: Mention, mentions: list[Mention]) -> bool:
@@ -129,16 +146,26 @@ def _missing_builds(
     """Whether torch exists for the CUDA that is asked for, or is implied by naming no index."""
     torch = next((one for one in wanted(install) if one.name == "torch"), None)
     release = newest_torch(install, facts)
-    if not torch or not release or torch.is_constraint:
+    if not torch or not release or torch.is_constraint or torch.is_conda:
         return
     own = [one for one in mentions if one.install is install and "." in one.cuda]
     asked = [one for one in own if one.what.startswith(("the wheel index", "torch "))]
+    others = {one.source for one in map(index_cuda, install.all_indexes) if one}
+    others -= {one.source for one in map(index_cuda, indexes_of(torch, install)) if one}
+    asked = [one for one in asked if one.source not in others]
     if asked and torch.exact and release.cuda and not any(m.cuda in release.cuda for m in asked):
         yield _no_build(release, asked[0], torch.source, install.source)
     earlier = environment.installs[: environment.installs.index(install)]
     has_torch = any(one.name == "torch" for other in earlier for one in other.packages)
     base = facts.image(environment.base) if environment.base else {}
-    if install.indexes or own or has_torch or "torch" in base or not release.default_cuda:
+    if (
+        install.indexes
+        or torch.index
+        or own
+        or has_torch
+        or "torch" in base
+        or not release.default_cuda
+    ):
         return
     default = Mention(release.default_cuda, "", torch.source, install)
     if held and default.major not in {one.major for one in held} and not install.guards:
@@ -156,21 +183,21 @@ def check_cell(environment: StackEnvironment, facts: Facts) -> Iterator[Diagnost
     named = list(held_in(environment, facts))
     if not named:
         return
-    first = named[0]
-    for other in named[1:]:
-        if other.major != first.major:
-            message = f"this cell names CUDA {other.cuda}, and also {first.cuda} ({first.source})"
-            identity, related = f"{first.cuda} {other.cuda}", (first.source,)
-            yield Diagnostic(
-                "cuda-mismatch", Level.WARNING, other.source, message, identity, related
-            )
+    yield from _two_majors("this cell", named)
     for install in environment.installs:
         release = newest_torch(install, facts)
         if not release or not release.cuda:
             continue
         if not any(known.startswith(one.cuda) for known in release.cuda for one in named):
             torch = next(one for one in install.packages if one.name == "torch")
-            yield _no_build(release, first, torch.source)
+            yield _no_build(release, named[0], torch.source)
+
+
+def _two_majors(what: str, named: list[Mention]) -> Iterator[Diagnostic]:
+    for first, other in ((named[0], one) for one in named[1:] if one.major != named[0].major):
+        message = f"{what} names CUDA {other.cuda}, and also {first.cuda} ({first.source})"
+        identity, related = f"{first.cuda} {other.cuda}", (first.source,)
+        yield Diagnostic("cuda-mismatch", Level.WARNING, other.source, message, identity, related)
 
 
 def _no_build(

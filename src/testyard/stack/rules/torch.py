@@ -1,67 +1,31 @@
-"""Torch against its companions, its Python and the copy that a base image brings."""
+"""Torch against the pins of its companions, its Python and the copy that a base image brings."""
 
+import re
 from collections.abc import Iterator
 
 from msgspec.structs import replace
-from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.stack.environment import Install, Package, StackEnvironment
-from testyard.stack.facts import Facts, version_of
-from testyard.stack.inventory import wanted
+from testyard.stack.facts import COMPANIONS, Facts, version_of
+from testyard.stack.resolution import admits, asked_for, is_beside, reaches, releases_of
 from testyard.stack.settings import TorchRelease
 from testyard.stack.text import Text
 
-_COMPANIONS = ("torchvision", "torchaudio", "triton")
 _ADD = "Add it under [[stack.torch]]."
-
-
-def _asked_for(install: Install, name: str) -> Package | None:
-    """All that the install says of a package, as one. A pin tells more than a range."""
-    lines = [one for one in wanted(install) if one.name == name]
-    is_installed = name == "triton" or any(not one.is_constraint for one in lines)
-    if not lines or not is_installed or any(one.specifier is None for one in lines):
-        return None
-    # The table has no local versions, such as +cu128.
-    parts = (str(part).partition("+")[0] for one in lines for part in one.specifier or ())
-    best = max(lines, key=lambda one: (bool(one.exact), bool(one.specifier)))
-    return replace(best, specifier=SpecifierSet(",".join(parts)), is_constraint=False)
-
-
-def _admits(package: Package, version: str | Version) -> bool:
-    return package.specifier is None or package.specifier.contains(version, prereleases=True)
-
-
-def _candidates(torch: Package, facts: Facts) -> list[TorchRelease]:
-    return [release for version, release in facts.torch.items() if _admits(torch, version)]
-
-
-def _reaches(torch: Package, facts: Facts, above: bool) -> bool:
-    """Whether it admits a release beyond that end of the table."""
-    major, minor, *_ = *(max if above else min)(facts.torch).release, 0
-    beyond = f"{major}.{minor + 1}" if above else f"{major}.{max(minor - 1, 0)}.1"
-    return _admits(torch, beyond)
-
-
-def newest_torch(install: Install, facts: Facts) -> TorchRelease | None:
-    """The release that pip would take, if the table is enough to tell."""
-    torch = _asked_for(install, "torch")
-    if not torch or _reaches(torch, facts, above=True):
-        return None
-    return next(reversed(_candidates(torch, facts)), None)
 
 
 def check_torch(environment: StackEnvironment, facts: Facts) -> Iterator[Diagnostic]:
     base = facts.image(environment.base) if environment.base else {}
     for at, install in enumerate(environment.installs):
-        torch = _asked_for(install, "torch")
+        torch = asked_for(install, "torch")
         if not torch:
             continue
         earlier, later = environment.installs[:at], environment.installs[at + 1 :]
-        if "torch" in base and not any(_asked_for(one, "torch") for one in earlier):
+        if "torch" in base and not any(asked_for(one, "torch") for one in earlier):
             yield from _replaced(install, torch, base["torch"])
-        if not _candidates(torch, facts):
+        if not releases_of(torch, facts):
             version = version_of(torch.exact or "")
             if version and not version.is_prerelease:
                 message = f"torch {version} is not in the table, so nothing is held against it"
@@ -70,17 +34,12 @@ def check_torch(environment: StackEnvironment, facts: Facts) -> Iterator[Diagnos
             continue
         python = install.python or (None if environment.pythons else base.get("python"))
         yield from _python(torch, python, facts) if python else ()
-        for name in _COMPANIONS if install.resolves else ():
-            if companion := _asked_for(install, name):
+        for name in COMPANIONS if install.resolves else ():
+            if companion := asked_for(install, name):
                 yield from _pair(torch, companion, facts)
-            if torch.exact:
+            if torch.exact or torch.is_conda:
                 yield from _later_pair(install, torch, name, later, facts)
                 yield from _left_behind(environment, at, torch, name, facts)
-
-
-def _is_beside(one: Install, other: Install) -> bool:
-    """Whether both go into one Python environment, under the same conditions."""
-    return (one.place, one.guards) == (other.place, other.guards)
 
 
 def _left_behind(
@@ -89,12 +48,12 @@ def _left_behind(
     """A companion that was pinned earlier. pip changes torch beneath it, and only complains."""
     install, earlier = environment.installs[at], environment.installs[:at]
     names = [one.name for other in environment.installs[at + 1 :] for one in other.packages]
-    if name == "triton" or {name, "torch"} & {*names} or _asked_for(install, name):
+    if name == "triton" or {name, "torch"} & {*names} or asked_for(install, name):
         return  # torch brings its own triton, and the rest is decided elsewhere
-    last = next((one for one in reversed(earlier) if _asked_for(one, name)), None)
-    if not last or not last.resolves or not _is_beside(last, install):
+    last = next((one for one in reversed(earlier) if asked_for(one, name)), None)
+    if not last or not last.resolves or not is_beside(last, install):
         return
-    companion = _asked_for(last, name)
+    companion = asked_for(last, name)
     is_kept = environment.contents.get(("pip", name), "removed") != "removed"
     if companion and companion.exact and is_kept:
         yield from _pair(torch, companion, facts)
@@ -104,11 +63,11 @@ def _later_pair(
     install: Install, torch: Package, name: str, later: list[Install], facts: Facts
 ) -> Iterator[Diagnostic]:
     """A companion that another command pins afterwards, and that stays."""
-    same = [one for one in later if _is_beside(one, install)]
+    same = [one for one in later if is_beside(one, install)]
     if any(one.name == "torch" for other in later for one in other.packages):
         return
-    last = next((one for one in reversed(same) if _asked_for(one, name)), None)
-    companion = last and _asked_for(last, name)
+    last = next((one for one in reversed(same) if asked_for(one, name)), None)
+    companion = last and asked_for(last, name)
     if last and last.resolves and companion and companion.exact:
         for diagnostic in _pair(torch, companion, facts):
             # Triton asks for no torch, so pip lets a later one stand.
@@ -123,23 +82,31 @@ def _pair(torch: Package, companion: Package, facts: Facts) -> Iterator[Diagnost
 
     def fits(release: TorchRelease) -> bool:
         versions = getattr(release, name)
-        return not versions or any(_admits(companion, version) for version in versions)
+        return not versions or any(admits(companion, version) for version in versions)
 
-    name, candidates = companion.name, _candidates(torch, facts)
+    name, candidates = companion.name, releases_of(torch, facts)
     newest, table = candidates[-1], list(facts.torch.values())
     takes = " or ".join(getattr(newest, name))
-    if not companion.specifier:
-        if torch.exact and takes and name != "triton":
-            message = f"{name} is not pinned; with torch {torch.exact} pip should choose {takes}"
-            yield replace(report("unpinned-companion", Level.NOTE, message), identity=name)
+    if not companion.specifier or _is_rebuilt(companion):
         return
     owners = [release for release in table if getattr(release, name) and fits(release)]
     if not owners and companion.exact:
         message = f"{name} {companion.version} is not in the table, so it is not held against torch"
         yield report("unknown-version", Level.NOTE, f"{message}. {_ADD}")
         return
-    is_open = _reaches(torch, facts, above=True)
-    is_closed = not is_open and not _reaches(torch, facts, above=False)
+    if companion.is_conda and companion.index != "pytorch":
+        # conda-forge also builds a release for earlier torches, and for each of their patches.
+        last, first = (
+            Version(one.version).release[:2] for one in ([*table, *owners][-1], candidates[0])
+        )
+        if last < first and name != "triton" and not reaches(torch, facts, above=False):
+            message = (
+                f"{name} {companion.version} is older than torch {torch.version} ({torch.source})"
+            )
+            yield report("torch-companion", Level.WARNING, f"{message}, which takes {takes}")
+        return
+    is_open = reaches(torch, facts, above=True)
+    is_closed = not is_open and not reaches(torch, facts, above=False)
     is_inside = bool(companion.exact) and table[0] not in owners and table[-1] not in owners
     if not any(map(fits, candidates)) and owners and (is_closed or is_inside):
         message = (
@@ -147,7 +114,7 @@ def _pair(torch: Package, companion: Package, facts: Facts) -> Iterator[Diagnost
         )
         message += f", which takes {takes}" if torch.exact else f"; it needs {owners[-1].version}"
         yield report("torch-companion", Level.ERROR, message)
-    elif not is_open and not fits(newest) and not companion.exact:
+    elif not is_open and not fits(newest) and not companion.exact and name != "torchcodec":
         message = (
             f"torch may be {newest.version} ({torch.source}), which takes {name} {takes}, "
             f"but {name} is held to {companion.version}: pip must settle for another torch"
@@ -155,16 +122,22 @@ def _pair(torch: Package, companion: Package, facts: Facts) -> Iterator[Diagnost
         yield report("torch-companion", Level.WARNING, message)
 
 
+def _is_rebuilt(companion: Package) -> bool:
+    """The table holds the makers' own builds. Others compile the same version for other torches."""
+    is_plain = re.fullmatch(r"cu\d+|cpu|xpu|rocm[\d.]+", companion.build or "cpu")
+    return not is_plain and companion.name in ("torchcodec", "xformers")
+
+
 def _python(torch: Package, python: Text, facts: Facts) -> Iterator[Diagnostic]:
-    version, candidates = version_of(python), _candidates(torch, facts)
+    version, candidates = version_of(python), releases_of(torch, facts)
     if not version:
         return
     series = Version(f"{version.major}.{version.minor}")
     oldest, newest = candidates[0], candidates[-1]
     floor, ceiling = version_of(oldest.python_min), version_of(newest.python_max)
-    if floor and series < floor and not _reaches(torch, facts, above=False):
+    if floor and series < floor and not reaches(torch, facts, above=False):
         level, needs = Level.ERROR, f"needs Python {floor} or newer"
-    elif ceiling and series > ceiling and not _reaches(torch, facts, above=True):
+    elif ceiling and series > ceiling and not reaches(torch, facts, above=True):
         level, needs = Level.WARNING, f"has no known build for a Python after {ceiling}"
     else:
         return
@@ -179,7 +152,7 @@ def _replaced(install: Install, torch: Package, brought: Text) -> Iterator[Diagn
     version = version_of(brought)
     if not version or not version.is_prerelease or install.indexes or install.place[:1] > ("",):
         return
-    if not _admits(torch, version) and not torch.exact and _admits(torch, version.base_version):
+    if not admits(torch, version) and not torch.exact and admits(torch, version.base_version):
         message = (
             f"torch {torch.version} shuts out the {brought} of the base image ({brought.source}), "
             f"so pip replaces that build. Write >={brought} to keep it"

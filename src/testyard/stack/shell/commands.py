@@ -16,7 +16,7 @@ UNPARSED = "a statement that was not understood"  # a guard
 Read = Callable[[Text], Text | None]
 
 _WRAPPERS = ("sudo", "env", "exec", "time", "nohup", "nice", "timeout", "retry")
-_CONDAS = ("conda", "mamba", "micromamba")
+CONDAS = ("conda", "mamba", "micromamba")
 _SHELLS = ("bash", "sh", "zsh", "dash")
 _SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
@@ -79,7 +79,7 @@ def unwrap(words: list[Text], prefix: dict[str, Text]) -> tuple[list[Text], dict
             name, value = words[0].around("=")
             prefix |= {} if value is None else {name: value}
             words = words[2 if words[0] == "-u" else 1 :]
-    if words[1:2] == ["run"] and words[0].rpartition("/")[2] in _CONDAS:
+    if words[1:2] == ["run"] and words[0].rpartition("/")[2] in CONDAS:
         words = words[2:]
         while words and words[0].startswith("-"):
             is_valued = words[0] in ("-n", "--name", "-p", "--prefix") and len(words) > 1
