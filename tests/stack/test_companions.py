@@ -22,7 +22,7 @@ def installed(found):
 @pytest.mark.parametrize(
     ("commands", "said"),
     [
-        (["torch==2.8.0 torchaudio"], "2.11.0 requires no torch, so it is taken though"),
+        (["torch==2.8.0 torchaudio"], "2.11.0 requires no torch, so it can be taken though"),
         (["torch==2.8.0 'torchaudio>=2.0'"], "Pin torchaudio==2.8.0"),
         (["'torch>=2.4,<2.10' torchaudio"], "Pin torchaudio==2.9.1"),
         (["torch==2.1.2 torchaudio"], "Pin the one for that torch"),
@@ -82,6 +82,7 @@ def test_a_companion_that_the_resolver_keeps_in_step_is_a_note(installed, found,
         ),
         (["torch==2.10.0", FLASH], "warning companion-wheel 3"),
         (["torch==2.6.0", FLASH], "error companion-wheel 3"),
+        (["torch==2.0.1 torch-scatter==2.1.0+pt113cu117"], "error companion-wheel 2"),
         ([FLASH, "'torch<2.7'"], "error companion-wheel 2"),
         (["torch==2.7.0", FLASH, "torch==2.6.0"], "error companion-wheel 3"),
         (["torch==2.6.0", "vllm", FLASH], "warning companion-wheel 4"),

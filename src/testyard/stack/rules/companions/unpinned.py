@@ -81,7 +81,7 @@ def floats(pair: Pair, version: str, facts: Facts) -> Diagnostic | None:
         message += f", so pip takes {version} or newer, which replaces {pair.named_torch}"
     else:
         why = "requires no torch" if install.resolves else "is not held to its requirements"
-        message += f", and {version} {why}, so it is taken though it does not go with "
+        message += f", and {version} {why}, so it can be taken though it does not go with "
         message += pair.named_torch
     message += f". Pin {name}=={right[-1]}" if right else ". Pin the one for that torch"
     return pair.report("unpinned-companion", Level.WARNING, message)
