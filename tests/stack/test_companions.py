@@ -117,6 +117,7 @@ def test_a_companion_for_another_torch_or_device_is_reported(installed, commands
         [f"torch==2.9.0 -i {INDEX}/cu130", "torchvision==0.24.0 -i https://own.example.org/pkgs"],
         [f"torch --extra-index-url {INDEX}/cu126", "torchvision"],
         ["torch==2.8.0+cu126 torchaudio==2.8.0"],
+        ["torch==2.8.0 torchcodec==0.8.1", "torchcodec==0.7.0"],
         ["torch==2.7.1", FLASH],
         ["torch==2.8.0", FLASH, "torch==2.7.0"],
         ["torch", FLASH],

@@ -35,7 +35,9 @@ def check_torch(environment: StackEnvironment, facts: Facts) -> Iterator[Diagnos
         python = install.python or (None if environment.pythons else base.get("python"))
         yield from _python(torch, python, facts) if python else ()
         for name in COMPANIONS if install.resolves else ():
-            if companion := asked_for(install, name):
+            # No resolver refuses a wrong torchcodec, so a later command can still mend it.
+            is_mended = name == "torchcodec" and any(asked_for(one, name) for one in later)
+            if (companion := asked_for(install, name)) and not is_mended:
                 yield from _pair(torch, companion, facts)
             if torch.exact or torch.is_conda:
                 yield from _later_pair(install, torch, name, later, facts)
