@@ -240,4 +240,4 @@ def _running_run(database: Database, plan: Plan, origin: Provenance) -> None:
             ending = ("passed", 1) if at % 100 else ("failed", 1, "assert 1 == 2", TRACEBACK)
             stream += (events.Started(test, 60), events.Finished(test, *ending))
         (attempt.folder / "events.jsonl").write_bytes(b"".join(map(events.encode, stream)))
-    Runs(database).lease(attempts[0].run, "the benchmark", 10**9, lambda _: False)
+    Runs(database).lease(attempts[0].run, "elsewhere 1 1", 10**9, lambda _: False)

@@ -35,7 +35,7 @@ class DashboardServer:
     def __init__(self, access):
         bench = CommandContext()
         self.database = bench.database
-        self.sources = local_sources(bench.database, bench.project)
+        self.sources = local_sources(bench.starter)
         app = application(self.sources, access)
         listener = server.bind("127.0.0.1:0")
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -102,5 +102,6 @@ def page():
         tab.on("console", lambda message: said.append(message.text))
         tab.on("pageerror", said.append)
         tab.on("dialog", lambda dialog: (said.append(dialog.message), dialog.dismiss()))
+        tab.said = said
         yield tab
     assert said == []

@@ -10,6 +10,7 @@ from testyard.bot.gate import OpenFault
 from testyard.bot.lost import Loss
 from testyard.bot.pipeline import Pipeline, PipelineSpec, Tested
 from testyard.bot.triage import FailureGroup
+from testyard.core.engine.verdict import StageReport, by_stage
 from testyard.core.model.plan import Plan, StagePlan
 from testyard.core.model.results import Outcome, RemarkKind, Report, Result, Severity, Verdict
 from testyard.core.model.run import Pause, Progress
@@ -207,12 +208,10 @@ def _shifts(data: CommentData) -> Iterator[str]:
 
 
 def _stages(data: CommentData) -> Iterator[str]:
-    results: dict[str, list[Result]] = {stage.name: [] for stage in data.plan.stages}
-    for result in data.report.tests:
-        results[result.stage].append(result)
-    rows = [(stage, _state(data, stage, results[stage.name])) for stage in data.plan.stages]
+    reports = by_stage(data.plan, data.report)
+    rows = [(stage, _state(data, stage, reports[stage.name])) for stage in data.plan.stages]
     lines = (
-        f"| {table_cell(stage.name)} | {state} | {_counts(data, results[stage.name])} |"
+        f"| {table_cell(stage.name)} | {state} | {_counts(data, reports[stage.name].results)} |"
         for stage, state in sorted(rows, key=lambda row: row[1] == "passed")
     )
     if rows:
@@ -225,7 +224,7 @@ def _counts(data: CommentData, results: list[Result]) -> str:
     return tally(known) if known else ""
 
 
-def _state(data: CommentData, stage: StagePlan, results: list[Result]) -> str:
+def _state(data: CommentData, stage: StagePlan, report: StageReport) -> str:
     names = {shard.name for shard in stage.shards}
     shards = [one for one in data.progress.shards if one.name in names] if data.progress else []
     states = []
@@ -236,13 +235,11 @@ def _state(data: CommentData, stage: StagePlan, results: list[Result]) -> str:
         states.append(f"{some}waiting {table_cell(max(waiting, key=len), 120)}".strip())
     if states:
         return "; ".join(states)
-    said = {one.severity for one in data.report.remarks if one.stage == stage.name}
-    if Severity.FAILURE in said or any(one.outcome.is_failure for one in results):
+    if (state := report.state) == "failed":
         return "failed, which is allowed" if stage.config.allow_failure else "**failed**"
-    is_short = said - {Severity.NOTE} or any(one.outcome is Outcome.NOT_RUN for one in results)
-    if not (is_short or results) and data.plan.request.targets:
+    if state == "nothing_ran" and not report.results and data.plan.request.targets:
         return "holds none of the targets"
-    return "not finished" if is_short else "passed"
+    return state.replace("_", " ")
 
 
 def _benchmarks(data: CommentData) -> Iterator[str]:
@@ -262,8 +259,8 @@ def _failures(data: CommentData) -> Iterator[str]:
 
 
 def _group(data: CommentData, group: FailureGroup) -> str:
-    failures, first = group.failures, group.failures[0].result
-    several = f"{count(len(failures), 'failure')} with one cause: " * (len(failures) > 1)
+    several = f"{count(group.size, 'failure')} with one cause: " * (group.size > 1)
+    failures, first = group.failures, group.first
     lines = [
         f"- {inline_code(one.result.id)}"
         + f" in {inline_code(one.result.stage)}" * (one.result.id != one.result.stage)
@@ -272,6 +269,8 @@ def _group(data: CommentData, group: FailureGroup) -> str:
     ]
     if rest := Counter(one.label for one in failures[_TESTS_A_GROUP:]):
         lines += (f"- and {number} more: *{label}*" for label, number in rest.most_common(5))
+    if unlabelled := group.size - len(failures):
+        lines.append(f"- and {unlabelled:,} more")
     stage = next(one for one in data.plan.stages if one.name == first.stage)
     excerpt = "\n".join(group.excerpt.strip("\n").splitlines()[-_EXCERPT_LINES:])
     command = reproduce(data.plan, stage, first, Path(), data.report.seed)

@@ -28,7 +28,7 @@ from testyard.bot.loops import Backoff
 from testyard.bot.lost import accepted_in, faults_of, losses_of
 from testyard.bot.pipeline import Conclusion, Phase, Pipeline, PipelineEnding
 from testyard.bot.prepare import refuse
-from testyard.bot.store import baselines, pipelines
+from testyard.bot.store import pipelines
 from testyard.bot.triage import FailureGroup, triage
 from testyard.core.engine.owner import RunOwner
 from testyard.core.engine.reconciler import Reconciler, Slots
@@ -36,9 +36,10 @@ from testyard.core.engine.state import progress_of
 from testyard.core.executors import Executors
 from testyard.core.model.plan import Plan
 from testyard.core.model.results import Report, Verdict
-from testyard.core.model.run import Progress, Purpose
+from testyard.core.model.run import Progress, Purpose, Run
 from testyard.core.model.units import count, some_of
 from testyard.core.store.accounts import load_units
+from testyard.core.store.branches import earlier_runs
 from testyard.core.store.database import Database, StoreError, full_disk_as_outage
 from testyard.core.store.runs import Runs
 from testyard.slowdowns.comparison import BaseRuns
@@ -71,7 +72,7 @@ class _ActiveRun:
         if report := self.owner.tick():
             self.owner.release()
             if self.pipeline:
-                _end_pipeline(self.repo, self.pipeline, self.plan, report)
+                _end_pipeline(self.repo, self.pipeline, self.owner.run, report)
             else:
                 self.repo.has_results.set()
         elif self.pipeline and self.owner.reconciler:
@@ -105,7 +106,7 @@ class _ActiveRun:
                 now = pipelines.change(connection, pipeline.id, conclusion=so_far)
                 refresh_statuses(connection, repo, now)
         if pull := pipeline.spec.pull:
-            groups, page = _failure_groups(repo, pipeline, report), repo.page_of(pipeline.run)
+            groups, page = _failure_groups(repo, self.owner.run, report), repo.page_of(pipeline.run)
             with repo.database.read() as connection:
                 report = structs.replace(report, units=load_units(connection, self.owner.run.id))
             data = CommentData(pipeline, plan, report, groups, progress, self._news, page=page)
@@ -182,9 +183,9 @@ class RunTicker:
             del self._active[run]
 
 
-def _end_pipeline(repo: RepoContext, pipeline: Pipeline, plan: Plan, report: Report) -> None:
-    spec, run = pipeline.spec, pipeline.run
-    groups = _failure_groups(repo, pipeline, report) if spec.pull else []
+def _end_pipeline(repo: RepoContext, pipeline: Pipeline, stored: Run, report: Report) -> None:
+    spec, run, plan = pipeline.spec, pipeline.run, stored.plan
+    groups = _failure_groups(repo, stored, report) if spec.pull else []
     moved = _shifts(repo, pipeline, plan, report) if spec.pull else []
     losses, uncompared = losses_of(repo, pipeline, plan, report)
     conclusion = Conclusion(
@@ -255,7 +256,9 @@ def _shifts(repo: RepoContext, pipeline: Pipeline, plan: Plan, report: Report) -
         return BaseRuns(connection, repo.key, of_base, plan).shifts(report.tests)
 
 
-def _failure_groups(repo: RepoContext, pipeline: Pipeline, report: Report) -> list[FailureGroup]:
+def _failure_groups(repo: RepoContext, run: Run, report: Report) -> list[FailureGroup]:
+    if not any(one.outcome.is_failure for one in report.tests):
+        return []
     with repo.database.read() as connection:
-        of_base = baselines.latest_runs(connection, repo.key, pipeline.spec.branch)
+        of_base = earlier_runs(connection, repo.mirror.path, run.provenance, time.time())
         return triage(connection, of_base, report.tests)

@@ -53,7 +53,6 @@ from testyard.core.workspace.project import default_python, require_python
 from testyard.forge.api import App, Token
 from testyard.forge.client import Forge
 from testyard.forge.errors import ForgeError, ForgeUnavailable
-from testyard.forge.values import Address
 from testyard.slowdowns.store import samples_under_way
 from testyard.worker.gpus import ProbeError
 from testyard.worker.masking import Mask
@@ -103,8 +102,8 @@ def claim_state(state: Path) -> IO[str]:
     return lock
 
 
-def start_bot(config: ServerConfig, secrets: _Values) -> tuple[Database, dict[str, Address], Route]:
-    """Starts the loops. Returns the database, the forges by repository, and the webhooks' route."""
+def start_bot(config: ServerConfig, secrets: _Values) -> tuple[Database, list[RepoContext], Route]:
+    """Starts the loops. Returns the database, the repositories, and the webhooks' route."""
     outlets = open_outlets(config.notice_variables, secrets)
     env = job_environment(config.jobs)
     if config.jobs.run_as:
@@ -127,8 +126,7 @@ def start_bot(config: ServerConfig, secrets: _Values) -> tuple[Database, dict[st
         for repo, one in zip(repositories, config.repositories, strict=True)
         if one.webhook_secret_env
     ]
-    forges = {repo.key: repo.forge.address for repo in repositories}
-    return database, forges, WebhookReceiver(database, hooks).route()
+    return database, repositories, WebhookReceiver(database, hooks).route()
 
 
 def _repositories(config: ServerConfig, secrets: _Values, database: Database) -> list[RepoContext]:

@@ -91,7 +91,7 @@ class _Status:
     def _progress(self, run: int) -> Progress:
         runs = Runs(self._repo.database)
         state = RunState(runs.get(run), runs.attempts(run))
-        state.infer_waits(self._pauses)
+        state.infer_waits(self._pauses, is_stalled=False)
         return progress_of(state, [])
 
     def _pipeline(self, pipeline: Pipeline, progress: Progress | None) -> str:

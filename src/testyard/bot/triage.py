@@ -1,8 +1,11 @@
 """Labels failures, and groups those with one cause. No label changes a verdict."""
 
 import hashlib
+import itertools
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from functools import cache
 
 from msgspec import Struct
 from sqlalchemy import Connection
@@ -28,26 +31,43 @@ class LabelledFailure(Struct, frozen=True):
 class FailureGroup(Struct, frozen=True):
     cause: str
     excerpt: str
-    failures: list[LabelledFailure]
+    failures: list[LabelledFailure]  # as many as were labelled
+    size: int
+    first: Result
 
 
 def triage(
-    connection: Connection, runs: list[int], results: Iterable[Result], has_base: bool = True
+    connection: Connection,
+    runs: list[int],
+    results: Iterable[Result],
+    has_base: bool = True,
+    most: int = _MOST_LABELLED,
 ) -> list[FailureGroup]:
-    """The largest group first. `runs` are the base's, or without one the branch's earlier ones."""
-    groups: dict[str, FailureGroup] = {}
-    for result in [one for one in results if one.outcome.is_failure][:_MOST_LABELLED]:
+    """Every cause, the largest first. `runs` are the `earlier_runs`.
+
+    The `most` labels are dealt out in turn, so that no large group crowds a small one out.
+    """
+    signature = cache(_signature)  # Many failures of a large run have the same words.
+    by_cause = defaultdict(list)
+    for result in (one for one in results if one.outcome.is_failure):
         excerpt = excerpt_of(result)
-        is_new: bool | None
-        if cause := outside_cause(result.reason, excerpt):
-            label, is_new = "infrastructure", False
-        else:
-            precedents = baselines.precedents(connection, runs, result.stage, result.id)
-            label, is_new = _label(precedents, runs, has_base)
-        signature = signature_of(result, excerpt)
-        group = groups.setdefault(signature, FailureGroup(cause or result.reason, excerpt, []))
-        group.failures.append(LabelledFailure(result, label, is_new))
-    return sorted(groups.values(), key=lambda group: -len(group.failures))
+        by_cause[signature(result.reason, excerpt, _place_of(result, excerpt))].append(result)
+    groups = sorted(by_cause.values(), key=len, reverse=True)
+    turns = (at for turn in range(most) for at, own in enumerate(groups) if turn < len(own))
+    shares = Counter(itertools.islice(turns, most))
+
+    def labelled(result: Result) -> LabelledFailure:
+        if outside_cause(result.reason, excerpt_of(result)):
+            return LabelledFailure(result, "infrastructure", False)
+        precedents = baselines.precedents(connection, runs, result.stage, result.id)
+        return LabelledFailure(result, *_label(precedents, runs, has_base))
+
+    def group(at: int, own: list[Result]) -> FailureGroup:
+        excerpt = excerpt_of(first := own[0])
+        cause = outside_cause(first.reason, excerpt) or first.reason
+        return FailureGroup(cause, excerpt, list(map(labelled, own[: shares[at]])), len(own), first)
+
+    return list(itertools.starmap(group, enumerate(groups)))
 
 
 def mentions_outage(result: Result) -> bool:
@@ -58,8 +78,15 @@ def mentions_outage(result: Result) -> bool:
 
 def signature_of(result: Result, excerpt: str) -> str:
     """Of the same words from the same place. A command that says nothing shares no cause."""
-    place = excerpt.strip().rpartition("\n")[2] or (result.stage, result.id)
-    words = outside_cause(result.reason, excerpt) or (_VARYING.sub("#", result.reason), place)
+    return _signature(result.reason, excerpt, _place_of(result, excerpt))
+
+
+def _place_of(result: Result, excerpt: str) -> object:
+    return excerpt.strip().rpartition("\n")[2] or (result.stage, result.id)
+
+
+def _signature(reason: str, excerpt: str, place: object) -> str:
+    words = outside_cause(reason, excerpt) or (_VARYING.sub("#", reason), place)
     return hashlib.sha256(ascii(words).encode()).hexdigest()[:16]
 
 

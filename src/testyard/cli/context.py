@@ -187,11 +187,12 @@ class CommandContext:
         checkout = self.config.checkout
         return self.starter.start(plan, self.source, checkout, base=base, in_place=in_place)
 
-    def recent_runs(self, limit: int) -> list[int]:
+    def recent_runs(self, limit: int, by_time: bool = False) -> list[int]:
         from testyard.core.store.runs import Runs
 
         repository, root = self.project.repository, self.project.root
-        if not (found := self.has_state and Runs(self.database).latest(repository, root, limit)):
+        found = self.has_state and Runs(self.database).latest(repository, root, limit, by_time)
+        if not found:
             raise UsageError("there is no run yet", "Start one with: testyard run")
         return found
 

@@ -145,6 +145,7 @@ def print_and_exit(
     junit: Path | None,
     as_json: bool,
     everything: bool = False,
+    commit: str | None = None,
 ) -> NoReturn:
     if junit:
         from testyard.core.report.junit import write_junit
@@ -159,7 +160,7 @@ def print_and_exit(
     if as_json:
         say(document(**report_fields(plan, report)))
     elif has_report:
-        say("\n".join(report_lines(plan, report, root, everything)))
+        say("\n".join(report_lines(plan, report, root, everything, commit)))
     sys.exit(EXIT_MISUSE if report.is_misuse else _EXIT[report.verdict])
 
 

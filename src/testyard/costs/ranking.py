@@ -1,8 +1,8 @@
 """Reads the totals of a window of days, and ranks what its runs spent their time on."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Literal
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 from numpy.typing import NDArray
 from sqlalchemy import Connection, and_, func, or_, select
 
+from testyard.core.model.errors import UsageError, suggest
 from testyard.core.model.results import Miss
 from testyard.core.model.run import Purpose
 from testyard.core.model.stage import is_simulated
@@ -19,7 +20,6 @@ from testyard.core.store.history import load_history
 from testyard.core.store.schema import cost_totals, runs, stage_results, tests
 
 _TEST = np.dtype([("id", "<i4"), ("sums", "<f4", 4)])
-_MOST_ASKED = 500  # ids in one query
 _HOUR = 3600
 
 
@@ -27,7 +27,7 @@ class Cost(Struct, frozen=True, kw_only=True):
     """One line of a ranking. What does not apply to its kind is None."""
 
     name: str
-    stage: str | None = None  # of a test or a fixture
+    stage: str | None = None  # of a fixture, or of a test that ran on only one
     runs: int  # of a fixture: its setups; of a pool: those of its stages
     seconds: float
     gpu_hours: float
@@ -43,6 +43,7 @@ class Cost(Struct, frozen=True, kw_only=True):
     flakes: int | None = None
     flake_rate: float | None = None
     sharing_gpu_hours: float | None = None  # that `processes = "auto"` would save, by estimate
+    stages: list["Cost"] | None = None  # of a test: its part on each, the costliest first
 
 
 class Costs(Struct, frozen=True, kw_only=True):
@@ -78,10 +79,16 @@ def costs_since(
     since: float,
     limit: int | None = None,
     stage: str | None = None,
+    test: str | None = None,
 ) -> Costs:
-    """From the start of the day of `since`. `limit` bounds the tests, fixtures and flaky tests."""
+    """From the start of the day of `since`. `limit` bounds the tests, fixtures and flaky tests.
+
+    With a `test`, no other is ranked.
+    """
     day = int(since // DAY)
     totals = _totals_since(connection, repository, day, stage)
+    if stage and not totals and stage not in (known := stage_names(connection, repository)):
+        raise UsageError(f"no run has had a stage {stage!r}", suggest(stage, known))
     counts = _runs_by_purpose(connection, repository, day, stage)
     budgets = {one.place.stage: one.budget for one in totals}
     savings = _saved_by_sharing(connection, repository, totals)
@@ -93,9 +100,11 @@ def costs_since(
     def finish(cost: Cost) -> Cost:
         share = _ratio(cost.gpu_hours, total.gpu_hours)
         share = _ratio(cost.seconds, total.seconds) if share is None else share
-        budget = budgets.get(cost.stage or cost.name) if cost.mean_seconds is not None else None
+        where = cost.stage if cost.stages else cost.stage or cost.name
+        budget = budgets.get(where or "") if cost.mean_seconds is not None else None
         used = _ratio(cost.mean_seconds or 0, budget)
-        return structs.replace(cost, share=share or 0, budget_seconds=budget, budget_share=used)
+        cost = structs.replace(cost, share=share or 0, budget_seconds=budget, budget_share=used)
+        return structs.replace(cost, stages=ranked(cost.stages)) if cost.stages else cost
 
     def ranked(costs: Iterable[Cost], limit: int | None = None) -> list[Cost]:
         order = sorted(costs, key=lambda one: (-one.gpu_hours, -one.seconds, one.name))
@@ -107,7 +116,7 @@ def costs_since(
             groups[getattr(one.place, field)].append(one)
         return ranked(cost_of(name, group) for name, group in groups.items())
 
-    tests, flaky = _tests(connection, repository, totals, limit)
+    tests, flaky = _tests(connection, repository, totals, limit, test)
     purposes, stages = grouped("purpose", _sum), grouped("stage", _stage)
     misses = find_misses(connection, repository=repository, **({"stage": stage} if stage else {}))
     return Costs(
@@ -124,6 +133,12 @@ def costs_since(
         flaky=list(map(finish, flaky)),
         misses=[one for one in misses if one.found >= day * DAY or not one.cleared],
     )
+
+
+def stage_names(connection: Connection, repository: str) -> list[str]:
+    """Of all that have ever cost anything."""
+    query = select(cost_totals.c.stage).filter_by(repository=repository, days=WEEK)
+    return sorted(connection.scalars(query.distinct()))
 
 
 def latest_run_times(connection: Connection) -> dict[str, float]:
@@ -235,7 +250,11 @@ def _fixtures(totals: Sequence[_StageTotals]) -> Iterable[Cost]:
 
 
 def _tests(
-    connection: Connection, repository: str, totals: Sequence[_StageTotals], limit: int | None
+    connection: Connection,
+    repository: str,
+    totals: Sequence[_StageTotals],
+    limit: int | None,
+    only: str | None,
 ) -> tuple[list[Cost], list[Cost]]:
     """The costliest and the flakiest. Only these become objects, as there may be a great many."""
     if not totals:
@@ -248,34 +267,52 @@ def _tests(
     columns = (runs, seconds, seconds * hourly, retried, retried * hourly)
     of_flakes = (runs * is_judged, flakes * is_judged)
     sums = np.array([np.bincount(ids, one) for one in (*columns, *of_flakes)])
-    ran, took, hours, _, _, judged, flaked = sums
-    present, flaky = np.flatnonzero(ran), np.flatnonzero(flaked)
-    costliest = present[np.lexsort((-took[present], -hours[present]))][:limit].tolist()
-    flakiest = flaky[np.lexsort((judged[flaky], -flaked[flaky]))][:limit].tolist()
-    names = _names_of(connection, repository, {*costliest, *flakiest})
+    present = set(np.flatnonzero(sums[0]).tolist())
+    # Each test has a number on each of its stages.
+    numbers: dict[str, dict[int, str]] = defaultdict(dict)
+    for number, stage, name in _named(connection, repository, totals, only):
+        if number in present:
+            numbers[name][number] = stage
+    if not (names := list(numbers)):
+        return [], []
+    starts = np.cumsum([0, *map(len, numbers.values())])[:-1]
+    in_order = [number for own in numbers.values() for number in own]
+    by_test = np.add.reduceat(sums[:, in_order], starts, axis=1)
+    _, took, hours, _, _, judged, flaked = by_test
+    costliest = np.lexsort((-took, -hours))[:limit].tolist()
+    flakiest = np.lexsort((judged, -flaked))[: np.count_nonzero(flaked)][:limit].tolist()
 
-    def cost_of(test: int) -> Cost:
-        runs, seconds, hours, retried, retried_hours, judged, flakes = sums[:, test].tolist()
-        return Cost(
-            name=names[test][1],
-            stage=names[test][0],
-            runs=round(runs),
-            seconds=seconds,
-            gpu_hours=hours,
-            mean_seconds=seconds / runs,
-            retry_seconds=retried,
-            retry_gpu_hours=retried_hours,
-            flakes=round(flakes),
-            flake_rate=_ratio(flakes, judged),
-        )
+    def cost_of(at: int) -> Cost:
+        own = numbers[name := names[at]]
+        parts = [_test(name, stage, sums[:, number]) for number, stage in own.items()]
+        whole = _test(name, None if parts[1:] else parts[0].stage, by_test[:, at])
+        return structs.replace(whole, stages=parts)
 
     return list(map(cost_of, costliest)), list(map(cost_of, flakiest))
 
 
-def _names_of(
-    connection: Connection, repository: str, ids: Collection[int]
-) -> dict[int, tuple[str, str]]:
-    """The stage and the name of at least these tests."""
-    which = tests.c.id.in_(ids) if len(ids) <= _MOST_ASKED else tests.c.repository == repository
-    rows = connection.execute(select(tests.c.id, tests.c.stage, tests.c.name).where(which))
-    return {test: (stage, name) for test, stage, name in rows}
+def _test(name: str, stage: str | None, sums: NDArray[Any]) -> Cost:
+    runs, seconds, hours, retried, retried_hours, judged, flakes = sums.tolist()
+    return Cost(
+        name=name,
+        stage=stage,
+        runs=round(runs),
+        seconds=seconds,
+        gpu_hours=hours,
+        mean_seconds=seconds / runs,
+        retry_seconds=retried,
+        retry_gpu_hours=retried_hours,
+        flakes=round(flakes),
+        flake_rate=_ratio(flakes, judged),
+    )
+
+
+def _named(
+    connection: Connection, repository: str, totals: Sequence[_StageTotals], only: str | None
+) -> Iterable[tuple[int, str, str]]:
+    """The number, the stage and the name of at least the tests that have run."""
+    query = select(tests.c.id, tests.c.stage, tests.c.name)
+    if only is not None:  # Another repository's numbers are not in these totals.
+        return connection.execute(query.filter_by(name=only))
+    stages = tests.c.stage.in_({one.place.stage for one in totals})
+    return connection.execute(query.filter_by(repository=repository).where(stages))

@@ -9,7 +9,7 @@ from typing import Any
 from click import style
 from msgspec import structs
 
-from testyard.core.model.units import count, format_duration
+from testyard.core.model.units import count, format_duration, format_share
 from testyard.core.report.text import one_line
 from testyard.costs.ranking import Cost, Costs
 
@@ -21,6 +21,7 @@ _KINDS = {
     "fixtures": "fixture",
     "flaky": "flaky",
 }
+_COLUMNS = [name for name in Cost.__struct_fields__ if name != "stages"]
 _MOST_TOLD = 5  # stages that sharing would make cheaper
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -28,23 +29,32 @@ Columns = Mapping[str, Callable[[Cost], str]]
 
 
 def costs_fields(costs: Costs) -> dict[str, Any]:
-    rankings = {name: list(map(_rounded, getattr(costs, name))) for name in _KINDS}
-    return structs.asdict(costs) | rankings | {"total": _rounded(costs.total)}
+    rankings = {name: list(map(cost_fields, getattr(costs, name))) for name in _KINDS}
+    return structs.asdict(costs) | rankings | {"total": cost_fields(costs.total)}
 
 
 def costs_csv(costs: Costs) -> str:
     """All rankings in one table, which its first column tells apart."""
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(("kind", *Cost.__struct_fields__))
+    writer.writerow(("kind", *_COLUMNS))
     rankings = {kind: getattr(costs, name) for name, kind in _KINDS.items()}
     for kind, ranking in {"total": [costs.total], **rankings}.items():
-        writer.writerows((kind, *map(_cell, _rounded(one).values())) for one in ranking)
+        for one in ranking:
+            lines = [(kind, one), *((f"{kind}_stage", part) for part in beneath(one))]
+            for name, fields in ((name, cost_fields(cost)) for name, cost in lines):
+                writer.writerow((name, *(_cell(fields[key]) for key in _COLUMNS)))
     return text.getvalue()
 
 
-def _rounded(cost: Cost) -> dict[str, Any]:
-    fields = structs.asdict(cost)
+def beneath(cost: Cost) -> list[Cost]:
+    """The line of a test with one stage already says all of it."""
+    return [] if cost.stage else cost.stages or []
+
+
+def cost_fields(cost: Cost) -> dict[str, Any]:
+    parts = [cost_fields(one) for one in cost.stages] if cost.stages else None
+    fields = structs.asdict(cost) | {"stages": parts}
     return {key: round(to, 6) if isinstance(to, float) else to for key, to in fields.items()}
 
 
@@ -121,9 +131,14 @@ def _table(
     """Names come last, since they can be of any length. A column with no value is left out."""
     if not ranking:
         return
-    cells = [[heading, *map(cell, ranking)] for heading, cell in columns.items()]
+    lines, names = [], []
+    for one in ranking:
+        parts = beneath(one)
+        lines += [one, *parts]
+        names.append(one.name + f" ({one.stage})" * bool(one.stage and name_stage))
+        names += (f"  on {part.stage}" for part in parts)
+    cells = [[heading, *map(cell, lines)] for heading, cell in columns.items()]
     cells = [[text.rjust(max(map(len, one))) for text in one] for one in cells if any(one[1:])]
-    names = [one.name + f" ({one.stage})" * bool(one.stage and name_stage) for one in ranking]
     heading, *rows = zip(*cells, ["", *map(one_line, names)], strict=True)
     yield style(title, bold=True)
     yield style("  ".join(("", *heading)).rstrip(), dim=True)
@@ -140,4 +155,4 @@ def _time(seconds: float | None) -> str:
 
 
 def _percent(share: float | None) -> str:
-    return "" if share is None else f"{share:.0%}" if share >= 0.1 else f"{share:.1%}"
+    return "" if share is None else format_share(share)

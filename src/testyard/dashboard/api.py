@@ -8,13 +8,14 @@ from starlette.responses import Response
 from testyard.core.engine.state import report_of
 from testyard.core.model.run import Run
 from testyard.core.report.as_json import document, listed_run, plan_fields, report_fields
-from testyard.costs.report import costs_fields
+from testyard.costs.report import cost_fields, costs_fields
 from testyard.dashboard.page import PageRequest, missing
-from testyard.dashboard.pages import audit, incidents
+from testyard.dashboard.pages import audit, incidents, tests
 from testyard.dashboard.pages.costs import costs_of
 from testyard.dashboard.pages.runs import matching
 from testyard.dashboard.pages.slowdowns import stored_bisection
 from testyard.dashboard.queries import runs as run_lists
+from testyard.dashboard.queries.waivers import waivers_on
 from testyard.slowdowns import store
 from testyard.slowdowns.model import SlowdownState
 from testyard.slowdowns.report import bisection_fields, by_urgency, listed_fields
@@ -75,6 +76,45 @@ def bisection(request: PageRequest) -> Response:
 
 def costs(request: PageRequest) -> Response:
     return answer(**costs_fields(costs_of(request)))
+
+
+def test(request: PageRequest) -> Response:
+    latest = [
+        {
+            "stage": one.subject.stage,
+            "hardware": one.subject.hardware,
+            "run": one.points[0].run.id,
+            "commit": one.points[0].run.commit,
+            "outcome": one.points[0].outcome,
+            "seconds": one.points[0].value,
+        }
+        for one in tests.places_of(request)
+    ]
+    cost = next(map(cost_fields, tests.costs_of_test(request).tests), None)
+    return answer(id=request.params.id, branch=request.branch, latest=latest, cost=cost)
+
+
+def waivers(request: PageRequest) -> Response:
+    found = waivers_on(request.sources, request.repository, request.branch)
+    listed = [
+        {
+            "id": one.line.id,
+            "path": one.line.source.path,
+            "line": one.line.source.line,
+            "since": one.since,
+            "state": one.state,
+            "stages": [
+                {
+                    "name": place.stage,
+                    "outcome": trial.round.value if trial else None,
+                    "run": trial.run.id if trial else None,
+                }
+                for place, trial in one.trials.items()
+            ],
+        }
+        for one in found.found
+    ]
+    return answer(waivers=listed, problems=found.problems)
 
 
 def audit_log(request: PageRequest) -> Response:

@@ -18,6 +18,8 @@ from testyard.dashboard.access import Access
 from testyard.dashboard.page import STATIC, Page, PageRequest, missing, templates
 from testyard.dashboard.pages import (
     audit,
+    benchmarks,
+    commits,
     costs,
     incidents,
     logs,
@@ -51,9 +53,17 @@ def _static(name: str, kind: str) -> View:
     return lambda _: Response(data, media_type=kind, headers=headers)
 
 
+def _api(view: View, *parameters: str) -> View:
+    def checked(request: PageRequest) -> Page | Response:
+        request.takes_only(*parameters)
+        return view(request)
+
+    return checked
+
+
 VIEWS: dict[str, View] = {
     "/": runs.listing,
-    "/commits": runs.grid,
+    "/commits": commits.grid,
     "/runs/{number}": run.summary,
     "/runs/{number}/tests": run.tests,
     "/runs/{number}/result": run.result,
@@ -68,21 +78,23 @@ VIEWS: dict[str, View] = {
     "/slowdowns": slowdowns.listing,
     "/slowdowns/{number}": slowdowns.slowdown,
     "/bisections/{number}": slowdowns.bisection,
-    "/benchmarks": tests.benchmarks,
+    "/benchmarks": benchmarks.listing,
     "/costs": costs.rankings,
     "/costs.csv": costs.as_csv,
     "/waivers": waivers.listing,
     "/pools": pools.listing,
     "/audit": audit.log,
-    "/api/runs": api.runs,
-    "/api/runs/{number}": api.run,
-    "/api/runs/{number}/plan": api.plan,
-    "/api/incidents": api.incident_list,
-    "/api/incidents/{number}": api.incident,
-    "/api/slowdowns": api.slowdowns,
-    "/api/bisections/{number}": api.bisection,
-    "/api/costs": api.costs,
-    "/api/audit": api.audit_log,
+    "/api/runs": _api(api.runs, *runs.FILTERS),
+    "/api/runs/{number}": _api(api.run),
+    "/api/runs/{number}/plan": _api(api.plan),
+    "/api/incidents": _api(api.incident_list, "repository", "run", "before"),
+    "/api/incidents/{number}": _api(api.incident),
+    "/api/slowdowns": _api(api.slowdowns, "repository", "show"),
+    "/api/bisections/{number}": _api(api.bisection),
+    "/api/costs": _api(api.costs, *costs.FILTERS),
+    "/api/test": _api(api.test, "id", "repository", "branch", "days", "since"),
+    "/api/waivers": _api(api.waivers, "repository", "branch"),
+    "/api/audit": _api(api.audit_log, "repository", "pull", "before"),
     "/metrics": pools.metrics,
     "/static/style.css": _static("style.css", "text/css"),
     "/static/page.js": _static("page.js", "text/javascript"),

@@ -9,6 +9,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
+from testyard.core.model.metrics import Limit
 from testyard.core.model.results import Outcome
 from testyard.dashboard.page import PageRequest, quantity, ratio
 from testyard.dashboard.queries.points import Point
@@ -17,6 +18,8 @@ from testyard.slowdowns.store import latest_bisections, latest_slowdowns
 
 RAN = (Outcome.PASSED, Outcome.FLAKY, Outcome.FAILED, Outcome.CRASHED, Outcome.TIMED_OUT)
 _DURATIONS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600)
+_DOTS = {"regressed": "failed", "warned": "warned"}
+_ON_THE_LINE = ("passed", "flaky", "warned")
 _LABELS = 5
 _LATEST_READ = 100
 
@@ -27,6 +30,7 @@ class Dot(Struct, frozen=True):
     state: str
     text: str
     href: str | None
+    limit: Limit | None = None
 
 
 class ChartMark(Struct, frozen=True):
@@ -40,7 +44,9 @@ class ChartMark(Struct, frozen=True):
 
 class Chart(Struct, frozen=True):
     dots: list[tuple[float, float, Dot]]
-    line: str  # in a square of 100
+    line: str  # these three are in a square of 100
+    baseline: str
+    limit: str
     levels: list[tuple[float, str]]
     labels: list[tuple[float, str]]
     marks: list[tuple[float, float, ChartMark]]  # with their left edges and widths
@@ -59,9 +65,17 @@ def round_step(least: float, unit: str) -> float:
 def chart(
     dots: Sequence[Dot], slots: Sequence[str], unit: str, marks: Iterable[ChartMark] = ()
 ) -> Chart:
-    """The scale takes in zero, so that noise does not look like a step."""
-    values = [0, *(dot.value for dot in dots if dot.value is not None)]
-    step = round_step(max(max(values) / 3 - min(values) / 3, 1e-9 if any(values) else 1), unit)
+    """The scale takes in zero, so that noise does not look like a step.
+
+    Where there is a limit, that says what is noise, and the scale is made to show it.
+    """
+    limits = {dot.slot: dot.limit for dot in dots if dot.limit and dot.limit.baseline}
+    baselines = {slot: one.baseline or 0 for slot, one in limits.items()}
+    worst = {slot: one.worst or 0 for slot, one in limits.items()}
+    values = [dot.value for dot in dots if dot.value is not None]
+    values += [*baselines.values(), *worst.values()] or [0]
+    least = max(abs(one) for one in values) / 100 or 1
+    step = round_step(max(max(values) / 3 - min(values) / 3, least, 1e-12), unit)
     low = math.floor(min(values) / step)
     high = max(math.ceil(max(values) / step), low + 1)
 
@@ -71,11 +85,19 @@ def chart(
     def y(value: float) -> float:
         return round(100 * (high - value / step) / (high - low), 2)
 
-    placed = [(x(dot.slot), y(dot.value or 0), dot) for dot in dots]
+    def levels(by_slot: dict[int, float]) -> str:
+        """A path with one level stretch for each run, since each run has its own."""
+        width = round(100 / len(slots), 2)
+        return "".join(f"M{x(at) - width / 2:.2f} {y(to)}h{width}" for at, to in by_slot.items())
+
+    placed = [(x(dot.slot), 100 if dot.value is None else y(dot.value), dot) for dot in dots]
+    joined = [(a, b) for a, b, dot in placed if dot.state in _ON_THE_LINE or dot.limit]
     every = math.ceil(len(slots) / _LABELS)
     return Chart(
         dots=placed,
-        line=" ".join(f"{a},{b}" for a, b, dot in placed if dot.state in ("passed", "flaky")),
+        line=" ".join(f"{a},{b}" for a, b in joined),
+        baseline=levels(baselines),
+        limit=levels(worst),
         levels=[(y(n * step), tick(n * step, unit)) for n in range(low, high + 1)],
         labels=[(x(at), slots[at]) for at in range(every // 2, len(slots), every)],
         marks=[(x(one.after), round(x(one.until) - x(one.after), 2), one) for one in marks],
@@ -83,7 +105,9 @@ def chart(
 
 
 def tick(value: float, unit: str) -> str:
-    return quantity(value, unit if unit in ("s", "B") and value else "").replace(".0s", "s")
+    if unit == "s" and 1 <= value < 60:  # whose usual form has too few digits to tell two apart
+        return f"{value:.4g}s"
+    return quantity(value, unit if unit in ("s", "B") and value else "")
 
 
 class Plotter:
@@ -92,7 +116,6 @@ class Plotter:
     ):
         """Marks the steps of `slowdowns`, by default those of the latest."""
         self._request = request
-        self._clone = request.sources.clone(repository)
         with request.database.read() as connection:
             self.slowdowns = slowdowns or latest_slowdowns(connection, repository, _LATEST_READ)
             self.bisections = latest_bisections(connection, repository, _LATEST_READ)
@@ -108,31 +131,31 @@ class Plotter:
     def steps_of(self, subject: Subject) -> list[tuple[Slowdown, SeriesChange]]:
         return self._steps.get(subject, [])
 
-    def in_order(self, points: Sequence[Point]) -> list[Point]:
-        """By the age of their commits, so that an old commit that runs again keeps its place."""
-        commits = self._clone.commits(one.commit for one in points)
-
-        def moment(point: Point) -> tuple[float, int]:
-            commit = commits.get(point.commit or "")
-            return commit.time if commit else point.created, point.run
-
-        return sorted(points, key=moment)
-
     def plot(self, subject: Subject, points: Sequence[Point], unit: str) -> Chart:
-        points = self.in_order([one for one in points if one.outcome is not Outcome.REUSED])
+        """`points` come latest first."""
+        points = [one for one in reversed(points) if one.outcome is not Outcome.REUSED]
         dots = [self._dot(slot, point, subject, unit) for slot, point in enumerate(points)]
-        slots = [point.commit[:7] if point.commit else f"run {point.run}" for point in points]
-        return chart(dots, slots, unit, self._marks(subject, [one.commit for one in points]))
+        runs = [point.run for point in points]
+        slots = [run.commit[:7] if run.commit else f"run {run.id}" for run in runs]
+        return chart(dots, slots, unit, self._marks(subject, [run.commit for run in runs]))
 
     def _dot(self, slot: int, point: Point, subject: Subject, unit: str) -> Dot:
+        run, judged = point.run, point.comparison
         value = point.value if point.outcome in RAN else None
-        facts = [f"Run {point.run}", (point.commit or "")[:8] + " with edits" * point.is_edited]
-        facts += [point.outcome.replace("_", " "), "" if value is None else quantity(value, unit)]
-        path, query = f"runs/{point.run}", {}
+        state, said = point.outcome.value, point.outcome.replace("_", " ")
+        if subject.metric:  # A test's failure is a metric's only if that has missed its limit.
+            state = _DOTS.get(judged.state if judged else "", "passed")
+            said = f"its test {said}" if point.outcome.is_failure else ""
+            state = "unsound" if said and not judged else state
+        facts = [f"Run {run.id}", (run.commit or "")[:8] + " with edits" * run.edited]
+        facts += [said, "" if value is None else quantity(value, unit)]
+        if judged and judged.change is not None:
+            facts.append(f"{judged.change:+.1%} against its baseline")
+        path, query = f"runs/{run.id}", {}
         if subject.kind in ("test", "metric"):
             path, query = f"{path}/result", {"stage": subject.stage, "id": subject.name}
-        text = " · ".join(filter(None, facts))
-        return Dot(slot, value, point.outcome, text, self._request.link(path, **query))
+        text, href = " · ".join(filter(None, facts)), self._request.link(path, **query)
+        return Dot(slot, value, state, text, href, judged.limit if judged else None)
 
     def _marks(self, subject: Subject, commits: list[str | None]) -> Iterator[ChartMark]:
         last = {commit: slot for slot, commit in enumerate(commits)}

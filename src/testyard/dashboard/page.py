@@ -21,8 +21,10 @@ from testyard import __version__
 from testyard.core.executors import executor_of
 from testyard.core.model.results import Outcome
 from testyard.core.model.stage import is_simulated
-from testyard.core.model.units import count, format_duration, format_size
+from testyard.core.model.units import count, format_duration, format_share, format_size
 from testyard.core.report.text import printable
+from testyard.core.store.branches import Branch, BranchRun
+from testyard.costs.report import beneath
 from testyard.dashboard.queries import runs
 from testyard.dashboard.sources import Sources
 
@@ -31,9 +33,11 @@ Number = Annotated[int, Meta(ge=1, lt=2**31)]
 Offset = Annotated[int, Meta(ge=0, lt=2**62)]
 Text = Annotated[str, Meta(pattern="^[^\0]*$")]  # which PostgreSQL cannot hold
 DAY = 86400
+_YEAR = 365 * DAY
 STATIC = resources.files(__package__) / "static"
 _MAIN_BRANCHES = ("main", "master", "develop", "trunk")
-_AGES = (("year", 365 * 86400), ("day", 86400), ("hour", 3600), ("minute", 60))
+_SMALL = (("ms", 1e-3), ("µs", 1e-6), ("ns", 1e-9))
+_AGES = (("day", 86400), ("hour", 3600), ("minute", 60))
 
 
 class Params(Struct, frozen=True):
@@ -61,6 +65,7 @@ class Params(Struct, frozen=True):
     offset: Offset | None = None
     start: Offset = 0
     end: Offset = 0
+    since: Text | None = None
     days: Annotated[int, Meta(ge=1, le=3660)] | None = None
     show: Literal["all"] | None = None
 
@@ -74,6 +79,11 @@ def missing(what: str) -> HTTPException:
     return HTTPException(404, f"There is no {what}.")
 
 
+def _typed(name: str, value: str) -> str:
+    """What is pasted into a field often has a space at its end. An id is exact."""
+    return value.strip() if name in ("q", "commit", "branch") else value
+
+
 class PageRequest:
     """One request: its checked parameters, and links from where it stands."""
 
@@ -81,7 +91,9 @@ class PageRequest:
         self.sources, self.database = sources, sources.database
         self.path = http.scope["path"].removeprefix("/")
         # A form sends its empty fields too.
-        self._query = {name: value for name, value in http.query_params.items() if value}
+        given = ((name, _typed(name, value)) for name, value in http.query_params.items())
+        self._query = {name: value for name, value in given if value}
+        self._names = [name for name, _ in http.query_params.multi_items()]
         self._in_path = http.path_params
 
     @cached_property
@@ -90,6 +102,15 @@ class PageRequest:
             return msgspec.convert(self._query | self._in_path, Params, strict=False)
         except msgspec.ValidationError as error:
             raise HTTPException(400, f"The address has a wrong parameter: {error}") from None
+
+    def takes_only(self, *known: str) -> None:
+        """A program that mistypes a filter must not get an answer to another question."""
+        for name in self._names:
+            if name not in known:
+                others = f"It takes {', '.join(known)}." if known else "It takes none."
+                raise HTTPException(400, f"This address has no parameter {name!r}. {others}")
+            if self._names.count(name) > 1:
+                raise HTTPException(400, f"The parameter {name!r} is given more than once.")
 
     def link(self, path: str, /, **query: object) -> str:
         """Relative, so that it holds under any proxy's prefix."""
@@ -128,10 +149,23 @@ class PageRequest:
     @cached_property
     def branch(self) -> str | None:
         main = (name for name in _MAIN_BRANCHES if name in self.branches)
-        return self.params.branch or next(main, next(iter(self.branches), None))
+        return self.params.branch or next(main, next(filter(None, self.branches), None))
+
+    @cached_property
+    def history(self) -> Branch:
+        return self.sources.branch(self.repository, self.branch)
+
+    @cached_property
+    def span(self) -> list[BranchRun]:
+        """The branch's runs, latest first, from after the run `before` on."""
+        found, before = self.history.runs, self.params.before
+        places = (at + 1 for at, one in enumerate(found) if one.id == before)
+        return found[next(places, len(found)) :] if before else found
 
 
 def age(seconds: float) -> str:
+    if seconds >= 2 * _YEAR:
+        return f"{seconds / _YEAR:.1f} years"
     whole = ((unit, int(seconds // size)) for unit, size in _AGES if seconds >= size)
     return next((count(number, unit) for unit, number in whole), "")
 
@@ -141,7 +175,12 @@ def ago(moment: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds * 1000:.0f}ms" if 0 < seconds < 0.9995 else format_duration(seconds)
+    if not 0 < seconds < 0.9995:
+        return format_duration(seconds)
+    if seconds >= 0.00995:
+        return f"{seconds * 1000:.0f}ms"
+    unit, size = next((one for one in _SMALL if seconds >= one[1]), _SMALL[-1])
+    return f"{seconds / size:.3g}{unit}"
 
 
 def gpu_time(seconds: float) -> str:
@@ -177,6 +216,7 @@ templates = jinja2.Environment(
     auto_reload=False,
 )
 templates.globals |= {"version": __version__, "now": time.time, "executor_of": executor_of}
+templates.globals["beneath"] = beneath
 templates.tests["simulated"] = is_simulated
 templates.filters |= {
     "age": age,
@@ -185,7 +225,7 @@ templates.filters |= {
     "duration": duration,
     "gpu_time": gpu_time,
     "number": "{:,}".format,
-    "percent": lambda share: f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}",
+    "percent": format_share,
     "quantity": quantity,
     "ratio": ratio,
     "size": format_size,

@@ -1,35 +1,32 @@
 """One run as its pages show it, alike whether it has ended or goes on."""
 
-import time
 from collections import Counter
-from functools import cache, cached_property
+from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
 
 from msgspec import Struct
 
 from testyard.bot.triage import FailureGroup, triage
-from testyard.core.engine.verdict import by_stage
 from testyard.core.model.metrics import Comparison
 from testyard.core.model.plan import Plan, StagePlan
 from testyard.core.model.results import Miss, Outcome, Remark, Report, Result, Severity, Verdict
-from testyard.core.model.run import Attempt, ShardProgress
+from testyard.core.model.run import Attempt, Purpose, ShardProgress
 from testyard.core.report.affected import StageAccount, accounts_of
 from testyard.core.report.metrics import comparisons_of
-from testyard.core.report.terminal import reproduce
+from testyard.core.report.terminal import pinned_commit, reproduce
 from testyard.core.store.accounts import find_misses, load_units
+from testyard.core.store.branches import earlier_runs
+from testyard.core.store.results import load_stage_results
 from testyard.core.store.runs import Runs
 from testyard.dashboard.page import PageRequest, missing
 from testyard.dashboard.queries import results as result_pages
 from testyard.dashboard.queries import runs
 from testyard.dashboard.queries.results import ResultFilter
-from testyard.dashboard.queries.runs import RunRow
 from testyard.dashboard.sources import Sources
 
-_EARLIER_RUNS = 50
 _BENCHMARKS_SHOWN = 40
-_TIME_TO_TAKE_A_LEASE = 30
-_URGENCY = ("failed", "incomplete", "running", "waiting", "passed")
+_URGENCY = ("failed", "incomplete", "stalled", "running", "waiting", "nothing_ran", "passed")
 
 
 class StageLine(Struct, frozen=True, kw_only=True):
@@ -44,31 +41,27 @@ class StageLine(Struct, frozen=True, kw_only=True):
     longest: float = 0
     queued: float = 0
     gpu_seconds: float = 0
-
-
-def state_of(row: RunRow) -> str:
-    if row.verdict:
-        return row.verdict
-    is_owned = max(row.lease_until or 0, row.created + _TIME_TO_TAKE_A_LEASE) > time.time()
-    return "running" if is_owned else "stalled"
+    saved: float = 0  # by reuse
+    gpu_saved: float = 0
 
 
 class RunView:
-    def __init__(self, sources: Sources, run_id: int) -> None:
-        self.sources = sources
+    def __init__(self, sources: Sources, run_id: int, is_saved: bool = False) -> None:
+        self.sources, self._is_saved = sources, is_saved
         self.id = run_id
         with sources.database.read() as connection:
             if not (row := runs.get(connection, run_id)):
                 raise missing(f"run {run_id}")
         self.row = row
-        self.state = state_of(row)
+        self.state = row.state
         self.repository = row.provenance.repository
         self.attempts = Runs(sources.database).attempts(run_id)
         is_live = row.verdict is None
-        self.live = sources.live_run(run_id, self.attempts) if is_live else None
+        is_stalled = self.state == "stalled"
+        self.live = sources.live_run(run_id, self.attempts, is_stalled) if is_live else None
         if not is_live:
             sources.live_runs.forget(run_id)
-        self.seconds = time.time() - row.created if is_live else row.seconds or 0
+        self.seconds = self.live.report.seconds if self.live else row.seconds or 0
 
     @cached_property
     def title(self) -> str:
@@ -91,7 +84,7 @@ class RunView:
         """Once it has ended."""
         if self.live or not any(map(self.may_fail, self.planned)):
             return False
-        return any(one.state != "passed" and self.may_fail(one.name) for one in self.stages())
+        return any(one.state in ("failed", "incomplete") for one in self.stages())
 
     def counts(self, wanted: ResultFilter | None = None) -> dict[Outcome, int]:
         wanted = wanted or ResultFilter()
@@ -110,15 +103,15 @@ class RunView:
             home = self.sources.database.home
             return result_pages.page(connection, home, self.id, wanted, start, limit)
 
-    def triage(self, results: list[Result]) -> list[FailureGroup]:
-        """Against what was known when the run began."""
-        origin = self.row.provenance
+    def triage(self, results: list[Result], most: int) -> list[FailureGroup]:
+        """Against what was known when it began, or to a pull request's comment when it ended."""
+        origin, folder = self.row.provenance, self.sources.clone(self.repository).folder
+        if not any(one.outcome.is_failure for one in results):
+            return []
+        until = self.row.created + (self.seconds if origin.change else 0)
         with self.sources.database.read() as connection:
-            earlier = runs.of_branch(
-                connection, origin.repository, origin.branch, _EARLIER_RUNS, before=self.id
-            )
-            known = [one.id for one in earlier if one.verdict and not one.provenance.edited]
-            return triage(connection, known, results, has_base=bool(origin.change))
+            known = earlier_runs(connection, folder, origin, until)
+            return triage(connection, known, results, bool(origin.change), most)
 
     def comparisons(self) -> list[tuple[Result, list[Comparison]]]:
         """Of its benchmarks with their baselines."""
@@ -137,9 +130,24 @@ class RunView:
         with self.sources.database.read() as connection:
             return find_misses(connection, run=self.id)
 
+    @cached_property
+    def pinned(self) -> str | None:
+        """A page that is saved is read when HEAD has moved on."""
+        head = None if self._is_saved else self.sources.clone(self.repository).head()
+        return pinned_commit(self.row.provenance, head)
+
+    @property
+    def folder(self) -> Path | None:
+        """Where it was started, if a person started it."""
+        is_local = self.row.provenance.purpose is Purpose.LOCAL
+        return self.sources.run(self.id).root if is_local else None
+
     def reproduce(self, result: Result) -> str | None:
+        """An imported test may have been no pytest test."""
         stage = self.planned.get(result.stage)
-        return reproduce(self.plan, stage, result, Path(), self.row.seed) if stage else None
+        if not stage or self.row.provenance.purpose is Purpose.IMPORTED:
+            return None
+        return reproduce(self.plan, stage, result, Path(), self.row.seed, self.pinned)
 
     def remarks(self) -> list[Remark]:
         """The gravest first. That a stage has not finished is no news while the run goes on."""
@@ -158,39 +166,42 @@ class RunView:
 
     def _ended_stages(self) -> list[StageLine]:
         with self.sources.database.read() as connection:
-            found = runs.stages_of(connection, [self.id])[self.id]
+            found = load_stage_results(connection, [self.id])[self.id]
         return [
             StageLine(
                 name=one.stage,
-                state=one.verdict,
+                state=one.state,
                 hardware=one.hardware,
                 tests=one.tests,
                 failed=one.failed,
                 plan=self.planned.get(one.stage),
                 longest=one.longest,
                 queued=one.queued,
-                gpu_seconds=one.gpus * one.seconds,
+                gpu_seconds=one.gpu_seconds,
+                saved=one.reused,
+                gpu_saved=one.reused * one.gpus,
             )
             for one in found
         ]
 
     def _live_stages(self) -> list[StageLine]:
         assert self.live
-        plan, report, lines = self.plan, self.live.report, []
-        reports = cache(lambda: by_stage(plan, report))
-        for name, stage in self.planned.items():
+        lines = []
+        for status in self.live.report.stages:
+            stage = self.planned[status.name]
             shards = [self.shards[one.name] for one in stage.shards]
-            busy = sorted((s for s in shards if s.state != "done"), key=lambda s: s.state)
+            busy = (one.activity for one in shards if one.state == status.state)
             lines.append(
                 StageLine(
-                    name=name,
-                    state=busy[0].state if busy else reports()[name].verdict,
+                    name=status.name,
+                    state=status.state,
                     hardware=stage.hardware,
                     tests=sum(one.total for one in shards),
                     failed=sum(one.failed for one in shards),
                     plan=stage,
                     done=sum(one.done for one in shards),
-                    activity=busy[0].activity if busy else "",
+                    activity=next(busy, ""),
+                    gpu_seconds=status.gpu_seconds,
                 )
             )
         return lines
@@ -200,11 +211,18 @@ class RunView:
         """While the run goes on."""
         return {one.name: one for one in self.live.progress.shards} if self.live else {}
 
-    def began(self, attempt: Attempt) -> float | None:
-        """The database learns it only when the attempt ends."""
-        if self.live and attempt.is_active:
-            return self.live.began.get(attempt.shard)
-        return attempt.began
+    def span(self, attempt: Attempt) -> tuple[float, float] | None:
+        """When it held its GPUs. The database learns that only when the attempt ends."""
+        if self.live:
+            return self.live.spans.get((attempt.shard, attempt.number))
+        return (attempt.began, attempt.ended) if attempt.began and attempt.ended else None
+
+    def state_of(self, attempt: Attempt) -> str:
+        if not attempt.is_active:
+            return "reused" if attempt.is_reused else attempt.state.value
+        if self.live and self.shards[attempt.shard].state == "running":
+            return "running"
+        return "queued" if self.state == "running" else "silent"
 
 
 def view_of(request: PageRequest) -> RunView:

@@ -6,6 +6,7 @@ Without a config it shows one project's history, and itself keeps its slowdowns 
 import logging
 import re
 import socket
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from testyard.bot.config import DashboardConfig, ServerConfig
 from testyard.bot.context import key_of
 from testyard.bot.loops import start_loop
 from testyard.bot.server import claim_state, start_bot, take_secrets
+from testyard.core.engine.start import Starter
 from testyard.core.model.errors import UsageError
 from testyard.core.model.stage import Pool
 from testyard.core.store.database import Database
@@ -25,12 +27,14 @@ from testyard.core.workspace.project import Project
 from testyard.dashboard.access import HOW_TO_OPEN, Access, decide
 from testyard.dashboard.app import application
 from testyard.dashboard.sources import Sources
+from testyard.dashboard.warming import follow_large_runs, warm_up
 from testyard.features import read_config
 from testyard.slowdowns.detection import refresh
 from testyard.slowdowns.queries import runs_ended
 from testyard.stack.files import folder_to_read
 
 _LOOK_EVERY = 5  # seconds
+_CATCHING_UP = 30  # seconds after its start that are left to the bot
 _READERS = {
     "local": "this machine alone",
     "token": "those who have the read token",
@@ -44,9 +48,17 @@ def serve_with_bot(config: ServerConfig) -> None:
     secrets = take_secrets(config)
     with claim_state(config.state), bind(config.listen) as listener:
         access = decide(listener.getsockname()[0], config.dashboard)
-        database, forges, webhook = start_bot(config, secrets)
+        database, repositories, webhook = start_bot(config, secrets)
         budgets = {key_of(one.address): one.bisect_budget for one in config.repositories}
-        sources = Sources(database, forges=forges, pools=lambda: config.pools, budgets=budgets)
+        sources = Sources(
+            database,
+            forges={one.key: one.forge.address for one in repositories},
+            pools=lambda: config.pools,
+            budgets=budgets,
+            starters=[one.starter for one in repositories],
+        )
+        if access.mode != "off":
+            start_loop("dashboard", _keep_warm(sources, after=_CATCHING_UP))
         _listen(listener, sources, access, webhook)
 
 
@@ -55,10 +67,14 @@ def serve_history(sources: Sources, listen: str, is_public: bool) -> None:
         access = decide(listener.getsockname()[0], DashboardConfig(public=is_public))
         if sources.project:
             start_loop("slowdowns", _watch(sources.database, sources.project))
+        warm_up(sources)
+        start_loop("dashboard", _keep_warm(sources))
         _listen(listener, sources, access)
 
 
-def local_sources(database: Database, project: Project, site: Path | None = None) -> Sources:
+def local_sources(starter: Starter, site: Path | None = None) -> Sources:
+    project = starter.home
+
     def pools() -> Mapping[str, Pool]:
         try:
             config = read_config(project.root, site)
@@ -66,7 +82,22 @@ def local_sources(database: Database, project: Project, site: Path | None = None
             return {}
         return {stage.pool: config.pool(stage) for stage in config.stages}
 
-    return Sources(database, project=project, pools=pools)
+    return Sources(starter.database, project=project, pools=pools, starters=[starter])
+
+
+def _keep_warm(sources: Sources, after: float | None = None) -> Callable[[], float]:
+    """With `after`, it also warms up when so many seconds have passed."""
+    due = None if after is None else time.monotonic() + after
+
+    def step() -> float:
+        nonlocal due
+        if due and time.monotonic() > due:
+            due = None
+            warm_up(sources)
+        follow_large_runs(sources)
+        return _LOOK_EVERY
+
+    return step
 
 
 def _watch(database: Database, project: Project) -> Callable[[], float]:

@@ -5,86 +5,43 @@ read and does not change, such as plans and the titles of commits.
 """
 
 import functools
-import posixpath
-import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 
 from msgspec import Struct
+from sqlalchemy import func, select
 
-from testyard.core.config.files import read_text, stays_inside
+from testyard.bot.store import last_seen
+from testyard.core.engine.start import Starter
 from testyard.core.engine.state import RunState, progress_of
+from testyard.core.executors import gpus_held
+from testyard.core.model.metrics import Thresholds
+from testyard.core.model.plan import StagePlan
 from testyard.core.model.results import Report
 from testyard.core.model.run import Attempt, AttemptState, Pause, Progress, Run
 from testyard.core.model.stage import Pool
+from testyard.core.store.branches import BRANCH_RUNS, Branch, BranchRun, branch_of
 from testyard.core.store.database import Database
 from testyard.core.store.pauses import load_pauses
-from testyard.core.store.runs import Runs
+from testyard.core.store.runs import LATEST_FIRST, Runs
+from testyard.core.store.schema import runs
 from testyard.core.workspace.checkout import mirror_path
-from testyard.core.workspace.git import git
 from testyard.core.workspace.project import Project
+from testyard.dashboard.clone import Clone
 from testyard.forge.values import Address
+from testyard.slowdowns import queries
 
+RUNS_KEPT = 8  # that have not ended
 _PLANS_KEPT = 16
-_PLACES_KEPT = 1024
-_HASH = re.compile("[0-9a-f]{40,64}")
-_COMMITS_KEPT = 20_000
-_BLAMES_KEPT = 32
-_RUNS_KEPT = 8
-
-
-class Commit(Struct, frozen=True):
-    time: int
-    title: str
-
-
-class Clone:
-    """What git knows and the database does not. Pages do without it where there is no clone."""
-
-    def __init__(self, folder: Path | None, is_bare: bool = True) -> None:
-        self._folder = folder
-        self._is_bare = is_bare
-        self._commits: dict[str, Commit] = {}
-        self._blame = functools.lru_cache(_BLAMES_KEPT)(self._blame_anew)
-
-    def _git(self, *args: str) -> str | None:
-        return git(self._folder, *args) if self._folder and self._folder.is_dir() else None
-
-    def commits(self, hashes: Iterable[str | None]) -> dict[str, Commit]:
-        """Those that the clone has."""
-        if len(known := self._commits) > _COMMITS_KEPT:
-            known = self._commits = {}
-        wanted = {one for one in hashes if one and _HASH.fullmatch(one)}
-        if new := [one for one in wanted if one not in known]:
-            options = ("--no-walk", "--ignore-missing", "--no-show-signature", "-z")
-            found = self._git("log", *options, "--format=%H %ct %s", *new, "--") or ""
-            for name, time, title in (line.split(" ", 2) for line in found.split("\0") if line):
-                known[name] = Commit(int(time), title)
-        return {one: known[one] for one in wanted if one in known}
-
-    def dated_file(self, path: str, commit: str | None) -> tuple[str, list[int]] | None:
-        """The text, and when each line was last changed. A working tree's is as it is now."""
-        if self._is_bare:
-            if not _HASH.fullmatch(commit or ""):
-                return None
-            text = self._git("cat-file", "blob", f"{commit}:{posixpath.normpath(path)}")
-            return None if text is None else (text, self._blame(path, commit, None))
-        file = self._folder and self._folder / path
-        if not (self._folder and file and file.is_file() and stays_inside(file, self._folder)):
-            return None
-        text = read_text(file, path)
-        return text, self._blame(path, None, (self._git("rev-parse", "HEAD"), hash(text)))
-
-    def _blame_anew(self, path: str, commit: str | None, _version: object) -> list[int]:
-        found = self._git("blame", "--line-porcelain", *filter(None, [commit]), "--", path)
-        return [int(time) for time in re.findall(r"(?m)^committer-time (\d+)$", found or "")]
+_DIGESTS_KEPT = 1024  # of plans
+_BRANCHES_KEPT = 16
+_BRANCH_RUNS_READ = 20_000
 
 
 class LiveRun(Struct, frozen=True):
     report: Report
     progress: Progress
-    began: dict[str, float]  # by shard, for its latest attempt
+    spans: dict[tuple[str, int], tuple[float, float]]  # of the attempts that have begun
 
 
 class LiveRuns:
@@ -97,7 +54,9 @@ class LiveRuns:
     def forget(self, run_id: int) -> None:
         self._states.pop(run_id, None)
 
-    def get(self, run: Run, attempts: list[Attempt], pauses: Mapping[str, Pause]) -> LiveRun:
+    def get(
+        self, run: Run, attempts: list[Attempt], pauses: Mapping[str, Pause], is_stalled: bool
+    ) -> LiveRun:
         with self._lock:
             state = self._states.pop(run.id, None)
             known = (a for one in state.shards.values() for a in one.attempts) if state else ()
@@ -107,10 +66,11 @@ class LiveRuns:
                 for events in state.shard_events.values():
                     events.unchanged = {}
             state.catch_up(attempts)
-            self._states = dict([*self._states.items(), (run.id, state)][-_RUNS_KEPT:])
-            state.infer_waits(pauses)
-            began = {name: one.began.at for name, one in state.shard_events.items() if one.began}
-            return LiveRun(state.report(), progress_of(state, []), began)
+            self._states = dict([*self._states.items(), (run.id, state)][-RUNS_KEPT:])
+            state.infer_waits(pauses, is_stalled)
+            found = (span for shard in state.shards.values() for span in shard.spans())
+            spans = {(one.shard, one.number): (began, ended) for one, began, ended in found}
+            return LiveRun(state.report_so_far(), progress_of(state, []), spans)
 
 
 def _losses(attempts: Iterable[Attempt]) -> set[tuple[str, int]]:
@@ -130,6 +90,7 @@ class Sources:
         forges: Mapping[str, Address] | None = None,
         pools: Callable[[], Mapping[str, Pool]] = dict,
         budgets: Mapping[str, float | None] | None = None,
+        starters: Iterable[Starter] = (),
     ) -> None:
         """Give either the local `project`, or the `forges` of the bot's repositories."""
         self.database = database
@@ -137,10 +98,14 @@ class Sources:
         self.forges = forges or {}
         self.pools = pools
         self.budgets = budgets or {}  # of bisections, by repository
+        self.starters = {one.repository: one for one in starters}  # They read the config.
         self.own = [project.repository] if project else list(self.forges)
         # Cached for the plan, which never changes and may be large. The verdict goes stale.
         self.run = functools.lru_cache(_PLANS_KEPT)(Runs(database).get)
-        self.places = functools.lru_cache(_PLACES_KEPT)(self._places)
+        self.places = functools.lru_cache(_DIGESTS_KEPT)(self._places)
+        self.size = functools.lru_cache(_DIGESTS_KEPT)(self._size)
+        self.thresholds = functools.lru_cache(_DIGESTS_KEPT)(self._thresholds)
+        self._branch = functools.lru_cache(_BRANCHES_KEPT)(self._branch_anew)
         self.live_runs = LiveRuns()
         self._clones = {project.repository: Clone(project.root, is_bare=False)} if project else {}
 
@@ -148,18 +113,59 @@ class Sources:
         with self.database.read() as connection:
             return load_pauses(connection, self.pools().values())
 
-    def live_run(self, run_id: int, attempts: list[Attempt]) -> LiveRun:
+    def live_run(self, run_id: int, attempts: list[Attempt], is_stalled: bool) -> LiveRun:
         # Without a server, the key `paused` has had its effect on the plan, and holds no run up.
         pauses = {} if self.project else self.pauses()
-        return self.live_runs.get(self.run(run_id), attempts, pauses)
+        return self.live_runs.get(self.run(run_id), attempts, pauses, is_stalled)
 
-    def _places(self, run_id: int) -> dict[str, tuple[str, int]]:
-        """Each shard's pool, and the GPUs that it holds."""
-        return {
-            shard.name: ((stage.pools or (stage.pool,))[0].name, shard.resources.all_devices)
-            for stage in Runs(self.database).get(run_id).plan.stages
-            for shard in stage.shards
-        }
+    def _places(self, run_id: int) -> dict[str, dict[str, int]]:
+        """For each shard, the GPUs that it holds on each of its pools, from the first choice on."""
+
+        def sizes(stage: StagePlan, shard: str) -> dict[str, int]:
+            pools = stage.pools or (stage.pool,)
+            return {pool.name: gpus_held(stage, shard, pool.name) for pool in pools}
+
+        stages = Runs(self.database).get(run_id).plan.stages
+        return {shard.name: sizes(one, shard.name) for one in stages for shard in one.shards}
+
+    def _size(self, run_id: int) -> int:
+        """Its tests, as far as they were known when it was planned."""
+        return sum(shard.tests for one in self.run(run_id).plan.stages for shard in one.shards)
+
+    def _thresholds(self, run_id: int) -> dict[str, dict[str, Thresholds]]:
+        with self.database.read() as connection:
+            return queries.thresholds(connection, run_id)
+
+    def last_number(self) -> int | None:
+        with self.database.read() as connection:
+            number: int | None = connection.scalar(select(func.max(runs.c.id)))
+        return number
+
+    def tip(self, repository: str, branch: str | None) -> str | None:
+        """On a server: where the bot last saw the branch, if it has fetched that."""
+        if not (clone := self.clone(repository)).is_bare:
+            return clone.tip(branch) if branch else clone.head()
+        last = select(runs.c.commit).filter_by(
+            repository=repository, branch=branch, purpose="branch"
+        )
+        with self.database.read() as connection:
+            seen = last_seen.load(connection, repository, last_seen.SeenBranch, branch).sha
+            tips = [seen, connection.scalar(last.order_by(*LATEST_FIRST).limit(1))]
+        return next(filter(clone.commits(tips).__contains__, tips), None)
+
+    def branch(self, repository: str, name: str | None) -> Branch:
+        return self.branch_at(repository, name, self.tip(repository, name))
+
+    def branch_at(self, repository: str, name: str | None, tip: str | None) -> Branch:
+        return self._branch(repository, name, tip, self.last_number())
+
+    def _branch_anew(
+        self, repository: str, name: str | None, tip: str | None, _version: object
+    ) -> Branch:
+        query = BRANCH_RUNS.where(runs.c.repository == repository).order_by(*LATEST_FIRST)
+        with self.database.read() as connection:
+            found = [BranchRun(*row) for row in connection.execute(query.limit(_BRANCH_RUNS_READ))]
+        return branch_of(found, name, self.clone(repository).folder, tip)
 
     def clone(self, repository: str) -> Clone:
         if repository not in self._clones:

@@ -41,7 +41,7 @@ def differences(
 def _settings(connection: Connection, stage: str, runs: Sequence[int]) -> _Digests:
     digests = defaultdict(set)
     for run in runs:
-        for case, own in thresholds(connection, stage, run).items():
+        for case, own in thresholds(connection, run).get(stage, {}).items():
             for limit in own.limits:
                 digests[case, limit.metric].add(limit.settings[:8])
     return digests

@@ -258,6 +258,16 @@ class Bisection(Struct, frozen=True, kw_only=True):
     slowdown: int | None = None  # the one that it explains
     created: float = 0
     by_server: bool = False  # which then carries it on
+    is_stopped: bool = False  # No process carries it on, as the store found when it loaded it.
+
+    @property
+    def state(self) -> str:
+        """Its conclusion, or else "running", "waiting" or "stopped"."""
+        if self.answer:
+            return self.answer.conclusion.value
+        if self.is_stopped:
+            return "stopped"
+        return "waiting" if self.by_server and not self.pending_run else "running"
 
     @property
     def pending_run(self) -> int | None:

@@ -10,6 +10,8 @@ from sqlalchemy import Connection, Select, func, select
 from testyard.core.model.metrics import Metric, Thresholds
 from testyard.core.model.results import Outcome
 from testyard.core.model.run import Purpose
+from testyard.core.store.results import load_stage_results
+from testyard.core.store.runs import LATEST_FIRST
 from testyard.core.store.schema import (
     attempts,
     environments,
@@ -69,7 +71,7 @@ def stage_runs(connection: Connection, repository: str, **equal: object) -> list
         select(runs.c.id, runs.c.commit, runs.c.purpose, runs.c.created)
         .filter_by(repository=repository, **equal)
         .where(runs.c.purpose.in_(_OF_A_BRANCH), runs.c.commit.is_not(None), ~runs.c.edited)
-        .order_by(runs.c.created.desc(), runs.c.id.desc())  # an import's id says nothing of its age
+        .order_by(*LATEST_FIRST)
         .limit(_RUNS_READ)
         .subquery()
     )
@@ -163,8 +165,7 @@ def times_run(
 
 def gpu_seconds(connection: Connection, run: int) -> float:
     """A stage without GPUs counts as one."""
-    query = select(stage_results.c.seconds, stage_results.c.gpus).filter_by(run=run)
-    return sum(seconds * max(gpus, 1) for seconds, gpus in connection.execute(query))
+    return sum(one.gpu_seconds or one.seconds for one in load_stage_results(connection, [run])[run])
 
 
 def gpus_of(connection: Connection, run: int, stage: str) -> int:
@@ -188,12 +189,12 @@ def surroundings(connection: Connection, stage: str, run: int) -> list[Surroundi
     ]
 
 
-def thresholds(connection: Connection, stage: str, run: int) -> dict[str, Thresholds]:
-    """By the ids of its benchmarks."""
+def thresholds(connection: Connection, run: int) -> dict[str, dict[str, Thresholds]]:
+    """By stage, and then by the ids of its benchmarks."""
     if not (packed := connection.scalar(select(plans.c.plan).filter_by(run=run))):
         return {}
     plan = msgspec.json.decode(zlib.decompress(packed), type=_PlanThresholds)
-    return next((one.thresholds for one in plan.stages if one.stage.name == stage), {})
+    return {one.stage.name: one.thresholds for one in plan.stages if one.thresholds}
 
 
 def _tests_of(repository: str, stage: str, **equal: str) -> Select[tuple[int]]:

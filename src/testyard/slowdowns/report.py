@@ -199,7 +199,8 @@ def _tree_of(question: Question, sample: Sample) -> str:
 def verdict_text(bisection: Bisection) -> str:
     answer = bisection.answer
     if not answer:
-        return f"under way, after {count(bisection.times_run, 'sample')}"
+        state = "stopped" if bisection.is_stopped else "under way"
+        return f"{state}, after {count(bisection.times_run, 'sample')}"
     if answer.commit:
         return f"culprit {answer.commit[:10]} {answer.title}"
     return f"{answer.conclusion}: {answer.reason}"
@@ -301,6 +302,7 @@ def bisection_fields(bisection: Bisection) -> dict[str, Any]:
     return {
         "bisection": bisection.id,
         **(msgspec.to_builtins(answer) if answer else {"conclusion": None, "commit": None}),
+        "state": bisection.state,
         "samples": bisection.times_run,
         "gpu_seconds": round(bisection.gpu_seconds, 3),
         "question": msgspec.to_builtins(bisection.question),

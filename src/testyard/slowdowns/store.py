@@ -1,17 +1,21 @@
 """Stores slowdowns and bisections. Each is one JSON value, beside the columns that find it."""
 
+import time
 from typing import TypeVar
 
 import msgspec
 from msgspec import structs
 from sqlalchemy import Connection, Select, Table, insert, select, update
 
+from testyard.core.engine.liveness import is_driven
 from testyard.core.model.errors import UsageError
+from testyard.core.model.results import Verdict
 from testyard.core.model.run import WAIVER_TRIAL
 from testyard.core.store.schema import bisections, runs, slowdowns
 from testyard.slowdowns.model import Bisection, Slowdown, SlowdownState
 
 T = TypeVar("T", Slowdown, Bisection)
+_BETWEEN_SAMPLES = 120  # seconds in which the next one is checked out and planned
 _SLOWDOWNS = select(slowdowns.c.id, slowdowns.c.body)
 _BISECTIONS = select(bisections.c.id, bisections.c.body)
 
@@ -79,9 +83,28 @@ def _save(connection: Connection, table: Table, value: T, **columns: object) -> 
 
 
 def _load(connection: Connection, kind: type[T], query: Select[int, str]) -> list[T]:
-    rows = connection.execute(query)
+    rows = connection.execute(query).all()
     found = (structs.replace(msgspec.json.decode(body, type=kind), id=at) for at, body in rows)
-    return list(map(_upgraded, found))
+    return [_as_it_stands(connection, _upgraded(one)) for one in found]
+
+
+def _as_it_stands(connection: Connection, value: T) -> T:
+    if not isinstance(value, Bisection):
+        return value
+    return structs.replace(value, is_stopped=not value.answer and _is_stopped(connection, value))
+
+
+def _is_stopped(connection: Connection, bisection: Bisection) -> bool:
+    """The server comes back to its own. A command that is interrupted cancels its sample."""
+    last = max([bisection.created, *(one.ended for one in bisection.samples)])
+    query = select(runs).filter_by(id=bisection.pending_run)
+    run = connection.execute(query).first() if bisection.pending_run else None
+    if run and not run.verdict:
+        return not is_driven(run.created, run.owner, run.lease_until)
+    if bisection.by_server:
+        return False
+    last = run.created + run.seconds if run else last
+    return bool(run and run.verdict == Verdict.CANCELLED) or time.time() - last > _BETWEEN_SAMPLES
 
 
 def _upgraded(value: T) -> T:

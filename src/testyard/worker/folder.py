@@ -42,6 +42,7 @@ class AttemptFolder:
         self.job = path / "job.json"
         self.events = path / "events.jsonl"
         self.cancel = path / "cancel"
+        self.heartbeat = path / "heartbeat"
         self.supervisor_log = path / "supervisor.log"
         self.copy = path / "tree"  # of the snapshot
         self.inputs = path / "inputs"

@@ -29,6 +29,7 @@ from .folder import (
     empty,
     lay_out_tree,
 )
+from .heartbeat import beating
 from .job import FORMAT, VERIFY, Job, Step, Unavailable, unit_of
 from .masking import NAMES_VARIABLE, Mask, job_secrets
 from .node import capacity
@@ -60,7 +61,8 @@ def main(path: str, member: Member | None = None) -> int:
         job = folder.load_job()
         os.environ[NAMES_VARIABLE] = " ".join((*job.secrets, *filter(os.getenv, job.masked)))
         leader = Leader(member, job, folder) if member and job.hardware.nodes > 1 else None
-        Supervisor(folder, job, leader).supervise()
+        with beating(folder.heartbeat):
+            Supervisor(folder, job, leader).supervise()
     except Stopped:
         # A full disk may have torn the event that says so. The log has room once the copy is gone.
         if lack_of_room(path):

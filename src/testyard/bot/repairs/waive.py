@@ -91,7 +91,7 @@ def _outcomes_since(
     with repo.database.read() as connection:
         whole = baselines.whole_runs(connection, repo.key, incident.branch, failure.stage)
         later = {one.id: one.commit for one in whole if one.id > (incident.run or 0)}
-        found = baselines.precedents(connection, later, failure.stage, failure.test)
+        found = baselines.precedents(connection, list(later), failure.stage, failure.test)
     outcomes = {one.run: one.outcome for one in found}
     for run in sorted(later):
         tells = run in outcomes or history.state_in(failure, run) is State.OFF

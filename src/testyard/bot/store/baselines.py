@@ -1,6 +1,6 @@
 """How tests fared in the latest runs of a branch."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 
 from msgspec import Struct
 from sqlalchemy import Connection, Select, bindparam, select
@@ -16,7 +16,6 @@ _PRECEDENTS = (
     select(runs.c.id, runs.c.commit, results.c.outcome, results.c.details)
     .select_from(results.join(runs))
     .where(results.c.run.in_(bindparam("among")), results.c.test.in_(bindparam("ids")))
-    .order_by(results.c.run.desc())
 )
 
 
@@ -81,10 +80,11 @@ def outcomes(connection: Connection, run: int, stage: str) -> dict[str, Outcome]
 
 
 def precedents(
-    connection: Connection, among: Collection[int], stage: str, test: str
+    connection: Connection, among: Sequence[int], stage: str, test: str
 ) -> list[Precedent]:
-    """Latest first."""
+    """In the order of the runs."""
     named = connection.execute(_NAMED, {"name": test})
     ids = [one.id for one in named if one.stage == stage]
     rows = connection.execute(_PRECEDENTS, {"among": list(among), "ids": ids})
-    return [Precedent(run, sha, Outcome(end), details or "{}") for run, sha, end, details in rows]
+    found = {run: Precedent(run, sha, Outcome(end), text or "{}") for run, sha, end, text in rows}
+    return [found[run] for run in among if run in found]

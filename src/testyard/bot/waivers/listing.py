@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from datetime import date
 from functools import cache, lru_cache
+from itertools import product
 from pathlib import Path
 
 from msgspec import Struct, structs
@@ -83,13 +84,14 @@ def lines_of(config: ProjectConfig, stage: Stage) -> list[Entry]:
     return [*config.entries(stage), *(config.waivers(stage) if stage.has_waivers else ())]
 
 
-def waivers_of(starter: Starter, config: ProjectConfig) -> list[Waiver]:
+def waivers_of(starter: Starter, config: ProjectConfig, with_xfails: bool = False) -> list[Waiver]:
     """In the order of their files. One that covers nothing is left to `testyard check`."""
-    planner = planner_of(starter, config, Request(selection=Selection(waived=True)))
+    planners = {"skip": planner_of(starter, config, Request(selection=Selection(waived=True)))}
+    planners |= {"xfail": planner_of(starter, config, Request())} if with_xfails else {}
     found: dict[tuple[Source, str], tuple[Entry, list[Place]]] = {}
-    for stage in config.stages:
-        if skips := [one for one in lines_of(config, stage) if one.skip is not None]:
-            for line, place in _places(skips, config.entries(stage), planner.plan_stage(stage)):
+    for stage, (marker, planner) in product(config.stages, planners.items()):
+        if lines := [one for one in lines_of(config, stage) if getattr(one, marker) is not None]:
+            for line, place in _places(lines, config.entries(stage), planner.plan_stage(stage)):
                 found.setdefault((line.source, line.id), (line, []))[1].append(place)
 
     @cache
@@ -104,16 +106,16 @@ def waivers_of(starter: Starter, config: ProjectConfig) -> list[Waiver]:
 
 
 def _places(
-    skips: list[Entry], entries: list[Entry], planned: StagePlan
+    lines: list[Entry], entries: list[Entry], planned: StagePlan
 ) -> Iterator[tuple[Entry, Place]]:
-    """`planned` runs the stage's waived tests, and no others."""
+    """`planned` runs the tests that the lines name, as far as the stage has them."""
     stage, scripts = planned.config, planned.inner_suites
     steps = {step.name for step in planned.steps} - scripts.keys()
     listed = set(map(key_of, entries))
     run = {scope for suite in (*planned.suites, *scripts.values()) for scope in suite.scopes}
     run.update(scope for one in entries if one.id in steps for scope in one.scopes)
     around = {outer for scope in run for outer in scopes_of(scope)}
-    for line in skips:
+    for line in lines:
         key = key_of(line)
         is_inner = bool(script_of(key, [file_of(key)]))
         if stage.ctest:

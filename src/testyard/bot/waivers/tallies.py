@@ -87,18 +87,22 @@ def standing_at(repo: RepoContext, tip: str) -> Standing:
     return Standing(real, tallies, flaky)
 
 
-def round_of(place: Place, plan: Plan, report: Report) -> Round | None:
-    """None if the run does not tell. Only a test that ran once and passed is a pass."""
-    stage = next((one for one in plan.stages if one.name == place.stage), None)
-    if stage is None or stage.hardware != place.hardware:
-        return None
+def results_in(place: Place, report: Report) -> list[Result]:
     of_stage = [one for one in report.tests if one.stage == place.stage]
-    own = [one for one in of_stage if place.holds(one.id)] or [
+    return [one for one in of_stage if place.holds(one.id)] or [
         one  # such as its file, which could not be collected
         for one in of_stage
         if not place.is_by_name and any(is_within(s, reach_of(one.id)) for s in place.scopes)
         if one.outcome is not Outcome.PASSED
     ]
+
+
+def round_of(place: Place, plan: Plan, report: Report) -> Round | None:
+    """None if the run does not tell. Only a test that ran once and passed is a pass."""
+    stage = next((one for one in plan.stages if one.name == place.stage), None)
+    if stage is None or stage.hardware != place.hardware:
+        return None
+    own = results_in(place, report)
     if any((one.id, one.outcome) == (place.entry, Outcome.WAIVED) for one in own):
         return None
     if any(map(_has_failed, own)):

@@ -6,18 +6,12 @@ _SHOWN = 10
 
 
 def _since(_: click.Context, __: click.Parameter, text: str) -> float:
-    import time
-    from datetime import UTC, datetime
-
-    from testyard.core.model.units import parse_duration
+    from testyard.core.model.units import parse_since
 
     try:
-        return max(0, time.time() - parse_duration(text))
-    except ValueError:
-        try:
-            return datetime.strptime(text.strip(), "%Y-%m-%d").replace(tzinfo=UTC).timestamp()
-        except ValueError:
-            raise click.BadParameter("give a duration such as 7d, or a day as YYYY-MM-DD") from None
+        return parse_since(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 @click.command("costs")
@@ -51,7 +45,7 @@ def command(
     from datetime import UTC, datetime
 
     from testyard.cli.context import CommandContext
-    from testyard.core.model.errors import UsageError, suggest
+    from testyard.core.model.errors import UsageError
     from testyard.core.report.as_json import document
     from testyard.costs.ranking import costs_since, latest_run_times
     from testyard.costs.report import costs_csv, costs_fields, costs_lines
@@ -70,10 +64,6 @@ def command(
             raise UsageError(f"there is no run of {repository}", other if latest else start)
         limit = top or (None if as_csv or as_json else _SHOWN)
         costs = costs_since(connection, repository, since, limit, stage)
-        if stage and not costs.stages:
-            known = [one.name for one in costs_since(connection, repository, 0, 1).stages]
-            if stage not in known:
-                raise UsageError(f"no run has had a stage {stage!r}", suggest(stage, known))
     if latest[repository] < costs.since:
         day = f"{datetime.fromtimestamp(latest[repository], UTC):%Y-%m-%d}"
         click.echo(f"note: the latest run is of {day}; reach it with --since", err=True)

@@ -18,7 +18,9 @@ def command(run_id: int | None, force: bool, junit: Path | None, as_json: bool) 
     from testyard.cli.github_actions import publish
     from testyard.core.model.errors import UsageError
     from testyard.core.model.results import Verdict
+    from testyard.core.report.terminal import pinned_commit
     from testyard.core.store.runs import Runs
+    from testyard.core.workspace.git import commit_of
     from testyard.core.workspace.project import Project
 
     context = CommandContext()
@@ -37,4 +39,5 @@ def command(run_id: int | None, force: bool, junit: Path | None, as_json: bool) 
         Runs(context.database).reopen(run.id)
     report = runs.follow(context.database, run, interruption, as_json)
     publish(run.plan, report, run.root, as_json)
-    runs.print_and_exit(run.plan, report, run.root, junit, as_json)
+    commit = pinned_commit(run.provenance, commit_of(context.project.root))
+    runs.print_and_exit(run.plan, report, run.root, junit, as_json, commit=commit)

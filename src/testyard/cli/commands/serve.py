@@ -51,7 +51,5 @@ def _alone(listen: str | None, public: bool) -> None:
     from testyard.dashboard.server import local_sources, serve_history
 
     context, site = CommandContext(), os.environ.get("TESTYARD_SITE")
-    sources = local_sources(
-        context.database, context.project, Path(site).absolute() if site else None
-    )
+    sources = local_sources(context.starter, Path(site).absolute() if site else None)
     serve_history(sources, listen or LISTEN, public)

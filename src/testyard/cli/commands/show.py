@@ -46,8 +46,12 @@ def command(
     from testyard.core.model.errors import UsageError
     from testyard.core.model.run import Purpose
     from testyard.core.model.units import count
+    from testyard.core.report.terminal import pinned_commit
+    from testyard.core.workspace.git import commit_of
 
     context = CommandContext()
+    if as_list and (run_id or everything or artifacts or html or junit):
+        raise click.UsageError("--list shows no single run, so it goes only with --json.")
     if as_list:
         _list_runs(context, as_json)
         return
@@ -69,7 +73,8 @@ def command(
     # The server's runs have no working tree, so their ids are given as in any checkout.
     root = run.root if run.provenance.purpose in (Purpose.LOCAL, Purpose.MERGE) else Path()
     report = against_base(context.database, run, report)
-    print_and_exit(run.plan, report, root, junit, as_json, everything)
+    commit = pinned_commit(run.provenance, commit_of(context.project.root))
+    print_and_exit(run.plan, report, root, junit, as_json, everything, commit)
 
 
 def _list_runs(context: "CommandContext", as_json: bool) -> None:
@@ -79,7 +84,7 @@ def _list_runs(context: "CommandContext", as_json: bool) -> None:
     from testyard.core.report.as_json import document, listed_run
     from testyard.core.report.plans import summary
 
-    runs = [context.stored_run(run_id) for run_id in context.recent_runs(_LISTED)]
+    runs = [context.stored_run(run_id) for run_id in context.recent_runs(_LISTED, by_time=True)]
     if as_json:
         rows = [listed_run(r.id, r.verdict, r.created, r.provenance) for r in runs]
         click.echo(document(runs=rows))

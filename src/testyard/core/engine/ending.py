@@ -23,6 +23,7 @@ from testyard.core.engine.needs import learn_needs, learn_skipped_files, seconds
 from testyard.core.engine.reuse.record import ReuseRecord
 from testyard.core.engine.reuse.store import save_record
 from testyard.core.engine.verdict import StageReport, by_stage, with_remarks
+from testyard.core.executors import gpus_held
 from testyard.core.model.history import (
     NEGLIGIBLE,
     SAMPLES_KEPT,
@@ -43,6 +44,7 @@ from testyard.core.model.results import (
     Report,
     StageResult,
     Verdict,
+    is_idle,
     outside_cause,
 )
 from testyard.core.model.run import Attempt, AttemptState, Run
@@ -50,7 +52,7 @@ from testyard.core.planning.waves import plan_waves
 from testyard.core.store.cost_totals import counting
 from testyard.core.store.database import Database
 from testyard.core.store.history import load_history, save_history, save_past_values
-from testyard.core.store.results import save_report, save_stage_result
+from testyard.core.store.results import load_statuses, save_report, save_stage_result
 from testyard.core.store.runs import Runs
 from testyard.core.workspace.snapshot import TestedFiles
 from testyard.worker.crowding import OUT_OF_GPU_MEMORY
@@ -82,7 +84,8 @@ def save_ending(
         for name, one in (units or {}).items():
             save_unit_record(connection, run.id, name, one.summary, one.record)
         seconds = report.seconds or time.time() - run.created
-        report = structs.replace(report, run=run.id, seconds=seconds)
+        stages = load_statuses(connection, run.id)
+        report = structs.replace(report, run=run.id, seconds=seconds, stages=stages)
         save_past_values(connection, run, report)
         save_report(connection, database.home, run, report)
     return report
@@ -224,14 +227,17 @@ def _stage_result(
     has_shared = any(shard_events[shard.name].width for shard in stage.shards)
     use = _use_of_pools(stage, attempts)
     main = max(use, key=lambda name: use[name][0], default=stage.pool.name)
+    gpus, other_sizes = _sizes(stage, began, main)
     return StageResult(
         stage=stage.name,
         pool=main,
         elsewhere={name: part for name, part in use.items() if name != main} or None,
         hardware=stage.hardware,
-        gpus=_gpus(stage, by_shard),
+        gpus=gpus,
+        other_sizes=other_sizes or None,
         shards=len(stage.shards),
         verdict=report.verdict,
+        is_idle=is_idle(report.results),
         tests=len(report.results),
         failed=sum(one.outcome.is_failure for one in report.results),
         seconds=_wall(began),
@@ -263,12 +269,22 @@ def _queued(attempt: Attempt) -> float:
     return max(0, until - attempt.stored) if until and attempt.stored else 0
 
 
-def _gpus(stage: StagePlan, seconds: dict[str, float]) -> int:
-    """Shards of benchmarks differ in size, so this is their mean over the time that they ran."""
-    if not (stage.benchmarks and (total := sum(seconds.values()))):
-        return stage.devices * stage.config.nodes
-    held = (one.resources.all_devices * seconds.get(one.name, 0) for one in stage.shards)
-    return round(sum(held) / total)
+def _sizes(
+    stage: StagePlan, attempts: Sequence[Attempt], main: str
+) -> tuple[int, dict[str, tuple[int, float]]]:
+    """The GPUs of a shard, and the shards on the main pool that differ, as benchmarks may.
+
+    Time on another pool is charged at the mean of the sizes that were held there.
+    """
+    held = [(one, gpus_held(stage, one.shard, one.pool), _wall([one])) for one in attempts]
+    away = [row for row in held if (row[0].pool or stage.pool.name) != main]
+    if not (stage.benchmarks and (total := sum(took for *_, took in away or held))):
+        return stage.devices * stage.config.nodes, {}
+    usual = round(sum(gpus * took for _, gpus, took in away or held) / total)
+    others: dict[str, tuple[int, float]] = {}
+    for one, gpus, took in (row for row in held if row not in away and row[1] != usual):
+        others[one.shard] = gpus, took + others.get(one.shard, (0, 0))[1]
+    return usual, others
 
 
 def _wall(attempts: Iterable[Attempt]) -> float:

@@ -4,7 +4,6 @@ The worker writes them as lines in the attempt's folder. The run's state has one
 each shard, and reads on at every tick. `verdict` holds them against the plan.
 """
 
-import contextlib
 import re
 import sys
 import time
@@ -17,6 +16,7 @@ from pathlib import Path
 import msgspec
 
 from testyard.core.engine.asides import Asides
+from testyard.core.engine.liveness import last_sign, skew_of
 from testyard.core.engine.needs import Readings
 from testyard.core.model.metrics import Metric
 from testyard.core.model.results import KeptFiles, LogSpan, Remark, Result, Severity
@@ -235,8 +235,15 @@ class ShardEvents:
             faulty_node=attempt.faulty_node or self.faulty_node,
             events_end=self._tail.offset if self._tail else None,
             began=self.began.at if self.began else None,
-            ended=self.ended.at if self.ended else time.time(),
+            ended=self.last_alive or time.time(),
         )
+
+    @property
+    def last_alive(self) -> float | None:
+        """Until when the current attempt is known to have held its GPUs. None before it begins."""
+        if self.ended and not self.holding:
+            return self.ended.at
+        return max(self.began.at, last_sign(self._folder) or 0) if self.began else None
 
     def _apply(self, event: ev.Event, number: int) -> None:
         if not (slot := self._slots.get(number)):
@@ -371,18 +378,11 @@ class ShardEvents:
             case ev.Began() if event.format > FORMAT:
                 raise ValueError("a newer testyard wrote it")
             case ev.Began():
-                self.began = replace(event, at=event.at - self._skew())
+                self.began = replace(event, at=event.at - skew_of(self._folder))
             case ev.Ended():
-                self.ended = replace(event, at=event.at - self._skew())
+                self.ended = replace(event, at=event.at - skew_of(self._folder))
             case _:
                 self.asides.note(event, number)
-
-    def _skew(self) -> float:
-        """By how much the job's clock is ahead of ours."""
-        path = AttemptFolder(self._folder).skew
-        with contextlib.suppress(OSError, ValueError), open(ev.open_plain_file(path), "rb") as file:
-            return msgspec.json.decode(file.read(32), type=float)
-        return 0
 
     def _begin_sequence(self, slot: _Slot) -> None:
         slot.sequence, slot.has_exited = [], False

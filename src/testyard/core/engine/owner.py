@@ -6,11 +6,11 @@ owners in turn. Each tick of an owner is a tick of its reconciler.
 
 import contextlib
 import os
-import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
+from testyard.core.engine.liveness import is_dead, own_name
 from testyard.core.engine.reconciler import Reconciler, Slots
 from testyard.core.engine.state import RunState, progress_of
 from testyard.core.executors import Executors
@@ -19,7 +19,6 @@ from testyard.core.model.run import AttemptState, Progress, Run
 from testyard.core.store.database import Database, StoreError, Unreachable, full_disk_as_outage
 from testyard.core.store.results import load_report
 from testyard.core.store.runs import Runs
-from testyard.worker import processes
 
 _LEASE_SECONDS = 30
 _TICK = 0.05
@@ -48,9 +47,7 @@ class RunOwner:
         self._database, self._runs = database, Runs(database)
         self._new_reconciler = partial(Reconciler, database, run, executors, slots, secrets or {})
         self._resumable = resumable
-        me = processes.look_up(os.getpid())
-        assert me
-        self._name = f"{socket.gethostname()} {me.pid} {me.born}"
+        self._name = own_name()
         self._renewed = 0.0
         self._report: Report | None = None
 
@@ -85,18 +82,12 @@ class RunOwner:
     def _hold_lease(self) -> bool:
         if time.time() - self._renewed < _LEASE_SECONDS / 6:
             return True
-        if other := self._runs.lease(self.run.id, self._name, _LEASE_SECONDS, _is_dead):
+        if other := self._runs.lease(self.run.id, self._name, _LEASE_SECONDS, is_dead):
             host, pid, _ = other.split()
             self.other_owner = f"process {pid} on {host}"
             return False
         self._renewed = time.time()
         return True
-
-
-def _is_dead(owner: str) -> bool:
-    """Of an owner on another host, only the end of its lease can tell."""
-    host, pid, born = owner.split()
-    return host == socket.gethostname() and not processes.is_alive(int(pid), int(born))
 
 
 def _held_up(state: RunState, told: set[str]) -> Iterator[str]:

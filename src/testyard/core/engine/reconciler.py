@@ -69,7 +69,8 @@ class Reconciler:
         self.state = RunState(run, self._runs.attempts(run.id))
         variables = Variables(database.home, run, self._executors, secrets)
         self._supplier = Supplier(database.home, self.state, variables)
-        variables.note_owner(database, is_first=not self._runs.attempts(run.id))
+        self._is_taken_over = bool(self._runs.attempts(run.id))
+        variables.note_owner(database, is_first=not self._is_taken_over)
         self._queueing = Queueing(database, self.state)
         self._mover = Mover(self.state, executors.tries.answers, slots.taken)
         self._standing = standing.load_standing(database, run)
@@ -130,6 +131,8 @@ class Reconciler:
         assert self._ending
         run, events, (report, tree, outputs) = self._run, self.state.shard_events, self._ending
         report = with_remarks(run.plan, report, outputs.remarks())
+        if self._is_taken_over:  # It may have lain idle for days since.
+            report = structs.replace(report, seconds=self.state.seconds_alive())
         lender = Lender(self._database, self._supplier, self._reuser.taken)
         records = lender.records(report, tree, outputs.unproved)
         was_debugged = any(one.asides.was_debugged for one in events.values())

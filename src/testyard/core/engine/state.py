@@ -9,6 +9,7 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 
 from msgspec import structs
@@ -16,11 +17,12 @@ from msgspec import structs
 from testyard.core.engine.asides import with_asides
 from testyard.core.engine.events import EventsByShard, ShardEvents
 from testyard.core.engine.halting import halts_by_itself, why_halted, with_halt
-from testyard.core.engine.verdict import Stop, judge, judge_stage, shard_results
-from testyard.core.executors import on_pool
+from testyard.core.engine.liveness import is_driven, job_state
+from testyard.core.engine.verdict import Stop, by_stage, judge, judge_stage, shard_results
+from testyard.core.executors import gpus_held, on_pool
 from testyard.core.model.errors import UsageError
 from testyard.core.model.plan import Plan, Shard, StagePlan
-from testyard.core.model.results import Remark, RemarkKind, Report, Severity, Verdict
+from testyard.core.model.results import Remark, RemarkKind, Report, Severity, StageStatus, Verdict
 from testyard.core.model.run import (
     Attempt,
     AttemptState,
@@ -144,6 +146,11 @@ class ShardState:
         is_final = self.last_state in (AttemptState.FINISHED, AttemptState.REFUSED)
         return is_final or len(self.losses) >= MAX_LOSSES
 
+    def spans(self) -> list[tuple[Attempt, float, float]]:
+        """From when until when each attempt that has begun is known to have held its GPUs."""
+        known = (self.events.describe(one) if one is self.active else one for one in self.attempts)
+        return [(one, one.began, one.ended) for one in known if one.began and one.ended]
+
     @property
     def has_failed(self) -> bool:
         """For good: until the shard is over, a retry may lift the failure."""
@@ -157,6 +164,7 @@ class RunState:
     def __init__(self, run: Run, attempts: list[Attempt]) -> None:
         self.run = run
         self.cancelled = False
+        self.is_stalled = False  # to a reader: no process drives the run
         self.pauses: Mapping[str, Pause] = {}  # by pool
         stages = {stage.name: stage for stage in run.plan.stages}
         self.by_stage = {
@@ -246,12 +254,16 @@ class RunState:
         """The pauses of its pools, if they leave it none."""
         return [] if self.open_pools(stage) else [self.pauses[pool.name] for pool in stage.pools]
 
-    def infer_waits(self, pauses: Mapping[str, Pause]) -> None:
+    def infer_waits(self, pauses: Mapping[str, Pause], is_stalled: bool) -> None:
         """For a reader, who has the attempts and their events, and cannot ask the executors."""
-        self.pauses = pauses
+        self.pauses, self.is_stalled = {} if is_stalled else pauses, is_stalled
         for shard in self.shards.values():
-            shard.is_running = bool(shard.active and shard.events.began)
-            if shard.active:
+            is_alive = shard.active and job_state(shard.active, is_stalled) == "running"
+            is_through = is_stalled and shard.events.ended and not shard.events.holding
+            shard.is_running = bool(is_alive and shard.events.began and not is_through)
+            if is_stalled:
+                shard.waiting = "for the run to be resumed"
+            elif shard.active:
                 shard.waiting = "in the queue"
             elif awaited := self.awaited(shard.stage, {}):
                 shard.waiting = f"for {awaited}"
@@ -265,6 +277,39 @@ class RunState:
     def is_finished(self, stops: dict[str, str]) -> bool:
         shards = self.shards.values()
         return all(not s.active and (s.is_over or s.stage.name in stops) for s in shards)
+
+    def seconds_alive(self) -> float:
+        """From the run's start to the last launch or sign of life of any of its jobs."""
+        signs = [end for shard in self.shards.values() for *_, end in shard.spans()]
+        signs += (one.stored or 0 for shard in self.shards.values() for one in shard.attempts)
+        return max(0, max(signs, default=0) - self.run.created)
+
+    def report_so_far(self) -> Report:
+        """For a reader, after `infer_waits`. The clock of a stalled run stops with its jobs."""
+        report, stops = self.report(), self.stage_stops()
+        reports = cache(lambda: by_stage(self.run.plan, report))
+
+        def status(name: str, shards: list[ShardState]) -> StageStatus:
+            held = sum(
+                gpus_held(one.stage, attempt.shard, attempt.pool) * max(0, ended - began)
+                for one in shards
+                for attempt, began, ended in one.spans()
+            )
+            if any(one.is_running for one in shards):
+                return StageStatus(name, "running", held)
+            # The job of a stalled run may have ended without anyone noting it.
+            if all(s.is_over or s.events.ended or (name in stops and not s.active) for s in shards):
+                return StageStatus(name, reports()[name].state, held)
+            return StageStatus(name, "stalled" if self.is_stalled else "waiting", held)
+
+        return structs.replace(
+            report,
+            verdict=Verdict.INCOMPLETE,
+            finished=False,
+            stalled=self.is_stalled,
+            seconds=self.seconds_alive() if self.is_stalled else time.time() - self.run.created,
+            stages=tuple(itertools.starmap(status, sorted(self.by_stage.items()))),
+        )
 
     def report(self, remarks: tuple[Remark, ...] = ()) -> Report:
         stage_stops = self.stage_stops()
@@ -311,11 +356,11 @@ def report_of(database: Database, run: Run) -> Report:
     """The stored report, or else how things stand. Changes nothing."""
     if stored := load_report(database, run.id):
         return stored
-    seconds = time.time() - run.created
-    report = RunState(run, Runs(database).attempts(run.id)).report()
+    runs = Runs(database)
+    state = RunState(run, runs.attempts(run.id))
+    state.infer_waits({}, is_stalled=not is_driven(run.created, *runs.holder(run.id)))
     with database.read() as connection:
-        report = structs.replace(report, units=load_units(connection, run.id))
-    return structs.replace(report, verdict=Verdict.INCOMPLETE, finished=False, seconds=seconds)
+        return structs.replace(state.report_so_far(), units=load_units(connection, run.id))
 
 
 def export_artifacts(database: Database, run: Run, folder: Path) -> int:
@@ -354,7 +399,7 @@ def progress_of(state: RunState, news: list[str]) -> Progress:
     pauses = tuple(dict.fromkeys(p for stage in waiting for p in state.holding_pauses(stage)))
     left = [_seconds_left(one, shown) for one, shown in pairs if shown.state != "done"]
     known = [seconds for seconds in left if seconds is not None]
-    if pauses or not known or len(known) < len(left):
+    if pauses or state.is_stalled or not known or len(known) < len(left):
         return Progress(shards, None, told, tuple(failures), pauses)
     at_once = max(1, sum(shard.state == "running" for shard in shards))
     return Progress(shards, max(*known, sum(known) / at_once), told, tuple(failures))
@@ -373,7 +418,7 @@ def _shard_progress(
             total += 0 if one.stage.steps[at].name in events.collections else entries
     if one.is_over or (one.stage.name in stops and not one.active):
         state, activity = "done", ""
-    elif events.holding:
+    elif events.holding and (one.is_running or not one.active):
         state, activity = "running", "kept for debugging"
     elif one.is_leaving and not events.began:
         here, there = one.pool.name, one.attempts[-1].next_pool

@@ -21,8 +21,11 @@ from testyard.core.model.results import (
     Report,
     Result,
     Severity,
+    StageState,
     Verdict,
+    is_idle,
     partial_because,
+    stage_state,
 )
 from testyard.core.model.units import MIB, count
 from testyard.worker.events import Finished
@@ -58,6 +61,10 @@ class StageReport(Struct, frozen=True):
         verdict = _verdict(self.results, self.remarks)
         is_excused = any(one.kind is RemarkKind.ALLOWED_FAILURE for one in self.remarks)
         return Verdict.INCOMPLETE if is_excused and verdict is Verdict.PASSED else verdict
+
+    @property
+    def state(self) -> StageState:
+        return stage_state(self.verdict, is_idle(self.results))
 
 
 def judge(plan: Plan, shard_events: EventsByShard, stops: Stops, cancelled: bool = False) -> Report:

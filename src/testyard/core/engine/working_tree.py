@@ -17,12 +17,13 @@ from msgspec import Struct
 from testyard.core.engine.events import EventsByShard
 from testyard.core.executors import executor_of
 from testyard.core.model.results import Remark, Severity
-from testyard.core.model.run import Attempt, Run
+from testyard.core.model.run import Attempt, AttemptState, Run
 from testyard.core.workspace import git
 from testyard.core.workspace.project import Project
 from testyard.core.workspace.snapshot import TestedFiles
 from testyard.core.workspace.tree import TEST_FILE, digest_of_sources
 from testyard.worker.folder import file_digest
+from testyard.worker.heartbeat import INTERVAL
 from testyard.worker.masking import is_installed
 
 _PROGRAMS = (".py", ".sh", ".bash")
@@ -193,7 +194,15 @@ def _has_moved(run: Run, top: Path, attempts: Sequence[Attempt]) -> bool:
         return True
     moves = [*git.moves_of_head(top, run.created), (time.time(), commit)]
     away = [(at, back + 1) for (at, to), (back, _) in pairwise(moves) if to != commit]
-    spans = [(one.began, one.ended or time.time()) for one in attempts if one.began]
+    # A job that was lost may have gone on until its next beat was due.
+    spans = [
+        (
+            one.began,
+            (one.ended or time.time()) + INTERVAL * (one.state is not AttemptState.FINISHED),
+        )
+        for one in attempts
+        if one.began
+    ]
     return any(began < back and left <= ended for left, back in away for began, ended in spans)
 
 

@@ -73,6 +73,14 @@ def on_pool(stage: StagePlan, pool: Pool) -> StagePlan:
     return with_resources(structs.replace(stage, pool=pool, fallbacks=()))
 
 
+def gpus_held(stage: StagePlan, shard_name: str, pool_name: str) -> int:
+    """A shard of benchmarks may take whole nodes on one pool, and not on another."""
+    shard = next(one for one in stage.shards if one.name == shard_name)
+    if (pool := stage.pool_named(pool_name)) is stage.pool:
+        return shard.resources.all_devices
+    return _resources(structs.replace(stage, pool=pool), shard).all_devices
+
+
 def sized(plan: Plan) -> Plan:
     """For a plan that was stored. The shards of formats 0001 and 0002 had no resources."""
     if all(shard.resources.nodes for stage in plan.stages for shard in stage.shards):

@@ -70,6 +70,15 @@ class LeftOut(Struct, frozen=True, omit_defaults=True):
     waiver: tuple[str, Source] | None = None  # its own reason, and its line
 
 
+class Unmatched(Struct, frozen=True):
+    """Entries that a condition keeps off a selected stage, and that no other one has."""
+
+    stage: str
+    source: Source
+    reason: str
+    ids: tuple[str, ...]
+
+
 class StagePlan(Struct, frozen=True, kw_only=True):
     config: Stage = field(name="stage")  # its keys, with what the flags override
     pool: Pool
@@ -198,6 +207,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     targets: dict[str, tuple[str, ...]] = {}  # each target as an id under each root
     # Where else the tests that are unfit on these stages can run.
     fitting: tuple[FittingTests, ...] = field(default=(), name="refuges")
+    unselected: dict[str, str] = {}  # the other stages, each with the reason
+    unmatched: tuple[Unmatched, ...] = ()
 
     @property
     def partial(self) -> bool:

@@ -5,6 +5,7 @@ read them.
 """
 
 import re
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import Literal
 
@@ -34,6 +35,7 @@ class Outcome(StrEnum):
 
 
 PASSES = (Outcome.PASSED, Outcome.FLAKY)  # the test ran in this run, and passed
+_UNTRIED = frozenset((Outcome.WAIVED, Outcome.UNFIT, Outcome.SKIPPED))
 _FAILURES = frozenset((Outcome.FAILED, Outcome.CRASHED, Outcome.TIMED_OUT))
 
 
@@ -177,16 +179,39 @@ class Miss(Struct, frozen=True, kw_only=True):
     cleared_by: str | None = None
 
 
+# A verdict, or else "nothing_ran", and before the run's end "waiting", "running" or "stalled".
+StageState = str
+
+
+def is_idle(results: Iterable[Result]) -> bool:
+    """Such a stage holds no run up, and proves nothing either."""
+    return all(one.outcome in _UNTRIED for one in results)
+
+
+def stage_state(verdict: Verdict, is_idle: bool) -> StageState:
+    return "nothing_ran" if is_idle and verdict is Verdict.PASSED else verdict.value
+
+
+class StageStatus(Struct, frozen=True):
+    """How a stage stands, as every report tells it."""
+
+    name: str
+    state: StageState
+    gpu_seconds: float = 0  # for which its jobs have held GPUs
+
+
 class Report(Struct, frozen=True, kw_only=True):
     run: int | None = None
     verdict: Verdict
     finished: bool = True
+    stalled: bool = False  # It is not finished, and no process drives it.
     seconds: float = 0
     tests: tuple[Result, ...] = ()
     remarks: tuple[Remark, ...] = ()
     seed: int = 0
     units: tuple[UnitResult, ...] = ()
     misses: tuple[Miss, ...] = ()
+    stages: tuple[StageStatus, ...] = ()
 
     @property
     def is_misuse(self) -> bool:
@@ -205,13 +230,13 @@ class FixtureResult(Struct, frozen=True):
 class StageResult(Struct, frozen=True, kw_only=True):
     """What one stage of an ended run came to, and what it cost.
 
-    Times are in seconds of one shard's allocation: multiply by `gpus` for GPU time.
+    Times are in seconds of one shard's allocation.
     """
 
     stage: str
     pool: str  # on which it took the most time
     hardware: str
-    gpus: int  # that each shard holds
+    gpus: int  # that each shard holds, but for those in `other_sizes`
     shards: int
     verdict: Verdict
     tests: int
@@ -226,6 +251,22 @@ class StageResult(Struct, frozen=True, kw_only=True):
     is_whole: bool = False  # all of it ran once and passed, so its time compares with other runs'
     # By other pool: its part of `seconds`, `queued` and `shards`.
     elsewhere: dict[str, tuple[float, float, int]] | None = None
+    is_idle: bool = False
+    # By each shard that held another number of GPUs on that pool: the number, and its seconds.
+    other_sizes: dict[str, tuple[int, float]] | None = None
+
+    @property
+    def state(self) -> StageState:
+        return stage_state(self.verdict, self.is_idle)
+
+    @property
+    def gpu_seconds(self) -> float:
+        others = (self.other_sizes or {}).values()
+        return self.gpus * self.seconds + sum((gpus - self.gpus) * took for gpus, took in others)
+
+    @property
+    def status(self) -> StageStatus:
+        return StageStatus(self.stage, self.state, self.gpu_seconds)
 
     @property
     def is_simulated(self) -> bool:

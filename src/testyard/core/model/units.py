@@ -4,7 +4,9 @@ The config and the flags parse them here, and every report formats them here.
 """
 
 import re
+import time
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from typing import NewType
 
 Seconds = NewType("Seconds", float)
@@ -29,6 +31,17 @@ def parse_duration(text: str) -> Seconds:
     if not seconds:
         raise ValueError("a duration must be above zero")
     return Seconds(seconds)
+
+
+def parse_since(text: str) -> float:
+    """A moment, from how long ago it was or from its day in UTC."""
+    try:
+        return max(0, time.time() - parse_duration(text))
+    except ValueError:
+        try:
+            return datetime.strptime(text.strip(), "%Y-%m-%d").replace(tzinfo=UTC).timestamp()
+        except ValueError:
+            raise ValueError("give a duration such as 7d, or a day as YYYY-MM-DD") from None
 
 
 def parse_size(text: str) -> Bytes:
@@ -56,6 +69,10 @@ def format_size(size: float) -> str:
         if size >= 1 << power:
             return f"{size / (1 << power):.2f}".rstrip("0").rstrip(".") + f" {unit}"
     return f"{size:.0f} B"
+
+
+def format_share(share: float) -> str:
+    return f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}"
 
 
 def count(number: int, noun: str, plural: str = "") -> str:

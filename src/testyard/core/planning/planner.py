@@ -31,6 +31,7 @@ from testyard.core.model.results import Outcome, Remark, Severity, partial_becau
 from testyard.core.model.stage import Pool, Stage, as_id, hardware_of, in_project
 from testyard.core.model.units import count, format_duration
 from testyard.core.planning import ctest
+from testyard.core.planning.conditions import unmatched_entries
 from testyard.core.planning.fallback import with_fallbacks
 from testyard.core.planning.selection import Choice, StageSelector
 from testyard.core.planning.shards import StageCosts, cut_into_shards
@@ -69,6 +70,7 @@ class Planner:
         self._secrets = config.secrets
         self._planned: dict[str, StagePlan] = {}
         self._dropped_by_paths: list[str] = []
+        self._unselected: dict[str, str] = {}
         self._unfit: dict[str, dict[str, list[str]]] = {}  # by stage, as its builder found
         self._fit_index = FitIndex(config)
 
@@ -77,6 +79,8 @@ class Planner:
         selector = StageSelector(self._config, self._request.selection, changed, self._shard_names)
         choices = selector.select()
         self._dropped_by_paths = [name for name in selector.dropped_by_paths if name not in choices]
+        others = (stage for stage in self._config.stages if stage.name not in choices)
+        self._unselected = {stage.name: selector.why_not(stage) for stage in others}
         return {
             name: self._narrowed(self.plan_stage(self._stages[name]), choice)
             for name, choice in choices.items()
@@ -123,7 +127,13 @@ class Planner:
         for stage in (one.config for one in stages if one.config.ctest):
             targets = {t: (*ids, *ctest.names_in(stage, [t])) for t, ids in targets.items()}
         return Plan(
-            request=request, stages=stages, remarks=tuple(remarks), targets=targets, fitting=fitting
+            request=request,
+            stages=stages,
+            remarks=tuple(remarks),
+            targets=targets,
+            fitting=fitting,
+            unselected={name: why for name, why in self._unselected.items() if name not in chosen},
+            unmatched=unmatched_entries(self._config, [one.config for one in stages]),
         )
 
     def plan_stage(self, stage: Stage) -> StagePlan:

@@ -38,6 +38,7 @@ class StageSelector:
         self._changed = changed or ()
         self._shard_names = shard_names
         self.dropped_by_paths: list[str] = []
+        self._in_tiers: dict[str, str] = {}
 
     def select(self) -> dict[str, Choice]:
         """Without the stages that these need."""
@@ -48,13 +49,27 @@ class StageSelector:
         if flags.stage_list:
             chosen = self._named("--stage-list", flags.stage_list, {})
         else:
-            reasons = self._by_tier()
+            reasons = self._in_tiers = self._by_tier()
             stages = [stage for stage in self._stages if stage.name in reasons]
             stages = self._by_paths(list(filter(self._has_wanted_platform, stages)))
             chosen = {stage.name: Choice(reasons[stage.name]) for stage in stages}
         if flags.axis:
             chosen = {s.name: chosen[s.name] for s in self._on_axes() if s.name in chosen}
         return self._named("--extra-stage", flags.extra_stage, chosen)
+
+    def why_not(self, stage: Stage) -> str:
+        """Of a stage that `select` has left out."""
+        flags = self._flags
+        if flags.stage_list:
+            return "--stage-list does not name it"
+        if stage.name in self.dropped_by_paths:
+            return "only paths of its skip_when_only have changed"
+        if stage.name in self._in_tiers:
+            return "--gpu-type, --test-backend or --axis does not match it"
+        is_in_tier = stage.tier.lower() in {PRE_MERGE, *map(str.lower, flags.tier)}
+        if not (is_in_tier or (flags.post_merge and stage.tier.lower() == POST_MERGE)):
+            return f"its tier is {stage.tier}"
+        return "it runs on request" if stage.on_request else "the flags leave it out"
 
     def _check_values(self) -> None:
         stages, flags = self._stages, self._flags

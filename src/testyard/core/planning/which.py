@@ -11,8 +11,7 @@ from typing import Literal
 from msgspec import Struct
 
 from testyard.core.config.hooks import HistoryOf
-from testyard.core.config.lists import Block, unmet
-from testyard.core.config.pools import facts_of
+from testyard.core.config.lists import Block
 from testyard.core.config.project import ProjectConfig
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.history import collection_key
@@ -20,6 +19,7 @@ from testyard.core.model.plan import StagePlan
 from testyard.core.model.request import Request
 from testyard.core.model.stage import Entry, Stage, as_id, hardware_of
 from testyard.core.planning import ctest
+from testyard.core.planning.conditions import mismatch_of
 from testyard.core.planning.planner import Planner
 from testyard.core.planning.waivers import WaiverCache, Waivers, key_of
 from testyard.worker.ids import (
@@ -82,14 +82,8 @@ class Explainer:
 
     def unmatched_blocks(self, stage: Stage) -> Iterator[tuple[Block, Source, str]]:
         for block in self._config.blocks(stage):
-            if mismatch := self._mismatch(block, stage):
+            if mismatch := mismatch_of(self._config, block, stage):
                 yield block, *mismatch
-
-    def _mismatch(self, block: Block, stage: Stage) -> tuple[Source, str] | None:
-        facts = facts_of(stage, self._config.pool(stage))
-        if not (failed := unmet(block.constraints, facts)):
-            return None
-        return failed[0].source, "; ".join(f"needs {one}, has {facts[one.key]}" for one in failed)
 
     def _in_stage(self, query: str, stage: Stage) -> list[Placement]:
         if stage.is_command:
@@ -148,7 +142,7 @@ class Explainer:
     def _place(
         self, test: str, entry: Entry, block: Block, stage: Stage, is_one: bool
     ) -> Placement:
-        if mismatch := self._mismatch(block, stage):
+        if mismatch := mismatch_of(self._config, block, stage):
             return Placement(test, stage.name, "no_match", *mismatch)
         if not self._config.applies(entry, stage):
             return Placement(test, stage.name, "no_match", entry.source, f"is for {entry.platform}")

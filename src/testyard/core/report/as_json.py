@@ -34,11 +34,16 @@ def report_fields(plan: Plan, report: Report) -> dict[str, Any]:
         "run": report.run,
         "verdict": report.verdict,
         "finished": report.finished,
+        "stalled": report.stalled,
         "partial": plan.was_partial(report),
         "simulated": plan.simulated,
         "seconds": round(report.seconds, 3),
         "counts": Counter(result.outcome.value for result in report.tests),
         "remarks": [_remark(remark) for remark in report.remarks],
+        "stages": [
+            {"name": one.name, "state": one.state, "gpu_seconds": round(one.gpu_seconds, 3)}
+            for one in report.stages
+        ],
         "tests": [_result(result) for result in report.tests],
         "comparisons": comparison_fields(plan, report),
         "affected": account_fields(plan, report.units),

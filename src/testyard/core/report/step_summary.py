@@ -9,7 +9,7 @@ from click import unstyle
 from testyard.core.model.plan import Plan
 from testyard.core.model.results import Outcome, Remark, Report, Result, Severity, Verdict
 from testyard.core.report.annotations import PARTIAL, is_grave
-from testyard.core.report.terminal import counts_of, last_line, reproduce
+from testyard.core.report.terminal import counts_of, last_line, reproduce, stage_states
 from testyard.core.report.text import code_block, inline_code, table_cell
 
 _IN_FULL = 25
@@ -55,8 +55,12 @@ def _blocks(plan: Plan, report: Report, root: Path) -> Iterator[str]:
         results = defaultdict(list)
         for one in report.tests:
             results[one.stage].append(one)
-        rows = (f"| {table_cell(name)} | {unstyle(counts_of(results[name]))} |" for name in stages)
-        yield "\n".join(("### Stages\n\n| Stage | Results |\n|---|---|", *rows))
+        states = stage_states(report)
+        rows = (
+            f"| {table_cell(name)} | {states.get(name, '')} | {unstyle(counts_of(results[name]))} |"
+            for name in stages
+        )
+        yield "\n".join(("### Stages\n\n| Stage | State | Results |\n|---|---|---|", *rows))
     if notes := [remark for remark in report.remarks if not is_grave(remark)]:
         yield "### Notes"
         yield from _remarks(notes)

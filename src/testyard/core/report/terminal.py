@@ -29,7 +29,7 @@ from testyard.core.model.results import (
     Severity,
     Verdict,
 )
-from testyard.core.model.run import Attempt, Progress, Purpose, ShardProgress
+from testyard.core.model.run import Attempt, Progress, Provenance, Purpose, ShardProgress
 from testyard.core.model.units import count, format_duration
 from testyard.core.report.affected import account_lines, miss_lines
 from testyard.core.report.extras import asked_listings, slowest_lines
@@ -59,7 +59,10 @@ _ROWS = 12
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-def report_lines(plan: Plan, report: Report, root: Path, everything: bool = False) -> Iterator[str]:
+def report_lines(
+    plan: Plan, report: Report, root: Path, everything: bool = False, commit: str | None = None
+) -> Iterator[str]:
+    """`commit` is the run's `pinned_commit`."""
     stages = {stage.name: stage for stage in plan.stages}
     by_outcome, display = defaultdict(list), plan.request.display
     for result in report.tests:
@@ -71,7 +74,7 @@ def report_lines(plan: Plan, report: Report, root: Path, everything: bool = Fals
         is_told = result.script or result.id in stages[result.stage].benchmarks
         yield from _failure(result, len(stages) > 1, not (is_told or display.hides_output))
         if stages[result.stage].reason != Purpose.IMPORTED:  # which may have been no pytest test
-            command = reproduce(plan, stages[result.stage], result, root, report.seed)
+            command = reproduce(plan, stages[result.stage], result, root, report.seed, commit)
             yield f"  {style('Reproduce:', bold=True)} {one_line(command)}\n"
     limit = len(report.tests) if everything else _LISTED
     if not everything:
@@ -88,8 +91,11 @@ def report_lines(plan: Plan, report: Report, root: Path, everything: bool = Fals
         for title, asked in asked_listings(report, display.report_chars):
             yield from listing(title, asked, len(asked))
     if plan.request.selection.waived:
-        passing = _waived_among(plan, by_outcome[Outcome.PASSED])
-        yield from listing("Waived, and passing now", passing, len(passing))
+        # A test that one stage passes and another does not still needs its waiver.
+        needed = {r.id for r in report.tests if r.outcome not in (Outcome.PASSED, Outcome.UNFIT)}
+        passing = [r for r in _waived_among(plan, by_outcome[Outcome.PASSED]) if r.id not in needed]
+        title = "Waived, and passing now" + " on the stages that ran" * bool(plan.unselected)
+        yield from listing(title, passing, len(passing))
     yield from comparison_lines(plan, report, everything)
     yield from slowest_lines(report, display, lambda one: _name(one, len(stages) > 1))
     yield from _leaks(report.tests, len(stages) > 1)
@@ -134,7 +140,14 @@ def _failure(result: Result, name_stage: bool, with_output: bool) -> Iterator[st
         yield f"  {style('Output:', bold=True)}\n{_excerpt(output, _OUTPUT_LINES)}\n"
 
 
-def reproduce(plan: Plan, stage: StagePlan, result: Result, root: Path, seed: int) -> str:
+def pinned_commit(origin: Provenance, head: str | None) -> str | None:
+    """The commit to name for the run's code, where `head` is checked out. None has its edits."""
+    return None if origin.edited or origin.change or origin.commit == head else origin.commit
+
+
+def reproduce(
+    plan: Plan, stage: StagePlan, result: Result, root: Path, seed: int, commit: str | None = None
+) -> str:
     """The command that runs the test again, from the current folder. `root` is the project's."""
     request, keys = plan.request, stage.config
     if (flags := request.submission.words) is not None:
@@ -146,10 +159,10 @@ def reproduce(plan: Plan, stage: StagePlan, result: Result, root: Path, seed: in
         words += ["--stage-list", stage.name]
     timeout = request.timeout and f"{request.timeout:g}s"
     options = {"--site": request.site, "--python": request.python, "--timeout": timeout}
-    options |= {"--install-mode": request.install_mode, "--commit": request.commit}
+    options |= {"--install-mode": request.install_mode, "--commit": request.commit or commit}
     options["--seed"] = str(seed or "")
     words += [word for flag, value in options.items() if value for word in (flag, value)]
-    if request.selection.waived:
+    if request.selection.waived or result.outcome is Outcome.WAIVED:
         words.append("--waived")
     file, separator, rest = without_variant(result.id).partition("::")
     if keys.ctest:
@@ -220,19 +233,25 @@ def counts_of(results: Iterable[Result]) -> str:
     return ", ".join(parts) or "no results"
 
 
+def stage_states(report: Report) -> dict[str, str]:
+    return {one.name: one.state.replace("_", " ") for one in report.stages}
+
+
 def _stage_table(plan: Plan, report: Report) -> Iterator[str]:
     results = defaultdict(list)
     for result in report.tests:
         results[result.stage].append(result)
     width = max(len(stage.name) for stage in plan.stages)
-    for stage in plan.stages:
-        yield f"  {stage.name:{width}}  {counts_of(results[stage.name])}"
+    states = stage_states(report)
+    for name in (stage.name for stage in plan.stages):
+        yield f"  {name:{width}}  {states.get(name, ''):11}  {counts_of(results[name])}"
     yield ""
 
 
 def last_line(plan: Plan, report: Report) -> str:
     word = report.verdict.upper() if report.finished else "NOT FINISHED"
     facts = [f"run {report.run}"] if report.run else []
+    facts += ["stalled"] * report.stalled
     facts += ["partial"] * plan.was_partial(report) + ["simulated GPUs"] * plan.simulated
     return (
         f"{_paint(report.verdict, word, bold=True)} {count(len(report.tests), 'test')}: "

@@ -8,21 +8,21 @@ be written twice more for every result.
 import contextlib
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, Row, case, delete, insert, select
+from sqlalchemy import Connection, Row, case, delete, insert, select
 
-from testyard.core.model.results import Outcome, outside_cause
-from testyard.core.model.run import Purpose
+from testyard.core.store.flakes import Flake, flakes_near
 from testyard.core.store.results import decode_details
 from testyard.core.store.schema import (
     cost_totals,
     fixture_results,
     results,
     runs,
-    stage_inputs,
     stage_results,
     tests,
 )
@@ -30,9 +30,7 @@ from testyard.core.store.schema import (
 DAY = 86400
 WEEK = 7  # days
 
-_FEW_RUNS = 20
 _TEST = struct.Struct("<i4f")  # its id, runs, flakes, seconds, and those of them in retries
-_FAILURES = [outcome.value for outcome in Outcome if outcome.is_failure]
 
 
 class Sums(NamedTuple):
@@ -100,7 +98,9 @@ class _Tally:
                 continue
             a, b = _TEST.unpack(self.tests[test]), _TEST.unpack(packed)
             if (runs := a[1] + sign * b[1]) > 0:
-                rest = a[2] + sign * b[2], a[3] + sign * b[3], a[4] + sign * b[4]
+                # Earlier releases told flakes by another rule, so one may never have been added.
+                flakes = min(max(0, a[2] + sign * b[2]), runs)
+                rest = flakes, a[3] + sign * b[3], a[4] + sign * b[4]
                 self.tests[test] = _TEST.pack(test, runs, *rest)
             else:
                 del self.tests[test]
@@ -113,10 +113,29 @@ _Tallies = dict[TotalsKey, _Tally]
 def counting(connection: Connection, run_id: int) -> Iterator[None]:
     """Encloses the storing of a run's results. If it had ended before, it still counts once."""
     run = connection.execute(select(runs).where(runs.c.id == run_id)).one()
-    day = int(run.created // DAY)
-    _store(connection, run.repository, day, _tallies(connection, run), -1)
+    _count(connection, run, -1)
     yield
-    _store(connection, run.repository, day, _tallies(connection, run), 1)
+    _count(connection, run, 1)
+
+
+def _count(connection: Connection, run: Row[Any], sign: int) -> None:
+    """Its passes may show that other runs' failures were flakes, which count on their days."""
+    stages = _stages_of(connection, run)
+    with_it, without_it = flakes_near(connection, run, stages)
+    _store(connection, run, _tallies(connection, run, stages, with_it), sign)
+    changes: dict[tuple[int, str], dict[int, int]] = defaultdict(dict)
+    for one in (one for one in with_it ^ without_it if one.run != run.id):
+        changes[one.run, one.stage][one.test] = 1 if one in with_it else -1
+    for (number, name), by_test in changes.items():
+        other = connection.execute(select(runs).filter_by(id=number)).one()
+        (stage,) = _stages_of(connection, other, stage=name)
+        tallies: _Tallies = defaultdict(_Tally)
+        query = select(results.c.test, results.c.shard).filter_by(run=number)
+        shards = dict(connection.execute(query).all()) if stage.other_sizes else {}
+        for test, change in by_test.items():
+            tally = tallies[_key_of(other, stage, shards.get(test))]
+            tally.budget, tally.tests[test] = stage.budget, _TEST.pack(test, 0, change, 0, 0)
+        _store(connection, other, tallies, sign)
 
 
 def count_if_empty(connection: Connection) -> None:
@@ -124,17 +143,21 @@ def count_if_empty(connection: Connection) -> None:
     if connection.scalar(select(cost_totals.c.days).limit(1)):
         return
     every = connection.execute(select(runs).order_by(runs.c.repository, runs.c.created)).all()
-    for key, of_day in itertools.groupby(every, lambda r: (r.repository, int(r.created // DAY))):
+    for _, of_day in itertools.groupby(every, lambda r: (r.repository, int(r.created // DAY))):
         totals: _Tallies = {}
         for run in of_day:
-            for place, tally in _tallies(connection, run).items():
+            stages = _stages_of(connection, run)
+            flakes = flakes_near(connection, run, stages).with_it
+            for place, tally in _tallies(connection, run, stages, flakes).items():
                 totals.setdefault(place, _Tally()).add(tally)
-        _store(connection, *key, totals, 1)
+        _store(connection, run, totals, 1)
 
 
-def _store(connection: Connection, repository: str, day: int, tallies: _Tallies, sign: int) -> None:
+def _store(connection: Connection, run: Row[Any], tallies: _Tallies, sign: int) -> None:
+    """To the totals of the run's day and week."""
+    day = int(run.created // DAY)
     for days, (place, tally) in itertools.product((1, WEEK), tallies.items()):
-        key = {"repository": repository, "days": days, "first_day": day - day % days}
+        key = {"repository": run.repository, "days": days, "first_day": day - day % days}
         key |= place._asdict()
         row = connection.execute(select(cost_totals).filter_by(**key)).first()
         total = _Tally.of_row(row) if row else _Tally()
@@ -145,84 +168,64 @@ def _store(connection: Connection, repository: str, day: int, tallies: _Tallies,
             connection.execute(insert(cost_totals), key | total.as_row())
 
 
-def _tallies(connection: Connection, run: Row[Any]) -> _Tallies:
-    """From what is stored of the run, which is nothing until it first ends."""
-    stages = connection.execute(select(stage_results).filter_by(run=run.id)).all()
-    tallies = {one.stage: _Tally() for one in stages}
-    if not tallies:
+def _stages_of(connection: Connection, run: Row[Any], **which: str) -> Sequence[Row[Any]]:
+    """A run has none until it first ends."""
+    return connection.execute(select(stage_results).filter_by(run=run.id, **which)).all()
+
+
+def _key_of(run: Row[Any], stage: Row[Any], shard: str | None = None) -> TotalsKey:
+    gpus, _ = (stage.other_sizes or {}).get(shard, (stage.gpus, 0))
+    return TotalsKey(stage.stage, stage.hardware, stage.pool, run.purpose, gpus)
+
+
+def _tallies(
+    connection: Connection, run: Row[Any], stages: Sequence[Row[Any]], flakes: Container[Flake]
+) -> _Tallies:
+    """From what is stored of the run."""
+    if not (by_name := {one.stage: one for one in stages}):
         return {}
-    for one in stages:
-        tallies[one.stage].budget = one.budget
-        whole = (1, one.longest) if one.is_whole else (0, 0)
-        spent = (one.queued, one.lost, one.retried, one.reused)
-        tallies[one.stage].sums = (int(one.seconds > 0), one.seconds, one.longest, *whole, *spent)
+    tallies = {key: tally for one in stages for key, tally in _parts_of(run, one).items()}
     for one in connection.execute(select(fixture_results).filter_by(run=run.id)):
-        tallies[one.stage].fixtures[one.name] = (one.setups, one.seconds)
-    suspects = _failed_last_time(connection, run)
+        tallies[_key_of(run, by_name[one.stage])].fixtures[one.name] = (one.setups, one.seconds)
     # Tests that ran at once held the GPUs together, so each is charged its part.
-    held = results.c.seconds / case((results.c.shared > 1, results.c.shared), else_=1)
-    columns = (results.c.test, results.c.outcome, held, results.c.attempts, results.c.details)
+    own = results.c
+    held = own.seconds / case((own.shared > 1, own.shared), else_=1)
+    columns = (own.shard, own.test, own.outcome, held, own.attempts, own.details)
     query = select(tests.c.stage, *columns).join_from(results, tests)
-    query = query.where(results.c.run == run.id, results.c.attempts > 0)
-    parts = connection.execute(query).partitions(1000)
-    for stage, test, outcome, seconds, attempts, details in itertools.chain.from_iterable(parts):
+    parts = connection.execute(query.where(own.run == run.id, own.attempts > 0)).partitions(1000)
+    tally_of = cache(lambda stage, shard: tallies[_key_of(run, by_name[stage], shard)])
+    for stage, shard, test, outcome, seconds, attempts, details in itertools.chain.from_iterable(
+        parts
+    ):
         retried = decode_details(details).retried if attempts > 1 else 0
         if details and '"inner_seconds"' in details:  # A script is charged the rest of its time.
             left = max(0, 1 - decode_details(details).inner_seconds / (seconds + retried or 1))
             seconds, retried = seconds * left, retried * left
-        has_flaked = outcome == "flaky" or (outcome == "passed" and test in suspects)
-        tallies[stage].tests[test] = _TEST.pack(test, 1, has_flaked, seconds + retried, retried)
-    return {
-        TotalsKey(one.stage, one.hardware, pool, run.purpose, one.gpus): tally
-        for one in stages
-        for pool, tally in _by_pool(one, tallies[one.stage]).items()
-        if any(tally.sums) or tally.tests
-    }
+        has_flaked = outcome == "flaky" or (run.id, stage, test) in flakes
+        packed = _TEST.pack(test, 1, has_flaked, seconds + retried, retried)
+        tally_of(stage, shard).tests[test] = packed
+    return {key: tally for key, tally in tallies.items() if any(tally.sums) or tally.tests}
 
 
-def _by_pool(stage: Row[Any], whole: _Tally) -> dict[str, _Tally]:
-    """Other pools get their time. The run itself and its tests count once, on the main one."""
-    found = {stage.pool: whole}
-    for pool, (seconds, queued, _) in (stage.elsewhere or {}).items():
-        part = found[pool] = _Tally()
-        part.budget, part.sums = whole.budget, Sums(seconds=seconds, queued=queued)
-        whole.sums = _plus(whole.sums, part.sums, -1)
-    return found
-
-
-def _failed_last_time(connection: Connection, run: Row[Any]) -> set[int]:
-    """The tests that failed when their stage last ran with the same inputs, outages aside."""
-    inputs = select(stage_inputs.c.stage, stage_inputs.c.digest).filter_by(run=run.id)
-    latest = {
-        stage: earlier
-        for stage, digest in connection.execute(inputs).all()
-        if digest and (earlier := _last_with_inputs(connection, run, stage, digest))
-    }
-    failures = (
-        select(results.c.run, tests.c.stage, results.c.test, results.c.details)
-        .join_from(results, tests)
-        .where(results.c.run.in_(set(latest.values())), results.c.outcome.in_(_FAILURES))
-    )
-    return {
-        test
-        for earlier, stage, test, details in (connection.execute(failures) if latest else ())
-        if latest.get(stage) == earlier
-        if not outside_cause((text := decode_details(details)).reason, text.detail)
-    }
-
-
-def _last_with_inputs(connection: Connection, run: Row[Any], stage: str, digest: str) -> int | None:
-    """No index has such runs in order. A few are sorted, and of many the last is sought nearby."""
-    alike = select(stage_inputs.c.run).filter_by(digest=digest, stage=stage)
-    few = connection.scalars(alike.limit(_FEW_RUNS)).all()
-    is_alike: ColumnElement[bool] = runs.c.id.in_(few)
-    if len(few) == _FEW_RUNS:
-        own = select(stage_inputs.c.digest).filter_by(run=runs.c.id, stage=stage)
-        is_alike = own.scalar_subquery() == digest
-    query = select(runs.c.id).where(is_alike, runs.c.id < run.id)
-    query = query.where(runs.c.repository == run.repository, runs.c.purpose != Purpose.BISECTION)
-    last: int | None = connection.scalar(query.order_by(runs.c.id.desc()).limit(1))
-    return last
+def _parts_of(run: Row[Any], stage: Row[Any]) -> _Tallies:
+    """Other pools, and shards of other sizes, get their time. The run itself counts once."""
+    tallies: _Tallies = defaultdict(_Tally)
+    main = tallies[key := _key_of(run, stage)]
+    whole = (1, stage.longest) if stage.is_whole else (0, 0)
+    spent = (stage.queued, stage.lost, stage.retried, stage.reused)
+    main.sums = (int(stage.seconds > 0), stage.seconds, stage.longest, *whole, *spent)
+    parts = [
+        (key._replace(pool=pool), Sums(seconds=seconds, queued=queued))
+        for pool, (seconds, queued, _) in (stage.elsewhere or {}).items()
+    ]
+    for gpus, seconds in (stage.other_sizes or {}).values():
+        parts.append((key._replace(gpus=gpus), Sums(seconds=seconds)))
+    for place, sums in parts:
+        tallies[place].sums = _plus(tallies[place].sums, sums, 1)
+        main.sums = _plus(main.sums, sums, -1)
+    for tally in tallies.values():
+        tally.budget = stage.budget
+    return tallies
 
 
 def _plus(ours: Sequence[float], theirs: Sequence[float], sign: int) -> list[float]:

@@ -3,7 +3,7 @@
 The end of a run and the importers save them. `show`, the bot and the dashboard load them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from testyard.core.model.results import (
     Report,
     Result,
     StageResult,
+    StageStatus,
     Verdict,
 )
 from testyard.core.model.run import Run
@@ -98,6 +99,22 @@ def save_stage_result(
         connection.execute(insert(fixture_results), [structs.asdict(f) | key for f in fixtures])
 
 
+def load_stage_results(
+    connection: Connection, run_ids: Collection[int]
+) -> dict[int, list[StageResult]]:
+    """By run, and then by name."""
+    names = StageResult.__struct_fields__
+    query = select(stage_results.c.run, *(stage_results.c[name] for name in names))
+    found: dict[int, list[StageResult]] = {run_id: [] for run_id in run_ids}
+    for run_id, *values in connection.execute(query.where(stage_results.c.run.in_(run_ids))):
+        found[run_id].append(msgspec.convert(dict(zip(names, values, strict=True)), StageResult))
+    return {run: sorted(own, key=attrgetter("stage")) for run, own in found.items()}
+
+
+def load_statuses(connection: Connection, run_id: int) -> tuple[StageStatus, ...]:
+    return tuple(one.status for one in load_stage_results(connection, [run_id])[run_id])
+
+
 def load_report(database: Database, run_id: int) -> Report | None:
     """None until the run has ended."""
     with database.read() as connection:
@@ -112,6 +129,7 @@ def load_report(database: Database, run_id: int) -> Report | None:
         rows = connection.execute(query.where(results.c.run == run_id).order_by(results.c.position))
         found = tuple(result_of(row, database.home, measured.get(row.test, ())) for row in rows)
         units, misses = load_units(connection, run_id), find_misses(connection, run=run_id)
+        stages = load_statuses(connection, run_id)
     remarks = decode_remarks(run.remarks)
     verdict = Verdict(run.verdict)
     return Report(
@@ -123,6 +141,7 @@ def load_report(database: Database, run_id: int) -> Report | None:
         seed=run.seed,
         units=units,
         misses=misses,
+        stages=stages,
     )
 
 

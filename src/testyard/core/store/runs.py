@@ -27,6 +27,8 @@ Packages = dict[str, str]  # name to version
 Alongside = Callable[[Connection, int], None]
 # Built once, since each tick of each run asks.
 _CANCEL_REQUESTED = select(runs.c.cancel_requested).where(runs.c.id == bindparam("run"))
+# The number of an imported run says nothing of its age.
+LATEST_FIRST = (runs.c.created.desc(), runs.c.id.desc())
 RUNS_READ = 50  # the latest of a branch, which serve as its baseline and which pruning spares
 
 
@@ -70,12 +72,22 @@ class Runs:
         }
         return msgspec.convert(fields, Run, dec_hook=lambda _, path: Path(path))
 
-    def latest(self, repository: str, root: Path, limit: int = 1) -> list[int]:
+    def latest(self, repository: str, root: Path, limit: int, by_time: bool) -> list[int]:
+        """Those that began last, or else those that were stored last, which an import may be."""
+        order = LATEST_FIRST if by_time else (runs.c.id.desc(),)
         ours = (runs.c.repository == repository) | (runs.c.root == str(root))
         ours &= runs.c.purpose != Purpose.BISECTION
         with self._database.read() as connection:
-            query = select(runs.c.id).where(ours).order_by(runs.c.id.desc()).limit(limit)
-            return list(connection.scalars(query))
+            return list(
+                connection.scalars(select(runs.c.id).where(ours).order_by(*order).limit(limit))
+            )
+
+    def holder(self, run_id: int) -> tuple[str | None, float | None]:
+        """Who has the lease, and until when."""
+        with self._database.read() as connection:
+            query = select(runs.c.owner, runs.c.lease_until).filter_by(id=run_id)
+            owner, until = connection.execute(query).one()
+        return owner, until
 
     def lease(
         self, run_id: int, owner: str, seconds: float, is_dead: Callable[[str], bool]

@@ -23,7 +23,7 @@ from sqlalchemy import (
     false,
 )
 
-REVISION = "0007"  # of the latest migration
+REVISION = "0008"  # of the latest migration
 
 metadata = MetaData()
 
@@ -56,6 +56,7 @@ runs = Table(
     Column("scope", Text, nullable=False, server_default="full"),  # of its plan's request
     Index("ix_runs_branch", "repository", "branch", "id"),
     Index("ix_runs_ending", "repository", "verdict", "id"),
+    Index("ix_runs_time", "repository", "created", "id"),
     sqlite_autoincrement=True,  # an id also names a folder, so none may come back
 )
 
@@ -169,6 +170,8 @@ stage_results = Table(
     Column("reused", Double, nullable=False),
     Column("is_whole", Boolean, nullable=False),
     Column("elsewhere", JSON(none_as_null=True)),
+    Column("is_idle", Boolean, nullable=False, server_default=false()),
+    Column("other_sizes", JSON(none_as_null=True)),
     sqlite_with_rowid=False,
 )
 

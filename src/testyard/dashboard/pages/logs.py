@@ -13,7 +13,7 @@ from starlette.responses import Response, StreamingResponse
 
 from testyard.core.engine.events import ShardEvents
 from testyard.core.model.results import LogSpan, Result
-from testyard.core.model.run import Attempt
+from testyard.core.model.run import Attempt, Purpose
 from testyard.core.report.text import read_span
 from testyard.core.store.artifacts import Artifacts
 from testyard.dashboard.page import Page, PageRequest, missing
@@ -108,10 +108,14 @@ def files(request: PageRequest) -> Page:
     made = [(shard, one) for shard in shards for one in _artifacts(view, shard).values()]
     shown = request.page_of(made, _ARTIFACTS_A_PAGE)
     attempts = sorted(view.attempts, key=lambda one: (one.stage, len(one.shard), one.shard))
+    stages = () if view.row.provenance.purpose is Purpose.IMPORTED else view.plan.stages
+    planned = [shard.name for stage in stages for shard in stage.shards]
+    launched = {one.shard for one in attempts}
     return Page(
         "run_files.html",
         run=view,
         attempts=[(one, logs_of(one)) for one in attempts],
+        unlaunched=[one for one in planned if one not in launched],
         artifacts=[(shard, one, store.size(one.digest)) for shard, one in shown],
         withheld=_near_secrets(view),
         total=len(made),

@@ -1,6 +1,7 @@
 """What runs and what waits on each pool, as a page and as `/metrics`."""
 
 import time
+from typing import get_args
 
 from msgspec import Struct
 from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, generate_latest
@@ -9,6 +10,7 @@ from sqlalchemy import Connection, func, select
 from starlette.responses import Response
 
 from testyard.bot.pipeline import Phase
+from testyard.core.engine.liveness import JobState, job_state, last_sign
 from testyard.core.engine.reconciler import avoided_nodes
 from testyard.core.model.results import Verdict
 from testyard.core.model.run import Attempt, AttemptState, Pause
@@ -18,9 +20,7 @@ from testyard.core.store.schema import inbox, outbox, pipelines
 from testyard.dashboard.page import DAY, Page, PageRequest
 from testyard.dashboard.queries import runs
 from testyard.dashboard.queries.runs import RunRow
-from testyard.dashboard.run_view import state_of
 from testyard.dashboard.sources import Sources
-from testyard.worker.folder import AttemptFolder
 
 _MOST_RUNS = 1000
 
@@ -29,7 +29,11 @@ class _ActiveAttempt(Struct, frozen=True):
     run: RunRow
     attempt: Attempt
     gpus: int
-    is_running: bool
+    state: JobState
+
+    @property
+    def last_sign(self) -> float | None:
+        return last_sign(self.attempt.folder)
 
 
 class _PoolActivity(Struct):
@@ -37,18 +41,19 @@ class _PoolActivity(Struct):
     keys: Pool | None = None  # None if only runs know it
     pause: Pause | None = None
     jobs: list[_ActiveAttempt] = []
-    waiting: int = 0  # shards that have not been launched
+    waiting: list[
+        tuple[RunRow, str, int]
+    ] = []  # with their GPUs: the shards that have not been launched
     gpu_seconds: float = 0  # these three: of the runs that began within a day and have ended
     queued: float = 0
     shards: int = 0
 
-    @property
-    def running(self) -> list[_ActiveAttempt]:
-        return [job for job in self.jobs if job.is_running]
+    def jobs_in(self, state: JobState) -> list[_ActiveAttempt]:
+        return [job for job in self.jobs if job.state == state]
 
     @property
     def gpus_held(self) -> int:
-        return sum(job.gpus for job in self.running)
+        return sum(job.gpus for job in self.jobs_in("running"))
 
 
 class _Activity(Struct, frozen=True):
@@ -68,21 +73,19 @@ def _activity(sources: Sources) -> _Activity:
         rows = runs.unended(connection, _MOST_RUNS)
         for name, used, queued, shards in runs.use_of_pools(connection, time.time() - DAY):
             pool(name).gpu_seconds, pool(name).queued, pool(name).shards = used, queued, shards
-    running = [row for row in rows if state_of(row) == "running"]
-    for row in reversed(running):
+    running, stalled = list[RunRow](), list[RunRow]()
+    for row in reversed(rows):
+        (stalled if (is_stalled := row.state == "stalled") else running).append(row)
         latest = {one.shard: one for one in Runs(sources.database).attempts(row.id)}
-        for shard, (name, gpus) in sources.places(row.id).items():
-            if not (attempt := latest.get(shard)):
-                pool(name).waiting += 1
-            elif attempt.state is AttemptState.MOVED:
-                pool(attempt.next_pool or name).waiting += 1
-            elif attempt.is_active:
-                has_begun = AttemptFolder(attempt.folder).events.exists()
-                pool(attempt.pool or name).jobs.append(
-                    _ActiveAttempt(row, attempt, gpus, has_begun)
-                )
-    stalled = [row for row in rows if state_of(row) == "stalled"]
-    return _Activity(sorted(pools.values(), key=lambda one: one.name), running, stalled)
+        for shard, gpus in sources.places(row.id).items():
+            attempt, first = latest.get(shard), next(iter(gpus))
+            if attempt and attempt.is_active:
+                name, state = attempt.pool or first, job_state(attempt, is_stalled)
+                pool(name).jobs.append(_ActiveAttempt(row, attempt, gpus[name], state))
+            elif not is_stalled and (not attempt or attempt.state is AttemptState.MOVED):
+                name = (attempt and attempt.next_pool) or first
+                pool(name).waiting.append((row, shard, gpus[name]))
+    return _Activity(sorted(pools.values(), key=lambda one: one.name), running, stalled[::-1])
 
 
 def listing(request: PageRequest) -> Page:
@@ -102,16 +105,16 @@ def metrics(request: PageRequest) -> Response:
     unended = gauge("runs", "Runs that have not ended.", "state")
     unended.labels("running").set(len(now.running))
     unended.labels("stalled").set(len(now.stalled))
-    shards = gauge("shards", "Shards of running runs that have not ended.", "pool", "state")
+    shards = gauge("shards", "Shards that have not ended.", "pool", "state")
     held = gauge("gpus_held", "GPUs that running shards hold.", "pool")
     used = gauge("last_day_gpu_seconds", "GPU time of the last day's runs.", "pool")
     queued = gauge("last_day_queue_seconds", "Queue time of the last day's shards.", "pool")
     paused = gauge("paused", "1 while the pool is paused.", "pool")
     for pool in now.pools:
         paused.labels(pool.name).set(bool(pool.pause))
-        shards.labels(pool.name, "running").set(len(pool.running))
-        shards.labels(pool.name, "queued").set(len(pool.jobs) - len(pool.running))
-        shards.labels(pool.name, "waiting").set(pool.waiting)
+        for state in get_args(JobState):
+            shards.labels(pool.name, state).set(len(pool.jobs_in(state)))
+        shards.labels(pool.name, "waiting").set(len(pool.waiting))
         held.labels(pool.name).set(pool.gpus_held)
         used.labels(pool.name).set(pool.gpu_seconds)
         queued.labels(pool.name).set(pool.queued)

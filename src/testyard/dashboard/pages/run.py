@@ -3,9 +3,6 @@
 import base64
 import hashlib
 import itertools
-import time
-from collections import Counter, defaultdict
-from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -15,10 +12,8 @@ from msgspec import Struct, structs
 
 from testyard.bot.triage import LabelledFailure
 from testyard.core.model.errors import UsageError
+from testyard.core.model.plan import Unmatched
 from testyard.core.model.results import Outcome, Result
-from testyard.core.model.run import Attempt, AttemptState
-from testyard.core.model.units import format_duration
-from testyard.dashboard.charts import round_step, tick
 from testyard.dashboard.page import STATIC, Page, PageRequest, missing, templates
 from testyard.dashboard.pages.incidents import of_run
 from testyard.dashboard.pages.logs import LogFile, PrintedOutput, logs_of, logs_of_shard, outputs_of
@@ -26,14 +21,18 @@ from testyard.dashboard.queries import results
 from testyard.dashboard.queries.results import FAILURES, ResultFilter
 from testyard.dashboard.run_view import RunView, view_of
 from testyard.dashboard.sources import Sources
+from testyard.dashboard.timeline import timeline_of
+from testyard.worker.ids import is_within
 
 _TESTS_A_PAGE = 100
 _FAILURES_SHOWN = 50
+_FAILURES_GROUPED = 20_000
+_CAUSES_LISTED = 300
+_LOGS_LINKED = 6
 _FLAKY_SHOWN = 10
 _TAILS_SHOWN = 4
 _FAILURES_IN_FULL = 200
 _TESTS_LISTED = 20_000  # a browser is slow beyond this; those that need a look come first
-_MOST_TICKS = 5
 
 
 class _ResultDetails(Struct, frozen=True):
@@ -69,7 +68,7 @@ class _ResultDetails(Struct, frozen=True):
 
 def summary(request: PageRequest) -> Page:
     view = view_of(request)
-    running = [one for one in view.attempts if one.is_active and view.began(one)]
+    running = [one for one in view.attempts if view.state_of(one) == "running"]
     tails = [log for one in running[:_TAILS_SHOWN] for log in logs_of(one)[:1]]
     with request.database.read() as connection:
         incidents = of_run(connection, view.row)
@@ -89,7 +88,17 @@ def tests(request: PageRequest) -> Page:
         total=counts.get(params.outcome, 0) if params.outcome else sum(counts.values()),
         results=view.results(wanted, (params.page - 1) * _TESTS_A_PAGE, _TESTS_A_PAGE),
         size=_TESTS_A_PAGE,
+        unmatched=_unmatched(view, params.q or "") if params.q else [],
     )
+
+
+def _unmatched(view: RunView, text: str) -> list[tuple[str, Unmatched]]:
+    """The entries that hold the text, or a test that it names, and that a condition kept out."""
+    entries = ((name, one) for one in view.plan.unmatched for name in one.ids)
+    found = (
+        pair for pair in entries if text.lower() in pair[0].lower() or is_within(text, pair[0])
+    )
+    return list(itertools.islice(found, _TESTS_A_PAGE))
 
 
 def result(request: PageRequest) -> Page:
@@ -97,14 +106,14 @@ def result(request: PageRequest) -> Page:
     found = view.results(ResultFilter(stage=params.stage, test=params.id or ""), 0, 1)
     if not found:
         raise missing(f"test {params.id or 'without an id'} in run {view.id}")
-    label = next((group.failures[0].label for group in view.triage(found)), "")
+    label = next((group.failures[0].label for group in view.triage(found, 1)), "")
     case = _ResultDetails(view, found[0], logs_of_shard(view, found[0].shard), label)
     return Page("result.html", run=view, case=case)
 
 
 def write_page(sources: Sources, run_id: int, path: Path) -> None:
     """The run as one file, which asks for nothing else and runs no script."""
-    view, style = RunView(sources, run_id), (STATIC / "style.css").read_text()
+    view, style = RunView(sources, run_id, is_saved=True), (STATIC / "style.css").read_text()
     text = templates.get_template("standalone.html").render(
         _overview(view, _FAILURES_IN_FULL),
         results=view.results(ResultFilter(), 0, _TESTS_LISTED),
@@ -125,18 +134,27 @@ def _overview(view: RunView, most_failures: int) -> dict[str, Any]:
         return _ResultDetails(view, one.result, logs(one.result.shard), one.label, one.is_new)
 
     failed = sum(counts.get(outcome, 0) for outcome in FAILURES)
-    failures = view.results(ResultFilter(outcomes=FAILURES), 0, most_failures) if failed else []
-    groups = [(one.cause, list(map(details, one.failures))) for one in view.triage(failures)]
+    failures = view.results(ResultFilter(outcomes=FAILURES), 0, _FAILURES_GROUPED) if failed else []
+    groups = view.triage(failures, most_failures)
     only_flaky = ResultFilter(outcomes=[Outcome.FLAKY])
     return {
         "run": view,
         "counts": counts,
         "failed": failed,
-        "groups": groups,
-        "unshown": failed - sum(len(group) for _, group in groups),
+        "groups": [(one, list(map(details, one.failures))) for one in groups[:_CAUSES_LISTED]],
+        "causes": len(groups),
+        "ungrouped": failed - len(failures),
+        "last_logs": partial(_last_logs, view),
         "flaky": view.results(only_flaky, 0, _FLAKY_SHOWN) if Outcome.FLAKY in counts else [],
-        "timeline": _timeline(view, _failed_shards(view) if failed else set()),
+        "timeline": timeline_of(view, _failed_shards(view) if failed else set()),
     }
+
+
+def _last_logs(view: RunView, stage: str) -> list[LogFile]:
+    """Of each of the stage's shards, for what has gone wrong outside any test."""
+    latest = {one.shard: one for one in view.attempts if one.stage == stage}
+    written = ([log for log in logs_of(one) if log.size] for one in latest.values())
+    return [logs[0] for logs in itertools.islice(written, _LOGS_LINKED) if logs]
 
 
 def _failed_shards(view: RunView) -> set[str]:
@@ -144,115 +162,3 @@ def _failed_shards(view: RunView) -> set[str]:
         return {name for name, shard in view.shards.items() if shard.failed}
     with view.sources.database.read() as connection:
         return results.failed_shards(connection, view.id)
-
-
-class _Bar(Struct, frozen=True):
-    kind: str  # "queued", or how the attempt went
-    x: float
-    width: float
-    text: str
-
-
-class _Lane(Struct, frozen=True):
-    shard: str
-    state: str
-    gpus: int
-    nodes: str
-    bars: list[_Bar]
-    queued: float
-    ran: float
-
-
-class _PoolLanes(Struct, frozen=True):
-    name: str
-    lanes: list[_Lane]
-    peak: int  # of the GPUs held at once
-    held: str  # those GPUs over time, as the points of a polygon in a square of 100
-
-
-class _Timeline(Struct, frozen=True):
-    pools: list[_PoolLanes]
-    ticks: list[tuple[float, str]]
-
-
-class _Span(Struct, frozen=True):
-    attempt: Attempt
-    stored: float
-    began: float  # or the end, if it never did
-    ended: float
-
-
-def _timeline(view: RunView, failed_shards: set[str]) -> _Timeline | None:
-    """Lays the shards out over time, in percentages, so that it fits any width."""
-    if not (spans := [span for one in view.attempts if (span := _span(view, one))]):
-        return None
-    start = min(span.stored for span in spans)
-    length = max(0.1, max(span.ended for span in spans) - start)
-    by_shard = defaultdict(list)
-    for span in spans:
-        pool = span.attempt.pool or view.planned[span.attempt.stage].pool.name
-        by_shard[span.attempt.shard, pool].append(span)
-
-    def place(moment: float) -> float:
-        return round(100 * (moment - start) / length, 2)
-
-    lanes: dict[str, list[_Lane]] = defaultdict(list)
-    changes: dict[str, Counter[float]] = defaultdict(Counter)
-    passed = {one.name for one in view.stages() if one.state == "passed"}
-    for stage in view.planned.values():
-        for shard, pool in itertools.product(stage.shards, (one.name for one in stage.pools)):
-            name, gpus = shard.name, shard.resources.all_devices
-            if not (own := by_shard.get((name, pool))):
-                continue
-            # A stage can fail with no test failing, so only its verdict makes a shard green.
-            ending = "passed" if stage.name in passed else "finished"
-            ending = "failed" if name in failed_shards else ending
-            bars = []
-            for span in own:
-                for kind, since, until, text in _parts(span, ending):
-                    width = round(place(until) - place(since), 2)
-                    bars.append(_Bar(kind, place(since), width, text))
-                changes[pool][span.began] += gpus
-                changes[pool][span.ended] -= gpus
-            nodes = ", ".join(dict.fromkeys(one.attempt.node for one in own if one.attempt.node))
-            queued = sum(one.began - one.stored for one in own)
-            ran = sum(one.ended - one.began for one in own)
-            lanes[pool].append(_Lane(name, bars[-1].kind, gpus, nodes, bars, queued, ran))
-    pools = [
-        _PoolLanes(name, own, *_held([(place(at), by) for at, by in sorted(changes[name].items())]))
-        for name, own in lanes.items()
-    ]
-    step = round_step(length / _MOST_TICKS, "s")
-    moments = [step * number for number in range(int(0.95 * length / step) + 1)]
-    return _Timeline(pools, [(place(start + at), tick(at, "s")) for at in moments])
-
-
-def _span(view: RunView, attempt: Attempt) -> _Span | None:
-    ended = time.time() if attempt.is_active else attempt.ended
-    if ended is None or attempt.is_reused:
-        return None
-    began = min(view.began(attempt) or ended, ended)
-    return _Span(attempt, min(attempt.stored or began, began), began, ended)
-
-
-def _parts(span: _Span, ending: str) -> Iterator[tuple[str, float, float, str]]:
-    attempt, waited, ran = span.attempt, span.began - span.stored, span.ended - span.began
-    title = f"Attempt {attempt.number}"
-    yield "queued", span.stored, span.began, f"{title} was queued for {format_duration(waited)}"
-    if ran or not attempt.is_active:
-        kind = "running" if attempt.is_active else attempt.state.value
-        if attempt.state is AttemptState.FINISHED:
-            kind = ending
-        text = f"{title}, {format_duration(ran)}: {kind} {attempt.reason}"
-        yield kind, span.began, span.ended, text.strip()
-
-
-def _held(changes: list[tuple[float, int]]) -> tuple[int, str]:
-    levels = list(itertools.accumulate((by for _, by in changes), initial=0))
-    peak = max(levels)
-    corners = (
-        f"{x},{100 - 100 * level / max(peak, 1):.0f}"
-        for (x, _), pair in zip(changes, itertools.pairwise(levels), strict=True)
-        for level in pair
-    )
-    return peak, " ".join(corners)

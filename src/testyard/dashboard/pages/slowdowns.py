@@ -5,10 +5,12 @@ from statistics import median
 from sqlalchemy import Connection
 
 from testyard.bot.store import incidents
+from testyard.core.model.run import Purpose
+from testyard.core.store.branches import Branch
 from testyard.dashboard.charts import RAN, Chart, ChartMark, Dot, Plotter, chart, culprit_of
 from testyard.dashboard.page import Page, PageRequest, missing, quantity
 from testyard.dashboard.queries import points
-from testyard.dashboard.queries.points import MetricKey, Point, Span
+from testyard.dashboard.queries.points import MetricKey, Point
 from testyard.slowdowns import store
 from testyard.slowdowns.model import Bisection, Sample, SeriesChange, Slowdown
 from testyard.slowdowns.report import advice, evidence_sides
@@ -44,38 +46,44 @@ def slowdown(request: PageRequest) -> Page:
         if not (found := next(iter(store.find_slowdowns(connection, id=number)), None)):
             raise missing(f"slowdown {number}")
         searches = store.find_bisections(connection, slowdown=number)
+    name = None if found.branch == "HEAD" else found.branch
+    branch, culprit = request.sources.branch(found.repository, name), culprit_of(found, searches)
+    with request.database.read() as connection:
         charted = found.changes[:_CHANGES_CHARTED]
-        series = [(one, _around(connection, found, one)) for one in charted]
+        series = [(one, _around(connection, branch, found, one)) for one in charted]
     plotter = Plotter(request, found.repository, [found])
     plotter.bisections = searches
     return Page(
         "slowdown.html",
         slowdown=found,
+        culprit=culprit,
         bisections=searches,
         advice=advice(found, any(one.is_certain for one in found.changes)),
         charts=[(one, plotter.plot(one.subject, own, one.unit)) for one, own in series if own],
-        commits=request.sources.clone(found.repository).commits([found.good, found.bad]),
+        commits=request.sources.clone(found.repository).commits([found.good, found.bad, culprit]),
     )
 
 
-def _around(connection: Connection, found: Slowdown, change: SeriesChange) -> list[Point]:
+def _around(
+    connection: Connection, branch: Branch, found: Slowdown, change: SeriesChange
+) -> list[Point]:
     """The points on both sides of the step, however long ago it was."""
-    subject, whole = change.subject, Span(found.repository, found.branch)
-    until = points.run_after(connection, whole, change.bad, points.POINTS // 2)
-    span, stage = Span(found.repository, found.branch, until), subject.stage
+    subject, stage = change.subject, change.subject.stage
+    span = [one for one in branch.runs if not one.edited and one.purpose != Purpose.BISECTION]
+    step = max((at for at, one in enumerate(span) if one.commit == change.bad), default=0)
+    span = span[max(0, step - points.POINTS // 2) :]
     if subject.kind == "stage":
         own = points.of_stage(connection, span, stage, subject.is_imported)
     elif subject.kind == "fixture":
         own = points.of_fixture(connection, span, stage, subject.name)
-    elif not (test := points.stages_of_test(connection, span.repository, subject.name).get(stage)):
+    elif not (test := points.stages_of_test(connection, found.repository, subject.name).get(stage)):
         own = []
     elif subject.kind == "test":
         own = points.of_test(connection, span, stage, test)
     else:
         key = MetricKey(subject.name, stage, test, subject.metric, change.unit, change.better)
         own = points.of_metric(connection, span, key)
-    ran = (one for one in own if one.outcome in RAN and not one.is_edited)
-    return [one for one in ran if one.hardware == subject.hardware]
+    return [one for one in own if one.outcome in RAN and one.hardware == subject.hardware]
 
 
 def stored_bisection(request: PageRequest) -> Bisection:

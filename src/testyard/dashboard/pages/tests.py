@@ -1,34 +1,33 @@
-"""Finding a test, its history on each kind of hardware, and the metrics that tests measure."""
+"""Finding a test, and its history on each kind of hardware."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from statistics import median
 
 from msgspec import Struct, structs
 
 from testyard.core.model.results import Outcome
-from testyard.costs.ranking import costs_since
-from testyard.dashboard.charts import RAN, Chart, Plotter
+from testyard.costs.ranking import Costs, costs_since
+from testyard.dashboard.charts import RAN, Plotter
 from testyard.dashboard.page import Page, PageRequest, missing
 from testyard.dashboard.pages.costs import since_of
 from testyard.dashboard.queries import points as stored
-from testyard.dashboard.queries.points import MetricKey, Point, Span
-from testyard.slowdowns.model import Slowdown, Subject
+from testyard.dashboard.queries.limits import judged, missed_limits
+from testyard.dashboard.queries.points import MetricKey, Point, by_hardware
+from testyard.dashboard.sources import Sources
+from testyard.slowdowns.model import Subject
 
 _FOUND_SHOWN = 100
 _RANKED_SHOWN = 15
 _STAGES_CHARTED = 6
 _METRICS_CHARTED = 6
 _RESULTS_LISTED = 20
-_METRICS_A_PAGE = 32
-_POINTS = 30
-_USUAL = 5  # points before the latest, whose median it is held against
 
 
 class _StageHistory(Struct, frozen=True):
     """A stage that has the test, and what became of it there on one kind of hardware."""
 
     subject: Subject
+    number: int  # of the test on that stage
     points: list[Point]  # latest first
 
     @property
@@ -48,14 +47,6 @@ class _StageHistory(Struct, frozen=True):
     def failures(self) -> int:
         return sum(one.outcome.is_failure for one in self.points)
 
-    @property
-    def flakes(self) -> int:
-        """Passes at a later try, and failures on a commit that it has also passed on."""
-        plain = [one for one in self.ran if one.commit and not one.is_edited]
-        passed_on = {one.commit for one in plain if not one.outcome.is_failure}
-        unsteady = sum(one.outcome.is_failure and one.commit in passed_on for one in plain)
-        return unsteady + sum(one.outcome is Outcome.FLAKY for one in self.points)
-
 
 def search(request: PageRequest) -> Page:
     repository, text = request.repository, request.params.q
@@ -67,97 +58,80 @@ def search(request: PageRequest) -> Page:
     return Page("tests.html", costs=costs)
 
 
-def history(request: PageRequest) -> Page:
-    params, name = request.params, request.params.id or ""
-    span = Span(request.repository, request.branch, params.before)
-    places: list[_StageHistory] = []
-    keys: list[MetricKey] = []
+def places_of(request: PageRequest) -> list[_StageHistory]:
+    name, places = request.params.id or "", []
     with request.database.read() as connection:
-        if not (stages := stored.stages_of_test(connection, span.repository, name)):
-            raise missing(f"test {name or 'without an id'} in any run that has ended")
+        stages = stored.stages_of_test(connection, request.repository, name)
+    if not stages:
+        raise missing(f"test {name or 'without an id'} in any run that has ended")
+    span = request.span
+    with request.database.read() as connection:
         for stage, number in stages.items():
-            points = stored.of_test(connection, span, stage, number)
-            for hardware, own in _by_hardware(points).items():
+            for hardware, own in by_hardware(
+                stored.of_test(connection, span, stage, number)
+            ).items():
                 subject = Subject(kind="test", stage=stage, hardware=hardware, name=name)
-                places.append(_StageHistory(subject, own))
-            if params.stage in (None, stage):
-                recent = [one.run for one in points[:_RESULTS_LISTED]]
-                keys += stored.metrics_in(connection, recent, number)
-        chosen = [one for one in keys if params.metric in (None, one.name)][:_METRICS_CHARTED]
-        measured = {key: stored.of_metric(connection, span, key) for key in chosen}
+                places.append(_StageHistory(subject, number, own))
+    return places
+
+
+def costs_of_test(request: PageRequest) -> Costs:
+    repository, since = request.repository, since_of(request)
+    with request.database.read() as connection:
+        return costs_since(connection, repository, since, test=request.params.id or "")
+
+
+def history(request: PageRequest) -> Page:
+    params, sources, places = request.params, request.sources, places_of(request)
     own_places = [one for one in places if params.stage in (None, one.subject.stage)]
+    keys: dict[MetricKey, None] = {}
+    with request.database.read() as connection:
+        for place in own_places:
+            recent = [one.run.id for one in place.points[:_RESULTS_LISTED]]
+            keys |= dict.fromkeys(stored.metrics_in(connection, recent, place.number))
+    limited = [one for one in keys if _has_limit(sources, one, own_places)]
+    ranked = dict.fromkeys([*limited, *keys])
+    chosen = [one for one in ranked if params.metric in (None, one.name)][:_METRICS_CHARTED]
+    with request.database.read() as connection:
+        measured = {key: stored.of_metric(connection, request.span, key) for key in chosen}
+    measured = {key: judged(sources, key, points) for key, points in measured.items()}
     shown = sorted(own_places, key=lambda one: not one.ran)[:_STAGES_CHARTED]
-    plotter = Plotter(request, span.repository)
+    plotter = Plotter(request, request.repository)
     series = list(_series(shown, measured))
+    order = {run.id: at for at, run in enumerate(request.span)}
     latest = [(point, one.subject.stage) for one in own_places for point in one.points]
-    full = [one.points[-1].run for one in shown if len(one.points) == stored.POINTS]
+    full = [one.points[-1].run.id for one in shown if len(one.points) == stored.POINTS]
     return Page(
         "test.html",
-        name=name,
+        name=params.id,
         places=places,
+        costs=costs_of_test(request),
         charts=[(title, one, plotter.plot(one, own, unit)) for title, one, own, unit in series],
         is_abridged=len(shown) < len(own_places),
-        metrics=list(dict.fromkeys(key.name for key in keys)) if keys != chosen else [],
+        metrics=list(dict.fromkeys(key.name for key in ranked)) if len(keys) > len(chosen) else [],
+        missed=missed_limits(sources, request.repository, params.id),
         steps=[step for _, subject, _, _ in series for step in plotter.steps_of(subject)],
-        latest=sorted(latest, key=lambda one: -one[0].run)[:_RESULTS_LISTED],
-        older=max(full, default=None),
+        latest=sorted(latest, key=lambda one: order[one[0].run.id])[:_RESULTS_LISTED],
+        older=min(full, key=order.__getitem__, default=None),
     )
+
+
+def _has_limit(sources: Sources, key: MetricKey, places: list[_StageHistory]) -> bool:
+    latest = (one.points[0].run.id for one in places if one.number == key.number)
+    found = (sources.thresholds(run).get(key.stage, {}).get(key.test) for run in latest)
+    return any(limit.metric == key.name for one in found if one for limit in one.limits)
 
 
 def _series(
     places: list[_StageHistory], measured: dict[MetricKey, list[Point]]
 ) -> Iterator[tuple[str, Subject, list[Point], str]]:
     """Each with its title and its unit."""
-    yield from (("Duration", one.subject, one.points, "s") for one in places if one.ran)
     for key, points in measured.items():
         facts = ", ".join(filter(None, (key.unit, key.better and f"{key.better} is better")))
         title = f"{key.name} ({facts})" if facts else key.name
-        for hardware, own in _by_hardware(points).items():
-            yield title, _subject_of(key, hardware), own, key.unit
+        for hardware, own in by_hardware(points).items():
+            yield title, key.subject(hardware), own, key.unit
+    yield from (("Duration", one.subject, one.points, "s") for one in places if one.ran)
     for place in (one for one in places if one.peak):
         peaks = [structs.replace(p, value=p.gpu_memory) for p in place.points if p.gpu_memory]
         yield "Peak GPU memory", structs.replace(place.subject, kind="metric"), peaks, "B"
-
-
-class _MetricRow(Struct, frozen=True):
-    subject: Subject
-    key: MetricKey
-    latest: Point
-    usual: float | None
-    chart: Chart
-    slowdown: Slowdown | None  # an open one
-
-
-def benchmarks(request: PageRequest) -> Page:
-    """Every metric that the branch's recent runs have measured."""
-    params, span = request.params, Span(request.repository, request.branch)
-    with request.database.read() as connection:
-        keys = stored.metrics_in(connection, stored.runs_with_metrics(connection, span))
-        keys = [one for one in keys if (params.q or "").lower() in f"{one.test} {one.name}".lower()]
-        shown = request.page_of(keys, _METRICS_A_PAGE)
-        series = {key: stored.of_metric(connection, span, key, _POINTS) for key in shown}
-    plotter = Plotter(request, span.repository)
-    lines: dict[tuple[str, str], list[_MetricRow]] = {}
-    for key, points in series.items():
-        for hardware, own in _by_hardware(points).items():
-            subject = _subject_of(key, hardware)
-            *earlier, latest = plotter.in_order(own)
-            usual = median(one.value for one in earlier[-_USUAL:]) if earlier else None
-            found = next((one for one, _ in plotter.steps_of(subject) if one.state == "open"), None)
-            chart = plotter.plot(subject, own, key.unit)
-            line = _MetricRow(subject, key, latest, usual, chart, found)
-            lines.setdefault((key.test, key.stage), []).append(line)
-    return Page("benchmarks.html", lines=lines, total=len(keys), size=_METRICS_A_PAGE)
-
-
-def _by_hardware(points: list[Point]) -> dict[str, list[Point]]:
-    found = defaultdict(list)
-    for point in points:
-        found[point.hardware].append(point)
-    return found
-
-
-def _subject_of(key: MetricKey, hardware: str) -> Subject:
-    return Subject(
-        kind="metric", stage=key.stage, hardware=hardware, name=key.test, metric=key.name
-    )

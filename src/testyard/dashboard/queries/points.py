@@ -1,47 +1,41 @@
-"""The latest points of one test, metric, fixture or stage on a branch, for a chart."""
+"""The latest points of one test, metric, fixture or stage on a branch, for a chart.
 
-from collections.abc import Collection
+Each query takes a branch's runs, latest first, and answers in their order.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from msgspec import Struct, structs
-from sqlalchemy import ColumnElement, Connection, Table, exists, func, literal, select
+from sqlalchemy import ColumnElement, Connection, Table, bindparam, func, literal, select
 
-from testyard.core.model.metrics import Direction
+from testyard.core.model.metrics import Comparison, Direction
 from testyard.core.model.results import Outcome
 from testyard.core.model.run import Purpose
+from testyard.core.store.branches import BranchRun
 from testyard.core.store.results import decode_details
-from testyard.core.store.schema import fixture_results, metrics, results, runs, stage_results, tests
+from testyard.core.store.schema import fixture_results, metrics, results, stage_results, tests
 from testyard.dashboard.queries.results import FAILURES
-from testyard.dashboard.queries.runs import OF_A_BRANCH
+from testyard.slowdowns.model import Subject
 
 POINTS = 80
 _RUNS_FOR_METRICS = 40
+_FIRST_ASKED, _MOST_ASKED = 100, 1600  # runs in one query
 _SUMMARY = stage_results.alias()
 
-
-class Span(Struct, frozen=True):
-    """The runs that points are taken from."""
-
-    repository: str
-    branch: str | None
-    before: int | None = None
-
-    @property
-    def where(self) -> ColumnElement[bool]:
-        ours = (runs.c.repository == self.repository) & (runs.c.branch == self.branch)
-        return ours & OF_A_BRANCH & (runs.c.id < (self.before or 2**31 - 1))
+Span = Sequence[BranchRun]
 
 
 class Point(Struct, frozen=True):
-    run: int
-    commit: str | None
-    is_edited: bool
-    created: float
+    run: BranchRun
     hardware: str
     value: float
-    outcome: Outcome = Outcome.PASSED
+    outcome: Outcome = Outcome.PASSED  # of its test
     reason: str = ""
     gpu_memory: int | None = None
+    comparison: Comparison | None = None  # of a metric that its run held to a limit
 
 
 class MetricKey(Struct, frozen=True):
@@ -51,6 +45,18 @@ class MetricKey(Struct, frozen=True):
     name: str
     unit: str
     better: Direction | None
+
+    def subject(self, hardware: str) -> Subject:
+        return Subject(
+            kind="metric", name=self.test, metric=self.name, stage=self.stage, hardware=hardware
+        )
+
+
+def by_hardware(points: list[Point]) -> dict[str, list[Point]]:
+    found = defaultdict(list)
+    for point in points:
+        found[point.hardware].append(point)
+    return found
 
 
 def stages_of_test(connection: Connection, repository: str, test: str) -> dict[str, int]:
@@ -98,10 +104,16 @@ def of_fixture(connection: Connection, span: Span, stage: str, name: str) -> lis
 
 def of_stage(connection: Connection, span: Span, stage: str, is_imported: bool) -> list[Point]:
     own = stage_results.c
-    imported = runs.c.purpose == Purpose.IMPORTED
-    whole = (own.stage == stage) & own.is_whole & (imported if is_imported else ~imported)
+    span = [one for one in span if (one.purpose == Purpose.IMPORTED) == is_imported]
+    whole = (own.stage == stage) & own.is_whole
     rows = _latest(connection, span, stage, stage_results, (own.seconds,), whole)
     return [Point(*row) for row in rows]
+
+
+def runs_of_stage(connection: Connection, span: Span, stage: str, limit: int) -> list[BranchRun]:
+    """The latest that have ended."""
+    rows = _rows(connection, span, stage_results, (), stage_results.c.stage == stage)
+    return [run for run, *_ in islice(rows, limit)]
 
 
 def _latest(
@@ -112,13 +124,28 @@ def _latest(
     columns: tuple[ColumnElement[Any], ...],
     where: ColumnElement[bool],
     limit: int = POINTS,
-) -> list[Any]:
-    """Latest first."""
-    hardware = select(_SUMMARY.c.hardware).filter_by(run=runs.c.id, stage=stage)
-    origin = (runs.c.id, runs.c.commit, runs.c.edited, runs.c.created)
-    query = select(*origin, func.coalesce(hardware.scalar_subquery(), literal("")), *columns)
-    query = query.select_from(table.join(runs)).where(where, span.where)
-    return list(connection.execute(query.order_by(table.c.run.desc()).limit(limit)))
+) -> list[tuple[Any, ...]]:
+    hardware = select(_SUMMARY.c.hardware).filter_by(run=table.c.run, stage=stage)
+    columns = (func.coalesce(hardware.scalar_subquery(), literal("")), *columns)
+    return list(islice(_rows(connection, span, table, columns, where, limit), limit))
+
+
+def _rows(
+    connection: Connection,
+    span: Span,
+    table: Table,
+    columns: tuple[ColumnElement[Any], ...],
+    where: ColumnElement[bool],
+    size: int = _FIRST_ASKED,
+) -> Iterator[tuple[Any, ...]]:
+    """One for each run that has any. It asks for ever more runs at once, as far as it is read."""
+    query = select(table.c.run, *columns).where(where, table.c.run.in_(bindparam("among")))
+    start = 0
+    while some := span[start : start + size]:
+        rows = connection.execute(query, {"among": [one.id for one in some]})
+        found = {run: values for run, *values in rows}
+        yield from ((one, *found[one.id]) for one in some if one.id in found)
+        start, size = start + size, min(2 * size, _MOST_ASKED)
 
 
 def metrics_in(
@@ -137,13 +164,6 @@ def runs_with_metrics(connection: Connection, span: Span) -> list[int]:
     """The latest ones."""
     if connection.scalar(select(metrics.c.run).limit(1)) is None:
         return []
-    query = select(runs.c.id).where(span.where, exists().where(metrics.c.run == runs.c.id))
-    return list(connection.scalars(query.order_by(runs.c.id.desc()).limit(_RUNS_FOR_METRICS)))
-
-
-def run_after(connection: Connection, span: Span, commit: str, later: int) -> int | None:
-    """The run that came `later` runs after the commit's first, if there have been so many."""
-    first = connection.scalar(select(func.min(runs.c.id)).filter_by(commit=commit))
-    query = select(runs.c.id).where(span.where, runs.c.id > (first or 2**31 - 1))
-    run: int | None = connection.scalar(query.order_by(runs.c.id).offset(later).limit(1))
-    return run
+    has_any = select(metrics.c.run).filter_by(run=stage_results.c.run).exists()
+    rows = _rows(connection, span, stage_results, (), has_any, _RUNS_FOR_METRICS)
+    return [run.id for run, *_ in islice(rows, _RUNS_FOR_METRICS)]

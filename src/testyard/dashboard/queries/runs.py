@@ -6,19 +6,19 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
-from sqlalchemy import ColumnElement, Connection, func, select
+from sqlalchemy import ColumnElement, Connection, func, select, tuple_
 
 from testyard.bot.pipeline import PipelineSpec
+from testyard.core.engine.liveness import is_driven
 from testyard.core.model.request import Scope
-from testyard.core.model.results import Remark, StageResult, Verdict
-from testyard.core.model.run import WAIVER_TRIAL, Provenance, Purpose
+from testyard.core.model.results import Remark, Verdict
+from testyard.core.model.run import Provenance, Purpose
+from testyard.core.store.branches import OF_A_BRANCH
 from testyard.core.store.results import decode_remarks
+from testyard.core.store.runs import LATEST_FIRST
 from testyard.core.store.schema import pipelines, runs, stage_results
 
 _RUNS_FOR_BRANCHES = 500
-_OF_NO_BRANCH = (Purpose.PULL_REQUEST, Purpose.MERGE_GROUP, Purpose.BISECTION)
-# The runs that say how a branch itself stands.
-OF_A_BRANCH = runs.c.purpose.not_in(_OF_NO_BRANCH) & (runs.c.scope != "waived")
 
 
 class RunRow(Struct, frozen=True, kw_only=True):
@@ -29,8 +29,15 @@ class RunRow(Struct, frozen=True, kw_only=True):
     seed: int
     verdict: Verdict | None
     seconds: float | None
+    owner: str | None
     lease_until: float | None
     spec: PipelineSpec | None  # if the bot started it
+
+    @property
+    def state(self) -> str:
+        if self.verdict:
+            return self.verdict
+        return "running" if is_driven(self.created, self.owner, self.lease_until) else "stalled"
 
     @property
     def pull(self) -> int | None:
@@ -45,6 +52,7 @@ class RunRow(Struct, frozen=True, kw_only=True):
 _ROWS = select(
     *(runs.c[name] for name in Provenance.__struct_fields__),
     *(runs.c[name] for name in ("id", "created", "scope", "verdict", "seconds", "lease_until")),
+    runs.c.owner,
     runs.c.seed,
     pipelines.c.order,
 ).select_from(runs.outerjoin(pipelines))
@@ -63,9 +71,13 @@ def find(
     before: int | None = None,
 ) -> list[RunRow]:
     """Latest first. The verdict "running" stands for none. Samples come only by their purpose."""
-    equal = {"repository": repository, "branch": branch, "commit": commit, "purpose": purpose}
+    equal = {"repository": repository, "branch": branch, "purpose": purpose}
     equal["change"] = f"pull {pull}" if pull else None
     where = [runs.c[name] == value for name, value in equal.items() if value]
+    if commit:  # Pages print the start of a hash, and for a pull request that of its head.
+        heads = select(pipelines.c.run).where(_starts(pipelines.c.head, commit)).correlate(None)
+        own = select(runs.c.id).where(_starts(runs.c.commit, commit)).correlate(None)
+        where.append(runs.c.id.in_(own.union(heads)))
     if verdict:
         where.append(runs.c.verdict == (None if verdict == "running" else verdict))
     if not purpose:
@@ -73,29 +85,17 @@ def find(
     return _rows(connection, limit, before, *where)
 
 
-def of_branch(
-    connection: Connection, repository: str, branch: str | None, limit: int, before: int | None
-) -> list[RunRow]:
-    """Latest first."""
-    where = (runs.c.repository == repository, runs.c.branch == branch, OF_A_BRANCH)
-    return _rows(connection, limit, before, *where)
-
-
-def of_waived_tests(
-    connection: Connection, repository: str, branch: str | None, limit: int
-) -> list[int]:
-    """The branch's latest runs with `--waived`, and the server's own, which hold few tests."""
-    query = select(runs.c.id).filter_by(repository=repository, scope="waived")
-    query = query.order_by(runs.c.id.desc())
-    asked = query.where(runs.c.branch == branch, runs.c.purpose.not_in(_OF_NO_BRANCH)).limit(limit)
-    # No branch is known if nothing but pull requests has been tested.
-    own = query.filter_by(branch=branch) if branch else query
-    own = own.filter_by(change=WAIVER_TRIAL).limit(10 * limit)
-    return [*connection.scalars(asked), *connection.scalars(own)]
+def _starts(column: ColumnElement[str], start: str) -> ColumnElement[bool]:
+    """As a range, which an index serves."""
+    return (column >= start.lower()) & (column < f"{start.lower()}g")
 
 
 def unended(connection: Connection, limit: int) -> list[RunRow]:
     return _rows(connection, limit, None, runs.c.verdict.is_(None))
+
+
+def by_id(connection: Connection, run_ids: Collection[int]) -> dict[int, RunRow]:
+    return {one.id: one for one in _rows(connection, len(run_ids), None, runs.c.id.in_(run_ids))}
 
 
 def get(connection: Connection, run_id: int) -> RunRow | None:
@@ -105,8 +105,12 @@ def get(connection: Connection, run_id: int) -> RunRow | None:
 def _rows(
     connection: Connection, limit: int, before: int | None, *where: ColumnElement[bool]
 ) -> list[RunRow]:
-    query = _ROWS.where(*where, *([runs.c.id < before] if before else []))
-    found = connection.execute(query.order_by(runs.c.id.desc()).limit(limit))
+    if before:
+        began = connection.scalar(select(runs.c.created).filter_by(id=before))
+        where += (
+            tuple_(runs.c.created, runs.c.id) < (began, before) if began else runs.c.id < before,
+        )
+    found = connection.execute(_ROWS.where(*where).order_by(*LATEST_FIRST).limit(limit))
     names = list(map(str, found.keys()))
     return [_row(dict(zip(names, row, strict=True))) for row in found]
 
@@ -120,15 +124,6 @@ def remarks_of(connection: Connection, run_id: int) -> tuple[Remark, ...]:
     return decode_remarks(connection.scalar(select(runs.c.remarks).filter_by(id=run_id)))
 
 
-def stages_of(connection: Connection, run_ids: Collection[int]) -> dict[int, list[StageResult]]:
-    names = StageResult.__struct_fields__
-    query = select(stage_results.c.run, *(stage_results.c[name] for name in names))
-    found: dict[int, list[StageResult]] = {run_id: [] for run_id in run_ids}
-    for run_id, *values in connection.execute(query.where(stage_results.c.run.in_(run_ids))):
-        found[run_id].append(msgspec.convert(dict(zip(names, values, strict=True)), StageResult))
-    return found
-
-
 def repositories(connection: Connection) -> Iterator[str]:
     """Leaps through the index, which DISTINCT would read whole."""
     name: str | None = ""
@@ -140,7 +135,7 @@ def repositories(connection: Connection) -> Iterator[str]:
 def branches(connection: Connection, repository: str) -> list[str | None]:
     """Those of its recent runs, latest first. None stands for runs on no branch."""
     query = select(runs.c.branch).filter_by(repository=repository).where(OF_A_BRANCH)
-    recent = connection.scalars(query.order_by(runs.c.id.desc()).limit(_RUNS_FOR_BRANCHES))
+    recent = connection.scalars(query.order_by(*LATEST_FIRST).limit(_RUNS_FOR_BRANCHES))
     return list(dict.fromkeys(recent))
 
 
@@ -164,4 +159,7 @@ def use_of_pools(connection: Connection, since: float) -> list[tuple[str, float,
             for at, part in enumerate((gpus * seconds, queued, shards)):
                 use[main][at] -= part
                 use.setdefault(name, [0, 0, 0])[at] += part
+    mixed = select(own.pool, own.gpus, own.other_sizes).where(recent, own.other_sizes.is_not(None))
+    for main, gpus, sizes in connection.execute(mixed):
+        use[main][0] += sum((held - gpus) * seconds for held, seconds in sizes.values())
     return [(name, *figures) for name, figures in use.items()]

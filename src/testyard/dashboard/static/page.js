@@ -26,27 +26,46 @@ function follow() {
   scrollTo(0, document.documentElement.scrollHeight);
 }
 
+// Returns whether a part is out of date, since the reader has selected text in it.
 async function refresh() {
-  const answer = await fetch(location.origin + location.pathname + location.search);
-  if (!answer.ok) return;
+  const here = location.origin + location.pathname + location.search;
+  const answer = await fetch(here, { signal: AbortSignal.timeout(15000) });
+  if (!answer.ok) throw new Error(answer.statusText);
   const page = new DOMParser().parseFromString(await answer.text(), "text/html");
   const isAtEnd = innerHeight + scrollY > document.documentElement.scrollHeight - 60;
   const isFollowing = isAtEnd && document.querySelector("[data-follow]");
+  const selection = getSelection();
+  let isHeld = false;
   for (const part of document.querySelectorAll("[data-live]")) {
     const fresh = page.getElementById(part.id);
-    if (fresh && fresh.innerHTML !== served.get(part.id)) replace(part, fresh);
+    if (!fresh || fresh.innerHTML === served.get(part.id)) continue;
+    if (!selection.isCollapsed && selection.containsNode(part, true)) isHeld = true;
+    else replace(part, fresh);
   }
   document.title = page.title;
-  main.dataset.refresh = page.querySelector("main").dataset.refresh;
+  if (!isHeld) main.dataset.refresh = page.querySelector("main").dataset.refresh;
   offerCopying();
-  if (isFollowing) follow();
+  if (isFollowing && selection.isCollapsed) follow();
+  return isHeld;
+}
+
+function warn(text) {
+  const notice = document.getElementById("stale");
+  notice.hidden = !text;
+  if (notice.textContent !== text) notice.textContent = text;
 }
 
 async function keepFresh() {
+  let answered = new Date();
   while (main.dataset.refresh) {
     await new Promise((resolve) => setTimeout(resolve, 1000 * main.dataset.refresh));
-    // Not under a reader who is selecting text. A server that is restarting is asked again.
-    if (!document.hidden && getSelection().isCollapsed) await refresh().catch(() => {});
+    if (document.hidden) continue;
+    try {
+      warn((await refresh()) ? "The part with your selection is not updated until you clear it." : "");
+      answered = new Date();
+    } catch {
+      warn(`The server does not answer. This page is as it was at ${answered.toLocaleTimeString()}.`);
+    }
   }
 }
 

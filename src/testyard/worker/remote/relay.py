@@ -26,7 +26,7 @@ from typing import Any, Optional
 
 GREETING = b"\0testyard relay\0"  # A login shell may print anything before it.
 HEADER = struct.Struct(">II")  # the lengths of a frame's JSON and of its data
-EVENTS = "events.jsonl"
+EVENTS, HEARTBEAT = "events.jsonl", "heartbeat"
 # In an attempt's folder: what its guard locks while it runs, watches, and leaves as its last words.
 ALIVE, LEASE, EXIT = "alive", "lease", "exit"
 # Of an attempt's files, these only grow and can be read at any time. The rest come at its end.
@@ -172,7 +172,8 @@ def _news(
             data += piece
             room -= len(piece) + len(name) + _OF_A_PIECE
     said = "" if is_alive else _text_of(os.path.join(folder, EXIT)) or lack_of_room(".")
-    state = {"is_alive": is_alive, "said": said[:500], "now": time.time()}
+    beat = (_text_of(os.path.join(folder, HEARTBEAT)) or "")[:32]
+    state = {"is_alive": is_alive, "said": said[:500], "beat": beat, "now": time.time()}
     return {"pieces": pieces, "has_more": room <= 0, **state}
 
 

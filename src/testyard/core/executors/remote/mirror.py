@@ -4,6 +4,7 @@ The sizes of the files here are the offsets to ask for, so this process may die 
 job chooses the names and the bytes: only results are taken, as plain files, and only so many.
 """
 
+import contextlib
 import errno
 import os
 import threading
@@ -19,6 +20,7 @@ from testyard.core.executors.remote.link import Link, printable
 from testyard.core.executors.remote.parcel import far_folder
 from testyard.worker.events import MAX_LINE, MAX_STREAM, Event, encode
 from testyard.worker.folder import AttemptFolder, write_whole
+from testyard.worker.heartbeat import beat
 from testyard.worker.remote import relay
 
 MOST_FILES = 50_000
@@ -39,6 +41,7 @@ class News(Struct, frozen=True):
     is_alive: bool  # its guard, just before the files were read
     said: str
     now: Annotated[float, Meta(ge=0, le=1e10)] | None = None  # by its clock
+    beat: str = ""  # the job's last, as the job wrote it
 
 
 def is_result(name: str) -> bool:
@@ -96,6 +99,9 @@ class Mirror:
                 if offset == self._have.get(name, 0) and len(self._have) < MOST_FILES:
                     self._have[name] = self._append(name, offset, data[:length])
             data = data[length:]
+        if self.has_begun:  # Only then is its skew known.
+            with contextlib.suppress(ValueError):
+                beat(AttemptFolder(self._folder).heartbeat, float(news.beat))
         self.has_more = news.has_more and (len(self._have), self._taken.total()) != before
         self.is_alive, self.said = news.is_alive, printable(news.said)
         self.is_whole = was_over and not self.has_more
