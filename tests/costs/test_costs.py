@@ -3,9 +3,11 @@
 import csv
 import io
 import random
+import re
 import sqlite3
 import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from alembic import command
@@ -14,11 +16,10 @@ from pytest import approx
 from sqlalchemy import create_engine, delete, update
 
 from testyard.cli.context import CommandContext
-from testyard.core.engine.reuse.inputs import note_inputs
 from testyard.core.model.plan import Plan
 from testyard.core.model.request import Request
 from testyard.core.model.results import FixtureResult, Outcome, Report, Result, StageResult, Verdict
-from testyard.core.model.run import Provenance
+from testyard.core.model.run import Attempt, Provenance
 from testyard.core.store.cost_totals import DAY, count_if_empty, counting
 from testyard.core.store.results import save_report, save_stage_result
 from testyard.core.store.runs import Runs
@@ -35,21 +36,19 @@ class Past:
         self.bench = CommandContext()
         self.database, self.repository = self.bench.database, self.bench.project.repository
 
-    def run(self, *tests, days_ago=0, purpose="branch", inputs=None, again=None, **stage):
+    def run(self, *tests, days_ago=0, purpose="branch", code=None, again=None, **stage):
         """A test is its id, its seconds, and perhaps its outcome and its reason."""
-        origin = Provenance(repository=self.repository, purpose=purpose)
+        origin = Provenance(repository=self.repository, purpose=purpose, commit=code)
         plan, root = Plan(request=Request(), stages=()), self.bench.project.root
         run = again or Runs(self.database).create(plan, origin, root, "python", 1)
         fixtures, seconds = stage.pop("fixtures", ()), sum(test[1] for test in tests)
         fields = {"stage": "unit", "pool": "h100", "gpus": 1, "seconds": seconds, **stage}
-        summary = StageResult(
-            hardware="H100", shards=1, verdict=Verdict.PASSED, tests=0, failed=0, **fields
-        )
+        fields["failed"] = sum("failed" in test for test in tests)
+        summary = StageResult(hardware="H100", shards=1, verdict=Verdict.PASSED, tests=0, **fields)
         results = [self._result(summary.stage, *test) for test in tests]
         with self.database.write() as connection:
             created = time.time() - days_ago * DAY
             connection.execute(update(runs).filter_by(id=run.id).values(created=created))
-            note_inputs(connection, run.id, summary.stage, inputs)
             with counting(connection, run.id):
                 save_stage_result(connection, run.id, summary, fixtures)
                 report = Report(verdict=Verdict.PASSED, tests=tuple(results))
@@ -57,7 +56,7 @@ class Past:
         return run
 
     def _result(self, stage, name, seconds, outcome="passed", reason=""):
-        return Result(name, stage, Outcome(outcome), seconds, 1, reason)
+        return Result(name, stage, Outcome(outcome), seconds, 1, reason, shard=name)
 
     def costs(self, days=30):
         with self.database.read() as connection:
@@ -203,20 +202,77 @@ def test_a_resumed_run_counts_once(past):
     assert (costs.fixtures[0].seconds, costs.flaky[0].flakes) == (5, 1)
 
 
-def test_a_flake_is_a_pass_after_a_failure_with_equal_inputs_and_not_in_a_bisection(past):
+def test_a_flake_is_a_failure_on_code_that_passes_and_not_in_a_bisection(past):
     outage = "Temporary failure in name resolution"
     red = [("retried", 1, "flaky"), ("rerun", 1, "failed"), ("offline", 1, "failed", outage)]
     green = [("retried", 1), ("rerun", 1), ("offline", 1)]
-    past.run(*red, ("mended", 1, "failed"), inputs="first tree")
-    past.run(*green, inputs="first tree")
-    past.run(*green, ("mended", 1), inputs="second tree")
-    past.run(*red, inputs="second tree", purpose="bisect")
-    past.run(*green, inputs="second tree")
+    past.run(*red, ("mended", 1, "failed"), code="first tree")
+    past.run(*green, code="first tree")
+    past.run(*green, ("mended", 1), code="second tree")
+    past.run(*red, code="second tree", purpose="bisect")
+    past.run(*green, code="second tree")
     costs = past.costs()
     flaky = {one.name: (one.flakes, one.flake_rate) for one in costs.flaky}
     assert flaky == {"retried": (1, 0.25), "rerun": (1, 0.25)}
     purposes = [(one.name, one.runs, one.seconds) for one in costs.purposes]
     assert purposes == [("branch", 4, 14), ("bisect", 1, 3)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_flakes_count_on_their_own_days_in_whatever_order_runs_are_stored(past, seed):
+    """One pass, and then a breakage from outside. Only the ten failures near the pass count."""
+    ages = list(range(15))
+    random.Random(seed).shuffle(ages)
+    for age in ages:
+        past.run(("t", 1, "passed" if age == 14 else "failed"), days_ago=age, code="one")
+    past.run(("t", 1, "failed"), code="one", stage="other")
+    past.run(("t", 1, "failed"), code="two")
+
+    def flakes(days):
+        return [(one.flakes, one.runs) for one in past.costs(days).flaky]
+
+    assert (flakes(30), flakes(5), flakes(3)) == ([(10, 17)], [(2, 8)], [])
+    before = past.costs()
+    with past.database.write() as connection:
+        connection.execute(delete(cost_totals))
+        count_if_empty(connection)
+    assert past.costs() == before
+
+
+def test_a_failure_that_other_packages_mend_is_no_flake(past):
+    for outcome, version in (("failed", "1"), ("passed", "2")):
+        run = past.run(code="one")
+        attempt = Attempt(run=run.id, stage="unit", shard="t", number=1, folder=Path())
+        Runs(past.database).add_attempt(attempt, {"torch": version})
+        past.run(("t", 1, outcome), again=run)
+    assert past.costs().flaky == []
+
+
+def test_tests_are_ranked_whole_with_their_stages_beneath(project, either_database, past):
+    for stage, seconds in (("a", 40), ("b", 30), ("c", 20)):
+        past.run(("spread", seconds), (f"only on {stage}", 50 + seconds / 10), stage=stage)
+    top = project("costs", "--json", "--top", 2).json["tests"]
+    assert column(top, "stage", "seconds", "runs") == [
+        ("spread", None, 90, 3),
+        ("only on a", "a", 54, 1),
+    ]
+    assert [(one["stage"], one["seconds"]) for one in top[0]["stages"]] == [
+        ("a", 40),
+        ("b", 30),
+        ("c", 20),
+    ]
+    assert re.search(r"1m30s .* spread\n.* 40s .*   on a\n", project("costs").stdout)
+    rows = csv.DictReader(io.StringIO(project("costs", "--csv").stdout))
+    spread = [(row["kind"], row["seconds"]) for row in rows if row["name"] == "spread"]
+    assert spread == [("test", "90.0"), *(("test_stage", f"{n}.0") for n in (40, 30, 20))]
+
+
+def test_each_shard_is_charged_for_the_gpus_that_it_held(past):
+    sizes = {"small": (1, HOUR), "large": (4, HOUR)}
+    past.run(("small", HOUR), ("large", HOUR), gpus=2, other_sizes=sizes)
+    costs = past.costs()
+    assert [(one.name, one.gpu_hours) for one in costs.tests] == [("large", 4), ("small", 1)]
+    assert (costs.total.gpu_hours, costs.stages[0].runs) == (5, 1)
 
 
 def test_each_window_holds_exactly_its_days_also_when_counted_anew(past):

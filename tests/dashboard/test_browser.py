@@ -73,3 +73,44 @@ def test_a_running_run_updates_with_its_log(page, project, serve):
     expect(page.locator("h1")).to_contain_text("failed")
     expect(page.locator("#counts")).to_contain_text("1 passed")
     assert page.evaluate("window.isTheSamePage") and project.finish(run).status == 1
+
+
+def test_a_live_page_says_when_it_is_not_up_to_date(page, project, serve):
+    project.tests('def test_first(): hold("first")\ndef test_second(): hold("second")')
+    run, web = project.spawn("run"), serve()
+    project.held("first")
+    page.goto(f"{web.url}/runs/1")
+    page.locator("#counts").select_text()
+    project.release("first")
+    expect(page.locator("#stale")).to_contain_text("until you clear it")
+    expect(page.locator("#stages")).to_contain_text("test_second")
+    page.evaluate("getSelection().empty()")
+    expect(page.locator("#counts")).to_contain_text("1 passed")
+    expect(page.locator("#stale")).to_be_hidden()
+
+    web.close()
+    expect(page.locator("#stale")).to_contain_text("The server does not answer")
+    page.goto("about:blank")
+    page.said[:] = [one for one in page.said if "net::ERR" not in str(one)]
+    project.release("second")
+    assert project.finish(run).status == 0
+
+
+def test_a_log_opens_at_the_tests_end_and_a_phone_shows_ids_and_stages_whole(page, project, serve):
+    project.tests(
+        """
+        @pytest.mark.parametrize("name", ["a  b"])
+        def test_loud(name):
+            print(*range(40_000), "the last words", sep="\\n")
+            assert False
+        """
+    )
+    project.run()
+    web = serve()
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.goto(f"{web.url}/runs/1")
+    assert "test_loud[a  b]" in page.locator(".command code").inner_text()
+    page.get_by_role("link", name="Log", exact=True).click()
+    assert 0 < page.evaluate("document.getElementById('end').getBoundingClientRect().top") < 700
+    page.goto(f"{web.url}/runs/1/tests")
+    assert "test_loud[a  b]\ntests" in page.locator("td.grow").inner_text()

@@ -12,9 +12,11 @@ from testyard.core.model.plan import Plan
 from testyard.core.model.request import Request
 from testyard.core.model.results import Outcome, Report, Result, StageResult, Verdict
 from testyard.core.model.run import Provenance
+from testyard.core.store.cost_totals import counting
 from testyard.core.store.results import save_report, save_stage_result
 from testyard.core.store.runs import Runs
 from testyard.dashboard.app import VIEWS, health_route
+from testyard.dashboard.page import age, duration
 from testyard.slowdowns.model import Answer, Bisection, Cause, Question, Sample
 from testyard.slowdowns.store import save_bisection
 
@@ -38,7 +40,7 @@ def store(web, project, results, targets=(), hardware="1x H100", **origin):
     stage = StageResult(
         **place, verdict=verdict, tests=len(results), failed=failed, seconds=seconds
     )
-    with web.database.write() as connection:
+    with web.database.write() as connection, counting(connection, run.id):
         save_stage_result(connection, run.id, stage)
         report = Report(verdict=verdict, tests=tuple(results))
         save_report(connection, web.database.home, run, report)
@@ -50,7 +52,7 @@ def result(outcome="passed", seconds=1, id=TEST, **more):
 
 
 def test_an_empty_history_says_what_to_do_and_a_wrong_address_what_is_wrong(web):
-    for path in (one for one in VIEWS if "{" not in one and one != "/test"):
+    for path in (one for one in VIEWS if "{" not in one and not one.endswith("/test")):
         assert web.get(path).status_code == 200, path
     assert "Start one with testyard run" in web.text("/")
     for path in ("/runs/1", "/slowdowns/1", "/bisections/1", "/test", "/nowhere/at/all"):
@@ -73,9 +75,9 @@ def test_the_grid_shows_where_a_breakage_starts_and_no_pass_hides_it(web, projec
     store(web, project, [result()], commit=commits[3], purpose="bisect")
     store(web, project, [result()], commit=commits[4], purpose="pull_request", change="pull 5")
     store(web, project, [result()], commit=commits[4], targets=("test_b.py",))
-    started = "started to fail here"
+    started = "started to fail here or earlier"  # Git knows none of these commits.
     assert cells() == ["passed in a partial run", "failed", started, "passed", "passed"]
-    assert "unit has failed since 22222222 . The last pass was at 11111111" in web.text("/commits")
+    assert "failed at least since 22222222 . The last pass was at 11111111" in web.text("/commits")
     assert "new since run 2" in web.text("/runs/3")
     assert "failed before (run 3)" in web.text("/runs/4")
 
@@ -87,8 +89,83 @@ def test_the_grid_shows_where_a_breakage_starts_and_no_pass_hides_it(web, projec
     assert listed(before=3) == [2, 1] and listed(branch="other") == []
 
     store(web, project, [result()], commit=commits[3])
-    assert cells()[1] == "failed" and "has failed since" not in web.text("/commits")
+    assert cells()[1] == "failed" and "has failed" not in web.text("/commits")
     assert 'title="unit: failed, then passed' in web.get("/commits").text
+
+
+def test_the_grid_follows_the_branch_and_shows_what_is_untested(web, project):
+    commits = [project.commit() for _ in range(7)]
+    short, both = [one[:8] for one in commits], [result("failed"), result("failed", id="t.py::b")]
+    store(web, project, [result("failed")], commit=commits[6])
+    store(web, project, both, commit=commits[4])
+    store(web, project, both[:1], commit=commits[4], targets=(TEST,))
+    store(web, project, [result()], commit=commits[1], branch=None)  # as by `run --commit`
+    store(web, project, [result("failed")], commit=commits[1], branch="topic", edited=True)
+    project.git("reset", "--hard", commits[5])
+    grid = web.text("/commits")
+    assert f"at least since {short[4]} (change). The last pass was at {short[1]}" in grid
+    assert "no whole result for the 2 commits between them" in grid
+    rows = f"1 commit not tested {short[4]} .* 2 commits not tested {short[1]} change just now"
+    assert re.search(rows, grid) and short[6] not in grid and "with edits" not in grid
+    assert 'runs/2" title="unit: started to fail here or earlier, 2 f' in web.get("/commits").text
+
+    store(web, project, [result()], commit=commits[3], branch=None)
+    assert f"unit has failed since {short[4]}" in web.text("/commits")
+    latest = store(web, project, [result("failed")], commit=commits[5])
+    assert "failed before (run 3)" in web.text(f"/runs/{latest}")
+    project.git("reset", "--hard", commits[3])
+    assert "has failed" not in web.text("/commits")
+
+
+def test_every_cause_is_shown_however_many_failures_come_before_it(project, serve):
+    web, detail = serve(), "t.py:1: Error"
+    common = [
+        result("failed", id=f"t.py::a{n}", reason="common", detail=detail) for n in range(400)
+    ]
+    store(web, project, [*common, result("failed", reason="the rare one", detail=detail)])
+    summary = web.text("/runs/1")
+    assert "401 failures with 2 causes common 400 tests" in summary
+    assert "and 351 more" in summary and f"the rare one failed {TEST}" in summary
+
+
+def test_filters_take_what_pages_print_and_the_api_refuses_what_it_does_not_know(web, project):
+    store(web, project, [result()], commit="ab12" * 10)
+    store(web, project, [result()], commit="ab13" * 10)
+    for text, runs in (("ab12ab12", [1]), (" AB13 ", [2]), ("ab1", [2, 1]), ("b12", [])):
+        assert [one["run"] for one in web.get("/api/runs", commit=text).json()["runs"]] == runs
+    assert TEST in web.text("/tests", q="test_model ")
+    for path in (one.replace("{number}", "1") for one in VIEWS if one.startswith("/api/")):
+        answer = web.get(path, verdikt="failed")
+        assert answer.status_code == 400 and "no parameter 'verdikt'" in answer.text, path
+    for query in ("since=soon", "since=7d&days=7", "stage=unitt", "days=1&days=2", "branch=main"):
+        assert web.get(f"/api/costs?{query}").status_code == 400, query
+    week = web.get("/api/costs", since="7d").json()
+    assert week == project("costs", "--json", "--since", "7d").json != web.get("/api/costs").json()
+    assert "No entry matches" in web.text("/audit", pull=3, show="all")
+
+
+def test_a_bisection_that_nobody_carries_on_is_stopped(web, project):
+    question = Question(test=TEST, stage="unit", hardware="1x H100", good="a", bad="b")
+    for created, by_server in ((time.time(), False), (1, False), (1, True)):
+        search = Bisection(
+            repository=project.root.name,
+            question=question,
+            commits=("a", "b"),
+            created=created,
+            by_server=by_server,
+        )
+        with web.database.write() as connection:
+            save_bisection(connection, search)
+    states = [web.get(f"/api/bisections/{number}").json()["state"] for number in (1, 2, 3)]
+    assert states == ["running", "stopped", "waiting"]
+    assert "stopped Bisection 2" in web.text("/bisections/2")
+    assert re.search("waiting 3 .* stopped 2 .* running 1", web.text("/slowdowns"))
+
+
+def test_ages_and_small_durations_can_be_told_apart():
+    assert [age(days * 86400) for days in (370, 720, 900)] == ["370 days", "720 days", "2.5 years"]
+    seconds = (1e-7, 2.5e-5, 0.0012, 0.25, 0)
+    assert list(map(duration, seconds)) == ["100ns", "25µs", "1.2ms", "250ms", "0.0s"]
 
 
 def test_a_simulated_pass_ends_no_breakage_and_a_failures_metric_is_no_pass(web, project):
@@ -98,8 +175,8 @@ def test_a_simulated_pass_ends_no_breakage_and_a_failures_metric_is_no_pass(web,
     assert "unit has failed at least since 11111111" in web.text("/commits")
     assert 'title="simulated unit: passed"' in web.get("/commits").text
     assert web.text("/").count("simulated GPUs") == 1
-    assert "Run 1 · 11111111 · failed · 3 tokens/s" in web.text("/test", id=TEST)
-    assert "higher is better failed 3 tokens/s" in web.text("/benchmarks")
+    assert "Run 1 · 11111111 · its test failed · 3 tokens/s" in web.text("/test", id=TEST)
+    assert re.search("The test failed in run 1 .* better 3 tokens/s", web.text("/benchmarks"))
 
 
 def test_a_broken_database_is_unhealthy(project, serve):
@@ -174,10 +251,12 @@ def test_a_step_is_marked_with_its_culprit(web, project):
         save_bisection(connection, search)
 
     history = web.get("/test", id=TEST).text
-    assert "unit 1x H100 8m21s 12 0 8.3% 3 GiB" in words(history)
+    assert re.search("Flake rate 8.3% .* unit 1x H100 8m21s 12 0 3 GiB", words(history))
     assert '<rect class="step" x="45.83%" width="8.34%"' in history
     assert f"5.0x, by {bad[:8]}" in history and "Peak GPU memory" in history
     assert f"culprit {bad[:8]}" in web.text("/slowdowns")
+    solved = web.text("/slowdowns/1")
+    assert f"Culprit {bad[:8]}" in solved and "First bad" not in solved
     assert f"with {bad[:8]} 8m20s 8m20s without {bad[:8]} 1m41s" in web.text("/bisections/1")
     assert web.get("/api/bisections/1").json()["commit"] == bad
     assert "decode 1x H100 · higher is better slowdown 1 11.95 tokens/s" in web.text("/benchmarks")

@@ -64,7 +64,7 @@ def test_a_red_run_and_all_that_leads_from_it(project, serve, tmp_path):
     result = web.text("/runs/1/result", stage="unit", id=red)
     assert re.search("try 1 .* try 1 <i>.* try 2 .* try 2 <i>", result)
     waived = web.text("/runs/1/tests", outcome="waived")
-    assert "test_mended <i>was</i> slow (waives.txt:1)" in waived and "test_red" not in waived
+    assert "test_mended unit <i>was</i> slow (waives.txt:1)" in waived and "test_red" not in waived
     assert "waived tests" in web.text("/") and "1 failure" in web.text("/runs/2")
     assert re.search(
         "Waivers 2 Pass again 1 .* passes again test_a.py::test_mended .* failed test_a.py::test_b",
@@ -179,6 +179,9 @@ def test_a_run_under_way_then_abandoned_and_its_log_in_pages(project, serve, mon
     assert now["testyard_gpus_held", "H100"] == 2
     assert now["testyard_shards", "local", "waiting"] == 1
     assert web.get("/api/runs/1").json()["finished"] is False
+    assert "waiting later-1" in web.text("/pools") and "waiting later-1" in web.text(
+        "/runs/1/files"
+    )
 
     (stream,) = project.root.glob(".testyard/runs/1-*/*/events.jsonl")
     for ending, shown in (("failed", "1 failed"), ("passed", "1 flaky"), ("failed", "1 failed")):
@@ -202,7 +205,66 @@ def test_a_run_under_way_then_abandoned_and_its_log_in_pages(project, serve, mon
 
     run.kill()
     run.wait()
-    with web.database.write() as connection:
-        connection.exec_driver_sql("UPDATE runs SET created = created - 99, lease_until = created")
     assert "Finish it with testyard resume 1" in web.text("/runs/1")
-    assert figures(web)["testyard_runs", "stalled"] == 1
+    assert re.search("stalled later .* running H100-one", web.text("/runs/1"))
+    now = figures(web)  # Its job goes on.
+    assert (now["testyard_runs", "stalled"], now["testyard_gpus_held", "H100"]) == (1, 2)
+
+
+def test_a_run_says_what_it_left_aside_and_where_its_setup_failed(project, serve):
+    project.config(
+        """
+        [tests]
+        lists = ["unit.yml"]
+        [[stage]]
+        name = "unit"
+        list = "unit"
+        backend = "pytorch"
+        setup = "echo no driver here; false"
+        [[stage]]
+        name = "nightly"
+        tier = "post_merge"
+        command = "true"
+        """
+    )
+    project.write(
+        "unit.yml",
+        """
+        unit:
+        - tests: [test_a.py::test_all]
+        - condition: {terms: {stage: post_merge}}
+          tests: [test_a.py::test_late]
+        """,
+    )
+    project.tests("def test_all(): pass\ndef test_late(): pass")
+    assert project.run().status == 1
+    web = serve()
+    assert "nightly It is not selected: its tier is post_merge." in web.text("/runs/1")
+    reason = "test_a.py::test_late needs stage = post_merge, has pre_merge (unit.yml:3)"
+    assert reason in web.text("/runs/1/tests", q="late")
+    (log,) = (one for one in links(web.get("/runs/1")) if "/log?" in one)
+    assert "no driver here" in web.http.get(log).text
+    refused = project("show", "--list", "--html", "out.html")
+    assert refused.status == 2 and not (project.root / "out.html").exists()
+
+
+def test_reproduce_names_the_commit_once_head_has_moved_and_the_folder(project, serve):
+    project.config('[tests]\nwaivers = "waives.txt"')
+    project.write("waives.txt", "test_a.py::test_old SKIP")
+    project.tests("def test_red(): assert False\ndef test_old(): assert False")
+    commit, web = project.commit(), serve()
+    project.run()
+
+    def commands():
+        summary = web.text("/runs/1")
+        assert f"Reproduce in {project.root} testyard" in summary
+        texts = (summary, project("show", 1).stdout)
+        return {re.search(r"testyard (run .*?test_red)", text)[1] for text in texts}
+
+    (command,) = commands()
+    assert "--commit" not in command
+    assert "--waived test_a.py" in web.text("/runs/1/result", id="test_a.py::test_old")
+    project.tests("def test_red(): pass")
+    project.commit()
+    (command,) = commands()
+    assert commit in command and project(*command.split()).status == 1

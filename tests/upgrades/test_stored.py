@@ -83,5 +83,15 @@ def test_an_attempt_that_reached_its_time_limit_is_still_known_for_it(release, p
     assert [one.shard for one in attempts if one.timed_out] == ["Unit-1"]
 
 
+def test_a_stage_in_which_nothing_ran_is_known_for_it(release, project):
+    with sqlite3.connect(project.root / ".testyard/testyard.db") as database:
+        if "is_idle" in [row[1] for row in database.execute("PRAGMA table_info(stage_results)")]:
+            database.execute("UPDATE stage_results SET is_idle = 1 WHERE stage = 'Build'")
+        of_build = "SELECT id FROM tests WHERE stage = 'Build'"
+        database.execute(f"UPDATE results SET outcome = 'waived' WHERE test IN ({of_build})")
+    stages = project("show", 1, "--json").json["stages"]
+    assert [one["state"] for one in stages] == ["nothing_ran", "failed"]
+
+
 def test_this_schema_is_recorded():
     assert (RELEASES / f"{REVISION}.json").exists(), "see tests/upgrades/record.py"

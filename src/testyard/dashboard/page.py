@@ -136,7 +136,7 @@ class PageRequest:
         """For the pages that show one."""
         if not (name := self.params.repository):
             own = [one for one in self.sources.own if one in self.repositories]
-            return next(iter([*own, *self.repositories]), "")
+            return next(iter([*own, *self.repositories, *self.sources.own]), "")
         if name not in self.repositories and name not in self.sources.own:
             raise missing(f"repository {name}")
         return name

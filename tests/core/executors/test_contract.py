@@ -9,6 +9,9 @@ from packaged import BACKEND
 from services.cutter import Cutter
 from services.sites import ALL, REMOTE
 
+from testyard.cli.context import CommandContext
+from testyard.core.store.runs import Runs
+
 STAGES = """
 [[stage]]
 name = "build"
@@ -88,6 +91,11 @@ def test_cancel_ends_what_runs_and_what_waits_and_resume_goes_on(project, site):
     command.wait()
     assert project("cancel").status == 0
     assert set(project("show", "--json").outcomes.values()) == {"not_run"}
+    database = CommandContext().database
+    cut_off = [one for one in Runs(database).attempts(1) if one.began]
+    database.close()
+    beats = [float((one.folder / "heartbeat").read_text()) for one in cut_off]
+    assert beats and [one.ended for one in cut_off] == pytest.approx(beats, abs=0.01, rel=0)
     wait_until_empty(site.leftovers)
     project.release("held")
     run = project("resume", "--json")

@@ -32,7 +32,7 @@ runs = Table(
     metadata,
     Column("id", Integer, primary_key=True),
     Column("repository", Text, nullable=False, index=True),
-    Column("commit", Text, index=True),
+    Column("commit", Text),
     Column("branch", Text),
     Column("base", Text),
     Column("tree", Text),
@@ -56,6 +56,7 @@ runs = Table(
     Column("scope", Text, nullable=False, server_default="full"),  # of its plan's request
     Index("ix_runs_branch", "repository", "branch", "id"),
     Index("ix_runs_ending", "repository", "verdict", "id"),
+    Index("ix_runs_code", "commit", "created", "id"),
     Index("ix_runs_time", "repository", "created", "id"),
     sqlite_autoincrement=True,  # an id also names a folder, so none may come back
 )

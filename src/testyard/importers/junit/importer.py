@@ -10,13 +10,20 @@ from sqlalchemy import Connection, bindparam, delete, func, insert, select, upda
 from sqlalchemy.exc import IntegrityError
 
 from testyard.core.config.project import ProjectConfig
-from testyard.core.engine.reuse.inputs import digest_of, note_inputs
 from testyard.core.engine.verdict import StageReport
 from testyard.core.model.errors import UsageError
 from testyard.core.model.history import SAMPLES_KEPT, History, Timing, members_by_key
 from testyard.core.model.plan import Plan
 from testyard.core.model.request import Request, Selection
-from testyard.core.model.results import Outcome, Remark, Report, Severity, StageResult, Verdict
+from testyard.core.model.results import (
+    Outcome,
+    Remark,
+    Report,
+    Severity,
+    StageResult,
+    Verdict,
+    is_idle,
+)
 from testyard.core.model.run import Provenance, Purpose, Run
 from testyard.core.model.stage import Stage
 from testyard.core.model.units import count
@@ -128,8 +135,7 @@ def _replace(
         stored = delete(schema.imported_files).filter_by(repository=repository)
         digests = [{"given": digest} for digest in given & known.keys()]
         connection.execute(stored.filter_by(digest=bindparam("given")), digests)
-        # Latest first, since a run's flakes are told by the failures of those before it.
-        for run in sorted(earlier, reverse=True):
+        for run in earlier:
             _remove_run(connection, run)
 
 
@@ -182,9 +188,6 @@ def _store_build(
         _note_files(connection, repository, run_id, build)
         with counting(connection, run_id):
             for stage in stages:
-                # So that a test which fails and passes on one commit counts as flaky.
-                inputs = build.commit, stage.plan.name, stage.plan.hardware
-                note_inputs(connection, run_id, stage.plan.name, build.commit and digest_of(inputs))
                 save_stage_result(connection, run_id, _summary(stage, build.unread))
             save_report(connection, database.home, structs.replace(run, id=run_id), report)
 
@@ -205,6 +208,7 @@ def _summary(built: BuiltStage, unread: list[Remark]) -> StageResult:
         gpus=plan.devices * plan.config.nodes,
         shards=len(built.shard_seconds),
         verdict=verdict,
+        is_idle=is_idle(results),
         tests=len(results),
         failed=sum(one.outcome.is_failure for one in results),
         seconds=sum(built.shard_seconds),

@@ -24,4 +24,6 @@ def upgrade() -> None:
     )
     op.add_column("stage_results", sa.Column("other_sizes", sa.JSON(none_as_null=True)))
     op.execute(_IDLE)
+    op.drop_index("ix_runs_commit", "runs")
+    op.create_index("ix_runs_code", "runs", ["commit", "created", "id"])
     op.create_index("ix_runs_time", "runs", ["repository", "created", "id"])
