@@ -149,6 +149,8 @@ def test_one_history(project, serve):
     assert web.get("/api/test", id=IMPORTED).json()["latest"][0]["run"] == last_import
     assert re.search("Peak memory failed one .* When failed 2 ", web.text("/test", id=WOBBLY))
 
+    assert 'title="simulated one: failed, then passed in' in web.get("/commits").text
+
     # Flake rates: 1 of 5 and 2 of 4. The cost: 600 s on one GPU and 400 s on two.
     costs = project("costs", "--json").json
     assert web.get("/api/costs").json() == costs
@@ -178,7 +180,9 @@ def test_one_history(project, serve):
     passing = dict.fromkeys(("mended", "gone", "expected", "expired"), "passes_again")
     assert waivers() == passing | {"half": "fails"}
     assert re.search("Pass again 4 .* failed test_a.py::test_half", web.text("/waivers"))
-    assert "passed one simulated GPUs with --waived" in web.text("/test", id="test_a.py::test_mended")
+    assert "passed one simulated GPUs with --waived" in web.text(
+        "/test", id="test_a.py::test_mended"
+    )
     project.write("waives.txt", WAIVERS.replace("mended SKIP", "mended SKIP (again)"))
     assert waivers()["mended"] == "not_tried"
     project.commit()

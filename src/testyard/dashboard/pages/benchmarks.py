@@ -36,6 +36,8 @@ def listing(request: PageRequest) -> Page:
             found = next((one for one, _ in plotter.steps_of(subject) if one.state == "open"), None)
             line = _MetricRow(key, own[0], plotter.plot(subject, own, key.unit), found)
             lines.setdefault((key.test, key.stage), []).append(line)
+    for rows in lines.values():
+        rows.sort(key=lambda one: not one.latest.comparison)
     missed = missed_limits(sources, request.repository)
     return Page(
         "benchmarks.html",

@@ -92,11 +92,11 @@ def _cells(own: list[RunRow], stages: dict[int, list[StageResult]]) -> dict[str,
             state = "partial" if one.state == "passed" and not _is_whole(run, one) else one.state
             # In a column of its own, so that it says nothing of the real GPUs.
             name = "simulated " * one.is_simulated + one.stage
-            known = cells.get(name)
-            if known and state == "passed" and known.state in ("failed", "flaky"):
+            known, cell = cells.get(name), _Cell(state, run, one)
+            if known and known.state in ("failed", "flaky") and _lifts(cell, known):
                 known.state = "flaky"
             elif not known or _weight(state, one) >= _weight(known.state, known.stage):
-                cells[name] = _Cell(state, run, one)
+                cells[name] = cell
     return cells
 
 
@@ -120,7 +120,7 @@ def _breakages(rows: list[_CommitRow], stages: list[str]) -> list[_Breakage]:
         good = in_part = None
         for row in reversed([row for row in rows if stage in row.cells]):
             cell, failure = row.cells[stage], bad.cells[stage] if bad else None
-            if cell.state in ("passed", "flaky") or _is_imported_pass(cell, failure):
+            if _lifts(cell, failure):
                 good, bad, in_part = row, None, None
             elif cell.state == "failed" and not bad:
                 bad = row
@@ -135,7 +135,8 @@ def _breakages(rows: list[_CommitRow], stages: list[str]) -> list[_Breakage]:
     return list(lasting.values())
 
 
-def _is_imported_pass(cell: _Cell, failure: _Cell | None) -> bool:
-    """It ends a breakage if its reports have as many tests as the failure's run had."""
-    is_imported = cell.state == "partial" and cell.run.provenance.purpose is Purpose.IMPORTED
-    return is_imported and not (failure and cell.stage.tests < failure.stage.tests)
+def _lifts(cell: _Cell, failure: _Cell | None) -> bool:
+    """An import's pass does, if its reports have as many tests as the failure's run had."""
+    if cell.state == "partial" and cell.run.provenance.purpose is Purpose.IMPORTED:
+        return not failure or cell.stage.tests >= failure.stage.tests
+    return cell.state in ("passed", "flaky")
