@@ -76,9 +76,14 @@ class Worker(Struct, frozen=True, kw_only=True):
         """Over all its GPUs, where each rank beyond the number of heads holds a copy."""
         if not isinstance(self.size, ModelSize) or not (cache := self.size.cache):
             return 0
-        kept = sum(min(self.tokens, window or self.tokens) for window in cache.windows)
-        whole = kept * cache.elements * (self.cache_bits or cache.bits) // 8
-        return whole * self.tp // min(self.tp, cache.heads)
+        elements = sum(
+            min(self.tokens, one.window or self.tokens)
+            * one.elements
+            * self.tp
+            // min(self.tp, one.heads)
+            for one in cache.layers
+        )
+        return elements * (self.cache_bits or cache.bits or 0) // 8
 
     @property
     def bytes_per_gpu(self) -> int:
@@ -89,9 +94,17 @@ class Worker(Struct, frozen=True, kw_only=True):
         """Why its size is not known in full, if it is not."""
         if isinstance(self.size, UnknownSize):
             return f"the size of {self.name} is unknown: {self.size.why}"
-        if self.tokens and isinstance(self.size, ModelSize) and not self.size.cache:
-            return f"the KV cache of {self.name} is unknown: there is no formula for its family"
-        return ""
+        if isinstance(self.size, ModelSize) and self.size.bound:
+            return f"only a lower bound of the size of {self.name} is known: {self.size.bound}"
+        return f"the KV cache of {self.name} is unknown: {why}" if (why := self.cache_doubt) else ""
+
+    @property
+    def cache_doubt(self) -> str:
+        if not self.tokens or not isinstance(self.size, ModelSize):
+            return ""
+        if not (cache := self.size.cache) or cache.is_bound:
+            return "there is no formula for its family or its quantisation"
+        return "" if self.cache_bits or cache.bits else "its quantisation is not understood"
 
 
 class Demand(Struct, frozen=True, kw_only=True):
@@ -155,7 +168,7 @@ def gpus_needed(demand: Demand) -> int:
 
 
 def assess_room(demand: Demand, gpus: Gpus) -> Assessment:
-    """Workers of unknown size weigh nothing, so the others may still prove that there is none."""
+    """A worker weighs what it is known to weigh, which may prove that there is none."""
     workers, number, memory = demand.workers, gpus.count, gpus.memory
     if number is None:
         return Assessment(Fit.UNKNOWN, "the stage does not say how many GPUs it has")
@@ -199,10 +212,11 @@ def _term(worker: Worker) -> str:
         layers = len(worker.size.layers)
         details = [worker.name, count(layers, "layer")] if layers else [worker.name]
     if cache := worker.cache_bytes:
-        details.append(f"with {format_size(cache)} of KV cache for {count(worker.tokens, 'token')}")
+        amount = "at least " * bool(worker.cache_doubt) + format_size(cache)
+        details.append(f"with {amount} of KV cache for {count(worker.tokens, 'token')}")
     if worker.gpus > 1:
         details.append(f"split over {worker.gpus} GPUs")
-    total = format_size(worker.weight_bytes + cache)
+    total = "at least " * bool(worker.doubt) + format_size(worker.weight_bytes + cache)
     return f"{total} ({', '.join(details)})" if details else total
 
 

@@ -93,10 +93,11 @@ def fit_lines(demand: Demand, found: Assessment, remedies: Sequence[str]) -> Ite
 def _model_line(worker: Worker) -> str | None:
     if not isinstance(size := worker.size, ModelSize):
         return None
-    facts = [count(size.weights.parameters, "parameter")] * (not size.is_packed)
+    facts = ["at least " * (not size.is_counted) + count(size.weights.parameters, "parameter")]
     facts += [count(len(size.layers), "layer")] * bool(size.layers)
-    facts.append(f"{format_size(size.weights.bytes)} of weights")
-    return f"{style(one_line(worker.name), bold=True)}: {', '.join(facts)} (from {size.basis})"
+    facts.append("at least " * bool(size.bound) + f"{format_size(size.weights.bytes)} of weights")
+    basis = "a lower bound " * bool(size.bound) + f"from {size.basis}"
+    return f"{style(one_line(worker.name), bold=True)}: {', '.join(facts)} ({basis})"
 
 
 def fit_fields(
@@ -121,8 +122,11 @@ def fit_fields(
 def _sizes(worker: Worker) -> dict[str, Any]:
     size = worker.size if isinstance(worker.size, ModelSize) else None
     return {
-        "parameters": size.weights.parameters if size and not size.is_packed else None,
-        "weight_bytes": size.weights.bytes if size else None,
-        "kv_cache_bytes": None if worker.doubt else worker.cache_bytes,
+        "parameters": size.weights.parameters if size and size.is_counted else None,
+        "weight_bytes": size.weights.bytes if size and not size.bound else None,
+        "kv_cache_bytes": worker.cache_bytes if size and not worker.cache_doubt else None,
+        "min_parameters": size.weights.parameters if size else None,
+        "min_weight_bytes": size.weights.bytes if size else None,
+        "min_kv_cache_bytes": worker.cache_bytes if size else None,
         "basis": size.basis if size else None,
     }

@@ -1,16 +1,19 @@
 """Counts a model's weights from its config, for the families whose layout is known.
 
-`models.py` calls `size_by_formula`. A new family is one more line of `_FAMILIES`.
+`models.py` calls `size_by_formula`. A new family is one more line of `_FAMILIES`, which is found
+by its `model_type` or by the class of the same name.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from testyard.fit.sizes import (
     MAX_LAYERS,
     Cache,
+    CacheLayer,
     ModelConfig,
     ModelSize,
     NoFormula,
@@ -20,10 +23,23 @@ from testyard.fit.sizes import (
 
 Block = tuple[int, int]  # parameters in matrices that quantisation reaches, and all the others
 
+_ARCHITECTURE = re.compile(
+    r"(\w+?)(For(CausalLM|ConditionalGeneration|\w+Classification|QuestionAnswering)|Model)"
+)
+# A config with one of these has layers that no formula here describes.
+_OTHER_LAYERS = {"per_layer_config", "block_configs", "layers_block_type", "num_kv_shared_layers"}
+_OTHER_LAYERS |= {"hybrid_override_pattern", "linear_attn_config", "index_topk", "draft_vocab_size"}
+_ALIKE_IN_ALL_LAYERS = {"intermediate_size", "moe_intermediate_size", "moe_layer_freq"}
+_ALIKE_IN_ALL_LAYERS |= {"num_attention_heads", "num_key_value_heads", "sliding_window"}
+
+_MIXTRAL = {"num_key_value_heads": 8}
+_MISTRAL = _MIXTRAL | {"sliding_window": 4096}
+_GPT_OSS = _MIXTRAL | {"attention_bias": True, "sliding_window": 128, "sliding_window_pattern": 2}
 _GEMMA = {"tie_word_embeddings": True, "head_dim": 256}
-_GEMMA2 = _GEMMA | {"sliding_window": 4096, "sliding_window_pattern": 2}
+_GEMMA2 = _GEMMA | {"sliding_window": 4096, "sliding_window_pattern": 2, "num_key_value_heads": 4}
 _GEMMA3 = _GEMMA2 | {"sliding_window_pattern": 6, "vocab_size": 262_208}
 _GEMMA3 |= {"num_attention_heads": 8, "num_key_value_heads": 4}
+_DEEPSEEK3 = {"topk_method": "noaux_tc", "first_k_dense_replace": 3, "q_lora_rank": 1536}
 _QWEN3 = {"head_dim": 128}
 
 
@@ -67,7 +83,7 @@ def _deepseek_experts(config: ModelConfig, layer: int) -> Block:
         return _dense(config, layer)
     shared = config.number("n_shared_experts", 0)
     width = (experts + shared) * config.number("moe_intermediate_size")
-    has_correction = config.text("model_type") == "deepseek_v3"
+    has_correction = config.text("topk_method") == "noaux_tc"
     return _gated(config, width), experts * (config.number("hidden_size") + has_correction)
 
 
@@ -138,8 +154,8 @@ class _Family(Struct, frozen=True):
 
 _FAMILIES = {
     "llama": _Family(),
-    "mistral": _Family(),
-    "mixtral": _Family(_mixtral),
+    "mistral": _Family(defaults=_MISTRAL),
+    "mixtral": _Family(_mixtral, defaults=_MIXTRAL),
     "qwen2": _Family(qkv_bias=True),
     "qwen2_moe": _Family(_qwen_experts, qkv_bias=True),
     "qwen2_vl": _Family(qkv_bias=True, tower=_qwen2_tower),
@@ -149,8 +165,8 @@ _FAMILIES = {
     "qwen3_vl": _Family(head_norms=True, tower=_qwen3_tower, defaults=_QWEN3),
     "qwen3_vl_moe": _Family(_qwen_experts, head_norms=True, tower=_qwen3_tower),
     "deepseek_v2": _Family(_deepseek_experts, is_latent=True),
-    "deepseek_v3": _Family(_deepseek_experts, is_latent=True),
-    "gpt_oss": _Family(_gpt_oss, defaults={"attention_bias": True, "sliding_window_pattern": 2}),
+    "deepseek_v3": _Family(_deepseek_experts, is_latent=True, defaults=_DEEPSEEK3),
+    "gpt_oss": _Family(_gpt_oss, defaults=_GPT_OSS),
     "gemma": _Family(defaults=_GEMMA),
     "gemma2": _Family(norms=4, defaults=_GEMMA2),
     "gemma3_text": _Family(norms=4, head_norms=True, defaults=_GEMMA3),
@@ -158,11 +174,38 @@ _FAMILIES = {
 }
 
 
+_BY_CLASS = {name.replace("_", ""): family for name, family in _FAMILIES.items()}
+
+
 def size_by_formula(whole: ModelConfig, precision: Precision) -> ModelSize:
-    kind = whole.text("model_type")
-    if not (family := _FAMILIES.get(kind)):
-        raise NoFormula(f"there is no formula for the family {kind!r}")
+    """If only the language model within it is known, that gives a lower bound."""
+    if family := _family_of(whole):
+        return _size(whole, family, precision)
+    why = f"there is no formula for the family {whole.architecture or whole.text('model_type')!r}"
+    if not (family := _family_of(inner := whole.nesting[-1])):
+        raise NoFormula(why)
+    # The model around it may tie or reshape the head as it likes.
+    inner = ModelConfig(inner.values | {"tie_word_embeddings": True}, whole.name)
+    size = _size(inner, structs.replace(family, tower=None), precision)
+    return structs.replace(size, is_counted=False, bound=why)
+
+
+def _family_of(config: ModelConfig) -> _Family | None:
+    """A class of another name may build other layers from a config of a known type."""
+    by_type = _FAMILIES.get(config.text("model_type"))
+    if not config.architecture:
+        return by_type
+    found = _ARCHITECTURE.fullmatch(config.architecture)
+    if not found or not (by_class := _BY_CLASS.get(found[1].lower().replace("_", ""))):
+        return None
+    family = by_type or by_class
+    return structs.replace(family, tower=None) if found[3] == "CausalLM" else family
+
+
+def _size(whole: ModelConfig, family: _Family, precision: Precision) -> ModelSize:
     config = whole.language_model.over(family.defaults)
+    if _has_other_layers(config, family):
+        raise NoFormula("its layers are not those of its family")
     hidden = config.number("hidden_size")
     depth = config.number("num_hidden_layers", most=MAX_LAYERS)
     (attention, extras), elements, heads = (
@@ -175,15 +218,33 @@ def size_by_formula(whole: ModelConfig, precision: Precision) -> ModelSize:
         bits = attention * precision.attention + matrices * precision.feed_forward
         bits += plain * precision.plain
         layers.append(Weights(attention + matrices + plain, int(bits) // 8))
-    tables = 1 if config.flag("tie_word_embeddings") else 2
-    outside = tables * config.number("vocab_size") * hidden + hidden
-    outside += family.tower(whole) if family.tower else 0
-    return ModelSize(
+    table = config.number("vocab_size") * hidden
+    is_tied = config.flag("tie_word_embeddings")
+    ties = {is_tied, whole.flag("tie_word_embeddings", is_tied)}
+    head = table if whole.generates and not any(ties) else 0
+    tower = family.tower(whole) if family.tower else 0
+    bits = table * precision.embedding + head * precision.head + tower * precision.tower
+    cached = tuple(CacheLayer(elements, heads, window) for window in _windows(config, depth))
+    size = ModelSize(
         basis="config.json",
-        outside=Weights(outside, outside * precision.plain // 8),
+        outside=Weights(table + head + tower + hidden, int(bits + hidden * precision.plain) // 8),
         layers=tuple(layers),
-        cache=Cache(elements, precision.plain, heads, _windows(config, depth)),
+        cache=Cache(cached, precision.cache),
+        bound="its layers are not all quantised alike" if precision.is_uneven else "",
     )
+    if len(ties) > 1:
+        why = "its config says both that its embeddings are tied and that they are not"
+        return structs.replace(size, is_counted=False, bound=why)
+    return size
+
+
+def _has_other_layers(config: ModelConfig, family: _Family) -> bool:
+    keys = _OTHER_LAYERS | (set() if family.is_latent else {"kv_lora_rank"})
+    if family.feed_forward is _dense:
+        keys |= {"num_experts", "num_local_experts", "n_routed_experts"}
+    kinds = set(map(str, config.items("layer_types"))) - {"full_attention", "sliding_attention"}
+    varies = any(isinstance(config.values.get(key), list) for key in _ALIKE_IN_ALL_LAYERS)
+    return bool(kinds) or varies or any(map(config.values.get, keys))
 
 
 def _attention(config: ModelConfig, family: _Family) -> tuple[Block, int, int]:

@@ -1,7 +1,7 @@
 """Finds a model by its name, and sizes it by the best means at hand. No tensor is loaded.
 
 The headers of a checkpoint's safetensors files come first, and `formulas.py` serves where there is
-only a config. The requirements and `testyard fit` call `ModelFinder`.
+only a config, or else `bounds.py`. The requirements and `testyard fit` call `ModelFinder`.
 """
 
 import math
@@ -18,16 +18,18 @@ from msgspec import Meta, Struct, structs
 
 from testyard.core.config.files import read_text, stays_inside
 from testyard.core.model.errors import Source, UsageError
+from testyard.fit.bounds import size_by_bound
 from testyard.fit.formulas import size_by_formula
+from testyard.fit.quantisation import FILES, Quantisation
 from testyard.fit.sizes import (
     DTYPES,
     FLOATS,
     ModelConfig,
     ModelSize,
     NoFormula,
+    Precision,
     UnknownSize,
     Weights,
-    precision_of,
 )
 
 FOLDERS = "TESTYARD_MODELS"
@@ -43,6 +45,7 @@ _TOWER = re.compile(r"vision|visual|audio")
 _BUFFER = re.compile(r"\.(inv_freq|position_ids|masked_bias)$")
 _SCALE = re.compile(r"[._](scales?|scale_inv|scale_2|qzeros|g_idx|zero_point|absmax)$")
 _PACKED = re.compile(r"(\.qweight|\.weight_packed|_blocks)$")
+_QUANTISED = re.compile(r"\.(qweight|weight_packed|weight_scale\w*|scales|absmax)$|_blocks$")
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 _OUTSIDE = -1  # in place of a layer's number
 
@@ -67,7 +70,7 @@ class ModelFinder:
     def _may_read(self, place: Path) -> bool:
         if (allowed := self._allowed) is None:
             return True
-        paths = chain([place], place.glob("*"))
+        paths = chain([place], place.glob("*"), _files_beside(place).values())
         return all(any(stays_inside(path, folder) for folder in allowed) for path in paths)
 
     def size(self, name: str, layers: int | None, dtype: str | None) -> ModelSize | UnknownSize:
@@ -86,7 +89,7 @@ class ModelFinder:
                 return UnknownSize("it is in no model folder, nor in the Hugging Face cache")
             return _size_at(path, name.rstrip("/"), dtype)
         except NoFormula as error:
-            return UnknownSize(f"no checkpoint is at hand, and {error}")
+            return UnknownSize(str(error))
         except UsageError as error:
             return UnknownSize(f"{error.source}: {error.message}", error)
 
@@ -114,41 +117,84 @@ def _worth(place: Path) -> tuple[bool, bool]:
 
 def _size_at(path: Path, name: str, dtype: str | None) -> ModelSize:
     """`path` is a folder, a config or one safetensors file."""
+    config = ModelConfig({}, name)
     if os.path.isdir(path):
-        config, tensors = _config_in(path, name), _read_tensors(path, name)
+        if os.path.isfile(path / "config.json"):
+            config = ModelConfig.read(path / "config.json", f"{name}/config.json")
+        tensors, folder = _read_tensors(path, name), name
     elif path.suffix == ".json" and os.path.isfile(path):
-        config, tensors = ModelConfig.read(path, name), {}
+        config, tensors, folder = ModelConfig.read(path, name), {}, os.path.dirname(name)
     else:
-        config, tensors = ModelConfig({}, name), _read_header(path, name) or {}
-    if not tensors and not config.values:
-        raise NoFormula("it has no config.json")
-    counted = _size_of_tensors(tensors, config, dtype) if tensors else None
+        tensors, folder = _read_header(path, name) or {}, name
+    files = {
+        kind: ModelConfig.read(file, os.path.join(folder, file.name))
+        for kind, file in _files_beside(path).items()
+    }
+    quantisation = Quantisation(config, files)
+    if tensors:
+        return _size_of_checkpoint(tensors, config, quantisation, dtype)
+    if not config.values:
+        raise NoFormula("no checkpoint is at hand, and it has no config.json")
     try:
-        computed = size_by_formula(config, precision_of(config.language_model, dtype))
+        if not quantisation.shrinks_weights and (sign := _sign_of_quantisation(path, name)):
+            raise NoFormula(f"{sign} suggests a quantisation that no config declares")
+        return _size_of_config(config, quantisation.precision(dtype))
+    except NoFormula as error:
+        raise NoFormula(f"no checkpoint is at hand, and {error}") from None
+
+
+def _files_beside(path: Path) -> dict[str, Path]:
+    """Those that may declare a quantisation. `a_config.json` goes with `a_quant_config.json`."""
+    if path.name.endswith("config.json"):
+        start = path.name.removesuffix("config.json")
+        files = {kind: path.with_name(start + kind) for kind in FILES}
+    else:
+        files = {kind: path / kind for kind in FILES}
+    return {kind: file for kind, file in files.items() if os.path.isfile(file)}
+
+
+def _sign_of_quantisation(folder: Path, name: str) -> str | None:
+    files = chain(folder.glob("*quant*.json"), folder.glob("*.gguf"))
+    signs = [file.name for file in files if file.name not in FILES]
+    if os.path.isfile(folder / _INDEX):
+        index = ModelConfig.read(folder / _INDEX, f"{name}/{_INDEX}")
+        signs += filter(_QUANTISED.search, index.part("weight_map").values)
+    return min(signs, default=None)
+
+
+def _size_of_config(config: ModelConfig, precision: Precision) -> ModelSize:
+    try:
+        return size_by_formula(config, precision)
+    except NoFormula as error:
+        return size_by_bound(config, precision, str(error))
+
+
+def _size_of_checkpoint(
+    tensors: "dict[str, _Tensor]",
+    config: ModelConfig,
+    quantisation: Quantisation,
+    dtype: str | None,
+) -> ModelSize:
+    """The headers give the bytes, and the config adds what they cannot tell."""
+    narrow = sum(one.bytes for one in tensors.values() if one.dtype not in _FLOAT_TYPES)
+    # Any checkpoint may hold a few whole numbers, such as masks.
+    is_plain = narrow * 100 < sum(one.bytes for one in tensors.values())
+    if is_plain and quantisation.shrinks_weights:
+        # The engine quantises such a checkpoint as it loads it.
+        size = _size_of_config(config, quantisation.precision(dtype))
+        return structs.replace(size, bound=size.bound or "it is quantised only as it is loaded")
+    counted = _size_of_tensors(tensors, config, dtype)
+    try:
+        computed = _size_of_config(config, precision := quantisation.precision(dtype))
     except NoFormula:
-        if counted:
-            return counted
-        raise
-    if not counted:
-        return computed
-    counted = structs.replace(counted, cache=computed.cache)
-    if not counted.is_packed or len(counted.layers) != len(computed.layers):
+        return counted
+    is_packed = not counted.is_counted or (precision.feed_forward < 8 and not (is_plain or dtype))
+    counted = structs.replace(counted, cache=computed.cache, is_counted=not is_packed)
+    if not (is_packed and computed.is_counted) or len(counted.layers) != len(computed.layers):
         return counted
     pairs = (counted.outside, computed.outside), *zip(counted.layers, computed.layers, strict=True)
     outside, *layers = (Weights(formula.parameters, stored.bytes) for stored, formula in pairs)
-    return structs.replace(counted, outside=outside, layers=tuple(layers), is_packed=False)
-
-
-def _config_in(folder: Path, name: str) -> ModelConfig:
-    def read(file: str) -> ModelConfig:
-        if os.path.isfile(folder / file):
-            return ModelConfig.read(folder / file, f"{name}/{file}")
-        return ModelConfig({}, name)
-
-    # TensorRT Model Optimizer may state the quantisation in a file of its own.
-    apart = read("hf_quant_config.json").part("quantization")
-    stated = {"quantization_config": apart.values} if apart.text("quant_algo") else {}
-    return read("config.json").over(stated)
+    return structs.replace(counted, outside=outside, layers=tuple(layers), is_counted=True)
 
 
 class _Tensor(Struct, frozen=True):
@@ -252,8 +298,8 @@ def _size_of_tensors(
         basis="safetensors headers",
         outside=outside,
         layers=tuple(parts[layer] for layer in sorted(parts)),
-        is_packed=any(
-            _PACKED.search(name) or (name.endswith(".weight") and tensor.dtype == "U8")
+        is_counted=not any(
+            _PACKED.search(name) or (name.endswith(".weight") and tensor.dtype in ("U8", "U32"))
             for name, tensor in tensors.items()
         ),
     )

@@ -59,7 +59,9 @@ def remedies(demand: Demand, gpus: Gpus, others: Iterable[Alternative]) -> list[
 
 
 def _has_room(demand: Demand, gpus: Gpus) -> bool:
-    """Workers of unknown size count only for the GPUs that they span."""
+    """Workers of unknown size count only for the GPUs that they span. A bound proves no room."""
+    if any(worker.doubt and worker.bytes_per_gpu for worker in demand.workers):
+        return False
     known = tuple(worker for worker in demand.workers if not worker.doubt)
     sized = structs.replace(demand, workers=known, gpus=gpus_needed(demand))
     return assess_room(sized, gpus).verdict is Fit.FITS

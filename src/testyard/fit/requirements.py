@@ -32,7 +32,7 @@ _MODEL_KEYS: dict[str, Any] = {
     #: `float32`, `bfloat16` or `float16` replaces the stored type of what is not quantised.
     #: `fp8`, `int8`, `nvfp4`, `mxfp4` or `int4` quantises the layers' matrices.
     "dtype": str,
-    #: The KV cache's type: a float type (by default the model's), `fp8`, `int8` or `nvfp4`.
+    #: The KV cache's type: a float type, `fp8`, `int8` or `nvfp4`. By default the checkpoint's.
     "kv_dtype": str,
 }
 # At the top of a requirement, these hold for each worker that does not set them.
@@ -286,7 +286,7 @@ class _Role:
             "pp": self._number("pipeline_parallel_size") * self._number("context_parallel_size"),
             "layers": self._text(*_LAYERS) and self._number(*_LAYERS),
             "dtype": dtype if dtype in FLOATS else None,
-            "kv_dtype": cache_dtype if cache_dtype in CACHE_DTYPES else None,
+            "kv_dtype": _cache_dtype(cache_dtype or "auto"),
             "attn_backend": self._text("attn_backend") or default,
         }
 
@@ -318,6 +318,12 @@ class _Role:
     def _wrong(self, node: yaml.Node, message: str) -> UsageError:
         source = Source(self._name, node.start_mark.line + 1)
         return UsageError(message, "Correct the serving config.", source)
+
+
+def _cache_dtype(name: str) -> str | None:
+    """A type that is not known here counts as the narrowest, so that it leaves no test out."""
+    name = name.lower().partition("_")[0]
+    return None if name == "auto" else name if name in CACHE_DTYPES else "nvfp4"
 
 
 def _keys(mapping: yaml.Node) -> dict[str, yaml.Node]:

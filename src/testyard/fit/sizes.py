@@ -1,9 +1,11 @@
 """The memory that a model takes, and the `config.json` and precision from which it is worked out.
 
-Each figure is a lower bound. `models.py` and `formulas.py` fill these values in.
+No figure is above what a loaded model takes. `models.py`, `formulas.py` and `bounds.py` fill these
+values in.
 """
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,8 @@ from testyard.core.model.errors import Source, UsageError
 MAX_LAYERS = 10_000
 
 _LARGEST = 1 << 31
+_LANGUAGE_MODELS = ("text_config", "llm_config", "language_config", "thinker_config")
+_GENERATES = re.compile(r"(ForCausalLM|ForConditionalGeneration|LMHeadModel)$")
 
 FLOATS = {"float32": 32, "bfloat16": 16, "float16": 16, "fp32": 32, "bf16": 16, "fp16": 16}
 # The 4-bit floats carry an 8-bit scale for each 16 or 32 weights.
@@ -31,13 +35,16 @@ class Weights(Struct, frozen=True):
         return Weights(self.parameters + other.parameters, self.bytes + other.bytes)
 
 
-class Cache(Struct, frozen=True):
-    """The keys and values that one layer keeps for one token."""
+class CacheLayer(Struct, frozen=True):
+    elements: int  # of the keys and values of one token
+    heads: int = 1  # tensor parallelism divides it no further; a latent cache has one
+    window: int | None = None  # the most tokens that it must keep
 
-    elements: int
-    bits: int
-    heads: int  # tensor parallelism divides it no further; a latent cache has one
-    windows: tuple[int | None, ...]  # for each layer: the most tokens that it must keep
+
+class Cache(Struct, frozen=True):
+    layers: tuple[CacheLayer, ...]
+    bits: int | None  # None if its quantisation is not understood
+    is_bound: bool = False
 
 
 class ModelSize(Struct, frozen=True, kw_only=True):
@@ -45,20 +52,20 @@ class ModelSize(Struct, frozen=True, kw_only=True):
     outside: Weights  # the layers: embeddings, output head, vision tower
     layers: tuple[Weights, ...]
     cache: Cache | None = None
-    is_packed: bool = False  # an element holds several parameters, so they were not counted
+    is_counted: bool = True  # false if the model may have more parameters than these
+    bound: str = ""  # why the weights may take far more bytes than these, if they may
 
     @property
     def weights(self) -> Weights:
         return sum(self.layers, self.outside)
 
     def with_layers(self, number: int) -> "ModelSize":
-        """Layers beyond the model's own are taken to be like its last."""
-        layers = (self.layers + self.layers[-1:] * number)[:number]
-        cache = self.cache
-        if cache:
-            windows = (cache.windows + cache.windows[-1:] * number)[:number]
-            cache = structs.replace(cache, windows=windows)
-        return structs.replace(self, layers=layers, cache=cache)
+        """Layers beyond the model's own are taken to be like its last. A bound omits them."""
+        more = (Weights(),) if self.bound and not self.is_counted else self.layers[-1:]
+        if cache := self.cache:
+            last = () if cache.is_bound else cache.layers[-1:]
+            cache = structs.replace(cache, layers=(cache.layers + last * number)[:number])
+        return structs.replace(self, layers=(self.layers + more * number)[:number], cache=cache)
 
 
 class UnknownSize(Struct, frozen=True):
@@ -75,7 +82,7 @@ class ModelConfig:
 
     def __init__(self, values: dict[str, Any], name: str, text: str = "") -> None:
         self.values = values
-        self._name = name
+        self.name = name
         self._text = text
 
     @classmethod
@@ -123,54 +130,48 @@ class ModelConfig:
         value = self.values.get(key) or {}
         if not isinstance(value, dict):
             raise self.wrong(key, "an object")
-        return ModelConfig(value, self._name, self._text)
+        return ModelConfig(value, self.name, self._text)
 
     def over(self, defaults: dict[str, Any]) -> "ModelConfig":
-        return ModelConfig(defaults | self.values, self._name, self._text)
+        return ModelConfig(defaults | self.values, self.name, self._text)
 
     @property
     def language_model(self) -> "ModelConfig":
         """A model with a vision tower may keep these keys apart."""
         return self.part("text_config").over(self.values)
 
+    @property
+    def nesting(self) -> list["ModelConfig"]:
+        """This config, and each within it that leads to the language model."""
+        found = [self]
+        for config in found:
+            inner = (key for key in _LANGUAGE_MODELS if isinstance(config.values.get(key), dict))
+            found += [config.part(key) for key in inner if config.values[key]][:1]
+        return found
+
+    @property
+    def architecture(self) -> str:
+        return str(next(iter(self.items("architectures")), ""))
+
+    @property
+    def generates(self) -> bool:
+        """A model that embeds or classifies has no output head."""
+        return not self.architecture or bool(_GENERATES.search(self.architecture))
+
     def wrong(self, key: str, expected: str) -> UsageError:
         at = self._text.find(f'"{key}"')
-        source = Source(self._name, self._text.count("\n", 0, at) + 1 if at >= 0 else 0)
+        source = Source(self.name, self._text.count("\n", 0, at) + 1 if at >= 0 else 0)
         return UsageError(f"{key} must be {expected}", "Correct the model's config.", source)
 
 
-class Precision(Struct, frozen=True):
-    """Quantisation reaches only the layers' matrices. Scales count where their size is fixed."""
+class Precision(Struct, frozen=True, kw_only=True):
+    """The bits of a value in each part of a model. Scales count where their size is fixed."""
 
     plain: int
     attention: float
     feed_forward: float
-
-
-def precision_of(config: ModelConfig, dtype: str | None) -> Precision:
-    """A float `dtype` stands for the config's, and leaves what is quantised as it is."""
-    stated = config.text("dtype") or config.text("torch_dtype")
-    plain = FLOATS.get(dtype or stated, 16)
-    quantisation = config.part("quantization_config")
-    bits = QUANTISED.get(dtype or "") or (_bits(quantisation) if quantisation.values else plain)
-    spared = (str(name).rstrip(".*") for name in quantisation.items("modules_to_not_convert"))
-    spares_attention = any(name.endswith("*.self_attn") for name in spared)
-    return Precision(plain, plain if spares_attention else bits, bits)
-
-
-def _bits(quantisation: ModelConfig) -> float:
-    method = quantisation.text("quant_method")
-    if algorithm := quantisation.text("quant_algo"):  # TensorRT Model Optimizer's
-        for word, bits in (("nvfp4", 4.5), ("mxfp4", 4.25), ("w4", 4), ("int4", 4), ("8", 8)):
-            if word in algorithm:
-                return bits
-    if method in ("fp8", "fbgemm_fp8", "mxfp4"):
-        return QUANTISED[method.removeprefix("fbgemm_")]
-    if method in ("awq", "gptq"):
-        return quantisation.number("bits", 4, most=16)
-    if method == "bitsandbytes":
-        return 8 if quantisation.flag("load_in_8bit") else 4
-    groups = quantisation.part("config_groups")
-    if method == "compressed-tensors" and groups.values:
-        return min(groups.part(name).part("weights").number("num_bits") for name in groups.values)
-    raise NoFormula(f"there is no formula for the quantisation {algorithm or method!r}")
+    embedding: float
+    head: float
+    tower: float
+    cache: int | None
+    is_uneven: bool  # some of the layers' matrices may be wider than this says
