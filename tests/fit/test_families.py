@@ -26,6 +26,19 @@ def test_a_family_is_known_by_its_architecture(project, fit, changes, parameters
     assert answer["verdict"] == ("fits" if parameters else "unknown")
 
 
+def test_a_config_that_omits_its_kv_heads_has_those_of_its_family(project, fit):
+    config = {key: value for key, value in LLAMA.items() if key != "num_key_value_heads"}
+    for family, heads in (("llama", 16), ("mistral", 8)):
+        model = write_config(project.root / "m", config, model_type=family, num_attention_heads=16)
+        assert fit(model, "--tokens", 1).json["kv_cache_bytes"] == 4 * 2 * heads * 2
+
+
+def test_embeddings_that_are_both_tied_and_not_give_a_bound(project, fit):
+    config = LLAMA | {"tie_word_embeddings": False, "text_config": {"tie_word_embeddings": True}}
+    answer = fit(write_config(project.root / "m", config)).json
+    assert (answer["parameters"], answer["min_parameters"]) == (None, OUTSIDE - TABLE + 4 * LAYER)
+
+
 def block(ffn, **attention):
     return {"attention": {"n_heads_in_group": 2} | attention, "ffn": ffn}
 
@@ -49,6 +62,10 @@ BLOCKS = [
         ({"intermediate_size": [32, 32, 16, 16]}, 4, 3 * DENSE, 400),
         (EXPERTS, 4, 4 * SPARSE, 400),
         (EXPERTS | {"first_k_dense_replace": 1}, 4, 3 * SPARSE + ONE_EXPERT, 400),
+        (EXPERTS | {"first_k_dense_replace": "1"}, 4, 3 * SPARSE + ONE_EXPERT, 400),
+        ({"num_experts": 10, "expert_width": 8}, 4, 4 * SPARSE, 400),
+        ({"num_local_experts": 10}, 4, 16 * SPARSE, 400),
+        ({"n_routed_experts": 10}, 4, 0, 400),
         (EXPERTS | {"moe_layer_freq": [0, 0, 0, 1]}, 4, SPARSE + 3 * ONE_EXPERT, 400),
         (EXPERTS | {"interleave_moe_layer_step": 2}, 4, 2 * SPARSE + 2 * ONE_EXPERT, 400),
         (EXPERTS | {"moe_latent_size": 8}, 4, 2 * SPARSE, 400),

@@ -3,6 +3,8 @@ import json
 import pytest
 from fit.checkpoints import LARGE, LAYER, LLAMA, OUTSIDE, write_config, write_tensors
 
+from testyard.fit.models import ModelFinder
+
 MATRICES, TABLE = 4 * 2304, 16_000
 WHOLE = 2 * (OUTSIDE + 4 * LAYER)
 CACHED = 4 * 2 * 2 * 4  # the elements of one token
@@ -173,6 +175,15 @@ def test_a_config_that_is_named_itself_has_the_files_beside_it(declare, fit):
     for file in list(model.iterdir()):
         file.rename(model / f"acme_{file.name}")
     assert fit(model / "acme_config.json").json["weight_bytes"] == weight_bytes(8)
+
+
+def test_a_file_beside_a_config_may_not_lead_out_of_a_confined_tree(project, declare):
+    model = declare({})
+    finder = ModelFinder([project.root], {}, tree=model)
+    assert finder.find("m/config.json") == model / "config.json"
+    (project.root / "outside.json").write_text("{}")
+    (model / "quant_config.json").symlink_to(project.root / "outside.json")
+    assert finder.find("m/config.json") is None
 
 
 def test_headers_give_the_weights_and_the_declaration_gives_the_cache(declare, fit):

@@ -25,7 +25,7 @@ _DEPTH = r"num_hidden_layers|n_layers?|num_layers|(num_)?(en|de)coder_layers"
 _EMBEDDING = r"(input_|output_|word_)?emb\w*_(size|dim)"
 _WIDTH = r"(?!.*shar)\w*(intermediate_size|ffn_dim|ffn_hidden_size|ff_dim)\w*|n_inner|d_ff"
 _EXPERTS = "(moe_)?(n|num)_(local_|routed_)?experts"
-_EXPERT_WIDTH = r"(?!.*shar)(moe|(routed_)?expert)_\w*(intermediate_size|hidden_size|dim)"
+_EXPERT_WIDTH = r"(?=.*(moe|expert))(?!.*(shar|latent|group))(d_\w+|\w*(size|dim|width|d_ff)s?)"
 _EXPERT_INPUT = r"(?!.*(shar|ffn))\w*(moe|expert)\w*_(latent_\w+|hidden_size|rank)"
 _NOT_ATTENTION = r"(?!.*(index|linear|mamba|rope))"
 _HEADS = _NOT_ATTENTION + r"(\w+_)?(attention_heads|n_heads?|num_heads)"
@@ -106,7 +106,9 @@ def _sizes(keys: Keys, pattern: str) -> list[int]:
     matches = re.compile(pattern).fullmatch
     found = (value for key, value in keys.items() if matches(key))
     flat = (one for value in found for one in (value if isinstance(value, list) else [value]))
-    return [one for one in flat if type(one) is int and 0 < one <= 1 << 31]
+    # A number that is written as "3" or 3.0 must not pass for an absent one.
+    whole = (re.fullmatch(r"([1-9]\d{0,8})(\.0)?", str(one)) for one in flat)
+    return [int(one[1]) for one in whole if one]
 
 
 def _least(keys: Keys, pattern: str) -> int:
@@ -191,9 +193,12 @@ def _feed_forward(keys: Keys, kind: Any, layer: int, is_split: bool) -> int:
     if kind in _DENSE or (experts := _least(keys, _EXPERTS)) < 2:
         return 3 * hidden * width // 2
     inputs = _least(keys, f"{_HIDDEN}|{_EXPERT_INPUT}")
-    if not _has_experts(keys, layer):
-        return 3 * inputs * width // 2
-    return 2 * inputs * (_least(keys, _EXPERT_WIDTH) or width) * experts
+    # These keys come from families whose experts are narrower than their dense blocks.
+    usual = 0 if _least(keys, "n_routed_experts|decoder_sparse_step") else width
+    inner = _least(keys, _EXPERT_WIDTH) or usual
+    if not (inner and _has_experts(keys, layer)):
+        return 3 * inputs * min(inner, width) // 2
+    return 2 * inputs * inner * experts
 
 
 def _has_experts(keys: Keys, layer: int) -> bool:

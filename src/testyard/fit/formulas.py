@@ -29,17 +29,18 @@ _ARCHITECTURE = re.compile(
 # A config with one of these has layers that no formula here describes.
 _OTHER_LAYERS = {"per_layer_config", "block_configs", "layers_block_type", "num_kv_shared_layers"}
 _OTHER_LAYERS |= {"hybrid_override_pattern", "linear_attn_config", "index_topk", "draft_vocab_size"}
-_ALIKE_IN_ALL_LAYERS = {"intermediate_size", "moe_intermediate_size", "moe_layer_freq"}
+_ALIKE_IN_ALL_LAYERS = {"intermediate_size", "moe_intermediate_size"}
 _ALIKE_IN_ALL_LAYERS |= {"num_attention_heads", "num_key_value_heads", "sliding_window"}
 
-_MIXTRAL = {"num_key_value_heads": 8}
-_MISTRAL = _MIXTRAL | {"sliding_window": 4096}
-_GPT_OSS = _MIXTRAL | {"attention_bias": True, "sliding_window": 128, "sliding_window_pattern": 2}
+_MISTRAL = {"sliding_window": 4096}
+_GPT_OSS = {"attention_bias": True, "sliding_window": 128, "sliding_window_pattern": 2}
 _GEMMA = {"tie_word_embeddings": True, "head_dim": 256}
-_GEMMA2 = _GEMMA | {"sliding_window": 4096, "sliding_window_pattern": 2, "num_key_value_heads": 4}
-_GEMMA3 = _GEMMA2 | {"sliding_window_pattern": 6, "vocab_size": 262_208}
-_GEMMA3 |= {"num_attention_heads": 8, "num_key_value_heads": 4}
-_DEEPSEEK3 = {"topk_method": "noaux_tc", "first_k_dense_replace": 3, "q_lora_rank": 1536}
+_GEMMA2 = _GEMMA | {"sliding_window": 4096, "sliding_window_pattern": 2}
+_GEMMA3 = _GEMMA2 | {"sliding_window_pattern": 6, "vocab_size": 262_208, "num_attention_heads": 8}
+_DEEPSEEK2 = {"n_routed_experts": 64, "n_shared_experts": 2, "q_lora_rank": 1536}
+_DEEPSEEK3 = {"n_routed_experts": 256, "n_shared_experts": 1, "topk_method": "noaux_tc"}
+_DEEPSEEK3 |= {"q_lora_rank": 1536, "first_k_dense_replace": 3}
+_QWEN2_MOE = {"shared_expert_intermediate_size": 5632}
 _QWEN3 = {"head_dim": 128}
 
 
@@ -79,7 +80,7 @@ def _qwen_experts(config: ModelConfig, layer: int) -> Block:
 def _deepseek_experts(config: ModelConfig, layer: int) -> Block:
     experts = config.number("n_routed_experts", 0)
     is_early = layer < config.number("first_k_dense_replace", 0)
-    if not experts or is_early or layer % config.number("moe_layer_freq", 1):
+    if not experts or is_early:
         return _dense(config, layer)
     shared = config.number("n_shared_experts", 0)
     width = (experts + shared) * config.number("moe_intermediate_size")
@@ -149,31 +150,32 @@ class _Family(Struct, frozen=True):
     head_norms: bool = False
     is_latent: bool = False
     tower: Callable[[ModelConfig], int] | None = None
-    defaults: dict[str, Any] = {}  # what its configs may leave unsaid
+    kv_heads: int | None = None  # if its config leaves them unsaid
+    defaults: dict[str, Any] = {}  # what else it may leave unsaid
 
 
+_QWEN3_DENSE = _Family(head_norms=True, kv_heads=32, defaults=_QWEN3)
+_GEMMA3_TEXT = _Family(norms=4, head_norms=True, kv_heads=4, defaults=_GEMMA3)
 _FAMILIES = {
     "llama": _Family(),
-    "mistral": _Family(defaults=_MISTRAL),
-    "mixtral": _Family(_mixtral, defaults=_MIXTRAL),
-    "qwen2": _Family(qkv_bias=True),
-    "qwen2_moe": _Family(_qwen_experts, qkv_bias=True),
-    "qwen2_vl": _Family(qkv_bias=True, tower=_qwen2_tower),
-    "qwen2_5_vl": _Family(qkv_bias=True, tower=_qwen2_5_tower),
-    "qwen3": _Family(head_norms=True, defaults=_QWEN3),
-    "qwen3_moe": _Family(_qwen_experts, head_norms=True),
-    "qwen3_vl": _Family(head_norms=True, tower=_qwen3_tower, defaults=_QWEN3),
-    "qwen3_vl_moe": _Family(_qwen_experts, head_norms=True, tower=_qwen3_tower),
-    "deepseek_v2": _Family(_deepseek_experts, is_latent=True),
+    "mistral": _Family(kv_heads=8, defaults=_MISTRAL),
+    "mixtral": _Family(_mixtral, kv_heads=8),
+    "qwen2": _Family(qkv_bias=True, kv_heads=32),
+    "qwen2_moe": _Family(_qwen_experts, qkv_bias=True, kv_heads=16, defaults=_QWEN2_MOE),
+    "qwen2_vl": _Family(qkv_bias=True, tower=_qwen2_tower, kv_heads=8),
+    "qwen2_5_vl": _Family(qkv_bias=True, tower=_qwen2_5_tower, kv_heads=8),
+    "qwen3": _QWEN3_DENSE,
+    "qwen3_moe": _Family(_qwen_experts, head_norms=True, kv_heads=4),
+    "qwen3_vl": structs.replace(_QWEN3_DENSE, tower=_qwen3_tower),
+    "qwen3_vl_moe": _Family(_qwen_experts, head_norms=True, tower=_qwen3_tower, kv_heads=16),
+    "deepseek_v2": _Family(_deepseek_experts, is_latent=True, defaults=_DEEPSEEK2),
     "deepseek_v3": _Family(_deepseek_experts, is_latent=True, defaults=_DEEPSEEK3),
-    "gpt_oss": _Family(_gpt_oss, defaults=_GPT_OSS),
-    "gemma": _Family(defaults=_GEMMA),
-    "gemma2": _Family(norms=4, defaults=_GEMMA2),
-    "gemma3_text": _Family(norms=4, head_norms=True, defaults=_GEMMA3),
-    "gemma3": _Family(norms=4, head_norms=True, tower=_gemma3_tower, defaults=_GEMMA3),
+    "gpt_oss": _Family(_gpt_oss, kv_heads=8, defaults=_GPT_OSS),
+    "gemma": _Family(kv_heads=16, defaults=_GEMMA),
+    "gemma2": _Family(norms=4, kv_heads=4, defaults=_GEMMA2),
+    "gemma3_text": _GEMMA3_TEXT,
+    "gemma3": structs.replace(_GEMMA3_TEXT, tower=_gemma3_tower),
 }
-
-
 _BY_CLASS = {name.replace("_", ""): family for name, family in _FAMILIES.items()}
 
 
@@ -203,7 +205,7 @@ def _family_of(config: ModelConfig) -> _Family | None:
 
 
 def _size(whole: ModelConfig, family: _Family, precision: Precision) -> ModelSize:
-    config = whole.language_model.over(family.defaults)
+    config = whole.language_model.over(family.defaults | {"num_key_value_heads": family.kv_heads})
     if _has_other_layers(config, family):
         raise NoFormula("its layers are not those of its family")
     hidden = config.number("hidden_size")
@@ -244,6 +246,8 @@ def _has_other_layers(config: ModelConfig, family: _Family) -> bool:
         keys |= {"num_experts", "num_local_experts", "n_routed_experts"}
     kinds = set(map(str, config.items("layer_types"))) - {"full_attention", "sliding_attention"}
     varies = any(isinstance(config.values.get(key), list) for key in _ALIKE_IN_ALL_LAYERS)
+    # Loaders disagree on whether this key holds.
+    varies |= config.values.get("moe_layer_freq") not in (None, 1)
     return bool(kinds) or varies or any(map(config.values.get, keys))
 
 

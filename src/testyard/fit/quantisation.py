@@ -27,7 +27,7 @@ _DECLARES = re.compile(
 )
 _OF_CACHE = re.compile(r"kv_?(cache|quant|bits|dtype)|_kv$")
 _EXCLUDES = re.compile(r"ignore\w*|exclude\w*|modules_to_not_convert|\w*skip_modules")
-_SELECTS = re.compile(r"targets|\w*_to_quantize")
+_SELECTS = re.compile(r"targets|modules_in_block_to_quantize")
 # These describe activations, scales or the tool, and say nothing of the weights' width.
 _ASIDE = re.compile(
     r"(input|output)_(activations|tensors)|(act|activation|scale|zp|pack|observer|bnb|llm_int8)_\w+"
@@ -35,7 +35,7 @@ _ASIDE = re.compile(
 )
 _NAMES = re.compile(
     r"(\w+_)?(quant_method|quant_algo|quant_type|quant|dtype|fmt|format|precision)"
-    r"|quantization|method|mode|algorithm|scheme|weights|qformat_weight"
+    r"|quantization|method|mode|algorithm|scheme|weights|qformat_weight|\w*bits?"
 )
 _MODULE = re.compile(r"[.*:]|^lm_head$")
 _OF_A_PART = re.compile(r"(expert|moe|embed|store)\w*_(dtype|quant)")
@@ -51,9 +51,9 @@ _WORDS = _CONTAINERS.union(
     re.findall(
         r"\w+",
         """affine arc autoround awq bitsandbytes block blockwise channel deepseek ds dynamic e2m1
-        e2m3 e3m2 experts fbgemm gemm gemv gpt gptq hqq inc int marlin metal mixed mla modelslim moe
-        naive online only oss pack pb pc per petit plugin precision pt qserve quantized quanto quark
-        real round rowwise scales sq tensor token torch v2 v4 weight wna16 wo""",
+        e2m3 e3m2 experts fbgemm gemm gemv gpt gptq hqq inc int llm marlin metal mixed mla modelslim
+        moe naive online only oss pack pb pc per petit plugin precision pt qserve quantized quanto
+        quark real round rowwise scales sq tensor token torch v2 v4 weight wna16 wo""",
     ),
 )
 _FOR_EXPERTS = {"experts", "moe", "w4afp8"}
@@ -194,9 +194,7 @@ class Quantisation:
         def unless(is_spared: bool) -> float:
             return plain if is_spared else min(stored, plain)
 
-        spares_attention = not QUANTISED.get(dtype or "") and any(
-            map(_is_attention, self._excluded)
-        )
+        spares_attention = any(map(_is_attention, self._excluded)) and dtype not in QUANTISED
         return Precision(
             plain=plain,
             attention=plain if spares_attention and not self._is_uneven() else bits,
