@@ -7,6 +7,7 @@ from testyard.fit.models import ModelFinder
 
 MATRICES, TABLE = 4 * 2304, 16_000
 WHOLE = 2 * (OUTSIDE + 4 * LAYER)
+BNB = {"quant_method": "bitsandbytes", "load_in_4bit": True}
 CACHED = 4 * 2 * 2 * 4  # the elements of one token
 
 
@@ -55,7 +56,13 @@ def declare(project):
         ({"quant_config.json": {"w_bit": 4, "version": "GEMM"}}, 4, 1),
         ({"quantization_config.json": {"quant_method": "auto-round", "bits": 2}}, 2, 1),
         ({"params.json": {"dim": 16, "quantization": {"qformat_weight": "fp8_e4m3"}}}, 8, 0),
-        ({"quantization": {"group_size": 64, "bits": 4}}, 4, 2),
+        ({"quantization": {"group_size": 64, "bits": 4}}, 4.5, 2),
+        ({"quantization": {"group_size": 32, "bits": 4, "mode": "mxfp4"}}, 4.25, 2),
+        (in_config(quant_method="gptq", bits=4, group_size=32), 4.5, 0),
+        (in_config(quant_method="gptq", bits=4, group_size=-1), 4, 0),
+        (in_config(quant_method="awq", bits=4, group_size=128), 4.125, 0),
+        (in_config(**BNB, bnb_4bit_use_double_quant=True), 4.125, 0),
+        (in_config(**BNB, bnb_4bit_use_double_quant=False), 4.5, 0),
         ({"quantization_bit": 4}, 4, 1),
         ({"torch_dtype": "float8_e4m3fn"}, 8, 2),
         (in_config(quant_method="gptq", bits=4, lm_head=True), 4, 1),
@@ -119,6 +126,7 @@ def test_mixed_precision_gives_a_bound_and_never_fits(declare, fit, declared, bi
         modelopt(quant_algo="LUT_B"),
         {"quantization_map.json": {}},
         {"model.gguf": ""},
+        {"model.onnx": ""},
         {"model.safetensors.index.json": {"weight_map": {"a.qweight": "absent.safetensors"}}},
     ],
 )

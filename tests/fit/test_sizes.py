@@ -166,3 +166,38 @@ def test_a_bad_config_value_is_refused_with_its_line(project, fit, value):
     write_config(project.root / "m", num_hidden_layers=value)
     line = list(LLAMA).index("num_hidden_layers") + 2
     assert f"m/config.json:{line}: num_hidden_layers must be" in fit("m").stderr
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"architectures": ["DeepseekV3ForCausalLMNextN"]},
+        {"architectures": ["EagleLlamaForCausalLM"]},
+        {"architectures": ["LlamaForCausalLM"], "medusa_num_heads": 3},
+    ],
+)
+def test_a_draft_is_sized_only_by_its_checkpoint(project, fit, changes):
+    model = write_config(project.root / "m", **changes, num_nextn_predict_layers=1)
+    answer = fit(model).json
+    assert (answer["verdict"], answer["min_weight_bytes"]) == ("unknown", None)
+    write_tensors(model / "model.safetensors", {"model.layers.4.w.weight": ("BF16", 4, 4)})
+    assert sizes(fit(model)) == (16, 32)
+
+
+def test_a_file_with_a_part_of_the_model_is_not_its_checkpoint(project, fit):
+    model = write_config(project.root / "m")
+    write_tensors(model / "value_head.safetensors", {"v.weight": ("F32", 1, 16)})
+    assert fit(model).json["parameters"] == OUTSIDE + 4 * LAYER
+    (model / "value_head.safetensors").unlink()
+    write_tensors(model / "tiny-4bit.safetensors", TENSORS)
+    assert sizes(fit(model)) == (72, 224)
+
+
+@pytest.mark.parametrize(
+    ("named", "args", "size"),
+    [("float32", [], 400), ("bfloat16", [], 200), ("bfloat16", ["--dtype", "int4"], 50)],
+)
+def test_stored_floats_count_in_the_type_in_which_they_load(project, fit, named, args, size):
+    model = write_config(project.root / "m", torch_dtype=named)
+    write_tensors(model / "model.safetensors", {"single_blocks.0.w.weight": ("F32", 10, 10)})
+    assert sizes(fit(model, *args)) == (100, size)

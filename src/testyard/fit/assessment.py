@@ -60,6 +60,9 @@ class Worker(Struct, frozen=True, kw_only=True):
     tokens: int = 0
     cache_bits: int | None = None
     backend: str | None = None  # of attention
+    windows: tuple[int, ...] = ()  # the most tokens that a layer keeps, repeated over the layers
+    splits_requests: bool = False  # each rank caches its own requests, so none holds a copy
+    uncounted: str = ""  # what it holds beyond its size
 
     @property
     def gpus(self) -> int:
@@ -76,12 +79,10 @@ class Worker(Struct, frozen=True, kw_only=True):
         """Over all its GPUs, where each rank beyond the number of heads holds a copy."""
         if not isinstance(self.size, ModelSize) or not (cache := self.size.cache):
             return 0
+        tp = 1 if self.splits_requests else self.tp
         elements = sum(
-            min(self.tokens, one.window or self.tokens)
-            * one.elements
-            * self.tp
-            // min(self.tp, one.heads)
-            for one in cache.layers
+            min(self.tokens, window, one.window or window) * one.elements * tp // min(tp, one.heads)
+            for one, window in zip(cache.layers, itertools.cycle(self.windows or [self.tokens]))
         )
         return elements * (self.cache_bits or cache.bits or 0) // 8
 
@@ -94,8 +95,8 @@ class Worker(Struct, frozen=True, kw_only=True):
         """Why its size is not known in full, if it is not."""
         if isinstance(self.size, UnknownSize):
             return f"the size of {self.name} is unknown: {self.size.why}"
-        if isinstance(self.size, ModelSize) and self.size.bound:
-            return f"only a lower bound of the size of {self.name} is known: {self.size.bound}"
+        if isinstance(self.size, ModelSize) and (why := self.size.bound or self.uncounted):
+            return f"only a lower bound of the size of {self.name} is known: {why}"
         return f"the KV cache of {self.name} is unknown: {why}" if (why := self.cache_doubt) else ""
 
     @property

@@ -83,7 +83,7 @@ def size_by_bound(whole: ModelConfig, precision: Precision, why: str) -> ModelSi
         bits = (attention + feed_forward) * precision.feed_forward
         layers.append(Weights(attention + feed_forward, int(bits) // 8))
         cached.append(cache)
-    table = _least(keys, "(draft_)?vocab_size") * _least(keys, f"{_HIDDEN}|{_EMBEDDING}")
+    table = _least(keys, "vocab_size") * _least(keys, f"{_HIDDEN}|{_EMBEDDING}")
     # A model that wraps another, or has an encoder, may tie or reshape the head as it likes.
     is_plain = whole.generates and keys is whole.values and not keys.get("is_encoder_decoder")
     head = table if is_plain and keys.get("tie_word_embeddings") is False else 0

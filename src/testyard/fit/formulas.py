@@ -28,7 +28,7 @@ _ARCHITECTURE = re.compile(
 )
 # A config with one of these has layers that no formula here describes.
 _OTHER_LAYERS = {"per_layer_config", "block_configs", "layers_block_type", "num_kv_shared_layers"}
-_OTHER_LAYERS |= {"hybrid_override_pattern", "linear_attn_config", "index_topk", "draft_vocab_size"}
+_OTHER_LAYERS |= {"hybrid_override_pattern", "linear_attn_config", "index_topk"}
 _ALIKE_IN_ALL_LAYERS = {"intermediate_size", "moe_intermediate_size"}
 _ALIKE_IN_ALL_LAYERS |= {"num_attention_heads", "num_key_value_heads", "sliding_window"}
 

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct, structs
@@ -46,6 +46,13 @@ _BUFFER = re.compile(r"\.(inv_freq|position_ids|masked_bias)$")
 _SCALE = re.compile(r"[._](scales?|scale_inv|scale_2|qzeros|g_idx|zero_point|absmax)$")
 _PACKED = re.compile(r"(\.qweight|\.weight_packed|_blocks)$")
 _QUANTISED = re.compile(r"\.(qweight|weight_packed|weight_scale\w*|scales|absmax)$|_blocks$")
+_EMBEDDING = re.compile(r"embed|embd|wte|^shared")
+_NUMBERED = re.compile(r"(^|\.)\d+\.")
+_WHOLE_MODEL = re.compile(r"((\w+_)?model|consolidated|weights)\b")
+# Overriding one of these leaves the shapes of the stored tensors as they are.
+_KEEPS_SHAPES = re.compile(
+    r"quant|dtype|^rope_|max_position|window|_implementation|use_cache|token_id|dropout|_eps$"
+)
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 _OUTSIDE = -1  # in place of a layer's number
 
@@ -59,7 +66,7 @@ class ModelFinder:
         self._folders = [*folders, *listed]
         self._hub = _hub_cache(env)
         self._allowed = [tree, *listed, self._hub] if tree else None
-        self._sizes: dict[tuple[str, str | None], ModelSize | UnknownSize] = {}
+        self._sizes: dict[tuple[str, str | None, str], ModelSize | UnknownSize] = {}
 
     def find(self, name: str) -> Path | None:
         """The first place that holds a checkpoint, or else the first that holds a config."""
@@ -73,21 +80,30 @@ class ModelFinder:
         paths = chain([place], place.glob("*"), _files_beside(place).values())
         return all(any(stays_inside(path, folder) for folder in allowed) for path in paths)
 
-    def size(self, name: str, layers: int | None, dtype: str | None) -> ModelSize | UnknownSize:
-        if (name, dtype) not in self._sizes:
-            self._sizes[name, dtype] = self._measure(name, dtype)
-        size = self._sizes[name, dtype]
+    def size(
+        self,
+        name: str,
+        layers: int | None,
+        dtype: str | None,
+        changes: dict[str, Any] | None = None,
+    ) -> ModelSize | UnknownSize:
+        """`changes` override the keys of the model's config."""
+        if (key := (name, dtype, repr(changes))) not in self._sizes:
+            self._sizes[key] = self._measure(name, dtype, changes or {})
+        size = self._sizes[key]
         if not layers or isinstance(size, UnknownSize):
             return size
         if not size.layers:
             return UnknownSize("its tensors' names do not tell the layers apart")
         return size.with_layers(layers)
 
-    def _measure(self, name: str, dtype: str | None) -> ModelSize | UnknownSize:
+    def _measure(
+        self, name: str, dtype: str | None, changes: dict[str, Any]
+    ) -> ModelSize | UnknownSize:
         try:
             if not (path := self.find(name)):
                 return UnknownSize("it is in no model folder, nor in the Hugging Face cache")
-            return _size_at(path, name.rstrip("/"), dtype)
+            return _size_at(path, name.rstrip("/"), dtype, changes)
         except NoFormula as error:
             return UnknownSize(str(error))
         except UsageError as error:
@@ -115,7 +131,7 @@ def _worth(place: Path) -> tuple[bool, bool]:
     return has_tensors, os.path.isfile(place) or os.path.isfile(place / "config.json")
 
 
-def _size_at(path: Path, name: str, dtype: str | None) -> ModelSize:
+def _size_at(path: Path, name: str, dtype: str | None, changes: dict[str, Any]) -> ModelSize:
     """`path` is a folder, a config or one safetensors file."""
     config = ModelConfig({}, name)
     if os.path.isdir(path):
@@ -130,17 +146,37 @@ def _size_at(path: Path, name: str, dtype: str | None) -> ModelSize:
         kind: ModelConfig.read(file, os.path.join(folder, file.name))
         for kind, file in _files_beside(path).items()
     }
+    stored, config = config, config.changed(changes)
     quantisation = Quantisation(config, files)
-    if tensors:
+    reshaped = [
+        key
+        for key, value in config.values.items()
+        if value != stored.values.get(key) and not _KEEPS_SHAPES.search(key)
+    ]
+    if tensors and not reshaped:
         return _size_of_checkpoint(tensors, config, quantisation, dtype)
-    if not config.values:
-        raise NoFormula("no checkpoint is at hand, and it has no config.json")
+    lack = f"model_kwargs changes {reshaped[0]}" if reshaped else "no checkpoint is at hand"
     try:
-        if not quantisation.shrinks_weights and (sign := _sign_of_quantisation(path, name)):
+        if not stored.values:
+            raise NoFormula("it has no config.json")
+        inner = config.nesting[-1].values
+        if any(inner.get(key, config.values[key]) != config.values[key] for key in reshaped):
+            raise NoFormula("its language model has a value of its own, which may or may not hold")
+        if not quantisation.shrinks_weights and (
+            sign := _sign_of_quantisation(path, name, tensors)
+        ):
             raise NoFormula(f"{sign} suggests a quantisation that no config declares")
         return _size_of_config(config, quantisation.precision(dtype))
     except NoFormula as error:
-        raise NoFormula(f"no checkpoint is at hand, and {error}") from None
+        raise NoFormula(f"{lack}, and {error}") from None
+    except UsageError as error:
+        if not reshaped:
+            raise
+        raise UsageError(
+            f"with model_kwargs, {error.message}",
+            "Correct the serving config or the model's.",
+            error.source,
+        ) from None
 
 
 def _files_beside(path: Path) -> dict[str, Path]:
@@ -153,9 +189,11 @@ def _files_beside(path: Path) -> dict[str, Path]:
     return {kind: file for kind, file in files.items() if os.path.isfile(file)}
 
 
-def _sign_of_quantisation(folder: Path, name: str) -> str | None:
-    files = chain(folder.glob("*quant*.json"), folder.glob("*.gguf"))
+def _sign_of_quantisation(folder: Path, name: str, tensors: "dict[str, _Tensor]") -> str | None:
+    files = chain(*map(folder.glob, ("*quant*.json", "*.gguf", "*.onnx")))
     signs = [file.name for file in files if file.name not in FILES]
+    if tensors and not _is_mostly(tensors, _FLOAT_TYPES):
+        signs.append("the type of its tensors")
     if os.path.isfile(folder / _INDEX):
         index = ModelConfig.read(folder / _INDEX, f"{name}/{_INDEX}")
         signs += filter(_QUANTISED.search, index.part("weight_map").values)
@@ -163,6 +201,8 @@ def _sign_of_quantisation(folder: Path, name: str) -> str | None:
 
 
 def _size_of_config(config: ModelConfig, precision: Precision) -> ModelSize:
+    if config.is_draft:
+        raise NoFormula("the config of a speculative draft may describe its target instead")
     try:
         return size_by_formula(config, precision)
     except NoFormula as error:
@@ -176,13 +216,14 @@ def _size_of_checkpoint(
     dtype: str | None,
 ) -> ModelSize:
     """The headers give the bytes, and the config adds what they cannot tell."""
-    narrow = sum(one.bytes for one in tensors.values() if one.dtype not in _FLOAT_TYPES)
-    # Any checkpoint may hold a few whole numbers, such as masks.
-    is_plain = narrow * 100 < sum(one.bytes for one in tensors.values())
+    is_plain = _is_mostly(tensors, _FLOAT_TYPES)
     if is_plain and quantisation.shrinks_weights:
         # The engine quantises such a checkpoint as it loads it.
         size = _size_of_config(config, quantisation.precision(dtype))
         return structs.replace(size, bound=size.bound or "it is quantised only as it is loaded")
+    if not dtype and quantisation.plain == 16 and _is_mostly(tensors, ("F64", "F32")):
+        # Loaders convert such tensors to the type that the config names.
+        dtype = "bfloat16"
     counted = _size_of_tensors(tensors, config, dtype)
     try:
         computed = _size_of_config(config, precision := quantisation.precision(dtype))
@@ -205,6 +246,12 @@ class _Tensor(Struct, frozen=True):
     @property
     def bytes(self) -> int:
         return self.data_offsets[1] - self.data_offsets[0]
+
+
+def _is_mostly(tensors: dict[str, _Tensor], types: tuple[str, ...]) -> bool:
+    """Any checkpoint may hold a few tensors of another type, such as masks."""
+    others = sum(one.bytes for one in tensors.values() if one.dtype not in types)
+    return others * 100 < sum(one.bytes for one in tensors.values())
 
 
 def _read_tensors(folder: Path, name: str) -> dict[str, _Tensor]:
@@ -235,7 +282,14 @@ def _checkpoint_files(folder: Path, name: str) -> list[str]:
             ending = f"-of-{shard[2]}.safetensors"
             shards = [n for n in names if n.startswith(f"{shard[1]}-") and n.endswith(ending)]
             return shards if len(shards) >= int(shard[2]) else []
-    return names
+    if not (folder / "config.json").is_file():
+        return names
+    if usual := list(filter(_WHOLE_MODEL.match, names)):
+        return usual
+    # A file of another name may hold only a part, such as a value head or a projector.
+    held = [key for one in names for key in _read_header(folder / one, f"{name}/{one}") or ()]
+    is_whole = any(map(_EMBEDDING.search, held)) and any(map(_NUMBERED.search, held))
+    return names if is_whole else []
 
 
 def _read_header(path: Path, name: str) -> dict[str, _Tensor] | None:
@@ -282,16 +336,20 @@ def _size_of_tensors(
     depth = text.number("num_hidden_layers", 0)
     is_tied = text.flag("tie_word_embeddings") and any("embed_tokens" in name for name in tensors)
     has_draft_layers = depth and text.number("num_nextn_predict_layers", 0)
+    # A draft needs the layers that its target can do without.
+    is_draft = config.is_draft
     parts: dict[int, Weights] = defaultdict(Weights)
     for name, tensor in tensors.items():
         found = None if _TOWER.search(name) else _LAYER.search(name)
         layer = int(found[1]) if found else _OUTSIDE
         is_mask = name.endswith(".bias") and len(tensor.shape) == 4
-        is_optional = name.startswith("mtp.") or (has_draft_layers and layer >= depth)
+        is_optional = not is_draft and (
+            name.startswith("mtp.") or (has_draft_layers and layer >= depth)
+        )
         is_copy = is_tied and name.endswith("lm_head.weight")
         if not (is_mask or is_optional or is_copy or _BUFFER.search(name)):
             elements = math.prod(tensor.shape)
-            size = _converted(tensor, elements, layer, dtype) if dtype else tensor.bytes
+            size = _converted(name, tensor, elements, dtype) if dtype else tensor.bytes
             parts[layer] += Weights(0 if _SCALE.search(name) else elements, size)
     outside = parts.pop(_OUTSIDE, Weights())
     return ModelSize(
@@ -305,9 +363,9 @@ def _size_of_tensors(
     )
 
 
-def _converted(tensor: _Tensor, elements: int, layer: int, dtype: str) -> int:
+def _converted(name: str, tensor: _Tensor, elements: int, dtype: str) -> int:
     """What is quantised already stays as it is."""
     if tensor.dtype not in _FLOAT_TYPES:
         return tensor.bytes
-    is_matrix = layer != _OUTSIDE and len(tensor.shape) > 1
+    is_matrix = len(tensor.shape) > 1 and _NUMBERED.search(name) and not _TOWER.search(name)
     return int(elements * (DTYPES[dtype] if is_matrix else FLOATS.get(dtype, 16))) // 8

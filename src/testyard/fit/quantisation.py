@@ -57,6 +57,7 @@ _WORDS = _CONTAINERS.union(
     ),
 )
 _FOR_EXPERTS = {"experts", "moe", "w4afp8"}
+_SIXTEEN_BIT_SCALES = {"awq", "gptq", "pack"}
 _SPARE_THE_HEAD = {"awq", "gptq"}
 _SPARE_IT_BY_DEFAULT = {"bitsandbytes", "fp8", "mxfp4", "nvfp4", "modelopt"}
 _HEAD, _EMBEDDING, _TOWER = "lm_head|^head$|^output$", "embed", "vision|visual"
@@ -116,7 +117,9 @@ class Quantisation:
         self._excluded: set[str] = set()
         self._selected: set[str] = set()
         self._has_cache = self._is_mlx = False
-        self._plain = 0
+        self._groups: set[int] = set()  # how many weights share a scale
+        self._has_float_scales = False
+        self.plain = 0  # the bits of the float type that the config names, if it names one
         for part in config.nesting:
             self._read_config(part.values)
         for name, file in files.items():
@@ -139,7 +142,7 @@ class Quantisation:
 
     def _read_dtype(self, name: str) -> None:
         if name in FLOATS:
-            self._plain = min(self._plain or 32, FLOATS[name])
+            self.plain = min(self.plain or 32, FLOATS[name])
         elif name not in ("half", "double", "float64"):
             self._read("dtype", name)
             if any(_bits_in(name.split("_"))):
@@ -151,6 +154,9 @@ class Quantisation:
         for key, value, beside, of_cache in pending:
             if key.startswith("-:"):  # GPTQModel leaves these modules out.
                 self._excluded.add(key)
+            if key in ("group_size", "q_group_size") and type(value) is int and not of_cache:
+                self._groups.add(value)
+            self._has_float_scales |= key == "bnb_4bit_use_double_quant" and value is False
             if not value or (_ASIDE.fullmatch(key) and not (of_cache or _EXCLUDES.fullmatch(key))):
                 continue
             is_module = bool(_MODULE.search(key))
@@ -187,9 +193,11 @@ class Quantisation:
 
     def precision(self, dtype: str | None) -> Precision:
         """A float `dtype` stands for the config's, and what is quantised already stays so."""
-        plain = FLOATS.get(dtype, 16) if dtype else self._plain or 16
+        plain = FLOATS.get(dtype, 16) if dtype else self.plain or 16
         stored = self._stored_bits() or plain
-        bits = min(stored, QUANTISED.get(dtype or "", plain))
+        stored += self._scale_bits(stored) if stored < 16 else 0
+        asked = QUANTISED.get(dtype or "", plain)
+        bits = stored if int(stored) <= asked else asked
 
         def unless(is_spared: bool) -> float:
             return plain if is_spared else min(stored, plain)
@@ -218,6 +226,21 @@ class Quantisation:
         if lacks_layers or not (narrow or is_idle):
             raise NoFormula("its quantisation does not say how many bits a weight has")
         return min(narrow, default=None)
+
+    def _scale_bits(self, bits: float) -> float:
+        """What the scales add to each weight, where the format fixes it and `bits` lacks it."""
+        words = self._weights.words
+        if bits % 1 or self._is_uneven():
+            return 0
+        if "bitsandbytes" in words and bits == 4:
+            return (32 if self._has_float_scales else 8) / 64
+        if min(self._groups, default=0) <= 0:
+            return 0
+        if any(re.match("[mn][xv]fp", word) for word in words):
+            return 8 / max(self._groups)
+        # MLX keeps a bias beside each scale.
+        scale = 32 if self._is_mlx else 16 if words & _SIXTEEN_BIT_SCALES else 0
+        return scale / max(self._groups)
 
     def _cache_bits(self, plain: int) -> int | None:
         cache = self._cache

@@ -4,6 +4,7 @@
 when first asked for, and `assessment.py` does the arithmetic.
 """
 
+import json
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,13 +16,13 @@ from msgspec import Meta, Struct
 from testyard.core.config.files import Setting, Table, read_text
 from testyard.core.config.hooks import FitRule, Misfit
 from testyard.core.config.project import ProjectConfig
-from testyard.core.config.yaml_nodes import NULL_TAG, compose
+from testyard.core.config.yaml_nodes import NULL_TAG, compose, construct
 from testyard.core.model.errors import Source, UsageError
 from testyard.core.model.stage import Positive, Stage, Strings
 from testyard.core.model.units import Bytes
 from testyard.fit.assessment import Assessment, Capabilities, Demand, Fit, Worker, assess, gpus_in
 from testyard.fit.models import ModelFinder
-from testyard.fit.sizes import CACHE_DTYPES, DTYPES, FLOATS, MAX_LAYERS
+from testyard.fit.sizes import CACHE_DTYPES, DTYPES, MAX_LAYERS
 from testyard.worker.ids import covers, may_cover_part
 
 _Capabilities = str | float | tuple[str | float, ...]
@@ -64,7 +65,12 @@ KEYS = _SHARED_KEYS | {
 _ROLES = ("context_servers", "generation_servers")
 _DEFAULT_BACKEND = "TRTLLM"
 _MAX_MERGES = 1000
-_LAYERS = ("model_kwargs", "num_hidden_layers")
+_LAYERS = (
+    ("model_kwargs", "text_config", "num_hidden_layers"),
+    ("model_kwargs", "num_hidden_layers"),
+)
+_DTYPES = (("model_kwargs", "dtype"), ("model_kwargs", "torch_dtype"), ("dtype",))
+_WITHOUT_WEIGHTS = ("ngram", "sa", "lookahead", "auto")  # kinds of speculative decoding
 
 
 class Requirement(Struct, frozen=True, eq=False, kw_only=True):
@@ -171,15 +177,19 @@ class RequirementRule(FitRule):
 
 def make_worker(keys: dict[str, Any], models: ModelFinder) -> Worker:
     model = None if "memory" in keys else keys["model"]
+    loading = keys.get("layers"), keys.get("dtype"), keys.get("changes")
     return Worker(
         name=model or "",
-        size=models.size(model, keys.get("layers"), keys.get("dtype")) if model else keys["memory"],
+        size=models.size(model, *loading) if model else keys["memory"],
         count=keys.get("count", 1),
         tp=keys.get("tp", 1),
         pp=keys.get("pp", 1),
         tokens=keys.get("tokens") or 0,
         cache_bits=CACHE_DTYPES.get(keys.get("kv_dtype") or ""),
         backend=keys.get("attn_backend"),
+        windows=keys.get("windows", ()),
+        splits_requests=keys.get("splits_requests", False),
+        uncounted=keys.get("uncounted", ""),
     )
 
 
@@ -277,18 +287,64 @@ class _Role:
 
     def worker(self) -> dict[str, Any]:
         default = _DEFAULT_BACKEND if self._text("backend") in (None, "pytorch") else None
-        dtype, cache_dtype = self._text("dtype"), self._text("kv_cache_config", "dtype")
+        dtypes = (_weights_dtype(self._text(*path) or "") for path in _DTYPES)
+        cache_dtype = self._text("kv_cache_config", "dtype") or self._text("kv_cache_dtype")
+        splits_requests = self._value("enable_attention_dp") is True
         return {
             "model": self._text("model"),
             "count": self._number("num_instances", least=0),
             "tp": self._number("tensor_parallel_size"),
             # At best, context parallelism divides weights and cache as a pipeline does.
             "pp": self._number("pipeline_parallel_size") * self._number("context_parallel_size"),
-            "layers": self._text(*_LAYERS) and self._number(*_LAYERS),
-            "dtype": dtype if dtype in FLOATS else None,
+            "layers": next((self._number(*path) for path in _LAYERS if self._text(*path)), None),
+            "dtype": next(filter(None, dtypes), None),
             "kv_dtype": _cache_dtype(cache_dtype or "auto"),
             "attn_backend": self._text("attn_backend") or default,
+            "changes": self._changes(),
+            "windows": self._windows(),
+            "splits_requests": splits_requests,
+            "uncounted": self._uncounted(splits_requests),
         }
+
+    def _changes(self) -> dict[str, Any]:
+        """To the model's config. The number of layers is left to the key `layers`."""
+        changes: dict[str, Any] = {}
+        for layer in reversed(self._layers):
+            own = _Role(self._name, [layer])._value("model_kwargs")
+            changes |= own if isinstance(own, dict) else {}
+        for part in (changes, changes.get("text_config")):
+            if isinstance(part, dict):
+                part.pop("num_hidden_layers", None)
+        # Under these names they add to what the checkpoint declares, and do not replace it.
+        asked = {f"served_{key}": self._value(key) for key in ("quantization", "quant_config")}
+        return {key: one for key, one in (changes | asked).items() if one != {}}
+
+    def _windows(self) -> tuple[int, ...]:
+        if not (node := self._find(path := ("kv_cache_config", "max_attention_window"))):
+            return ()
+        windows = value if isinstance(value := self._value(*path), list) else [value]
+        if not all(type(one) is int and one > 0 for one in windows):
+            raise self._wrong(node, f"{path[-1]} must be a list of whole numbers above 0")
+        return tuple(windows)
+
+    def _uncounted(self, splits_requests: bool) -> str:
+        if splits_requests and self._number("tensor_parallel_size") > 1:
+            return "enable_attention_dp copies some weights to every rank"
+        if self._number("context_parallel_size") > 1:
+            return "context parallelism copies some weights to every rank"
+        if self._value("speculative_config"):
+            kind = self._text("speculative_config", "decoding_type") or ""
+            return "" if kind.lower() in _WITHOUT_WEIGHTS else "speculative_config adds a draft"
+        return ""
+
+    def _value(self, *path: str) -> Any:
+        """As JSON would give it, since it may become part of a model's config."""
+        if not (node := self._find(path)):
+            return None
+        try:
+            return json.loads(json.dumps(construct(node, self._name), default=str))
+        except (TypeError, ValueError, RecursionError):
+            raise self._wrong(node, f"{path[-1]} must hold plain keys and values") from None
 
     def _find(self, path: tuple[str, ...]) -> yaml.Node | None:
         for layer in self._layers:
@@ -318,6 +374,11 @@ class _Role:
     def _wrong(self, node: yaml.Node, message: str) -> UsageError:
         source = Source(self._name, node.start_mark.line + 1)
         return UsageError(message, "Correct the serving config.", source)
+
+
+def _weights_dtype(name: str) -> str | None:
+    name = name.lower().removeprefix("torch.")
+    return "float16" if name == "half" else name if name in DTYPES else None
 
 
 def _cache_dtype(name: str) -> str | None:

@@ -19,6 +19,9 @@ MAX_LAYERS = 10_000
 _LARGEST = 1 << 31
 _LANGUAGE_MODELS = ("text_config", "llm_config", "language_config", "thinker_config")
 _GENERATES = re.compile(r"(ForCausalLM|ForConditionalGeneration|LMHeadModel)$")
+_DRAFT_CLASS = re.compile(r"eagle|medusa|nextn|mtp|draft|speculator|dflash|dspark", re.IGNORECASE)
+_DRAFT_KEY = re.compile(r"medusa_\w+|speculators_\w+|(eagle|dflash)_config|draft_vocab_size")
+_SYNONYMS = {"num_experts": "num_local_experts", "num_local_experts": "num_experts"}
 
 FLOATS = {"float32": 32, "bfloat16": 16, "float16": 16, "fp32": 32, "bf16": 16, "fp16": 16}
 # The 4-bit floats carry an 8-bit scale for each 16 or 32 weights.
@@ -135,6 +138,18 @@ class ModelConfig:
     def over(self, defaults: dict[str, Any]) -> "ModelConfig":
         return ModelConfig(defaults | self.values, self.name, self._text)
 
+    def changed(self, changes: dict[str, Any]) -> "ModelConfig":
+        """As a loader overrides it: a part keeps the keys that the changes do not name."""
+        values = dict(self.values)
+        for key, value in changes.items():
+            if isinstance(value, dict) and isinstance(values.get(key), dict):
+                values[key] = self.part(key).changed(value).values
+            else:
+                values[key] = value
+            if _SYNONYMS.get(key) in values:
+                values[_SYNONYMS[key]] = value
+        return ModelConfig(values, self.name, self._text)
+
     @property
     def language_model(self) -> "ModelConfig":
         """A model with a vision tower may keep these keys apart."""
@@ -152,6 +167,12 @@ class ModelConfig:
     @property
     def architecture(self) -> str:
         return str(next(iter(self.items("architectures")), ""))
+
+    @property
+    def is_draft(self) -> bool:
+        """A draft for speculative decoding, whose config may repeat its target's sizes."""
+        named = _DRAFT_CLASS.search(f"{self.architecture} {self.values.get('model_type')}")
+        return bool(named) or any(_DRAFT_KEY.fullmatch(k) for k, v in self.values.items() if v)
 
     @property
     def generates(self) -> bool:
