@@ -1,6 +1,8 @@
 """`import junit` passes no failed build, and gives each test an id of its own."""
 
 import hashlib
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -249,3 +251,35 @@ def test_a_file_that_an_earlier_version_imported_is_known_and_can_be_replaced(pr
     assert [run["verdict"] for run in project("show", "--list", "--json").json["runs"]] == [
         "failed"
     ]
+
+
+@pytest.mark.parametrize("stop", ["raise KeyboardInterrupt", "pytest.exit('no GPU', 3)"])
+def test_a_pytest_that_was_stopped_is_no_pass(project, stop):
+    project.write("test_a.py", f"import pytest\ndef test_ok(): pass\ndef test_stop(): {stop}")
+    subprocess.run([sys.executable, "-m", "pytest", "--junitxml=r.xml"], capture_output=True)
+    assert load(project, "r.xml")["runs"][0]["verdict"] == "incomplete"
+    tests = project("show", "--json").tests
+    assert {id: one["outcome"] for id, one in tests.items()} == {
+        "test_a.py::test_ok": "passed",
+        "<unnamed>": "not_run",
+    }
+
+
+@pytest.mark.parametrize(
+    ("counted", "second", "expected"),
+    [
+        (4, "", ["passed", "passed"]),
+        (4, "<skipped/>", ["passed", "passed"]),
+        (4, RED, ["passed", "failed"]),
+        (2, "", ["flaky", "flaky"]),
+    ],
+)
+def test_a_test_on_each_worker_is_no_rerun(tmp_path, counted, second, expected):
+    cases = python("a"), python("b"), python("a"), python("b", second)
+    content = suite("pytest", *cases, more=f'tests="{counted}"')
+    assert list(outcomes(tmp_path, content).values()) == expected
+
+
+def test_a_failure_that_node_expects_is_none(tmp_path):
+    content = suite("s", OK, case("t", f'<skipped type="todo"/>{RED}'), more='failures="1"')
+    assert outcomes(tmp_path, content) == {"ok": "passed", "t": "xfailed"}

@@ -261,7 +261,10 @@ class Builds:
         given = labels if found.labels.commit else found.labels
         digest, former = (
             hashlib.sha256(msgspec.json.encode((content, None if began else given))).hexdigest()
-            for content in (suites, [one for one in map(_as_formerly_read, suites) if one["cases"]])
+            for content in (
+                list(map(_content, suites)),
+                [one for one in map(_as_formerly_read, suites) if one["cases"]],
+            )
         )
         return ReportFile(found.path, digest, former, labels, began)
 
@@ -351,9 +354,14 @@ def _of_build(labels: Labels) -> Labels:
     return structs.replace(labels, stage=None)
 
 
+def _content(suite: JunitSuite) -> dict[str, object]:
+    """What a digest is taken of. Another field would make every imported file look new."""
+    return {field: getattr(suite, field) for field in ("name", "seconds", "began", "cases")}
+
+
 def _as_formerly_read(suite: JunitSuite) -> dict[str, object]:
     """What the stored digests of earlier versions were taken of."""
     fields = ("classname", "name", "seconds", "status", "marks", "properties")
     written = (case for case in suite.cases if case.name not in (WHOLE_SUITE, NAMELESS))
     cases = [{field: getattr(case, field) for field in fields} for case in written]
-    return structs.asdict(suite) | {"cases": cases}
+    return _content(suite) | {"cases": cases}

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from testyard.core.model.stage import Stage, as_id
-from testyard.importers.junit.reader import WHOLE_SUITE, JunitCase
+from testyard.importers.junit.reader import NAMELESS, WHOLE_SUITE, JunitCase
 
 _COLLECTED = (".py", ".rst", ".txt", ".md")  # the others hold doctests
 _NOT_COLLECTED = ("collection failure", "collection skipped")
@@ -56,7 +56,7 @@ class NodeIds:
 
     def node_id(self, case: JunitCase) -> str | None:
         """None if pytest did not write the case."""
-        if case.name == WHOLE_SUITE:
+        if case.name in (WHOLE_SUITE, NAMELESS):
             return None
         is_collector = not case.classname or is_not_collected(case)
         dotted = plain_name(case) if is_collector else case.classname

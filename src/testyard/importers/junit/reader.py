@@ -91,6 +91,7 @@ class JunitSuite(Struct):
     seconds: float
     began: float | None
     cases: list[JunitCase] = []
+    counted: str = ""  # how many tests it says that it has
 
 
 class _OpenSuite(Struct):
@@ -202,7 +203,8 @@ class _Reader:
             if tag not in self._open:
                 self._is_surefire = "surefire" in get("xsi:noNamespaceSchemaLocation", "")
                 seconds, began = self._seconds(get("time", "")), _timestamp(get("timestamp", ""))
-                self._suites.append(JunitSuite(get("name", ""), seconds, began))
+                counted = get("tests", "")
+                self._suites.append(JunitSuite(get("name", ""), seconds, began, counted=counted))
             name = ".".join(filter(None, (get("package", "").strip(), get("name", "").strip())))
             names = (*place.suites, name[:MAX_LABEL]) if name else place.suites
             place = Place(names, get("file", place.file)[-MAX_LABEL:])
@@ -261,9 +263,11 @@ class _Reader:
     def _end_case(self, case: JunitCase) -> None:
         self._case = self._mark = None
         if not case.classname and not case.name:
-            if not case.has_failed:  # pytest leaves such a case when it is interrupted
-                return
             case.name = NAMELESS
+            if not case.has_failed and not case.marks:
+                # pytest leaves such a case for the test in which it was stopped.
+                case.status = "notrun"
+                case.marks.append(Ending("skipped", "", "the runner was stopped in this test", 0))
         self._add(case)
         if case.has_failed or any(mark.is_other_try for mark in case.marks):
             self._around[-1].shows_failures = True

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Iterable
 
 from msgspec import structs
@@ -67,10 +68,13 @@ def _ended(session: Session) -> float:
 
 def _of_session(session: Session, stage: str) -> dict[str, Result]:
     by_suite: dict[tuple[str, int], Result] = {}
+    is_repeated = _ran_each_again(session)
     for test, case, _ in session.cases:
         result = _result(case, test, stage)
         if before := by_suite.get((test, case.suite)):
-            if before.outcome in PASSES:
+            if is_repeated:
+                result = _repeated(before, result)
+            elif before.outcome in PASSES:
                 # pytest-rerunfailures leaves a case that looks like a pass for each failed try.
                 result = _retried(structs.replace(before, outcome=Outcome.FAILED), result)
             else:
@@ -80,6 +84,13 @@ def _of_session(session: Session, stage: str) -> dict[str, Result]:
     for one in by_suite.values():
         results[one.id] = _repeated(results[one.id], one) if one.id in results else one
     return results
+
+
+def _ran_each_again(session: Session) -> bool:
+    """As under xdist's `--dist each`. pytest counts these cases, but no try that it reruns."""
+    times = Counter(one.id for one in session.cases)
+    is_counted = all(suite.counted == str(len(suite.cases)) for suite in session.suites)
+    return is_counted and len(times) > 1 and min(times.values()) > 1
 
 
 def _result(case: JunitCase, test: str, stage: str) -> Result:
@@ -107,6 +118,9 @@ def _result(case: JunitCase, test: str, stage: str) -> Result:
 
 def _ending(case: JunitCase, others: list[Ending]) -> tuple[Outcome, Ending | None]:
     if case.has_failed:
+        # Node's runner lets a test fail that is marked as still to do.
+        if todo := next((m for m in case.marks if (m.tag, m.kind) == ("skipped", "todo")), None):
+            return Outcome.XFAILED, todo
         return Outcome.FAILED, next((mark for mark in case.marks if mark.is_failure), None)
     if skip := next((mark for mark in case.marks if mark.tag == "skipped"), None):
         # CTest reports a missing program or a failed fixture as a skip too.
