@@ -165,3 +165,55 @@ def test_each_fault_can_be_silenced(installed):
     first = f"torch==2.8.0 -i {INDEX}/cu126"
     assert installed(first, comment.format("companion-wheel", FLASH)) == ""
     assert installed(first, comment.format("companion-index", "torchaudio==2.8.0")) == ""
+
+
+@pytest.mark.parametrize(
+    ("commands", "expected"),
+    [
+        (["torchcodec==0.8.1"], "warning torch-companion 2"),
+        (["'torch>=2.4' torchcodec==0.8.1"], "warning torch-companion 2"),
+        (["--no-deps torchvision==0.23.0"], "warning torch-companion 2"),
+        (["torchaudio==2.11.0"], "warning torch-companion 2"),
+        (["torchcodec"], "warning unpinned-companion 2"),
+        (["torch torchcodec"], "warning unpinned-companion 2"),
+        (["torch", FLASH.replace("2.7", "2.8")], "warning companion-wheel 3"),
+        (["torchcodec==0.5 torchvision torchaudio"], ""),
+        (["torchvision==0.23.0 torchcodec==0.7.0"], ""),
+        (["torchvision==0.23.0", FLASH.replace("2.7", "2.8")], ""),
+        (["-U torch torchcodec"], ""),
+        (["RUN PATH=/venv/bin:$PATH pip install torch torchcodec"], ""),
+        (["RUN pip uninstall -y torch", "torch torchcodec"], ""),
+        (["'torch>=2.9' torchcodec"], ""),
+        (["RUN /opt/other/bin/pip install torchcodec"], ""),
+    ],
+)
+def test_a_companion_is_held_against_a_base_images_torch_that_stays(installed, commands, expected):
+    base = "FROM pytorch/pytorch:2.7.0-cuda12.8-cudnn9-devel\n"
+    assert installed(*commands, base=base) == expected
+
+
+def test_a_prerelease_in_the_base_image_says_nothing_of_companions(installed):
+    assert installed("torchcodec==0.2.0", base="FROM nvcr.io/nvidia/pytorch:25.06-py3\n") == ""
+
+
+@pytest.mark.parametrize(
+    ("pins", "expected"),
+    [
+        ("torchvision==0.23.0 torchaudio==2.7.0", "error torch-companion 2"),
+        ("'torch>=2.4' torchvision==0.23.0 torchcodec==0.8.1", "error torch-companion 2"),
+        ("torch torchvision==0.23.0 torchaudio", "warning unpinned-companion 2"),
+        ("torch torchaudio==2.8.0 torchcodec", "warning unpinned-companion 2"),
+        ("torch torchaudio==2.8.0 torchvision", ""),
+        ("torchvision==0.27.0 torchaudio==2.11.0", ""),
+        ("torchvision==0.23.0 torchaudio==2.99.0", ""),
+        ("torchvision==0.24.0 xformers==0.0.30+5d4b92a5", ""),
+    ],
+)
+def test_companions_are_held_against_each_other_if_torch_is_open(installed, pins, expected):
+    assert installed(pins) == expected
+
+
+def test_uv_sync_does_not_keep_the_torch_of_the_base_image(found):
+    image = "FROM pytorch/pytorch:2.7.0-cuda12.8-cudnn9-devel\nCOPY . .\nRUN uv sync"
+    project = '[project]\nname = "a"\ndependencies = ["torch", "torchcodec"]'
+    assert found({"Dockerfile": image, "pyproject.toml": project}) == []

@@ -58,6 +58,7 @@ class Install(Struct):
     resolves: bool = True  # not with --no-deps
     hides_pypi: bool = False  # what one of its indexes has is not looked for on PyPI
     keeps: set[str] = set()  # installed already, and left alone if the version is admitted
+    upgrades: bool = False  # it replaces even what is admitted, as with -U
     lock: str | None = None  # the repository's file that settles the versions left open
 
     @property

@@ -91,7 +91,10 @@ class Programs(Struct):
                     install.packages.append(package)
                 else:
                     self._project(call, install, operand)
-            if not options.has("-U", "--upgrade", "--force-reinstall", "--reinstall", "-I"):
+            install.upgrades = options.has(
+                "-U", "--upgrade", "--force-reinstall", "--reinstall", "-I"
+            )
+            if not install.upgrades:
                 held = self.environment.contents.items()
                 install.keeps = {name for (_, name), version in held if version != "removed"}
             self._finish(install)
@@ -105,7 +108,7 @@ class Programs(Struct):
         if text := self.fs.read(f"{folder}/pyproject.toml"):
             with self.fs.repository.reading(text.at(0)):
                 project, install = Pyproject.in_folder(self.fs, folder), self._begin(call, options)
-                install.lock = lock
+                install.lock, install.upgrades = lock, True  # It fills an environment of its own.
                 extras, groups = _synced(project, options)
                 project.add_to(install, extras, groups, with_uv=not options.has("--no-sources"))
                 left_out = options.all("--no-install-package")

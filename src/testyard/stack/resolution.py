@@ -1,11 +1,13 @@
 """Which versions a resolver would take, as far as the pins and the table tell."""
 
+import re
+
 from msgspec.structs import replace
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from testyard.stack.environment import Install, Package
-from testyard.stack.facts import Facts
+from testyard.stack.facts import COMPILED, Facts
 from testyard.stack.inventory import wanted
 from testyard.stack.settings import TorchRelease
 
@@ -44,6 +46,24 @@ def newest_torch(install: Install, facts: Facts) -> TorchRelease | None:
     if not torch or reaches(torch, facts, above=True):
         return None
     return next(reversed(releases_of(torch, facts)), None)
+
+
+def pinned_companions(install: Install, facts: Facts) -> list[tuple[Package, list[TorchRelease]]]:
+    """The makers' own wheels that it pins, each with the torches that the table gives it."""
+    found = []
+    for name in COMPILED:
+        pin = asked_for(install, name)
+        if pin and pin.exact and not pin.is_conda and not is_rebuilt(pin):
+            known = facts.owners(name).items()
+            owners = [one for version, own in known if admits(pin, version) for one in own]
+            found += [(pin, owners)] if owners else []
+    return found
+
+
+def is_rebuilt(companion: Package) -> bool:
+    """The table holds the makers' own builds. Others compile the same version for other torches."""
+    is_plain = re.fullmatch(r"cu\d+|cpu|xpu|rocm[\d.]+", companion.build or "cpu")
+    return not is_plain and companion.name in ("torchcodec", "xformers")
 
 
 def is_beside(one: Install, other: Install) -> bool:

@@ -1,6 +1,6 @@
 """Torch against the pins of its companions, its Python and the copy that a base image brings."""
 
-import re
+import itertools
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -9,7 +9,15 @@ from packaging.version import Version
 from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.stack.environment import Install, Package, StackEnvironment
 from testyard.stack.facts import COMPANIONS, Facts, version_of
-from testyard.stack.resolution import admits, asked_for, is_beside, reaches, releases_of
+from testyard.stack.resolution import (
+    admits,
+    asked_for,
+    is_beside,
+    is_rebuilt,
+    pinned_companions,
+    reaches,
+    releases_of,
+)
 from testyard.stack.settings import TorchRelease
 from testyard.stack.text import Text
 
@@ -20,9 +28,11 @@ def check_torch(environment: StackEnvironment, facts: Facts) -> Iterator[Diagnos
     base = facts.image(environment.base) if environment.base else {}
     for at, install in enumerate(environment.installs):
         torch = asked_for(install, "torch")
+        earlier, later = environment.installs[:at], environment.installs[at + 1 :]
+        if not torch or not torch.exact:
+            yield from _among_companions(install, torch, later, facts)
         if not torch:
             continue
-        earlier, later = environment.installs[:at], environment.installs[at + 1 :]
         if "torch" in base and not any(asked_for(one, "torch") for one in earlier):
             yield from _replaced(install, torch, base["torch"])
         if not releases_of(torch, facts):
@@ -42,6 +52,32 @@ def check_torch(environment: StackEnvironment, facts: Facts) -> Iterator[Diagnos
             if torch.exact or torch.is_conda:
                 yield from _later_pair(install, torch, name, later, facts)
                 yield from _left_behind(environment, at, torch, name, facts)
+
+
+def _among_companions(
+    install: Install, torch: Package | None, later: list[Install], facts: Facts
+) -> Iterator[Diagnostic]:
+    """Two pins that no torch goes with, whichever the resolver takes."""
+    is_mended = any(asked_for(one, "torchcodec") for one in later)
+    pins = [
+        (pin, owners)
+        for pin, owners in pinned_companions(install, facts)
+        # One that is outside torch's range has a finding of its own.
+        if not torch or any(admits(torch, one.version) for one in owners)
+        if not (is_mended and pin.name == "torchcodec")
+    ]
+    for (first, firsts), (second, seconds) in itertools.combinations(pins, 2):
+        if install.resolves and not any(one in firsts for one in seconds):
+            message = (
+                f"{second.name} {second.version} is for torch {seconds[-1].version}, but "
+                f"{first.name} {first.version} ({first.source}) is for torch {firsts[-1].version}"
+            )
+            identity = f"{first.name} {first.version} {second.name} {second.version}"
+            related = (first.source,)
+            yield Diagnostic(
+                "torch-companion", Level.ERROR, second.source, message, identity, related
+            )
+            return
 
 
 def _left_behind(
@@ -89,7 +125,7 @@ def _pair(torch: Package, companion: Package, facts: Facts) -> Iterator[Diagnost
     name, candidates = companion.name, releases_of(torch, facts)
     newest, table = candidates[-1], list(facts.torch.values())
     takes = " or ".join(getattr(newest, name))
-    if not companion.specifier or _is_rebuilt(companion):
+    if not companion.specifier or is_rebuilt(companion):
         return
     owners = [release for release in table if getattr(release, name) and fits(release)]
     if not owners and companion.exact:
@@ -122,12 +158,6 @@ def _pair(torch: Package, companion: Package, facts: Facts) -> Iterator[Diagnost
             f"but {name} is held to {companion.version}: pip must settle for another torch"
         )
         yield report("torch-companion", Level.WARNING, message)
-
-
-def _is_rebuilt(companion: Package) -> bool:
-    """The table holds the makers' own builds. Others compile the same version for other torches."""
-    is_plain = re.fullmatch(r"cu\d+|cpu|xpu|rocm[\d.]+", companion.build or "cpu")
-    return not is_plain and companion.name in ("torchcodec", "xformers")
 
 
 def _python(torch: Package, python: Text, facts: Facts) -> Iterator[Diagnostic]:

@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 
 from msgspec import Struct
+from packaging.version import Version
 
 from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import Source
 from testyard.stack.environment import Install, Package, StackEnvironment
-from testyard.stack.facts import COMPILED, Facts, version_of
+from testyard.stack.facts import COMPILED, Facts, requires_torch, version_of
 from testyard.stack.inventory import wanted
 from testyard.stack.origins import indexes_of, page_tag, wheel_tag
 from testyard.stack.requirements import parse_package
-from testyard.stack.resolution import is_beside, last_installed
+from testyard.stack.resolution import admits, is_beside, last_installed, pinned_companions
 from testyard.stack.text import Text
 
 # Their makers publish a page of wheels for each torch.
@@ -50,14 +51,15 @@ def pairs_in(environment: StackEnvironment, facts: Facts) -> Iterator[Pair]:
             last = last_installed(name, install, installs)
             if not last or last[1] is not install or _is_removed(last[0], environment):
                 continue
-            if found := last_installed("torch", install, installs):
+            found = last_installed("torch", install, installs)
+            if brought := _from_base(install, environment, facts):
+                yield Pair(last[0], install, brought, install, True, False, is_from_base=True)
+            elif found:
                 torch, brings = found
                 since = next(n for n, one in enumerate(installs) if one is brings)
                 is_sure = not any(_may_replace(one, brings) for one in installs[since + 1 :])
                 if torch.specifier is not None and not _is_removed(torch, environment):
                     yield Pair(last[0], install, torch, brings, since <= at, is_sure)
-            elif brought := _from_base(install, environment, facts):
-                yield Pair(last[0], install, brought, install, True, False, is_from_base=True)
 
 
 def _is_companion(package: Package, install: Install) -> bool:
@@ -87,5 +89,22 @@ def _from_base(install: Install, environment: StackEnvironment, facts: Facts) ->
         return None  # Another Python environment does not see it.
     version = version_of(brought)
     torch = Text(f"torch=={version.base_version}" if version else "", brought.source)
-    asked = (v for one in environment.installs for v in wanted(one) if v.name == "torch")
-    return None if any(one.version != "unpinned" for one in asked) else parse_package(torch)
+    held = parse_package(torch)
+    if not held or not version or environment.contents.get(("pip", "torch")) == "removed":
+        return None
+    return None if any(_replaces(one, version, facts) for one in environment.installs) else held
+
+
+def _replaces(install: Install, brought: Version, facts: Facts) -> bool:
+    """Whether it asks for another torch than the image's, by name or through a companion's pin."""
+    for one in wanted(install):
+        # A changed PATH may lead to a virtual environment, which lacks the image's torch.
+        is_new = install.upgrades or any(install.place) or one.is_conda or one.build
+        if one.name == "torch" and (is_new or one.exact or one.specifier is None):
+            return True
+        if one.name == "torch" and not admits(one, brought):
+            return True
+    return install.resolves and any(
+        requires_torch(pin.name, pin.version) and facts.torch.get(brought) not in owners
+        for pin, owners in pinned_companions(install, facts)
+    )

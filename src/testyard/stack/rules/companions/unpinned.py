@@ -6,7 +6,7 @@ from testyard.stack.facts import COMPILED, Facts, requires_torch, version_of
 from testyard.stack.inventory import Inventory, wanted
 from testyard.stack.origins import PYPI, Origin, origin_of
 from testyard.stack.pyproject import locked_versions
-from testyard.stack.resolution import admits, asked_for, reaches, releases_of
+from testyard.stack.resolution import admits, asked_for, pinned_companions, reaches, releases_of
 from testyard.stack.rules.companions.pairs import Pair
 from testyard.stack.settings import TorchRelease
 
@@ -60,7 +60,7 @@ def _torch_taken(pair: Pair, facts: Facts) -> TorchRelease | None:
 
 def floats(pair: Pair, version: str, facts: Facts) -> Diagnostic | None:
     companion, install, torch = pair.companion, pair.install, pair.torch
-    if companion.exact or reaches(torch, facts, above=True):
+    if companion.exact or (reaches(torch, facts, above=True) and not _is_held_back(pair, facts)):
         return None
     name = companion.name
     takes = getattr(_torch_taken(pair, facts), name, ())
@@ -85,6 +85,15 @@ def floats(pair: Pair, version: str, facts: Facts) -> Diagnostic | None:
         message += pair.named_torch
     message += f". Pin {name}=={right[-1]}" if right else ". Pin the one for that torch"
     return pair.report("unpinned-companion", Level.WARNING, message)
+
+
+def _is_held_back(pair: Pair, facts: Facts) -> bool:
+    """Whether another companion's pin keeps the resolver from the newest torch."""
+    newest = facts.torch[max(facts.torch)]
+    return pair.torch_install.resolves and any(
+        requires_torch(pin.name, pin.version) and newest not in owners
+        for pin, owners in pinned_companions(pair.torch_install, facts)
+    )
 
 
 def _is_before_table(torch: Package, facts: Facts) -> bool:
