@@ -33,7 +33,13 @@ def test_a_new_project_is_sharded_and_a_missing_shard_is_no_pass(project, tmp_pa
     (packed,) = run.artifacts.pop("testyard-1-results-1-2-1").values()
     with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
         names = {name for path in archive.getnames() for name in path.split("/")[2:]}
-    assert names == {"testyard-shard.json", "events.jsonl", "output.log", "supervisor.log"}
+    assert names == {
+        "testyard-shard.json",
+        "events.jsonl",
+        "heartbeat",
+        "output.log",
+        "supervisor.log",
+    }
     verdict = run.run(again=["verdict"])
     assert verdict.result == "failure"
     assert "tests-3 are missing" in commands_in(verdict.log)[1][2]

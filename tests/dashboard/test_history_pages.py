@@ -261,3 +261,10 @@ def test_a_step_is_marked_with_its_culprit(web, project):
     assert web.get("/api/bisections/1").json()["commit"] == bad
     assert "decode 1x H100 · higher is better slowdown 1 11.95 tokens/s" in web.text("/benchmarks")
     assert len(web.crawl()) > 20
+
+    project.git("reset", "--hard", commits[4])
+    assert web.get("/api/slowdowns").json()["slowdowns"] == []
+    assert project("slowdowns", "--json").json["slowdowns"] == []
+    assert "No slowdown is open" in web.text("/slowdowns")
+    assert "went from" not in web.text("/test", id=TEST)
+    assert "no longer on main" in web.text("/slowdowns/1")

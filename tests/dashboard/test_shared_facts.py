@@ -147,7 +147,9 @@ def test_one_history(project, serve):
     (place,) = web.get("/api/test", id=WOBBLY).json()["latest"]
     assert (place["run"], place["commit"], place["outcome"]) == (2, new, "failed")
     assert web.get("/api/test", id=IMPORTED).json()["latest"][0]["run"] == last_import
-    assert re.search("Peak memory failed one .* When failed 2 ", web.text("/test", id=WOBBLY))
+    assert re.search(
+        "Peak memory failed .{8,14} one .* When failed 2 ", web.text("/test", id=WOBBLY)
+    )
 
     assert 'title="simulated one: failed, then passed in' in web.get("/commits").text
 
@@ -180,9 +182,7 @@ def test_one_history(project, serve):
     passing = dict.fromkeys(("mended", "gone", "expected", "expired"), "passes_again")
     assert waivers() == passing | {"half": "fails"}
     assert re.search("Pass again 4 .* failed test_a.py::test_half", web.text("/waivers"))
-    assert "passed one simulated GPUs with --waived" in web.text(
-        "/test", id="test_a.py::test_mended"
-    )
+    assert "one simulated GPUs with --waived" in web.text("/test", id="test_a.py::test_mended")
     project.write("waives.txt", WAIVERS.replace("mended SKIP", "mended SKIP (again)"))
     assert waivers()["mended"] == "not_tried"
     project.commit()

@@ -13,7 +13,8 @@ from testyard.dashboard.page import PageRequest, missing
 from testyard.dashboard.pages import audit, incidents, tests
 from testyard.dashboard.pages.costs import costs_of
 from testyard.dashboard.pages.runs import matching
-from testyard.dashboard.pages.slowdowns import stored_bisection
+from testyard.dashboard.pages.slowdowns import standing, stored_bisection
+from testyard.dashboard.pages.waivers import branch_asked
 from testyard.dashboard.queries import runs as run_lists
 from testyard.dashboard.queries.waivers import waivers_on
 from testyard.slowdowns import store
@@ -63,6 +64,8 @@ def slowdowns(request: PageRequest) -> Response:
     which = {} if request.params.show else {"state": SlowdownState.OPEN.value}
     with request.database.read() as connection:
         found = store.find_slowdowns(connection, repository=repository, **which)
+    found = standing(request, found)
+    with request.database.read() as connection:
         listed = [
             listed_fields(one, store.find_bisections(connection, slowdown=one.id))
             for one in by_urgency(found)
@@ -85,6 +88,7 @@ def test(request: PageRequest) -> Response:
             "hardware": one.subject.hardware,
             "run": one.points[0].run.id,
             "commit": one.points[0].run.commit,
+            "edited": one.points[0].run.edited,
             "outcome": one.points[0].outcome,
             "seconds": one.points[0].value,
         }
@@ -95,7 +99,7 @@ def test(request: PageRequest) -> Response:
 
 
 def waivers(request: PageRequest) -> Response:
-    found = waivers_on(request.sources, request.repository, request.branch)
+    found = waivers_on(request.sources, request.repository, branch_asked(request))
     listed = [
         {
             "id": one.line.id,
@@ -106,7 +110,7 @@ def waivers(request: PageRequest) -> Response:
             "stages": [
                 {
                     "name": place.stage,
-                    "outcome": trial.round.value if trial else None,
+                    "outcome": trial.result.outcome if trial and trial.result else None,
                     "run": trial.run.id if trial else None,
                 }
                 for place, trial in one.trials.items()

@@ -10,13 +10,14 @@ from functools import cached_property
 from msgspec import Struct
 
 from testyard.core.model.metrics import Limit
-from testyard.core.model.results import Outcome
+from testyard.core.model.results import PASSES, Outcome
 from testyard.dashboard.page import PageRequest, quantity, ratio
 from testyard.dashboard.queries.points import Point
+from testyard.dashboard.queries.results import FAILURES
 from testyard.slowdowns.model import Bisection, SeriesChange, Slowdown, SlowdownState, Subject
 from testyard.slowdowns.store import latest_bisections, latest_slowdowns
 
-RAN = (Outcome.PASSED, Outcome.FLAKY, Outcome.FAILED, Outcome.CRASHED, Outcome.TIMED_OUT)
+RAN = (*PASSES, *FAILURES, Outcome.XFAILED)
 _DURATIONS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600)
 _DOTS = {"regressed": "failed", "warned": "warned"}
 _ON_THE_LINE = ("passed", "flaky", "warned")
@@ -114,11 +115,13 @@ class Plotter:
     def __init__(
         self, request: PageRequest, repository: str, slowdowns: list[Slowdown] | None = None
     ):
-        """Marks the steps of `slowdowns`, by default those of the latest."""
+        """Marks the steps of `slowdowns`, by default of the latest on the request's branch."""
         self._request = request
         with request.database.read() as connection:
             self.slowdowns = slowdowns or latest_slowdowns(connection, repository, _LATEST_READ)
             self.bisections = latest_bisections(connection, repository, _LATEST_READ)
+        if not slowdowns and self.slowdowns and (commits := request.history.positions):
+            self.slowdowns = [one for one in self.slowdowns if one.is_on(commits)]
 
     @cached_property
     def _steps(self) -> dict[Subject, list[tuple[Slowdown, SeriesChange]]]:
@@ -153,7 +156,10 @@ class Plotter:
             facts.append(f"{judged.change:+.1%} against its baseline")
         path, query = f"runs/{run.id}", {}
         if subject.kind in ("test", "metric"):
-            path, query = f"{path}/result", {"stage": subject.stage, "id": subject.name}
+            path, query = (
+                f"{path}/result",
+                {"stage": subject.stage, "id": point.file or subject.name},
+            )
         text, href = " · ".join(filter(None, facts)), self._request.link(path, **query)
         return Dot(slot, value, state, text, href, judged.limit if judged else None)
 

@@ -28,6 +28,9 @@ class LineChange(Struct, frozen=True):
     time: float
 
 
+DatedFile = tuple[str, dict[int, LineChange]]  # its text, and each line's last change
+
+
 class Clone:
     def __init__(self, folder: Path | None, is_bare: bool = True) -> None:
         self._folder = folder
@@ -67,18 +70,19 @@ class Clone:
                 known[name] = Commit(int(time), title)
         return {one: known[one] for one in wanted if one in known}
 
-    def dated_file(self, path: str, tip: str | None) -> tuple[str, dict[int, LineChange]] | None:
-        """The text, and each line's last change. A working tree's is as it is now."""
-        if self.is_bare:
-            if not _HASH.fullmatch(tip or ""):
-                return None
-            text = self._git("cat-file", "blob", f"{tip}:{posixpath.normpath(path)}")
-            return None if text is None else (text, self._blame(path, tip, None))
+    def committed_file(self, path: str, commit: str) -> DatedFile | None:
+        if not _HASH.fullmatch(commit):
+            return None
+        place = ("" if self.is_bare else "./") + posixpath.normpath(path)
+        text = self._git("cat-file", "blob", f"{commit}:{place}")
+        return None if text is None else (text, self._blame(path, commit, None))
+
+    def working_file(self, path: str, head: str | None) -> DatedFile | None:
         file = self._folder and self._folder / path
         if not (self._folder and file and file.is_file() and stays_inside(file, self._folder)):
             return None
         text, unsaved = read_text(file, path), LineChange(None, file.stat().st_mtime)
-        known = self._blame(path, None, (tip, hash(text)))
+        known = self._blame(path, None, (head, hash(text)))
         return text, {line: known.get(line, unsaved) for line in range(1, text.count("\n") + 2)}
 
     def _blame_anew(self, path: str, commit: str | None, _version: object) -> dict[int, LineChange]:

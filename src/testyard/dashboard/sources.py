@@ -136,10 +136,11 @@ class Sources:
         with self.database.read() as connection:
             return queries.thresholds(connection, run_id)
 
-    def last_number(self) -> int | None:
+    def version(self) -> object:
+        """It changes when a run begins or ends."""
         with self.database.read() as connection:
-            number: int | None = connection.scalar(select(func.max(runs.c.id)))
-        return number
+            unended = connection.scalar(select(func.count()).where(runs.c.verdict.is_(None)))
+            return connection.scalar(select(func.max(runs.c.id))), unended
 
     def tip(self, repository: str, branch: str | None) -> str | None:
         """On a server: where the bot last saw the branch, if it has fetched that."""
@@ -157,7 +158,7 @@ class Sources:
         return self.branch_at(repository, name, self.tip(repository, name))
 
     def branch_at(self, repository: str, name: str | None, tip: str | None) -> Branch:
-        return self._branch(repository, name, tip, self.last_number())
+        return self._branch(repository, name, tip, self.version())
 
     def _branch_anew(
         self, repository: str, name: str | None, tip: str | None, _version: object

@@ -78,10 +78,7 @@ def _amend(database: Database, number: int, **fields: object) -> Slowdown:
 
 
 def _on(lineage: Lineage, slowdowns: Sequence[Slowdown]) -> list[Slowdown]:
-    def ends(slowdown: Slowdown) -> set[str]:
-        return {slowdown.good, slowdown.bad}.union(*((c.good, c.bad) for c in slowdown.changes))
-
-    return [one for one in slowdowns if ends(one) <= lineage.positions.keys()]
+    return [one for one in slowdowns if one.is_on(lineage.positions)]
 
 
 class _Matcher:

@@ -5,7 +5,7 @@ A `Slowdown`, which users know as a finding, holds the steps that share a range 
 are stored as JSON and printed by `--json`, so the names of their fields are a format.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from enum import StrEnum
 from typing import Literal
 
@@ -105,6 +105,11 @@ class Slowdown(Struct, frozen=True, kw_only=True):
     state: SlowdownState = SlowdownState.OPEN
     note: str = ""  # why it was accepted
     found: float = 0
+
+    def is_on(self, commits: Container[str]) -> bool:
+        """Whether a branch has all the commits that its steps lie between."""
+        ends = [self.good, self.bad, *(end for c in self.changes for end in (c.good, c.bad))]
+        return all(end in commits for end in ends)
 
     @property
     def hours_a_week(self) -> float:

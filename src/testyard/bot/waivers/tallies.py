@@ -21,6 +21,7 @@ from testyard.bot.store.last_seen import Tallies, Tally
 from testyard.bot.waivers.listing import Place, Waiver, waivers_at
 from testyard.core.config.files import without_bom
 from testyard.core.model.plan import Plan
+from testyard.core.model.request import without_display
 from testyard.core.model.results import Outcome, RemarkKind, Report, Result, Verdict
 from testyard.core.model.run import Gone, Purpose
 from testyard.core.report.text import outage_of
@@ -112,7 +113,7 @@ def round_of(place: Place, plan: Plan, report: Report) -> Round | None:
     is_whole = stage.whole and all(any(is_within(t, one) for one in asked) for t in place.targets)
     if outcomes.intersection(_NO_PASS):
         return Round.SKIPPED
-    if not is_whole or request.pytest_args:
+    if not is_whole or without_display(request.all_pytest_args):
         return None
     if outcomes:
         return Round.PASSED if outcomes == {Outcome.PASSED} else None

@@ -140,6 +140,8 @@ class Reconciler:
         liftable = self._standing if is_undisturbed else {}
         units = lender.unit_records(report, records)
         audited = lender.audited(records) if is_undisturbed else ()
+        if working_tree.has_used_untracked(run, events):
+            run = self._runs.mark_edited(run)
         report = save_ending(self._database, run, events, report, records, liftable, audited, units)
         outputs.write_junit(report)
         if not (resumable and report.verdict is Verdict.CANCELLED):

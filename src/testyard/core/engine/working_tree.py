@@ -17,12 +17,12 @@ from msgspec import Struct
 from testyard.core.engine.events import EventsByShard
 from testyard.core.executors import executor_of
 from testyard.core.model.results import Remark, Severity
-from testyard.core.model.run import Attempt, AttemptState, Run
+from testyard.core.model.run import Attempt, AttemptState, Purpose, Run
 from testyard.core.workspace import git
 from testyard.core.workspace.project import Project
 from testyard.core.workspace.snapshot import TestedFiles
 from testyard.core.workspace.tree import TEST_FILE, digest_of_sources
-from testyard.worker.folder import file_digest
+from testyard.worker.folder import AttemptFolder, file_digest
 from testyard.worker.heartbeat import INTERVAL
 from testyard.worker.masking import is_installed
 
@@ -121,6 +121,27 @@ def changes_during(
         remarks.append(Remark(Severity.NOTE, message))
     paths = frozenset(f"{top}/{file.path}" for file in files)
     return TreeChanges(tuple(remarks), has_changed, has_changed or bool(touched or programs), paths)
+
+
+def has_used_untracked(run: Run, shard_events: EventsByShard) -> bool:
+    """Such a run has tested more than its commit, as one with edits has.
+
+    Only the run can tell, since most untracked files have no bearing on any test.
+    """
+    origin = run.provenance
+    is_of_tree = origin.purpose is Purpose.LOCAL and not run.plan.request.commit
+    if origin.edited or not (is_of_tree and origin.commit and run.root.is_dir()):
+        return False
+    project = Project(run.root)
+    listed = project.top and git.git(project.top, "ls-files", "-z", "-o", "--exclude-standard")
+    if not (untracked := {name for name in (listed or "").split("\0") if name.endswith(".py")}):
+        return False
+    loaded = [name for name in _all_loaded(shard_events) if not is_installed(name)]
+    copy = f"/{AttemptFolder(Path()).copy}/" if run.snapshot else f"{project.top}/"
+    used = untracked.intersection(name.rpartition(copy)[2] for name in loaded if copy in name)
+    # What the run itself has written, or a build is said to write, follows from the commit.
+    own = {name for name in used if not _modified_since(f"{project.top}/{name}", run.created)}
+    return bool(own) and any(f.path in own for f in project.sources(run.plan.artifact_patterns))
 
 
 def borrowed_sources(run: Run, shard_events: EventsByShard) -> Iterator[Remark]:

@@ -207,7 +207,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     targets: dict[str, tuple[str, ...]] = {}  # each target as an id under each root
     # Where else the tests that are unfit on these stages can run.
     fitting: tuple[FittingTests, ...] = field(default=(), name="refuges")
-    unselected: dict[str, str] = {}  # the other stages, each with the reason
+    # The other stages, each with the reason. None if they are not known, as to an import.
+    unselected: dict[str, str] | None = None
     unmatched: tuple[Unmatched, ...] = ()
 
     @property

@@ -42,7 +42,7 @@ class Provenance(Struct, frozen=True, kw_only=True):
     purpose: Purpose = Purpose.LOCAL
     trusted: bool = True
     change: str | None = None  # the pull request, whose results serve no other
-    edited: bool = False  # tracked files differ from the commit
+    edited: bool = False  # tracked files differ from the commit, or the tests used untracked ones
 
 
 class Snapshot(Struct, frozen=True):

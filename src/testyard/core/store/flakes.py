@@ -1,8 +1,8 @@
 """Says which failures were flakes. `cost_totals` counts them, and every flake rate is from there.
 
 A failure is a flake if the test passed in a run near it, on the same stage with the same code,
-hardware, image and packages. Runs are ordered by time, so the order in which they were stored has
-no bearing. Only the near runs count, so that a lasting breakage from outside stops counting.
+hardware, image, packages, targets and options. Runs are ordered by time, so the order in which they
+were stored has no bearing. Only the near ones count, so that a lasting breakage stops counting.
 """
 
 from collections import defaultdict
@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Row, and_, or_, select, tuple_
 
+from testyard.core.model.request import without_display
 from testyard.core.model.results import PASSES, Outcome, outside_cause
 from testyard.core.model.run import Purpose
 from testyard.core.store.results import decode_details
+from testyard.core.store.runs import request_of
 from testyard.core.store.schema import attempts, results, runs, stage_results, tests
 
 NEAR = 10  # runs on each side
@@ -51,14 +53,14 @@ def flakes_near(connection: Connection, run: Row[Any], stages: Sequence[Row[Any]
         if not failures:
             continue
         passed_in = _passes(connection, order, {one.test for one in failures})
-        software = _software(connection, stage.stage, order)
+        settings = _settings(connection, stage.stage, order if passed_in else [])
         others = [one for one in order if one != run.id]
         for failure in (one for one in failures if one.test in passed_in):
             text = decode_details(failure.details)
             if outside_cause(text.reason, text.detail):
                 continue
             alike = {
-                one for one in passed_in[failure.test] if software[one] == software[failure.run]
+                one for one in passed_in[failure.test] if settings[one] == settings[failure.run]
             }
             for among, flakes in zip((order, others), found, strict=True):
                 if alike.intersection(_around(failure.run, among)):
@@ -124,11 +126,18 @@ def _batches(items: list[int]) -> Iterator[list[int]]:
     return (items[at : at + _MOST_ASKED] for at in range(0, len(items), _MOST_ASKED))
 
 
-def _software(connection: Connection, stage: str, among: list[int]) -> dict[int, set[object]]:
-    """By run, the images and the sets of packages that its jobs have reported."""
+def _settings(connection: Connection, stage: str, among: list[int]) -> dict[int, set[object]]:
+    """By run: what it was asked for, and the images and packages that its jobs have reported."""
     query = select(attempts.c.run, attempts.c.image, attempts.c.environment)
     query = query.where(attempts.c.run.in_(among), attempts.c.stage == stage)
-    found: dict[int, set[object]] = {run: set() for run in among}
+    found: dict[int, set[object]] = {run: {_asked(connection, run)} for run in among}
     for run, *digests in connection.execute(query):
         found[run].update(filter(None, digests))
     return found
+
+
+def _asked(connection: Connection, run: int) -> str:
+    """A test may well fail after others and pass alone, or fail only under some option."""
+    one = request_of(connection, run)
+    picked = (sorted(one.targets), one.last_failed, one.selection.waived)
+    return repr((picked, without_display(one.all_pytest_args), one.timeout, one.python, one.seed))

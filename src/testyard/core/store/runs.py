@@ -17,6 +17,7 @@ from sqlalchemy import ColumnElement, Connection, bindparam, false, insert, sele
 from testyard.core.executors import sized
 from testyard.core.model.errors import UsageError
 from testyard.core.model.plan import Plan, decode_step
+from testyard.core.model.request import Request
 from testyard.core.model.run import Attempt, Provenance, Purpose, Run, Snapshot
 from testyard.core.store.database import Database
 from testyard.core.store.schema import attempts, environments, plans, runs
@@ -114,6 +115,12 @@ class Runs:
         with self._database.read() as connection:
             return bool(connection.scalar(_CANCEL_REQUESTED, {"run": run_id}))
 
+    def mark_edited(self, run: Run) -> Run:
+        with self._database.write() as connection:
+            _set(connection, run.id, edited=True)
+        origin = msgspec.structs.replace(run.provenance, edited=True)
+        return msgspec.structs.replace(run, provenance=origin)
+
     def reopen(self, run_id: int) -> None:
         with self._database.write() as connection:
             if connection.scalar(select(runs.c.pruned).where(runs.c.id == run_id)):
@@ -157,6 +164,17 @@ class Runs:
             "state": attempt.state.value,
             "environment": _environment(connection, packages) if packages else None,
         }
+
+
+class _Asked(msgspec.Struct):
+    """A plan without its stages, which may be large."""
+
+    request: Request
+
+
+def request_of(connection: Connection, run_id: int) -> Request:
+    packed = connection.execute(select(plans.c.plan).filter_by(run=run_id)).scalar_one()
+    return msgspec.json.decode(zlib.decompress(packed), type=_Asked).request
 
 
 def request_cancel(connection: Connection, run_id: int) -> None:

@@ -14,6 +14,7 @@ from testyard.dashboard.queries.runs import RunRow
 
 _RUNS_A_PAGE = 60  # and the other runs of the last commit
 _MOST_RUNS = 1000
+_WHOLE_PASSES = ("passed", "flaky", "failed_in_part")
 
 
 class _Cell(Struct):
@@ -67,9 +68,26 @@ def grid(request: PageRequest) -> Page:
         rows=[(gaps.get(id(row)) or 0, row) for row in rows],
         stages=names,
         commits=request.sources.clone(request.repository).commits(row.commit for row in rows),
-        breakages=[] if request.params.before else breakages,
+        breakages=[] if request.params.before else _of_present_stages(request, breakages, rows),
         older=shown[-1].id if len(span) > len(shown) else None,
     )
+
+
+def _of_present_stages(
+    request: PageRequest, breakages: list[_Breakage], rows: list[_CommitRow]
+) -> list[_Breakage]:
+    """A stage that has been renamed or removed is red no more. The latest plan names them all."""
+    own = (run for row in rows if not row.is_edited for run in row.runs if run.scope == "full")
+    latest = next(own, None) if breakages else None
+    plan = latest and request.sources.run(latest.id).plan
+    if not (latest and plan and plan.unselected is not None):
+        return breakages
+    present = {*plan.unselected, *(stage.name for stage in plan.stages)}
+    newer = itertools.takewhile(lambda row: latest not in row.runs, rows)
+    present.update(cell.stage.stage for row in newer for cell in row.cells.values())
+    for one in breakages:
+        one.stages[:] = [name for name in one.stages if one.bad.cells[name].stage.stage in present]
+    return [one for one in breakages if one.stages]
 
 
 def _first_page(span: list[BranchRun]) -> list[BranchRun]:
@@ -94,7 +112,11 @@ def _cells(own: list[RunRow], stages: dict[int, list[StageResult]]) -> dict[str,
             name = "simulated " * one.is_simulated + one.stage
             known, cell = cells.get(name), _Cell(state, run, one)
             if known and known.state in ("failed", "flaky") and _lifts(cell, known):
+                is_whole = known.run.scope != "tests"
                 known.state = "flaky"
+                cells[name] = known if is_whole else _Cell("failed_in_part", run, one)
+            elif known and known.state in _WHOLE_PASSES and run.scope == "tests":
+                known.state = "failed_in_part" if state == "failed" else known.state
             elif not known or _weight(state, one) >= _weight(known.state, known.stage):
                 cells[name] = cell
     return cells
@@ -139,4 +161,4 @@ def _lifts(cell: _Cell, failure: _Cell | None) -> bool:
     """An import's pass does, if its reports have as many tests as the failure's run had."""
     if cell.state == "partial" and cell.run.provenance.purpose is Purpose.IMPORTED:
         return not failure or cell.stage.tests >= failure.stage.tests
-    return cell.state in ("passed", "flaky")
+    return cell.state in _WHOLE_PASSES

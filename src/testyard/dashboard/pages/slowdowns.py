@@ -22,6 +22,25 @@ _BISECTIONS_SHOWN = 20
 _CHANGES_CHARTED = 4
 
 
+def _branch_of(request: PageRequest, found: Slowdown) -> Branch:
+    return request.sources.branch(
+        found.repository, None if found.branch == "HEAD" else found.branch
+    )
+
+
+def standing(request: PageRequest, found: list[Slowdown]) -> list[Slowdown]:
+    """Those whose commits are still on their own branch or the main one, as far as git can tell."""
+    of_each = {one.branch: one for one in found}
+    commits = {name: _branch_of(request, one).positions for name, one in of_each.items()}
+
+    def stands(one: Slowdown) -> bool:
+        if one.is_on(commits[one.branch]) or one.is_on(main := request.history.positions):
+            return True
+        return not (commits[one.branch] or main)
+
+    return list(filter(stands, found))
+
+
 def listing(request: PageRequest) -> Page:
     repository, before = request.repository, request.params.before
     with request.database.read() as connection:
@@ -32,7 +51,7 @@ def listing(request: PageRequest) -> Page:
         searches = latest_bisections(connection, repository, _MOST_OPEN)
     return Page(
         "slowdowns.html",
-        unsolved=sorted(unsolved, key=lambda one: -one.hours_a_week),
+        unsolved=sorted(standing(request, unsolved), key=lambda one: -one.hours_a_week),
         closed=closed[:_CLOSED_A_PAGE],
         older=closed[-2].id if len(closed) > _CLOSED_A_PAGE else None,
         culprits={one.id: culprit_of(one, searches) for one in (*unsolved, *closed)},
@@ -46,8 +65,7 @@ def slowdown(request: PageRequest) -> Page:
         if not (found := next(iter(store.find_slowdowns(connection, id=number)), None)):
             raise missing(f"slowdown {number}")
         searches = store.find_bisections(connection, slowdown=number)
-    name = None if found.branch == "HEAD" else found.branch
-    branch, culprit = request.sources.branch(found.repository, name), culprit_of(found, searches)
+    branch, culprit = _branch_of(request, found), culprit_of(found, searches)
     with request.database.read() as connection:
         charted = found.changes[:_CHANGES_CHARTED]
         series = [(one, _around(connection, branch, found, one)) for one in charted]
@@ -57,6 +75,7 @@ def slowdown(request: PageRequest) -> Page:
         "slowdown.html",
         slowdown=found,
         culprit=culprit,
+        is_gone=bool(branch.positions) and not found.is_on(branch.positions),
         bisections=searches,
         advice=advice(found, any(one.is_certain for one in found.changes)),
         charts=[(one, plotter.plot(one.subject, own, one.unit)) for one, own in series if own],

@@ -15,6 +15,7 @@ from testyard.dashboard.queries.limits import judged, missed_limits
 from testyard.dashboard.queries.points import MetricKey, Point, by_hardware
 from testyard.dashboard.sources import Sources
 from testyard.slowdowns.model import Subject
+from testyard.worker.ids import file_of
 
 _FOUND_SHOWN = 100
 _RANKED_SHOWN = 15
@@ -64,12 +65,21 @@ def places_of(request: PageRequest) -> list[_StageHistory]:
         stages = stored.stages_of_test(connection, request.repository, name)
     if not stages:
         raise missing(f"test {name or 'without an id'} in any run that has ended")
-    span = request.span
+    span, file = request.span, file_of(name)
+    order = {run.id: at for at, run in enumerate(span)}
     with request.database.read() as connection:
+        of_file = (
+            stored.stages_of_test(connection, request.repository, file) if file != name else {}
+        )
         for stage, number in stages.items():
-            for hardware, own in by_hardware(
-                stored.of_test(connection, span, stage, number)
-            ).items():
+            points = stored.of_test(connection, span, stage, number)
+            if points and stage in of_file:
+                ran, first = {one.run.id for one in points}, order[points[-1].run.id]
+                since = [run for run in span[:first] if run.id not in ran]
+                found = stored.of_test(connection, since, stage, of_file[stage])
+                points += (structs.replace(p, file=file) for p in found if p.outcome.is_failure)
+                points = sorted(points, key=lambda one: order[one.run.id])[: stored.POINTS]
+            for hardware, own in by_hardware(points).items():
                 subject = Subject(kind="test", stage=stage, hardware=hardware, name=name)
                 places.append(_StageHistory(subject, number, own))
     return places

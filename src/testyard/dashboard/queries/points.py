@@ -36,6 +36,7 @@ class Point(Struct, frozen=True):
     reason: str = ""
     gpu_memory: int | None = None
     comparison: Comparison | None = None  # of a metric that its run held to a limit
+    file: str = ""  # whose failure stands for the test's, since it could not be collected
 
 
 class MetricKey(Struct, frozen=True):

@@ -3,6 +3,7 @@
 The stages that a waiver covers, and what counts as a pass there, are those of the bot's removals.
 """
 
+import contextlib
 import functools
 import math
 from collections import defaultdict
@@ -16,11 +17,13 @@ from testyard.bot.waivers.listing import Place, read_config, waivers_of
 from testyard.bot.waivers.tallies import Round, results_in, round_of
 from testyard.core.config.entries import parse_lines
 from testyard.core.config.files import without_bom
+from testyard.core.engine.start import Starter
 from testyard.core.model.errors import UsageError
 from testyard.core.model.results import Outcome, Result
 from testyard.core.model.stage import Entry
 from testyard.core.store.branches import Branch, BranchRun
 from testyard.core.store.results import load_report
+from testyard.core.workspace.tree import digest_of_sources
 from testyard.dashboard.clone import LineChange
 from testyard.dashboard.queries import runs
 from testyard.dashboard.queries.points import runs_of_stage
@@ -54,7 +57,8 @@ class WaiverStanding(Struct, frozen=True):
         if Round.FAILED in rounds:
             return "fails"
         if Round.SKIPPED in rounds:
-            return "fails" if self.line.xfail is not None else "skips"
+            outcomes = {one.result.outcome for one in self.trials.values() if one and one.result}
+            return "fails" if Outcome.XFAILED in outcomes else "skips"
         if Round.PASSED in rounds:
             return "passes_in_part" if None in rounds else "passes_again"
         return "not_tried"
@@ -69,6 +73,7 @@ class WaiverStanding(Struct, frozen=True):
 
 
 class Waivers(Struct, frozen=True):
+    branch: str | None
     found: list[WaiverStanding]  # first those that pass again, and then the oldest
     problems: list[str]
 
@@ -76,15 +81,16 @@ class Waivers(Struct, frozen=True):
 class _Coverage:
     """What one version of the config says of its waivers, and what each run has made of them."""
 
-    def __init__(self, sources: Sources, repository: str, tip: str | None) -> None:
-        self._sources, starter = sources, sources.starters[repository]
-        if sources.project:
-            config = starter.read_config(sources.project.root)
+    def __init__(self, sources: Sources, repository: str, commit: str | None) -> None:
+        """Without a commit it is the working tree's."""
+        self._sources, starter, home = sources, sources.starters[repository], sources.project
+        with contextlib.ExitStack() as stack:
+            root = starter.home.root
+            if commit:
+                top = stack.enter_context(starter.private_checkout(commit))
+                root = top / root.relative_to(starter.folder) if home else top
+            config = starter.read_config(root) if home else read_config(starter, root)
             self.waivers = waivers_of(starter, config, with_xfails=True)
-        else:
-            with starter.private_checkout(tip or "") as folder:
-                config = read_config(starter, folder)
-                self.waivers = waivers_of(starter, config, with_xfails=True)
         self.files = {one.waivers for one in config.stages if one.waivers}
         self.trials_in = functools.lru_cache(1024)(self._trials_in)
 
@@ -112,72 +118,75 @@ def _is_failure(result: Result) -> bool:
 
 
 @functools.lru_cache(8)
-def _coverage(sources: Sources, repository: str, tip: str | None, _version: object) -> _Coverage:
-    return _Coverage(sources, repository, tip)
+def _coverage(sources: Sources, repository: str, commit: str | None, _version: object) -> _Coverage:
+    return _Coverage(sources, repository, commit)
 
 
-def _version(sources: Sources, repository: str) -> object:
+def _version(sources: Sources, starter: Starter) -> object:
     """Of the working tree's config. Each run may show that another script holds a waived test."""
-    if not sources.project:
-        return None
-    config = sources.starters[repository].read_config(sources.project.root)
+    config = starter.read_config(starter.home.root)
     has_scripts = any(one.sees_inner_tests for one in config.stages)
     stamps = tuple((path, path.stat().st_ctime_ns) for path in config.expand(config.own_files))
-    return stamps, has_scripts and sources.last_number()
+    return stamps, has_scripts and sources.version()
 
 
 def waivers_on(sources: Sources, repository: str, name: str | None) -> Waivers:
-    """Without a server they are the working tree's, whichever branch is named."""
+    """Those of the branch that is checked out are the working tree's."""
     clone, problems = sources.clone(repository), []
     with sources.database.read() as connection:
         recent = runs.find(connection, _RUNS_FOR_FILES, repository=repository)
-    if clone.is_bare:
+    is_at_hand = not clone.is_bare and name in (None, clone.checked_out_branch())
+    if is_at_hand:
+        name, tip = clone.checked_out_branch(), clone.head()
+    else:
         # A bot may test nothing but pull requests, whose bases are then all that is known.
         name = name or next((one.provenance.branch for one in recent), None)
         bases = (one.provenance.base for one in recent if one.provenance.branch == name)
-        tip = sources.tip(repository, name) or next(bases, None)
-    else:
-        name, tip = clone.checked_out_branch(), clone.head()
+        if not (tip := sources.tip(repository, name) or next(bases, None)):
+            return Waivers(name, [], [f"No commit of {name} is known here."] if name else [])
     coverage = None
     try:
-        if repository in sources.starters and (tip or sources.project):
-            coverage = _coverage(sources, repository, tip, _version(sources, repository))
+        if starter := sources.starters.get(repository):
+            key = (None, _version(sources, starter)) if is_at_hand else (tip, None)
+            coverage = _coverage(sources, repository, *key)
     except UsageError as error:
         problems.append(f"No waiver's stages are known: {error}")
     planned = (stage.config.waivers for row in recent for stage in sources.run(row.id).plan.stages)
     files = coverage.files if coverage else set(filter(None, planned))
-    covering = coverage.waivers if coverage else []
-    lines = {(one.line.source, one.line.id): one.line for one in covering}
-    places = {(one.line.source, one.line.id): one.places for one in covering}
+    covering = {one.line: one.places for one in coverage.waivers} if coverage else {}
+    covered = {line.source for line in covering}
     changes: dict[str, dict[int, LineChange]] = {}
-    for path in sorted(files | {source.path for source, _ in lines}):
+    for path in sorted(files | {source.path for source in covered}):
         try:
-            text, changes[path] = clone.dated_file(path, tip) or ("", {})
+            read = clone.working_file if is_at_hand else clone.committed_file
+            text, changes[path] = (dated := read(path, tip or "")) or ("", {})
+            if not dated:
+                raise UsageError(f"{path} cannot be read from here.")
+            for line in parse_lines(without_bom(text), path) if path in files else ():
+                if isinstance(line, UsageError):
+                    problems.append(str(line))
+                elif line.source not in covered and {line.skip, line.xfail, line.unstable} != {
+                    None
+                }:
+                    covering[line] = ()
         except UsageError as error:
             problems.append(str(error))
-            continue
-        if path in files and not (text or changes[path] or coverage):
-            problems.append(f"{path} cannot be read from here.")
-        covered = {source for source, _ in lines}
-        for line in parse_lines(without_bom(text), path) if path in files else ():
-            if isinstance(line, UsageError):
-                problems.append(str(line))
-            elif (
-                line.source not in covered and (line.skip, line.xfail, line.unstable) != (None,) * 3
-            ):
-                lines[line.source, line.id] = line
-    finder = coverage and _TrialFinder(sources, coverage, sources.branch_at(repository, name, tip))
+    branch = sources.branch_at(repository, name, tip)
+    finder = coverage and _TrialFinder(sources, coverage, branch, is_at_hand)
     found = []
-    for key, line in lines.items():
+    for line, places in covering.items():
         change = changes.get(line.source.path, {}).get(line.source.line)
-        trials = dict(finder.of(line, places.get(key, ()), change)) if finder else {}
+        trials = dict(finder.of(line, places, change)) if finder else {}
         found.append(WaiverStanding(line, change.time if change else None, trials))
     found.sort(key=lambda one: (one.state != "passes_again", one.since or math.inf))
-    return Waivers(found, problems)
+    return Waivers(name, found, problems)
 
 
 class _TrialFinder:
-    def __init__(self, sources: Sources, coverage: _Coverage, branch: Branch) -> None:
+    def __init__(
+        self, sources: Sources, coverage: _Coverage, branch: Branch, is_at_hand: bool
+    ) -> None:
+        self._project = sources.project if is_at_hand else None
         self._sources, self._coverage, self._branch = sources, coverage, branch
         self._today = datetime.now(UTC).date()
         self._runs = functools.cache(self._runs_of)
@@ -189,7 +198,16 @@ class _TrialFinder:
             limit = _WAIVED_RUNS_READ if is_skipped else _OTHER_RUNS_READ
             found = runs_of_stage(connection, span, stage, limit)
             rows = runs.by_id(connection, [one.id for one in found])
-        return [(one, (rows[one.id].verdict, rows[one.id].seconds)) for one in found]
+        return [
+            (one, (row.verdict, row.seconds))
+            for one in found
+            if not (row := rows[one.id]).provenance.edited or row.provenance.sources == self._tree
+        ]
+
+    @functools.cached_property
+    def _tree(self) -> str:
+        """A run with edits speaks only while the working tree is as it was then."""
+        return digest_of_sources(self._project.sources(())) if self._project else ""
 
     def of(
         self, line: Entry, places: Sequence[Place], change: LineChange | None

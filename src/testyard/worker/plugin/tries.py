@@ -23,6 +23,7 @@ class Try:
         self.spoilt = ""  # by which error
         self.has_passed_subtest = False
         self.subtest_skip = ""
+        self.expected_failure: tuple[Ending, str, Caveat] | None = None  # in any phase or subtest
         self.overruled: tuple[Ending, str] | None = None
 
     def note_setup(self) -> None:
@@ -35,6 +36,8 @@ class Try:
 
     def note(self, report: pytest.TestReport) -> bool:
         """Returns whether this is its first failure."""
+        if report.skipped and hasattr(report, "wasxfail"):
+            self.expected_failure = _quiet_ending(report)
         if not (report.passed or report.failed or report.skipped):  # such as "rerun" or "retried"
             self.has_failed, self.ending = True, None
             self.rerun_detail = self.rerun_detail or report.longreprtext
@@ -69,6 +72,8 @@ class Try:
             return "failed", f"failed, then {outcome} when run again", ""
         if self.reruns:
             return outcome, self.rerun_reason, ""
+        if caveat == "unexpected_pass" and self.expected_failure:
+            return self.expected_failure
         if outcome == "passed" and self.subtest_skip and not self.has_passed_subtest:
             return outcome, self.subtest_skip, "subtests_skipped"
         return outcome, reason, caveat
