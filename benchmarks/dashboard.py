@@ -73,6 +73,7 @@ def serving(project: Path, home: Path) -> Iterator[Server]:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     command, env = [TESTYARD, "serve", "--listen", address], environment(TESTYARD_HOME=str(home))
     http = httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=300)
+    began = time.perf_counter()
     with http, subprocess.Popen(command, cwd=project, env=env) as process:
         try:
             while process.poll() is None:
@@ -80,6 +81,9 @@ def serving(project: Path, home: Path) -> Iterator[Server]:
                     http.get("/healthz")
                     break
                 time.sleep(0.2)
+            print(
+                f"the server of {home.name} results started in {time.perf_counter() - began:.1f} s"
+            )
             yield Server(process, http)
         finally:
             process.terminate()

@@ -170,3 +170,20 @@ def test_a_jobs_copy_is_a_repository_without_a_remote_or_the_token(yard, host, p
     Pull(hosted, {"unit.sh": f"{looks}; git reset -q --hard"}).ask("/bot run", "Run 1 passed")
     assert project.notes("git")[:3] == ["testyard.toml", "unit.sh", "[core]"]
     assert hosted.token not in "".join(project.notes("git"))
+
+
+def test_the_comment_the_page_and_the_api_agree_on_stages_and_labels(yard, host):
+    idle = '[[stage]]\nname = "idle"\ntests = ["test_a.py::test_old SKIP"]\n'
+    hosted = host(files(FAIL, idle + '[[trigger]]\non = "push"\nbranch = "main"\n'))
+    yard.configure(hosted).start()
+    base = hosted.push("main", {"test_a.py": "def test_old(): pass"})
+    wait_for(lambda: "failure" in [s.state for s in hosted.statuses(base, "testyard/branch")])
+    pull = Pull(hosted, {"other": "1"})
+    comment = pull.ask("/bot run", "also fails on the base")
+    pull.gate("failure")
+    (run,) = yard.http.get("/api/runs", params={"commit": pull.head[:8]}).json()["runs"]
+    stages = yard.http.get(f"/api/runs/{run['run']}").json()["stages"]
+    assert [one["state"] for one in stages] == ["nothing_ran", "failed"]
+    page, label = yard.http.get(f"/runs/{run['run']}").text, f"base (run {run['run'] - 1})"
+    assert "| `idle` | nothing ran |" in comment and "nothing ran" in page
+    assert label in comment and label in page

@@ -111,7 +111,10 @@ def test_a_flaky_test_is_waived_until_it_is_mended_and_an_outage_is_not(yard, ho
     assert removal.title == "Remove the waiver of test_a.py::test_race"
     assert "`nightly`: 20 from run" in removal.body and "after 1 failure" in removal.body
     patiently(lambda: hosted.gate(removal.head) == "success", 200)
-    assert "not tried" not in yard.http.get("/waivers").text
+    assert "passes again" in yard.http.get("/waivers").text
+    (listed,) = yard.http.get("/api/waivers").json()["waivers"]
+    assert (listed["state"], listed["stages"][0]["name"]) == ("passes_again", "nightly")
+    assert "not tested" not in yard.http.get("/commits").raise_for_status().text
     assert not git(hosted.work, "show", f"{hosted.fetch(removal.branch)}:waivers.txt")
     # Beside the trials, only the fix and the removal have been run.
     assert len(project.notes("race")) == before + 21 and len(project.notes("hub")) == full_runs + 2
