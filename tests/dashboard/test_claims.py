@@ -2,6 +2,12 @@
 
 import re
 
+from harness import wait_for
+from pytest import approx
+from services.bench import ONE, Bench
+
+from testyard.core.store.runs import Runs
+
 CONFIG = """
 [tests]
 waivers = "waives.txt"
@@ -107,3 +113,45 @@ def test_a_file_that_cannot_be_imported_fails_its_tests_and_a_renamed_stage_is_n
     project.commit()
     project.run()
     assert "has failed" not in web.text("/commits")
+
+
+def test_each_shard_of_benchmarks_holds_and_is_charged_its_own_gpus(project, serve, monkeypatch):
+    bench, case = Bench(project), ONE.replace("gpus_per_node: 2", "gpus_per_node: 4")
+    for name, size in (("one", 1), ("four", 4)):
+        project.write(f"{name}.yaml", case.replace("size: 2", f"size: {size}"))
+    bench.config('[[stage]]\nname = "Perf"\nbenchmarks = ["one.yaml", "four.yaml"]\nshards = 2')
+    monkeypatch.setenv(
+        "FIRST", "while not os.path.exists(os.environ['TRACE'] + '/go'): os.system('sleep .1')"
+    )
+    run, web = project.spawn("run"), serve()
+
+    def listed():
+        return sorted(re.findall(r"Perf-\d 1 (\d)", web.text("/pools")))
+
+    assert wait_for(lambda: len(listed()) == 2 and listed()) == ["1", "4"]
+    (project.trace / "go").touch()
+    assert project.finish(run).status == 0
+    costs = project("costs", "--json").json
+    gpus = {one["name"]: one["gpu_hours"] * 3600 / one["seconds"] for one in costs["tests"]}
+    assert gpus == approx({"one.yaml::tp2": 1, "four.yaml::tp2": 4}, rel=0.05)
+    shards = [(one.shard, one.ended - one.began) for one in Runs(web.database).attempts(1)]
+    held = sum(web.sources.places(1)[name]["local"] * seconds for name, seconds in shards)
+    (stage,) = project("show", "--json").json["stages"]
+    assert [stage["gpu_seconds"], costs["total"]["gpu_hours"] * 3600] == approx(
+        [held] * 2, abs=0.01
+    )
+
+
+def test_a_run_shows_its_lost_tests_and_what_reuse_saved(project, serve):
+    tests = """
+        def test_steady(): time.sleep(0.02)
+        def test_vanishing():
+            if noted("gone"): pytest.skip("no driver")
+    """
+    web = start(project, serve, tests)
+    project.run()
+    project.run("--reuse-test")
+    assert re.search(r"2 reused reuse saved \d", web.text("/runs/2"))
+    (project.trace / "gone").write_text("\n")
+    project.run()
+    assert re.search("Lost tests .* no driver", web.text("/runs/3"))

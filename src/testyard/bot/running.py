@@ -31,8 +31,8 @@ from testyard.bot.prepare import refuse
 from testyard.bot.store import pipelines
 from testyard.bot.triage import FailureGroup, triage
 from testyard.core.engine.owner import RunOwner
+from testyard.core.engine.progress import progress_of
 from testyard.core.engine.reconciler import Reconciler, Slots
-from testyard.core.engine.state import progress_of
 from testyard.core.executors import Executors
 from testyard.core.model.plan import Plan
 from testyard.core.model.results import Report, Verdict

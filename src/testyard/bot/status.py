@@ -18,7 +18,8 @@ from testyard.bot.pipeline import ACTIVE, Pipeline, PipelineEnding
 from testyard.bot.pulls import needs_approval
 from testyard.bot.store import incidents, last_seen, pipelines
 from testyard.bot.store.last_seen import SeenPull
-from testyard.core.engine.state import RunState, progress_of
+from testyard.core.engine.progress import progress_of
+from testyard.core.engine.state import RunState
 from testyard.core.model.results import Severity, Verdict
 from testyard.core.model.run import Progress
 from testyard.core.model.units import count, format_duration

@@ -222,6 +222,8 @@ class RunView:
             return "reused" if attempt.is_reused else attempt.state.value
         if self.live and self.shards[attempt.shard].state == "running":
             return "running"
+        if self.live and attempt.shard in self.live.ended:
+            return "finished"
         return "queued" if self.state == "running" else "silent"
 
 

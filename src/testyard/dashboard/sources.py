@@ -12,8 +12,9 @@ from msgspec import Struct
 from sqlalchemy import func, select
 
 from testyard.bot.store import last_seen
+from testyard.core.engine.progress import progress_of
 from testyard.core.engine.start import Starter
-from testyard.core.engine.state import RunState, progress_of
+from testyard.core.engine.state import RunState
 from testyard.core.executors import gpus_held
 from testyard.core.model.metrics import Thresholds
 from testyard.core.model.plan import StagePlan
@@ -42,6 +43,7 @@ class LiveRun(Struct, frozen=True):
     report: Report
     progress: Progress
     spans: dict[tuple[str, int], tuple[float, float]]  # of the attempts that have begun
+    ended: set[str]  # the shards whose latest job has said that it has ended
 
 
 class LiveRuns:
@@ -70,7 +72,8 @@ class LiveRuns:
             state.infer_waits(pauses, is_stalled)
             found = (span for shard in state.shards.values() for span in shard.spans())
             spans = {(one.shard, one.number): (began, ended) for one, began, ended in found}
-            return LiveRun(state.report_so_far(), progress_of(state, []), spans)
+            ended = {name for name, events in state.shard_events.items() if events.ended}
+            return LiveRun(state.report_so_far(), progress_of(state, []), spans, ended)
 
 
 def _losses(attempts: Iterable[Attempt]) -> set[tuple[str, int]]:

@@ -4,7 +4,8 @@ import pytest
 from msgspec import structs
 
 from testyard.cli.context import CommandContext
-from testyard.core.engine.state import RunState, progress_of
+from testyard.core.engine.progress import progress_of
+from testyard.core.engine.state import RunState
 from testyard.core.model.request import Request
 from testyard.core.model.run import Attempt, AttemptState, Provenance, Run
 from testyard.worker import events as ev

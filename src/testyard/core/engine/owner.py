@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from testyard.core.engine.liveness import is_dead, own_name
+from testyard.core.engine.progress import progress_of
 from testyard.core.engine.reconciler import Reconciler, Slots
-from testyard.core.engine.state import RunState, progress_of
+from testyard.core.engine.state import RunState
 from testyard.core.executors import Executors
 from testyard.core.model.results import Report
 from testyard.core.model.run import AttemptState, Progress, Run
