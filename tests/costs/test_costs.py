@@ -261,7 +261,7 @@ def test_tests_are_ranked_whole_with_their_stages_beneath(project, either_databa
         ("b", 30),
         ("c", 20),
     ]
-    assert re.search(r"1m30s .* spread\n.* 40s .*   on a\n", project("costs").stdout)
+    assert re.search(r"1m30s .* spread \(3 stages\)\n.* 40s .*   on a\n", project("costs").stdout)
     rows = csv.DictReader(io.StringIO(project("costs", "--csv").stdout))
     spread = [(row["kind"], row["seconds"]) for row in rows if row["name"] == "spread"]
     assert spread == [("test", "90.0"), *(("test_stage", f"{n}.0") for n in (40, 30, 20))]

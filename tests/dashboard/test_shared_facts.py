@@ -158,13 +158,13 @@ def test_one_history(project, serve):
     assert web.get("/api/costs").json() == costs
     rates = [(one["name"], one["flake_rate"]) for one in costs["flaky"]]
     assert rates == [(IMPORTED, 0.5), (WOBBLY, 0.2)]
-    assert re.search(f"Flakiest tests\n.*\n +2 +50% +{IMPORTED}\n", project("costs").stdout)
-    assert re.search(f"{IMPORTED} 2 50% .* {WOBBLY} one 1 20%", web.text("/tests"))
+    assert re.search(f"Flakiest tests\n.*\n +2 +50% +{IMPORTED} ", project("costs").stdout)
+    assert re.search(f"{IMPORTED} 2 stages 2 50% .* {WOBBLY} one 1 20%", web.text("/tests"))
     assert "Flake rate 20%" in web.text("/test", id=WOBBLY)
     costliest = costs["tests"][0]
     assert costliest == web.get("/api/test", id=IMPORTED).json()["cost"]
     assert (costliest["name"], costliest["gpu_hours"]) == (IMPORTED, approx(1400 / HOUR, abs=1e-6))
-    assert re.search(f"{IMPORTED} 23m20s .* two 13m20s .* one 10m ", web.text("/costs"))
+    assert re.search(f"{IMPORTED} 2 stages 23m20s .* two 13m20s .* one 10m ", web.text("/costs"))
     assert re.search("GPU time 23m20s .* Flake rate 50%", web.text("/test", id=IMPORTED))
     assert "Stage all idle" not in web.text("/costs")
     assert "Stage all one two" in web.text("/costs", stage="one")

@@ -22,6 +22,7 @@ _KINDS = {
     "flaky": "flaky",
 }
 _COLUMNS = [name for name in Cost.__struct_fields__ if name != "stages"]
+_MOST_BENEATH = 5  # stages of a test
 _MOST_TOLD = 5  # stages that sharing would make cheaper
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -41,15 +42,15 @@ def costs_csv(costs: Costs) -> str:
     rankings = {kind: getattr(costs, name) for name, kind in _KINDS.items()}
     for kind, ranking in {"total": [costs.total], **rankings}.items():
         for one in ranking:
-            lines = [(kind, one), *((f"{kind}_stage", part) for part in beneath(one))]
+            lines = [(kind, one), *((f"{kind}_stage", part) for part in beneath(one, None))]
             for name, fields in ((name, cost_fields(cost)) for name, cost in lines):
                 writer.writerow((name, *(_cell(fields[key]) for key in _COLUMNS)))
     return text.getvalue()
 
 
-def beneath(cost: Cost) -> list[Cost]:
+def beneath(cost: Cost, most: int | None = _MOST_BENEATH) -> list[Cost]:
     """The line of a test with one stage already says all of it."""
-    return [] if cost.stage else cost.stages or []
+    return [] if cost.stage else (cost.stages or [])[:most]
 
 
 def cost_fields(cost: Cost) -> dict[str, Any]:
@@ -135,7 +136,8 @@ def _table(
     for one in ranking:
         parts = beneath(one)
         lines += [one, *parts]
-        names.append(one.name + f" ({one.stage})" * bool(one.stage and name_stage))
+        where = count(len(one.stages or ()), "stage") if parts else name_stage and one.stage
+        names.append(one.name + f" ({where})" * bool(where))
         names += (f"  on {part.stage}" for part in parts)
     cells = [[heading, *map(cell, lines)] for heading, cell in columns.items()]
     cells = [[text.rjust(max(map(len, one))) for text in one] for one in cells if any(one[1:])]
