@@ -322,7 +322,7 @@ ctest = "ELSEWHERE"
     cmake('sh(a "exit ${STATUS}")', "-DSTATUS=0", "-B", tmp_path / "elsewhere")
     project.commit()
     run = project("run", "--disable-fail-fast", "-j", 2)
-    assert re.search(r"cpp-1 +1 failed\n +cpp-0 +1 passed", run.stdout), run
+    assert re.search(r"cpp-1 +failed +1 failed\n +cpp-0 +passed +1 passed", run.stdout), run
     assert "was not built from this job's copy" in run.stdout + run.stderr
 
 

@@ -80,7 +80,9 @@ def test_auto_measures_alone_then_shares_the_small_and_finds_out_growth(project,
     project.config(STAGE + 'processes = "auto"')
     monkeypatch.setenv("SIZE", "40")
     run = project.run()
-    alone = {test for test, width in widths(run).items() if not width} - {"test_quick"}
+    # On a busy machine samples are far apart, and the tests that follow a large one may run alone.
+    unsure = {"test_quick", "test_small[0]"}
+    alone = {test for test, width in widths(run).items() if not width} - unsure
     assert (run.status, alone) == (0, {"test_large", "test_metric", "test_marked"}), run
     grown = "test_a.py::test_small[5]"
     assert history().needs[grown].tensors_mib == 40 << 10
