@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from testyard.core.config.files import read_text, stays_inside
-from testyard.core.workspace.git import git
+from testyard.core.workspace.git import branch_of, commit_of, git
 
 _HASH = re.compile("[0-9a-f]{40,64}")
 _COMMITS_KEPT = 20_000
@@ -46,10 +46,10 @@ class Clone:
         return git(self.folder, *args) if self.folder else None
 
     def head(self) -> str | None:
-        return None if self.is_bare else self._git("rev-parse", "--verify", "-q", "HEAD")
+        return commit_of(self.folder) if self.folder and not self.is_bare else None
 
     def checked_out_branch(self) -> str | None:
-        return self._git("symbolic-ref", "--short", "-q", "HEAD")
+        return branch_of(self.folder) if self.folder else None
 
     def tip(self, branch: str) -> str | None:
         """In a working tree. A server's mirror names no branch."""

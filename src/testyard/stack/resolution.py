@@ -7,7 +7,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from testyard.stack.environment import Install, Package
-from testyard.stack.facts import COMPILED, Facts
+from testyard.stack.facts import COMPILED, Facts, requires_torch
 from testyard.stack.inventory import wanted
 from testyard.stack.settings import TorchRelease
 
@@ -58,6 +58,14 @@ def pinned_companions(install: Install, facts: Facts) -> list[tuple[Package, lis
             owners = [one for version, own in known if admits(pin, version) for one in own]
             found += [(pin, owners)] if owners else []
     return found
+
+
+def pins_another_torch(install: Install, release: TorchRelease | None, facts: Facts) -> bool:
+    """Whether a companion's pin keeps the resolver from this release."""
+    return install.resolves and any(
+        requires_torch(pin.name, pin.version) and release not in owners
+        for pin, owners in pinned_companions(install, facts)
+    )
 
 
 def is_rebuilt(companion: Package) -> bool:

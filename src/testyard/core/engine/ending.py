@@ -276,10 +276,13 @@ def _sizes(
 
     Time on another pool is charged at the mean of the sizes that were held there.
     """
+    planned = stage.devices * stage.config.nodes
+    if not stage.benchmarks:
+        return planned, {}
     held = [(one, gpus_held(stage, one.shard, one.pool), _wall([one])) for one in attempts]
     away = [row for row in held if (row[0].pool or stage.pool.name) != main]
-    if not (stage.benchmarks and (total := sum(took for *_, took in away or held))):
-        return stage.devices * stage.config.nodes, {}
+    if not (total := sum(took for *_, took in away or held)):
+        return planned, {}
     usual = round(sum(gpus * took for _, gpus, took in away or held) / total)
     others: dict[str, tuple[int, float]] = {}
     for one, gpus, took in (row for row in held if row not in away and row[1] != usual):

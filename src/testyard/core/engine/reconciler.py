@@ -66,10 +66,11 @@ class Reconciler:
         self._run = run
         self._executors = executors
         self._writes = working_tree.watch_writes(run)
-        self.state = RunState(run, self._runs.attempts(run.id))
+        attempts = self._runs.attempts(run.id)
+        self.state = RunState(run, attempts)
         variables = Variables(database.home, run, self._executors, secrets)
         self._supplier = Supplier(database.home, self.state, variables)
-        self._is_taken_over = bool(self._runs.attempts(run.id))
+        self._is_taken_over = bool(attempts)
         variables.note_owner(database, is_first=not self._is_taken_over)
         self._queueing = Queueing(database, self.state)
         self._mover = Mover(self.state, executors.tries.answers, slots.taken)

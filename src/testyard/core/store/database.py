@@ -13,7 +13,7 @@ import shutil
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy import Connection, Table
@@ -25,7 +25,9 @@ from testyard.core.store import DATABASE_FILE
 from testyard.core.store.schema import REVISION, metadata
 
 _PATIENCE = 120  # seconds to wait for another process's write
-_BATCH = 5000
+_BATCH = 5000  # rows in one write
+_MOST_ASKED = 500  # values in one `IN`
+_T = TypeVar("_T")
 _POSTGRES_READ = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"
 _POSTGRES_WRITE = f"SELECT pg_advisory_xact_lock({int.from_bytes(b'testyard')})"
 _version = sa.Table(  # as Alembic makes it
@@ -124,12 +126,17 @@ def upsert_into(connection: Connection, table: Table) -> Any:
     return importlib.import_module(f"sqlalchemy.dialects.{connection.dialect.name}").insert(table)
 
 
+def batches(items: Iterable[_T], size: int = _MOST_ASKED) -> Iterator[list[_T]]:
+    pending = iter(items)
+    while batch := list(itertools.islice(pending, size)):
+        yield batch
+
+
 def write_in_batches(
     connection: Connection, statement: sa.Executable, rows: Iterable[Mapping[str, object]]
 ) -> None:
     """A run can have 100,000 results, whose rows would take much memory all at once."""
-    pending = iter(rows)
-    while batch := list(itertools.islice(pending, _BATCH)):
+    for batch in batches(rows, _BATCH):
         connection.execute(statement, batch)
 
 

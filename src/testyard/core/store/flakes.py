@@ -6,7 +6,7 @@ were stored has no bearing. Only the near ones count, so that a lasting breakage
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Row, and_, or_, select, tuple_
@@ -14,12 +14,12 @@ from sqlalchemy import ColumnElement, Connection, Row, and_, or_, select, tuple_
 from testyard.core.model.request import without_display
 from testyard.core.model.results import PASSES, Outcome, outside_cause
 from testyard.core.model.run import Purpose
+from testyard.core.store.database import batches
 from testyard.core.store.results import decode_details
 from testyard.core.store.runs import request_of
 from testyard.core.store.schema import attempts, results, runs, stage_results, tests
 
 NEAR = 10  # runs on each side
-_MOST_ASKED = 500  # tests in one query
 _FAILURES = [one.value for one in Outcome if one.is_failure]
 _PASSES = [one.value for one in PASSES]
 
@@ -41,12 +41,13 @@ def flakes_near(connection: Connection, run: Row[Any], stages: Sequence[Row[Any]
     """`run` is a row of `runs`, and `stages` are its rows of `stage_results`."""
     found = Flakes(set(), set())
     is_known = run.sources or (run.commit and not run.edited)
-    if run.purpose == Purpose.BISECTION or not is_known:
+    if run.purpose == Purpose.BISECTION or not (is_known and stages):
         return found
     if not connection.scalar(select(runs.c.id).where(_same_code(run)).limit(1)):
         return found
     for stage in stages:
-        before, after = (_neighbours(connection, run, stage, is_later) for is_later in (0, 1))
+        before = _neighbours(connection, run, stage, is_later=False)
+        after = _neighbours(connection, run, stage, is_later=True)
         order = [*reversed(before), run.id, *after]
         near = [*before[:NEAR], run.id, *after[:NEAR]]
         failures = _failures(connection, stage.stage, near) if order[1:] else []
@@ -86,7 +87,9 @@ def _same_code(run: Row[Any]) -> ColumnElement[bool]:
     )
 
 
-def _neighbours(connection: Connection, run: Row[Any], stage: Row[Any], is_later: int) -> list[int]:
+def _neighbours(
+    connection: Connection, run: Row[Any], stage: Row[Any], is_later: bool
+) -> list[int]:
     """The nearest first. They reach twice as far, since the near ones have their own."""
     order, own = (runs.c.created, runs.c.id), (run.created, run.id)
     query = (
@@ -116,14 +119,10 @@ def _passes(
     query = select(results.c.test, results.c.run)
     query = query.where(results.c.run.in_(among), results.c.outcome.in_(_PASSES))
     found = defaultdict(set)
-    for some in _batches(list(wanted)):
+    for some in batches(wanted):
         for test, run in connection.execute(query.where(results.c.test.in_(some))):
             found[test].add(run)
     return found
-
-
-def _batches(items: list[int]) -> Iterator[list[int]]:
-    return (items[at : at + _MOST_ASKED] for at in range(0, len(items), _MOST_ASKED))
 
 
 def _settings(connection: Connection, stage: str, among: list[int]) -> dict[int, set[object]]:

@@ -27,7 +27,7 @@ from testyard.core.model.results import (
 )
 from testyard.core.model.run import Run
 from testyard.core.store.accounts import find_misses, load_units
-from testyard.core.store.database import Database, write_in_batches
+from testyard.core.store.database import Database, batches, write_in_batches
 from testyard.core.store.runs import portable
 from testyard.core.store.schema import fixture_results, metrics, results, runs, stage_results, tests
 from testyard.core.store.upgrade import upgraded
@@ -182,10 +182,8 @@ def _test_ids(
     query = query.where(tests.c.stage.in_(stages))
 
     def known(some: Sequence[Result]) -> dict[tuple[str, str], int]:
-        names = list({one.id for one in some})
-        parts = (
-            query.where(tests.c.name.in_(names[at : at + 500])) for at in range(0, len(names), 500)
-        )
+        names = {one.id for one in some}
+        parts = (query.where(tests.c.name.in_(batch)) for batch in batches(names))
         rows = (row for part in parts for row in connection.execute(part))
         return {(stages[stage], name): id for of, stage, name, id in rows if of == repository}
 

@@ -41,9 +41,7 @@ class _PoolActivity(Struct):
     keys: Pool | None = None  # None if only runs know it
     pause: Pause | None = None
     jobs: list[_ActiveAttempt] = []
-    waiting: list[
-        tuple[RunRow, str, int]
-    ] = []  # with their GPUs: the shards that have not been launched
+    waiting: list[tuple[RunRow, str, int]] = []  # shards not yet launched, with their GPUs
     gpu_seconds: float = 0  # these three: of the runs that began within a day and have ended
     queued: float = 0
     shards: int = 0

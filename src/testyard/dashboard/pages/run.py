@@ -88,7 +88,7 @@ def tests(request: PageRequest) -> Page:
         total=counts.get(params.outcome, 0) if params.outcome else sum(counts.values()),
         results=view.results(wanted, (params.page - 1) * _TESTS_A_PAGE, _TESTS_A_PAGE),
         size=_TESTS_A_PAGE,
-        unmatched=_unmatched(view, params.q or "") if params.q else [],
+        unmatched=_unmatched(view, params.q) if params.q else [],
     )
 
 

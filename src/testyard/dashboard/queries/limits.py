@@ -12,7 +12,7 @@ from testyard.dashboard.queries.points import MetricKey, Point
 from testyard.dashboard.queries.runs import RunRow, by_id
 from testyard.dashboard.sources import Sources
 
-RUNS_READ = 200
+_RUNS_READ = 200
 
 
 class MissedLimit(Struct, frozen=True):
@@ -42,7 +42,7 @@ def judged(sources: Sources, key: MetricKey, points: list[Point]) -> list[Point]
 def missed_limits(sources: Sources, repository: str, test: str | None = None) -> list[MissedLimit]:
     """Those that have failed a recent run, of any branch or pull request. Latest first."""
     recent = select(runs.c.id).filter_by(repository=repository).order_by(*LATEST_FIRST)
-    recent = recent.where(runs.c.purpose != Purpose.BISECTION).limit(RUNS_READ)
+    recent = recent.where(runs.c.purpose != Purpose.BISECTION).limit(_RUNS_READ)
     own = metrics.c
     outcome = select(results.c.outcome).filter_by(run=own.run, test=own.test).scalar_subquery()
     query = select(own.run, tests.c.stage, tests.c.name, own.name, own.value, own.unit, own.better)

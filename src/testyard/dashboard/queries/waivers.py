@@ -113,6 +113,10 @@ class _Coverage:
         return found
 
 
+def _is_waiver(line: Entry) -> bool:
+    return any(reason is not None for reason in (line.skip, line.xfail, line.unstable))
+
+
 def _is_failure(result: Result) -> bool:
     return result.outcome.is_failure
 
@@ -135,9 +139,10 @@ def waivers_on(sources: Sources, repository: str, name: str | None) -> Waivers:
     clone, problems = sources.clone(repository), []
     with sources.database.read() as connection:
         recent = runs.find(connection, _RUNS_FOR_FILES, repository=repository)
-    is_at_hand = not clone.is_bare and name in (None, clone.checked_out_branch())
+    checked_out = None if clone.is_bare else clone.checked_out_branch()
+    is_at_hand = not clone.is_bare and name in (None, checked_out)
     if is_at_hand:
-        name, tip = clone.checked_out_branch(), clone.head()
+        name, tip = checked_out, clone.head()
     else:
         # A bot may test nothing but pull requests, whose bases are then all that is known.
         name = name or next((one.provenance.branch for one in recent), None)
@@ -165,9 +170,7 @@ def waivers_on(sources: Sources, repository: str, name: str | None) -> Waivers:
             for line in parse_lines(without_bom(text), path) if path in files else ():
                 if isinstance(line, UsageError):
                     problems.append(str(line))
-                elif line.source not in covered and {line.skip, line.xfail, line.unstable} != {
-                    None
-                }:
+                elif line.source not in covered and _is_waiver(line):
                     covering[line] = ()
         except UsageError as error:
             problems.append(str(error))

@@ -8,11 +8,16 @@ from packaging.version import Version
 from testyard.core.model.diagnostic import Diagnostic, Level
 from testyard.core.model.errors import Source
 from testyard.stack.environment import Install, Package, StackEnvironment
-from testyard.stack.facts import COMPILED, Facts, requires_torch, version_of
+from testyard.stack.facts import COMPILED, Facts, version_of
 from testyard.stack.inventory import wanted
 from testyard.stack.origins import indexes_of, page_tag, wheel_tag
 from testyard.stack.requirements import parse_package
-from testyard.stack.resolution import admits, is_beside, last_installed, pinned_companions
+from testyard.stack.resolution import (
+    admits,
+    is_beside,
+    last_installed,
+    pins_another_torch,
+)
 from testyard.stack.text import Text
 
 # Their makers publish a page of wheels for each torch.
@@ -104,7 +109,4 @@ def _replaces(install: Install, brought: Version, facts: Facts) -> bool:
             return True
         if one.name == "torch" and not admits(one, brought):
             return True
-    return install.resolves and any(
-        requires_torch(pin.name, pin.version) and facts.torch.get(brought) not in owners
-        for pin, owners in pinned_companions(install, facts)
-    )
+    return pins_another_torch(install, facts.torch.get(brought), facts)

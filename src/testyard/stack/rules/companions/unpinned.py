@@ -6,7 +6,13 @@ from testyard.stack.facts import COMPILED, Facts, requires_torch, version_of
 from testyard.stack.inventory import Inventory, wanted
 from testyard.stack.origins import PYPI, Origin, origin_of
 from testyard.stack.pyproject import locked_versions
-from testyard.stack.resolution import admits, asked_for, pinned_companions, reaches, releases_of
+from testyard.stack.resolution import (
+    admits,
+    asked_for,
+    pins_another_torch,
+    reaches,
+    releases_of,
+)
 from testyard.stack.rules.companions.pairs import Pair
 from testyard.stack.settings import TorchRelease
 
@@ -89,11 +95,7 @@ def floats(pair: Pair, version: str, facts: Facts) -> Diagnostic | None:
 
 def _is_held_back(pair: Pair, facts: Facts) -> bool:
     """Whether another companion's pin keeps the resolver from the newest torch."""
-    newest = facts.torch[max(facts.torch)]
-    return pair.torch_install.resolves and any(
-        requires_torch(pin.name, pin.version) and newest not in owners
-        for pin, owners in pinned_companions(pair.torch_install, facts)
-    )
+    return pins_another_torch(pair.torch_install, facts.torch[max(facts.torch)], facts)
 
 
 def _is_before_table(torch: Package, facts: Facts) -> bool:
